@@ -1,0 +1,3 @@
+from ostro.cli.main import main
+
+main()

@@ -1,0 +1,112 @@
+"""The recipe's `tokenizer` and `data` sections."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ostro.config.fields import Amount, BelowOne, Count, Natural, Section, Stages
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+
+
+def path_as_section(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+class TokenizerTraining(Section):
+    vocab_size: Annotated[Count, Field(gt=256)] = 4096
+    """Tokens to learn, the 256 bytes and the end-of-text token included."""
+    max_characters: Count = 200_000_000
+    """Learn from at most this much text, taken evenly from the training files."""
+
+
+class TokenizerSection(Section):
+    path: str | None = None
+    """A hub id, a folder or a tokenizer.json. Default: that of `model.from`, or else GPT-2's."""
+    train: TokenizerTraining | None = None
+    """Train a byte-level BPE tokenizer on the training data instead."""
+    eos: str | None = None
+    """The token that ends every document. Default: the tokenizer's own."""
+    bos: bool | str | None = Field(None, union_mode="left_to_right")
+    """A token that begins every document: its text, true or false. Default: as the tokenizer does."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.path and self.train:
+            raise ValueError("should have `path` or `train`, not both")
+        return self
+
+
+class Source(Section):
+    path: str | None = None
+    """A file, a folder, a glob, an fsspec URL, or `builtin:python-stdlib`."""
+    dataset: str | None = None
+    """A Hugging Face data set, in place of `path`."""
+    config: str | None = None
+    """The data set's configuration."""
+    split: str | None = None
+    """The data set's split. Default: `train`."""
+    name: str | None = None
+    """What logs and metrics call this source. Default: taken from its path."""
+    weight: Amount | Stages[Amount] | None = None
+    """Relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
+    format: Format | None = None
+    """How to read the files. Default: by extension. `tokens` is Megatron's or llm.c's `.bin`."""
+    field: str | None = None
+    """The field or column that holds the text. Default: the obvious one."""
+    split_by: Literal["file", "paragraph", "line"] = "file"
+    """What one document is in a text file. Paragraphs are parted by blank lines."""
+    encoding: str | None = None
+    """The files' encoding. Default: by byte-order mark, or else UTF-8."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """Stop at a broken record, or skip and count it."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if bool(self.path) == bool(self.dataset):
+            raise ValueError("should have either `path` or `dataset`")
+        if self.path and (self.config or self.split):
+            raise ValueError(
+                "has `config` or `split`, which go with `dataset` (for text files, see `split_by`)"
+            )
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"has the unknown encoding {self.encoding!r}; try cp1252 or utf-16") from None
+        return self
+
+    @property
+    def location(self) -> str:
+        return self.path or self.dataset or ""
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+Sources = Annotated[list[Annotated[Source, BeforeValidator(path_as_section)]], BeforeValidator(_as_list)]
+
+
+class DataSection(Section):
+    train: Sources = []
+    """The training text: a path, a source, or a list of them."""
+    validation: Sources = []
+    """Validation sets, each scored on its own. Default: documents held out of the training text."""
+    validation_fraction: BelowOne = 0.01
+    """Share of the documents that is held out when `validation` is not given."""
+    seq_len: Natural = 0
+    """Tokens in a sequence. 0 is 1024, or the model's context if that is shorter."""
+    mask_documents: bool = False
+    """Attention stays within a document, and positions restart with each."""
+
+    @model_validator(mode="after")
+    def _sources_agree(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("should give a `weight` to every training source, or to none")
+        if any(source.weight is not None for source in self.validation):
+            raise ValueError("gives a `weight` to a validation set, where it would have no effect")
+        for sources in (self.train, self.validation):
+            names = [source.name for source in sources if source.name]
+            if len(set(names)) < len(names):
+                raise ValueError("gives two sources the same `name`")
+        return self

@@ -1,0 +1,54 @@
+"""How two resolved recipes differ, and whether that changes the bits."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ostro.config.recipe import Recipe
+
+# These never reach the weights. Paths are among them because the files' contents are compared instead.
+_HARMLESS = (
+    "run_dir",
+    "checkpoint.*",
+    "eval.*",
+    "probes.*",
+    "tokenizer.*",
+    "model.preset",
+    "data.validation*",
+    "data.train.*.path",
+    "data.train.*.name",
+    "parallel.shard",
+    "parallel.activation_checkpointing",
+    "runtime.time_limit_minutes",
+)
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    old: Any
+    new: Any
+
+    @property
+    def changes_bits(self) -> bool:
+        return not any(fnmatchcase(self.key, pattern) for pattern in _HARMLESS)
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.old} -> {self.new}"
+
+
+def differences(old: Recipe, new: Recipe) -> list[Difference]:
+    before, after = flatten(old.plain()), flatten(new.plain())
+    keys = before | after
+    return [Difference(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
+
+
+def flatten(value: Any, key: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys. Lists of plain values stay whole."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {key: value}
+    return {
+        k: v for name, item in value.items() for k, v in flatten(item, f"{key}.{name}".lstrip(".")).items()
+    }

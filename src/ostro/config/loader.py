@@ -1,0 +1,171 @@
+"""Loads a recipe: files that extend one another, then overrides, then validation."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ostro.config.data import path_as_section
+from ostro.config.mistakes import describe_mistakes, nearest
+from ostro.config.recipe import Recipe
+from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
+from ostro.errors import InputError
+
+SHIPPED = Path(__file__).parent / "recipes"
+MAX_FILES = 64
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+Overrides = Sequence[str] | Mapping[str, Any]
+
+# Setting one key of a group withdraws the others that earlier layers set.
+_ALTERNATIVES = {
+    "train": {"steps", "tokens", "flops"},
+    "model": {"preset", "from"},
+    "tokenizer": {"path", "train"},
+    "data.train": {"path", "dataset"},
+    "data.validation": {"path", "dataset"},
+}
+_PATH_SHORTHANDS = {"tokenizer", "data.train", "data.validation"}
+# Patterns are a user's whole choice, so they replace earlier ones.
+_REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
+
+
+@dataclass
+class _Layer:
+    values: dict[str, Any]
+    origins: dict[str, str]  # dotted key -> where it was written
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
+    """Read a file, a shipped recipe or a mapping, with overrides such as `optim.lr=1e-3`."""
+    name = "run"
+    if isinstance(recipe, Recipe):
+        recipe = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    if isinstance(recipe, Mapping):
+        layers = _expand(_Layer(dict(recipe), {"": "the recipe"}), Path(), [], [])
+    else:
+        path = _find(os.fspath(recipe), Path())
+        name, layers = path.stem, _read(path, [], [])
+    layers += _override_layers(overrides)
+    fork = _flatten(layers).values.get("fork")
+    if isinstance(fork, dict) and isinstance(fork.get("from"), str):
+        layers = [*_inherited(fork["from"]), *layers]
+    merged = _flatten(layers)
+    merged.values["run_dir"] = merged.values.get("run_dir") or f"runs/{name}"
+    try:
+        return Recipe.model_validate(merged.values)
+    except ValidationError as error:
+        raise InputError(describe_mistakes(error, merged.values, merged.origins)) from None
+
+
+def _find(name: str, folder: Path, asker: Path | None = None) -> Path:
+    path = folder / Path(name).expanduser()
+    for candidate in (path, path / "recipe.yaml", SHIPPED / f"{name}.yaml", SHIPPED / name):
+        if candidate.is_file():
+            return candidate
+    shipped = shipped_recipes()
+    raise InputError(
+        f"{f'{asker} extends {name}, but there' if asker else 'There'} is no recipe at {path}. "
+        f"Give a YAML file, or a shipped recipe such as {nearest(name, shipped)} ({', '.join(shipped)})."
+    )
+
+
+def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
+    if path.resolve() in chain:
+        raise InputError(f"`extends` goes round in a circle: {' -> '.join(map(str, [*chain, path]))}.")
+    seen.append(path)
+    if len(seen) > MAX_FILES:
+        raise InputError(f"{chain[0]} extends over {MAX_FILES} files, which is the most that a recipe may.")
+    values, lines = read_yaml(path)
+    if not isinstance(values, dict):
+        raise InputError(f"{path} should hold keys and values, such as `data: {{train: corpus.txt}}`.")
+    layer = _Layer(values, {key: f"{path}, line {line}" for key, line in lines.items()})
+    return _expand(layer, path.parent, [*chain, path.resolve()], seen)
+
+
+def _expand(layer: _Layer, folder: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
+    """The layers that this one extends, in order, and then itself."""
+    bases, asker = layer.values.pop("extends", None) or [], chain[-1] if chain else None
+    layers = []
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise InputError(f"{asker or 'The recipe'}: `extends` takes a path, a name or a list of them.")
+        layers += _read(_find(base, folder, asker), chain, seen)
+    return [*layers, layer]
+
+
+def _inherited(parent: str) -> list[_Layer]:
+    """A fork starts from its parent's recipe. The parent may be gone when the fork resumes."""
+    folder = Path(parent).expanduser()
+    for path in (folder / "recipe.yaml", folder.parent.parent / "recipe.yaml"):
+        if path.is_file():
+            layers = _read(path, [], [])
+            for key in ("run_dir", "fork"):
+                layers[-1].values.pop(key, None)
+            return layers
+    return []
+
+
+def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    seen = set()
+    for key, value in pairs:
+        if key in seen:
+            raise InputError(f"The overrides give {key} twice. Keep one of the two.")
+        if key == "extends" or key.count(".") >= MAX_DEPTH:
+            raise InputError(f"{key} cannot be an override. Write it in a recipe file.")
+        seen.add(key)
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        yield _Layer(value, {key: "overrides"})
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key:
+        raise InputError(f"An override is KEY=VALUE, such as optim.lr=1e-3, but this one is {text!r}.")
+    if value.startswith(("[", "{", '"', "'")) or value in ("null", "~"):
+        return key, parse_yaml(value, f"The override of {key}")[0]
+    return key, value  # text stays text; the schema reads it as a number or a flag where one belongs
+
+
+def _flatten(layers: list[_Layer]) -> _Layer:
+    merged = _Layer({}, {})
+    for layer in layers:
+        merged.values = _merge(merged.values, layer.values, "")
+        merged.origins |= layer.origins
+    return merged
+
+
+def _merge(old: Any, new: Any, key: str) -> Any:
+    if key in _PATH_SHORTHANDS and isinstance(new, dict):
+        old = path_as_section(old)
+    if not isinstance(new, dict) or key in _REPLACED_WHOLE:
+        return new
+    if isinstance(old, list):
+        return _merge_into_list(old, new, key)
+    rivals = _ALTERNATIVES.get(key, set())
+    withdrawn = rivals if any(new.get(name) is not None for name in rivals) else set()
+    merged = {k: v for k, v in old.items() if k not in withdrawn} if isinstance(old, dict) else {}
+    for name, value in new.items():
+        merged[name] = _merge(merged.get(name), value, f"{key}.{name}".lstrip("."))
+    return merged
+
+
+def _merge_into_list(old: list[Any], new: dict[str, Any], key: str) -> Any:
+    """`data.train.1.weight=2` changes one item, and `data.train.field=body` the only item."""
+    if not all(str(index).isdigit() for index in new):
+        return _merge(old[0], new, key) if len(old) == 1 else new
+    items = list(old)
+    for index, value in new.items():
+        if int(index) >= len(items):
+            raise InputError(f"There is no {key}.{index}: the list has {len(items)} items, counted from 0.")
+        items[int(index)] = _merge(items[int(index)], value, key)
+    return items

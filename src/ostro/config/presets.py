@@ -1,0 +1,85 @@
+"""The architectures of released models, by name."""
+
+from typing import Any
+
+Values = dict[str, Any]
+
+_GPT2: Values = {"vocab_size": 50257, "context": 1024}
+_PYTHIA: Values = {
+    "vocab_size": 50304,
+    "context": 2048,
+    "activation": "gelu",
+    "positions": "rope",
+    "rope_fraction": 0.25,
+    "parallel_residual": True,
+    "tie_embeddings": False,
+}
+_LLAMA: Values = {
+    "vocab_size": 32000,
+    "context": 4096,
+    "activation": "swiglu",
+    "positions": "rope",
+    "norm": "rms",
+    "qkv_bias": False,
+    "out_bias": False,
+    "mlp_bias": False,
+    "tie_embeddings": False,
+}
+_TIED: Values = {"tie_embeddings": True}
+_LLAMA3 = _LLAMA | {"vocab_size": 128256, "context": 8192, "rope_base": 5e5}
+_LLAMA31 = _LLAMA3 | {"context": 131072, "rope_scaling": {"kind": "llama3", "factor": 8}}
+_LLAMA32 = _LLAMA31 | _TIED | {"rope_scaling": {"kind": "llama3", "factor": 32}}
+_SMOLLM2 = _LLAMA | _TIED | {"vocab_size": 49152, "context": 8192, "rope_base": 1e5, "init_std": 1 / 24}
+_MISTRAL = _LLAMA | {"context": 32768}
+_QWEN = _LLAMA | {"vocab_size": 151936, "context": 32768, "rope_base": 1e6, "norm_eps": 1e-6}
+_QWEN2 = _QWEN | {"qkv_bias": True}
+_QWEN3 = _QWEN | {"context": 40960, "qk_norm": True, "head_size": 128}
+_GEMMA2 = _LLAMA | {
+    "vocab_size": 256000,
+    "context": 8192,
+    "activation": "geglu_tanh",
+    "norm": "rms_offset",
+    "norm_eps": 1e-6,
+    "post_norms": True,
+    "tie_embeddings": True,
+    "scale_embeddings": True,
+    "attention_cap": 50,
+    "logit_cap": 30,
+    "window": 4096,
+    "window_layers": "alternate",
+}
+
+
+def _size(layers: int, width: int, heads: int, kv_heads: int = 0, mlp_width: int = 0, **more: Any) -> Values:
+    return {
+        "layers": layers,
+        "width": width,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "mlp_width": mlp_width,
+    } | more
+
+
+PRESETS: dict[str, Values] = {
+    "gpt2-small": _GPT2 | _size(12, 768, 12),
+    "gpt2-medium": _GPT2 | _size(24, 1024, 16),
+    "gpt2-large": _GPT2 | _size(36, 1280, 20),
+    "gpt2-xl": _GPT2 | _size(48, 1600, 25),
+    "pythia-70m": _PYTHIA | _size(6, 512, 8),
+    "pythia-160m": _PYTHIA | _size(12, 768, 12),
+    "pythia-410m": _PYTHIA | _size(24, 1024, 16),
+    "pythia-1b": _PYTHIA | _size(16, 2048, 8),
+    "llama-2-7b": _LLAMA | _size(32, 4096, 32, 32, 11008),
+    "llama-3-8b": _LLAMA3 | _size(32, 4096, 32, 8, 14336),
+    "llama-3.1-8b": _LLAMA31 | _size(32, 4096, 32, 8, 14336),
+    "llama-3.1-70b": _LLAMA31 | _size(80, 8192, 64, 8, 28672),
+    "llama-3.2-1b": _LLAMA32 | _size(16, 2048, 32, 8, 8192),
+    "smollm2-135m": _SMOLLM2 | _size(30, 576, 9, 3, 1536),
+    "mistral-7b-v0.1": _MISTRAL | _size(32, 4096, 32, 8, 14336, window=4096),
+    "mistral-7b-v0.3": _MISTRAL | _size(32, 4096, 32, 8, 14336, vocab_size=32768, rope_base=1e6),
+    "qwen2.5-7b": _QWEN2 | _size(28, 3584, 28, 4, 18944, vocab_size=152064),
+    "qwen3-0.6b": _QWEN3 | _TIED | _size(28, 1024, 16, 8, 3072),
+    "gemma-2-2b": _GEMMA2 | _size(26, 2304, 8, 4, 9216, head_size=256, query_scalar=256),
+    "gemma-2-9b": _GEMMA2 | _size(42, 3584, 16, 8, 14336, head_size=256, query_scalar=256),
+    "gemma-2-27b": _GEMMA2 | _size(46, 4608, 32, 16, 36864, head_size=128, query_scalar=144),
+}

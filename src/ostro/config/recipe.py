@@ -1,0 +1,331 @@
+"""The recipe: everything that decides a run."""
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from ostro.config.architecture import Architecture
+from ostro.config.data import DataSection, TokenizerSection, path_as_section
+from ostro.config.fields import Amount, BelowOne, Cadence, Count, Natural, Positive, Section, Share, Stages
+from ostro.config.presets import PRESETS
+
+Auto = Literal["auto"]
+
+
+class ForkSection(Section):
+    parent: str = Field(alias="from")
+    """The run to start from. Its recipe fills in whatever this one leaves out."""
+    step: Natural | None = None
+    """The checkpoint to start from. Default: the last."""
+
+
+class ModelSection(Architecture):
+    preset: str | None = None
+    """A released architecture to start from; the other keys override it."""
+    start_from: str | None = Field(None, alias="from")
+    """Go on from the weights of a run, a checkpoint, a Hugging Face folder or a hub id."""
+
+    @field_validator("preset")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        if name is not None and name not in PRESETS:
+            nearest = difflib.get_close_matches(name, PRESETS, n=1, cutoff=0)[0]
+            raise ValueError(f"is no preset. Did you mean {nearest}? There are: {', '.join(PRESETS)}")
+        return name
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.preset and self.start_from:
+            raise ValueError("should have `preset` or `from`, not both")
+        return self
+
+    def changes(self) -> dict[str, Any]:
+        """The architecture's keys that the user set."""
+        return self.model_dump(mode="json", include=self.model_fields_set - {"preset", "start_from"})
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**self.model_dump(exclude={"preset", "start_from"}))
+
+
+class TrainSection(Section):
+    steps: Count | None = None
+    """Length of the run. Default: 1000, unless `tokens` or `flops` is given."""
+    tokens: Count | None = None
+    """Train until this many tokens are reached, in place of `steps`."""
+    flops: Count | None = None
+    """Train until this many FLOPs are reached, in place of `steps`."""
+    batch_size: Count = 8
+    """Sequences in a step, over all ranks."""
+    batch_ramp: Stages[Count] | None = None
+    """Other batch sizes for the first steps, as `[[batch_size, until_step], ...]`."""
+    micro_batch_size: Auto | Count = "auto"
+    """Sequences in one forward pass. It divides the batch size, and is part of what decides the bits."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Precision of matrix products. `auto` is bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
+    loss_scale: Positive = 65536.0
+    """fp16: the first loss scale. It halves on an overflow."""
+    loss_scale_growth_steps: Count = 2000
+    """fp16: the loss scale doubles after this many steps with no overflow."""
+    z_loss: Amount = 0.0
+    """Weight of the squared log-normaliser in the objective. The logged loss leaves it out."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if sum(budget is not None for budget in (self.steps, self.tokens, self.flops)) > 1:
+            raise ValueError("should have only one of `steps`, `tokens` and `flops`")
+        for size in self.batch_sizes:
+            if self.micro_batch_size != "auto" and size % self.micro_batch_size:
+                raise ValueError(
+                    f"has a micro_batch_size of {self.micro_batch_size}, which does not divide the batch "
+                    f"size {size}. Change train.micro_batch_size or train.batch_size"
+                )
+        return self
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return [*(size for size, _ in self.batch_ramp or []), self.batch_size]
+
+
+class OptimSection(Section):
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: Amount = 6e-4
+    """Peak learning rate."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """Decay rates of Adam's first and second moments."""
+    eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: Amount = 0.1
+    """Decoupled decay of matrices and embeddings. Norms and biases have none."""
+    clip_norm: Amount | None = 1.0
+    """The gradient is scaled down to this norm. 0 or null turns clipping off."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """What the rate does after warm-up. `wsd` holds it, then decays linearly over `decay_steps`."""
+    warmup_steps: Auto | Natural = "auto"
+    """Steps of linear warm-up. `auto` is a twentieth of the run, at most 2000."""
+    decay_steps: Auto | Natural = "auto"
+    """wsd: the last steps, over which the rate decays. `auto` is a fifth of the run."""
+    final_lr_fraction: Share = 0.1
+    """The rate at the last step, as a share of the peak."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if self.schedule != "wsd" and self.decay_steps != "auto":
+            raise ValueError("has `decay_steps`, which only `schedule: wsd` uses")
+        return self
+
+
+class CheckpointSection(Section):
+    every: Cadence = 500
+    """Steps between checkpoints, or `[[every, until_step], ...]`. Step 0 and the last are always saved."""
+    every_minutes: Positive | None = None
+    """Also save when this long has passed since the last checkpoint."""
+    keep: Count = 3
+    """Recent checkpoints to keep, beside step 0, the permanent ones and the guard's anchors."""
+    permanent: Cadence = 0
+    """Steps between checkpoints that are never deleted, or `[[every, until_step], ...]`."""
+    permanent_weights_only: bool = False
+    """Drop the optimizer's state from a permanent checkpoint once it is no longer recent."""
+
+
+class EvalTask(Section):
+    task: str
+    """`perplexity`, `wikitext`, `wikitext-103`, `lambada`, or `lm-eval:` and a task's name or YAML file."""
+    name: str | None = None
+    """What the results are filed under. Default: the task."""
+    data: str | None = None
+    """The task's text. Default for wikitext and lambada: the public data set."""
+    field: str | None = None
+    """The field or column of `data` that holds the text. Default: the obvious one."""
+    every: Cadence | None = None
+    """The task's own schedule. Default: `eval.every`."""
+    limit: Count | None = None
+    """Score only the first so many items."""
+    window: Count | None = None
+    """The most tokens that the model sees at once. Default: the length that it was trained on."""
+    stride: Count | None = None
+    """perplexity: new tokens scored in each window. Default: the whole window."""
+
+    @model_validator(mode="after")
+    def _fits_the_task(self) -> Self:
+        harness = self.task.startswith("lm-eval:")
+        if not harness and self.task not in (
+            "perplexity",
+            "wikitext",
+            "wikitext-2",
+            "wikitext-103",
+            "lambada",
+        ):
+            raise ValueError(
+                f"names the unknown task {self.task!r}. Choose perplexity, wikitext, wikitext-103 or "
+                f"lambada, or write lm-eval:{self.task} for a task of lm-evaluation-harness"
+            )
+        if self.task == "perplexity" and not self.data:
+            raise ValueError("needs `data`: the text to score")
+        if harness and (self.data or self.field):
+            raise ValueError("has `data`, but an lm-eval task names its data in its own YAML file")
+        if self.stride and self.task != "perplexity":
+            raise ValueError("has `stride`, which only `perplexity` uses")
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.name or self.task
+
+
+def _name_as_task(value: Any) -> Any:
+    return {"task": value} if isinstance(value, str) else value
+
+
+class EvalSection(Section):
+    every: Cadence = 500
+    """Steps between validations, or `[[every, until_step], ...]`. The last step is always validated."""
+    max_tokens: Count = 2**20
+    """A larger validation set is scored on this many tokens, spread evenly over it."""
+    tasks: list[Annotated[EvalTask, BeforeValidator(_name_as_task)]] = []
+    """Evaluation tasks to run during training, and at its end."""
+    sample_tokens: Natural = 64
+    """Length of the sample that is generated when training ends. 0 generates none."""
+    sample_prompt: str = ""
+    """The text that the sample goes on from."""
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if len({task.label for task in self.tasks}) < len(self.tasks):
+            raise ValueError("lists a task twice; give each a `name`")
+        return self
+
+
+class ProbesSection(Section):
+    every: Cadence = 200
+    """Steps between probes of training, or `[[every, until_step], ...]`. 0 turns them off."""
+    validation_every: Cadence = 0
+    """Steps between probes of the forward pass over the validation data."""
+    micro_batches: Count = 1
+    """How many of a step's micro-batches are probed, in a pass of their own."""
+    activations: dict[str, list[str]] = {
+        "blocks.*.mlp.activation": ["histogram", "units"],
+        "blocks.*": ["moments", "range"],
+        "blocks.*.attention.attend": ["moments"],
+    }
+    """Statistics of outputs, by module pattern. `*` stands for one part of a name and `**` for any."""
+    gradients: dict[str, list[str]] = {"blocks.*": ["moments", "range"]}
+    """Statistics of the gradients of outputs, by module pattern."""
+    parameters: dict[str, list[str]] = {"**": ["moments"]}
+    """Statistics of weights, gradients, Adam's moments and updates, by parameter pattern."""
+    plugins: list[str] = []
+    """Python files of your own that define statistics. They are executed."""
+
+
+class GuardSection(Section):
+    enabled: bool = True
+    """Skip bad steps and roll back divergences. When off, a non-finite step ends the run."""
+    history: Annotated[Count, Field(ge=8)] = 64
+    """Recent steps that a step is judged against."""
+    sigmas: Positive = 8.0
+    """An outlier lies this many robust deviations above the recent median."""
+    loss_margin: Positive = 1.0
+    """An outlying loss also lies at least this many nats above the median."""
+    norm_factor: Annotated[Positive, Field(gt=1)] = 10.0
+    """An outlying gradient norm is also at least this many times the median."""
+    patience: Count = 5
+    """This many bad losses in a row are a divergence."""
+    lookback: Natural = 5
+    """A rollback also passes over this many steps before the first bad one."""
+    anchor_every: Count = 500
+    """Steps between the checkpoints that a rollback goes back to."""
+    lr_factor: Annotated[Positive, Field(le=1)] = 1.0
+    """Each rollback multiplies the rate by this, from its anchor on."""
+    max_rollbacks: Natural = 3
+    """The run stops after this many rollbacks that each bought under `anchor_every` more steps."""
+    skip_steps: list[Count | tuple[Count, Count]] = []
+    """Steps, or `[first, last]` ranges, whose data is never learned from, even with the guard off."""
+
+
+class ParallelSection(Section):
+    shard: Literal["auto", "none", "optimizer", "full"] = "auto"
+    """What is divided among ranks: nothing, gradients and optimizer state, or the weights too."""
+    reduce: Literal["ordered", "native"] = "ordered"
+    """`native` sums gradients with the stock collectives, and gives up the same bits across layouts."""
+    replicas: Count = 1
+    """Hybrid sharding: this many groups of ranks each hold one sharded copy. Sums are native."""
+    offload: bool = False
+    """Keep the sharded weights, gradients and optimizer state in host memory."""
+    activation_checkpointing: Literal["none", "all"] | Natural = "none"
+    """Blocks whose activations are recomputed in the backward pass: none, all, or how many."""
+    tensor: Annotated[Count, Field(le=1)] = 1
+    """Ranks that each matrix is split over. Only 1 is supported."""
+    pipeline: Annotated[Count, Field(le=1)] = 1
+    """Pipeline stages. Only 1 is supported."""
+
+    @model_validator(mode="after")
+    def _needs_sharding(self) -> Self:
+        if self.shard == "none" and (self.offload or self.replicas > 1):
+            raise ValueError("has `offload` or `replicas`, which need `shard` to be optimizer, full or auto")
+        return self
+
+    def recomputed_blocks(self, layers: int) -> int:
+        wanted = self.activation_checkpointing
+        return layers if wanted == "all" else 0 if wanted == "none" else min(wanted, layers)
+
+
+class RuntimeSection(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA when there is a GPU."""
+    threads: Auto | Count = "auto"
+    """Threads in each process. On a CPU the bits depend on it, so `auto` ignores the number of ranks."""
+    compile: Auto | bool = "auto"
+    """Compile the blocks. `auto` does on a GPU."""
+    time_limit_minutes: Positive | None = None
+    """Save and exit this long after each launch."""
+
+
+class Recipe(Section):
+    run_dir: str | None = None
+    """The run's folder, shared by all machines. Default: runs/ and the recipe's name."""
+    fork: ForkSection | None = None
+    """Start from the whole state of another run."""
+    seed: Natural = 0
+    """Decides the initial weights, the order of the data and dropout."""
+    tokenizer: Annotated[TokenizerSection, BeforeValidator(path_as_section)] = TokenizerSection()
+    """A hub id, a folder, a tokenizer.json, or the keys below."""
+    model: ModelSection = ModelSection()
+    """The model."""
+    data: DataSection = DataSection()
+    """The text."""
+    train: TrainSection = TrainSection()
+    """Length, batches and precision."""
+    optim: OptimSection = OptimSection()
+    """The optimizer and its schedule."""
+    checkpoint: CheckpointSection = CheckpointSection()
+    """When to save, and what to keep."""
+    eval: EvalSection = EvalSection()
+    """Validation and evaluation tasks."""
+    probes: ProbesSection = ProbesSection()
+    """Statistics from inside the model."""
+    guard: GuardSection = GuardSection()
+    """What to do about bad steps."""
+    parallel: ParallelSection = ParallelSection()
+    """How the work is divided."""
+    runtime: RuntimeSection = RuntimeSection()
+    """Where and how it runs."""
+
+    def with_values(self, values: dict[str, Any]) -> "Recipe":
+        """A validated copy with some dotted keys replaced."""
+        tree = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        for key, value in values.items():
+            *sections, last = key.split(".")
+            node = tree
+            for section in sections:
+                node = node.setdefault(section, {})
+            node[last] = value
+        return Recipe.model_validate(tree)
+
+
+def settled(value: int | str | None) -> int:
+    """A number that may be `auto` in a recipe as written, read from a resolved recipe."""
+    if not isinstance(value, int):
+        raise TypeError(f"expected a resolved recipe, but found {value!r}")
+    return value

@@ -1,0 +1,80 @@
+"""What a recipe prescribes for any step, in constant time: its batch, its rate and the totals so far."""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from ostro.config.fields import value_at
+from ostro.config.recipe import OptimSection, TrainSection, settled
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Cumulative totals after a step. They depend on the recipe alone."""
+
+    step: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    flops: int = 0
+    flops_non_embedding: int = 0
+
+    def totals(self) -> dict[str, int]:
+        """The figures that stand beside every loss."""
+        return {key: getattr(self, key) for key in ("step", "tokens", "flops", "flops_non_embedding")}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    train: TrainSection
+    per_sequence: Ledger  # what one sequence adds
+    origin: Ledger  # where the run began: zeros, or the parent's totals for a fork
+
+    def batch_size(self, step: int) -> int:
+        return value_at([*(self.train.batch_ramp or []), (self.train.batch_size, step)], step)
+
+    def after(self, step: int) -> Ledger:
+        count, cost, origin = (
+            self._drawn(step) - self._drawn(self.origin.step),
+            self.per_sequence,
+            self.origin,
+        )
+        return Ledger(
+            step,
+            origin.sequences + count,
+            origin.tokens + count * cost.tokens,
+            origin.flops + count * cost.flops,
+            origin.flops_non_embedding + count * cost.flops_non_embedding,
+        )
+
+    def sequences(self, step: int) -> range:
+        """The positions in the stream of sequences that a step trains on."""
+        return range(self.after(step - 1).sequences, self.after(step).sequences)
+
+    def length(self) -> int:
+        """The run's steps: as given, or the first step that reaches its budget."""
+        for unit in ("tokens", "flops"):
+            if budget := getattr(self.train, unit):
+                return bisect.bisect_left(
+                    range(2**62), budget, key=lambda step: getattr(self.after(step), unit)
+                )
+        return self.train.steps or 1000
+
+    def _drawn(self, step: int) -> int:
+        total = start = 0
+        for size, until in self.train.batch_ramp or []:
+            total += size * max(0, min(step, until) - start)
+            start = until
+        return total + self.train.batch_size * max(0, step - start)
+
+
+def learning_rate(optim: OptimSection, steps: int, step: int) -> float:
+    """The rate of a step, counted from 1. Warm-up ends on the peak, and the last step has the final rate."""
+    warmup = settled(optim.warmup_steps)
+    if step <= warmup:
+        return optim.lr * step / warmup
+    hold = max(warmup, steps - settled(optim.decay_steps)) if optim.schedule == "wsd" else warmup
+    if optim.schedule == "constant" or step <= hold:
+        return optim.lr
+    done = min(1.0, (step - hold) / max(1, steps - hold))
+    left = (1 + math.cos(math.pi * done)) / 2 if optim.schedule == "cosine" else 1 - done
+    return optim.lr * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left)

@@ -1,0 +1,89 @@
+"""YAML in and out, as plain values, within limits that keep a bad file from hanging the loader."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
+from ruamel.yaml.scalarbool import ScalarBoolean
+
+from ostro.errors import InputError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 16
+MAX_VALUES = 50_000
+
+Lines = dict[str, int]
+
+
+def read_yaml(path: Path) -> tuple[Any, Lines]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over the {MAX_BYTES // 1024} KiB that a recipe may have. Is it data?")
+    return parse_yaml(content, str(path))
+
+
+def parse_yaml(content: bytes | str, origin: str) -> tuple[Any, Lines]:
+    """The value of a document, and the line of each dotted key in it."""
+    try:
+        depth = 0
+        for event in YAML(pure=True).parse(content):
+            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise InputError(
+                    f"{origin} is nested deeper than the {MAX_DEPTH} levels that a recipe may be."
+                )
+        with warnings.catch_warnings(action="ignore"):
+            document = YAML(pure=True).load(content)
+    except (YAMLError, ValueError, TypeError) as error:
+        raise InputError(_explain(error, origin)) from None
+    lines: Lines = {}
+    return _plain(document, (), lines, origin), lines
+
+
+def _explain(error: Exception, origin: str) -> str:
+    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+    if mark is None or problem is None:
+        return f"{origin} is not YAML in UTF-8 or UTF-16: {str(error).splitlines()[0]}."
+    where = f"{origin}, line {mark.line + 1}"
+    if isinstance(error, DuplicateKeyError):
+        return f"{where}: {problem.partition(' with value')[0]}. Keep one of the two."
+    if "\\t" in problem:
+        return f"{where}: YAML does not allow a tab here. Use spaces."
+    return f"{where}: {problem}. Check the indentation, and quote text that has any of *:#{{}}[] in it."
+
+
+def _plain(node: Any, path: tuple[str, ...], lines: Lines, origin: str, line: int = 1) -> Any:
+    lines[".".join(path)] = line
+    if len(path) > MAX_DEPTH or len(lines) > MAX_VALUES:  # aliases can multiply a small file
+        raise InputError(f"{origin} expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+    if isinstance(node, dict | list):
+        places = getattr(getattr(node, "lc", None), "data", None) or {}
+        values = {
+            str(key): _plain(item, (*path, str(key)), lines, origin, places.get(key, [line - 1])[0] + 1)
+            for key, item in (node.items() if isinstance(node, dict) else enumerate(node))
+        }
+        return values if isinstance(node, dict) else list(values.values())
+    if isinstance(node, bool | ScalarBoolean):
+        return bool(node)
+    if hasattr(node, "tag"):
+        raise InputError(f"{origin}, line {line}: a recipe is plain data, and takes no `!` tags.")
+    for kind in (int, float):
+        if isinstance(node, kind):
+            return kind(node)
+    return None if node is None else str(node)
+
+
+def dump_yaml(value: Any) -> str:
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.width = False, 4096
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.dump(value, text)
+    return text.getvalue()

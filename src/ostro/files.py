@@ -1,0 +1,96 @@
+"""Small file operations that survive a crash: atomic writes, strict JSON, hashes, format versions."""
+
+import hashlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ostro.errors import InputError
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def scratch_name(path: Path) -> Path:
+    """A hidden, unique name beside `path`. Unlike `tempfile`'s, what is made there obeys the umask."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` once the block has filled it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_name(path)
+    try:
+        yield scratch
+        if durable:
+            sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with replacing(path, durable) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON that any parser reads: NaN and the infinities become null."""
+    return json.dumps(_finite(value), indent=indent, default=str)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    write_text(path, to_json(value, indent=2) + "\n", durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} should hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def check_format(record: dict[str, Any], supported: int, path: Path) -> None:
+    if record.get("format") != supported:
+        raise InputError(
+            f"{path} has format {record.get('format')}, and this Ostro reads format {supported}. "
+            "Upgrade Ostro to open it."
+        )
+
+
+def share_like_folder(path: Path) -> None:
+    """safetensors makes files that only their owner can read. Give one its folder's permissions."""
+    path.chmod(path.parent.stat().st_mode & 0o666)

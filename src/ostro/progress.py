@@ -1,0 +1,46 @@
+"""Progress of long jobs, sent as log records so that it crosses processes and needs no terminal."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+log = logging.getLogger("ostro.progress")
+
+
+class Progress:
+    """Reports how far one task has come: a few times a second at DEBUG, and now and then at INFO."""
+
+    def __init__(self, task: str, total: int, done: int = 0, quiet: bool = False) -> None:
+        """A quiet task says nothing unless it takes a while."""
+        self.task, self.total, self._quiet = task, total, quiet
+        self._first, self._began = done, time.monotonic()
+        self._told, self._announced = -math.inf, self._began if quiet else -math.inf
+
+    def update(self, done: int, detail: str = "") -> None:
+        now, over = time.monotonic(), done >= self.total
+        if (now - self._told < 0.2 and not over) or (self._quiet and now - self._began < 1):
+            return
+        level = logging.INFO if (over and not self._quiet) or now - self._announced >= 10 else logging.DEBUG
+        self._told, self._announced = now, now if level == logging.INFO else self._announced
+        text = detail or f"{done / max(self.total, 1):.0%}"
+        if self._first < done < self.total:
+            text += f"  {clock((now - self._began) * (self.total - done) / (done - self._first))} left"
+        state = {"task": self.task, "done": done, "total": self.total, "text": text}
+        log.log(level, "%s: %s", self.task, text, extra={"progress": state})
+
+
+class LogReporter:
+    """Tells the log how the preparation of data is going."""
+
+    def note(self, text: str) -> None:
+        logging.getLogger("ostro").info("%s", text)
+
+    def task(self, name: str, total: int) -> Callable[[int], None]:
+        return Progress(name, total, quiet=True).update
+
+
+def clock(seconds: float) -> str:
+    """A duration as 0:03:07."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
