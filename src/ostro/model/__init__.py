@@ -1,0 +1,1 @@
+"""One transformer whose families are configurations, with its loss and its FLOPs."""

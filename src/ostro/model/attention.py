@@ -1,0 +1,135 @@
+"""Who may look at whom, rotary positions, the key-value cache, and the attention product itself."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ostro.config.architecture import Architecture
+
+
+class KeyValues:
+    """One layer's keys and values so far [B, T, H, head], for generation."""
+
+    def __init__(self) -> None:
+        self.held: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def length(self) -> int:
+        return 0 if self.held is None else self.held[0].shape[1]
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.held is not None:
+            k, v = torch.cat([self.held[0], k], 1), torch.cat([self.held[1], v], 1)
+        self.held = k, v
+        return self.held
+
+
+class Context(NamedTuple):
+    """All that a block needs to know of its layer and of its tokens' places."""
+
+    rotation: tuple[Tensor, Tensor] | None  # cosines and sines [B or 1, T, 1, rotary size / 2]
+    allowed: Tensor | None  # [B or 1, 1, T, keys]; None is plain causal attention
+    damping: Tensor | None  # 1 / the layer's number
+    cache: KeyValues | None
+
+
+def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KeyValues] | None) -> Tensor:
+    places = torch.arange(ids.shape[1], device=ids.device)[None]
+    if starts is not None:
+        return places - (places * starts).cummax(1).values
+    return places + cache[0].length if cache else places
+
+
+def contexts(
+    config: Architecture, positions: Tensor, starts: Tensor | None, cache: list[KeyValues] | None
+) -> list[Context]:
+    rotation = rotation_at(config, positions) if config.positions == "rope" else None
+    windows = [config.window_of(layer) for layer in range(config.layers)]
+    past = cache[0].length if cache else 0
+    masks = {window: _allowed(positions, past, window, starts) for window in set(windows)}
+    return [
+        Context(
+            rotation,
+            masks[window],
+            torch.full((), 1 / (layer + 1), device=positions.device)
+            if config.scale_by_inverse_layer
+            else None,
+            cache[layer] if cache else None,
+        )
+        for layer, window in enumerate(windows)
+    ]
+
+
+def _allowed(positions: Tensor, past: int, window: int | None, starts: Tensor | None) -> Tensor | None:
+    length = past + positions.shape[1]
+    if not past and starts is None and (window or length) >= length:
+        return None
+    keys = torch.arange(length, device=positions.device)
+    back = keys[past:, None] - keys  # how far each key lies behind each query
+    allowed = (back >= 0) & (back < (window or length))
+    # A token's position is also the distance to its document's start.
+    return (allowed & (back <= positions[:, :, None]))[:, None]
+
+
+def rotation_at(config: Architecture, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Always in fp32: bf16 cannot tell position 256 from 257."""
+    size = config.rotary_size
+    frequencies = 1 / config.rope_base ** (torch.arange(0, size, 2, device=positions.device).float() / size)
+    if (scaling := config.rope_scaling) is not None:
+        kept = torch.zeros_like(frequencies)
+        if scaling.kind == "llama3":
+            turns = scaling.original_context / (2 * math.pi / frequencies)
+            span = scaling.high_freq_factor - scaling.low_freq_factor
+            kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+        frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    angles = positions[:, :, None, None].float() * frequencies
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn element i with element i + half, which is how Hugging Face weights pair them."""
+    half = cos.shape[-1]
+    first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+
+
+class Attend(nn.Module):
+    """softmax(q k) v on tensors [B, T, H, head]. Scores and softmax are fp32 on both paths."""
+
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.scale, self.cap = config.query_scalar**-0.5, config.attention_cap
+        self.dropout = config.dropout_of("attention")
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        if self.cap is not None:  # the fused kernel cannot cap
+            weights = F.dropout(self.scores(q, k, allowed).softmax(-1), dropout).to(v.dtype)
+            return (weights @ _for_each_query_head(v, q)).transpose(1, 2)
+        # No casts here: the fused kernels accumulate in fp32, and fp32 inputs would turn flash off.
+        return F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=allowed,
+            dropout_p=dropout,
+            is_causal=allowed is None,
+            scale=self.scale,
+            enable_gqa=q.shape[2] != k.shape[2],
+        ).transpose(1, 2)
+
+    def scores(self, q: Tensor, k: Tensor, allowed: Tensor | None) -> Tensor:
+        """What goes into the softmax [B, H, T, keys]."""
+        scores = q.transpose(1, 2).float() @ _for_each_query_head(k, q).float().mT * self.scale
+        if self.cap is not None:
+            scores = self.cap * torch.tanh(scores / self.cap)
+        if allowed is None:
+            allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        return scores.masked_fill(~allowed, -math.inf)
+
+
+def _for_each_query_head(shared: Tensor, q: Tensor) -> Tensor:
+    return shared.transpose(1, 2).repeat_interleave(q.shape[2] // shared.shape[2], 1)
