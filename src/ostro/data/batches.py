@@ -1,0 +1,118 @@
+"""The batches of training and of validation, and the documents that are in them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ostro.config.data import DataSection
+from ostro.config.fields import value_at
+from ostro.config.timeline import Timeline
+from ostro.data.corpus import Corpus
+from ostro.data.order import Mixture, Window, window_of, windows_in
+from ostro.data.tokens import Ring
+from ostro.errors import InputError
+
+IGNORED = -100  # the target at a padded position
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: NDArray[np.int64]  # [rows, seq_len]
+    targets: NDArray[np.int64]
+    starts: NDArray[np.bool_] | None  # the documents' first tokens, if documents are masked
+
+    def as_filler(self) -> "Batch":
+        return replace(self, targets=np.full_like(self.targets, IGNORED))
+
+
+class Excerpt(NamedTuple):
+    """The part of one document that lies in a window."""
+
+    file: str
+    record: int | None
+    places: range  # in the window's tokens, where 0 is the first input and 1 the first target
+    tokens: list[int]
+
+
+def read_batch(rings: Sequence[Ring], windows: Sequence[Window], data: DataSection, corpus: Corpus) -> Batch:
+    shape = len(windows), data.seq_len
+    inputs, targets = np.full(shape, corpus.tokenizer.eos_id, np.int64), np.full(shape, IGNORED, np.int64)
+    starts = np.zeros(shape, np.bool_) if data.mask_documents else None
+    for row, (source, start, count) in enumerate(windows):
+        tokens = rings[source].read(start, count + 1)
+        if tokens.view(np.uint64).max() >= corpus.tokenizer.size:
+            raise InputError(
+                f"{next(rings[source].stretches(start, 1))[0].origin} holds token ids beyond the tokenizer's "
+                f"{corpus.tokenizer.size:,}. Set `tokenizer` to the one that made the file."
+            )
+        inputs[row, :count], targets[row, :count] = tokens[:-1], tokens[1:]
+        if starts is not None:
+            starts[row, rings[source].beginnings(start, count)] = True
+    return Batch(inputs, targets, starts)
+
+
+def phase_starts(data: DataSection) -> list[int]:
+    """The steps from which the mixture's weights hold."""
+    changes = {
+        until + 1
+        for source in data.train
+        if isinstance(source.weight, list)
+        for _, until in source.weight[:-1]
+    }
+    return [1, *sorted(changes)]
+
+
+class TrainingBatches:
+    def __init__(self, corpus: Corpus, data: DataSection, timeline: Timeline, seed: int) -> None:
+        self.corpus, self.data, self.timeline, self.seed = corpus, data, timeline, seed
+        self.rings = [source.ring for source in corpus.train]
+        self._sizes = [windows_in(ring.size, data.seq_len) for ring in self.rings]
+        phases = [
+            (max(0, timeline.after(step - 1).sequences), self._weights(step)) for step in phase_starts(data)
+        ]
+        self.mixture = Mixture([(0, phases[0][1]), *phases[1:]])
+
+    def _weights(self, step: int) -> list[float]:
+        pairs = zip(self.data.train, self._sizes)
+        weights = [size if source.weight is None else value_at(source.weight, step) for source, size in pairs]
+        if not any(weights):
+            raise InputError(f"Every weight in data.train is 0 from step {step}. Raise one of them.")
+        return weights
+
+    def windows(self, step: int) -> list[Window]:
+        return [
+            window_of(self.seed, source, self.rings[source].size, self.data.seq_len, draw)
+            for source, draw in self.mixture.draws(self.timeline.sequences(step))
+        ]
+
+    def read(self, windows: Sequence[Window]) -> Batch:
+        return read_batch(self.rings, windows, self.data, self.corpus)
+
+    def epochs(self, step: int) -> list[float]:
+        """How often each source has been read through by the end of a step."""
+        counts = self.mixture.counts(self.timeline.after(step).sequences)
+        return [count / size for count, size in zip(counts, self._sizes)]
+
+    def excerpts(self, window: Window) -> list[Excerpt]:
+        found, passed = [], 0
+        for part, span in self.rings[window.source].stretches(window.start, window.targets + 1):
+            edges = sorted({span.start, *part.beginnings(span), span.stop})
+            for start, stop in pairwise(edges):
+                tokens = part.tokens.array()[start:stop].tolist()
+                found.append(
+                    Excerpt(part.origin, part.record_at(start), range(passed, passed + len(tokens)), tokens)
+                )
+                passed += len(tokens)
+        return found
+
+
+def validation_windows(ring: Ring, seq_len: int, max_tokens: int) -> list[Window]:
+    """Every token as a target once, or an even spread of windows over a set that is too large."""
+    count = windows_in(ring.size, seq_len)
+    taken = min(count, windows_in(max_tokens, seq_len))
+    firsts = (index * count // taken * seq_len for index in range(taken))
+    return [Window(0, (first - 1) % ring.size, min(seq_len, ring.size - first)) for first in firsts]

@@ -1,0 +1,62 @@
+"""The cache's folder, and how processes share it."""
+
+import errno
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from filelock import FileLock, Timeout
+
+from ostro.errors import InputError, RunError
+
+
+class Reporter(Protocol):
+    """Whoever wants to know how preparation is going."""
+
+    def note(self, text: str) -> None: ...
+
+    def task(self, name: str, total: int) -> Callable[[int], None]: ...
+
+
+class Silent:
+    def note(self, text: str) -> None:
+        pass
+
+    def task(self, name: str, total: int) -> Callable[[int], None]:
+        return lambda done: None
+
+
+def cache_home() -> Path:
+    if chosen := os.environ.get("OSTRO_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "ostro"
+
+
+@contextmanager
+def building(folder: Path, key: str, reporter: Reporter) -> Iterator[None]:
+    """Be the one process that builds `key`. Readers take no lock, so a read-only cache serves them."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / f"{key}.lock")
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            reporter.note(f"Waiting for another process that is building the same thing in {folder}.")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f"The disk of {folder} is full. Free some, or set OSTRO_CACHE.") from None
+        if error.errno in (errno.EACCES, errno.EROFS, errno.EPERM, errno.ENOTDIR, errno.EEXIST):
+            raise InputError(
+                f"The cache lacks something, and {error.filename or folder} cannot be written "
+                f"({error.strerror}). Set OSTRO_CACHE to a folder that you can write."
+            ) from None
+        raise

@@ -1,0 +1,160 @@
+"""From a source to its local files, in a fixed order, each with a hash of its content."""
+
+import glob
+import hashlib
+import os
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from ostro.config.data import Format, Source
+from ostro.data import remote
+from ostro.data.home import Reporter, cache_home
+from ostro.errors import InputError
+from ostro.files import digest, file_digest, read_json, write_json
+
+STDLIB = "builtin:python-stdlib"
+_COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_FORMATS: dict[str, Format] = {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".raw": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".bin": "tokens",
+}
+_NOT_DATA = {"readme.md", "dataset_info.json", "dataset_dict.json", "state.json"}
+_ALWAYS_HASHED = 2**20  # up to this size, hashing costs no more than looking a hash up
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    name: str  # as the user knows it: a URL, for a download
+    format: Format
+    size: int
+    digest: str
+
+
+def is_local(source: Source) -> bool:
+    return source.path is not None and source.path != STDLIB and "://" not in source.path
+
+
+def locate(source: Source, reporter: Reporter) -> list[File]:
+    if source.dataset:
+        found = remote.dataset_files(source)
+    elif source.path == STDLIB:
+        found = {str(path): path for path in _stdlib_files()}
+    elif is_local(source):
+        found = {str(path): path for path in _local_files(source, reporter)}
+    else:
+        found = remote.download(source.location, lambda names: _data_among(names, source, reporter), reporter)
+    # An index belongs to its `.bin`, and is no corpus by itself.
+    found = {name: path for name, path in found.items() if path.suffix.lower() != ".idx"}
+    if not found:
+        raise InputError(f"No data file matches {source.location}. Paths count from {Path.cwd()}.")
+    files = []
+    for name in sorted(found, key=lambda name: PurePosixPath(name).parts):
+        path, kind = found[name], source.format or _format_of(found[name].name) or "text"
+        try:
+            files.append(File(path, name, kind, path.stat().st_size, _content_hash(path, kind, reporter)))
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
+    return files
+
+
+def _format_of(name: str) -> Format | None:
+    path = PurePosixPath(name.lower())
+    return _FORMATS.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix)
+
+
+def _local_files(source: Source, reporter: Reporter) -> Iterator[Path]:
+    path = Path(source.location).expanduser()
+    if not path.exists() and Path(f"{path}.idx").exists():  # Megatron names a pair by its prefix
+        path = Path(f"{path}.bin")
+    if path.suffix.lower() == ".idx":
+        path = path.with_suffix(".bin")
+    # pathlib's glob takes no absolute patterns, and would not leave hidden files out.
+    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    files = set()
+    for match in matches:
+        files.update(map(Path, _data_among(_walk(match), source, reporter)) if match.is_dir() else [match])
+    return iter(files)
+
+
+def _walk(folder: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    names = []
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        names += [str(Path(parent, name)) for name in files if not name.startswith(".")]
+    return names
+
+
+def _data_among(names: list[str], source: Source, reporter: Reporter) -> list[str]:
+    """The files of a folder that are data. The others are named, since they might have been meant."""
+
+    def is_data(name: str) -> bool:
+        known = source.format or _format_of(name) or name.lower().endswith(".idx")
+        return bool(known) and PurePosixPath(name).name.lower() not in _NOT_DATA
+
+    if others := sorted(name for name in names if not is_data(name)):
+        reporter.note(
+            f"Passed over {len(others)} file(s) in {source.location} that do not look like data, such as "
+            f"{others[0]}. To read them, name them with a glob or set the source's `format`."
+        )
+    return [name for name in names if is_data(name)]
+
+
+def _stdlib_files() -> list[Path]:
+    """Less its tests, which some installations leave out and which hold files broken on purpose."""
+    root = Path(sysconfig.get_path("stdlib"))
+    left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+    tops = [
+        top for top in root.iterdir() if top.name not in left_out and not top.name.startswith("_sysconfig")
+    ]
+    files = [file for top in tops for file in (top.rglob("*.py") if top.is_dir() else [top])]
+    return [
+        file for file in files if file.suffix == ".py" and left_out.isdisjoint(file.relative_to(root).parts)
+    ]
+
+
+def _content_hash(path: Path, kind: Format, reporter: Reporter) -> str:
+    if kind == "tokens":
+        return digest([_sampled_hash(file) for file in (path, path.with_suffix(".idx")) if file.exists()])
+    status = path.stat()
+    if status.st_size <= _ALWAYS_HASHED:
+        return file_digest(path)
+    # The change time also moves when a tool rewrites a file and puts its old date back.
+    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = cache_home() / "hashes" / f"{digest(stamp)[:32]}.json"
+    with suppress(InputError, KeyError):
+        return str(read_json(memo)["sha256"])
+    if status.st_size > 2**30:
+        reporter.note(f"Hashing {path}, once.")
+    content = file_digest(path)
+    with suppress(OSError):  # a read-only cache only costs the time to hash again
+        write_json(memo, {"sha256": content}, durable=False)
+    return content
+
+
+def _sampled_hash(path: Path, samples: int = 256, length: int = 2**14) -> str:
+    """Token files may be terabytes: hash the size and evenly spaced blocks, which cover a small file."""
+    size = path.stat().st_size
+    summary = hashlib.sha256(str(size).encode())
+    with path.open("rb", buffering=0) as file:
+        for index in range(samples):
+            file.seek(max(0, size - length) * index // (samples - 1))
+            summary.update(file.read(length))
+    return summary.hexdigest()

@@ -1,0 +1,55 @@
+"""Cuts a long document into pieces that tokenize exactly as the whole would.
+
+A tokenizer needs over a hundred bytes of memory for each character, and one core for each text.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from ostro.data.tokenizer import Tokenizer
+
+PIECE = 2**16
+_MARGIN = 256  # characters on each side of a cut that are checked
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
+
+
+def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
+    """Pairs of a text and the number of its first tokens to drop.
+
+    A later piece begins with the end of the one before, whose tokens are dropped, so that a tokenizer
+    which marks the start of a text (as SentencePiece does) cannot mark a cut.
+    """
+    text, drop, cut_from = "", 0, PIECE
+    for part in parts:
+        for start in range(0, len(part), PIECE):
+            text += part[start : start + PIECE]
+            if len(text) < cut_from + 4 * _MARGIN:
+                continue
+            if (found := _clean_cut(text, cut_from, tokenizer)) is None:
+                cut_from = len(text)
+                continue
+            yield text[: found[0]], drop
+            text, drop, cut_from = text[found[0] - _MARGIN :], found[1], PIECE
+    yield text, drop
+
+
+def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """A place where the text that follows changes no token before it, and the margin's token count."""
+    word_ends = (match.start() for match in _WORD_END.finditer(text, start, len(text) - _MARGIN))
+    for cut in chain(islice(word_ends, 32), range(start, start + 32)):
+        before = tokenizer.encode(text[cut - _MARGIN : cut])
+        across = tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])
+        # Within one endless word, tokens may depend on where it began: a second start must agree.
+        shifted = tokenizer.encode(text[cut - _MARGIN - 1 : cut + _MARGIN])
+        after = across[len(before) :]
+        if (
+            across[: len(before)] == before
+            and shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after
+        ):
+            return cut, len(before)
+    return None
+
+
+def encode_in_pieces(text: str, tokenizer: Tokenizer) -> list[int]:
+    return [token for piece, drop in pieces([text], tokenizer) for token in tokenizer.encode(piece)[drop:]]
