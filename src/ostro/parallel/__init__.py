@@ -1,0 +1,1 @@
+"""Processes, sharding and ordered sums, applied to a model from outside."""

@@ -1,0 +1,66 @@
+"""What the trainer sees of any way of dividing a model: this rank's rows of each parameter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ostro.model.head import Workspace
+from ostro.model.transformer import Transformer
+from ostro.model.weights import WeightSource
+from ostro.parallel.world import World
+
+# Element-wise work goes piece by piece: within a CPU's cache, and with small temporaries on a GPU.
+PIECE = {"cpu": 2**17, "cuda": 2**25}
+
+
+@dataclass
+class Shard:
+    """Some rows of one parameter, as plain fp32 tensors."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole parameter
+    rows: range
+    weight: Tensor
+    gradient: Tensor  # the last step's sum
+    counted: bool  # of the ranks that hold these rows, exactly one counts and saves them
+
+
+def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.view(-1).split(PIECE[tensor.device.type]) if tensor.numel() else ()
+
+
+class Layout(ABC):
+    shards: list[Shard]
+
+    def __init__(self, model: Transformer, world: World, device: torch.device) -> None:
+        self.model, self.world, self.device = model, world, device
+
+    @abstractmethod
+    def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
+        """Yield this rank's `World.turns`. The caller runs one forward and one backward pass for each.
+
+        A filler must have no targets. When the iteration ends, every shard has its summed gradient.
+        """
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Make the model compute with the shards' weights, after they have changed."""
+
+    def workspace(self) -> Workspace:
+        return Workspace()
+
+    def load(self, source: WeightSource) -> None:
+        for shard in self.shards:
+            if shard.rows:
+                shard.weight.copy_(source(shard.name, shard.rows))
+        self.publish()
+
+
+def add_in_order(total: Tensor, parts: Tensor, first: bool) -> None:
+    """Add the rows of `parts` to `total` one after another; the first of a step replaces it."""
+    for part in parts:
+        total.copy_(part) if first else total.add_(part)
+        first = False

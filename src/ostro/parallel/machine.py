@@ -1,0 +1,44 @@
+"""What this machine offers. Imports torch only where there may be a GPU to ask about."""
+
+import os
+import sys
+from pathlib import Path
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+
+
+def cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(count, int(quota) // int(period)))
+    except (OSError, ValueError):
+        return count
+
+
+def gpus() -> int:
+    if not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def memory(device: str) -> int:
+    """Bytes in one GPU, or in the host."""
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.get_device_properties(0).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def best_precision(device: str) -> str:
+    if device == "cpu":
+        return "fp32"
+    import torch
+
+    return "bf16" if torch.version.hip or torch.cuda.get_device_capability(0)[0] >= 8 else "fp16"

@@ -1,0 +1,109 @@
+"""`shard: none`, and any single process: each rank holds the whole model."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ostro.model.head import Workspace
+from ostro.model.transformer import Transformer
+from ostro.parallel.layout import Layout, Shard, add_in_order
+from ostro.parallel.world import World
+
+
+class _Bucket:
+    """The summed gradients of some parameters, flat, in one equal slice for each rank."""
+
+    def __init__(self, parameters: list[nn.Parameter], ranks: int) -> None:
+        self.parameters = parameters
+        self.sizes = [parameter.numel() for parameter in parameters]
+        self.total = torch.zeros(ranks, -(-sum(self.sizes) // ranks), device=parameters[0].device)
+        self.gradients = self.views(self.total)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.view(-1)[: sum(self.sizes)].split(self.sizes)
+        return [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters)]
+
+
+class Replicated(Layout):
+    """In an ordered sum each rank adds up one slice of every micro-batch's gradient, and the slices are
+    gathered at the end. Otherwise ranks sum their own micro-batches, and all-reduce once a step."""
+
+    def __init__(self, model: Transformer, world: World, device: torch.device, ordered: bool) -> None:
+        super().__init__(model, world, device)
+        self._exchanges = ordered and world.size > 1
+        self._workspace = Workspace()
+        self._first, self._real = True, 1  # of the round under way
+        self._in_flight: tuple[dist.Work, _Bucket, Tensor] | None = None
+
+        masters = {
+            name: torch.empty(parameter.shape, device=device) for name, parameter in model.named_parameters()
+        }
+        lowered = {n: w.to(model.precision) if n.startswith("blocks.") else w for n, w in masters.items()}
+        model.load_state_dict(lowered, assign=True)
+        named = dict(model.named_parameters())
+        self._copies = [(lowered[n], masters[n]) for n in named if lowered[n] is not masters[n]]
+
+        groups = [list(block.parameters()) for block in model.blocks]
+        groups += [[parameter] for name, parameter in named.items() if not name.startswith("blocks.")]
+        self._buckets = [_Bucket(group, world.size) for group in groups]
+        gradients = {}
+        for bucket in self._buckets:
+            for parameter, gradient in zip(bucket.parameters, bucket.gradients):
+                gradients[parameter] = gradient
+                hook = partial(self._send, bucket) if self._exchanges else partial(self._add, gradient)
+                parameter.register_post_accumulate_grad_hook(hook)
+        self.shards = [
+            Shard(name, tuple(p.shape), range(len(p)), masters[name], gradients[p], counted=world.leads)
+            for name, p in named.items()
+        ]
+
+    def workspace(self) -> Workspace:
+        return self._workspace  # safe, since the hooks take each gradient away as it appears
+
+    def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
+        for number, turn in enumerate(self.world.turns(micro_batches)):
+            self._first, self._real = number == 0, micro_batches - number * self.world.size
+            yield turn
+            self._receive()
+        if self._exchanges:
+            works = [
+                dist.all_gather(list(b.total), b.total[self.world.rank].clone(), async_op=True)
+                for b in self._buckets
+            ]
+        else:
+            works = [dist.all_reduce(b.total, async_op=True) for b in self._buckets if self.world.size > 1]
+        for work in works:
+            work.wait()
+
+    def publish(self) -> None:
+        for copy, master in self._copies:
+            copy.copy_(master)
+
+    def _add(self, total: Tensor, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        add_in_order(total, parameter.grad[None], self._first)
+        parameter.grad = None
+
+    def _send(self, bucket: _Bucket, _: Tensor) -> None:
+        """Start a bucket's exchange once it is complete, so that it overlaps the rest of the pass."""
+        if any(parameter.grad is None for parameter in bucket.parameters):
+            return
+        self._receive()
+        outgoing, incoming = (
+            self._workspace.take(name, bucket.total.shape, torch.float32, self.device)
+            for name in ("out", "in")
+        )
+        for view, parameter in zip(bucket.views(outgoing), bucket.parameters):
+            assert parameter.grad is not None
+            view.copy_(parameter.grad)
+            parameter.grad = None
+        self._in_flight = dist.all_to_all_single(incoming, outgoing, async_op=True), bucket, incoming
+
+    def _receive(self) -> None:
+        if self._in_flight is not None:
+            (work, bucket, incoming), self._in_flight = self._in_flight, None
+            work.wait()
+            add_in_order(bucket.total[self.world.rank], incoming[: self._real], self._first)

@@ -1,0 +1,109 @@
+"""This process's place among the ranks, and the few collectives that the rest of Ostro needs."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ostro.files import to_json
+from ostro.parallel.machine import LOOPBACK_ONLY
+
+# A rank that dies closes its sockets, which ends a gloo wait at once, so waiting needs no real limit.
+PATIENCE = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class World:
+    """With one rank there is no process group, and every collective is the identity."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: dist.ProcessGroup | None = None  # gloo, for small values and long waits
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def device(self, kind: str) -> torch.device:
+        return torch.device("cuda", self.local_rank) if kind == "cuda" else torch.device("cpu")
+
+    def reduce(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
+        """Combine over ranks, on the host. Sums are exact for integers, and where one rank fills each slot."""
+        values = values.to("cpu", copy=True)
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX, self.host)
+        return values
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [bool(flag) for flag in self.reduce(torch.tensor(flags, dtype=torch.int32), "max")]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on every rank. (torch's object collectives would unpickle.)"""
+        text = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(text)]
+        longest = int(self.reduce(torch.tensor(len(text)), "max"))
+        mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+        everyone = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(everyone, mine, self.host)
+        return [json.loads(part.numpy().tobytes()) for part in everyone]
+
+    def from_leader(self, value: Any = None) -> Any:
+        """The leader's JSON value. The other ranks wait for it, however long it takes."""
+        return self.gather(json.loads(to_json(value)) if self.leads else None)[0]
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def turns(self, count: int) -> list[tuple[int, bool]]:
+        """This rank's (item, whether it is real) in each round over `count` items.
+
+        Item m goes to rank m mod W. A rank with nothing left repeats the last item as a filler,
+        because a sharded model needs every rank in every pass.
+        """
+        items = range(self.rank, count + self.rank, self.size)
+        return [(min(item, count - 1), item < count) for item in items]
+
+    def for_another_thread(self) -> "World":
+        """The same ranks with a group of their own, so that two threads' collectives cannot cross."""
+        return World(self.rank, self.size, self.local_rank, self.local_size, _host_group(self.size))
+
+
+def _host_group(size: int) -> Any:
+    return dist.new_group(backend="gloo", timeout=PATIENCE) if size > 1 else None
+
+
+@contextmanager
+def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
+    """Be one of `size` ranks for a while. NCCL connects on first use, so a CPU run never starts it."""
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    # No `finally`: after a failure the peers may be gone, and a farewell would hang.
+    yield World(rank, size, local_rank, local_size, _host_group(size))
+    dist.destroy_process_group()
+
+
+@contextmanager
+def process_group_for(world: World, needed: bool) -> Iterator[None]:
+    """Offloading goes through FSDP, which wants a process group even when there is one rank."""
+    if not needed or world.size > 1 or dist.is_initialized():
+        yield
+        return
+    for name, interface in LOOPBACK_ONLY.items():
+        os.environ.setdefault(name, interface)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
