@@ -1,0 +1,58 @@
+"""A JSON Lines file that is appended to, and cut back when a run goes back."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ostro.errors import InputError
+from ostro.files import sync, to_json
+
+Record = dict[str, Any]
+
+
+class Journal:
+    """A last line with no end is a write that was cut short, or is still under way, and does not count."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, *records: Record) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write("".join(to_json(record) + "\n" for record in records))
+
+    def sync(self) -> None:
+        if self.path.exists():
+            sync(self.path)
+
+    def __iter__(self) -> Iterator[Record]:
+        for number, line in enumerate(self._lines(), 1):
+            try:
+                yield json.loads(line)
+            except ValueError:
+                raise InputError(
+                    f"{self.path}, line {number}, is damaged. Mend or remove that line."
+                ) from None
+
+    def last(self) -> Record | None:
+        return next(map(json.loads, deque(self._lines(), maxlen=1)), None)
+
+    def cut_after(self, step: int | None) -> None:
+        """Drop the records from the first one past `step` on, and any unfinished line."""
+        length = 0
+        for line in self._lines():
+            try:
+                if step is not None and json.loads(line)["step"] > step:
+                    break
+            except ValueError:
+                pass  # left for whoever reads it to report; it may not cost the lines after it
+            length += len(line)
+        if self.path.exists():
+            os.truncate(self.path, length)
+
+    def _lines(self) -> Iterator[bytes]:
+        if self.path.exists():
+            with self.path.open("rb") as file:
+                yield from (line for line in file if line.endswith(b"\n"))

@@ -1,0 +1,70 @@
+"""Which checkpoints stay. Ostro deletes only files that it wrote, and only after a newer whole checkpoint."""
+
+import shutil
+from contextlib import suppress
+
+from ostro.config.fields import is_due
+from ostro.config.recipe import Recipe
+from ostro.files import scratch_name
+from ostro.runs.checkpoint import (
+    MANIFEST,
+    OWN_FILE,
+    WEIGHTS,
+    Checkpoint,
+    Checkpoints,
+    Damaged,
+    write_manifest,
+)
+
+ANCHORS_KEPT = 2  # a divergence just after an anchor goes back to the one before
+
+
+def is_anchor(recipe: Recipe, step: int) -> bool:
+    return recipe.guard.enabled and step % recipe.guard.anchor_every == 0
+
+
+def prune(checkpoints: Checkpoints, recipe: Recipe, first_step: int, newest: int) -> None:
+    """To be called once the checkpoint of step `newest` is whole."""
+    policy, steps = recipe.checkpoint, [each.step for each in checkpoints.all() if each.step <= newest]
+    anchors = [step for step in steps if is_anchor(recipe, step)]
+    kept = {first_step, *steps[-policy.keep :], *anchors[-ANCHORS_KEPT:]}
+    for step in steps:
+        if step not in kept and not is_due(policy.permanent, step):
+            delete(checkpoints.at(step))
+        elif step not in kept and policy.permanent_weights_only:
+            with suppress(Damaged):
+                _drop_optimizer(checkpoints.at(step))
+
+
+def delete(checkpoint: Checkpoint) -> None:
+    """If the folder holds only Ostro's files, it vanishes in one rename. A user's files stay where they are."""
+    files = list(checkpoint.path.iterdir())
+    ours = [file for file in files if file.name == MANIFEST or OWN_FILE.fullmatch(file.name)]
+    if len(ours) == len(files):
+        shutil.rmtree(checkpoint.path.rename(scratch_name(checkpoint.path)))
+    else:
+        for file in ours:
+            file.unlink()
+
+
+def set_aside(checkpoint: Checkpoint) -> None:
+    """Free a damaged checkpoint's name, and keep what is left of it."""
+    names = (
+        checkpoint.path.with_name(f"damaged-{number}-{checkpoint.path.name}") for number in range(1, 10**6)
+    )
+    checkpoint.path.rename(next(name for name in names if not name.exists()))
+
+
+def clear_unfinished(checkpoints: Checkpoints) -> None:
+    """Remove what a killed save or deletion left."""
+    for folder in checkpoints.path.glob(".step-*.tmp"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _drop_optimizer(checkpoint: Checkpoint) -> None:
+    manifest = checkpoint.manifest
+    if not checkpoint.weights_only:
+        weights = {name: entry for name, entry in manifest["files"].items() if entry["slot"] == WEIGHTS}
+        write_manifest(checkpoint.path, manifest | {"files": weights, "weights_only": True})
+        for name in manifest["files"].keys() - weights:
+            (checkpoint.path / name).unlink(missing_ok=True)

@@ -1,0 +1,115 @@
+"""Writes checkpoints in the background: each rank its own rows, then the leader the manifest."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+from torch import Tensor
+
+from ostro.errors import RunError
+from ostro.files import file_digest, share_like_folder, sync
+from ostro.parallel.layout import Shard
+from ostro.parallel.world import World
+from ostro.runs.checkpoint import Checkpoint, Checkpoints, write_manifest
+from ostro.runs.retention import delete
+
+Snapshot = dict[str, dict[str, np.ndarray]]  # slot -> parameter -> this rank's rows
+
+
+class Saver:
+    """One save at a time. A failed save is raised by the next call, and costs no older checkpoint."""
+
+    def __init__(self, checkpoints: Checkpoints, world: World, on_saved: Callable[[int], None]) -> None:
+        self.checkpoints, self.world, self.on_saved = checkpoints, world.for_another_thread(), on_saved
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+
+    def save(
+        self, step: int, shards: list[Shard], slots: dict[str, list[Tensor]], header: dict[str, Any]
+    ) -> None:
+        """Copy the tensors, one for each shard in each slot, and return while they are written."""
+        self.wait()
+        mine = [index for index, shard in enumerate(shards) if shard.counted and shard.rows]
+        snapshot = {
+            slot: {shards[index].name: tensors[index].to("cpu", copy=True).numpy() for index in mine}
+            for slot, tensors in slots.items()
+        }
+        rows = {shards[index].name: [shards[index].rows.start, shards[index].rows.stop] for index in mine}
+        header = header | {"weights_only": False, "shapes": {shard.name: shard.shape for shard in shards}}
+
+        def work() -> None:
+            try:
+                self._write(self.checkpoints.at(step), snapshot if mine else {}, rows, header)
+            except Exception as error:
+                self._failure = error
+
+        self._thread = threading.Thread(target=work, daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self.check()
+
+    def _write(
+        self, target: Checkpoint, snapshot: Snapshot, rows: dict[str, Any], header: dict[str, Any]
+    ) -> None:
+        staging = target.path.with_name(f".{target.path.name}.tmp")
+        files, problem = {}, None
+        for slot, tensors in snapshot.items():
+            path = staging / f"{slot}-{self.world.rank:05}.safetensors"
+            if problem := _write_file(path, tensors):
+                break
+            files[path.name] = {"slot": slot, "sha256": file_digest(path), "rows": rows}
+        reports = self.world.gather([files, problem])
+        problem = next((problem for _, problem in reports if problem), None)
+        if self.world.leads and not problem:
+            everyone = {name: entry for files, _ in reports for name, entry in files.items()}
+            problem = _publish(staging, target, header | {"files": everyone})
+        if self.world.leads:
+            shutil.rmtree(staging, ignore_errors=True)
+        if problem := self.world.from_leader(problem):
+            raise RunError(
+                f"Step {target.step} was not saved: {problem}. The earlier checkpoints are untouched."
+            )
+        if self.world.leads:
+            self.on_saved(target.step)
+
+
+def _write_file(path: Path, tensors: dict[str, np.ndarray]) -> str | None:
+    if bad := next((name for name, values in tensors.items() if not np.isfinite(values).all()), None):
+        return f"{bad} is not finite in {path.name}, so the run has diverged. Lower optim.lr"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, path)
+        share_like_folder(path)
+        sync(path)
+    except (OSError, SafetensorError) as error:
+        return f"cannot write {path} ({error}). Make room, and run the same command to resume"
+    return None
+
+
+def _publish(staging: Path, target: Checkpoint, manifest: dict[str, Any]) -> str | None:
+    try:
+        write_manifest(staging, manifest)
+        sync(staging)
+        if target.path.exists():  # the weights alone, or a user's files, from an earlier pass over this step
+            delete(target)
+        if target.path.exists():
+            for file in list(target.path.iterdir()):
+                file.rename(staging / file.name)
+        staging.replace(target.path)
+        sync(target.path.parent)
+    except OSError as error:
+        return f"cannot write {staging} ({error}). Make room, and run the same command to resume"
+    return None
