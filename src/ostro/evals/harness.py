@@ -1,0 +1,132 @@
+"""An Ostro model as a model of lm-evaluation-harness."""
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ostro.config.recipe import EvalTask
+from ostro.errors import InputError, require
+from ostro.evals.generation import generate
+from ostro.evals.scoring import Request, Scorer
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import TemplateLM
+else:
+    TemplateLM = require("lm_eval.api.model", "lm-eval", "An lm-eval task").TemplateLM
+
+_OUR_NAMES = {"acc": "accuracy"}
+
+
+class OstroLM(TemplateLM):
+    """To lm-eval this is one process. On several ranks each runs the task, and the scorer shares the work."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = scorer
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.scorer.tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.scorer.tokenizer.start_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        tokenizer = self.scorer.tokenizer
+        return ([] if add_special_tokens is False else tokenizer.prefix) + tokenizer.encode(string)
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm=True)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        wanted = [Request(context + target, len(target)) for _, context, target in requests]
+        return self.scorer.log_likelihoods(wanted, "lm-eval")
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
+        documents = self.scorer.tokenizer.encode_batch([request.args[0] for request in requests])
+        return self.scorer.rolling_log_likelihoods(documents, "lm-eval")
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+        return [self._generate(seed, *request.args) for seed, request in enumerate(requests)]
+
+    def _generate(self, seed: int, prompt: str, options: dict[str, Any]) -> str:
+        until = options.get("until") or []
+        stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
+        length = options.get("max_gen_toks") or options.get("max_new_tokens") or 256
+        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
+        text = generate(
+            self.scorer,
+            prompt,
+            length,
+            temperature,
+            options.get("top_k"),
+            seed,
+            lambda text: any(s in text for s in stops),
+        )
+        return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
+def prepare_harness_task(task: EvalTask) -> Callable[[Scorer], dict[str, Any]]:
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    name = task.task.removeprefix("lm-eval:")
+    if name.endswith((".yaml", ".yml")):
+        if not Path(name).is_file():
+            raise InputError(f"There is no lm-eval task file at {name}.")
+        manager = TaskManager(include_path=str(Path(name).parent), include_defaults=False)
+        name = _task_name(Path(name))
+    else:
+        manager = TaskManager()
+    if name not in manager.all_tasks:
+        raise InputError(f"lm-eval has no task {name}. `lm-eval ls tasks` lists them.")
+
+    def evaluate(scorer: Scorer) -> dict[str, Any]:
+        # Every rank must build the same requests, and the caller's generators must not be disturbed.
+        states = random.getstate(), np.random.get_state()
+        try:
+            output = lm_eval.simple_evaluate(
+                OstroLM(scorer),
+                tasks=[name],
+                task_manager=manager,
+                limit=task.limit,
+                bootstrap_iters=0,
+                log_samples=False,
+                torch_random_seed=None,
+            )
+        except (OSError, ImportError) as error:
+            raise InputError(f"lm-eval cannot load the data of {name}: {error}") from None
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+        return {"protocol": f"lm-eval {lm_eval.__version__}, task {name}"} | _metrics(output["results"], name)
+
+    return evaluate
+
+
+def _task_name(path: Path) -> str:
+    from ruamel.yaml import YAML, YAMLError
+
+    try:
+        settings = YAML().load(path)  # keeps lm-eval's `!function` tags as plain values
+        return str(settings.get("group") or settings["task"])
+    except (YAMLError, AttributeError, KeyError):
+        raise InputError(f"{path} is not an lm-eval task: it should be YAML with a `task` name.") from None
+
+
+def _metrics(results: dict[str, dict[str, Any]], name: str) -> dict[str, float]:
+    """The task's own metrics, and those of a group's members under `member/metric`."""
+    found = {}
+    for member, values in results.items():
+        for key, value in values.items():
+            metric, comma, chosen_filter = key.partition(",")
+            if comma and "stderr" not in metric and isinstance(value, int | float):
+                label = _OUR_NAMES.get(metric, metric) + (
+                    "" if chosen_filter == "none" else f",{chosen_filter}"
+                )
+                found[label if member == name else f"{member}/{label}"] = float(value)
+    return found

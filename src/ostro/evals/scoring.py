@@ -1,0 +1,133 @@
+"""Scores tokens with a model, shared out over the ranks. Batches are formed without regard to the number
+of ranks, and each result is computed by exactly one, so totals have the same bits on any number."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ostro.data.batches import IGNORED, Batch
+from ostro.data.tokenizer import Tokenizer
+from ostro.errors import InputError
+from ostro.model.transformer import Transformer
+from ostro.parallel.world import World
+from ostro.progress import Progress
+
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
+def on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+    def moved(array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+    return moved(batch.inputs), moved(batch.targets), None if batch.starts is None else moved(batch.starts)
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if not loss > 700 else math.inf
+
+
+class Request(NamedTuple):
+    tokens: list[int]
+    scored: int  # how many of the last tokens are targets
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: Transformer
+    tokenizer: Tokenizer
+    world: World
+    device: torch.device
+    window: int  # the most tokens that the model is shown at once
+
+    @torch.no_grad()
+    def score_batches(
+        self,
+        label: str,
+        sizes: list[int],
+        batch_at: Callable[[int], Batch],
+        watcher: Callable[[Batch], None] | None = None,
+    ) -> Tensor:
+        """For each row of each batch: its summed loss, its targets, and those that were the likeliest token."""
+        edges, progress = np.cumsum([0, *sizes]), Progress(label, len(sizes), quiet=True)
+        totals = torch.zeros(int(edges[-1]), 3, dtype=torch.float64, device=self.device)
+        for index, real in self.world.turns(len(sizes)):
+            batch = batch_at(index) if real else batch_at(index).as_filler()
+            if watcher:
+                watcher(batch)
+            inputs, targets, starts = on_device(batch, self.device)
+            losses, likeliest = self.model.score(inputs, targets, starts)
+            if real:
+                columns = [
+                    each.sum(1, dtype=torch.float64) for each in (losses, targets != IGNORED, likeliest)
+                ]
+                totals[edges[index] : edges[index + 1]] = torch.stack(columns, 1)
+            progress.update(min(index + self.world.size, len(sizes)))
+        return self.world.reduce(totals)
+
+    def log_likelihoods(self, requests: list[Request], label: str) -> list[tuple[float, bool]]:
+        """Each request's log-likelihood, and whether greedy decoding gives its targets.
+
+        A request that is too long loses its first tokens. Requests are batched by length.
+        """
+        if (longest := max((request.scored for request in requests), default=0)) > self.window:
+            raise InputError(
+                f"{label} has a target of {longest} tokens, and the window is only {self.window}."
+            )
+        requests = [Request(tokens[-self.window - 1 :], scored) for tokens, scored in requests]
+        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
+        groups = list(_grouped([requests[index] for index in order], BATCH_TOKENS[self.device.type]))
+        totals = self.score_batches(
+            label, [len(group) for group in groups], lambda index: _padded(groups[index])
+        )
+        results: list[Any] = [None] * len(requests)
+        for index, (loss, targets, likeliest) in zip(order, totals.tolist()):
+            results[index] = -loss, likeliest == targets
+        return results
+
+    def rolling_log_likelihoods(
+        self, documents: list[list[int]], label: str, stride: int | None = None
+    ) -> list[float]:
+        """Every token of each document scored once, after one start token that is not.
+
+        The first window scores all that it holds. Each later one scores `stride` more tokens, and is
+        filled up with those before them.
+        """
+        requests, owners = [], []
+        for owner, document in enumerate(documents):
+            tokens, done = [self.tokenizer.start_id, *document], 0
+            while done < len(document):
+                end = min(len(document), done + (stride if stride and done else self.window))
+                requests.append(Request(tokens[max(0, end - self.window) : end + 1], end - done))
+                owners.append(owner)
+                done = end
+        totals = [0.0] * len(documents)
+        for owner, (likelihood, _) in zip(owners, self.log_likelihoods(requests, label)):
+            totals[owner] += likelihood
+        return totals
+
+
+def _grouped(longest_first: list[Request], budget: int) -> Iterator[list[Request]]:
+    start = 0
+    while start < len(longest_first):
+        rows = max(1, budget // len(longest_first[start].tokens))
+        yield longest_first[start : start + rows]
+        start += rows
+
+
+def _padded(group: list[Request]) -> Batch:
+    """Padded on the right, where causal attention never looks."""
+    shape = len(group), max(1, len(group[0].tokens) - 1)
+    inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+    for row, (tokens, scored) in enumerate(group):
+        length = len(tokens) - 1
+        inputs[row, :length], targets[row, length - scored : length] = (
+            tokens[:-1],
+            tokens[len(tokens) - scored :],
+        )
+    return Batch(inputs, targets, None)

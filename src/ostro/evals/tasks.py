@@ -1,0 +1,145 @@
+"""The built-in evaluation tasks. To add one, write a function here and list it in `_TASKS`."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ostro.config.data import Source
+from ostro.config.recipe import EvalTask
+from ostro.data.locate import locate
+from ostro.data.pieces import encode_in_pieces
+from ostro.data.readers import Reader
+from ostro.errors import InputError
+from ostro.evals import wikitext
+from ostro.evals.scoring import Request, Scorer, perplexity
+from ostro.progress import LogReporter
+
+Result = dict[str, Any]
+Evaluate = Callable[[Scorer], Result]
+DOCUMENTS_AT_ONCE = 4096
+
+
+def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
+    """Find the task's data now, so that a mistake shows before any model is run."""
+    window = task.window or usual_window
+    if window > context:
+        raise InputError(f"{task.label}: a window of {window} exceeds the model's context of {context}.")
+    if (task.stride or 0) > window:
+        raise InputError(
+            f"{task.label}: a stride of {task.stride} would skip tokens; the window is {window}."
+        )
+    if task.task.startswith("lm-eval:"):
+        from ostro.evals.harness import prepare_harness_task
+
+        evaluate = prepare_harness_task(task)
+    else:
+        evaluate = _TASKS[task.task](task)
+    labels = {"task": task.task, "name": task.label, "window": window}
+    return lambda scorer: labels | evaluate(replace(scorer, window=window))
+
+
+def _texts(task: EvalTask, dataset: str = "", config: str = "") -> Callable[[], Iterator[tuple[str, bool]]]:
+    """A way to read the task's documents, each with whether it is a whole text file."""
+    if task.data:
+        source = Source(path=task.data, field=task.field)
+    else:
+        source = Source(dataset=dataset, config=config, split="test", field=task.field)
+    files = locate(source, LogReporter())
+    if any(file.format == "tokens" for file in files):
+        raise InputError(f"{task.label} scores text, and {source.location} holds tokens.")
+
+    def read() -> Iterator[tuple[str, bool]]:
+        for file in files:
+            yield from (("".join(parts), file.format == "text") for _, parts in Reader(file, source))
+
+    if next(read(), None) is None:
+        raise InputError(f"{task.label}: there is no text in {source.location}.")
+    return read
+
+
+def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask) -> Result:
+    """Score the second text of each pair, and count words and bytes in the first."""
+    nats, counts = 0.0, dict.fromkeys(("items", "targets", "words", "bytes"), 0)
+    while some := list(islice(texts, DOCUMENTS_AT_ONCE)):
+        documents = [encode_in_pieces(shown, scorer.tokenizer) for _, shown in some]
+        nats -= sum(scorer.rolling_log_likelihoods(documents, task.label, task.stride))
+        counts["items"] += len(some)
+        counts["targets"] += sum(map(len, documents))
+        counts["words"] += sum(len(re.split(r"\s+", original)) for original, _ in some)
+        counts["bytes"] += sum(len(original.encode()) for original, _ in some)
+    loss = nats / max(1, counts["targets"])
+    return {
+        "loss": loss,
+        "perplexity": perplexity(loss),
+        "word_perplexity": perplexity(nats / counts["words"]),
+        "bits_per_byte": nats / counts["bytes"] / math.log(2),
+        **counts,
+    }
+
+
+def _perplexity(task: EvalTask) -> Evaluate:
+    read = _texts(task)
+
+    def evaluate(scorer: Scorer) -> Result:
+        protocol = (
+            f"each document alone, after one start token; stride {task.stride or scorer.window}; no EOS"
+        )
+        return {"protocol": protocol} | _rolling(
+            scorer, ((text, text) for text, _ in islice(read(), task.limit)), task
+        )
+
+    return evaluate
+
+
+def _wikitext(task: EvalTask) -> Evaluate:
+    size = 103 if task.task.endswith("103") else 2
+    read = _texts(task, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1")
+    pages = [page for text, whole in read() for page in (wikitext.pages(text) if whole else [text])][
+        : task.limit
+    ]
+    protocol = "lm-eval wikitext: by page, detokenized, rolling windows; words and bytes counted beforehand"
+    return lambda scorer: (
+        {"protocol": protocol} | _rolling(scorer, ((p, wikitext.detokenize(p)) for p in pages), task)
+    )
+
+
+def _lambada(task: EvalTask) -> Evaluate:
+    read = _texts(task, "EleutherAI/lambada_openai", "default")
+    passages = [line for text, whole in read() for line in (text.split("\n") if whole else [text]) if line][
+        : task.limit
+    ]
+    if lone := next((text for text in passages if not text.rpartition(" ")[0].strip()), None):
+        raise InputError(
+            f"{task.label}: a passage needs a context and a last word, but one is {lone[:60]!r}."
+        )
+
+    def evaluate(scorer: Scorer) -> Result:
+        tokenizer = scorer.tokenizer
+        contexts = tokenizer.encode_batch([text.rpartition(" ")[0].rstrip() for text in passages])
+        words = [whole[len(context) :] for whole, context in zip(tokenizer.encode_batch(passages), contexts)]
+        requests = [
+            Request(tokenizer.prefix + context + word, len(word)) for context, word in zip(contexts, words)
+        ]
+        results = scorer.log_likelihoods(requests, task.label)
+        loss = -sum(likelihood for likelihood, _ in results) / len(results)
+        return {
+            "protocol": "lm-eval lambada_openai: the whole last word, greedy; loss and perplexity per word",
+            "accuracy": sum(right for _, right in results) / len(results),
+            "loss": loss,
+            "perplexity": perplexity(loss),
+            "items": len(results),
+        }
+
+    return evaluate
+
+
+_TASKS: dict[str, Callable[[EvalTask], Evaluate]] = {
+    "perplexity": _perplexity,
+    "wikitext": _wikitext,
+    "wikitext-2": _wikitext,
+    "wikitext-103": _wikitext,
+    "lambada": _lambada,
+}

@@ -1,0 +1,1 @@
+"""Statistics of activations and parameters, taken through hooks."""

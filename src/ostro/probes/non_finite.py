@@ -1,0 +1,55 @@
+"""Finds the first module whose output, or whose input's gradient, is not finite."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ostro.model.transformer import Transformer
+from ostro.parallel.world import World
+from ostro.probes.watch import working_modules
+
+
+def _finite(values: Any) -> bool:
+    values = values if isinstance(values, tuple) else (values,)
+    return all(bool(value.isfinite().all()) for value in values if isinstance(value, Tensor))
+
+
+class NonFiniteTracer:
+    def __init__(self, model: Transformer) -> None:
+        self._modules = working_modules(model)
+        self._calls = 0  # within the micro-batch; every micro-batch makes the same calls in the same order
+        self._first: tuple[int, str, str] | None = None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in self._modules.items():
+                hooks.enter_context(module.register_forward_hook(partial(self._forward, name)))
+                if name != "embedding":  # whose inputs have no gradient
+                    hooks.enter_context(module.register_full_backward_hook(partial(self._backward, name)))
+            yield
+
+    def next_micro_batch(self) -> None:
+        self._calls = 0
+
+    def first(self, world: World) -> tuple[str, str] | None:
+        """The module and the direction, over all ranks."""
+        found = min(filter(None, world.gather(self._first)), default=None)
+        return None if found is None else (found[1], found[2])
+
+    def _forward(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        # A bad input that no module put out was made by the enclosing module, as a gate's product is.
+        self._note(_finite(output), name if _finite(inputs) else name.rpartition(".")[0] or name, "forward")
+
+    def _backward(self, name: str, module: nn.Module, d_inputs: Any, d_outputs: Any) -> None:
+        self._note(
+            _finite(d_inputs), name if _finite(d_outputs) else name.rpartition(".")[0] or "head", "backward"
+        )
+
+    def _note(self, finite: bool, name: str, direction: str) -> None:
+        self._calls += 1
+        if not finite and (self._first is None or self._calls < self._first[0]):
+            self._first = self._calls, name, direction

@@ -1,0 +1,151 @@
+"""What a statistic is, and the built-in ones.
+
+A statistic measures one tensor [rows, features] at a time, and says how each of its values merges
+with those of other micro-batches and ranks. Rows are tokens, or the rows of a parameter's shard.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Merged by addition. Integers stay exact."""
+
+    value: Tensor | float
+
+
+@dataclass(frozen=True)
+class Max:
+    """Merged by taking the largest."""
+
+    value: Tensor | float
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Merged as a mean, weighted by how many things each part is the mean of."""
+
+    value: Tensor | float
+    weight: float
+
+
+Merged = dict[str, NDArray[Any]]
+Measure = Callable[[Tensor], dict[str, Sum | Max | Mean]]
+Finish = Callable[[Merged], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Statistic:
+    measure: Measure
+    finish: Finish  # from the merged values to what is recorded
+
+
+STATISTICS: dict[str, Statistic] = {}
+
+
+def statistic(name: str, finish: Finish = dict) -> Callable[[Measure], Measure]:
+    """Make a function available to recipes under `name`."""
+
+    def register(measure: Measure) -> Measure:
+        STATISTICS[name] = Statistic(measure, finish)
+        return measure
+
+    return register
+
+
+def _finish_moments(merged: Merged) -> dict[str, Any]:
+    return {
+        "count": merged["count"],
+        "mean": merged["mean"],
+        "rms": np.sqrt(merged["squares"] / merged["count"]),
+        "norm": np.sqrt(merged["squares"]),
+        "min": -merged["negated_min"],
+        "max": merged["max"],
+    }
+
+
+@statistic("moments", _finish_moments)
+def moments(x: Tensor) -> dict[str, Sum | Max | Mean]:
+    x = x.float()
+    low, high = x.aminmax()
+    return {
+        "count": Sum(x.numel()),
+        "mean": Mean(x.sum(1).double().sum() / x.numel(), x.numel()),
+        "squares": Sum(torch.linalg.vector_norm(x, dim=1).double().square().sum()),
+        "negated_min": Max(-low),
+        "max": Max(high),
+    }
+
+
+# A bin is a float32's sign, exponent and top two mantissa bits: four bins an octave, and no range to choose.
+BINS, _DROPPED_BITS = 2048, 21
+
+
+def bin_edge(index: int) -> float:
+    """A bin's edge that is nearer to zero, and belongs to it. The next bin's is its other edge."""
+    return float(np.uint32(index << _DROPPED_BITS).view(np.float32))
+
+
+def _bin_counts(x: Tensor) -> Tensor:
+    bits = x.float().reshape(-1).view(torch.int32)
+    return torch.bincount((bits >> _DROPPED_BITS).bitwise_and_(BINS - 1), minlength=BINS)
+
+
+def _finish_histogram(merged: Merged) -> dict[str, Any]:
+    (bins,) = merged["counts"].nonzero()
+    return {"bins": bins, "counts": merged["counts"][bins]}
+
+
+@statistic("histogram", _finish_histogram)
+def histogram(x: Tensor) -> dict[str, Sum | Max | Mean]:
+    return {"counts": Sum(_bin_counts(x))}
+
+
+NEAR_ZERO = 1e-3
+
+
+def _finish_units(merged: Merged) -> dict[str, Any]:
+    return {"dead": (merged["peaks"] < NEAR_ZERO).mean(), "near_zero": merged["near_zero"] / merged["count"]}
+
+
+@statistic("units", _finish_units)
+def units(x: Tensor) -> dict[str, Sum | Max | Mean]:
+    """The share of features that are near zero on every row, and of values that are."""
+    size = x.abs()
+    return {
+        "peaks": Max(size.amax(0)),
+        "near_zero": Sum((size < NEAR_ZERO).count_nonzero()),
+        "count": Sum(x.numel()),
+    }
+
+
+_LOW_PRECISIONS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}
+
+
+def _finish_range(merged: Merged) -> dict[str, Any]:
+    peak, record = float(merged["peak"]), {"non_finite": merged["non_finite"]}
+    for name, limits in _LOW_PRECISIONS.items():
+        record[f"{name}_headroom"] = np.array(math.log2(limits.max) - math.log2(peak) if peak else math.inf)
+        record[f"{name}_underflow"] = merged[f"{name}_small"] / merged["count"]
+    return record
+
+
+@statistic("range", _finish_range)
+def float_range(x: Tensor) -> dict[str, Sum | Max | Mean]:
+    """Doublings left before overflow, and the share of values that are not zero but below the normal range."""
+    size = x.float().abs()
+    zeros = size.numel() - size.count_nonzero()
+    small = {
+        f"{name}_small": Sum((size < limits.tiny).count_nonzero() - zeros)
+        for name, limits in _LOW_PRECISIONS.items()
+    }
+    non_finite = size.numel() - (size < math.inf).count_nonzero()
+    return {"peak": Max(size.max()), "non_finite": Sum(non_finite), "count": Sum(x.numel()), **small}

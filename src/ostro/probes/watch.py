@@ -1,0 +1,108 @@
+"""Attaches statistics to a model's modules by pattern, with hooks that exist only while they are wanted."""
+
+import difflib
+import re
+import runpy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ostro.config.recipe import ProbesSection
+from ostro.data.batches import IGNORED, Batch
+from ostro.errors import InputError
+from ostro.model.attention import Attend
+from ostro.model.transformer import Transformer
+from ostro.parallel.layout import Shard
+from ostro.parallel.world import World
+from ostro.probes.statistics import STATISTICS
+from ostro.probes.tally import Tally
+
+
+def working_modules(model: Transformer) -> dict[str, nn.Module]:
+    """The modules that compute something, by name."""
+    idle = (nn.Identity, nn.Dropout, nn.ModuleList, Transformer)
+    return {name: module for name, module in model.named_modules() if not isinstance(module, idle)}
+
+
+class Probes:
+    def __init__(self, model: Transformer, settings: ProbesSection, world: World) -> None:
+        for plugin in settings.plugins:
+            if not Path(plugin).is_file():
+                raise InputError(f"probes.plugins names {plugin}, which is not a file.")
+            runpy.run_path(plugin)
+        self.settings, self.world, self._tally = settings, world, Tally()
+        self._modules = working_modules(model)
+        self._activations = _select("activations", settings.activations, self._modules)
+        self._gradients = _select("gradients", settings.gradients, self._modules)
+        self._parameters = _select("parameters", settings.parameters, dict(model.named_parameters()))
+        self._real: Tensor | None = None  # which tokens of the micro-batch are not padding; None for all
+
+    @contextmanager
+    def attached(self) -> Iterator[Callable[[Batch], None]]:
+        """Yields a function to be shown each micro-batch before it runs."""
+        with ExitStack() as hooks:
+            for name in self._activations | self._gradients:
+                hooks.enter_context(self._modules[name].register_forward_hook(partial(self._on_output, name)))
+            yield self._expect
+
+    def watches(self, shard: Shard) -> bool:
+        return shard.counted and bool(shard.rows) and shard.name in self._parameters
+
+    def observe_parameter(self, shard: Shard, tensors: dict[str, Tensor]) -> None:
+        for kind, tensor in tensors.items():
+            self._tally.add(kind, shard.name, self._parameters[shard.name], tensor.view(len(tensor), -1))
+
+    def collect(self) -> dict[str, Any]:
+        """All that was seen since the last call, merged over the ranks."""
+        records = self._tally.finish(self.world)
+        for name, update in records.get("update", {}).items():
+            if "moments" in update:
+                weight = records["weight"][name]["moments"]["norm"]
+                update["moments"]["ratio"] = update["moments"]["norm"] / weight if weight else None
+        return records
+
+    def _expect(self, batch: Batch) -> None:
+        real = batch.targets != IGNORED
+        self._real = None if real.all() else torch.from_numpy(real).flatten()
+
+    def _on_output(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        if name in self._gradients and output.requires_grad:
+            output.register_hook(partial(self._add, "activation_gradient", name, self._gradients[name]))
+        if name in self._activations:
+            seen = _largest_logits(module, *inputs) if isinstance(module, Attend) else output
+            self._add("activation", name, self._activations[name], seen)
+
+    def _add(self, kind: str, name: str, statistics: list[str], tensor: Tensor) -> None:
+        rows = tensor.detach().flatten(0, 1).flatten(1)
+        self._tally.add(kind, name, statistics, rows if self._real is None else rows[self._real])
+
+
+@torch.no_grad()
+def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, allowed: Tensor | None) -> Tensor:
+    """For each query and head [B, T, H], one key head at a time to bound the memory."""
+    groups = zip(q.chunk(k.shape[2], 2), k.split(1, 2))
+    return torch.cat([attend.scores(queries, keys, allowed).amax(-1) for queries, keys in groups], 1).mT
+
+
+def _select(key: str, patterns: dict[str, list[str]], names: Iterable[str]) -> dict[str, list[str]]:
+    chosen: dict[str, list[str]] = {}
+    for pattern, statistics in patterns.items():
+        if unknown := [name for name in statistics if name not in STATISTICS]:
+            raise InputError(
+                f"probes.{key} names the unknown statistic {unknown[0]}. There are: {', '.join(STATISTICS)}."
+            )
+        expression = re.escape(pattern).replace(r"\*\*", ".+").replace(r"\*", "[^.]*")
+        matches = [name for name in names if re.fullmatch(expression, name)]
+        if not matches:
+            general = dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names)
+            nearest = difflib.get_close_matches(pattern, general, n=1, cutoff=0)[0]
+            raise InputError(f"probes.{key}: the pattern {pattern} matches nothing. Did you mean {nearest}?")
+        for name in matches:
+            chosen[name] = list(dict.fromkeys(chosen.get(name, []) + statistics))
+    return chosen

@@ -1,0 +1,110 @@
+"""Decides which steps to skip and when to roll back, from numbers that are the same on every rank."""
+
+import math
+from statistics import median
+
+from ostro.config.recipe import GuardSection
+from ostro.errors import RunError
+from ostro.train.state import GuardState, Rollback
+
+LEAST_HISTORY = 8
+MOST_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer what was asked for
+
+
+class Diverged(RunError):
+    """Raised on every rank together."""
+
+
+class Guard:
+    def __init__(self, settings: GuardSection, steps: range, fresh_starts: list[int]) -> None:
+        """`fresh_starts` are the steps at which the data changes on purpose."""
+        self.settings, self.steps, self.fresh_starts = settings, steps, fresh_starts
+
+    def passes_over(self, state: GuardState, step: int) -> str | None:
+        spans = [span if isinstance(span, tuple) else (span, span) for span in self.settings.skip_steps]
+        if any(first <= step <= last for first, last in spans):
+            return "listed in guard.skip_steps"
+        if any(each.passed_from <= step <= each.diverged_at for each in state.rollbacks):
+            return "passed over after a rollback"
+        return None
+
+    def judge(self, state: GuardState, step: int, loss: float, norm: float) -> str | None:
+        """Why to skip the step, if so. A bad loss or a non-finite gradient is also a strike."""
+        if step in self.fresh_starts:
+            state.forget_history()
+        if not math.isfinite(loss) or not math.isfinite(norm):
+            state.strikes += 1
+            return "non-finite gradient" if math.isfinite(loss) else "non-finite loss"
+        if self.settings.enabled and loss > self._loss_ceiling(state):
+            state.strikes += 1
+            return "outlying loss"
+        # An outlying norm joins the history and is no strike, so a lasting change of level is learned.
+        log_norm, recent = math.log(max(norm, 1e-30)), self.settings.history
+        outlying = len(state.log_norms) >= recent // 2 and log_norm > self._ceiling(
+            state.log_norms, math.log(self.settings.norm_factor)
+        )
+        state.strikes = 0
+        state.losses, state.log_norms = (
+            [*state.losses, loss][-recent:],
+            [*state.log_norms, log_norm][-recent:],
+        )
+        return "outlying gradient norm" if outlying and self.settings.enabled else None
+
+    def _loss_ceiling(self, state: GuardState) -> float:
+        """Once the history is full the ceiling never rises, so a loss that creeps up is caught too."""
+        if len(state.losses) < LEAST_HISTORY:
+            return 2 * max(state.losses, default=math.inf) + self.settings.loss_margin
+        ceiling = min(
+            self._ceiling(state.losses, self.settings.loss_margin), state.lowest_ceiling or math.inf
+        )
+        if len(state.losses) == self.settings.history:
+            state.lowest_ceiling = ceiling
+        return ceiling
+
+    def _ceiling(self, values: list[float], margin: float) -> float:
+        middle = median(values)
+        deviation = 1.4826 * median(abs(value - middle) for value in values)  # sigma, were they normal
+        return middle + max(self.settings.sigmas * deviation, margin)
+
+    def has_diverged(self, state: GuardState, step: int) -> bool:
+        if not self.settings.enabled:
+            return state.strikes > 0
+        ends_badly = step == self.steps[-1] and state.strikes > 1
+        return state.strikes >= self.settings.patience or ends_badly
+
+    def plan_rollback(self, state: GuardState, step: int, symptom: str | None) -> Rollback:
+        """The way back from a divergence. Raises `Diverged` where there is none."""
+        settings, first_bad = self.settings, step - state.strikes + 1
+        passed_from = max(self.steps[0], first_bad - settings.lookback)
+        anchor = max(self.steps[0] - 1, (passed_from - 1) // settings.anchor_every * settings.anchor_every)
+        plan = Rollback(
+            diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=settings.lr_factor
+        )
+        if obstacle := self._obstacle([*state.rollbacks, plan]):
+            raise Diverged(
+                f"Training diverged at step {first_bad} ({symptom}), and {obstacle}. Lower optim.lr, lengthen "
+                "optim.warmup_steps or set guard.lr_factor=0.5, in a new run or a fork of an earlier checkpoint."
+            )
+        return plan
+
+    def _obstacle(self, rollbacks: list[Rollback]) -> str | None:
+        if not self.settings.enabled:
+            return "the guard is off"
+        tries, ends = 0, [each.diverged_at for each in rollbacks]
+        while tries + 1 < len(ends) and ends[-1 - tries] - ends[-2 - tries] < self.settings.anchor_every:
+            tries += 1
+        if tries >= self.settings.max_rollbacks:
+            return f"{tries} rollback(s) did not cure it (guard.max_rollbacks)"
+        passed = {step for each in rollbacks for step in range(each.passed_from, each.diverged_at + 1)}
+        if len(passed) > MOST_PASSED_OVER * self.steps[-1]:
+            return f"rolling back would pass over more than {MOST_PASSED_OVER:.0%} of the run's steps"
+        return None
+
+
+def lr_factor(state: GuardState, step: int) -> float:
+    return math.prod(each.lr_factor for each in state.rollbacks if each.anchor < step)
+
+
+def attempt_of(state: GuardState, step: int) -> int:
+    """The number of the last rollback that bears on a step; 0 if none does."""
+    return max((number for number, each in enumerate(state.rollbacks, 1) if each.anchor < step), default=0)

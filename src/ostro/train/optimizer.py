@@ -1,0 +1,62 @@
+"""AdamW on shards."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ostro.config.recipe import OptimSection
+from ostro.parallel.layout import PIECE, Shard, pieces
+from ostro.torch_private import Each
+
+
+class AdamW:
+    """Every operation rounds once. Fused kernels round a vector's tail differently from its body, which
+    would make the bits depend on where a shard begins."""
+
+    def __init__(self, shards: list[Shard], settings: OptimSection) -> None:
+        self.shards, self.settings = shards, settings
+        self.slots = {
+            slot: [torch.zeros_like(shard.weight) for shard in shards]
+            for slot in ("first_moment", "second_moment")
+        }
+
+    def update(self, number: int, lr: float, gradient_factor: float) -> None:
+        """Apply update `number`, counted from 1, to the shards' gradients times a factor."""
+        beta1, beta2 = self.settings.betas
+        # The bias corrections are folded into the step size and epsilon.
+        correction = math.sqrt(1 - beta2**number)
+        step_size, eps = lr * correction / (1 - beta1**number), self.settings.eps * correction
+        for decays in (True, False):
+            for weights, gradients, first, second in self._groups(decays):
+                gradients = list(Each.mul(gradients, gradient_factor))
+                Each.mul_(first, beta1)
+                Each.add_(first, Each.mul(gradients, 1 - beta1))
+                Each.mul_(gradients, gradients)
+                Each.mul_(gradients, 1 - beta2)
+                Each.mul_(second, beta2)
+                Each.add_(second, gradients)
+                roots = Each.sqrt(second)
+                Each.add_(roots, eps)
+                steps = Each.div(first, roots)
+                Each.mul_(steps, step_size)
+                if decays:
+                    Each.mul_(weights, 1 - lr * self.settings.weight_decay)
+                Each.sub_(weights, steps)
+
+    def _groups(self, decays: bool) -> Iterator[list[list[Tensor]]]:
+        """Lists of weights, gradients and moments, of about one piece's size in all."""
+        group: list[tuple[Tensor, ...]] = []
+        size = 0
+        for shard, first, second in zip(self.shards, *self.slots.values()):
+            if (len(shard.shape) > 1) != decays:
+                continue
+            for aligned in zip(*map(pieces, (shard.weight, shard.gradient, first, second))):
+                group.append(aligned)
+                size += aligned[0].numel()
+                if size >= PIECE[shard.weight.device.type]:
+                    yield [list(column) for column in zip(*group)]
+                    group, size = [], 0
+        if group:
+            yield [list(column) for column in zip(*group)]

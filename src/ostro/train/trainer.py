@@ -1,0 +1,172 @@
+"""One step of training, and the state that it changes."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ostro.config.recipe import Recipe, settled
+from ostro.config.timeline import learning_rate
+from ostro.data.batches import Batch, TrainingBatches, phase_starts
+from ostro.data.order import Window
+from ostro.evals.scoring import on_device
+from ostro.model.head import Objective
+from ostro.model.weights import WeightSource, skeleton
+from ostro.parallel.apply import choose_sharding, parallelize, use_tuned_blocks
+from ostro.parallel.runtime import DTYPES, repeatable
+from ostro.parallel.sums import fingerprint, gradient_norms
+from ostro.parallel.world import World, process_group_for
+from ostro.seeds import derive_seed
+from ostro.train.guard import Guard, attempt_of, lr_factor
+from ostro.train.optimizer import AdamW
+from ostro.train.state import State, StepRecord
+
+
+class Trainer:
+    """Takes a resolved recipe. Its weights are undefined until `begin` or `restore`."""
+
+    def __init__(self, recipe: Recipe, batches: TrainingBatches, world: World) -> None:
+        self.recipe, self.batches, self.world = recipe, batches, world
+        self.device, self.steps = world.device(recipe.runtime.device), settled(recipe.train.steps)
+        self.model = skeleton(recipe.model.architecture, DTYPES[recipe.train.precision])
+        self.sharding = choose_sharding(recipe, world)
+        self.layout = parallelize(
+            self.model, world, self.device, self.sharding, recipe.runtime.compile is True
+        )
+        self.optimizer = AdamW(self.layout.shards, recipe.optim)
+        own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
+        self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
+        self.state = State()
+        self._scales_loss = recipe.train.precision == "fp16"
+
+    def begin(self, weights: WeightSource) -> None:
+        self.restore(State(), weights, None)
+
+    def restore(
+        self, state: State, weights: WeightSource, slot: Callable[[str], WeightSource] | None
+    ) -> None:
+        """Before the first update the optimizer's slots are zero, and are not read."""
+        self.state = state
+        state.loss_scale = (state.loss_scale or self.recipe.train.loss_scale) if self._scales_loss else None
+        self.layout.load(weights)
+        for name, tensors in self.optimizer.slots.items():
+            source = slot(name) if slot and state.updates else None
+            for shard, tensor in zip(self.layout.shards, tensors):
+                tensor.copy_(source(shard.name, shard.rows)) if source and shard.rows else tensor.zero_()
+
+    @property
+    def loss_scale(self) -> float:
+        return self.state.loss_scale or 1.0
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.layout.shards, self.world)
+
+    def step(self) -> StepRecord:
+        began, state = time.perf_counter(), self.state
+        step, scale = state.step + 1, self.loss_scale
+        windows = self.batches.windows(step)
+        row_losses = self.world.reduce(self.backpropagate(step, windows).sum(1, dtype=torch.float64)).tolist()
+        loss = _mean(row_losses, windows)
+        norm = math.hypot(*gradient_norms(self.layout.shards, self.world)) / scale
+        lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
+
+        skipped = (
+            self.guard.passes_over(state.guard, step)
+            or self._adjust_loss_scale(loss, norm)
+            or self.guard.judge(state.guard, step, loss, norm)
+        )
+        if not skipped:
+            state.updates += 1
+            clip = self.recipe.optim.clip_norm
+            self.optimizer.update(
+                state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
+            )
+            self.layout.publish()
+        state.step = step
+
+        return StepRecord(
+            ledger=self.batches.timeline.after(step),
+            loss=loss,
+            source_losses=self._by_source(row_losses, windows),
+            targets=sum(window.targets for window in windows),
+            lr=lr,
+            grad_norm=norm,
+            fingerprint=self.fingerprint(),
+            tokens_per_second=len(windows) * self.recipe.data.seq_len / (time.perf_counter() - began),
+            loss_scale=scale if self._scales_loss else None,
+            attempt=attempt_of(state.guard, step),
+            skipped=skipped,
+            diverged=self.guard.has_diverged(state.guard, step),
+        )
+
+    def backpropagate(
+        self,
+        step: int,
+        windows: list[Window],
+        limit: int | None = None,
+        watcher: Callable[[Batch], None] | None = None,
+    ) -> Tensor:
+        """Sum a step's gradient into the shards. Returns this rank's losses [batch, T], zero elsewhere.
+
+        With a watcher, which is shown each micro-batch first, the blocks run as written, for hooks to see.
+        """
+        size = settled(self.recipe.train.micro_batch_size)
+        scale = self.loss_scale / sum(window.targets for window in windows)
+        losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
+        self.model.train()
+        use_tuned_blocks(self.model, watcher is None)
+        for index, real in self.layout.rounds(min(len(windows) // size, limit or len(windows))):
+            rows = slice(index * size, (index + 1) * size)
+            batch = self.batches.read(windows[rows])
+            batch = batch if real else batch.as_filler()
+            if watcher:
+                watcher(batch)
+            objective = Objective(scale, self.recipe.train.z_loss, self.layout.workspace())
+            seed = derive_seed(self.recipe.seed, "dropout", step, index)
+            total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
+            total.backward()
+            if real:
+                losses[rows] = each.detach()
+        use_tuned_blocks(self.model, False)
+        self.model.eval()
+        return losses
+
+    def _adjust_loss_scale(self, loss: float, norm: float) -> str | None:
+        """In fp16, a gradient that overflows under a scale above 1 is the scale's fault, not the run's."""
+        state = self.state
+        if state.loss_scale is None or not math.isfinite(loss):
+            return None
+        state.steps_at_scale += 1
+        if not math.isfinite(norm) and state.loss_scale > 1:
+            state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
+            return "loss scale overflow"
+        if math.isfinite(norm) and state.steps_at_scale >= self.recipe.train.loss_scale_growth_steps:
+            state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
+        return None
+
+    def _by_source(self, row_losses: list[float], windows: list[Window]) -> dict[str, float]:
+        sources, losses = self.batches.corpus.train, {}
+        for index in sorted({window.source for window in windows}) if len(sources) > 1 else ():
+            rows = [row for row, window in enumerate(windows) if window.source == index]
+            losses[sources[index].name] = _mean(
+                [row_losses[row] for row in rows], [windows[row] for row in rows]
+            )
+        return losses
+
+
+def _mean(row_losses: list[float], windows: list[Window]) -> float:
+    return sum(row_losses) / sum(window.targets for window in windows)
+
+
+@contextmanager
+def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
+    """A trainer, in a process that is set up as its recipe says."""
+    device = world.device(recipe.runtime.device)
+    with (
+        repeatable(device, settled(recipe.runtime.threads)),
+        process_group_for(world, recipe.parallel.offload),
+    ):
+        yield Trainer(recipe, batches, world)
