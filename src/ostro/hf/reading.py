@@ -1,0 +1,85 @@
+"""Reads a Hugging Face model's weights, tensor by tensor, and only the rows that are asked for."""
+
+import re
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ostro.config.architecture import Architecture
+from ostro.errors import InputError
+from ostro.files import read_json
+from ostro.hf.families import Family
+from ostro.hf.tensors import NAMINGS, places
+from ostro.model.weights import parameter_shapes
+
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+# Masks and frequencies that old versions saved, though they are no parameters.
+_BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
+
+
+class StoredWeights:
+    """A `WeightSource`. The files' names and shapes are checked against the config at once."""
+
+    def __init__(self, folder: Path, family: Family, model: Architecture) -> None:
+        naming, shapes = NAMINGS[family.naming], parameter_shapes(model)
+        stored = _list_tensors(folder)
+        self._found, dtypes = {}, set()
+        for name, place in places(naming, shapes, model.heads).items():
+            spellings = [
+                name,
+                name.removeprefix(f"{naming.body}."),
+                *["lm_head.weight"] * (place.ours == ["head"]),
+            ]
+            key = next((spelling for spelling in spellings if spelling in stored), None)
+            if key is None:
+                raise InputError(f"{folder} has no tensor {name}, which its config calls for.")
+            file, shape, dtype = stored.pop(key)
+            if shape != place.shape(shapes) or dtype not in _DTYPES:
+                raise InputError(
+                    f"{file}: {key} is {dtype} {shape}, but the config calls for floats {place.shape(shapes)}."
+                )
+            self._found |= dict.fromkeys(place.ours, (file, key, place))
+            dtypes.add(_DTYPES[dtype])
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        if (head := f"{naming.module('head')}.weight") in stored:
+            self._check_tied(stored.pop(head)[0], head, model.vocab_size)
+        if unused := [key for key in stored if not _BUFFERS.fullmatch(key)]:
+            raise InputError(f"{folder} holds {unused[0]}, for which its config has no place.")
+
+    def __call__(self, name: str, rows: range) -> Tensor:
+        path, key, place = self._found[name]
+        with safe_open(path, "pt") as file:
+            if len(place.ours) == 1 and not place.transposed:
+                return file.get_slice(key)[rows.start : rows.stop]
+            return place.unpack(file.get_tensor(key), name)[rows.start : rows.stop]
+
+    def _check_tied(self, path: Path, key: str, vocab_size: int) -> None:
+        with safe_open(path, "pt") as file:
+            if not torch.equal(file.get_tensor(key), self("embedding.tokens", range(vocab_size))):
+                raise InputError(
+                    f"{path}: {key} differs from the embedding. Set tie_word_embeddings to false."
+                )
+
+
+def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+    index, names = folder / WEIGHT_FILES[2], {WEIGHT_FILES[0]}
+    if not (folder / WEIGHT_FILES[0]).exists():
+        if not index.exists():
+            raise InputError(
+                f"{folder} has no model.safetensors. Ostro never unpickles a pytorch_model.bin; if you trust "
+                "one, load it with transformers and call save_pretrained."
+            )
+        names = {Path(name).name for name in read_json(index).get("weight_map", {}).values()}
+    stored = {}
+    for path in sorted(folder / name for name in names):
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (it is no dict)
+                    view = file.get_slice(key)
+                    stored[key] = path, tuple(view.get_shape()), view.get_dtype()
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot read {path}: {error}. Fetch it again.") from None
+    return stored

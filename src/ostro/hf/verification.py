@@ -1,0 +1,154 @@
+"""Compares Ostro's model with transformers', sub-block by sub-block and at the logits.
+
+Each of our sub-blocks is fed the reference's own input. Errors then cannot pile up from layer to layer,
+so a fault as slight as the wrong form of GELU stands well clear of rounding, and shows only where it is.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ostro.errors import require
+from ostro.hf.families import Family
+from ostro.hf.tensors import NAMINGS
+from ostro.model.transformer import Transformer
+
+MAX_KL = 1e-5
+LEAST_TOLERANCE = 1e-5  # relative error of a sub-block
+NOISE_FACTOR = (
+    10  # times what rounding its input does to a sub-block, which large attention scores make large
+)
+_IN_BLOCK = ("attention_norm", "attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")
+
+
+@dataclass
+class Trace:
+    """What a reference made of some tokens."""
+
+    tokens: list[int]
+    logits: Tensor  # [T, V]
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # by our module's name; none in a golden file
+
+
+@dataclass
+class Comparison:
+    kl: list[float] = field(default_factory=list)  # KL(reference || ours) at each position
+    max_abs_diff: float = 0.0
+    agreeing: int = 0
+    errors: dict[str, float] = field(default_factory=dict)
+    tolerances: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def first_divergence(self) -> str | None:
+        return next((name for name, error in self.errors.items() if not error <= self.tolerances[name]), None)
+
+
+@contextmanager
+def _quiet(transformers: Any) -> Iterator[None]:
+    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+@torch.no_grad()
+def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> list[Trace]:
+    """Run transformers with eager attention in fp32. The model is freed on return."""
+    transformers = require("transformers", "verify", "Comparing with transformers")
+    with _quiet(transformers):
+        reference = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True
+        ).eval()
+    naming, outputs = NAMINGS[family.naming], dict[str, Tensor]()
+
+    def keep(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
+        outputs[name] = arguments[0] if name == "embedding" else _first(output)
+
+    layers = range(reference.config.num_hidden_layers)
+    for name in [
+        "norm",
+        *(f"blocks.{n}.{part}" for n in layers for part in _IN_BLOCK if part in naming.inner),
+    ]:
+        reference.get_submodule(naming.module(name)).register_forward_hook(partial(keep, name))
+    reference.get_submodule(naming.module("blocks.0.attention_norm")).register_forward_hook(
+        partial(keep, "embedding")
+    )
+    return [
+        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs))
+        for tokens in inputs
+    ]
+
+
+def _first(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+@torch.no_grad()
+def compare(model: Transformer, traces: list[Trace]) -> Comparison:
+    comparison = Comparison()
+    for trace in traces:
+        ids = torch.tensor([trace.tokens])
+        _compare_logits(model(ids)[0], trace.logits, comparison)
+        if trace.outputs:
+            _compare_sub_blocks(model, ids, trace, comparison)
+    return comparison
+
+
+def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Comparison) -> None:
+    """In float64: in fp32 the rounding of the KL itself is near 1e-6."""
+    rows = max(1, 2**22 // ours.shape[1])
+    for mine, other in zip(ours.split(rows), theirs[:, : ours.shape[1]].split(rows)):
+        mine, other = mine.double(), other.double()
+        log_p, log_q = other.log_softmax(1), mine.log_softmax(1)
+        comparison.kl += (
+            (log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0).nan_to_num(torch.inf, torch.inf).tolist()
+        )
+        comparison.max_abs_diff = max(
+            comparison.max_abs_diff, float((mine - other).abs().nan_to_num(torch.inf).max())
+        )
+        comparison.agreeing += int((mine.argmax(1) == other.argmax(1)).sum())
+
+
+def _relative_error(ours: Tensor, theirs: Tensor) -> float:
+    """At the worst position, so that a fault that begins past the window is not averaged away."""
+    sizes = theirs.norm(dim=-1)
+    return float(((ours - theirs).norm(dim=-1) / sizes.clamp(min=float(sizes.median()) or 1e-30)).max())
+
+
+def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, comparison: Comparison) -> None:
+    generator = torch.Generator().manual_seed(0)
+
+    def note(name: str, error: float, noise: float = 0.0) -> None:
+        if not error <= comparison.errors.get(name, -1.0):
+            comparison.errors[name], comparison.tolerances[name] = (
+                error,
+                max(LEAST_TOLERANCE, NOISE_FACTOR * noise),
+            )
+
+    def swap(name: str, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
+        theirs, noise = trace.outputs[name], 0.0
+        if name == "embedding":
+            note(name, _relative_error(output[0], theirs))
+            return theirs, output[1]
+        wobble = 1 + torch.finfo().eps * torch.randn(arguments[0].shape, generator=generator)
+        noise = _relative_error(module.forward(arguments[0] * wobble, *arguments[1:]), output)
+        note(name, _relative_error(output, theirs), noise)
+        return theirs
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name in trace.outputs:
+                hooks.enter_context(module.register_forward_hook(partial(swap, name)))
+        logits = model(ids)[0]
+    note("head", _relative_error(logits, trace.logits[:, : logits.shape[1]]))
