@@ -1,0 +1,76 @@
+"""What a run would cost, with nothing allocated."""
+
+from dataclasses import asdict, dataclass
+
+from ostro.config.recipe import Recipe, settled
+from ostro.config.timeline import Ledger, Timeline
+from ostro.errors import InputError
+from ostro.model import cost
+from ostro.parallel.memory import least_sharding, memory_per_rank
+
+# Dense bf16 FLOP/s and bytes, from the makers' data sheets; the data-centre cards in their SXM form.
+GPUS = {
+    "a100-40gb": (312e12, 40 * 2**30),
+    "a100": (312e12, 80 * 2**30),
+    "l40s": (362e12, 45 * 2**30),
+    "h100": (989e12, 80 * 2**30),
+    "h200": (989e12, 140 * 2**30),
+    "b200": (2250e12, 180 * 2**30),
+    "mi300x": (1307e12, 192 * 2**30),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    non_embedding_parameters: int
+    flops_per_token: int  # forward and backward, at `seq_len`; rounded if a window makes it fractional
+    seq_len: int
+    steps: int
+    tokens: int
+    flops: int
+    ranks: int
+    shard: str
+    precision: str
+    micro_batch_size: int
+    memory_per_rank: dict[str, int]
+    gpu: str
+    gpu_memory: int
+    utilisation: float  # of the GPU's dense bf16 peak, by these FLOPs
+    hours: float
+
+
+def gpu_figures(gpu: str) -> tuple[float, int]:
+    if gpu.lower() not in GPUS:
+        raise InputError(f"There are no figures for the GPU {gpu}. Choose one of {', '.join(GPUS)}.")
+    return GPUS[gpu.lower()]
+
+
+def plan_run(recipe: Recipe, origin: Ledger, ranks: int, gpu: str, utilisation: float) -> Plan:
+    if not 0 < utilisation <= 1:
+        raise InputError(f"The utilisation is a share of the peak, such as 0.4, not {utilisation}.")
+    (peak, capacity), model, length = gpu_figures(gpu), recipe.model, recipe.data.seq_len
+    per_sequence = cost.sequence_cost(model, length)
+    end = Timeline(recipe.train, per_sequence, origin).after(settled(recipe.train.steps))
+    shard = (
+        least_sharding(recipe, ranks, capacity) if recipe.parallel.shard == "auto" else recipe.parallel.shard
+    )
+    memory = memory_per_rank(recipe, ranks, shard)
+    return Plan(
+        parameters=cost.parameters(model),
+        non_embedding_parameters=cost.non_embedding_parameters(model),
+        flops_per_token=(per_sequence.flops + length // 2) // length,
+        seq_len=length,
+        steps=end.step,
+        tokens=end.tokens,
+        flops=end.flops,
+        ranks=ranks,
+        shard=shard,
+        precision=recipe.train.precision,
+        micro_batch_size=settled(recipe.train.micro_batch_size),
+        memory_per_rank=asdict(memory) | {"total": memory.total},
+        gpu=gpu.lower(),
+        gpu_memory=capacity,
+        utilisation=utilisation,
+        hours=(end.flops - origin.flops) / (ranks * peak * utilisation) / 3600,
+    )

@@ -1,0 +1,123 @@
+"""`prepare` and `batch`: what is in the data, and what a step saw of it."""
+
+import os
+from dataclasses import dataclass
+
+from ostro.api.models import PathLike
+from ostro.api.opening import fork_point
+from ostro.api.resolving import (
+    find_tokenizer,
+    local_hardware,
+    resolve_model,
+    resolve_rest,
+    with_absolute_paths,
+)
+from ostro.config.loader import Overrides, RecipeLike, load_recipe
+from ostro.config.recipe import settled
+from ostro.config.timeline import Ledger, Timeline
+from ostro.data.batches import TrainingBatches
+from ostro.data.corpus import open_corpus
+from ostro.data.home import cache_home
+from ostro.errors import InputError
+from ostro.model.cost import sequence_cost
+from ostro.progress import LogReporter
+from ostro.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class PreparedSource:
+    name: str
+    files: int
+    fields: list[str]
+    documents: int | None  # None for token files that keep no table of them
+    tokens: int
+    epochs: float  # that the whole run will see
+    skipped: int
+    empty: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    documents: int | None  # of the training data, as are the next two
+    tokens: int
+    skipped: int
+    sources: list[PreparedSource]
+    validation: dict[str, int]  # tokens in each set
+    vocab_size: int
+    cache: str
+
+
+def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
+    """Tokenize a recipe's data into the cache."""
+    loaded = with_absolute_paths(load_recipe(recipe, overrides))
+    parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
+    tokenizer, origin = (
+        parent.tokenizer if parent else find_tokenizer(loaded),
+        checkpoint.ledger if checkpoint else Ledger(),
+    )
+    loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
+    # The device does not bear on the data, and a cluster's login node has none.
+    loaded = loaded.with_values({"runtime.device": "cpu"})
+    loaded = resolve_rest(loaded, local_hardware(loaded), origin)
+    corpus = open_corpus(loaded.data, tokenizer, LogReporter())
+    timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
+    epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.seed).epochs(settled(loaded.train.steps))
+    sources = [
+        PreparedSource(
+            each.name,
+            len(each.files),
+            each.fields,
+            each.ring.documents,
+            each.ring.size,
+            seen,
+            each.skipped,
+            each.empty,
+        )
+        for each, seen in zip(corpus.train, epochs)
+    ]
+    counts = [source.documents for source in sources]
+    return Prepared(
+        documents=None if None in counts else sum(filter(None, counts)),
+        tokens=sum(source.tokens for source in sources),
+        skipped=sum(source.skipped for source in sources),
+        sources=sources,
+        validation={name: ring.size for name, ring in corpus.validation.items()},
+        vocab_size=tokenizer.size,
+        cache=str(cache_home()),
+    )
+
+
+@dataclass(frozen=True)
+class Passage:
+    file: str
+    record: int | None  # the document's first line, or its row or item, from 1
+    text: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class SeenSequence:
+    source: str
+    documents: list[Passage]  # their tokens, end to end, are the first input and then every target
+
+
+@dataclass(frozen=True)
+class SeenBatch:
+    step: int
+    sequences: list[SeenSequence]
+
+
+def batch(run: PathLike, step: int) -> SeenBatch:
+    """The text that a step of a run saw, or will see."""
+    folder = RunFolder.existing(os.fspath(run))
+    first, last = folder.timeline.origin.step + 1, settled(folder.recipe.train.steps)
+    if not first <= step <= last:
+        raise InputError(f"{run} has the steps {first} to {last}, and no step {step}.")
+    batches, sequences = folder.batches(LogReporter()), []
+    for window in batches.windows(step):
+        passages = [
+            Passage(e.file, e.record, folder.tokenizer.decode(e.tokens), e.tokens)
+            for e in batches.excerpts(window)
+        ]
+        sequences.append(SeenSequence(batches.corpus.train[window.source].name, passages))
+    return SeenBatch(step, sequences)

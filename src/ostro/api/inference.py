@@ -1,0 +1,121 @@
+"""`load`, `generate` and `evaluate`: using a model that is not being trained."""
+
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from ostro.api.models import Model, PathLike, checkpoint_steps, open_model
+from ostro.config.recipe import EvalTask
+from ostro.errors import InputError
+from ostro.model import cost
+from ostro.parallel import machine
+from ostro.parallel.launch import launch
+
+if TYPE_CHECKING:
+    from ostro.evals.scoring import Scorer
+    from ostro.parallel.world import World
+
+MOST_CPU_PROCESSES = 8
+
+
+def _device() -> str:
+    return "cuda" if machine.gpus() else "cpu"
+
+
+def _scorer(source: Model, world: "World") -> "Scorer":
+    from ostro.evals.scoring import Scorer
+    from ostro.model.weights import build_model
+
+    tokenizer, device = source.tokenizer, world.device(_device())
+    return Scorer(
+        build_model(source.architecture, source.weights, device), tokenizer, world, device, source.window
+    )
+
+
+def load(model: PathLike, *, step: int | None = None) -> "Scorer":
+    """A model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the whole."""
+    source = open_model(model, step)
+    from ostro.parallel.world import World
+
+    return _scorer(source, World())
+
+
+def generate(
+    model: PathLike,
+    prompt: str = "",
+    *,
+    max_tokens: int = 128,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    seed: int = 0,
+    step: int | None = None,
+) -> str:
+    """The text that follows `prompt`. At temperature 0 each token is the likeliest."""
+    if max_tokens < 0 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1):
+        raise InputError("max-tokens and temperature cannot be negative, and top-k is at least 1.")
+    scorer = load(model, step=step)
+    from ostro.evals.generation import generate as sample
+
+    return sample(scorer, prompt, max_tokens, temperature, top_k, seed)
+
+
+def evaluate(
+    model: PathLike,
+    task: str,
+    data: PathLike | None = None,
+    *,
+    step: int | None = None,
+    nproc: int | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a model on a task. The options are those of a recipe's task: limit, window, stride and field."""
+    return _evaluate(model, [step], _task(task, data, options), nproc)[0]
+
+
+def evaluate_checkpoints(
+    run: PathLike, task: str, data: PathLike | None = None, *, nproc: int | None = None, **options: Any
+) -> list[dict[str, Any]]:
+    """`evaluate` at every checkpoint of a run."""
+    return _evaluate(run, [*checkpoint_steps(run)], _task(task, data, options), nproc)
+
+
+def _task(task: str, data: PathLike | None, options: dict[str, Any]) -> EvalTask:
+    try:
+        return EvalTask(task=task, data=data and os.fspath(data), **options)  # type: ignore[arg-type]
+    except ValidationError as error:
+        first = error.errors()[0]
+        subject = first["loc"][0] if first["loc"] else "The evaluation"
+        raise InputError(
+            f"{subject} {first['msg'].removeprefix('Value error, ').removeprefix('Input ')}."
+        ) from None
+
+
+def _evaluate(
+    model: PathLike, steps: list[int | None], task: EvalTask, nproc: int | None
+) -> list[dict[str, Any]]:
+    """As in training, the threads of a process ignore the number of processes, so the bits do too."""
+    if not steps:
+        raise InputError(f"{model} has no whole checkpoint.")
+    source, device, cores = open_model(model, steps[0]), _device(), machine.cores()
+    threads = cores // min(cores, MOST_CPU_PROCESSES)
+    fitting = machine.memory("cpu") // (12 * cost.parameters(source.architecture) + 2**30)
+    usual = machine.gpus() if device == "cuda" else max(1, min(cores // threads, fitting))
+    if nproc is not None and (nproc < 1 or (device == "cuda" and nproc > usual)):
+        raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
+    models = [source.name] if steps == [None] else [os.fspath(model)] * len(steps)
+    order = {"models": list(zip(models, steps)), "task": task.plain(), "threads": threads}
+    return launch("ostro.api.inference:evaluate_as_rank", order, nproc or usual)
+
+
+def evaluate_as_rank(
+    world: "World", models: list[tuple[str, int | None]], task: dict[str, Any], threads: int
+) -> list[dict[str, Any]]:
+    from ostro.evals.tasks import prepare_task
+    from ostro.parallel.runtime import repeatable
+
+    sources = [open_model(*model) for model in models]
+    run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)
+    with repeatable(world.device(_device()), threads):
+        return [source.totals | run_task(_scorer(source, world)) for source in sources]

@@ -1,0 +1,202 @@
+"""Settles all that a recipe leaves open, once, and without regard to the number of ranks."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ostro.api.models import open_model
+from ostro.config.architecture import Architecture, override, settle
+from ostro.config.presets import PRESETS
+from ostro.config.recipe import Recipe, settled
+from ostro.config.timeline import Ledger, Timeline
+from ostro.data.corpus import trained_tokenizer
+from ostro.data.locate import is_local
+from ostro.data.tokenizer import DEFAULT, Tokenizer, load_tokenizer
+from ostro.errors import InputError
+from ostro.model import cost
+from ostro.parallel import machine
+from ostro.progress import LogReporter
+from ostro.runs.checkpoint import MANIFEST
+
+# A micro-batch's tokens x layers x width, which its activations are proportional to.
+CPU_MICRO_BATCH = 2**24
+GPU_MICRO_BATCH_PER_BYTE = 1 / 256
+# Keys that can change while the weights stay what they are.
+_SHAPELESS = (
+    "dropout",
+    "rope_",
+    "window",
+    "_cap",
+    "norm_eps",
+    "init_std",
+    "query_scalar",
+    "scale_",
+    "parallel_",
+)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    precision: str
+    memory: int
+
+
+def local_hardware(recipe: Recipe) -> Hardware:
+    device = "cpu" if recipe.runtime.device == "cpu" or not machine.gpus() else "cuda"
+    if recipe.runtime.device == "cuda" and device == "cpu":
+        raise InputError("runtime.device is cuda, but torch sees no GPU here.")
+    return Hardware(device, machine.best_precision(device), machine.memory(device))
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """So that the resolved recipe works from any folder. What is no local file is left as it is."""
+
+    def anchored(path: str | None, always: bool = False) -> str | None:
+        local = Path(path or "").expanduser()
+        return str(local.absolute()) if path and (always or local.exists()) else path
+
+    def task(each: Any) -> dict[str, Any]:
+        name = each.task.removeprefix("lm-eval:")
+        name = f"lm-eval:{anchored(name)}" if name.endswith((".yaml", ".yml")) else each.task
+        return each.plain() | {"task": name, "name": each.label, "data": anchored(each.data)}
+
+    values: dict[str, Any] = {
+        "run_dir": anchored(recipe.run_dir, always=True),
+        "tokenizer": recipe.tokenizer.plain() | {"path": anchored(recipe.tokenizer.path)},
+        "model.from": anchored(recipe.model.start_from),
+        "eval.tasks": [task(each) for each in recipe.eval.tasks],
+        "probes.plugins": [anchored(plugin, always=True) for plugin in recipe.probes.plugins],
+    }
+    for key in ("train", "validation"):
+        values[f"data.{key}"] = [
+            source.plain()
+            | {"path": anchored(source.path, is_local(source)), "dataset": anchored(source.dataset)}
+            for source in getattr(recipe.data, key)
+        ]
+    if recipe.fork:
+        values["fork.from"] = anchored(recipe.fork.parent, always=True)
+    return recipe.with_values(values)
+
+
+def find_tokenizer(recipe: Recipe) -> Tokenizer:
+    section = recipe.tokenizer
+    if section.train:
+        return trained_tokenizer(section, recipe.data, LogReporter())
+    start = recipe.model.start_from
+    if start and (Path(start) / MANIFEST).exists():  # a checkpoint's tokenizer is its run's
+        start = str(Path(start).parent.parent)
+    return load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos)
+
+
+def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
+    """Settle the architecture and the sequence length. `earlier` is the run that this one goes on from."""
+    section, changes, start = recipe.model, recipe.model.changes(), recipe.model.start_from
+    if start:
+        pinned = earlier.model.start_from if earlier else None
+        if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
+            start, base = pinned, earlier.model.architecture
+        else:
+            source = open_model(start)
+            start, base = source.name, source.architecture
+        values = base.plain() | changes
+        require_same_shapes(base, settle(values), start)
+    else:
+        preset = PRESETS[section.preset] if section.preset else {}
+        values = override(preset, changes)
+        values["vocab_size"] = changes.get("vocab_size") or vocabulary or preset.get("vocab_size")
+    if vocabulary and values["vocab_size"] < vocabulary:
+        raise InputError(
+            f"The model has a vocabulary of {values['vocab_size']:,}, and the tokenizer has {vocabulary:,} "
+            "tokens. Leave model.vocab_size out, or use the model's own tokenizer."
+        )
+    seq_len = recipe.data.seq_len or min(1024, values.get("context") or 1024)
+    if not start and not changes.get("context"):
+        values["context"] = max(values.get("context", 0), seq_len)
+    if seq_len > values["context"]:
+        raise InputError(f"data.seq_len ({seq_len}) exceeds model.context ({values['context']}). Lower it.")
+    model = settle(values).plain() | {"preset": section.preset, "from": start}
+    return recipe.with_values({"model": model, "data.seq_len": seq_len})
+
+
+def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:
+    for key, value in old.plain().items():
+        free = any(part in key for part in _SHAPELESS)
+        free |= (key == "context" and old.positions == "rope") or (
+            key == "activation" and old.gated == new.gated
+        )
+        if not free and value != getattr(new, key):
+            raise InputError(
+                f"model.{key} is {getattr(new, key)}, but the weights of {origin} have {value}. Leave the key out."
+            )
+
+
+def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Recipe | None = None) -> Recipe:
+    """Settle every `auto` but `parallel.shard`. A resumed run keeps what it chose at its start."""
+
+    def choose(key: str, automatic: Any) -> Any:
+        section, name = key.split(".")
+        given = getattr(getattr(recipe, section), name)
+        kept = getattr(getattr(earlier, section), name) if earlier else "auto"
+        values[key] = next(value for value in (given, kept, automatic) if value != "auto")
+        return values[key]
+
+    steps = Timeline(recipe.train, cost.sequence_cost(recipe.model, recipe.data.seq_len), origin).length()
+    if steps <= origin.step:
+        raise InputError(
+            f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps."
+        )
+    values: dict[str, Any] = {"train.steps": steps, "train.tokens": None, "train.flops": None}
+    on_gpu = choose("runtime.device", hardware.device) == "cuda"
+    micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
+    if any(
+        size % micro for size in recipe.train.batch_sizes
+    ):  # a resume with a new batch size, to be refused
+        micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
+    cores = machine.cores()
+    choose(
+        "runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, recipe.train.batch_size // micro)
+    )
+    choose("runtime.compile", on_gpu)
+    choose("train.precision", hardware.precision)
+    choose("optim.warmup_steps", min(2000, steps // 20))
+    if recipe.optim.schedule == "wsd":
+        choose("optim.decay_steps", min(steps // 5, steps - origin.step))
+    return recipe.with_values(values)
+
+
+def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
+    """The largest that fits a budget and still leaves micro-batches for a few processes to share."""
+    model, length = recipe.model, recipe.data.seq_len
+    if hardware.device == "cuda":
+        # Rounded, so that cards of one kind agree whatever their drivers reserve.
+        budget, ways = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE, 8
+    else:
+        budget, ways = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width), 2
+    most = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
+    common = math.gcd(*recipe.train.batch_sizes)
+    return max(size for size in range(1, int(most) + 1) if common % size == 0)
+
+
+def processes_for(recipe: Recipe, nproc: int | None) -> int:
+    """As asked, or else enough to fill the cores or the GPUs."""
+    on_gpu, replicas = recipe.runtime.device == "cuda", recipe.parallel.replicas
+    room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
+    if on_gpu and (nproc or 1) > room:
+        raise InputError(f"This run needs a GPU for each of {nproc or 1} process(es), and there are {room}.")
+    useful = room if on_gpu else min(room, micro_batches(recipe))
+    return nproc or max(1, useful // replicas) * replicas
+
+
+def micro_batches(recipe: Recipe) -> int:
+    return recipe.train.batch_size // settled(recipe.train.micro_batch_size)
+
+
+def check_ranks(recipe: Recipe, ranks: int) -> None:
+    if ranks < 1:
+        raise InputError(f"The number of processes must be at least 1, not {ranks}.")
+    if ranks % recipe.parallel.replicas:
+        raise InputError(
+            f"parallel.replicas ({recipe.parallel.replicas}) must divide the {ranks} process(es)."
+        )

@@ -1,0 +1,121 @@
+"""`train`: opens the run folder, then starts the ranks, or is one of them under torchrun."""
+
+import logging
+import time
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ostro.api.opening import open_run
+from ostro.api.resolving import check_ranks, micro_batches, processes_for, with_absolute_paths
+from ostro.config.loader import Overrides, RecipeLike, load_recipe
+from ostro.config.recipe import Recipe
+from ostro.errors import InputError
+from ostro.parallel.launch import launch
+from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
+from ostro.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from ostro.parallel.world import World
+
+log = logging.getLogger("ostro")
+SESSION = "ostro.api.session:run_session"
+SHARING_PATIENCE = 10  # seconds for a network file system to show a new file
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run_dir: str
+    step: int
+    steps: int
+    finished: bool
+    reason: str  # finished, stop-at, signal or time limit
+    tokens: int
+    flops: int
+    fingerprint: str
+    loss: float | None  # of the last step
+    validation: dict[str, float]  # each set's latest loss
+    sample: str | None
+
+
+def train(
+    recipe: RecipeLike, overrides: Overrides = (), *, nproc: int | None = None, stop_at: int | None = None
+) -> TrainResult:
+    """Train a recipe, or resume it if its run folder exists.
+
+    `nproc` defaults to filling the cores or the GPUs, and never changes the bits. `stop_at` saves and
+    returns at that step without changing the schedule.
+    """
+    began = time.time()
+    if stop_at is not None and stop_at < 0:
+        raise InputError(f"Cannot stop at step {stop_at}: steps count from 0.")
+    if under_torchrun():
+        return TrainResult(
+            **run_under_torchrun(lambda world: train_as_rank(world, recipe, overrides, nproc, stop_at))
+        )
+    loaded = with_absolute_paths(load_recipe(recipe, overrides))
+    if nproc is not None:
+        check_ranks(loaded, nproc)
+    run = RunFolder(loaded.run_dir or "")
+    with run.claimed():
+        open_run(run, loaded)
+        processes = processes_for(run.recipe, nproc)
+        _warn_of_idle_ranks(run.recipe, processes)
+        return TrainResult(
+            **launch(SESSION, {"folder": str(run.path), "stop_at": stop_at, "began": began}, processes)
+        )
+
+
+def train_as_rank(
+    world: "World",
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    nproc: int | None = None,
+    stop_at: int | None = None,
+) -> dict[str, Any]:
+    """`train` for processes that someone else has started. The leader prepares while the others wait."""
+    began = time.time()
+    with ExitStack() as stack:
+        if world.leads:
+            if nproc not in (None, world.size):
+                raise InputError(f"torchrun has started {world.size} processes. Leave --nproc out.")
+            loaded = with_absolute_paths(load_recipe(recipe, overrides))
+            check_ranks(loaded, world.size)
+            run = RunFolder(loaded.run_dir or "")
+            stack.enter_context(run.claimed())
+        folder = world.from_leader(str(run.path) if world.leads else None)
+        _check_shared(Path(folder), world)
+        if world.leads:
+            open_run(run, loaded)
+            _warn_of_idle_ranks(run.recipe, world.size)
+        world.barrier()
+        return call(SESSION, world, {"folder": folder, "stop_at": stop_at, "began": began})
+
+
+def _check_shared(folder: Path, world: "World") -> None:
+    token = folder / world.from_leader(f".shared-{uuid.uuid4().hex}")
+    if world.leads:
+        token.touch()
+    world.barrier()
+    deadline = time.monotonic() + SHARING_PATIENCE
+    while not token.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [rank for rank, sees in enumerate(world.gather(token.exists())) if not sees]
+    if world.leads:
+        token.unlink()
+    if blind:
+        raise InputError(
+            f"Rank(s) {', '.join(map(str, blind[:8]))} cannot see what rank 0 writes in {folder}. "
+            "Set run_dir to a folder that all the machines share."
+        )
+
+
+def _warn_of_idle_ranks(recipe: Recipe, ranks: int) -> None:
+    if ranks > (count := micro_batches(recipe)):
+        log.warning(
+            "There are %d ranks but only %d micro-batch(es) in a step, so %d will idle. Use fewer processes, "
+            "or a smaller train.micro_batch_size in a new run.",
+            *(ranks, count, ranks - count),
+        )

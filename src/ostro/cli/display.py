@@ -1,0 +1,97 @@
+"""Shows the log on standard error: live bars on a terminal, and plain lines elsewhere."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ostro.parallel.worker import under_torchrun
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from data or from a model must not steer the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class _Plain(logging.Handler):
+    """Library warnings go to the run's log file only."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.name.startswith("ostro") or record.levelno >= logging.ERROR
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.INFO:
+            print(self.line(record), file=sys.stderr, flush=True)
+
+    def line(self, record: logging.LogRecord) -> str:
+        return printable(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+
+    def end(self) -> None:
+        pass
+
+
+class _Live(_Plain):
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        super().__init__()
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TextColumn("{task.fields[text]}", markup=False),
+        )
+        self.bars = Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self.tasks: dict[str, Any] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not (state := getattr(record, "progress", None)):
+            if record.levelno >= logging.INFO:
+                style = "yellow" if record.levelno > logging.INFO else None
+                self.bars.console.print(
+                    self.line(record), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
+                )
+            return
+        if state["task"] not in self.tasks:
+            self.bars.start()
+            self.tasks[state["task"]] = self.bars.add_task(printable(state["task"]), text="")
+        self.bars.update(
+            self.tasks[state["task"]], completed=state["done"], total=state["total"], text=state["text"]
+        )
+        if state["done"] >= state["total"]:
+            self.bars.remove_task(self.tasks.pop(state["task"]))
+
+    def end(self) -> None:
+        if self.bars.live.is_started:
+            self.bars.stop()
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    handler, ours = _Live() if sys.stderr.isatty() else _Plain(), logging.getLogger("ostro")
+    level = ours.level
+    logging.getLogger().addHandler(handler)
+    logging.captureWarnings(True)
+    ours.setLevel(logging.DEBUG if is_leader() else logging.CRITICAL)
+    try:
+        yield
+    finally:
+        handler.end()
+        logging.getLogger().removeHandler(handler)
+        ours.setLevel(level)
+
+
+def is_leader() -> bool:
+    """Under torchrun, one rank speaks."""
+    return not under_torchrun() or os.environ.get("RANK") == "0"

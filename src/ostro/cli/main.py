@@ -1,0 +1,292 @@
+"""The `ostro` command. Each subcommand calls one function of `ostro.api`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from dataclasses import asdict, is_dataclass
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ostro import __version__, api
+from ostro.cli import render
+from ostro.cli.display import is_leader, printable, showing_log
+from ostro.errors import InputError, OstroError
+from ostro.files import to_json
+
+_SETTINGS: dict[str, Any] = {
+    "no_args_is_help": True,
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+}
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_SETTINGS)
+launch = typer.Typer(help="Write a script for a cluster's scheduler.", **_SETTINGS)
+app.add_typer(launch, name="launch")
+
+Recipe = Annotated[str, Argument(help="A YAML file, a run folder, or a shipped recipe such as quickstart.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=1e-3.")]
+Model = Annotated[
+    str, Argument(help="A run folder, one of its checkpoints, a Hugging Face folder or a hub id.")
+]
+Run = Annotated[str, Argument(help="A run folder.")]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Nproc = Annotated[int | None, Option(min=1, help="Processes. Default: enough to fill the cores or the GPUs.")]
+Step = Annotated[int | None, Option(min=0, help="A run's checkpoint. Default: the last.")]
+AllCheckpoints = Annotated[bool, Option("--all-checkpoints", help="Every checkpoint of a run.")]
+
+
+def _answer(
+    work: Callable[[], Any],
+    words: Callable[[Any], Iterable[str]],
+    as_json: bool,
+    shape: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Standard output holds the result alone, whatever libraries print."""
+    with showing_log(), redirect_stdout(sys.stderr):
+        result = work()
+    if is_leader() and as_json:
+        value = shape(result) if shape else result
+        print(to_json(asdict(value) if is_dataclass(value) and not isinstance(value, type) else value))
+    elif is_leader():
+        print(printable("\n".join(words(result))))
+    return result
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ostro {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _ostro(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Pretrain language models, with the same bits on any number of processes."""
+
+
+@app.command()
+def train(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    stop_at: Annotated[
+        int | None, Option(min=0, help="Save and exit at this step; the schedule stays.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Train a model. The same command again resumes it."""
+    _answer(lambda: api.train(recipe, overrides or (), nproc=nproc, stop_at=stop_at), render.trained, json)
+
+
+@app.command()
+def prepare(recipe: Recipe, overrides: Overrides = None, json: Json = False) -> None:
+    """Tokenize a recipe's data into the cache."""
+    _answer(lambda: api.prepare(recipe, overrides or ()), render.prepared, json)
+
+
+@app.command()
+def batch(run: Run, step: Annotated[int, Option(help="The step, from 1.")], json: Json = False) -> None:
+    """Print the text that a step saw."""
+    _answer(lambda: api.batch(run, step), render.batch, json)
+
+
+@app.command()
+def plan(
+    subject: Annotated[str, Argument(metavar="RECIPE|MODEL", help="Also a config.json or a preset's name.")],
+    overrides: Overrides = None,
+    nproc: Annotated[int, Option(min=1, help="Ranks, over all machines.")] = 1,
+    gpu: Annotated[str, Option(help="The kind of GPU.")] = "h100",
+    utilisation: Annotated[float, Option(help="The share of its peak that you expect.")] = 0.4,
+    json: Json = False,
+) -> None:
+    """Count parameters, FLOPs, memory and time, with nothing allocated."""
+    _answer(
+        lambda: api.plan(subject, overrides or (), nproc=nproc, gpu=gpu, utilisation=utilisation),
+        render.planned,
+        json,
+    )
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    task: Annotated[
+        str, Option(help="perplexity, wikitext, wikitext-103, lambada, or lm-eval:NAME.")
+    ] = "perplexity",
+    data: Annotated[
+        str | None, Option(help="The text. Default for wikitext and lambada: the public set.")
+    ] = None,
+    field: Annotated[str | None, Option(help="The field or column that holds the text.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Score only the first so many items.")] = None,
+    window: Annotated[int | None, Option(min=1, help="Tokens seen at once. Default: as trained.")] = None,
+    stride: Annotated[int | None, Option(min=1, help="perplexity: new tokens scored in each window.")] = None,
+    step: Step = None,
+    all_checkpoints: AllCheckpoints = False,
+    nproc: Nproc = None,
+    json: Json = False,
+) -> None:
+    """Score a model on a task."""
+    options: dict[str, Any] = {
+        "field": field,
+        "limit": limit,
+        "window": window,
+        "stride": stride,
+        "nproc": nproc,
+    }
+    if all_checkpoints and step is not None:
+        raise InputError("Ask for one step or for all checkpoints, not both.")
+    if all_checkpoints:
+        _answer(
+            lambda: api.evaluate_checkpoints(model, task, data, **options),
+            render.evaluated,
+            json,
+            lambda all_: {"checkpoints": all_},
+        )
+    else:
+        _answer(
+            lambda: api.evaluate(model, task, data, step=step, **options),
+            lambda one: render.evaluated([one]),
+            json,
+        )
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, Option(help="The text to go on from.")] = "",
+    max_tokens: Annotated[int, Option(min=0, help="The most tokens to add.")] = 128,
+    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, Option(min=1, help="Draw from only this many of the likeliest.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Another seed gives another sample.")] = 0,
+    step: Step = None,
+    json: Json = False,
+) -> None:
+    """Sample text from a model."""
+    _answer(
+        lambda: api.generate(
+            model, prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, step=step
+        ),
+        lambda text: [prompt + text],
+        json,
+        lambda text: {"prompt": prompt, "completion": text, "text": prompt + text},
+    )
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[str, Argument(help="The folder to write.")],
+    step: Step = None,
+    all_checkpoints: AllCheckpoints = False,
+    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as stored.")] = None,
+    push: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="Also upload to this hub repository.")
+    ] = None,
+    check: Annotated[
+        bool, Option("--verify/--no-verify", help="Compare the export with transformers.")
+    ] = True,
+    json: Json = False,
+) -> None:
+    """Write a Hugging Face folder."""
+    _answer(
+        lambda: api.export(
+            model, out, step=step, all_checkpoints=all_checkpoints, dtype=dtype, push=push, check=check
+        ),
+        render.exported,
+        json,
+        lambda all_: {"checkpoints": [asdict(each) for each in all_]} if all_checkpoints else all_[0],
+    )
+
+
+@app.command()
+def verify(
+    model: Model,
+    against: Annotated[
+        str | None, Option(help="The model that transformers runs. Default: the same.")
+    ] = None,
+    golden: Annotated[
+        str | None, Option(help="Golden logits in MaxText's format, in place of transformers.")
+    ] = None,
+    write_golden: Annotated[str | None, Option(help="Also save transformers' logits as such a file.")] = None,
+    data: Annotated[str | None, Option(help="Text to use in place of the built-in input.")] = None,
+    tokens: Annotated[int | None, Option(min=1, help="The input's length. Default: past the window.")] = None,
+    max_kl: Annotated[float, Option(min=0, help="The largest KL that passes.")] = 1e-5,
+    step: Step = None,
+    json: Json = False,
+) -> None:
+    """Check that Ostro computes what transformers does."""
+    options: dict[str, Any] = {
+        "against": against,
+        "golden_file": golden,
+        "write_golden": write_golden,
+        "data": data,
+    }
+    if not _answer(
+        lambda: api.verify(model, tokens=tokens, step=step, max_kl=max_kl, **options), render.verified, json
+    ).passed:
+        raise typer.Exit(1)
+
+
+@app.command()
+def compare(run: Run, other: Run, json: Json = False) -> None:
+    """Find where two runs part, and why."""
+    if not _answer(lambda: api.compare(run, other), render.compared, json).identical:
+        raise typer.Exit(1)
+
+
+@app.command()
+def replay(
+    run: Run,
+    step: Annotated[int, Option(min=1, help="The step, which may have been skipped, rolled back or fatal.")],
+    attempt: Annotated[
+        int | None, Option(min=0, help="0 is before any rollback. Default: the latest.")
+    ] = None,
+    nproc: Nproc = None,
+    json: Json = False,
+) -> None:
+    """Rerun one step and explain it."""
+    if not _answer(
+        lambda: api.replay(run, step, attempt=attempt, nproc=nproc), render.replayed, json
+    ).reproduced:
+        raise typer.Exit(1)
+
+
+@launch.command()
+def slurm(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    nodes: Annotated[int, Option(min=1, help="Machines.")] = 1,
+    nproc: Annotated[int, Option(min=1, help="Processes, and GPUs, on each.")] = 8,
+    time: Annotated[str, Option(help="The time limit of one job.")] = "24:00:00",
+    sbatch: Annotated[
+        list[str] | None, Option(help="A further option, as --sbatch=--partition=gpu. May be repeated.")
+    ] = None,
+    out: Annotated[str | None, Option(help="The script. Default: train.sbatch in the run folder.")] = None,
+    submit: Annotated[bool, Option("--submit", help="Also submit it.")] = False,
+    json: Json = False,
+) -> None:
+    """Write an sbatch script that requeues itself until the run is finished."""
+    options: dict[str, Any] = {
+        "nodes": nodes,
+        "nproc": nproc,
+        "time": time,
+        "sbatch": sbatch or (),
+        "out": out,
+    }
+    _answer(lambda: api.launch_slurm(recipe, overrides or (), submit=submit, **options), render.slurm, json)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # Their own bars and notices would cross ours.
+    for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "1")
+    try:
+        app(arguments, prog_name="ostro")
+    except OstroError as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(error.exit_status)

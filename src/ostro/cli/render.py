@@ -1,0 +1,190 @@
+"""Each command's result, in words."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ostro.analysis.comparison import Comparison
+    from ostro.analysis.planning import Plan
+    from ostro.analysis.replay import Replay
+    from ostro.api.corpora import Prepared, SeenBatch
+    from ostro.api.exchange import Exported, Verification
+    from ostro.api.slurm import SlurmJob
+    from ostro.api.training import TrainResult
+
+Lines = Iterator[str]
+
+
+def table(rows: Sequence[Sequence[Any]]) -> Lines:
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if 0.01 <= abs(value) < 1e5 else f"{value:.3g}"
+    if isinstance(value, int):
+        return f"{value:,}" if value < 10**12 else f"{value:.4g}"
+    return "unknown" if value is None else str(value)
+
+
+def _short(path: str) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
+
+
+def _indented(text: str) -> Lines:
+    return (f"    {line}" for line in text.split("\n"))
+
+
+def trained(result: TrainResult) -> Lines:
+    run = shlex.quote(_short(result.run_dir))
+    if not result.finished:
+        yield f"Saved at step {result.step} of {result.steps} ({result.reason}). To go on: ostro train {run}"
+        return
+    yield f"Finished {result.steps:,} steps: {result.tokens:,} tokens, {result.flops:.3g} FLOPs, fingerprint {result.fingerprint}."
+    for name, loss in result.validation.items():
+        yield f"Validation loss ({name}): {_cell(loss)}"
+    if result.sample:
+        yield "\nA sample:"
+        yield from _indented(result.sample)
+    yield "\nTry next:"
+    yield f'  ostro generate {run} --prompt "..."'
+    yield f"  ostro export {run} my-model"
+    yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
+
+
+def prepared(result: Prepared) -> Lines:
+    yield f"Training data, in a vocabulary of {result.vocab_size:,}:"
+    rows = [
+        [s.name, s.files, ", ".join(s.fields) or "-", s.documents, s.tokens, s.epochs, s.skipped, s.empty]
+        for s in result.sources
+    ]
+    yield from table(
+        [["source", "files", "field", "documents", "tokens", "epochs", "skipped", "empty"], *rows]
+    )
+    for name, tokens in result.validation.items():
+        yield f"Validation ({name}): {tokens:,} tokens"
+
+
+def batch(result: SeenBatch) -> Lines:
+    for number, sequence in enumerate(result.sequences, 1):
+        yield f"=== Step {result.step}, sequence {number} of {len(result.sequences)}, from {sequence.source}"
+        for passage in sequence.documents:
+            yield f"--- {_place(passage.file, passage.record)}"
+            yield passage.text
+
+
+def _place(file: str, record: int | None) -> str:
+    return _short(file) + ("" if record is None else f", record {record}")
+
+
+def planned(plan: Plan) -> Lines:
+    memory = {part: f"{size / 2**30:,.2f} GiB" for part, size in plan.memory_per_rank.items()}
+    yield from table(
+        [
+            ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
+            ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
+            ["run", f"{plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.4g} FLOPs"],
+            [
+                "layout",
+                f"{plan.ranks} rank(s), shard: {plan.shard}, {plan.precision}, micro-batches of {plan.micro_batch_size}",
+            ],
+            ["memory per rank", f"about {memory.pop('total')} of {plan.gpu_memory / 2**30:.0f} GiB"],
+            *([f"  {part}", size] for part, size in memory.items()),
+            [
+                "time",
+                f"{plan.hours:,.2f} hours on {plan.ranks} x {plan.gpu} at {plan.utilisation:.0%} of the dense bf16 peak",
+            ],
+        ]
+    )
+    if plan.memory_per_rank["total"] > plan.gpu_memory:
+        yield "This may not fit. Add ranks (--nproc), or set parallel.activation_checkpointing=all or parallel.offload=true."
+
+
+def evaluated(results: list[dict[str, Any]]) -> Lines:
+    yield f"{results[0]['name']}, window {results[0]['window']}: {results[0]['protocol']}"
+    keys = [
+        key for key in results[0] if key not in ("task", "name", "protocol", "window", "flops_non_embedding")
+    ]
+    if len(results) == 1:
+        yield from table([[key, results[0][key]] for key in keys])
+    else:
+        yield from table([keys, *([result[key] for key in keys] for result in results)])
+
+
+def exported(results: list[Exported]) -> Lines:
+    for each in results:
+        verdict = (
+            ""
+            if each.max_abs_diff is None
+            else f" transformers gives the same logits to {each.max_abs_diff:.1e}."
+        )
+        yield f"Wrote {each.path}, a {each.architecture}{'' if each.step is None else f' from step {each.step}'}.{verdict}"
+
+
+def verified(result: Verification) -> Lines:
+    yield f"{'Passed' if result.passed else 'FAILED'} against {result.reference}, over {result.positions:,} positions."
+    worst = result.kl_per_position.index(result.max_kl)
+    rows = [
+        ["KL", f"max {result.max_kl:.2e} (position {worst}), mean {result.mean_kl:.2e}"],
+        ["largest logit difference", f"{result.max_abs_diff:.2e}"],
+        ["top-1 agreement", f"{result.top1_agreement:.2%}"],
+    ]
+    largest: dict[str, tuple[float, str]] = {}
+    for name, error in result.sub_block_errors.items():
+        kind = name.rpartition(".")[2]
+        largest[kind] = max(largest.get(kind, (-1.0, "")), (error, name))
+    yield from table(
+        rows
+        + [[f"relative error, {kind}", f"{error:.1e} ({name})"] for kind, (error, name) in largest.items()]
+    )
+    if result.first_divergence:
+        yield f"The first to differ is {result.first_divergence}, by {result.sub_block_errors[result.first_divergence]:.1e}."
+
+
+def compared(result: Comparison) -> Lines:
+    if result.identical:
+        lengths = (
+            ""
+            if len(set(result.last_steps)) == 1
+            else " that both have (they end at steps {} and {})".format(*result.last_steps)
+        )
+        yield f"The runs are identical over the {result.steps_compared:,} steps{lengths}."
+        return
+    yield f"The runs part at step {result.first_differing_step}:"
+    yield from table([[key, str(one), str(other)] for key, (one, other) in result.differing.items()])
+    yield "Likely cause:"
+    yield from (f"  {cause}" for cause in result.likely_causes)
+
+
+def replayed(result: Replay) -> Lines:
+    verdict = "the same bits as recorded" if result.reproduced else "NOT the bits that were recorded"
+    yield f"Step {result.step}, attempt {result.attempt}, rerun from step {result.checkpoint}: {verdict}."
+    yield f"Loss {result.loss:.4f}, gradient norm {result.grad_norm:.4g}" + (
+        f"; skipped: {result.skipped}." if result.skipped else "."
+    )
+    yield from result.notes
+    if result.first_non_finite:
+        yield f"First non-finite: {result.first_non_finite}, in the {result.direction} pass."
+    for title, entries in (("Layers", result.unusual_layers), ("Parameters", result.unusual_parameters)):
+        if entries:
+            yield f"\n{title} furthest from their history (root mean square):"
+            yield from table([["name", "of", "now", "usual"], *(list(entry.values()) for entry in entries)])
+    yield "\nDocuments with the highest loss:"
+    for each in result.documents:
+        yield f"  {_place(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
+        yield f"    {each['text'][:200]!r}"
+
+
+def slurm(job: SlurmJob) -> Lines:
+    if job.job_id:
+        yield f"Submitted {job.script} as job {job.job_id}."
+    else:
+        yield f"Wrote {job.script}. To submit it: sbatch {shlex.quote(_short(job.script))}"
