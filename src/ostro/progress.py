@@ -3,7 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 log = logging.getLogger("ostro.progress")
 
@@ -38,6 +41,20 @@ class LogReporter:
 
     def task(self, name: str, total: int) -> Callable[[int], None]:
         return Progress(name, total, quiet=True).update
+
+
+@contextmanager
+def warnings_as_logs() -> Iterator[None]:
+    """`logging.captureWarnings`, but undone on exit."""
+
+    def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+        logging.getLogger("py.warnings").warning("%s:%d: %s: %s", filename, lineno, category.__name__, message)
+
+    previous, warnings.showwarning = warnings.showwarning, cast(Any, show)
+    try:
+        yield
+    finally:
+        warnings.showwarning = previous
 
 
 def clock(seconds: float) -> str:

@@ -22,9 +22,7 @@ class Comparison:
 
 
 def compare_runs(one: RunFolder, other: RunFolder) -> Comparison:
-    first, second = (
-        {line["step"]: [line[key] for key in COMPARED] for line in run.metrics} for run in (one, other)
-    )
+    first, second = ({line["step"]: [line[key] for key in COMPARED] for line in run.metrics} for run in (one, other))
     shared, ends = sorted(first.keys() & second.keys()), (max(first, default=0), max(second, default=0))
     if not shared:
         raise InputError(f"{one.path} and {other.path} have no step in common to compare.")
@@ -52,21 +50,16 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
     if one.get("hardware") != other.get("hardware"):
         yield f"device: {one.get('hardware')} against {other.get('hardware')}"
     layouts = [
-        {key: launch.get(key) for key in ("processes", "shard", "reduce", "replicas")}
-        for launch in (one, other)
+        {key: launch.get(key) for key in ("processes", "shard", "reduce", "replicas")} for launch in (one, other)
     ]
-    if layouts[0] != layouts[1] and any(
-        each["reduce"] == "native" or each["replicas"] != 1 for each in layouts
-    ):
+    if layouts[0] != layouts[1] and any(each["reduce"] == "native" or each["replicas"] != 1 for each in layouts):
         yield f"layout: native sums depend on it, and it was {layouts[0]} against {layouts[1]}"
 
 
 def _causes(one: RunFolder, other: RunFolder, step: int) -> Iterator[str]:
     if one.facts["tokenizer"] != other.facts["tokenizer"]:
         yield "data: the tokenizers differ"
-    elif [source["digest"] for source in one.facts["data"]] != [
-        source["digest"] for source in other.facts["data"]
-    ]:
+    elif [source["digest"] for source in one.facts["data"]] != [source["digest"] for source in other.facts["data"]]:
         yield "data: the training files differ"
     for change in differences(one.recipe, other.recipe):
         kind = {"runtime.threads": "threads", "runtime.device": "device"}.get(change.key, "recipe")

@@ -52,9 +52,7 @@ def plan_run(recipe: Recipe, origin: Ledger, ranks: int, gpu: str, utilisation: 
     (peak, capacity), model, length = gpu_figures(gpu), recipe.model, recipe.data.seq_len
     per_sequence = cost.sequence_cost(model, length)
     end = Timeline(recipe.train, per_sequence, origin).after(settled(recipe.train.steps))
-    shard = (
-        least_sharding(recipe, ranks, capacity) if recipe.parallel.shard == "auto" else recipe.parallel.shard
-    )
+    shard = least_sharding(recipe, ranks, capacity) if recipe.parallel.shard == "auto" else recipe.parallel.shard
     memory = memory_per_rank(recipe, ranks, shard)
     return Plan(
         parameters=cost.parameters(model),

@@ -111,9 +111,7 @@ def _recorded(run: RunFolder, step: int, attempt: int | None) -> tuple[int, dict
         reached = max((line["step"] for line in run.metrics), default=0)
         raise InputError(f"{run.path} has no record of step {step}; its last is step {reached}.")
     if attempt is not None and attempt not in attempts:
-        raise InputError(
-            f"Step {step} was taken in attempt(s) {', '.join(map(str, attempts))}, not in {attempt}."
-        )
+        raise InputError(f"Step {step} was taken in attempt(s) {', '.join(map(str, attempts))}, not in {attempt}.")
     chosen = attempts[-1] if attempt is None else attempt
     return chosen, {line["step"]: line for line in lines if _attempt(line) <= chosen}
 
@@ -154,13 +152,11 @@ def _examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[
     losses, culprit = trainer.world.reduce(losses), tracer.first(trainer.world)
     if not losses.isfinite().all() and (culprit is None or culprit[1] == "backward"):
         culprit = "head", "forward"
-    overflowed = [
-        shard.name for shard, norm in zip(shards, gradient_norms(shards, trainer.world)) if math.isinf(norm)
-    ]
+    overflowed = [shard.name for shard, norm in zip(shards, gradient_norms(shards, trainer.world)) if math.isinf(norm)]
     if culprit is None and overflowed:
         culprit = overflowed[-1], "backward"
 
-    documents = []
+    documents: list[dict[str, Any]] = []
     for row, window in zip(losses.nan_to_num(torch.inf, torch.inf), windows):
         for file, record, places, tokens in trainer.batches.excerpts(window):
             if len(targets := row[max(0, places.start - 1) : places.stop - 1]):
@@ -175,9 +171,7 @@ def _examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[
                 )
     # A mean over a few tokens says little, so short scraps come last.
     enough = min(8, trainer.recipe.data.seq_len // 2)
-    worst = sorted(documents, key=lambda each: (each["targets"] >= enough, each["loss"]), reverse=True)[
-        :MOST_SHOWN
-    ]
+    worst = sorted(documents, key=lambda each: (each["targets"] >= enough, each["loss"]), reverse=True)[:MOST_SHOWN]
     return culprit, [each | {"text": trainer.batches.corpus.tokenizer.decode(each["text"])} for each in worst]
 
 

@@ -23,9 +23,7 @@ def save(trainer: Trainer, saver: Saver) -> None:
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    trainer.restore(
-        State.model_validate(checkpoint.manifest["state"]), checkpoint.source(), checkpoint.source
-    )
+    trainer.restore(State.model_validate(checkpoint.manifest["state"]), checkpoint.source(), checkpoint.source)
 
 
 def describe_launch(trainer: Trainer) -> dict[str, Any]:

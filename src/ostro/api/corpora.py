@@ -116,8 +116,7 @@ def batch(run: PathLike, step: int) -> SeenBatch:
     batches, sequences = folder.batches(LogReporter()), []
     for window in batches.windows(step):
         passages = [
-            Passage(e.file, e.record, folder.tokenizer.decode(e.tokens), e.tokens)
-            for e in batches.excerpts(window)
+            Passage(e.file, e.record, folder.tokenizer.decode(e.tokens), e.tokens) for e in batches.excerpts(window)
         ]
         sequences.append(SeenSequence(batches.corpus.train[window.source].name, passages))
     return SeenBatch(step, sequences)

@@ -80,13 +80,7 @@ def export(
     for each in checkpoint_steps(model) if all_checkpoints else [step]:
         source = open_model(model, each)
         folder = Path(out).expanduser() / (f"step-{each:08}" if all_checkpoints else "")
-        chosen = (
-            DTYPES[dtype]
-            if dtype
-            else source.weights.dtype
-            if isinstance(source, Published)
-            else torch.float32
-        )
+        chosen = DTYPES[dtype] if dtype else source.weights.dtype if isinstance(source, Published) else torch.float32
         _write(source, folder, chosen)
         difference = _check_export(source, folder, chosen) if check else None
         exported.append(Exported(str(folder), source.totals["step"], source.family.class_name, difference))
@@ -130,14 +124,10 @@ def _facts(source: Model) -> dict[str, Any]:
         f"{recipe.optim.name}, rate {recipe.optim.lr:g}, {recipe.optim.schedule} over {recipe.train.steps} steps"
     )
     if recipe.model.start_from:
-        facts["continued from"] = (
-            f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
-        )
+        facts["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
     for line in source.run.evals:
         if line["step"] == step:
-            facts |= {
-                f"{line['name']} {key}": f"{line[key]:.4f}" for key in ("loss", "accuracy") if line.get(key)
-            }
+            facts |= {f"{line['name']} {key}": f"{line[key]:.4f}" for key in ("loss", "accuracy") if line.get(key)}
     return facts
 
 
@@ -155,7 +145,8 @@ def _check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | No
     result = _judge(source, lambda name, rows: weights(name, rows).to(dtype), traces, str(folder), MAX_KL)
     if not result.passed:
         raise RunError(
-            f"{folder} is written, but transformers computes something else from it, first at {result.first_divergence or 'the logits'}."
+            f"{folder} is written, but transformers computes something else from it, "
+            f"first at {result.first_divergence or 'the logits'}."
         )
     return result.max_abs_diff
 
@@ -179,9 +170,7 @@ def verify(
     source = open_model(model, step)
     if golden_file is not None:
         if any(option is not None for option in (against, write_golden, data, tokens)):
-            raise InputError(
-                "A golden file brings its own reference and inputs. Leave the other options out."
-            )
+            raise InputError("A golden file brings its own reference and inputs. Leave the other options out.")
         traces = golden.read_golden(Path(golden_file), source.architecture)
         return _judge(source, source.weights, traces, os.fspath(golden_file), max_kl)
 
@@ -202,9 +191,7 @@ def verify(
     return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl)
 
 
-def _judge(
-    source: Model, weights: WeightSource, traces: list[Trace], reference: str, max_kl: float
-) -> Verification:
+def _judge(source: Model, weights: WeightSource, traces: list[Trace], reference: str, max_kl: float) -> Verification:
     found = verification.compare(build_model(source.architecture, weights), traces)
     return Verification(
         passed=found.first_divergence is None and max(found.kl) <= max_kl,
@@ -229,17 +216,13 @@ def _built_in_tokens(source: Model, reference: Model, length: int | None = None)
     windows = [model.window + PAST_THE_WINDOW for model in models if model.window and model.window < context]
     length = length or min(context, max([USUAL_LENGTH, *windows]))
     tokenizer, draw, size = _tokenizer(source), random.Random(0), source.architecture.vocab_size
-    text = (
-        [token for token in tokenizer.prefix + tokenizer.encode(_TEXT) if token < size] if tokenizer else []
-    )
+    text = [token for token in tokenizer.prefix + tokenizer.encode(_TEXT) if token < size] if tokenizer else []
     return (text + [draw.randrange(size) for _ in range(length)])[:length]
 
 
 def _tokens_of(data: PathLike, tokenizer: Tokenizer, length: int) -> list[int]:
     source, ids = Source(path=os.fspath(data)), tokenizer.prefix
-    for part in (
-        part for file in locate(source, Silent()) for _, parts in Reader(file, source) for part in parts
-    ):
+    for part in (part for file in locate(source, Silent()) for _, parts in Reader(file, source) for part in parts):
         ids += tokenizer.encode(part[: 64 * length])
         if len(ids) >= length:
             break

@@ -29,9 +29,7 @@ def _scorer(source: Model, world: "World") -> "Scorer":
     from ostro.model.weights import build_model
 
     tokenizer, device = source.tokenizer, world.device(_device())
-    return Scorer(
-        build_model(source.architecture, source.weights, device), tokenizer, world, device, source.window
-    )
+    return Scorer(build_model(source.architecture, source.weights, device), tokenizer, world, device, source.window)
 
 
 def load(model: PathLike, *, step: int | None = None) -> "Scorer":
@@ -83,18 +81,14 @@ def evaluate_checkpoints(
 
 def _task(task: str, data: PathLike | None, options: dict[str, Any]) -> EvalTask:
     try:
-        return EvalTask(task=task, data=data and os.fspath(data), **options)  # type: ignore[arg-type]
+        return EvalTask(task=task, data=data and os.fspath(data), **options)
     except ValidationError as error:
         first = error.errors()[0]
         subject = first["loc"][0] if first["loc"] else "The evaluation"
-        raise InputError(
-            f"{subject} {first['msg'].removeprefix('Value error, ').removeprefix('Input ')}."
-        ) from None
+        raise InputError(f"{subject} {first['msg'].removeprefix('Value error, ').removeprefix('Input ')}.") from None
 
 
-def _evaluate(
-    model: PathLike, steps: list[int | None], task: EvalTask, nproc: int | None
-) -> list[dict[str, Any]]:
+def _evaluate(model: PathLike, steps: list[int | None], task: EvalTask, nproc: int | None) -> list[dict[str, Any]]:
     """As in training, the threads of a process ignore the number of processes, so the bits do too."""
     if not steps:
         raise InputError(f"{model} has no whole checkpoint.")

@@ -21,9 +21,7 @@ class Keeper:
         self.run, self.trainer, self.world = run, trainer, trainer.world
         first_step = run.timeline.origin.step
         self._saver = Saver(
-            run.checkpoints,
-            self.world,
-            lambda step: retention.prune(run.checkpoints, run.recipe, first_step, step),
+            run.checkpoints, self.world, lambda step: retention.prune(run.checkpoints, run.recipe, first_step, step)
         )
         self._saved_at = time.monotonic()
 
@@ -42,8 +40,7 @@ class Keeper:
         self._saver.check()
         policy, step = self.run.recipe.checkpoint, record.step
         overdue = (
-            policy.every_minutes
-            and self.world.any(time.monotonic() - self._saved_at > 60 * policy.every_minutes)[0]
+            policy.every_minutes and self.world.any(time.monotonic() - self._saved_at > 60 * policy.every_minutes)[0]
         )
         scheduled = is_due(policy.every, step) or is_due(policy.permanent, step)
         if leaving or overdue or scheduled or retention.is_anchor(self.run.recipe, step):
@@ -86,9 +83,7 @@ class Keeper:
 
     def _go_back(self, up_to: int | None) -> None:
         damaged: list[tuple[Checkpoint, str]] = []
-        found = self.run.checkpoints.newest_whole(
-            up_to, self.world, on_damage=lambda *pair: damaged.append(pair)
-        )
+        found = self.run.checkpoints.newest_whole(up_to, self.world, on_damage=lambda *pair: damaged.append(pair))
         if found is None:
             reason = f": {damaged[0][1]}" if damaged else ""
             raise RunError(

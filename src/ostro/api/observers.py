@@ -35,25 +35,19 @@ class Recorder:
         if not self.trainer.world.leads:
             return
         self.run.metrics.append(record.line())
-        detail = f"step {record.step}/{self.trainer.steps}  loss {record.loss:.4f}  {record.tokens_per_second:,.0f} tokens/s"
+        detail = (
+            f"step {record.step}/{self.trainer.steps}  loss {record.loss:.4f}  {record.tokens_per_second:,.0f} tokens/s"
+        )
         self._progress.update(record.step, detail)
         if record.loss_scale not in (None, self.trainer.loss_scale):
             self._event(
-                "loss scale",
-                record,
-                old=record.loss_scale,
-                new=self.trainer.loss_scale,
-                skipped=bool(record.skipped),
+                "loss scale", record, old=record.loss_scale, new=self.trainer.loss_scale, skipped=bool(record.skipped)
             )
         elif record.skipped:
             self._event("skip", record, reason=record.skipped, loss=record.loss, grad_norm=record.grad_norm)
-            log.info(
-                "Skipped step %d: %s (loss %.4g, gradient norm %.4g).",
-                record.step,
-                record.skipped,
-                record.loss,
-                record.grad_norm,
-            )
+            if not self.trainer.guard.passes_over(self.trainer.state.guard, record.step):
+                figures = f"loss {record.loss:.4g}, gradient norm {record.grad_norm:.4g}"
+                log.info("Skipped step %d: %s (%s).", record.step, record.skipped, figures)
         self._note_epochs(record)
 
     def _note_epochs(self, record: StepRecord) -> None:
@@ -84,8 +78,7 @@ class Evaluator:
         self.run, self.trainer, self.recipe, self.corpus = run, trainer, run.recipe, trainer.batches.corpus
         self._scorer = Scorer(trainer.model, run.tokenizer, trainer.world, trainer.device, run.window)
         self._tasks = [
-            (task, prepare_task(task, run.window, self.recipe.model.context))
-            for task in self.recipe.eval.tasks
+            (task, prepare_task(task, run.window, self.recipe.model.context)) for task in self.recipe.eval.tasks
         ]
         self._probes = Probes(trainer.model, self.recipe.probes, trainer.world)
 
@@ -124,12 +117,7 @@ class Evaluator:
             protocol = f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
             self._write(
                 record,
-                {
-                    "task": "sample",
-                    "name": "sample",
-                    "protocol": protocol,
-                    "text": settings.sample_prompt + text,
-                },
+                {"task": "sample", "name": "sample", "protocol": protocol, "text": settings.sample_prompt + text},
             )
 
     def _write(self, record: StepRecord, result: dict[str, Any]) -> None:

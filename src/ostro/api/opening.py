@@ -49,17 +49,13 @@ def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
     if damage := checkpoint.damage():
         raise RunError(f"Cannot fork from step {checkpoint.step}: {damage}. Choose another fork.step.")
     if checkpoint.weights_only:
-        raise InputError(
-            f"{checkpoint.path} holds weights only. Start from it with model.from instead of a fork."
-        )
+        raise InputError(f"{checkpoint.path} holds weights only. Start from it with model.from instead of a fork.")
     return parent, checkpoint
 
 
 def _begin(run: RunFolder, recipe: Recipe) -> None:
     foreign = [
-        name
-        for name in ("recipe.yaml", "metrics.jsonl", "checkpoints", "tokenizer")
-        if (run.path / name).exists()
+        name for name in ("recipe.yaml", "metrics.jsonl", "checkpoints", "tokenizer") if (run.path / name).exists()
     ]
     if foreign and not (run.path / "run.json").exists():
         raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
@@ -94,10 +90,7 @@ def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
     """A run keeps its own copy, so it does not matter what has become of the original."""
     if earlier is None:
         return find_tokenizer(recipe)
-    if (
-        recipe.tokenizer != earlier.recipe.tokenizer
-        and find_tokenizer(recipe).digest != earlier.tokenizer.digest
-    ):
+    if recipe.tokenizer != earlier.recipe.tokenizer and find_tokenizer(recipe).digest != earlier.tokenizer.digest:
         raise InputError(
             f"The recipe's tokenizer is not the one that {earlier.path} was trained with. "
             f"Set tokenizer={earlier.path / 'tokenizer'}, or begin a new run in another run_dir."
@@ -111,9 +104,7 @@ def _lineage(
     if parent is None or checkpoint is None:
         return {"lineage": [], "inherited_rollbacks": []}
     changes = [change for change in differences(parent.recipe, recipe) if change.changes_bits]
-    same_files = [source["digest"] for source in identity] == [
-        source["digest"] for source in parent.facts["data"]
-    ]
+    same_files = [source["digest"] for source in identity] == [source["digest"] for source in parent.facts["data"]]
     link = {
         "run": str(parent.path),
         "step": checkpoint.step,
@@ -162,7 +153,7 @@ def _refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) 
         raise InputError(
             f"{run.path} is at step {done}, and resuming it with this recipe would change its bits:\n"
             + "".join(f"  {change}\n" for change in changes)
-            + f"Undo that, choose a new run_dir, or go on in a fork: add fork.from={shlex.quote(str(run.path))} and a new run_dir."
+            + f"Undo that, or choose a new run_dir: with fork.from={shlex.quote(str(run.path))} it goes on from here."
         )
 
 
@@ -176,9 +167,7 @@ def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
 
     parted = next((step for step in range(1, done + 1) if len(set(rates(step))) > 1), None)
     if parted is None:
-        log.info(
-            "The run now ends at step %d. The learning rates so far are those that it would have had.", new
-        )
+        log.info("The run now ends at step %d. The learning rates so far are those that it would have had.", new)
         return
     fork = [
         "ostro",
@@ -191,5 +180,6 @@ def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
     raise InputError(
         f"train.steps: {old} -> {new} reshapes the {recipe.optim.schedule} schedule from step {parted} on, and the "
         f"run is at step {done}, where the rate was {rates(done)[0]:.3g} and would have been {rates(done)[1]:.3g}. "
-        f"To go on along the new schedule, fork (add fork.step=N to start from an earlier checkpoint):\n  {shlex.join(fork)}"
+        "To go on along the new schedule, fork (add fork.step=N to start from an earlier checkpoint):\n"
+        f"  {shlex.join(fork)}"
     )

@@ -71,8 +71,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     }
     for key in ("train", "validation"):
         values[f"data.{key}"] = [
-            source.plain()
-            | {"path": anchored(source.path, is_local(source)), "dataset": anchored(source.dataset)}
+            source.plain() | {"path": anchored(source.path, is_local(source)), "dataset": anchored(source.dataset)}
             for source in getattr(recipe.data, key)
         ]
     if recipe.fork:
@@ -101,7 +100,7 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
             source = open_model(start)
             start, base = source.name, source.architecture
         values = base.plain() | changes
-        require_same_shapes(base, settle(values), start)
+        require_same_shapes(base, settle(values | {"window_layers": "all"}), start)
     else:
         preset = PRESETS[section.preset] if section.preset else {}
         values = override(preset, changes)
@@ -123,9 +122,7 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
 def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:
     for key, value in old.plain().items():
         free = any(part in key for part in _SHAPELESS)
-        free |= (key == "context" and old.positions == "rope") or (
-            key == "activation" and old.gated == new.gated
-        )
+        free |= (key == "context" and old.positions == "rope") or (key == "activation" and old.gated == new.gated)
         if not free and value != getattr(new, key):
             raise InputError(
                 f"model.{key} is {getattr(new, key)}, but the weights of {origin} have {value}. Leave the key out."
@@ -144,20 +141,14 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
 
     steps = Timeline(recipe.train, cost.sequence_cost(recipe.model, recipe.data.seq_len), origin).length()
     if steps <= origin.step:
-        raise InputError(
-            f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps."
-        )
+        raise InputError(f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps.")
     values: dict[str, Any] = {"train.steps": steps, "train.tokens": None, "train.flops": None}
     on_gpu = choose("runtime.device", hardware.device) == "cuda"
     micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
-    if any(
-        size % micro for size in recipe.train.batch_sizes
-    ):  # a resume with a new batch size, to be refused
+    if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
         micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
     cores = machine.cores()
-    choose(
-        "runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, recipe.train.batch_size // micro)
-    )
+    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, recipe.train.batch_size // micro))
     choose("runtime.compile", on_gpu)
     choose("train.precision", hardware.precision)
     choose("optim.warmup_steps", min(2000, steps // 20))
@@ -197,6 +188,4 @@ def check_ranks(recipe: Recipe, ranks: int) -> None:
     if ranks < 1:
         raise InputError(f"The number of processes must be at least 1, not {ranks}.")
     if ranks % recipe.parallel.replicas:
-        raise InputError(
-            f"parallel.replicas ({recipe.parallel.replicas}) must divide the {ranks} process(es)."
-        )
+        raise InputError(f"parallel.replicas ({recipe.parallel.replicas}) must divide the {ranks} process(es).")

@@ -40,9 +40,7 @@ def run_session(world: World, folder: str, stop_at: int | None, began: float) ->
             _start(run, trainer, keeper)
             return asdict(_train(run, trainer, keeper, evaluator, stop))
         except (OstroError, OSError) as error:
-            if (
-                isinstance(error, Diverged) or world.size == 1
-            ):  # only then is every rank sure to finish the save
+            if isinstance(error, Diverged) or world.size == 1:  # only then is every rank sure to finish the save
                 keeper.finish()
             message = _explain(error, run, trainer)
             if world.leads:
@@ -64,9 +62,7 @@ class _Stop:
 
     def reason(self, trainer: Trainer) -> str | None:
         """The same on every rank."""
-        signalled, late = trainer.world.any(
-            self.signalled, bool(self.deadline and time.time() > self.deadline)
-        )
+        signalled, late = trainer.world.any(self.signalled, bool(self.deadline and time.time() > self.deadline))
         if trainer.state.step >= trainer.steps:
             return "finished"
         if self.stop_at is not None and trainer.state.step >= self.stop_at:
@@ -104,18 +100,8 @@ def _announce(run: RunFolder, trainer: Trainer) -> None:
     run.record_event("start", step, fingerprint=fingerprint, **launch)
     log.info(
         "%s %s at step %d of %d: %s parameters, %s tokens of data, %d x %d tokens a step in micro-batches of %d.",
-        *(
-            "Resuming" if previous else "Starting",
-            run.path,
-            step,
-            trainer.steps,
-            f"{cost.parameters(recipe.model):,}",
-        ),
-        *(
-            f"{sum(ring.size for ring in trainer.batches.rings):,}",
-            recipe.train.batch_size,
-            recipe.data.seq_len,
-        ),
+        *("Resuming" if previous else "Starting", run.path, step, trainer.steps, f"{cost.parameters(recipe.model):,}"),
+        *(f"{sum(ring.size for ring in trainer.batches.rings):,}", recipe.train.batch_size, recipe.data.seq_len),
         recipe.train.micro_batch_size,
     )
     log.info(
@@ -125,9 +111,7 @@ def _announce(run: RunFolder, trainer: Trainer) -> None:
     )
 
 
-def _train(
-    run: RunFolder, trainer: Trainer, keeper: Keeper, evaluator: Evaluator, stop: _Stop
-) -> TrainResult:
+def _train(run: RunFolder, trainer: Trainer, keeper: Keeper, evaluator: Evaluator, stop: _Stop) -> TrainResult:
     reason = stop.reason(trainer)
     if reason is None:
         _announce(run, trainer)
@@ -154,8 +138,7 @@ def _result(run: RunFolder, trainer: Trainer, reason: str) -> TrainResult:
         loss = (run.metrics.last() or {}).get("loss")
         validation = {line["name"]: line["loss"] for line in run.evals if line["task"] == "validation"}
         sample = next(
-            (line["text"] for line in run.evals if line["task"] == "sample" and line["step"] == ledger.step),
-            None,
+            (line["text"] for line in run.evals if line["task"] == "sample" and line["step"] == ledger.step), None
         )
     return TrainResult(
         run_dir=str(run.path),
@@ -174,7 +157,7 @@ def _result(run: RunFolder, trainer: Trainer, reason: str) -> TrainResult:
 
 def _explain(error: Exception, run: RunFolder, trainer: Trainer) -> str:
     if isinstance(error, OSError):
-        return f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the same command to resume."
+        return f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the command again."
     if isinstance(error, Diverged):
         first_bad = trainer.state.step - trainer.state.guard.strikes + 1
         return f"{error}\nTo see what happened: ostro replay {shlex.quote(str(run.path))} --step {first_bad}"

@@ -75,9 +75,7 @@ def launch_slurm(
         *[f"--gpus-per-node={nproc}"] * (loaded.runtime.device != "cpu"),
     ]
     if strange := [option for option in sbatch if not re.fullmatch(r"--?\w[\w-]*(=[^\n\r\"]*)?", option)]:
-        raise InputError(
-            f"An sbatch option looks like --partition=gpu, on one line, and not like {strange[0]!r}."
-        )
+        raise InputError(f"An sbatch option looks like --partition=gpu, on one line, and not like {strange[0]!r}.")
     options += [re.sub(r"=(.*[\s#'].*)", r'="\1"', option, count=1) for option in sbatch]
     script = _SCRIPT.format(
         directives="\n".join(f"#SBATCH {option}" for option in options),
@@ -106,9 +104,7 @@ def _minutes(time: str) -> float:
 
 def _submit(path: Path) -> str:
     try:
-        done = subprocess.run(
-            ["sbatch", "--parsable", str(path)], capture_output=True, text=True, check=False
-        )
+        done = subprocess.run(["sbatch", "--parsable", str(path)], capture_output=True, text=True, check=False)
     except FileNotFoundError:
         raise InputError(f"There is no sbatch on this machine. Submit {path} from a login node.") from None
     if done.returncode:

@@ -52,9 +52,7 @@ def train(
     if stop_at is not None and stop_at < 0:
         raise InputError(f"Cannot stop at step {stop_at}: steps count from 0.")
     if under_torchrun():
-        return TrainResult(
-            **run_under_torchrun(lambda world: train_as_rank(world, recipe, overrides, nproc, stop_at))
-        )
+        return TrainResult(**run_under_torchrun(lambda world: train_as_rank(world, recipe, overrides, nproc, stop_at)))
     loaded = with_absolute_paths(load_recipe(recipe, overrides))
     if nproc is not None:
         check_ranks(loaded, nproc)
@@ -63,9 +61,7 @@ def train(
         open_run(run, loaded)
         processes = processes_for(run.recipe, nproc)
         _warn_of_idle_ranks(run.recipe, processes)
-        return TrainResult(
-            **launch(SESSION, {"folder": str(run.path), "stop_at": stop_at, "began": began}, processes)
-        )
+        return TrainResult(**launch(SESSION, {"folder": str(run.path), "stop_at": stop_at, "began": began}, processes))
 
 
 def train_as_rank(

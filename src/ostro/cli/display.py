@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ostro.parallel.worker import under_torchrun
+from ostro.progress import warnings_as_logs
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -66,9 +67,7 @@ class _Live(_Plain):
         if state["task"] not in self.tasks:
             self.bars.start()
             self.tasks[state["task"]] = self.bars.add_task(printable(state["task"]), text="")
-        self.bars.update(
-            self.tasks[state["task"]], completed=state["done"], total=state["total"], text=state["text"]
-        )
+        self.bars.update(self.tasks[state["task"]], completed=state["done"], total=state["total"], text=state["text"])
         if state["done"] >= state["total"]:
             self.bars.remove_task(self.tasks.pop(state["task"]))
 
@@ -82,10 +81,10 @@ def showing_log() -> Iterator[None]:
     handler, ours = _Live() if sys.stderr.isatty() else _Plain(), logging.getLogger("ostro")
     level = ours.level
     logging.getLogger().addHandler(handler)
-    logging.captureWarnings(True)
     ours.setLevel(logging.DEBUG if is_leader() else logging.CRITICAL)
     try:
-        yield
+        with warnings_as_logs():
+            yield
     finally:
         handler.end()
         logging.getLogger().removeHandler(handler)

@@ -27,9 +27,7 @@ app.add_typer(launch, name="launch")
 
 Recipe = Annotated[str, Argument(help="A YAML file, a run folder, or a shipped recipe such as quickstart.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=1e-3.")]
-Model = Annotated[
-    str, Argument(help="A run folder, one of its checkpoints, a Hugging Face folder or a hub id.")
-]
+Model = Annotated[str, Argument(help="A run folder, one of its checkpoints, a Hugging Face folder or a hub id.")]
 Run = Annotated[str, Argument(help="A run folder.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Nproc = Annotated[int | None, Option(min=1, help="Processes. Default: enough to fill the cores or the GPUs.")]
@@ -74,9 +72,7 @@ def train(
     recipe: Recipe,
     overrides: Overrides = None,
     nproc: Nproc = None,
-    stop_at: Annotated[
-        int | None, Option(min=0, help="Save and exit at this step; the schedule stays.")
-    ] = None,
+    stop_at: Annotated[int | None, Option(min=0, help="Save and exit at this step; the schedule stays.")] = None,
     json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
@@ -115,12 +111,8 @@ def plan(
 @app.command("eval")
 def evaluate(
     model: Model,
-    task: Annotated[
-        str, Option(help="perplexity, wikitext, wikitext-103, lambada, or lm-eval:NAME.")
-    ] = "perplexity",
-    data: Annotated[
-        str | None, Option(help="The text. Default for wikitext and lambada: the public set.")
-    ] = None,
+    task: Annotated[str, Option(help="perplexity, wikitext, wikitext-103, lambada, or lm-eval:NAME.")] = "perplexity",
+    data: Annotated[str | None, Option(help="The text. Default for wikitext and lambada: the public set.")] = None,
     field: Annotated[str | None, Option(help="The field or column that holds the text.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Score only the first so many items.")] = None,
     window: Annotated[int | None, Option(min=1, help="Tokens seen at once. Default: as trained.")] = None,
@@ -184,19 +176,13 @@ def export(
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as stored.")] = None,
-    push: Annotated[
-        str | None, Option(metavar="OWNER/NAME", help="Also upload to this hub repository.")
-    ] = None,
-    check: Annotated[
-        bool, Option("--verify/--no-verify", help="Compare the export with transformers.")
-    ] = True,
+    push: Annotated[str | None, Option(metavar="OWNER/NAME", help="Also upload to this hub repository.")] = None,
+    check: Annotated[bool, Option("--verify/--no-verify", help="Compare the export with transformers.")] = True,
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder."""
     _answer(
-        lambda: api.export(
-            model, out, step=step, all_checkpoints=all_checkpoints, dtype=dtype, push=push, check=check
-        ),
+        lambda: api.export(model, out, step=step, all_checkpoints=all_checkpoints, dtype=dtype, push=push, check=check),
         render.exported,
         json,
         lambda all_: {"checkpoints": [asdict(each) for each in all_]} if all_checkpoints else all_[0],
@@ -206,12 +192,8 @@ def export(
 @app.command()
 def verify(
     model: Model,
-    against: Annotated[
-        str | None, Option(help="The model that transformers runs. Default: the same.")
-    ] = None,
-    golden: Annotated[
-        str | None, Option(help="Golden logits in MaxText's format, in place of transformers.")
-    ] = None,
+    against: Annotated[str | None, Option(help="The model that transformers runs. Default: the same.")] = None,
+    golden: Annotated[str | None, Option(help="Golden logits in MaxText's format, in place of transformers.")] = None,
     write_golden: Annotated[str | None, Option(help="Also save transformers' logits as such a file.")] = None,
     data: Annotated[str | None, Option(help="Text to use in place of the built-in input.")] = None,
     tokens: Annotated[int | None, Option(min=1, help="The input's length. Default: past the window.")] = None,
@@ -243,16 +225,12 @@ def compare(run: Run, other: Run, json: Json = False) -> None:
 def replay(
     run: Run,
     step: Annotated[int, Option(min=1, help="The step, which may have been skipped, rolled back or fatal.")],
-    attempt: Annotated[
-        int | None, Option(min=0, help="0 is before any rollback. Default: the latest.")
-    ] = None,
+    attempt: Annotated[int | None, Option(min=0, help="0 is before any rollback. Default: the latest.")] = None,
     nproc: Nproc = None,
     json: Json = False,
 ) -> None:
     """Rerun one step and explain it."""
-    if not _answer(
-        lambda: api.replay(run, step, attempt=attempt, nproc=nproc), render.replayed, json
-    ).reproduced:
+    if not _answer(lambda: api.replay(run, step, attempt=attempt, nproc=nproc), render.replayed, json).reproduced:
         raise typer.Exit(1)
 
 

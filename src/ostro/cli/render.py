@@ -48,7 +48,8 @@ def trained(result: TrainResult) -> Lines:
     if not result.finished:
         yield f"Saved at step {result.step} of {result.steps} ({result.reason}). To go on: ostro train {run}"
         return
-    yield f"Finished {result.steps:,} steps: {result.tokens:,} tokens, {result.flops:.3g} FLOPs, fingerprint {result.fingerprint}."
+    yield f"Finished {result.steps:,} steps: {result.tokens:,} tokens and {result.flops:.3g} FLOPs."
+    yield f"Fingerprint of the weights: {result.fingerprint}"
     for name, loss in result.validation.items():
         yield f"Validation loss ({name}): {_cell(loss)}"
     if result.sample:
@@ -66,9 +67,7 @@ def prepared(result: Prepared) -> Lines:
         [s.name, s.files, ", ".join(s.fields) or "-", s.documents, s.tokens, s.epochs, s.skipped, s.empty]
         for s in result.sources
     ]
-    yield from table(
-        [["source", "files", "field", "documents", "tokens", "epochs", "skipped", "empty"], *rows]
-    )
+    yield from table([["source", "files", "field", "documents", "tokens", "epochs", "skipped", "empty"], *rows])
     for name, tokens in result.validation.items():
         yield f"Validation ({name}): {tokens:,} tokens"
 
@@ -87,32 +86,24 @@ def _place(file: str, record: int | None) -> str:
 
 def planned(plan: Plan) -> Lines:
     memory = {part: f"{size / 2**30:,.2f} GiB" for part, size in plan.memory_per_rank.items()}
-    yield from table(
-        [
-            ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
-            ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
-            ["run", f"{plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.4g} FLOPs"],
-            [
-                "layout",
-                f"{plan.ranks} rank(s), shard: {plan.shard}, {plan.precision}, micro-batches of {plan.micro_batch_size}",
-            ],
-            ["memory per rank", f"about {memory.pop('total')} of {plan.gpu_memory / 2**30:.0f} GiB"],
-            *([f"  {part}", size] for part, size in memory.items()),
-            [
-                "time",
-                f"{plan.hours:,.2f} hours on {plan.ranks} x {plan.gpu} at {plan.utilisation:.0%} of the dense bf16 peak",
-            ],
-        ]
-    )
+    rows = [
+        ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
+        ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
+        ["run", f"{plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.4g} FLOPs"],
+        ["layout", f"{plan.ranks} x {plan.gpu}, shard: {plan.shard}"],
+        ["micro-batch", f"{plan.micro_batch_size} sequence(s) in {plan.precision}"],
+        ["memory per rank", f"about {memory.pop('total')} of {plan.gpu_memory / 2**30:.0f} GiB"],
+        *([f"  {part}", size] for part, size in memory.items()),
+        ["time", f"{plan.hours:,.2f} hours at {plan.utilisation:.0%} of the dense bf16 peak"],
+    ]
+    yield from table(rows)
     if plan.memory_per_rank["total"] > plan.gpu_memory:
-        yield "This may not fit. Add ranks (--nproc), or set parallel.activation_checkpointing=all or parallel.offload=true."
+        yield "This may not fit. Try more ranks (--nproc), or parallel.activation_checkpointing=all."
 
 
 def evaluated(results: list[dict[str, Any]]) -> Lines:
     yield f"{results[0]['name']}, window {results[0]['window']}: {results[0]['protocol']}"
-    keys = [
-        key for key in results[0] if key not in ("task", "name", "protocol", "window", "flops_non_embedding")
-    ]
+    keys = [key for key in results[0] if key not in ("task", "name", "protocol", "window", "flops_non_embedding")]
     if len(results) == 1:
         yield from table([[key, results[0][key]] for key in keys])
     else:
@@ -122,11 +113,10 @@ def evaluated(results: list[dict[str, Any]]) -> Lines:
 def exported(results: list[Exported]) -> Lines:
     for each in results:
         verdict = (
-            ""
-            if each.max_abs_diff is None
-            else f" transformers gives the same logits to {each.max_abs_diff:.1e}."
+            "" if each.max_abs_diff is None else f" transformers gives the same logits to {each.max_abs_diff:.1e}."
         )
-        yield f"Wrote {each.path}, a {each.architecture}{'' if each.step is None else f' from step {each.step}'}.{verdict}"
+        origin = "" if each.step is None else f" from step {each.step}"
+        yield f"Wrote {each.path}, a {each.architecture}{origin}.{verdict}"
 
 
 def verified(result: Verification) -> Lines:
@@ -142,11 +132,11 @@ def verified(result: Verification) -> Lines:
         kind = name.rpartition(".")[2]
         largest[kind] = max(largest.get(kind, (-1.0, "")), (error, name))
     yield from table(
-        rows
-        + [[f"relative error, {kind}", f"{error:.1e} ({name})"] for kind, (error, name) in largest.items()]
+        rows + [[f"relative error, {kind}", f"{error:.1e} ({name})"] for kind, (error, name) in largest.items()]
     )
     if result.first_divergence:
-        yield f"The first to differ is {result.first_divergence}, by {result.sub_block_errors[result.first_divergence]:.1e}."
+        error = result.sub_block_errors[result.first_divergence]
+        yield f"The first to differ is {result.first_divergence}, by {error:.1e}."
 
 
 def compared(result: Comparison) -> Lines:

@@ -66,9 +66,7 @@ class Source(Section):
         if bool(self.path) == bool(self.dataset):
             raise ValueError("should have either `path` or `dataset`")
         if self.path and (self.config or self.split):
-            raise ValueError(
-                "has `config` or `split`, which go with `dataset` (for text files, see `split_by`)"
-            )
+            raise ValueError("has `config` or `split`, which go with `dataset` (for text files, see `split_by`)")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:

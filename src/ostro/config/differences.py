@@ -49,6 +49,4 @@ def flatten(value: Any, key: str = "") -> dict[str, Any]:
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {key: value}
-    return {
-        k: v for name, item in value.items() for k, v in flatten(item, f"{key}.{name}".lstrip(".")).items()
-    }
+    return {k: v for name, item in value.items() for k, v in flatten(item, f"{key}.{name}".lstrip(".")).items()}

@@ -74,9 +74,7 @@ def _complaint(key: str, details: list[ErrorDetails]) -> str:
     if kind == "model_type":
         return f"{key} should hold keys and values, not {value!r}."
     wishes = [
-        d["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        for d in details
-        if d["type"] != "list_type"
+        d["msg"].removeprefix("Value error, ").removeprefix("Input ") for d in details if d["type"] != "list_type"
     ]
     wish = ", or ".join(dict.fromkeys(wishes)) or "should be a list"
     if isinstance(value, dict):

@@ -256,9 +256,9 @@ class ParallelSection(Section):
     activation_checkpointing: Literal["none", "all"] | Natural = "none"
     """Blocks whose activations are recomputed in the backward pass: none, all, or how many."""
     tensor: Annotated[Count, Field(le=1)] = 1
-    """Ranks that each matrix is split over. Only 1 is supported."""
+    """Tensor parallelism, which does not exist: only 1 is accepted."""
     pipeline: Annotated[Count, Field(le=1)] = 1
-    """Pipeline stages. Only 1 is supported."""
+    """Pipeline parallelism, which does not exist: only 1 is accepted."""
 
     @model_validator(mode="after")
     def _needs_sharding(self) -> Self:

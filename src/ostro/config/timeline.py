@@ -4,7 +4,6 @@ import bisect
 import math
 from dataclasses import dataclass
 
-from ostro.config.fields import value_at
 from ostro.config.recipe import OptimSection, TrainSection, settled
 
 
@@ -29,9 +28,6 @@ class Timeline:
     per_sequence: Ledger  # what one sequence adds
     origin: Ledger  # where the run began: zeros, or the parent's totals for a fork
 
-    def batch_size(self, step: int) -> int:
-        return value_at([*(self.train.batch_ramp or []), (self.train.batch_size, step)], step)
-
     def after(self, step: int) -> Ledger:
         count, cost, origin = (
             self._drawn(step) - self._drawn(self.origin.step),
@@ -54,9 +50,7 @@ class Timeline:
         """The run's steps: as given, or the first step that reaches its budget."""
         for unit in ("tokens", "flops"):
             if budget := getattr(self.train, unit):
-                return bisect.bisect_left(
-                    range(2**62), budget, key=lambda step: getattr(self.after(step), unit)
-                )
+                return bisect.bisect_left(range(2**62), budget, key=lambda step: getattr(self.after(step), unit))
         return self.train.steps or 1000
 
     def _drawn(self, step: int) -> int:

@@ -36,10 +36,10 @@ def parse_yaml(content: bytes | str, origin: str) -> tuple[Any, Lines]:
         depth = 0
         for event in YAML(pure=True).parse(content):
             depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if getattr(event, "tag", None):
+                raise InputError(f"{origin}, line {event.start_mark.line + 1}: a recipe takes no `!` tags. Use quotes.")
             if depth > MAX_DEPTH:
-                raise InputError(
-                    f"{origin} is nested deeper than the {MAX_DEPTH} levels that a recipe may be."
-                )
+                raise InputError(f"{origin} is nested deeper than the {MAX_DEPTH} levels that a recipe may be.")
         with warnings.catch_warnings(action="ignore"):
             document = YAML(pure=True).load(content)
     except (YAMLError, ValueError, TypeError) as error:
@@ -73,8 +73,6 @@ def _plain(node: Any, path: tuple[str, ...], lines: Lines, origin: str, line: in
         return values if isinstance(node, dict) else list(values.values())
     if isinstance(node, bool | ScalarBoolean):
         return bool(node)
-    if hasattr(node, "tag"):
-        raise InputError(f"{origin}, line {line}: a recipe is plain data, and takes no `!` tags.")
     for kind in (int, float):
         if isinstance(node, kind):
             return kind(node)

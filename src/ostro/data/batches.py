@@ -57,12 +57,7 @@ def read_batch(rings: Sequence[Ring], windows: Sequence[Window], data: DataSecti
 
 def phase_starts(data: DataSection) -> list[int]:
     """The steps from which the mixture's weights hold."""
-    changes = {
-        until + 1
-        for source in data.train
-        if isinstance(source.weight, list)
-        for _, until in source.weight[:-1]
-    }
+    changes = {until + 1 for source in data.train if isinstance(source.weight, list) for _, until in source.weight[:-1]}
     return [1, *sorted(changes)]
 
 
@@ -71,9 +66,7 @@ class TrainingBatches:
         self.corpus, self.data, self.timeline, self.seed = corpus, data, timeline, seed
         self.rings = [source.ring for source in corpus.train]
         self._sizes = [windows_in(ring.size, data.seq_len) for ring in self.rings]
-        phases = [
-            (max(0, timeline.after(step - 1).sequences), self._weights(step)) for step in phase_starts(data)
-        ]
+        phases = [(max(0, timeline.after(step - 1).sequences), self._weights(step)) for step in phase_starts(data)]
         self.mixture = Mixture([(0, phases[0][1]), *phases[1:]])
 
     def _weights(self, step: int) -> list[float]:
@@ -103,9 +96,7 @@ class TrainingBatches:
             edges = sorted({span.start, *part.beginnings(span), span.stop})
             for start, stop in pairwise(edges):
                 tokens = part.tokens.array()[start:stop].tolist()
-                found.append(
-                    Excerpt(part.origin, part.record_at(start), range(passed, passed + len(tokens)), tokens)
-                )
+                found.append(Excerpt(part.origin, part.record_at(start), range(passed, passed + len(tokens)), tokens))
                 passed += len(tokens)
         return found
 

@@ -68,9 +68,7 @@ def _is_held_out(text: str, share: float) -> bool:
     return int.from_bytes(drawn, "little") < share * 2**64
 
 
-def _items(
-    entries: list[Entry], tokenizer: Tokenizer, advance: Callable[[int], None]
-) -> Iterator[_Piece | _ShardEnd]:
+def _items(entries: list[Entry], tokenizer: Tokenizer, advance: Callable[[int], None]) -> Iterator[_Piece | _ShardEnd]:
     passed = 0
     for entry in entries:
         reader, characters, documents = Reader(entry.file, entry.source), 0, 0
@@ -78,9 +76,7 @@ def _items(
             split = ""
             for text, drop in pieces(parts, tokenizer):
                 opens = not split
-                split = split or (
-                    "held" if entry.held_share and _is_held_out(text, entry.held_share) else "train"
-                )
+                split = split or ("held" if entry.held_share and _is_held_out(text, entry.held_share) else "train")
                 yield _Piece(entry, text, drop, record, split, opens)
                 characters += len(text)
                 if not opens or documents % 256 == 0:

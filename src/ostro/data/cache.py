@@ -75,9 +75,7 @@ class Entry:
         return -(-tokens * np.dtype(self.dtype).itemsize // 8) * 8
 
     def parts(self, split: str) -> list[Part]:
-        return [
-            self._part(n, split, *shard[split]) for n, shard in enumerate(self.index.shards) if split in shard
-        ]
+        return [self._part(n, split, *shard[split]) for n, shard in enumerate(self.index.shards) if split in shard]
 
     def _part(self, number: int, split: str, tokens: int, documents: int) -> Part:
         path, table = self.shard_path(number, split), self.table_offset(tokens)

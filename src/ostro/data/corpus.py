@@ -67,9 +67,7 @@ def training_sources(data: DataSection) -> list[Source]:
     return data.train
 
 
-def _open_all(
-    sources: list[Source], tokenizer: Tokenizer, share: float, reporter: Reporter
-) -> list[Tokenized]:
+def _open_all(sources: list[Source], tokenizer: Tokenizer, share: float, reporter: Reporter) -> list[Tokenized]:
     names = [source.name or _name_of(source) for source in sources]
     names = [f"{name}-{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
     return [_open(name, source, tokenizer, share, reporter) for name, source in zip(names, sources)]
@@ -97,9 +95,7 @@ def _open(name: str, source: Source, tokenizer: Tokenizer, share: float, reporte
         reporter.note(f"Skipped {skipped:,} broken record(s) in {name}. The first: {first}.")
     rings = Ring(train), Ring(held)
     if not rings[0].size + rings[1].size:
-        raise InputError(
-            f"{source.location} yields no tokens: there is no text in {files[0].name}, from line 1 on."
-        )
+        raise InputError(f"{source.location} yields no tokens: there is no text in {files[0].name}, from line 1 on.")
     if share and not (rings[0].size and rings[1].size):
         rings = _split_off_end(Ring(train + held), share)
     fields = sorted({index.text_field for index in indexes if index.text_field})
@@ -147,9 +143,7 @@ def _sample(files: list[tuple[File, Source]], budget: int) -> Iterator[str]:
     for done, (file, source) in enumerate(sorted(files, key=lambda pair: pair[0].size)):
         left = share = budget // (len(files) - done)
         for part in (part for document in Reader(file, source) for part in document.parts):
-            yield from (
-                part[start : min(start + 2**16, left)] for start in range(0, min(len(part), left), 2**16)
-            )
+            yield from (part[start : min(start + 2**16, left)] for start in range(0, min(len(part), left), 2**16))
             if (left := left - len(part)) <= 0:
                 break
         budget -= share - max(left, 0)

@@ -85,7 +85,7 @@ def _local_files(source: Source, reporter: Reporter) -> Iterator[Path]:
         path = path.with_suffix(".bin")
     # pathlib's glob takes no absolute patterns, and would not leave hidden files out.
     matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = set()
+    files: set[Path] = set()
     for match in matches:
         files.update(map(Path, _data_among(_walk(match), source, reporter)) if match.is_dir() else [match])
     return iter(files)
@@ -121,13 +121,9 @@ def _stdlib_files() -> list[Path]:
     """Less its tests, which some installations leave out and which hold files broken on purpose."""
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
-    tops = [
-        top for top in root.iterdir() if top.name not in left_out and not top.name.startswith("_sysconfig")
-    ]
+    tops = [top for top in root.iterdir() if top.name not in left_out and not top.name.startswith("_sysconfig")]
     files = [file for top in tops for file in (top.rglob("*.py") if top.is_dir() else [top])]
-    return [
-        file for file in files if file.suffix == ".py" and left_out.isdisjoint(file.relative_to(root).parts)
-    ]
+    return [file for file in files if file.suffix == ".py" and left_out.isdisjoint(file.relative_to(root).parts)]
 
 
 def _content_hash(path: Path, kind: Format, reporter: Reporter) -> str:

@@ -64,8 +64,7 @@ class Mixture:
         """How many of the sequences before `position` each source gave."""
         ends = [first for first, _ in self._phases[1:]] + [position]
         dealt = [
-            _deal(max(0, min(end, position) - first), weights)
-            for (first, weights), end in zip(self._phases, ends)
+            _deal(max(0, min(end, position) - first), weights) for (first, weights), end in zip(self._phases, ends)
         ]
         return [sum(column) for column in zip(*dealt)]
 

@@ -43,10 +43,7 @@ def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] |
         # Within one endless word, tokens may depend on where it began: a second start must agree.
         shifted = tokenizer.encode(text[cut - _MARGIN - 1 : cut + _MARGIN])
         after = across[len(before) :]
-        if (
-            across[: len(before)] == before
-            and shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after
-        ):
+        if across[: len(before)] == before and shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after:
             return cut, len(before)
     return None
 

@@ -120,11 +120,7 @@ class Reader:
         """The field that was asked for, or else `text`, the only text that is not metadata, or `content`."""
         plausible = [name for name in texts if not _METADATA.fullmatch(name)]
         only = plausible[0] if len(plausible) == 1 else None
-        found = (
-            _named(names, self.field)
-            if self.field
-            else _named(names, "text") or only or _named(names, "content")
-        )
+        found = _named(names, self.field) if self.field else _named(names, "text") or only or _named(names, "content")
         if found is None:
             wanted = f"there is no field {self.field!r}" if self.field else "no field is plainly the text"
             raise InputError(
@@ -224,9 +220,7 @@ def _json_values(reader: Reader, stream: IO[str], in_array: bool) -> Iterator[An
                 return
             if not more:
                 where = line + text.count("\n", 0, stuck_at)
-                raise InputError(
-                    f"{reader.file.name}, line {where}: not JSON, or cut off ({cause})."
-                ) from None
+                raise InputError(f"{reader.file.name}, line {where}: not JSON, or cut off ({cause}).") from None
             line += text.count("\n", 0, at)
             reader.limit(line, len(text) - at)
             text, at = text[at:] + more, 0
@@ -241,9 +235,7 @@ def _read_table(reader: Reader) -> Iterator[Document]:
         return
     above, delimiter, names = _find_header(reader, head)
     column, width = names.index(reader.field or ""), len(names)
-    rows = csv.reader(
-        (line for _, line in islice(reader.lines(), above + 1, None)), delimiter=delimiter, strict=True
-    )
+    rows = csv.reader((line for _, line in islice(reader.lines(), above + 1, None)), delimiter=delimiter, strict=True)
     while True:
         number = above + 2 + rows.line_num
         try:
@@ -296,9 +288,7 @@ def _read_columns(reader: Reader) -> Iterator[Document]:
     import pyarrow.parquet
 
     def text_column(schema: Any) -> str:
-        texts = [
-            column.name for column in schema if "string" in str(column.type) and not column.type.num_fields
-        ]
+        texts = [column.name for column in schema if "string" in str(column.type) and not column.type.num_fields]
         return reader.choose_field(schema.names, texts, "row 1")
 
     try:

@@ -47,9 +47,7 @@ def download(url: str, choose: Callable[[list[str]], list[str]], reporter: Repor
 
 
 def _list(system: Any, path: str, choose: Callable[[list[str]], list[str]]) -> dict[str, dict[str, Any]]:
-    over_http = path.startswith(
-        ("http://", "https://")
-    )  # where `?` starts a query and pages look like folders
+    over_http = path.startswith(("http://", "https://"))  # where `?` starts a query and pages look like folders
     if any(sign in (urlsplit(path).path if over_http else path) for sign in "*?["):
         names = system.glob(path)
     elif path.endswith("/") if over_http else system.isdir(path):
@@ -71,13 +69,9 @@ def _fetch(system: Any, remote: str, copy: Path, size: int, reporter: Reporter) 
     advance = reporter.task(f"downloading {copy.name}", size)
     with replacing(copy) as scratch:
         try:
-            system.get_file(
-                remote, str(scratch), callback=Callback(hooks={"": lambda _, done, **__: advance(done)})
-            )
+            system.get_file(remote, str(scratch), callback=Callback(hooks={"": lambda _, done, **__: advance(done)}))
         except Exception as error:
-            raise InputError(
-                f"Downloading {remote} failed: {type(error).__name__}: {error}. Try again."
-            ) from None
+            raise InputError(f"Downloading {remote} failed: {type(error).__name__}: {error}. Try again.") from None
 
 
 def dataset_files(source: Source) -> dict[str, Path]:

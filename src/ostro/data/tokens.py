@@ -75,9 +75,7 @@ class Part:
         if span.start == 0 and span.stop == self.tokens.count:
             return range(self.starts.count)
         starts = self.starts.array()  # bisect, because NumPy would copy a table that is not aligned
-        return range(
-            *(bisect.bisect_left(starts, edge * self.start_unit) for edge in (span.start, span.stop))
-        )
+        return range(*(bisect.bisect_left(starts, edge * self.start_unit) for edge in (span.start, span.stop)))
 
 
 class Ring:

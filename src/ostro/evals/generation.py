@@ -49,6 +49,4 @@ def _draw(logits: Tensor, temperature: float, top_k: int | None, generator: torc
         return int(logits.argmax())
     if top_k is not None and top_k < len(logits):
         logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
-    return int(
-        torch.multinomial(((logits - logits.max()).double() / temperature).softmax(0), 1, generator=generator)
-    )
+    return int(torch.multinomial(((logits - logits.max()).double() / temperature).softmax(0), 1, generator=generator))

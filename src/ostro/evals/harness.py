@@ -125,8 +125,6 @@ def _metrics(results: dict[str, dict[str, Any]], name: str) -> dict[str, float]:
         for key, value in values.items():
             metric, comma, chosen_filter = key.partition(",")
             if comma and "stderr" not in metric and isinstance(value, int | float):
-                label = _OUR_NAMES.get(metric, metric) + (
-                    "" if chosen_filter == "none" else f",{chosen_filter}"
-                )
+                label = _OUR_NAMES.get(metric, metric) + ("" if chosen_filter == "none" else f",{chosen_filter}")
                 found[label if member == name else f"{member}/{label}"] = float(value)
     return found

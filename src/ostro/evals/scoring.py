@@ -63,9 +63,7 @@ class Scorer:
             inputs, targets, starts = on_device(batch, self.device)
             losses, likeliest = self.model.score(inputs, targets, starts)
             if real:
-                columns = [
-                    each.sum(1, dtype=torch.float64) for each in (losses, targets != IGNORED, likeliest)
-                ]
+                columns = [each.sum(1, dtype=torch.float64) for each in (losses, targets != IGNORED, likeliest)]
                 totals[edges[index] : edges[index + 1]] = torch.stack(columns, 1)
             progress.update(min(index + self.world.size, len(sizes)))
         return self.world.reduce(totals)
@@ -76,23 +74,17 @@ class Scorer:
         A request that is too long loses its first tokens. Requests are batched by length.
         """
         if (longest := max((request.scored for request in requests), default=0)) > self.window:
-            raise InputError(
-                f"{label} has a target of {longest} tokens, and the window is only {self.window}."
-            )
+            raise InputError(f"{label} has a target of {longest} tokens, and the window is only {self.window}.")
         requests = [Request(tokens[-self.window - 1 :], scored) for tokens, scored in requests]
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
         groups = list(_grouped([requests[index] for index in order], BATCH_TOKENS[self.device.type]))
-        totals = self.score_batches(
-            label, [len(group) for group in groups], lambda index: _padded(groups[index])
-        )
+        totals = self.score_batches(label, [len(group) for group in groups], lambda index: _padded(groups[index]))
         results: list[Any] = [None] * len(requests)
         for index, (loss, targets, likeliest) in zip(order, totals.tolist()):
             results[index] = -loss, likeliest == targets
         return results
 
-    def rolling_log_likelihoods(
-        self, documents: list[list[int]], label: str, stride: int | None = None
-    ) -> list[float]:
+    def rolling_log_likelihoods(self, documents: list[list[int]], label: str, stride: int | None = None) -> list[float]:
         """Every token of each document scored once, after one start token that is not.
 
         The first window scores all that it holds. Each later one scores `stride` more tokens, and is

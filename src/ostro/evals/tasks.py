@@ -28,9 +28,7 @@ def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
     if window > context:
         raise InputError(f"{task.label}: a window of {window} exceeds the model's context of {context}.")
     if (task.stride or 0) > window:
-        raise InputError(
-            f"{task.label}: a stride of {task.stride} would skip tokens; the window is {window}."
-        )
+        raise InputError(f"{task.label}: a stride of {task.stride} would skip tokens; the window is {window}.")
     if task.task.startswith("lm-eval:"):
         from ostro.evals.harness import prepare_harness_task
 
@@ -84,12 +82,8 @@ def _perplexity(task: EvalTask) -> Evaluate:
     read = _texts(task)
 
     def evaluate(scorer: Scorer) -> Result:
-        protocol = (
-            f"each document alone, after one start token; stride {task.stride or scorer.window}; no EOS"
-        )
-        return {"protocol": protocol} | _rolling(
-            scorer, ((text, text) for text, _ in islice(read(), task.limit)), task
-        )
+        protocol = f"each document alone, after one start token; stride {task.stride or scorer.window}; no EOS"
+        return {"protocol": protocol} | _rolling(scorer, ((text, text) for text, _ in islice(read(), task.limit)), task)
 
     return evaluate
 
@@ -97,13 +91,9 @@ def _perplexity(task: EvalTask) -> Evaluate:
 def _wikitext(task: EvalTask) -> Evaluate:
     size = 103 if task.task.endswith("103") else 2
     read = _texts(task, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1")
-    pages = [page for text, whole in read() for page in (wikitext.pages(text) if whole else [text])][
-        : task.limit
-    ]
+    pages = [page for text, whole in read() for page in (wikitext.pages(text) if whole else [text])][: task.limit]
     protocol = "lm-eval wikitext: by page, detokenized, rolling windows; words and bytes counted beforehand"
-    return lambda scorer: (
-        {"protocol": protocol} | _rolling(scorer, ((p, wikitext.detokenize(p)) for p in pages), task)
-    )
+    return lambda scorer: {"protocol": protocol} | _rolling(scorer, ((p, wikitext.detokenize(p)) for p in pages), task)
 
 
 def _lambada(task: EvalTask) -> Evaluate:
@@ -112,17 +102,13 @@ def _lambada(task: EvalTask) -> Evaluate:
         : task.limit
     ]
     if lone := next((text for text in passages if not text.rpartition(" ")[0].strip()), None):
-        raise InputError(
-            f"{task.label}: a passage needs a context and a last word, but one is {lone[:60]!r}."
-        )
+        raise InputError(f"{task.label}: a passage needs a context and a last word, but one is {lone[:60]!r}.")
 
     def evaluate(scorer: Scorer) -> Result:
         tokenizer = scorer.tokenizer
         contexts = tokenizer.encode_batch([text.rpartition(" ")[0].rstrip() for text in passages])
         words = [whole[len(context) :] for whole, context in zip(tokenizer.encode_batch(passages), contexts)]
-        requests = [
-            Request(tokenizer.prefix + context + word, len(word)) for context, word in zip(contexts, words)
-        ]
+        requests = [Request(tokenizer.prefix + context + word, len(word)) for context, word in zip(contexts, words)]
         results = scorer.log_likelihoods(requests, task.label)
         loss = -sum(likelihood for likelihood, _ in results) / len(results)
         return {

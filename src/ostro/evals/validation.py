@@ -23,9 +23,7 @@ def validate(
             batch.targets[(batch.inputs == tokenizer.eos_id) & (batch.targets == tokenizer.bos_id)] = IGNORED
         return batch
 
-    rows = scorer.score_batches(
-        f"validating {name}", [len(group) for group in groups], batch_at, watcher
-    ).tolist()
+    rows = scorer.score_batches(f"validating {name}", [len(group) for group in groups], batch_at, watcher).tolist()
     targets = int(sum(row[1] for row in rows))
     loss = sum(row[0] for row in rows) / max(targets, 1)
     protocol = f"documents packed into windows of {recipe.data.seq_len}; EOS is scored and BOS is not"

@@ -43,9 +43,7 @@ class Config:
             "rope_base": rope.take("rope_theta", base),
             "rope_fraction": rope.take("partial_rotary_factor", fraction),
         }
-        kind = rope.choose(
-            "rope_type", rope.take("type", "default"), {k: k for k in ("default", "linear", "llama3")}
-        )
+        kind = rope.choose("rope_type", rope.take("type", "default"), {k: k for k in ("default", "linear", "llama3")})
         if kind != "default":
             values["rope_scaling"] = {"kind": kind, "factor": rope.take("factor")}
         if kind == "llama3":
@@ -62,20 +60,14 @@ class Config:
         if (kinds := self.take("layer_types", None)) is None:
             return default
         if strange := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
-            raise self._refusal(
-                "layer_types", strange[0], "It implements sliding_attention and full_attention."
-            )
+            raise self._refusal("layer_types", strange[0], "It implements sliding_attention and full_attention.")
         return [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
 
     def refuse_the_rest(self) -> None:
         """An unknown key that is switched off changes nothing."""
         for key, value in self._values.items():
             if value and key not in self._taken and not any(fnmatchcase(key, pattern) for pattern in _IDLE):
-                raise self._refusal(
-                    key, value, "If it does not change the mathematics, remove it from a copy."
-                )
+                raise self._refusal(key, value, "If it does not change the mathematics, remove it from a copy.")
 
     def _refusal(self, key: str, value: Any, advice: str) -> InputError:
-        return InputError(
-            f"{self._origin} has {key} = {str(value)[:80]}, which Ostro does not implement. {advice}"
-        )
+        return InputError(f"{self._origin} has {key} = {str(value)[:80]}, which Ostro does not implement. {advice}")

@@ -125,9 +125,7 @@ def _write_neox(model: Architecture) -> Values:
     }
 
 
-def _read_llama_like(
-    config: Config, context: int, kv_heads: int = 0, head_size: int = 0, bias: bool = False
-) -> Values:
+def _read_llama_like(config: Config, context: int, kv_heads: int = 0, head_size: int = 0, bias: bool = False) -> Values:
     config.refuse_unless_whole_heads_rotate()
     return (
         _read_rotary(config, context)
@@ -173,9 +171,7 @@ def _write_mistral(model: Architecture) -> Values:
 
 
 def _layer_types(model: Architecture) -> list[str]:
-    return [
-        "sliding_attention" if model.window_of(layer) else "full_attention" for layer in range(model.layers)
-    ]
+    return ["sliding_attention" if model.window_of(layer) else "full_attention" for layer in range(model.layers)]
 
 
 def _read_qwen_window(config: Config) -> Values:
@@ -289,9 +285,7 @@ def _misfits(family: Family, model: Architecture) -> list[str]:
     """The settings that would be lost. Dropout is not among them: it ends with training."""
 
     def mathematics(each: Architecture) -> Values:
-        values = {
-            key: value for key, value in each.plain().items() if "dropout" not in key and "window" not in key
-        }
+        values = {key: value for key, value in each.plain().items() if "dropout" not in key and "window" not in key}
         return values | {"window": [each.window_of(layer) for layer in range(each.layers)]}
 
     ours = mathematics(model)

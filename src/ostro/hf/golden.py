@@ -17,9 +17,7 @@ PROMPTS = ("I love to", "Today is a", "The river that runs through the old town 
 def read_golden(path: Path, model: Architecture) -> list[Trace]:
     try:
         with open_text(path, None) as (lines, _):
-            traces = [
-                _parse(line, model, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()
-            ]
+            traces = [_parse(line, model, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
     except (OSError, EOFError, UnicodeError) as error:
         raise InputError(f"Cannot read the golden file {path}: {error}") from None
     if not traces:
@@ -40,9 +38,7 @@ def _parse(line: str, model: Architecture, place: str) -> Trace:
         ) from None
     # More columns than the vocabulary are padding.
     if logits.dim() != 2 or len(logits) != len(tokens) or logits.shape[1] < model.vocab_size:
-        raise InputError(
-            f"{place}: the logits are {tuple(logits.shape)}, not ({len(tokens)}, {model.vocab_size})."
-        )
+        raise InputError(f"{place}: the logits are {tuple(logits.shape)}, not ({len(tokens)}, {model.vocab_size}).")
     if not all(0 <= token < model.vocab_size for token in tokens) or len(tokens) > model.context:
         raise InputError(f"{place}: the tokens do not fit this model's vocabulary and context.")
     return Trace(tokens, logits)
@@ -51,6 +47,4 @@ def _parse(line: str, model: Architecture, place: str) -> Trace:
 def write_golden(path: Path, prompts: list[str], traces: list[Trace]) -> None:
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         for prompt, trace in zip(prompts, traces):
-            file.write(
-                json.dumps({"prompt": prompt, "tokens": trace.tokens, "logits": trace.logits.tolist()}) + "\n"
-            )
+            file.write(json.dumps({"prompt": prompt, "tokens": trace.tokens, "logits": trace.logits.tolist()}) + "\n")

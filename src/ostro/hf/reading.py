@@ -11,7 +11,7 @@ from ostro.config.architecture import Architecture
 from ostro.errors import InputError
 from ostro.files import read_json
 from ostro.hf.families import Family
-from ostro.hf.tensors import NAMINGS, places
+from ostro.hf.tensors import NAMINGS, Place, places
 from ostro.model.weights import parameter_shapes
 
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
@@ -26,7 +26,8 @@ class StoredWeights:
     def __init__(self, folder: Path, family: Family, model: Architecture) -> None:
         naming, shapes = NAMINGS[family.naming], parameter_shapes(model)
         stored = _list_tensors(folder)
-        self._found, dtypes = {}, set()
+        self._found: dict[str, tuple[Path, str, Place]] = {}
+        dtypes = set()
         for name, place in places(naming, shapes, model.heads).items():
             spellings = [
                 name,
@@ -59,9 +60,7 @@ class StoredWeights:
     def _check_tied(self, path: Path, key: str, vocab_size: int) -> None:
         with safe_open(path, "pt") as file:
             if not torch.equal(file.get_tensor(key), self("embedding.tokens", range(vocab_size))):
-                raise InputError(
-                    f"{path}: {key} differs from the embedding. Set tie_word_embeddings to false."
-                )
+                raise InputError(f"{path}: {key} differs from the embedding. Set tie_word_embeddings to false.")
 
 
 def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:

@@ -109,9 +109,7 @@ def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> di
     """Their tensors by name, in the model's order."""
     held: dict[str, list[str]] = {}
     for name in shapes:
-        module, _, kind = (
-            name.rpartition(".") if name.endswith((".weight", ".bias")) else (name, "", "weight")
-        )
+        module, _, kind = name.rpartition(".") if name.endswith((".weight", ".bias")) else (name, "", "weight")
         held.setdefault(f"{naming.module(module)}.{kind}", []).append(name)
     return {
         theirs: Place(

@@ -21,9 +21,7 @@ from ostro.model.transformer import Transformer
 
 MAX_KL = 1e-5
 LEAST_TOLERANCE = 1e-5  # relative error of a sub-block
-NOISE_FACTOR = (
-    10  # times what rounding its input does to a sub-block, which large attention scores make large
-)
+NOISE_FACTOR = 10  # times what rounding its input does to a sub-block, which large attention scores make large
 _IN_BLOCK = ("attention_norm", "attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")
 
 
@@ -81,12 +79,9 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         *(f"blocks.{n}.{part}" for n in layers for part in _IN_BLOCK if part in naming.inner),
     ]:
         reference.get_submodule(naming.module(name)).register_forward_hook(partial(keep, name))
-    reference.get_submodule(naming.module("blocks.0.attention_norm")).register_forward_hook(
-        partial(keep, "embedding")
-    )
+    reference.get_submodule(naming.module("blocks.0.attention_norm")).register_forward_hook(partial(keep, "embedding"))
     return [
-        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs))
-        for tokens in inputs
+        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs)) for tokens in inputs
     ]
 
 
@@ -111,12 +106,8 @@ def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Comparison) -> Non
     for mine, other in zip(ours.split(rows), theirs[:, : ours.shape[1]].split(rows)):
         mine, other = mine.double(), other.double()
         log_p, log_q = other.log_softmax(1), mine.log_softmax(1)
-        comparison.kl += (
-            (log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0).nan_to_num(torch.inf, torch.inf).tolist()
-        )
-        comparison.max_abs_diff = max(
-            comparison.max_abs_diff, float((mine - other).abs().nan_to_num(torch.inf).max())
-        )
+        comparison.kl += (log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0).nan_to_num(torch.inf, torch.inf).tolist()
+        comparison.max_abs_diff = max(comparison.max_abs_diff, float((mine - other).abs().nan_to_num(torch.inf).max()))
         comparison.agreeing += int((mine.argmax(1) == other.argmax(1)).sum())
 
 

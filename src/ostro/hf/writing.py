@@ -68,27 +68,21 @@ def _write_weights(
         if groups[-1] and sum(sizes[each] for each in [*groups[-1], name]) > FILE_BYTES:
             groups.append([])
         groups[-1].append(name)
-    index = {}
+    index: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHT_FILES[0]
         tensors = {
-            name: layout[name]
-            .pack([weights(ours, range(shapes[ours][0])) for ours in layout[name].ours])
-            .to(dtype)
+            name: layout[name].pack([weights(ours, range(shapes[ours][0])) for ours in layout[name].ours]).to(dtype)
             for name in names
         }
         save_file(tensors, folder / file, {"format": "pt"})
         share_like_folder(folder / file)
         index |= dict.fromkeys(names, file)
     if len(groups) > 1:
-        write_json(
-            folder / WEIGHT_FILES[2], {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}
-        )
+        write_json(folder / WEIGHT_FILES[2], {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index})
 
 
-def _write_configs(
-    folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None, dtype: torch.dtype
-) -> None:
+def _write_configs(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
     # A padding id would have its embedding frozen by some classes, so only generation gets one.
     ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     if tokenizer is not None:
@@ -103,9 +97,7 @@ def _write_configs(
 
 def _model_card(family: Family, facts: dict[str, Any]) -> str:
     """Facts stand in an indented code block, where a user's text cannot become markup."""
-    lines = [
-        f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in facts.items()
-    ]
+    lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in facts.items()]
     block = "\n".join(f"    {line}" for line in "\n".join(lines).splitlines())
     return (
         f"---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n{CARD_MARK}---\n\n"

@@ -54,9 +54,7 @@ def contexts(
         Context(
             rotation,
             masks[window],
-            torch.full((), 1 / (layer + 1), device=positions.device)
-            if config.scale_by_inverse_layer
-            else None,
+            torch.full((), 1 / (layer + 1), device=positions.device) if config.scale_by_inverse_layer else None,
             cache[layer] if cache else None,
         )
         for layer, window in enumerate(windows)

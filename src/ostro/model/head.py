@@ -85,9 +85,7 @@ class _Chunks:
     parameter itself is never padded, so counts, checkpoints and exports know nothing of it.
     """
 
-    def __init__(
-        self, weight: Tensor, precision: torch.dtype, cap: float | None, workspace: Workspace
-    ) -> None:
+    def __init__(self, weight: Tensor, precision: torch.dtype, cap: float | None, workspace: Workspace) -> None:
         self.vocabulary, self.cap, self.workspace, self.weight = len(weight), cap, workspace, weight
         self.padded = -(-len(weight) // PAD_TO) * PAD_TO
         if precision != weight.dtype:

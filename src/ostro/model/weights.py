@@ -25,16 +25,12 @@ def parameter_shapes(config: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in skeleton(config).named_parameters()}
 
 
-def build_model(
-    config: Architecture, source: WeightSource, device: torch.device | str = "cpu"
-) -> Transformer:
+def build_model(config: Architecture, source: WeightSource, device: torch.device | str = "cpu") -> Transformer:
     """A whole fp32 model in one process, in evaluation mode."""
     model = skeleton(config)
     weights = {name: source(name, range(len(p))) for name, p in model.named_parameters()}
     # A copy, since a source may hand out views of a mapped file.
-    own = {
-        name: weights.pop(name).to(device, torch.float32, copy=True).contiguous() for name in list(weights)
-    }
+    own = {name: weights.pop(name).to(device, torch.float32, copy=True).contiguous() for name in list(weights)}
     model.load_state_dict(own, assign=True)
     return model.eval()
 

@@ -62,9 +62,7 @@ def parallelize(
     for layer, block in enumerate(model.layers):
         block.forward = _TrainingForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
-        return Replicated(
-            model, world, device, ordered=settings.reduce == "ordered" and settings.replicas == 1
-        )
+        return Replicated(model, world, device, ordered=settings.reduce == "ordered" and settings.replicas == 1)
     from ostro.parallel.sharded import Sharded  # importing FSDP takes over a second
 
     return Sharded(model, world, device, settings)

@@ -65,9 +65,8 @@ def launch(job: str, arguments: dict[str, Any], processes: int) -> Any:
 def _worker(
     order: Message, rank: int, messages: queue.SimpleQueue[tuple[int, Message]]
 ) -> Iterator[subprocess.Popen[str]]:
-    environment = (
-        os.environ | LOOPBACK_ONLY | {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(order["size"])}
-    )
+    environment = os.environ | LOOPBACK_ONLY | {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(order["size"])}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # workers import what the launcher would
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "ostro.parallel.worker"],
         stdin=subprocess.PIPE,

@@ -57,10 +57,3 @@ class Layout(ABC):
             if shard.rows:
                 shard.weight.copy_(source(shard.name, shard.rows))
         self.publish()
-
-
-def add_in_order(total: Tensor, parts: Tensor, first: bool) -> None:
-    """Add the rows of `parts` to `total` one after another; the first of a step replaces it."""
-    for part in parts:
-        total.copy_(part) if first else total.add_(part)
-        first = False

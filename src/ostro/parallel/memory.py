@@ -28,9 +28,7 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
     """For a resolved recipe. With offloading, the first three parts lie in host memory."""
     model, element = recipe.model, 4 if recipe.train.precision == "fp32" else 2
     whole, block = cost.parameters(model), cost.block_parameters(model)
-    outer = (
-        whole - model.layers * block
-    )  # embedding, last norm and head: always fp32, and gathered throughout
+    outer = whole - model.layers * block  # embedding, last norm and head: always fp32, and gathered throughout
     if ranks == recipe.parallel.replicas:
         shard = "none"
     held = whole if shard == "none" else -(-whole * recipe.parallel.replicas // ranks)
@@ -46,9 +44,7 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
 def _activations(recipe: Recipe, element: int) -> int:
     model, length = recipe.model, recipe.data.seq_len
     tokens = settled(recipe.train.micro_batch_size) * length
-    projections = (
-        2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * model.mlp_width
-    )
+    projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * model.mlp_width
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
     if model.attention_cap is not None:  # the one path that keeps its scores
         per_token += (8 + element) * model.heads * length

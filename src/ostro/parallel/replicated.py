@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ostro.model.head import Workspace
 from ostro.model.transformer import Transformer
-from ostro.parallel.layout import Layout, Shard, add_in_order
+from ostro.parallel.exchange import OrderedExchange
+from ostro.parallel.layout import Layout, Shard
 from ostro.parallel.world import World
 
 
@@ -35,12 +36,9 @@ class Replicated(Layout):
         super().__init__(model, world, device)
         self._exchanges = ordered and world.size > 1
         self._workspace = Workspace()
-        self._first, self._real = True, 1  # of the round under way
-        self._in_flight: tuple[dist.Work, _Bucket, Tensor] | None = None
+        self._exchange = OrderedExchange()
 
-        masters = {
-            name: torch.empty(parameter.shape, device=device) for name, parameter in model.named_parameters()
-        }
+        masters = {name: torch.empty(parameter.shape, device=device) for name, parameter in model.named_parameters()}
         lowered = {n: w.to(model.precision) if n.startswith("blocks.") else w for n, w in masters.items()}
         model.load_state_dict(lowered, assign=True)
         named = dict(model.named_parameters())
@@ -65,13 +63,12 @@ class Replicated(Layout):
 
     def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
         for number, turn in enumerate(self.world.turns(micro_batches)):
-            self._first, self._real = number == 0, micro_batches - number * self.world.size
+            self._exchange.begin_round(number, micro_batches, self.world.size)
             yield turn
-            self._receive()
+        self._exchange.finish()
         if self._exchanges:
             works = [
-                dist.all_gather(list(b.total), b.total[self.world.rank].clone(), async_op=True)
-                for b in self._buckets
+                dist.all_gather(list(b.total), b.total[self.world.rank].clone(), async_op=True) for b in self._buckets
             ]
         else:
             works = [dist.all_reduce(b.total, async_op=True) for b in self._buckets if self.world.size > 1]
@@ -84,26 +81,16 @@ class Replicated(Layout):
 
     def _add(self, total: Tensor, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        add_in_order(total, parameter.grad[None], self._first)
+        total.copy_(parameter.grad) if self._exchange.first else total.add_(parameter.grad)
         parameter.grad = None
 
     def _send(self, bucket: _Bucket, _: Tensor) -> None:
         """Start a bucket's exchange once it is complete, so that it overlaps the rest of the pass."""
         if any(parameter.grad is None for parameter in bucket.parameters):
             return
-        self._receive()
-        outgoing, incoming = (
-            self._workspace.take(name, bucket.total.shape, torch.float32, self.device)
-            for name in ("out", "in")
-        )
+        outgoing = self._exchange.buffer(bucket.total.numel(), self.device)
         for view, parameter in zip(bucket.views(outgoing), bucket.parameters):
             assert parameter.grad is not None
             view.copy_(parameter.grad)
             parameter.grad = None
-        self._in_flight = dist.all_to_all_single(incoming, outgoing, async_op=True), bucket, incoming
-
-    def _receive(self) -> None:
-        if self._in_flight is not None:
-            (work, bucket, incoming), self._in_flight = self._in_flight, None
-            work.wait()
-            add_in_order(bucket.total[self.world.rank], incoming[: self._real], self._first)
+        self._exchange.send(outgoing, bucket.total[self.world.rank])

@@ -45,9 +45,7 @@ class NonFiniteTracer:
         self._note(_finite(output), name if _finite(inputs) else name.rpartition(".")[0] or name, "forward")
 
     def _backward(self, name: str, module: nn.Module, d_inputs: Any, d_outputs: Any) -> None:
-        self._note(
-            _finite(d_inputs), name if _finite(d_outputs) else name.rpartition(".")[0] or "head", "backward"
-        )
+        self._note(_finite(d_inputs), name if _finite(d_outputs) else name.rpartition(".")[0] or "head", "backward")
 
     def _note(self, finite: bool, name: str, direction: str) -> None:
         self._calls += 1

@@ -144,8 +144,7 @@ def float_range(x: Tensor) -> dict[str, Sum | Max | Mean]:
     size = x.float().abs()
     zeros = size.numel() - size.count_nonzero()
     small = {
-        f"{name}_small": Sum((size < limits.tiny).count_nonzero() - zeros)
-        for name, limits in _LOW_PRECISIONS.items()
+        f"{name}_small": Sum((size < limits.tiny).count_nonzero() - zeros) for name, limits in _LOW_PRECISIONS.items()
     }
     non_finite = size.numel() - (size < math.inf).count_nonzero()
     return {"peak": Max(size.max()), "non_finite": Sum(non_finite), "count": Sum(x.numel()), **small}

@@ -24,9 +24,7 @@ class Tally:
         for statistic in statistics if x.numel() else ():
             cells: Cells = {}
             for label, part in STATISTICS[statistic].measure(x).items():
-                value = (
-                    part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
-                )
+                value = part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
                 value = value.double() if value.is_floating_point() else value.long()
                 weight = part.weight if isinstance(part, Mean) else 0
                 cells[label] = ("max" if isinstance(part, Max) else "sum", value * (weight or 1), weight)
@@ -52,8 +50,7 @@ class Tally:
                     label: total / weight if weight else total for label, (_, total, weight) in cells.items()
                 }
                 record = {
-                    label: np.asarray(value).tolist()
-                    for label, value in STATISTICS[statistic].finish(values).items()
+                    label: np.asarray(value).tolist() for label, value in STATISTICS[statistic].finish(values).items()
                 }
                 records.setdefault(kind, {}).setdefault(name, {})[statistic] = record
         return records

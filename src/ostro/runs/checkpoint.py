@@ -84,9 +84,7 @@ class Checkpoint:
         import torch
         from safetensors import safe_open
 
-        files = {
-            name: entry["rows"] for name, entry in self.manifest["files"].items() if entry["slot"] == slot
-        }
+        files = {name: entry["rows"] for name, entry in self.manifest["files"].items() if entry["slot"] == slot}
 
         def read(parameter: str, rows: range) -> "Tensor":
             found = {}
@@ -114,18 +112,14 @@ class Checkpoints:
     def all(self) -> list[Checkpoint]:
         """Oldest first. A folder that holds only what a user left in it is no checkpoint."""
         folders = [path for path in self.path.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
-        ours = [
-            path for path in folders if (path / MANIFEST).exists() or any(path.glob("weights-*.safetensors"))
-        ]
+        ours = [path for path in folders if (path / MANIFEST).exists() or any(path.glob("weights-*.safetensors"))]
         return sorted(map(Checkpoint, ours), key=lambda checkpoint: checkpoint.step)
 
     def exactly(self, step: int) -> Checkpoint:
         steps = [checkpoint.step for checkpoint in self.all()]
         if step not in steps:
             shown = ", ".join(map(str, sorted(sorted(steps, key=lambda other: abs(other - step))[:12])))
-            raise InputError(
-                f"{self.path.parent} has no checkpoint at step {step}. The nearest: {shown or 'none'}."
-            )
+            raise InputError(f"{self.path.parent} has no checkpoint at step {step}. The nearest: {shown or 'none'}.")
         return self.at(step)
 
     def newest_whole(

@@ -21,6 +21,7 @@ from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError
 from ostro.files import check_format, read_json, write_json, write_text
 from ostro.model.cost import sequence_cost
+from ostro.progress import warnings_as_logs
 from ostro.runs.checkpoint import Checkpoints
 from ostro.runs.journal import Journal
 
@@ -68,9 +69,7 @@ class RunFolder:
             return Recipe.model_validate(read_yaml(self.path / "recipe.yaml")[0])
         except ValueError as error:
             check_format(self.facts, FORMAT, self.path)
-            raise InputError(
-                f"{self.path / 'recipe.yaml'} has been edited and is not valid: {error}"
-            ) from None
+            raise InputError(f"{self.path / 'recipe.yaml'} has been edited and is not valid: {error}") from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -123,9 +122,7 @@ class RunFolder:
                 f"Another process is training in {self.path}. Stop it, or choose another run_dir."
             ) from None
         except OSError as error:
-            raise InputError(
-                f"Cannot write the run folder {self.path}: {error.strerror}. Set run_dir."
-            ) from None
+            raise InputError(f"Cannot write the run folder {self.path}: {error.strerror}. Set run_dir.") from None
         log = self.path / "logs" / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.log"
         try:
             with _logging_to(log):
@@ -170,13 +167,11 @@ def _logging_to(path: Path) -> Iterator[None]:
     level = ours.level
     ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
     logging.getLogger().addHandler(handler)
-    logging.captureWarnings(True)
     try:
-        yield
+        with warnings_as_logs():
+            yield
     except Exception as error:
-        handler.handle(
-            logging.makeLogRecord({"levelname": "ERROR", "msg": f"{type(error).__name__}: {error}"})
-        )
+        handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": f"{type(error).__name__}: {error}"}))
         raise
     finally:
         logging.getLogger().removeHandler(handler)

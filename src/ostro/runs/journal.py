@@ -32,9 +32,7 @@ class Journal:
             try:
                 yield json.loads(line)
             except ValueError:
-                raise InputError(
-                    f"{self.path}, line {number}, is damaged. Mend or remove that line."
-                ) from None
+                raise InputError(f"{self.path}, line {number}, is damaged. Mend or remove that line.") from None
 
     def last(self) -> Record | None:
         return next(map(json.loads, deque(self._lines(), maxlen=1)), None)

@@ -49,9 +49,7 @@ def delete(checkpoint: Checkpoint) -> None:
 
 def set_aside(checkpoint: Checkpoint) -> None:
     """Free a damaged checkpoint's name, and keep what is left of it."""
-    names = (
-        checkpoint.path.with_name(f"damaged-{number}-{checkpoint.path.name}") for number in range(1, 10**6)
-    )
+    names = (checkpoint.path.with_name(f"damaged-{number}-{checkpoint.path.name}") for number in range(1, 10**6))
     checkpoint.path.rename(next(name for name in names if not name.exists()))
 
 

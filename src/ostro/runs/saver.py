@@ -29,9 +29,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def save(
-        self, step: int, shards: list[Shard], slots: dict[str, list[Tensor]], header: dict[str, Any]
-    ) -> None:
+    def save(self, step: int, shards: list[Shard], slots: dict[str, list[Tensor]], header: dict[str, Any]) -> None:
         """Copy the tensors, one for each shard in each slot, and return while they are written."""
         self.wait()
         mine = [index for index, shard in enumerate(shards) if shard.counted and shard.rows]
@@ -61,9 +59,7 @@ class Saver:
             self._thread.join()
         self.check()
 
-    def _write(
-        self, target: Checkpoint, snapshot: Snapshot, rows: dict[str, Any], header: dict[str, Any]
-    ) -> None:
+    def _write(self, target: Checkpoint, snapshot: Snapshot, rows: dict[str, Any], header: dict[str, Any]) -> None:
         staging = target.path.with_name(f".{target.path.name}.tmp")
         files, problem = {}, None
         for slot, tensors in snapshot.items():
@@ -79,9 +75,7 @@ class Saver:
         if self.world.leads:
             shutil.rmtree(staging, ignore_errors=True)
         if problem := self.world.from_leader(problem):
-            raise RunError(
-                f"Step {target.step} was not saved: {problem}. The earlier checkpoints are untouched."
-            )
+            raise RunError(f"Step {target.step} was not saved: {problem}. The earlier checkpoints are untouched.")
         if self.world.leads:
             self.on_saved(target.step)
 

@@ -54,9 +54,7 @@ class Guard:
         """Once the history is full the ceiling never rises, so a loss that creeps up is caught too."""
         if len(state.losses) < LEAST_HISTORY:
             return 2 * max(state.losses, default=math.inf) + self.settings.loss_margin
-        ceiling = min(
-            self._ceiling(state.losses, self.settings.loss_margin), state.lowest_ceiling or math.inf
-        )
+        ceiling = min(self._ceiling(state.losses, self.settings.loss_margin), state.lowest_ceiling or math.inf)
         if len(state.losses) == self.settings.history:
             state.lowest_ceiling = ceiling
         return ceiling
@@ -77,9 +75,7 @@ class Guard:
         settings, first_bad = self.settings, step - state.strikes + 1
         passed_from = max(self.steps[0], first_bad - settings.lookback)
         anchor = max(self.steps[0] - 1, (passed_from - 1) // settings.anchor_every * settings.anchor_every)
-        plan = Rollback(
-            diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=settings.lr_factor
-        )
+        plan = Rollback(diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=settings.lr_factor)
         if obstacle := self._obstacle([*state.rollbacks, plan]):
             raise Diverged(
                 f"Training diverged at step {first_bad} ({symptom}), and {obstacle}. Lower optim.lr, lengthen "

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ostro.config.recipe import OptimSection
 from ostro.parallel.layout import PIECE, Shard, pieces
-from ostro.torch_private import Each
+from ostro.torch_private import each
 
 
 class AdamW:
@@ -18,8 +18,7 @@ class AdamW:
     def __init__(self, shards: list[Shard], settings: OptimSection) -> None:
         self.shards, self.settings = shards, settings
         self.slots = {
-            slot: [torch.zeros_like(shard.weight) for shard in shards]
-            for slot in ("first_moment", "second_moment")
+            slot: [torch.zeros_like(shard.weight) for shard in shards] for slot in ("first_moment", "second_moment")
         }
 
     def update(self, number: int, lr: float, gradient_factor: float) -> None:
@@ -30,20 +29,20 @@ class AdamW:
         step_size, eps = lr * correction / (1 - beta1**number), self.settings.eps * correction
         for decays in (True, False):
             for weights, gradients, first, second in self._groups(decays):
-                gradients = list(Each.mul(gradients, gradient_factor))
-                Each.mul_(first, beta1)
-                Each.add_(first, Each.mul(gradients, 1 - beta1))
-                Each.mul_(gradients, gradients)
-                Each.mul_(gradients, 1 - beta2)
-                Each.mul_(second, beta2)
-                Each.add_(second, gradients)
-                roots = Each.sqrt(second)
-                Each.add_(roots, eps)
-                steps = Each.div(first, roots)
-                Each.mul_(steps, step_size)
+                gradients = list(each.mul(gradients, gradient_factor))
+                each.mul_(first, beta1)
+                each.add_(first, each.mul(gradients, 1 - beta1))
+                each.mul_(gradients, gradients)
+                each.mul_(gradients, 1 - beta2)
+                each.mul_(second, beta2)
+                each.add_(second, gradients)
+                roots = each.sqrt(second)
+                each.add_(roots, eps)
+                steps = each.div(first, roots)
+                each.mul_(steps, step_size)
                 if decays:
-                    Each.mul_(weights, 1 - lr * self.settings.weight_decay)
-                Each.sub_(weights, steps)
+                    each.mul_(weights, 1 - lr * self.settings.weight_decay)
+                each.sub_(weights, steps)
 
     def _groups(self, decays: bool) -> Iterator[list[list[Tensor]]]:
         """Lists of weights, gradients and moments, of about one piece's size in all."""

@@ -33,9 +33,7 @@ class Trainer:
         self.device, self.steps = world.device(recipe.runtime.device), settled(recipe.train.steps)
         self.model = skeleton(recipe.model.architecture, DTYPES[recipe.train.precision])
         self.sharding = choose_sharding(recipe, world)
-        self.layout = parallelize(
-            self.model, world, self.device, self.sharding, recipe.runtime.compile is True
-        )
+        self.layout = parallelize(self.model, world, self.device, self.sharding, recipe.runtime.compile is True)
         self.optimizer = AdamW(self.layout.shards, recipe.optim)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
@@ -45,9 +43,7 @@ class Trainer:
     def begin(self, weights: WeightSource) -> None:
         self.restore(State(), weights, None)
 
-    def restore(
-        self, state: State, weights: WeightSource, slot: Callable[[str], WeightSource] | None
-    ) -> None:
+    def restore(self, state: State, weights: WeightSource, slot: Callable[[str], WeightSource] | None) -> None:
         """Before the first update the optimizer's slots are zero, and are not read."""
         self.state = state
         state.loss_scale = (state.loss_scale or self.recipe.train.loss_scale) if self._scales_loss else None
@@ -81,9 +77,7 @@ class Trainer:
         if not skipped:
             state.updates += 1
             clip = self.recipe.optim.clip_norm
-            self.optimizer.update(
-                state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale
-            )
+            self.optimizer.update(state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale)
             self.layout.publish()
         state.step = step
 
@@ -151,9 +145,7 @@ class Trainer:
         sources, losses = self.batches.corpus.train, {}
         for index in sorted({window.source for window in windows}) if len(sources) > 1 else ():
             rows = [row for row, window in enumerate(windows) if window.source == index]
-            losses[sources[index].name] = _mean(
-                [row_losses[row] for row in rows], [windows[row] for row in rows]
-            )
+            losses[sources[index].name] = _mean([row_losses[row] for row in rows], [windows[row] for row in rows])
         return losses
 
 
