@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from ostro import api
+from ostro.config.fields import is_due
+from ostro.config.loader import load_recipe, shipped_recipes
+from tests.support import bits, documents, write_jsonl
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_can_be_planned_offline_and_fits_its_gpus(name):
+    plan = api.plan(name, nproc=64)
+    assert plan.memory_per_rank["total"] < plan.gpu_memory or "gemma" in name
+    assert plan.hours == pytest.approx(plan.flops / 64 / 989e12 / 0.4 / 3600)
+
+
+@pytest.mark.parametrize(
+    ("name", "lr", "parameters"), [("gpt2-small", 6e-4, 124_439_808), ("gpt2-medium", 1.5e-4, 354_823_168)]
+)
+def test_the_gpt2_recipes_are_crfms(name, lr, parameters):
+    recipe, plan = load_recipe(name), api.plan(name)
+    assert (recipe.optim.lr, plan.parameters, plan.tokens) == (lr, parameters, 400_000 * 512 * 1024)
+    assert sum(is_due(recipe.checkpoint.permanent, step) for step in range(0, 400_001, 10)) == 609
+
+
+def test_a_plan_is_what_the_run_then_does(tiny, train, tmp_path):
+    plan, run = api.plan(tiny), train()
+    last = bits(run)[-1]
+    assert (plan.flops, plan.tokens) == (
+        last["flops"],
+        last["tokens"],
+    ) and plan.flops == plan.flops_per_token * plan.tokens
+    assert 6 * plan.non_embedding_parameters * plan.tokens == last["flops_non_embedding"]
+    api.export(run.path, tmp_path / "out", check=False)
+    subjects = run.path, run.checkpoints.at(6).path, tmp_path / "out", tmp_path / "out/config.json"
+    assert {api.plan(subject).parameters for subject in subjects} == {plan.parameters}
+
+
+def test_auto_shards_only_as_much_as_memory_asks():
+    assert [api.plan(name, nproc=8).shard for name in ("gpt2-xl", "gemma-2-2b", "llama-3.1-70b")] == [
+        "none",
+        "optimizer",
+        "full",
+    ]
+
+
+def test_compare_finds_the_step_and_the_cause(train, tmp_path):
+    base = train("base")
+    assert api.compare(base.path, train("short", stop_at=3).path).identical
+    other_text = str(write_jsonl(tmp_path / "a.jsonl", documents(9)))
+    for change, step, cause in [
+        ({"optim.final_lr_fraction": 0.5}, 3, "recipe: optim.final_lr_fraction"),
+        ({"data.train": other_text}, 1, "data: the training files differ"),
+    ]:
+        result = api.compare(base.path, train(str(step), change).path)
+        assert (result.identical, result.first_differing_step) == (False, step)
+        assert [each[: len(cause)] for each in result.likely_causes] == [cause]
+
+
+def test_compare_names_versions_devices_and_threads(train):
+    base, other = train("base"), train("other", {"runtime.threads": 2, "seed": 1})
+    start = next(iter(other.events))
+    other.events.path.write_text(
+        json.dumps(start | {"hardware": "Z80", "versions": start["versions"] | {"torch": "1"}}) + "\n"
+    )
+    kinds = [cause.partition(":")[0] for cause in api.compare(base.path, other.path).likely_causes]
+    assert kinds == ["recipe", "threads", "versions", "device"]

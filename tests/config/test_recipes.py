@@ -1,0 +1,141 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ostro.config.architecture import override, settle
+from ostro.config.fields import is_due
+from ostro.config.loader import load_recipe
+from ostro.config.mistakes import schema_keys
+from ostro.config.presets import PRESETS
+from ostro.config.recipe import OptimSection, TrainSection
+from ostro.config.reference import reference
+from ostro.config.timeline import Ledger, Timeline, learning_rate
+from ostro.errors import InputError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(text, *overrides):
+        (tmp_path / "r.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_recipe(tmp_path / "r.yaml", overrides)
+
+    return from_text
+
+
+def test_scientific_notation_gives_numbers(load):
+    recipe = load("optim: {lr: 1e-4}\ntrain: {tokens: 2e9}", "seed=1e3")
+    assert (recipe.optim.lr, recipe.train.tokens, recipe.seed) == (1e-4, 2_000_000_000, 1000)
+    assert load("train: {flops: 1e23}").train.flops == 10**23
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("train: {steps: 1.5}", ["train.steps", "whole number"]),
+        ("train: {steps: true}", ["train.steps"]),
+        ("optim: {lr: .nan}", ["optim.lr", "finite"]),
+        ("seed: 1\noptim:\n  warmup_step: 3", ["line 3", "optim.warmup_step", "optim.warmup_steps?"]),
+        ("train: {lr: 0.1}", ["train.lr", "optim.lr?"]),
+        ("optim: {learning_rate: 0.1}", ["optim.lr?"]),
+        ("seq_len: 8", ["data.seq_len?"]),
+        ("seed: 1\nseed: 2", ["line 2", "seed", "duplicate"]),
+        ("data: {train: [a.txt, {path: b.txt, wieght: 2}]}", ["data.train.1.wieght", "data.train.weight?"]),
+        ("model: {preset: gpt2-smal}", ["gpt2-small?"]),
+        ("model: {activation: swish}", ["model.activation", "swiglu"]),
+        ("train: {batch_size: 8, micro_batch_size: 3}", ["does not divide"]),
+        ("train: {steps: 8, tokens: 3}", ["only one"]),
+        ("checkpoint: {every: [[10, 100], [5, 50]]}", ["checkpoint.every", "rising"]),
+        ("optim: {decay_steps: 5}", ["wsd"]),
+        ("optim: 3", ["optim should hold keys"]),
+        ("seed: !!python/object/apply:os.getpid []", ["tags"]),
+        ("extends: r.yaml", ["circle"]),
+        ("a: " + "[" * 5000, ["deeper"]),
+        ("#" * 300_000, ["KiB"]),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), ["expands"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_is_named_with_its_file(load, text, words):
+    with pytest.raises(InputError) as caught:
+        load(text)
+    assert all(word in str(caught.value) for word in [*words, "r.yaml"]), caught.value
+
+
+def test_a_mistake_is_traced_to_the_base_or_the_override_that_made_it(load, tmp_path):
+    (tmp_path / "base.yaml").write_text("optim: {lrr: 1}")
+    with pytest.raises(InputError, match=r"base\.yaml, line 1: unknown key optim\.lrr"):
+        load("extends: base.yaml")
+    with pytest.raises(InputError, match=r"overrides: unknown key trian\. Did you mean train\?"):
+        load("seed: 1", "trian.steps=3")
+
+
+def test_later_layers_win_and_withdraw_their_alternatives(load, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.yaml").write_text("extends: quickstart\nseed: 1\noptim: {eps: 1e-6}")
+    (tmp_path / "sub/b.yaml").write_text("extends: a.yaml\nseed: 2")
+    (tmp_path / "c.yaml").write_text("train: {tokens: 99}\ntokenizer: some/name")
+    recipe = load("extends: [sub/b.yaml, c.yaml]", "data.train=*.jsonl", "data.train.field=007", "tokenizer.bos=true")
+    assert (recipe.seed, recipe.optim.eps, recipe.optim.schedule) == (2, 1e-6, "wsd")
+    assert (recipe.train.steps, recipe.train.tokens) == (None, 99)
+    assert (recipe.tokenizer.path, recipe.tokenizer.train, recipe.tokenizer.bos) == ("some/name", None, True)
+    assert (recipe.data.train[0].path, recipe.data.train[0].field) == ("*.jsonl", "007")
+
+
+def test_an_override_reaches_one_item_of_a_list(load):
+    recipe = load("data: {train: [{path: a, weight: 1}, {path: b, weight: 1}]}", "data.train.1.weight=[[2,5],[3,9]]")
+    assert [source.weight for source in recipe.data.train] == [1, [(2, 5), (3, 9)]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows_loads(load, encoding):
+    assert load("seed: 4\r\nrun_dir: café\r\n".encode(encoding)).run_dir == "café"
+
+
+def test_every_key_is_described():
+    assert [key for key, field in schema_keys() if not field.description] == []
+
+
+def test_a_mistake_is_told_without_importing_torch():
+    program = "import sys\nfrom ostro.cli.main import main\ntry: main(['train', 'quickstart', 'optim.lrr=1'])\n"
+    program += "except SystemExit as e: print(e.code, 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout == "2 False\n"
+    assert "optim.lr?" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_resizing_a_preset_derives_what_belonged_to_the_old_size():
+    small = settle(override(PRESETS["gemma-2-27b"], {"width": 96, "heads": 4}))
+    assert (small.head_size, small.query_scalar, small.kv_heads, small.mlp_width) == (24, 24, 2, 256)
+    assert settle(override(PRESETS["gemma-2-27b"], {"layers": 2})).query_scalar == 144
+
+
+def test_a_staged_cadence():
+    assert [step for step in range(1, 41) if is_due([(2, 6), (10, 30)], step)] == [2, 4, 6, 10, 20, 30, 40]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"schedule": "constant"}, [0.5, 1, 1, 1, 1, 1]),
+        ({"schedule": "linear"}, [0.5, 1, 0.8, 0.6, 0.4, 0.2]),
+        ({"schedule": "cosine"}, [0.5, 1, 0.882843, 0.6, 0.317157, 0.2]),
+        ({"schedule": "wsd", "decay_steps": 2}, [0.5, 1, 1, 1, 0.6, 0.2]),
+    ],
+)
+def test_schedules(settings, expected):
+    optim = OptimSection(lr=1, warmup_steps=2, final_lr_fraction=0.2, **settings)
+    assert [learning_rate(optim, 6, step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_ramp_and_a_budget():
+    train = TrainSection(batch_size=8, batch_ramp=[(2, 2), (4, 3)], tokens=161)
+    timeline = Timeline(train, Ledger(sequences=1, tokens=10), Ledger())
+    assert [timeline.sequences(step) for step in range(1, 5)] == [range(2), range(2, 4), range(4, 8), range(8, 16)]
+    assert timeline.length() == 5
+
+
+def test_the_reference_in_the_docs_is_current():
+    assert (Path(__file__).parents[2] / "docs/recipe-reference.md").read_text() == reference(), "run `make docs`"

@@ -1,0 +1,92 @@
+import os
+
+import pytest
+
+from tests.support import documents, write_jsonl
+
+os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_cache(tmp_path_factory):
+    os.environ["OSTRO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty token cache."""
+    monkeypatch.setenv("OSTRO_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    write_jsonl(folder / "validation.jsonl", documents(13, seed=1))
+    return write_jsonl(folder / "train.jsonl", documents(300))
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory):
+    from ostro.data.tokenizer import train_bpe
+
+    folder = tmp_path_factory.mktemp("tokenizer")
+    train_bpe(documents(300), 301, None, None).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tokenizer_folder):
+    from ostro.data.tokenizer import load_tokenizer
+
+    return load_tokenizer(tokenizer_folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(corpus, tokenizer_folder):
+    """A recipe that takes milliseconds a step. Its 5 micro-batches suit no number of ranks but one."""
+    return {
+        "tokenizer": str(tokenizer_folder),
+        "model": {"layers": 2, "width": 16, "heads": 2},
+        "data": {"train": str(corpus), "validation": str(corpus.with_name("validation.jsonl")), "seq_len": 16},
+        "train": {"steps": 6, "batch_size": 10, "micro_batch_size": 2},
+        "optim": {"lr": 3e-3, "warmup_steps": 2},
+        "eval": {"sample_tokens": 4, "max_tokens": 512},
+        "runtime": {"device": "cpu", "threads": 1},
+    }
+
+
+@pytest.fixture
+def train(tiny, tmp_path):
+    """Train the tiny recipe into a named folder, with overrides, and return the folder."""
+    from tests.ranks import train_on
+
+    def run(name="run", overrides=None, ranks=1, stop_at=None):
+        return train_on(ranks, tiny, tmp_path / name, overrides, stop_at)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, tmp_path_factory):
+    """A finished run, with checkpoints at steps 0, 2 and 4, that tests only read."""
+    from tests.ranks import train_on
+
+    overrides = {"train.steps": 4, "checkpoint.every": 2, "eval.every": 2, "optim.lr": 0.02, "eval.max_tokens": 10**6}
+    return train_on(1, tiny, tmp_path_factory.mktemp("trained") / "run", overrides)
+
+
+@pytest.fixture
+def recipe_file(tiny, tmp_path):
+    from ostro.config.yaml_text import dump_yaml
+
+    (tmp_path / "tiny.yaml").write_text(dump_yaml(tiny | {"run_dir": str(tmp_path / "run")}))
+    return tmp_path / "tiny.yaml"

@@ -1,0 +1,147 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import random
+
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+import pytest
+
+from ostro.config.data import Source
+from ostro.data import readers
+from ostro.data.home import Silent
+from ostro.data.locate import locate
+from ostro.data.readers import Reader
+from ostro.errors import InputError
+
+
+def texts_of(path, **options):
+    source = Source(path=str(path), **options)
+    return ["".join(parts) for file in locate(source, Silent()) for _, parts in Reader(file, source)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_content(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return texts_of(tmp_path / name, **options)
+
+    return from_content
+
+
+def as_table(texts, delimiter):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+    return file.getvalue().encode()
+
+
+def as_columns(texts, open_writer):
+    table, sink = pyarrow.table({"n": range(len(texts)), "text": texts}), io.BytesIO()
+    with open_writer(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+WRITERS = {
+    "a.jsonl": lambda texts: "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in texts).encode(),
+    "lines.json": lambda texts: "\n".join(json.dumps({"url": "u", "text": t}) for t in texts).encode(),
+    "array.json": lambda texts: json.dumps([{"text": t} for t in texts], indent=1).encode(),
+    "strings.json": lambda texts: json.dumps(texts).encode(),
+    "a.csv": lambda texts: as_table(texts, ","),
+    "semicolons.CSV": lambda texts: as_table(texts, ";"),
+    "a.tsv": lambda texts: as_table(texts, "\t"),
+    "a.parquet": lambda texts: as_columns(texts, pyarrow.parquet.ParquetWriter),
+    "file.arrow": lambda texts: as_columns(texts, pyarrow.ipc.new_file),
+    "stream.arrow": lambda texts: as_columns(texts, pyarrow.ipc.new_stream),
+}
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_documents(read, name, monkeypatch):
+    monkeypatch.setattr(readers, "PART", 64)  # so that values straddle reads
+    for seed in range(5):
+        draw = random.Random(seed)
+        signs = ["a", " ", "\n", '"', ",", ";", "\t", "é", "\u2028", "\x85", "🙂", "\\", "]", "{", "text"]
+        texts = ["x" + "".join(draw.choices(signs, k=draw.randrange(80))) for _ in range(draw.randint(1, 30))]
+        assert read(name, WRITERS[name](texts)) == texts
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_files_are_read_whole_or_refused(read, suffix):
+    texts = [str(random.Random(n).random()) for n in range(2000)]
+    packed = COMPRESSORS[suffix](WRITERS["a.jsonl"](texts))
+    assert read(f"a.jsonl{suffix}", packed + packed) == texts + texts
+    with pytest.raises(InputError, match=rf"cut\.jsonl{suffix}, line \d+.*cut off"):
+        read(f"cut.jsonl{suffix}", packed[: len(packed) // 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.jsonl", '\ufeff{"text": "café"}\r\n\r\n{"TEXT": "two"}', {}),
+        ("mes données.JSONL", '{"Text": "café"}\n{"Text": "two"}\n'.encode("utf-16"), {}),
+        ("a.jsonl", '{"id": "1", "body": "café"}\n{"body": ""}\n{"body": "two"}', {}),
+        ("a.jsonl", '{\n "text": "café"\n}\n{\n "text": "two"\n}\n', {}),
+        ("a [1].jsonl", '{"a": "x", "b": "café"}\n{"a": "x", "b": "two"}', {"field": "B"}),
+        ("a.csv", "My export, March\r\n\r\nid; Text \r\n1;café\r\n;\r\n2;two\r\n", {}),
+        ("a.csv", "text\ncafé\ntwo\n".encode("cp1252"), {"encoding": "cp1252"}),
+        ("a.csv", "id,story\n1,café\n2,two\n", {}),
+        ("a.txt", "café\r\n\r\ntwo\r\n".encode("utf-16"), {"split_by": "line"}),
+        ("a.txt", "\n\ncafé\n \n\ntwo", {"split_by": "paragraph"}),
+    ],
+)
+def test_ordinary_files_read_like_clean_ones(read, name, content, options):
+    assert read(name, content, **options) == ["café", "two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"other": "b"}', "line 3: no field 'text' among 'other'"),
+        ("a.jsonl", '{"text": null}', "line 1: the field 'text' is null"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: half of a surrogate"),
+        (
+            "a.jsonl",
+            '{"title": "a", "body": "b"}',
+            "line 1: no field is plainly the text. The fields are 'title', 'body'",
+        ),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not JSON, or cut off"),
+        ("a.txt", b"fine\ncaf\xe9", "line 2: the byte 0xe9"),
+        ("a.txt", "no mark".encode("utf-16-le"), "line 1: a NUL byte"),
+        ("a.csv", "id,text\n1,one, two\n", "line 2: 3 cells"),
+        ("a.csv", 'id,text\n1,a\n2,"open\n3,b\n', "line 3: a quote"),
+        ("a.csv", "first row\nsecond row\n", "line 1: no field is plainly the text"),
+        ("a.parquet", "not parquet", "is damaged"),
+    ],
+)
+def test_what_is_broken_gets_the_file_the_line_and_the_cause(read, name, content, message):
+    with pytest.raises(InputError) as caught:
+        read(name, content)
+    assert name in str(caught.value) and message in str(caught.value), caught.value
+
+
+def test_a_record_beyond_the_limit_is_refused_but_a_text_file_has_none(read, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_RECORD", 100)
+    with pytest.raises(InputError, match="line 1: a record may have 100"):
+        read("a.jsonl", json.dumps({"text": "a" * 200}))
+    assert read("a.txt", "a" * 200) == ["a" * 200]
+
+
+def test_a_folder_is_read_in_order_of_path_without_what_is_no_data(tmp_path):
+    for name, content in {"b/1.txt": "3", "a.txt": "1", "ab.jsonl": '"2"', "empty.csv": "", ".x.txt": "-"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    (tmp_path / "README.md").write_text("about")
+    assert texts_of(tmp_path) == ["1", "2", "3"]
+    assert texts_of(tmp_path / "**/*.txt") == ["1", "3"]

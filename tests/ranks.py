@@ -1,0 +1,63 @@
+"""Real process groups that start in a moment, forked from a server that has imported torch once."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+
+from ostro import api
+from ostro.api.training import train_as_rank
+from ostro.parallel.machine import LOOPBACK_ONLY
+from ostro.parallel.world import World, joined
+from ostro.runs.folder import RunFolder
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["ostro.api.session", "ostro.parallel.sharded", "torch._dynamo"])
+
+
+def _be_a_rank(store, rank, size, environment, outcomes, function, arguments):
+    os.environ.update(environment | LOOPBACK_ONLY)
+    try:
+        with joined(dist.FileStore(store, size), rank, size) as world:
+            result = function(world, *arguments)
+            world.barrier()
+        outcomes.put((rank, result, None))
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        outcomes.put((rank, None, error))
+
+
+def on_ranks(size, function, *arguments):
+    """Every rank's result of `function(world, *arguments)`. The first failure is raised."""
+    if size == 1:
+        return [function(World(), *arguments)]
+    outcomes, results = _CONTEXT.Queue(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        shared = size, dict(os.environ), outcomes, function, arguments
+        processes = [
+            _CONTEXT.Process(target=_be_a_rank, args=(f"{folder}/store", rank, *shared)) for rank in range(size)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            while len(results) < size:
+                rank, results[rank], error = outcomes.get(timeout=600)
+                if error:
+                    raise error
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return [results[rank] for rank in range(size)]
+
+
+def train_on(ranks, recipe, folder, overrides=None, stop_at=None):
+    overrides = (overrides or {}) | {"run_dir": str(folder)}
+    if ranks == 1:
+        api.train(recipe, overrides, nproc=1, stop_at=stop_at)
+    else:
+        on_ranks(ranks, train_as_rank, recipe, overrides, None, stop_at)
+    return RunFolder(Path(folder))

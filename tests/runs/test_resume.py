@@ -1,0 +1,140 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+
+from ostro import api
+from ostro.data.batches import IGNORED
+from ostro.errors import InputError
+from tests.support import bits, documents, events, saved_steps, write_jsonl
+
+
+def test_a_resume_anywhere_gives_the_same_bits_and_each_token_three_times(train, tmp_path, tokenizer):
+    texts = documents(4)
+    stream = [token for text in texts for token in [*tokenizer.encode(text), tokenizer.eos_id]]
+    length = -(-len(stream) // 10)
+    assert -(-len(stream) // length) == 10  # steps in an epoch
+    settings = {"data.train": str(write_jsonl(tmp_path / "few.jsonl", texts)), "data.seq_len": length}
+    settings |= {"train": {"steps": 30, "batch_size": 1, "micro_batch_size": 1}, "model.dropout": 0.2}
+    for stop in (0, 1, 7, 9, 10, 25, None):
+        run = train("broken", settings, stop_at=stop)
+    whole = train("whole", settings)
+    assert bits(run) == bits(whole) != bits(train("other", settings | {"model.dropout": 0.3}))
+    assert run.checkpoints.at(30).manifest == whole.checkpoints.at(30).manifest
+    batches = run.batches()
+    targets = Counter(int(t) for step in range(1, 31) for t in batches.read(batches.windows(step)).targets[0])
+    del targets[IGNORED]
+    assert targets == Counter(stream * 3)
+
+
+def test_stopping_at_a_step_that_has_passed_does_nothing(train):
+    before = [bits(run := train(stop_at=4)), list(run.events)]
+    train(stop_at=2)
+    assert [bits(run), list(run.events)] == before and saved_steps(run) == [0, 4]
+
+
+def test_the_resolved_recipe_repeats_the_run(train, tmp_path):
+    run = train(overrides={"train.micro_batch_size": "auto", "optim.warmup_steps": "auto", "runtime.threads": "auto"})
+    assert (run.recipe.train.precision, run.recipe.runtime.compile, run.recipe.model.vocab_size) == ("fp32", False, 301)
+    api.train(run.path / "recipe.yaml", [f"run_dir={tmp_path / 'again'}"], nproc=1)
+    assert api.compare(run.path, tmp_path / "again").identical
+
+
+def test_lines_past_the_checkpoint_and_torn_ones_are_redone(train):
+    run = train(overrides={"checkpoint.every": 2, "eval.every": 1}, stop_at=5)
+    shutil.rmtree(run.checkpoints.at(5).path)
+    for journal in (run.metrics, run.events):
+        with journal.path.open("a") as file:
+            file.write('{"step": 6, "lo')
+    train(overrides={"eval.every": 1})
+    whole = train("whole", {"eval.every": 1})
+    assert bits(run) == bits(whole) and list(run.evals) == list(whole.evals) and len(events(run, "start")) == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("optim.lr", 0.5), ("seed", 3), ("train.micro_batch_size", 5), ("runtime.threads", 2), ("model.layers", 3)],
+)
+def test_a_change_to_the_bits_is_refused_and_shown(train, key, value):
+    recipe = (train(stop_at=2).path / "recipe.yaml").read_text()
+    with pytest.raises(InputError, match=rf"{key}: \S+ -> {value}"):
+        train(overrides={key: value})
+    assert (train().path / "recipe.yaml").read_text() == recipe
+
+
+def test_a_harmless_change_takes_effect(train):
+    train(stop_at=2)
+    run = train(overrides={"checkpoint": {"every": 1, "keep": 9}, "eval.every": 4})
+    assert saved_steps(run) == [0, 2, 3, 4, 5, 6] and [line["step"] for line in run.evals] == [4, 6, 6]
+    assert run.recipe.eval.every == 4 and len(list((run.path / "logs").iterdir())) == 2
+
+
+def test_moved_data_is_the_same_data_and_edited_data_is_not(train, corpus, tmp_path, tokenizer_folder):
+    first, tokenizer = shutil.copy(corpus, tmp_path / "a.jsonl"), shutil.copytree(tokenizer_folder, tmp_path / "t")
+    train(overrides={"data.train": str(first), "tokenizer": str(tokenizer)}, stop_at=2)
+    shutil.rmtree(tokenizer)
+    moved = {"data.train": str(first.rename(tmp_path / "b.jsonl")), "tokenizer": str(tokenizer)}
+    train(overrides=moved, stop_at=4)
+    write_jsonl(tmp_path / "b.jsonl", documents(299))
+    with pytest.raises(InputError, match=r"b\.jsonl is new or was edited"):
+        train(overrides=moved)
+    assert bits(train()) == bits(train("whole"))
+
+
+def test_another_tokenizer_is_refused(train):
+    train(stop_at=1)
+    with pytest.raises(InputError, match="tokenizer is not the one"):
+        train(overrides={"tokenizer": {"train": {"vocab_size": 301}, "bos": True}})
+
+
+def test_more_steps_are_taken_if_the_past_stays_and_explained_if_not(train, tmp_path):
+    constant = {"optim.schedule": "constant"}
+    train("grown", constant)
+    assert bits(train("grown", constant | {"train.steps": 9})) == bits(train("whole", constant | {"train.steps": 9}))
+    train()
+    with pytest.raises(InputError, match="reshapes the cosine schedule from step 3") as caught:
+        train(overrides={"train.steps": 9})
+    _, _, recipe, *overrides = str(caught.value).splitlines()[-1].split()
+    assert api.train(recipe, overrides, nproc=1).step == 9
+
+
+@pytest.mark.parametrize("step", [0, 4])
+def test_a_fork_with_no_change_is_its_parent(train, tmp_path, step):
+    parent = train("parent", {"checkpoint.every": 2, "model.dropout": 0.1})
+    fork = {"fork": {"from": str(parent.path), "step": step}, "run_dir": str(tmp_path / "run")}
+    api.train(fork, nproc=1, stop_at=5)
+    api.train(fork, nproc=1)
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert [line["fingerprint"] for line in lines] == [line["fingerprint"] for line in parent.metrics][step:]
+
+
+def test_a_cool_down_is_forked_with_its_lineage_and_ledger(train):
+    stable = {"optim.schedule": "wsd", "optim.decay_steps": 3}
+    parent = train("parent", stable | {"train.steps": 50}, stop_at=5)
+    cooled = train("cooled", stable | {"train.steps": 8, "fork.from": str(parent.path)}, ranks=2)
+    assert bits(cooled) == bits(train("direct", stable | {"train.steps": 8}))[5:]
+    (link,) = cooled.facts["lineage"]
+    assert (link["run"], link["step"], link["changes"]) == (str(parent.path), 5, ["train.steps: 50 -> 8"])
+    wider = train("wider", {"fork.from": str(parent.path), "train.batch_size": 20, "train.steps": 7})
+    assert [line["tokens"] for line in wider.metrics] == [800 + 320, 800 + 640]
+    with pytest.raises(InputError, match=r"model\.layers is 3"):
+        train("deeper", {"fork.from": str(parent.path), "model.layers": 3})
+
+
+def test_a_mistake_leaves_no_folder_and_a_strangers_folder_is_not_taken(train, tmp_path):
+    with pytest.raises(InputError, match="No data file matches"):
+        train("deep/run", {"data.train": "nowhere/*.txt"})
+    assert not (tmp_path / "deep").exists()
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/recipe.yaml").write_text("mine")
+    with pytest.raises(InputError, match="no run of Ostro's"):
+        train()
+    assert (tmp_path / "run/recipe.yaml").read_text() == "mine"
+
+
+def test_a_newer_format_is_refused_by_name(train):
+    run = train(stop_at=1)
+    (run.path / "run.json").write_text(json.dumps(run.facts | {"format": 99}))
+    with pytest.raises(InputError, match="format 99"):
+        train()

@@ -1,0 +1,58 @@
+"""Helpers that need no torch."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+
+LLAMA = {"model.preset": "llama-2-7b", "model.kv_heads": 1, "model.context": 32}
+
+
+def documents(count, seed=0):
+    """Sentences of a small grammar, which a tiny model learns in a few steps."""
+    draw = random.Random(seed)
+    parts = (
+        ["the cat", "a heron", "my aunt", "the café"],
+        ["sees", "paints", "forgets"],
+        ["rivers", "two boats", "snow"],
+    )
+    return [" ".join(" ".join(map(draw.choice, parts)) + "." for _ in range(draw.randint(1, 6))) for _ in range(count)]
+
+
+def write_jsonl(path, texts, field="text"):
+    path.write_text("".join(json.dumps({field: text}) + "\n" for text in texts))
+    return path
+
+
+def bits(run):
+    """All that must repeat, step by step."""
+    lines = [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in run.metrics]
+    assert lines
+    return lines
+
+
+def events(run, kind):
+    return [event for event in run.events if event["event"] == kind]
+
+
+def saved_steps(run):
+    return [checkpoint.step for checkpoint in run.checkpoints.all()]
+
+
+def flip_a_byte(path, place=-3):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+def start_ostro(*arguments, **options):
+    command = [sys.executable, "-m", "ostro", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_until(condition, patience=120):
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
