@@ -1,0 +1,1 @@
+"""Measurements behind docs/performance.md. Run one at a time, as `python -m benchmarks.NAME`."""

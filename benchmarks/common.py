@@ -1,0 +1,53 @@
+"""Runs each contender in a process of its own, so that its memory is its own too."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ostro.cli import render
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Any  # the JSON on the last line of its standard output
+    seconds: float
+    peak_mb: float  # resident, of the largest process
+
+
+def run_python(*arguments: object, **environment: str) -> Outcome:
+    began, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+        output = process.stdout.read() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{' '.join(command)} failed")
+    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Outcome(json.loads(output.splitlines()[-1]), time.perf_counter() - began, peak)
+
+
+def run_ostro(*arguments: object, **environment: str) -> Outcome:
+    return run_python("-m", "ostro", *arguments, "--json", **environment)
+
+
+def run_function(job: str, *arguments: Any, **environment: str) -> Outcome:
+    """Call `module:function` with JSON arguments."""
+    program = (
+        "import json, pkgutil, sys; print(json.dumps(pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2]))))"
+    )
+    return run_python("-c", program, job, json.dumps(arguments), **environment)
+
+
+def steady_speed(run: Path, warm_up: int = 2) -> float:
+    lines = (run / "metrics.jsonl").read_text().splitlines()[warm_up:]
+    return median(json.loads(line)["tokens_per_second"] for line in lines)
+
+
+def show(*rows: Sequence[Any]) -> None:
+    print("\n".join(render.table(rows)), flush=True)

@@ -1,0 +1,71 @@
+"""Step time and memory on 2 ranks, for shard x activation checkpointing x accumulation, and what the ordered
+sum costs against the stock collectives. The two take steps in turn, so that they meet the same noise."""
+
+import argparse
+import resource
+import tempfile
+import time
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.common import show
+from ostro import api
+from ostro.model.weights import initial_weights
+from ostro.parallel.launch import launch
+from ostro.parallel.runtime import repeatable
+from ostro.parallel.world import World
+from ostro.runs.folder import RunFolder
+from ostro.train.trainer import Trainer
+
+RANKS, MICRO_BATCH = 2, 4
+
+
+def measure(world: World, folder: str, settings: dict[str, Any], steps: int, against_native: bool) -> dict[str, Any]:
+    run = RunFolder(folder)
+
+    def trainer_for(reduce: str) -> Trainer:
+        run.recipe = run.recipe.with_values(settings | {"parallel.reduce": reduce})
+        trainer = Trainer(run.recipe, run.batches(), world)
+        trainer.begin(initial_weights(run.recipe.model.architecture, 0))
+        trainer.step()
+        return trainer
+
+    def timed(trainer: Trainer) -> float:
+        began = time.perf_counter()
+        trainer.step()
+        return time.perf_counter() - began
+
+    with repeatable(world.device("cpu"), 1):
+        trainers = [trainer_for("ordered")]
+        times = [[timed(trainers[0])]]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        if against_native:
+            trainers.append(trainer_for("native"))
+            times = [[timed(trainer) for trainer in trainers] for _ in range(steps)]
+    state = [shard.weight for shard in trainers[0].layout.shards]
+    state += [tensor for slot in trainers[0].optimizer.slots.values() for tensor in slot]
+    return {"times": times, "peak": peak, "state": sum(tensor.nbytes for tensor in state) / 2**20}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--micro-batches", type=int, default=24, help="to time on each rank, for each comparison")
+    budget, rows = parser.parse_args().micro_batches, []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = str(Path(scratch, "run"))
+        api.train("quickstart", {"run_dir": folder, "train.micro_batch_size": MICRO_BATCH}, nproc=1, stop_at=0)
+        for shard, recomputed, rounds in product(("none", "optimizer", "full"), ("none", "all"), (1, 8)):
+            settings = {"parallel.shard": shard, "parallel.activation_checkpointing": recomputed}
+            order = {"folder": folder, "settings": settings | {"train.batch_size": RANKS * MICRO_BATCH * rounds}}
+            order |= {"steps": max(5, budget // rounds), "against_native": recomputed == "none"}
+            found = launch("benchmarks.sharding:measure", order, RANKS)
+            ratio = median(ordered / native for ordered, native in found["times"]) if recomputed == "none" else "-"
+            seconds = median(each[0] for each in found["times"])
+            rows.append([shard, recomputed, rounds, seconds, ratio, round(found["peak"]), found["state"]])
+    show(["shard", "recomputed", "accumulation", "s/step", "ordered/native", "peak MB", "weights+Adam MB"], *rows)
+
+
+if __name__ == "__main__":
+    main()
