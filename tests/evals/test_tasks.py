@@ -15,8 +15,8 @@ from tests.ranks import on_ranks, train_on
 from tests.support import LLAMA, bits, documents, write_jsonl
 
 PAGES = [
-    ' = The cat = \n \n The cat \'s boats ( two @-@ masted ) cost 1 @,@ 000 . \n \n"
-    " = = Snow = = \n \n It is " cold " , at 3 ° C ; N \n \n',
+    " = The cat = \n \n The cat 's boats ( two @-@ masted ) cost 1 @,@ 000 . \n \n"
+    ' = = Snow = = \n \n It is " cold " , at 3 ° C ; N \n \n',
     " = A heron = \n \n " + " ".join(documents(3)) + " \n \n",
 ]
 

@@ -123,11 +123,7 @@ def _attempt(line: Record) -> int:
 def _repeats(record: StepRecord, line: Record | None) -> bool:
     """A skipped step leaves the fingerprint as it was, so its loss and norm are compared too."""
     numbers = [value if math.isfinite(value) else None for value in (record.loss, record.grad_norm)]
-    return line is None or [record.fingerprint, *numbers] == [
-        line["fingerprint"],
-        line["loss"],
-        line["grad_norm"],
-    ]
+    return line is None or [record.fingerprint, *numbers] == [line["fingerprint"], line["loss"], line["grad_norm"]]
 
 
 def _every_probe(settings: ProbesSection) -> ProbesSection:
@@ -142,11 +138,7 @@ def _every_probe(settings: ProbesSection) -> ProbesSection:
 
 def _examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[dict[str, Any]]]:
     """An eager pass over the step: what went non-finite first, and the documents with the highest loss."""
-    tracer, windows, shards = (
-        NonFiniteTracer(trainer.model),
-        trainer.batches.windows(step),
-        trainer.layout.shards,
-    )
+    tracer, windows, shards = (NonFiniteTracer(trainer.model), trainer.batches.windows(step), trainer.layout.shards)
     with tracer.attached():
         losses = trainer.backpropagate(step, windows, watcher=lambda _: tracer.next_micro_batch())
     losses, culprit = trainer.world.reduce(losses), tracer.first(trainer.world)
@@ -191,11 +183,7 @@ def _furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list
 
 
 def _notes(
-    run: RunFolder,
-    trainer: Trainer,
-    record: StepRecord,
-    mismatches: list[int],
-    culprit: tuple[str, str] | None,
+    run: RunFolder, trainer: Trainer, record: StepRecord, mismatches: list[int], culprit: tuple[str, str] | None
 ) -> Iterator[str]:
     if mismatches:
         changes = list(setup_differences(launch_of(run, mismatches[0]), describe_launch(trainer)))

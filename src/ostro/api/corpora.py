@@ -5,13 +5,7 @@ from dataclasses import dataclass
 
 from ostro.api.models import PathLike
 from ostro.api.opening import fork_point
-from ostro.api.resolving import (
-    find_tokenizer,
-    local_hardware,
-    resolve_model,
-    resolve_rest,
-    with_absolute_paths,
-)
+from ostro.api.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest, with_absolute_paths
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import settled
 from ostro.config.timeline import Ledger, Timeline
@@ -64,14 +58,7 @@ def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
     epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.seed).epochs(settled(loaded.train.steps))
     sources = [
         PreparedSource(
-            each.name,
-            len(each.files),
-            each.fields,
-            each.ring.documents,
-            each.ring.size,
-            seen,
-            each.skipped,
-            each.empty,
+            each.name, len(each.files), each.fields, each.ring.documents, each.ring.size, seen, each.skipped, each.empty
         )
         for each, seen in zip(corpus.train, epochs)
     ]

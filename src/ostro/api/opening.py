@@ -6,13 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ostro.api.resolving import (
-    find_tokenizer,
-    local_hardware,
-    require_same_shapes,
-    resolve_model,
-    resolve_rest,
-)
+from ostro.api.resolving import find_tokenizer, local_hardware, require_same_shapes, resolve_model, resolve_rest
 from ostro.config.differences import Difference, differences
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, learning_rate
@@ -77,8 +71,7 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
 
     if recipe.model.start_from and not parent:
         log.info(
-            "The compute that went into %s is not counted: tokens and FLOPs start from zero.",
-            recipe.model.start_from,
+            "The compute that went into %s is not counted: tokens and FLOPs start from zero.", recipe.model.start_from
         )
     try:
         family_of(recipe.model.architecture)
@@ -112,12 +105,7 @@ def _lineage(
         "changes": [str(change) for change in changes if not change.key.startswith("fork")],
         "same_data": same_files and not any(change.key.startswith("data.") for change in changes),
     }
-    log.info(
-        "Forking %s at step %d, with %s.",
-        parent.path,
-        checkpoint.step,
-        "; ".join(link["changes"]) or "no change",
-    )
+    log.info("Forking %s at step %d, with %s.", parent.path, checkpoint.step, "; ".join(link["changes"]) or "no change")
     return {
         "lineage": [*parent.facts["lineage"], link],
         "inherited_rollbacks": checkpoint.manifest["state"]["guard"]["rollbacks"],
@@ -169,14 +157,7 @@ def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
     if parted is None:
         log.info("The run now ends at step %d. The learning rates so far are those that it would have had.", new)
         return
-    fork = [
-        "ostro",
-        "train",
-        str(run.path),
-        f"run_dir={run.path}-{new}",
-        f"fork.from={run.path}",
-        f"train.steps={new}",
-    ]
+    fork = ["ostro", "train", str(run.path), f"run_dir={run.path}-{new}", f"fork.from={run.path}", f"train.steps={new}"]
     raise InputError(
         f"train.steps: {old} -> {new} reshapes the {recipe.optim.schedule} schedule from step {parted} on, and the "
         f"run is at step {done}, where the rate was {rates(done)[0]:.3g} and would have been {rates(done)[1]:.3g}. "

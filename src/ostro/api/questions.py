@@ -8,14 +8,7 @@ from typing import TYPE_CHECKING
 from ostro.analysis.comparison import Comparison, compare_runs
 from ostro.api.models import PathLike, Trained, open_model
 from ostro.api.opening import fork_point
-from ostro.api.resolving import (
-    Hardware,
-    check_ranks,
-    find_tokenizer,
-    processes_for,
-    resolve_model,
-    resolve_rest,
-)
+from ostro.api.resolving import Hardware, check_ranks, find_tokenizer, processes_for, resolve_model, resolve_rest
 from ostro.config.loader import Overrides, RecipeLike, load_recipe, shipped_recipes
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
@@ -29,12 +22,7 @@ if TYPE_CHECKING:
 
 
 def plan(
-    subject: RecipeLike,
-    overrides: Overrides = (),
-    *,
-    nproc: int = 1,
-    gpu: str = "h100",
-    utilisation: float = 0.4,
+    subject: RecipeLike, overrides: Overrides = (), *, nproc: int = 1, gpu: str = "h100", utilisation: float = 0.4
 ) -> "Plan":
     """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind."""
     recipe = load_recipe(_as_recipe(subject), overrides)

@@ -23,17 +23,7 @@ from ostro.runs.checkpoint import MANIFEST
 CPU_MICRO_BATCH = 2**24
 GPU_MICRO_BATCH_PER_BYTE = 1 / 256
 # Keys that can change while the weights stay what they are.
-_SHAPELESS = (
-    "dropout",
-    "rope_",
-    "window",
-    "_cap",
-    "norm_eps",
-    "init_std",
-    "query_scalar",
-    "scale_",
-    "parallel_",
-)
+_SHAPELESS = ("dropout", "rope_", "window", "_cap", "norm_eps", "init_std", "query_scalar", "scale_", "parallel_")
 
 
 @dataclass(frozen=True)

@@ -62,18 +62,8 @@ def launch_slurm(
     if loaded.runtime.time_limit_minutes is None:
         arguments.append(f"runtime.time_limit_minutes={minutes - min(10, minutes / 5):g}")
     name = re.sub(r"[^\w.-]", "_", run_dir.name)
-    options = [
-        f"--job-name={name}",
-        f"--nodes={nodes}",
-        "--ntasks-per-node=1",
-        "--exclusive",
-        f"--time={time}",
-    ]
-    options += [
-        "--requeue",
-        "--open-mode=append",
-        *[f"--gpus-per-node={nproc}"] * (loaded.runtime.device != "cpu"),
-    ]
+    options = [f"--job-name={name}", f"--nodes={nodes}", "--ntasks-per-node=1", "--exclusive", f"--time={time}"]
+    options += ["--requeue", "--open-mode=append", *[f"--gpus-per-node={nproc}"] * (loaded.runtime.device != "cpu")]
     if strange := [option for option in sbatch if not re.fullmatch(r"--?\w[\w-]*(=[^\n\r\"]*)?", option)]:
         raise InputError(f"An sbatch option looks like --partition=gpu, on one line, and not like {strange[0]!r}.")
     options += [re.sub(r"=(.*[\s#'].*)", r'="\1"', option, count=1) for option in sbatch]

@@ -65,11 +65,7 @@ def train(
 
 
 def train_as_rank(
-    world: "World",
-    recipe: RecipeLike,
-    overrides: Overrides = (),
-    nproc: int | None = None,
-    stop_at: int | None = None,
+    world: "World", recipe: RecipeLike, overrides: Overrides = (), nproc: int | None = None, stop_at: int | None = None
 ) -> dict[str, Any]:
     """`train` for processes that someone else has started. The leader prepares while the others wait."""
     began = time.time()

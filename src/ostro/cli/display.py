@@ -48,11 +48,7 @@ class _Live(_Plain):
             TextColumn("{task.fields[text]}", markup=False),
         )
         self.bars = Progress(
-            *columns,
-            console=Console(stderr=True),
-            transient=True,
-            refresh_per_second=4,
-            redirect_stdout=False,
+            *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
         )
         self.tasks: dict[str, Any] = {}
 

@@ -16,11 +16,7 @@ from ostro.cli.display import is_leader, printable, showing_log
 from ostro.errors import InputError, OstroError
 from ostro.files import to_json
 
-_SETTINGS: dict[str, Any] = {
-    "no_args_is_help": True,
-    "rich_markup_mode": None,
-    "pretty_exceptions_enable": False,
-}
+_SETTINGS: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_SETTINGS)
 launch = typer.Typer(help="Write a script for a cluster's scheduler.", **_SETTINGS)
 app.add_typer(launch, name="launch")
@@ -102,9 +98,7 @@ def plan(
 ) -> None:
     """Count parameters, FLOPs, memory and time, with nothing allocated."""
     _answer(
-        lambda: api.plan(subject, overrides or (), nproc=nproc, gpu=gpu, utilisation=utilisation),
-        render.planned,
-        json,
+        lambda: api.plan(subject, overrides or (), nproc=nproc, gpu=gpu, utilisation=utilisation), render.planned, json
     )
 
 
@@ -123,13 +117,7 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a model on a task."""
-    options: dict[str, Any] = {
-        "field": field,
-        "limit": limit,
-        "window": window,
-        "stride": stride,
-        "nproc": nproc,
-    }
+    options: dict[str, Any] = {"field": field, "limit": limit, "window": window, "stride": stride, "nproc": nproc}
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
     if all_checkpoints:
@@ -141,9 +129,7 @@ def evaluate(
         )
     else:
         _answer(
-            lambda: api.evaluate(model, task, data, step=step, **options),
-            lambda one: render.evaluated([one]),
-            json,
+            lambda: api.evaluate(model, task, data, step=step, **options), lambda one: render.evaluated([one]), json
         )
 
 
@@ -202,12 +188,7 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check that Ostro computes what transformers does."""
-    options: dict[str, Any] = {
-        "against": against,
-        "golden_file": golden,
-        "write_golden": write_golden,
-        "data": data,
-    }
+    options: dict[str, Any] = {"against": against, "golden_file": golden, "write_golden": write_golden, "data": data}
     if not _answer(
         lambda: api.verify(model, tokens=tokens, step=step, max_kl=max_kl, **options), render.verified, json
     ).passed:
@@ -249,13 +230,7 @@ def slurm(
     json: Json = False,
 ) -> None:
     """Write an sbatch script that requeues itself until the run is finished."""
-    options: dict[str, Any] = {
-        "nodes": nodes,
-        "nproc": nproc,
-        "time": time,
-        "sbatch": sbatch or (),
-        "out": out,
-    }
+    options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
     _answer(lambda: api.launch_slurm(recipe, overrides or (), submit=submit, **options), render.slurm, json)
 
 

@@ -51,13 +51,7 @@ _GEMMA2 = _LLAMA | {
 
 
 def _size(layers: int, width: int, heads: int, kv_heads: int = 0, mlp_width: int = 0, **more: Any) -> Values:
-    return {
-        "layers": layers,
-        "width": width,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "mlp_width": mlp_width,
-    } | more
+    return {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "mlp_width": mlp_width} | more
 
 
 PRESETS: dict[str, Values] = {

@@ -151,13 +151,7 @@ class EvalTask(Section):
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
         harness = self.task.startswith("lm-eval:")
-        if not harness and self.task not in (
-            "perplexity",
-            "wikitext",
-            "wikitext-2",
-            "wikitext-103",
-            "lambada",
-        ):
+        if not harness and self.task not in ("perplexity", "wikitext", "wikitext-2", "wikitext-103", "lambada"):
             raise ValueError(
                 f"names the unknown task {self.task!r}. Choose perplexity, wikitext, wikitext-103 or "
                 f"lambada, or write lm-eval:{self.task} for a task of lm-evaluation-harness"

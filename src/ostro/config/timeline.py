@@ -29,11 +29,7 @@ class Timeline:
     origin: Ledger  # where the run began: zeros, or the parent's totals for a fork
 
     def after(self, step: int) -> Ledger:
-        count, cost, origin = (
-            self._drawn(step) - self._drawn(self.origin.step),
-            self.per_sequence,
-            self.origin,
-        )
+        count, cost, origin = (self._drawn(step) - self._drawn(self.origin.step), self.per_sequence, self.origin)
         return Ledger(
             step,
             origin.sequences + count,

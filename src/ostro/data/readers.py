@@ -299,10 +299,7 @@ def _read_columns(reader: Reader) -> Iterator[Document]:
                 batches = table.iter_batches(256, columns=[name], use_threads=False)
             elif stream.peek(6).startswith(b"ARROW1"):
                 table = pyarrow.ipc.open_file(stream)
-                name, batches = (
-                    text_column(table.schema),
-                    map(table.get_batch, range(table.num_record_batches)),
-                )
+                name, batches = (text_column(table.schema), map(table.get_batch, range(table.num_record_batches)))
             else:
                 batches = pyarrow.ipc.open_stream(stream)
                 name = text_column(batches.schema)

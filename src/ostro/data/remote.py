@@ -76,10 +76,7 @@ def _fetch(system: Any, remote: str, copy: Path, size: int, reporter: Reporter) 
 
 def dataset_files(source: Source) -> dict[str, Path]:
     """The Arrow files in which the `datasets` library keeps one split."""
-    datasets, split = (
-        require("datasets", "datasets", f"The data set {source.dataset}"),
-        source.split or "train",
-    )
+    datasets, split = (require("datasets", "datasets", f"The data set {source.dataset}"), source.split or "train")
     if "[" in split:
         raise InputError(f"The split {split} is a slice, which Ostro does not read. Name a whole split.")
     try:

@@ -118,8 +118,5 @@ def _padded(group: list[Request]) -> Batch:
     inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
     for row, (tokens, scored) in enumerate(group):
         length = len(tokens) - 1
-        inputs[row, :length], targets[row, length - scored : length] = (
-            tokens[:-1],
-            tokens[len(tokens) - scored :],
-        )
+        inputs[row, :length], targets[row, length - scored : length] = (tokens[:-1], tokens[len(tokens) - scored :])
     return Batch(inputs, targets, None)

@@ -294,9 +294,6 @@ def _misfits(family: Family, model: Architecture) -> list[str]:
     except InputError:  # the class cannot even be built with these sizes
         kept = {}
     lost = [f"model.{key}={getattr(model, key)}" for key in ours if ours[key] != kept.get(key)]
-    if model.width % model.heads and family.model_type in (
-        "llama",
-        "gemma2",
-    ):  # a rule of their config classes
+    if model.width % model.heads and family.model_type in ("llama", "gemma2"):  # a rule of their config classes
         lost.append("a width that the heads do not divide")
     return lost

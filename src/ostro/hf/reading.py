@@ -29,11 +29,7 @@ class StoredWeights:
         self._found: dict[str, tuple[Path, str, Place]] = {}
         dtypes = set()
         for name, place in places(naming, shapes, model.heads).items():
-            spellings = [
-                name,
-                name.removeprefix(f"{naming.body}."),
-                *["lm_head.weight"] * (place.ours == ["head"]),
-            ]
+            spellings = [name, name.removeprefix(f"{naming.body}."), *["lm_head.weight"] * (place.ours == ["head"])]
             key = next((spelling for spelling in spellings if spelling in stored), None)
             if key is None:
                 raise InputError(f"{folder} has no tensor {name}, which its config calls for.")

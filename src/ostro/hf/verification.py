@@ -74,10 +74,7 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         outputs[name] = arguments[0] if name == "embedding" else _first(output)
 
     layers = range(reference.config.num_hidden_layers)
-    for name in [
-        "norm",
-        *(f"blocks.{n}.{part}" for n in layers for part in _IN_BLOCK if part in naming.inner),
-    ]:
+    for name in ["norm", *(f"blocks.{n}.{part}" for n in layers for part in _IN_BLOCK if part in naming.inner)]:
         reference.get_submodule(naming.module(name)).register_forward_hook(partial(keep, name))
     reference.get_submodule(naming.module("blocks.0.attention_norm")).register_forward_hook(partial(keep, "embedding"))
     return [
@@ -122,10 +119,7 @@ def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, compariso
 
     def note(name: str, error: float, noise: float = 0.0) -> None:
         if not error <= comparison.errors.get(name, -1.0):
-            comparison.errors[name], comparison.tolerances[name] = (
-                error,
-                max(LEAST_TOLERANCE, NOISE_FACTOR * noise),
-            )
+            comparison.errors[name], comparison.tolerances[name] = (error, max(LEAST_TOLERANCE, NOISE_FACTOR * noise))
 
     def swap(name: str, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
         theirs, noise = trace.outputs[name], 0.0

@@ -51,12 +51,7 @@ def logits(x: Tensor, weight: Tensor, precision: torch.dtype, cap: float | None)
 
 
 def loss(
-    x: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    precision: torch.dtype,
-    cap: float | None,
-    objective: Objective,
+    x: Tensor, weight: Tensor, targets: Tensor, precision: torch.dtype, cap: float | None, objective: Objective
 ) -> tuple[Tensor, Tensor]:
     chunks = _Chunks(weight.detach(), precision, cap, objective.workspace)
     total, each = _Loss.apply(x.flatten(0, 1), weight, targets.flatten(), chunks, objective)
@@ -142,11 +137,7 @@ class _Loss(torch.autograd.Function):
         for rows in chunks.over(x):
             inputs = x[rows].to(chunks.weight.dtype)
             values = chunks.logits(inputs)
-            chosen, peak, slope = (
-                values.gather(1, wanted[rows]),
-                values.amax(1, True),
-                chunks.cap_slope(values),
-            )
+            chosen, peak, slope = (values.gather(1, wanted[rows]), values.amax(1, True), chunks.cap_slope(values))
             d_logits = torch.softmax(values, 1, out=values)
             log_peak = d_logits.amax(1, True).log()  # the one probability that cannot underflow
             losses[rows], normalisers[rows] = peak - chosen - log_peak, peak - log_peak

@@ -151,23 +151,14 @@ class Transformer(nn.Module):
         return self.norm(x), table if self.head is None else self.head
 
     def forward(
-        self,
-        ids: Tensor,
-        starts: Tensor | None = None,
-        cache: list[KeyValues] | None = None,
-        last_only: bool = False,
+        self, ids: Tensor, starts: Tensor | None = None, cache: list[KeyValues] | None = None, last_only: bool = False
     ) -> Tensor:
         """Logits [B, T, V], or [B, 1, V] for the last position only."""
         x, weight = self._trunk(ids, starts, cache)
         return head.logits(x[:, -1:] if last_only else x, weight, self.precision, self.config.logit_cap)
 
     def loss(
-        self,
-        ids: Tensor,
-        targets: Tensor,
-        starts: Tensor | None,
-        objective: Objective,
-        seed: int | None = None,
+        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """The scalar to call `backward` on, and each target's cross-entropy [B, T]."""
         x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)

@@ -19,10 +19,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 @contextmanager
 def repeatable(device: torch.device, threads: int) -> Iterator[None]:
     """Fix the threads and the kernels, and give the caller's settings and random state back afterwards."""
-    previous_threads, was_deterministic = (
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-    )
+    previous_threads, was_deterministic = (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
     on_gpu = device.type == "cuda"
     torch.set_num_threads(threads)
     if on_gpu:

@@ -120,11 +120,7 @@ def _finish_units(merged: Merged) -> dict[str, Any]:
 def units(x: Tensor) -> dict[str, Sum | Max | Mean]:
     """The share of features that are near zero on every row, and of values that are."""
     size = x.abs()
-    return {
-        "peaks": Max(size.amax(0)),
-        "near_zero": Sum((size < NEAR_ZERO).count_nonzero()),
-        "count": Sum(x.numel()),
-    }
+    return {"peaks": Max(size.amax(0)), "near_zero": Sum((size < NEAR_ZERO).count_nonzero()), "count": Sum(x.numel())}
 
 
 _LOW_PRECISIONS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}

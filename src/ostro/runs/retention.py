@@ -6,15 +6,7 @@ from contextlib import suppress
 from ostro.config.fields import is_due
 from ostro.config.recipe import Recipe
 from ostro.files import scratch_name
-from ostro.runs.checkpoint import (
-    MANIFEST,
-    OWN_FILE,
-    WEIGHTS,
-    Checkpoint,
-    Checkpoints,
-    Damaged,
-    write_manifest,
-)
+from ostro.runs.checkpoint import MANIFEST, OWN_FILE, WEIGHTS, Checkpoint, Checkpoints, Damaged, write_manifest
 
 ANCHORS_KEPT = 2  # a divergence just after an anchor goes back to the one before
 

@@ -44,10 +44,7 @@ class Guard:
             state.log_norms, math.log(self.settings.norm_factor)
         )
         state.strikes = 0
-        state.losses, state.log_norms = (
-            [*state.losses, loss][-recent:],
-            [*state.log_norms, log_norm][-recent:],
-        )
+        state.losses, state.log_norms = ([*state.losses, loss][-recent:], [*state.log_norms, log_norm][-recent:])
         return "outlying gradient norm" if outlying and self.settings.enabled else None
 
     def _loss_ceiling(self, state: GuardState) -> float:

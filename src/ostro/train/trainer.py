@@ -97,11 +97,7 @@ class Trainer:
         )
 
     def backpropagate(
-        self,
-        step: int,
-        windows: list[Window],
-        limit: int | None = None,
-        watcher: Callable[[Batch], None] | None = None,
+        self, step: int, windows: list[Window], limit: int | None = None, watcher: Callable[[Batch], None] | None = None
     ) -> Tensor:
         """Sum a step's gradient into the shards. Returns this rank's losses [batch, T], zero elsewhere.
 
@@ -157,8 +153,5 @@ def _mean(row_losses: list[float], windows: list[Window]) -> float:
 def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
     """A trainer, in a process that is set up as its recipe says."""
     device = world.device(recipe.runtime.device)
-    with (
-        repeatable(device, settled(recipe.runtime.threads)),
-        process_group_for(world, recipe.parallel.offload),
-    ):
+    with repeatable(device, settled(recipe.runtime.threads)), process_group_for(world, recipe.parallel.offload):
         yield Trainer(recipe, batches, world)
