@@ -60,6 +60,7 @@ def tiny(corpus, tokenizer_folder):
         "train": {"steps": 6, "batch_size": 10, "micro_batch_size": 2},
         "optim": {"lr": 3e-3, "warmup_steps": 2},
         "eval": {"sample_tokens": 4, "max_tokens": 512},
+        "trackers": {"tensorboard": False, "report": False},
         "runtime": {"device": "cpu", "threads": 1},
     }
 

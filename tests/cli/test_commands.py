@@ -44,6 +44,8 @@ def test_every_command_in_words_and_in_json(ostro, recipe_file, corpus, tmp_path
         (("verify", run), "Passed", "passed max_kl max_abs_diff first_divergence"),
         (("compare", run, run), "identical", "identical first_differing_step"),
         (("replay", run, "--step", 5, *one), "the same bits", "reproduced first_non_finite"),
+        (("report", run), "report.html", "path"),
+        (("sweep", recipe_file, "seed=0,1", f"run_dir={tmp_path / 'grid'}", *one), "Over seeds", "runs groups"),
         (("launch", "slurm", recipe_file), "sbatch", "script"),
     ]:
         assert words in ostro(*command)

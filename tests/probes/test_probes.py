@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from ostro import api
+from ostro.bins import bin_edge
 from ostro.config.differences import flatten
 from ostro.data.batches import IGNORED
 from ostro.errors import InputError
 from ostro.parallel.world import World
-from ostro.probes.statistics import bin_edge
 from ostro.probes.tally import Tally
 from tests.support import LLAMA, bits, documents, write_jsonl
 

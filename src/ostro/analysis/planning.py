@@ -2,22 +2,12 @@
 
 from dataclasses import asdict, dataclass
 
+from ostro.analysis.utilisation import gpu_figures
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.errors import InputError
 from ostro.model import cost
 from ostro.parallel.memory import least_sharding, memory_per_rank
-
-# Dense bf16 FLOP/s and bytes, from the makers' data sheets; the data-centre cards in their SXM form.
-GPUS = {
-    "a100-40gb": (312e12, 40 * 2**30),
-    "a100": (312e12, 80 * 2**30),
-    "l40s": (362e12, 45 * 2**30),
-    "h100": (989e12, 80 * 2**30),
-    "h200": (989e12, 140 * 2**30),
-    "b200": (2250e12, 180 * 2**30),
-    "mi300x": (1307e12, 192 * 2**30),
-}
 
 
 @dataclass(frozen=True)
@@ -38,12 +28,6 @@ class Plan:
     gpu_memory: int
     utilisation: float  # of the GPU's dense bf16 peak, by these FLOPs
     hours: float
-
-
-def gpu_figures(gpu: str) -> tuple[float, int]:
-    if gpu.lower() not in GPUS:
-        raise InputError(f"There are no figures for the GPU {gpu}. Choose one of {', '.join(GPUS)}.")
-    return GPUS[gpu.lower()]
 
 
 def plan_run(recipe: Recipe, origin: Ledger, ranks: int, gpu: str, utilisation: float) -> Plan:

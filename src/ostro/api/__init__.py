@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ostro.api.inference import evaluate, evaluate_checkpoints, generate, load
     from ostro.api.questions import compare, plan, replay
     from ostro.api.slurm import launch_slurm
+    from ostro.api.studies import report, scaling, sweep
     from ostro.api.training import train
 
 __all__ = [
@@ -29,6 +30,9 @@ __all__ = [
     "plan",
     "prepare",
     "replay",
+    "report",
+    "scaling",
+    "sweep",
     "train",
     "verify",
 ]
@@ -40,6 +44,7 @@ _MODULES = {
     "inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
     "questions": ("compare", "plan", "replay"),
     "slurm": ("launch_slurm",),
+    "studies": ("report", "scaling", "sweep"),
     "training": ("train",),
 }
 

@@ -3,6 +3,7 @@
 import logging
 import shlex
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ostro.data.corpus import open_corpus, training_sources
 from ostro.data.home import Silent
 from ostro.data.locate import is_local, locate
 from ostro.data.tokenizer import Tokenizer
-from ostro.errors import InputError, RunError
+from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
 from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST, Checkpoint
@@ -25,6 +26,8 @@ log = logging.getLogger("ostro")
 
 def open_run(run: RunFolder, recipe: Recipe) -> None:
     """Leaves the resolved recipe, the tokenizer and the facts in the folder, and the tokens in the cache."""
+    if recipe.trackers.wandb and find_spec("wandb") is None:
+        require("wandb", "wandb", "trackers.wandb")
     if run.has_begun():
         _resume(run, recipe)
     else:

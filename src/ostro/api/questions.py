@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ostro.analysis.comparison import Comparison, compare_runs
+from ostro.analysis.utilisation import gpu_figures
 from ostro.api.models import PathLike, Trained, open_model
 from ostro.api.opening import fork_point
 from ostro.api.resolving import Hardware, check_ranks, find_tokenizer, processes_for, resolve_model, resolve_rest
@@ -29,7 +30,7 @@ def plan(
     check_ranks(recipe, nproc)
     recipe = resolve_model(recipe, _vocabulary(recipe))
     origin = fork_point(recipe)[1].ledger if recipe.fork else Ledger()
-    from ostro.analysis.planning import gpu_figures, plan_run
+    from ostro.analysis.planning import plan_run
 
     precision = "fp32" if recipe.runtime.device == "cpu" else "bf16"
     hardware = Hardware("cpu" if recipe.runtime.device == "cpu" else "cuda", precision, gpu_figures(gpu)[1])

@@ -38,6 +38,7 @@ class TrainResult:
     loss: float | None  # of the last step
     validation: dict[str, float]  # each set's latest loss
     sample: str | None
+    report: str | None
 
 
 def train(

@@ -215,6 +215,41 @@ def replay(
         raise typer.Exit(1)
 
 
+@app.command()
+def report(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or a sweep's folder.")],
+    out: Annotated[str | None, Option(help="The page. Default: report.html, in the run's folder or here.")] = None,
+    json: Json = False,
+) -> None:
+    """Write one HTML page on a run, or on several overlaid."""
+    _answer(lambda: api.report(*runs, out=out), lambda path: [f"Wrote {path}"], json, lambda path: {"path": path})
+
+
+@app.command()
+def sweep(
+    recipe: Recipe,
+    grid: Annotated[list[str], Argument(metavar="KEY=A,B,C...", help="Such as model.width=64,128 seed=0,1,2.")],
+    nproc: Nproc = None,
+    json: Json = False,
+) -> None:
+    """Train every combination of some overrides. The same command again resumes."""
+    result = _answer(lambda: api.sweep(recipe, grid, nproc=nproc), render.swept, json)
+    if any(run.state == "failed" for run in result.runs):
+        raise typer.Exit(1)
+
+
+@app.command()
+def scaling(
+    sources: Annotated[list[str], Argument(metavar="RUN...|CSV", help="Runs, a sweep, or parameters,tokens,loss.")],
+    flops: Annotated[float | None, Option(help="A budget to find the best size for, such as 1e21.")] = None,
+    non_embedding: Annotated[bool, Option("--non-embedding", help="Leave embeddings out of runs' sizes.")] = False,
+    out: Annotated[str, Option(help="The plot.")] = "scaling.html",
+    json: Json = False,
+) -> None:
+    """Fit L = E + A / N^alpha + B / D^beta."""
+    _answer(lambda: api.scaling(*sources, flops=flops, non_embedding=non_embedding, out=out), render.fitted, json)
+
+
 @launch.command()
 def slurm(
     recipe: Recipe,

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from ostro.analysis.comparison import Comparison
     from ostro.analysis.planning import Plan
     from ostro.analysis.replay import Replay
+    from ostro.analysis.scaling import ScalingLaw
     from ostro.api.corpora import Prepared, SeenBatch
     from ostro.api.exchange import Exported, Verification
     from ostro.api.slurm import SlurmJob
+    from ostro.api.studies import Sweep
     from ostro.api.training import TrainResult
 
 Lines = Iterator[str]
@@ -56,6 +58,8 @@ def trained(result: TrainResult) -> Lines:
         yield "\nA sample:"
         yield from _indented(result.sample)
     yield "\nTry next:"
+    if result.report:
+        yield f"  open {shlex.quote(_short(result.report))} in a browser"
     yield f'  ostro generate {run} --prompt "..."'
     yield f"  ostro export {run} my-model"
     yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
@@ -171,6 +175,33 @@ def replayed(result: Replay) -> Lines:
     for each in result.documents:
         yield f"  {_place(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
         yield f"    {each['text'][:200]!r}"
+
+
+def swept(result: Sweep) -> Lines:
+    rows = [
+        [*run.settings.values(), run.parameters, run.tokens, run.flops, run.loss or run.state] for run in result.runs
+    ]
+    yield from table([[*result.runs[0].settings, "parameters", "tokens", "FLOPs", "validation loss"], *rows])
+    if result.groups:
+        yield "\nOver seeds:"
+        rows = [[*group.settings.values(), group.seeds, group.mean, group.deviation] for group in result.groups]
+        yield from table([[*result.groups[0].settings, "seeds", "mean", "standard deviation"], *rows])
+    folder = shlex.quote(_short(result.folder))
+    yield f"\nTo see the curves: ostro report {folder}" if result.finished else "\nStopped. The same command goes on."
+
+
+def fitted(law: ScalingLaw) -> Lines:
+    yield f"L = E + A / N^alpha + B / D^beta, fitted to {law.points} points:"
+    rows = [[name, getattr(law, name), *interval] for name, interval in law.intervals.items()]
+    yield from table([["", "fit", "5%", "95%"], *rows])
+    if best := law.best:
+        low, high = best.parameters_interval
+        yield f"Best for {best.flops:.3g} FLOPs: {best.parameters:.3g} parameters ({low:.2g} to {high:.2g})"
+        yield f"on {best.tokens:.3g} tokens, for a loss of {best.loss:.4f}."
+    if not law.reliable:
+        yield "These points cannot support a firm fit."
+    yield from law.caveats
+    yield f"Plot: {law.plot}"
 
 
 def slurm(job: SlurmJob) -> Lines:

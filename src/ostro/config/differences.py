@@ -12,6 +12,7 @@ _HARMLESS = (
     "checkpoint.*",
     "eval.*",
     "probes.*",
+    "trackers.*",
     "tokenizer.*",
     "model.preset",
     "data.validation*",

@@ -213,6 +213,24 @@ class ProbesSection(Section):
     """Python files of your own that define statistics. They are executed."""
 
 
+class WandBSection(Section):
+    project: str = "ostro"
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B team or user. Default: your own."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` writes to the run folder, for `wandb sync`. Default: as W&B is set up."""
+
+
+class TrackersSection(Section):
+    tensorboard: bool = True
+    """Write TensorBoard's event files in the run folder."""
+    wandb: WandBSection | None = None
+    """Also log to Weights & Biases, with the `wandb` extra."""
+    report: bool = True
+    """Write report.html in the run folder whenever training ends."""
+
+
 class GuardSection(Section):
     enabled: bool = True
     """Skip bad steps and roll back divergences. When off, a non-finite step ends the run."""
@@ -299,6 +317,8 @@ class Recipe(Section):
     """Validation and evaluation tasks."""
     probes: ProbesSection = ProbesSection()
     """Statistics from inside the model."""
+    trackers: TrackersSection = TrackersSection()
+    """Where else the run's record is shown."""
     guard: GuardSection = GuardSection()
     """What to do about bad steps."""
     parallel: ParallelSection = ParallelSection()

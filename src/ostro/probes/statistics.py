@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ostro.bins import BINS, DROPPED_BITS
+
 
 @dataclass(frozen=True)
 class Sum:
@@ -85,18 +87,9 @@ def moments(x: Tensor) -> dict[str, Sum | Max | Mean]:
     }
 
 
-# A bin is a float32's sign, exponent and top two mantissa bits: four bins an octave, and no range to choose.
-BINS, _DROPPED_BITS = 2048, 21
-
-
-def bin_edge(index: int) -> float:
-    """A bin's edge that is nearer to zero, and belongs to it. The next bin's is its other edge."""
-    return float(np.uint32(index << _DROPPED_BITS).view(np.float32))
-
-
 def _bin_counts(x: Tensor) -> Tensor:
     bits = x.float().reshape(-1).view(torch.int32)
-    return torch.bincount((bits >> _DROPPED_BITS).bitwise_and_(BINS - 1), minlength=BINS)
+    return torch.bincount((bits >> DROPPED_BITS).bitwise_and_(BINS - 1), minlength=BINS)
 
 
 def _finish_histogram(merged: Merged) -> dict[str, Any]:

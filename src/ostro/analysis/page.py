@@ -1,0 +1,40 @@
+"""Self-contained HTML pages: a script, its data, and Plotly, with nothing to fetch."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ostro.errors import InputError
+from ostro.files import to_json, write_text
+
+_PAGES = Path(__file__).parent / "pages"
+_SHELL = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:">
+<title>Ostro</title>
+<style>{style}</style>
+<main></main>
+<script id="data" type="application/json">{data}</script>
+<script>{plotly}</script>
+<script>{script}</script>
+</html>
+"""
+
+
+def write_page(path: Path, script: str, data: dict[str, Any]) -> None:
+    """Users' text reaches the page only as JSON, and the scripts only ever set it as text."""
+    spec = find_spec("plotly")  # importing it would take longer than writing the page
+    assert spec and spec.origin
+    page = _SHELL.format(
+        style=(_PAGES / "style.css").read_text(encoding="utf-8"),
+        data=to_json(data).replace("<", "\\u003c"),
+        plotly=(Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+        script="".join((_PAGES / name).read_text(encoding="utf-8") for name in ("common.js", script)),
+    )
+    try:
+        write_text(path, page, durable=False)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place with --out.") from None

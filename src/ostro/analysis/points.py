@@ -1,0 +1,67 @@
+"""The points of a scaling law, from runs or from a CSV file."""
+
+import csv
+import logging
+import math
+from pathlib import Path
+
+from ostro.analysis.scaling import Point
+from ostro.data.streams import open_text
+from ostro.errors import InputError
+from ostro.model import cost
+from ostro.runs.folder import RunFolder
+
+log = logging.getLogger("ostro")
+COLUMNS = ("parameters", "tokens", "loss")
+
+
+def final_loss(run: RunFolder) -> float | None:
+    """On the first validation set, if the run has finished."""
+    ends = (line for line in run.evals if line["task"] == "validation" and line["step"] == run.recipe.train.steps)
+    return next((line["loss"] for line in ends), None)
+
+
+def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
+    """Only a run's end counts: before it, the schedule has not done its work."""
+    points, count = [], cost.non_embedding_parameters if non_embedding else cost.parameters
+    if len({run.facts["tokenizer"] for run in runs}) > 1:
+        raise InputError("These runs have different tokenizers, so their losses cannot be compared.")
+    for run in runs:
+        if (loss := final_loss(run)) is None:
+            log.warning("Leaving out %s, which has no final validation loss.", run.path)
+        else:
+            tokens = run.timeline.after(run.recipe.train.steps or 0).tokens
+            points.append(Point(count(run.recipe.model), tokens, loss, run.path.name))
+    return points
+
+
+def points_of_table(path: Path) -> list[Point]:
+    try:
+        with open_text(path, None) as (stream, _):
+            lines = list(stream)
+    except (OSError, EOFError, UnicodeError) as error:
+        raise InputError(f"{path} is neither a run folder nor a readable CSV file: {error}") from None
+    for above, line in enumerate(lines[:30]):
+        for delimiter in ",;\t|":
+            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter), [])]
+            if set(COLUMNS) <= set(names):
+                rows = enumerate(csv.reader(lines[above + 1 :], delimiter=delimiter), above + 2)
+                return [_point(names, row, path, number) for number, row in rows if "".join(row).strip()]
+    raise InputError(f"{path} needs a header with the columns {', '.join(COLUMNS)}.")
+
+
+def _point(names: list[str], row: list[str], path: Path, line: int) -> Point:
+    if any(row[len(names) :]):
+        raise InputError(f"{path}, line {line}: {len(row)} cells where the header has {len(names)}.")
+    cells, numbers = dict(zip(names, row)), []
+    for name in COLUMNS:
+        try:
+            numbers.append(float(cells.get(name, "")))
+        except ValueError:
+            numbers.append(math.nan)
+        if not 0 < numbers[-1] < math.inf:
+            raise InputError(
+                f"{path}, line {line}: {name} is {cells.get(name, '')!r}. Write a positive number with a decimal "
+                "point and no separators, such as 3.25 or 1.2e9."
+            )
+    return Point(numbers[0], numbers[1], numbers[2], f"line {line}")

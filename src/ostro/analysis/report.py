@@ -1,0 +1,177 @@
+"""Gathers what the report page shows. Long series are thinned to their extremes, so no spike is lost."""
+
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ostro.analysis.inside import inside_of
+from ostro.analysis.page import write_page
+from ostro.analysis.utilisation import describe_utilisation
+from ostro.config.differences import flatten
+from ostro.config.yaml_text import dump_yaml
+from ostro.model import cost
+from ostro.progress import clock
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+
+BUCKETS = 1000
+MOST_EVENTS = 300
+_COLUMNS = ("step", "tokens", "flops", "loss", "lr", "grad_norm", "tokens_per_second")
+_NOT_METRICS = {"step", "tokens", "flops", "flops_non_embedding", "window", "items", "targets", "words", "bytes"}
+
+
+def write_report(runs: list[RunFolder], out: Path) -> None:
+    paths = [run.path.resolve() for run in runs]
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    recipes = [flatten(run.recipe.plain()) for run in runs]
+    keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "run_dir")
+    rows = [[key, *(str(recipe.get(key)) for recipe in recipes)] for key in keys]
+    data = {
+        "runs": [_describe(run, str(path.relative_to(root))) for run, path in zip(runs, paths)],
+        "differences": [row for row in rows if len(set(row[1:])) > 1],
+    }
+    write_page(out, "report.js", data)
+
+
+def thinned(values: NDArray[np.float64]) -> NDArray[np.intp]:
+    """The places of the ends, and of each bucket's lowest and highest value. What is not finite is highest."""
+    if len(values) <= 2 * BUCKETS:
+        return np.arange(len(values))
+    size = -(-len(values) // BUCKETS)
+    rows = np.pad(values, (0, -len(values) % size), mode="edge").reshape(-1, size)
+    lowest, highest = np.nan_to_num(rows, nan=np.inf).argmin(1), np.nan_to_num(rows, nan=-np.inf).argmax(1)
+    picks = np.stack([lowest, highest, np.isnan(rows).argmax(1)]) + np.arange(len(rows)) * size
+    return np.unique(np.append(picks, [0, len(values) - 1]).clip(max=len(values) - 1))
+
+
+@dataclass(frozen=True)
+class _Axes:
+    """Where a step lies by each of the page's four measures."""
+
+    columns: dict[str, NDArray[np.float64]]
+
+    def at(self, steps: Any) -> dict[str, list[float]]:
+        known = self.columns["step"]
+        if not len(known):
+            return {axis: [] for axis in ("step", "tokens", "flops", "time")}
+        places = {axis: np.interp(steps, known, self.columns[axis]).tolist() for axis in ("tokens", "flops", "time")}
+        return places | {"step": np.asarray(steps).tolist()}
+
+    def series(self, steps: Any, values: Any) -> dict[str, Any]:
+        values = np.asarray(values, np.float64)
+        kept = thinned(values)
+        return self.at(np.asarray(steps)[kept]) | {"y": values[kept].tolist()}
+
+
+def _describe(run: RunFolder, name: str) -> dict[str, Any]:
+    table = np.array([[line[key] for key in _COLUMNS] for line in run.metrics], np.float64).reshape(-1, len(_COLUMNS))
+    columns = dict(zip(_COLUMNS, table.T))
+    columns["time"] = np.cumsum(np.diff(columns["tokens"], prepend=run.timeline.origin.tokens) / table[:, -1])
+    axes, events, results = _Axes(columns), list(run.events), list(run.evals)
+    measured: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    for line in results:
+        for key, value in line.items():
+            plain = line["task"] == "validation" and key == "perplexity"
+            if isinstance(value, float) and key not in _NOT_METRICS and not plain:
+                label = f"validation ({line['name']})" if line["task"] == "validation" else f"{line['name']}: {key}"
+                measured[label].append((line["step"], value))
+    abandoned: dict[int, list[tuple[int, float]]] = defaultdict(list)
+    for line in run.abandoned:
+        abandoned[line["attempt"]].append((line["step"], line["loss"]))
+    launches = [event for event in events if event["event"] == "start"]
+    return {
+        "name": name,
+        "state": _state(run, events, int(columns["step"][-1]) if len(table) else run.timeline.origin.step),
+        "figures": _figures(run, columns, measured, launches),
+        "curves": {key: axes.series(columns["step"], columns[key]) for key in _COLUMNS[3:]},
+        "abandoned": [axes.series(*zip(*points)) for points in abandoned.values()],
+        "evaluations": {label: axes.series(*zip(*points)) for label, points in measured.items()},
+        "marks": _marks(events, axes),
+        "events": [[e["step"], e["time"], e["event"], _details(e)] for e in _most_telling(events)],
+        "inside": inside_of(run.probes),
+        "samples": [[line["step"], line["text"]] for line in results if line["task"] == "sample"][-5:],
+        "recipe": dump_yaml(run.recipe.plain()),
+        "environment": dump_yaml({"last launch": launches[-1] if launches else None, "lineage": run.facts["lineage"]}),
+    }
+
+
+def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
+    ends = [event for event in events if event["event"] in ("start", "stop", "finish", "failure")]
+    last, place = ends[-1] if ends else {"event": "none"}, f"step {step:,} of {run.recipe.train.steps:,}"
+    if last["event"] == "start":
+        quiet = time.time() - (run.metrics if run.metrics.path.exists() else run.events).path.stat().st_mtime
+        mood = "Training" if quiet < 600 else "Silent"
+        words = f"At {place}; the last step was written {clock(quiet)} before this page."
+        words += "" if quiet < 600 else " The run may have been killed."
+    elif last["event"] == "failure":
+        mood, words = "Failed", f"Failed at {place}. {last['error']}"
+    elif last["event"] == "finish":
+        mood, words = "Finished", f"Finished all {step:,} steps."
+    else:
+        mood, words = "Stopped", f"Saved and stopped at {place} ({last.get('reason', 'not begun')}). It can be resumed."
+    skips = len({event["step"] for event in events if event["event"] == "skip"})
+    lost = [event["flops_lost"] for event in events if event["event"] == "rollback"]
+    story = [f"{skips:,} step(s) were skipped." if skips else "No step was skipped."]
+    if lost:
+        story.append(f"{len(lost)} rollback(s) cost {sum(lost):.3g} FLOPs, which the totals leave out.")
+    if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
+        story.append(f"It was resumed {restarts:,} time(s).")
+    if run.facts["lineage"]:
+        story.append(
+            "It is a fork of {run} at step {step:,}, whose totals it inherits.".format(**run.facts["lineage"][-1])
+        )
+    if run.recipe.model.start_from:
+        story.append("Its weights were imported, and the compute before that is unknown.")
+    return {"mood": mood, "words": " ".join([words, *story])}
+
+
+def _figures(
+    run: RunFolder, columns: dict[str, Any], measured: dict[str, list[tuple[int, float]]], launches: list[Record]
+) -> list[list[str]]:
+    """Label, value and a note."""
+    figures = [["parameters", f"{cost.parameters(run.recipe.model):,}", ""]]
+    if not len(columns["step"]):
+        return figures
+    recent = columns["loss"][-max(1, len(columns["loss"]) // 50) :]
+    speed = float(np.median(columns["tokens_per_second"][-100:]))
+    per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
+    validation = [(label, points[-1]) for label, points in measured.items() if label.startswith("validation")]
+    return [
+        ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} step(s)"],
+        *([label, f"{loss:.3f}", f"at step {step:,}"] for label, (step, loss) in validation[:2]),
+        *figures,
+        ["tokens", f"{columns['tokens'][-1]:,.0f}", f"{columns['flops'][-1]:.3g} FLOPs"],
+        ["time in steps", clock(columns["time"][-1]), ""],
+        ["tokens/s", f"{speed:,.0f}", describe_utilisation(speed * per_token, launches[-1]) if launches else ""],
+    ]
+
+
+def _marks(events: list[Record], axes: _Axes) -> dict[str, Any]:
+    marks = {}
+    for label, kind in (("restart", "start"), ("skip", "skip"), ("rollback", "rollback")):
+        steps = np.unique([event["step"] for event in events if event["event"] == kind][kind == "start" :])
+        if len(steps):  # of marks too close to tell apart, one stands for all
+            marks[label] = axes.at(steps[np.unique(steps * BUCKETS // (steps[-1] + 1), return_index=True)[1]])
+    return marks
+
+
+def _most_telling(events: list[Record]) -> list[Record]:
+    """If there are too many to list, the routine ones go first."""
+    routine = {"loss scale": 2, "epoch": 2, "skip": 1}
+    ranked = sorted(range(len(events)), key=lambda index: (routine.get(events[index]["event"], 0), -index))
+    return [events[index] for index in sorted(ranked[:MOST_EVENTS])]
+
+
+def _details(event: Record) -> str:
+    if event["event"] == "start":
+        return f"{event['processes']} process(es) on {event['hardware']}, shard: {event['shard']}"
+    shown = {key: value for key, value in flatten(event).items() if key not in ("event", "step", "time") and value}
+    return ", ".join(
+        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in shown.items()
+    )

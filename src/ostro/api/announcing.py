@@ -1,0 +1,89 @@
+"""What is said, and put on record, when a launch begins and when it ends."""
+
+import logging
+import shlex
+from contextlib import suppress
+
+from ostro.analysis.comparison import launch_of, setup_differences
+from ostro.analysis.report import write_report
+from ostro.analysis.restoring import describe_launch
+from ostro.analysis.utilisation import peak_of
+from ostro.api.training import TrainResult
+from ostro.errors import OstroError, RunError
+from ostro.model import cost
+from ostro.runs.folder import RunFolder
+from ostro.train.guard import Diverged
+from ostro.train.trainer import Trainer
+
+log = logging.getLogger("ostro")
+
+
+def announce_start(run: RunFolder, trainer: Trainer) -> None:
+    recipe, step, launch = run.recipe, trainer.state.step, describe_launch(trainer)
+    fingerprint = trainer.fingerprint()
+    peak = peak_of(launch["hardware"], trainer.device, trainer.model.precision)  # on all ranks at once, as they train
+    if not trainer.world.leads:
+        return
+    if previous := launch_of(run, step):
+        for change in setup_differences(previous, launch):
+            log.warning("The set-up differs from the last launch's, so the bits may too (%s).", change)
+    run.record_event("start", step, fingerprint=fingerprint, **launch, **peak)
+    tokens = sum(ring.size for ring in trainer.batches.rings)
+    log.info(
+        f"{'Resuming' if previous else 'Starting'} {run.path} at step {step} of {trainer.steps}.\n"
+        f"{cost.parameters(recipe.model):,} parameters; {tokens:,} tokens of data; {recipe.train.batch_size} x "
+        f"{recipe.data.seq_len} tokens a step, in micro-batches of {recipe.train.micro_batch_size}.\n"
+        f"{launch['hardware']}, {recipe.train.precision}{', compiled' if recipe.runtime.compile else ''}; "
+        f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}."
+    )
+
+
+def announce_end(run: RunFolder, trainer: Trainer, reason: str) -> TrainResult:
+    """A launch that had nothing to do leaves no event, unless the one before it died too soon to."""
+    step, finished = trainer.state.step, reason == "finished"
+    ledger, fingerprint = trainer.batches.timeline.after(step), trainer.fingerprint()
+    last, results = None, []
+    if trainer.world.leads:
+        kinds = [event["event"] for event in run.events if event["event"] in ("start", "stop", "finish")]
+        if kinds[-1:] == ["start"]:
+            run.record_event("finish" if finished else "stop", step, reason=reason)
+            _write_report(run)
+        last, results = run.metrics.last(), list(run.evals)
+    page = run.path / "report.html"
+    return TrainResult(
+        run_dir=str(run.path),
+        step=step,
+        steps=trainer.steps,
+        finished=finished,
+        reason=reason,
+        tokens=ledger.tokens,
+        flops=ledger.flops,
+        fingerprint=fingerprint,
+        loss=last["loss"] if last else None,
+        validation={line["name"]: line["loss"] for line in results if line["task"] == "validation"},
+        sample=next((line["text"] for line in results if line["task"] == "sample" and line["step"] == step), None),
+        report=str(page) if page.exists() else None,
+    )
+
+
+def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSError) -> OstroError:
+    """Returns the error to raise."""
+    message = str(error)
+    if isinstance(error, OSError):
+        message = f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the command again."
+    elif isinstance(error, Diverged):
+        first_bad = trainer.state.step - trainer.state.guard.strikes + 1
+        message += f"\nTo see what happened: ostro replay {shlex.quote(str(run.path))} --step {first_bad}"
+    if trainer.world.leads:
+        with suppress(OSError):
+            run.record_event("failure", trainer.state.step, error=message)
+            _write_report(run)
+    return type(error)(message) if isinstance(error, OstroError) else RunError(message)
+
+
+def _write_report(run: RunFolder) -> None:
+    try:
+        if run.recipe.trackers.report:
+            write_report([run], run.path / "report.html")
+    except Exception as error:  # the run is safe, and that is what the exit status is about
+        log.warning("The report was not written: %s: %s", type(error).__name__, error)

@@ -1,0 +1,74 @@
+"""Sends a run to Weights & Biases.
+
+W&B cannot take a step back. Steps that a resume repeats have the same bits, so they are not sent again;
+after a rollback they do differ, so each attempt is a W&B run of its own, in one group.
+"""
+
+import uuid
+from typing import Any
+
+import wandb
+
+from ostro.files import read_json, write_json
+from ostro.runs.folder import RunFolder
+from ostro.runs.trackers import Entry
+
+MOST_BINS = 512  # that W&B takes
+
+
+class WandB:
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self._path = run, run.path / "wandb" / "sent.json"
+        self._sent = read_json(self._path) if self._path.exists() else {"id": uuid.uuid4().hex[:12], "steps": {}}
+        self._session: Any = None
+        self._attempt, self._already = -1, 0
+        self._early: list[Entry] = []  # a step's probes come before its metrics, which tell the attempt
+
+    def add(self, entry: Entry) -> None:
+        if entry.attempt is None and not entry.totals:
+            self._early.append(entry)
+            return
+        if entry.attempt is not None and entry.attempt != self._attempt:
+            self._open(entry.attempt)
+        for each in [*self._early, entry]:
+            if each.step > self._already:
+                self._send(each)
+        self._early = []
+
+    def cut_after(self, step: int) -> None:
+        self._early = []
+
+    def close(self) -> None:
+        for entry in self._early if self._session is not None else ():
+            self._send(entry)
+        session, self._session, self._early = self._session, None, []
+        if session is not None:
+            session.finish()
+
+    def _open(self, attempt: int) -> None:
+        settings, early, name = self.run.recipe.trackers.wandb, self._early, self.run.path.name
+        assert settings is not None
+        self._early = []
+        self.close()
+        self._attempt, self._already, self._early = attempt, self._sent["steps"].get(str(attempt), 0), early
+        self._session = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            mode=settings.mode,
+            id=f"{self._sent['id']}-{attempt}",
+            name=f"{name} (attempt {attempt})" if attempt else name,
+            group=f"{name}-{self._sent['id']}",
+            resume="allow",
+            dir=self.run.path,
+            config=self.run.recipe.plain(),
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+
+    def _send(self, entry: Entry) -> None:
+        values: dict[str, Any] = entry.scalars | {key: float(total) for key, total in entry.totals.items()}
+        for tag, (edges, counts) in entry.histograms.items():
+            if 0 < len(counts) <= MOST_BINS:
+                values[tag] = wandb.Histogram(np_histogram=(counts, edges))
+        self._session.log(values | entry.texts, step=entry.step)
+        self._sent["steps"][str(self._attempt)] = entry.step
+        write_json(self._path, self._sent, durable=False)

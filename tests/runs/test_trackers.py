@@ -1,0 +1,87 @@
+import json
+import shutil
+import struct
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support import bits, events
+from tests.train.test_guard import UNSTABLE
+
+BOARD = {"trackers.tensorboard": True}
+
+
+def board(run):
+    return EventAccumulator(str(run.path / "tensorboard"), {"histograms": 0}, purge_orphaned_data=False).Reload()
+
+
+def test_tensorboard_reads_each_step_once_after_a_resume(train):
+    settings = BOARD | {"eval.every": 2, "probes.every": 3, "checkpoint.every": 2}
+    run = train(overrides=settings, stop_at=5)
+    shutil.rmtree(run.checkpoints.at(5).path)
+    shutil.rmtree(run.checkpoints.at(4).path)
+    read, results = board(train(overrides=settings)), [line for line in run.evals if "loss" in line]
+    assert [(e.step, e.value) for e in read.Scalars("train/loss")] == [
+        (n["step"], pytest.approx(n["loss"])) for n in run.metrics
+    ]
+    for tag, axis in (("validation", "step"), ("validation_by_tokens", "tokens"), ("validation_by_FLOPs", "flops")):
+        found = [(event.step, event.value) for event in read.Scalars(f"{tag}/validation/loss")]
+        assert found == [(line[axis], pytest.approx(line["loss"])) for line in results] and len(found) == 3
+    gates = read.Histograms("activation/blocks.*.mlp.activation")
+    assert [(each.step, sum(each.histogram_value.bucket)) for each in gates] == [(3, 2 * 32 * 64), (6, 2 * 32 * 64)]
+    assert gates[0].histogram_value.bucket_limit == sorted(gates[0].histogram_value.bucket_limit)
+    assert len(read.Tensors("sample")) == 1
+
+
+def test_tensorboard_forgets_what_a_rollback_gave_up(train):
+    run = train(overrides=UNSTABLE | BOARD)
+    assert events(run, "rollback")
+    assert [event.value for event in board(run).Scalars("train/loss")] == pytest.approx(
+        [n["loss"] for n in run.metrics]
+    )
+
+
+def test_a_failing_tracker_never_stops_training(train, tmp_path, caplog):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/tensorboard").write_text("in the way")
+    assert bits(train(overrides=BOARD)) == bits(train("plain"))
+    assert caplog.text.count("TensorBoard failed") == 1
+
+
+def wandb_history(path):
+    """An offline file is a header and then pieces of records, in blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, held = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        if (room := -at % 2**15) < 7:
+            at += room
+        _, size, kind = struct.unpack_from("<IHB", content, at)
+        held, at = held + content[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):  # a whole record, or its last piece
+            record, held = Record.FromString(held), b""
+            if record.HasField("history"):
+                yield {
+                    ".".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item
+                }
+
+
+def test_wandb_offline_gets_each_step_once(train, tmp_path, monkeypatch):
+    import wandb
+
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    settings = {"trackers.wandb.mode": "offline", "checkpoint.every": 2, "probes.every": 5}
+    try:
+        run = train(overrides=settings, stop_at=3)
+        shutil.rmtree(run.checkpoints.at(3).path)
+        train(overrides=settings)
+    finally:
+        wandb.teardown()
+    files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
+    rows = [row for file in files for row in wandb_history(file)]
+    assert [(row["_step"], row["train/loss"]) for row in rows] == [(line["step"], line["loss"]) for line in run.metrics]
+    assert len({file.name for file in files}) == 1 and "validation/validation/loss" in rows[-1]
+    assert any(key.startswith("activation/blocks.0.mlp.activation") for key in rows[4])
