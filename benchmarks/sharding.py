@@ -19,7 +19,7 @@ from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
 from ostro.train.trainer import Trainer
 
-RANKS, MICRO_BATCH = 2, 4
+RANKS = 2
 
 
 def measure(world: World, folder: str, settings: dict[str, Any], steps: int, against_native: bool) -> dict[str, Any]:
@@ -43,7 +43,8 @@ def measure(world: World, folder: str, settings: dict[str, Any], steps: int, aga
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
         if against_native:
             trainers.append(trainer_for("native"))
-            times = [[timed(trainer) for trainer in trainers] for _ in range(steps)]
+            orders = [1 if turn % 2 else -1 for turn in range(steps)]  # each goes first as often as the other
+            times = [[timed(trainer) for trainer in trainers[::order]][::order] for order in orders]
     state = [shard.weight for shard in trainers[0].layout.shards]
     state += [tensor for slot in trainers[0].optimizer.slots.values() for tensor in slot]
     return {"times": times, "peak": peak, "state": sum(tensor.nbytes for tensor in state) / 2**20}
@@ -51,15 +52,18 @@ def measure(world: World, folder: str, settings: dict[str, Any], steps: int, aga
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--micro-batches", type=int, default=24, help="to time on each rank, for each comparison")
-    budget, rows = parser.parse_args().micro_batches, []
+    parser.add_argument("--micro-batch", type=int, default=8, help="sequences of 256 tokens")
+    size, rows = parser.parse_args().micro_batch, []
     with tempfile.TemporaryDirectory() as scratch:
         folder = str(Path(scratch, "run"))
-        api.train("quickstart", {"run_dir": folder, "train.micro_batch_size": MICRO_BATCH}, nproc=1, stop_at=0)
+        api.train("quickstart", {"run_dir": folder, "train.micro_batch_size": size}, nproc=1, stop_at=0)
         for shard, recomputed, rounds in product(("none", "optimizer", "full"), ("none", "all"), (1, 8)):
             settings = {"parallel.shard": shard, "parallel.activation_checkpointing": recomputed}
-            order = {"folder": folder, "settings": settings | {"train.batch_size": RANKS * MICRO_BATCH * rounds}}
-            order |= {"steps": max(5, budget // rounds), "against_native": recomputed == "none"}
+            order: dict[str, Any] = {
+                "folder": folder,
+                "settings": settings | {"train.batch_size": RANKS * size * rounds},
+            }
+            order |= {"steps": 10 if rounds == 1 else 6, "against_native": recomputed == "none"}
             found = launch("benchmarks.sharding:measure", order, RANKS)
             ratio = median(ordered / native for ordered, native in found["times"]) if recomputed == "none" else "-"
             seconds = median(each[0] for each in found["times"])

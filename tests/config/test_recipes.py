@@ -48,6 +48,9 @@ def test_scientific_notation_gives_numbers(load):
         ("train: {steps: 8, tokens: 3}", ["only one"]),
         ("checkpoint: {every: [[10, 100], [5, 50]]}", ["checkpoint.every", "rising"]),
         ("optim: {decay_steps: 5}", ["wsd"]),
+        ("train: {precision: fp32, loss_scale: 8}", ["loss_scale", "no effect"]),
+        ("data: {validation: a.txt, validation_fraction: 0.5}", ["validation_fraction", "no effect"]),
+        ("guard: {skip_steps: [[4, 2]]}", ["guard.skip_steps", "ends before"]),
         ("optim: 3", ["optim should hold keys"]),
         ("seed: !!python/object/apply:os.getpid []", ["tags"]),
         ("extends: r.yaml", ["circle"]),
@@ -119,14 +122,14 @@ def test_a_staged_cadence():
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"schedule": "constant"}, [0.5, 1, 1, 1, 1, 1]),
+        ({"schedule": "constant", "final_lr_fraction": 0.1}, [0.5, 1, 1, 1, 1, 1]),
         ({"schedule": "linear"}, [0.5, 1, 0.8, 0.6, 0.4, 0.2]),
         ({"schedule": "cosine"}, [0.5, 1, 0.882843, 0.6, 0.317157, 0.2]),
         ({"schedule": "wsd", "decay_steps": 2}, [0.5, 1, 1, 1, 0.6, 0.2]),
     ],
 )
 def test_schedules(settings, expected):
-    optim = OptimSection(lr=1, warmup_steps=2, final_lr_fraction=0.2, **settings)
+    optim = OptimSection(lr=1, warmup_steps=2, **{"final_lr_fraction": 0.2} | settings)
     assert [learning_rate(optim, 6, step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
 
 

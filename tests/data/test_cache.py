@@ -309,3 +309,15 @@ def test_a_hugging_face_data_set_by_configuration_and_split(tmp_path, tokenizer)
     assert tokens_of(source, tokenizer) == expected(["b-test", "more"], tokenizer)
     with pytest.raises(InputError, match="nowhere"):
         opened(source | {"split": "nowhere"}, tokenizer)
+
+
+def test_a_validation_file_in_the_training_folder_is_not_trained_on(corpus, tokenizer):
+    data = DataSection(train=str(corpus.parent), validation=str(corpus.with_name("validation.jsonl")))
+    assert open_corpus(data, tokenizer).train[0].ring.documents == 300
+
+
+def test_an_endless_word_is_cut_without_harming_its_text(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 1000)
+    text, tokenizer = "a" * 100_001, train_bpe(["a" * 64], 262, None, None)
+    assert max(len(piece) for piece, _ in pieces.pieces([text], tokenizer)) < 25_000
+    assert tokenizer.decode(pieces.encode_in_pieces(text, tokenizer)) == text

@@ -117,6 +117,9 @@ def test_ordinary_files_read_like_clean_ones(read, name, content, options):
             "line 1: no field is plainly the text. The fields are 'title', 'body'",
         ),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not JSON, or cut off"),
+        ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}', "line 2: the fields are 'title', 'text'"),
+        ("a.json", '{"version": "1", "data": [{"text": "a"}]}', "line 1: no field is plainly the text"),
+        ("a.csv", "text,label\nHello, world,\n", "line 2: 3 cells"),
         ("a.txt", b"fine\ncaf\xe9", "line 2: the byte 0xe9"),
         ("a.txt", "no mark".encode("utf-16-le"), "line 1: a NUL byte"),
         ("a.csv", "id,text\n1,one, two\n", "line 2: 3 cells"),
@@ -145,3 +148,22 @@ def test_a_folder_is_read_in_order_of_path_without_what_is_no_data(tmp_path):
     (tmp_path / "README.md").write_text("about")
     assert texts_of(tmp_path) == ["1", "2", "3"]
     assert texts_of(tmp_path / "**/*.txt") == ["1", "3"]
+
+
+def test_a_cell_that_spells_text_is_not_the_header(read):
+    assert read("a.csv", "id,type,content\n1,html,one\n2,text,two\n") == ["one", "two"]
+
+
+def test_quotes_that_are_just_text(read):
+    content = 'id\ttext\n1\t"Come here\n2\tshe said"\n'
+    with pytest.raises(InputError, match=r"line 2.*`quoted`"):
+        read("a.tsv", content)
+    assert read("a.tsv", content, quoted=False) == ['"Come here', 'she said"']
+
+
+def test_a_glob_takes_data_of_any_name_but_not_what_lies_beside_it(tmp_path):
+    (tmp_path / "part-0.gz").write_bytes(gzip.compress(b'{"text": "one"}\n'))
+    assert texts_of(tmp_path / "*") == ["one"]
+    (tmp_path / "part-0.gz").rename(tmp_path / "a.jsonl.gz")
+    (tmp_path / "SHA256SUMS").write_text("0123")
+    assert texts_of(tmp_path / "*") == ["one"]

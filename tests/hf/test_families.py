@@ -214,3 +214,18 @@ def test_training_goes_on_from_imported_weights_on_any_layout(train, tmp_path, n
     assert bits(train("sharded", settings | {"parallel.shard": "full"}, ranks=3)) == bits(run)
     with pytest.raises(InputError, match=r"model\.layers is 2"):
         train("shallow", settings | {"model.layers": 2})
+
+
+def test_imported_weights_are_not_trained_under_another_tokenizer(train, trained, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    api.export(trained.path, folder := tmp_path / "checkpoints/mine", check=False)
+    with pytest.raises(InputError, match="tokenizer=null"):
+        train(overrides={"model.from": str(folder), "tokenizer": {"train": {"vocab_size": 280}}})
+    assert train(overrides={"model.from": str(folder), "tokenizer": None}).tokenizer.digest == trained.tokenizer.digest
+
+
+def test_a_published_models_own_files_are_carried_over(trained, tmp_path):
+    api.export(trained.path, tmp_path / "in", check=False)
+    (tmp_path / "in/chat_template.jinja").write_text("{{ messages }}")
+    api.export(tmp_path / "in", tmp_path / "out", check=False)
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "{{ messages }}"

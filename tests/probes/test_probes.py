@@ -94,7 +94,8 @@ def test_probes_see_what_the_step_saw_and_leave_padding_out(train, tmp_path):
 
 def test_probes_change_no_bit_and_agree_across_ranks(train):
     probes = {"every": 2, "validation_every": 3, "micro_batches": 3, "parameters": {"**": ["moments", "histogram"]}}
-    one, two = (train(f"on{n}", {"model.dropout": 0.1, "probes": probes, "parallel.shard": "full"}, n) for n in (1, 2))
+    settings = {"model.dropout": 0.1, "probes": probes, "parallel.shard": "full"}
+    one, two = train("one", settings), train("two", settings | {"parallel.activation_checkpointing": "all"}, 2)
     assert bits(one) == bits(two) == bits(train("off", {"model.dropout": 0.1, "probes.every": 0}))
     assert [(line["step"], line["phase"][0]) for line in one.probes] == [
         (2, "t"),
@@ -124,3 +125,9 @@ def test_the_guides_example_works(train, tmp_path):
 def test_a_pattern_that_matches_nothing_is_refused(train):
     with pytest.raises(InputError, match=r"Did you mean blocks\.\*\.mlp\.up"):
         train(overrides={"probes.activations": {"block.*.mlp.up": ["moments"]}})
+
+
+def test_a_broken_plugin_is_told_at_the_start(train, tmp_path):
+    (tmp_path / "bad.py").write_text("from ostro.probes.statistics import *\nstatistic('bad')(lambda x: {'a': x})")
+    with pytest.raises(InputError, match="Sum, Max or Mean"):
+        train(overrides={"probes.plugins": [str(tmp_path / "bad.py")]})

@@ -99,29 +99,6 @@ def test_more_steps_are_taken_if_the_past_stays_and_explained_if_not(train, tmp_
     assert api.train(recipe, overrides, nproc=1).step == 9
 
 
-@pytest.mark.parametrize("step", [0, 4])
-def test_a_fork_with_no_change_is_its_parent(train, tmp_path, step):
-    parent = train("parent", {"checkpoint.every": 2, "model.dropout": 0.1})
-    fork = {"fork": {"from": str(parent.path), "step": step}, "run_dir": str(tmp_path / "run")}
-    api.train(fork, nproc=1, stop_at=5)
-    api.train(fork, nproc=1)
-    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
-    assert [line["fingerprint"] for line in lines] == [line["fingerprint"] for line in parent.metrics][step:]
-
-
-def test_a_cool_down_is_forked_with_its_lineage_and_ledger(train):
-    stable = {"optim.schedule": "wsd", "optim.decay_steps": 3}
-    parent = train("parent", stable | {"train.steps": 50}, stop_at=5)
-    cooled = train("cooled", stable | {"train.steps": 8, "fork.from": str(parent.path)}, ranks=2)
-    assert bits(cooled) == bits(train("direct", stable | {"train.steps": 8}))[5:]
-    (link,) = cooled.facts["lineage"]
-    assert (link["run"], link["step"], link["changes"]) == (str(parent.path), 5, ["train.steps: 50 -> 8"])
-    wider = train("wider", {"fork.from": str(parent.path), "train.batch_size": 20, "train.steps": 7})
-    assert [line["tokens"] for line in wider.metrics] == [800 + 320, 800 + 640]
-    with pytest.raises(InputError, match=r"model\.layers is 3"):
-        train("deeper", {"fork.from": str(parent.path), "model.layers": 3})
-
-
 def test_a_mistake_leaves_no_folder_and_a_strangers_folder_is_not_taken(train, tmp_path):
     with pytest.raises(InputError, match="No data file matches"):
         train("deep/run", {"data.train": "nowhere/*.txt"})
@@ -138,3 +115,33 @@ def test_a_newer_format_is_refused_by_name(train):
     (run.path / "run.json").write_text(json.dumps(run.facts | {"format": 99}))
     with pytest.raises(InputError, match="format 99"):
         train()
+
+
+def test_a_moved_run_goes_on_where_it_now_lies(train, tmp_path):
+    old = train(stop_at=3).path
+    result = api.train(old.rename(tmp_path / "moved"), nproc=1)
+    assert (result.run_dir, result.step, old.exists()) == (str(tmp_path / "moved"), 6, False)
+
+
+def test_a_record_with_no_checkpoints_is_never_wiped(train):
+    before = bits(run := train())
+    shutil.rmtree(run.checkpoints.path)
+    with pytest.raises(InputError, match="no checkpoints"):
+        train()
+    assert bits(run) == before
+
+
+def test_a_failing_evaluation_costs_no_step_and_is_done_on_the_resume(train, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("ostro.api.observers.generate", lambda *arguments: 1 / 0)
+        train()
+    run = train()
+    assert len(events(run, "start")) == 1 == len(events(run, "finish"))
+    assert list(run.evals) == list(train("whole").evals)
+
+
+def test_a_mistake_found_late_on_a_resume_does_not_stay_in_the_recipe(train):
+    run = train(stop_at=2)
+    with pytest.raises(InputError, match="matches nothing"):
+        train(overrides={"probes.activations": {"blocks.*.mpl": ["moments"]}})
+    assert api.train(run.path, nproc=1).finished

@@ -73,7 +73,8 @@ def test_a_nan_on_one_rank_is_skipped_by_all(train, where, shard):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"train.steps": 6}, {"train.steps": 300}, {"guard.enabled": False, "train.steps": 40}]
+    "settings",
+    [{"train.steps": 2}, {"train.steps": 6}, {"train.steps": 300}, {"guard.enabled": False, "train.steps": 40}],
 )
 def test_an_absurd_rate_ends_with_a_diagnosis_and_finite_checkpoints(train, tmp_path, settings):
     with pytest.raises(RunError, match=r"diverged.*optim\.lr"):
@@ -174,3 +175,19 @@ def test_an_overflow_of_the_loss_scale_is_traced_backward(train):
     run = train(overrides={"train.precision": "fp16", "train.loss_scale": 2**40})
     result = api.replay(run.path, 2, nproc=1)
     assert (result.reproduced, result.first_non_finite, result.direction) == (True, "head", "backward")
+
+
+def test_each_retry_reaches_further_back_until_the_guard_gives_up():
+    guard, state = Guard(GuardSection(), range(1, 10_001), [1]), GuardState(strikes=5)
+    for end in (300, 305, 310):
+        state.rollbacks.append(guard.plan_rollback(state, end, "outlying loss"))
+    assert [each.passed_from for each in state.rollbacks] == [291, 271, 191]
+    with pytest.raises(RunError, match=r"3 rollback\(s\) did not cure it"):
+        guard.plan_rollback(state, 315, "outlying loss")
+    assert guard.plan_rollback(state, 1200, "outlying loss").anchor == 1000
+
+
+def test_a_new_mixture_starts_a_new_history_even_on_a_skipped_step(train, corpus):
+    sources = [{"path": str(corpus), "weight": [[1, 4], [2, 6]]}]
+    run = train(overrides={"data.train": sources, "guard.skip_steps": [5]})
+    assert run.checkpoints.at(6).manifest["state"]["guard"]["losses"] == [bits(run)[-1]["loss"]]

@@ -157,7 +157,7 @@ def test_torchs_private_list_operations_are_the_plain_ones():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision_follows_fp32_and_keeps_fp32_state(train, precision):
-    full, low = train("full"), train("low", {"train.precision": precision, "train.loss_scale": 1024})
+    full, low = train("full"), train("low", {"train.precision": precision})
     for one, other in zip(full.metrics, low.metrics):
         assert other["loss"] != one["loss"] and other["loss"] == pytest.approx(one["loss"], abs=0.01)
         assert other["grad_norm"] == pytest.approx(one["grad_norm"], rel=0.03)

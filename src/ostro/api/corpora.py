@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from ostro.api.forking import fork_point
 from ostro.api.models import PathLike
-from ostro.api.opening import fork_point
 from ostro.api.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest, with_absolute_paths
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import settled

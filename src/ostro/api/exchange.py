@@ -17,7 +17,7 @@ from ostro.config.data import Source
 from ostro.data.home import Silent
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
-from ostro.data.tokenizer import Tokenizer
+from ostro.data.tokenizer import Tokenizer, has_tokenizer
 from ostro.errors import InputError, RunError
 from ostro.hf import golden, verification, writing
 from ostro.hf.verification import MAX_KL, Trace
@@ -94,19 +94,16 @@ def export(
 def _write(source: Model, folder: Path, dtype: torch.dtype = torch.float32) -> None:
     if isinstance(source, Published) and folder.exists() and folder.samefile(source.folder):
         raise InputError(f"{folder} is the model that is being exported. Choose another folder.")
+    carried = source.companions if isinstance(source, Published) else []
+    if (tokenizer := _tokenizer(source)) is None and not carried:
+        log.info("%s has no tokenizer, so its export has none.", source.name)
     writing.write_model(
-        folder, source.family, source.architecture, source.weights, _tokenizer(source), _facts(source), dtype
+        folder, source.family, source.architecture, source.weights, tokenizer, _facts(source), dtype, carried
     )
 
 
 def _tokenizer(source: Model) -> Tokenizer | None:
-    """A folder of weights may have none."""
-    bare = (
-        isinstance(source, Published)
-        and Path(source.name).is_dir()
-        and not Path(source.name, "tokenizer.json").exists()
-    )
-    return None if bare else source.tokenizer
+    return source.tokenizer if isinstance(source, Trained) or has_tokenizer(source.name) else None
 
 
 def _facts(source: Model) -> dict[str, Any]:
@@ -138,6 +135,12 @@ def _check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | No
     if importlib.util.find_spec("transformers") is None:
         log.info("Not verified: that needs transformers. In Ostro's folder, run: pip install '.[verify]'")
         return None
+    if isinstance(source, Trained) and verification.tokenize_reference(folder, _TEXT) != source.tokenizer.encode(_TEXT):
+        log.warning(
+            "AutoTokenizer imposes its own splitting on a %s, and so gives other tokens than training saw. "
+            "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained instead.",
+            source.family.class_name,
+        )
     if 6 * cost.parameters(model) + 4 * per_token * len(tokens) > 0.7 * machine.memory("cpu"):
         log.info("Not verified: the reference would not fit in this machine's memory.")
         return None

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from ostro.api.models import Model, PathLike, checkpoint_steps, open_model
 from ostro.config.recipe import EvalTask
+from ostro.data.streams import flaw
 from ostro.errors import InputError
 from ostro.model import cost
 from ostro.parallel import machine
@@ -53,6 +54,8 @@ def generate(
     """The text that follows `prompt`. At temperature 0 each token is the likeliest."""
     if max_tokens < 0 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1):
         raise InputError("max-tokens and temperature cannot be negative, and top-k is at least 1.")
+    if problem := flaw(prompt, raw=False):
+        raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
     scorer = load(model, step=step)
     from ostro.evals.generation import generate as sample
 

@@ -5,10 +5,11 @@ import time
 
 from ostro.analysis.restoring import restore, save
 from ostro.config.fields import is_due
-from ostro.errors import RunError
+from ostro.errors import InputError, RunError
 from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
 from ostro.runs.saver import Saver
 from ostro.train.state import Rollback, StepRecord
 from ostro.train.trainer import Trainer
@@ -19,10 +20,7 @@ log = logging.getLogger("ostro")
 class Keeper:
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
         self.run, self.trainer, self.world = run, trainer, trainer.world
-        first_step = run.timeline.origin.step
-        self._saver = Saver(
-            run.checkpoints, self.world, lambda step: retention.prune(run.checkpoints, run.recipe, first_step, step)
-        )
+        self._saver = Saver(run.checkpoints, self.world, self._prune)
         self._saved_at = time.monotonic()
 
     def resume(self) -> bool:
@@ -32,6 +30,8 @@ class Keeper:
             for journal in (self.run.events, self.run.abandoned):
                 journal.cut_after(None)
         if not self.world.from_leader(bool(self.run.checkpoints.all())):
+            if self.world.from_leader(self.world.leads and self.run.metrics.last() is not None):
+                raise InputError(f"{self.run.path} has a record of steps but no checkpoints. Choose a new run_dir.")
             return False
         self._go_back(None)
         return True
@@ -53,17 +53,15 @@ class Keeper:
         save(self.trainer, self._saver)
         self._saved_at = time.monotonic()
 
-    def finish(self) -> None:
-        self._saver.wait()
+    def finish(self, patience: float | None = None) -> None:
+        self._saver.wait(patience)
 
     def rewind(self, rollbacks: list[Rollback]) -> None:
         """Killed anywhere in here, the run resumes before the divergence, meets it again, and ends up here."""
         self.finish()
         plan, attempt, run = rollbacks[-1], len(rollbacks), self.run
         if self.world.leads:
-            known = {(line["step"], line["attempt"]) for line in run.abandoned}
-            lines = [{"attempt": 0} | line for line in run.metrics if line["step"] > plan.anchor]
-            run.abandoned.append(*(line for line in lines if (line["step"], line["attempt"]) not in known))
+            self._set_aside_records(plan.anchor)
             if not any(event["event"] == "rollback" and event["attempt"] == attempt for event in run.events):
                 lost = run.timeline.after(plan.diverged_at).flops - run.timeline.after(plan.anchor).flops
                 run.record_event(
@@ -75,6 +73,22 @@ class Keeper:
             f", with the rate times {plan.lr_factor:g}" if plan.lr_factor != 1 else "",
         )
         self._go_back(plan.anchor)
+
+    def _prune(self, newest: int) -> None:
+        """The first checkpoint and the anchors of past rollbacks stay, for replays."""
+        protected = {self.run.timeline.origin.step, *(each.anchor for each in self.trainer.state.guard.rollbacks)}
+        retention.prune(self.run.checkpoints, self.run.recipe, protected, newest)
+
+    def _set_aside_records(self, anchor: int) -> None:
+        run, known = self.run, {(line["step"], line["attempt"]) for line in self.run.abandoned}
+        lines: dict[int, Record] = {
+            line["step"]: {"attempt": 0} | line for line in run.metrics if line["step"] > anchor
+        }
+        for key, journal in (("evals", run.evals), ("probes", run.probes)):
+            for record in journal:
+                lines.get(record["step"], {}).setdefault(key, []).append(record)
+        run.abandoned.append(*(line for step, line in lines.items() if (step, line["attempt"]) not in known))
+        run.abandoned.sync()
 
     def cut_journals(self) -> None:
         if self.world.leads:

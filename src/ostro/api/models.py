@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from ostro.model.weights import WeightSource
 
 PathLike = str | os.PathLike[str]
+_COMPANIONS = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+]
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,12 @@ class Published:
 
         return fetch(self.name, ["config.json", *WEIGHT_FILES], "model")
 
+    @property
+    def companions(self) -> list[Path]:
+        """Its own tokenizer, chat template and generation settings."""
+        folder = fetch(self.name, _COMPANIONS, "model")
+        return [folder / name for name in _COMPANIONS if (folder / name).is_file()]
+
     @cached_property
     def weights(self) -> "StoredWeights":
         from ostro.hf.reading import StoredWeights
@@ -97,7 +113,7 @@ Model = Trained | Published
 def open_model(model: PathLike, step: int | None = None) -> Model:
     """A run means its newest whole checkpoint, unless a step is given. Weights are checked by their hashes."""
     path = Path(model).expanduser()
-    if (path / MANIFEST).exists() or (path.is_dir() and path.resolve().parent.name == "checkpoints"):
+    if (path / MANIFEST).exists() or RunFolder(path.resolve().parent.parent).checkpoints.holds(path):
         return _at_checkpoint(path.resolve(), step)
     run = RunFolder(path)
     if run.exists() and step is not None:
@@ -117,7 +133,7 @@ def open_model(model: PathLike, step: int | None = None) -> Model:
 
 def _at_checkpoint(path: Path, step: int | None) -> Trained:
     run = RunFolder(path.parent.parent)
-    if not run.exists() or path.name not in [each.path.name for each in run.checkpoints.all()]:
+    if not run.exists() or not run.checkpoints.holds(path):
         raise InputError(f"{path} is not among a run's checkpoints. It needs its run's recipe and tokenizer.")
     checkpoint = Checkpoint(path)
     if step not in (None, checkpoint.step):

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ostro.config.fields import is_due
@@ -92,40 +92,51 @@ class Evaluator:
             yield
         self._write_probes({"step": step, "phase": "train", "loss_scale": loss_scale})
 
-    def observe(self, record: StepRecord) -> None:
-        settings, step, last = self.recipe.eval, record.step, record.step == self.trainer.steps
+    def evaluate(self, done: Container[tuple[str, str]] = ()) -> None:
+        """Whatever is due at the trainer's step, but for the (task, name) pairs that are `done`."""
+        settings, step = self.recipe.eval, self.trainer.state.step
+        last, probing = step == self.trainer.steps, is_due(self.recipe.probes.validation_every, step)
         for name in self.corpus.validation:
-            if is_due(self.recipe.probes.validation_every, step):
-                with self._probes.attached() as watcher:
+            if (last or probing or is_due(settings.every, step)) and ("validation", name) not in done:
+                with self._probes.attached() if probing else nullcontext() as watcher:
                     result = validate(self._scorer, self.recipe, self.corpus, name, watcher)
-                self._write_probes({"step": step, "phase": "validation", "name": name})
-                self._write(record, result)
-            elif last or is_due(settings.every, step):
-                self._write(record, validate(self._scorer, self.recipe, self.corpus, name))
+                if probing:
+                    self._write_probes({"step": step, "phase": "validation", "name": name})
+                self._write(result)
         for task, evaluate in self._tasks:
-            if last or is_due(settings.every if task.every is None else task.every, step):
-                self._write(record, evaluate(self._scorer))
-        if last and settings.sample_tokens:
+            due = last or is_due(settings.every if task.every is None else task.every, step)
+            if due and (task.task, task.label) not in done:
+                self._write(evaluate(self._scorer))
+        if last and settings.sample_tokens and ("sample", "sample") not in done:
+            prompt, protocol = settings.sample_prompt, f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
             text = generate(
-                self._scorer,
-                settings.sample_prompt,
-                settings.sample_tokens,
-                SAMPLE_TEMPERATURE,
-                SAMPLE_TOP_K,
-                self.recipe.seed,
+                self._scorer, prompt, settings.sample_tokens, SAMPLE_TEMPERATURE, SAMPLE_TOP_K, self.recipe.seed
             )
-            protocol = f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
-            self._write(
-                record,
-                {"task": "sample", "name": "sample", "protocol": protocol, "text": settings.sample_prompt + text},
-            )
+            self._write({"task": "sample", "name": "sample", "protocol": protocol, "text": prompt + text})
 
-    def _write(self, record: StepRecord, result: dict[str, Any]) -> None:
+    def catch_up(self) -> None:
+        """A step is saved before it is evaluated, so a resume may find some of that left to do."""
+        if self.trainer.state.step > self.run.timeline.origin.step:
+            self.evaluate({(line["task"], line["name"]) for line in self._results()})
+
+    def check_ending(self) -> None:
+        for line in self._results():
+            if line["task"] == "validation":
+                loss = math.nan if line["loss"] is None else line["loss"]
+                self.trainer.guard.check_ending(self.trainer.state.guard, loss, self.recipe.model.vocab_size)
+
+    def _results(self) -> list[dict[str, Any]]:
+        """Those of the trainer's step, on every rank."""
+        lines = self.run.evals if self.trainer.world.leads else ()
+        return self.trainer.world.from_leader([line for line in lines if line["step"] == self.trainer.state.step])
+
+    def _write(self, result: dict[str, Any]) -> None:
         if self.trainer.world.leads:
-            self.run.evals.append(record.ledger.totals() | result)
+            step = self.trainer.state.step
+            self.run.evals.append(self.run.timeline.after(step).totals() | result)
             if figures := [f"{key} {value:.4f}" for key, value in result.items() if isinstance(value, float)]:
                 label = f"validation ({result['name']})" if result["task"] == "validation" else result["name"]
-                log.info("Step %d, %s: %s", record.step, label, "  ".join(figures))
+                log.info("Step %d, %s: %s", step, label, "  ".join(figures))
 
     def _write_probes(self, header: dict[str, Any]) -> None:
         records = self._probes.collect()

@@ -2,11 +2,12 @@
 
 import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
+from ostro.api.forking import NO_PARENT, fork_point, inheritance, named_point
 from ostro.api.resolving import find_tokenizer, local_hardware, require_same_shapes, resolve_model, resolve_rest
 from ostro.config.differences import Difference, differences
 from ostro.config.recipe import Recipe, settled
@@ -15,39 +16,38 @@ from ostro.data.corpus import open_corpus, training_sources
 from ostro.data.home import Silent
 from ostro.data.locate import is_local, locate
 from ostro.data.tokenizer import Tokenizer
-from ostro.errors import InputError, RunError, require
+from ostro.errors import InputError, require
 from ostro.hf.families import family_of
 from ostro.progress import LogReporter
-from ostro.runs.checkpoint import MANIFEST, Checkpoint
 from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
 
 
-def open_run(run: RunFolder, recipe: Recipe) -> None:
-    """Leaves the resolved recipe, the tokenizer and the facts in the folder, and the tokens in the cache."""
+@contextmanager
+def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
+    """Leaves the resolved recipe, the tokenizer and the facts in the folder, and the tokens in the cache.
+
+    Some mistakes show only once the ranks have a model. A resume that meets one keeps its old recipe.
+    """
     if recipe.trackers.wandb and find_spec("wandb") is None:
         require("wandb", "wandb", "trackers.wandb")
-    if run.has_begun():
-        _resume(run, recipe)
-    else:
+    if not run.has_begun():
         _begin(run, recipe)
+        yield
+        return
+    before, launches = (run.recipe, run.facts), _launches(run)
+    _resume(run, recipe)
+    try:
+        yield
+    except InputError:
+        if _launches(run) == launches:
+            run.write(*before)
+        raise
 
 
-def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
-    assert recipe.fork is not None
-    path, step = Path(recipe.fork.parent), recipe.fork.step
-    if (path / MANIFEST).exists():
-        path, step = path.parent.parent, Checkpoint(path).step if step is None else step
-    parent = RunFolder.existing(path)
-    checkpoint = parent.checkpoints.newest_whole() if step is None else parent.checkpoints.exactly(step)
-    if checkpoint is None:
-        raise InputError(f"{path} has no whole checkpoint to fork from.")
-    if damage := checkpoint.damage():
-        raise RunError(f"Cannot fork from step {checkpoint.step}: {damage}. Choose another fork.step.")
-    if checkpoint.weights_only:
-        raise InputError(f"{checkpoint.path} holds weights only. Start from it with model.from instead of a fork.")
-    return parent, checkpoint
+def _launches(run: RunFolder) -> int:
+    return sum(event["event"] == "start" for event in run.events)
 
 
 def _begin(run: RunFolder, recipe: Recipe) -> None:
@@ -69,7 +69,9 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     identity = open_corpus(recipe.data, tokenizer, LogReporter()).identity()
     facts = {"tokenizer": tokenizer.digest, "data": identity, "origin": asdict(origin)}
-    run.write(recipe, facts | _lineage(recipe, identity, parent, checkpoint))
+    run.write(
+        recipe, facts | (inheritance(recipe, identity, parent, checkpoint) if parent and checkpoint else NO_PARENT)
+    )
     tokenizer.save(run.path / "tokenizer")
 
     if recipe.model.start_from and not parent:
@@ -94,32 +96,16 @@ def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
     return earlier.tokenizer
 
 
-def _lineage(
-    recipe: Recipe, identity: list[dict[str, Any]], parent: RunFolder | None, checkpoint: Checkpoint | None
-) -> dict[str, Any]:
-    if parent is None or checkpoint is None:
-        return {"lineage": [], "inherited_rollbacks": []}
-    changes = [change for change in differences(parent.recipe, recipe) if change.changes_bits]
-    same_files = [source["digest"] for source in identity] == [source["digest"] for source in parent.facts["data"]]
-    link = {
-        "run": str(parent.path),
-        "step": checkpoint.step,
-        "fingerprint": checkpoint.manifest["fingerprint"],
-        "changes": [str(change) for change in changes if not change.key.startswith("fork")],
-        "same_data": same_files and not any(change.key.startswith("data.") for change in changes),
-    }
-    log.info("Forking %s at step %d, with %s.", parent.path, checkpoint.step, "; ".join(link["changes"]) or "no change")
-    return {
-        "lineage": [*parent.facts["lineage"], link],
-        "inherited_rollbacks": checkpoint.manifest["state"]["guard"]["rollbacks"],
-    }
-
-
 def _resume(run: RunFolder, recipe: Recipe) -> None:
     stored, tokenizer = run.recipe, _tokenizer(recipe, run)
-    if recipe.fork and stored.fork and Path(recipe.fork.parent).is_relative_to(stored.fork.parent):
-        step = stored.fork.step if recipe.fork.step is None else recipe.fork.step
-        recipe = recipe.with_values({"fork": {"from": stored.fork.parent, "step": step}})
+    if recipe.fork and stored.fork:
+        parent, step = named_point(recipe)
+        recipe = recipe.with_values({"fork": {"from": str(parent), "step": stored.fork.step if step is None else step}})
+    if bool(recipe.data.validation) != bool(stored.data.validation) and stored.data.validation_fraction:
+        raise InputError(
+            f"Adding the first data.validation, or removing the last, changes which documents {run.path} holds out "
+            "of its training data. Score a new set with eval.tasks, or go on in a fork."
+        )
     recipe = resolve_model(recipe, tokenizer.size, stored)
     recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
     changes = differences(stored, recipe)

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 
 from ostro.analysis.comparison import Comparison, compare_runs
 from ostro.analysis.utilisation import gpu_figures
+from ostro.api.forking import fork_point
 from ostro.api.models import PathLike, Trained, open_model
-from ostro.api.opening import fork_point
 from ostro.api.resolving import Hardware, check_ranks, find_tokenizer, processes_for, resolve_model, resolve_rest
 from ostro.config.loader import Overrides, RecipeLike, load_recipe, shipped_recipes
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
 from ostro.parallel.launch import launch
+from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 from ostro.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -69,10 +70,13 @@ def compare(run: PathLike, other: PathLike) -> Comparison:
 def replay(run: PathLike, step: int, *, attempt: int | None = None, nproc: int | None = None) -> "Replay":
     """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed."""
     folder = RunFolder.existing(os.fspath(run))
-    processes = processes_for(folder.recipe, nproc)
-    check_ranks(folder.recipe, processes)
-    order = {"folder": str(folder.path), "step": step, "attempt": attempt}
-    result = launch("ostro.analysis.replay:replay_step", order, processes)
+    job, order = "ostro.analysis.replay:replay_step", {"folder": str(folder.path), "step": step, "attempt": attempt}
+    if under_torchrun():
+        result = run_under_torchrun(lambda world: call(job, world, order))
+    else:
+        processes = processes_for(folder.recipe, nproc)
+        check_ranks(folder.recipe, processes)
+        result = launch(job, order, processes)
     from ostro.analysis.replay import Replay
 
     return Replay(**result)

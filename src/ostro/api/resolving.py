@@ -1,5 +1,6 @@
 """Settles all that a recipe leaves open, once, and without regard to the number of ranks."""
 
+import glob
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import Any
 
 from ostro.api.models import open_model
 from ostro.config.architecture import Architecture, override, settle
+from ostro.config.data import Source
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.corpus import trained_tokenizer
 from ostro.data.locate import is_local
-from ostro.data.tokenizer import DEFAULT, Tokenizer, load_tokenizer
+from ostro.data.tokenizer import DEFAULT, Tokenizer, has_tokenizer, load_tokenizer
 from ostro.errors import InputError
 from ostro.model import cost
 from ostro.parallel import machine
@@ -47,10 +49,17 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         local = Path(path or "").expanduser()
         return str(local.absolute()) if path and (always or local.exists()) else path
 
+    def pattern(path: str | None) -> str | None:
+        """In a glob, brackets in the current folder's name must not count as part of it."""
+        if not path or not is_local(Source(path=path)):
+            return path
+        is_glob = any(sign in path for sign in "*?[") and not Path(path).exists()
+        return str(Path(glob.escape(str(Path.cwd())) if is_glob else Path.cwd(), Path(path).expanduser()))
+
     def task(each: Any) -> dict[str, Any]:
         name = each.task.removeprefix("lm-eval:")
         name = f"lm-eval:{anchored(name)}" if name.endswith((".yaml", ".yml")) else each.task
-        return each.plain() | {"task": name, "name": each.label, "data": anchored(each.data)}
+        return each.plain() | {"task": name, "name": each.label, "data": pattern(each.data)}
 
     values: dict[str, Any] = {
         "run_dir": anchored(recipe.run_dir, always=True),
@@ -61,7 +70,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     }
     for key in ("train", "validation"):
         values[f"data.{key}"] = [
-            source.plain() | {"path": anchored(source.path, is_local(source)), "dataset": anchored(source.dataset)}
+            source.plain() | {"path": pattern(source.path), "dataset": anchored(source.dataset)}
             for source in getattr(recipe.data, key)
         ]
     if recipe.fork:
@@ -70,13 +79,20 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
 
 
 def find_tokenizer(recipe: Recipe) -> Tokenizer:
-    section = recipe.tokenizer
-    if section.train:
-        return trained_tokenizer(section, recipe.data, LogReporter())
-    start = recipe.model.start_from
+    section, start = recipe.tokenizer, recipe.model.start_from
     if start and (Path(start) / MANIFEST).exists():  # a checkpoint's tokenizer is its run's
         start = str(Path(start).parent.parent)
-    return load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos)
+    if section.train:
+        tokenizer = trained_tokenizer(section, recipe.data, LogReporter())
+    else:
+        tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos)
+    if start and (section.train or section.path) and has_tokenizer(start):
+        theirs = load_tokenizer(start, section.eos).backend.get_vocab()
+        if not theirs.items() <= tokenizer.backend.get_vocab().items():
+            raise InputError(
+                f"The recipe's tokenizer is not the one of {start}. Set tokenizer=null to use the model's."
+            )
+    return tokenizer
 
 
 def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:

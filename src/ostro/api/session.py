@@ -2,7 +2,7 @@
 
 import signal
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -22,6 +22,8 @@ from ostro.train.guard import Diverged
 from ostro.train.loop import train_steps
 from ostro.train.trainer import Trainer, open_trainer
 
+SAVE_PATIENCE = 10  # seconds that a failing rank gives a save under way
+
 
 def run_session(world: World, folder: str, stop_at: int | None, began: float) -> dict[str, Any]:
     run = RunFolder(folder)
@@ -36,15 +38,21 @@ def run_session(world: World, folder: str, stop_at: int | None, began: float) ->
     ):
         evaluator, keeper = Evaluator(run, trainer), Keeper(run, trainer)
         try:
-            if not keeper.resume():
+            if keeper.resume():
+                evaluator.catch_up()
+            else:
                 _begin(run, trainer, keeper)
             reason = stop.reason(trainer) or _train(run, trainer, keeper, evaluator, stop)
             keeper.finish()
+            if reason == "finished":
+                evaluator.check_ending()
             return asdict(announce_end(run, trainer, reason))
-        except (OstroError, OSError) as error:
-            if isinstance(error, Diverged) or world.size == 1:  # only then is every rank sure to finish the save
-                keeper.finish()
-            raise announce_failure(run, trainer, error) from None
+        except Exception as error:
+            with suppress(Exception):  # a save is sure to end only if every rank is here
+                keeper.finish(None if isinstance(error, Diverged) or world.size == 1 else SAVE_PATIENCE)
+            if isinstance(error, OstroError | OSError):
+                raise announce_failure(run, trainer, error) from None
+            raise
 
 
 class _Stop:
@@ -80,6 +88,7 @@ def _begin(run: RunFolder, trainer: Trainer, keeper: Keeper) -> None:
         trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
     keeper.cut_journals()
     keeper.save()
+    keeper.finish()  # so that a run with steps on record always has a checkpoint
 
 
 def _train(run: RunFolder, trainer: Trainer, keeper: Keeper, evaluator: Evaluator, stop: _Stop) -> str:
@@ -89,9 +98,10 @@ def _train(run: RunFolder, trainer: Trainer, keeper: Keeper, evaluator: Evaluato
     for record in train_steps(trainer, keeper.rewind, evaluator.probing):
         recorder.observe(record)
         if not record.diverged:
-            evaluator.observe(record)
             reason = stop.reason(trainer)
-            keeper.observe(record, leaving=reason is not None)
+            keeper.observe(record, leaving=reason is not None)  # first: an evaluation may be long, or fail
+            if reason not in ("signal", "time limit"):
+                evaluator.evaluate()
             if reason:
                 return reason
     return "finished"

@@ -58,9 +58,9 @@ def launch_slurm(
     loaded = load_recipe(recipe, overrides)
     check_ranks(loaded, min(nodes, nproc, 1) * nodes * nproc)
     run_dir, minutes = Path(loaded.run_dir or "").expanduser(), _minutes(time)
-    arguments = [os.fspath(recipe), *overrides]
-    if loaded.runtime.time_limit_minutes is None:
-        arguments.append(f"runtime.time_limit_minutes={minutes - min(10, minutes / 5):g}")
+    key = "runtime.time_limit_minutes"
+    limit = min(minutes - min(10, minutes / 5), loaded.runtime.time_limit_minutes or minutes)
+    arguments = [os.fspath(recipe), *(each for each in overrides if not each.startswith(f"{key}=")), f"{key}={limit:g}"]
     name = re.sub(r"[^\w.-]", "_", run_dir.name)
     options = [f"--job-name={name}", f"--nodes={nodes}", "--ntasks-per-node=1", "--exclusive", f"--time={time}"]
     options += ["--requeue", "--open-mode=append", *[f"--gpus-per-node={nproc}"] * (loaded.runtime.device != "cpu")]

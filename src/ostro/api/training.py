@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ostro.api.opening import open_run
+from ostro.api.opening import opened
 from ostro.api.resolving import check_ranks, micro_batches, processes_for, with_absolute_paths
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
+from ostro.parallel import machine
 from ostro.parallel.launch import launch
 from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 from ostro.runs.folder import RunFolder
@@ -58,8 +59,7 @@ def train(
     if nproc is not None:
         check_ranks(loaded, nproc)
     run = RunFolder(loaded.run_dir or "")
-    with run.claimed():
-        open_run(run, loaded)
+    with run.claimed(), opened(run, loaded):
         processes = processes_for(run.recipe, nproc)
         _warn_of_idle_ranks(run.recipe, processes)
         return TrainResult(**launch(SESSION, {"folder": str(run.path), "stop_at": stop_at, "began": began}, processes))
@@ -80,8 +80,12 @@ def train_as_rank(
             stack.enter_context(run.claimed())
         folder = world.from_leader(str(run.path) if world.leads else None)
         _check_shared(Path(folder), world)
+        if world.from_leader(world.leads and loaded.runtime.device != "cpu") and 0 < machine.gpus() < world.local_size:
+            raise InputError(
+                f"There are {machine.gpus()} GPU(s) here for {world.local_size} ranks. Lower --nproc-per-node."
+            )
         if world.leads:
-            open_run(run, loaded)
+            stack.enter_context(opened(run, loaded))
             _warn_of_idle_ranks(run.recipe, world.size)
         world.barrier()
         return call(SESSION, world, {"folder": folder, "stop_at": stop_at, "began": began})

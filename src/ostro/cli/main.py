@@ -1,5 +1,6 @@
 """The `ostro` command. Each subcommand calls one function of `ostro.api`."""
 
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -278,3 +279,8 @@ def main(arguments: list[str] | None = None) -> None:
     except OstroError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)
+    except OSError as error:
+        if not error.filename:
+            raise
+        print(printable(f"Error: cannot use {error.filename2 or error.filename}: {error.strerror}."), file=sys.stderr)
+        sys.exit(1 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else 2)

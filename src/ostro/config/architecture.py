@@ -153,6 +153,8 @@ def _check(model: Architecture) -> None:
     for key in ("rope_base", "rope_fraction", "rope_scaling"):
         if model.positions != "rope" and getattr(model, key) != Architecture.model_fields[key].default:
             raise InputError(f"model.{key} has no effect with learned positions. Set model.positions=rope.")
+    if model.window is None and model.window_layers not in ("all", []):
+        raise InputError("model.window_layers has no effect without model.window. Set that, or window_layers=all.")
     if isinstance(model.window_layers, list) and max(model.window_layers, default=0) >= model.layers:
         raise InputError(f"model.window_layers names a layer beyond the last, which is {model.layers - 1}.")
 

@@ -10,7 +10,7 @@ Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tok
 
 
 def path_as_section(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str) else value
+    return {"path": value} if isinstance(value, str) or value is None else value
 
 
 class TokenizerTraining(Section):
@@ -56,6 +56,8 @@ class Source(Section):
     """The field or column that holds the text. Default: the obvious one."""
     split_by: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a text file. Paragraphs are parted by blank lines."""
+    quoted: bool | None = None
+    """Whether quotes in a CSV or TSV file enclose cells. Default: they do, unless that looks wrong."""
     encoding: str | None = None
     """The files' encoding. Default: by byte-order mark, or else UTF-8."""
     on_error: Literal["stop", "skip"] = "stop"
@@ -103,6 +105,9 @@ class DataSection(Section):
             raise ValueError("should give a `weight` to every training source, or to none")
         if any(source.weight is not None for source in self.validation):
             raise ValueError("gives a `weight` to a validation set, where it would have no effect")
+        self.refuse_idle(
+            "validation_fraction", bool(self.validation and self.validation_fraction), "leaving `validation` out"
+        )
         for sources in (self.train, self.validation):
             names = [source.name for source in sources if source.name]
             if len(set(names)) < len(names):

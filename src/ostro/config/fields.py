@@ -22,6 +22,11 @@ class Section(BaseModel):
         defer_build=True,
     )
 
+    def refuse_idle(self, key: str, idle: bool, needs: str) -> None:
+        """A key that has been changed must have an effect."""
+        if idle and getattr(self, key) != type(self).model_fields[key].default:
+            raise ValueError(f"has `{key}`, which has no effect without {needs}")
+
     def plain(self) -> dict[str, Any]:
         """The section as it is written in YAML."""
         return self.model_dump(mode="json", by_alias=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ostro.config.architecture import Architecture
 from ostro.config.data import path_as_section
 from ostro.config.mistakes import describe_mistakes, nearest
 from ostro.config.recipe import Recipe
@@ -24,6 +25,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 _ALTERNATIVES = {
     "train": {"steps", "tokens", "flops"},
     "model": {"preset", "from"},
+    "data": {"validation", "validation_fraction"},
     "tokenizer": {"path", "train"},
     "data.train": {"path", "dataset"},
     "data.validation": {"path", "dataset"},
@@ -53,12 +55,15 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     else:
         path = _find(os.fspath(recipe), Path())
         name, layers = path.stem, _read(path, [], [])
+        if path.name == "recipe.yaml" and path.with_name("run.json").exists():  # a run, which may have been moved
+            layers[-1].values["run_dir"] = str(path.parent)
     layers += _override_layers(overrides)
-    fork = _flatten(layers).values.get("fork")
+    own = _flatten(layers).values
+    run_dir, fork = own.get("run_dir") or f"runs/{name}", own.get("fork")
     if isinstance(fork, dict) and isinstance(fork.get("from"), str):
-        layers = [*_inherited(fork["from"]), *layers]
+        layers = [*_inherited(Path(str(run_dir)).expanduser(), Path(fork["from"]).expanduser()), *layers]
     merged = _flatten(layers)
-    merged.values["run_dir"] = merged.values.get("run_dir") or f"runs/{name}"
+    merged.values["run_dir"] = run_dir
     try:
         return Recipe.model_validate(merged.values)
     except ValidationError as error:
@@ -101,14 +106,12 @@ def _expand(layer: _Layer, folder: Path, chain: list[Path], seen: list[Path]) ->
     return [*layers, layer]
 
 
-def _inherited(parent: str) -> list[_Layer]:
-    """A fork starts from its parent's recipe. The parent may be gone when the fork resumes."""
-    folder = Path(parent).expanduser()
-    for path in (folder / "recipe.yaml", folder.parent.parent / "recipe.yaml"):
-        if path.is_file():
-            layers = _read(path, [], [])
-            for key in ("run_dir", "fork"):
-                layers[-1].values.pop(key, None)
+def _inherited(own: Path, parent: Path) -> list[_Layer]:
+    """A fork starts from its parent's recipe. Once begun it has its own, whatever becomes of the parent."""
+    for folder in [own] * (own / "checkpoints").exists() + [parent, parent.parent.parent]:
+        if (folder / "run.json").is_file() and (folder / "recipe.yaml").is_file():
+            layers = _read(folder / "recipe.yaml", [], [])
+            layers[-1].values.pop("fork", None)
             return layers
     return []
 
@@ -116,7 +119,7 @@ def _inherited(parent: str) -> list[_Layer]:
 def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     seen = set()
-    for key, value in pairs:
+    for key, value in sorted(pairs, key=lambda pair: pair[0] != "fork.from"):  # which withdraws a fork.step
         if key in seen:
             raise InputError(f"The overrides give {key} twice. Keep one of the two.")
         if key == "extends" or key.count(".") >= MAX_DEPTH:
@@ -145,18 +148,31 @@ def _flatten(layers: list[_Layer]) -> _Layer:
 
 
 def _merge(old: Any, new: Any, key: str) -> Any:
-    if key in _PATH_SHORTHANDS and isinstance(new, dict):
+    if key in _PATH_SHORTHANDS and isinstance(new, dict) and old is not None:
         old = path_as_section(old)
     if not isinstance(new, dict) or key in _REPLACED_WHOLE:
         return new
+    if key in ("data.train", "data.validation") and isinstance(old, dict) and all(map(str.isdigit, new)):
+        old = [old]
     if isinstance(old, list):
         return _merge_into_list(old, new, key)
+    if _starts_afresh(old, new, key):
+        old = None
     rivals = _ALTERNATIVES.get(key, set())
-    withdrawn = rivals if any(new.get(name) is not None for name in rivals) else set()
+    chosen = {name for name in rivals if new.get(name) is not None}
+    withdrawn = rivals - chosen if chosen else set()
+    withdrawn -= {"validation"}  # a fraction does not cancel a validation set; the two together are refused
     merged = {k: v for k, v in old.items() if k not in withdrawn} if isinstance(old, dict) else {}
     for name, value in new.items():
         merged[name] = _merge(merged.get(name), value, f"{key}.{name}".lstrip("."))
     return merged
+
+
+def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
+    """A step belongs to its parent run, and a resolved model leaves a new preset nothing to decide."""
+    if key == "model" and isinstance(old, dict) and Architecture.model_fields.keys() <= old.keys():
+        return new.get("preset") not in (None, old.get("preset"))
+    return key == "fork" and isinstance(old, dict) and "from" in old and new.get("from", old["from"]) != old["from"]
 
 
 def _merge_into_list(old: list[Any], new: dict[str, Any], key: str) -> Any:

@@ -75,6 +75,8 @@ class TrainSection(Section):
     def _consistent(self) -> Self:
         if sum(budget is not None for budget in (self.steps, self.tokens, self.flops)) > 1:
             raise ValueError("should have only one of `steps`, `tokens` and `flops`")
+        for key in ("loss_scale", "loss_scale_growth_steps"):
+            self.refuse_idle(key, self.precision in ("fp32", "bf16"), "`precision: fp16`")
         for size in self.batch_sizes:
             if self.micro_batch_size != "auto" and size % self.micro_batch_size:
                 raise ValueError(
@@ -112,8 +114,8 @@ class OptimSection(Section):
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
-        if self.schedule != "wsd" and self.decay_steps != "auto":
-            raise ValueError("has `decay_steps`, which only `schedule: wsd` uses")
+        self.refuse_idle("decay_steps", self.schedule != "wsd", "`schedule: wsd`")
+        self.refuse_idle("final_lr_fraction", self.schedule == "constant", "a schedule that decays")
         return self
 
 
@@ -128,6 +130,11 @@ class CheckpointSection(Section):
     """Steps between checkpoints that are never deleted, or `[[every, until_step], ...]`."""
     permanent_weights_only: bool = False
     """Drop the optimizer's state from a permanent checkpoint once it is no longer recent."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        self.refuse_idle("permanent_weights_only", not self.permanent, "`permanent`")
+        return self
 
 
 class EvalTask(Section):
@@ -245,7 +252,7 @@ class GuardSection(Section):
     patience: Count = 5
     """This many bad losses in a row are a divergence."""
     lookback: Natural = 5
-    """A rollback also passes over this many steps before the first bad one."""
+    """A rollback also passes over this many steps before the first bad one; 4 times more at each retry."""
     anchor_every: Count = 500
     """Steps between the checkpoints that a rollback goes back to."""
     lr_factor: Annotated[Positive, Field(le=1)] = 1.0
@@ -254,6 +261,13 @@ class GuardSection(Section):
     """The run stops after this many rollbacks that each bought under `anchor_every` more steps."""
     skip_steps: list[Count | tuple[Count, Count]] = []
     """Steps, or `[first, last]` ranges, whose data is never learned from, even with the guard off."""
+
+    @field_validator("skip_steps")
+    @classmethod
+    def _in_order(cls, spans: list[Any]) -> list[Any]:
+        if any(isinstance(span, tuple) and span[0] > span[1] for span in spans):
+            raise ValueError("has a range that ends before it begins")
+        return spans
 
 
 class ParallelSection(Section):

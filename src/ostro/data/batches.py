@@ -61,20 +61,28 @@ def phase_starts(data: DataSection) -> list[int]:
     return [1, *sorted(changes)]
 
 
+def mixture_of(data: DataSection, timeline: Timeline, tokens: list[int], offsets: list[int] | None = None) -> Mixture:
+    """`tokens` are the sources' sizes, which stand in for weights that are not given."""
+    phases: list[tuple[int, list[float]]] = []
+    for step in phase_starts(data):
+        weights = [
+            windows_in(size, data.seq_len) if source.weight is None else value_at(source.weight, step)
+            for source, size in zip(data.train, tokens)
+        ]
+        if not any(weights):
+            raise InputError(f"Every weight in data.train is 0 from step {step}. Raise one of them.")
+        phases.append((max(0, timeline.after(step - 1).sequences) if phases else 0, weights))
+    return Mixture(phases, offsets)
+
+
 class TrainingBatches:
-    def __init__(self, corpus: Corpus, data: DataSection, timeline: Timeline, seed: int) -> None:
+    def __init__(
+        self, corpus: Corpus, data: DataSection, timeline: Timeline, seed: int, offsets: list[int] | None = None
+    ) -> None:
         self.corpus, self.data, self.timeline, self.seed = corpus, data, timeline, seed
         self.rings = [source.ring for source in corpus.train]
         self._sizes = [windows_in(ring.size, data.seq_len) for ring in self.rings]
-        phases = [(max(0, timeline.after(step - 1).sequences), self._weights(step)) for step in phase_starts(data)]
-        self.mixture = Mixture([(0, phases[0][1]), *phases[1:]])
-
-    def _weights(self, step: int) -> list[float]:
-        pairs = zip(self.data.train, self._sizes)
-        weights = [size if source.weight is None else value_at(source.weight, step) for source, size in pairs]
-        if not any(weights):
-            raise InputError(f"Every weight in data.train is 0 from step {step}. Raise one of them.")
-        return weights
+        self.mixture = mixture_of(data, timeline, [ring.size for ring in self.rings], offsets)
 
     def windows(self, step: int) -> list[Window]:
         return [

@@ -39,7 +39,8 @@ class Index:
 
 def reading_key(file: File, source: Source) -> str:
     """Names the documents that a file yields, wherever it lies."""
-    return digest([file.digest, file.format, source.field, source.split_by, source.encoding, source.on_error])
+    options = [source.field, source.split_by, source.quoted, source.encoding, source.on_error]
+    return digest([file.digest, file.format, *options])
 
 
 def token_folder(tokenizer: Tokenizer) -> Path:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ostro.config.data import DataSection, Source, TokenizerSection
@@ -55,8 +55,10 @@ class Corpus:
 
 def open_corpus(data: DataSection, tokenizer: Tokenizer, reporter: Reporter | None = None) -> Corpus:
     reporter, share = reporter or Silent(), 0.0 if data.validation else data.validation_fraction
-    train = _open_all(training_sources(data), tokenizer, share, reporter)
-    validation = {each.name: each.ring for each in _open_all(data.validation, tokenizer, 0.0, reporter)}
+    scored = _open_all(data.validation, tokenizer, 0.0, set(), reporter)
+    taken = {file.path.resolve() for each in scored for file in each.files}
+    train = _open_all(training_sources(data), tokenizer, share, taken, reporter)
+    validation = {each.name: each.ring for each in scored}
     held = Ring([part for each in train for part in each.held.parts])
     return Corpus(tokenizer, train, {HELD_OUT: held} if held.size else validation)
 
@@ -67,10 +69,22 @@ def training_sources(data: DataSection) -> list[Source]:
     return data.train
 
 
-def _open_all(sources: list[Source], tokenizer: Tokenizer, share: float, reporter: Reporter) -> list[Tokenized]:
+def _open_all(
+    sources: list[Source], tokenizer: Tokenizer, share: float, taken: set[Path], reporter: Reporter
+) -> list[Tokenized]:
     names = [source.name or _name_of(source) for source in sources]
     names = [f"{name}-{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
-    return [_open(name, source, tokenizer, share, reporter) for name, source in zip(names, sources)]
+    files = [_without(locate(source, reporter), taken, reporter) for source in sources]
+    return [_open(*each, tokenizer, share, reporter) for each in zip(names, sources, files)]
+
+
+def _without(files: list[File], taken: set[Path], reporter: Reporter) -> list[File]:
+    """A folder or a glob of training files often matches the validation file too."""
+    own = [file for file in files if not taken or file.path.resolve() not in taken]
+    if len(own) < len(files):
+        name = next(file.name for file in files if file.path.resolve() in taken)
+        reporter.note(f"{name} is validation data, and is {'left out of training' if own else 'trained on too'}.")
+    return own or files
 
 
 def _name_of(source: Source) -> str:
@@ -79,8 +93,9 @@ def _name_of(source: Source) -> str:
     return (plain[-1].partition(".")[0] if plain else "") or "data"
 
 
-def _open(name: str, source: Source, tokenizer: Tokenizer, share: float, reporter: Reporter) -> Tokenized:
-    files = locate(source, reporter)
+def _open(
+    name: str, source: Source, files: list[File], tokenizer: Tokenizer, share: float, reporter: Reporter
+) -> Tokenized:
     _refuse_idle_keys(source, files)
     entries = {file: Entry(file, source, tokenizer, share) for file in files if file.format != "tokens"}
     build(list(entries.values()), tokenizer, reporter)

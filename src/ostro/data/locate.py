@@ -2,9 +2,10 @@
 
 import glob
 import hashlib
+import lzma
 import os
 import sysconfig
-from collections.abc import Iterator
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from ostro.config.data import Format, Source
 from ostro.data import remote
 from ostro.data.home import Reporter, cache_home
+from ostro.data.streams import open_bytes
 from ostro.errors import InputError
 from ostro.files import digest, file_digest, read_json, write_json
 
@@ -64,8 +66,9 @@ def locate(source: Source, reporter: Reporter) -> list[File]:
         raise InputError(f"No data file matches {source.location}. Paths count from {Path.cwd()}.")
     files = []
     for name in sorted(found, key=lambda name: PurePosixPath(name).parts):
-        path, kind = found[name], source.format or _format_of(found[name].name) or "text"
+        path = found[name]
         try:
+            kind = source.format or _format_of(path.name) or _format_by_content(path)
             files.append(File(path, name, kind, path.stat().st_size, _content_hash(path, kind, reporter)))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
@@ -77,18 +80,29 @@ def _format_of(name: str) -> Format | None:
     return _FORMATS.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix)
 
 
-def _local_files(source: Source, reporter: Reporter) -> Iterator[Path]:
+def _format_by_content(path: Path) -> Format:
+    """For a name such as part-00000.gz. The reader tells of a file that cannot be unpacked."""
+    with suppress(EOFError, OSError, lzma.LZMAError, zlib.error), open_bytes(path) as (stream, _):
+        head = stream.read(16)
+        if head.startswith((b'{"', b"PAR1")):
+            return "parquet" if head.startswith(b"PAR1") else "jsonl"
+    return "text"
+
+
+def _local_files(source: Source, reporter: Reporter) -> list[Path]:
     path = Path(source.location).expanduser()
     if not path.exists() and Path(f"{path}.idx").exists():  # Megatron names a pair by its prefix
         path = Path(f"{path}.bin")
     if path.suffix.lower() == ".idx":
         path = path.with_suffix(".bin")
+    if path.is_file():
+        return [path]
     # pathlib's glob takes no absolute patterns, and would not leave hidden files out.
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files: set[Path] = set()
-    for match in matches:
-        files.update(map(Path, _data_among(_walk(match), source, reporter)) if match.is_dir() else [match])
-    return iter(files)
+    matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    names = sorted({name for match in matches for name in (_walk(match) if match.is_dir() else [str(match)])})
+    if not any(match.is_dir() for match in matches) and not any(map(_format_of, names)):
+        return list(map(Path, names))  # a pattern such as *.py means just what it matches
+    return list(map(Path, _data_among(names, source, reporter)))
 
 
 def _walk(folder: Path) -> list[str]:
@@ -112,7 +126,7 @@ def _data_among(names: list[str], source: Source, reporter: Reporter) -> list[st
     if others := sorted(name for name in names if not is_data(name)):
         reporter.note(
             f"Passed over {len(others)} file(s) in {source.location} that do not look like data, such as "
-            f"{others[0]}. To read them, name them with a glob or set the source's `format`."
+            f"{others[0]}. To read them, give them a pattern of their own, or set the source's `format`."
         )
     return [name for name in names if is_data(name)]
 

@@ -56,8 +56,9 @@ class Mixture:
     so far. So every count is within log2(sources) of its share, and exact when all shares are whole.
     """
 
-    def __init__(self, phases: list[tuple[int, list[float]]]) -> None:
-        """Each phase is its first position and its weights."""
+    def __init__(self, phases: list[tuple[int, list[float]]], offsets: list[int] | None = None) -> None:
+        """Each phase is its first position and its weights. Offsets are added to the sources' counts."""
+        self._offsets = offsets or [0] * len(phases[0][1])
         self._phases = [(first, _as_integers(weights)) for first, weights in phases]
 
     def counts(self, position: int) -> list[int]:
@@ -66,7 +67,7 @@ class Mixture:
         dealt = [
             _deal(max(0, min(end, position) - first), weights) for (first, weights), end in zip(self._phases, ends)
         ]
-        return [sum(column) for column in zip(*dealt)]
+        return [sum(column) for column in zip(self._offsets, *dealt)]
 
     def draws(self, positions: range) -> list[tuple[int, int]]:
         """For each position, its source and how many sequences that source gave before."""

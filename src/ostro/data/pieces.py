@@ -11,6 +11,7 @@ from ostro.data.tokenizer import Tokenizer
 
 PIECE = 2**16
 _MARGIN = 256  # characters on each side of a cut that are checked
+ENDLESS = 16  # pieces; a word this long is cut even if that may spell it with other tokens
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 
 
@@ -43,7 +44,8 @@ def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] |
         # Within one endless word, tokens may depend on where it began: a second start must agree.
         shifted = tokenizer.encode(text[cut - _MARGIN - 1 : cut + _MARGIN])
         after = across[len(before) :]
-        if across[: len(before)] == before and shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after:
+        steady = shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after or start > ENDLESS * PIECE
+        if across[: len(before)] == before and steady:
             return cut, len(before)
     return None
 

@@ -18,6 +18,7 @@ from ostro.errors import InputError
 
 MAX_RECORD = 2**28  # characters that must be held at once; a text file that is one document has no limit
 PART = 2**20
+_USUAL = ("text", "content")
 _METADATA = re.compile(r"(.*[_ -])?(id|uuid|url|source|date|timestamp|lang|language|label|split|type)", re.I)
 
 
@@ -34,7 +35,7 @@ class Reader:
         self.field: str | None = source.field
         self.skipped = self.empty = 0
         self.first_problem: str | None = None
-        self._line = 0
+        self._line, self._guessed = 0, False
         self._raw: io.BufferedReader | None = None
 
     @property
@@ -51,7 +52,12 @@ class Reader:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.file.name}, line {self._line + 1} or soon after: {error}. Check the source's `encoding`; "
+                "UTF-16 with no byte-order mark is utf-16-le or utf-16-be."
+            ) from None
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise InputError(
                 f"{self.file.name}, line {self._line + 1} or soon after: the file is cut off or damaged "
                 f"({error}). Fetch or write it again."
@@ -107,9 +113,16 @@ class Reader:
         if not isinstance(record, dict):
             self.reject(f"{unit} {number}", f"expected an object, and found a {type(record).__name__}")
             return []
-        if self.field is None:
-            texts = [name for name, value in record.items() if isinstance(value, str)]
-            self.choose_field(list(record), texts, f"{unit} {number}")
+        if self.field is None or (self._guessed and (_named(record, "text") or _named(record, "content"))):
+            # A list may hold the documents, and a null may be text elsewhere: then no other field is obvious.
+            murky = any(value is None or isinstance(value, list) for value in record.values())
+            if self._guessed:
+                raise InputError(
+                    f"{self.file.name}, {unit} {number}: the fields are {_listed(record)}, but earlier records had "
+                    f"only {self.field!r}. Name the right one as the source's `field`."
+                )
+            texts = [name for name, value in record.items() if isinstance(value, str) and not murky]
+            self._guessed = self.choose_field(list(record), texts, f"{unit} {number}").strip().lower() not in _USUAL
         key = self.field if self.field in record else _named(record, self.field or "")
         if key is None:
             self.reject(f"{unit} {number}", f"no field {self.field!r} among {_listed(record)} (see `field`)")
@@ -117,10 +130,10 @@ class Reader:
         return self.accept(number, record[key], unit)
 
     def choose_field(self, names: list[str], texts: list[str], place: str) -> str:
-        """The field that was asked for, or else `text`, the only text that is not metadata, or `content`."""
+        """The field that was asked for, or else `text`, `content`, or the only text that is not metadata."""
         plausible = [name for name in texts if not _METADATA.fullmatch(name)]
         only = plausible[0] if len(plausible) == 1 else None
-        found = _named(names, self.field) if self.field else _named(names, "text") or only or _named(names, "content")
+        found = _named(names, self.field) if self.field else _named(names, "text") or _named(names, "content") or only
         if found is None:
             wanted = f"there is no field {self.field!r}" if self.field else "no field is plainly the text"
             raise InputError(
@@ -235,7 +248,9 @@ def _read_table(reader: Reader) -> Iterator[Document]:
         return
     above, delimiter, names = _find_header(reader, head)
     column, width = names.index(reader.field or ""), len(names)
-    rows = csv.reader((line for _, line in islice(reader.lines(), above + 1, None)), delimiter=delimiter, strict=True)
+    lines = (line for _, line in islice(reader.lines(), above + 1, None))
+    quoting: Any = csv.QUOTE_NONE if reader.source.quoted is False else csv.QUOTE_MINIMAL
+    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
     while True:
         number = above + 2 + rows.line_num
         try:
@@ -245,15 +260,26 @@ def _read_table(reader: Reader) -> Iterator[Document]:
         except csv.Error as error:  # rows cannot be told apart after this, so it is never skipped
             raise InputError(
                 f"{reader.file.name}, line {number}: a quote is out of place or never closed ({error}). "
-                'Put the cell in quotes, and write each quote within it as "".'
+                "Quote the cell and double the quotes in it, or set `quoted: false` if quotes here are just text."
             ) from None
         if not any(cell.strip() for cell in row):
             continue
-        if len(row) < len("\0".join(names).rstrip("\0").split("\0")) or any(row[width:]):
+        if reader.source.quoted is None and delimiter == "\t" and _swallows_rows(row):
+            raise InputError(
+                f"{reader.file.name}, line {number}: a quote here seems to swallow the rows after it. Set the "
+                "source's `quoted` to false if quotes are just text, or to true if they do enclose cells."
+            )
+        if not max(place for place, name in enumerate(names) if name) < len(row) <= width:
             cause = f"{len(row)} cells where the header has {width}; a cell with {delimiter!r} needs quotes"
             reader.reject(f"line {number}", cause)
         elif row != names:  # files joined with `cat` repeat their header
             yield from reader.accept(number, row[column], raw=True)
+
+
+def _swallows_rows(row: list[str]) -> bool:
+    """Whether the lines of one row would be rows like one another, were quotes just text."""
+    shapes = [[cell.isdigit() for cell in line.split("\t")] for line in "\t".join(row).split("\n")]
+    return len(row) > 1 and len(shapes) > 1 and all(len(each) == len(row) and each == shapes[0] for each in shapes)
 
 
 def _find_header(reader: Reader, head: list[str]) -> tuple[int, str, list[str]]:
@@ -269,11 +295,15 @@ def _find_header(reader: Reader, head: list[str]) -> tuple[int, str, list[str]]:
         for delimiter in delimiters
         if line.strip()
     ]
-    for wanted in [reader.field] if reader.field else ["text", "content"]:
-        for above, delimiter, names in splits:
-            if found := _named(names, wanted):
-                reader.field = found
-                return above, delimiter, names
+    for index, (above, delimiter, names) in enumerate(splits):
+        found = next(
+            filter(None, (_named(names, wanted) for wanted in ([reader.field] if reader.field else _USUAL))), None
+        )
+        # A title has fewer cells than the header; a line below one that has as many is data.
+        earlier = [sum(map(bool, cells)) for _, other, cells in splits[:index] if other == delimiter]
+        if found and max(earlier, default=0) < max(2, len(names)):
+            reader.field = found
+            return above, delimiter, names
     if problem := flaw(head[0]):
         raise InputError(f"{reader.file.name}, line 1: {problem[1]}.")
     above, delimiter, names = max(splits[: len(delimiters)], key=lambda split: len(split[2]))

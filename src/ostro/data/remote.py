@@ -37,6 +37,10 @@ def download(url: str, choose: Callable[[list[str]], list[str]], reporter: Repor
         version = [str(wanted.get(owner, details).get(key)) for key in _VERSION_KEYS]
         folder = digest([system.unstrip_protocol(owner), version])[:32]
         copies[name] = f"{folder}/{PurePosixPath(unquote(urlsplit(name).path)).name or 'file'}"
+        if set(version) == {"None"} and (downloads / copies[name]).exists():
+            reporter.note(
+                f"The server does not say if {name} has changed. To fetch it again, delete {downloads / folder}."
+            )
         if not (downloads / copies[name]).exists():
             with building(downloads, folder, reporter):
                 _fetch(system, remote, downloads / copies[name], details.get("size") or 0, reporter)

@@ -78,6 +78,11 @@ class Tokenizer:
         write_text(folder / "tokenizer.json", self.backend.to_str())
 
 
+def has_tokenizer(model: str) -> bool:
+    """A local folder of weights may have none."""
+    return not Path(model).is_dir() or any(Path(model, name, _FILES[0]).exists() for name in ("", "tokenizer"))
+
+
 def load_tokenizer(name: str | Path, eos: str | None = None, bos: bool | str | None = None) -> Tokenizer:
     """From a tokenizer.json, a folder, a run folder or a hub id."""
     path = Path(name).expanduser()
@@ -91,9 +96,10 @@ def load_tokenizer(name: str | Path, eos: str | None = None, bos: bool | str | N
             f"Cannot read a tokenizer from {path}: {error}. Ostro needs a tokenizer.json; transformers "
             "writes one with AutoTokenizer.from_pretrained(...).save_pretrained(...)."
         ) from None
+    backend.no_padding()
     probe = backend.encode("a", add_special_tokens=True)
     added = [token if special else None for token, special in zip(probe.tokens, probe.special_tokens_mask)]
-    first, last = (added[0], added[-1]) if added and backend.padding is None else (None, None)
+    first, last = (added[0], added[-1]) if added else (None, None)
     usual = next((token for token in _USUAL_EOS if backend.token_to_id(token) is not None), None)
     eos = eos or _declared(path.parent, "eos", backend) or last or usual
     if eos is None:

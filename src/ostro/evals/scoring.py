@@ -4,6 +4,7 @@ of ranks, and each result is computed by exactly one, so totals have the same bi
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ostro.parallel.world import World
 from ostro.progress import Progress
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+WINDOWS_AT_ONCE = 4096
 
 
 def on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -90,18 +92,19 @@ class Scorer:
         The first window scores all that it holds. Each later one scores `stride` more tokens, and is
         filled up with those before them.
         """
-        requests, owners = [], []
-        for owner, document in enumerate(documents):
-            tokens, done = [self.tokenizer.start_id, *document], 0
-            while done < len(document):
-                end = min(len(document), done + (stride if stride and done else self.window))
-                requests.append(Request(tokens[max(0, end - self.window) : end + 1], end - done))
-                owners.append(owner)
-                done = end
+        windows = ((owner, request) for owner, each in enumerate(documents) for request in self._windows(each, stride))
         totals = [0.0] * len(documents)
-        for owner, (likelihood, _) in zip(owners, self.log_likelihoods(requests, label)):
-            totals[owner] += likelihood
+        while some := list(islice(windows, WINDOWS_AT_ONCE)):
+            for (owner, _), (likelihood, _) in zip(some, self.log_likelihoods([pair[1] for pair in some], label)):
+                totals[owner] += likelihood
         return totals
+
+    def _windows(self, document: list[int], stride: int | None) -> Iterator[Request]:
+        tokens, done = [self.tokenizer.start_id, *document], 0
+        while done < len(document):
+            end = min(len(document), done + (stride if stride and done else self.window))
+            yield Request(tokens[max(0, end - self.window) : end + 1], end - done)
+            done = end
 
 
 def _grouped(longest_first: list[Request], budget: int) -> Iterator[list[Request]]:

@@ -264,7 +264,7 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
     read = family.read(config) | {"init_std": config.take("initializer_range", 0.02)}
     config.refuse_the_rest()
     try:
-        return family, settle(read)
+        return family, settle(read if read.get("window") else read | {"window_layers": "all"})
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 

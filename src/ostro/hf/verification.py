@@ -82,6 +82,12 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
     ]
 
 
+def tokenize_reference(folder: Path, text: str) -> list[int]:
+    transformers = require("transformers", "verify", "Comparing with transformers")
+    with _quiet(transformers):
+        return transformers.AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=False)
+
+
 def _first(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,12 @@ def write_model(
     tokenizer: Tokenizer | None,
     facts: dict[str, Any],
     dtype: torch.dtype = torch.float32,
+    carried: Sequence[Path] = (),
 ) -> None:
-    """Nothing appears in `out` until all is written. Only an earlier export is ever overwritten."""
+    """Nothing appears in `out` until all is written. Only an earlier export is ever overwritten.
+
+    `carried` files are copied as they are, over those of the same name.
+    """
     _check_target(out)
     staging = scratch_name(out.resolve())
     try:
@@ -39,6 +44,8 @@ def write_model(
         _write_weights(staging, family, model, weights, dtype)
         _write_configs(staging, family.config_of(model), tokenizer, dtype)
         write_text(staging / "README.md", _model_card(family, facts))
+        for file in carried:
+            shutil.copyfile(file, staging / file.name)
         out.mkdir(exist_ok=True)
         for stale in [file for pattern in WEIGHT_FILES for file in out.glob(pattern)]:
             stale.unlink()

@@ -1,7 +1,6 @@
 """Turns a model on the meta device into one that trains: compile, then checkpoint, then shard."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,29 +16,28 @@ from ostro.parallel.replicated import Replicated
 from ostro.parallel.world import World
 
 
-class _TrainingForward:
-    """A block's forward pass with the tuning that only training gets.
+class _TunedForward:
+    """A block's forward pass, compiled and recomputed as the recipe says.
 
-    Evaluation and probes run the block as it is written: they must not shape the compiled graph, and
-    recomputation would fire their hooks twice.
+    Evaluation and probes never run the compiled form: they must not shape its graph, and it fires no hooks.
     """
 
     def __init__(self, block: Block, compiled: bool, recomputed: bool) -> None:
-        self.plain: Callable[..., Tensor] = block.forward
-        self.tuned, self.enabled = self.plain, False
-        if compiled:
-            self.tuned = torch.compile(self.tuned, dynamic=False, fullgraph=True)
-        if recomputed:  # in this order: compiling the checkpoint instead changes bf16 bits
-            self.tuned = partial(checkpoint, self.tuned, use_reentrant=False)
+        self.eager: Callable[..., Tensor] = block.forward
+        self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=True) if compiled else self.eager
+        self.recomputed, self.use_compiled = recomputed, False
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        return (self.tuned if self.enabled else self.plain)(x, context)
+        forward = self.compiled if self.use_compiled else self.eager
+        if self.recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits
+            return checkpoint(forward, x, context, use_reentrant=False)
+        return forward(x, context)
 
 
-def use_tuned_blocks(model: Transformer, enabled: bool) -> None:
+def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
     for block in model.blocks:
-        if isinstance(block.forward, _TrainingForward):
-            block.forward.enabled = enabled
+        if isinstance(block.forward, _TunedForward):
+            block.forward.use_compiled = wanted
 
 
 def choose_sharding(recipe: Recipe, world: World) -> ParallelSection:
@@ -59,8 +57,10 @@ def parallelize(
 ) -> Layout:
     """The weights are left uninitialised, for `Layout.load`. `settings.shard` must not be `auto`."""
     recomputed = settings.recomputed_blocks(len(model.blocks))
+    if compiled:
+        torch.compiler.reset()  # all models share one `forward`, of which torch keeps only a few variants
     for layer, block in enumerate(model.layers):
-        block.forward = _TrainingForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
+        block.forward = _TunedForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
         return Replicated(model, world, device, ordered=settings.reduce == "ordered" and settings.replicas == 1)
     from ostro.parallel.sharded import Sharded  # importing FSDP takes over a second

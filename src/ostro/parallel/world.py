@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -15,8 +15,9 @@ from torch import Tensor
 from ostro.files import to_json
 from ostro.parallel.machine import LOOPBACK_ONLY
 
-# A rank that dies closes its sockets, which ends a gloo wait at once, so waiting needs no real limit.
-PATIENCE = timedelta(days=30)
+# A rank that dies closes its sockets, which ends a wait at once. A machine that vanishes does not.
+PATIENCE = timedelta(hours=1)
+BARRIER_PATIENCE = timedelta(days=30)  # for while one rank builds the token cache
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    host: dist.ProcessGroup | None = None  # gloo, for small values and long waits
+    host: dist.ProcessGroup | None = None  # gloo, for small values
+    patient: dist.ProcessGroup | None = None  # gloo, for barriers
 
     @property
     def leads(self) -> bool:
@@ -58,11 +60,12 @@ class World:
         return [json.loads(part.numpy().tobytes()) for part in everyone]
 
     def from_leader(self, value: Any = None) -> Any:
-        """The leader's JSON value. The other ranks wait for it, however long it takes."""
+        """The leader's JSON value."""
         return self.gather(json.loads(to_json(value)) if self.leads else None)[0]
 
     def barrier(self) -> None:
-        self.any(False)
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self.patient)
 
     def turns(self, count: int) -> list[tuple[int, bool]]:
         """This rank's (item, whether it is real) in each round over `count` items.
@@ -75,11 +78,11 @@ class World:
 
     def for_another_thread(self) -> "World":
         """The same ranks with a group of their own, so that two threads' collectives cannot cross."""
-        return World(self.rank, self.size, self.local_rank, self.local_size, _host_group(self.size))
+        return replace(self, host=_host_group(self.size, PATIENCE))
 
 
-def _host_group(size: int) -> Any:
-    return dist.new_group(backend="gloo", timeout=PATIENCE) if size > 1 else None
+def _host_group(size: int, patience: timedelta) -> Any:
+    return dist.new_group(backend="gloo", timeout=patience) if size > 1 else None
 
 
 @contextmanager
@@ -90,7 +93,7 @@ def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     # No `finally`: after a failure the peers may be gone, and a farewell would hang.
-    yield World(rank, size, local_rank, local_size, _host_group(size))
+    yield World(rank, size, local_rank, local_size, _host_group(size, PATIENCE), _host_group(size, BARRIER_PATIENCE))
     dist.destroy_process_group()
 
 

@@ -32,15 +32,14 @@ def working_modules(model: Transformer) -> dict[str, nn.Module]:
 class Probes:
     def __init__(self, model: Transformer, settings: ProbesSection, world: World) -> None:
         for plugin in settings.plugins:
-            if not Path(plugin).is_file():
-                raise InputError(f"probes.plugins names {plugin}, which is not a file.")
-            runpy.run_path(plugin)
+            _load_plugin(plugin)
         self.settings, self.world, self._tally = settings, world, Tally()
         self._modules = working_modules(model)
         self._activations = _select("activations", settings.activations, self._modules)
         self._gradients = _select("gradients", settings.gradients, self._modules)
         self._parameters = _select("parameters", settings.parameters, dict(model.named_parameters()))
         self._real: Tensor | None = None  # which tokens of the micro-batch are not padding; None for all
+        self._seen: set[str] = set()  # in this micro-batch; recomputation fires a hook a second time
 
     @contextmanager
     def attached(self) -> Iterator[Callable[[Batch], None]]:
@@ -67,10 +66,13 @@ class Probes:
         return records
 
     def _expect(self, batch: Batch) -> None:
-        real = batch.targets != IGNORED
+        real, self._seen = batch.targets != IGNORED, set()
         self._real = None if real.all() else torch.from_numpy(real).flatten()
 
     def _on_output(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if name in self._seen:
+            return
+        self._seen.add(name)
         output = output[0] if isinstance(output, tuple) else output
         if name in self._gradients and output.requires_grad:
             output.register_hook(partial(self._add, "activation_gradient", name, self._gradients[name]))
@@ -88,6 +90,24 @@ def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, allowed: Te
     """For each query and head [B, T, H], one key head at a time to bound the memory."""
     groups = zip(q.chunk(k.shape[2], 2), k.split(1, 2))
     return torch.cat([attend.scores(queries, keys, allowed).amax(-1) for queries, keys in groups], 1).mT
+
+
+def _load_plugin(path: str) -> None:
+    """Its statistics are tried out at once, rather than hundreds of steps into the run."""
+    if not Path(path).is_file():
+        raise InputError(f"probes.plugins names {path}, which is not a file.")
+    known, tally = dict(STATISTICS), Tally()
+    try:
+        runpy.run_path(path)
+        tally.add(
+            "trial", "", [name for name, each in STATISTICS.items() if known.get(name) is not each], torch.ones(8, 8)
+        )
+        tally.finish(World())
+    except Exception as error:
+        raise InputError(
+            f"The plugin {path} failed: {type(error).__name__}: {error}. A statistic takes a tensor, and returns "
+            "a dictionary of Sum, Max or Mean."
+        ) from error
 
 
 def _select(key: str, patterns: dict[str, list[str]], names: Iterable[str]) -> dict[str, list[str]]:

@@ -75,8 +75,10 @@ class Checkpoint:
     def _damage_to(self, name: str) -> str | None:
         try:
             intact = file_digest(self.path / name) == self.manifest["files"][name]["sha256"]
-        except OSError as error:
-            return f"{self.path / name} cannot be read ({error.strerror})"
+        except FileNotFoundError:
+            return f"{self.path / name} is missing"
+        except OSError as error:  # which may pass, and must not cost a good checkpoint
+            raise RunError(f"Cannot read {self.path / name}: {error.strerror}. Try again, or remove it.") from None
         return None if intact else f"{self.path / name} does not match its hash"
 
     def source(self, slot: str = WEIGHTS) -> Callable[[str, range], "Tensor"]:
@@ -114,6 +116,9 @@ class Checkpoints:
         folders = [path for path in self.path.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
         ours = [path for path in folders if (path / MANIFEST).exists() or any(path.glob("weights-*.safetensors"))]
         return sorted(map(Checkpoint, ours), key=lambda checkpoint: checkpoint.step)
+
+    def holds(self, folder: Path) -> bool:
+        return folder.parent.resolve() == self.path.resolve() and folder.name in [c.path.name for c in self.all()]
 
     def exactly(self, step: int) -> Checkpoint:
         steps = [checkpoint.step for checkpoint in self.all()]

@@ -88,7 +88,7 @@ class RunFolder:
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
         corpus = open_corpus(self.recipe.data, self.tokenizer, reporter)
         self.check_data(corpus)
-        return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed)
+        return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed, self.facts["draw_offsets"])
 
     def check_data(self, corpus: Corpus) -> None:
         for old, new in zip(self.facts["data"], corpus.identity()):

@@ -15,11 +15,11 @@ def is_anchor(recipe: Recipe, step: int) -> bool:
     return recipe.guard.enabled and step % recipe.guard.anchor_every == 0
 
 
-def prune(checkpoints: Checkpoints, recipe: Recipe, first_step: int, newest: int) -> None:
+def prune(checkpoints: Checkpoints, recipe: Recipe, protected: set[int], newest: int) -> None:
     """To be called once the checkpoint of step `newest` is whole."""
     policy, steps = recipe.checkpoint, [each.step for each in checkpoints.all() if each.step <= newest]
     anchors = [step for step in steps if is_anchor(recipe, step)]
-    kept = {first_step, *steps[-policy.keep :], *anchors[-ANCHORS_KEPT:]}
+    kept = {*protected, *steps[-policy.keep :], *anchors[-ANCHORS_KEPT:]}
     for step in steps:
         if step not in kept and not is_due(policy.permanent, step):
             delete(checkpoints.at(step))

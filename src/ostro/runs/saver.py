@@ -54,9 +54,9 @@ class Saver:
         if failure is not None:
             raise failure
 
-    def wait(self) -> None:
+    def wait(self, patience: float | None = None) -> None:
         if self._thread is not None:
-            self._thread.join()
+            self._thread.join(patience)
         self.check()
 
     def _write(self, target: Checkpoint, snapshot: Snapshot, rows: dict[str, Any], header: dict[str, Any]) -> None:

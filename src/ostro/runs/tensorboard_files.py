@@ -53,12 +53,12 @@ class TensorBoard:
 
     def cut_after(self, step: int) -> None:
         self.close()
-        files = {int(path.suffix[1:]): path for path in self.folder.glob("events.out.tfevents.*.after.[0-9]*")}
-        for start in sorted(files, reverse=True):
+        files = [(int(path.suffix[1:]), path) for path in self.folder.glob("events.out.tfevents.*.after.[0-9]*")]
+        for start, path in sorted(files, reverse=True):
             if start < step:
-                os.truncate(files[start], _length_up_to(files[start], step))
+                os.truncate(path, _length_up_to(path, step))
                 break
-            files[start].unlink()
+            path.unlink()
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -69,7 +69,7 @@ class TensorBoard:
         if self._file is None:
             self.folder.mkdir(exist_ok=True)
             name = f"events.out.tfevents.{int(time.time())}.after.{step - 1:09}"
-            self._file = (self.folder / name).open("wb", buffering=0)
+            self._file = (self.folder / name).open("ab", buffering=0)
             self._write(Event(wall_time=time.time(), file_version="brain.Event:2"), step)
         RecordWriter(self._file).write(event.SerializeToString())
 

@@ -19,13 +19,14 @@ MOST_BINS = 512  # that W&B takes
 class WandB:
     def __init__(self, run: RunFolder) -> None:
         self.run, self._path = run, run.path / "wandb" / "sent.json"
-        self._sent = read_json(self._path) if self._path.exists() else {"id": uuid.uuid4().hex[:12], "steps": {}}
+        fresh: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "steps": {}}
+        self._sent = read_json(self._path) if self._path.exists() else fresh
         self._session: Any = None
         self._attempt, self._already = -1, 0
         self._early: list[Entry] = []  # a step's probes come before its metrics, which tell the attempt
 
     def add(self, entry: Entry) -> None:
-        if entry.attempt is None and not entry.totals:
+        if entry.attempt is None and (not entry.totals or self._session is None):
             self._early.append(entry)
             return
         if entry.attempt is not None and entry.attempt != self._attempt:
@@ -39,8 +40,6 @@ class WandB:
         self._early = []
 
     def close(self) -> None:
-        for entry in self._early if self._session is not None else ():
-            self._send(entry)
         session, self._session, self._early = self._session, None, []
         if session is not None:
             session.finish()
@@ -48,7 +47,6 @@ class WandB:
     def _open(self, attempt: int) -> None:
         settings, early, name = self.run.recipe.trackers.wandb, self._early, self.run.path.name
         assert settings is not None
-        self._early = []
         self.close()
         self._attempt, self._already, self._early = attempt, self._sent["steps"].get(str(attempt), 0), early
         self._session = wandb.init(

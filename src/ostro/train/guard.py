@@ -1,6 +1,7 @@
 """Decides which steps to skip and when to roll back, from numbers that are the same on every rank."""
 
 import math
+from itertools import islice, pairwise, takewhile
 from statistics import median
 
 from ostro.config.recipe import GuardSection
@@ -20,6 +21,10 @@ class Guard:
         """`fresh_starts` are the steps at which the data changes on purpose."""
         self.settings, self.steps, self.fresh_starts = settings, steps, fresh_starts
 
+    def begin_step(self, state: GuardState, step: int) -> None:
+        if step in self.fresh_starts:
+            state.forget_history()
+
     def passes_over(self, state: GuardState, step: int) -> str | None:
         spans = [span if isinstance(span, tuple) else (span, span) for span in self.settings.skip_steps]
         if any(first <= step <= last for first, last in spans):
@@ -30,8 +35,6 @@ class Guard:
 
     def judge(self, state: GuardState, step: int, loss: float, norm: float) -> str | None:
         """Why to skip the step, if so. A bad loss or a non-finite gradient is also a strike."""
-        if step in self.fresh_starts:
-            state.forget_history()
         if not math.isfinite(loss) or not math.isfinite(norm):
             state.strikes += 1
             return "non-finite gradient" if math.isfinite(loss) else "non-finite loss"
@@ -70,28 +73,41 @@ class Guard:
     def plan_rollback(self, state: GuardState, step: int, symptom: str | None) -> Rollback:
         """The way back from a divergence. Raises `Diverged` where there is none."""
         settings, first_bad = self.settings, step - state.strikes + 1
-        passed_from = max(self.steps[0], first_bad - settings.lookback)
+        tries = self._tries([*(each.diverged_at for each in state.rollbacks), step])
+        # Each try reaches further back, in steps that were learned from: the harm may be older than it looked.
+        learned = (each for each in range(first_bad - 1, self.steps[0] - 1, -1) if not self.passes_over(state, each))
+        passed_from = min(islice(learned, settings.lookback * 4**tries), default=first_bad)
         anchor = max(self.steps[0] - 1, (passed_from - 1) // settings.anchor_every * settings.anchor_every)
         plan = Rollback(diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=settings.lr_factor)
-        if obstacle := self._obstacle([*state.rollbacks, plan]):
+        if obstacle := self._obstacle([*state.rollbacks, plan], tries):
             raise Diverged(
                 f"Training diverged at step {first_bad} ({symptom}), and {obstacle}. Lower optim.lr, lengthen "
                 "optim.warmup_steps or set guard.lr_factor=0.5, in a new run or a fork of an earlier checkpoint."
             )
         return plan
 
-    def _obstacle(self, rollbacks: list[Rollback]) -> str | None:
+    def _tries(self, divergences: list[int]) -> int:
+        """How many rollbacks in a row have led straight to the next divergence."""
+        gaps = [later - earlier for earlier, later in pairwise(divergences)]
+        return len(list(takewhile(lambda gap: gap < self.settings.anchor_every, reversed(gaps))))
+
+    def _obstacle(self, rollbacks: list[Rollback], tries: int) -> str | None:
         if not self.settings.enabled:
             return "the guard is off"
-        tries, ends = 0, [each.diverged_at for each in rollbacks]
-        while tries + 1 < len(ends) and ends[-1 - tries] - ends[-2 - tries] < self.settings.anchor_every:
-            tries += 1
         if tries >= self.settings.max_rollbacks:
             return f"{tries} rollback(s) did not cure it (guard.max_rollbacks)"
         passed = {step for each in rollbacks for step in range(each.passed_from, each.diverged_at + 1)}
         if len(passed) > MOST_PASSED_OVER * self.steps[-1]:
             return f"rolling back would pass over more than {MOST_PASSED_OVER:.0%} of the run's steps"
         return None
+
+    def check_ending(self, state: GuardState, validation_loss: float, vocabulary: int) -> None:
+        """No later step can tell what the last updates did, so the final validation must."""
+        absurd = 2 * max([math.log(vocabulary), *state.losses]) + self.settings.loss_margin
+        if self.settings.enabled and not validation_loss <= absurd:
+            raise Diverged(
+                f"Training diverged in its last steps: the validation loss is {validation_loss:.3g}. Lower optim.lr."
+            )
 
 
 def lr_factor(state: GuardState, step: int) -> float:

@@ -15,7 +15,7 @@ from ostro.data.order import Window
 from ostro.evals.scoring import on_device
 from ostro.model.head import Objective
 from ostro.model.weights import WeightSource, skeleton
-from ostro.parallel.apply import choose_sharding, parallelize, use_tuned_blocks
+from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
 from ostro.parallel.runtime import DTYPES, repeatable
 from ostro.parallel.sums import fingerprint, gradient_norms
 from ostro.parallel.world import World, process_group_for
@@ -69,6 +69,7 @@ class Trainer:
         norm = math.hypot(*gradient_norms(self.layout.shards, self.world)) / scale
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
 
+        self.guard.begin_step(state.guard, step)
         skipped = (
             self.guard.passes_over(state.guard, step)
             or self._adjust_loss_scale(loss, norm)
@@ -101,13 +102,13 @@ class Trainer:
     ) -> Tensor:
         """Sum a step's gradient into the shards. Returns this rank's losses [batch, T], zero elsewhere.
 
-        With a watcher, which is shown each micro-batch first, the blocks run as written, for hooks to see.
+        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see.
         """
         size = settled(self.recipe.train.micro_batch_size)
         scale = self.loss_scale / sum(window.targets for window in windows)
         losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
         self.model.train()
-        use_tuned_blocks(self.model, watcher is None)
+        use_compiled_blocks(self.model, watcher is None)
         for index, real in self.layout.rounds(min(len(windows) // size, limit or len(windows))):
             rows = slice(index * size, (index + 1) * size)
             batch = self.batches.read(windows[rows])
@@ -120,7 +121,7 @@ class Trainer:
             total.backward()
             if real:
                 losses[rows] = each.detach()
-        use_tuned_blocks(self.model, False)
+        use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses
 
