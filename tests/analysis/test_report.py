@@ -63,7 +63,9 @@ def test_training_ends_by_writing_a_report_that_tells_the_runs_story(train):
     assert shown["curves"]["loss"]["flops"] == [line["flops"] for line in run.metrics]
     assert shown["marks"]["rollback"]["step"] == [event["step"] for event in events(run, "rollback")]
     assert shown["marks"]["restart"]["step"] == [5] and shown["abandoned"]
-    assert all(words in shown["state"]["words"] for words in ("Finished all 90", "rollback(s) cost", "resumed 1"))
+    assert all(
+        words in shown["state"]["words"] for words in ("Finished all 90", "which the totals leave out", "resumed 1")
+    )
     assert {"Update over weight", "Largest attention logit"} <= {each["title"] for each in shown["inside"]["maps"]}
     assert "measured float32 matrix product" in shown["figures"][-1][2]
 

@@ -167,6 +167,7 @@ def test_an_fp16_overflow_on_two_ranks_is_traced_to_its_layer_on_one(train, trai
             overrides={"model.from": str(tmp_path / "loud"), "train.precision": "fp16", "parallel.shard": "full"},
             ranks=2,
         )
+    assert '"failure"' in (tmp_path / "run/events.jsonl").read_text()
     result = api.replay(tmp_path / "run", 1, nproc=1)
     assert (result.reproduced, result.first_non_finite, result.direction) == (True, "blocks.1.mlp.down", "forward")
 

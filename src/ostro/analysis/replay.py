@@ -62,7 +62,7 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
         trainer.state.guard.rollbacks = history[:attempt]
         probes = Probes(trainer.model, _every_probe(run.recipe.probes), world)
         usual = [line for line in run.probes if line["step"] <= latest and line["phase"] == "train"][-20:]
-        mismatches, progress = [], Progress("replaying", step, checkpoint.step)
+        mismatches, progress = [], Progress("replaying", step, checkpoint.step, quiet=True)
         for current in range(checkpoint.step + 1, step + 1):
             if current == step:
                 culprit, documents = _examine(trainer, step)

@@ -101,6 +101,10 @@ def _describe(run: RunFolder, name: str) -> dict[str, Any]:
     }
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
 def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
     ends = [event for event in events if event["event"] in ("start", "stop", "finish", "failure")]
     last, place = ends[-1] if ends else {"event": "none"}, f"step {step:,} of {run.recipe.train.steps:,}"
@@ -117,11 +121,11 @@ def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
         mood, words = "Stopped", f"Saved and stopped at {place} ({last.get('reason', 'not begun')}). It can be resumed."
     skips = len({event["step"] for event in events if event["event"] == "skip"})
     lost = [event["flops_lost"] for event in events if event["event"] == "rollback"]
-    story = [f"{skips:,} step(s) were skipped." if skips else "No step was skipped."]
+    story = [f"It skipped {_count(skips, 'step')}." if skips else "No step was skipped."]
     if lost:
-        story.append(f"{len(lost)} rollback(s) cost {sum(lost):.3g} FLOPs, which the totals leave out.")
+        story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
     if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
-        story.append(f"It was resumed {restarts:,} time(s).")
+        story.append(f"It was resumed {_count(restarts, 'time')}.")
     if run.facts["lineage"]:
         story.append(
             "It is a fork of {run} at step {step:,}, whose totals it inherits.".format(**run.facts["lineage"][-1])
@@ -143,7 +147,7 @@ def _figures(
     per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
     validation = [(label, points[-1]) for label, points in measured.items() if label.startswith("validation")]
     return [
-        ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} step(s)"],
+        ["training loss", f"{recent.mean():.3f}", f"mean of the last {_count(len(recent), 'step')}"],
         *([label, f"{loss:.3f}", f"at step {step:,}"] for label, (step, loss) in validation[:2]),
         *figures,
         ["tokens", f"{columns['tokens'][-1]:,.0f}", f"{columns['flops'][-1]:.3g} FLOPs"],

@@ -73,6 +73,7 @@ def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSErr
         message = f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the command again."
     elif isinstance(error, Diverged):
         first_bad = trainer.state.step - max(0, trainer.state.guard.strikes - 1)
+        message += " In fp16 the cause may be an overflow, which bf16 avoids." * (trainer.state.loss_scale is not None)
         message += f"\nTo see what happened: ostro replay {shlex.quote(str(run.path))} --step {first_bad}"
     if trainer.world.leads:
         with suppress(OSError):

@@ -20,7 +20,7 @@ from ostro.data.readers import Reader
 from ostro.data.tokenizer import Tokenizer, has_tokenizer
 from ostro.errors import InputError, RunError
 from ostro.hf import golden, verification, writing
-from ostro.hf.verification import MAX_KL, Trace
+from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
 from ostro.model import cost
 from ostro.model.weights import WeightSource, build_model
 from ostro.parallel import machine
@@ -145,7 +145,7 @@ def _check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | No
         log.info("Not verified: the reference would not fit in this machine's memory.")
         return None
     traces, weights = verification.trace_reference(folder, source.family, [tokens]), source.weights
-    result = _judge(source, lambda name, rows: weights(name, rows).to(dtype), traces, str(folder), MAX_KL)
+    result = _judge(source, lambda name, rows: weights(name, rows).to(dtype), traces, str(folder))
     if not result.passed:
         raise RunError(
             f"{folder} is written, but transformers computes something else from it, "
@@ -163,7 +163,7 @@ def verify(
     data: PathLike | None = None,
     tokens: int | None = None,
     step: int | None = None,
-    max_kl: float = MAX_KL,
+    max_kl: float | None = None,
 ) -> Verification:
     """Compare Ostro running `model` with transformers running `against` (by default the same model).
 
@@ -194,7 +194,11 @@ def verify(
     return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl)
 
 
-def _judge(source: Model, weights: WeightSource, traces: list[Trace], reference: str, max_kl: float) -> Verification:
+def _judge(
+    source: Model, weights: WeightSource, traces: list[Trace], reference: str, max_kl: float | None = None
+) -> Verification:
+    if max_kl is None:
+        max_kl = MAX_KL_LIVE if traces[0].outputs else MAX_KL_GOLDEN
     found = verification.compare(build_model(source.architecture, weights), traces)
     return Verification(
         passed=found.first_divergence is None and max(found.kl) <= max_kl,

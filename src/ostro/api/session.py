@@ -50,9 +50,12 @@ def run_session(world: World, folder: str, stop_at: int | None, began: float) ->
         except Exception as error:
             with suppress(Exception):  # a save is sure to end only if every rank is here
                 keeper.finish(None if isinstance(error, Diverged) or world.size == 1 else SAVE_PATIENCE)
-            if isinstance(error, OstroError | OSError):
-                raise announce_failure(run, trainer, error) from None
-            raise
+            if not isinstance(error, OstroError | OSError):
+                raise
+            explained = announce_failure(run, trainer, error)
+            if isinstance(error, Diverged):
+                world.barrier()  # the first rank to fail ends the others, and the leader is still writing
+            raise explained from None
 
 
 class _Stop:

@@ -110,7 +110,7 @@ def evaluate(
     data: Annotated[str | None, Option(help="The text. Default for wikitext and lambada: the public set.")] = None,
     field: Annotated[str | None, Option(help="The field or column that holds the text.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Score only the first so many items.")] = None,
-    window: Annotated[int | None, Option(min=1, help="Tokens seen at once. Default: as trained.")] = None,
+    window: Annotated[int | None, Option(min=1, help="Tokens seen at once. Default: a run's seq_len.")] = None,
     stride: Annotated[int | None, Option(min=1, help="perplexity: new tokens scored in each window.")] = None,
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
@@ -184,7 +184,7 @@ def verify(
     write_golden: Annotated[str | None, Option(help="Also save transformers' logits as such a file.")] = None,
     data: Annotated[str | None, Option(help="Text to use in place of the built-in input.")] = None,
     tokens: Annotated[int | None, Option(min=1, help="The input's length. Default: past the window.")] = None,
-    max_kl: Annotated[float, Option(min=0, help="The largest KL that passes.")] = 1e-5,
+    max_kl: Annotated[float | None, Option(min=0, help="Default: 1e-3, or 1e-5 against a golden file.")] = None,
     step: Step = None,
     json: Json = False,
 ) -> None:

@@ -151,7 +151,7 @@ class EvalTask(Section):
     limit: Count | None = None
     """Score only the first so many items."""
     window: Count | None = None
-    """The most tokens that the model sees at once. Default: the length that it was trained on."""
+    """The most tokens that the model sees at once. Default: `data.seq_len`, or an imported model's context."""
     stride: Count | None = None
     """perplexity: new tokens scored in each window. Default: the whole window."""
 

@@ -2,15 +2,13 @@
 
 import re
 
-_TITLE = re.compile(r"^ = [^=\n].* = \n \n", re.MULTILINE)
+_BEFORE_A_TITLE = re.compile(r"\n(?= *= [^=\n].* = *$)", re.MULTILINE)
 _MARKS = [(r"\(", r"\)"), (r"\[", r"\]"), (r"\{", r"\}"), ('"', '"'), ("'", "'")]
 
 
 def pages(raw: str) -> list[str]:
-    """Split the raw file before each top-level title."""
-    starts = [match.start() for match in _TITLE.finditer(raw)] or [0]
-    starts[0] = 0 if raw[: starts[0]].strip() else starts[0]
-    return [raw[start:end] for start, end in zip(starts, [*starts[1:], len(raw)])]
+    """Split the raw file as the published pages are: at any line like a top-level title, less its line end."""
+    return [page for page in _BEFORE_A_TITLE.split(raw) if page.strip()]
 
 
 def detokenize(page: str) -> str:

@@ -19,7 +19,8 @@ from ostro.hf.families import Family
 from ostro.hf.tensors import NAMINGS
 from ostro.model.transformer import Transformer
 
-MAX_KL = 1e-5
+# Rounding alone takes a right Pythia to 1e-5. Against a live model the sub-blocks are the sharp test.
+MAX_KL_LIVE, MAX_KL_GOLDEN = 1e-3, 1e-5
 LEAST_TOLERANCE = 1e-5  # relative error of a sub-block
 NOISE_FACTOR = 10  # times what rounding its input does to a sub-block, which large attention scores make large
 _IN_BLOCK = ("attention_norm", "attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")

@@ -35,6 +35,12 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def _let_the_leader_speak_first(error: Exception, rank: int) -> None:
+    """An explained failure is often the same on every rank, and is then no one rank's."""
+    if rank and isinstance(error, OstroError):
+        time.sleep(0.5)
+
+
 def _describe(error: Exception, rank: int) -> str:
     if isinstance(error, OstroError):
         return str(error) if rank == 0 else f"On rank {rank}: {error}"
@@ -53,6 +59,7 @@ def run_under_torchrun(work: Callable[["World"], Any]) -> Any:
         with joined(store, rank, size) as world:
             return work(world)
     except Exception as error:
+        _let_the_leader_speak_first(error, rank)
         try:
             first = store.add("failures", 1) == 1
         except RuntimeError:  # the store's host has failed, and has said why
@@ -106,6 +113,7 @@ def main() -> None:
             result = call(order["job"], world, order["arguments"])
             world.barrier()
     except Exception as error:
+        _let_the_leader_speak_first(error, order["rank"])
         status, explained = getattr(error, "exit_status", 1), isinstance(error, OstroError)
         relay.send(kind="error", text=_describe(error, order["rank"]), status=status, explained=explained)
         threading.Event().wait()  # keep the sockets open, or the others would report a lost peer

@@ -82,7 +82,7 @@ class RunFolder:
 
     @property
     def window(self) -> int:
-        """The length that the weights have been trained on, here or before they were imported."""
+        """The length that the weights have been trained on. Imported ones are taken to know their whole context."""
         return self.recipe.model.context if self.recipe.model.start_from else self.recipe.data.seq_len
 
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:

@@ -83,12 +83,14 @@ function showHeatMap(grid, { title, rows, steps, values }) {
   const positive = known.filter((value) => value > 0);
   const [low, high] = [Math.min(...positive), Math.max(...positive)];
   const log = positive.length > 0.9 * known.length && high / low > 30;
-  const powers = Array.from({ length: 80 }, (_, index) => index - 45).filter((power) => 10 ** power >= low && 10 ** power <= high);
+  const decades = Array.from({ length: 80 }, (_, index) => index - 45);
+  const ticks = decades.flatMap((power) => (high / low > 1000 ? [`1e${power}`] : [`1e${power}`, `3e${power}`]));
   const trace = {
     type: "heatmap", x: steps, y: rows.map(escaped), customdata: values, colorscale: "Viridis",
     z: log ? values.map((row) => row.map((value) => (value > 0 ? Math.log10(value) : null))) : values,
     hovertemplate: "%{y}, step %{x}: %{customdata}<extra></extra>",
-    colorbar: { thickness: 8, outlinewidth: 0, ...(log ? { tickvals: powers, ticktext: powers.map((power) => `1e${power}`) } : { tickformat: ".2~g" }) },
+    colorbar: { thickness: 8, outlinewidth: 0, ...(log ? { tickvals: ticks.map(Math.log10), ticktext: ticks } : { exponentformat: "e" }) },
+    ...(known.some(Boolean) ? {} : { zmin: 0, zmax: 1 }),
   };
   draw(card(grid, title), [trace], { height: 170 + 3 * rows.length, xaxis: { showgrid: false, exponentformat: "SI" }, yaxis: { showgrid: false } });
 }

@@ -19,8 +19,9 @@ optim:
   lr: 3e-3
   schedule: wsd
 checkpoint: {every: 250}
+probes: {every: 25}
 eval:
-  every: 250
+  every: 100
   max_tokens: 32768
-  sample_prompt: "def "
+  sample_prompt: "def"
   sample_tokens: 96
