@@ -47,7 +47,10 @@ def test_noise_passes_and_spikes_do_not():
 
 def test_a_creeping_loss_is_a_divergence_and_a_new_level_of_the_norm_is_not():
     assert judged([3.0] * 100 + [3 + 0.01 * n for n in range(200)])[-1] == ("outlying loss", True)
-    assert judged([3.0] * 200, [1.0] * 100 + [50.0] * 100)[-1] == (None, False)
+    assert (
+        judged([3.0] * 200, [1.0] * 100 + [50.0] * 100)[100:]
+        == [("outlying gradient norm", False)] + [(None, False)] * 99
+    )
 
 
 def poisoned_step(world, run, where):

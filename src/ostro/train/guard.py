@@ -41,14 +41,14 @@ class Guard:
         if self.settings.enabled and loss > self._loss_ceiling(state):
             state.strikes += 1
             return "outlying loss"
-        # An outlying norm joins the history and is no strike, so a lasting change of level is learned.
         log_norm, recent = math.log(max(norm, 1e-30)), self.settings.history
-        outlying = len(state.log_norms) >= recent // 2 and log_norm > self._ceiling(
-            state.log_norms, math.log(self.settings.norm_factor)
-        )
-        state.strikes = 0
-        state.losses, state.log_norms = ([*state.losses, loss][-recent:], [*state.log_norms, log_norm][-recent:])
-        return "outlying gradient norm" if outlying and self.settings.enabled else None
+        margin = math.log(self.settings.norm_factor)
+        outlying = len(state.log_norms) >= recent // 2 and log_norm > self._ceiling(state.log_norms, margin)
+        # A norm that is as large on the next batch too is the weights' doing, and only an update can mend those.
+        skips = outlying and not state.norm_was_outlying and self.settings.enabled
+        state.strikes, state.norm_was_outlying = 0, outlying
+        state.losses, state.log_norms = [*state.losses, loss][-recent:], [*state.log_norms, log_norm][-recent:]
+        return "outlying gradient norm" if skips else None
 
     def _loss_ceiling(self, state: GuardState) -> float:
         """Once the history is full the ceiling never rises, so a loss that creeps up is caught too."""

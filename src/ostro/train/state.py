@@ -22,6 +22,7 @@ class GuardState(BaseModel):
     log_norms: list[float] = []
     lowest_ceiling: float | None = None
     strikes: int = 0
+    norm_was_outlying: bool = False
     rollbacks: list[Rollback] = []
 
     def forget_history(self) -> None:

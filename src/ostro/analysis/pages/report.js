@@ -22,9 +22,10 @@ function showState() {
   });
   main.append(element("h1", "", `${runs.length} runs`), element("div", "figures", element("div", "card", table(["run", "", ...labels], rows))));
   for (const run of runs.filter((each) => each.state.mood !== "Finished")) main.append(element("p", "", `${run.name}: ${run.state.words}`));
-  const keys = data.differences.map(([key]) => key);
-  const values = runs.map((run, index) => [run.name, ...data.differences.map((row) => row[index + 1])]);
-  main.append(heading("Where the recipes differ"), element("div", "card scroll", keys.length ? table(["run", ...keys], values) : "Nowhere."));
+  const byKey = [["", ...runs.map((run) => run.name)], ...data.differences];
+  // The longer side of the table runs down the page.
+  const [header, ...body] = byKey.length > runs.length ? byKey : byKey[0].map((_, column) => byKey.map((row) => row[column]));
+  main.append(heading("Where the recipes differ"), element("div", "card scroll", data.differences.length ? table(header, body) : "Nowhere."));
 }
 
 function line(series, name, color, more = {}) {
@@ -60,7 +61,7 @@ function showCurves() {
   const charts = [
     { title: "Loss", traces: lossTraces, wide: true },
     { title: "Learning rate", traces: curve("lr"), yaxis: { rangemode: "tozero", tickformat: ".2~g" } },
-    { title: "Gradient norm, before clipping", traces: curve("grad_norm"), yaxis: { type: "log" } },
+    { title: "Gradient norm, before clipping", traces: curve("grad_norm"), yaxis: { type: "log", minorloglabels: "complete" } },
     { title: "Tokens a second", traces: curve("tokens_per_second"), yaxis: { rangemode: "tozero", exponentformat: "SI" } },
     ...evaluations.filter((label) => several || !label.startsWith("validation")).map((label) => ({ title: label, traces: evaluation(label) })),
   ];
