@@ -19,7 +19,7 @@ _CONTEXT.set_forkserver_preload(["ostro.api.session", "ostro.parallel.sharded", 
 
 
 def _be_a_rank(store, rank, size, environment, outcomes, function, arguments):
-    os.environ.update(environment | LOOPBACK_ONLY)
+    os.environ.update(environment | LOOPBACK_ONLY | {"LOCAL_RANK": str(rank)})
     try:
         with joined(dist.FileStore(store, size), rank, size) as world:
             result = function(world, *arguments)

@@ -122,7 +122,7 @@ def test_tasks_run_in_training_on_their_own_schedule_and_change_no_bit(train, tm
     tasks = [{"task": "lambada", "data": data, "every": 4}, {"task": "perplexity", "data": data, "limit": 5}]
     settings = {"model.dropout": 0.1, "eval.every": 3}
     run = train("watched", settings | {"eval.tasks": tasks, "parallel.shard": "full"}, ranks=3)
-    harness = train("harness", settings | {"eval.tasks": [f"lm-eval:{lambada_task(tmp_path, data)}"]})
+    harness = train("harness", settings | {"eval.tasks": [f"lm-eval:{lambada_task(tmp_path, data)}"]}, ranks=2)
     assert bits(run) == bits(harness) == bits(train("plain", {"model.dropout": 0.1}))
     results = {(line["task"], line["step"]): line for line in run.evals}
     assert [step for task, step in results if task == "lambada"] == [4, 6]

@@ -1,7 +1,9 @@
 """An Ostro model as a model of lm-evaluation-harness."""
 
+import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,26 +88,35 @@ def prepare_harness_task(task: EvalTask) -> Callable[[Scorer], dict[str, Any]]:
         raise InputError(f"lm-eval has no task {name}. `lm-eval ls tasks` lists them.")
 
     def evaluate(scorer: Scorer) -> dict[str, Any]:
-        # Every rank must build the same requests, and the caller's generators must not be disturbed.
-        states = random.getstate(), np.random.get_state()
         try:
-            output = lm_eval.simple_evaluate(
-                OstroLM(scorer),
-                tasks=[name],
-                task_manager=manager,
-                limit=task.limit,
-                bootstrap_iters=0,
-                log_samples=False,
-                torch_random_seed=None,
-            )
+            with _as_the_only_process():
+                output = lm_eval.simple_evaluate(
+                    OstroLM(scorer),
+                    tasks=[name],
+                    task_manager=manager,
+                    limit=task.limit,
+                    bootstrap_iters=0,
+                    log_samples=False,
+                    torch_random_seed=None,
+                )
         except (OSError, ImportError) as error:
             raise InputError(f"lm-eval cannot load the data of {name}: {error}") from None
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
         return {"protocol": f"lm-eval {lm_eval.__version__}, task {name}"} | _metrics(output["results"], name)
 
     return evaluate
+
+
+@contextmanager
+def _as_the_only_process() -> Iterator[None]:
+    """lm-eval gives results only where LOCAL_RANK is 0. It also seeds the global generators, which makes every
+    rank build the same requests, but must not outlast it."""
+    rank, states = os.environ.pop("LOCAL_RANK", None), (random.getstate(), np.random.get_state())
+    try:
+        yield
+    finally:
+        os.environ.update({} if rank is None else {"LOCAL_RANK": rank})
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def _task_name(path: Path) -> str:
