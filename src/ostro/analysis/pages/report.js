@@ -61,7 +61,7 @@ function showCurves() {
   const charts = [
     { title: "Loss", traces: lossTraces, wide: true },
     { title: "Learning rate", traces: curve("lr"), yaxis: { rangemode: "tozero", tickformat: ".2~g" } },
-    { title: "Gradient norm, before clipping", traces: curve("grad_norm"), yaxis: { type: "log", minorloglabels: "complete" } },
+    { title: "Gradient norm, before clipping", traces: curve("grad_norm"), yaxis: { type: "log", dtick: "D2", tickformat: "~g" } },
     { title: "Tokens a second", traces: curve("tokens_per_second"), yaxis: { rangemode: "tozero", exponentformat: "SI" } },
     ...evaluations.filter((label) => several || !label.startsWith("validation")).map((label) => ({ title: label, traces: evaluation(label) })),
   ];
