@@ -4,9 +4,10 @@ from collections import Counter
 import pytest
 
 from ostro import api
+from ostro.config.data import IGNORED
 from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger, Timeline
-from ostro.data.batches import IGNORED, TrainingBatches
+from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import open_corpus
 from ostro.data.order import Mixture, permute, window_of
 from ostro.errors import InputError

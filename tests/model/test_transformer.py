@@ -8,8 +8,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from ostro.config.architecture import override, settle
+from ostro.config.data import IGNORED
 from ostro.config.presets import PRESETS
-from ostro.data.batches import IGNORED
 from ostro.model import cost, head
 from ostro.model.attention import Attend, KeyValues, rotation_at
 from ostro.model.head import Objective

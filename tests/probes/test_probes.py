@@ -7,8 +7,8 @@ import torch
 
 from ostro import api
 from ostro.bins import bin_edge
+from ostro.config.data import IGNORED
 from ostro.config.differences import flatten
-from ostro.data.batches import IGNORED
 from ostro.errors import InputError
 from ostro.parallel.world import World
 from ostro.probes.tally import Tally

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from ostro import api
-from ostro.data.batches import IGNORED
+from ostro.config.data import IGNORED
 from ostro.errors import InputError
 from tests.support import bits, documents, events, saved_steps, write_jsonl
 

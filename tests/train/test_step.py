@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from ostro import api
+from ostro.config.data import IGNORED
 from ostro.config.recipe import OptimSection, ParallelSection
-from ostro.data.batches import IGNORED
 from ostro.evals.scoring import on_device
 from ostro.hf.families import family_of
 from ostro.model.head import Objective

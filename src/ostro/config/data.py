@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ostro.config.fields import Amount, BelowOne, Count, Natural, Section, Stages
 
+IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
 
 

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ostro.config.data import DataSection
+from ostro.config.data import IGNORED, DataSection
 from ostro.config.fields import value_at
 from ostro.config.timeline import Timeline
 from ostro.data.corpus import Corpus
 from ostro.data.order import Mixture, Window, window_of, windows_in
 from ostro.data.tokens import Ring
 from ostro.errors import InputError
-
-IGNORED = -100  # the target at a padded position
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ostro.data.batches import IGNORED, Batch
+from ostro.config.data import IGNORED
+from ostro.data.batches import Batch
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.model.transformer import Transformer

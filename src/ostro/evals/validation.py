@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from ostro.config.data import IGNORED
 from ostro.config.recipe import Recipe, settled
-from ostro.data.batches import IGNORED, Batch, read_batch, validation_windows
+from ostro.data.batches import Batch, read_batch, validation_windows
 from ostro.data.corpus import Corpus
 from ostro.evals.scoring import Scorer, perplexity
 

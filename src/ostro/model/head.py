@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-IGNORED = -100  # a target that is not scored
+from ostro.config.data import IGNORED
+
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 CPU_TILE = 1024  # rows of the head in one product; such a tile of logits stays in the cache
 PAD_TO = 128  # matrix products want aligned rows, on a CPU as on a GPU

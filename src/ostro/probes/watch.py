@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ostro.config.data import IGNORED
 from ostro.config.recipe import ProbesSection
-from ostro.data.batches import IGNORED, Batch
+from ostro.data.batches import Batch
 from ostro.errors import InputError
 from ostro.model.attention import Attend
 from ostro.model.transformer import Transformer
