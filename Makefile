@@ -1,8 +1,9 @@
 PYTHON ?= python3
+WORKLOAD ?= mini
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart setup test test-slow lint docs bench
+.PHONY: quickstart setup test test-slow lint docs bench gpu
 
 quickstart: .venv/.base  ## Train a small model on text that every machine has
 	$(BIN)/ostro train quickstart
@@ -25,8 +26,17 @@ lint: .venv/.dev
 docs: .venv/.base  ## Regenerate the recipe reference
 	$(BIN)/python -m ostro.config.reference > docs/recipe-reference.md
 
-bench: .venv/.dev  ## Ostro against a transformers loop
-	$(BIN)/python -m benchmarks.training
+bench: .venv/.base .venv-peers/.done  ## Ostro against its peers, on WORKLOAD: mini, gpt2-small or smollm2
+	$(BIN)/python -m benchmarks.training $(WORKLOAD)
+
+gpu: $(if $(GPU_PYTHON),,.venv/.dev)  ## The tests that need a GPU, and its benchmark. GPU_PYTHON names a ready environment
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -n 8 -m gpu tests/gpu
+	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu
+
+.venv-peers/.done: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -21,8 +21,8 @@ class Outcome:
     peak_mb: float  # resident, of the largest process
 
 
-def run_python(*arguments: object, **environment: str) -> Outcome:
-    began, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+def run_python(*arguments: object, python: str = sys.executable, **environment: str) -> Outcome:
+    began, command = time.perf_counter(), [python, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         output = process.stdout.read() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)
@@ -36,12 +36,12 @@ def run_ostro(*arguments: object, **environment: str) -> Outcome:
     return run_python("-m", "ostro", *arguments, "--json", **environment)
 
 
-def run_function(job: str, *arguments: Any, **environment: str) -> Outcome:
+def run_function(job: str, *arguments: Any, python: str = sys.executable, **environment: str) -> Outcome:
     """Call `module:function` with JSON arguments."""
     program = (
         "import json, pkgutil, sys; print(json.dumps(pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2]))))"
     )
-    return run_python("-c", program, job, json.dumps(arguments), **environment)
+    return run_python("-c", program, job, json.dumps(arguments), python=python, **environment)
 
 
 def steady_speed(run: Path, warm_up: int = 2) -> float:
@@ -51,3 +51,20 @@ def steady_speed(run: Path, warm_up: int = 2) -> float:
 
 def show(*rows: Sequence[Any]) -> None:
     print("\n".join(render.table(rows)), flush=True)
+
+
+def matrix_product_peak(device: str, threads: int = 2) -> float:
+    """FLOP/s of the best of several large products of random numbers: in fp32 on a CPU, and in bf16 on a GPU."""
+    import torch
+
+    torch.set_num_threads(threads)
+    size, dtype, count = (8192, torch.bfloat16, 20) if device == "cuda" else (2048, torch.float32, 1)
+    left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
+    times = []
+    for _ in range(12):
+        began = time.perf_counter()
+        for _ in range(count):
+            torch.mm(left, right, out=out)
+        float(out[0, 0])  # waits for a GPU
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 * count / min(times)

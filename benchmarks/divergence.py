@@ -10,7 +10,7 @@ from ostro.errors import RunError
 from ostro.runs.folder import RunFolder
 
 RECIPE = {
-    "extends": "quickstart",
+    "extends": "llama-tiny",
     "tokenizer": {"train": {"vocab_size": 512}},
     "model": {"preset": "gpt2-small", "layers": 2, "width": 64, "heads": 2, "context": 64},
     "data": {"seq_len": 64},

@@ -53,7 +53,7 @@ def histograms(rounds: int = 7) -> None:
 def defaults(rounds: int = 15) -> None:
     """A probed step and a plain one in turn. The extra time is spread over the steps between two probes."""
     with tempfile.TemporaryDirectory() as scratch:
-        run = RunFolder(api.train("quickstart", {"run_dir": f"{scratch}/run"}, nproc=1, stop_at=0).run_dir)
+        run = RunFolder(api.train("llama-tiny", {"run_dir": f"{scratch}/run"}, nproc=1, stop_at=0).run_dir)
         with open_trainer(run.recipe, run.batches(), World()) as trainer:
             trainer.begin(initial_weights(run.recipe.model.architecture, 0))
             probes = Probes(trainer.model, run.recipe.probes, World())
@@ -72,7 +72,7 @@ def defaults(rounds: int = 15) -> None:
     rows = [
         [name, cost, f"{cost / step:.2%}"] for name, cost in (("step", step), ("probes", probing), ("guard", judging))
     ]
-    show(["quickstart", "seconds a step", "share"], *rows)
+    show(["llama-tiny", "seconds a step", "share"], *rows)
 
 
 if __name__ == "__main__":

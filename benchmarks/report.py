@@ -15,7 +15,7 @@ GPT2_DEPTH = {"model": {"preset": "gpt2-small", "layers": 12, "width": 32}, "pro
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        run = RunFolder(api.train("quickstart", GPT2_DEPTH | {"run_dir": f"{scratch}/run"}, nproc=1).run_dir)
+        run = RunFolder(api.train("llama-tiny", GPT2_DEPTH | {"run_dir": f"{scratch}/run"}, nproc=1).run_dir)
         (line,), (probes,), draw = run.metrics, run.probes, random.Random(0)
         run.metrics.append(
             *(

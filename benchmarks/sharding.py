@@ -56,7 +56,7 @@ def main() -> None:
     size, rows = parser.parse_args().micro_batch, []
     with tempfile.TemporaryDirectory() as scratch:
         folder = str(Path(scratch, "run"))
-        api.train("quickstart", {"run_dir": folder, "train.micro_batch_size": size}, nproc=1, stop_at=0)
+        api.train("llama-tiny", {"run_dir": folder, "train.micro_batch_size": size}, nproc=1, stop_at=0)
         for shard, recomputed, rounds in product(("none", "optimizer", "full"), ("none", "all"), (1, 8)):
             settings = {"parallel.shard": shard, "parallel.activation_checkpointing": recomputed}
             order: dict[str, Any] = {

@@ -13,7 +13,7 @@ from ostro import api
 from ostro.runs.folder import RunFolder
 
 RECIPE = """
-extends: quickstart
+extends: llama-tiny
 tokenizer: {train: {vocab_size: 300, max_characters: 100000}}
 model: {layers: 2, width: 32, heads: 2, context: 32, dropout: 0.1}
 data: {seq_len: 32}

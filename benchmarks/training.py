@@ -1,65 +1,110 @@
-"""Tokens/s and peak memory of `ostro train` against a transformers loop, eager and compiled."""
+"""Tokens/s and peak memory of `ostro train` on 2 CPU cores, against transformers' Trainer and litgpt.
+
+The first round tries every trainer in each of its settings, and later rounds repeat each one's fastest.
+"""
 
 import argparse
+import sys
 import tempfile
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
-from benchmarks.common import run_function, run_ostro, show, steady_speed
+from benchmarks.common import matrix_product_peak, run_function, run_ostro, show
+from ostro.config.architecture import Architecture, override, settle
+from ostro.config.presets import PRESETS
+from ostro.config.yaml_text import dump_yaml
+from ostro.model import cost
+from ostro.runs.folder import RunFolder
 
-LAYERS, WIDTH, HEADS, BATCH, LENGTH, THREADS = 4, 256, 4, 8, 256, 2
-
-
-def transformers_loop(steps: int, compiled: bool) -> float:
-    """At its best: fused attention, fused AdamW, no cache, and no time spent on data."""
-    import torch
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    torch.set_num_threads(THREADS)
-    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = GPT2Config(n_layer=LAYERS, n_embd=WIDTH, n_head=HEADS, n_positions=LENGTH, use_cache=False, **no_dropout)
-    model = GPT2LMHeadModel(config).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4, fused=True)
-    forward, speeds = torch.compile(model) if compiled else model, []
-    for ids in torch.randint(config.vocab_size, (steps, BATCH, LENGTH)):
-        began = time.perf_counter()
-        forward(input_ids=ids, labels=ids).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        speeds.append(BATCH * LENGTH / (time.perf_counter() - began))
-    return median(speeds[2:])
+CORES = 2
 
 
-def ostro(steps: int, data: str) -> tuple[float, float]:
+class Workload(NamedTuple):
+    model: Architecture
+    batch_size: int
+    seq_len: int
+    steps: int  # the first is not counted
+
+
+WORKLOADS = {
+    "mini": Workload(
+        settle(override(PRESETS["gpt2-small"], {"layers": 4, "width": 256, "heads": 4, "context": 256})), 8, 256, 6
+    ),
+    "gpt2-small": Workload(settle(PRESETS["gpt2-small"]), 2, 1024, 3),
+    "smollm2": Workload(settle(PRESETS["smollm2-135m"]), 2, 1024, 3),
+}
+
+
+class Sample(NamedTuple):
+    speed: float
+    memory: float
+
+
+def ostro(work: Workload, processes: int) -> Sample:
+    """The whole command, with its fingerprints, guard and checkpoints. Memory is the largest process's, for each."""
     with tempfile.TemporaryDirectory() as folder:
-        recipe, run = Path(folder, "mini.yaml"), Path(folder, "run")
-        recipe.write_text(f"model: {{layers: {LAYERS}, width: {WIDTH}, heads: {HEADS}}}")
-        settings = [f"run_dir={run}", f"data.train={data}", f"data.seq_len={LENGTH}", f"train.steps={steps}"]
-        settings += [f"train.batch_size={BATCH}", f"train.micro_batch_size={BATCH}", f"runtime.threads={THREADS}"]
-        settings += ["runtime.device=cpu", "eval.max_tokens=2048"]
-        run_ostro("prepare", recipe, *settings)
-        outcome = run_ostro("train", recipe, *settings, "--nproc", 1)
-        return steady_speed(run), outcome.peak_mb
+        recipe = {
+            "run_dir": f"{folder}/run",
+            "tokenizer": {"train": {"vocab_size": 4096}},
+            "model": work.model.plain(),
+            "data": {"train": "builtin:python-stdlib", "seq_len": work.seq_len},
+            "train": {"steps": work.steps, "batch_size": work.batch_size},
+            "eval": {"max_tokens": work.seq_len, "sample_tokens": 0},
+            "runtime": {"device": "cpu", "threads": CORES // processes},
+        }
+        Path(folder, "recipe.yaml").write_text(dump_yaml(recipe))
+        run_ostro("prepare", folder)
+        outcome = run_ostro(
+            "train", folder, f"train.micro_batch_size={work.batch_size // processes}", "--nproc", processes
+        )
+        speeds = [line["tokens_per_second"] for line in RunFolder(f"{folder}/run").metrics]
+    return Sample(median(speeds[1:]), processes * outcome.peak_mb)
+
+
+def peer(python: str, function: str, work: Workload, compiled: bool) -> Sample:
+    shape = work.model.plain() | {"batch_size": work.batch_size, "seq_len": work.seq_len, "threads": CORES}
+    outcome = run_function(f"benchmarks.peers:{function}", shape, work.steps, compiled, python=python)
+    return Sample(work.batch_size * work.seq_len / median(outcome.result[1:]), outcome.peak_mb)
+
+
+def contenders(work: Workload, python: str) -> dict[tuple[str, str], Callable[[], Sample]]:
+    found: dict[tuple[str, str], Callable[[], Sample]] = {
+        ("Ostro", "1 process"): partial(ostro, work, 1),
+        ("Ostro", f"{CORES} processes"): partial(ostro, work, CORES),
+    }
+    for name, function in (("transformers", "transformers_trainer"), ("litgpt", "litgpt_pretrain")):
+        for setting in ("eager", "compiled"):
+            found[name, setting] = partial(peer, python, function, work, setting == "compiled")
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="builtin:python-stdlib")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    samples: dict[str, list[tuple[float, float]]] = {}
+    work, peaks = WORKLOADS[options.workload], []
+    running = contenders(work, options.peers)
+    samples: dict[tuple[str, str], list[Sample]] = {key: [] for key in running}
     for _ in range(options.rounds):
-        samples.setdefault("Ostro", []).append(ostro(options.steps, options.data))
-        for name, compiled in (("transformers, eager", False), ("transformers, compiled", True)):
-            outcome = run_function("benchmarks.training:transformers_loop", options.steps, compiled)
-            samples.setdefault(name, []).append((outcome.result, outcome.peak_mb))
-    medians = {name: [median(column) for column in zip(*rounds)] for name, rounds in samples.items()}
-    speed, memory = medians["Ostro"]
-    rows = [[name, round(s), round(m), speed / s, memory / m] for name, (s, m) in medians.items()]
-    show(["mini", "tokens/s", "peak MB", "Ostro's speed, x", "Ostro's memory, x"], *rows)
+        peaks.append(matrix_product_peak("cpu", CORES))
+        for key, measure in running.items():
+            samples[key].append(measure())
+            print(*key, samples[key][-1], file=sys.stderr, flush=True)
+        fastest = {key[0]: key for key in sorted(running, key=lambda key: samples[key][0].speed)}
+        running = {key: measure for key, measure in running.items() if key in fastest.values()}
+
+    peak, ours, rows = median(peaks), samples[fastest["Ostro"]], list[list[Any]]()
+    flops = cost.sequence_cost(work.model, work.seq_len).flops / work.seq_len
+    for key, found in samples.items():
+        speed, memory = (median(column) for column in zip(*found))
+        ratio = median(mine.speed / theirs.speed for mine, theirs in zip(ours, found))  # within each round
+        rows.append([", ".join(key), len(found), round(speed), f"{speed * flops / peak:.0%}", round(memory), ratio])
+    show([options.workload, "rounds", "tokens/s", f"of {peak / 1e9:.0f} GFLOP/s", "peak MB", "Ostro's speed, x"], *rows)
 
 
 if __name__ == "__main__":

@@ -180,8 +180,8 @@ def processes_for(recipe: Recipe, nproc: int | None) -> int:
     """As asked, or else enough to fill the cores or the GPUs."""
     on_gpu, replicas = recipe.runtime.device == "cuda", recipe.parallel.replicas
     room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
-    if on_gpu and (nproc or 1) > room:
-        raise InputError(f"This run needs a GPU for each of {nproc or 1} process(es), and there are {room}.")
+    if on_gpu and not room:
+        raise InputError("This run needs a GPU, and torch sees none here.")
     useful = room if on_gpu else min(room, micro_batches(recipe))
     return nproc or max(1, useful // replicas) * replicas
 

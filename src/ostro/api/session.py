@@ -11,6 +11,7 @@ from ostro.api.announcing import announce_end, announce_failure, announce_start
 from ostro.api.keeping import Keeper
 from ostro.api.models import open_model
 from ostro.api.observers import Evaluator, Recorder
+from ostro.api.profiling import Profiler
 from ostro.errors import OstroError
 from ostro.model.weights import initial_weights
 from ostro.parallel.launch import on_stop_signals
@@ -25,7 +26,7 @@ from ostro.train.trainer import Trainer, open_trainer
 SAVE_PATIENCE = 10  # seconds that a failing rank gives a save under way
 
 
-def run_session(world: World, folder: str, stop_at: int | None, began: float) -> dict[str, Any]:
+def run_session(world: World, folder: str, stop_at: int | None, began: float, profile: bool = False) -> dict[str, Any]:
     run = RunFolder(folder)
     # Where machines do not share the cache, each builds its own here.
     batches = run.batches(None if world.leads else LogReporter())
@@ -42,7 +43,7 @@ def run_session(world: World, folder: str, stop_at: int | None, began: float) ->
                 evaluator.catch_up()
             else:
                 _begin(run, trainer, keeper)
-            reason = stop.reason(trainer) or _train(run, trainer, keeper, evaluator, stop)
+            reason = stop.reason(trainer) or _train(run, trainer, keeper, evaluator, stop, profile)
             keeper.finish()
             if reason == "finished":
                 evaluator.check_ending()
@@ -94,17 +95,20 @@ def _begin(run: RunFolder, trainer: Trainer, keeper: Keeper) -> None:
     keeper.finish()  # so that a run with steps on record always has a checkpoint
 
 
-def _train(run: RunFolder, trainer: Trainer, keeper: Keeper, evaluator: Evaluator, stop: _Stop) -> str:
+def _train(run: RunFolder, trainer: Trainer, keeper: Keeper, evaluator: Evaluator, stop: _Stop, profile: bool) -> str:
     """Returns why it stopped."""
     announce_start(run, trainer)
     recorder = Recorder(run, trainer)
-    for record in train_steps(trainer, keeper.rewind, evaluator.probing):
-        recorder.observe(record)
-        if not record.diverged:
-            reason = stop.reason(trainer)
-            keeper.observe(record, leaving=reason is not None)  # first: an evaluation may be long, or fail
-            if reason not in ("signal", "time limit"):
-                evaluator.evaluate()
-            if reason:
-                return reason
+    with Profiler(run, trainer, stop.stop_at) if profile else nullcontext() as profiler:
+        for record in train_steps(trainer, keeper.rewind, evaluator.probing):
+            recorder.observe(record)
+            if profiler:
+                profiler.observe(record)
+            if not record.diverged:
+                reason = stop.reason(trainer)
+                keeper.observe(record, leaving=reason is not None)  # first: an evaluation may be long, or fail
+                if reason not in ("signal", "time limit"):
+                    evaluator.evaluate()
+                if reason:
+                    return reason
     return "finished"

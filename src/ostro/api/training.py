@@ -43,30 +43,43 @@ class TrainResult:
 
 
 def train(
-    recipe: RecipeLike, overrides: Overrides = (), *, nproc: int | None = None, stop_at: int | None = None
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    nproc: int | None = None,
+    stop_at: int | None = None,
+    profile: bool = False,
 ) -> TrainResult:
     """Train a recipe, or resume it if its run folder exists.
 
     `nproc` defaults to filling the cores or the GPUs, and never changes the bits. `stop_at` saves and
-    returns at that step without changing the schedule.
+    returns at that step without changing the schedule. `profile` writes a trace of a few steps in the
+    run folder.
     """
     began = time.time()
     if stop_at is not None and stop_at < 0:
         raise InputError(f"Cannot stop at step {stop_at}: steps count from 0.")
     if under_torchrun():
-        return TrainResult(**run_under_torchrun(lambda world: train_as_rank(world, recipe, overrides, nproc, stop_at)))
+        options = recipe, overrides, nproc, stop_at, profile
+        return TrainResult(**run_under_torchrun(lambda world: train_as_rank(world, *options)))
     loaded = with_absolute_paths(load_recipe(recipe, overrides))
     if nproc is not None:
         check_ranks(loaded, nproc)
     run = RunFolder(loaded.run_dir or "")
     with run.claimed(), opened(run, loaded):
         processes = processes_for(run.recipe, nproc)
-        _warn_of_idle_ranks(run.recipe, processes)
-        return TrainResult(**launch(SESSION, {"folder": str(run.path), "stop_at": stop_at, "began": began}, processes))
+        _warn_of_idle_ranks(run.recipe, processes, processes)
+        arguments = {"folder": str(run.path), "stop_at": stop_at, "began": began, "profile": profile}
+        return TrainResult(**launch(SESSION, arguments, processes))
 
 
 def train_as_rank(
-    world: "World", recipe: RecipeLike, overrides: Overrides = (), nproc: int | None = None, stop_at: int | None = None
+    world: "World",
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    nproc: int | None = None,
+    stop_at: int | None = None,
+    profile: bool = False,
 ) -> dict[str, Any]:
     """`train` for processes that someone else has started. The leader prepares while the others wait."""
     began = time.time()
@@ -80,15 +93,11 @@ def train_as_rank(
             stack.enter_context(run.claimed())
         folder = world.from_leader(str(run.path) if world.leads else None)
         _check_shared(Path(folder), world)
-        if world.from_leader(world.leads and loaded.runtime.device != "cpu") and 0 < machine.gpus() < world.local_size:
-            raise InputError(
-                f"There are {machine.gpus()} GPU(s) here for {world.local_size} ranks. Lower --nproc-per-node."
-            )
         if world.leads:
             stack.enter_context(opened(run, loaded))
-            _warn_of_idle_ranks(run.recipe, world.size)
+            _warn_of_idle_ranks(run.recipe, world.size, world.local_size)
         world.barrier()
-        return call(SESSION, world, {"folder": folder, "stop_at": stop_at, "began": began})
+        return call(SESSION, world, {"folder": folder, "stop_at": stop_at, "began": began, "profile": profile})
 
 
 def _check_shared(folder: Path, world: "World") -> None:
@@ -109,7 +118,9 @@ def _check_shared(folder: Path, world: "World") -> None:
         )
 
 
-def _warn_of_idle_ranks(recipe: Recipe, ranks: int) -> None:
+def _warn_of_idle_ranks(recipe: Recipe, ranks: int, local_ranks: int) -> None:
+    if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
+        log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
     if ranks > (count := micro_batches(recipe)):
         log.warning(
             "There are %d ranks but only %d micro-batch(es) in a step, so %d will idle. Use fewer processes, "

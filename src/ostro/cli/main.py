@@ -70,10 +70,13 @@ def train(
     overrides: Overrides = None,
     nproc: Nproc = None,
     stop_at: Annotated[int | None, Option(min=0, help="Save and exit at this step; the schedule stays.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Write a trace of a few steps in the run folder.")] = False,
     json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
-    _answer(lambda: api.train(recipe, overrides or (), nproc=nproc, stop_at=stop_at), render.trained, json)
+    _answer(
+        lambda: api.train(recipe, overrides or (), nproc=nproc, stop_at=stop_at, profile=profile), render.trained, json
+    )
 
 
 @app.command()

@@ -106,6 +106,11 @@ class Architecture(Section):
     def rotary_size(self) -> int:
         return int(self.head_size * self.rope_fraction)
 
+    @property
+    def suits_flex_attention(self) -> bool:
+        """Its kernel has no dropout, and takes no tiny heads."""
+        return self.head_size >= 16 and not self.dropout_of("attention")
+
     def dropout_of(self, place: Literal["attention", "embedding"]) -> float:
         rate = self.attention_dropout if place == "attention" else self.embedding_dropout
         return self.dropout if rate is None else rate

@@ -91,14 +91,18 @@ class TrainSection(Section):
 
 
 class OptimSection(Section):
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
     lr: Amount = 6e-4
     """Peak learning rate."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Decay rates of Adam's first and second moments."""
     eps: Positive = 1e-8
     """Added to the root of the second moment."""
+    muon_momentum: BelowOne = 0.95
+    """muon: decay rate of the matrices' momentum."""
+    muon_rms: Positive = 0.2
+    """muon: a matrix's update has this root mean square, times the rate. AdamW's has about 0.2."""
     weight_decay: Amount = 0.1
     """Decoupled decay of matrices and embeddings. Norms and biases have none."""
     clip_norm: Amount | None = 1.0
@@ -114,6 +118,8 @@ class OptimSection(Section):
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
+        for key in ("muon_momentum", "muon_rms"):
+            self.refuse_idle(key, self.name != "muon", "`name: muon`")
         self.refuse_idle("decay_steps", self.schedule != "wsd", "`schedule: wsd`")
         self.refuse_idle("final_lr_fraction", self.schedule == "constant", "a schedule that decays")
         return self

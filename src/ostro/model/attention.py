@@ -1,13 +1,19 @@
 """Who may look at whom, rotary positions, the key-value cache, and the attention product itself."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
+
+if TYPE_CHECKING:
+    from ostro.model.flex import Tiles
+
+# Flags [B or 1, 1, T, keys], the same for flex attention, or None for plain causal attention.
+Allowed: TypeAlias = "Tensor | Tiles | None"
 
 
 class KeyValues:
@@ -31,7 +37,7 @@ class Context(NamedTuple):
     """All that a block needs to know of its layer and of its tokens' places."""
 
     rotation: tuple[Tensor, Tensor] | None  # cosines and sines [B or 1, T, 1, rotary size / 2]
-    allowed: Tensor | None  # [B or 1, 1, T, keys]; None is plain causal attention
+    allowed: Allowed
     damping: Tensor | None  # 1 / the layer's number
     cache: KeyValues | None
 
@@ -44,12 +50,13 @@ def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KeyValues] | No
 
 
 def contexts(
-    config: Architecture, positions: Tensor, starts: Tensor | None, cache: list[KeyValues] | None
+    config: Architecture, positions: Tensor, starts: Tensor | None, cache: list[KeyValues] | None, flex_rows: int = 0
 ) -> list[Context]:
+    """With `flex_rows`, the size of the batch, flex attention does what the plain fused kernel cannot."""
     rotation = rotation_at(config, positions) if config.positions == "rope" else None
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0
-    masks = {window: _allowed(positions, past, window, starts) for window in set(windows)}
+    masks = {window: _allowed(config, positions, past, window, starts, flex_rows) for window in set(windows)}
     return [
         Context(
             rotation,
@@ -61,15 +68,26 @@ def contexts(
     ]
 
 
-def _allowed(positions: Tensor, past: int, window: int | None, starts: Tensor | None) -> Tensor | None:
+def _allowed(
+    config: Architecture, positions: Tensor, past: int, window: int | None, starts: Tensor | None, flex_rows: int
+) -> Allowed:
     length = past + positions.shape[1]
-    if not past and starts is None and (window or length) >= length:
+    causal = not past and starts is None and (window or length) >= length
+    if causal and not (flex_rows and config.attention_cap):
         return None
-    keys = torch.arange(length, device=positions.device)
-    back = keys[past:, None] - keys  # how far each key lies behind each query
-    allowed = (back >= 0) & (back < (window or length))
     # A token's position is also the distance to its document's start.
-    return (allowed & (back <= positions[:, :, None]))[:, None]
+    first = torch.arange(past, length, device=positions.device) - positions.clamp(max=(window or length) - 1)
+    if not flex_rows:
+        return _flags(first, length)
+    from ostro.model.flex import tiles_from  # which imports the compiler
+
+    return tiles_from(first.expand(flex_rows, -1).contiguous())
+
+
+def _flags(first: Tensor, length: int) -> Tensor:
+    """From the first key that each of the last queries sees [B or 1, T]."""
+    keys = torch.arange(length, device=first.device)
+    return ((keys >= first[:, :, None]) & (keys <= keys[length - first.shape[1] :, None]))[:, None]
 
 
 def rotation_at(config: Architecture, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,14 +113,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Attend(nn.Module):
-    """softmax(q k) v on tensors [B, T, H, head]. Scores and softmax are fp32 on both paths."""
+    """softmax(q k) v on tensors [B, T, H, head]. Scores and softmax are fp32 on every path."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.scale, self.cap = config.query_scalar**-0.5, config.attention_cap
         self.dropout = config.dropout_of("attention")
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, allowed: Allowed) -> Tensor:
+        if allowed is not None and not isinstance(allowed, Tensor):
+            return allowed.attend(q, k, v, self.scale, self.cap)
         dropout = self.dropout if self.training else 0.0
         if self.cap is not None:  # the fused kernel cannot cap
             weights = F.dropout(self.scores(q, k, allowed).softmax(-1), dropout).to(v.dtype)
@@ -119,13 +139,15 @@ class Attend(nn.Module):
             enable_gqa=q.shape[2] != k.shape[2],
         ).transpose(1, 2)
 
-    def scores(self, q: Tensor, k: Tensor, allowed: Tensor | None) -> Tensor:
+    def scores(self, q: Tensor, k: Tensor, allowed: Allowed) -> Tensor:
         """What goes into the softmax [B, H, T, keys]."""
         scores = q.transpose(1, 2).float() @ _for_each_query_head(k, q).float().mT * self.scale
         if self.cap is not None:
             scores = self.cap * torch.tanh(scores / self.cap)
         if allowed is None:
             allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        elif not isinstance(allowed, Tensor):
+            allowed = _flags(allowed.first, k.shape[1])
         return scores.masked_fill(~allowed, -math.inf)
 
 

@@ -5,8 +5,9 @@ depend on the vocabulary and the kind of device alone, because they decide the o
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ostro.config.data import IGNORED
 
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
 CPU_TILE = 1024  # rows of the head in one product; such a tile of logits stays in the cache
 PAD_TO = 128  # matrix products want aligned rows, on a CPU as on a GPU
 
@@ -44,87 +45,191 @@ class Objective:
     scale: float
     z_loss: float = 0.0
     workspace: Workspace = field(default_factory=Workspace)
+    compiled: bool = False
+
+
+class Portion:
+    """The part of the vocabulary whose rows are at hand. This one is all of it; a subclass has peers."""
+
+    def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row, and whether it has one here. If not, the row is any that exists."""
+        return ids.clamp(min=0), ids >= 0
+
+    def largest(self, rows: int) -> int:
+        """The most rows that any portion has, given this one's."""
+        return rows
+
+    def of_each(self, values: Tensor) -> Tensor:
+        """Every portion's values, stacked in the vocabulary's order."""
+        return values[None]
+
+    def summed(self, values: Tensor) -> Tensor:
+        return values
+
+
+WHOLE = Portion()
 
 
 def logits(x: Tensor, weight: Tensor, precision: torch.dtype, cap: float | None) -> Tensor:
-    values = F.linear(x.to(precision), weight.to(precision)).float()
-    return values if cap is None else cap * torch.tanh(values / cap)
+    return _capped(F.linear(x.to(precision), weight.to(precision)), cap)
+
+
+def _capped(raw: Tensor, cap: float | None) -> Tensor:
+    return raw.float() if cap is None else cap * torch.tanh(raw.float() / cap)
 
 
 def loss(
-    x: Tensor, weight: Tensor, targets: Tensor, precision: torch.dtype, cap: float | None, objective: Objective
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    precision: torch.dtype,
+    cap: float | None,
+    objective: Objective,
+    portion: Portion = WHOLE,
 ) -> tuple[Tensor, Tensor]:
-    chunks = _Chunks(weight.detach(), precision, cap, objective.workspace)
+    chunks = _Chunks(weight.detach(), precision, cap, objective.workspace, portion)
     total, each = _Loss.apply(x.flatten(0, 1), weight, targets.flatten(), chunks, objective)
     return total, each.view(targets.shape)
 
 
 def score(
-    x: Tensor, weight: Tensor, targets: Tensor, precision: torch.dtype, cap: float | None
+    x: Tensor, weight: Tensor, targets: Tensor, precision: torch.dtype, cap: float | None, portion: Portion = WHOLE
 ) -> tuple[Tensor, Tensor]:
     """The head runs only where there is a target."""
-    chunks, scored = _Chunks(weight, precision, cap, Workspace()), targets != IGNORED
-    x, wanted = x[scored], targets[scored][:, None]
-    losses, best = x.new_empty(len(x)), torch.empty_like(wanted)
+    chunks, scored = _Chunks(weight, precision, cap, Workspace(), portion), targets != IGNORED
+    x, (wanted, held) = x[scored], portion.find(targets[scored][:, None])
+    found = x.new_empty(len(x), 4)
     for rows in chunks.over(x):
-        values = chunks.logits(x[rows].to(precision))
-        best[rows] = values.argmax(1, keepdim=True)
-        losses[rows] = -torch.log_softmax(values, 1, out=values).gather(1, wanted[rows])[:, 0]
-    each = x.new_zeros(targets.shape).masked_scatter_(scored, losses)
-    return each, torch.zeros_like(scored).masked_scatter_(scored, best == wanted)
+        values = chunks.widened(chunks.product(x[rows].to(precision)))
+        best = values.argmax(1, keepdim=True)
+        peak, chosen = values.gather(1, best), values.gather(1, wanted[rows])
+        normaliser = peak - torch.log_softmax(values, 1, out=values).gather(1, best)
+        found[rows] = torch.cat([normaliser, chosen.where(held[rows], 0), peak, (best == wanted[rows]) & held[rows]], 1)
+    normalisers, chosen, peaks, hits = portion.of_each(found).unbind(2)
+    each = x.new_zeros(targets.shape).masked_scatter_(scored, normalisers.logsumexp(0) - chosen.sum(0))
+    return each, torch.zeros_like(scored).masked_scatter_(scored, hits.gather(0, peaks.argmax(0, True)).bool())
 
 
 class _Chunks:
-    """The head's products for one chunk at a time.
+    """The head's work for one chunk at a time.
 
     Rows of logits are padded, and so is a low-precision copy of the weight; the padding is masked. The
     parameter itself is never padded, so counts, checkpoints and exports know nothing of it.
     """
 
-    def __init__(self, weight: Tensor, precision: torch.dtype, cap: float | None, workspace: Workspace) -> None:
+    def __init__(
+        self, weight: Tensor, precision: torch.dtype, cap: float | None, workspace: Workspace, portion: Portion
+    ) -> None:
         self.vocabulary, self.cap, self.workspace, self.weight = len(weight), cap, workspace, weight
-        self.padded = -(-len(weight) // PAD_TO) * PAD_TO
+        self.portion, self.padded = portion, -(-len(weight) // PAD_TO) * PAD_TO
         if precision != weight.dtype:
             self.weight = workspace.take("head", (self.padded, weight.shape[1]), precision, weight.device)
             self.weight[: len(weight)] = weight
-            self.weight[len(weight) :] = 0
+            self.weight[len(weight) :].zero_()
 
     def over(self, x: Tensor) -> Iterator[slice]:
-        size = 2 ** int(math.log2(max(1, CHUNK_LOGITS[x.device.type] // self.vocabulary)))
+        size = 2 ** int(math.log2(max(1, CHUNK_LOGITS[x.device.type] // self.portion.largest(self.vocabulary))))
         return (slice(start, start + size) for start in range(0, len(x), size))
 
     def buffer(self, name: str, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.workspace.take(name, (rows, self.padded), dtype, self.weight.device)
 
-    def logits(self, x: Tensor) -> Tensor:
+    def product(self, x: Tensor) -> Tensor:
         raw = self.buffer("logits", len(x), x.dtype)
         tile = CPU_TILE if x.is_cpu else len(self.weight)
         for rows, columns in zip(self.weight.split(tile), raw[:, : len(self.weight)].split(tile, 1)):
             torch.mm(x, rows.T, out=columns)
-        values = raw if raw.dtype == torch.float32 else self.buffer("logits", len(x)).copy_(raw)
+        return raw
+
+    def widened(self, raw: Tensor) -> Tensor:
+        """The logits: in fp32, capped, and with the padding masked."""
+        values = raw if raw.dtype == torch.float32 else self.buffer("logits", len(raw)).copy_(raw)
         if self.cap is not None:
             values.div_(self.cap).tanh_().mul_(self.cap)
-        values[:, self.vocabulary :] = -math.inf
+        values[:, self.vocabulary :].fill_(-math.inf)
         return values
 
-    def cap_slope(self, values: Tensor) -> Tensor | None:
+    def differentiate(
+        self, raw: Tensor, targets: Tensor, scale: Tensor, z_loss: float
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Overwrite `raw` with its gradient, by operations that allocate nothing of its size.
+
+        Returns the log-normalisers, the targets' logits, and a factor that the gradient's rows still lack.
+        """
+        values, (wanted, held) = self.widened(raw), self.portion.find(targets)
+        chosen, peak, slope = values.gather(1, wanted).where(held, 0), values.amax(1, True), self._cap_slope(values)
+        d_logits = torch.softmax(values, 1, out=values)
+        own = peak - d_logits.amax(1, True).log()  # from the one probability that cannot underflow
+        normaliser, chosen = _over_portions(self.portion, own, chosen)
+        if z_loss or self.portion is not WHOLE:
+            d_logits.mul_((own - normaliser).exp() * (1 + 2 * z_loss * normaliser))
+        d_logits.scatter_(1, wanted, d_logits.gather(1, wanted) - held.float())
+        if slope is not None:
+            d_logits.mul_(slope)
+        if raw.dtype == torch.float32:  # scaling the products' small factors instead saves a pass
+            return normaliser, chosen, scale
+        raw.copy_(d_logits.mul_(scale))  # the fp16 loss scale is part of `scale`, and must come before the cast
+        return normaliser, chosen, None
+
+    def differentiate_compiled(
+        self, raw: Tensor, targets: Tensor, scale: Tensor, z_loss: float
+    ) -> tuple[Tensor, Tensor, None]:
+        """The same in one kernel, which never writes the logits in fp32."""
+        wanted, held = self.portion.find(targets)
+        chosen = _capped(raw.gather(1, wanted), self.cap).where(held, 0)
+        settings = self.vocabulary, self.cap, z_loss, self.portion
+        normaliser, chosen = _compiled()(raw, wanted.where(held, -1), chosen, scale, *settings)
+        return normaliser, chosen, None
+
+    def _cap_slope(self, values: Tensor) -> Tensor | None:
         """The soft cap's derivative, 1 - tanh squared."""
         if self.cap is None:
             return None
         tanh = torch.div(values, self.cap, out=self.buffer("slope", len(values)))
         return tanh.square_().neg_().add_(1).clamp_(min=0)
 
-    def backward(self, d_logits: Tensor, scale: Tensor, x: Tensor, d_weight: Tensor) -> Tensor:
-        """Add the gradient of scale x logits to `d_weight`, and return that of `x`."""
-        if x.dtype == torch.float32:  # scaling the small factors saves a pass over the logits
-            d_logits = d_logits[:, : self.vocabulary]
-            d_weight.addmm_(d_logits.T, x * scale)
-            return d_logits @ self.weight * scale
-        # The fp16 loss scale is part of `scale`, and must come before the cast.
-        low = self.buffer("logits", len(x), x.dtype).copy_(d_logits.mul_(scale))
-        part = self.workspace.take("head part", self.weight.shape, x.dtype, x.device)
-        d_weight.add_(torch.mm(low.T, x, out=part)[: self.vocabulary])
-        return low @ self.weight
+    def backward(self, d_logits: Tensor, factor: Tensor | None, x: Tensor, d_weight: Tensor) -> Tensor:
+        """Add the weight's gradient to `d_weight`, and return that of `x`."""
+        d_logits, x = d_logits[:, : len(self.weight)], x if factor is None else x * factor
+        if x.dtype == torch.float32:
+            d_weight.addmm_(d_logits.T, x)
+        elif x.is_cuda:
+            torch.addmm(d_weight, d_logits.T, x, out_dtype=torch.float32, out=d_weight)
+        else:
+            part = self.workspace.take("head part", self.weight.shape, x.dtype, x.device)
+            d_weight.add_(torch.mm(d_logits.T, x, out=part))
+        return d_logits @ self.weight if factor is None else d_logits @ self.weight * factor
+
+
+def _over_portions(portion: Portion, normaliser: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    if portion is WHOLE:
+        return normaliser, chosen
+    normalisers, chosen = portion.of_each(torch.cat([normaliser, chosen], 1)).chunk(2, 2)
+    return normalisers.logsumexp(0), chosen.sum(0)
+
+
+def _differentiate(
+    raw: Tensor,
+    wanted: Tensor,
+    chosen: Tensor,
+    scale: Tensor,
+    vocabulary: int,
+    cap: float | None,
+    z_loss: float,
+    portion: Portion,
+) -> tuple[Tensor, Tensor]:
+    columns, capped = torch.arange(raw.shape[1], device=raw.device), _capped(raw, cap)
+    values = capped.masked_fill(columns >= vocabulary, -math.inf)
+    peak = values.amax(1, keepdim=True)  # spelt out like this, the compiler finds the peak and the sum in one pass
+    normaliser, chosen = _over_portions(portion, peak + (values - peak).exp().sum(1, keepdim=True).log(), chosen)
+    d_logits = (values - normaliser).exp() * (1 + 2 * z_loss * normaliser) - (columns == wanted).float()
+    raw.copy_(d_logits * (scale if cap is None else scale * (1 - (capped / cap).square())))
+    return normaliser, chosen
+
+
+@cache
+def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_differentiate, dynamic=False, fullgraph=True)
 
 
 class _Loss(torch.autograd.Function):
@@ -132,25 +237,18 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, chunks: _Chunks, objective: Objective
     ) -> tuple[Tensor, Tensor]:
-        scored, wanted = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
-        d_x, losses, normalisers = torch.empty_like(x), x.new_empty(len(x), 1), x.new_empty(len(x), 1)
-        d_weight = objective.workspace.take("head gradient", weight.shape, weight.dtype, x.device).zero_()
+        targets, z_loss = targets[:, None], objective.z_loss
+        scored, (normalisers, chosen), d_x = targets != IGNORED, x.new_empty(2, len(x), 1), torch.empty_like(x)
+        d_weight = objective.workspace.take("head gradient", chunks.weight.shape, weight.dtype, x.device).zero_()
+        differentiate = chunks.differentiate_compiled if objective.compiled else chunks.differentiate
         for rows in chunks.over(x):
-            inputs = x[rows].to(chunks.weight.dtype)
-            values = chunks.logits(inputs)
-            chosen, peak, slope = (values.gather(1, wanted[rows]), values.amax(1, True), chunks.cap_slope(values))
-            d_logits = torch.softmax(values, 1, out=values)
-            log_peak = d_logits.amax(1, True).log()  # the one probability that cannot underflow
-            losses[rows], normalisers[rows] = peak - chosen - log_peak, peak - log_peak
-            if objective.z_loss:
-                d_logits.mul_(1 + 2 * objective.z_loss * normalisers[rows])
-            d_logits.scatter_(1, wanted[rows], d_logits.gather(1, wanted[rows]) - 1)
-            if slope is not None:
-                d_logits.mul_(slope)
-            d_x[rows] = chunks.backward(d_logits, scored[rows] * objective.scale, inputs, d_weight)
-        ctx.gradients = d_x, d_weight
-        total = (losses + objective.z_loss * normalisers.square()).where(scored, 0).sum() * objective.scale
-        each = losses.where(scored, 0)
+            inputs, scale = x[rows].to(chunks.weight.dtype), scored[rows] * objective.scale
+            raw = chunks.product(inputs)
+            normalisers[rows], chosen[rows], factor = differentiate(raw, targets[rows], scale, z_loss)
+            d_x[rows] = chunks.backward(raw, factor, inputs, d_weight)
+        ctx.gradients = chunks.portion.summed(d_x), d_weight[: len(weight)]
+        each = (normalisers - chosen).where(scored, 0)
+        total = (each + z_loss * normalisers.square()).where(scored, 0).sum() * objective.scale
         ctx.mark_non_differentiable(each)
         return total, each
 

@@ -127,6 +127,7 @@ class Transformer(nn.Module):
     def __init__(self, config: Architecture, precision: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config, self.precision = config, precision
+        self.flex_attention = False  # in training, whose shapes are fixed; whoever compiles the model may turn it on
         self.embedding = Embedding(config)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = Norm(config, config.width)
@@ -145,7 +146,8 @@ class Transformer(nn.Module):
         positions = positions_of(ids, starts, cache)
         _seed_dropout(ids.device, seed, "embedding")
         x, table = self.embedding(ids, positions, workspace or Workspace())
-        for layer, context in enumerate(contexts(self.config, positions, starts, cache)):
+        flex_rows = len(ids) if self.flex_attention and self.training else 0
+        for layer, context in enumerate(contexts(self.config, positions, starts, cache, flex_rows)):
             _seed_dropout(ids.device, seed, layer)
             x = self.blocks[layer](x, context)
         return self.norm(x), table if self.head is None else self.head

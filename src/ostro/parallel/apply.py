@@ -59,6 +59,7 @@ def parallelize(
     recomputed = settings.recomputed_blocks(len(model.blocks))
     if compiled:
         torch.compiler.reset()  # all models share one `forward`, of which torch keeps only a few variants
+    model.flex_attention = compiled and device.type == "cuda" and model.config.suits_flex_attention
     for layer, block in enumerate(model.layers):
         block.forward = _TunedForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):

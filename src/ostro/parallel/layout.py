@@ -18,14 +18,19 @@ PIECE = {"cpu": 2**17, "cuda": 2**25}
 
 @dataclass
 class Shard:
-    """Some rows of one parameter, as plain fp32 tensors."""
+    """Some rows of one parameter, as plain fp32 tensors. Every rank has a shard of each, if only an empty one."""
 
     name: str
     shape: tuple[int, ...]  # of the whole parameter
     rows: range
     weight: Tensor
     gradient: Tensor  # the last step's sum
-    counted: bool  # of the ranks that hold these rows, exactly one counts and saves them
+    counted: bool  # of the ranks that hold these elements, exactly one counts and saves them
+    columns: range | None = None  # None is all
+
+    def part_of(self, source: WeightSource) -> Tensor:
+        rows = source(self.name, self.rows)
+        return rows if self.columns is None else rows[:, self.columns.start : self.columns.stop]
 
 
 def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -55,5 +60,5 @@ class Layout(ABC):
     def load(self, source: WeightSource) -> None:
         for shard in self.shards:
             if shard.rows:
-                shard.weight.copy_(source(shard.name, shard.rows))
+                shard.weight.copy_(shard.part_of(source))
         self.publish()

@@ -38,7 +38,10 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
         "full": 4 * outer + element * 2 * block,
     }[shard]
     working += 4 * outer + (ranks > 1) * 2 * 4 * max(outer, block)
-    return Memory(4 * held, 4 * held, 8 * held, working, _activations(recipe, element))
+    without_second_moment = model.layers * cost.block_matrix_parameters(model) * (recipe.optim.name == "muon")
+    return Memory(
+        4 * held, 4 * held, 8 * held - 4 * without_second_moment * held // whole, working, _activations(recipe, element)
+    )
 
 
 def _activations(recipe: Recipe, element: int) -> int:
@@ -46,7 +49,9 @@ def _activations(recipe: Recipe, element: int) -> int:
     tokens = settled(recipe.train.micro_batch_size) * length
     projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * model.mlp_width
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
-    if model.attention_cap is not None:  # the one path that keeps its scores
+    compiled = recipe.runtime.compile is True
+    flex = compiled and recipe.runtime.device == "cuda" and model.suits_flex_attention
+    if model.attention_cap is not None and not flex:  # the one path that keeps its scores
         per_token += (8 + element) * model.heads * length
     recomputed = recipe.parallel.recomputed_blocks(model.layers)
     blocks = per_token * min(model.layers, model.layers - recomputed + 1) + 4 * model.width * recomputed

@@ -13,29 +13,34 @@ from ostro.seeds import derive_seed
 
 
 def gradient_norms(shards: list[Shard], world: World) -> list[float]:
-    """Each parameter's gradient norm; infinite if any element is not finite.
+    """Each parameter's gradient norm; infinite if any element is not finite."""
+    return gradient_norms_on_device(shards, world).tolist()
 
-    Squares are rounded to integers against a power of two taken from the parameter's largest element,
-    and as large as an int64 sum allows.
-    """
+
+def gradient_norms_on_device(shards: list[Shard], world: World) -> Tensor:
+    """Squares are rounded to integers against a power of two taken from the parameter's largest element,
+    and as large as an int64 sum allows."""
     device = shards[0].weight.device
-    peaks = torch.zeros(len(shards), 2, device=device)
-    for index, shard in enumerate(shards):
-        if shard.counted and shard.rows:
-            peaks[index] = torch.stack(shard.gradient.aminmax())
-    largest = world.reduce(peaks.abs().nan_to_num(math.inf, math.inf).amax(1), "max").tolist()
+    mine = [(index, shard.gradient) for index, shard in enumerate(shards) if shard.counted and shard.rows]
+    extremes = torch.zeros(len(shards), 2, device=device)
+    for index, gradient in mine:
+        torch.aminmax(gradient, out=(extremes[index, 0], extremes[index, 1]))
+    peaks = world.combine(extremes.abs().nan_to_num(math.inf, math.inf).amax(1), "max")
 
-    totals, scales = torch.zeros(len(shards), dtype=torch.int64, device=device), []
-    for index, (shard, peak) in enumerate(zip(shards, largest)):
-        room = (62 - math.prod(shard.shape).bit_length()) // 2
-        scales.append(2.0 ** min(room - math.frexp(peak)[1], 126))
-        if shard.counted and math.isfinite(peak):
-            for piece in pieces(shard.gradient):
-                totals[index] += (piece * scales[-1]).square_().round_().long().sum()
-    return [
-        math.sqrt(total) / scale if math.isfinite(peak) else math.inf
-        for total, scale, peak in zip(world.reduce(totals).tolist(), scales, largest)
-    ]
+    powers = _room(tuple(shard.shape for shard in shards), device) - peaks.nan_to_num(posinf=0).frexp()[1]
+    scales = ((powers.clamp(max=126) + 127) << 23).view(torch.float32)  # 2 to those powers, exactly
+    totals = torch.zeros(len(shards), dtype=torch.int64, device=device)
+    for index, gradient in mine:
+        total, scale = totals[index], scales[index]
+        for piece in pieces(gradient):
+            total += (piece * scale).square_().round_().long().sum()
+    return (world.combine(totals).double().sqrt() / scales).where(peaks.isfinite(), math.inf)
+
+
+@cache
+def _room(shapes: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+    """The bits that an element may have, if the sum of all the squares is to fit."""
+    return torch.tensor([(62 - math.prod(shape).bit_length()) // 2 for shape in shapes], dtype=torch.int32).to(device)
 
 
 def fingerprint(shards: list[Shard], world: World) -> str:

@@ -30,19 +30,26 @@ class World:
     local_size: int = 1
     host: dist.ProcessGroup | None = None  # gloo, for small values
     patient: dist.ProcessGroup | None = None  # gloo, for barriers
+    group: dist.ProcessGroup | None = None  # for tensors on the device; None is all ranks
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def device(self, kind: str) -> torch.device:
-        return torch.device("cuda", self.local_rank) if kind == "cuda" else torch.device("cpu")
+        return (
+            torch.device("cuda", self.local_rank % torch.cuda.device_count()) if kind == "cuda" else torch.device("cpu")
+        )
 
     def reduce(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
         """Combine over ranks, on the host. Sums are exact for integers, and where one rank fills each slot."""
-        values = values.to("cpu", copy=True)
+        return self.combine(values.to("cpu", copy=True), how)
+
+    def combine(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
+        """The same in place, so that the host does not wait for a GPU."""
         if self.size > 1:
-            dist.all_reduce(values, dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX, self.host)
+            operation = dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX
+            dist.all_reduce(values, operation, self.host if values.is_cpu else self.group)
         return values
 
     def any(self, *flags: bool) -> list[bool]:
@@ -90,7 +97,8 @@ def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
     """Be one of `size` ranks for a while. NCCL connects on first use, so a CPU run never starts it."""
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    own_gpus = torch.cuda.device_count() >= local_size  # NCCL refuses two ranks on one card
+    backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     # No `finally`: after a failure the peers may be gone, and a farewell would hang.
     yield World(rank, size, local_rank, local_size, _host_group(size, PATIENCE), _host_group(size, BARRIER_PATIENCE))

@@ -16,7 +16,7 @@ from ostro.config.data import IGNORED
 from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.errors import InputError
-from ostro.model.attention import Attend
+from ostro.model.attention import Allowed, Attend
 from ostro.model.transformer import Transformer
 from ostro.parallel.layout import Shard
 from ostro.parallel.world import World
@@ -55,7 +55,9 @@ class Probes:
 
     def observe_parameter(self, shard: Shard, tensors: dict[str, Tensor]) -> None:
         for kind, tensor in tensors.items():
-            self._tally.add(kind, shard.name, self._parameters[shard.name], tensor.view(len(tensor), -1))
+            self._tally.add(
+                kind, shard.name, self._parameters[shard.name], tensor.view(len(tensor), *tensor.shape[1:] or [1])
+            )
 
     def collect(self) -> dict[str, Any]:
         """All that was seen since the last call, merged over the ranks."""
@@ -87,7 +89,7 @@ class Probes:
 
 
 @torch.no_grad()
-def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, allowed: Tensor | None) -> Tensor:
+def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, allowed: Allowed) -> Tensor:
     """For each query and head [B, T, H], one key head at a time to bound the memory."""
     groups = zip(q.chunk(k.shape[2], 2), k.split(1, 2))
     return torch.cat([attend.scores(queries, keys, allowed).amax(-1) for queries, keys in groups], 1).mT

@@ -34,7 +34,9 @@ class Saver:
         self.wait()
         mine = [index for index, shard in enumerate(shards) if shard.counted and shard.rows]
         snapshot = {
-            slot: {shards[index].name: tensors[index].to("cpu", copy=True).numpy() for index in mine}
+            slot: {
+                shards[index].name: tensors[index].to("cpu", copy=True).numpy() for index in mine if len(tensors[index])
+            }
             for slot, tensors in slots.items()
         }
         rows = {shards[index].name: [shards[index].rows.start, shards[index].rows.stop] for index in mine}
@@ -66,7 +68,11 @@ class Saver:
             path = staging / f"{slot}-{self.world.rank:05}.safetensors"
             if problem := _write_file(path, tensors):
                 break
-            files[path.name] = {"slot": slot, "sha256": file_digest(path), "rows": rows}
+            files[path.name] = {
+                "slot": slot,
+                "sha256": file_digest(path),
+                "rows": {name: rows[name] for name in tensors},
+            }
         reports = self.world.gather([files, problem])
         problem = next((problem for _, problem in reports if problem), None)
         if self.world.leads and not problem:

@@ -17,9 +17,14 @@ class AdamW:
 
     def __init__(self, shards: list[Shard], settings: OptimSection) -> None:
         self.shards, self.settings = shards, settings
-        self.slots = {
-            slot: [torch.zeros_like(shard.weight) for shard in shards] for slot in ("first_moment", "second_moment")
+        self.slots = {  # a tensor for each shard, empty where it has none
+            "first_moment": [torch.zeros_like(shard.weight) for shard in shards],
+            "second_moment": [torch.zeros_like(shard.weight[: None if self.adapts(shard) else 0]) for shard in shards],
         }
+
+    def adapts(self, shard: Shard) -> bool:
+        """Whether the shard is AdamW's to update."""
+        return True
 
     def update(self, number: int, lr: float, gradient_factor: float) -> None:
         """Apply update `number`, counted from 1, to the shards' gradients times a factor."""
@@ -49,7 +54,7 @@ class AdamW:
         group: list[tuple[Tensor, ...]] = []
         size = 0
         for shard, first, second in zip(self.shards, *self.slots.values()):
-            if (len(shard.shape) > 1) != decays:
+            if (len(shard.shape) > 1) != decays or not self.adapts(shard):
                 continue
             for aligned in zip(*map(pieces, (shard.weight, shard.gradient, first, second))):
                 group.append(aligned)

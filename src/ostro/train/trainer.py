@@ -7,21 +7,22 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import learning_rate
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.data.order import Window
-from ostro.evals.scoring import on_device
 from ostro.model.head import Objective
 from ostro.model.weights import WeightSource, skeleton
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
 from ostro.parallel.runtime import DTYPES, repeatable
-from ostro.parallel.sums import fingerprint, gradient_norms
+from ostro.parallel.sums import fingerprint, gradient_norms_on_device
 from ostro.parallel.world import World, process_group_for
 from ostro.seeds import derive_seed
+from ostro.train.feed import Feed
 from ostro.train.guard import Guard, attempt_of, lr_factor
-from ostro.train.optimizer import AdamW
+from ostro.train.muon import optimizer_for
 from ostro.train.state import State, StepRecord
 
 
@@ -34,10 +35,11 @@ class Trainer:
         self.model = skeleton(recipe.model.architecture, DTYPES[recipe.train.precision])
         self.sharding = choose_sharding(recipe, world)
         self.layout = parallelize(self.model, world, self.device, self.sharding, recipe.runtime.compile is True)
-        self.optimizer = AdamW(self.layout.shards, recipe.optim)
+        self.optimizer = optimizer_for(self.layout.shards, recipe.optim, world)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state = State()
+        self._feed = Feed(batches, settled(recipe.train.micro_batch_size), self.device)
         self._scales_loss = recipe.train.precision == "fp16"
 
     def begin(self, weights: WeightSource) -> None:
@@ -51,22 +53,29 @@ class Trainer:
         for name, tensors in self.optimizer.slots.items():
             source = slot(name) if slot and state.updates else None
             for shard, tensor in zip(self.layout.shards, tensors):
-                tensor.copy_(source(shard.name, shard.rows)) if source and shard.rows else tensor.zero_()
+                tensor.copy_(shard.part_of(source)) if source and len(tensor) else tensor.zero_()
 
     @property
     def loss_scale(self) -> float:
         return self.state.loss_scale or 1.0
 
     def fingerprint(self) -> str:
-        return fingerprint(self.layout.shards, self.world)
+        with record_function("fingerprint"):
+            return fingerprint(self.layout.shards, self.world)
 
     def step(self) -> StepRecord:
         began, state = time.perf_counter(), self.state
         step, scale = state.step + 1, self.loss_scale
-        windows = self.batches.windows(step)
-        row_losses = self.world.reduce(self.backpropagate(step, windows).sum(1, dtype=torch.float64)).tolist()
-        loss = _mean(row_losses, windows)
-        norm = math.hypot(*gradient_norms(self.layout.shards, self.world)) / scale
+        windows = self._feed.windows(step)
+        with record_function("forward and backward"):
+            losses = self.world.combine(self.backpropagate(step, windows).sum(1, dtype=torch.float64))
+        with record_function("gradient norm"):
+            norms = gradient_norms_on_device(self.layout.shards, self.world)
+        if step < self.steps:
+            self._feed.read_ahead(step + 1, self.world.rank)
+        figures = torch.cat([losses.to(norms.device), norms]).tolist()  # the one wait for a GPU before the update
+        row_losses = figures[: len(windows)]
+        loss, norm = _mean(row_losses, windows), math.hypot(*figures[len(windows) :]) / scale
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
 
         self.guard.begin_step(state.guard, step)
@@ -78,8 +87,9 @@ class Trainer:
         if not skipped:
             state.updates += 1
             clip = self.recipe.optim.clip_norm
-            self.optimizer.update(state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale)
-            self.layout.publish()
+            with record_function("update"):
+                self.optimizer.update(state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale)
+                self.layout.publish()
         state.step = step
 
         return StepRecord(
@@ -108,16 +118,16 @@ class Trainer:
         scale = self.loss_scale / sum(window.targets for window in windows)
         losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
         self.model.train()
-        use_compiled_blocks(self.model, watcher is None)
+        compiled = self.recipe.runtime.compile is True and watcher is None
+        use_compiled_blocks(self.model, compiled)
         for index, real in self.layout.rounds(min(len(windows) // size, limit or len(windows))):
             rows = slice(index * size, (index + 1) * size)
-            batch = self.batches.read(windows[rows])
-            batch = batch if real else batch.as_filler()
+            batch, tensors = self._feed.micro_batch(windows[rows], real)
             if watcher:
                 watcher(batch)
-            objective = Objective(scale, self.recipe.train.z_loss, self.layout.workspace())
+            objective = Objective(scale, self.recipe.train.z_loss, self.layout.workspace(), compiled)
             seed = derive_seed(self.recipe.seed, "dropout", step, index)
-            total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
+            total, each = self.model.loss(*tensors, objective, seed)
             total.backward()
             if real:
                 losses[rows] = each.detach()

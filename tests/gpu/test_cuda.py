@@ -1,0 +1,128 @@
+"""What only a GPU can show. `make gpu` runs these, and without a GPU they are skipped."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ostro import api
+from ostro.evals.scoring import on_device
+from ostro.hf.families import family_of
+from ostro.model.weights import initial_weights
+from ostro.parallel.world import World
+from ostro.runs.folder import RunFolder
+from ostro.train.muon import orthogonalise
+from ostro.train.trainer import open_trainer
+from tests.models import load_theirs, their_gradients
+from tests.support import bits, start_ostro
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+# Several tiles of keys, and real head sizes, so that the kernels are those of real runs.
+CUDA = {"runtime.device": "cuda", "model.width": 256, "model.heads": 4, "data.seq_len": 384, "model.context": 384}
+CUDA |= {"train.batch_size": 6, "train.steps": 4}
+FAMILIES = {
+    "gpt2": {},
+    "llama": {"model.preset": "llama-2-7b", "model.kv_heads": 2},
+    "gemma": {"model.preset": "gemma-2-2b", "model.window": 150, "model.attention_cap": 2, "model.logit_cap": 3},
+}
+BUSY = {
+    "gpt2": {"model.dropout": 0.1},
+    "llama": FAMILIES["llama"] | {"optim.name": "muon", "data.mask_documents": True},
+    "gemma": FAMILIES["gemma"] | {"train.z_loss": 1e-4},
+}
+
+
+def started(trainer):
+    trainer.begin(initial_weights(trainer.recipe.model.architecture, 0))
+    return trainer
+
+
+def relative_gap(ours, theirs):
+    pairs = [(ours[name].cpu().double(), theirs[name].cpu().double()) for name in theirs]
+    return (sum((a - b).square().sum() for a, b in pairs) / sum(b.square().sum() for _, b in pairs)).sqrt()
+
+
+def first_gradients(run):
+    with open_trainer(run.recipe, run.batches(), World()) as trainer:
+        loss = started(trainer).step().loss
+        return loss, {shard.name: shard.gradient.clone() for shard in trainer.layout.shards}
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-5), ("bf16", 2e-2)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_compiled_step_has_transformers_loss_and_gradients(train, tmp_path, family, precision, bound):
+    run = train(overrides=CUDA | FAMILIES[family] | {"train.precision": precision, "model.init_std": 0.05}, stop_at=0)
+    assert run.recipe.runtime.compile
+    api.export(run.path, tmp_path / "export", check=False)
+    reference, batches, architecture = load_theirs(tmp_path / "export"), run.batches(), run.recipe.model.architecture
+    loss, gradients = first_gradients(run)
+
+    def gaps(step):
+        reference.zero_grad()
+        inputs, targets, _ = on_device(batches.read(batches.windows(step)), torch.device("cpu"))
+        expected = F.cross_entropy(reference(inputs).logits.mT, targets)
+        expected.backward()
+        theirs = their_gradients(reference, family_of(architecture), architecture)
+        return abs(loss / expected.item() - 1), relative_gap(gradients, theirs)
+
+    assert max(gaps(1)) < bound < max(gaps(2))
+
+
+def test_flex_attention_masks_documents_as_the_dense_mask_does(train):
+    settings = CUDA | FAMILIES["gemma"] | {"train.precision": "fp32", "data.mask_documents": True}
+    changes = {"flex": {}, "dense": {"runtime.device": "cpu"}, "unmasked": {"data.mask_documents": False}}
+    flex, dense, unmasked = (first_gradients(train(k, settings | v, stop_at=0))[1] for k, v in changes.items())
+    assert relative_gap(flex, dense) < 1e-5 < relative_gap(unmasked, dense)
+
+
+@pytest.mark.parametrize("family", BUSY)
+def test_a_run_repeats_in_a_process_that_compiles_anew_and_across_a_resume(train, tmp_path, monkeypatch, family):
+    settings = CUDA | BUSY[family]
+    stopped = train("stopped", settings | {"probes.every": 1, "eval.every": 1}, stop_at=2)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    other = start_ostro("train", stopped.path, "parallel.activation_checkpointing=all", "--nproc", 1)
+    monkeypatch.undo()
+    whole = train("whole", settings)
+    assert other.wait() == 0, other.stderr.read()
+    assert whole.recipe.train.precision == "bf16"
+    assert bits(RunFolder(stopped.path)) == bits(whole) != bits(train("seeded", settings | {"seed": 1}))
+    assert api.replay(whole.path, 3, nproc=1).reproduced
+
+
+@pytest.mark.parametrize(("family", "shard"), [("gpt2", "none"), ("llama", "full"), ("gemma", "optimizer")])
+def test_two_ranks_give_the_bits_of_one(train, family, shard):
+    settings = CUDA | BUSY[family]
+    alone, together = train("alone", settings), train("together", settings | {"parallel.shard": shard}, ranks=2)
+    assert bits(together) == bits(alone) and list(together.evals) == list(alone.evals)
+
+
+@pytest.mark.parametrize("changes", [{"train.precision": "fp16"}, {"parallel.offload": True}], ids=str)
+def test_fp16_and_offload_follow_the_cpu(train, changes):
+    settings = CUDA | {"runtime.compile": False, "optim.lr": 1e-4}
+    ours, plain = train("gpu", settings | changes), train("cpu", settings | {"runtime.device": "cpu"})
+    assert [line["loss"] for line in ours.metrics] == pytest.approx([line["loss"] for line in plain.metrics], abs=0.01)
+
+
+def test_a_step_waits_for_the_gpu_only_for_the_guard_and_the_fingerprint(train):
+    run = train(overrides=CUDA | BUSY["llama"], stop_at=0)
+    with open_trainer(run.recipe, run.batches(), World()) as trainer:
+        started(trainer).step()
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.step()
+        torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{each.filename}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
+    assert len(waits) == 2, waits
+
+
+def test_orthogonalising_in_bf16_is_close_to_fp32():
+    matrix = torch.randn(256, 768, generator=torch.Generator().manual_seed(0))
+    ours, exact = orthogonalise(matrix.cuda()), orthogonalise(matrix)
+    assert (
+        relative_gap({0: ours}, {0: exact})
+        < 0.05
+        < relative_gap({0: matrix / matrix.norm() * exact.norm()}, {0: exact})
+    )
