@@ -15,7 +15,9 @@ from ostro.parallel.world import World, joined
 from ostro.runs.folder import RunFolder
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ostro.api.session", "ostro.parallel.sharded", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["ostro.api.session", "ostro.parallel.sharded", "ostro.parallel.divided", "torch._dynamo"]
+)
 
 
 def _be_a_rank(store, rank, size, environment, outcomes, function, arguments):

@@ -98,6 +98,23 @@ def test_two_ranks_give_the_bits_of_one(train, family, shard):
     assert bits(together) == bits(alone) and list(together.evals) == list(alone.evals)
 
 
+def test_two_tensor_ranks_follow_one_process(train):
+    settings = CUDA | FAMILIES["gemma"] | {"train.precision": "fp32", "optim.lr": 1e-4}
+    alone, divided = train("alone", settings), train("divided", settings | {"parallel.tensor": 2}, ranks=2)
+    for key in ("loss", "grad_norm"):
+        assert [m[key] for m in divided.metrics] == pytest.approx([m[key] for m in alone.metrics], rel=1e-5)
+
+
+def test_evaluation_and_generation_agree_with_the_cpus(trained, corpus, monkeypatch):
+    def results():
+        return api.evaluate(trained.path, "perplexity", corpus, limit=20, nproc=1)["loss"], api.generate(trained.path)
+
+    loss, text = results()
+    assert api.load(trained.path).device.type == "cuda"
+    monkeypatch.setattr("ostro.parallel.machine.gpus", lambda: 0)
+    assert results() == (pytest.approx(loss, rel=1e-5), text)
+
+
 @pytest.mark.parametrize("changes", [{"train.precision": "fp16"}, {"parallel.offload": True}], ids=str)
 def test_fp16_and_offload_follow_the_cpu(train, changes):
     settings = CUDA | {"runtime.compile": False, "optim.lr": 1e-4}

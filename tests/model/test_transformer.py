@@ -11,7 +11,7 @@ from ostro.config.architecture import override, settle
 from ostro.config.data import IGNORED
 from ostro.config.presets import PRESETS
 from ostro.model import cost, head
-from ostro.model.attention import Attend, KeyValues, rotation_at
+from ostro.model.attention import Attend, KeyValues, contexts, positions_of, rotation_at
 from ostro.model.head import Objective
 from ostro.model.transformer import MLP
 from ostro.model.weights import build_model, initial_weights, parameter_shapes
@@ -172,3 +172,43 @@ def test_counts_equal_torchs(preset):
     whole_squares = 12 * config.layers * 8 * 8 * config.heads * config.head_size  # which torch counts
     assert counter.get_total_flops() == cost.weight_flops(config, 8) + whole_squares
     assert cost.parameters(config) == sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("window", [None, 1, 128, 200])
+def test_flex_attentions_tiles_are_those_that_torch_finds_from_the_whole_mask(window):
+    from torch.nn.attention.flex_attention import create_block_mask, create_mask
+
+    config, starts = small("llama-2-7b", window=window), random_ids(3, 640, vocabulary=300) == 0
+    positions = positions_of(starts.long(), starts, None)
+    flags, tiles = (contexts(config, positions, starts, None, rows)[0].allowed for rows in (0, 3))
+    assert torch.equal(create_mask(tiles.mask.mask_mod, 3, 1, 640, 640, "cpu"), flags)
+    theirs = create_block_mask(lambda row, _, query, key: flags[row, 0, query, key], 3, 1, 640, 640, "cpu")
+    assert torch.equal(tiles.mask.to_dense(), theirs.to_dense()) and not tiles.mask.to_dense().all()
+    assert torch.equal(tiles.mask.full_kv_num_blocks, theirs.full_kv_num_blocks)
+
+
+@pytest.mark.slow
+def test_flex_attention_gives_the_dense_paths_logits():
+    model = built(small("gemma-2-2b", head_size=16, context=300, window=150, attention_cap=2))
+    ids, starts = random_ids(2, 300), random_ids(2, 300, vocabulary=100) == 0
+    with torch.no_grad():
+        dense, unmasked = model(ids, starts), model(ids)
+        model.flex_attention = True
+        flex = model.train()(ids, starts)
+    assert 0 < (flex - dense).abs().max() < 1e-4 < (flex - unmasked).abs().max()
+
+
+@pytest.mark.parametrize("really", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("cap", "z_loss"), [(None, 0), (2, 0.1)])
+def test_the_compiled_loss_equals_the_eager_one(really, cap, z_loss):
+    x, weight = torch.randn(2, 301, 8, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    targets = random_ids(1, 301).where(torch.arange(301) % 5 > 0, IGNORED)
+
+    def results(objective):
+        total, each = head.loss(x[None], weight, targets, torch.float32, cap, objective)
+        return total, each, *torch.autograd.grad(total, (x, weight))
+
+    with torch.compiler.set_stance("default" if really else "force_eager"):
+        compiled = results(Objective(0.25, z_loss, compiled=True))
+    torch.testing.assert_close(compiled, results(Objective(0.25, z_loss)))
+    assert not torch.allclose(compiled[2], results(Objective(0.25, z_loss + 0.01))[2], atol=1e-4)

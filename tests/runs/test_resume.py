@@ -145,3 +145,9 @@ def test_a_mistake_found_late_on_a_resume_does_not_stay_in_the_recipe(train):
     with pytest.raises(InputError, match="matches nothing"):
         train(overrides={"probes.activations": {"blocks.*.mpl": ["moments"]}})
     assert api.train(run.path, nproc=1).finished
+
+
+def test_an_evaluation_that_a_resume_catches_up_on_has_no_dropout(train):
+    settings = {"model.dropout": 0.5, "eval.every": 2}
+    train("late", settings | {"eval.every": 0}, stop_at=2)
+    assert list(train("late", settings).evals) == list(train("whole", settings).evals)

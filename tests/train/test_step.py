@@ -1,3 +1,5 @@
+import gzip
+import json
 import math
 import random
 from itertools import pairwise
@@ -16,13 +18,14 @@ from ostro.model.weights import build_model, initial_weights, skeleton
 from ostro.parallel.apply import parallelize
 from ostro.parallel.layout import Shard
 from ostro.parallel.world import World
+from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
 from ostro.torch_private import each
 from ostro.train.optimizer import AdamW
 from ostro.train.trainer import Trainer
 from tests.models import load_theirs, their_gradients
 from tests.ranks import on_ranks
-from tests.support import LLAMA, events
+from tests.support import LLAMA, bits, events
 
 CPU = torch.device("cpu")
 
@@ -191,3 +194,12 @@ def test_the_record_of_a_run(train):
     assert events(run, "start")[0]["versions"]["torch"] == torch.__version__
     (log,) = (run.path / "logs").iterdir()
     assert f"loss {lines[-1]['loss']:.4f}" in log.read_text()
+
+
+def test_a_profile_traces_two_warm_steps_and_leaves_the_bits(tiny, train, tmp_path):
+    api.train(tiny, {"run_dir": str(tmp_path / "traced")}, nproc=1, profile=True)
+    (trace,) = (tmp_path / "traced/profile").iterdir()
+    names = [event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]]
+    assert trace.name == "step-00000003-rank-0.json.gz" and names.count("update") == 2 and "aten::mm" in names
+    assert "aten::" in next((tmp_path / "traced/logs").iterdir()).read_text()
+    assert bits(RunFolder(tmp_path / "traced")) == bits(train())

@@ -7,6 +7,7 @@ from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.errors import InputError
 from ostro.model import cost
+from ostro.parallel.division import stages_of
 from ostro.parallel.memory import least_sharding, memory_per_rank
 
 
@@ -28,6 +29,8 @@ class Plan:
     gpu_memory: int
     utilisation: float  # of the GPU's dense bf16 peak, by these FLOPs
     hours: float
+    tensor: int
+    stages: list[int]  # the layers in each
 
 
 def plan_run(recipe: Recipe, origin: Ledger, ranks: int, gpu: str, utilisation: float) -> Plan:
@@ -55,4 +58,6 @@ def plan_run(recipe: Recipe, origin: Ledger, ranks: int, gpu: str, utilisation: 
         gpu_memory=capacity,
         utilisation=utilisation,
         hours=(end.flops - origin.flops) / (ranks * peak * utilisation) / 3600,
+        tensor=recipe.parallel.tensor,
+        stages=[len(layers) for layers in stages_of(model, length, recipe.parallel.pipeline)],
     )

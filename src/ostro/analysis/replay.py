@@ -60,7 +60,7 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
     with open_trainer(run.recipe, run.batches(LogReporter()), world) as trainer:
         restore(trainer, checkpoint)
         trainer.state.guard.rollbacks = history[:attempt]
-        probes = Probes(trainer.model, _every_probe(run.recipe.probes), world)
+        probes = Probes(trainer.model, _every_probe(run.recipe.probes), world, trainer.layout)
         usual = [line for line in run.probes if line["step"] <= latest and line["phase"] == "train"][-20:]
         mismatches, progress = [], Progress("replaying", step, checkpoint.step, quiet=True)
         for current in range(checkpoint.step + 1, step + 1):

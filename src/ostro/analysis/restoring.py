@@ -14,6 +14,7 @@ def save(trainer: Trainer, saver: Saver) -> None:
     """The optimizer's slots are left out while they are still zero."""
     state, shards = trainer.state, trainer.layout.shards
     slots = {WEIGHTS: [shard.weight for shard in shards]} | (trainer.optimizer.slots if state.updates else {})
+    slots = {slot: list(map(trainer.layout.whole_rows, shards, tensors)) for slot, tensors in slots.items()}
     header = {
         "ledger": asdict(trainer.batches.timeline.after(state.step)),
         "fingerprint": trainer.fingerprint(),
@@ -27,7 +28,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 
 def describe_launch(trainer: Trainer) -> dict[str, Any]:
-    layout = {key: getattr(trainer.sharding, key) for key in ("shard", "reduce", "replicas", "offload")}
+    layout = {
+        key: getattr(trainer.sharding, key) for key in ("shard", "reduce", "replicas", "offload", "tensor", "pipeline")
+    }
     return (
         environment(trainer.device)
         | layout

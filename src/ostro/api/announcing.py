@@ -34,7 +34,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
         f"{cost.parameters(recipe.model):,} parameters; {tokens:,} tokens of data; {recipe.train.batch_size} x "
         f"{recipe.data.seq_len} tokens a step, in micro-batches of {recipe.train.micro_batch_size}.\n"
         f"{launch['hardware']}, {recipe.train.precision}{', compiled' if recipe.runtime.compile else ''}; "
-        f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}."
+        f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
+        f"{''.join(f'; {key}: {launch[key]}' for key in ('tensor', 'pipeline') if launch[key] > 1)}."
     )
 
 

@@ -76,11 +76,11 @@ class Evaluator:
 
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
         self.run, self.trainer, self.recipe, self.corpus = run, trainer, run.recipe, trainer.batches.corpus
-        self._scorer = Scorer(trainer.model, run.tokenizer, trainer.world, trainer.device, run.window)
+        self._scorer = Scorer(trainer.model, run.tokenizer, trainer.layout.data, trainer.device, run.window)
         self._tasks = [
             (task, prepare_task(task, run.window, self.recipe.model.context)) for task in self.recipe.eval.tasks
         ]
-        self._probes = Probes(trainer.model, self.recipe.probes, trainer.world)
+        self._probes = Probes(trainer.model, self.recipe.probes, trainer.world, trainer.layout)
 
     @contextmanager
     def probing(self, step: int) -> Iterator[None]:

@@ -9,7 +9,15 @@ from ostro.analysis.comparison import Comparison, compare_runs
 from ostro.analysis.utilisation import gpu_figures
 from ostro.api.forking import fork_point
 from ostro.api.models import PathLike, Trained, open_model
-from ostro.api.resolving import Hardware, check_ranks, find_tokenizer, processes_for, resolve_model, resolve_rest
+from ostro.api.resolving import (
+    Hardware,
+    check_ranks,
+    find_tokenizer,
+    least_ranks,
+    processes_for,
+    resolve_model,
+    resolve_rest,
+)
 from ostro.config.loader import Overrides, RecipeLike, load_recipe, shipped_recipes
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
@@ -24,10 +32,16 @@ if TYPE_CHECKING:
 
 
 def plan(
-    subject: RecipeLike, overrides: Overrides = (), *, nproc: int = 1, gpu: str = "h100", utilisation: float = 0.4
+    subject: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    nproc: int | None = None,
+    gpu: str = "h100",
+    utilisation: float = 0.4,
 ) -> "Plan":
-    """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind."""
+    """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind (default: the fewest)."""
     recipe = load_recipe(_as_recipe(subject), overrides)
+    nproc = least_ranks(recipe) if nproc is None else nproc
     check_ranks(recipe, nproc)
     recipe = resolve_model(recipe, _vocabulary(recipe))
     origin = fork_point(recipe)[1].ledger if recipe.fork else Ledger()

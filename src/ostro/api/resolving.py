@@ -18,6 +18,7 @@ from ostro.data.tokenizer import DEFAULT, Tokenizer, has_tokenizer, load_tokeniz
 from ostro.errors import InputError
 from ostro.model import cost
 from ostro.parallel import machine
+from ostro.parallel.division import check_division
 from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
 
@@ -121,6 +122,7 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
         values["context"] = max(values.get("context", 0), seq_len)
     if seq_len > values["context"]:
         raise InputError(f"data.seq_len ({seq_len}) exceeds model.context ({values['context']}). Lower it.")
+    check_division(settle(values), recipe.parallel)
     model = settle(values).plain() | {"preset": section.preset, "from": start}
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
 
@@ -153,8 +155,8 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
     if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
         micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
-    cores = machine.cores()
-    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, recipe.train.batch_size // micro))
+    cores, busy = machine.cores(), recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
+    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, busy))
     choose("runtime.compile", on_gpu)
     choose("train.precision", hardware.precision)
     choose("optim.warmup_steps", min(2000, steps // 20))
@@ -178,20 +180,27 @@ def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
 
 def processes_for(recipe: Recipe, nproc: int | None) -> int:
     """As asked, or else enough to fill the cores or the GPUs."""
-    on_gpu, replicas = recipe.runtime.device == "cuda", recipe.parallel.replicas
+    on_gpu, least = recipe.runtime.device == "cuda", least_ranks(recipe)
     room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
     if on_gpu and not room:
         raise InputError("This run needs a GPU, and torch sees none here.")
-    useful = room if on_gpu else min(room, micro_batches(recipe))
-    return nproc or max(1, useful // replicas) * replicas
+    useful = room if on_gpu else min(room, micro_batches(recipe) * recipe.parallel.ranks_per_model)
+    return nproc or max(1, useful // least) * least
 
 
 def micro_batches(recipe: Recipe) -> int:
     return recipe.train.batch_size // settled(recipe.train.micro_batch_size)
 
 
+def least_ranks(recipe: Recipe) -> int:
+    return recipe.parallel.replicas * recipe.parallel.ranks_per_model
+
+
 def check_ranks(recipe: Recipe, ranks: int) -> None:
     if ranks < 1:
         raise InputError(f"The number of processes must be at least 1, not {ranks}.")
-    if ranks % recipe.parallel.replicas:
-        raise InputError(f"parallel.replicas ({recipe.parallel.replicas}) must divide the {ranks} process(es).")
+    if ranks % (least := least_ranks(recipe)):
+        factors = {key: getattr(recipe.parallel, key) for key in ("replicas", "tensor", "pipeline")}
+        product = " x ".join(f"parallel.{key} ({ways})" for key, ways in factors.items() if ways > 1)
+        nearest = sorted({max(1, ranks // least) * least, (ranks // least + 1) * least})
+        raise InputError(f"{product} must divide the {ranks} process(es). Use {' or '.join(map(str, nearest))}.")

@@ -68,7 +68,7 @@ def train(
     run = RunFolder(loaded.run_dir or "")
     with run.claimed(), opened(run, loaded):
         processes = processes_for(run.recipe, nproc)
-        _warn_of_idle_ranks(run.recipe, processes, processes)
+        _judge_ranks(run.recipe, processes, processes)
         arguments = {"folder": str(run.path), "stop_at": stop_at, "began": began, "profile": profile}
         return TrainResult(**launch(SESSION, arguments, processes))
 
@@ -95,7 +95,7 @@ def train_as_rank(
         _check_shared(Path(folder), world)
         if world.leads:
             stack.enter_context(opened(run, loaded))
-            _warn_of_idle_ranks(run.recipe, world.size, world.local_size)
+            _judge_ranks(run.recipe, world.size, world.local_size)
         world.barrier()
         return call(SESSION, world, {"folder": folder, "stop_at": stop_at, "began": began, "profile": profile})
 
@@ -118,12 +118,15 @@ def _check_shared(folder: Path, world: "World") -> None:
         )
 
 
-def _warn_of_idle_ranks(recipe: Recipe, ranks: int, local_ranks: int) -> None:
+def _judge_ranks(recipe: Recipe, ranks: int, local_ranks: int) -> None:
     if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
+        if recipe.parallel.pipeline > 1:
+            raise InputError(f"A pipeline needs a GPU for each of its {local_ranks} processes, and there are {gpus}.")
         log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
-    if ranks > (count := micro_batches(recipe)):
+    per_model = recipe.parallel.ranks_per_model
+    if ranks > per_model * (count := micro_batches(recipe)):
         log.warning(
             "There are %d ranks but only %d micro-batch(es) in a step, so %d will idle. Use fewer processes, "
             "or a smaller train.micro_batch_size in a new run.",
-            *(ranks, count, ranks - count),
+            *(ranks, count, ranks - per_model * count),
         )

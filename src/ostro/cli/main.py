@@ -95,7 +95,7 @@ def batch(run: Run, step: Annotated[int, Option(help="The step, from 1.")], json
 def plan(
     subject: Annotated[str, Argument(metavar="RECIPE|MODEL", help="Also a config.json or a preset's name.")],
     overrides: Overrides = None,
-    nproc: Annotated[int, Option(min=1, help="Ranks, over all machines.")] = 1,
+    nproc: Annotated[int | None, Option(min=1, help="Ranks, over all machines. Default: the fewest.")] = None,
     gpu: Annotated[str, Option(help="The kind of GPU.")] = "h100",
     utilisation: Annotated[float, Option(help="The share of its peak that you expect.")] = 0.4,
     json: Json = False,

@@ -12,6 +12,7 @@ from ostro.config.architecture import Architecture
 from ostro.config.data import path_as_section
 from ostro.config.mistakes import describe_mistakes, nearest
 from ostro.config.recipe import Recipe
+from ostro.config.sizes import settings_for
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError
 
@@ -103,7 +104,14 @@ def _expand(layer: _Layer, folder: Path, chain: list[Path], seen: list[Path]) ->
         if not isinstance(base, str):
             raise InputError(f"{asker or 'The recipe'}: `extends` takes a path, a name or a list of them.")
         layers += _read(_find(base, folder, asker), chain, seen)
-    return [*layers, layer]
+    return [*layers, *_sized(layer)]
+
+
+def _sized(layer: _Layer) -> list[_Layer]:
+    """What `size` stands for gives way to the keys beside it and after it."""
+    if "size" not in layer.values:
+        return [layer]
+    return [_Layer(settings_for(layer.values.pop("size")), {}), layer]
 
 
 def _inherited(own: Path, parent: Path) -> list[_Layer]:
@@ -119,7 +127,7 @@ def _inherited(own: Path, parent: Path) -> list[_Layer]:
 def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     seen = set()
-    for key, value in sorted(pairs, key=lambda pair: pair[0] != "fork.from"):  # which withdraws a fork.step
+    for key, value in sorted(pairs, key=lambda pair: pair[0] not in ("fork.from", "size")):  # which undo others
         if key in seen:
             raise InputError(f"The overrides give {key} twice. Keep one of the two.")
         if key == "extends" or key.count(".") >= MAX_DEPTH:
@@ -127,7 +135,7 @@ def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
         seen.add(key)
         for part in reversed(key.split(".")):
             value = {part: value}
-        yield _Layer(value, {key: "overrides"})
+        yield from _sized(_Layer(value, {key: "overrides"}))
 
 
 def _parse_override(text: str) -> tuple[str, Any]:

@@ -286,17 +286,22 @@ class ParallelSection(Section):
     offload: bool = False
     """Keep the sharded weights, gradients and optimizer state in host memory."""
     activation_checkpointing: Literal["none", "all"] | Natural = "none"
-    """Blocks whose activations are recomputed in the backward pass: none, all, or how many."""
-    tensor: Annotated[Count, Field(le=1)] = 1
-    """Tensor parallelism, which does not exist: only 1 is accepted."""
-    pipeline: Annotated[Count, Field(le=1)] = 1
-    """Pipeline parallelism, which does not exist: only 1 is accepted."""
+    """Blocks whose activations are recomputed in the backward pass: none, all, or how many of each stage."""
+    tensor: Count = 1
+    """Ranks that divide each layer: attention by head, the MLP by hidden unit, the head by vocabulary."""
+    pipeline: Count = 1
+    """Stages that the layers are divided into, with as nearly equal FLOPs as can be."""
 
     @model_validator(mode="after")
     def _needs_sharding(self) -> Self:
         if self.shard == "none" and (self.offload or self.replicas > 1):
             raise ValueError("has `offload` or `replicas`, which need `shard` to be optimizer, full or auto")
         return self
+
+    @property
+    def ranks_per_model(self) -> int:
+        """The ranks that one micro-batch passes through."""
+        return self.tensor * self.pipeline
 
     def recomputed_blocks(self, layers: int) -> int:
         wanted = self.activation_checkpointing

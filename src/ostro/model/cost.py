@@ -41,15 +41,27 @@ def attended_pairs(length: int, window: int | None) -> int:
     return reach * (reach + 1) // 2 + (length - reach) * reach
 
 
+def head_flops(config: Architecture, length: int) -> int:
+    """2 FLOPs a multiply-add, and twice more going backward."""
+    return 6 * length * config.vocab_size * config.width
+
+
 def weight_flops(config: Architecture, length: int) -> int:
-    """Products with weights, head included: 2 FLOPs a multiply-add, and twice more going backward."""
-    return 6 * length * (config.layers * block_matrix_parameters(config) + config.vocab_size * config.width)
+    """Products with weights, head included."""
+    return 6 * length * config.layers * block_matrix_parameters(config) + head_flops(config, length)
+
+
+def _layer_attention_flops(config: Architecture, layer: int, length: int) -> int:
+    """Two products for each allowed pair and query head. Sharing keys and values saves none."""
+    return 12 * attended_pairs(length, config.window_of(layer)) * config.heads * config.head_size
 
 
 def attention_flops(config: Architecture, length: int) -> int:
-    """Two products for each allowed pair and query head. Sharing keys and values saves none."""
-    pairs = sum(attended_pairs(length, config.window_of(layer)) for layer in range(config.layers))
-    return 12 * pairs * config.heads * config.head_size
+    return sum(_layer_attention_flops(config, layer, length) for layer in range(config.layers))
+
+
+def block_flops(config: Architecture, layer: int, length: int) -> int:
+    return 6 * length * block_matrix_parameters(config) + _layer_attention_flops(config, layer, length)
 
 
 def sequence_cost(config: Architecture, length: int) -> Ledger:

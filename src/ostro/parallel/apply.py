@@ -1,6 +1,7 @@
-"""Turns a model on the meta device into one that trains: compile, then checkpoint, then shard."""
+"""Turns a model on the meta device into one that trains: divide, compile, checkpoint, then shard."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,10 +11,14 @@ from ostro.config.recipe import ParallelSection, Recipe
 from ostro.model.attention import Context
 from ostro.model.transformer import Block, Transformer
 from ostro.parallel import machine
+from ostro.parallel.division import stages_of
 from ostro.parallel.layout import Layout
 from ostro.parallel.memory import least_sharding
 from ostro.parallel.replicated import Replicated
 from ostro.parallel.world import World
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class _TunedForward:
@@ -53,10 +58,38 @@ def choose_sharding(recipe: Recipe, world: World) -> ParallelSection:
 
 
 def parallelize(
-    model: Transformer, world: World, device: torch.device, settings: ParallelSection, compiled: bool = False
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool = False,
+    micro_batch: tuple[int, int] = (1, 1),
 ) -> Layout:
-    """The weights are left uninitialised, for `Layout.load`. `settings.shard` must not be `auto`."""
-    recomputed = settings.recomputed_blocks(len(model.blocks))
+    """Train the layout's `model`, whose weights are left uninitialised, for `Layout.load`.
+
+    `settings.shard` must not be `auto`. A pipeline needs to know a micro-batch's rows and length.
+    """
+    if settings.ranks_per_model == 1:
+        return _data_parallel(model, world, device, settings, compiled, None)
+    from ostro.parallel.divided import Divided  # importing DTensor, like FSDP, takes over a second
+    from ostro.parallel.mesh import Mesh
+    from ostro.parallel.part import Part
+
+    mesh = Mesh(world, device.type, settings)
+    with torch.device("meta"):
+        part = Part(model, mesh, stages_of(model.config, micro_batch[1], settings.pipeline)[mesh.stage])
+    return Divided(part, _data_parallel(part, mesh.data, device, settings, compiled, mesh.sharding), world, micro_batch)
+
+
+def _data_parallel(
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool,
+    mesh: "DeviceMesh | None",
+) -> Layout:
+    recomputed = settings.recomputed_blocks(len(model.layers))
     if compiled:
         torch.compiler.reset()  # all models share one `forward`, of which torch keeps only a few variants
     model.flex_attention = compiled and device.type == "cuda" and model.config.suits_flex_attention
@@ -64,6 +97,6 @@ def parallelize(
         block.forward = _TunedForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
         return Replicated(model, world, device, ordered=settings.reduce == "ordered" and settings.replicas == 1)
-    from ostro.parallel.sharded import Sharded  # importing FSDP takes over a second
+    from ostro.parallel.sharded import Sharded
 
-    return Sharded(model, world, device, settings)
+    return Sharded(model, world, device, settings, mesh)

@@ -1,7 +1,7 @@
 """What the trainer sees of any way of dividing a model: this rank's rows of each parameter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,8 @@ from ostro.parallel.world import World
 
 # Element-wise work goes piece by piece: within a CPU's cache, and with small temporaries on a GPU.
 PIECE = {"cpu": 2**17, "cuda": 2**25}
+
+Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Layout(ABC):
 
     def __init__(self, model: Transformer, world: World, device: torch.device) -> None:
         self.model, self.world, self.device = model, world, device
+        self.data = world  # the ranks that share out the micro-batches
 
     @abstractmethod
     def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
@@ -50,12 +53,25 @@ class Layout(ABC):
         A filler must have no targets. When the iteration ends, every shard has its summed gradient.
         """
 
+    def run(self, micro_batches: int, forward: Forward, watched: bool = False) -> None:
+        """A step's passes. If they are `watched` by hooks, each ends before the next begins."""
+        for turn in self.rounds(micro_batches):
+            forward(*turn).backward()
+
     @abstractmethod
     def publish(self) -> None:
         """Make the model compute with the shards' weights, after they have changed."""
 
     def workspace(self) -> Workspace:
         return Workspace()
+
+    def whole_rows(self, shard: Shard, tensor: Tensor) -> Tensor:
+        """A tensor shaped like a counted shard, with all its columns. Of ranks that share rows, one gets them."""
+        return tensor
+
+    def whole_output(self, module: str, rows: Tensor) -> Tensor:
+        """The same for a module's output [tokens, features]."""
+        return rows
 
     def load(self, source: WeightSource) -> None:
         for shard in self.shards:

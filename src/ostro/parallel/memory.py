@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from ostro.config.architecture import Architecture
 from ostro.config.recipe import Recipe, settled
 from ostro.model import cost
 from ostro.model.head import CHUNK_LOGITS
+from ostro.parallel.division import stages_of
 
 COMFORTABLE = 0.4  # of a device's memory, for all that is not activations
 
@@ -25,44 +27,63 @@ class Memory:
 
 
 def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
-    """For a resolved recipe. With offloading, the first three parts lie in host memory."""
-    model, element = recipe.model, 4 if recipe.train.precision == "fp32" else 2
-    whole, block = cost.parameters(model), cost.block_parameters(model)
-    outer = whole - model.layers * block  # embedding, last norm and head: always fp32, and gathered throughout
+    """On the fullest rank, for a resolved recipe. With offloading, the first three parts lie in host memory."""
+    settings = recipe.parallel
+    stages = stages_of(recipe.model, recipe.data.seq_len, settings.pipeline)
+    each = [_on_stage(recipe, ranks // settings.ranks_per_model, shard, stages, index) for index in range(len(stages))]
+    return max(each, key=lambda memory: memory.total)
+
+
+def _slice_of(model: Architecture, ways: int) -> Architecture:
+    """A model with the shapes of one tensor rank's parameters."""
+    sizes = {key: -(-getattr(model, key) // ways) for key in ("heads", "kv_heads", "mlp_width", "vocab_size")}
+    return model.model_copy(update=sizes)
+
+
+def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage: int) -> Memory:
+    model, element = _slice_of(recipe.model, recipe.parallel.tensor), 4 if recipe.train.precision == "fp32" else 2
+    layers, first, last = len(stages[stage]), stage == 0, stage == len(stages) - 1
+    block, table = cost.block_parameters(model), model.vocab_size * model.width
+    # The embedding, the last norm and the head are always fp32, and gathered throughout.
+    outer = first * (table + (model.positions == "learned") * model.context * model.width)
+    outer += last * (cost.non_embedding_parameters(model) - model.layers * block)
+    outer += (last and not (first and model.tie_embeddings)) * table
     if ranks == recipe.parallel.replicas:
         shard = "none"
-    held = whole if shard == "none" else -(-whole * recipe.parallel.replicas // ranks)
+    ways = 1 if shard == "none" else ranks // recipe.parallel.replicas
+    held = -(-(outer + layers * block) // ways)
+    under_muon = (recipe.optim.name == "muon") * layers * cost.block_matrix_parameters(model) // ways
     working = {
-        "none": (element == 2) * 2 * (whole - outer),
-        "optimizer": 4 * outer + element * (whole - outer),
+        "none": (element == 2) * 2 * layers * block,
+        "optimizer": 4 * outer + element * layers * block,
         "full": 4 * outer + element * 2 * block,
     }[shard]
     working += 4 * outer + (ranks > 1) * 2 * 4 * max(outer, block)
-    without_second_moment = model.layers * cost.block_matrix_parameters(model) * (recipe.optim.name == "muon")
-    return Memory(
-        4 * held, 4 * held, 8 * held - 4 * without_second_moment * held // whole, working, _activations(recipe, element)
-    )
+
+    size, turns = settled(recipe.train.micro_batch_size), -(-recipe.train.batch_size // ranks)
+    tokens, turns = size * recipe.data.seq_len, -(-turns // size)
+    activations = min(turns, len(stages) - stage) * tokens * _kept_per_token(recipe, model, layers, element)
+    activations += ((not first) + (not last)) * turns * tokens * 4 * model.width  # the schedule's buffers
+    logits = last * min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
+    widened = 4 * (element == 2) + 4 * (model.logit_cap is not None)
+    activations += logits * (element + (recipe.runtime.compile is not True) * widened)
+    return Memory(4 * held, 4 * held, 8 * held - 4 * under_muon, working, activations)
 
 
-def _activations(recipe: Recipe, element: int) -> int:
-    model, length = recipe.model, recipe.data.seq_len
-    tokens = settled(recipe.train.micro_batch_size) * length
+def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: int) -> int:
     projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * model.mlp_width
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
-    compiled = recipe.runtime.compile is True
-    flex = compiled and recipe.runtime.device == "cuda" and model.suits_flex_attention
+    flex = recipe.runtime.compile is True and recipe.runtime.device == "cuda" and model.suits_flex_attention
     if model.attention_cap is not None and not flex:  # the one path that keeps its scores
-        per_token += (8 + element) * model.heads * length
-    recomputed = recipe.parallel.recomputed_blocks(model.layers)
-    blocks = per_token * min(model.layers, model.layers - recomputed + 1) + 4 * model.width * recomputed
-    logits = min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
-    return tokens * blocks + logits * (4 + (element == 2) * 2 + (model.logit_cap is not None) * 4)
+        per_token += (8 + element) * model.heads * recipe.data.seq_len
+    recomputed = recipe.parallel.recomputed_blocks(layers)
+    return per_token * min(layers, layers - recomputed + 1) + 4 * model.width * recomputed
 
 
 def least_sharding(recipe: Recipe, ranks: int, device_memory: int) -> str:
     settings = recipe.parallel
     for shard in ("optimizer",) if settings.offload or settings.replicas > 1 else ("none", "optimizer"):
         needed = memory_per_rank(recipe, ranks, shard)
-        if ranks == 1 or needed.total - needed.activations <= COMFORTABLE * device_memory:
+        if ranks == settings.ranks_per_model or needed.total - needed.activations <= COMFORTABLE * device_memory:
             return shard
     return "full"

@@ -44,7 +44,7 @@ class Replicated(Layout):
         named = dict(model.named_parameters())
         self._copies = [(lowered[n], masters[n]) for n in named if lowered[n] is not masters[n]]
 
-        groups = [list(block.parameters()) for block in model.blocks]
+        groups = [list(block.parameters()) for block in model.layers]
         groups += [[parameter] for name, parameter in named.items() if not name.startswith("blocks.")]
         self._buckets = [_Bucket(group, world.size) for group in groups]
         gradients = {}
@@ -68,10 +68,15 @@ class Replicated(Layout):
         self._exchange.finish()
         if self._exchanges:
             works = [
-                dist.all_gather(list(b.total), b.total[self.world.rank].clone(), async_op=True) for b in self._buckets
+                dist.all_gather(list(b.total), b.total[self.world.rank].clone(), self.world.group, async_op=True)
+                for b in self._buckets
             ]
         else:
-            works = [dist.all_reduce(b.total, async_op=True) for b in self._buckets if self.world.size > 1]
+            works = [
+                dist.all_reduce(b.total, group=self.world.group, async_op=True)
+                for b in self._buckets
+                if self.world.size > 1
+            ]
         for work in works:
             work.wait()
 
@@ -93,4 +98,4 @@ class Replicated(Layout):
             assert parameter.grad is not None
             view.copy_(parameter.grad)
             parameter.grad = None
-        self._exchange.send(outgoing, bucket.total[self.world.rank])
+        self._exchange.send(outgoing, bucket.total[self.world.rank], self.world.group)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -50,32 +50,41 @@ class _OrderedSum:
             self.exchange.finish()
 
 
-def shard_model(model: Transformer, device: str, ranks: int, settings: ParallelSection) -> None:
+def shard_model(
+    model: Transformer, device: str, ranks: int, settings: ParallelSection, mesh: DeviceMesh | None = None
+) -> None:
     """Each block is one unit and the rest another, divided by rows over `ranks`. Nothing is allocated."""
-    if settings.replicas > 1:
+    if mesh is None and settings.replicas > 1:
         mesh = init_device_mesh(device, (settings.replicas, ranks), mesh_dim_names=("copy", "shard"))
-    else:
+    elif mesh is None:
         mesh = init_device_mesh(device, (ranks,))
     offload = CPUOffloadPolicy(pin_memory=device == "cuda") if settings.offload else OffloadPolicy()
     lowered = MixedPrecisionPolicy(model.precision, torch.float32, cast_forward_inputs=False)
     reshard = settings.shard == "full"
-    for block in model.blocks:
+    for block in model.layers:
         fully_shard(block, mesh=mesh, reshard_after_forward=reshard, mp_policy=lowered, offload_policy=offload)
     fully_shard(model, mesh=mesh, reshard_after_forward=False, offload_policy=offload)
     for method in ("loss", "score"):
         register_fsdp_forward_method(model, method)
-    for unit in cast(list[FSDPModule], [*model.blocks, model]):
+    for unit in cast(list[FSDPModule], [*model.layers, model]):
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
 
 
 class Sharded(Layout):
-    def __init__(self, model: Transformer, world: World, device: torch.device, settings: ParallelSection) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        world: World,
+        device: torch.device,
+        settings: ParallelSection,
+        mesh: DeviceMesh | None = None,
+    ) -> None:
         super().__init__(model, world, device)
         ranks = world.size // settings.replicas
         self._keeps_weights = settings.shard == "optimizer"
-        self._units = cast(list[FSDPModule], [*model.blocks, model])
-        shard_model(model, device.type, ranks, settings)
+        self._units = cast(list[FSDPModule], [*model.layers, model])
+        shard_model(model, device.type, ranks, settings, mesh)
         # One rank adds in order by itself, and FSDP follows a hybrid's exchange with a stock all-reduce.
         ordered = settings.reduce == "ordered" and settings.replicas == 1 and ranks > 1
         self._exchange = OrderedExchange()

@@ -20,6 +20,7 @@ def _finite(values: Any) -> bool:
 class NonFiniteTracer:
     def __init__(self, model: Transformer) -> None:
         self._modules = working_modules(model)
+        self._depth = list(model.blocks).index(model.layers[0])  # of this rank's stage in a pipeline
         self._calls = 0  # within the micro-batch; every micro-batch makes the same calls in the same order
         self._first: tuple[int, str, str] | None = None
 
@@ -37,8 +38,10 @@ class NonFiniteTracer:
 
     def first(self, world: World) -> tuple[str, str] | None:
         """The module and the direction, over all ranks."""
-        found = min(filter(None, world.gather(self._first)), default=None)
-        return None if found is None else (found[1], found[2])
+        backward = self._first is not None and self._first[2] == "backward"
+        mine = self._first and [backward, -self._depth if backward else self._depth, *self._first]
+        found = min(filter(None, world.gather(mine)), default=None)
+        return None if found is None else (found[-2], found[-1])
 
     def _forward(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         # A bad input that no module put out was made by the enclosing module, as a gate's product is.

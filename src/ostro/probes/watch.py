@@ -18,7 +18,8 @@ from ostro.data.batches import Batch
 from ostro.errors import InputError
 from ostro.model.attention import Allowed, Attend
 from ostro.model.transformer import Transformer
-from ostro.parallel.layout import Shard
+from ostro.model.weights import skeleton
+from ostro.parallel.layout import Layout, Shard
 from ostro.parallel.world import World
 from ostro.probes.statistics import STATISTICS
 from ostro.probes.tally import Tally
@@ -31,14 +32,15 @@ def working_modules(model: Transformer) -> dict[str, nn.Module]:
 
 
 class Probes:
-    def __init__(self, model: Transformer, settings: ProbesSection, world: World) -> None:
+    def __init__(self, model: Transformer, settings: ProbesSection, world: World, layout: Layout | None = None) -> None:
         for plugin in settings.plugins:
             _load_plugin(plugin)
         self.settings, self.world, self._tally = settings, world, Tally()
-        self._modules = working_modules(model)
-        self._activations = _select("activations", settings.activations, self._modules)
-        self._gradients = _select("gradients", settings.gradients, self._modules)
-        self._parameters = _select("parameters", settings.parameters, dict(model.named_parameters()))
+        self._layout, self._modules = layout, working_modules(model)
+        whole = skeleton(model.config)  # this rank may have only some of its modules
+        self._activations = _select("activations", settings.activations, working_modules(whole))
+        self._gradients = _select("gradients", settings.gradients, working_modules(whole))
+        self._parameters = _select("parameters", settings.parameters, dict(whole.named_parameters()))
         self._real: Tensor | None = None  # which tokens of the micro-batch are not padding; None for all
         self._seen: set[str] = set()  # in this micro-batch; recomputation fires a hook a second time
 
@@ -46,7 +48,7 @@ class Probes:
     def attached(self) -> Iterator[Callable[[Batch], None]]:
         """Yields a function to be shown each micro-batch before it runs."""
         with ExitStack() as hooks:
-            for name in self._activations | self._gradients:
+            for name in filter(self._modules.__contains__, self._activations | self._gradients):
                 hooks.enter_context(self._modules[name].register_forward_hook(partial(self._on_output, name)))
             yield self._expect
 
@@ -55,6 +57,7 @@ class Probes:
 
     def observe_parameter(self, shard: Shard, tensors: dict[str, Tensor]) -> None:
         for kind, tensor in tensors.items():
+            tensor = self._layout.whole_rows(shard, tensor) if self._layout else tensor
             self._tally.add(
                 kind, shard.name, self._parameters[shard.name], tensor.view(len(tensor), *tensor.shape[1:] or [1])
             )
@@ -85,7 +88,8 @@ class Probes:
 
     def _add(self, kind: str, name: str, statistics: list[str], tensor: Tensor) -> None:
         rows = tensor.detach().flatten(0, 1).flatten(1)
-        self._tally.add(kind, name, statistics, rows if self._real is None else rows[self._real])
+        rows = self._layout.whole_output(name, rows) if self._layout else rows
+        self._tally.add(kind, name, statistics, rows if self._real is None or not len(rows) else rows[self._real])
 
 
 @torch.no_grad()

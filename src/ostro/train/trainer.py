@@ -32,14 +32,18 @@ class Trainer:
     def __init__(self, recipe: Recipe, batches: TrainingBatches, world: World) -> None:
         self.recipe, self.batches, self.world = recipe, batches, world
         self.device, self.steps = world.device(recipe.runtime.device), settled(recipe.train.steps)
-        self.model = skeleton(recipe.model.architecture, DTYPES[recipe.train.precision])
-        self.sharding = choose_sharding(recipe, world)
-        self.layout = parallelize(self.model, world, self.device, self.sharding, recipe.runtime.compile is True)
+        self.sharding, size = choose_sharding(recipe, world), settled(recipe.train.micro_batch_size)
+        model, compiled = (
+            skeleton(recipe.model.architecture, DTYPES[recipe.train.precision]),
+            recipe.runtime.compile is True,
+        )
+        self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
+        self.model = self.layout.model.eval()  # but for the length of `backpropagate`
         self.optimizer = optimizer_for(self.layout.shards, recipe.optim, world)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state = State()
-        self._feed = Feed(batches, settled(recipe.train.micro_batch_size), self.device)
+        self._feed = Feed(batches, size, self.device)
         self._scales_loss = recipe.train.precision == "fp16"
 
     def begin(self, weights: WeightSource) -> None:
@@ -72,7 +76,7 @@ class Trainer:
         with record_function("gradient norm"):
             norms = gradient_norms_on_device(self.layout.shards, self.world)
         if step < self.steps:
-            self._feed.read_ahead(step + 1, self.world.rank)
+            self._feed.read_ahead(step + 1, self.layout.data.rank)
         figures = torch.cat([losses.to(norms.device), norms]).tolist()  # the one wait for a GPU before the update
         row_losses = figures[: len(windows)]
         loss, norm = _mean(row_losses, windows), math.hypot(*figures[len(windows) :]) / scale
@@ -117,20 +121,22 @@ class Trainer:
         size = settled(self.recipe.train.micro_batch_size)
         scale = self.loss_scale / sum(window.targets for window in windows)
         losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
-        self.model.train()
         compiled = self.recipe.runtime.compile is True and watcher is None
-        use_compiled_blocks(self.model, compiled)
-        for index, real in self.layout.rounds(min(len(windows) // size, limit or len(windows))):
+
+        def forward(index: int, real: bool) -> Tensor:
             rows = slice(index * size, (index + 1) * size)
             batch, tensors = self._feed.micro_batch(windows[rows], real)
             if watcher:
                 watcher(batch)
             objective = Objective(scale, self.recipe.train.z_loss, self.layout.workspace(), compiled)
-            seed = derive_seed(self.recipe.seed, "dropout", step, index)
-            total, each = self.model.loss(*tensors, objective, seed)
-            total.backward()
+            total, each = self.model.loss(*tensors, objective, derive_seed(self.recipe.seed, "dropout", step, index))
             if real:
                 losses[rows] = each.detach()
+            return total
+
+        self.model.train()
+        use_compiled_blocks(self.model, compiled)
+        self.layout.run(min(len(windows) // size, limit or len(windows)), forward, watched=watcher is not None)
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses

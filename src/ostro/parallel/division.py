@@ -1,0 +1,55 @@
+"""How tensor and pipeline parallelism divide a model, on paper. Imports no torch."""
+
+from functools import cache
+from itertools import pairwise
+
+from ostro.config.architecture import Architecture
+from ostro.config.recipe import ParallelSection
+from ostro.errors import InputError
+from ostro.model import cost
+
+_SPLIT_SIZES = ("heads", "kv_heads", "mlp_width")
+
+
+def share(size: int, ways: int, index: int) -> range:
+    """One of `ways` nearly equal stretches. The last is never the shorter."""
+    return range(size * index // ways, size * (index + 1) // ways)
+
+
+def stages_of(model: Architecture, length: int, count: int) -> list[range]:
+    """Each stage's layers, at least one, such that the busiest stage has the fewest FLOPs. The last has the head."""
+    flops = [cost.block_flops(model, layer, length) for layer in range(model.layers)]
+    flops[-1] += cost.head_flops(model, length)
+
+    @cache
+    def best(start: int, stages: int) -> tuple[list[int], list[int]]:
+        """The stages' FLOPs, largest first, and their first layers."""
+        if stages == 1:
+            return [sum(flops[start:])], [start]
+        rests = {stop: best(stop, stages - 1) for stop in range(start + 1, model.layers - stages + 2)}
+        return min(
+            (sorted([sum(flops[start:stop]), *loads], reverse=True), [start, *starts])
+            for stop, (loads, starts) in rests.items()
+        )
+
+    return [range(*pair) for pair in pairwise([*best(0, count)[1], model.layers])]
+
+
+def check_division(model: Architecture, settings: ParallelSection) -> None:
+    uneven = [f"model.{key} ({getattr(model, key)})" for key in _SPLIT_SIZES if getattr(model, key) % settings.tensor]
+    problems = [f"parallel.tensor ({settings.tensor}) does not divide {' or '.join(uneven)}."] if uneven else []
+    if settings.pipeline > model.layers:
+        problems.append(f"parallel.pipeline ({settings.pipeline}) has more stages than model.layers ({model.layers}).")
+    if not problems:
+        return
+    tensors = [
+        ways for ways in range(1, model.heads + 1) if not any(getattr(model, key) % ways for key in _SPLIT_SIZES)
+    ]
+    ranks = settings.tensor * settings.pipeline
+    fitting = [(t, p) for t in tensors for p in range(1, model.layers + 1) if ranks % (t * p) == 0]
+    layouts = sorted(fitting, key=lambda pair: (-pair[0] * pair[1], abs(pair[0] - settings.tensor)))[:3]
+    raise InputError(
+        f"{' '.join(problems)} This model takes a tensor of {', '.join(map(str, tensors))} and a pipeline of up to "
+        f"{model.layers}. On the same processes, these would work:"
+        + "".join(f"\n  parallel.tensor={t} parallel.pipeline={p}" for t, p in layouts)
+    )

@@ -1,0 +1,56 @@
+"""Runs a step's micro-batches through the stages, on torch's 1F1B schedule."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from ostro.parallel.layout import Forward
+from ostro.parallel.part import Part
+
+
+class _Stage(nn.Module):
+    """Hides the model from the schedule, which would otherwise take over FSDP's sums."""
+
+    forward: Callable[[Tensor], Tensor]
+
+
+class Pipeline:
+    def __init__(self, model: Part, device: torch.device, micro_batch: tuple[int, int]) -> None:
+        self.model, self.device, self.micro_batch, self._stage = model, device, micro_batch, _Stage()
+        self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
+
+    def run(self, turns: list[tuple[int, bool]], rounds: Iterator[object], forward: Forward) -> None:
+        """A forward and a backward pass for each turn. `rounds` is advanced as each backward pass begins."""
+        waiting = iter(turns)
+
+        def begin_round(_: Tensor) -> None:
+            next(rounds)
+
+        def stage_forward(x: Tensor) -> Tensor:
+            self.model.receive(x)
+            output = forward(*next(waiting))
+            output.register_hook(begin_round)
+            return output
+
+        self._stage.forward = stage_forward
+        # Each stage reads its own tokens, so the schedule hands out only placeholders.
+        tickets = torch.zeros(len(turns), device=self.device)
+        try:
+            self._schedule(len(turns)).step(*[tickets] * self.model.mesh.is_first, target=tickets, return_outputs=False)
+        except RuntimeError as error:
+            raise error.__cause__ or error from None  # the schedule wraps what a stage raises
+
+    def _schedule(self, count: int) -> Schedule1F1B | ScheduleGPipe:
+        """Shapes are stated, since inferring them runs a pass, and sends pickles."""
+        if count not in self._schedules:
+            mesh, stages = self.model.mesh, self.model.mesh.pipeline.size()
+            hidden = torch.empty(*self.micro_batch, self.model.config.width, device="meta", requires_grad=True)
+            inputs = torch.empty(1, device="meta") if mesh.is_first else hidden
+            outputs = torch.empty((), device="meta", requires_grad=True) if mesh.is_last else hidden
+            group = mesh.pipeline.get_group()
+            stage = PipelineStage(self._stage, mesh.stage, stages, self.device, (inputs,), (outputs,), group=group)
+            kind = Schedule1F1B if count >= stages else ScheduleGPipe  # too few to fill the stages
+            self._schedules[count] = kind(stage, count, loss_fn=lambda total, _: total, scale_grads=False)
+        return self._schedules[count]
