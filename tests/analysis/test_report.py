@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,3 +90,19 @@ def test_the_page_draws_and_users_text_stays_text(train, tmp_path):
     shown = in_browser(tmp_path / "page.html", tmp_path)
     assert "<img src=x" not in shown and "<b>bold" not in shown and "font-weight:bold" not in shown
     assert "&lt;/script&gt;&lt;img" in shown and shown.count("js-plotly-plot") > 12
+
+
+def test_running_out_of_memory_is_on_record(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("ostro.train.optimizer.AdamW.update", lambda *_: bytearray(2**60))
+    with pytest.raises(RunError, match="Out of memory"):
+        train(overrides=REPORT)
+    assert "Failed at step 0 of 6. Out of memory" in data_of(tmp_path / "run/report.html")["runs"][0]["state"]["words"]
+
+
+def test_abandoned_steps_beyond_the_record_are_in_their_place(train):
+    run = train(overrides=UNSTABLE)
+    rollback = events(run, "rollback")[0]
+    run.metrics.cut_after(rollback["step"] - 3)
+    (shown,) = data_of(Path(api.report(run.path)))["runs"]
+    assert shown["marks"]["rollback"]["tokens"][0] == run.timeline.after(rollback["step"]).tokens
+    assert shown["marks"]["rollback"]["time"][0] > shown["curves"]["loss"]["time"][-1]

@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 
@@ -34,8 +36,13 @@ def test_a_known_law_is_found_despite_an_outlier_with_its_best_size(tmp_path):
 
 @pytest.mark.parametrize(
     "pairs",
-    [GRID[:5], GRID[:12], [(size, 20 * size) for size in np.geomspace(1e7, 1e10, 12)]],
-    ids=["few", "two sizes", "one ratio"],
+    [
+        GRID[:5],
+        GRID[:12],
+        [(size, 20 * size) for size in np.geomspace(1e7, 1e10, 12)],
+        [GRID[n] for n in (0, 12, 19, 70)] * 3,
+    ],
+    ids=["few", "two sizes", "one ratio", "seeds"],
 )
 def test_points_that_cannot_support_a_fit_are_refused(tmp_path, pairs):
     with pytest.raises(InputError, match="cannot support a fit"):
@@ -72,10 +79,26 @@ def test_a_sweep_at_fixed_budgets_feeds_a_fit(tiny, tmp_path):
     result = api.sweep(tiny, grid, nproc=1)
     assert all(1 <= run.flops / float(run.settings["train.flops"]) < 1.6 for run in result.runs)
     from_runs, from_table = api.scaling(tmp_path / "grid"), api.scaling(tmp_path / "grid/sweep.csv")
+    assert (
+        api.scaling(*(tmp_path / "grid").iterdir(), out=tmp_path).points == 9 and (tmp_path / "scaling.html").exists()
+    )
+    RunFolder(result.runs[0].run_dir).record_event("failure", 9, error="diverged")
+    assert api.scaling(tmp_path / "grid").points == 8
     assert (from_runs.points, from_table.points, from_runs.reliable) == (9, 9, False)
 
 
 def test_a_mistake_anywhere_in_the_grid_comes_before_any_run(tiny, tmp_path):
     with pytest.raises(InputError, match="does not divide"):
         api.sweep(tiny, [f"run_dir={tmp_path / 'grid'}", "model.heads=2,3"])
+    with pytest.raises(InputError, match=r"nowhere\.txt"):
+        api.sweep(tiny, [f"run_dir={tmp_path / 'grid'}", f"data.train={tiny['data']['train']},nowhere.txt"])
     assert not (tmp_path / "grid").exists()
+
+
+def test_a_signal_in_a_runs_last_moments_and_a_time_limit_stop_the_sweep(tiny, tmp_path, monkeypatch):
+    grid = [f"run_dir={tmp_path / 'grid'}", "seed=0,1"]
+    monkeypatch.setattr("ostro.api.observers.generate", lambda *_: signal.raise_signal(signal.SIGTERM) or "")
+    result = api.sweep(tiny, grid, nproc=1)
+    assert [run.state for run in result.runs] == ["finished"] and not result.finished
+    late = api.sweep(tiny, [*grid, "runtime.time_limit_minutes=1e-5"], nproc=1)
+    assert [run.state for run in late.runs] == ["finished", "stopped"]

@@ -77,11 +77,16 @@ def test_wandb_offline_gets_each_step_once(train, tmp_path, monkeypatch):
     try:
         run = train(overrides=settings, stop_at=3)
         shutil.rmtree(run.checkpoints.at(3).path)
-        train(overrides=settings)
+        train(overrides=settings, stop_at=4)
+        train(overrides=settings | {"eval.every": 4})  # which owes an evaluation of step 4
     finally:
         wandb.teardown()
     files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
     rows = [row for file in files for row in wandb_history(file)]
-    assert [(row["_step"], row["train/loss"]) for row in rows] == [(line["step"], line["loss"]) for line in run.metrics]
-    assert len({file.name for file in files}) == 1 and "validation/validation/loss" in rows[-1]
-    assert any(key.startswith("activation/blocks.0.mlp.activation") for key in rows[4])
+
+    def sent(prefix):
+        return [row["step"] for row in rows if any(key.startswith(prefix) for key in row)]
+
+    losses = [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row]
+    assert losses == [(line["step"], line["loss"]) for line in run.metrics] and len({file.name for file in files}) == 1
+    assert (sent("validation/validation/loss"), sent("activation/blocks.0.mlp.activation")) == ([4, 6], [5])

@@ -49,11 +49,15 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
             yield f"versions: {package} {version} against {theirs}"
     if one.get("hardware") != other.get("hardware"):
         yield f"device: {one.get('hardware')} against {other.get('hardware')}"
-    layouts = [
-        {key: launch.get(key) for key in ("processes", "shard", "reduce", "replicas")} for launch in (one, other)
+    sizes = ("replicas", "tensor", "pipeline")
+    layouts: list[dict[str, Any]] = [
+        {key: launch.get(key) for key in ("processes", "shard", "reduce")} | {key: launch.get(key, 1) for key in sizes}
+        for launch in (one, other)
     ]
-    if layouts[0] != layouts[1] and any(each["reduce"] == "native" or each["replicas"] != 1 for each in layouts):
-        yield f"layout: native sums depend on it, and it was {layouts[0]} against {layouts[1]}"
+    if layouts[0] != layouts[1] and any(
+        each["reduce"] == "native" or max(each[key] for key in sizes) > 1 for each in layouts
+    ):
+        yield f"layout: the order of sums depends on it, and it was {layouts[0]} against {layouts[1]}"
 
 
 def _causes(one: RunFolder, other: RunFolder, step: int) -> Iterator[str]:

@@ -32,13 +32,16 @@ _SHOWN = {"moments": ("rms",), "units": ("dead",), "range": (), "histogram": ()}
 
 
 def inside_of(probes: Iterable[Record]) -> dict[str, Any]:
-    """Probes of training, or those of validation if there are no others."""
+    """Probes of training, or those of the first validation set if there are no others."""
     maps: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
     frames: dict[str, list[Any]] = defaultdict(list)
     spacing = defaultdict[str, int](lambda: 1)
     counts = defaultdict[str, int](int)
+    names: dict[str, str | None] = {}
     for line in probes:
         phase = line["phase"]
+        if line.get("name") != names.setdefault(phase, line.get("name")):
+            continue
         for title, row, value in (*_activation_cells(line), *_parameter_cells(line)):
             maps[phase][title][row][line["step"]] = value
         # Evenly spaced frames and the latest, without knowing how many lines will come.
@@ -91,12 +94,12 @@ def _parameter_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
 
 
 def _heat_map(title: str, rows: dict[str, dict[int, float | None]]) -> dict[str, Any]:
-    """A column that stands for several steps shows the most alarming of them."""
+    """A column that stands for several steps shows the most alarming of them: a gap, if any is not finite."""
     steps = sorted({step for row in rows.values() for step in row})
     order = sorted(rows, key=lambda row: (row != "embedding", not row.startswith("layer"), len(row), row))
     grid = np.array([[rows[row].get(step) for step in steps] for row in order], np.float64)
     firsts = np.arange(0, len(steps), -(-len(steps) // MOST_COLUMNS))
-    grid = (np.fmin if "left in" in title else np.fmax).reduceat(grid, firsts, 1)
+    grid = (np.minimum if "left in" in title else np.maximum).reduceat(grid, firsts, 1)
     values = [[float(f"{value:.4g}") for value in row] for row in grid]
     return {"title": title, "rows": order, "steps": [steps[first] for first in firsts], "values": values}
 

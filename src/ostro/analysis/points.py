@@ -18,7 +18,7 @@ COLUMNS = ("parameters", "tokens", "loss")
 def final_loss(run: RunFolder) -> float | None:
     """On the first validation set, if the run has finished."""
     ends = (line for line in run.evals if line["task"] == "validation" and line["step"] == run.recipe.train.steps)
-    return next((line["loss"] for line in ends), None)
+    return next((line["loss"] for line in ends), None) if run.standing() == "finish" else None
 
 
 def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
@@ -28,7 +28,7 @@ def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
         raise InputError("These runs have different tokenizers, so their losses cannot be compared.")
     for run in runs:
         if (loss := final_loss(run)) is None:
-            log.warning("Leaving out %s, which has no final validation loss.", run.path)
+            log.warning("Leaving out %s, which has not finished with a validation loss.", run.path)
         else:
             tokens = run.timeline.after(run.recipe.train.steps or 0).tokens
             points.append(Point(count(run.recipe.model), tokens, loss, run.path.name))

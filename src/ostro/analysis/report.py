@@ -1,5 +1,6 @@
 """Gathers what the report page shows. Long series are thinned to their extremes, so no spike is lost."""
 
+import logging
 import os
 import time
 from collections import defaultdict
@@ -14,12 +15,14 @@ from ostro.analysis.inside import inside_of
 from ostro.analysis.page import write_page
 from ostro.analysis.utilisation import describe_utilisation
 from ostro.config.differences import flatten
+from ostro.config.timeline import Timeline
 from ostro.config.yaml_text import dump_yaml
 from ostro.model import cost
 from ostro.progress import clock
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 
+log = logging.getLogger("ostro")
 BUCKETS = 1000
 MOST_EVENTS = 300
 _COLUMNS = ("step", "tokens", "flops", "loss", "lr", "grad_norm", "tokens_per_second")
@@ -39,6 +42,15 @@ def write_report(runs: list[RunFolder], out: Path) -> None:
     write_page(out, "report.js", data)
 
 
+def write_own_report(run: RunFolder) -> None:
+    """When a launch ends. The run is safe by then, and that is what the exit status is about."""
+    try:
+        if run.recipe.trackers.report:
+            write_report([run], run.path / "report.html")
+    except Exception as error:
+        log.warning("The report was not written: %s: %s", type(error).__name__, error)
+
+
 def thinned(values: NDArray[np.float64]) -> NDArray[np.intp]:
     """The places of the ends, and of each bucket's lowest and highest value. What is not finite is highest."""
     if len(values) <= 2 * BUCKETS:
@@ -54,14 +66,21 @@ def thinned(values: NDArray[np.float64]) -> NDArray[np.intp]:
 class _Axes:
     """Where a step lies by each of the page's four measures."""
 
-    columns: dict[str, NDArray[np.float64]]
+    timeline: Timeline
+    tokens: NDArray[np.float64]  # and the time, at the run's origin and after each step on record
+    time: NDArray[np.float64]
 
     def at(self, steps: Any) -> dict[str, list[float]]:
-        known = self.columns["step"]
-        if not len(known):
-            return {axis: [] for axis in ("step", "tokens", "flops", "time")}
-        places = {axis: np.interp(steps, known, self.columns[axis]).tolist() for axis in ("tokens", "flops", "time")}
-        return places | {"step": np.asarray(steps).tolist()}
+        """A step that was abandoned may lie beyond the record, where time goes on at its mean pace."""
+        ledgers = [self.timeline.after(int(step)) for step in steps]
+        tokens = np.array([ledger.tokens for ledger in ledgers], np.float64)
+        beyond = (tokens - self.tokens[-1]).clip(0) * self.time[-1] / (self.tokens[-1] - self.tokens[0] or 1)
+        return {
+            "step": [ledger.step for ledger in ledgers],
+            "tokens": tokens.tolist(),
+            "flops": [float(ledger.flops) for ledger in ledgers],
+            "time": (np.interp(tokens, self.tokens, self.time) + beyond).tolist(),
+        }
 
     def series(self, steps: Any, values: Any) -> dict[str, Any]:
         values = np.asarray(values, np.float64)
@@ -73,11 +92,13 @@ def _describe(run: RunFolder, name: str) -> dict[str, Any]:
     table = np.array([[line[key] for key in _COLUMNS] for line in run.metrics], np.float64).reshape(-1, len(_COLUMNS))
     columns = dict(zip(_COLUMNS, table.T))
     columns["time"] = np.cumsum(np.diff(columns["tokens"], prepend=run.timeline.origin.tokens) / table[:, -1])
-    axes, events, results = _Axes(columns), list(run.events), list(run.evals)
+    axes = _Axes(run.timeline, np.append(run.timeline.origin.tokens, columns["tokens"]), np.append(0, columns["time"]))
+    events, results = list(run.events), list(run.evals)
     measured: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for line in results:
         for key, value in line.items():
             plain = line["task"] == "validation" and key == "perplexity"
+            value = np.nan if value is None and key == "loss" else value
             if isinstance(value, float) and key not in _NOT_METRICS and not plain:
                 label = f"validation ({line['name']})" if line["task"] == "validation" else f"{line['name']}: {key}"
                 measured[label].append((line["step"], value))
@@ -121,7 +142,10 @@ def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
         mood, words = "Stopped", f"Saved and stopped at {place} ({last.get('reason', 'not begun')}). It can be resumed."
     skips = len({event["step"] for event in events if event["event"] == "skip"})
     lost = [event["flops_lost"] for event in events if event["event"] == "rollback"]
-    story = [f"It skipped {_count(skips, 'step')}." if skips else "No step was skipped."]
+    overflows = len({event["step"] for event in events if event["event"] == "loss scale" and event["skipped"]})
+    story = [f"It skipped {_count(skips, 'step')}."] * bool(skips)
+    story += [f"The fp16 loss scale overflowed in {_count(overflows, 'step')}, with no update."] * bool(overflows)
+    story = story or ["No step was skipped."]
     if lost:
         story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
     if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
@@ -143,6 +167,7 @@ def _figures(
     if not len(columns["step"]):
         return figures
     recent = columns["loss"][-max(1, len(columns["loss"]) // 50) :]
+    recent = recent[np.isfinite(recent)] if np.isfinite(recent).any() else recent
     speed = float(np.median(columns["tokens_per_second"][-100:]))
     per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
     validation = [(label, points[-1]) for label, points in measured.items() if label.startswith("validation")]

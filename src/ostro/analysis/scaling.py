@@ -50,13 +50,16 @@ class ScalingLaw:
 
 
 def fit_law(points: list[Point], budget: float | None = None) -> ScalingLaw:
-    logs = np.log(np.array([point[:3] for point in points], np.float64).reshape(-1, 3))
-    _check_support(logs)
+    """Seeds of one size and length say nothing more of the law's shape, so they count and are resampled as one."""
+    logs = np.log(np.array(list(dict.fromkeys(point[:3] for point in points)), np.float64).reshape(-1, 3))
+    places, place_of = np.unique(logs[:, :2], axis=0, return_inverse=True)
+    _check_support(places)
     centre = logs.mean(0)  # fitted about the data's middle, where the constants are least entangled
     data, draw = logs - centre, np.random.default_rng(0)
     starts = product(np.log([0.1, 0.6]), np.log([0.05, 0.3]), np.log([0.05, 0.3]), (0.2, 0.7), (0.2, 0.7))
     best = min((_descend(np.array(start), data) for start in starts), key=lambda found: found.cost).x
-    resampled = [_descend(best, data[draw.integers(len(data), size=len(data))]).x for _ in range(RESAMPLES)]
+    counts = draw.multinomial(len(places), np.full(len(places), 1 / len(places)), RESAMPLES)
+    resampled = [_descend(best, data.repeat(drawn[place_of.ravel()], 0)).x for drawn in counts]
     laws = _constants(np.array([best, *resampled]), centre)
     intervals = {name: _interval(values[1:]) for name, values in laws.items()}
     caveats = [
@@ -65,15 +68,15 @@ def fit_law(points: list[Point], budget: float | None = None) -> ScalingLaw:
         for low, high in [intervals[name]]
         if high - low > 0.5 * laws[name][0] or low < 0.01
     ]
-    if len(points) < 2 * LEAST_POINTS:
-        caveats.append(f"{len(points)} points are few for five constants, and the intervals are optimistic.")
+    if len(places) < 2 * LEAST_POINTS:
+        caveats.append(f"{len(places)} distinct points are few for five constants, and the intervals are optimistic.")
     reliable = not caveats
     if budget and math.log(budget / 6) > logs[:, :2].sum(1).max() + math.log(100):
         caveats.append("The budget is over 100 times the largest run's, so its best size is an extrapolation.")
     return ScalingLaw(
         **{name: float(values[0]) for name, values in laws.items()},  # type: ignore[arg-type]
         intervals=intervals,
-        points=len(points),
+        points=len(logs),
         reliable=reliable,
         caveats=caveats,
         best=_allocate(laws, budget) if budget else None,
@@ -84,8 +87,8 @@ def _check_support(logs: Array) -> None:
     sizes, lengths = (len(set(np.round(column, 2))) for column in logs.T[:2])
     if len(logs) < LEAST_POINTS or min(sizes, lengths) < 3:
         raise InputError(
-            f"These points cannot support a fit: there are {len(logs)}, with {sizes} model size(s) and {lengths} token "
-            f"count(s). The law has five constants, and needs {LEAST_POINTS} points, with 3 of each, at the very least."
+            f"These points cannot support a fit: {len(logs)} are distinct, with {sizes} model size(s) and {lengths} "
+            f"token count(s). The law has five constants, and needs at least {LEAST_POINTS}, with 3 of each."
         )
     if abs(np.corrcoef(logs[:, 0], logs[:, 1])[0, 1]) > 0.995:
         raise InputError(

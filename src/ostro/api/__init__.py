@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from ostro.api.inference import evaluate, evaluate_checkpoints, generate, load
     from ostro.api.questions import compare, plan, replay
     from ostro.api.slurm import launch_slurm
-    from ostro.api.studies import report, scaling, sweep
+    from ostro.api.studies import report, scaling
+    from ostro.api.sweeps import sweep
     from ostro.api.training import train
 
 __all__ = [
@@ -44,7 +45,8 @@ _MODULES = {
     "inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
     "questions": ("compare", "plan", "replay"),
     "slurm": ("launch_slurm",),
-    "studies": ("report", "scaling", "sweep"),
+    "studies": ("report", "scaling"),
+    "sweeps": ("sweep",),
     "training": ("train",),
 }
 

@@ -5,7 +5,7 @@ import shlex
 from contextlib import suppress
 
 from ostro.analysis.comparison import launch_of, setup_differences
-from ostro.analysis.report import write_report
+from ostro.analysis.report import write_own_report
 from ostro.analysis.restoring import describe_launch
 from ostro.analysis.utilisation import peak_of
 from ostro.api.training import TrainResult
@@ -39,16 +39,15 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
     )
 
 
-def announce_end(run: RunFolder, trainer: Trainer, reason: str) -> TrainResult:
+def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool) -> TrainResult:
     """A launch that had nothing to do leaves no event, unless the one before it died too soon to."""
     step, finished = trainer.state.step, reason == "finished"
     ledger, fingerprint = trainer.batches.timeline.after(step), trainer.fingerprint()
     last, results = None, []
     if trainer.world.leads:
-        kinds = [event["event"] for event in run.events if event["event"] in ("start", "stop", "finish")]
-        if kinds[-1:] == ["start"]:
+        if run.standing() in ("start", "failure"):
             run.record_event("finish" if finished else "stop", step, reason=reason)
-            _write_report(run)
+            write_own_report(run)
         last, results = run.metrics.last(), list(run.evals)
     page = run.path / "report.html"
     return TrainResult(
@@ -64,6 +63,7 @@ def announce_end(run: RunFolder, trainer: Trainer, reason: str) -> TrainResult:
         validation={line["name"]: line["loss"] for line in results if line["task"] == "validation"},
         sample=next((line["text"] for line in results if line["task"] == "sample" and line["step"] == step), None),
         report=str(page) if page.exists() else None,
+        signalled=signalled,
     )
 
 
@@ -79,13 +79,5 @@ def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSErr
     if trainer.world.leads:
         with suppress(OSError):
             run.record_event("failure", trainer.state.step, error=message)
-            _write_report(run)
+            write_own_report(run)
     return type(error)(message) if isinstance(error, OstroError) else RunError(message)
-
-
-def _write_report(run: RunFolder) -> None:
-    try:
-        if run.recipe.trackers.report:
-            write_report([run], run.path / "report.html")
-    except Exception as error:  # the run is safe, and that is what the exit status is about
-        log.warning("The report was not written: %s: %s", type(error).__name__, error)

@@ -46,6 +46,12 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
         raise
 
 
+def check_paths(recipe: Recipe) -> None:
+    """So that a wrong path is told before anything is downloaded or trained."""
+    for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation]):
+        locate(source, Silent())
+
+
 def _launches(run: RunFolder) -> int:
     return sum(event["event"] == "start" for event in run.events)
 
@@ -56,8 +62,7 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     ]
     if foreign and not (run.path / "run.json").exists():
         raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
-    for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation]):
-        locate(source, Silent())  # a wrong path is told before anything is downloaded or trained
+    check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
     earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
     resolve_model(recipe, None if recipe.model.start_from else 1, earlier)  # and so is a model that cannot be

@@ -47,7 +47,7 @@ def run_session(world: World, folder: str, stop_at: int | None, began: float, pr
             keeper.finish()
             if reason == "finished":
                 evaluator.check_ending()
-            return asdict(announce_end(run, trainer, reason))
+            return asdict(announce_end(run, trainer, reason, *world.any(stop.signalled)))
         except Exception as error:
             with suppress(Exception):  # a save is sure to end only if every rank is here
                 keeper.finish(None if isinstance(error, Diverged) or world.size == 1 else SAVE_PATIENCE)

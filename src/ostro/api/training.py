@@ -3,7 +3,8 @@
 import logging
 import time
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,7 @@ class TrainResult:
     validation: dict[str, float]  # each set's latest loss
     sample: str | None
     report: str | None
+    signalled: bool = False  # asked to stop, even if too late to matter
 
 
 def train(
@@ -66,7 +68,7 @@ def train(
     if nproc is not None:
         check_ranks(loaded, nproc)
     run = RunFolder(loaded.run_dir or "")
-    with run.claimed(), opened(run, loaded):
+    with run.claimed(), opened(run, loaded), _failure_on_record(run):
         processes = processes_for(run.recipe, nproc)
         _judge_ranks(run.recipe, processes, processes)
         arguments = {"folder": str(run.path), "stop_at": stop_at, "began": began, "profile": profile}
@@ -95,9 +97,27 @@ def train_as_rank(
         _check_shared(Path(folder), world)
         if world.leads:
             stack.enter_context(opened(run, loaded))
+            stack.enter_context(_failure_on_record(run))
             _judge_ranks(run.recipe, world.size, world.local_size)
         world.barrier()
         return call(SESSION, world, {"folder": folder, "stop_at": stop_at, "began": began, "profile": profile})
+
+
+@contextmanager
+def _failure_on_record(run: RunFolder) -> Iterator[None]:
+    """For what the ranks cannot record themselves: a bug, a rank that was killed, or memory that ran out."""
+    try:
+        yield
+    except Exception as error:
+        from ostro.analysis.report import write_own_report
+
+        with suppress(OSError):
+            if not isinstance(error, InputError) and run.standing() == "start":
+                run.events.cut_after(None)
+                step = (run.metrics.last() or {"step": run.timeline.origin.step})["step"]
+                run.record_event("failure", step, error=str(error))
+                write_own_report(run)
+        raise
 
 
 def _check_shared(folder: Path, world: "World") -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ostro.api.corpora import Prepared, SeenBatch
     from ostro.api.exchange import Exported, Verification
     from ostro.api.slurm import SlurmJob
-    from ostro.api.studies import Sweep
+    from ostro.api.sweeps import Sweep
     from ostro.api.training import TrainResult
 
 Lines = Iterator[str]
@@ -94,7 +94,8 @@ def planned(plan: Plan) -> Lines:
         ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
         ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
         ["run", f"{plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.4g} FLOPs"],
-        ["layout", f"{plan.ranks} x {plan.gpu}, shard: {plan.shard}"],
+        ["layout", f"{plan.ranks} x {plan.gpu}, shard: {plan.shard}" + f", tensor: {plan.tensor}" * (plan.tensor > 1)],
+        *[["layers in each stage", ", ".join(map(str, plan.stages))]] * (len(plan.stages) > 1),
         ["micro-batch", f"{plan.micro_batch_size} sequence(s) in {plan.precision}"],
         ["memory per rank", f"about {memory.pop('total')} of {plan.gpu_memory / 2**30:.0f} GiB"],
         *([f"  {part}", size] for part, size in memory.items()),
@@ -102,7 +103,7 @@ def planned(plan: Plan) -> Lines:
     ]
     yield from table(rows)
     if plan.memory_per_rank["total"] > plan.gpu_memory:
-        yield "This may not fit. Try more ranks (--nproc), or parallel.activation_checkpointing=all."
+        yield "This may not fit. Try more ranks (--nproc), parallel.activation_checkpointing=all or parallel.tensor."
 
 
 def evaluated(results: list[dict[str, Any]]) -> Lines:

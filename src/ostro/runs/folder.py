@@ -109,6 +109,11 @@ class RunFolder:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self.events.append({"event": event, "step": step, "time": now, **details})
 
+    def standing(self) -> str | None:
+        """The last of its start, stop, finish and failure events."""
+        kinds = [event["event"] for event in self.events if event["event"] in ("start", "stop", "finish", "failure")]
+        return kinds[-1] if kinds else None
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Be the one trainer of this folder, and keep a log in it. A dead process's lock lapses at once."""

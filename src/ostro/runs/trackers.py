@@ -57,7 +57,7 @@ def _from_evaluation(line: Record) -> Entry:
 
 def _from_probes(line: Record) -> Entry:
     """Of each tensor's moments only the telling ones, or a large model would have thousands of charts."""
-    entry, phase = Entry(line["step"]), "" if line["phase"] == "train" else "validation_"
+    entry, phase = Entry(line["step"]), "" if line["phase"] == "train" else f"validation_{line['name']}_"
     for kind, tensors in line.items():
         for name, statistics in tensors.items() if isinstance(tensors, dict) else ():
             tag, shown = f"{phase}{kind}/{name}", dict(statistics)

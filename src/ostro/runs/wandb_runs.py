@@ -1,7 +1,8 @@
 """Sends a run to Weights & Biases.
 
 W&B cannot take a step back. Steps that a resume repeats have the same bits, so they are not sent again;
-after a rollback they do differ, so each attempt is a W&B run of its own, in one group.
+after a rollback they do differ, so each attempt is a W&B run of its own, in one group. Charts go
+by a `step` of ours, because a resume may still owe W&B an evaluation of the last step that it has.
 """
 
 import uuid
@@ -19,21 +20,22 @@ MOST_BINS = 512  # that W&B takes
 class WandB:
     def __init__(self, run: RunFolder) -> None:
         self.run, self._path = run, run.path / "wandb" / "sent.json"
-        fresh: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "steps": {}}
-        self._sent = read_json(self._path) if self._path.exists() else fresh
+        fresh: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "last": {}}
+        self._sent = fresh | (read_json(self._path) if self._path.exists() else {})
         self._session: Any = None
-        self._attempt, self._already = -1, 0
+        self._attempt = -1
         self._early: list[Entry] = []  # a step's probes come before its metrics, which tell the attempt
 
     def add(self, entry: Entry) -> None:
-        if entry.attempt is None and (not entry.totals or self._session is None):
+        if not entry.totals:
             self._early.append(entry)
             return
         if entry.attempt is not None and entry.attempt != self._attempt:
             self._open(entry.attempt)
+        elif self._session is None:
+            self._open((self.run.metrics.last() or {}).get("attempt", 0))
         for each in [*self._early, entry]:
-            if each.step > self._already:
-                self._send(each)
+            self._send(each)
         self._early = []
 
     def cut_after(self, step: int) -> None:
@@ -48,7 +50,7 @@ class WandB:
         settings, early, name = self.run.recipe.trackers.wandb, self._early, self.run.path.name
         assert settings is not None
         self.close()
-        self._attempt, self._already, self._early = attempt, self._sent["steps"].get(str(attempt), 0), early
+        self._attempt, self._early = attempt, early
         self._session = wandb.init(
             project=settings.project,
             entity=settings.entity,
@@ -61,12 +63,18 @@ class WandB:
             config=self.run.recipe.plain(),
             settings=wandb.Settings(silent=True, console="off"),
         )
+        self._session.define_metric("*", step_metric="step")
 
     def _send(self, entry: Entry) -> None:
         values: dict[str, Any] = entry.scalars | {key: float(total) for key, total in entry.totals.items()}
         for tag, (edges, counts) in entry.histograms.items():
             if 0 < len(counts) <= MOST_BINS:
                 values[tag] = wandb.Histogram(np_histogram=(counts, edges))
-        self._session.log(values | entry.texts, step=entry.step)
-        self._sent["steps"][str(self._attempt)] = entry.step
+        # Of the last step that was sent, a name from each of its entries.
+        last, names = self._sent["last"].get(str(self._attempt), (0, []))
+        name = min([*entry.scalars, *entry.histograms, *entry.texts], default="")
+        if entry.step < last or (entry.step == last and name in names):
+            return
+        self._session.log(values | entry.texts | {"step": entry.step})
+        self._sent["last"][str(self._attempt)] = entry.step, [*names * (entry.step == last), name]
         write_json(self._path, self._sent, durable=False)

@@ -4,6 +4,8 @@ const AXES = { step: "steps", tokens: "tokens", flops: "FLOPs", time: "seconds i
 const MARKS = { restart: ["#667085", "triangle-right"], skip: ["#e0a11a", "line-ns-open"], rollback: ["#d92d20", "x"] };
 const view = { axis: "step", log: false };
 const colour = (index) => COLOURS[index % COLOURS.length];
+// When the colours run out, they come round again with another dash.
+const dashOf = (name) => ["solid", "dash", "dot"][Math.floor(runs.findIndex((run) => run.name === name) / COLOURS.length) % 3];
 const mood = (run) => element("span", `mood ${run.state.mood}`, run.state.mood);
 
 function showState() {
@@ -29,7 +31,7 @@ function showState() {
 }
 
 function line(series, name, color, more = {}) {
-  return { x: series[view.axis], y: series.y, name: escaped(name), mode: "lines", line: { color, width: 1.3 }, ...more };
+  return { x: series[view.axis], y: series.y, name: escaped(name), mode: "lines", line: { color, width: 1.3, dash: dashOf(name) }, ...more };
 }
 
 // Restarts, skips and rollbacks stand along the top of a chart, on an axis of their own.

@@ -1,0 +1,145 @@
+"""`sweep`: a grid of runs, and its table."""
+
+import csv
+import io
+import logging
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from statistics import mean, stdev
+
+from ostro.api.opening import check_paths
+from ostro.api.resolving import check_ranks, resolve_model
+from ostro.api.training import train
+from ostro.config.loader import RecipeLike, load_recipe
+from ostro.config.recipe import Recipe
+from ostro.errors import InputError, RunError
+from ostro.files import digest, write_text
+from ostro.model import cost
+from ostro.runs.folder import RunFolder
+
+log = logging.getLogger("ostro")
+MOST_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class SweptRun:
+    settings: dict[str, str]
+    run_dir: str
+    state: str  # finished, stopped or failed
+    parameters: int | None  # unknown if it could not begin
+    tokens: int | None = None
+    flops: int | None = None
+    loss: float | None = None  # on the first validation set, at the end
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    settings: dict[str, str]
+    seeds: int
+    mean: float
+    deviation: float | None  # the sample standard deviation
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: str
+    runs: list[SweptRun]
+    groups: list[SeedGroup]  # over seeds, best first, if the seed was swept
+    finished: bool
+
+
+def sweep(recipe: RecipeLike, grid: Sequence[str], *, nproc: int | None = None) -> Sweep:
+    """Train every combination of overrides such as `model.width=64,128`, one after another.
+
+    Calling it again goes on where it stopped. A run that fails does not stop the others.
+    """
+    choices = [[f"{key}={value}" for value in _values(text)] for key, _, text in (each.partition("=") for each in grid)]
+    if any("=" not in each for each in grid) or any(len(c) > 1 and c[0].startswith("run_dir=") for c in choices):
+        raise InputError("A sweep takes KEY=A,B,C, and one run_dir under which its runs go.")
+    if (count := math.prod(map(len, choices))) > MOST_RUNS:
+        raise InputError(f"This grid has {count:,} runs, and a sweep may have {MOST_RUNS:,}.")
+    combinations = list(product(*choices))
+    recipes = [load_recipe(recipe, combination) for combination in combinations]  # every mistake before any work
+    for each in recipes:
+        resolve_model(each, None if each.model.start_from else 1)
+        check_paths(each)
+        if nproc is not None:
+            check_ranks(each, nproc)
+    named = any(each.startswith("run_dir=") for each in grid)
+    folder, runs = Path(f"{recipes[0].run_dir}{'' if named else '-sweep'}").expanduser(), list[SweptRun]()
+    varied = [[setting for setting, options in zip(each, choices) if len(options) > 1] for each in combinations]
+    if others := {file.parent.name for file in folder.glob("*/run.json")} - set(map(_folder_name, varied)):
+        log.warning(
+            "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.", folder, len(others)
+        )
+    began, finished = time.monotonic(), True
+    for number, (settings, loaded) in enumerate(zip(varied, recipes), 1):
+        log.info("Run %d of %d: %s", number, count, " ".join(settings))
+        if limit := loaded.runtime.time_limit_minutes:  # which is the whole sweep's
+            left = max(1e-6, limit - (time.monotonic() - began) / 60)
+            loaded = loaded.with_values({"runtime.time_limit_minutes": left})
+        run, signalled = _run_one(
+            loaded, folder / _folder_name(settings), dict(s.split("=", 1) for s in settings), nproc
+        )
+        runs.append(run)
+        _write_table(folder / "sweep.csv", runs)
+        if run.state == "stopped" or (signalled and number < count):
+            finished = False
+            break
+    return Sweep(str(folder), runs, _over_seeds(runs), finished)
+
+
+def _values(text: str) -> list[str]:
+    """Split at commas that are outside brackets and quotes."""
+    values, depth = [""], 0
+    for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        values = [*values, ""] if token == "," and not depth else [*values[:-1], values[-1] + token]
+    return list(dict.fromkeys(values))
+
+
+def _folder_name(settings: list[str]) -> str:
+    name = ",".join(sorted(settings)) or "run"
+    safe = re.sub(r"[^\w.,=+-]", "_", name)[:120]
+    return name if safe == name else f"{safe}-{digest(name)[:6]}"
+
+
+def _run_one(recipe: Recipe, path: Path, settings: dict[str, str], nproc: int | None) -> tuple[SweptRun, bool]:
+    """The run, and whether it was asked to stop."""
+    from ostro.analysis.points import final_loss
+
+    run = RunFolder(path)
+    try:
+        result = train(recipe, {"run_dir": str(path)}, nproc=nproc)
+    except (InputError, RunError) as error:
+        log.warning("%s failed: %s", path.name, error)
+        return SweptRun(
+            settings, str(path), "failed", cost.parameters(run.recipe.model) if run.exists() else None
+        ), False
+    state, size = "finished" if result.finished else "stopped", cost.parameters(run.recipe.model)
+    return SweptRun(settings, str(path), state, size, result.tokens, result.flops, final_loss(run)), result.signalled
+
+
+def _write_table(path: Path, runs: list[SweptRun]) -> None:
+    """The finished runs, as `scaling` reads them."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*runs[0].settings, "parameters", "tokens", "flops", "loss"])
+    writer.writerows([*r.settings.values(), r.parameters, r.tokens, r.flops, r.loss] for r in runs if r.loss)
+    write_text(path, text.getvalue())
+
+
+def _over_seeds(runs: list[SweptRun]) -> list[SeedGroup]:
+    losses: dict[tuple[tuple[str, str], ...], list[float]] = {}
+    for run in runs:
+        if run.loss is not None and "seed" in run.settings:
+            losses.setdefault(tuple(pair for pair in run.settings.items() if pair[0] != "seed"), []).append(run.loss)
+    groups = [
+        SeedGroup(dict(key), len(each), mean(each), stdev(each) if each[1:] else None) for key, each in losses.items()
+    ]
+    return sorted(groups, key=lambda group: group.mean)
