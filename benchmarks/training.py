@@ -43,7 +43,7 @@ class Sample(NamedTuple):
     memory: float
 
 
-def ostro(work: Workload, processes: int) -> Sample:
+def ostro(work: Workload, processes: int, compiled: bool = False) -> Sample:
     """The whole command, with its fingerprints, guard and checkpoints. Memory is the largest process's, for each."""
     with tempfile.TemporaryDirectory() as folder:
         recipe = {
@@ -53,7 +53,7 @@ def ostro(work: Workload, processes: int) -> Sample:
             "data": {"train": "builtin:python-stdlib", "seq_len": work.seq_len},
             "train": {"steps": work.steps, "batch_size": work.batch_size},
             "eval": {"max_tokens": work.seq_len, "sample_tokens": 0},
-            "runtime": {"device": "cpu", "threads": CORES // processes},
+            "runtime": {"device": "cpu", "threads": CORES // processes, "compile": compiled},
         }
         Path(folder, "recipe.yaml").write_text(dump_yaml(recipe))
         run_ostro("prepare", folder)
@@ -72,8 +72,9 @@ def peer(python: str, function: str, work: Workload, compiled: bool) -> Sample:
 
 def contenders(work: Workload, python: str) -> dict[tuple[str, str], Callable[[], Sample]]:
     found: dict[tuple[str, str], Callable[[], Sample]] = {
-        ("Ostro", "1 process"): partial(ostro, work, 1),
-        ("Ostro", f"{CORES} processes"): partial(ostro, work, CORES),
+        ("Ostro", "eager"): partial(ostro, work, 1),
+        ("Ostro", "compiled"): partial(ostro, work, 1, compiled=True),
+        ("Ostro", f"eager, {CORES} processes"): partial(ostro, work, CORES),
     }
     for name, function in (("transformers", "transformers_trainer"), ("litgpt", "litgpt_pretrain")):
         for setting in ("eager", "compiled"):

@@ -1,15 +1,12 @@
 """The private torch APIs that Ostro relies on, all in one place. Each has a test."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
 
 # Element-wise arithmetic over lists of tensors, in few kernel launches.
-each = SimpleNamespace(
-    add_=torch._foreach_add_,
-    sub_=torch._foreach_sub_,
-    mul_=torch._foreach_mul_,
-    mul=torch._foreach_mul,
-    div=torch._foreach_div,
-    sqrt=torch._foreach_sqrt,
-)
+each = SimpleNamespace(mul=torch._foreach_mul, copy_=torch._foreach_copy_)
+
+# What `torch.optim.AdamW(fused=True)` calls. The public way to it imports the compiler, which takes seconds.
+fused_adamw_: Callable[..., None] = torch._fused_adamw_

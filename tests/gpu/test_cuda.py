@@ -16,6 +16,7 @@ from ostro.train.muon import orthogonalise
 from ostro.train.trainer import open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.support import bits, start_ostro
+from tests.train.test_step import updated_whole_and_in_shards
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -133,6 +134,10 @@ def test_a_step_waits_for_the_gpu_only_for_the_guard_and_the_fingerprint(train):
         torch.cuda.set_sync_debug_mode("default")
     waits = [f"{each.filename}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
     assert len(waits) == 2, waits
+
+
+def test_the_update_does_not_depend_on_where_shards_begin():
+    assert torch.equal(*updated_whole_and_in_shards("cuda"))
 
 
 def test_orthogonalising_in_bf16_is_close_to_fp32():

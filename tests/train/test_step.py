@@ -20,7 +20,7 @@ from ostro.parallel.layout import Shard
 from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
-from ostro.torch_private import each
+from ostro.torch_private import each, fused_adamw_
 from ostro.train.optimizer import AdamW
 from ostro.train.trainer import Trainer
 from tests.models import load_theirs, their_gradients
@@ -134,28 +134,40 @@ def test_decay_shrinks_each_matrix_once_and_nothing_else(train):
         assert (shard.weight == torch.tensor(0.95 if len(shard.shape) == 2 else 1.0)).all()
 
 
-def test_the_update_does_not_depend_on_where_shards_begin():
+def updated_whole_and_in_shards(device):
     generator, draw = torch.Generator().manual_seed(0), random.Random(0)
-    weight, gradient = torch.randn(2, 3001, 1, generator=generator)
-    results = []
-    for edges in ([0, 3001], sorted({0, 3001, *draw.sample(range(3001), 200)})):
-        own, spans = weight.clone(), [range(*pair) for pair in pairwise(edges)]
-        shards = [Shard("w", (3001, 1), s, own[s.start : s.stop], gradient[s.start : s.stop], True) for s in spans]
-        optimizer = AdamW(shards, OptimSection())
+    weight, gradient = torch.randn(2, 30001, 1, generator=generator).to(device)
+    for edges in ([0, 30001], sorted({0, 30001, *draw.sample(range(30001), 200)})):
+        spans = [range(*pair) for pair in pairwise(edges)]
+        parts = [[tensor[span.start : span.stop].clone() for tensor in (weight, gradient)] for span in spans]
+        optimizer = AdamW(
+            [Shard("w", (30001, 1), span, *part, True) for span, part in zip(spans, parts)], OptimSection()
+        )
         for number in (1, 2, 3):
             optimizer.update(number, 0.1, 0.37 * number)
-        results.append(own)
-    assert torch.equal(*results) and not torch.equal(results[0], weight)
+        yield torch.cat([updated for updated, _ in parts]) - weight
 
 
-def test_torchs_private_list_operations_are_the_plain_ones():
+def test_the_update_does_not_depend_on_where_shards_begin(monkeypatch):
+    whole, sharded = updated_whole_and_in_shards(CPU)
+    assert torch.equal(whole, sharded) and whole.all()
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # where the kernel is known to need the padding
+        monkeypatch.setattr("ostro.train.optimizer.LANES", 1)
+        assert not torch.equal(*updated_whole_and_in_shards(CPU))
+
+
+def test_torchs_private_operations_are_the_public_ones():
     a, b = torch.rand(2, 37, generator=torch.Generator().manual_seed(0))
-    assert all(
-        map(torch.equal, [*each.mul([a], 0.3), *each.div([a], [b]), *each.sqrt([a])], [a * 0.3, a / b, a.sqrt()])
+    each.copy_([copy := torch.empty(37, dtype=torch.bfloat16)], [a])
+    assert torch.equal(each.mul([a], 0.3)[0], a * 0.3) and torch.equal(copy, a.bfloat16())
+    theirs, options = (
+        torch.nn.Parameter(a.clone()),
+        {"lr": 0.1, "eps": 1e-8, "weight_decay": 0.1, "amsgrad": False, "maximize": False},
     )
-    for operation, expected in ((each.add_, a + b), (each.sub_, a - b), (each.mul_, a * b)):
-        operation([changed := a.clone()], [b])
-        assert torch.equal(changed, expected)
+    theirs.grad = b
+    torch.optim.AdamW([theirs], fused=True, **options).step()
+    fused_adamw_([a], [b], [a * 0], [a * 0], [], [torch.ones(())], beta1=0.9, beta2=0.999, **options)
+    assert torch.equal(a, theirs)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

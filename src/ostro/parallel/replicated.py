@@ -12,6 +12,7 @@ from ostro.model.transformer import Transformer
 from ostro.parallel.exchange import OrderedExchange
 from ostro.parallel.layout import Layout, Shard
 from ostro.parallel.world import World
+from ostro.torch_private import each
 
 
 class _Bucket:
@@ -81,8 +82,8 @@ class Replicated(Layout):
             work.wait()
 
     def publish(self) -> None:
-        for copy, master in self._copies:
-            copy.copy_(master)
+        if self._copies:
+            each.copy_(*zip(*self._copies))
 
     def _add(self, total: Tensor, parameter: Tensor) -> None:
         assert parameter.grad is not None

@@ -48,7 +48,7 @@ class Muon(AdamW):
         beta = self.settings.muon_momentum
 
         def direction(matrix: int) -> Tensor:
-            """Nesterov's. As in AdamW, every operation on a shard rounds once."""
+            """Nesterov's. Every operation rounds once, so a shard's tail is rounded like its body."""
             gradient = self.shards[self._own[matrix]].gradient * (gradient_factor * (1 - beta))
             return (self.slots["first_moment"][self._own[matrix]].mul_(beta).add_(gradient) * beta).add_(gradient)
 

@@ -1,19 +1,21 @@
 """AdamW on shards."""
 
-import math
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ostro.config.recipe import OptimSection
 from ostro.parallel.layout import PIECE, Shard, pieces
-from ostro.torch_private import each
+from ostro.torch_private import each, fused_adamw_
+
+LANES = 64  # a multiple of every device's vector length
 
 
 class AdamW:
-    """Every operation rounds once. Fused kernels round a vector's tail differently from its body, which
-    would make the bits depend on where a shard begins."""
+    """torch's fused kernel rounds the tail of a tensor differently from its body, which would make the bits
+    depend on where a shard ends. So it is only given whole vectors: a piece with a tail goes through a copy."""
 
     def __init__(self, shards: list[Shard], settings: OptimSection) -> None:
         self.shards, self.settings = shards, settings
@@ -28,29 +30,27 @@ class AdamW:
 
     def update(self, number: int, lr: float, gradient_factor: float) -> None:
         """Apply update `number`, counted from 1, to the shards' gradients times a factor."""
-        beta1, beta2 = self.settings.betas
-        # The bias corrections are folded into the step size and epsilon.
-        correction = math.sqrt(1 - beta2**number)
-        step_size, eps = lr * correction / (1 - beta1**number), self.settings.eps * correction
+        (beta1, beta2), count = self.settings.betas, torch.full((), float(number), device=self.shards[0].weight.device)
+        options = {
+            "lr": lr,
+            "beta1": beta1,
+            "beta2": beta2,
+            "eps": self.settings.eps,
+            "amsgrad": False,
+            "maximize": False,
+        }
         for decays in (True, False):
-            for weights, gradients, first, second in self._groups(decays):
-                gradients = list(each.mul(gradients, gradient_factor))
-                each.mul_(first, beta1)
-                each.add_(first, each.mul(gradients, 1 - beta1))
-                each.mul_(gradients, gradients)
-                each.mul_(gradients, 1 - beta2)
-                each.mul_(second, beta2)
-                each.add_(second, gradients)
-                roots = each.sqrt(second)
-                each.add_(roots, eps)
-                steps = each.div(first, roots)
-                each.mul_(steps, step_size)
-                if decays:
-                    each.mul_(weights, 1 - lr * self.settings.weight_decay)
-                each.sub_(weights, steps)
+            for group in self._groups(decays):
+                whole = [_in_whole_vectors(tensors) for tensors in group]
+                weights, gradients, first, second = map(list, zip(*whole))
+                state = weights, each.mul(gradients, gradient_factor), first, second, [], [count] * len(group)
+                fused_adamw_(*state, weight_decay=self.settings.weight_decay * decays, **options)
+                for tensors, padded in zip(group, whole):
+                    for tensor, copy in zip(tensors, padded) if padded is not tensors else ():
+                        tensor.copy_(copy[: len(tensor)])
 
-    def _groups(self, decays: bool) -> Iterator[list[list[Tensor]]]:
-        """Lists of weights, gradients and moments, of about one piece's size in all."""
+    def _groups(self, decays: bool) -> Iterator[list[tuple[Tensor, ...]]]:
+        """Flat weights, each with its gradient and moments, of about one piece's size in all."""
         group: list[tuple[Tensor, ...]] = []
         size = 0
         for shard, first, second in zip(self.shards, *self.slots.values()):
@@ -58,9 +58,14 @@ class AdamW:
                 continue
             for aligned in zip(*map(pieces, (shard.weight, shard.gradient, first, second))):
                 group.append(aligned)
-                size += aligned[0].numel()
+                size += len(aligned[0])
                 if size >= PIECE[shard.weight.device.type]:
-                    yield [list(column) for column in zip(*group)]
+                    yield group
                     group, size = [], 0
         if group:
-            yield [list(column) for column in zip(*group)]
+            yield group
+
+
+def _in_whole_vectors(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    lacking = -len(tensors[0]) % LANES
+    return tuple(F.pad(tensor, (0, lacking)) for tensor in tensors) if lacking else tensors
