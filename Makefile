@@ -14,7 +14,7 @@ setup: .venv/.dev  ## Install Ostro, its extras and its development tools into .
 test: .venv/.dev
 	$(BIN)/pytest -n 2
 
-test-slow: .venv/.dev  ## Compilation, released weights, two hosts, and 6 GB of Gemma
+test-slow: .venv/.dev  ## Compilation, released weights, two hosts, the tutorial, and 6 GB of Gemma
 	$(BIN)/pytest -m slow
 
 lint: .venv/.dev
@@ -23,15 +23,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.base  ## Regenerate the recipe reference
-	$(BIN)/python -m ostro.config.reference > docs/recipe-reference.md
+docs: .venv/.base  ## Regenerate the recipe reference and the JSON schema
+	$(BIN)/python -m ostro.config.reference
 
 bench: .venv/.base .venv-peers/.done  ## Ostro against its peers, on WORKLOAD: mini, gpt2-small or smollm2
 	$(BIN)/python -m benchmarks.training $(WORKLOAD)
 
-gpu: $(if $(GPU_PYTHON),,.venv/.dev)  ## The tests that need a GPU, and its benchmark. GPU_PYTHON names a ready environment
-	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -n 8 -m gpu tests/gpu
-	$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu
+gpu: .venv/.dev  ## The tests that need a GPU, and its benchmark
+	PATH=$(BIN):$$PATH benchmarks/gpu.sh
 
 .venv-peers/.done: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

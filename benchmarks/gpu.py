@@ -49,8 +49,8 @@ def trainer_for(overrides: dict[str, Any]) -> Iterator[Trainer]:
 
 def measure(name: str, rounds: int) -> list[Any]:
     speeds: dict[bool, list[float]] = {True: [], False: []}
-    torch.cuda.reset_peak_memory_stats()
     with trainer_for(WORKLOADS[name]) as trainer:
+        torch.cuda.reset_peak_memory_stats()
         for _ in range(1 + rounds):  # the first compiles
             for deterministic, found in speeds.items():
                 torch.use_deterministic_algorithms(deterministic)

@@ -13,6 +13,7 @@ from ostro.api.training import train_as_rank
 from ostro.parallel.machine import LOOPBACK_ONLY
 from ostro.parallel.world import World, joined
 from ostro.runs.folder import RunFolder
+from tests.support import wait_until
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -46,7 +47,9 @@ def on_ranks(size, function, *arguments):
             for process in processes:
                 process.start()
             while len(results) < size:
-                rank, results[rank], error = outcomes.get(timeout=600)
+                wait_until(lambda: not outcomes.empty() or any(process.exitcode for process in processes), 600)
+                assert not outcomes.empty(), f"ranks ended with {[process.exitcode for process in processes]}"
+                rank, results[rank], error = outcomes.get()
                 if error:
                     raise error
         finally:

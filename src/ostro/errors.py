@@ -1,6 +1,7 @@
 """The failures that Ostro explains in words. Any other exception is a bug and keeps its traceback."""
 
 import importlib
+import shlex
 from types import ModuleType
 
 
@@ -20,11 +21,29 @@ class RunError(OstroError):
     """A run that could not go on."""
 
 
+LESS_MEMORY = (
+    "Set parallel.activation_checkpointing=all, or parallel.shard=full with more processes: neither changes the "
+    "bits. In a new run, lower train.micro_batch_size or data.seq_len."
+)
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"{purpose} needs the package {error.name}. In Ostro's folder, run: pip install '.[{extra}]'"
-        ) from None
+        raise InputError(f"{purpose} needs the package {error.name}. To install it: {install_command(extra)}") from None
+
+
+def install_command(extra: str) -> str:
+    """Names the extra's own packages, which works wherever Ostro itself came from."""
+    from importlib.metadata import PackageNotFoundError, distribution
+
+    try:
+        ostro = distribution("ostro")
+    except PackageNotFoundError:  # run from its source folder
+        return f"pip install '.[{extra}]'"
+    requirements = [line.replace('"', "'").partition(";") for line in ostro.requires or ()]
+    packages = [package.strip() for package, _, marker in requirements if f"'{extra}'" in marker]
+    installer = ["uv", "pip"] if (ostro.read_text("INSTALLER") or "").strip() == "uv" else ["pip"]
+    return shlex.join([*installer, "install", *packages])

@@ -1,18 +1,24 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
+from ruamel.yaml import YAML
 
+from ostro import api
+from ostro.api.resolving import resolve_model
 from ostro.config.architecture import override, settle
 from ostro.config.fields import is_due
-from ostro.config.loader import load_recipe
+from ostro.config.loader import SHIPPED, load_recipe
 from ostro.config.mistakes import schema_keys
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, TrainSection
-from ostro.config.reference import reference
+from ostro.config.reference import GENERATED, json_schema
 from ostro.config.timeline import Ledger, Timeline, learning_rate
 from ostro.errors import InputError
+from ostro.hf.families import family_of
 
 
 @pytest.fixture
@@ -76,7 +82,7 @@ def test_a_mistake_is_traced_to_the_base_or_the_override_that_made_it(load, tmp_
 
 def test_later_layers_win_and_withdraw_their_alternatives(load, tmp_path):
     (tmp_path / "sub").mkdir()
-    (tmp_path / "sub/a.yaml").write_text("extends: quickstart\nseed: 1\noptim: {eps: 1e-6}")
+    (tmp_path / "sub/a.yaml").write_text("extends: llama-tiny\nseed: 1\noptim: {eps: 1e-6}")
     (tmp_path / "sub/b.yaml").write_text("extends: a.yaml\nseed: 2")
     (tmp_path / "c.yaml").write_text("train: {tokens: 99}\ntokenizer: some/name")
     recipe = load("extends: [sub/b.yaml, c.yaml]", "data.train=*.jsonl", "data.train.field=007", "tokenizer.bos=true")
@@ -140,5 +146,28 @@ def test_a_ramp_and_a_budget():
     assert timeline.length() == 5
 
 
-def test_the_reference_in_the_docs_is_current():
-    assert (Path(__file__).parents[2] / "docs/recipe-reference.md").read_text() == reference(), "run `make docs`"
+@pytest.mark.parametrize("name", GENERATED)
+def test_the_generated_docs_are_current(name):
+    assert (Path(__file__).parents[2] / "docs" / name).read_text() == GENERATED[name](), "run `make docs`"
+
+
+def test_the_json_schema_takes_the_shipped_recipes_and_finds_mistakes():
+    validator = Draft202012Validator(json.loads(json_schema()))
+    validator.check_schema(validator.schema)
+    for path in SHIPPED.iterdir():
+        validator.validate(json.loads(json.dumps(YAML(typ="safe").load(path))))
+    for mistake in ({"optim": {"lrr": 1}}, {"train": {"steps": 0}}, {"data": {"train": [{"pth": "a"}]}}, {"size": "x"}):
+        assert not validator.is_valid(mistake)
+
+
+def test_a_section_with_every_key_commented_out_changes_nothing(load):
+    assert load("extends: llama-tiny\noptim:\n  # lr: 1\n").optim.lr == 3e-3
+
+
+@pytest.mark.parametrize("size", [1, 2, 12, 33])
+def test_one_size_makes_a_modern_recipe_that_is_a_qwen3(size):
+    recipe = load_recipe("modern", ["optim.lr=0.5", f"size={size}"])
+    plan, model = api.plan(recipe), resolve_model(recipe, 4096).model.architecture
+    assert (model.layers, model.width, recipe.optim.lr, recipe.optim.name) == (size, 64 * size, 0.5, "muon")
+    assert plan.tokens / plan.non_embedding_parameters == pytest.approx(20, rel=0.05)
+    assert family_of(model).class_name == "Qwen3ForCausalLM"

@@ -99,9 +99,11 @@ def test_two_ranks_give_the_bits_of_one(train, family, shard):
     assert bits(together) == bits(alone) and list(together.evals) == list(alone.evals)
 
 
-def test_two_tensor_ranks_follow_one_process(train):
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("key", ["parallel.tensor", "parallel.pipeline"])
+def test_a_divided_model_follows_one_process(train, key):
     settings = CUDA | FAMILIES["gemma"] | {"train.precision": "fp32", "optim.lr": 1e-4}
-    alone, divided = train("alone", settings), train("divided", settings | {"parallel.tensor": 2}, ranks=2)
+    alone, divided = train("alone", settings), train("divided", settings | {key: 2}, ranks=2)
     for key in ("loss", "grad_norm"):
         assert [m[key] for m in divided.metrics] == pytest.approx([m[key] for m in alone.metrics], rel=1e-5)
 

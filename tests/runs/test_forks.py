@@ -51,3 +51,10 @@ def test_under_new_weights_each_source_goes_on_where_it_was(train, corpus, tmp_p
     parent = train("parent", mixed(9, 1), stop_at=3)
     fork, staged = train("fork", mixed(1, 1) | {"fork.from": str(parent.path)}), mixed([[9, 3], [1, 6]], 1)
     assert bits(fork) == bits(train("staged", staged))[3:]
+
+
+def test_a_fork_from_muon_to_adamw_is_refused_before_it_begins(train, tmp_path):
+    parent = train("parent", {"optim.name": "muon"}, stop_at=2)
+    with pytest.raises(InputError, match=r"second moments.*model\.from"):
+        train("fork", {"fork.from": str(parent.path), "optim.name": "adamw"})
+    assert not (tmp_path / "fork").exists()

@@ -1,7 +1,9 @@
+import gc
 import gzip
 import json
 import math
 import random
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -22,7 +24,7 @@ from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
 from ostro.torch_private import each, fused_adamw_
 from ostro.train.optimizer import AdamW
-from ostro.train.trainer import Trainer
+from ostro.train.trainer import Trainer, open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits, events
@@ -215,3 +217,11 @@ def test_a_profile_traces_two_warm_steps_and_leaves_the_bits(tiny, train, tmp_pa
     assert trace.name == "step-00000003-rank-0.json.gz" and names.count("update") == 2 and "aten::mm" in names
     assert "aten::" in next((tmp_path / "traced/logs").iterdir()).read_text()
     assert bits(RunFolder(tmp_path / "traced")) == bits(train())
+
+
+def test_a_finished_trainer_can_be_freed(trained):
+    with open_trainer(trained.recipe, trained.batches(), World()) as trainer:
+        weight = weakref.ref(trainer.layout.shards[0].weight)
+    del trainer
+    gc.collect()
+    assert weight() is None

@@ -1,25 +1,52 @@
-"""One function for each command. Messages and progress go to the `ostro` logger.
+"""Ostro's public surface: one function for each command, with its result's type, and the errors.
 
-from ostro import api
+Messages and progress go to the `ostro` logger.
 
-result = api.train("quickstart", {"train.steps": 100})
-print(api.generate(result.run_dir, "def "))
+    from ostro import api
+
+    result = api.train("quickstart", {"train.steps": 100})
+    print(api.generate(result.run_dir, "def "))
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ostro.api.corpora import batch, prepare
-    from ostro.api.exchange import export, verify
+    from ostro.analysis.comparison import Comparison
+    from ostro.analysis.planning import Plan
+    from ostro.analysis.replay import Replay
+    from ostro.analysis.scaling import ScalingLaw
+    from ostro.api.corpora import Prepared, SeenBatch, batch, prepare
+    from ostro.api.exporting import Exported, export
     from ostro.api.inference import evaluate, evaluate_checkpoints, generate, load
     from ostro.api.questions import compare, plan, replay
-    from ostro.api.slurm import launch_slurm
+    from ostro.api.slurm import SlurmJob, launch_slurm
     from ostro.api.studies import report, scaling
-    from ostro.api.sweeps import sweep
-    from ostro.api.training import train
+    from ostro.api.sweeps import Sweep, sweep
+    from ostro.api.training import TrainResult, train
+    from ostro.api.verifying import Verification, verify
+    from ostro.config.loader import load_recipe
+    from ostro.config.recipe import Recipe
+    from ostro.errors import InputError, OstroError, RunError
+    from ostro.evals.scoring import Scorer
 
 __all__ = [
+    "Comparison",
+    "Exported",
+    "InputError",
+    "OstroError",
+    "Plan",
+    "Prepared",
+    "Recipe",
+    "Replay",
+    "RunError",
+    "ScalingLaw",
+    "Scorer",
+    "SeenBatch",
+    "SlurmJob",
+    "Sweep",
+    "TrainResult",
+    "Verification",
     "batch",
     "compare",
     "evaluate",
@@ -28,6 +55,7 @@ __all__ = [
     "generate",
     "launch_slurm",
     "load",
+    "load_recipe",
     "plan",
     "prepare",
     "replay",
@@ -40,19 +68,32 @@ __all__ = [
 
 # Imported on first use, so that a command pays only for what it needs.
 _MODULES = {
-    "corpora": ("batch", "prepare"),
-    "exchange": ("export", "verify"),
-    "inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
-    "questions": ("compare", "plan", "replay"),
-    "slurm": ("launch_slurm",),
-    "studies": ("report", "scaling"),
-    "sweeps": ("sweep",),
-    "training": ("train",),
+    "analysis.comparison": ("Comparison",),
+    "analysis.planning": ("Plan",),
+    "analysis.replay": ("Replay",),
+    "analysis.scaling": ("ScalingLaw",),
+    "api.corpora": ("Prepared", "SeenBatch", "batch", "prepare"),
+    "api.exporting": ("Exported", "export"),
+    "api.inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
+    "api.questions": ("compare", "plan", "replay"),
+    "api.slurm": ("SlurmJob", "launch_slurm"),
+    "api.studies": ("report", "scaling"),
+    "api.sweeps": ("Sweep", "sweep"),
+    "api.training": ("TrainResult", "train"),
+    "api.verifying": ("Verification", "verify"),
+    "config.loader": ("load_recipe",),
+    "config.recipe": ("Recipe",),
+    "errors": ("InputError", "OstroError", "RunError"),
+    "evals.scoring": ("Scorer",),
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"ostro.api.{module}"), name)
+            return getattr(import_module(f"ostro.{module}"), name)
     raise AttributeError(f"module 'ostro.api' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,13 +9,26 @@ from ostro.analysis.report import write_own_report
 from ostro.analysis.restoring import describe_launch
 from ostro.analysis.utilisation import peak_of
 from ostro.api.training import TrainResult
-from ostro.errors import OstroError, RunError
+from ostro.config.recipe import Recipe
+from ostro.errors import LESS_MEMORY, OstroError, RunError
 from ostro.model import cost
+from ostro.parallel import machine
+from ostro.parallel.memory import memory_per_rank
+from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
 from ostro.train.guard import Diverged
 from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
+
+
+def warn_of_memory(recipe: Recipe, world: World) -> None:
+    """A GPU that runs out raises an error, but on a host the system ends the process without a word."""
+    if recipe.runtime.device == "cpu" and world.leads:
+        shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard
+        needed, there = world.local_size * memory_per_rank(recipe, world.size, shard).total, machine.memory("cpu")
+        if needed > there:
+            log.warning(f"This may need {needed >> 30} GiB, and the machine has {there >> 30}. {LESS_MEMORY}")
 
 
 def announce_start(run: RunFolder, trainer: Trainer) -> None:
@@ -37,6 +50,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
         f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
         f"{''.join(f'; {key}: {launch[key]}' for key in ('tensor', 'pipeline') if launch[key] > 1)}."
     )
+    if recipe.runtime.compile:
+        log.info("The first step compiles, which can take a minute or two.")
 
 
 def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool) -> TrainResult:

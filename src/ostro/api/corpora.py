@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ostro.api.forking import fork_point
 from ostro.api.models import PathLike
+from ostro.api.opening import check_paths
 from ostro.api.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest, with_absolute_paths
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import settled
@@ -44,11 +45,10 @@ class Prepared:
 def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
     """Tokenize a recipe's data into the cache."""
     loaded = with_absolute_paths(load_recipe(recipe, overrides))
+    check_paths(loaded)
     parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
-    tokenizer, origin = (
-        parent.tokenizer if parent else find_tokenizer(loaded),
-        checkpoint.ledger if checkpoint else Ledger(),
-    )
+    tokenizer = parent.tokenizer if parent else find_tokenizer(loaded)
+    origin = checkpoint.ledger if checkpoint else Ledger()
     loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})

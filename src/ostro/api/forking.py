@@ -45,6 +45,10 @@ def inheritance(
     """The facts that a fork records."""
     if recipe.model.start_from != parent.recipe.model.start_from:
         raise InputError("A fork's weights come from its parent, so model.from would have no effect. Leave one out.")
+    if (parent.recipe.optim.name, recipe.optim.name) == ("muon", "adamw"):
+        raise InputError(
+            "Muon keeps no second moments for AdamW to go on with. Start from its weights, with model.from."
+        )
     changes = [change for change in differences(parent.recipe, recipe) if change.changes_bits]
     same_files = [source["digest"] for source in identity] == [source["digest"] for source in parent.facts["data"]]
     link = {

@@ -8,7 +8,15 @@ from dataclasses import asdict
 from importlib.util import find_spec
 
 from ostro.api.forking import NO_PARENT, fork_point, inheritance, named_point
-from ostro.api.resolving import find_tokenizer, local_hardware, require_same_shapes, resolve_model, resolve_rest
+from ostro.api.resolving import (
+    check_model,
+    find_tokenizer,
+    local_hardware,
+    require_same_shapes,
+    resolve_model,
+    resolve_rest,
+)
+from ostro.config.data import Source
 from ostro.config.differences import Difference, differences
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, learning_rate
@@ -48,7 +56,8 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
 
 def check_paths(recipe: Recipe) -> None:
     """So that a wrong path is told before anything is downloaded or trained."""
-    for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation]):
+    tasks = [Source(path=task.data) for task in recipe.eval.tasks if task.data]
+    for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation, *tasks]):
         locate(source, Silent())
 
 
@@ -65,7 +74,7 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
     earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
-    resolve_model(recipe, None if recipe.model.start_from else 1, earlier)  # and so is a model that cannot be
+    check_model(recipe, earlier)
 
     tokenizer = _tokenizer(recipe, parent)
     recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier), local_hardware(recipe), origin)

@@ -1,6 +1,7 @@
 """`train --profile`: a trace of a few steps from each rank, and where their time went."""
 
 import logging
+import os
 from typing import Self
 
 from torch.profiler import ProfilerActivity, profile
@@ -37,6 +38,7 @@ class Profiler:
 
     def _start_if_due(self) -> None:
         if self.trainer.state.step + 1 == self._first and self._tracing is None:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints notes of its own
             activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu]
             self._tracing = profile(activities=activities, acc_events=True)
             self._tracing.start()

@@ -11,6 +11,7 @@ from ostro.api.forking import fork_point
 from ostro.api.models import PathLike, Trained, open_model
 from ostro.api.resolving import (
     Hardware,
+    check_gpus,
     check_ranks,
     find_tokenizer,
     least_ranks,
@@ -90,6 +91,7 @@ def replay(run: PathLike, step: int, *, attempt: int | None = None, nproc: int |
     else:
         processes = processes_for(folder.recipe, nproc)
         check_ranks(folder.recipe, processes)
+        check_gpus(folder.recipe, processes)
         result = launch(job, order, processes)
     from ostro.analysis.replay import Replay
 

@@ -1,6 +1,7 @@
 """Settles all that a recipe leaves open, once, and without regard to the number of ranks."""
 
 import glob
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ from ostro.parallel.division import check_division
 from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
 
+log = logging.getLogger("ostro")
+MOST_SHARING = 4  # processes on one GPU
 # A micro-batch's tokens x layers x width, which its activations are proportional to.
 CPU_MICRO_BATCH = 2**24
 GPU_MICRO_BATCH_PER_BYTE = 1 / 256
@@ -127,6 +130,11 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
 
 
+def check_model(recipe: Recipe, earlier: Recipe | None = None) -> None:
+    """Tell of a model that cannot be, before any tokenizer is downloaded or trained."""
+    resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
+
+
 def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:
     for key, value in old.plain().items():
         free = any(part in key for part in _SHAPELESS)
@@ -204,3 +212,11 @@ def check_ranks(recipe: Recipe, ranks: int) -> None:
         product = " x ".join(f"parallel.{key} ({ways})" for key, ways in factors.items() if ways > 1)
         nearest = sorted({max(1, ranks // least) * least, (ranks // least + 1) * least})
         raise InputError(f"{product} must divide the {ranks} process(es). Use {' or '.join(map(str, nearest))}.")
+
+
+def check_gpus(recipe: Recipe, local_ranks: int) -> None:
+    """Processes that share a card talk over gloo, which cannot carry a divided model's tensors."""
+    if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
+        if recipe.parallel.ranks_per_model > 1 or local_ranks > MOST_SHARING * gpus:
+            raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
+        log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ostro.analysis.restoring import restore
-from ostro.api.announcing import announce_end, announce_failure, announce_start
+from ostro.api.announcing import announce_end, announce_failure, announce_start, warn_of_memory
 from ostro.api.keeping import Keeper
 from ostro.api.models import open_model
 from ostro.api.observers import Evaluator, Recorder
@@ -31,6 +31,7 @@ def run_session(world: World, folder: str, stop_at: int | None, began: float, pr
     # Where machines do not share the cache, each builds its own here.
     batches = run.batches(None if world.leads else LogReporter())
     world.barrier()
+    warn_of_memory(run.recipe, world)
     stop = _Stop(stop_at, began, run.recipe.runtime.time_limit_minutes)
     with (
         on_stop_signals(stop.on_signal),

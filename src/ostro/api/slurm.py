@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ostro.api.models import PathLike
-from ostro.api.resolving import check_ranks
+from ostro.api.resolving import check_model, check_ranks
 from ostro.config.loader import load_recipe
 from ostro.errors import InputError, RunError
 from ostro.files import write_text
@@ -56,7 +56,10 @@ def launch_slurm(
     options, such as `--partition=gpu`.
     """
     loaded = load_recipe(recipe, overrides)
-    check_ranks(loaded, min(nodes, nproc, 1) * nodes * nproc)
+    if min(nodes, nproc) < 1:
+        raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")
+    check_ranks(loaded, nodes * nproc)
+    check_model(loaded)
     run_dir, minutes = Path(loaded.run_dir or "").expanduser(), _minutes(time)
     key = "runtime.time_limit_minutes"
     limit = min(minutes - min(10, minutes / 5), loaded.runtime.time_limit_minutes or minutes)

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import mean, stdev
 
 from ostro.api.opening import check_paths
-from ostro.api.resolving import check_ranks, resolve_model
+from ostro.api.resolving import check_model, check_ranks
 from ostro.api.training import train
 from ostro.config.loader import RecipeLike, load_recipe
 from ostro.config.recipe import Recipe
@@ -66,7 +66,7 @@ def sweep(recipe: RecipeLike, grid: Sequence[str], *, nproc: int | None = None) 
     combinations = list(product(*choices))
     recipes = [load_recipe(recipe, combination) for combination in combinations]  # every mistake before any work
     for each in recipes:
-        resolve_model(each, None if each.model.start_from else 1)
+        check_model(each)
         check_paths(each)
         if nproc is not None:
             check_ranks(each, nproc)

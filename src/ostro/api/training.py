@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ostro.api.opening import opened
-from ostro.api.resolving import check_ranks, micro_batches, processes_for, with_absolute_paths
+from ostro.api.resolving import check_gpus, check_ranks, micro_batches, processes_for, with_absolute_paths
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
-from ostro.parallel import machine
 from ostro.parallel.launch import launch
 from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 from ostro.runs.folder import RunFolder
@@ -139,10 +138,7 @@ def _check_shared(folder: Path, world: "World") -> None:
 
 
 def _judge_ranks(recipe: Recipe, ranks: int, local_ranks: int) -> None:
-    if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
-        if recipe.parallel.pipeline > 1:
-            raise InputError(f"A pipeline needs a GPU for each of its {local_ranks} processes, and there are {gpus}.")
-        log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
+    check_gpus(recipe, local_ranks)
     per_model = recipe.parallel.ranks_per_model
     if ranks > per_model * (count := micro_batches(recipe)):
         log.warning(

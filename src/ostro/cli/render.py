@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ostro.analysis.comparison import Comparison
-    from ostro.analysis.planning import Plan
-    from ostro.analysis.replay import Replay
-    from ostro.analysis.scaling import ScalingLaw
-    from ostro.api.corpora import Prepared, SeenBatch
-    from ostro.api.exchange import Exported, Verification
-    from ostro.api.slurm import SlurmJob
-    from ostro.api.sweeps import Sweep
-    from ostro.api.training import TrainResult
+    from ostro.api import (
+        Comparison,
+        Exported,
+        Plan,
+        Prepared,
+        Replay,
+        ScalingLaw,
+        SeenBatch,
+        SlurmJob,
+        Sweep,
+        TrainResult,
+        Verification,
+    )
 
 Lines = Iterator[str]
 

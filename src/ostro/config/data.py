@@ -38,6 +38,11 @@ class TokenizerSection(Section):
         return self
 
 
+TokenizerOrPath = Annotated[
+    TokenizerSection, BeforeValidator(path_as_section, json_schema_input_type=str | TokenizerSection | None)
+]
+
+
 class Source(Section):
     path: str | None = None
     """A file, a folder, a glob, an fsspec URL, or `builtin:python-stdlib`."""
@@ -85,7 +90,10 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-Sources = Annotated[list[Annotated[Source, BeforeValidator(path_as_section)]], BeforeValidator(_as_list)]
+Sources = Annotated[
+    list[Annotated[Source, BeforeValidator(path_as_section)]],
+    BeforeValidator(_as_list, json_schema_input_type=str | Source | list[str | Source] | None),
+]
 
 
 class DataSection(Section):

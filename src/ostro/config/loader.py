@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from ostro.config.architecture import Architecture
 from ostro.config.data import path_as_section
+from ostro.config.fields import Section
 from ostro.config.mistakes import describe_mistakes, nearest
 from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for
@@ -30,6 +31,9 @@ _ALTERNATIVES = {
     "tokenizer": {"path", "train"},
     "data.train": {"path", "dataset"},
     "data.validation": {"path", "dataset"},
+}
+_PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Section)} - {
+    "tokenizer"
 }
 _PATH_SHORTHANDS = {"tokenizer", "data.train", "data.validation"}
 # Patterns are a user's whole choice, so they replace earlier ones.
@@ -92,6 +96,8 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
     values, lines = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold keys and values, such as `data: {{train: corpus.txt}}`.")
+    # A section whose keys have all been commented out says nothing.
+    values = {key: value for key, value in values.items() if value is not None or key not in _PLAIN_SECTIONS}
     layer = _Layer(values, {key: f"{path}, line {line}" for key, line in lines.items()})
     return _expand(layer, path.parent, [*chain, path.resolve()], seen)
 

@@ -97,7 +97,7 @@ def _nearest_key(key: str) -> str:
         alike = max(difflib.SequenceMatcher(None, name, whole).ratio() for whole in (its_name, candidate))
         return alike + 0.2 * (its_section == section) - 0.01 * candidate.count(".")
 
-    return max(["extends", *(candidate for candidate, _ in schema_keys())], key=likeness)
+    return max(["extends", "size", *(candidate for candidate, _ in schema_keys())], key=likeness)
 
 
 # What other trainers call the same thing.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ostro.config.architecture import Architecture
-from ostro.config.data import DataSection, TokenizerSection, path_as_section
+from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection
 from ostro.config.fields import Amount, BelowOne, Cadence, Count, Natural, Positive, Section, Share, Stages
 from ostro.config.presets import PRESETS
 
@@ -191,7 +191,7 @@ class EvalSection(Section):
     """Steps between validations, or `[[every, until_step], ...]`. The last step is always validated."""
     max_tokens: Count = 2**20
     """A larger validation set is scored on this many tokens, spread evenly over it."""
-    tasks: list[Annotated[EvalTask, BeforeValidator(_name_as_task)]] = []
+    tasks: list[Annotated[EvalTask, BeforeValidator(_name_as_task, json_schema_input_type=str | EvalTask)]] = []
     """Evaluation tasks to run during training, and at its end."""
     sample_tokens: Natural = 64
     """Length of the sample that is generated when training ends. 0 generates none."""
@@ -326,7 +326,7 @@ class Recipe(Section):
     """Start from the whole state of another run."""
     seed: Natural = 0
     """Decides the initial weights, the order of the data and dropout."""
-    tokenizer: Annotated[TokenizerSection, BeforeValidator(path_as_section)] = TokenizerSection()
+    tokenizer: TokenizerOrPath = TokenizerSection()
     """A hub id, a folder, a tokenizer.json, or the keys below."""
     model: ModelSection = ModelSection()
     """The model."""

@@ -1,5 +1,6 @@
 """The `size` key of a recipe: one number that stands for a model's shape and for how to train it."""
 
+import math
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -7,7 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 from ostro.config.fields import Count
 from ostro.errors import InputError
 
-WIDTH_PER_LAYER, TOKENS_PER_PARAMETER = 64, 20
+WIDTH_PER_LAYER, HEAD_SIZE, TOKENS_PER_PARAMETER = 64, 64, 20
+TUNED_WIDTH, TUNED_LR = 128, 0.01
 
 
 def settings_for(size: Any) -> dict[str, Any]:
@@ -16,10 +18,18 @@ def settings_for(size: Any) -> dict[str, Any]:
     except ValidationError:
         raise InputError(f"size is a number of layers, such as 12, not {size!r}.") from None
     width = WIDTH_PER_LAYER * layers
-    heads = width // 64
+    seq_len = min(2048, _power_of_two(128 * layers))
     return {
-        "model": {"layers": layers, "width": width, "heads": heads, "kv_heads": heads, "head_size": 64},
-        "data": {"seq_len": 256},
-        "train": {"batch_size": 8, "tokens": TOKENS_PER_PARAMETER * 12 * layers * width**2},
-        "optim": {"lr": 0.01},
+        "model": {"layers": layers, "width": width, "heads": width // HEAD_SIZE},
+        "data": {"seq_len": seq_len},
+        "train": {
+            "batch_size": _power_of_two(512 * layers**2) // seq_len,
+            "tokens": TOKENS_PER_PARAMETER * 12 * layers * width**2,  # the blocks' parameters
+        },
+        # This keeps the singular values of Muon's updates what they were at the width that was tuned.
+        "optim": {"lr": float(f"{TUNED_LR * math.sqrt(TUNED_WIDTH / width):.2g}")},
     }
+
+
+def _power_of_two(near: int) -> int:
+    return 2 ** round(math.log2(near))

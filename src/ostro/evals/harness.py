@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -89,7 +90,8 @@ def prepare_harness_task(task: EvalTask) -> Callable[[Scorer], dict[str, Any]]:
 
     def evaluate(scorer: Scorer) -> dict[str, Any]:
         try:
-            with _as_the_only_process():
+            # Asked for its commit outside a repository, git would complain on the terminal.
+            with _as_the_only_process(), patch("lm_eval.evaluator.get_git_commit_hash", create=True):
                 output = lm_eval.simple_evaluate(
                     OstroLM(scorer),
                     tasks=[name],

@@ -61,6 +61,9 @@ class Divided(Layout):
     def publish(self) -> None:
         self._inner.publish()
 
+    def close(self) -> None:
+        self._inner.close()
+
     def workspace(self) -> Workspace:
         return Workspace() if self._pipeline else self._inner.workspace()  # a stage has several passes under way
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ostro.errors import InputError, RunError
+from ostro.errors import LESS_MEMORY, InputError, RunError
 from ostro.parallel.machine import LOOPBACK_ONLY
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -122,6 +122,6 @@ def _failure(workers: list[subprocess.Popen[str]], rank: int, message: Message) 
         if status == -signal.SIGTERM:  # asked to stop before it had anything to save
             return KeyboardInterrupt()
         if status < 0:
-            hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+            hint = f" The system does that when memory runs out. {LESS_MEMORY}" if status == -signal.SIGKILL else ""
             return RunError(f"Rank {index} was ended by {signal.Signals(-status).name}.{hint}")
     return RunError(message.get("text") or f"Rank {rank} exited with status {message['status']}.")

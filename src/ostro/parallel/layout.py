@@ -62,6 +62,9 @@ class Layout(ABC):
     def publish(self) -> None:
         """Make the model compute with the shards' weights, after they have changed."""
 
+    def close(self) -> None:  # noqa: B027
+        """No more passes will be run."""
+
     def workspace(self) -> Workspace:
         return Workspace()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ostro.parallel.layout import Shard
 from ostro.parallel.world import World
 
-ELEMENTS_AT_ONCE = 2**26  # of whole matrices, for each rank
+ELEMENTS_AT_ONCE = 2**27  # on any rank, in its parts and in the matrices that it works on
 
 
 class _Place(NamedTuple):
@@ -44,13 +44,14 @@ class WholeMatrices:
             load[owner] += math.prod(shard.shape) * min(shard.shape)
             lacking = {place: rank for rank, place in holders.items() if place != holders[owner]}
             self._matrices.append(_Matrix(shard, owner, holders, {rank: place for place, rank in lacking.items()}))
+        self._groups = list(self._in_groups())
 
     def apply(
         self, part: Callable[[int], Tensor], function: Callable[[Tensor], Tensor]
     ) -> Iterator[tuple[int, Tensor]]:
         """Given this rank's part of each matrix by its number, yield its part of each result."""
         me = self.world.rank
-        for group in self._groups():
+        for group in self._groups:
             parts = {n: part(n) for n, matrix in group.items() if me in matrix.holders}
             wholes = {n: parts[n].new_empty(matrix.shard.shape) for n, matrix in group.items() if matrix.owner == me}
             for n, whole in wholes.items():
@@ -63,13 +64,15 @@ class WholeMatrices:
             self._exchange(outgoing, [(group[n].owner, parts[n]) for n in parts])
             yield from parts.items()
 
-    def _groups(self) -> Iterator[dict[int, _Matrix]]:
+    def _in_groups(self) -> Iterator[dict[int, _Matrix]]:
         group: dict[int, _Matrix] = {}
         sizes = [0] * self.world.size
         for number, matrix in enumerate(self._matrices):
             group[number] = matrix
             sizes[matrix.owner] += math.prod(matrix.shard.shape)
-            if sizes[matrix.owner] >= ELEMENTS_AT_ONCE or number == len(self._matrices) - 1:
+            for rank, place in matrix.holders.items():
+                sizes[rank] += (place.bottom - place.top) * (place.right - place.left)
+            if max(sizes) >= ELEMENTS_AT_ONCE or number == len(self._matrices) - 1:
                 yield group
                 group, sizes = {}, [0] * self.world.size
 

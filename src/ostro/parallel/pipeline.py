@@ -52,5 +52,7 @@ class Pipeline:
             group = mesh.pipeline.get_group()
             stage = PipelineStage(self._stage, mesh.stage, stages, self.device, (inputs,), (outputs,), group=group)
             kind = Schedule1F1B if count >= stages else ScheduleGPipe  # too few to fill the stages
+            # Each has buffers. That for single passes stays, since probes come between the steps.
+            self._schedules = {size: each for size, each in self._schedules.items() if 1 in (size, count)}
             self._schedules[count] = kind(stage, count, loss_fn=lambda total, _: total, scale_grads=False)
         return self._schedules[count]

@@ -48,12 +48,12 @@ class Replicated(Layout):
         groups = [list(block.parameters()) for block in model.layers]
         groups += [[parameter] for name, parameter in named.items() if not name.startswith("blocks.")]
         self._buckets = [_Bucket(group, world.size) for group in groups]
-        gradients = {}
+        gradients, self._hooks = {}, []
         for bucket in self._buckets:
             for parameter, gradient in zip(bucket.parameters, bucket.gradients):
                 gradients[parameter] = gradient
                 hook = partial(self._send, bucket) if self._exchanges else partial(self._add, gradient)
-                parameter.register_post_accumulate_grad_hook(hook)
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
         self.shards = [
             Shard(name, tuple(p.shape), range(len(p)), masters[name], gradients[p], counted=world.leads)
             for name, p in named.items()
@@ -84,6 +84,10 @@ class Replicated(Layout):
     def publish(self) -> None:
         if self._copies:
             each.copy_(*zip(*self._copies))
+
+    def close(self) -> None:
+        for hook in self._hooks:  # they close a cycle that the garbage collector cannot see through
+            hook.remove()
 
     def _add(self, total: Tensor, parameter: Tensor) -> None:
         assert parameter.grad is not None

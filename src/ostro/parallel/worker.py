@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ostro.errors import InputError, OstroError, RunError
+from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError
 
 if TYPE_CHECKING:
     from ostro.parallel.world import World
@@ -25,10 +25,7 @@ def call(job: str, world: "World", arguments: dict[str, Any]) -> Any:
         words = ("out of memory", "can't allocate memory")
         if isinstance(error, RuntimeError) and not any(word in str(error) for word in words):
             raise
-        raise RunError(
-            "Out of memory. Set parallel.activation_checkpointing=all, or parallel.shard=full with more "
-            "processes: neither changes the bits. In a new run, lower train.micro_batch_size or data.seq_len."
-        ) from error
+        raise RunError(f"Out of memory. {LESS_MEMORY}") from error
 
 
 def under_torchrun() -> bool:

@@ -1,9 +1,10 @@
 """One step of training, and the state that it changes."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 from torch import Tensor
@@ -171,4 +172,8 @@ def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iter
     """A trainer, in a process that is set up as its recipe says."""
     device = world.device(recipe.runtime.device)
     with repeatable(device, settled(recipe.runtime.threads)), process_group_for(world, recipe.parallel.offload):
-        yield Trainer(recipe, batches, world)
+        if device.type == "cuda":
+            gc.collect()  # an earlier run's model, as in a sweep
+        trainer = Trainer(recipe, batches, world)
+        with closing(trainer.layout):
+            yield trainer

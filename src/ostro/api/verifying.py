@@ -1,0 +1,166 @@
+"""`verify`: the proof that Ostro computes what transformers does."""
+
+import importlib.util
+import logging
+import os
+import random
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ostro.api.converting import tokenizer_of, write_folder
+from ostro.api.models import Model, PathLike, Published, Trained, open_model
+from ostro.config.data import Source
+from ostro.data.home import Silent
+from ostro.data.locate import locate
+from ostro.data.readers import Reader
+from ostro.data.tokenizer import Tokenizer
+from ostro.errors import InputError, RunError, install_command
+from ostro.hf import golden, verification
+from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
+from ostro.model import cost
+from ostro.model.weights import WeightSource, build_model
+from ostro.parallel import machine
+
+log = logging.getLogger("ostro")
+USUAL_LENGTH, PAST_THE_WINDOW = 512, 64
+_TEXT = (
+    "The keeper of the lighthouse wrote down the wind every hour, and after thirty years the ledgers filled a "
+    "room. Nobody read them until a student came, in 1974, to ask why the herring had gone.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n\n"
+)
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    reference: str
+    positions: int
+    max_kl: float
+    mean_kl: float
+    max_abs_diff: float
+    top1_agreement: float
+    first_divergence: str | None  # a sub-block such as blocks.3.attention; known only against a live model
+    sub_block_errors: dict[str, float]
+    kl_per_position: list[float]
+
+
+def verify(
+    model: PathLike,
+    *,
+    against: PathLike | None = None,
+    golden_file: PathLike | None = None,
+    write_golden: PathLike | None = None,
+    data: PathLike | None = None,
+    tokens: int | None = None,
+    step: int | None = None,
+    max_kl: float | None = None,
+) -> Verification:
+    """Compare Ostro running `model` with transformers running `against` (by default the same model).
+
+    `golden_file` takes the place of transformers; `write_golden` saves transformers' logits as such a file.
+    `data` is text to use in place of the built-in input, and `tokens` the input's length.
+    """
+    source = open_model(model, step)
+    if golden_file is not None:
+        if any(option is not None for option in (against, write_golden, data, tokens)):
+            raise InputError("A golden file brings its own reference and inputs. Leave the other options out.")
+        traces = golden.read_golden(Path(golden_file), source.architecture)
+        return _judge(source, source.weights, traces, os.fspath(golden_file), max_kl)
+
+    reference = source if against is None else open_model(against)
+    for key in ("vocab_size", "width"):
+        if len({getattr(each.architecture, key) for each in (source, reference)}) > 1:
+            raise InputError(f"The two models cannot be compared: their {key} differs.")
+    ids = _built_in_tokens(source, reference, tokens)
+    ids = _tokens_of(data, source.tokenizer, len(ids)) if data else ids
+    prompts = _golden_prompts(source) if write_golden else {}
+    with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:
+        if isinstance(reference, Trained):
+            write_folder(reference, Path(scratch) / "export")
+        folder = reference.folder if isinstance(reference, Published) else Path(scratch) / "export"
+        trace, *short = verification.trace_reference(folder, reference.family, [ids, *prompts.values()])
+    if write_golden:
+        golden.write_golden(Path(write_golden), list(prompts), short)
+    return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl)
+
+
+def _judge(
+    source: Model, weights: WeightSource, traces: list[Trace], reference: str, max_kl: float | None = None
+) -> Verification:
+    if max_kl is None:
+        max_kl = MAX_KL_LIVE if traces[0].outputs else MAX_KL_GOLDEN
+    found = verification.compare(build_model(source.architecture, weights), traces)
+    return Verification(
+        passed=found.first_divergence is None and max(found.kl) <= max_kl,
+        reference=reference,
+        positions=len(found.kl),
+        max_kl=max(found.kl),
+        mean_kl=sum(found.kl) / len(found.kl),
+        max_abs_diff=found.max_abs_diff,
+        top1_agreement=found.agreeing / len(found.kl),
+        first_divergence=found.first_divergence,
+        sub_block_errors=found.errors,
+        kl_per_position=found.kl,
+    )
+
+
+def _built_in_tokens(source: Model, reference: Model, length: int | None = None) -> list[int]:
+    """A little text and then seeded random tokens, to well past either model's window."""
+    models = source.architecture, reference.architecture
+    context = min(model.context for model in models)
+    if length is not None and not 0 < length <= context:
+        raise InputError(f"The input can have 1 to {context} tokens, not {length}.")
+    windows = [model.window + PAST_THE_WINDOW for model in models if model.window and model.window < context]
+    length = length or min(context, max([USUAL_LENGTH, *windows]))
+    tokenizer, draw, size = tokenizer_of(source), random.Random(0), source.architecture.vocab_size
+    text = [token for token in tokenizer.prefix + tokenizer.encode(_TEXT) if token < size] if tokenizer else []
+    return (text + [draw.randrange(size) for _ in range(length)])[:length]
+
+
+def _tokens_of(data: PathLike, tokenizer: Tokenizer, length: int) -> list[int]:
+    source, ids = Source(path=os.fspath(data)), tokenizer.prefix
+    for part in (part for file in locate(source, Silent()) for _, parts in Reader(file, source) for part in parts):
+        ids += tokenizer.encode(part[: 64 * length])
+        if len(ids) >= length:
+            break
+    if not ids:
+        raise InputError(f"There is no text in {data}.")
+    return ids[:length]
+
+
+def _golden_prompts(source: Model) -> dict[str, list[int]]:
+    if (tokenizer := tokenizer_of(source)) is None:
+        return {"": _built_in_tokens(source, source)[:16]}
+    return {
+        prompt: (tokenizer.prefix + tokenizer.encode(prompt))[: source.architecture.context]
+        for prompt in golden.PROMPTS
+    }
+
+
+def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | None:
+    tokens = _built_in_tokens(source, source)
+    model = source.architecture
+    per_token = 3 * model.vocab_size + 6 * model.layers * model.width + 3 * model.heads * len(tokens)
+    if importlib.util.find_spec("transformers") is None:
+        log.info("Not verified: that needs transformers. To install it: %s", install_command("verify"))
+        return None
+    if isinstance(source, Trained) and verification.tokenize_reference(folder, _TEXT) != source.tokenizer.encode(_TEXT):
+        log.warning(
+            "AutoTokenizer imposes its own splitting on a %s, and so gives other tokens than training saw. "
+            "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained instead.",
+            source.family.class_name,
+        )
+    if 6 * cost.parameters(model) + 4 * per_token * len(tokens) > 0.7 * machine.memory("cpu"):
+        log.info("Not verified: the reference would not fit in this machine's memory.")
+        return None
+    traces, weights = verification.trace_reference(folder, source.family, [tokens]), source.weights
+    result = _judge(source, lambda name, rows: weights(name, rows).to(dtype), traces, str(folder))
+    if not result.passed:
+        raise RunError(
+            f"{folder} is written, but transformers computes something else from it, "
+            f"first at {result.first_divergence or 'the logits'}."
+        )
+    return result.max_abs_diff

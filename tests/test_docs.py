@@ -1,0 +1,50 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ostro import api, errors
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_it_is_written(tmp_path):
+    script = "\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    (tmp_path / "transcript.txt").write_text(done.stdout + done.stderr)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for words in (
+        "identical over the 60 steps",
+        "failed, as it should",
+        "the same bits as recorded",
+        "the same logits",
+    ):
+        assert words in done.stdout
+    assert "ostro replay" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor
+
+
+def test_the_public_surface_is_what_the_manual_lists():
+    manual = (ROOT / "docs/python.md").read_text()
+    assert [name for name in api.__all__ if not re.search(rf"`{name}\b", manual) or not getattr(api, name)] == []
+    assert sorted(api.__all__) == sorted(name for names in api._MODULES.values() for name in names)
+
+
+def test_a_missing_extra_is_told_with_the_line_that_installs_it():
+    with pytest.raises(api.InputError, match=r"needs the package no_such_package\. .*pip install 'wandb>=[\d.]+'$"):
+        errors.require("no_such_package", "wandb", "This")
