@@ -12,6 +12,12 @@ from tests.support import bits
 GRID = [(size, tokens) for size in np.geomspace(1e7, 1e10, 9) for tokens in np.geomspace(1e9, 1e12, 9)]
 
 
+@pytest.fixture
+def few_resamples(monkeypatch):
+    """Points that hardly pin a law down are slow to fit."""
+    monkeypatch.setattr("ostro.analysis.scaling.RESAMPLES", 12)
+
+
 def law(size, tokens):
     return 1.7 + 400 / size**0.34 + 1500 / tokens**0.3
 
@@ -49,7 +55,7 @@ def test_points_that_cannot_support_a_fit_are_refused(tmp_path, pairs):
         api.scaling(write_points(tmp_path / "a.csv", pairs))
 
 
-def test_a_narrow_noisy_range_is_not_reliable(tmp_path):
+def test_a_narrow_noisy_range_is_not_reliable(few_resamples, tmp_path):
     pairs = [(size, tokens) for size in (1e8, 1.2e8, 1.4e8, 1.6e8) for tokens in (1e10, 1.2e10, 1.4e10)]
     fit = api.scaling(write_points(tmp_path / "a.csv", pairs, noise=0.01))
     assert not fit.reliable and "poorly pinned down" in fit.caveats[0]
@@ -74,7 +80,7 @@ def test_a_sweep_resumes_survives_a_failure_and_tabulates(tiny, train, tmp_path)
     assert api.sweep(tiny, grid, nproc=1) == result and list(RunFolder(result.runs[0].run_dir).events) == before
 
 
-def test_a_sweep_at_fixed_budgets_feeds_a_fit(tiny, tmp_path):
+def test_a_sweep_at_fixed_budgets_feeds_a_fit(few_resamples, tiny, tmp_path):
     grid = [f"run_dir={tmp_path / 'grid'}", "model.width=8,16,24", "train.flops=4e7,8e7,16e7"]
     result = api.sweep(tiny, grid, nproc=1)
     assert all(1 <= run.flops / float(run.settings["train.flops"]) < 1.6 for run in result.runs)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ostro.errors import InputError
+from ostro.progress import Progress
 
 HUBER = 1e-3
 RESAMPLES = 200
@@ -59,7 +60,10 @@ def fit_law(points: list[Point], budget: float | None = None) -> ScalingLaw:
     starts = product(np.log([0.1, 0.6]), np.log([0.05, 0.3]), np.log([0.05, 0.3]), (0.2, 0.7), (0.2, 0.7))
     best = min((_descend(np.array(start), data) for start in starts), key=lambda found: found.cost).x
     counts = draw.multinomial(len(places), np.full(len(places), 1 / len(places)), RESAMPLES)
-    resampled = [_descend(best, data.repeat(drawn[place_of.ravel()], 0)).x for drawn in counts]
+    resampled, progress = list[Array](), Progress("resampling", RESAMPLES, quiet=True)
+    for drawn in counts:
+        resampled.append(_descend(best, data.repeat(drawn[place_of.ravel()], 0)).x)
+        progress.update(len(resampled))
     laws = _constants(np.array([best, *resampled]), centre)
     intervals = {name: _interval(values[1:]) for name, values in laws.items()}
     caveats = [
