@@ -171,3 +171,9 @@ def test_one_size_makes_a_modern_recipe_that_is_a_qwen3(size):
     assert (model.layers, model.width, recipe.optim.lr, recipe.optim.name) == (size, 64 * size, 0.5, "muon")
     assert plan.tokens / plan.non_embedding_parameters == pytest.approx(20, rel=0.05)
     assert family_of(model).class_name == "Qwen3ForCausalLM"
+
+
+def test_a_later_choice_withdraws_the_keys_that_it_leaves_idle():
+    assert load_recipe("quickstart", ["optim.name=adamw", "optim.schedule=constant"]).optim.lr == 0.01
+    with pytest.raises(InputError, match="no effect"):
+        load_recipe("quickstart", ["optim.name=adamw", "optim.muon_rms=0.1"])

@@ -36,6 +36,11 @@ _PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstan
     "tokenizer"
 }
 _PATH_SHORTHANDS = {"tokenizer", "data.train", "data.validation"}
+# A choice withdraws the earlier keys that it leaves without effect.
+_LEFT_IDLE = {
+    ("optim.name", "adamw"): {"muon_momentum", "muon_rms"},
+    ("optim.schedule", "constant"): {"final_lr_fraction"},
+}
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
 
@@ -176,6 +181,8 @@ def _merge(old: Any, new: Any, key: str) -> Any:
     chosen = {name for name in rivals if new.get(name) is not None}
     withdrawn = rivals - chosen if chosen else set()
     withdrawn -= {"validation"}  # a fraction does not cancel a validation set; the two together are refused
+    for name, value in new.items():
+        withdrawn |= _LEFT_IDLE.get((f"{key}.{name}", value), set()) if isinstance(value, str) else set()
     merged = {k: v for k, v in old.items() if k not in withdrawn} if isinstance(old, dict) else {}
     for name, value in new.items():
         merged[name] = _merge(merged.get(name), value, f"{key}.{name}".lstrip("."))

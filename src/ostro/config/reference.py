@@ -17,7 +17,7 @@ _SHORTHANDS = {
         "items": {"type": "string"},
     },
     "size": {
-        "description": "Sets the layers, width, heads, sequence length, batch, tokens and rate, to suit `modern`.",
+        "description": "Sets the layers, width, heads, sequence length, batch and tokens, and Muon to suit them.",
         "type": "integer",
         "minimum": 1,
     },

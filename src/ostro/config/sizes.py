@@ -26,8 +26,12 @@ def settings_for(size: Any) -> dict[str, Any]:
             "batch_size": _power_of_two(512 * layers**2) // seq_len,
             "tokens": TOKENS_PER_PARAMETER * 12 * layers * width**2,  # the blocks' parameters
         },
-        # This keeps the singular values of Muon's updates what they were at the width that was tuned.
-        "optim": {"lr": float(f"{TUNED_LR * math.sqrt(TUNED_WIDTH / width):.2g}")},
+        "optim": {
+            "name": "muon",
+            # This keeps the singular values of Muon's updates what they were at the width that was tuned.
+            "lr": float(f"{TUNED_LR * math.sqrt(TUNED_WIDTH / width):.2g}"),
+            "muon_momentum": min(0.95, round(1 - 0.3 / layers, 2)),  # a short run wants a short memory
+        },
     }
 
 

@@ -13,6 +13,5 @@ data:
   train: {dataset: HuggingFaceFW/fineweb-edu, config: sample-100BT}
   validation_fraction: 0.0001
 optim:
-  name: muon
   schedule: linear
   final_lr_fraction: 0
