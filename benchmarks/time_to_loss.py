@@ -1,10 +1,9 @@
 """The time that the modern recipe needs to reach the final validation loss of GPT-2 under AdamW.
 
-Both have 2 layers of width 128 and about a million parameters, and see the same batches. `tune` sweeps each one's
-rate and schedule. `race` times three other seeds of each, in turn.
+Both have 2 layers of width 128 and about a million parameters, and see the same batches. Each was tuned on seed 0,
+and is timed on three other seeds, in turn.
 """
 
-import argparse
 import tempfile
 from statistics import mean, stdev
 from typing import Any
@@ -16,28 +15,25 @@ from ostro.runs.folder import RunFolder
 _QUIET = ["eval={every: 0, max_tokens: 1e6, sample_tokens: 0}", "probes.every=0", "checkpoint.every=0"]
 _GPT2 = "model={preset: gpt2-small, layers: 2, width: 128, heads: 2, tie_embeddings: true}"
 RECIPES = {
-    "GPT-2, AdamW": ["llama-tiny", _GPT2, "train.steps=1000", *_QUIET],
-    "modern": ["quickstart", "train.steps=300", *_QUIET],
+    "GPT-2, AdamW": ["llama-tiny", _GPT2, "train.steps=700", "optim={lr: 5e-3, warmup_steps: 280}", *_QUIET],
+    "modern": ["quickstart", "train.steps=220", *_QUIET],
 }
-BASELINE_OPTIM = ["optim.lr=4e-3", "optim.schedule=wsd"]
 
 
-def race(name: str, seed: int, more: list[str]) -> list[float]:
+def race(name: str, seed: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        outcome = run_ostro("train", *RECIPES[name], *more, f"seed={seed}", f"run_dir={folder}/run")
+        outcome = run_ostro("train", *RECIPES[name], f"seed={seed}", f"run_dir={folder}/run")
         lines = list(RunFolder(f"{folder}/run").metrics)
     in_steps = sum(lines[0]["tokens"] / line["tokens_per_second"] for line in lines)
     return [*outcome.result["validation"].values(), outcome.seconds, in_steps, lines[-1]["tokens"], lines[-1]["flops"]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.parse_args()
     api.prepare("quickstart")
     results: dict[str, list[list[float]]] = {name: [] for name in RECIPES}
     for seed in (1, 2, 3):
         for name, found in results.items():
-            found.append(race(name, seed, [] if name == "modern" else BASELINE_OPTIM))
+            found.append(race(name, seed))
     rows: list[list[Any]] = []
     for name, found in results.items():
         losses, whole, in_steps, tokens, flops = zip(*found)

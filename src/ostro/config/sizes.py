@@ -30,7 +30,7 @@ def settings_for(size: Any) -> dict[str, Any]:
             "name": "muon",
             # This keeps the singular values of Muon's updates what they were at the width that was tuned.
             "lr": float(f"{TUNED_LR * math.sqrt(TUNED_WIDTH / width):.2g}"),
-            "muon_momentum": min(0.95, round(1 - 0.3 / layers, 2)),  # a short run wants a short memory
+            "muon_momentum": min(0.95, round(1 - 0.6 / layers, 2)),  # a short run wants a short memory
         },
     }
 
