@@ -66,7 +66,8 @@ def trained(result: TrainResult) -> Lines:
         yield f"  open {shlex.quote(_short(result.report))} in a browser"
     yield f'  ostro generate {run} --prompt "..."'
     yield f"  ostro export {run} my-model"
-    yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
+    if Path(result.run_dir).name == "quickstart":
+        yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
 
 
 def prepared(result: Prepared) -> Lines:
@@ -94,6 +95,7 @@ def _place(file: str, record: int | None) -> str:
 
 def planned(plan: Plan) -> Lines:
     memory = {part: f"{size / 2**30:,.2f} GiB" for part, size in plan.memory_per_rank.items()}
+    duration = f"{plan.hours:,.2f} hours" if plan.hours >= 1 else f"{60 * plan.hours:.2g} minutes"
     rows = [
         ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
         ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
@@ -103,7 +105,7 @@ def planned(plan: Plan) -> Lines:
         ["micro-batch", f"{plan.micro_batch_size} sequence(s) in {plan.precision}"],
         ["memory per rank", f"about {memory.pop('total')} of {plan.gpu_memory / 2**30:.0f} GiB"],
         *([f"  {part}", size] for part, size in memory.items()),
-        ["time", f"{plan.hours:,.2f} hours at {plan.utilisation:.0%} of the dense bf16 peak"],
+        ["time", f"{duration} at {plan.utilisation:.0%} of the dense bf16 peak"],
     ]
     yield from table(rows)
     if plan.memory_per_rank["total"] > plan.gpu_memory:

@@ -1,4 +1,4 @@
-# The modern recipe at size 2, on the source of Python's standard library: about 2 minutes on 2 cores.
+# The modern recipe at size 2, on the source of Python's standard library: 2 or 3 minutes on 2 cores.
 extends: modern
 size: 2
 tokenizer:
@@ -6,7 +6,7 @@ tokenizer:
 data:
   train: builtin:python-stdlib
   validation_fraction: 0.02
-train: {steps: 600}
+train: {steps: 500}
 checkpoint: {every: 250}
 probes: {every: 25}
 eval:
