@@ -10,7 +10,7 @@ from ostro.config.mistakes import schema_keys
 from ostro.config.recipe import Recipe
 
 # The loader replaces these by other keys, so a `Recipe` never has them.
-_SHORTHANDS = {
+_SHORTHANDS: dict[str, dict[str, Any]] = {
     "extends": {
         "description": "A path or a shipped recipe, or a list of them, whose keys this recipe overrides.",
         "type": ["string", "array"],

@@ -1,6 +1,7 @@
 """AdamW on shards."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -30,24 +31,19 @@ class AdamW:
 
     def update(self, number: int, lr: float, gradient_factor: float) -> None:
         """Apply update `number`, counted from 1, to the shards' gradients times a factor."""
-        (beta1, beta2), count = self.settings.betas, torch.full((), float(number), device=self.shards[0].weight.device)
-        options = {
-            "lr": lr,
-            "beta1": beta1,
-            "beta2": beta2,
-            "eps": self.settings.eps,
-            "amsgrad": False,
-            "maximize": False,
-        }
+        count, (beta1, beta2) = torch.full((), float(number), device=self.shards[0].weight.device), self.settings.betas
+        kernel = partial(
+            fused_adamw_, lr=lr, beta1=beta1, beta2=beta2, eps=self.settings.eps, amsgrad=False, maximize=False
+        )
         for decays in (True, False):
             for group in self._groups(decays):
                 whole = [_in_whole_vectors(tensors) for tensors in group]
-                weights, gradients, first, second = map(list, zip(*whole))
-                state = weights, each.mul(gradients, gradient_factor), first, second, [], [count] * len(group)
-                fused_adamw_(*state, weight_decay=self.settings.weight_decay * decays, **options)
+                weights, gradients, first, second = (list(column) for column in zip(*whole))
+                scaled, decay = each.mul(gradients, gradient_factor), self.settings.weight_decay * decays
+                kernel(weights, scaled, first, second, [], [count] * len(group), weight_decay=decay)
                 for tensors, padded in zip(group, whole):
-                    for tensor, copy in zip(tensors, padded) if padded is not tensors else ():
-                        tensor.copy_(copy[: len(tensor)])
+                    if padded is not tensors:
+                        each.copy_(tensors, [copy[: len(tensors[0])] for copy in padded])
 
     def _groups(self, decays: bool) -> Iterator[list[tuple[Tensor, ...]]]:
         """Flat weights, each with its gradient and moments, of about one piece's size in all."""
