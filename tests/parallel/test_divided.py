@@ -50,7 +50,10 @@ RARER = {
     "all-three": (8, {"tensor": 2, "pipeline": 2, "shard": "optimizer"}),
     "hybrid": (8, {"pipeline": 2, "replicas": 2, "shard": "full"}),
 }
-EVERY_LAYOUT = [*LAYOUTS, *(pytest.param(name, marks=pytest.mark.slow) for name in RARER)]
+
+
+def every_layout(quick):
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in LAYOUTS | RARER]
 
 
 def first_steps(world, tiny, folder, models, layout):
@@ -85,7 +88,7 @@ def assert_as_one_process(tiny, tmp_path, models, ranks, layout):
         assert not np.allclose(gradients["embedding.tokens"], 2 * gradients["embedding.tokens"], atol=1e-5)
 
 
-@pytest.mark.parametrize("layout", EVERY_LAYOUT)
+@pytest.mark.parametrize("layout", every_layout(quick=LAYOUTS))
 def test_a_step_is_the_single_processs(tiny, tmp_path, layout):
     assert_as_one_process(tiny, tmp_path, FAMILIES, *(LAYOUTS | RARER)[layout])
 
@@ -108,7 +111,7 @@ def lives(world, tiny, folder, settings):
     return replay_step(world, str(folder / "whole"), 3, None)["reproduced"]
 
 
-@pytest.mark.parametrize("layout", EVERY_LAYOUT)
+@pytest.mark.parametrize("layout", every_layout(quick=["pipeline-data", "tensor-pipeline"]))
 def test_a_layout_repeats_resumes_is_watched_and_trades_checkpoints(tiny, train, tmp_path, layout):
     ranks, parallel = (LAYOUTS | RARER)[layout]
     family = list(FAMILIES.values())[[*LAYOUTS, *RARER].index(layout) % 3]
