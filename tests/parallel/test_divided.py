@@ -85,7 +85,9 @@ def assert_as_one_process(tiny, tmp_path, models, ranks, layout):
             wanted = gradients[name][rows.start : rows.stop][..., columns or slice(None)]
             np.testing.assert_allclose(gradient, wanted, atol=1e-5 * max(np.abs(wanted).max(), 0.01), err_msg=name)
             assert np.array_equal(weights.setdefault((name, rows, columns), weight), weight), f"copies of {name} part"
-        assert not np.allclose(gradients["embedding.tokens"], 2 * gradients["embedding.tokens"], atol=1e-5)
+            if name == "embedding.tokens":  # the control: a slice that is one row off is told apart
+                misplaced = np.roll(gradients[name], 1, 0)[rows.start : rows.stop]
+                assert not np.allclose(gradient, misplaced, atol=1e-5)
 
 
 @pytest.mark.parametrize("layout", every_layout(quick=LAYOUTS))
