@@ -7,8 +7,6 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from statistics import median
 from typing import Any
 
 from ostro.cli import render
@@ -42,11 +40,6 @@ def run_function(job: str, *arguments: Any, python: str = sys.executable, **envi
         "import json, pkgutil, sys; print(json.dumps(pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2]))))"
     )
     return run_python("-c", program, job, json.dumps(arguments), python=python, **environment)
-
-
-def steady_speed(run: Path, warm_up: int = 2) -> float:
-    lines = (run / "metrics.jsonl").read_text().splitlines()[warm_up:]
-    return median(json.loads(line)["tokens_per_second"] for line in lines)
 
 
 def show(*rows: Sequence[Any]) -> None:

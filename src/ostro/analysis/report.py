@@ -19,7 +19,7 @@ from ostro.config.timeline import Timeline
 from ostro.config.yaml_text import dump_yaml
 from ostro.model import cost
 from ostro.progress import clock
-from ostro.runs.folder import RunFolder
+from ostro.runs.folder import STANDINGS, RunFolder
 from ostro.runs.journal import Record
 
 log = logging.getLogger("ostro")
@@ -127,7 +127,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
-    ends = [event for event in events if event["event"] in ("start", "stop", "finish", "failure")]
+    ends = [event for event in events if event["event"] in STANDINGS]
     last, place = ends[-1] if ends else {"event": "none"}, f"step {step:,} of {run.recipe.train.steps:,}"
     if last["event"] == "start":
         quiet = time.time() - (run.metrics if run.metrics.path.exists() else run.events).path.stat().st_mtime

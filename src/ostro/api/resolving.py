@@ -125,8 +125,9 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
         values["context"] = max(values.get("context", 0), seq_len)
     if seq_len > values["context"]:
         raise InputError(f"data.seq_len ({seq_len}) exceeds model.context ({values['context']}). Lower it.")
-    check_division(settle(values), recipe.parallel)
-    model = settle(values).plain() | {"preset": section.preset, "from": start}
+    architecture = settle(values)
+    check_division(architecture, recipe.parallel)
+    model = architecture.plain() | {"preset": section.preset, "from": start}
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
 
 

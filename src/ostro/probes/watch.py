@@ -38,8 +38,9 @@ class Probes:
         self.settings, self.world, self._tally = settings, world, Tally()
         self._layout, self._modules = layout, working_modules(model)
         whole = skeleton(model.config)  # this rank may have only some of its modules
-        self._activations = _select("activations", settings.activations, working_modules(whole))
-        self._gradients = _select("gradients", settings.gradients, working_modules(whole))
+        modules = working_modules(whole)
+        self._activations = _select("activations", settings.activations, modules)
+        self._gradients = _select("gradients", settings.gradients, modules)
         self._parameters = _select("parameters", settings.parameters, dict(whole.named_parameters()))
         self._real: Tensor | None = None  # which tokens of the micro-batch are not padding; None for all
         self._seen: set[str] = set()  # in this micro-batch; recomputation fires a hook a second time

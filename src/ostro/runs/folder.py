@@ -26,6 +26,7 @@ from ostro.runs.checkpoint import Checkpoints
 from ostro.runs.journal import Journal
 
 FORMAT = 1
+STANDINGS = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
 
 
 class RunFolder:
@@ -110,8 +111,8 @@ class RunFolder:
         self.events.append({"event": event, "step": step, "time": now, **details})
 
     def standing(self) -> str | None:
-        """The last of its start, stop, finish and failure events."""
-        kinds = [event["event"] for event in self.events if event["event"] in ("start", "stop", "finish", "failure")]
+        """The last of its `STANDINGS` events."""
+        kinds = [event["event"] for event in self.events if event["event"] in STANDINGS]
         return kinds[-1] if kinds else None
 
     @contextmanager
