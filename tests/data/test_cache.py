@@ -109,7 +109,7 @@ def test_a_long_document_in_pieces_has_the_tokens_of_the_whole(tmp_path, cache, 
 
 def test_memory_does_not_grow_with_a_document(tmp_path, cache, tokenizer, monkeypatch):
     monkeypatch.setattr(build, "BATCH_CHARACTERS", 2**16)
-    monkeypatch.setattr("ostro.data.readers.PART", 2**16)
+    monkeypatch.setattr("ostro.data.readers.text.PART", 2**16)
     peaks = []
     for copies in (20, 80):
         (tmp_path / "a.txt").write_text(" ".join(documents(300)) * copies)

@@ -12,7 +12,6 @@ import pyarrow.parquet
 import pytest
 
 from ostro.config.data import Source
-from ostro.data import readers
 from ostro.data.home import Silent
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
@@ -68,7 +67,7 @@ COMPRESSORS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_gives_the_same_documents(read, name, monkeypatch):
-    monkeypatch.setattr(readers, "PART", 64)  # so that values straddle reads
+    monkeypatch.setattr("ostro.data.readers.json_values.PART", 64)  # so that values straddle reads
     for seed in range(5):
         draw = random.Random(seed)
         signs = ["a", " ", "\n", '"', ",", ";", "\t", "é", "\u2028", "\x85", "🙂", "\\", "]", "{", "text"]
@@ -135,7 +134,7 @@ def test_what_is_broken_gets_the_file_the_line_and_the_cause(read, name, content
 
 
 def test_a_record_beyond_the_limit_is_refused_but_a_text_file_has_none(read, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD", 100)
+    monkeypatch.setattr("ostro.data.readers.records.MAX_RECORD", 100)
     with pytest.raises(InputError, match="line 1: a record may have 100"):
         read("a.jsonl", json.dumps({"text": "a" * 200}))
     assert read("a.txt", "a" * 200) == ["a" * 200]

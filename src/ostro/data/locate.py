@@ -2,10 +2,8 @@
 
 import glob
 import hashlib
-import lzma
 import os
 import sysconfig
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -13,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from ostro.config.data import Format, Source
 from ostro.data import remote
 from ostro.data.home import Reporter, cache_home
-from ostro.data.streams import open_bytes
+from ostro.data.streams import UNPACKING_ERRORS, open_bytes
 from ostro.errors import InputError
 from ostro.files import digest, file_digest, read_json, write_json
 
@@ -51,7 +49,8 @@ def is_local(source: Source) -> bool:
     return source.path is not None and source.path != STDLIB and "://" not in source.path
 
 
-def locate(source: Source, reporter: Reporter) -> list[File]:
+def find(source: Source, reporter: Reporter) -> dict[str, Path]:
+    """The files by name, none of them read."""
     if source.dataset:
         found = remote.dataset_files(source)
     elif source.path == STDLIB:
@@ -64,14 +63,19 @@ def locate(source: Source, reporter: Reporter) -> list[File]:
     found = {name: path for name, path in found.items() if path.suffix.lower() != ".idx"}
     if not found:
         raise InputError(f"No data file matches {source.location}. Paths count from {Path.cwd()}.")
-    files = []
-    for name in sorted(found, key=lambda name: PurePosixPath(name).parts):
-        path = found[name]
+    return {name: found[name] for name in sorted(found, key=lambda name: PurePosixPath(name).parts)}
+
+
+def locate(source: Source, reporter: Reporter) -> list[File]:
+    files, found = list[File](), find(source, reporter)
+    advance = reporter.task("hashing files", len(found))
+    for name, path in found.items():
         try:
             kind = source.format or _format_of(path.name) or _format_by_content(path)
             files.append(File(path, name, kind, path.stat().st_size, _content_hash(path, kind, reporter)))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
+        advance(len(files))
     return files
 
 
@@ -82,7 +86,7 @@ def _format_of(name: str) -> Format | None:
 
 def _format_by_content(path: Path) -> Format:
     """For a name such as part-00000.gz. The reader tells of a file that cannot be unpacked."""
-    with suppress(EOFError, OSError, lzma.LZMAError, zlib.error), open_bytes(path) as (stream, _):
+    with suppress(*UNPACKING_ERRORS), open_bytes(path) as (stream, _):
         head = stream.read(16)
         if head.startswith((b'{"', b"PAR1")):
             return "parquet" if head.startswith(b"PAR1") else "jsonl"

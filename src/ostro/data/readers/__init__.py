@@ -1,0 +1,40 @@
+"""Reads the documents of one file, in bounded memory. What is broken is named, never guessed at."""
+
+from collections.abc import Callable, Iterator
+
+from ostro.data.readers.columns import read_columns
+from ostro.data.readers.json_values import read_json
+from ostro.data.readers.records import Document, Records
+from ostro.data.readers.tables import read_table
+from ostro.data.readers.text import read_text
+from ostro.data.streams import UNPACKING_ERRORS
+from ostro.errors import InputError
+
+_READERS: dict[str, Callable[[Records], Iterator[Document]]] = {
+    "text": read_text,
+    "jsonl": read_json,
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": read_columns,
+    "arrow": read_columns,
+}
+
+
+class Reader(Records):
+    def __iter__(self) -> Iterator[Document]:
+        if self.file.format not in _READERS:
+            raise InputError(f"{self.file.name} holds tokens, and text is needed here.")
+        try:
+            if self.file.size:
+                yield from _READERS[self.file.format](self)
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.file.name}, line {self._line + 1} or soon after: {error}. Check the source's `encoding`; "
+                "UTF-16 with no byte-order mark is utf-16-le or utf-16-be."
+            ) from None
+        except UNPACKING_ERRORS as error:
+            raise InputError(
+                f"{self.file.name}, line {self._line + 1} or soon after: the file is cut off or damaged "
+                f"({error}). Fetch or write it again."
+            ) from None

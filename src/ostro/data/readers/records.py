@@ -1,0 +1,130 @@
+"""What all formats share: which field is the text, and what becomes of a broken record."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import IO, Any, NamedTuple
+
+from ostro.config.data import Source
+from ostro.data.locate import File
+from ostro.data.streams import flaw, open_bytes, open_text
+from ostro.errors import InputError
+
+MAX_RECORD = 2**28  # characters that must be held at once; a text file that is one document has no limit
+PART = 2**20
+USUAL = ("text", "content")
+METADATA = re.compile(r"(.*[_ -])?(id|uuid|url|source|date|timestamp|lang|language|label|split|type)", re.I)
+
+
+class Document(NamedTuple):
+    record: int  # its first line in a text, JSON Lines or CSV file, else its row or item; from 1
+    parts: Iterable[str]
+
+
+class Records:
+    """Opens a file for a format's reader, turns its records into documents, and counts those that were none."""
+
+    def __init__(self, file: File, source: Source) -> None:
+        self.file, self.source = file, source
+        self.field: str | None = source.field
+        self.skipped = self.empty = 0
+        self.first_problem: str | None = None
+        self._line, self._guessed = 0, False
+        self._raw: io.BufferedReader | None = None
+
+    @property
+    def position(self) -> int:
+        """About how many of the file's bytes have been read."""
+        return 0 if self._raw is None else self.file.size if self._raw.closed else self._raw.tell()
+
+    @contextmanager
+    def text(self) -> Iterator[IO[str]]:
+        with open_text(self.file.path, self.source.encoding) as (stream, self._raw):
+            yield stream
+
+    @contextmanager
+    def binary(self) -> Iterator[io.BufferedReader]:
+        with open_bytes(self.file.path) as (stream, self._raw):
+            yield stream
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Only \\n ends a line; U+2028 and its kin are text."""
+        with self.text() as stream:
+            for self._line, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
+                self.limit(self._line, len(line))
+                yield self._line, line
+
+    def limit(self, number: int, length: int) -> None:
+        if length > MAX_RECORD:
+            raise InputError(
+                f"{self.file.name}, line {number}: a record may have {MAX_RECORD:,} characters, and this one "
+                "has more. Split it, or save it as a text file, which may be of any size."
+            )
+
+    def reject(self, place: str, cause: str) -> None:
+        problem = f"{self.file.name}, {place}: {cause}"
+        if self.source.on_error == "stop":
+            raise InputError(f"{problem}. Mend it, or set the source's `on_error: skip`.")
+        self.skipped += 1
+        self.first_problem = self.first_problem or problem
+
+    def accept(self, number: int, value: Any, unit: str = "line", raw: bool = False) -> list[Document]:
+        """The document in a record's value, if there is one."""
+        if not isinstance(value, str):
+            found = "null" if value is None else f"of type {type(value).__name__}"
+            self.reject(f"{unit} {number}", f"the field {self.field!r} is {found}, not text")
+        elif problem := flaw(value, raw):
+            self.reject(f"{unit} {number + raw * value.count(chr(10), 0, problem[0])}", problem[1])
+        elif not value:
+            self.empty += 1
+        else:
+            return [Document(number, (value,))]
+        return []
+
+    def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
+        if isinstance(record, str):
+            return self.accept(number, record, unit)
+        if not isinstance(record, dict):
+            self.reject(f"{unit} {number}", f"expected an object, and found a {type(record).__name__}")
+            return []
+        if self.field is None or (self._guessed and (named(record, "text") or named(record, "content"))):
+            # A list may hold the documents, and a null may be text elsewhere: then no other field is obvious.
+            murky = any(value is None or isinstance(value, list) for value in record.values())
+            if self._guessed:
+                raise InputError(
+                    f"{self.file.name}, {unit} {number}: the fields are {_listed(record)}, but earlier records had "
+                    f"only {self.field!r}. Name the right one as the source's `field`."
+                )
+            texts = [name for name, value in record.items() if isinstance(value, str) and not murky]
+            self._guessed = self.choose_field(list(record), texts, f"{unit} {number}").strip().lower() not in USUAL
+        key = self.field if self.field in record else named(record, self.field or "")
+        if key is None:
+            self.reject(f"{unit} {number}", f"no field {self.field!r} among {_listed(record)} (see `field`)")
+            return []
+        return self.accept(number, record[key], unit)
+
+    def choose_field(self, names: list[str], texts: list[str], place: str) -> str:
+        """The field that was asked for, or else `text`, `content`, or the only text that is not metadata."""
+        plausible = [name for name in texts if not METADATA.fullmatch(name)]
+        only = plausible[0] if len(plausible) == 1 else None
+        found = named(names, self.field) if self.field else named(names, "text") or named(names, "content") or only
+        if found is None:
+            wanted = f"there is no field {self.field!r}" if self.field else "no field is plainly the text"
+            raise InputError(
+                f"{self.file.name}, {place}: {wanted}. The fields are {_listed(names)}. "
+                "Name the right one: data.train.field=NAME in a recipe, or --field NAME to eval and verify."
+            )
+        self.field = found
+        return found
+
+
+def named(names: Iterable[str], wanted: str) -> str | None:
+    """`wanted` itself, or the one name that differs from it only in letter case or outer spaces."""
+    alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+    return wanted if wanted in alike else alike[0] if len(alike) == 1 else None
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in islice(names, 30)) or "none"

@@ -1,0 +1,81 @@
+"""CSV and TSV, as spreadsheets write them."""
+
+import csv
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from ostro.data.readers.records import MAX_RECORD, METADATA, USUAL, Document, Records, named
+from ostro.data.streams import flaw
+from ostro.errors import InputError
+
+
+def read_table(reader: Records) -> Iterator[Document]:
+    csv.field_size_limit(MAX_RECORD)
+    head = [line for _, line in islice(reader.lines(), 30)]
+    if not "".join(head).strip():
+        return
+    above, delimiter, names = _find_header(reader, head)
+    column, width = names.index(reader.field or ""), len(names)
+    lines = (line for _, line in islice(reader.lines(), above + 1, None))
+    quoting: Any = csv.QUOTE_NONE if reader.source.quoted is False else csv.QUOTE_MINIMAL
+    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    while True:
+        number = above + 2 + rows.line_num
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:  # rows cannot be told apart after this, so it is never skipped
+            raise InputError(
+                f"{reader.file.name}, line {number}: a quote is out of place or never closed ({error}). "
+                "Quote the cell and double the quotes in it, or set `quoted: false` if quotes here are just text."
+            ) from None
+        if not any(cell.strip() for cell in row):
+            continue
+        if reader.source.quoted is None and delimiter == "\t" and _swallows_rows(row):
+            raise InputError(
+                f"{reader.file.name}, line {number}: a quote here seems to swallow the rows after it. Set the "
+                "source's `quoted` to false if quotes are just text, or to true if they do enclose cells."
+            )
+        if not max(place for place, name in enumerate(names) if name) < len(row) <= width:
+            cause = f"{len(row)} cells where the header has {width}; a cell with {delimiter!r} needs quotes"
+            reader.reject(f"line {number}", cause)
+        elif row != names:  # files joined with `cat` repeat their header
+            yield from reader.accept(number, row[column], raw=True)
+
+
+def _swallows_rows(row: list[str]) -> bool:
+    """Whether the lines of one row would be rows like one another, were quotes just text."""
+    shapes = [[cell.isdigit() for cell in line.split("\t")] for line in "\t".join(row).split("\n")]
+    return len(row) > 1 and len(shapes) > 1 and all(len(each) == len(row) and each == shapes[0] for each in shapes)
+
+
+def _find_header(reader: Records, head: list[str]) -> tuple[int, str, list[str]]:
+    """The lines above the header, the delimiter and the columns' names.
+
+    The header is the first line that names the text column. Guessing any further could take a row of
+    data for it, and drop that row.
+    """
+    delimiters = "\t,;|" if reader.file.format == "tsv" else ",;\t|"
+    splits = [
+        (above, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+        for above, line in enumerate(head)
+        for delimiter in delimiters
+        if line.strip()
+    ]
+    for index, (above, delimiter, names) in enumerate(splits):
+        found = next(
+            filter(None, (named(names, wanted) for wanted in ([reader.field] if reader.field else USUAL))), None
+        )
+        # A title has fewer cells than the header; a line below one that has as many is data.
+        earlier = [sum(map(bool, cells)) for _, other, cells in splits[:index] if other == delimiter]
+        if found and max(earlier, default=0) < max(2, len(names)):
+            reader.field = found
+            return above, delimiter, names
+    if problem := flaw(head[0]):
+        raise InputError(f"{reader.file.name}, line 1: {problem[1]}.")
+    above, delimiter, names = max(splits[: len(delimiters)], key=lambda split: len(split[2]))
+    is_header = any(METADATA.fullmatch(name) for name in names)
+    reader.choose_field(names, names if is_header else [], f"line {above + 1}")
+    return above, delimiter, names
