@@ -16,9 +16,7 @@ from ostro.runs.folder import RunFolder
 from tests.support import wait_until
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["ostro.api.session", "ostro.parallel.sharded", "ostro.parallel.divided", "torch._dynamo"]
-)
+_CONTEXT.set_forkserver_preload(["ostro.api.rank", "ostro.parallel.sharded", "ostro.parallel.divided", "torch._dynamo"])
 
 
 def _be_a_rank(store, rank, size, environment, outcomes, function, arguments):

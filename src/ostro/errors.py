@@ -1,7 +1,10 @@
 """The failures that Ostro explains in words. Any other exception is a bug and keeps its traceback."""
 
+import difflib
 import importlib
 import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -22,9 +25,24 @@ class RunError(OstroError):
 
 
 LESS_MEMORY = (
-    "Set parallel.activation_checkpointing=all, or parallel.shard=full with more processes: neither changes the "
-    "bits. In a new run, lower train.micro_batch_size or data.seq_len."
+    "Set parallel.activation_checkpointing=all, probes.every=0, or parallel.shard=full with more processes: none "
+    "changes the bits. In a new run, lower train.micro_batch_size or data.seq_len."
 )
+
+
+@contextmanager
+def if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        words = ("out of memory", "can't allocate memory")
+        if isinstance(error, RuntimeError) and not any(word in str(error) for word in words):
+            raise
+        raise RunError(f"Out of memory. {advice}") from error
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -32,13 +32,13 @@ def test_a_plan_is_what_the_run_then_does(tiny, train, tmp_path):
         last["tokens"],
     ) and plan.flops == plan.flops_per_token * plan.tokens
     assert 6 * plan.non_embedding_parameters * plan.tokens == last["flops_non_embedding"]
-    api.export(run.path, tmp_path / "out", check=False)
+    api.export(run.path, tmp_path / "out", verify=False)
     subjects = run.path, run.checkpoints.at(6).path, tmp_path / "out", tmp_path / "out/config.json"
     assert {api.plan(subject).parameters for subject in subjects} == {plan.parameters}
 
 
 def test_auto_shards_only_as_much_as_memory_asks():
-    assert [api.plan(name, nproc=8).shard for name in ("gpt2-xl", "gemma-2-2b", "llama-3.1-70b")] == [
+    assert [api.plan(name, nproc=8).shard for name in ("gpt2-large", "gemma-2-2b", "llama-3.1-70b")] == [
         "none",
         "optimizer",
         "full",
@@ -66,3 +66,9 @@ def test_compare_names_versions_devices_and_threads(train):
     )
     kinds = [cause.partition(":")[0] for cause in api.compare(base.path, other.path).likely_causes]
     assert kinds == ["recipe", "threads", "versions", "device"]
+
+
+def test_what_is_offloaded_does_not_count_against_the_gpu():
+    held, offloaded = (api.plan("gpt2-xl", {"parallel.offload": on}).memory_per_rank for on in (False, True))
+    assert offloaded["offloaded"] == 4 * held["weights"] and held["offloaded"] == 0
+    assert offloaded["total"] == offloaded["working"] + offloaded["activations"]

@@ -106,3 +106,11 @@ def test_abandoned_steps_beyond_the_record_are_in_their_place(train):
     (shown,) = data_of(Path(api.report(run.path)))["runs"]
     assert shown["marks"]["rollback"]["tokens"][0] == run.timeline.after(rollback["step"]).tokens
     assert shown["marks"]["rollback"]["time"][0] > shown["curves"]["loss"]["time"][-1]
+
+
+def test_the_map_of_gradients_leaves_the_loss_scale_out():
+    lines = [
+        {"step": step, "phase": "train", "loss_scale": scale, "activation_gradient": {"blocks.0": {"moments": moments}}}
+        for step, scale, moments in ((1, 8.0, {"rms": 16.0}), (2, 4.0, {"rms": 8.0}), (3, None, {"rms": 2.0}))
+    ]
+    assert inside_of(lines)["maps"][0]["values"] == [[2, 2, 2]]

@@ -108,3 +108,4 @@ def test_a_signal_in_a_runs_last_moments_and_a_time_limit_stop_the_sweep(tiny, t
     assert [run.state for run in result.runs] == ["finished"] and not result.finished
     late = api.sweep(tiny, [*grid, "runtime.time_limit_minutes=1e-5"], nproc=1)
     assert [run.state for run in late.runs] == ["finished", "stopped"]
+    assert api.load_recipe(late.runs[1].run_dir).runtime.time_limit_minutes == 1e-5  # not what was left of it

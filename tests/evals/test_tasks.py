@@ -27,7 +27,7 @@ def model(request, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     settings = {"tokenizer": {"train": {"vocab_size": 330}, "bos": request.param}, "model.context": 16}
     run = train_on(1, tiny, folder / "run", LLAMA | settings | {"train.steps": 80, "optim.lr": 0.02})
-    return api.export(run.path, folder / "export", check=False)[0].path
+    return api.export(run.path, folder / "export", verify=False)[0].path
 
 
 def reference(model, task_file):
@@ -144,9 +144,12 @@ def test_a_table_across_checkpoints(trained, corpus):
     assert results[0]["loss"] > results[1]["loss"] > results[2]["loss"]
 
 
-def test_a_bad_task_is_told_before_the_first_step(train, tmp_path):
+def test_a_bad_task_is_told_before_the_first_step(train, tmp_path, corpus):
     with pytest.raises(InputError, match="No data file matches"):
         train(overrides={"eval.tasks": [{"task": "lambada", "data": "nowhere.jsonl"}]})
+    task = local_task(tmp_path, "typo", corpus, output_type="loglikelihood", doc_to_text="{{txet}}", doc_to_target="a")
+    with pytest.raises(InputError, match="txet"):
+        train(overrides={"eval.tasks": [f"lm-eval:{task}"]})
     assert not (tmp_path / "run/checkpoints").exists()
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from ostro import api
-from ostro.evals.scoring import on_device
 from ostro.hf.families import family_of
 from ostro.model.weights import initial_weights
+from ostro.parallel.runtime import on_device
 from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
 from ostro.train.muon import orthogonalise
@@ -56,7 +56,7 @@ def first_gradients(run):
 def test_the_compiled_step_has_transformers_loss_and_gradients(train, tmp_path, family, precision, bound):
     run = train(overrides=CUDA | FAMILIES[family] | {"train.precision": precision, "model.init_std": 0.05}, stop_at=0)
     assert run.recipe.runtime.compile
-    api.export(run.path, tmp_path / "export", check=False)
+    api.export(run.path, tmp_path / "export", verify=False)
     reference, batches, architecture = load_theirs(tmp_path / "export"), run.batches(), run.recipe.model.architecture
     loss, gradients = first_gradients(run)
 
@@ -116,6 +116,16 @@ def test_evaluation_and_generation_agree_with_the_cpus(trained, corpus, monkeypa
     assert api.load(trained.path).device.type == "cuda"
     monkeypatch.setattr("ostro.parallel.machine.gpus", lambda: 0)
     assert results() == (pytest.approx(loss, rel=1e-5), text)
+
+
+def test_grouped_heads_in_fp32_form_no_matrix_of_scores(train):
+    run = train(overrides=CUDA | FAMILIES["llama"] | {"model.context": 8192}, stop_at=0)
+    model, ids = api.load(run.path).model, torch.zeros(1, 8192, dtype=torch.long, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad():
+        model(ids)
+    assert torch.cuda.max_memory_allocated() - before < 4 * 8192**2 * model.config.heads
 
 
 @pytest.mark.parametrize("changes", [{"train.precision": "fp16"}, {"parallel.offload": True}], ids=str)

@@ -190,7 +190,7 @@ def test_checkpoints_are_pushed_as_revisions(trained, tmp_path, monkeypatch):
     import huggingface_hub
 
     monkeypatch.setattr(huggingface_hub, "HfApi", hub := create_autospec(huggingface_hub.HfApi))
-    api.export(trained.path, tmp_path, all_checkpoints=True, push="me/model", check=False)
+    api.export(trained.path, tmp_path, all_checkpoints=True, push="me/model", verify=False)
     uploads = [
         (c.kwargs["folder_path"].name[-1], c.kwargs["revision"]) for c in hub.return_value.upload_folder.mock_calls
     ]
@@ -218,14 +218,14 @@ def test_training_goes_on_from_imported_weights_on_any_layout(train, tmp_path, n
 
 def test_imported_weights_are_not_trained_under_another_tokenizer(train, trained, tmp_path):
     (tmp_path / "checkpoints").mkdir()
-    api.export(trained.path, folder := tmp_path / "checkpoints/mine", check=False)
+    api.export(trained.path, folder := tmp_path / "checkpoints/mine", verify=False)
     with pytest.raises(InputError, match="tokenizer=null"):
         train(overrides={"model.from": str(folder), "tokenizer": {"train": {"vocab_size": 280}}})
     assert train(overrides={"model.from": str(folder), "tokenizer": None}).tokenizer.digest == trained.tokenizer.digest
 
 
 def test_a_published_models_own_files_are_carried_over(trained, tmp_path):
-    api.export(trained.path, tmp_path / "in", check=False)
+    api.export(trained.path, tmp_path / "in", verify=False)
     (tmp_path / "in/chat_template.jinja").write_text("{{ messages }}")
-    api.export(tmp_path / "in", tmp_path / "out", check=False)
+    api.export(tmp_path / "in", tmp_path / "out", verify=False)
     assert (tmp_path / "out/chat_template.jinja").read_text() == "{{ messages }}"

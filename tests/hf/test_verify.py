@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from ostro import api
 from ostro.config.architecture import settle
 from ostro.config.presets import PRESETS
+from ostro.errors import InputError
 from ostro.hf.families import family_of
 from ostro.hf.writing import write_model
 from ostro.model import attention, transformer
@@ -83,8 +84,16 @@ def test_golden_files_are_written_and_read_with_padding(trained, tmp_path):
     assert records[0]["tokens"] == trained.tokenizer.encode(records[0]["prompt"])
     padded = [record | {"logits": [[*row, 9.0, 9.0] for row in record["logits"]]} for record in records]
     golden.write_text("\n".join(map(json.dumps, padded)))
-    assert api.verify(trained.path, golden_file=golden).passed
-    assert not api.verify(trained.path, golden_file=golden, step=2).passed
+    assert api.verify(trained.path, golden=golden).passed
+    assert not api.verify(trained.path, golden=golden, step=2).passed
+
+
+@pytest.mark.parametrize("token", [1.5, "1", True, float("inf")])
+def test_a_golden_token_that_is_no_whole_number_is_refused(trained, tmp_path, token):
+    record = {"tokens": [token], "logits": [[0.0] * trained.recipe.model.vocab_size]}
+    (tmp_path / "golden.jsonl").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="line 1: the tokens must be whole numbers"):
+        api.verify(trained.path, golden=tmp_path / "golden.jsonl")
 
 
 @pytest.mark.slow
@@ -98,7 +107,7 @@ def test_released_weights(tmp_path, name):
     try:
         result = api.verify(name, data=shutil.__file__, tokens=512)
         assert result.passed and result.max_kl < 1e-7 and result.positions == 512
-        api.export(name, tmp_path, check=False)
+        api.export(name, tmp_path, verify=False)
         tokenizer, prompt = AutoTokenizer.from_pretrained(tmp_path), "The river that runs through the town"
         theirs = load_theirs(name).generate(
             **tokenizer(prompt, return_tensors="pt"), max_new_tokens=32, do_sample=False

@@ -160,7 +160,7 @@ def overflow_found(world, tiny, settings):
 def test_a_fault_on_one_stage_stops_all_and_is_named(tiny, train, tmp_path):
     from safetensors.torch import load_file, save_file
 
-    api.export(train("plain", stop_at=0).path, tmp_path / "loud", check=False)
+    api.export(train("plain", stop_at=0).path, tmp_path / "loud", verify=False)
     tensors = load_file(tmp_path / "loud/model.safetensors")
     next(tensor for name, tensor in tensors.items() if name.endswith("h.0.mlp.c_fc.weight"))[:, -1] = (
         torch.arange(16) * 4e3

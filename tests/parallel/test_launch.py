@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -53,6 +54,7 @@ def test_a_signal_saves_and_exits_and_a_live_folder_is_refused(recipe_file, trai
     result = json.loads(output)
     assert (process.returncode, result["reason"], result["step"]) == (0, "signal", saved_steps(run)[-1])
     assert errors.count("Starting") == 1 and "\x1b" not in errors and "tokens/s" in errors
+    assert errors.count("Asked to stop") == 1
     onward = {"overrides": {"train.steps": 100000}, "stop_at": result["step"] + 2}
     assert bits(train(**onward)) == bits(train("whole", **onward))
 
@@ -117,6 +119,14 @@ def test_the_slurm_script_leaves_time_to_save(recipe_file):
     assert "time_limit_minutes=2870)" in Path(api.launch_slurm(recipe_file, time="2-00:00:00").script).read_text()
     with pytest.raises(InputError, match="one line"):
         api.launch_slurm(recipe_file, sbatch=["--comment=a\nb"])
+
+
+def test_the_slurm_script_carries_a_dictionary_of_overrides(recipe_file, caplog):
+    overrides = {"optim.lr": 1e-5, "optim.betas": [0.8, 0.9], "data.train": "é: no.txt"}
+    script = Path(api.launch_slurm(recipe_file, overrides).script).read_text()
+    written = shlex.split(script.partition("--json -- ")[2].partition(")\n")[0])[1:-1]
+    assert api.load_recipe(recipe_file, written) == api.load_recipe(recipe_file, overrides)
+    assert "No data file matches" in caplog.text
 
 
 @pytest.mark.slow

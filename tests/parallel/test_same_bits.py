@@ -161,7 +161,7 @@ def test_the_fingerprint_ignores_sharding_but_not_a_misplaced_shard_or_a_bit():
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30, math.nan])
 def test_the_gradient_norm_is_accurate_at_any_scale(scale):
     gradient = torch.randn(700, 300, generator=torch.Generator().manual_seed(0)) ** 3 * scale
-    (norm,) = gradient_norms([Shard("w", (700, 300), range(700), gradient, gradient, True)], World())
+    (norm,) = gradient_norms([Shard("w", (700, 300), range(700), gradient, gradient, True)], World()).tolist()
     assert norm == (math.inf if math.isnan(scale) else pytest.approx(gradient.double().norm().item(), rel=1e-7, abs=0))
 
 

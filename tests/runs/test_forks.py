@@ -58,3 +58,10 @@ def test_a_fork_from_muon_to_adamw_is_refused_before_it_begins(train, tmp_path):
     with pytest.raises(InputError, match=r"second moments.*model\.from"):
         train("fork", {"fork.from": str(parent.path), "optim.name": "adamw"})
     assert not (tmp_path / "fork").exists()
+
+
+def test_a_fork_may_leave_its_parents_schedule_and_precision(train):
+    settings = {"optim.schedule": "wsd", "optim.decay_steps": 2, "train.precision": "fp16", "train.loss_scale": 8}
+    changes = {"optim.schedule": "cosine", "train.precision": "fp32"}
+    fork = train("fork", changes | {"fork.from": str(train("parent", settings, stop_at=2).path)})
+    assert [line["step"] for line in fork.metrics] == [3, 4, 5, 6] and "loss_scale" not in fork.metrics.last()

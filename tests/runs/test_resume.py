@@ -151,3 +151,16 @@ def test_an_evaluation_that_a_resume_catches_up_on_has_no_dropout(train):
     settings = {"model.dropout": 0.5, "eval.every": 2}
     train("late", settings | {"eval.every": 0}, stop_at=2)
     assert list(train("late", settings).evals) == list(train("whole", settings).evals)
+
+
+def test_a_damaged_last_line_is_named(train):
+    run = train(stop_at=1)
+    with run.metrics.path.open("a") as file:
+        file.write("{oops\n")
+    with pytest.raises(InputError, match="line 2, is damaged"):
+        run.metrics.last()
+
+
+def test_a_key_that_an_auto_leaves_idle_is_explained(train):
+    with pytest.raises(InputError, match=r"loss_scale.*fp16"):
+        train(overrides={"train.loss_scale": 1024})

@@ -159,7 +159,7 @@ def test_bits_that_do_not_repeat_point_to_the_hardware(train):
 def test_an_fp16_overflow_on_two_ranks_is_traced_to_its_layer_on_one(train, trained, tmp_path):
     from safetensors.torch import load_file, save_file
 
-    api.export(trained.path, tmp_path / "loud", check=False)
+    api.export(trained.path, tmp_path / "loud", verify=False)
     weights = load_file(tmp_path / "loud/model.safetensors")
     for name in ("c_fc", "c_proj"):
         weights[f"transformer.h.1.mlp.{name}.weight"] *= 3000

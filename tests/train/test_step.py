@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from ostro import api
 from ostro.config.data import IGNORED
 from ostro.config.recipe import OptimSection, ParallelSection
-from ostro.evals.scoring import on_device
 from ostro.hf.families import family_of
 from ostro.model.head import Objective
 from ostro.model.weights import build_model, initial_weights, skeleton
 from ostro.parallel.apply import parallelize
 from ostro.parallel.layout import Shard
+from ostro.parallel.runtime import on_device
 from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
@@ -44,7 +44,7 @@ def gradients_of(trainer):
 
 def worst_disagreement(run, folder, reference_decay):
     """Of loss and of gradients, over the run's steps, with transformers under torch's AdamW."""
-    api.export(run.path, folder, step=0, check=False)
+    api.export(run.path, folder, step=0, verify=False)
     reference, trainer, architecture = load_theirs(folder), trainer_of(run), run.recipe.model.architecture
     groups = [
         {

@@ -49,6 +49,8 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
             yield f"versions: {package} {version} against {theirs}"
     if one.get("hardware") != other.get("hardware"):
         yield f"device: {one.get('hardware')} against {other.get('hardware')}"
+    if one.get("device") == "cuda" and one.get("offload") != other.get("offload"):
+        yield f"device: offload, which moves the update to the CPU, was {one['offload']} against {other.get('offload')}"
     sizes = ("replicas", "tensor", "pipeline")
     layouts: list[dict[str, Any]] = [
         {key: launch.get(key) for key in ("processes", "shard", "reduce")} | {key: launch.get(key, 1) for key in sizes}

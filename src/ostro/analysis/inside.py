@@ -19,15 +19,16 @@ _PARAMETER_TITLES = {
     "first_moment": "Adam's first moment, RMS",
     "second_moment": "Adam's second moment, RMS",
 }
+_HEADROOM = "Residual stream: doublings left in fp16"  # the one map in which less is worse
 _TITLES = {
     ("activation", "", "moments", "rms"): "Residual stream, RMS",
-    ("activation", "", "range", "fp16_headroom"): "Residual stream: doublings left in fp16",
+    ("activation", "", "range", "fp16_headroom"): _HEADROOM,
     ("activation", "attention.attend", "moments", "max"): "Largest attention logit",
     ("activation", "mlp.activation", "units", "dead"): "Share of dead MLP units",
     ("activation", "mlp.activation", "units", "near_zero"): "Share of gates near zero",
     ("activation_gradient", "", "moments", "rms"): "Residual stream's gradient, RMS",
 }
-# Of the built-in statistics, only these values get a map of their own; a user's statistics all do.
+# Of the built-in statistics, only these values get a map of their own; a user's, of modules' outputs, all do.
 _SHOWN = {"moments": ("rms",), "units": ("dead",), "range": (), "histogram": ()}
 
 
@@ -58,6 +59,11 @@ def inside_of(probes: Iterable[Record]) -> dict[str, Any]:
     }
 
 
+def scale_in(line: Record, kind: str) -> float:
+    """Activations' gradients are probed as they are computed: in fp16, times that step's loss scale."""
+    return (line.get("loss_scale") or 1.0) if kind == "activation_gradient" else 1.0
+
+
 @cache
 def _layer_and_part(name: str) -> tuple[str, str]:
     match = re.fullmatch(r"blocks\.(\d+)\.?(.*)", name)
@@ -71,10 +77,11 @@ def _activation_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
             for statistic, values in statistics.items():
                 for key, value in values.items():
                     title = _TITLES.get((kind, part, statistic, key))
-                    if not title and key in _SHOWN.get(statistic, values) and part != "attention.attend":
+                    shown = () if part == "attention.attend" and statistic in _SHOWN else _SHOWN.get(statistic, values)
+                    if not title and key in shown:
                         title = f"{part or 'block'}: {statistic} {key}" + " of the gradient" * (kind != "activation")
                     if title and not isinstance(value, list):
-                        yield title, layer, value
+                        yield title, layer, value / scale_in(line, kind) if value and key == "rms" else value
 
 
 def _parameter_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
@@ -99,7 +106,7 @@ def _heat_map(title: str, rows: dict[str, dict[int, float | None]]) -> dict[str,
     order = sorted(rows, key=lambda row: (row != "embedding", not row.startswith("layer"), len(row), row))
     grid = np.array([[rows[row].get(step) for step in steps] for row in order], np.float64)
     firsts = np.arange(0, len(steps), -(-len(steps) // MOST_COLUMNS))
-    grid = (np.minimum if "left in" in title else np.maximum).reduceat(grid, firsts, 1)
+    grid = (np.minimum if title == _HEADROOM else np.maximum).reduceat(grid, firsts, 1)
     values = [[float(f"{value:.4g}") for value in row] for row in grid]
     return {"title": title, "rows": order, "steps": [steps[first] for first in firsts], "values": values}
 

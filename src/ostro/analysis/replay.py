@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ostro.analysis.comparison import launch_of, setup_differences
+from ostro.analysis.inside import scale_in
 from ostro.analysis.restoring import describe_launch, restore
 from ostro.config.recipe import ProbesSection
 from ostro.errors import InputError
@@ -69,7 +70,7 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
             if current >= step - BASELINE_STEPS:
                 with probed(trainer, probes, current):
                     record = trainer.step()
-                usual.append(probes.collect())
+                usual.append(probes.collect() | {"loss_scale": record.loss_scale})
             else:
                 record = trainer.step()
             mismatches += [] if _repeats(record, recorded.get(current)) else [current]
@@ -144,7 +145,8 @@ def _examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[
     losses, culprit = trainer.world.reduce(losses), tracer.first(trainer.world)
     if not losses.isfinite().all() and (culprit is None or culprit[1] == "backward"):
         culprit = "head", "forward"
-    overflowed = [shard.name for shard, norm in zip(shards, gradient_norms(shards, trainer.world)) if math.isinf(norm)]
+    norms = gradient_norms(shards, trainer.world).tolist()
+    overflowed = [shard.name for shard, norm in zip(shards, norms) if math.isinf(norm)]
     if culprit is None and overflowed:
         culprit = overflowed[-1], "backward"
 
@@ -172,14 +174,18 @@ def _furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list
     found = []
     for kind in kinds:
         for name, statistics in seen.get(kind, {}).items():
-            earlier = [line.get(kind, {}).get(name, {}).get("moments", {}).get("rms") for line in usual]
-            earlier = [value for value in earlier if value and math.isfinite(value)]
+            earlier = [rms for line in usual if (rms := _rms(line, kind, name)) and math.isfinite(rms)]
             if earlier and "moments" in statistics:
-                value, typical = statistics["moments"]["rms"], median(earlier)
+                value, typical = _rms(seen, kind, name), median(earlier)
                 distance = abs(math.log(value / typical)) if 0 < value < math.inf else math.inf
                 found.append((distance, {"name": name, "kind": kind, "value": value, "usual": typical}))
     finite = [pair for pair in found if math.isfinite(pair[0])]  # what is not finite has been named already
     return [entry for _, entry in sorted(finite or found, key=lambda pair: -pair[0])[:MOST_SHOWN]]
+
+
+def _rms(line: Record, kind: str, name: str) -> Any:
+    rms = line.get(kind, {}).get(name, {}).get("moments", {}).get("rms")
+    return rms and rms / scale_in(line, kind)
 
 
 def _notes(

@@ -26,7 +26,6 @@ log = logging.getLogger("ostro")
 BUCKETS = 1000
 MOST_EVENTS = 300
 _COLUMNS = ("step", "tokens", "flops", "loss", "lr", "grad_norm", "tokens_per_second")
-_NOT_METRICS = {"step", "tokens", "flops", "flops_non_embedding", "window", "items", "targets", "words", "bytes"}
 
 
 def write_report(runs: list[RunFolder], out: Path) -> None:
@@ -99,7 +98,7 @@ def _describe(run: RunFolder, name: str) -> dict[str, Any]:
         for key, value in line.items():
             plain = line["task"] == "validation" and key == "perplexity"
             value = np.nan if value is None and key == "loss" else value
-            if isinstance(value, float) and key not in _NOT_METRICS and not plain:
+            if isinstance(value, float) and not plain:
                 label = f"validation ({line['name']})" if line["task"] == "validation" else f"{line['name']}: {key}"
                 measured[label].append((line["step"], value))
     abandoned: dict[int, list[tuple[int, float]]] = defaultdict(list)
@@ -170,7 +169,7 @@ def _figures(
     recent = recent[np.isfinite(recent)] if np.isfinite(recent).any() else recent
     speed = float(np.median(columns["tokens_per_second"][-100:]))
     per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
-    validation = [(label, points[-1]) for label, points in measured.items() if label.startswith("validation")]
+    validation = [(label, points[-1]) for label, points in measured.items() if label.startswith("validation (")]
     return [
         ["training loss", f"{recent.mean():.3f}", f"mean of the last {_count(len(recent), 'step')}"],
         *([label, f"{loss:.3f}", f"at step {step:,}"] for label, (step, loss) in validation[:2]),
@@ -184,7 +183,8 @@ def _figures(
 def _marks(events: list[Record], axes: _Axes) -> dict[str, Any]:
     marks = {}
     for label, kind in (("restart", "start"), ("skip", "skip"), ("rollback", "rollback")):
-        steps = np.unique([event["step"] for event in events if event["event"] == kind][kind == "start" :])
+        found = [event["step"] for event in events if event["event"] == kind]
+        steps = np.unique(found[1:] if label == "restart" else found)
         if len(steps):  # of marks too close to tell apart, one stands for all
             marks[label] = axes.at(steps[np.unique(steps * BUCKETS // (steps[-1] + 1), return_index=True)[1]])
     return marks

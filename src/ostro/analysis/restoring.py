@@ -34,5 +34,5 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     return (
         environment(trainer.device)
         | layout
-        | {"processes": trainer.world.size, "threads": trainer.recipe.runtime.threads}
+        | {"device": trainer.device.type, "processes": trainer.world.size, "threads": trainer.recipe.runtime.threads}
     )

@@ -1,5 +1,6 @@
 """`export`: to Hugging Face's format, and checked against transformers."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from ostro.api.verifying import check_export
 from ostro.errors import InputError
 from ostro.hf import writing
 from ostro.parallel.runtime import DTYPES
+
+log = logging.getLogger("ostro")
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,12 @@ def export(
     all_checkpoints: bool = False,
     dtype: str | None = None,
     push: str | None = None,
-    check: bool = True,
+    verify: bool = True,
 ) -> list[Exported]:
     """Write a Hugging Face folder, or one under `out` for each checkpoint.
 
     `dtype` defaults to that of the source. `push` names a hub repository; each checkpoint becomes a
-    revision, and the last also the main one. `check` verifies against transformers, where that is possible.
+    revision, and the last also the main one. `verify` checks against transformers, where that is possible.
     """
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"The dtype is one of {', '.join(DTYPES)}, not {dtype}.")
@@ -42,11 +45,12 @@ def export(
         raise InputError("Ask for one step or for all checkpoints, not both.")
     exported = []
     for each in checkpoint_steps(model) if all_checkpoints else [step]:
-        source = open_model(model, each)
+        source = open_model(model, each, checked=all_checkpoints)
         folder = Path(out).expanduser() / (f"step-{each:08}" if all_checkpoints else "")
         chosen = DTYPES[dtype] if dtype else source.weights.dtype if isinstance(source, Published) else torch.float32
+        log.info("Writing %s.", folder)
         write_folder(source, folder, chosen)
-        difference = check_export(source, folder, chosen) if check else None
+        difference = check_export(source, folder, chosen) if verify else None
         exported.append(Exported(str(folder), source.totals["step"], source.family.class_name, difference))
         if push and all_checkpoints:
             writing.push(folder, push, f"step{each}")

@@ -9,16 +9,17 @@ from pydantic import ValidationError
 from ostro.api.models import Model, PathLike, checkpoint_steps, open_model
 from ostro.config.recipe import EvalTask
 from ostro.data.streams import flaw
-from ostro.errors import InputError
+from ostro.errors import InputError, if_out_of_memory
 from ostro.model import cost
 from ostro.parallel import machine
-from ostro.parallel.launch import launch
+from ostro.parallel.launch import launch_or_join
 
 if TYPE_CHECKING:
     from ostro.evals.scoring import Scorer
     from ostro.parallel.world import World
 
 MOST_CPU_PROCESSES = 8
+_OWN_COPY = "Each process holds the whole model in fp32; with CUDA_VISIBLE_DEVICES empty, it does so on the CPU."
 
 
 def _device() -> str:
@@ -33,6 +34,7 @@ def _scorer(source: Model, world: "World") -> "Scorer":
     return Scorer(build_model(source.architecture, source.weights, device), tokenizer, world, device, source.window)
 
 
+@if_out_of_memory(_OWN_COPY)
 def load(model: PathLike, *, step: int | None = None) -> "Scorer":
     """A model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the whole."""
     source = open_model(model, step)
@@ -41,6 +43,7 @@ def load(model: PathLike, *, step: int | None = None) -> "Scorer":
     return _scorer(source, World())
 
 
+@if_out_of_memory("Shorten the prompt, or lower --max-tokens.")
 def generate(
     model: PathLike,
     prompt: str = "",
@@ -103,16 +106,17 @@ def _evaluate(model: PathLike, steps: list[int | None], task: EvalTask, nproc: i
         raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
     models = [source.name] if steps == [None] else [os.fspath(model)] * len(steps)
     order = {"models": list(zip(models, steps)), "task": task.plain(), "threads": threads}
-    return launch("ostro.api.inference:evaluate_as_rank", order, nproc or usual)
+    return launch_or_join("ostro.api.inference:evaluate_as_rank", order, nproc or usual)
 
 
+@if_out_of_memory(f"Lower --window or --nproc. {_OWN_COPY}")
 def evaluate_as_rank(
     world: "World", models: list[tuple[str, int | None]], task: dict[str, Any], threads: int
 ) -> list[dict[str, Any]]:
     from ostro.evals.tasks import prepare_task
     from ostro.parallel.runtime import repeatable
 
-    sources = [open_model(*model) for model in models]
+    sources = [open_model(*model, checked=True) for model in models]
     run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)
     with repeatable(world.device(_device()), threads):
         return [source.totals | run_task(_scorer(source, world)) for source in sources]

@@ -12,6 +12,7 @@ from ostro.errors import InputError, RunError
 from ostro.files import read_json
 from ostro.hf.families import Family, family_of, read_config
 from ostro.hub import fetch
+from ostro.progress import Progress
 from ostro.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint
 from ostro.runs.folder import RunFolder
 
@@ -110,14 +111,17 @@ class Published:
 Model = Trained | Published
 
 
-def open_model(model: PathLike, step: int | None = None) -> Model:
-    """A run means its newest whole checkpoint, unless a step is given. Weights are checked by their hashes."""
+def open_model(model: PathLike, step: int | None = None, checked: bool = False) -> Model:
+    """A run means its newest whole checkpoint, unless a step is given.
+
+    Weights are checked by their hashes, but for those of a named checkpoint that has just been `checked`.
+    """
     path = Path(model).expanduser()
     if (path / MANIFEST).exists() or RunFolder(path.resolve().parent.parent).checkpoints.holds(path):
-        return _at_checkpoint(path.resolve(), step)
+        return _at_checkpoint(path.resolve(), step, checked)
     run = RunFolder(path)
     if run.exists() and step is not None:
-        return _at_checkpoint(run.checkpoints.exactly(step).path, None)
+        return _at_checkpoint(run.checkpoints.exactly(step).path, None, checked)
     if run.exists():
         if (checkpoint := run.checkpoints.newest_whole(slot=WEIGHTS)) is None:
             raise InputError(f"{model} has no whole checkpoint.")
@@ -131,14 +135,14 @@ def open_model(model: PathLike, step: int | None = None) -> Model:
     return Published(name, *read_config(read_json(config), str(config)))
 
 
-def _at_checkpoint(path: Path, step: int | None) -> Trained:
+def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:
     run = RunFolder(path.parent.parent)
     if not run.exists() or not run.checkpoints.holds(path):
         raise InputError(f"{path} is not among a run's checkpoints. It needs its run's recipe and tokenizer.")
     checkpoint = Checkpoint(path)
     if step not in (None, checkpoint.step):
         raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
-    if damage := checkpoint.damage(slot=WEIGHTS):
+    if not checked and (damage := checkpoint.damage(slot=WEIGHTS)):
         raise RunError(f"The checkpoint of step {checkpoint.step} is damaged: {damage}. Choose another step.")
     return Trained(run, checkpoint)
 
@@ -146,6 +150,9 @@ def _at_checkpoint(path: Path, step: int | None) -> Trained:
 def checkpoint_steps(model: PathLike) -> list[int]:
     """The steps of a run whose weights are whole. The others are named in the log."""
     checkpoints, steps = RunFolder.existing(os.fspath(model)).checkpoints, list[int]()
+    progress = Progress("checking checkpoints", len(checkpoints.all()), quiet=True)
     while checkpoint := checkpoints.newest_whole(steps[0] - 1 if steps else None, slot=WEIGHTS):
         steps.insert(0, checkpoint.step)
+        progress.update(len(steps))
+    progress.update(progress.total)
     return steps

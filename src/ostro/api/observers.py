@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ostro.config.fields import is_due
+from ostro.data.batches import Batch
 from ostro.evals.generation import generate
 from ostro.evals.scoring import Scorer
 from ostro.evals.tasks import prepare_task
@@ -71,8 +72,37 @@ class Recorder:
         return tuple(event.get(key) for key in ("event", "step", "attempt", "source"))
 
 
+class Prober:
+    """Probes the training steps and the validation passes that are due, and writes what it saw."""
+
+    def __init__(self, run: RunFolder, trainer: Trainer) -> None:
+        self.run, self.trainer = run, trainer
+        self._probes = Probes(trainer.model, run.recipe.probes, trainer.world, trainer.layout)
+
+    @contextmanager
+    def step(self, step: int) -> Iterator[None]:
+        if not is_due(self._probes.settings.every, step):
+            yield
+            return
+        loss_scale = self.trainer.state.loss_scale
+        with probed(self.trainer, self._probes, step):
+            yield
+        self._write({"step": step, "phase": "train", "loss_scale": loss_scale})
+
+    @contextmanager
+    def validation(self, name: str) -> Iterator[Callable[[Batch], None]]:
+        with self._probes.attached() as watcher:
+            yield watcher
+        self._write({"step": self.trainer.state.step, "phase": "validation", "name": name})
+
+    def _write(self, header: dict[str, Any]) -> None:
+        records = self._probes.collect()
+        if self.trainer.world.leads:
+            self.run.probes.append(header | records)
+
+
 class Evaluator:
-    """Runs validation, tasks, probes and the final sample, each on its schedule."""
+    """Runs validation, tasks and the final sample, each on its schedule."""
 
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
         self.run, self.trainer, self.recipe, self.corpus = run, trainer, run.recipe, trainer.batches.corpus
@@ -80,17 +110,7 @@ class Evaluator:
         self._tasks = [
             (task, prepare_task(task, run.window, self.recipe.model.context)) for task in self.recipe.eval.tasks
         ]
-        self._probes = Probes(trainer.model, self.recipe.probes, trainer.world, trainer.layout)
-
-    @contextmanager
-    def probing(self, step: int) -> Iterator[None]:
-        if not is_due(self.recipe.probes.every, step):
-            yield
-            return
-        loss_scale = self.trainer.state.loss_scale
-        with probed(self.trainer, self._probes, step):
-            yield
-        self._write_probes({"step": step, "phase": "train", "loss_scale": loss_scale})
+        self.prober = Prober(run, trainer)
 
     def evaluate(self, done: Container[tuple[str, str]] = ()) -> None:
         """Whatever is due at the trainer's step, but for the (task, name) pairs that are `done`."""
@@ -98,10 +118,8 @@ class Evaluator:
         last, probing = step == self.trainer.steps, is_due(self.recipe.probes.validation_every, step)
         for name in self.corpus.validation:
             if (last or probing or is_due(settings.every, step)) and ("validation", name) not in done:
-                with self._probes.attached() if probing else nullcontext() as watcher:
+                with self.prober.validation(name) if probing else nullcontext() as watcher:
                     result = validate(self._scorer, self.recipe, self.corpus, name, watcher)
-                if probing:
-                    self._write_probes({"step": step, "phase": "validation", "name": name})
                 self._write(result)
         for task, evaluate in self._tasks:
             due = last or is_due(settings.every if task.every is None else task.every, step)
@@ -137,8 +155,3 @@ class Evaluator:
             if figures := [f"{key} {value:.4f}" for key, value in result.items() if isinstance(value, float)]:
                 label = f"validation ({result['name']})" if result["task"] == "validation" else result["name"]
                 log.info("Step %d, %s: %s", step, label, "  ".join(figures))
-
-    def _write_probes(self, header: dict[str, Any]) -> None:
-        records = self._probes.collect()
-        if self.trainer.world.leads:
-            self.run.probes.append(header | records)

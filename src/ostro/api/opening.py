@@ -22,7 +22,7 @@ from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, learning_rate
 from ostro.data.corpus import open_corpus, training_sources
 from ostro.data.home import Silent
-from ostro.data.locate import is_local, locate
+from ostro.data.locate import find, is_local
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, require
 from ostro.hf.families import family_of
@@ -58,7 +58,7 @@ def check_paths(recipe: Recipe) -> None:
     """So that a wrong path is told before anything is downloaded or trained."""
     tasks = [Source(path=task.data) for task in recipe.eval.tasks if task.data]
     for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation, *tasks]):
-        locate(source, Silent())
+        find(source, Silent())
 
 
 def _launches(run: RunFolder) -> int:
@@ -74,10 +74,10 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
     earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
-    check_model(recipe, earlier)
+    draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
 
     tokenizer = _tokenizer(recipe, parent)
-    recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier), local_hardware(recipe), origin)
+    recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
     if parent and checkpoint:
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})

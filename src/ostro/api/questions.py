@@ -23,8 +23,8 @@ from ostro.config.loader import Overrides, RecipeLike, load_recipe, shipped_reci
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
-from ostro.parallel.launch import launch
-from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
+from ostro.parallel.launch import launch_or_join
+from ostro.parallel.worker import under_torchrun
 from ostro.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -85,14 +85,11 @@ def compare(run: PathLike, other: PathLike) -> Comparison:
 def replay(run: PathLike, step: int, *, attempt: int | None = None, nproc: int | None = None) -> "Replay":
     """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed."""
     folder = RunFolder.existing(os.fspath(run))
-    job, order = "ostro.analysis.replay:replay_step", {"folder": str(folder.path), "step": step, "attempt": attempt}
-    if under_torchrun():
-        result = run_under_torchrun(lambda world: call(job, world, order))
-    else:
-        processes = processes_for(folder.recipe, nproc)
-        check_ranks(folder.recipe, processes)
-        check_gpus(folder.recipe, processes)
-        result = launch(job, order, processes)
+    order = {"folder": str(folder.path), "step": step, "attempt": attempt}
+    processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(folder.recipe, nproc)
+    check_ranks(folder.recipe, processes)
+    check_gpus(folder.recipe, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
+    result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)
     from ostro.analysis.replay import Replay
 
     return Replay(**result)

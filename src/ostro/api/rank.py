@@ -1,6 +1,8 @@
 """One launch of a run on one rank: restores it, attaches the observers to the loop, and stops cleanly."""
 
+import logging
 import signal
+import threading
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
@@ -23,13 +25,16 @@ from ostro.train.guard import Diverged
 from ostro.train.loop import train_steps
 from ostro.train.trainer import Trainer, open_trainer
 
+log = logging.getLogger("ostro")
 SAVE_PATIENCE = 10  # seconds that a failing rank gives a save under way
 
 
-def run_session(world: World, folder: str, stop_at: int | None, began: float, profile: bool = False) -> dict[str, Any]:
+def run_rank(world: World, folder: str, stop_at: int | None, began: float, profile: bool = False) -> dict[str, Any]:
     run = RunFolder(folder)
     # Where machines do not share the cache, each builds its own here.
     batches = run.batches(None if world.leads else LogReporter())
+    if world.size > world.local_size:
+        log.info("Waiting for the other machines to open the data.")
     world.barrier()
     warn_of_memory(run.recipe, world)
     stop = _Stop(stop_at, began, run.recipe.runtime.time_limit_minutes)
@@ -69,6 +74,9 @@ class _Stop:
     def on_signal(self, number: int) -> None:
         if self.signalled and number == signal.SIGINT:
             raise KeyboardInterrupt
+        if not self.signalled:  # from a thread, since the signal may have come in the middle of a message
+            words = "Asked to stop: saving after this step. Ctrl-C again exits without saving."
+            threading.Thread(target=log.info, args=[words], daemon=True).start()
         self.signalled = True
 
     def reason(self, trainer: Trainer) -> str | None:
@@ -88,7 +96,7 @@ def _begin(run: RunFolder, trainer: Trainer, keeper: Keeper) -> None:
         if not run.facts["lineage"][-1]["same_data"]:
             trainer.state.guard.forget_history()
     elif recipe.model.start_from:
-        trainer.begin(open_model(recipe.model.start_from).weights)
+        trainer.begin(open_model(recipe.model.start_from, checked=True).weights)
     else:
         trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
     keeper.cut_journals()
@@ -101,7 +109,7 @@ def _train(run: RunFolder, trainer: Trainer, keeper: Keeper, evaluator: Evaluato
     announce_start(run, trainer)
     recorder = Recorder(run, trainer)
     with Profiler(run, trainer, stop.stop_at) if profile else nullcontext() as profiler:
-        for record in train_steps(trainer, keeper.rewind, evaluator.probing):
+        for record in train_steps(trainer, keeper.rewind, evaluator.prober.step):
             recorder.observe(record)
             if profiler:
                 profiler.observe(record)

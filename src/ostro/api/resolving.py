@@ -131,9 +131,9 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
 
 
-def check_model(recipe: Recipe, earlier: Recipe | None = None) -> None:
+def check_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
     """Tell of a model that cannot be, before any tokenizer is downloaded or trained."""
-    resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
+    return resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
 
 
 def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:

@@ -1,20 +1,24 @@
 """`launch_slurm`: an sbatch script that puts itself back in the queue until the run is finished."""
 
+import json
+import logging
 import os
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ostro.api.models import PathLike
+from ostro.api.opening import check_paths
 from ostro.api.resolving import check_model, check_ranks
-from ostro.config.loader import load_recipe
+from ostro.config.loader import Overrides, load_recipe
 from ostro.errors import InputError, RunError
 from ostro.files import write_text
 
+log = logging.getLogger("ostro")
 _SCRIPT = """#!/bin/bash
 {directives}
 set -euo pipefail
@@ -41,7 +45,7 @@ class SlurmJob:
 
 def launch_slurm(
     recipe: PathLike,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     nodes: int = 1,
     nproc: int = 8,
@@ -60,6 +64,12 @@ def launch_slurm(
         raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")
     check_ranks(loaded, nodes * nproc)
     check_model(loaded)
+    try:
+        check_paths(loaded)
+    except InputError as error:
+        log.warning("%s The job will fail, unless its nodes see other files.", error)
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in overrides.items()]
     run_dir, minutes = Path(loaded.run_dir or "").expanduser(), _minutes(time)
     key = "runtime.time_limit_minutes"
     limit = min(minutes - min(10, minutes / 5), loaded.runtime.time_limit_minutes or minutes)

@@ -14,7 +14,7 @@ from statistics import mean, stdev
 
 from ostro.api.opening import check_paths
 from ostro.api.resolving import check_model, check_ranks
-from ostro.api.training import train
+from ostro.api.training import train_since
 from ostro.config.loader import RecipeLike, load_recipe
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, RunError
@@ -77,15 +77,10 @@ def sweep(recipe: RecipeLike, grid: Sequence[str], *, nproc: int | None = None) 
         log.warning(
             "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.", folder, len(others)
         )
-    began, finished = time.monotonic(), True
+    began, finished = time.time(), True  # a time limit is the whole sweep's
     for number, (settings, loaded) in enumerate(zip(varied, recipes), 1):
         log.info("Run %d of %d: %s", number, count, " ".join(settings))
-        if limit := loaded.runtime.time_limit_minutes:  # which is the whole sweep's
-            left = max(1e-6, limit - (time.monotonic() - began) / 60)
-            loaded = loaded.with_values({"runtime.time_limit_minutes": left})
-        run, signalled = _run_one(
-            loaded, folder / _folder_name(settings), dict(s.split("=", 1) for s in settings), nproc
-        )
+        run, signalled = _run_one(loaded, folder / _folder_name(settings), settings, nproc, began)
         runs.append(run)
         _write_table(folder / "sweep.csv", runs)
         if run.state == "stopped" or (signalled and number < count):
@@ -109,18 +104,17 @@ def _folder_name(settings: list[str]) -> str:
     return name if safe == name else f"{safe}-{digest(name)[:6]}"
 
 
-def _run_one(recipe: Recipe, path: Path, settings: dict[str, str], nproc: int | None) -> tuple[SweptRun, bool]:
+def _run_one(recipe: Recipe, path: Path, varied: list[str], nproc: int | None, began: float) -> tuple[SweptRun, bool]:
     """The run, and whether it was asked to stop."""
     from ostro.analysis.points import final_loss
 
-    run = RunFolder(path)
+    run, settings = RunFolder(path), dict(each.split("=", 1) for each in varied)
     try:
-        result = train(recipe, {"run_dir": str(path)}, nproc=nproc)
+        result = train_since(began, recipe, {"run_dir": str(path)}, nproc)
     except (InputError, RunError) as error:
         log.warning("%s failed: %s", path.name, error)
-        return SweptRun(
-            settings, str(path), "failed", cost.parameters(run.recipe.model) if run.exists() else None
-        ), False
+        size = cost.parameters(run.recipe.model) if run.exists() else None
+        return SweptRun(settings, str(path), "failed", size), False
     state, size = "finished" if result.finished else "stopped", cost.parameters(run.recipe.model)
     return SweptRun(settings, str(path), state, size, result.tokens, result.flops, final_loss(run)), result.signalled
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ostro.parallel.world import World
 
 log = logging.getLogger("ostro")
-SESSION = "ostro.api.session:run_session"
+EACH_RANK = "ostro.api.rank:run_rank"
 SHARING_PATIENCE = 10  # seconds for a network file system to show a new file
 
 
@@ -57,11 +57,22 @@ def train(
     returns at that step without changing the schedule. `profile` writes a trace of a few steps in the
     run folder.
     """
-    began = time.time()
+    return train_since(time.time(), recipe, overrides, nproc, stop_at, profile)
+
+
+def train_since(
+    began: float,
+    recipe: RecipeLike,
+    overrides: Overrides,
+    nproc: int | None,
+    stop_at: int | None = None,
+    profile: bool = False,
+) -> TrainResult:
+    """`train`, with the time limit counted from `began`."""
     if stop_at is not None and stop_at < 0:
         raise InputError(f"Cannot stop at step {stop_at}: steps count from 0.")
     if under_torchrun():
-        options = recipe, overrides, nproc, stop_at, profile
+        options = recipe, overrides, nproc, stop_at, profile, began
         return TrainResult(**run_under_torchrun(lambda world: train_as_rank(world, *options)))
     loaded = with_absolute_paths(load_recipe(recipe, overrides))
     if nproc is not None:
@@ -71,7 +82,7 @@ def train(
         processes = processes_for(run.recipe, nproc)
         _judge_ranks(run.recipe, processes, processes)
         arguments = {"folder": str(run.path), "stop_at": stop_at, "began": began, "profile": profile}
-        return TrainResult(**launch(SESSION, arguments, processes))
+        return TrainResult(**launch(EACH_RANK, arguments, processes))
 
 
 def train_as_rank(
@@ -81,9 +92,10 @@ def train_as_rank(
     nproc: int | None = None,
     stop_at: int | None = None,
     profile: bool = False,
+    began: float | None = None,
 ) -> dict[str, Any]:
     """`train` for processes that someone else has started. The leader prepares while the others wait."""
-    began = time.time()
+    began = began or time.time()
     with ExitStack() as stack:
         if world.leads:
             if nproc not in (None, world.size):
@@ -99,7 +111,7 @@ def train_as_rank(
             stack.enter_context(_failure_on_record(run))
             _judge_ranks(run.recipe, world.size, world.local_size)
         world.barrier()
-        return call(SESSION, world, {"folder": folder, "stop_at": stop_at, "began": began, "profile": profile})
+        return call(EACH_RANK, world, {"folder": folder, "stop_at": stop_at, "began": began, "profile": profile})
 
 
 @contextmanager

@@ -17,8 +17,9 @@ from ostro.data.home import Silent
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
 from ostro.data.tokenizer import Tokenizer
-from ostro.errors import InputError, RunError, install_command
-from ostro.hf import golden, verification
+from ostro.errors import InputError, RunError, if_out_of_memory, install_command
+from ostro.hf import golden as golden_files
+from ostro.hf import verification
 from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
 from ostro.model import cost
 from ostro.model.weights import WeightSource, build_model
@@ -47,35 +48,37 @@ class Verification:
     kl_per_position: list[float]
 
 
+@if_out_of_memory("Both models are held in fp32, one after the other. Lower --tokens, or use a larger machine.")
 def verify(
     model: PathLike,
     *,
     against: PathLike | None = None,
-    golden_file: PathLike | None = None,
+    golden: PathLike | None = None,
     write_golden: PathLike | None = None,
     data: PathLike | None = None,
+    field: str | None = None,
     tokens: int | None = None,
     step: int | None = None,
     max_kl: float | None = None,
 ) -> Verification:
     """Compare Ostro running `model` with transformers running `against` (by default the same model).
 
-    `golden_file` takes the place of transformers; `write_golden` saves transformers' logits as such a file.
-    `data` is text to use in place of the built-in input, and `tokens` the input's length.
+    `golden` takes the place of transformers; `write_golden` saves transformers' logits as such a file.
+    `data` is text to use in place of the built-in input, `field` its column, and `tokens` the input's length.
     """
     source = open_model(model, step)
-    if golden_file is not None:
-        if any(option is not None for option in (against, write_golden, data, tokens)):
+    if golden is not None:
+        if any(option is not None for option in (against, write_golden, data, field, tokens)):
             raise InputError("A golden file brings its own reference and inputs. Leave the other options out.")
-        traces = golden.read_golden(Path(golden_file), source.architecture)
-        return _judge(source, source.weights, traces, os.fspath(golden_file), max_kl)
+        traces = golden_files.read_golden(Path(golden), source.architecture)
+        return _judge(source, source.weights, traces, os.fspath(golden), max_kl)
 
     reference = source if against is None else open_model(against)
     for key in ("vocab_size", "width"):
         if len({getattr(each.architecture, key) for each in (source, reference)}) > 1:
             raise InputError(f"The two models cannot be compared: their {key} differs.")
     ids = _built_in_tokens(source, reference, tokens)
-    ids = _tokens_of(data, source.tokenizer, len(ids)) if data else ids
+    ids = _tokens_of(Source(path=os.fspath(data), field=field), source.tokenizer, len(ids)) if data else ids
     prompts = _golden_prompts(source) if write_golden else {}
     with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:
         if isinstance(reference, Trained):
@@ -83,7 +86,7 @@ def verify(
         folder = reference.folder if isinstance(reference, Published) else Path(scratch) / "export"
         trace, *short = verification.trace_reference(folder, reference.family, [ids, *prompts.values()])
     if write_golden:
-        golden.write_golden(Path(write_golden), list(prompts), short)
+        golden_files.write_golden(Path(write_golden), list(prompts), short)
     return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl)
 
 
@@ -120,14 +123,14 @@ def _built_in_tokens(source: Model, reference: Model, length: int | None = None)
     return (text + [draw.randrange(size) for _ in range(length)])[:length]
 
 
-def _tokens_of(data: PathLike, tokenizer: Tokenizer, length: int) -> list[int]:
-    source, ids = Source(path=os.fspath(data)), tokenizer.prefix
+def _tokens_of(source: Source, tokenizer: Tokenizer, length: int) -> list[int]:
+    ids = tokenizer.prefix
     for part in (part for file in locate(source, Silent()) for _, parts in Reader(file, source) for part in parts):
         ids += tokenizer.encode(part[: 64 * length])
         if len(ids) >= length:
             break
     if not ids:
-        raise InputError(f"There is no text in {data}.")
+        raise InputError(f"There is no text in {source.location}.")
     return ids[:length]
 
 
@@ -136,7 +139,7 @@ def _golden_prompts(source: Model) -> dict[str, list[int]]:
         return {"": _built_in_tokens(source, source)[:16]}
     return {
         prompt: (tokenizer.prefix + tokenizer.encode(prompt))[: source.architecture.context]
-        for prompt in golden.PROMPTS
+        for prompt in golden_files.PROMPTS
     }
 
 

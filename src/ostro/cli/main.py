@@ -29,6 +29,7 @@ Run = Annotated[str, Argument(help="A run folder.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Nproc = Annotated[int | None, Option(min=1, help="Processes. Default: enough to fill the cores or the GPUs.")]
 Step = Annotated[int | None, Option(min=0, help="A run's checkpoint. Default: the last.")]
+Field = Annotated[str | None, Option(help="The field or column of --data that holds the text.")]
 AllCheckpoints = Annotated[bool, Option("--all-checkpoints", help="Every checkpoint of a run.")]
 
 
@@ -109,9 +110,9 @@ def plan(
 @app.command("eval")
 def evaluate(
     model: Model,
-    task: Annotated[str, Option(help="perplexity, wikitext, wikitext-103, lambada, or lm-eval:NAME.")] = "perplexity",
+    task: Annotated[str, Option(help="Such as perplexity, wikitext, lambada or lm-eval:NAME.")] = "perplexity",
     data: Annotated[str | None, Option(help="The text. Default for wikitext and lambada: the public set.")] = None,
-    field: Annotated[str | None, Option(help="The field or column that holds the text.")] = None,
+    field: Field = None,
     limit: Annotated[int | None, Option(min=1, help="Score only the first so many items.")] = None,
     window: Annotated[int | None, Option(min=1, help="Tokens seen at once. Default: a run's seq_len.")] = None,
     stride: Annotated[int | None, Option(min=1, help="perplexity: new tokens scored in each window.")] = None,
@@ -167,12 +168,14 @@ def export(
     all_checkpoints: AllCheckpoints = False,
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as stored.")] = None,
     push: Annotated[str | None, Option(metavar="OWNER/NAME", help="Also upload to this hub repository.")] = None,
-    check: Annotated[bool, Option("--verify/--no-verify", help="Compare the export with transformers.")] = True,
+    verify: Annotated[bool, Option("--verify/--no-verify", help="Compare the export with transformers.")] = True,
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder."""
     _answer(
-        lambda: api.export(model, out, step=step, all_checkpoints=all_checkpoints, dtype=dtype, push=push, check=check),
+        lambda: api.export(
+            model, out, step=step, all_checkpoints=all_checkpoints, dtype=dtype, push=push, verify=verify
+        ),
         render.exported,
         json,
         lambda all_: {"checkpoints": [asdict(each) for each in all_]} if all_checkpoints else all_[0],
@@ -186,15 +189,18 @@ def verify(
     golden: Annotated[str | None, Option(help="Golden logits in MaxText's format, in place of transformers.")] = None,
     write_golden: Annotated[str | None, Option(help="Also save transformers' logits as such a file.")] = None,
     data: Annotated[str | None, Option(help="Text to use in place of the built-in input.")] = None,
+    field: Field = None,
     tokens: Annotated[int | None, Option(min=1, help="The input's length. Default: past the window.")] = None,
     max_kl: Annotated[float | None, Option(min=0, help="Default: 1e-3, or 1e-5 against a golden file.")] = None,
     step: Step = None,
     json: Json = False,
 ) -> None:
     """Check that Ostro computes what transformers does."""
-    options: dict[str, Any] = {"against": against, "golden_file": golden, "write_golden": write_golden, "data": data}
+    options: dict[str, Any] = {"against": against, "golden": golden, "write_golden": write_golden, "data": data}
     if not _answer(
-        lambda: api.verify(model, tokens=tokens, step=step, max_kl=max_kl, **options), render.verified, json
+        lambda: api.verify(model, field=field, tokens=tokens, step=step, max_kl=max_kl, **options),
+        render.verified,
+        json,
     ).passed:
         raise typer.Exit(1)
 

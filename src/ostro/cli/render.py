@@ -94,7 +94,8 @@ def _place(file: str, record: int | None) -> str:
 
 
 def planned(plan: Plan) -> Lines:
-    memory = {part: f"{size / 2**30:,.2f} GiB" for part, size in plan.memory_per_rank.items()}
+    memory = {part: f"{size / 2**30:,.2f} GiB" for part, size in plan.memory_per_rank.items() if size}
+    total = memory.pop("total")
     duration = f"{plan.hours:,.2f} hours" if plan.hours >= 1 else f"{60 * plan.hours:.2g} minutes"
     rows = [
         ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
@@ -103,7 +104,7 @@ def planned(plan: Plan) -> Lines:
         ["layout", f"{plan.ranks} x {plan.gpu}, shard: {plan.shard}" + f", tensor: {plan.tensor}" * (plan.tensor > 1)],
         *[["layers in each stage", ", ".join(map(str, plan.stages))]] * (len(plan.stages) > 1),
         ["micro-batch", f"{plan.micro_batch_size} sequence(s) in {plan.precision}"],
-        ["memory per rank", f"about {memory.pop('total')} of {plan.gpu_memory / 2**30:.0f} GiB"],
+        ["memory per rank", f"about {total} of {plan.gpu_memory / 2**30:.0f} GiB"],
         *([f"  {part}", size] for part, size in memory.items()),
         ["time", f"{duration} at {plan.utilisation:.0%} of the dense bf16 peak"],
     ]

@@ -106,10 +106,9 @@ class Architecture(Section):
     def rotary_size(self) -> int:
         return int(self.head_size * self.rope_fraction)
 
-    @property
-    def suits_flex_attention(self) -> bool:
-        """Its kernel has no dropout, and takes no tiny heads."""
-        return self.head_size >= 16 and not self.dropout_of("attention")
+    def takes_flex_attention(self, compiled: bool, device: str) -> bool:
+        """Its kernel has a backward pass on a GPU only, no dropout, and no room for tiny heads."""
+        return compiled and device == "cuda" and self.head_size >= 16 and not self.dropout_of("attention")
 
     def dropout_of(self, place: Literal["attention", "embedding"]) -> float:
         rate = self.attention_dropout if place == "attention" else self.embedding_dropout

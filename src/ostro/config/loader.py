@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from ostro.config.architecture import Architecture
 from ostro.config.data import path_as_section
 from ostro.config.fields import Section
-from ostro.config.mistakes import describe_mistakes, nearest
+from ostro.config.mistakes import describe_mistakes
 from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
-from ostro.errors import InputError
+from ostro.errors import InputError, nearest
 
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_FILES = 64
@@ -39,7 +39,9 @@ _PATH_SHORTHANDS = {"tokenizer", "data.train", "data.validation"}
 # A choice withdraws the earlier keys that it leaves without effect.
 _LEFT_IDLE = {
     ("optim.name", "adamw"): {"muon_momentum", "muon_rms"},
-    ("optim.schedule", "constant"): {"final_lr_fraction"},
+    ("optim.schedule", "constant"): {"final_lr_fraction", "decay_steps"},
+    **{("optim.schedule", name): {"decay_steps"} for name in ("cosine", "linear")},
+    **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16")},
 }
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}

@@ -1,7 +1,7 @@
 """Turns the schema's complaints into messages that name the key, its file and the nearest valid key."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -11,10 +11,6 @@ from pydantic_core import ErrorDetails
 from ostro.config.recipe import Recipe
 
 MOST_SHOWN = 5
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
 def schema_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -1,16 +1,17 @@
 """The recipe: everything that decides a run."""
 
-import difflib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from ostro.config.architecture import Architecture
 from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection
 from ostro.config.fields import Amount, BelowOne, Cadence, Count, Natural, Positive, Section, Share, Stages
 from ostro.config.presets import PRESETS
+from ostro.errors import InputError, nearest
 
 Auto = Literal["auto"]
+TASKS = ("perplexity", "wikitext", "wikitext-2", "wikitext-103", "lambada")
 
 
 class ForkSection(Section):
@@ -30,8 +31,7 @@ class ModelSection(Architecture):
     @classmethod
     def _known(cls, name: str | None) -> str | None:
         if name is not None and name not in PRESETS:
-            nearest = difflib.get_close_matches(name, PRESETS, n=1, cutoff=0)[0]
-            raise ValueError(f"is no preset. Did you mean {nearest}? There are: {', '.join(PRESETS)}")
+            raise ValueError(f"is no preset. Did you mean {nearest(name, PRESETS)}? There are: {', '.join(PRESETS)}")
         return name
 
     @model_validator(mode="after")
@@ -164,10 +164,10 @@ class EvalTask(Section):
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
         harness = self.task.startswith("lm-eval:")
-        if not harness and self.task not in ("perplexity", "wikitext", "wikitext-2", "wikitext-103", "lambada"):
+        if not harness and self.task not in TASKS:
             raise ValueError(
-                f"names the unknown task {self.task!r}. Choose perplexity, wikitext, wikitext-103 or "
-                f"lambada, or write lm-eval:{self.task} for a task of lm-evaluation-harness"
+                f"names the unknown task {self.task!r}. Choose one of {', '.join(TASKS)}, "
+                f"or write lm-eval:{self.task} for a task of lm-evaluation-harness"
             )
         if self.task == "perplexity" and not self.data:
             raise ValueError("needs `data`: the text to score")
@@ -360,7 +360,12 @@ class Recipe(Section):
             for section in sections:
                 node = node.setdefault(section, {})
             node[last] = value
-        return Recipe.model_validate(tree)
+        try:
+            return Recipe.model_validate(tree)
+        except ValidationError as error:  # a key that clashes with what an `auto` has become
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "The recipe"
+            raise InputError(f"{place} {first['msg'].removeprefix('Value error, ')}.") from None
 
 
 def settled(value: int | str | None) -> int:

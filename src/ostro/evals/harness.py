@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -14,6 +14,7 @@ from ostro.config.recipe import EvalTask
 from ostro.errors import InputError, require
 from ostro.evals.generation import generate
 from ostro.evals.scoring import Request, Scorer
+from ostro.progress import Progress
 
 if TYPE_CHECKING:
     from lm_eval.api.model import TemplateLM
@@ -54,7 +55,11 @@ class OstroLM(TemplateLM):
         return self.scorer.rolling_log_likelihoods(documents, "lm-eval")
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        return [self._generate(seed, *request.args) for seed, request in enumerate(requests)]
+        texts, progress = list[str](), Progress("lm-eval", len(requests), quiet=True)
+        for seed, request in enumerate(requests):
+            texts.append(self._generate(seed, *request.args))
+            progress.update(len(texts))
+        return texts
 
     def _generate(self, seed: int, prompt: str, options: dict[str, Any]) -> str:
         until = options.get("until") or []
@@ -73,6 +78,20 @@ class OstroLM(TemplateLM):
         return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
 
 
+class _Asked(Exception):
+    """The task has got as far as its first request."""
+
+
+class _Rehearsal(OstroLM):
+    def __init__(self) -> None:
+        TemplateLM.__init__(self)
+
+    def loglikelihood(self, *_: Any, **__: Any) -> Any:
+        raise _Asked
+
+    loglikelihood_rolling = generate_until = loglikelihood
+
+
 def prepare_harness_task(task: EvalTask) -> Callable[[Scorer], dict[str, Any]]:
     import lm_eval
     from lm_eval.tasks import TaskManager
@@ -88,21 +107,20 @@ def prepare_harness_task(task: EvalTask) -> Callable[[Scorer], dict[str, Any]]:
     if name not in manager.all_tasks:
         raise InputError(f"lm-eval has no task {name}. `lm-eval ls tasks` lists them.")
 
+    def run(model: OstroLM, limit: int | None) -> Any:
+        # Asked for its commit outside a repository, git would complain on the terminal.
+        with _as_the_only_process(), patch("lm_eval.evaluator.get_git_commit_hash", create=True):
+            settings: dict[str, Any] = {"bootstrap_iters": 0, "log_samples": False, "torch_random_seed": None}
+            return lm_eval.simple_evaluate(model, tasks=[name], task_manager=manager, limit=limit, **settings)
+
+    try:  # now, rather than hundreds of steps into a run
+        with suppress(_Asked):
+            run(_Rehearsal(), 1)
+    except Exception as error:  # a task's file and its data can fail in any way
+        raise InputError(f"lm-eval cannot load the task {name}: {type(error).__name__}: {error}") from None
+
     def evaluate(scorer: Scorer) -> dict[str, Any]:
-        try:
-            # Asked for its commit outside a repository, git would complain on the terminal.
-            with _as_the_only_process(), patch("lm_eval.evaluator.get_git_commit_hash", create=True):
-                output = lm_eval.simple_evaluate(
-                    OstroLM(scorer),
-                    tasks=[name],
-                    task_manager=manager,
-                    limit=task.limit,
-                    bootstrap_iters=0,
-                    log_samples=False,
-                    torch_random_seed=None,
-                )
-        except (OSError, ImportError) as error:
-            raise InputError(f"lm-eval cannot load the data of {name}: {error}") from None
+        output = run(OstroLM(scorer), task.limit)
         return {"protocol": f"lm-eval {lm_eval.__version__}, task {name}"} | _metrics(output["results"], name)
 
     return evaluate

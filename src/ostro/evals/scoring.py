@@ -16,19 +16,12 @@ from ostro.data.batches import Batch
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.model.transformer import Transformer
+from ostro.parallel.runtime import on_device
 from ostro.parallel.world import World
 from ostro.progress import Progress
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 WINDOWS_AT_ONCE = 4096
-
-
-def on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-    def moved(array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-    return moved(batch.inputs), moved(batch.targets), None if batch.starts is None else moved(batch.starts)
 
 
 def perplexity(loss: float) -> float:

@@ -1,4 +1,4 @@
-"""The built-in evaluation tasks. To add one, write a function here and list it in `_TASKS`."""
+"""The built-in evaluation tasks. A new one is a function here, listed in `_TASKS` and the recipe's `TASKS`."""
 
 import math
 import re
@@ -46,8 +46,6 @@ def _texts(task: EvalTask, dataset: str = "", config: str = "") -> Callable[[], 
     else:
         source = Source(dataset=dataset, config=config, split="test", field=task.field)
     files = locate(source, LogReporter())
-    if any(file.format == "tokens" for file in files):
-        raise InputError(f"{task.label} scores text, and {source.location} holds tokens.")
 
     def read() -> Iterator[tuple[str, bool]]:
         for file in files:

@@ -269,9 +269,9 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
         raise InputError(f"{origin}: {error}") from None
 
 
-def family_of(model: Architecture, preferred: Family | None = None) -> Family:
+def family_of(model: Architecture) -> Family:
     """The first class that computes exactly this architecture."""
-    misfits = {family: _misfits(family, model) for family in filter(None, [preferred, *FAMILIES.values()])}
+    misfits = {family: _misfits(family, model) for family in FAMILIES.values()}
     nearest = min(misfits, key=lambda family: len(misfits[family]))
     if misfits[nearest]:
         raise InputError(

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ostro.config.architecture import Architecture
-from ostro.data.streams import open_text
+from ostro.data.streams import UNPACKING_ERRORS, open_text
 from ostro.errors import InputError
 from ostro.files import replacing
 from ostro.hf.verification import Trace
@@ -18,7 +18,7 @@ def read_golden(path: Path, model: Architecture) -> list[Trace]:
     try:
         with open_text(path, None) as (lines, _):
             traces = [_parse(line, model, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
-    except (OSError, EOFError, UnicodeError) as error:
+    except (*UNPACKING_ERRORS, UnicodeError) as error:
         raise InputError(f"Cannot read the golden file {path}: {error}") from None
     if not traces:
         raise InputError(f"The golden file {path} is empty.")
@@ -28,17 +28,16 @@ def read_golden(path: Path, model: Architecture) -> list[Trace]:
 def _parse(line: str, model: Architecture, place: str) -> Trace:
     try:
         record = json.loads(line)
-        tokens, logits = (
-            [int(token) for token in record["tokens"]],
-            torch.tensor(record["logits"], dtype=torch.float32),
-        )
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        tokens, logits = list(record["tokens"]), torch.tensor(record["logits"], dtype=torch.float32)
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(
             f"{place}: expected JSON with `tokens` and `logits` ({type(error).__name__}: {error})."
         ) from None
     # More columns than the vocabulary are padding.
     if logits.dim() != 2 or len(logits) != len(tokens) or logits.shape[1] < model.vocab_size:
         raise InputError(f"{place}: the logits are {tuple(logits.shape)}, not ({len(tokens)}, {model.vocab_size}).")
+    if strange := [token for token in tokens if type(token) is not int]:
+        raise InputError(f"{place}: the tokens must be whole numbers, and one is {str(strange[0])[:40]!r}.")
     if not all(0 <= token < model.vocab_size for token in tokens) or len(tokens) > model.context:
         raise InputError(f"{place}: the tokens do not fit this model's vocabulary and context.")
     return Trace(tokens, logits)

@@ -127,6 +127,9 @@ class Attend(nn.Module):
         if self.cap is not None:  # the fused kernel cannot cap
             weights = F.dropout(self.scores(q, k, allowed).softmax(-1), dropout).to(v.dtype)
             return (weights @ _for_each_query_head(v, q)).transpose(1, 2)
+        if q.is_cuda and (allowed is not None or q.dtype == torch.float32):
+            # Of the fused kernels only flash takes grouped heads, and it takes neither a mask nor fp32.
+            k, v = (_for_each_query_head(shared, q).transpose(1, 2) for shared in (k, v))
         # No casts here: the fused kernels accumulate in fp32, and fp32 inputs would turn flash off.
         return F.scaled_dot_product_attention(
             q.transpose(1, 2),

@@ -109,12 +109,15 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
         """The vectors [B, T, D], and the table for a tied head to use."""
-        x, table = head.look_up(self.tokens, ids, workspace)
+        x, table = self.look_up(ids, workspace)
         if self.scale is not None:
             x = x * self.scale
         if self.positions is not None:
             x = x + F.embedding(positions, self.positions)
         return self.dropout(x), table
+
+    def look_up(self, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        return head.look_up(self.tokens, ids, workspace)
 
 
 class Transformer(nn.Module):

@@ -25,6 +25,7 @@ class _TunedForward:
     """A block's forward pass, compiled and recomputed as the recipe says.
 
     Evaluation and probes never run the compiled form: they must not shape its graph, and it fires no hooks.
+    An eager pass keeps more than a compiled one, so in a compiled run it is recomputed, to fit where the step does.
     """
 
     def __init__(self, block: Block, compiled: bool, recomputed: bool) -> None:
@@ -34,7 +35,8 @@ class _TunedForward:
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         forward = self.compiled if self.use_compiled else self.eager
-        if self.recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits
+        recomputed = self.recomputed or forward is not self.compiled
+        if recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits
             return checkpoint(forward, x, context, use_reentrant=False)
         return forward(x, context)
 
@@ -92,7 +94,7 @@ def _data_parallel(
     recomputed = settings.recomputed_blocks(len(model.layers))
     if compiled:
         torch.compiler.reset()  # all models share one `forward`, of which torch keeps only a few variants
-    model.flex_attention = compiled and device.type == "cuda" and model.config.suits_flex_attention
+    model.flex_attention = model.config.takes_flex_attention(compiled, device.type)
     for layer, block in enumerate(model.layers):
         block.forward = _TunedForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):

@@ -20,6 +20,7 @@ from typing import Any
 
 from ostro.errors import LESS_MEMORY, InputError, RunError
 from ostro.parallel.machine import LOOPBACK_ONLY
+from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -39,7 +40,6 @@ def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
 def launch(job: str, arguments: dict[str, Any], processes: int) -> Any:
     """Call `module:function` with a `World` and JSON arguments on each rank; return the leader's result."""
     if processes == 1:
-        from ostro.parallel.worker import call
         from ostro.parallel.world import World
 
         return call(job, World(), arguments)
@@ -59,6 +59,13 @@ def launch(job: str, arguments: dict[str, Any], processes: int) -> Any:
 
         with on_stop_signals(pass_on):
             return _supervise(workers, messages)
+
+
+def launch_or_join(job: str, arguments: dict[str, Any], processes: int) -> Any:
+    """`launch`, unless torchrun has started the ranks and this is one of them."""
+    if under_torchrun():
+        return run_under_torchrun(lambda world: call(job, world, arguments))
+    return launch(job, arguments, processes)
 
 
 @contextmanager

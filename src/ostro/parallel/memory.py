@@ -20,14 +20,15 @@ class Memory:
     optimizer: int
     working: int  # an estimate: gathered or low-precision weights, and a micro-batch's gradients in transit
     activations: int  # an estimate
+    offloaded: int = 0  # of all that, what lies in host memory
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.working + self.activations
+        return self.weights + self.gradients + self.optimizer + self.working + self.activations - self.offloaded
 
 
 def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
-    """On the fullest rank, for a resolved recipe. With offloading, the first three parts lie in host memory."""
+    """On the fullest rank, for a resolved recipe."""
     settings = recipe.parallel
     stages = stages_of(recipe.model, recipe.data.seq_len, settings.pipeline)
     each = [_on_stage(recipe, ranks // settings.ranks_per_model, shard, stages, index) for index in range(len(stages))]
@@ -67,13 +68,16 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     logits = last * min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
     widened = 4 * (element == 2) + 4 * (model.logit_cap is not None)
     activations += logits * (element + (recipe.runtime.compile is not True) * widened)
-    return Memory(4 * held, 4 * held, 8 * held - 4 * under_muon, working, activations)
+    state = 4 * held, 4 * held, 8 * held - 4 * under_muon
+    offloaded = recipe.parallel.offload and recipe.runtime.device == "cuda"
+    working += 4 * held * bool(recipe.probes.every and recipe.probes.parameters and not offloaded)  # to see an update
+    return Memory(*state, working, activations, offloaded * sum(state))
 
 
 def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: int) -> int:
     projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * model.mlp_width
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
-    flex = recipe.runtime.compile is True and recipe.runtime.device == "cuda" and model.suits_flex_attention
+    flex = model.takes_flex_attention(recipe.runtime.compile is True, recipe.runtime.device)
     if model.attention_cap is not None and not flex:  # the one path that keeps its scores
         per_token += (8 + element) * model.heads * recipe.data.seq_len
     recomputed = recipe.parallel.recomputed_blocks(layers)

@@ -12,14 +12,12 @@ from ostro.parallel.world import World
 from ostro.seeds import derive_seed
 
 
-def gradient_norms(shards: list[Shard], world: World) -> list[float]:
-    """Each parameter's gradient norm; infinite if any element is not finite."""
-    return gradient_norms_on_device(shards, world).tolist()
+def gradient_norms(shards: list[Shard], world: World) -> Tensor:
+    """Each parameter's gradient norm; infinite if any element is not finite.
 
-
-def gradient_norms_on_device(shards: list[Shard], world: World) -> Tensor:
-    """Squares are rounded to integers against a power of two taken from the parameter's largest element,
-    and as large as an int64 sum allows."""
+    Squares are rounded to integers against a power of two taken from the parameter's largest element,
+    and as large as an int64 sum allows.
+    """
     device = shards[0].weight.device
     mine = [(index, shard.gradient) for index, shard in enumerate(shards) if shard.counted and shard.rows]
     extremes = torch.zeros(len(shards), 2, device=device)

@@ -75,11 +75,10 @@ class SplitEmbedding(Embedding):
 
     portion: VocabularyPortion
 
-    def forward(self, ids: Tensor, positions: Tensor, workspace: head.Workspace) -> tuple[Tensor, Tensor]:
+    def look_up(self, ids: Tensor, workspace: head.Workspace) -> tuple[Tensor, Tensor]:
         rows, held = self.portion.find(ids)
         x, table = head.look_up(self.tokens, rows, workspace)
-        x = self.portion.summed(x.where(held[..., None], 0)) * (self.scale or 1)
-        return self.dropout(x if self.positions is None else x + F.embedding(positions, self.positions)), table
+        return self.portion.summed(x.where(held[..., None], 0)), table
 
 
 class _SummedLinear(nn.Module):

@@ -12,20 +12,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError
+from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError, if_out_of_memory
 
 if TYPE_CHECKING:
     from ostro.parallel.world import World
 
 
 def call(job: str, world: "World", arguments: dict[str, Any]) -> Any:
-    try:
+    with if_out_of_memory(LESS_MEMORY):
         return pkgutil.resolve_name(job)(world, **arguments)
-    except (MemoryError, RuntimeError) as error:
-        words = ("out of memory", "can't allocate memory")
-        if isinstance(error, RuntimeError) and not any(word in str(error) for word in words):
-            raise
-        raise RunError(f"Out of memory. {LESS_MEMORY}") from error
 
 
 def under_torchrun() -> bool:

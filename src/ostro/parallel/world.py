@@ -100,7 +100,7 @@ def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
     own_gpus = torch.cuda.device_count() >= local_size  # NCCL refuses two ranks on one card
     backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "cpu:gloo,cuda:gloo"
     backend = backend if torch.cuda.is_available() else "gloo"  # with a GPU, a mesh may swap a plain "gloo" for NCCL
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     # No `finally`: after a failure the peers may be gone, and a farewell would hang.
     yield World(rank, size, local_rank, local_size, _host_group(size, PATIENCE), _host_group(size, BARRIER_PATIENCE))
     dist.destroy_process_group()

@@ -39,9 +39,12 @@ class NonFiniteTracer:
     def first(self, world: World) -> tuple[str, str] | None:
         """The module and the direction, over all ranks."""
         backward = self._first is not None and self._first[2] == "backward"
-        mine = self._first and [backward, -self._depth if backward else self._depth, *self._first]
-        found = min(filter(None, world.gather(mine)), default=None)
-        return None if found is None else (found[-2], found[-1])
+        stage_order = backward, -self._depth if backward else self._depth  # all forward passes, then back again
+        found = [(order, *first) for order, first in world.gather([stage_order, self._first]) if first]
+        if not found:
+            return None
+        *_, name, direction = min(found)
+        return name, direction
 
     def _forward(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         # A bad input that no module put out was made by the enclosing module, as a gate's product is.

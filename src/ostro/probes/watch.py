@@ -1,6 +1,5 @@
 """Attaches statistics to a model's modules by pattern, with hooks that exist only while they are wanted."""
 
-import difflib
 import re
 import runpy
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from ostro.config.data import IGNORED
 from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
-from ostro.errors import InputError
+from ostro.errors import InputError, nearest
 from ostro.model.attention import Allowed, Attend
 from ostro.model.transformer import Transformer
 from ostro.model.weights import skeleton
@@ -34,7 +33,7 @@ def working_modules(model: Transformer) -> dict[str, nn.Module]:
 class Probes:
     def __init__(self, model: Transformer, settings: ProbesSection, world: World, layout: Layout | None = None) -> None:
         for plugin in settings.plugins:
-            _load_plugin(plugin)
+            _load_plugin(plugin, layout.device if layout else None)
         self.settings, self.world, self._tally = settings, world, Tally()
         self._layout, self._modules = layout, working_modules(model)
         whole = skeleton(model.config)  # this rank may have only some of its modules
@@ -100,16 +99,15 @@ def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, allowed: Al
     return torch.cat([attend.scores(queries, keys, allowed).amax(-1) for queries, keys in groups], 1).mT
 
 
-def _load_plugin(path: str) -> None:
+def _load_plugin(path: str, device: torch.device | None) -> None:
     """Its statistics are tried out at once, rather than hundreds of steps into the run."""
     if not Path(path).is_file():
         raise InputError(f"probes.plugins names {path}, which is not a file.")
     known, tally = dict(STATISTICS), Tally()
     try:
         runpy.run_path(path)
-        tally.add(
-            "trial", "", [name for name, each in STATISTICS.items() if known.get(name) is not each], torch.ones(8, 8)
-        )
+        added = [name for name, each in STATISTICS.items() if known.get(name) is not each]
+        tally.add("trial", "", added, torch.ones(8, 8, device=device))
         tally.finish(World())
     except Exception as error:
         raise InputError(
@@ -129,8 +127,9 @@ def _select(key: str, patterns: dict[str, list[str]], names: Iterable[str]) -> d
         matches = [name for name in names if re.fullmatch(expression, name)]
         if not matches:
             general = dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names)
-            nearest = difflib.get_close_matches(pattern, general, n=1, cutoff=0)[0]
-            raise InputError(f"probes.{key}: the pattern {pattern} matches nothing. Did you mean {nearest}?")
+            raise InputError(
+                f"probes.{key}: the pattern {pattern} matches nothing. Did you mean {nearest(pattern, general)}?"
+            )
         for name in matches:
             chosen[name] = list(dict.fromkeys(chosen.get(name, []) + statistics))
     return chosen

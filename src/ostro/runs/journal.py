@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,10 @@ class Journal:
             sync(self.path)
 
     def __iter__(self) -> Iterator[Record]:
-        for number, line in enumerate(self._lines(), 1):
-            try:
-                yield from_json(line)
-            except ValueError:
-                raise InputError(f"{self.path}, line {number}, is damaged. Mend or remove that line.") from None
+        return starmap(self._parse, enumerate(self._lines(), 1))
 
     def last(self) -> Record | None:
-        return next(map(from_json, deque(self._lines(), maxlen=1)), None)
+        return next(starmap(self._parse, deque(enumerate(self._lines(), 1), maxlen=1)), None)
 
     def cut_after(self, step: int | None) -> None:
         """Drop the records from the first one past `step` on, and any unfinished line."""
@@ -57,6 +54,12 @@ class Journal:
             os.truncate(self.path, length)
         if step is not None and self.on_cut:
             self.on_cut(step)
+
+    def _parse(self, number: int, line: bytes) -> Record:
+        try:
+            return from_json(line)
+        except ValueError:
+            raise InputError(f"{self.path}, line {number}, is damaged. Mend or remove that line.") from None
 
     def _lines(self) -> Iterator[bytes]:
         if self.path.exists():

@@ -22,7 +22,7 @@ class WandB:
         self.run, self._path = run, run.path / "wandb" / "sent.json"
         fresh: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "last": {}}
         self._sent = fresh | (read_json(self._path) if self._path.exists() else {})
-        self._session: Any = None
+        self._remote: Any = None
         self._attempt = -1
         self._early: list[Entry] = []  # a step's probes come before its metrics, which tell the attempt
 
@@ -32,7 +32,7 @@ class WandB:
             return
         if entry.attempt is not None and entry.attempt != self._attempt:
             self._open(entry.attempt)
-        elif self._session is None:
+        elif self._remote is None:
             self._open((self.run.metrics.last() or {}).get("attempt", 0))
         for each in [*self._early, entry]:
             self._send(each)
@@ -42,16 +42,16 @@ class WandB:
         self._early = []
 
     def close(self) -> None:
-        session, self._session, self._early = self._session, None, []
-        if session is not None:
-            session.finish()
+        remote, self._remote, self._early = self._remote, None, []
+        if remote is not None:
+            remote.finish()
 
     def _open(self, attempt: int) -> None:
         settings, early, name = self.run.recipe.trackers.wandb, self._early, self.run.path.name
         assert settings is not None
         self.close()
         self._attempt, self._early = attempt, early
-        self._session = wandb.init(
+        self._remote = wandb.init(
             project=settings.project,
             entity=settings.entity,
             mode=settings.mode,
@@ -63,7 +63,7 @@ class WandB:
             config=self.run.recipe.plain(),
             settings=wandb.Settings(silent=True, console="off"),
         )
-        self._session.define_metric("*", step_metric="step")
+        self._remote.define_metric("*", step_metric="step")
 
     def _send(self, entry: Entry) -> None:
         values: dict[str, Any] = entry.scalars | {key: float(total) for key, total in entry.totals.items()}
@@ -75,6 +75,6 @@ class WandB:
         name = min([*entry.scalars, *entry.histograms, *entry.texts], default="")
         if entry.step < last or (entry.step == last and name in names):
             return
-        self._session.log(values | entry.texts | {"step": entry.step})
+        self._remote.log(values | entry.texts | {"step": entry.step})
         self._sent["last"][str(self._attempt)] = entry.step, [*names * (entry.step == last), name]
         write_json(self._path, self._sent, durable=False)

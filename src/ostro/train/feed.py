@@ -12,7 +12,7 @@ from torch import Tensor
 from ostro.data.batches import Batch, TrainingBatches
 from ostro.data.order import Window
 from ostro.errors import InputError
-from ostro.evals.scoring import on_device
+from ostro.parallel.runtime import on_device
 
 
 class Feed:

@@ -56,7 +56,3 @@ class Muon(AdamW):
             shard = self.shards[self._own[matrix]]
             size = lr * self.settings.muon_rms * math.sqrt(max(shard.shape))
             shard.weight.mul_(1 - lr * self.settings.weight_decay).sub_(step.mul_(size))
-
-
-def optimizer_for(shards: list[Shard], settings: OptimSection, world: World) -> AdamW:
-    return Muon(shards, settings, world) if settings.name == "muon" else AdamW(shards, settings)

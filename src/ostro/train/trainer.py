@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import OptimSection, Recipe, settled
 from ostro.config.timeline import learning_rate
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.data.order import Window
-from ostro.model.head import Objective
+from ostro.model.head import Objective, Workspace
 from ostro.model.weights import WeightSource, skeleton
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
+from ostro.parallel.layout import Shard
 from ostro.parallel.runtime import DTYPES, repeatable
-from ostro.parallel.sums import fingerprint, gradient_norms_on_device
+from ostro.parallel.sums import fingerprint, gradient_norms
 from ostro.parallel.world import World, process_group_for
 from ostro.seeds import derive_seed
 from ostro.train.feed import Feed
 from ostro.train.guard import Guard, attempt_of, lr_factor
-from ostro.train.muon import optimizer_for
+from ostro.train.muon import Muon
+from ostro.train.optimizer import AdamW
 from ostro.train.state import State, StepRecord
 
 
@@ -40,7 +42,7 @@ class Trainer:
         )
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
         self.model = self.layout.model.eval()  # but for the length of `backpropagate`
-        self.optimizer = optimizer_for(self.layout.shards, recipe.optim, world)
+        self.optimizer = _optimizer_for(self.layout.shards, recipe.optim, world)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state = State()
@@ -75,7 +77,7 @@ class Trainer:
         with record_function("forward and backward"):
             losses = self.world.combine(self.backpropagate(step, windows).sum(1, dtype=torch.float64))
         with record_function("gradient norm"):
-            norms = gradient_norms_on_device(self.layout.shards, self.world)
+            norms = gradient_norms(self.layout.shards, self.world)
         if step < self.steps:
             self._feed.read_ahead(step + 1, self.layout.data.rank)
         figures = torch.cat([losses.to(norms.device), norms]).tolist()  # the one wait for a GPU before the update
@@ -95,7 +97,7 @@ class Trainer:
             with record_function("update"):
                 self.optimizer.update(state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale)
                 self.layout.publish()
-        state.step = step
+        state.step, weights = step, self.fingerprint()  # which waits for a GPU, so that the step's time is whole
 
         return StepRecord(
             ledger=self.batches.timeline.after(step),
@@ -104,7 +106,7 @@ class Trainer:
             targets=sum(window.targets for window in windows),
             lr=lr,
             grad_norm=norm,
-            fingerprint=self.fingerprint(),
+            fingerprint=weights,
             tokens_per_second=len(windows) * self.recipe.data.seq_len / (time.perf_counter() - began),
             loss_scale=scale if self._scales_loss else None,
             attempt=attempt_of(state.guard, step),
@@ -129,7 +131,9 @@ class Trainer:
             batch, tensors = self._feed.micro_batch(windows[rows], real)
             if watcher:
                 watcher(batch)
-            objective = Objective(scale, self.recipe.train.z_loss, self.layout.workspace(), compiled)
+            # The eager loss has larger buffers than the compiled one, which are not to outlast a probe.
+            workspace = self.layout.workspace() if compiled == self.recipe.runtime.compile else Workspace()
+            objective = Objective(scale, self.recipe.train.z_loss, workspace, compiled)
             total, each = self.model.loss(*tensors, objective, derive_seed(self.recipe.seed, "dropout", step, index))
             if real:
                 losses[rows] = each.detach()
@@ -161,6 +165,10 @@ class Trainer:
             rows = [row for row, window in enumerate(windows) if window.source == index]
             losses[sources[index].name] = _mean([row_losses[row] for row in rows], [windows[row] for row in rows])
         return losses
+
+
+def _optimizer_for(shards: list[Shard], settings: OptimSection, world: World) -> AdamW:
+    return Muon(shards, settings, world) if settings.name == "muon" else AdamW(shards, settings)
 
 
 def _mean(row_losses: list[float], windows: list[Window]) -> float:
