@@ -1,6 +1,6 @@
 """Tokens/s and peak memory of `ostro train` on 2 CPU cores, against transformers' Trainer and litgpt.
 
-The first round tries every trainer in each of its settings, and later rounds repeat each one's fastest.
+The first round tries every trainer in each of its settings, and later rounds repeat those that may be its fastest.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from ostro.model import cost
 from ostro.runs.folder import RunFolder
 
 CORES = 2
+CLOSE = 0.9  # of a trainer's fastest setting; one round is too noisy to tell closer ones apart
 
 
 class Workload(NamedTuple):
@@ -96,8 +97,9 @@ def main() -> None:
         for key, measure in running.items():
             samples[key].append(measure())
             print(*key, samples[key][-1], file=sys.stderr, flush=True)
-        fastest = {key[0]: key for key in sorted(running, key=lambda key: samples[key][0].speed)}
-        running = {key: measure for key, measure in running.items() if key in fastest.values()}
+        speeds = {key: median(sample.speed for sample in samples[key]) for key in running}
+        fastest = {key[0]: key for key in sorted(speeds, key=speeds.__getitem__)}
+        running = {key: running[key] for key in running if speeds[key] >= CLOSE * speeds[fastest[key[0]]]}
 
     peak, ours, rows = median(peaks), samples[fastest["Ostro"]], list[list[Any]]()
     flops = cost.sequence_cost(work.model, work.seq_len).flops / work.seq_len

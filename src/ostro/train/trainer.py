@@ -131,9 +131,7 @@ class Trainer:
             batch, tensors = self._feed.micro_batch(windows[rows], real)
             if watcher:
                 watcher(batch)
-            # The eager loss has larger buffers than the compiled one, which are not to outlast a probe.
-            workspace = self.layout.workspace() if compiled == self.recipe.runtime.compile else Workspace()
-            objective = Objective(scale, self.recipe.train.z_loss, workspace, compiled)
+            objective = self._objective(scale, watched=watcher is not None)
             total, each = self.model.loss(*tensors, objective, derive_seed(self.recipe.seed, "dropout", step, index))
             if real:
                 losses[rows] = each.detach()
@@ -145,6 +143,14 @@ class Trainer:
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses
+
+    def _objective(self, scale: float, watched: bool) -> Objective:
+        # On a CPU torch's own softmax is the faster, unless there is a cast or a cap to fuse with it.
+        plain = self.device.type == "cpu" and self.model.precision == torch.float32 and not self.model.config.logit_cap
+        fused = self.recipe.runtime.compile is True and not plain
+        # The eager loss has larger buffers than the fused one, which are not to outlast a probe.
+        workspace = Workspace() if fused and watched else self.layout.workspace()
+        return Objective(scale, self.recipe.train.z_loss, workspace, compiled=fused and not watched)
 
     def _adjust_loss_scale(self, loss: float, norm: float) -> str | None:
         """In fp16, a gradient that overflows under a scale above 1 is the scale's fault, not the run's."""
