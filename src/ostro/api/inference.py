@@ -67,7 +67,7 @@ def generate(
 
 def evaluate(
     model: PathLike,
-    task: str,
+    task: str = "perplexity",
     data: PathLike | None = None,
     *,
     step: int | None = None,
@@ -79,7 +79,7 @@ def evaluate(
 
 
 def evaluate_checkpoints(
-    run: PathLike, task: str, data: PathLike | None = None, *, nproc: int | None = None, **options: Any
+    run: PathLike, task: str = "perplexity", data: PathLike | None = None, *, nproc: int | None = None, **options: Any
 ) -> list[dict[str, Any]]:
     """`evaluate` at every checkpoint of a run."""
     return _evaluate(run, [*checkpoint_steps(run)], _task(task, data, options), nproc)

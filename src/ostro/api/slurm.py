@@ -59,6 +59,8 @@ def launch_slurm(
     `nproc` is per node, with a GPU each unless the recipe's device is the CPU. `sbatch` holds further
     options, such as `--partition=gpu`.
     """
+    if not isinstance(recipe, str | os.PathLike):
+        raise InputError("A Slurm job reads its recipe itself. Give the path of a YAML file, or a shipped name.")
     loaded = load_recipe(recipe, overrides)
     if min(nodes, nproc) < 1:
         raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")

@@ -11,7 +11,7 @@ from ostro.data.build import build
 from ostro.data.cache import Entry, reading_key
 from ostro.data.foreign import map_tokens
 from ostro.data.home import Reporter, Silent, building, cache_home
-from ostro.data.locate import File, locate
+from ostro.data.locate import File, is_local, locate
 from ostro.data.readers import Reader
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from ostro.data.tokens import Ring
@@ -139,7 +139,11 @@ def _split_off_end(ring: Ring, share: float) -> tuple[Ring, Ring]:
 def trained_tokenizer(section: TokenizerSection, data: DataSection, reporter: Reporter) -> Tokenizer:
     """The tokenizer that `tokenizer.train` asks for, trained once for each corpus."""
     assert section.train is not None
-    files = [(file, source) for source in training_sources(data) for file in locate(source, Silent())]
+    files = [  # what there is to say of local files is said when they are tokenized
+        (file, source)
+        for source in training_sources(data)
+        for file in locate(source, Silent() if is_local(source) else reporter)
+    ]
     if any(file.format == "tokens" for file, _ in files):
         raise InputError("A tokenizer cannot be trained on token files. Name the one that made them.")
     key = digest([section.plain(), [reading_key(*pair) for pair in files]])[:32]

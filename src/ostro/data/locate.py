@@ -52,6 +52,7 @@ def is_local(source: Source) -> bool:
 def find(source: Source, reporter: Reporter) -> dict[str, Path]:
     """The files by name, none of them read."""
     if source.dataset:
+        reporter.note(f"Opening {source.dataset}. The first time, a data set is downloaded whole.")
         found = remote.dataset_files(source)
     elif source.path == STDLIB:
         found = {str(path): path for path in _stdlib_files()}
