@@ -41,6 +41,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing torch and the rest into .venv, which takes a few minutes."
 	$(INSTALL) .
 	touch $@
 

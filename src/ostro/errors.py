@@ -24,6 +24,14 @@ class RunError(OstroError):
     """A run that could not go on."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, passed on once the run is saved, so that a script does not go on with half a model."""
+
+    def __init__(self, result: object) -> None:
+        super().__init__("The run is saved, and the same call resumes it.")
+        self.result = result
+
+
 LESS_MEMORY = (
     "Set parallel.activation_checkpointing=all, probes.every=0, or parallel.shard=full with more processes: none "
     "changes the bits. In a new run, lower train.micro_batch_size or data.seq_len."

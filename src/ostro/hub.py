@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ostro.errors import InputError
+from ostro.progress import if_slow
 
 
 def fetch(name: str, patterns: list[str], what: str) -> Path:
@@ -15,14 +16,21 @@ def fetch(name: str, patterns: list[str], what: str) -> Path:
         raise InputError(f"There is no {what} at {name}: it is not a folder, nor a hub id like owner/name.")
     if "/" in name and Path(name.partition("/")[0]).is_dir():
         raise InputError(f"There is no {what} at {name}. Check the path.")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
     repository, _, revision = name.partition("@")
+    had_bars = not utils.are_progress_bars_disabled()  # which it draws even for files that it has already
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+        if had_bars:
+            utils.disable_progress_bars()
+        with if_slow(f"Downloading the {what} {name}."):
+            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     except Exception as error:  # the hub's errors have no common base across its versions
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
             f"There is no {what} at the path {name}, and the hub did not provide one ({reason}). "
             "Check the name; a gated model also needs `hf auth login`."
         ) from None
+    finally:
+        if had_bars:
+            utils.enable_progress_bars()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -41,6 +42,17 @@ class LogReporter:
 
     def task(self, name: str, total: int) -> Callable[[int], None]:
         return Progress(name, total, quiet=True).update
+
+
+@contextmanager
+def if_slow(message: str, seconds: float = 2) -> Iterator[None]:
+    """Say what is being waited for, unless it is over soon."""
+    timer = threading.Timer(seconds, log.info, ["%s", message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def test_training_ends_by_writing_a_report_that_tells_the_runs_story(train):
     assert shown["marks"]["rollback"]["step"] == [event["step"] for event in events(run, "rollback")]
     assert shown["marks"]["restart"]["step"] == [5] and shown["abandoned"]
     assert all(
-        words in shown["state"]["words"] for words in ("Finished all 90", "which the totals leave out", "resumed 1")
+        words in shown["state"]["words"] for words in ("Finished all 90", "which the totals leave out", "resumed once")
     )
     assert {"Update over weight", "Largest attention logit"} <= {each["title"] for each in shown["inside"]["maps"]}
     assert "measured float32 matrix product" in shown["figures"][-1][2]

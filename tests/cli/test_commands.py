@@ -68,6 +68,11 @@ def test_every_command_in_words_and_in_json(ostro, recipe_file, corpus, tmp_path
         (("compare", ".", "."), "not a run folder"),
         (("eval", ".", "--task", "piqa"), "lm-eval:piqa"),
         (("plan", "gpt2-small", "--gpu", "z80"), "h100"),
+        (("train", "train.steps=5", "quickstart"), "recipe comes before"),
+        (("train", __file__), "quickstart data.train="),
+        (("train", "quickstart", "data.train=a.txt,b.txt"), "in brackets"),
+        (("train", "quickstart", f"data.train={__file__}x"), "Did you mean"),
+        (("eval", "."), "--data"),
     ],
 )
 def test_a_mistake_exits_with_2_and_a_few_lines(ostro, tmp_path, monkeypatch, command, words):
@@ -103,3 +108,15 @@ def test_a_terminal_gets_a_live_bar(recipe_file):
             shown += os.read(ours, 2**16)
     os.close(ours)
     assert b"\x1b[" in shown and b"tokens/s" in shown and b"left" in shown
+
+
+def test_a_misplaced_flag_or_argument_gets_the_likely_fix(ostro, trained):
+    assert "write train.steps=100" in ostro("train", "quickstart", "--steps", 5, status=2)
+    assert "--prompt" in ostro("generate", trained.path, "Once upon", status=2)
+    assert "model comes first" in ostro("export", "my-model", trained.path, status=2)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(ostro, recipe_file):
+    errors = ostro("train", recipe_file, "model.width=65536", "model.layers=1000", "--nproc", 1, status=2)
+    assert "Choose a smaller model" in errors
+    assert "Finished" in ostro("train", recipe_file, "--nproc", 1)

@@ -177,3 +177,22 @@ def test_a_later_choice_withdraws_the_keys_that_it_leaves_idle():
     assert load_recipe("quickstart", ["optim.name=adamw", "optim.schedule=constant"]).optim.lr == 0.01
     with pytest.raises(InputError, match="no effect"):
         load_recipe("quickstart", ["optim.name=adamw", "optim.muon_rms=0.1"])
+
+
+def test_imported_weights_withdraw_the_model_that_was_to_be_trained():
+    recipe = load_recipe({"extends": "quickstart", "model": {"dropout": 0.1}}, ["model.window=8", "model.from=a/b"])
+    assert recipe.model.changes() == {"dropout": 0.1, "window": 8} and recipe.tokenizer.train is None
+    assert load_recipe(recipe, ["model.from=c/d"]).model.window == 8
+
+
+def test_a_preset_that_loses_to_an_earlier_shape_is_told(caplog):
+    load_recipe("llama-tiny")
+    load_recipe("quickstart", ["model.preset=gpt2-small", "model.layers=3"])
+    assert not caplog.text
+    load_recipe("quickstart", ["model.preset=gpt2-small"])
+    assert "win over model.preset=gpt2-small: layers" in caplog.text
+
+
+def test_paths_may_be_path_objects(tmp_path):
+    recipe = load_recipe({"run_dir": tmp_path}, {"data.train": [tmp_path / "a.txt"]})
+    assert (recipe.run_dir, recipe.data.train[0].path) == (str(tmp_path), str(tmp_path / "a.txt"))

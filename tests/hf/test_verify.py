@@ -88,11 +88,13 @@ def test_golden_files_are_written_and_read_with_padding(trained, tmp_path):
     assert not api.verify(trained.path, golden=golden, step=2).passed
 
 
-@pytest.mark.parametrize("token", [1.5, "1", True, float("inf")])
-def test_a_golden_token_that_is_no_whole_number_is_refused(trained, tmp_path, token):
-    record = {"tokens": [token], "logits": [[0.0] * trained.recipe.model.vocab_size]}
+@pytest.mark.parametrize(("token", "logit"), [(1.5, 0), ("1", 0), (True, 0), (float("inf"), 0), (1, float("nan"))])
+def test_a_golden_file_with_a_senseless_number_is_refused(trained, tmp_path, token, logit):
+    record = {"tokens": [token], "logits": [[logit] * trained.recipe.model.vocab_size]}
     (tmp_path / "golden.jsonl").write_text(json.dumps(record))
-    with pytest.raises(InputError, match="line 1: the tokens must be whole numbers"):
+    with pytest.raises(
+        InputError, match="line 1: " + ("a logit is not finite" if logit else "the tokens must be whole")
+    ):
         api.verify(trained.path, golden=tmp_path / "golden.jsonl")
 
 

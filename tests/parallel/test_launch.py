@@ -164,3 +164,13 @@ def test_a_few_kills_lose_nothing(tmp_path):
     from benchmarks.soak import soak
 
     assert "both runs end on" in soak(tmp_path, kills=3, seed=1)
+
+
+def test_ctrl_c_saves_and_then_stops_a_script(recipe_file, monkeypatch):
+    monkeypatch.setattr("ostro.api.observers.Recorder._note_epochs", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(api.Interrupted) as caught:
+        api.train(recipe_file, nproc=1)
+    assert saved_steps(RunFolder(caught.value.result)) == [0, 1]
+    monkeypatch.undo()
+    result = api.train(recipe_file, nproc=1)
+    assert result.finished and api.generate(api.load(result), "the") == api.generate(result, "the")

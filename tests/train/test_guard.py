@@ -141,6 +141,7 @@ def test_any_attempt_can_be_replayed_and_the_run_is_untouched(rescued):
     assert (first.reproduced, first.skipped, first.loss) == (True, "outlying loss", rescued.abandoned.last()["loss"])
     assert (second.reproduced, second.attempt, second.skipped) == (True, 1, "passed over after a rollback")
     assert first.first_non_finite is None and first.unusual_layers and first.unusual_parameters
+    assert not first.notes and "--attempt 0" in second.notes[0]
     seen = {(p.file, p.record, p.text) for each in api.batch(rescued.path, end).sequences for p in each.documents}
     assert {(each["file"], each["record"], each["text"]) for each in first.documents} <= seen
     assert first.documents[0]["loss"] >= first.loss

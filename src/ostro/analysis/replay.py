@@ -191,6 +191,10 @@ def _rms(line: Record, kind: str, name: str) -> Any:
 def _notes(
     run: RunFolder, trainer: Trainer, record: StepRecord, mismatches: list[int], culprit: tuple[str, str] | None
 ) -> Iterator[str]:
+    for line in run.abandoned:
+        if line["step"] == record.step and line["attempt"] < record.attempt and line.get("skipped") != record.skipped:
+            outcome = f"was skipped: {line['skipped']}" if line.get("skipped") else "was taken"
+            yield f"Before a rollback this step {outcome}. To see that, add --attempt {line['attempt']}."
     if mismatches:
         changes = list(setup_differences(launch_of(run, mismatches[0]), describe_launch(trainer)))
         yield f"The bits did not repeat at step {mismatches[0]}. " + (

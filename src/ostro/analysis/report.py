@@ -148,7 +148,7 @@ def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
     if lost:
         story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
     if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
-        story.append(f"It was resumed {_count(restarts, 'time')}.")
+        story.append(f"It was resumed {restarts:,} times." if restarts > 1 else "It was resumed once.")
     if run.facts["lineage"]:
         story.append(
             "It is a fork of {run} at step {step:,}, whose totals it inherits.".format(**run.facts["lineage"][-1])
@@ -171,7 +171,7 @@ def _figures(
     per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
     validation = [(label, points[-1]) for label, points in measured.items() if label.startswith("validation (")]
     return [
-        ["training loss", f"{recent.mean():.3f}", f"mean of the last {_count(len(recent), 'step')}"],
+        ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} steps" * (len(recent) > 1)],
         *([label, f"{loss:.3f}", f"at step {step:,}"] for label, (step, loss) in validation[:2]),
         *figures,
         ["tokens", f"{columns['tokens'][-1]:,.0f}", f"{columns['flops'][-1]:.3g} FLOPs"],

@@ -1,4 +1,4 @@
-"""Peaks to measure speed against. Utilisation is the ledger's FLOPs a second over the peak, which counts
+"""Peaks to measure speed against. Utilisation is a run's FLOPs a second over the peak, which counts
 neither recomputation nor the masked half of attention."""
 
 import time
@@ -49,4 +49,4 @@ def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict
 
 def describe_utilisation(flops_per_second: float, launch: dict[str, Any]) -> str:
     peak = launch["peak_flops"] * launch["processes"]
-    return f"{flops_per_second / peak:.0%} of {peak:.3g} FLOP/s ({launch['peak_source']}), by the ledger's FLOPs"
+    return f"{flops_per_second / peak:.0%} of {peak:.3g} FLOP/s ({launch['peak_source']})"

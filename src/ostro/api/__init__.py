@@ -27,13 +27,14 @@ if TYPE_CHECKING:
     from ostro.api.verifying import Verification, verify
     from ostro.config.loader import load_recipe
     from ostro.config.recipe import Recipe
-    from ostro.errors import InputError, OstroError, RunError
+    from ostro.errors import InputError, Interrupted, OstroError, RunError
     from ostro.evals.scoring import Scorer
 
 __all__ = [
     "Comparison",
     "Exported",
     "InputError",
+    "Interrupted",
     "OstroError",
     "Plan",
     "Prepared",
@@ -83,7 +84,7 @@ _MODULES = {
     "api.verifying": ("Verification", "verify"),
     "config.loader": ("load_recipe",),
     "config.recipe": ("Recipe",),
-    "errors": ("InputError", "OstroError", "RunError"),
+    "errors": ("InputError", "Interrupted", "OstroError", "RunError"),
     "evals.scoring": ("Scorer",),
 }
 

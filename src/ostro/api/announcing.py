@@ -10,7 +10,7 @@ from ostro.analysis.restoring import describe_launch
 from ostro.analysis.utilisation import peak_of
 from ostro.api.training import TrainResult
 from ostro.config.recipe import Recipe
-from ostro.errors import LESS_MEMORY, OstroError, RunError
+from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError
 from ostro.model import cost
 from ostro.parallel import machine
 from ostro.parallel.memory import memory_per_rank
@@ -22,13 +22,20 @@ from ostro.train.trainer import Trainer
 log = logging.getLogger("ostro")
 
 
-def warn_of_memory(recipe: Recipe, world: World) -> None:
+def check_memory(recipe: Recipe, world: World) -> None:
     """A GPU that runs out raises an error, but on a host the system ends the process without a word."""
-    if recipe.runtime.device == "cpu" and world.leads:
-        shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard
-        needed, there = world.local_size * memory_per_rank(recipe, world.size, shard).total, machine.memory("cpu")
-        if needed > there:
-            log.warning(f"This may need {needed >> 30} GiB, and the machine has {there >> 30}. {LESS_MEMORY}")
+    if recipe.runtime.device != "cpu":
+        return
+    shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard
+    each, there = memory_per_rank(recipe, world.size, shard), machine.memory("cpu")
+    state, total = world.local_size * (each.weights + each.gradients + each.optimizer), world.local_size * each.total
+    if state > there:
+        raise InputError(
+            f"The weights, gradients and moments of {cost.parameters(recipe.model):,} parameters need {state >> 30:,} "
+            f"GiB here, and the machine has {there >> 30}. Choose a smaller model, or shard it over more machines."
+        )
+    if total > there and world.leads:
+        log.warning(f"This may need {total >> 30} GiB, and the machine has {there >> 30}. {LESS_MEMORY}")
 
 
 def announce_start(run: RunFolder, trainer: Trainer) -> None:
@@ -63,6 +70,8 @@ def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool)
         if run.standing() in ("start", "failure"):
             run.record_event("finish" if finished else "stop", step, reason=reason)
             write_own_report(run)
+        elif finished:
+            log.info("This run had finished already. To train anew, choose another run_dir.")
         last, results = run.metrics.last(), list(run.evals)
     page = run.path / "report.html"
     return TrainResult(

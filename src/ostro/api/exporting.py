@@ -1,6 +1,7 @@
 """`export`: to Hugging Face's format, and checked against transformers."""
 
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ostro.api.verifying import check_export
 from ostro.errors import InputError
 from ostro.hf import writing
 from ostro.parallel.runtime import DTYPES
+from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
 
@@ -43,6 +45,8 @@ def export(
         raise InputError(f"The dtype is one of {', '.join(DTYPES)}, not {dtype}.")
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
+    if RunFolder(os.fspath(out)).exists() and not Path(model).exists():
+        raise InputError(f"The model comes first, and then the folder to write: export {out} {model}")
     exported = []
     for each in checkpoint_steps(model) if all_checkpoints else [step]:
         source = open_model(model, each, checked=all_checkpoints)

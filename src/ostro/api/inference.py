@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from ostro.api.models import Model, PathLike, checkpoint_steps, open_model
-from ostro.config.recipe import EvalTask
+from ostro.config.recipe import TASKS, EvalTask
 from ostro.data.streams import flaw
 from ostro.errors import InputError, if_out_of_memory
 from ostro.model import cost
 from ostro.parallel import machine
 from ostro.parallel.launch import launch_or_join
+from ostro.progress import if_slow
 
 if TYPE_CHECKING:
     from ostro.evals.scoring import Scorer
@@ -45,7 +46,7 @@ def load(model: PathLike, *, step: int | None = None) -> "Scorer":
 
 @if_out_of_memory("Shorten the prompt, or lower --max-tokens.")
 def generate(
-    model: PathLike,
+    model: "PathLike | Scorer",
     prompt: str = "",
     *,
     max_tokens: int = 128,
@@ -54,15 +55,23 @@ def generate(
     seed: int = 0,
     step: int | None = None,
 ) -> str:
-    """The text that follows `prompt`. At temperature 0 each token is the likeliest."""
+    """The text that follows `prompt`. At temperature 0 each token is the likeliest.
+
+    For many prompts, pass what `load` returns.
+    """
+    if not isinstance(prompt, str):
+        raise InputError(f"The prompt is one string, not a {type(prompt).__name__}.")
     if max_tokens < 0 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1):
         raise InputError("max-tokens and temperature cannot be negative, and top-k is at least 1.")
     if problem := flaw(prompt, raw=False):
         raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
-    scorer = load(model, step=step)
+    scorer = load(model, step=step) if isinstance(model, str | os.PathLike) else model
     from ostro.evals.generation import generate as sample
 
-    return sample(scorer, prompt, max_tokens, temperature, top_k, seed)
+    if scorer is model and step is not None:
+        raise InputError("A model that is loaded has its step already. Give the step to `load`.")
+    with if_slow(f"Generating up to {max_tokens} tokens."):
+        return sample(scorer, prompt, max_tokens, temperature, top_k, seed)
 
 
 def evaluate(
@@ -86,6 +95,10 @@ def evaluate_checkpoints(
 
 
 def _task(task: str, data: PathLike | None, options: dict[str, Any]) -> EvalTask:
+    if task == "perplexity" and not data:
+        raise InputError("Name the text to score, as in --data held-out.txt, or choose another --task.")
+    if task not in TASKS and os.path.isfile(task):  # noqa: PTH113 (it never raises)
+        raise InputError(f"{task} is a file, not a task. Give it as `data`, or as lm-eval:{task} if it is a task file.")
     try:
         return EvalTask(task=task, data=data and os.fspath(data), **options)
     except ValidationError as error:
@@ -106,7 +119,8 @@ def _evaluate(model: PathLike, steps: list[int | None], task: EvalTask, nproc: i
         raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
     models = [source.name] if steps == [None] else [os.fspath(model)] * len(steps)
     order = {"models": list(zip(models, steps)), "task": task.plain(), "threads": threads}
-    return launch_or_join("ostro.api.inference:evaluate_as_rank", order, nproc or usual)
+    with if_slow(f"Evaluating {model} on {task.label}."):
+        return launch_or_join("ostro.api.inference:evaluate_as_rank", order, nproc or usual)
 
 
 @if_out_of_memory(f"Lower --window or --nproc. {_OWN_COPY}")

@@ -25,6 +25,7 @@ from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
 from ostro.parallel.launch import launch_or_join
 from ostro.parallel.worker import under_torchrun
+from ostro.progress import if_slow
 from ostro.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -89,7 +90,8 @@ def replay(run: PathLike, step: int, *, attempt: int | None = None, nproc: int |
     processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(folder.recipe, nproc)
     check_ranks(folder.recipe, processes)
     check_gpus(folder.recipe, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
-    result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)
+    with if_slow(f"Replaying step {step} from the last checkpoint before it."):
+        result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)
     from ostro.analysis.replay import Replay
 
     return Replay(**result)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ostro.analysis.restoring import restore
-from ostro.api.announcing import announce_end, announce_failure, announce_start, warn_of_memory
+from ostro.api.announcing import announce_end, announce_failure, announce_start, check_memory
 from ostro.api.keeping import Keeper
 from ostro.api.models import open_model
 from ostro.api.observers import Evaluator, Recorder
@@ -18,7 +18,7 @@ from ostro.errors import OstroError
 from ostro.model.weights import initial_weights
 from ostro.parallel.launch import on_stop_signals
 from ostro.parallel.world import World
-from ostro.progress import LogReporter
+from ostro.progress import LogReporter, if_slow
 from ostro.runs.folder import RunFolder
 from ostro.runs.trackers import tracking
 from ostro.train.guard import Diverged
@@ -33,10 +33,9 @@ def run_rank(world: World, folder: str, stop_at: int | None, began: float, profi
     run = RunFolder(folder)
     # Where machines do not share the cache, each builds its own here.
     batches = run.batches(None if world.leads else LogReporter())
-    if world.size > world.local_size:
-        log.info("Waiting for the other machines to open the data.")
-    world.barrier()
-    warn_of_memory(run.recipe, world)
+    with if_slow("Waiting for the other ranks to open the data.", 10):
+        world.barrier()
+    check_memory(run.recipe, world)
     stop = _Stop(stop_at, began, run.recipe.runtime.time_limit_minutes)
     with (
         on_stop_signals(stop.on_signal),
@@ -48,7 +47,8 @@ def run_rank(world: World, folder: str, stop_at: int | None, began: float, profi
             if keeper.resume():
                 evaluator.catch_up()
             else:
-                _begin(run, trainer, keeper)
+                with if_slow("Setting up the weights, and saving them."):
+                    _begin(run, trainer, keeper)
             reason = stop.reason(trainer) or _train(run, trainer, keeper, evaluator, stop, profile)
             keeper.finish()
             if reason == "finished":

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 def _runs_in(paths: Sequence[PathLike]) -> list[RunFolder]:
     """Run folders, or folders of them such as a sweep's."""
+    if any(isinstance(path, list | tuple) for path in paths):
+        raise InputError("Give each run as an argument of its own, as in report(*runs).")
     runs = []
     for path in map(Path, paths):
         within = (

@@ -20,6 +20,7 @@ from ostro.config.recipe import Recipe
 from ostro.errors import InputError, RunError
 from ostro.files import digest, write_text
 from ostro.model import cost
+from ostro.parallel.launch import interruptible
 from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
@@ -58,6 +59,10 @@ def sweep(recipe: RecipeLike, grid: Sequence[str], *, nproc: int | None = None) 
 
     Calling it again goes on where it stopped. A run that fails does not stop the others.
     """
+    return interruptible(lambda: _sweep(recipe, grid, nproc))
+
+
+def _sweep(recipe: RecipeLike, grid: Sequence[str], nproc: int | None) -> Sweep:
     choices = [[f"{key}={value}" for value in _values(text)] for key, _, text in (each.partition("=") for each in grid)]
     if any("=" not in each for each in grid) or any(len(c) > 1 and c[0].startswith("run_dir=") for c in choices):
         raise InputError("A sweep takes KEY=A,B,C, and one run_dir under which its runs go.")

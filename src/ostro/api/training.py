@@ -14,7 +14,7 @@ from ostro.api.resolving import check_gpus, check_ranks, micro_batches, processe
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
-from ostro.parallel.launch import launch
+from ostro.parallel.launch import interruptible, launch
 from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 from ostro.runs.folder import RunFolder
 
@@ -42,6 +42,10 @@ class TrainResult:
     report: str | None
     signalled: bool = False  # asked to stop, even if too late to matter
 
+    def __fspath__(self) -> str:
+        """So that a result stands for its run folder in any other call."""
+        return self.run_dir
+
 
 def train(
     recipe: RecipeLike,
@@ -55,9 +59,9 @@ def train(
 
     `nproc` defaults to filling the cores or the GPUs, and never changes the bits. `stop_at` saves and
     returns at that step without changing the schedule. `profile` writes a trace of a few steps in the
-    run folder.
+    run folder. Ctrl-C saves, and then raises `Interrupted`.
     """
-    return train_since(time.time(), recipe, overrides, nproc, stop_at, profile)
+    return interruptible(lambda: train_since(time.time(), recipe, overrides, nproc, stop_at, profile))
 
 
 def train_since(

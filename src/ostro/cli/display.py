@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,6 +52,9 @@ class _Live(_Plain):
             *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
         )
         self.tasks: dict[str, Any] = {}
+        self.pulse = self.bars.add_task("working", total=None, text="")  # shown while no task is
+        self.timer = threading.Timer(2, self.bars.start)
+        self.timer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
         if not (state := getattr(record, "progress", None)):
@@ -66,15 +70,18 @@ class _Live(_Plain):
         self.bars.update(self.tasks[state["task"]], completed=state["done"], total=state["total"], text=state["text"])
         if state["done"] >= state["total"]:
             self.bars.remove_task(self.tasks.pop(state["task"]))
+        self.bars.update(self.pulse, visible=not self.tasks)
 
     def end(self) -> None:
+        self.timer.cancel()
+        self.timer.join()
         if self.bars.live.is_started:
             self.bars.stop()
 
 
 @contextmanager
 def showing_log() -> Iterator[None]:
-    handler, ours = _Live() if sys.stderr.isatty() else _Plain(), logging.getLogger("ostro")
+    handler, ours = _Live() if sys.stderr.isatty() and is_leader() else _Plain(), logging.getLogger("ostro")
     level = ours.level
     logging.getLogger().addHandler(handler)
     ours.setLevel(logging.DEBUG if is_leader() else logging.CRITICAL)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import asdict, is_dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -14,13 +15,15 @@ from typer import Argument, Option
 from ostro import __version__, api
 from ostro.cli import render
 from ostro.cli.display import is_leader, printable, showing_log
-from ostro.errors import InputError, OstroError
+from ostro.cli.hints import HintingCommand
+from ostro.errors import InputError, Interrupted, OstroError
 from ostro.files import to_json
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_SETTINGS)
 launch = typer.Typer(help="Write a script for a cluster's scheduler.", **_SETTINGS)
 app.add_typer(launch, name="launch")
+command = partial(app.command, cls=HintingCommand)
 
 Recipe = Annotated[str, Argument(help="A YAML file, a run folder, or a shipped recipe such as quickstart.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=1e-3.")]
@@ -41,7 +44,10 @@ def _answer(
 ) -> Any:
     """Standard output holds the result alone, whatever libraries print."""
     with showing_log(), redirect_stdout(sys.stderr):
-        result = work()
+        try:
+            result = work()
+        except Interrupted as stop:
+            result = stop.result
     if is_leader() and as_json:
         value = shape(result) if shape else result
         print(to_json(asdict(value) if is_dataclass(value) and not isinstance(value, type) else value))
@@ -65,7 +71,7 @@ def _ostro(
     """Pretrain language models, with the same bits on any number of processes."""
 
 
-@app.command()
+@command()
 def train(
     recipe: Recipe,
     overrides: Overrides = None,
@@ -80,19 +86,19 @@ def train(
     )
 
 
-@app.command()
+@command()
 def prepare(recipe: Recipe, overrides: Overrides = None, json: Json = False) -> None:
     """Tokenize a recipe's data into the cache."""
     _answer(lambda: api.prepare(recipe, overrides or ()), render.prepared, json)
 
 
-@app.command()
+@command()
 def batch(run: Run, step: Annotated[int, Option(help="The step, from 1.")], json: Json = False) -> None:
     """Print the text that a step saw."""
     _answer(lambda: api.batch(run, step), render.batch, json)
 
 
-@app.command()
+@command()
 def plan(
     subject: Annotated[str, Argument(metavar="RECIPE|MODEL", help="Also a config.json or a preset's name.")],
     overrides: Overrides = None,
@@ -107,14 +113,14 @@ def plan(
     )
 
 
-@app.command("eval")
+@command("eval")
 def evaluate(
     model: Model,
     task: Annotated[str, Option(help="Such as perplexity, wikitext, lambada or lm-eval:NAME.")] = "perplexity",
     data: Annotated[str | None, Option(help="The text. Default for wikitext and lambada: the public set.")] = None,
     field: Field = None,
     limit: Annotated[int | None, Option(min=1, help="Score only the first so many items.")] = None,
-    window: Annotated[int | None, Option(min=1, help="Tokens seen at once. Default: a run's seq_len.")] = None,
+    window: Annotated[int | None, Option(min=1, help="Tokens seen at once. Default: as trained.")] = None,
     stride: Annotated[int | None, Option(min=1, help="perplexity: new tokens scored in each window.")] = None,
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
@@ -138,7 +144,7 @@ def evaluate(
         )
 
 
-@app.command()
+@command()
 def generate(
     model: Model,
     prompt: Annotated[str, Option(help="The text to go on from.")] = "",
@@ -160,7 +166,7 @@ def generate(
     )
 
 
-@app.command()
+@command()
 def export(
     model: Model,
     out: Annotated[str, Argument(help="The folder to write.")],
@@ -182,7 +188,7 @@ def export(
     )
 
 
-@app.command()
+@command()
 def verify(
     model: Model,
     against: Annotated[str | None, Option(help="The model that transformers runs. Default: the same.")] = None,
@@ -205,14 +211,14 @@ def verify(
         raise typer.Exit(1)
 
 
-@app.command()
+@command()
 def compare(run: Run, other: Run, json: Json = False) -> None:
     """Find where two runs part, and why."""
     if not _answer(lambda: api.compare(run, other), render.compared, json).identical:
         raise typer.Exit(1)
 
 
-@app.command()
+@command()
 def replay(
     run: Run,
     step: Annotated[int, Option(min=1, help="The step, which may have been skipped, rolled back or fatal.")],
@@ -225,7 +231,7 @@ def replay(
         raise typer.Exit(1)
 
 
-@app.command()
+@command()
 def report(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or a sweep's folder.")],
     out: Annotated[str | None, Option(help="The page. Default: report.html, in the run's folder or here.")] = None,
@@ -235,7 +241,7 @@ def report(
     _answer(lambda: api.report(*runs, out=out), lambda path: [f"Wrote {path}"], json, lambda path: {"path": path})
 
 
-@app.command()
+@command()
 def sweep(
     recipe: Recipe,
     grid: Annotated[list[str], Argument(metavar="KEY=A,B,C...", help="Such as model.width=64,128 seed=0,1,2.")],
@@ -248,7 +254,7 @@ def sweep(
         raise typer.Exit(1)
 
 
-@app.command()
+@command()
 def scaling(
     sources: Annotated[list[str], Argument(metavar="RUN...|CSV", help="Runs, a sweep, or parameters,tokens,loss.")],
     flops: Annotated[float | None, Option(help="A budget to find the best size for, such as 1e21.")] = None,
@@ -260,7 +266,7 @@ def scaling(
     _answer(lambda: api.scaling(*sources, flops=flops, non_embedding=non_embedding, out=out), render.fitted, json)
 
 
-@launch.command()
+@launch.command(cls=HintingCommand)
 def slurm(
     recipe: Recipe,
     overrides: Overrides = None,

@@ -65,7 +65,7 @@ def trained(result: TrainResult) -> Lines:
     if result.report:
         yield f"  open {shlex.quote(_short(result.report))} in a browser"
     yield f'  ostro generate {run} --prompt "..."'
-    yield f"  ostro export {run} my-model"
+    yield f"  ostro export {run} {shlex.quote(Path(result.run_dir).name + '-model')}"
     if Path(result.run_dir).name == "quickstart":
         yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
 
@@ -93,10 +93,19 @@ def _place(file: str, record: int | None) -> str:
     return _short(file) + ("" if record is None else f", record {record}")
 
 
+def _bytes(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def _duration(hours: float) -> str:
+    if hours >= 72:
+        return f"{hours / 24:,.1f} days"
+    return f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.0f} minutes" if hours >= 2 / 60 else "under 2 minutes"
+
+
 def planned(plan: Plan) -> Lines:
-    memory = {part: f"{size / 2**30:,.2f} GiB" for part, size in plan.memory_per_rank.items() if size}
+    memory = {part: _bytes(size) for part, size in plan.memory_per_rank.items() if size}
     total = memory.pop("total")
-    duration = f"{plan.hours:,.2f} hours" if plan.hours >= 1 else f"{60 * plan.hours:.2g} minutes"
     rows = [
         ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
         ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
@@ -106,11 +115,12 @@ def planned(plan: Plan) -> Lines:
         ["micro-batch", f"{plan.micro_batch_size} sequence(s) in {plan.precision}"],
         ["memory per rank", f"about {total} of {plan.gpu_memory / 2**30:.0f} GiB"],
         *([f"  {part}", size] for part, size in memory.items()),
-        ["time", f"{duration} at {plan.utilisation:.0%} of the dense bf16 peak"],
+        ["time", f"{_duration(plan.hours)} at {plan.utilisation:.0%} of the dense bf16 peak"],
     ]
     yield from table(rows)
     if plan.memory_per_rank["total"] > plan.gpu_memory:
-        yield "This may not fit. Try more ranks (--nproc), parallel.activation_checkpointing=all or parallel.tensor."
+        verdict = "will" if plan.memory_per_rank["total"] > 1.5 * plan.gpu_memory else "may"
+        yield f"This {verdict} not fit. Try a larger --nproc, parallel.activation_checkpointing=all or parallel.tensor."
 
 
 def evaluated(results: list[dict[str, Any]]) -> Lines:

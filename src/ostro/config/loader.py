@@ -1,5 +1,6 @@
 """Loads a recipe: files that extend one another, then overrides, then validation."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ostro.config.sizes import settings_for
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
 
+log = logging.getLogger("ostro")
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_FILES = 64
 
@@ -43,6 +45,7 @@ _LEFT_IDLE = {
     **{("optim.schedule", name): {"decay_steps"} for name in ("cosine", "linear")},
     **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16")},
 }
+_FIRST_OVERRIDES = ("fork.from", "size", "model.from")  # which undo others
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
 
@@ -63,7 +66,7 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     if isinstance(recipe, Recipe):
         recipe = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
     if isinstance(recipe, Mapping):
-        layers = _expand(_Layer(dict(recipe), {"": "the recipe"}), Path(), [], [])
+        layers = _expand(_Layer(_with_plain_paths(recipe), {"": "the recipe"}), Path(), [], [])
     else:
         path = _find(os.fspath(recipe), Path())
         name, layers = path.stem, _read(path, [], [])
@@ -74,6 +77,7 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     run_dir, fork = own.get("run_dir") or f"runs/{name}", own.get("fork")
     if isinstance(fork, dict) and isinstance(fork.get("from"), str):
         layers = [*_inherited(Path(str(run_dir)).expanduser(), Path(fork["from"]).expanduser()), *layers]
+    _note_overruled_preset(layers)
     merged = _flatten(layers)
     merged.values["run_dir"] = run_dir
     try:
@@ -88,6 +92,8 @@ def _find(name: str, folder: Path, asker: Path | None = None) -> Path:
         if candidate.is_file():
             return candidate
     shipped = shipped_recipes()
+    if "=" in name and not asker:
+        raise InputError(f"The recipe comes before the overrides, as in: quickstart {name}")
     raise InputError(
         f"{f'{asker} extends {name}, but there' if asker else 'There'} is no recipe at {path}. "
         f"Give a YAML file, or a shipped recipe such as {nearest(name, shipped)} ({', '.join(shipped)})."
@@ -100,7 +106,12 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
     seen.append(path)
     if len(seen) > MAX_FILES:
         raise InputError(f"{chain[0]} extends over {MAX_FILES} files, which is the most that a recipe may.")
-    values, lines = read_yaml(path)
+    try:
+        values, lines = read_yaml(path)
+    except InputError as error:
+        if path.suffix.lower() in (".yaml", ".yml"):
+            raise
+        raise InputError(f"{error} To train on it as text, write: quickstart data.train={path}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold keys and values, such as `data: {{train: corpus.txt}}`.")
     # A section whose keys have all been commented out says nothing.
@@ -138,9 +149,11 @@ def _inherited(own: Path, parent: Path) -> list[_Layer]:
 
 
 def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    if isinstance(overrides, str):
+        raise InputError(f"Overrides are a list or a dictionary, such as [{overrides!r}].")
+    pairs = _with_plain_paths(overrides).items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     seen = set()
-    for key, value in sorted(pairs, key=lambda pair: pair[0] not in ("fork.from", "size")):  # which undo others
+    for key, value in sorted(pairs, key=lambda pair: pair[0] not in _FIRST_OVERRIDES):
         if key in seen:
             raise InputError(f"The overrides give {key} twice. Keep one of the two.")
         if key == "extends" or key.count(".") >= MAX_DEPTH:
@@ -149,6 +162,14 @@ def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
         for part in reversed(key.split(".")):
             value = {part: value}
         yield from _sized(_Layer(value, {key: "overrides"}))
+
+
+def _with_plain_paths(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_plain_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_plain_paths, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -163,9 +184,33 @@ def _parse_override(text: str) -> tuple[str, Any]:
 def _flatten(layers: list[_Layer]) -> _Layer:
     merged = _Layer({}, {})
     for layer in layers:
+        if _section(layer, "model").get("from") and not _section(merged, "model").get("from"):
+            merged.values = _without_own_model(merged)
         merged.values = _merge(merged.values, layer.values, "")
         merged.origins |= layer.origins
     return merged
+
+
+def _section(layer: _Layer, name: str) -> dict[str, Any]:
+    return found if isinstance(found := layer.values.get(name), dict) else {}
+
+
+def _without_own_model(earlier: _Layer) -> dict[str, Any]:
+    """Weights bring their architecture and their tokenizer, in place of those that were to be trained."""
+    values = earlier.values | {"model": {key: v for key, v in _section(earlier, "model").items() if "dropout" in key}}
+    if _section(earlier, "tokenizer").get("train"):
+        del values["tokenizer"]
+    return values
+
+
+def _note_overruled_preset(layers: list[_Layer]) -> None:
+    """A preset only fills in what the recipe leaves open, which may surprise whoever names it last."""
+    places = [index for index, layer in enumerate(layers) if _section(layer, "model").get("preset")]
+    if places:
+        until, after = _section(_flatten(layers[: places[-1] + 1]), "model"), _flatten(layers[places[-1] :])
+        if {"layers", "width"} <= until.keys() - _section(after, "model").keys():
+            kept = ", ".join(key for key in until if key not in _section(after, "model"))
+            log.warning("The recipe's model keys win over model.preset=%s: %s.", until["preset"], kept)
 
 
 def _merge(old: Any, new: Any, key: str) -> Any:

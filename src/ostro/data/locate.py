@@ -1,5 +1,6 @@
 """From a source to its local files, in a fixed order, each with a hash of its content."""
 
+import difflib
 import glob
 import hashlib
 import os
@@ -52,7 +53,6 @@ def is_local(source: Source) -> bool:
 def find(source: Source, reporter: Reporter) -> dict[str, Path]:
     """The files by name, none of them read."""
     if source.dataset:
-        reporter.note(f"Opening {source.dataset}. The first time, a data set is downloaded whole.")
         found = remote.dataset_files(source)
     elif source.path == STDLIB:
         found = {str(path): path for path in _stdlib_files()}
@@ -63,7 +63,7 @@ def find(source: Source, reporter: Reporter) -> dict[str, Path]:
     # An index belongs to its `.bin`, and is no corpus by itself.
     found = {name: path for name, path in found.items() if path.suffix.lower() != ".idx"}
     if not found:
-        raise InputError(f"No data file matches {source.location}. Paths count from {Path.cwd()}.")
+        raise InputError(f"No data file matches {source.location}. {_hint(source.location)}")
     return {name: found[name] for name in sorted(found, key=lambda name: PurePosixPath(name).parts)}
 
 
@@ -78,6 +78,16 @@ def locate(source: Source, reporter: Reporter) -> list[File]:
             raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
         advance(len(files))
     return files
+
+
+def _hint(location: str) -> str:
+    if "," in location:
+        return "Several sources are a list in brackets, as in 'data.train=[a.txt, b.txt]'."
+    path = Path(location).expanduser()
+    with suppress(OSError):
+        if alike := difflib.get_close_matches(path.name, [each.name for each in path.parent.iterdir()], 1, 0.8):
+            return f"Did you mean {alike[0]}?" if alike[0] != path.name else "It has no file that looks like data."
+    return f"Paths count from {Path.cwd()}."
 
 
 def _format_of(name: str) -> Format | None:

@@ -9,6 +9,7 @@ from ostro.config.data import Source
 from ostro.data.home import Reporter, building, cache_home
 from ostro.errors import InputError, require
 from ostro.files import digest, read_json, replacing, write_json
+from ostro.progress import if_slow
 
 _VERSION_KEYS = ("size", "ETag", "etag", "md5Hash", "Last-Modified", "LastModified", "mtime", "blob_id")
 
@@ -84,7 +85,8 @@ def dataset_files(source: Source) -> dict[str, Path]:
     if "[" in split:
         raise InputError(f"The split {split} is a slice, which Ostro does not read. Name a whole split.")
     try:
-        table = datasets.load_dataset(source.dataset, source.config, split=split, keep_in_memory=False)
+        with if_slow(f"Opening {source.dataset}. The first time, a data set is downloaded whole."):
+            table = datasets.load_dataset(source.dataset, source.config, split=split, keep_in_memory=False)
     except Exception as error:  # the library raises many kinds, and its messages list the valid choices
         raise InputError(f"Cannot load the data set {source.dataset}: {error}") from None
     files = [Path(entry["filename"]) for entry in table.cache_files]

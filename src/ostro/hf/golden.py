@@ -36,6 +36,8 @@ def _parse(line: str, model: Architecture, place: str) -> Trace:
     # More columns than the vocabulary are padding.
     if logits.dim() != 2 or len(logits) != len(tokens) or logits.shape[1] < model.vocab_size:
         raise InputError(f"{place}: the logits are {tuple(logits.shape)}, not ({len(tokens)}, {model.vocab_size}).")
+    if not logits[:, : model.vocab_size].isfinite().all():
+        raise InputError(f"{place}: a logit is not finite, so this is no reference. Write the file again.")
     if strange := [token for token in tokens if type(token) is not int]:
         raise InputError(f"{place}: the tokens must be whole numbers, and one is {str(strange[0])[:40]!r}.")
     if not all(0 <= token < model.vocab_size for token in tokens) or len(tokens) > model.context:

@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder, with one file of weights in memory at a time."""
 
+import logging
 import math
 import shutil
 from collections.abc import Sequence
@@ -62,6 +63,8 @@ def _check_target(out: Path) -> None:
     is_export = card.is_file() and CARD_MARK in card.read_text(encoding="utf-8", errors="replace")
     if out.exists() and not is_export and (not out.is_dir() or any(out.glob("[!.]*"))):
         raise InputError(f"{out} exists and is not an earlier export. Choose a new or an empty folder.")
+    if is_export:
+        logging.getLogger("ostro").info("Replacing the earlier export in %s.", out)
 
 
 def _write_weights(

@@ -16,12 +16,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ostro.errors import LESS_MEMORY, InputError, RunError
+from ostro.errors import LESS_MEMORY, InputError, Interrupted, RunError
 from ostro.parallel.machine import LOOPBACK_ONLY
 from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 
+T = TypeVar("T")
+_interrupted = threading.Event()
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 Message = dict[str, Any]
@@ -30,11 +32,26 @@ Message = dict[str, Any]
 @contextmanager
 def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
     """Call `handler` on Ctrl-C, SIGTERM and SIGUSR1. Only the main thread can; in others this is idle."""
+
+    def on_signal(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            _interrupted.set()
+        handler(number)
+
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                stack.callback(signal.signal, number, signal.signal(number, lambda n, _: handler(n)))
+                stack.callback(signal.signal, number, signal.signal(number, on_signal))
         yield
+
+
+def interruptible(work: Callable[[], T]) -> T:
+    """The result of `work`, or `Interrupted` if it stopped cleanly on a Ctrl-C."""
+    _interrupted.clear()
+    result = work()
+    if _interrupted.is_set():
+        raise Interrupted(result)
+    return result
 
 
 def launch(job: str, arguments: dict[str, Any], processes: int) -> Any:

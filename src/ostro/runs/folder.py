@@ -96,7 +96,7 @@ class RunFolder:
             if old["digest"] != new["digest"]:
                 raise InputError(
                     f"The training data has changed since {self.path} began: {_what_changed(old, new)}. "
-                    "Put the old data back, or go on with the new data in a fork (fork.from and a new run_dir)."
+                    "Put the old data back, or choose a new run_dir: with fork.from, it goes on from these weights."
                 )
 
     def write(self, recipe: Recipe, facts: dict[str, Any]) -> None:

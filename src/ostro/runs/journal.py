@@ -63,5 +63,5 @@ class Journal:
 
     def _lines(self) -> Iterator[bytes]:
         if self.path.exists():
-            with self.path.open("rb") as file:
+            with self.path.open("rb", buffering=2**20) as file:  # a line of probes is long
                 yield from (line for line in file if line.endswith(b"\n"))

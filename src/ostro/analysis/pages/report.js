@@ -95,7 +95,7 @@ function showHeatMap(grid, { title, rows, steps, values }) {
     colorbar: { thickness: 8, outlinewidth: 0, ...(log ? { tickvals: ticks.map(Math.log10), ticktext: ticks } : { exponentformat: "e" }) },
     ...(known.some(Boolean) ? {} : { zmin: 0, zmax: 1 }),
   };
-  draw(card(grid, title), [trace], { height: 170 + 3 * rows.length, xaxis: { showgrid: false, exponentformat: "SI" }, yaxis: { showgrid: false } });
+  draw(card(grid, title), [trace], { height: 170 + 3 * rows.length, xaxis: { showgrid: false, exponentformat: "SI", tickvals: steps.length > 4 ? undefined : steps }, yaxis: { showgrid: false } });
 }
 
 // A bin is a float's sign, exponent and two mantissa bits. Sizes under FLOOR share the middle of the axis.

@@ -12,5 +12,4 @@ probes: {every: 25}
 eval:
   every: 100
   max_tokens: 32768
-  sample_prompt: "def"
   sample_tokens: 96
