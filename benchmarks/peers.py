@@ -10,11 +10,16 @@ from typing import Any
 
 import torch
 
-Shape = dict[str, Any]  # an architecture's keys, and batch_size, seq_len and threads
+Shape = dict[str, Any]  # an architecture's keys, and batch_size, seq_len, threads and onednn
+
+
+def _set_up(shape: Shape) -> None:
+    torch.set_num_threads(shape["threads"])
+    if shape["onednn"]:  # the faster fp32 products that Ostro chooses on this CPU
+        torch.set_float32_matmul_precision("medium")
 
 
 def _random_ids(shape: Shape, steps: int) -> torch.Tensor:
-    torch.set_num_threads(shape["threads"])
     return torch.randint(shape["vocab_size"], (steps * shape["batch_size"], shape["seq_len"]))
 
 
@@ -38,6 +43,7 @@ def _transformers_config(shape: Shape) -> Any:
 def transformers_trainer(shape: Shape, steps: int, compiled: bool) -> list[float]:
     from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
+    _set_up(shape)
     rows, times = [{"input_ids": ids, "labels": ids} for ids in _random_ids(shape, steps)], [time.perf_counter()]
 
     class Clock(TrainerCallback):
@@ -69,6 +75,7 @@ def litgpt_pretrain(shape: Shape, steps: int, compiled: bool) -> list[float]:
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
 
+    _set_up(shape)
     llama = {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP", "bias": False, "rotary_percentage": 1.0}
     config = Config(
         block_size=shape["seq_len"],

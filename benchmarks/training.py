@@ -17,6 +17,7 @@ from ostro.config.architecture import Architecture, override, settle
 from ostro.config.presets import PRESETS
 from ostro.config.yaml_text import dump_yaml
 from ostro.model import cost
+from ostro.parallel.products import fastest_products, onednn_is_faster
 from ostro.runs.folder import RunFolder
 
 CORES = 2
@@ -67,6 +68,7 @@ def ostro(work: Workload, processes: int, compiled: bool = False) -> Sample:
 
 def peer(python: str, function: str, work: Workload, compiled: bool) -> Sample:
     shape = work.model.plain() | {"batch_size": work.batch_size, "seq_len": work.seq_len, "threads": CORES}
+    shape["onednn"] = onednn_is_faster()
     outcome = run_function(f"benchmarks.peers:{function}", shape, work.steps, compiled, python=python)
     return Sample(work.batch_size * work.seq_len / median(outcome.result[1:]), outcome.peak_mb)
 
@@ -93,7 +95,8 @@ def main() -> None:
     running = contenders(work, options.peers)
     samples: dict[tuple[str, str], list[Sample]] = {key: [] for key in running}
     for _ in range(options.rounds):
-        peaks.append(matrix_product_peak("cpu", CORES))
+        with fastest_products():
+            peaks.append(matrix_product_peak("cpu", CORES))
         for key, measure in running.items():
             samples[key].append(measure())
             print(*key, samples[key][-1], file=sys.stderr, flush=True)

@@ -19,6 +19,15 @@ def cores() -> int:
         return count
 
 
+def cpu_facts() -> dict[str, str]:
+    """What Linux says of the first core, and elsewhere nothing."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        return {}
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
 def gpus() -> int:
     if not any(Path(driver).exists() for driver in _GPU_DRIVERS):
         return 0

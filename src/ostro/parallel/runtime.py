@@ -4,9 +4,8 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ from torch import Tensor
 
 from ostro import __version__
 from ostro.data.batches import Batch
+from ostro.parallel import machine
+from ostro.parallel.products import fastest_products
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,7 +34,7 @@ def repeatable(device: torch.device, threads: int) -> Iterator[None]:
     else:
         _keep_freed_memory()
     try:
-        with torch.random.fork_rng([device] if on_gpu else []):
+        with torch.random.fork_rng([device] if on_gpu else []), nullcontext() if on_gpu else fastest_products():
             yield
     finally:
         torch.set_num_threads(previous_threads)
@@ -64,9 +65,6 @@ def environment(device: torch.device) -> dict[str, Any]:
     versions |= {package: version(package) for package in ("numpy", "tokenizers")}
     if device.type == "cuda":
         return {"versions": versions, "hardware": torch.cuda.get_device_name(device), "host": platform.node()}
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    name = machine.cpu_facts().get("model name") or platform.processor() or platform.machine()
     hardware = f"{name} ({torch.backends.cpu.get_cpu_capability()})"
     return {"versions": versions, "hardware": hardware, "host": platform.node()}
