@@ -20,9 +20,10 @@ from ostro.config.data import Source
 from ostro.config.differences import Difference, differences
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, learning_rate
-from ostro.data.corpus import open_corpus, training_sources
+from ostro.data.corpus import training_sources
 from ostro.data.home import Silent
 from ostro.data.locate import find, is_local
+from ostro.data.record import begin_corpus, pin_revisions, record_of
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, require
 from ostro.hf.families import family_of
@@ -81,8 +82,9 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     if parent and checkpoint:
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
-    identity = open_corpus(recipe.data, tokenizer, LogReporter()).identity()
-    facts = {"tokenizer": tokenizer.digest, "data": identity, "origin": asdict(origin)}
+    recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
+    corpus = begin_corpus(recipe.data, tokenizer, parent.facts if parent else None, LogReporter())
+    identity, facts = corpus.identity(), record_of(corpus) | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
     run.write(
         recipe, facts | (inheritance(recipe, identity, parent, checkpoint) if parent and checkpoint else NO_PARENT)
     )
@@ -122,13 +124,14 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
         )
     recipe = resolve_model(recipe, tokenizer.size, stored)
     recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
+    recipe = recipe.with_values({"data": pin_revisions(recipe.data, stored.data).plain()})
     changes = differences(stored, recipe)
     _refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
-    corpus = open_corpus(recipe.data, tokenizer, LogReporter())
-    run.check_data(corpus)
+    corpus = run.reopen_corpus(recipe.data, LogReporter())
     if changes:
         log.info("Changed since the last launch: %s.", "; ".join(map(str, changes)))
-        run.write(recipe, run.facts | {"data": corpus.identity()})
+    if changes or run.facts | record_of(corpus) != run.facts:
+        run.write(recipe, run.facts | record_of(corpus))
 
 
 def _refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -> None:

@@ -11,12 +11,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ostro.config.data import DataSection
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.config.yaml_text import dump_yaml, read_yaml
 from ostro.data.batches import TrainingBatches
-from ostro.data.corpus import Corpus, open_corpus
+from ostro.data.corpus import Corpus
 from ostro.data.home import Reporter
+from ostro.data.record import reopen_corpus
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError
 from ostro.files import check_format, read_json, write_json, write_text
@@ -87,17 +89,12 @@ class RunFolder:
         return self.recipe.model.context if self.recipe.model.start_from else self.recipe.data.seq_len
 
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
-        corpus = open_corpus(self.recipe.data, self.tokenizer, reporter)
-        self.check_data(corpus)
+        corpus = self.reopen_corpus(self.recipe.data, reporter)
         return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed, self.facts["draw_offsets"])
 
-    def check_data(self, corpus: Corpus) -> None:
-        for old, new in zip(self.facts["data"], corpus.identity()):
-            if old["digest"] != new["digest"]:
-                raise InputError(
-                    f"The training data has changed since {self.path} began: {_what_changed(old, new)}. "
-                    "Put the old data back, or choose a new run_dir: with fork.from, it goes on from these weights."
-                )
+    def reopen_corpus(self, data: DataSection, reporter: Reporter | None = None) -> Corpus:
+        """The data that the run began with, wherever `data` says that it now lies."""
+        return reopen_corpus(data, self.tokenizer, self.facts, str(self.path), reporter)
 
     def write(self, recipe: Recipe, facts: dict[str, Any]) -> None:
         write_json(self.path / "run.json", facts | {"format": FORMAT})
@@ -145,17 +142,6 @@ def _remove_quietly(*paths: Path) -> None:
             path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
         except OSError:
             return
-
-
-def _what_changed(old: dict[str, Any], new: dict[str, Any]) -> str:
-    before, after = set(old["files"].values()), set(new["files"].values())
-    fresh = [name for name, content in new["files"].items() if content not in before]
-    gone = [name for name, content in old["files"].items() if content not in after]
-    if fresh:
-        return f"{fresh[0]} is new or was edited" + (f", and {len(fresh) - 1} more" if fresh[1:] else "")
-    if gone:
-        return f"{gone[0]} is missing" + (f", and {len(gone) - 1} more" if gone[1:] else "")
-    return f"its files are ordered, read or held out differently ({old['tokens']:,} tokens, now {new['tokens']:,})"
 
 
 class _LogFile(logging.FileHandler):
