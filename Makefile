@@ -12,7 +12,7 @@ quickstart: .venv/.base  ## Train a small model on text that every machine has
 setup: .venv/.dev  ## Install Ostro, its extras and its development tools into .venv
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-slow: .venv/.dev  ## Compilation, released weights, two hosts, the tutorial, and 6 GB of Gemma
 	$(BIN)/pytest -m slow

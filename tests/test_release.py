@@ -1,0 +1,118 @@
+"""What users stored with the released code opens whole, and ends on the bits that the released code gives."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from ostro import api
+from ostro.runs.folder import RunFolder
+from tests.ranks import train_on
+from tests.release import begin_runs
+from tests.support import events
+
+RELEASE = "9badb62"
+ROOT = Path(__file__).parents[1]
+OTHER_KERNEL = "long-window"  # attention in blocks rounds differently from the released whole matrix
+SAME_BITS = [name for name in begin_runs.SCENARIOS if name != OTHER_KERNEL]
+
+pytestmark = pytest.mark.xdist_group("release")
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """A folder of runs that the released code has begun or finished, with the cache that it filled."""
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip(f"this clone's history has no commit {RELEASE}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    own = {"PYTHONPATH": f"{folder / 'src'}{os.pathsep}{ROOT}", "OSTRO_CACHE": str(folder / "cache")}
+    command = [sys.executable, begin_runs.__file__, folder]
+    done = subprocess.run(command, env=os.environ | own, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert Path(json.loads(done.stdout)).is_relative_to(folder)
+    return folder
+
+
+@pytest.fixture
+def beside(released, monkeypatch):
+    monkeypatch.chdir(released)
+    monkeypatch.setenv("OSTRO_CACHE", str(released / "cache"))
+    return released
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def released_keys(ours, theirs):
+    """Both lists of lines, with the keys that the released code wrote, but for its speed."""
+    assert len(ours) == len(theirs) > 0
+    kept = [[key for key in line if key != "tokens_per_second"] for line in theirs]
+    return [[{key: line[key] for key in keys} for line, keys in zip(lines, kept)] for lines in (ours, theirs)]
+
+
+def use_in_every_way(run, text, out):
+    assert api.evaluate(run, "perplexity", text, limit=3, nproc=1)["loss"] > 0
+    assert "Finished all" in Path(api.report(run, out=out / "report.html")).read_text()
+    assert api.export(run, out / "export")[0].max_abs_diff < 1e-4
+
+
+@pytest.mark.parametrize("name", SAME_BITS)
+def test_a_released_run_ends_on_the_released_bits(beside, name, tmp_path, caplog):
+    overrides, stopped = begin_runs.SCENARIOS[name]
+    ranks = 2 if name in ("adamw", "muon") else 1
+    run, whole = train_on(ranks, begin_runs.BASE, beside / "begun" / name, overrides), beside / "whole" / name
+    for journal in ("metrics.jsonl", "evals.jsonl"):
+        ours, theirs = released_keys(lines_of(run.path / journal), lines_of(whole / journal))
+        assert ours == theirs
+    assert "set-up differs" not in caplog.text
+    assert bool(events(run, "rollback")) == name.endswith("rollback")
+    assert api.compare(run.path, whole).identical
+    assert not api.compare(run.path, beside / "whole" / OTHER_KERNEL).identical
+    assert all(api.replay(run.path, step, nproc=1).reproduced for step in (stopped, stopped + 1))
+    use_in_every_way(run.path, beside / "second.jsonl", tmp_path)
+
+
+def test_a_released_run_that_had_finished_opens_with_an_empty_cache(released, cache, tmp_path):
+    run = released / "whole" / "fork"
+    assert api.train(run, nproc=1).fingerprint == lines_of(run / "metrics.jsonl")[-1]["fingerprint"]
+    assert api.replay(run, 9, nproc=1).reproduced
+    use_in_every_way(run, released / "second.jsonl", tmp_path)
+
+
+def test_a_new_run_of_a_released_recipe_has_the_released_bits(beside, tmp_path):
+    run = train_on(1, begin_runs.BASE, tmp_path / "run", begin_runs.SCENARIOS["mixture"][0])
+    assert api.compare(run.path, beside / "whole" / "mixture").identical
+
+
+def test_a_kernel_that_rounds_differently_is_told_and_keeps_the_released_losses(beside, caplog):
+    run = RunFolder(api.train(beside / "begun" / OTHER_KERNEL, nproc=1))
+    theirs = [line["loss"] for line in lines_of(beside / "whole" / OTHER_KERNEL / "metrics.jsonl")]
+    assert [line["loss"] for line in run.metrics] == pytest.approx(theirs, abs=1e-5, rel=0)
+    assert abs(theirs[-1] - theirs[-2]) > 1e-3
+
+
+def test_the_stored_run_of_format_1_resumes(tmp_path, cache):
+    """It was made on one kind of CPU, so on any other its later steps agree only to rounding."""
+    stored = ROOT / "tests" / "release" / "format-1"
+    run = RunFolder(shutil.copytree(stored / "run", tmp_path / "run"))
+    assert json.loads((run.path / "run.json").read_text())["format"] == 1
+    begin_runs.write_texts(tmp_path)
+    api.train(run.path, {"data.train.0.path": str(tmp_path / "first.jsonl")}, nproc=1)
+    ours, theirs = released_keys(lines_of(run.path / "metrics.jsonl"), lines_of(stored / "finished.jsonl"))
+    assert ours[:3] == theirs[:3]
+    assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in theirs], abs=1e-5, rel=0)
+    then, now = events(run, "start")
+    if (then["hardware"], then["versions"]["torch"]) == (now["hardware"], now["versions"]["torch"]):
+        assert ours == theirs
+    assert api.replay(run.path, 5, nproc=1).reproduced
+    use_in_every_way(run.path, tmp_path / "second.jsonl", tmp_path)
