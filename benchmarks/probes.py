@@ -13,7 +13,7 @@ from ostro import api
 from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.model.weights import initial_weights
-from ostro.parallel.runtime import repeatable
+from ostro.parallel.determinism import repeatable
 from ostro.parallel.world import World
 from ostro.probes.watch import Probes
 from ostro.runs.folder import RunFolder

@@ -13,8 +13,8 @@ from typing import Any
 from benchmarks.common import show
 from ostro import api
 from ostro.model.weights import initial_weights
+from ostro.parallel.determinism import repeatable
 from ostro.parallel.launch import launch
-from ostro.parallel.runtime import repeatable
 from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
 from ostro.train.trainer import Trainer

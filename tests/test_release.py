@@ -98,6 +98,7 @@ def test_a_kernel_that_rounds_differently_is_told_and_keeps_the_released_losses(
     run = RunFolder(api.train(beside / "begun" / OTHER_KERNEL, nproc=1))
     theirs = [line["loss"] for line in lines_of(beside / "whole" / OTHER_KERNEL / "metrics.jsonl")]
     assert [line["loss"] for line in run.metrics] == pytest.approx(theirs, abs=1e-5, rel=0)
+    assert "attention was plain against blocked, which round differently" in caplog.text
     assert abs(theirs[-1] - theirs[-2]) > 1e-3
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 # Element-wise arithmetic over lists of tensors, in few kernel launches.
-each = SimpleNamespace(mul=torch._foreach_mul, copy_=torch._foreach_copy_)
+each = SimpleNamespace(mul=torch._foreach_mul, norm=torch._foreach_norm, copy_=torch._foreach_copy_)
 
 # What `torch.optim.AdamW(fused=True)` calls. The public way to it imports the compiler, which takes seconds.
 fused_adamw_: Callable[..., None] = torch._fused_adamw_

@@ -11,7 +11,7 @@ from tests.support import bits, documents, write_jsonl
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_can_be_planned_offline_and_fits_its_gpus(name):
     plan = api.plan(name, nproc=64)
-    assert plan.memory_per_rank["total"] < plan.gpu_memory or "gemma" in name
+    assert plan.memory_per_rank["total"] < plan.gpu_memory
     assert plan.hours == pytest.approx(plan.flops / 64 / 989e12 / 0.4 / 3600)
 
 

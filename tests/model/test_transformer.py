@@ -178,7 +178,8 @@ def test_counts_equal_torchs(preset):
 def test_flex_attentions_tiles_are_those_that_torch_finds_from_the_whole_mask(window):
     from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
-    config, starts = small("llama-2-7b", window=window), random_ids(3, 640, vocabulary=300) == 0
+    config = small("llama-2-7b", window=window, attention_dropout=0.1)  # under which the flags are formed whole
+    starts = random_ids(3, 640, vocabulary=300) == 0
     positions = positions_of(starts.long(), starts, None)
     flags, tiles = (contexts(config, positions, starts, None, rows)[0].allowed for rows in (0, 3))
     assert torch.equal(create_mask(tiles.mask.mask_mod, 3, 1, 640, 640, "cpu"), flags)

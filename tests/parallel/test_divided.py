@@ -78,7 +78,7 @@ def assert_as_one_process(tiny, tmp_path, models, ranks, layout):
         assert (our_start, record.ledger) == (start, expected.ledger)
         assert (record.loss, record.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=1e-5)
         parts, gradients = [part for rank in everyone for part in rank[model][2]], {w[0]: w[4] for w in wholes}
-        counted = sum(gradient.size for _, _, _, counts, gradient, _ in parts if counts)
+        counted = sum(gradient[: len(counts)].size for _, _, _, counts, gradient, _ in parts)
         assert counted == cost.parameters(RunFolder(tmp_path / "alone" / model).recipe.model)
         weights = {}
         for name, rows, columns, _, gradient, weight in parts:

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from ostro.parallel import products
-from ostro.parallel.runtime import repeatable
+from ostro.parallel.determinism import repeatable
 from tests.support import bits
 
 SETTINGS = torch.backends.mkldnn.matmul

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ostro import api
 from ostro.parallel.layout import Shard
-from ostro.parallel.sums import fingerprint, gradient_norms
+from ostro.parallel.sums import ParameterSums
 from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
 from tests.ranks import on_ranks
@@ -145,9 +145,9 @@ def sums_of(tensor, edges, order=None):
     spans = [range(start, stop) for start, stop in pairwise(edges)]
     parts = [tensor[span.start : span.stop] for span in spans]
     shards = [
-        Shard("w", tuple(tensor.shape), span, parts[n], parts[n], True) for span, n in zip(spans, order or range(9))
+        Shard("w", tuple(tensor.shape), span, parts[n], parts[n], span) for span, n in zip(spans, order or range(9))
     ]
-    return fingerprint(shards, World())
+    return ParameterSums(shards, World()).fingerprint()
 
 
 def test_the_fingerprint_ignores_sharding_but_not_a_misplaced_shard_or_a_bit():
@@ -161,12 +161,33 @@ def test_the_fingerprint_ignores_sharding_but_not_a_misplaced_shard_or_a_bit():
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30, math.nan])
 def test_the_gradient_norm_is_accurate_at_any_scale(scale):
     gradient = torch.randn(700, 300, generator=torch.Generator().manual_seed(0)) ** 3 * scale
-    (norm,) = gradient_norms([Shard("w", (700, 300), range(700), gradient, gradient, True)], World()).tolist()
+    shard = Shard("w", (700, 300), range(700), gradient, gradient, range(700))
+    (norm,) = ParameterSums([shard], World()).gradient_norms().tolist()
     assert norm == (math.inf if math.isnan(scale) else pytest.approx(gradient.double().norm().item(), rel=1e-7, abs=0))
 
 
-def test_threads_are_chosen_without_regard_to_the_processes(tiny, tmp_path):
-    automatic = {"runtime.threads": "auto", "train.micro_batch_size": "auto"}
+def test_threads_are_chosen_without_regard_to_the_processes(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("ostro.parallel.machine.cores", lambda: 4)
+    automatic = {"runtime.threads": "auto", "train.micro_batch_size": 5}
     one, two = (api.train(tiny, automatic | {"run_dir": str(tmp_path / str(n))}, nproc=n) for n in (1, 2))
+    assert [events(RunFolder(run), "start")[0]["threads"] for run in (one, two)] == [2, 2]
     assert bits(RunFolder(one.run_dir)) == bits(RunFolder(two.run_dir))
     assert (one.sample, one.validation) == (two.sample, two.validation)
+
+
+@pytest.mark.parametrize("stack", [1, 100, 2**18])
+def test_sums_do_not_depend_on_how_rows_are_stacked(stack, monkeypatch):
+    monkeypatch.setattr("ostro.parallel.stacks.CPU_STACK", stack)
+    generator, shapes = torch.Generator().manual_seed(0), [(40, 7), (9,), (3, 7), (5, 2), (11, 7), (300,)]
+    tensors = [torch.randn(shape, generator=generator) * 10.0**index for index, shape in enumerate(shapes)]
+    shards = [Shard(str(n), x.shape, range(len(x)), x, x, range(len(x))) for n, x in enumerate(tensors)]
+    together, apart = ParameterSums(shards, World()), [ParameterSums([shard], World()) for shard in shards]
+    assert together.gradient_norms().tolist() == [each.gradient_norms().item() for each in apart]
+    assert together.gradient_norms().tolist() == pytest.approx([x.double().norm().item() for x in tensors], rel=1e-6)
+    assert int(together.fingerprint(), 16) == sum(int(each.fingerprint(), 16) for each in apart) % 2**64
+
+
+def test_ranks_that_each_hold_the_whole_model_share_its_saving(train):
+    files = train(overrides={"parallel.shard": "none"}, ranks=3, stop_at=0).checkpoints.at(0).path.glob("weights-*")
+    sizes = [path.stat().st_size for path in files]
+    assert len(sizes) == 3 and max(sizes) < 1.2 * min(sizes)

@@ -104,7 +104,7 @@ def test_probes_change_no_bit_and_agree_across_ranks(train):
         (6, "t"),
         (6, "v"),
     ]
-    for first, second in zip(map(flatten, one.probes), map(flatten, two.probes)):
+    for first, second in zip(map(flatten, one.probes), map(flatten, two.probes), strict=True):
         assert first.keys() == second.keys()
         for key, value in first.items():
             assert second[key] == (pytest.approx(value, rel=1e-9, abs=1e-15) if isinstance(value, float) else value), (

@@ -18,7 +18,7 @@ def random(*shape, seed=0):
 
 
 @pytest.mark.parametrize("shape", [(24, 96), (96, 24)])
-@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+@pytest.mark.parametrize("scale", [1e-36, 1e-26, 1e-12, 1, 1e12, 1e30])
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape, scale):
     matrix = random(*shape)
     u, _, vt = np.linalg.svd(matrix.numpy(), full_matrices=False)
@@ -31,7 +31,7 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape, 
 def gap_to_torchs(nesterov):
     """Relative to how far the weights moved. torch orthogonalises in bf16."""
     start = random(48, 32)
-    shard = Shard("blocks.0.w", (48, 32), range(48), start.clone(), torch.empty(48, 32), True)
+    shard = Shard("blocks.0.w", (48, 32), range(48), start.clone(), torch.empty(48, 32), range(48))
     ours, theirs = Muon([shard], OptimSection(name="muon"), World()), torch.nn.Parameter(start.clone())
     reference = torch.optim.Muon([theirs], 0.05, weight_decay=0.1, nesterov=nesterov, adjust_lr_fn="match_rms_adamw")
     for number in range(1, 6):

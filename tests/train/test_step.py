@@ -143,7 +143,7 @@ def updated_whole_and_in_shards(device):
         spans = [range(*pair) for pair in pairwise(edges)]
         parts = [[tensor[span.start : span.stop].clone() for tensor in (weight, gradient)] for span in spans]
         optimizer = AdamW(
-            [Shard("w", (30001, 1), span, *part, True) for span, part in zip(spans, parts)], OptimSection()
+            [Shard("w", (30001, 1), span, *part, span) for span, part in zip(spans, parts)], OptimSection()
         )
         for number in (1, 2, 3):
             optimizer.update(number, 0.1, 0.37 * number)
@@ -162,6 +162,8 @@ def test_torchs_private_operations_are_the_public_ones():
     a, b = torch.rand(2, 37, generator=torch.Generator().manual_seed(0))
     each.copy_([copy := torch.empty(37, dtype=torch.bfloat16)], [a])
     assert torch.equal(each.mul([a], 0.3)[0], a * 0.3) and torch.equal(copy, a.bfloat16())
+    largest, broken = each.norm([-a, b / 0 * 0], math.inf)
+    assert largest == a.max() and broken.isnan()
     theirs, options = (
         torch.nn.Parameter(a.clone()),
         {"lr": 0.1, "eps": 1e-8, "weight_decay": 0.1, "amsgrad": False, "maximize": False},

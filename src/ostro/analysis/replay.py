@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from ostro.analysis.comparison import launch_of, setup_differences
+from ostro.analysis.comparison import launch_of, setup_differences, tokens_differ, unexplained
 from ostro.analysis.inside import scale_in
 from ostro.analysis.restoring import describe_launch, restore
 from ostro.config.recipe import ProbesSection
 from ostro.errors import InputError
-from ostro.parallel.sums import gradient_norms
 from ostro.parallel.world import World
 from ostro.probes.non_finite import NonFiniteTracer
 from ostro.probes.watch import Probes
@@ -63,7 +62,7 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
         trainer.state.guard.rollbacks = history[:attempt]
         probes = Probes(trainer.model, _every_probe(run.recipe.probes), world, trainer.layout)
         usual = [line for line in run.probes if line["step"] <= latest and line["phase"] == "train"][-20:]
-        mismatches, progress = [], Progress("replaying", step, checkpoint.step, quiet=True)
+        mismatch, progress = None, Progress("replaying", step, checkpoint.step, quiet=True)
         for current in range(checkpoint.step + 1, step + 1):
             if current == step:
                 culprit, documents = _examine(trainer, step)
@@ -73,16 +72,17 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
                 usual.append(probes.collect() | {"loss_scale": record.loss_scale})
             else:
                 record = trainer.step()
-            mismatches += [] if _repeats(record, recorded.get(current)) else [current]
+            if mismatch is None and not _repeats(record, recorded.get(current)):
+                mismatch = [recorded[current], record.line()]
             progress.update(current)
-        seen, notes = usual.pop(), list(_notes(run, trainer, record, mismatches, culprit))
-    return asdict(
+        seen, notes = usual.pop(), list(_notes(run, trainer, record, mismatch, culprit))
+    result = asdict(
         Replay(
             step=step,
             attempt=attempt,
             checkpoint=checkpoint.step,
-            reproduced=not mismatches,
-            first_mismatch=min(mismatches, default=None),
+            reproduced=mismatch is None,
+            first_mismatch=mismatch[0]["step"] if mismatch else None,
             loss=record.loss,
             grad_norm=record.grad_norm,
             skipped=record.skipped,
@@ -95,6 +95,7 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
             probes=seen,
         )
     )
+    return world.broadcast(result)  # only the leader has the probes
 
 
 def _rollbacks(run: RunFolder) -> list[Rollback]:
@@ -145,7 +146,7 @@ def _examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[
     losses, culprit = trainer.world.reduce(losses), tracer.first(trainer.world)
     if not losses.isfinite().all() and (culprit is None or culprit[1] == "backward"):
         culprit = "head", "forward"
-    norms = gradient_norms(shards, trainer.world).tolist()
+    norms = trainer.sums.gradient_norms().tolist()
     overflowed = [shard.name for shard, norm in zip(shards, norms) if math.isinf(norm)]
     if culprit is None and overflowed:
         culprit = overflowed[-1], "backward"
@@ -189,18 +190,19 @@ def _rms(line: Record, kind: str, name: str) -> Any:
 
 
 def _notes(
-    run: RunFolder, trainer: Trainer, record: StepRecord, mismatches: list[int], culprit: tuple[str, str] | None
+    run: RunFolder, trainer: Trainer, record: StepRecord, mismatch: list[Record] | None, culprit: tuple[str, str] | None
 ) -> Iterator[str]:
     for line in run.abandoned:
         if line["step"] == record.step and line["attempt"] < record.attempt and line.get("skipped") != record.skipped:
             outcome = f"was skipped: {line['skipped']}" if line.get("skipped") else "was taken"
             yield f"Before a rollback this step {outcome}. To see that, add --attempt {line['attempt']}."
-    if mismatches:
-        changes = list(setup_differences(launch_of(run, mismatches[0]), describe_launch(trainer)))
-        yield f"The bits did not repeat at step {mismatches[0]}. " + (
-            f"That may be because of: {'; '.join(changes)}."
-            if changes
-            else "The set-up is the same as it was, which points to faulty hardware, then or now."
-        )
+    if mismatch:
+        step = mismatch[0]["step"]
+        launches = [launch_of(run, step), describe_launch(trainer)]
+        changes = list(setup_differences(*launches))
+        if tokens_differ(mismatch):
+            changes.insert(0, "the data: its tokens are not those that it had, so a token file or the cache changed")
+        reason = f"That may be because of: {'; '.join(changes)}" if changes else unexplained(launches, mismatch)
+        yield f"The bits did not repeat at step {step}. {reason[0].upper()}{reason[1:]}."
     if culprit is None and not math.isfinite(record.loss + record.grad_norm):
         yield "The step is not finite as trained, but the fault did not recur in the eager pass that explains it."

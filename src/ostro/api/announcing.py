@@ -4,7 +4,7 @@ import logging
 import shlex
 from contextlib import suppress
 
-from ostro.analysis.comparison import launch_of, setup_differences
+from ostro.analysis.comparison import launch_of, odd_ranks, setup_differences
 from ostro.analysis.report import write_own_report
 from ostro.analysis.restoring import describe_launch
 from ostro.analysis.utilisation import peak_of
@@ -47,6 +47,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
     if previous := launch_of(run, step):
         for change in setup_differences(previous, launch):
             log.warning("The set-up differs from the last launch's, so the bits may too (%s).", change)
+    if odd := odd_ranks(launch):
+        log.warning("The bits will depend on the ranks, as these compute unlike the rest: %s.", "; ".join(odd[:8]))
     run.record_event("start", step, fingerprint=fingerprint, **launch, **peak)
     tokens = sum(ring.size for ring in trainer.batches.rings)
     log.info(

@@ -39,9 +39,11 @@ def _scorer(source: Model, world: "World") -> "Scorer":
 def load(model: PathLike, *, step: int | None = None) -> "Scorer":
     """A model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the whole."""
     source = open_model(model, step)
+    from ostro.parallel.determinism import torch_defaults
     from ostro.parallel.world import World
 
-    return _scorer(source, World())
+    with torch_defaults():
+        return _scorer(source, World())
 
 
 @if_out_of_memory("Shorten the prompt, or lower --max-tokens.")
@@ -67,10 +69,11 @@ def generate(
         raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
     scorer = load(model, step=step) if isinstance(model, str | os.PathLike) else model
     from ostro.evals.generation import generate as sample
+    from ostro.parallel.determinism import torch_defaults
 
     if scorer is model and step is not None:
         raise InputError("A model that is loaded has its step already. Give the step to `load`.")
-    with if_slow(f"Generating up to {max_tokens} tokens."):
+    with if_slow(f"Generating up to {max_tokens} tokens."), torch_defaults():
         return sample(scorer, prompt, max_tokens, temperature, top_k, seed)
 
 
@@ -128,7 +131,7 @@ def evaluate_as_rank(
     world: "World", models: list[tuple[str, int | None]], task: dict[str, Any], threads: int
 ) -> list[dict[str, Any]]:
     from ostro.evals.tasks import prepare_task
-    from ostro.parallel.runtime import repeatable
+    from ostro.parallel.determinism import repeatable
 
     sources = [open_model(*model, checked=True) for model in models]
     run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)

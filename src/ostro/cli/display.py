@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ostro.parallel.worker import under_torchrun
@@ -25,6 +25,11 @@ class _Plain(logging.Handler):
 
     def filter(self, record: logging.LogRecord) -> bool:
         return record.name.startswith("ostro") or record.levelno >= logging.ERROR
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        with suppress(OSError):  # the terminal has hung up, and the run must still be saved
+            return super().handle(record)
+        return False
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.INFO:

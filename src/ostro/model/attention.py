@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
+from ostro.model.blocked import BlockedMask
 
 if TYPE_CHECKING:
     from ostro.model.flex import Tiles
 
-# Flags [B or 1, 1, T, keys], the same for flex attention, or None for plain causal attention.
-Allowed: TypeAlias = "Tensor | Tiles | None"
+# Flags [B or 1, 1, T, keys], the same for flex or blocked attention, or None for plain causal attention.
+Allowed: TypeAlias = "Tensor | Tiles | BlockedMask | None"
+PROBED_QUERIES = 512  # at a time
 
 
 class KeyValues:
@@ -73,15 +75,16 @@ def _allowed(
 ) -> Allowed:
     length = past + positions.shape[1]
     causal = not past and starts is None and (window or length) >= length
-    if causal and not (flex_rows and config.attention_cap):
+    blocked = config.takes_blocked_attention(positions.shape[1], positions.device.type)
+    if causal and not ((flex_rows or blocked) and config.attention_cap):
         return None
     # A token's position is also the distance to its document's start.
     first = torch.arange(past, length, device=positions.device) - positions.clamp(max=(window or length) - 1)
-    if not flex_rows:
-        return _flags(first, length)
-    from ostro.model.flex import tiles_from  # which imports the compiler
+    if flex_rows:
+        from ostro.model.flex import tiles_from  # which imports the compiler
 
-    return tiles_from(first.expand(flex_rows, -1).contiguous())
+        return tiles_from(first.expand(flex_rows, -1).contiguous())
+    return BlockedMask(first) if blocked else _flags(first, length)
 
 
 def _flags(first: Tensor, length: int) -> Tensor:
@@ -152,6 +155,21 @@ class Attend(nn.Module):
         elif not isinstance(allowed, Tensor):
             allowed = _flags(allowed.first, k.shape[1])
         return scores.masked_fill(~allowed, -math.inf)
+
+    def largest_scores(self, q: Tensor, k: Tensor, allowed: Allowed) -> Tensor:
+        """For each query and head [B, T, H]. A few queries and one key head at a time bound the memory."""
+        found = []
+        for start in range(0, q.shape[1], PROBED_QUERIES):
+            rows = slice(start, min(start + PROBED_QUERIES, q.shape[1]))
+            seen = k.shape[1] - q.shape[1] + rows.stop
+            if isinstance(allowed, Tensor):
+                flags = allowed[:, :, rows, :seen]
+            else:
+                first = q.new_zeros(1, q.shape[1], dtype=torch.long) if allowed is None else allowed.first
+                flags = _flags(first[:, rows], seen)
+            groups = zip(q[:, rows].chunk(k.shape[2], 2), k[:, :seen].split(1, 2))
+            found.append(torch.cat([self.scores(queries, keys, flags).amax(-1) for queries, keys in groups], 1).mT)
+        return torch.cat(found, 1)
 
 
 def _for_each_query_head(shared: Tensor, q: Tensor) -> Tensor:

@@ -24,8 +24,9 @@ class Divided(Layout):
         self._tensor_rank, self._ways = model.mesh.tensor.get_local_rank(), model.mesh.tensor.size()
         self._pipeline = Pipeline(model, self.device, micro_batch) if model.mesh.pipeline.size() > 1 else None
         held, nothing = {shard.name: shard for shard in inner.shards}, inner.shards[0].weight.new_empty(0)
+        absent = range(0), nothing, nothing, range(0)
         self.shards = [
-            self._placed(held[name], shape) if name in held else Shard(name, shape, range(0), nothing, nothing, False)
+            self._placed(held[name], shape) if name in held else Shard(name, shape, *absent)
             for name, shape in parameter_shapes(model.config).items()
         ]
 
@@ -33,11 +34,13 @@ class Divided(Layout):
         """Turn a shard of this rank's slice into one of the whole parameter."""
         shard.shape, dimension = shape, split_dimension(shard.name) if self._ways > 1 else None
         if dimension == 0:
-            shard.rows = share(shape[0], self._ways, self._tensor_rank)[shard.rows.start : shard.rows.stop]
+            held = share(shape[0], self._ways, self._tensor_rank)
+            shard.rows, shard.counted = (held[rows.start : rows.stop] for rows in (shard.rows, shard.counted))
         elif dimension == 1:
             shard.columns = share(shape[1], self._ways, self._tensor_rank)
         is_copy = (dimension is None and self._tensor_rank > 0) or (shard.name == TABLE and not self._mesh.is_first)
-        shard.counted &= not is_copy
+        if is_copy:
+            shard.counted = shard.rows[:0]
         return shard
 
     def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
@@ -68,7 +71,8 @@ class Divided(Layout):
         return Workspace() if self._pipeline else self._inner.workspace()  # a stage has several passes under way
 
     def whole_rows(self, shard: Shard, tensor: Tensor) -> Tensor:
-        if shard.columns is None or not (shard.counted and tensor.numel()):
+        tensor = shard.counted_part(tensor)
+        if shard.columns is None or not tensor.numel():
             return tensor
         return self._on_one_rank(gathered(tensor.to(self.device), self._mesh.tensor, 1)).cpu()
 

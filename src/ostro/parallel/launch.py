@@ -24,14 +24,14 @@ from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 
 T = TypeVar("T")
 _interrupted = threading.Event()
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 Message = dict[str, Any]
 
 
 @contextmanager
 def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Call `handler` on Ctrl-C, SIGTERM and SIGUSR1. Only the main thread can; in others this is idle."""
+    """Call `handler` on Ctrl-C, SIGTERM, SIGUSR1 and SIGHUP. Only the main thread can; in others this is idle."""
 
     def on_signal(number: int, _: object) -> None:
         if number == signal.SIGINT:
@@ -41,6 +41,8 @@ def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup the run is meant to outlive its terminal
                 stack.callback(signal.signal, number, signal.signal(number, on_signal))
         yield
 

@@ -12,9 +12,6 @@ from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource
 from ostro.parallel.world import World
 
-# Element-wise work goes piece by piece: within a CPU's cache, and with small temporaries on a GPU.
-PIECE = {"cpu": 2**17, "cuda": 2**25}
-
 Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
 
 
@@ -27,16 +24,21 @@ class Shard:
     rows: range
     weight: Tensor
     gradient: Tensor  # the last step's sum
-    counted: bool  # of the ranks that hold these elements, exactly one counts and saves them
+    counted: range  # of its rows; of the ranks that hold an element, exactly one counts, probes and saves it
     columns: range | None = None  # None is all
 
     def part_of(self, source: WeightSource) -> Tensor:
         rows = source(self.name, self.rows)
         return rows if self.columns is None else rows[:, self.columns.start : self.columns.stop]
 
+    @property
+    def counted_places(self) -> range:
+        """Where the counted rows lie in the shard's own tensors."""
+        return range(self.counted.start - self.rows.start, self.counted.stop - self.rows.start)
 
-def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
-    return tensor.view(-1).split(PIECE[tensor.device.type]) if tensor.numel() else ()
+    def counted_part(self, tensor: Tensor) -> Tensor:
+        """Of a tensor that is shaped like the shard, or empty."""
+        return tensor if self.counted == self.rows else tensor[self.counted_places.start :][: len(self.counted)]
 
 
 class Layout(ABC):
@@ -69,11 +71,11 @@ class Layout(ABC):
         return Workspace()
 
     def whole_rows(self, shard: Shard, tensor: Tensor) -> Tensor:
-        """A tensor shaped like a counted shard, with all its columns. Of ranks that share rows, one gets them."""
-        return tensor
+        """A tensor's counted rows, with all their columns. Of ranks that split the columns, one gets them."""
+        return shard.counted_part(tensor)
 
     def whole_output(self, module: str, rows: Tensor) -> Tensor:
-        """The same for a module's output [tokens, features]."""
+        """All the columns of a module's output [tokens, features], likewise."""
         return rows
 
     def load(self, source: WeightSource) -> None:

@@ -2,9 +2,12 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
@@ -13,7 +16,7 @@ def cores() -> int:
     """The cores that this process may use, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = (CGROUPS / "cpu.max").read_text().split()
         return max(1, min(count, int(quota) // int(period)))
     except (OSError, ValueError):
         return count
@@ -37,12 +40,22 @@ def gpus() -> int:
 
 
 def memory(device: str) -> int:
-    """Bytes in one GPU, or in the host."""
+    """Bytes in one GPU, or in the host within the limit of a container or a job."""
     if device == "cuda":
         import torch
 
         return torch.cuda.get_device_properties(0).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_memory_limits()])
+
+
+def _memory_limits() -> Iterator[int]:
+    """Those of this process's cgroup, of version 2 or 1, and of all above it."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        name, own = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers), Path(path.lstrip("/"))
+        for group in (own, *own.parents) if name else ():
+            with suppress(OSError, ValueError):  # none is set: the file is absent, or says "max"
+                yield int((CGROUPS / controllers / group / str(name)).read_text())
 
 
 def best_precision(device: str) -> str:

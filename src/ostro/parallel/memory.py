@@ -77,11 +77,21 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
 def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: int) -> int:
     projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * model.mlp_width
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
-    flex = model.takes_flex_attention(recipe.runtime.compile is True, recipe.runtime.device)
-    if model.attention_cap is not None and not flex:  # the one path that keeps its scores
-        per_token += (8 + element) * model.heads * recipe.data.seq_len
+    per_token += _kept_per_pair(recipe, model, element) * recipe.data.seq_len
     recomputed = recipe.parallel.recomputed_blocks(layers)
     return per_token * min(layers, layers - recomputed + 1) + 4 * model.width * recomputed
+
+
+def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
+    """What attention keeps for each query and key: nothing in the fused, flex and blocked kernels."""
+    device, length = recipe.runtime.device, recipe.data.seq_len
+    if model.takes_flex_attention(recipe.runtime.compile is True, device):
+        return 0
+    if model.takes_blocked_attention(length, device):
+        return 0
+    if model.attention_cap is not None or (device == "cpu" and model.dropout_of("attention")):
+        return (8 + element) * model.heads  # the scores
+    return 0 if model.has_plain_attention(length, recipe.data.mask_documents) else element  # the mask
 
 
 def least_sharding(recipe: Recipe, ranks: int, device_memory: int) -> str:

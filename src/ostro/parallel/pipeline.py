@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -20,6 +21,19 @@ class Pipeline:
     def __init__(self, model: Part, device: torch.device, micro_batch: tuple[int, int]) -> None:
         self.model, self.device, self.micro_batch, self._stage = model, device, micro_batch, _Stage()
         self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
+        self._connect()
+
+    def _connect(self) -> None:
+        """NCCL connects a group, and each pair in it, at their first message, and blocks until all of them join.
+        In the middle of a schedule, where ranks reach theirs in different orders, that could deadlock."""
+        mesh, token = self.model.mesh, torch.zeros(1, device=self.device)
+        group = mesh.pipeline.get_group()
+        dist.all_reduce(token, group=group)
+        for direction in (1, -1):
+            if 0 <= mesh.stage - direction < group.size():
+                dist.recv(token, group=group, group_src=mesh.stage - direction)
+            if 0 <= mesh.stage + direction < group.size():
+                dist.send(token, group=group, group_dst=mesh.stage + direction)
 
     def run(self, turns: list[tuple[int, bool]], rounds: Iterator[object], forward: Forward) -> None:
         """A forward and a backward pass for each turn. `rounds` is advanced as each backward pass begins."""

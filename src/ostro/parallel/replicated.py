@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ostro.model.head import Workspace
 from ostro.model.transformer import Transformer
+from ostro.parallel.division import share
 from ostro.parallel.exchange import OrderedExchange
 from ostro.parallel.layout import Layout, Shard
 from ostro.parallel.world import World
@@ -27,6 +28,17 @@ class _Bucket:
     def views(self, flat: Tensor) -> list[Tensor]:
         parts = flat.view(-1)[: sum(self.sizes)].split(self.sizes)
         return [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters)]
+
+
+def _counted_rows(weights: dict[str, Tensor], world: World) -> dict[str, range]:
+    """The blocks' parameters are dealt out whole, so that a restore opens few files. The tables are split."""
+    counted = {name: share(len(weight), world.size, world.rank) for name, weight in weights.items()}
+    loads = [0] * world.size
+    for name in sorted((name for name in weights if name.startswith("blocks.")), key=lambda n: -weights[n].numel()):
+        owner = loads.index(min(loads))
+        loads[owner] += weights[name].numel()
+        counted[name] = range(len(weights[name]) if owner == world.rank else 0)
+    return counted
 
 
 class Replicated(Layout):
@@ -54,8 +66,9 @@ class Replicated(Layout):
                 gradients[parameter] = gradient
                 hook = partial(self._send, bucket) if self._exchanges else partial(self._add, gradient)
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+        counted = _counted_rows(masters, world)
         self.shards = [
-            Shard(name, tuple(p.shape), range(len(p)), masters[name], gradients[p], counted=world.leads)
+            Shard(name, tuple(p.shape), range(len(p)), masters[name], gradients[p], counted[name])
             for name, p in named.items()
         ]
 

@@ -99,7 +99,8 @@ class Sharded(Layout):
         for name, parameter in model.named_parameters():
             each, weight = -(-len(parameter) // ranks), cast(DTensor, parameter.detach()).to_local()
             rows = range(len(parameter))[world.rank % ranks * each :][:each]
-            self.shards.append(Shard(name, tuple(parameter.shape), rows, weight, torch.empty(0), world.rank < ranks))
+            counted = rows if world.rank < ranks else rows[:0]
+            self.shards.append(Shard(name, tuple(parameter.shape), rows, weight, torch.empty(0), counted))
 
     def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
         root, turns = self._units[-1], self.world.turns(micro_batches)
@@ -114,6 +115,10 @@ class Sharded(Layout):
             for ordered_sum in self._sums:
                 ordered_sum.last_round = last
             root.set_reshard_after_backward(last or not self._keeps_weights)
+            # The next pass begins with the root and the first block, while the root's exchange is under way.
+            for unit in (root, self._units[0]):
+                unit.set_reshard_after_backward(last, recurse=False)
+            root.set_is_last_backward(last)
             root.set_requires_gradient_sync(last or not self._reduces_once)
             root.set_requires_all_reduce(last)
             yield turn

@@ -1,59 +1,83 @@
 """Sums over all parameters that do not depend on the sharding, because they are sums of integers."""
 
 import math
-from functools import cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ostro.parallel.layout import PIECE, Shard, pieces
+from ostro.parallel.layout import Shard
+from ostro.parallel.stacks import stacks_of
 from ostro.parallel.world import World
 from ostro.seeds import derive_seed
+from ostro.torch_private import each
 
 
-def gradient_norms(shards: list[Shard], world: World) -> Tensor:
-    """Each parameter's gradient norm; infinite if any element is not finite.
+class ParameterSums:
+    """Each rank goes over the rows that it counts, in stacks."""
 
-    Squares are rounded to integers against a power of two taken from the parameter's largest element,
-    and as large as an int64 sum allows.
-    """
-    device = shards[0].weight.device
-    mine = [(index, shard.gradient) for index, shard in enumerate(shards) if shard.counted and shard.rows]
-    extremes = torch.zeros(len(shards), 2, device=device)
-    for index, gradient in mine:
-        torch.aminmax(gradient, out=(extremes[index, 0], extremes[index, 1]))
-    peaks = world.combine(extremes.abs().nan_to_num(math.inf, math.inf).amax(1), "max")
+    def __init__(self, shards: list[Shard], world: World) -> None:
+        self.shards, self.world = shards, world
+        self._device = shards[0].weight.device
+        self._stacks = stacks_of([shard.weight for shard in shards], [shard.counted_places for shard in shards])
+        self._heights = [stack.rows for stack in self._stacks]
 
-    powers = _room(tuple(shard.shape for shard in shards), device) - peaks.nan_to_num(posinf=0).frexp()[1]
-    scales = ((powers.clamp(max=126) + 127) << 23).view(torch.float32)  # 2 to those powers, exactly
-    totals = torch.zeros(len(shards), dtype=torch.int64, device=device)
-    for index, gradient in mine:
-        total, scale = totals[index], scales[index]
-        for piece in pieces(gradient):
-            total += (piece * scale).square_().round_().long().sum()
-    return (world.combine(totals).double().sqrt() / scales).where(peaks.isfinite(), math.inf)
+        # The stacks' rows, laid end to end, hold each counted shard in one stretch.
+        self._order = list(dict.fromkeys(piece.tensor for stack in self._stacks for piece in stack.pieces))
+        counted = [shards[index] for index in self._order]
+        heights = np.array([len(shard.counted) for shard in counted], np.int64)
+        places = np.full(len(shards), len(counted))
+        places[self._order] = range(len(counted))
+        self._places = self._on_device(places)
+        self._shard_of_row = self._on_device(np.repeat(np.array(self._order, np.int64), heights))
+        self._edges = self._on_device(np.concatenate([[0], heights.cumsum()]))
+        self._multipliers = self._on_device(np.concatenate([heights[:0], *map(_multipliers, counted)]))
+        # The bits that an element may have, if the sum of all the squares is to fit.
+        room = [(62 - math.prod(shard.shape).bit_length()) // 2 for shard in shards]
+        self._room = self._on_device(np.array(room, np.int32))
+
+    def gradient_norms(self) -> Tensor:
+        """Each parameter's gradient norm; infinite if any element is not finite.
+
+        Squares are rounded to integers against a power of two taken from the parameter's largest element,
+        and as large as an int64 sum allows.
+        """
+        gradients = [shard.gradient for shard in self.shards]
+        peaks = self.world.combine(self._peaks().nan_to_num(math.inf, math.inf), "max")
+        powers = self._room - peaks.nan_to_num(posinf=0).frexp()[1]
+        scales = ((powers.clamp(max=126) + 127) << 23).view(torch.float32)  # 2 to those powers, exactly
+
+        row_sums = [self._edges[:1]]  # a zero
+        for stack, scale in zip(self._stacks, scales[self._shard_of_row, None].split(self._heights)):
+            row_sums.append((stack.matrix(gradients) * scale).square_().round_().sum(1, dtype=torch.int64))
+        totals = self._by_shard(torch.cat(row_sums).cumsum(0)[self._edges].diff())  # exact even where it wraps
+        return (self.world.combine(totals).double().sqrt() / scales).where(peaks.isfinite(), math.inf)
+
+    def fingerprint(self) -> str:
+        """A checksum of all weights: each row's bits, summed, times an odd number drawn from (name, row)."""
+        weights = [shard.weight for shard in self.shards]
+        row_sums = [stack.matrix(weights).view(torch.int32).sum(1, dtype=torch.int64) for stack in self._stacks]
+        total = (torch.cat([self._edges[:0], *row_sums]) * self._multipliers).sum()  # wraps, on purpose
+        return f"{int(self.world.combine(total)) % 2**64:016x}"
+
+    def _peaks(self) -> Tensor:
+        gradients = [self.shards[index].counted_part(self.shards[index].gradient) for index in self._order]
+        if not gradients:
+            return torch.zeros(len(self.shards), device=self._device)
+        if self._device.type == "cpu":  # where the norm's kernel takes ten times as long
+            extremes = torch.stack([extreme for gradient in gradients for extreme in gradient.aminmax()])
+            return self._by_shard(extremes.abs().view(-1, 2).amax(1))
+        return self._by_shard(torch.stack(each.norm(gradients, math.inf)))
+
+    def _by_shard(self, values: Tensor) -> Tensor:
+        """From a value for each counted shard to one for every shard, with zero for the others."""
+        return torch.cat([values, values.new_zeros(1)])[self._places]
+
+    def _on_device(self, values: NDArray[np.integer]) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
 
 
-@cache
-def _room(shapes: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
-    """The bits that an element may have, if the sum of all the squares is to fit."""
-    return torch.tensor([(62 - math.prod(shape).bit_length()) // 2 for shape in shapes], dtype=torch.int32).to(device)
-
-
-def fingerprint(shards: list[Shard], world: World) -> str:
-    """A checksum of all weights: each row's bits, summed, times an odd number drawn from (name, row)."""
-    total = torch.zeros((), dtype=torch.int64, device=shards[0].weight.device)
-    for shard in shards:
-        if shard.counted and shard.rows:
-            bits = shard.weight.view(torch.int32).view(len(shard.rows), -1)
-            at_once = max(1, PIECE[bits.device.type] // bits.shape[1])
-            sums = torch.cat([rows.sum(1, dtype=torch.int64) for rows in bits.split(at_once)])
-            total += (sums * _multipliers(shard.name, shard.rows, bits.device)).sum()  # wraps, on purpose
-    return f"{sum(world.gather(int(total))) % 2**64:016x}"
-
-
-@cache
-def _multipliers(name: str, rows: range, device: torch.device) -> Tensor:
-    drawn = np.random.Philox(key=derive_seed("fingerprint", name)).random_raw(rows.stop)[rows.start :]
-    return torch.from_numpy(drawn.view(np.int64) | 1).to(device)
+def _multipliers(shard: Shard) -> NDArray[np.int64]:
+    drawn = np.random.Philox(key=derive_seed("fingerprint", shard.name)).random_raw(shard.counted.stop)
+    return drawn[shard.counted.start :].view(np.int64) | 1

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def call(job: str, world: "World", arguments: dict[str, Any]) -> Any:
-    with if_out_of_memory(LESS_MEMORY):
+    from ostro.parallel.determinism import torch_defaults
+
+    with if_out_of_memory(LESS_MEMORY), torch_defaults():
         return pkgutil.resolve_name(job)(world, **arguments)
 
 

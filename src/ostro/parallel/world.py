@@ -57,18 +57,38 @@ class World:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank. (torch's object collectives would unpickle.)"""
-        text = json.dumps(value).encode()
+        mine = self._encoded(value)
+        everyone = [mine]
+        if self.size > 1:
+            everyone = [torch.empty_like(mine) for _ in range(self.size)]
+            dist.all_gather(everyone, mine, self.host)
+        return list(map(_decoded, everyone))
+
+    def gather_on_leader(self, value: Any) -> list[Any]:
+        """The same on the leader, and an empty list on the others."""
         if self.size == 1:
-            return [json.loads(text)]
-        longest = int(self.reduce(torch.tensor(len(text)), "max"))
-        mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-        everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(everyone, mine, self.host)
-        return [json.loads(part.numpy().tobytes()) for part in everyone]
+            return self.gather(value)
+        mine = self._encoded(value)
+        everyone = [torch.empty_like(mine) for _ in range(self.size if self.leads else 0)]
+        dist.gather(mine, everyone or None, group=self.host, group_dst=0)
+        return list(map(_decoded, everyone))
+
+    def broadcast(self, value: Any) -> Any:
+        """The leader's JSON value, with any number that is not finite kept."""
+        text = self._encoded(value if self.leads else None)
+        if self.size > 1:
+            dist.broadcast(text, group=self.host, group_src=0)
+        return _decoded(text)
 
     def from_leader(self, value: Any = None) -> Any:
-        """The leader's JSON value."""
-        return self.gather(json.loads(to_json(value)) if self.leads else None)[0]
+        """The leader's value, as it would be read from a JSON file."""
+        return self.broadcast(json.loads(to_json(value)) if self.leads else None)
+
+    def _encoded(self, value: Any) -> Tensor:
+        """JSON's bytes, as long on every rank."""
+        text = json.dumps(value).encode()
+        longest = int(self.reduce(torch.tensor(len(text)), "max"))
+        return torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -86,6 +106,10 @@ class World:
     def for_another_thread(self) -> "World":
         """The same ranks with a group of their own, so that two threads' collectives cannot cross."""
         return replace(self, host=_host_group(self.size, PATIENCE))
+
+
+def _decoded(text: Tensor) -> Any:
+    return json.loads(text.numpy().tobytes())
 
 
 def _host_group(size: int, patience: timedelta) -> Any:

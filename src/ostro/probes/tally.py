@@ -31,14 +31,14 @@ class Tally:
             _merge(self._cells, (kind, name, statistic), cells, torch.maximum)
 
     def finish(self, world: World) -> dict[str, Any]:
-        """kind -> name -> statistic -> its record. Histograms are also summed over layers, under `*`."""
+        """On the leader, kind -> name -> statistic -> its record. Histograms are also summed over layers, as `*`."""
         mine = [
             [key, {label: [how, total.tolist(), weight] for label, (how, total, weight) in cells.items()}]
             for key, cells in self._cells.items()
         ]
         self._cells = {}
         merged: dict[Key, Cells] = {}
-        for (kind, name, statistic), listed in (entry for rank in world.gather(mine) for entry in rank):
+        for (kind, name, statistic), listed in (entry for rank in world.gather_on_leader(mine) for entry in rank):
             cells = {label: (how, np.array(total), weight) for label, (how, total, weight) in listed.items()}
             every_layer = re.sub(r"\.\d+", ".*", name) if statistic == "histogram" else name
             for each in dict.fromkeys([name, every_layer]):

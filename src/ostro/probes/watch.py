@@ -53,7 +53,7 @@ class Probes:
             yield self._expect
 
     def watches(self, shard: Shard) -> bool:
-        return shard.counted and bool(shard.rows) and shard.name in self._parameters
+        return bool(shard.counted) and shard.name in self._parameters
 
     def observe_parameter(self, shard: Shard, tensors: dict[str, Tensor]) -> None:
         for kind, tensor in tensors.items():
@@ -63,7 +63,7 @@ class Probes:
             )
 
     def collect(self) -> dict[str, Any]:
-        """All that was seen since the last call, merged over the ranks."""
+        """All that was seen since the last call, merged over the ranks, on the leader."""
         records = self._tally.finish(self.world)
         for name, update in records.get("update", {}).items():
             if "moments" in update:
@@ -94,9 +94,7 @@ class Probes:
 
 @torch.no_grad()
 def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, allowed: Allowed) -> Tensor:
-    """For each query and head [B, T, H], one key head at a time to bound the memory."""
-    groups = zip(q.chunk(k.shape[2], 2), k.split(1, 2))
-    return torch.cat([attend.scores(queries, keys, allowed).amax(-1) for queries, keys in groups], 1).mT
+    return attend.largest_scores(q, k, allowed)
 
 
 def _load_plugin(path: str, device: torch.device | None) -> None:

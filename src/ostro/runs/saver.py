@@ -30,16 +30,16 @@ class Saver:
         self._failure: Exception | None = None
 
     def save(self, step: int, shards: list[Shard], slots: dict[str, list[Tensor]], header: dict[str, Any]) -> None:
-        """Copy the tensors, one for each shard in each slot, and return while they are written."""
+        """Copy the tensors, each shard's counted rows in each slot, and return while they are written."""
         self.wait()
-        mine = [index for index, shard in enumerate(shards) if shard.counted and shard.rows]
+        mine = [index for index, shard in enumerate(shards) if shard.counted]
         snapshot = {
             slot: {
                 shards[index].name: tensors[index].to("cpu", copy=True).numpy() for index in mine if len(tensors[index])
             }
             for slot, tensors in slots.items()
         }
-        rows = {shards[index].name: [shards[index].rows.start, shards[index].rows.stop] for index in mine}
+        rows = {shards[index].name: [shards[index].counted.start, shards[index].counted.stop] for index in mine}
         header = header | {"weights_only": False, "shapes": {shard.name: shard.shape for shard in shards}}
 
         def work() -> None:
@@ -73,7 +73,7 @@ class Saver:
                 "sha256": file_digest(path),
                 "rows": {name: rows[name] for name in tensors},
             }
-        reports = self.world.gather([files, problem])
+        reports = self.world.gather_on_leader([files, problem])
         problem = next((problem for _, problem in reports if problem), None)
         if self.world.leads and not problem:
             everyone = {name: entry for files, _ in reports for name, entry in files.items()}

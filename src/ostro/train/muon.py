@@ -19,6 +19,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     """Nearly U V' of the matrix's singular value decomposition. A GPU works in bf16, where it has that."""
     a, b, c = NEWTON_SCHULZ
     tall = matrix.shape[0] > matrix.shape[1]
+    peak = matrix.abs().amax().clamp(min=1e-37)
+    matrix = matrix / (peak / peak.frexp().mantissa)  # by a power of two, exactly; else tiny squares would vanish
     x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-30)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()

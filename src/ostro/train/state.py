@@ -47,6 +47,7 @@ class StepRecord:
     lr: float
     grad_norm: float  # before clipping
     fingerprint: str  # of the weights after the step
+    tokens_checksum: str  # of the step's batch
     tokens_per_second: float
     loss_scale: float | None  # that the step ran under, in fp16
     attempt: int
@@ -59,7 +60,7 @@ class StepRecord:
 
     def line(self) -> dict[str, Any]:
         """As it stands in metrics.jsonl."""
-        always = ("loss", "lr", "grad_norm", "targets", "tokens_per_second", "fingerprint")
+        always = ("loss", "lr", "grad_norm", "targets", "tokens_per_second", "fingerprint", "tokens_checksum")
         if_any = ("source_losses", "loss_scale", "attempt", "skipped")
         keys = [*always, *(key for key in if_any if getattr(self, key))]
         return self.ledger.totals() | {key: getattr(self, key) for key in keys}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -17,12 +18,13 @@ from ostro.data.order import Window
 from ostro.model.head import Objective, Workspace
 from ostro.model.weights import WeightSource, skeleton
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
+from ostro.parallel.determinism import repeatable
 from ostro.parallel.layout import Shard
-from ostro.parallel.runtime import DTYPES, repeatable
-from ostro.parallel.sums import fingerprint, gradient_norms
+from ostro.parallel.runtime import DTYPES, on_device
+from ostro.parallel.sums import ParameterSums
 from ostro.parallel.world import World, process_group_for
 from ostro.seeds import derive_seed
-from ostro.train.feed import Feed
+from ostro.train.feed import CHECKSUMS, Prefetcher
 from ostro.train.guard import Guard, attempt_of, lr_factor
 from ostro.train.muon import Muon
 from ostro.train.optimizer import AdamW
@@ -43,10 +45,11 @@ class Trainer:
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
         self.model = self.layout.model.eval()  # but for the length of `backpropagate`
         self.optimizer = _optimizer_for(self.layout.shards, recipe.optim, world)
+        self.sums = ParameterSums(self.layout.shards, world)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state = State()
-        self._feed = Feed(batches, size, self.device)
+        self._prefetcher = Prefetcher(batches, size, self.layout.data)
         self._scales_loss = recipe.train.precision == "fp16"
 
     def begin(self, weights: WeightSource) -> None:
@@ -68,19 +71,27 @@ class Trainer:
 
     def fingerprint(self) -> str:
         with record_function("fingerprint"):
-            return fingerprint(self.layout.shards, self.world)
+            return self.sums.fingerprint()
+
+    def kernels(self) -> dict[str, str]:
+        """Those of Ostro's own that the run uses in place of the plain ones, which round differently."""
+        model, data = self.model.config, self.recipe.data
+        plain = model.has_plain_attention(data.seq_len, data.mask_documents)
+        blocked = model.takes_blocked_attention(data.seq_len, self.device.type) and not plain
+        return {"attention": "blocked"} if blocked else {}
 
     def step(self) -> StepRecord:
         began, state = time.perf_counter(), self.state
         step, scale = state.step + 1, self.loss_scale
-        windows = self._feed.windows(step)
+        windows, _, own_checksum = self._prefetcher.step(step)
         with record_function("forward and backward"):
-            losses = self.world.combine(self.backpropagate(step, windows).sum(1, dtype=torch.float64))
+            losses = self.backpropagate(step, windows).sum(1, dtype=torch.float64)
+            sums = self.world.combine(F.pad(losses, (1, 0), value=own_checksum))
         with record_function("gradient norm"):
-            norms = gradient_norms(self.layout.shards, self.world)
+            norms = self.sums.gradient_norms()
         if step < self.steps:
-            self._feed.read_ahead(step + 1, self.layout.data.rank)
-        figures = torch.cat([losses.to(norms.device), norms]).tolist()  # the one wait for a GPU before the update
+            self._prefetcher.read_ahead(step + 1)  # now that the host has only to wait
+        checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()  # the one wait before the update
         row_losses = figures[: len(windows)]
         loss, norm = _mean(row_losses, windows), math.hypot(*figures[len(windows) :]) / scale
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
@@ -107,6 +118,7 @@ class Trainer:
             lr=lr,
             grad_norm=norm,
             fingerprint=weights,
+            tokens_checksum=f"{int(checksum) // self.sharding.ranks_per_model % CHECKSUMS:08x}",
             tokens_per_second=len(windows) * self.recipe.data.seq_len / (time.perf_counter() - began),
             loss_scale=scale if self._scales_loss else None,
             attempt=attempt_of(state.guard, step),
@@ -128,11 +140,14 @@ class Trainer:
 
         def forward(index: int, real: bool) -> Tensor:
             rows = slice(index * size, (index + 1) * size)
-            batch, tensors = self._feed.micro_batch(windows[rows], real)
+            batch = self._prefetcher.micro_batch(windows[rows])
+            if not real:
+                batch = batch.as_filler()
             if watcher:
                 watcher(batch)
             objective = self._objective(scale, watched=watcher is not None)
-            total, each = self.model.loss(*tensors, objective, derive_seed(self.recipe.seed, "dropout", step, index))
+            seed = derive_seed(self.recipe.seed, "dropout", step, index)
+            total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
             if real:
                 losses[rows] = each.detach()
             return total
@@ -143,6 +158,10 @@ class Trainer:
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses
+
+    def close(self) -> None:
+        self._prefetcher.close()
+        self.layout.close()
 
     def _objective(self, scale: float, watched: bool) -> Objective:
         # On a CPU torch's own softmax is the faster, unless there is a cast or a cap to fuse with it.
@@ -188,6 +207,5 @@ def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iter
     with repeatable(device, settled(recipe.runtime.threads)), process_group_for(world, recipe.parallel.offload):
         if device.type == "cuda":
             gc.collect()  # an earlier run's model, as in a sweep
-        trainer = Trainer(recipe, batches, world)
-        with closing(trainer.layout):
+        with closing(Trainer(recipe, batches, world)) as trainer:
             yield trainer

@@ -1,0 +1,39 @@
+"""The fingerprint of a small fixed computation. It changes with the kernels, for whatever reason they do:
+a library's environment variable, a driver, or a release of Ostro."""
+
+import hashlib
+
+import numpy as np
+import torch
+
+from ostro.config.architecture import override, settle
+from ostro.config.presets import PRESETS
+from ostro.config.recipe import OptimSection, ParallelSection
+from ostro.model.head import Objective
+from ostro.model.weights import initial_weights, skeleton
+from ostro.parallel.apply import parallelize
+from ostro.parallel.sums import ParameterSums
+from ostro.parallel.world import World
+from ostro.train.optimizer import AdamW
+
+# Frozen, since the result is compared with what earlier launches recorded.
+FAMILIES = ("gpt2-small", "llama-2-7b")
+SHAPE = {"layers": 1, "width": 64, "heads": 2, "kv_heads": 2, "mlp_width": 256, "vocab_size": 256, "context": 64}
+OPTIMIZER = OptimSection(betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
+
+
+def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
+    """Of one eager training step of two tiny models, in this process alone."""
+    tokens = torch.from_numpy(np.arange(2 * 65).reshape(2, 65) * 37 % SHAPE["vocab_size"]).to(device)
+    results = []
+    for family in FAMILIES:
+        config = settle(override(PRESETS[family], SHAPE))
+        layout = parallelize(skeleton(config, precision), World(), device, ParallelSection(shard="none"))
+        layout.load(initial_weights(config, seed=0))
+        for _ in layout.rounds(1):
+            layout.model.loss(tokens[:, :-1], tokens[:, 1:], None, Objective(1.0))[0].backward()
+        layout.close()
+        AdamW(layout.shards, OPTIMIZER).update(1, lr=0.01, gradient_factor=1e-8)  # or it would be only a sign
+        sums = ParameterSums(layout.shards, World())
+        results += [sums.gradient_norms().tolist(), sums.fingerprint()]
+    return hashlib.sha256(repr(results).encode()).hexdigest()[:16]
