@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from ostro.errors import InputError
+
+
+def local_path(place: str | os.PathLike[str], what: str) -> Path:
+    """Where to write `what`. `Path` would make a folder named `s3:` of a URL, and folds its two slashes into one."""
+    if re.match(r"[A-Za-z][\w+.:-]+:/", os.fspath(place)):
+        raise InputError(
+            f"{what} is {os.fspath(place)}, a URL, but Ostro writes only to the file system. "
+            "Give a local or a mounted path, and upload from there."
+        )
+    return Path(place).expanduser()
 
 
 def sync(path: Path) -> None:

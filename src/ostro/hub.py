@@ -6,19 +6,42 @@ from pathlib import Path
 from ostro.errors import InputError
 from ostro.progress import if_slow
 
+_COMMIT = "[0-9a-f]{40}"
+
+
+def is_hub_id(name: str) -> bool:
+    """What exists here, or lies in a folder that does, is a path."""
+    if Path(name).expanduser().exists() or name.endswith(".json"):
+        return False
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", name)) and not Path(name.partition("/")[0]).is_dir()
+
+
+def pin(name: str, what: str, earlier: str | None = None) -> str:
+    """A hub id with the commit that it stands for: `owner/name@COMMIT` or `owner/name@branch@COMMIT`.
+
+    If `earlier` is the same name, pinned or not, it is kept, and the hub is not asked.
+    """
+    if earlier and re.fullmatch(f"{re.escape(name)}(@{_COMMIT})?", earlier):
+        return earlier
+    if not is_hub_id(name) or re.search(f"@{_COMMIT}$", name):
+        return name
+    # The cache names a snapshot's folder after its commit, which also works offline.
+    return f"{name}@{fetch(name, ['config.json', 'tokenizer.json'], what).name}"
+
 
 def fetch(name: str, patterns: list[str], what: str) -> Path:
     """The folder `name`, or a download of the matching files of the hub's `owner/name@revision`."""
     local = Path(name).expanduser()
     if local.is_dir():
         return local
-    if local.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", name) or name.endswith(".json"):
-        raise InputError(f"There is no {what} at {name}: it is not a folder, nor a hub id like owner/name.")
-    if "/" in name and Path(name.partition("/")[0]).is_dir():
-        raise InputError(f"There is no {what} at {name}. Check the path.")
+    if not is_hub_id(name):
+        raise InputError(
+            f"There is no {what} at {name}: it is not a folder, nor a hub id like owner/name. Check the path."
+        )
     from huggingface_hub import snapshot_download, utils
 
     repository, _, revision = name.partition("@")
+    revision = re.sub(f".*@({_COMMIT})$", r"\1", revision)
     had_bars = not utils.are_progress_bars_disabled()  # which it draws even for files that it has already
     try:
         if had_bars:

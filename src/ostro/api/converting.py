@@ -1,39 +1,80 @@
 """Writes any model as a Hugging Face folder, with what is known of its training."""
 
 import logging
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ostro import __version__
-from ostro.api.models import Model, Published, Trained
+from ostro.api.models import Model, Published, Trained, open_model
+from ostro.config.architecture import Architecture
 from ostro.data.tokenizer import Tokenizer, has_tokenizer
-from ostro.errors import InputError
+from ostro.errors import InputError, OstroError
 from ostro.hf import writing
 from ostro.model import cost
+from ostro.runs.checkpoint import MANIFEST
+from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
+Results = dict[int, dict[str, str]]  # a run's evaluations, as its card shows them at each step
+FILES_SHOWN = 12
 
 
-def write_folder(source: Model, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+def write_folder(
+    source: Model,
+    folder: Path,
+    dtype: torch.dtype = torch.float32,
+    *,
+    context: int | None = None,
+    results: Results | None = None,
+) -> None:
+    """`context` defaults to the length that the model was trained at."""
     if isinstance(source, Published) and folder.exists() and folder.samefile(source.folder):
         raise InputError(f"{folder} is the model that is being exported. Choose another folder.")
-    carried = source.companions if isinstance(source, Published) else []
-    if (tokenizer := tokenizer_of(source)) is None and not carried:
+    original = source.small_files if isinstance(source, Published) else None
+    if original and not any(name.startswith(("tokenizer", "vocab")) for name in original):
         log.info("%s has no tokenizer, so its export has none.", source.name)
-    writing.write_model(
-        folder, source.family, source.architecture, source.weights, tokenizer, _facts(source), dtype, carried
-    )
+    tokenizer = source.tokenizer if isinstance(source, Trained) else None
+    start = source.run.recipe.model.start_from if isinstance(source, Trained) else None
+    if start and tokenizer and not tokenizer.model_files and "/checkpoints/step-" not in start:
+        log.warning("This run kept no templates, generation settings or licence of %s. Copy any from there.", start)
+    model = source.architecture.model_copy(update={"context": context or trained_length(source)})
+    facts = _facts(source, model, results_by_step(source) if results is None else results)
+    writing.write_model(folder, source.family, model, source.weights, tokenizer, facts, dtype, original=original)
+
+
+def trained_length(source: Model) -> int:
+    """The longest sequence that the weights have learned from, in this run or in one that it goes on from."""
+    if isinstance(source, Published):
+        return source.window
+    recipe, inherited = source.run.recipe, source.window
+    if recipe.model.start_from and (Path(recipe.model.start_from) / MANIFEST).exists():
+        with suppress(OstroError):  # the run of that checkpoint may be gone
+            if (start := open_model(recipe.model.start_from, checked=True)).name != source.name:
+                inherited = trained_length(start)
+    changes = [change for link in source.run.facts["lineage"] for change in link["changes"]]
+    parents = [int(found[1]) for change in changes if (found := re.match(r"data\.seq_len: (\d+) ->", change))]
+    return min(source.architecture.context, max(recipe.data.seq_len, inherited, *parents))
+
+
+def results_by_step(source: Model) -> Results:
+    results: Results = {}
+    for line in source.run.evals if isinstance(source, Trained) else ():
+        figures = {f"{line['name']} {key}": f"{line[key]:.4f}" for key in ("loss", "accuracy") if line.get(key)}
+        results.setdefault(line["step"], {}).update(figures)
+    return results
 
 
 def tokenizer_of(source: Model) -> Tokenizer | None:
     return source.tokenizer if isinstance(source, Trained) or has_tokenizer(source.name) else None
 
 
-def _facts(source: Model) -> dict[str, Any]:
+def _facts(source: Model, model: Architecture, results: Results) -> dict[str, Any]:
     facts: dict[str, Any] = {
-        "parameters": cost.parameters(source.architecture),
+        "parameters": cost.parameters(model),
         "exported with": f"Ostro {__version__}",
     }
     if not isinstance(source, Trained):
@@ -41,13 +82,35 @@ def _facts(source: Model) -> dict[str, Any]:
     recipe, step = source.run.recipe, source.checkpoint.step
     facts |= source.totals | {"fingerprint": source.checkpoint.manifest["fingerprint"], "seed": recipe.seed}
     facts["data"] = ", ".join(Path(each.location).name for each in recipe.data.train)
+    facts["files"] = _file_names(source.run)
     facts["batch"] = f"{recipe.train.batch_size} x {recipe.data.seq_len} tokens, {recipe.train.precision}"
     facts["optimizer"] = (
         f"{recipe.optim.name}, rate {recipe.optim.lr:g}, {recipe.optim.schedule} over {recipe.train.steps} steps"
     )
     if recipe.model.start_from:
         facts["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
-    for line in source.run.evals:
-        if line["step"] == step:
-            facts |= {f"{line['name']} {key}": f"{line[key]:.4f}" for key in ("loss", "accuracy") if line.get(key)}
+    for number, link in enumerate(source.run.facts["lineage"], 1):
+        facts |= _fork_facts(f"fork {number}", link)
+    return facts | results.get(step, {})
+
+
+def _fork_facts(label: str, link: dict[str, Any]) -> dict[str, str]:
+    """A card is published, so it names files and runs without the folders that they lie in."""
+    parent = RunFolder(link["run"])
+    changes = [re.sub(r"(?<![\w.])/[^>]*/", "", change) for change in link["changes"]]
+    facts = {
+        f"{label} from": f"{parent.path.name} at step {link['step']}, fingerprint {link['fingerprint']}",
+        f"{label} changes": "; ".join(changes) or "none in the recipe",
+    }
+    if not link["same_data"]:
+        names = "not on record here, as that run is gone"
+        with suppress(OstroError):
+            names = _file_names(parent)
+        facts[f"{label} data"] = f"not as its parent's, whose files are {names}"
     return facts
+
+
+def _file_names(run: RunFolder) -> str:
+    names = [Path(name).name for source in run.facts["data"] for name in source["files"]]
+    more = f" and {len(names) - FILES_SHOWN:,} more" if len(names) > FILES_SHOWN else ""
+    return ", ".join(names[:FILES_SHOWN]) + more

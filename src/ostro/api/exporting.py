@@ -2,15 +2,18 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from ostro.api.converting import write_folder
-from ostro.api.models import PathLike, Published, checkpoint_steps, open_model
+from ostro.api.converting import results_by_step, write_folder
+from ostro.api.models import Model, PathLike, Published, open_model, whole_checkpoints
 from ostro.api.verifying import check_export
+from ostro.data.companions import is_export
 from ostro.errors import InputError
+from ostro.files import local_path
 from ostro.hf import writing
 from ostro.parallel.runtime import DTYPES
 from ostro.runs.folder import RunFolder
@@ -41,23 +44,39 @@ def export(
     `dtype` defaults to that of the source. `push` names a hub repository; each checkpoint becomes a
     revision, and the last also the main one. `verify` checks against transformers, where that is possible.
     """
+    target = local_path(out, "The export's folder")
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"The dtype is one of {', '.join(DTYPES)}, not {dtype}.")
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
     if RunFolder(os.fspath(out)).exists() and not Path(model).exists():
         raise InputError(f"The model comes first, and then the folder to write: export {out} {model}")
-    exported = []
-    for each in checkpoint_steps(model) if all_checkpoints else [step]:
-        source = open_model(model, each, checked=all_checkpoints)
-        folder = Path(out).expanduser() / (f"step-{each:08}" if all_checkpoints else "")
+    sources: Sequence[Model] = whole_checkpoints(model) if all_checkpoints else [open_model(model, step)]
+    if not sources:
+        raise InputError(f"{model} has no whole checkpoint.")
+    folders = [target / f"step-{each.totals['step']:08}" if all_checkpoints else target for each in sources]
+    if all_checkpoints:
+        _check_parent(target, folders)
+    exported, results = [], results_by_step(sources[0])
+    for source, folder in zip(sources, folders):
+        at = source.totals["step"]
         chosen = DTYPES[dtype] if dtype else source.weights.dtype if isinstance(source, Published) else torch.float32
         log.info("Writing %s.", folder)
-        write_folder(source, folder, chosen)
+        write_folder(source, folder, chosen, results=results)
         difference = check_export(source, folder, chosen) if verify else None
-        exported.append(Exported(str(folder), source.totals["step"], source.family.class_name, difference))
+        exported.append(Exported(str(folder), at, source.family.class_name, difference))
         if push and all_checkpoints:
-            writing.push(folder, push, f"step{each}")
-    if push and exported:
+            writing.push(folder, push, f"step{at}")
+    if push:
         writing.push(Path(exported[-1].path), push)
     return exported
+
+
+def _check_parent(target: Path, folders: list[Path]) -> None:
+    """An earlier export of a step that has since been pruned may be the only copy, so it stays."""
+    if is_export(target):
+        raise InputError(f"{target} is the export of one model, which would stay. Choose a new or an empty folder.")
+    if others := sorted(set(target.glob("step-*")) - set(folders)):
+        log.warning(
+            "%s also holds %d step(s) that this export leaves, such as %s.", target, len(others), others[0].name
+        )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from ostro.api.models import Model, PathLike, checkpoint_steps, open_model
+from ostro.api.models import Model, PathLike, Published, Trained, checkpoint_steps, open_model
 from ostro.config.recipe import TASKS, EvalTask
 from ostro.data.streams import flaw
 from ostro.errors import InputError, if_out_of_memory
@@ -32,7 +32,8 @@ def _scorer(source: Model, world: "World") -> "Scorer":
     from ostro.model.weights import build_model
 
     tokenizer, device = source.tokenizer, world.device(_device())
-    return Scorer(build_model(source.architecture, source.weights, device), tokenizer, world, device, source.window)
+    model = build_model(source.architecture, source.weights, device)
+    return Scorer(model, tokenizer, world, device, source.window, spare_rows=isinstance(source, Published))
 
 
 @if_out_of_memory(_OWN_COPY)
@@ -130,7 +131,12 @@ def evaluate_as_rank(
     from ostro.evals.tasks import prepare_task
     from ostro.parallel.runtime import repeatable
 
-    sources = [open_model(*model, checked=True) for model in models]
+    sources = [first := open_model(*models[0], checked=True)]
+    for name, step in models[1:]:  # a run's checkpoints share its recipe and its tokenizer, which are read once
+        if isinstance(first, Trained) and name == models[0][0] and step is not None:
+            sources.append(Trained(first.run, first.run.checkpoints.at(step)))
+        else:
+            sources.append(open_model(name, step, checked=True))
     run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)
     with repeatable(world.device(_device()), threads):
         return [source.totals | run_task(_scorer(source, world)) for source in sources]

@@ -1,5 +1,6 @@
 """Resolves MODEL: a run folder, one of its checkpoints, a Hugging Face folder or a hub id."""
 
+import logging
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ostro.config.architecture import Architecture
+from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, matching, read_files
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError, RunError
 from ostro.files import read_json
@@ -20,17 +22,8 @@ if TYPE_CHECKING:
     from ostro.hf.reading import StoredWeights
     from ostro.model.weights import WeightSource
 
+log = logging.getLogger("ostro")
 PathLike = str | os.PathLike[str]
-_COMPANIONS = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "generation_config.json",
-]
 
 
 @dataclass(frozen=True)
@@ -91,15 +84,21 @@ class Published:
 
     @cached_property
     def folder(self) -> Path:
-        from ostro.hf.reading import WEIGHT_FILES
+        from ostro.hf.reading import ADAPTER, WEIGHT_FILES
 
-        return fetch(self.name, ["config.json", *WEIGHT_FILES], "model")
+        return fetch(self.name, ["config.json", ADAPTER, *WEIGHT_FILES], "model")
+
+    @cached_property
+    def small_files(self) -> Files:
+        """Its configs, tokenizer, chat templates and licence."""
+        patterns = [*TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, *MODEL_FILES]
+        return read_files(fetch(self.name, patterns, "model"), patterns, strict=True)
 
     @property
     def companions(self) -> list[Path]:
-        """Its own tokenizer, chat template and generation settings."""
-        folder = fetch(self.name, _COMPANIONS, "model")
-        return [folder / name for name in _COMPANIONS if (folder / name).is_file()]
+        """Where its tokenizer, its chat template and its generation settings lie."""
+        patterns = [*TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, "generation_config.json"]
+        return matching(fetch(self.name, patterns, "model"), patterns)
 
     @cached_property
     def weights(self) -> "StoredWeights":
@@ -147,12 +146,19 @@ def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:
     return Trained(run, checkpoint)
 
 
+def whole_checkpoints(model: PathLike) -> list[Trained]:
+    """Those of a run whose weights are whole, oldest first. The others are named in the log."""
+    run, whole = RunFolder.existing(os.fspath(model)), []
+    checkpoints = run.checkpoints.all()
+    progress = Progress("checking checkpoints", len(checkpoints), quiet=True)
+    for done, checkpoint in enumerate(checkpoints, 1):
+        if damage := checkpoint.damage(slot=WEIGHTS):
+            log.warning("Passing over the damaged checkpoint of step %d: %s.", checkpoint.step, damage)
+        else:
+            whole.append(Trained(run, checkpoint))
+        progress.update(done)
+    return whole
+
+
 def checkpoint_steps(model: PathLike) -> list[int]:
-    """The steps of a run whose weights are whole. The others are named in the log."""
-    checkpoints, steps = RunFolder.existing(os.fspath(model)).checkpoints, list[int]()
-    progress = Progress("checking checkpoints", len(checkpoints.all()), quiet=True)
-    while checkpoint := checkpoints.newest_whole(steps[0] - 1 if steps else None, slot=WEIGHTS):
-        steps.insert(0, checkpoint.step)
-        progress.update(len(steps))
-    progress.update(progress.total)
-    return steps
+    return [each.checkpoint.step for each in whole_checkpoints(model)]

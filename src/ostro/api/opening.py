@@ -12,9 +12,11 @@ from ostro.api.resolving import (
     check_model,
     find_tokenizer,
     local_hardware,
+    pin_hub_models,
     require_same_shapes,
     resolve_model,
     resolve_rest,
+    same_tokenizer,
 )
 from ostro.config.data import Source
 from ostro.config.differences import Difference, differences
@@ -75,6 +77,7 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
     earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
+    recipe = pin_hub_models(recipe, earlier)
     draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
 
     tokenizer = _tokenizer(recipe, parent)
@@ -104,7 +107,7 @@ def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
     """A run keeps its own copy, so it does not matter what has become of the original."""
     if earlier is None:
         return find_tokenizer(recipe)
-    if recipe.tokenizer != earlier.recipe.tokenizer and find_tokenizer(recipe).digest != earlier.tokenizer.digest:
+    if not same_tokenizer(recipe, earlier):
         raise InputError(
             f"The recipe's tokenizer is not the one that {earlier.path} was trained with. "
             f"Set tokenizer={earlier.path / 'tokenizer'}, or begin a new run in another run_dir."
@@ -113,6 +116,7 @@ def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
 
 
 def _resume(run: RunFolder, recipe: Recipe) -> None:
+    recipe = pin_hub_models(recipe, run.recipe)
     stored, tokenizer = run.recipe, _tokenizer(recipe, run)
     if recipe.fork and stored.fork:
         parent, step = named_point(recipe)

@@ -3,6 +3,7 @@
 import glob
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,21 @@ from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.corpus import trained_tokenizer
 from ostro.data.locate import is_local
-from ostro.data.tokenizer import DEFAULT, Tokenizer, has_tokenizer, load_tokenizer
+from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, load_tokenizer, read_model_files
+from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
+from ostro.hf.generation_config import generation_settings
+from ostro.hub import pin
 from ostro.model import cost
 from ostro.parallel import machine
 from ostro.parallel.division import check_division
 from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
+from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
 MOST_SHARING = 4  # processes on one GPU
+MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
 # A micro-batch's tokens x layers x width, which its activations are proportional to.
 CPU_MICRO_BATCH = 2**24
 GPU_MICRO_BATCH_PER_BYTE = 1 / 256
@@ -82,21 +88,62 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     return recipe.with_values(values)
 
 
+def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
+    """Give the hub's model and tokenizer their commits, or those of the run that this one goes on from."""
+    values, section = dict[str, Any](), recipe.tokenizer
+    if start := recipe.model.start_from:
+        values["model.from"] = pin(start, "model", earlier.model.start_from if earlier else None)
+    is_default = not (section.path or section.train or start)
+    if section.path or (is_default and (earlier is None or earlier.tokenizer.path)):
+        path = pin(section.path or DEFAULT, "tokenizer", earlier.tokenizer.path if earlier else None)
+        values["tokenizer"] = section.plain() | {"path": path}
+    return recipe.with_values(values)
+
+
 def find_tokenizer(recipe: Recipe) -> Tokenizer:
-    section, start = recipe.tokenizer, recipe.model.start_from
-    if start and (Path(start) / MANIFEST).exists():  # a checkpoint's tokenizer is its run's
-        start = str(Path(start).parent.parent)
+    section, start = recipe.tokenizer, _start_with_tokenizer(recipe)
     if section.train:
         tokenizer = trained_tokenizer(section, recipe.data, LogReporter())
     else:
         tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos)
     if start and (section.train or section.path) and has_tokenizer(start):
-        theirs = load_tokenizer(start, section.eos).backend.get_vocab()
+        theirs = load_tokenizer(start, section.eos, bos=False).backend.get_vocab()
         if not theirs.items() <= tokenizer.backend.get_vocab().items():
             raise InputError(
                 f"The recipe's tokenizer is not the one of {start}. Set tokenizer=null to use the model's."
             )
+    tokenizer.adopt_model(read_model_files(find_file(start).parent) if start else {})
+    generation_settings(tokenizer)  # a damaged file is told now, and not when the run has ended
     return tokenizer
+
+
+def _start_with_tokenizer(recipe: Recipe) -> str | None:
+    """A checkpoint's tokenizer is its run's."""
+    start = recipe.model.start_from
+    return str(Path(start).parent.parent) if start and (Path(start) / MANIFEST).exists() else start
+
+
+def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
+    """Whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
+    section, theirs, kept = recipe.tokenizer, earlier.recipe.tokenizer, earlier.tokenizer
+    name = section.path or _start_with_tokenizer(recipe) or DEFAULT
+    if section == theirs and (section.train or not Path(name).exists()):
+        return True
+    # A file that has only been moved is the same, though the settings beside it may count for more today.
+    moved = not section.train and (section.eos, section.bos) == (theirs.eos, theirs.bos)
+    if section != theirs and not (moved and _holds_as_written(name, kept)):
+        return find_tokenizer(recipe).digest == kept.digest
+    with suppress(InputError):
+        if find_tokenizer(recipe).digest == kept.digest:
+            return True
+    log.warning("A new run would read the tokenizer %s otherwise. This one keeps that of %s.", name, earlier.path)
+    return True
+
+
+def _holds_as_written(name: str, kept: Tokenizer) -> bool:
+    with suppress(InputError):
+        return Tokenizer(read_backend(find_file(name)), kept.eos, kept.bos).digest == kept.digest
+    return False
 
 
 def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
@@ -124,11 +171,24 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
     if not start and not changes.get("context"):
         values["context"] = max(values.get("context", 0), seq_len)
     if seq_len > values["context"]:
-        raise InputError(f"data.seq_len ({seq_len}) exceeds model.context ({values['context']}). Lower it.")
+        values["context"] = _longer_context(recipe, values, seq_len, earlier)
     architecture = settle(values)
     check_division(architecture, recipe.parallel)
     model = architecture.plain() | {"preset": section.preset, "from": start}
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
+
+
+def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
+    """Under RoPE, the context that a fork has inherited follows its sequences."""
+    context, rope = values["context"], values.get("positions") == "rope"
+    chosen = earlier is not None and context != earlier.model.context < seq_len
+    if rope and recipe.fork and not chosen:
+        return seq_len
+    if rope or not (recipe.fork or recipe.model.start_from):
+        advice = f"Set model.context={seq_len}, or lower data.seq_len."
+    else:
+        advice = f"These weights have learned {context} positions, and no more can be added. Lower data.seq_len."
+    raise InputError(f"data.seq_len ({seq_len}) exceeds model.context ({context}). {advice}")
 
 
 def check_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
@@ -156,7 +216,13 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
         values[key] = next(value for value in (given, kept, automatic) if value != "auto")
         return values[key]
 
-    steps = Timeline(recipe.train, cost.sequence_cost(recipe.model, recipe.data.seq_len), origin).length()
+    timeline = Timeline(recipe.train, cost.sequence_cost(recipe.model, recipe.data.seq_len), origin)
+    steps = timeline.length()
+    if timeline.after(steps).tokens >= MAX_TOKENS:
+        key = next((key for key in ("tokens", "flops") if getattr(recipe.train, key)), "steps")
+        raise InputError(
+            f"train.{key} asks for more than {MAX_TOKENS:.1e} tokens, the most that a run can count. Lower it."
+        )
     if steps <= origin.step:
         raise InputError(f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps.")
     values: dict[str, Any] = {"train.steps": steps, "train.tokens": None, "train.flops": None}

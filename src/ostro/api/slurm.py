@@ -16,7 +16,7 @@ from ostro.api.opening import check_paths
 from ostro.api.resolving import check_model, check_ranks
 from ostro.config.loader import Overrides, load_recipe
 from ostro.errors import InputError, RunError
-from ostro.files import write_text
+from ostro.files import local_path, write_text
 
 log = logging.getLogger("ostro")
 _SCRIPT = """#!/bin/bash
@@ -90,7 +90,7 @@ def launch_slurm(
         nproc=nproc,
         arguments=shlex.join(arguments),
     )
-    path = Path(out or run_dir / "train.sbatch").absolute()
+    path = local_path(out or run_dir / "train.sbatch", "The script").absolute()
     try:
         write_text(path, script)
     except OSError as error:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ostro.api.models import PathLike
 from ostro.errors import InputError
+from ostro.files import local_path
 from ostro.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def _runs_in(paths: Sequence[PathLike]) -> list[RunFolder]:
 
 
 def _page(place: PathLike, name: str) -> Path:
-    path = Path(place).expanduser()
+    path = local_path(place, "The page")
     return path / name if path.is_dir() else path
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ostro.api.converting import tokenizer_of, write_folder
+from ostro.api.converting import tokenizer_of, trained_length, write_folder
 from ostro.api.models import Model, PathLike, Published, Trained, open_model
 from ostro.config.data import Source
 from ostro.data.home import Silent
@@ -18,6 +18,7 @@ from ostro.data.locate import locate
 from ostro.data.readers import Reader
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, if_out_of_memory, install_command
+from ostro.files import local_path
 from ostro.hf import golden as golden_files
 from ostro.hf import verification
 from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
@@ -66,6 +67,7 @@ def verify(
     `golden` takes the place of transformers; `write_golden` saves transformers' logits as such a file.
     `data` is text to use in place of the built-in input, `field` its column, and `tokens` the input's length.
     """
+    golden_target = local_path(write_golden, "The golden file") if write_golden else None
     source = open_model(model, step)
     if golden is not None:
         if any(option is not None for option in (against, write_golden, data, field, tokens)):
@@ -82,11 +84,11 @@ def verify(
     prompts = _golden_prompts(source) if write_golden else {}
     with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:
         if isinstance(reference, Trained):
-            write_folder(reference, Path(scratch) / "export")
+            write_folder(reference, Path(scratch) / "export", context=reference.architecture.context)
         folder = reference.folder if isinstance(reference, Published) else Path(scratch) / "export"
         trace, *short = verification.trace_reference(folder, reference.family, [ids, *prompts.values()])
-    if write_golden:
-        golden_files.write_golden(Path(write_golden), list(prompts), short)
+    if golden_target:
+        golden_files.write_golden(golden_target, list(prompts), short)
     return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl)
 
 
@@ -145,6 +147,8 @@ def _golden_prompts(source: Model) -> dict[str, list[int]]:
 
 def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | None:
     tokens = _built_in_tokens(source, source)
+    if source.architecture.positions == "learned":  # the export has only the positions that were trained
+        tokens = tokens[: trained_length(source)]
     model = source.architecture
     per_token = 3 * model.vocab_size + 6 * model.layers * model.width + 3 * model.heads * len(tokens)
     if importlib.util.find_spec("transformers") is None:

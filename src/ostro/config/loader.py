@@ -17,6 +17,7 @@ from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
+from ostro.files import local_path
 
 log = logging.getLogger("ostro")
 SHIPPED = Path(__file__).parent / "recipes"
@@ -75,8 +76,9 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     layers += _override_layers(overrides)
     own = _flatten(layers).values
     run_dir, fork = own.get("run_dir") or f"runs/{name}", own.get("fork")
+    folder = local_path(str(run_dir), "run_dir")
     if isinstance(fork, dict) and isinstance(fork.get("from"), str):
-        layers = [*_inherited(Path(str(run_dir)).expanduser(), Path(fork["from"]).expanduser()), *layers]
+        layers = [*_inherited(folder, Path(fork["from"]).expanduser()), *layers]
     _note_overruled_preset(layers)
     merged = _flatten(layers)
     merged.values["run_dir"] = run_dir

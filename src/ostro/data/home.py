@@ -11,6 +11,7 @@ from typing import Protocol
 from filelock import FileLock, Timeout
 
 from ostro.errors import InputError, RunError
+from ostro.files import local_path
 
 
 class Reporter(Protocol):
@@ -31,7 +32,7 @@ class Silent:
 
 def cache_home() -> Path:
     if chosen := os.environ.get("OSTRO_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return local_path(chosen, "OSTRO_CACHE").absolute()
     usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
     return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "ostro"
 

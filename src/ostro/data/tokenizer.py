@@ -1,6 +1,7 @@
 """A tokenizer with its BOS and EOS settled, read from and written as a Hugging Face folder."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,18 +10,33 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from ostro.data import companions
+from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
+from ostro.data.tokenizer_folder import FLAGS, Reading, read_if_there, read_tokenizer
 from ostro.errors import InputError
-from ostro.files import read_json, write_json, write_text
+from ostro.files import write_json, write_text
 from ostro.hub import fetch
 
 DEFAULT = "openai-community/gpt2"
 END_OF_TEXT = "<|endoftext|>"
-_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
+BASE_MODEL = "base_model"  # the subfolder of a saved tokenizer that holds its `model_files`
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+_KEPT_SETTINGS = (
+    "additional_special_tokens",
+    "extra_special_tokens",
+    "chat_template",
+    "add_prefix_space",
+    "padding_side",
+    "truncation_side",
+    "split_special_tokens",
+    "clean_up_tokenization_spaces",
+)
+# What clean_up_tokenization_spaces closes up, in this order.
+_CLOSED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
-    """Text that spells a special token stays text. Only Ostro adds BOS and EOS."""
+    """Text that spells a special token stays text, except in a prompt. Only Ostro adds BOS and EOS."""
 
     def __init__(self, backend: Any, eos: str, bos: str | None = None) -> None:
         for key, token in (("eos", eos), ("bos", bos)):
@@ -29,8 +45,15 @@ class Tokenizer:
         self.backend, self.eos, self.bos = backend, eos, bos
         self.eos_id: int = backend.token_to_id(eos)
         self.bos_id: int | None = None if bos is None else backend.token_to_id(bos)
-        self.size: int = max(backend.get_vocab().values()) + 1
-        backend.add_special_tokens([eos, bos or eos])
+        self.suffix: list[int] = []  # what transformers would add after a text
+        self.settings: dict[str, Any] = {}  # of tokenizer_config.json: other special tokens, templates
+        self.files: Files = {}  # those of `TOKENIZER_EXTRAS` that it came with
+        self.model_files: Files = {}  # the configs and the licence of the model that it came with
+        self._length: int = max(backend.get_vocab().values()) + 1
+        # Adding a token again clears its flags, so one that swallows spaces is left as it is.
+        added = backend.get_added_tokens_decoder().values()
+        flagged = {each.content for each in added if each.special and (each.lstrip or each.rstrip or each.single_word)}
+        backend.add_special_tokens([token for token in (eos, bos or eos) if token not in flagged])
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True
@@ -43,6 +66,16 @@ class Tokenizer:
             special_tokens=[] if bos is None else [(bos, self.bos_id)],
         )
 
+    @cached_property
+    def size(self) -> int:
+        """The rows that a model needs. Its own model may have none for special tokens that no text gives."""
+        rows = self.model_config("config.json").get("vocab_size")
+        if not isinstance(rows, int) or not max(self.eos_id, self.start_id) < rows < self._length:
+            return self._length
+        added = self.backend.get_added_tokens_decoder()
+        spare = all(index in added and added[index].special for index in range(rows, self._length))
+        return rows if spare else self._length
+
     @property
     def prefix(self) -> list[int]:
         """What every document begins with."""
@@ -53,9 +86,21 @@ class Tokenizer:
         """The token that the model saw just before each document's text."""
         return self.eos_id if self.bos_id is None else self.bos_id
 
+    @property
+    def named_bos(self) -> str | None:
+        """transformers' bos_token, which a tokenizer may name without adding it to a text."""
+        return self.settings.get("bos_token") or self.bos
+
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(f"{self.eos_id} {self.bos_id} {self.backend.to_str()}".encode()).hexdigest()
+        size = "" if self.size == self._length else f" {self.size}"  # which decides the width of cached tokens
+        return hashlib.sha256(f"{self.eos_id} {self.bos_id} {self.backend.to_str()}{size}".encode()).hexdigest()
+
+    def model_config(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.model_files.get(name, b"{}")))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"The model's {name} is not a JSON object: {error}. Fetch it again.") from None
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
@@ -63,63 +108,128 @@ class Tokenizer:
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(list(ids), skip_special_tokens=False)
+    def encode_prompt(self, text: str) -> list[int]:
+        """As in transformers, text that spells a special token is that token."""
+        if self.settings.get("split_special_tokens"):
+            return self.encode(text)
+        return self._prompt_backend.encode(text, add_special_tokens=False).ids
 
-    def save(self, folder: Path) -> None:
-        settings = {
+    @cached_property
+    def _prompt_backend(self) -> Any:
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        text = self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        if self.settings.get("clean_up_tokenization_spaces"):
+            for spaced in _CLOSED_UP:
+                text = text.replace(spaced, spaced.strip())
+        return text
+
+    def adopt_model(self, files: Files) -> None:
+        """Go with these model files from now on, or with none, for weights that are trained from scratch."""
+        self.model_files = files
+        for cached in ("size", "digest"):
+            self.__dict__.pop(cached, None)
+        if not files:  # a BOS that is only named would never be trained
+            self.settings.pop("bos_token", None)
+
+    def save(self, folder: Path, model_files: bool = True) -> None:
+        """The files of another tokenizer in `folder` are replaced or removed."""
+        settings: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": self.eos,
             "bos_token": self.bos,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
-        write_json(folder / "tokenizer_config.json", settings)
+        if "tokenizer.model" in self.files:  # whoever reads that in place of tokenizer.json needs these
+            settings["add_bos_token"] = self.bos is not None
+            settings["added_tokens_decoder"] = {
+                index: {key: getattr(token, key) for key in ("content", *FLAGS)}
+                for index, token in sorted(self.backend.get_added_tokens_decoder().items())
+            }
+        stale = [*TOKENIZER_SETTINGS[2:], *TOKENIZER_EXTRAS, *(f"{BASE_MODEL}/{name}" for name in MODEL_FILES)]
+        companions.remove_files(folder, companions.matching(folder, stale))
+        companions.write_files(folder, self.files)
+        companions.write_files(folder / BASE_MODEL, self.model_files if model_files else {})
+        write_json(folder / "tokenizer_config.json", settings | self.settings)
         write_text(folder / "tokenizer.json", self.backend.to_str())
 
 
 def has_tokenizer(model: str) -> bool:
     """A local folder of weights may have none."""
-    return not Path(model).is_dir() or any(Path(model, name, _FILES[0]).exists() for name in ("", "tokenizer"))
+    return not Path(model).is_dir() or any(Path(model, name, "tokenizer.json").exists() for name in ("", "tokenizer"))
+
+
+def find_file(name: str | Path) -> Path:
+    """The tokenizer.json of a folder, a run folder or a hub id, or the file `name` itself."""
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    folder = fetch(str(name), [*TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, *MODEL_FILES], "tokenizer")
+    within = (folder / "tokenizer").is_dir() and not (folder / "tokenizer.json").exists()
+    return (folder / "tokenizer" if within else folder) / "tokenizer.json"
+
+
+def read_model_files(folder: Path, strict: bool = False) -> Files:
+    """Those of a Hugging Face folder, or those that a saved tokenizer carries."""
+    if (folder / BASE_MODEL).is_dir() and not (folder / "config.json").exists():
+        folder /= BASE_MODEL
+    return companions.read_files(folder, MODEL_FILES, strict) if (folder / "config.json").exists() else {}
 
 
 def load_tokenizer(name: str | Path, eos: str | None = None, bos: bool | str | None = None) -> Tokenizer:
-    """From a tokenizer.json, a folder, a run folder or a hub id."""
-    path = Path(name).expanduser()
-    if not path.is_file():
-        folder = fetch(str(name), _FILES, "tokenizer")
-        path = (folder / "tokenizer" if (folder / "tokenizer").is_dir() else folder) / "tokenizer.json"
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises plain `Exception`
-        raise InputError(
-            f"Cannot read a tokenizer from {path}: {error}. Ostro needs a tokenizer.json; transformers "
-            "writes one with AutoTokenizer.from_pretrained(...).save_pretrained(...)."
-        ) from None
-    backend.no_padding()
-    probe = backend.encode("a", add_special_tokens=True)
-    added = [token if special else None for token, special in zip(probe.tokens, probe.special_tokens_mask)]
-    first, last = (added[0], added[-1]) if added else (None, None)
+    """From a folder, a run folder or a hub id, as AutoTokenizer reads it, or from a tokenizer.json as it is written."""
+    path = find_file(name)
+    read = read_tokenizer(path, as_written=Path(name).expanduser().is_file())
+    backend, first, last = read.backend, next(iter(read.before), None), next(reversed(read.after), None)
     usual = next((token for token in _USUAL_EOS if backend.token_to_id(token) is not None), None)
-    eos = eos or _declared(path.parent, "eos", backend) or last or usual
+    eos = eos or _declared(path.parent, "eos", read) or last or usual
     if eos is None:
         raise InputError(f"The tokenizer {name} names no end-of-text token. Set tokenizer.eos to its text.")
+    if bos is None and len(read.before) > 1:
+        raise InputError(
+            f"The tokenizer {name} begins each text with {' '.join(read.before)}, and Ostro can add only one token. "
+            "Set tokenizer.bos to its text, or to false."
+        )
     if bos is True:
-        bos = first or _declared(path.parent, "bos", backend)
+        bos = first or _declared(path.parent, "bos", read)
         if bos is None:
             raise InputError(f"The tokenizer {name} names no BOS token. Set tokenizer.bos to its text.")
-    return Tokenizer(backend, eos, first if bos is None else bos or None)
+    tokenizer = Tokenizer(backend, eos, first if bos is None else bos or None)
+    tokenizer.suffix = [backend.token_to_id(token) for token in read.after]
+    tokenizer.settings = _kept_settings(read, keep_bos=bos is None)
+    if path.name == "tokenizer.json":
+        tokenizer.files = companions.read_files(path.parent, TOKENIZER_EXTRAS)
+        tokenizer.model_files = read_model_files(path.parent)
+    return tokenizer
 
 
-def _declared(folder: Path, kind: str, backend: Any) -> str | None:
-    """The BOS or EOS that the files beside a tokenizer.json name."""
-    for name in _FILES[1:]:
-        settings = read_json(folder / name) if (folder / name).is_file() else {}
+def _kept_settings(read: Reading, keep_bos: bool) -> dict[str, Any]:
+    """Those that still mean the same beside a tokenizer.json that is taken as it is written."""
+    kept = {
+        key: value
+        for key, value in read.settings.items()
+        if value and (key in _KEPT_SETTINGS or (key.endswith("_token") and isinstance(value, str)))
+    }
+    kept.pop("eos_token", None)
+    if not keep_bos:
+        kept.pop("bos_token", None)
+    if isinstance(read.backend.model, models.BPE):  # transformers 5 never cleans up after one
+        kept.pop("clean_up_tokenization_spaces", None)
+    return kept
+
+
+def _declared(folder: Path, kind: str, read: Reading) -> str | None:
+    """The BOS or EOS that the tokenizer names, or else any file beside it."""
+    if token := read.settings.get(f"{kind}_token"):
+        return token
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
+        settings = read_if_there(folder / name)
         token = settings.get(f"{kind}_token") or settings.get(f"{kind}_token_id")
-        token = token[0] if isinstance(token, list) else token
+        token = next(iter(token), None) if isinstance(token, list) else token
         token = token.get("content") if isinstance(token, dict) else token
-        token = backend.id_to_token(token) if isinstance(token, int) and token >= 0 else token
-        if isinstance(token, str) and backend.token_to_id(token) is not None:
+        token = read.backend.id_to_token(token) if isinstance(token, int) and 0 <= token < 2**32 else token
+        if isinstance(token, str) and read.backend.token_to_id(token) is not None:
             return token
     return None
 

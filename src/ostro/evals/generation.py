@@ -1,15 +1,45 @@
 """Sampling, with a key-value cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Annotated, Any
 
 import torch
+from pydantic import BeforeValidator, Field, ValidationError
 from torch import Tensor
 
+from ostro.config.fields import Amount, Natural, Positive, Section, Share
+from ostro.data.tokenizer import Tokenizer
+from ostro.errors import InputError
 from ostro.evals.scoring import Scorer
+from ostro.hf.generation_config import as_list, generation_settings
 from ostro.model.attention import KeyValues
 
+_Ids = Annotated[list[int], BeforeValidator(as_list), Field(default_factory=list)]
 
-@torch.no_grad()
+
+class Sampling(Section):
+    """How the next token is chosen, under transformers' names. At temperature 0 it is the likeliest."""
+
+    temperature: Amount = 0.0
+    top_k: Natural = 0
+    top_p: Share = 1.0
+    min_p: Share = 0.0
+    repetition_penalty: Positive = 1.0
+    suppress_tokens: _Ids
+    eos_token_id: _Ids
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "Sampling":
+        try:
+            return cls(**{key: settings[key] for key in cls.model_fields if settings.get(key) is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(
+                f"The generation setting {first['loc'][0]} is {first['input']!r}: {first['msg']}."
+            ) from None
+
+
 def generate(
     scorer: Scorer,
     prompt: str,
@@ -19,34 +49,70 @@ def generate(
     seed: int = 0,
     is_enough: Callable[[str], bool] | None = None,
 ) -> str:
-    """What follows `prompt`, up to an EOS. At temperature 0 each token is the likeliest.
+    """What follows `prompt`, up to any EOS of the model's. At temperature 0 each token is the likeliest."""
+    tokenizer, own = scorer.tokenizer, generation_settings(scorer.tokenizer)
+    settings = {key: own.get(key) for key in ("repetition_penalty", "suppress_tokens", "eos_token_id")}
+    sampling = Sampling.of(settings | {"temperature": temperature, "top_k": top_k})
+    ids, new = tokenizer.prefix + tokenizer.encode_prompt(prompt) or [tokenizer.eos_id], list[int]()
+    shown = ids if prompt else []
+    # A model may have more rows than its tokenizer has tokens; those are never drawn.
+    for token in islice(sample_tokens(scorer, ids, sampling, seed, tokenizer.size), max_tokens):
+        if token in (tokenizer.eos_id, *sampling.eos_token_id):
+            break
+        new.append(token)
+        if is_enough and is_enough(_continuation(tokenizer, shown, new)):
+            break
+    return _continuation(tokenizer, shown, new)
+
+
+def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
+    """Decoding with the prompt keeps the space that some tokenizers drop from a first word."""
+    known, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
+    return whole[len(known) :] if whole.startswith(known) else tokenizer.decode(new)
+
+
+@torch.no_grad()
+def sample_tokens(scorer: Scorer, prompt: list[int], sampling: Sampling, seed: int, rows: int) -> Iterator[int]:
+    """Tokens without end, from the first `rows` of the vocabulary.
 
     When the window is full, its later half is read again and generation goes on from there.
     """
-    tokenizer, generator = scorer.tokenizer, torch.Generator().manual_seed(seed)
-    ids = tokenizer.prefix + tokenizer.encode(prompt) or [tokenizer.eos_id]
-    # Decoding from just before the new tokens keeps the space that some tokenizers drop from a first word.
-    context = len(ids) - 1 if prompt else len(ids)
-    known = len(tokenizer.decode(ids[context:]))
+    scorer.check_ids(prompt)
+    ids, generator = list(prompt), torch.Generator().manual_seed(seed)
     cache, unread = [KeyValues() for _ in scorer.model.blocks], ids[-scorer.window :]
-    for _ in range(max_tokens):
+    while True:
         if cache[0].length + len(unread) > scorer.window:
             cache, unread = [KeyValues() for _ in cache], ids[-scorer.window // 2 :]
-        logits = scorer.model(torch.tensor([unread], device=scorer.device), cache=cache, last_only=True)
-        # A model may have more rows than its tokenizer has tokens; those are never drawn.
-        token = _draw(logits[0, 0, : tokenizer.size].cpu(), temperature, top_k, generator)
+        logits = scorer.model(torch.tensor([unread], device=scorer.device), cache=cache, last_only=True)[0, 0]
+        token = _draw(logits[:rows].cpu(), ids, sampling, generator)
         unread = [scorer.world.from_leader(token)]
-        if unread == [tokenizer.eos_id]:
-            break
-        ids = ids + unread
-        if is_enough and is_enough(tokenizer.decode(ids[context:])[known:]):
-            break
-    return tokenizer.decode(ids[context:])[known:]
+        ids += unread
+        yield unread[0]
 
 
-def _draw(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator) -> int:
-    if temperature == 0 or not logits.isfinite().all():
+def _draw(logits: Tensor, seen: list[int], sampling: Sampling, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
         return int(logits.argmax())
-    if top_k is not None and top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
-    return int(torch.multinomial(((logits - logits.max()).double() / temperature).softmax(0), 1, generator=generator))
+    if (penalty := sampling.repetition_penalty) != 1:
+        lowered = torch.where(logits < 0, logits * penalty, logits / penalty)
+        logits = torch.where(_among(seen, len(logits)), lowered, logits)
+    if sampling.suppress_tokens:
+        logits = logits.masked_fill(_among(sampling.suppress_tokens, len(logits)), -torch.inf)
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    return int(torch.multinomial(chances(logits, sampling), 1, generator=generator))
+
+
+def _among(ids: list[int], rows: int) -> Tensor:
+    return torch.isin(torch.arange(rows), torch.tensor(ids))
+
+
+def chances(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Each token's weight in a draw, after top-k, top-p and min-p in that order."""
+    if 0 < sampling.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
+    weights = ((logits - logits.max()).double() / sampling.temperature).softmax(0)
+    if sampling.top_p < 1:
+        falling, order = weights.sort(descending=True)
+        weights[order[1:][falling.cumsum(0)[:-1] >= sampling.top_p]] = 0
+    return weights.masked_fill(weights < sampling.min_p * weights.max(), 0)

@@ -2,8 +2,11 @@
 
 import os
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -12,8 +15,10 @@ import numpy as np
 
 from ostro.config.recipe import EvalTask
 from ostro.errors import InputError, require
-from ostro.evals.generation import generate
+from ostro.evals.generation import sample_tokens
+from ostro.evals.harness_options import GenerationOptions, read_options
 from ostro.evals.scoring import Request, Scorer
+from ostro.hf.generation_config import generation_settings
 from ostro.progress import Progress
 
 if TYPE_CHECKING:
@@ -37,45 +42,67 @@ class OstroLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self.scorer.tokenizer.start_id
+        tokenizer = self.scorer.tokenizer
+        return tokenizer.backend.token_to_id(tokenizer.named_bos or tokenizer.eos)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokenizer = self.scorer.tokenizer
-        return ([] if add_special_tokens is False else tokenizer.prefix) + tokenizer.encode(string)
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(tokenizer.named_bos or tokenizer.eos)
+        ids = tokenizer.encode_prompt(string)
+        return tokenizer.prefix + ids + tokenizer.suffix if add_special_tokens else ids
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        if any(tuple(request.args) == ("", "") for request in requests):
+            raise InputError("The task has an item with no text at all. Check its doc_to_text and doc_to_target.")
         return super().loglikelihood(requests, disable_tqdm=True)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        for texts, context, target in requests:
+            if not context or not target:
+                raise InputError(
+                    f"The task has an item whose {'continuation' if context else 'context'} gives no tokens, so it "
+                    f"cannot be scored: {str(texts)[-120:]}. Check its doc_to_text, doc_to_target and doc_to_choice."
+                )
         wanted = [Request(context + target, len(target)) for _, context, target in requests]
         return self.scorer.log_likelihoods(wanted, "lm-eval")
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
-        documents = self.scorer.tokenizer.encode_batch([request.args[0] for request in requests])
-        return self.scorer.rolling_log_likelihoods(documents, "lm-eval")
+        documents = [self.tok_encode(request.args[0]) for request in requests]
+        return self.scorer.rolling_log_likelihoods(documents, "lm-eval", start=self.prefix_token_id)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
         texts, progress = list[str](), Progress("lm-eval", len(requests), quiet=True)
-        for seed, request in enumerate(requests):
-            texts.append(self._generate(seed, *request.args))
+        own = generation_settings(self.scorer.tokenizer)
+        for seed, (prompt, options) in enumerate(request.args for request in requests):
+            texts.append(self._generate(seed, prompt, read_options(options, own, self.scorer.window)))
             progress.update(len(texts))
         return texts
 
-    def _generate(self, seed: int, prompt: str, options: dict[str, Any]) -> str:
-        until = options.get("until") or []
-        stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
-        length = options.get("max_gen_toks") or options.get("max_new_tokens") or 256
-        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
-        text = generate(
-            self.scorer,
-            prompt,
-            length,
-            temperature,
-            options.get("top_k"),
-            seed,
-            lambda text: any(s in text for s in stops),
-        )
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+    def _generate(self, seed: int, prompt: str, options: GenerationOptions) -> str:
+        scorer, tokenizer = self.scorer, self.scorer.tokenizer
+        has_bos = tokenizer.named_bos is not None and prompt.startswith(tokenizer.named_bos)
+        ids = self.tok_encode(prompt, not has_bos)[-options.prompt_room :] or [self.prefix_token_id]
+        length = options.new_tokens if options.max_length is None else options.max_length - len(ids)
+        if length < 1:
+            raise InputError(f"The task's max_length leaves no room after a prompt of {len(ids)} tokens. Raise it.")
+        if scorer.model.config.positions == "rope":  # transformers goes on past the window
+            scorer = replace(scorer, window=max(scorer.window, len(ids) + length))
+        stops, new = [*options.until, tokenizer.eos], list[int]()
+        # lm-eval looks for each stop in the last few tokens alone.
+        lookbacks = {stop: len(tokenizer.encode_prompt(stop)) + 2 for stop in stops}
+        rows = scorer.model.config.vocab_size if scorer.spare_rows else tokenizer.size
+        for token in islice(sample_tokens(scorer, ids, options.sampling, seed, rows), length):
+            new.append(token)
+            if len(ids) + len(new) > scorer.window + 1:
+                raise InputError(f"max_length or max_new_tokens runs past the window of {scorer.window}. Lower it.")
+            stopped = any(stop in tokenizer.decode(new[-count:]) for stop, count in lookbacks.items())
+            if stopped or token in options.sampling.eos_token_id:
+                break
+        text = tokenizer.decode(new, skip_special_tokens=True)
+        for stop in filter(None, stops):
+            text = text.partition(stop)[0]
+        return text
 
 
 class _Asked(Exception):
@@ -83,39 +110,44 @@ class _Asked(Exception):
 
 
 class _Rehearsal(OstroLM):
-    def __init__(self) -> None:
+    def __init__(self, window: int) -> None:
         TemplateLM.__init__(self)
+        self.window = window
 
     def loglikelihood(self, *_: Any, **__: Any) -> Any:
         raise _Asked
 
-    loglikelihood_rolling = generate_until = loglikelihood
+    loglikelihood_rolling = loglikelihood
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+        for request in requests:
+            read_options(request.args[1], {}, self.window)
+        raise _Asked
 
 
-def prepare_harness_task(task: EvalTask) -> Callable[[Scorer], dict[str, Any]]:
+def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[[Scorer], dict[str, Any]]:
     import lm_eval
     from lm_eval.tasks import TaskManager
 
-    name = task.task.removeprefix("lm-eval:")
-    if name.endswith((".yaml", ".yml")):
-        if not Path(name).is_file():
-            raise InputError(f"There is no lm-eval task file at {name}.")
-        manager = TaskManager(include_path=str(Path(name).parent), include_defaults=False)
-        name = _task_name(Path(name))
-    else:
-        manager = TaskManager()
-    if name not in manager.all_tasks:
+    name = spec = task.task.removeprefix("lm-eval:")
+    if spec.endswith((".yaml", ".yml")):
+        # A file is loaded by its path: by its name, lm-eval would take any file of that name in the folder.
+        name, is_group = _name_in(Path(spec))
+        manager = TaskManager(include_path=str(Path(spec).parent) if is_group else None, include_defaults=is_group)
+    elif name not in (manager := TaskManager()).all_tasks:
         raise InputError(f"lm-eval has no task {name}. `lm-eval ls tasks` lists them.")
 
     def run(model: OstroLM, limit: int | None) -> Any:
         # Asked for its commit outside a repository, git would complain on the terminal.
         with _as_the_only_process(), patch("lm_eval.evaluator.get_git_commit_hash", create=True):
             settings: dict[str, Any] = {"bootstrap_iters": 0, "log_samples": False, "torch_random_seed": None}
-            return lm_eval.simple_evaluate(model, tasks=[name], task_manager=manager, limit=limit, **settings)
+            return lm_eval.simple_evaluate(model, tasks=[spec], task_manager=manager, limit=limit, **settings)
 
     try:  # now, rather than hundreds of steps into a run
         with suppress(_Asked):
-            run(_Rehearsal(), 1)
+            run(_Rehearsal(window), 1)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a task's file and its data can fail in any way
         raise InputError(f"lm-eval cannot load the task {name}: {type(error).__name__}: {error}") from None
 
@@ -139,13 +171,16 @@ def _as_the_only_process() -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-def _task_name(path: Path) -> str:
+def _name_in(path: Path) -> tuple[str, bool]:
+    """The name of a task file's task or group, and whether it is a group."""
     from ruamel.yaml import YAML, YAMLError
 
+    if not path.is_file():
+        raise InputError(f"There is no lm-eval task file at {path}.")
     try:
         settings = YAML().load(path)  # keeps lm-eval's `!function` tags as plain values
-        return str(settings.get("group") or settings["task"])
-    except (YAMLError, AttributeError, KeyError):
+        return str(settings.get("group") or settings["task"]), "group" in settings
+    except (YAMLError, AttributeError, KeyError, ValueError, RecursionError):
         raise InputError(f"{path} is not an lm-eval task: it should be YAML with a `task` name.") from None
 
 

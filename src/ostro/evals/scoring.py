@@ -40,6 +40,14 @@ class Scorer:
     world: World
     device: torch.device
     window: int  # the most tokens that the model is shown at once
+    spare_rows: bool = False  # whether lm-eval may draw rows that have no token, as it does from an imported model
+
+    def check_ids(self, ids: list[int]) -> None:
+        if (highest := max(ids, default=0)) >= (rows := self.model.config.vocab_size):
+            raise InputError(
+                f"The text has the token {self.tokenizer.decode([highest])!r}, number {highest}, but the model has "
+                f"a vocabulary of {rows:,}. Check that the tokenizer is the model's own."
+            )
 
     @torch.no_grad()
     def score_batches(
@@ -72,6 +80,7 @@ class Scorer:
         if (longest := max((request.scored for request in requests), default=0)) > self.window:
             raise InputError(f"{label} has a target of {longest} tokens, and the window is only {self.window}.")
         requests = [Request(tokens[-self.window - 1 :], scored) for tokens, scored in requests]
+        self.check_ids([max(request.tokens) for request in requests])
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
         groups = list(_grouped([requests[index] for index in order], BATCH_TOKENS[self.device.type]))
         totals = self.score_batches(label, [len(group) for group in groups], lambda index: _padded(groups[index]))
@@ -80,21 +89,26 @@ class Scorer:
             results[index] = -loss, likeliest == targets
         return results
 
-    def rolling_log_likelihoods(self, documents: list[list[int]], label: str, stride: int | None = None) -> list[float]:
+    def rolling_log_likelihoods(
+        self, documents: list[list[int]], label: str, stride: int | None = None, start: int | None = None
+    ) -> list[float]:
         """Every token of each document scored once, after one start token that is not.
 
         The first window scores all that it holds. Each later one scores `stride` more tokens, and is
         filled up with those before them.
         """
-        windows = ((owner, request) for owner, each in enumerate(documents) for request in self._windows(each, stride))
+        start = self.tokenizer.start_id if start is None else start
+        windows = (
+            (owner, request) for owner, each in enumerate(documents) for request in self._windows(start, each, stride)
+        )
         totals = [0.0] * len(documents)
         while some := list(islice(windows, WINDOWS_AT_ONCE)):
             for (owner, _), (likelihood, _) in zip(some, self.log_likelihoods([pair[1] for pair in some], label)):
                 totals[owner] += likelihood
         return totals
 
-    def _windows(self, document: list[int], stride: int | None) -> Iterator[Request]:
-        tokens, done = [self.tokenizer.start_id, *document], 0
+    def _windows(self, start: int, document: list[int], stride: int | None) -> Iterator[Request]:
+        tokens, done = [start, *document], 0
         while done < len(document):
             end = min(len(document), done + (stride if stride and done else self.window))
             yield Request(tokens[max(0, end - self.window) : end + 1], end - done)

@@ -32,7 +32,7 @@ def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
     if task.task.startswith("lm-eval:"):
         from ostro.evals.harness import prepare_harness_task
 
-        evaluate = prepare_harness_task(task)
+        evaluate = prepare_harness_task(task, window)
     else:
         evaluate = _TASKS[task.task](task)
     labels = {"task": task.task, "name": task.label, "window": window}

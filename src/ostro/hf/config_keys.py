@@ -4,17 +4,20 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from ostro.errors import InputError
+from ostro.hf import generation_config
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
 
-# Keys that do not bear on the logits: notes, generation defaults, other heads, and ways to run.
-_IDLE = """_* architectures transformers_version dtype torch_dtype *_token_id use_cache cache_implementation
-    attn_implementation gradient_checkpointing pretraining_tp tokenizer_class task_specific_params summary_*
-    classifier_dropout id2label label2id num_labels problem_type output_* return_dict is_decoder n_ctx
-    is_llama_config sliding_window_size unsloth_* transformers.js_config max_length min_length do_sample
-    temperature top_k top_p typical_p num_beams num_beam_groups num_return_sequences *_penalty name_or_path
-    predict_special_tokens chunk_size_feed_forward""".split()  # noqa: SIM905
+# Keys that do not bear on the logits: notes, generation settings, other heads, and ways to run.
+_IDLE = """_* architectures transformers_version dtype torch_dtype *_token_id attn_implementation gradient_checkpointing
+    pretraining_tp tokenizer_class task_specific_params summary_* classifier_dropout id2label label2id num_labels
+    problem_type output_* return_dict return_dict_in_generate is_decoder n_ctx is_llama_config sliding_window_size
+    unsloth_* transformers.js_config name_or_path predict_special_tokens chunk_size_feed_forward auto_map
+    custom_pipelines max_sequence_length max_seq_len max_seq_length model_max_length finetuning_task prefix
+    torchscript use_bfloat16 tf_legacy_loss use_flash_attn use_flash_attention* model_name license
+    attention_softmax_in_fp32""".split()  # noqa: SIM905
+_IDLE += [*generation_config.NEUTRAL, *generation_config.IDLE]
 
 
 class Config:
@@ -22,10 +25,24 @@ class Config:
         self._values, self._origin, self._taken = values, origin, set[str]()
 
     def take(self, key: str, default: Any = _REQUIRED) -> Any:
+        """A key with no default is a size or a factor. Any other is of its default's kind, or null."""
         self._taken.add(key)
         if key not in self._values and default is _REQUIRED:
             raise InputError(f"{self._origin} has no {key}.")
-        return self._values.get(key, default)
+        value = self._values.get(key, default)
+        if default is _REQUIRED:
+            fits, kind = type(value) in (int, float) and value > 0, "a number above 0"
+        elif isinstance(default, bool):
+            fits, kind = isinstance(value, bool | None), "true or false"
+        elif isinstance(default, int) and default > 0:
+            fits, kind = value is None or (type(value) is int and value > 0), "a whole number above 0"
+        elif isinstance(default, int | float):
+            fits, kind = value is None or type(value) in (int, float), "a number"
+        else:
+            fits, kind = value is None or default is None or isinstance(value, type(default)), type(default).__name__
+        if not fits:
+            raise InputError(f"{self._origin} has {key} = {repr(value)[:80]}, where {kind} belongs.")
+        return value
 
     def choose(self, key: str, default: str | None, choices: dict[str, T]) -> T:
         name = self.take(key, None) or default
@@ -33,12 +50,13 @@ class Config:
             raise self._refusal(key, name, f"It implements {', '.join(choices)}.")
         return choices[name]
 
-    def rope(self, fraction: float) -> dict[str, Any]:
+    def rope(self, fraction: float, neox: bool = False) -> dict[str, Any]:
         """transformers 5 gathers under `rope_parameters` what version 4 spread over several keys."""
-        base = self.take("rotary_emb_base", self.take("rope_theta", 10000.0))
-        fraction = self.take("rotary_pct", self.take("partial_rotary_factor", fraction))
-        gathered = (self.take("rope_parameters", None) or {}) | (self.take("rope_scaling", None) or {})
-        rope = Config(gathered, f"{self._origin} (RoPE scaling)")
+        base = self.take("rotary_emb_base" if neox else "rope_theta", 10000.0)
+        stated = self.take("rotary_pct" if neox else "partial_rotary_factor", fraction)
+        fraction = fraction if stated is None else stated
+        newer, older = self.take("rope_parameters", {}), self.take("rope_scaling", {})
+        rope = Config(older or newer or {}, f"{self._origin} (RoPE scaling)")
         values = {
             "rope_base": rope.take("rope_theta", base),
             "rope_fraction": rope.take("partial_rotary_factor", fraction),
@@ -48,7 +66,18 @@ class Config:
             values["rope_scaling"] = {"kind": kind, "factor": rope.take("factor")}
         if kind == "llama3":
             values["rope_scaling"] |= {key: rope.take(key) for key in ("low_freq_factor", "high_freq_factor")}
-            values["rope_scaling"]["original_context"] = rope.take("original_max_position_embeddings")
+            values["rope_scaling"]["original_context"] = rope.take(
+                "original_max_position_embeddings", self.take("max_position_embeddings", None)
+            )
+        # GPT-NeoX ignores the other families' keys, and `rope_scaling` hides all of `rope_parameters`.
+        ignored = {key: self.take(key, None) for key in ("rope_theta", "partial_rotary_factor") if neox}
+        ignored |= (newer or {}) if older else {}
+        for key, ours in (("rope_theta", "rope_base"), ("partial_rotary_factor", "rope_fraction")):
+            if ignored.get(key) not in (None, values[ours]):
+                raise InputError(
+                    f"{self._origin} has {key} = {ignored[key]}, but by its other keys transformers takes "
+                    f"{values[ours]}. State it once, in rope_parameters, with no rope_scaling beside it."
+                )
         rope.refuse_the_rest()
         return values
 
@@ -57,14 +86,22 @@ class Config:
             raise self._refusal("partial_rotary_factor", fraction, "This family rotates whole heads.")
 
     def local_layers(self, default: T) -> T | list[int]:
-        if (kinds := self.take("layer_types", None)) is None:
+        if not (kinds := self.take("layer_types", [])):
             return default
+        if len(kinds) != (layers := self.take("num_hidden_layers")):
+            raise InputError(f"{self._origin} has {len(kinds)} layer_types for {layers} layers.")
         if strange := [kind for kind in kinds if kind not in ("sliding_attention", "full_attention")]:
             raise self._refusal("layer_types", strange[0], "It implements sliding_attention and full_attention.")
         return [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
 
+    def refuse_local_layers(self) -> None:
+        if self.local_layers([]):
+            raise self._refusal("layer_types", "sliding_attention", "This config has no sliding window.")
+
     def refuse_the_rest(self) -> None:
         """An unknown key that is switched off changes nothing."""
+        if self.take("is_causal", True) is False:
+            raise self._refusal("is_causal", False, "Its attention is always causal.")
         for key, value in self._values.items():
             if value and key not in self._taken and not any(fnmatchcase(key, pattern) for pattern in _IDLE):
                 raise self._refusal(key, value, "If it does not change the mathematics, remove it from a copy.")

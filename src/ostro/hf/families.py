@@ -49,6 +49,7 @@ def _read_gpt2(config: Config) -> Values:
 def _write_gpt2(model: Architecture) -> Values:
     return {
         "n_positions": model.context,
+        "n_ctx": model.context,  # which llama.cpp's converter reads
         "n_layer": model.layers,
         "n_embd": model.width,
         "n_head": model.heads,
@@ -64,9 +65,9 @@ def _write_gpt2(model: Architecture) -> Values:
     }
 
 
-def _read_rotary(config: Config, context: int, fraction: float = 1.0) -> Values:
+def _read_rotary(config: Config, context: int, fraction: float = 1.0, neox: bool = False) -> Values:
     """The keys that every family but GPT-2 shares."""
-    return config.rope(fraction) | {
+    return config.rope(fraction, neox) | {
         "positions": "rope",
         "vocab_size": config.take("vocab_size"),
         "context": config.take("max_position_embeddings", context),
@@ -100,7 +101,7 @@ def _write_rotary(model: Architecture) -> Values:
 def _read_neox(config: Config) -> Values:
     bias, hidden_dropout = config.take("attention_bias", True), config.take("hidden_dropout", 0.0)
     return (
-        _read_rotary(config, 2048, fraction=0.25)
+        _read_rotary(config, 2048, fraction=0.25, neox=True)
         | _dropouts(hidden_dropout, config.take("attention_dropout", 0.0), hidden_dropout)
         | {
             "activation": config.choose("hidden_act", "gelu", _PLAIN),
@@ -154,6 +155,7 @@ def _write_llama_like(model: Architecture) -> Values:
 
 
 def _read_llama(config: Config) -> Values:
+    config.refuse_local_layers()
     values = _read_llama_like(config, 2048, bias=config.take("attention_bias", False))
     return values | {"mlp_bias": config.take("mlp_bias", False)}
 
@@ -175,9 +177,14 @@ def _layer_types(model: Architecture) -> list[str]:
 
 
 def _read_qwen_window(config: Config) -> Values:
-    window, first_local = config.take("sliding_window", 4096), config.take("max_window_layers", 28)
-    local = config.local_layers(list(range(first_local, config.take("num_hidden_layers"))))
-    return {"window": window, "window_layers": local} if config.take("use_sliding_window", False) else {}
+    first_local = config.take("max_window_layers", 28.0)  # a float, since it may be 0
+    if not config.take("use_sliding_window", False):
+        config.take("sliding_window", None)
+        config.refuse_local_layers()
+        return {}
+    layers = range(int(config.take("num_hidden_layers")))
+    local = config.local_layers([layer for layer in layers if layer >= (first_local or 0)])
+    return {"window": config.take("sliding_window", 4096), "window_layers": local}
 
 
 def _write_qwen2(model: Architecture) -> Values:

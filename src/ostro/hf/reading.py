@@ -14,7 +14,8 @@ from ostro.hf.families import Family
 from ostro.hf.tensors import NAMINGS, Place, places
 from ostro.model.weights import parameter_shapes
 
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+WEIGHT_FILES = ["model.safetensors", "model-*[0-9]-of-[0-9]*.safetensors", "model.safetensors.index.json"]
+ADAPTER = "adapter_config.json"
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 # Masks and frequencies that old versions saved, though they are no parameters.
 _BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
@@ -27,9 +28,13 @@ class StoredWeights:
         naming, shapes = NAMINGS[family.naming], parameter_shapes(model)
         stored = _list_tensors(folder)
         self._found: dict[str, tuple[Path, str, Place]] = {}
-        dtypes = set()
+        dtypes, heads = set(), [f"{naming.module('head')}.weight", "lm_head.weight"]
         for name, place in places(naming, shapes, model.heads).items():
-            spellings = [name, name.removeprefix(f"{naming.body}."), *["lm_head.weight"] * (place.ours == ["head"])]
+            spellings = [name, name.removeprefix(f"{naming.body}."), *heads * (place.ours == ["head"])]
+            if (
+                place.ours == ["embedding.tokens"] and model.tie_embeddings
+            ):  # either of a tied pair may be the one saved
+                spellings += heads
             key = next((spelling for spelling in spellings if spelling in stored), None)
             if key is None:
                 raise InputError(f"{folder} has no tensor {name}, which its config calls for.")
@@ -41,7 +46,7 @@ class StoredWeights:
             self._found |= dict.fromkeys(place.ours, (file, key, place))
             dtypes.add(_DTYPES[dtype])
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        if (head := f"{naming.module('head')}.weight") in stored:
+        if model.tie_embeddings and (head := next((key for key in heads if key in stored), None)):
             self._check_tied(stored.pop(head)[0], head, model.vocab_size)
         if unused := [key for key in stored if not _BUFFERS.fullmatch(key)]:
             raise InputError(f"{folder} holds {unused[0]}, for which its config has no place.")
@@ -60,6 +65,11 @@ class StoredWeights:
 
 
 def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+    if (folder / ADAPTER).exists():
+        raise InputError(
+            f"{folder} has an {ADAPTER}, and Ostro applies no adapter. Merge it with PEFT's merge_and_unload, "
+            "or remove that file to use the weights without it."
+        )
     index, names = folder / WEIGHT_FILES[2], {WEIGHT_FILES[0]}
     if not (folder / WEIGHT_FILES[0]).exists():
         if not index.exists():
@@ -67,12 +77,17 @@ def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:
                 f"{folder} has no model.safetensors. Ostro never unpickles a pytorch_model.bin; if you trust "
                 "one, load it with transformers and call save_pretrained."
             )
-        names = {Path(name).name for name in read_json(index).get("weight_map", {}).values()}
-    stored = {}
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise InputError(f"{index} has no weight_map from tensors to files. Fetch it again.")
+        names = {Path(name).name for name in shards.values()}
+    stored: dict[str, tuple[Path, tuple[int, ...], str]] = {}
     for path in sorted(folder / name for name in names):
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (it is no dict)
+                    if key in stored:
+                        raise InputError(f"{key} is in both {stored[key][0]} and {path}. Fetch the model again.")
                     view = file.get_slice(key)
                     stored[key] = path, tuple(view.get_shape()), view.get_dtype()
         except (OSError, SafetensorError) as error:

@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder, with one file of weights in memory at a time."""
 
+import json
 import logging
 import math
 import shutil
@@ -10,18 +11,27 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ostro.config.architecture import Architecture
+from ostro.data import companions
+from ostro.data.companions import CARD, NOTICES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
+from ostro.data.companions import CARD_MARK as CARD_MARK
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
+from ostro.hf.card import carried_notices, model_card
 from ostro.hf.families import Family
+from ostro.hf.generation_config import as_list, generation_settings, settings_in
 from ostro.hf.reading import WEIGHT_FILES
 from ostro.hf.tensors import NAMINGS, places
 from ostro.model.weights import WeightSource, parameter_shapes
 
+log = logging.getLogger("ostro")
 FILE_BYTES = 4 * 10**9
-CARD_MARK = "- ostro\n"  # a tag in the model card, by which an earlier export is known
+# Any of these that outlived an earlier export would be loaded as part of the new model.
+LOADED_FILES = [*WEIGHT_FILES, *TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, "generation_config.json"]
+_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def write_model(
@@ -33,38 +43,67 @@ def write_model(
     facts: dict[str, Any],
     dtype: torch.dtype = torch.float32,
     carried: Sequence[Path] = (),
+    original: Files | None = None,
 ) -> None:
     """Nothing appears in `out` until all is written. Only an earlier export is ever overwritten.
 
+    `original` holds the small files of a Hugging Face model that is written again, in place of a tokenizer.
     `carried` files are copied as they are, over those of the same name.
     """
-    _check_target(out)
+    base = original or (tokenizer.model_files if tokenizer else {})
+    notices = {name: content for name, content in base.items() if name in NOTICES}
+    stale = _check_target(out, notices)
     staging = scratch_name(out.resolve())
     try:
         staging.mkdir(parents=True)
         _write_weights(staging, family, model, weights, dtype)
-        _write_configs(staging, family.config_of(model), tokenizer, dtype)
-        write_text(staging / "README.md", _model_card(family, facts))
+        companions.write_files(staging, original or notices)
+        ids = _write_original(staging, original) if original else _write_tokenizer(staging, tokenizer, model)
+        config = family.config_of(model) | ids | {"torch_dtype": str(dtype).removeprefix("torch.")}
+        write_json(staging / "config.json", config)
+        write_text(staging / CARD, model_card(family.class_name, facts, base.get(CARD, b""), notices))
         for file in carried:
             shutil.copyfile(file, staging / file.name)
-        out.mkdir(exist_ok=True)
-        for stale in [file for pattern in WEIGHT_FILES for file in out.glob(pattern)]:
-            stale.unlink()
-        for file in sorted(staging.iterdir()):
-            shutil.move(file, out / file.name)
+        _move_in(staging, out, stale)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {out}: {error}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _check_target(out: Path) -> None:
-    card = out / "README.md"
-    is_export = card.is_file() and CARD_MARK in card.read_text(encoding="utf-8", errors="replace")
-    if out.exists() and not is_export and (not out.is_dir() or any(out.glob("[!.]*"))):
-        raise InputError(f"{out} exists and is not an earlier export. Choose a new or an empty folder.")
-    if is_export:
-        logging.getLogger("ostro").info("Replacing the earlier export in %s.", out)
+def _check_target(out: Path, notices: Files) -> list[Path]:
+    """Returns the files of an earlier export. A user's own are not among them."""
+    if not companions.is_export(out):
+        if out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
+            raise InputError(f"{out} exists and is not an earlier export. Choose a new or an empty folder.")
+        return []
+    ours = [name for name in carried_notices((out / CARD).read_text("utf-8", "replace")) if name in NOTICES]
+    for name, content in notices.items():
+        if name not in ours and (out / name).is_file() and (out / name).read_bytes() != content:
+            raise InputError(f"{out / name} is not the export's, and the model's own would replace it. Move it away.")
+    log.info("Replacing the earlier export in %s.", out)
+    return companions.matching(out, [*LOADED_FILES, "config.json", *ours])
+
+
+def _move_in(staging: Path, out: Path, stale: list[Path]) -> None:
+    """The card comes first and config.json last, so a folder that is cut short can be replaced but not loaded."""
+    names = [file.relative_to(staging) for file in companions.matching(staging, ["**/*"])]
+    if gone := [str(file.relative_to(out)) for file in stale if file.relative_to(out) not in names]:
+        log.info("Removing what is no part of this model: %s.", ", ".join(gone))
+    companions.remove_files(out, sorted(stale, key=lambda file: file.name != "config.json"))
+    for name in sorted(names, key=lambda name: (name.name != CARD, name.name == "config.json")):
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(staging / name, out / name)
+
+
+def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = tensor.to(dtype)
+    if rounded is not tensor and (lost := rounded.isinf() & tensor.isfinite()).any():
+        raise InputError(
+            f"{name} holds {float(tensor[lost].abs().max()):.3g}, which {str(dtype).removeprefix('torch.')} "
+            "would make infinite. Export with --dtype bf16 or fp32."
+        )
+    return rounded
 
 
 def _write_weights(
@@ -81,10 +120,10 @@ def _write_weights(
     index: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHT_FILES[0]
-        tensors = {
-            name: layout[name].pack([weights(ours, range(shapes[ours][0])) for ours in layout[name].ours]).to(dtype)
-            for name in names
-        }
+        tensors = {}
+        for name in names:
+            parts = [weights(ours, range(shapes[ours][0])) for ours in layout[name].ours]
+            tensors[name] = _rounded(name, layout[name].pack(parts), dtype)
         save_file(tensors, folder / file, {"format": "pt"})
         share_like_folder(folder / file)
         index |= dict.fromkeys(names, file)
@@ -92,33 +131,39 @@ def _write_weights(
         write_json(folder / WEIGHT_FILES[2], {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index})
 
 
-def _write_configs(folder: Path, config: dict[str, Any], tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
+def _write_original(folder: Path, original: Files) -> dict[str, Any]:
+    """Returns the special ids for config.json. Generation settings move out of that file, as in transformers."""
+    config = json.loads(original.get("config.json", b"{}"))
+    if "generation_config.json" not in original:
+        write_json(folder / "generation_config.json", settings_in(config))
+    return {key: config[key] for key in (*_IDS, "tokenizer_class") if key in config}
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer | None, model: Architecture) -> dict[str, Any]:
+    """Returns the special ids for config.json. A continued model keeps its generation settings and every EOS."""
+    if tokenizer is None:
+        return dict.fromkeys(_IDS)
+    tokenizer.save(folder, model_files=False)
+
+    def ids(earlier: dict[str, Any]) -> dict[str, Any]:
+        ends = as_list(earlier.get("eos_token_id"))
+        ends = ends if tokenizer.eos_id in ends else [tokenizer.eos_id, *ends]
+        return {"bos_token_id": tokenizer.start_id, "eos_token_id": ends if len(ends) > 1 else ends[0]}
+
+    generation = generation_settings(tokenizer)
+    generation = {"pad_token_id": tokenizer.eos_id} | generation | ids(generation)
+    if spare_rows := range(tokenizer.size, model.vocab_size):
+        generation["suppress_tokens"] = sorted({*as_list(generation.get("suppress_tokens")), *spare_rows})
+    write_json(folder / "generation_config.json", generation)
     # A padding id would have its embedding frozen by some classes, so only generation gets one.
-    ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    if tokenizer is not None:
-        tokenizer.save(folder)
-        ids |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.eos_id}
-        generation = ids | {"pad_token_id": tokenizer.eos_id}
-        if spare_rows := list(range(tokenizer.size, config["vocab_size"])):
-            generation["suppress_tokens"] = spare_rows
-        write_json(folder / "generation_config.json", generation)
-    write_json(folder / "config.json", config | ids | {"torch_dtype": str(dtype).removeprefix("torch.")})
-
-
-def _model_card(family: Family, facts: dict[str, Any]) -> str:
-    """Facts stand in an indented code block, where a user's text cannot become markup."""
-    lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in facts.items()]
-    block = "\n".join(f"    {line}" for line in "\n".join(lines).splitlines())
-    return (
-        f"---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n{CARD_MARK}---\n\n"
-        f"# A {family.class_name} exported by Ostro\n\n"
-        "It loads with `AutoModelForCausalLM` and `AutoTokenizer`, and needs no custom code.\n\n"
-        f"{block}\n"
-    )
+    return ids(tokenizer.model_config("config.json")) | {"pad_token_id": None}
 
 
 def push(folder: Path, repository: str, revision: str | None = None) -> None:
-    """Upload an export. A repository that does not exist is made, as a private one."""
+    """Upload an export. A repository that does not exist is made, as a private one.
+
+    The same commit removes what an earlier model would leave behind. A new branch begins with the main one's files.
+    """
     from huggingface_hub import HfApi
 
     hub = HfApi()
@@ -126,6 +171,6 @@ def push(folder: Path, repository: str, revision: str | None = None) -> None:
         hub.create_repo(repository, private=True, exist_ok=True)
         if revision:
             hub.create_branch(repository, branch=revision, exist_ok=True)
-        hub.upload_folder(repo_id=repository, folder_path=folder, revision=revision)
+        hub.upload_folder(repo_id=repository, folder_path=folder, revision=revision, delete_patterns=LOADED_FILES)
     except Exception as error:  # the hub's errors have no common base across its versions
         raise RunError(f"{folder} is written, but pushing it to {repository} failed: {error}") from None
