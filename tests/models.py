@@ -1,5 +1,7 @@
 """Small models of every family, built by transformers, with weights large enough for details to matter."""
 
+import json
+
 import torch
 
 from ostro.api.models import open_model
@@ -89,3 +91,9 @@ def their_gradients(reference, family, architecture):
     theirs.setdefault("embed_out.weight", theirs.get("lm_head.weight"))
     layout = places(NAMINGS[family.naming], parameter_shapes(architecture), architecture.heads)
     return {ours: place.unpack(theirs[name].grad, ours) for name, place in layout.items() for ours in place.ours}
+
+
+def edit_json(path, changes):
+    """A value of `...` removes its key."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))

@@ -58,8 +58,7 @@ def test_wikitext_equals_lm_evals_from_pages_or_the_raw_file(model, tmp_path):
     task = local_task(tmp_path, "rolling", cleaned, metric_list=[{"metric": "bits_per_byte"}], **rolling)
     size = sum(len(json.loads(line)["text"].encode()) for line in cleaned.read_text().splitlines())
     through_adapter = api.evaluate(model, f"lm-eval:{task}", nproc=1)["bits_per_byte"]
-    if api.load(model).tokenizer.bos is None:  # with a BOS, lm-eval would score it
-        assert through_adapter == pytest.approx(reference(model, task)["bits_per_byte"], rel=1e-6)
+    assert through_adapter == pytest.approx(reference(model, task)["bits_per_byte"], rel=1e-6)
     words = sum(process_results({"page": page}, [0])["word_perplexity"][1] for page in PAGES)
     (tmp_path / "wiki.raw").write_text(" \n" + "\n".join(PAGES), encoding="utf-8")
     for data in (write_jsonl(tmp_path / "pages.jsonl", PAGES, "page"), tmp_path / "wiki.raw"):

@@ -26,6 +26,7 @@ class TokenizerClass:
     tokens: dict[str, str]  # defaults, by role
     options: dict[str, Any] = field(default_factory=dict)  # of the vocabulary's model
     around: tuple[str | None, str | None] | None = None  # the roles added before and after a text, if not the file's
+    unknown_id: int | None = None  # where it takes the unknown token to be, whatever the file says
 
 
 def _prefix_space(settings: Settings, default: bool) -> bool:
@@ -103,8 +104,10 @@ CLASSES = {
     "BertTokenizer": TokenizerClass(
         "WordPiece", _bert, _BERT, {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}, ("cls", "sep")
     ),
-    "T5Tokenizer": TokenizerClass("Unigram", _t5, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, {}, (None, "eos")),
-    "XLMRobertaTokenizer": TokenizerClass("Unigram", _unigram, _ROBERTA, {}, ("bos", "eos")),
+    "T5Tokenizer": TokenizerClass(
+        "Unigram", _t5, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, {}, (None, "eos"), 2
+    ),
+    "XLMRobertaTokenizer": TokenizerClass("Unigram", _unigram, _ROBERTA, {}, ("bos", "eos"), 3),
 }
 GENERIC = "TokenizersBackend"
 _ALIASES = dict.fromkeys(("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer"), GENERIC)
@@ -137,6 +140,13 @@ def class_name(named: str | None, model_type: str | None, backend: Any) -> str:
     name = _OVERRULED.get(model_type or "") or _ALIASES.get(name, name) or _USUAL.get(model_type or "", GENERIC)
     is_byte_level = "ByteLevel" in repr((backend.pre_tokenizer, backend.decoder, backend.post_processor))
     return GENERIC if name == "LlamaTokenizer" and is_byte_level else name
+
+
+def with_defaults(name: str, settings: Settings) -> Settings:
+    defaults: Settings = {f"{role}_token": token for role, token in CLASSES[name].tokens.items()}
+    if name == "T5Tokenizer":
+        defaults["additional_special_tokens"] = [f"<extra_id_{n}>" for n in range(settings.get("extra_ids", 100))]
+    return defaults | settings
 
 
 def impose(chosen: TokenizerClass, settings: Settings, backend: Any) -> list[str]:

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from ostro.data.companions import is_export
-from ostro.data.tokenizer_classes import CLASSES, GENERIC, Settings, class_name, impose
+from ostro.data.tokenizer_classes import CLASSES, GENERIC, Settings, class_name, impose, with_defaults
 from ostro.errors import InputError
 from ostro.files import read_json
 
@@ -78,7 +78,12 @@ def _read(backend: Any, folder: Path, as_written: bool) -> Reading:
     name = GENERIC if as_written else _class_of(folder, settings, backend)
     chosen = CLASSES.get(name)
     if chosen:
-        settings = {f"{role}_token": token for role, token in chosen.tokens.items()} | settings
+        settings = with_defaults(name, settings)
+        unknown = _token(settings["unk_token"]).content if settings["unk_token"] else ""
+        if chosen.unknown_id not in (None, backend.token_to_id(unknown)):
+            raise InputError(
+                f"A {name} has {unknown} at {chosen.unknown_id}, and that of {folder} has not. {_AS_WRITTEN}"
+            )
         if changed := impose(chosen, settings, backend):
             log.info("As in transformers, %s replaces the %s of %s.", name, ", ".join(changed), folder)
     named = _named_tokens(settings)

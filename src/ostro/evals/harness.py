@@ -15,6 +15,7 @@ import numpy as np
 
 from ostro.config.recipe import EvalTask
 from ostro.errors import InputError, require
+from ostro.evals import harness_tokens
 from ostro.evals.generation import sample_tokens
 from ostro.evals.harness_options import GenerationOptions, read_options
 from ostro.evals.scoring import Request, Scorer
@@ -42,15 +43,10 @@ class OstroLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        tokenizer = self.scorer.tokenizer
-        return tokenizer.backend.token_to_id(tokenizer.named_bos or tokenizer.eos)
+        return harness_tokens.start_token(self.scorer.tokenizer)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        tokenizer = self.scorer.tokenizer
-        if add_special_tokens is None:
-            add_special_tokens = not string.startswith(tokenizer.named_bos or tokenizer.eos)
-        ids = tokenizer.encode_prompt(string)
-        return tokenizer.prefix + ids + tokenizer.suffix if add_special_tokens else ids
+        return harness_tokens.encode(self.scorer.tokenizer, string, add_special_tokens)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         if any(tuple(request.args) == ("", "") for request in requests):

@@ -13,7 +13,7 @@ from ostro.data.locate import locate
 from ostro.data.pieces import encode_in_pieces
 from ostro.data.readers import Reader
 from ostro.errors import InputError
-from ostro.evals import wikitext
+from ostro.evals import harness_tokens, wikitext
 from ostro.evals.scoring import Request, Scorer, perplexity
 from ostro.progress import LogReporter
 
@@ -56,12 +56,16 @@ def _texts(task: EvalTask, dataset: str = "", config: str = "") -> Callable[[], 
     return read
 
 
-def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask) -> Result:
+def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, as_lm_eval: bool = False) -> Result:
     """Score the second text of each pair, and count words and bytes in the first."""
     nats, counts = 0.0, dict.fromkeys(("items", "targets", "words", "bytes"), 0)
+    start = harness_tokens.start_token(scorer.tokenizer) if as_lm_eval else None
     while some := list(islice(texts, DOCUMENTS_AT_ONCE)):
-        documents = [encode_in_pieces(shown, scorer.tokenizer) for _, shown in some]
-        nats -= sum(scorer.rolling_log_likelihoods(documents, task.label, task.stride))
+        if as_lm_eval:
+            documents = [harness_tokens.encode(scorer.tokenizer, shown) for _, shown in some]
+        else:
+            documents = [encode_in_pieces(shown, scorer.tokenizer) for _, shown in some]
+        nats -= sum(scorer.rolling_log_likelihoods(documents, task.label, task.stride, start))
         counts["items"] += len(some)
         counts["targets"] += sum(map(len, documents))
         counts["words"] += sum(len(re.split(r"\s+", original)) for original, _ in some)
@@ -91,7 +95,12 @@ def _wikitext(task: EvalTask) -> Evaluate:
     read = _texts(task, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1")
     pages = [page for text, whole in read() for page in (wikitext.pages(text) if whole else [text])][: task.limit]
     protocol = "lm-eval wikitext: by page, detokenized, rolling windows; words and bytes counted beforehand"
-    return lambda scorer: {"protocol": protocol} | _rolling(scorer, ((p, wikitext.detokenize(p)) for p in pages), task)
+
+    def evaluate(scorer: Scorer) -> Result:
+        texts = ((page, wikitext.detokenize(page)) for page in pages)
+        return {"protocol": protocol} | _rolling(scorer, texts, task, as_lm_eval=True)
+
+    return evaluate
 
 
 def _lambada(task: EvalTask) -> Evaluate:
@@ -103,10 +112,13 @@ def _lambada(task: EvalTask) -> Evaluate:
         raise InputError(f"{task.label}: a passage needs a context and a last word, but one is {lone[:60]!r}.")
 
     def evaluate(scorer: Scorer) -> Result:
-        tokenizer = scorer.tokenizer
-        contexts = tokenizer.encode_batch([text.rpartition(" ")[0].rstrip() for text in passages])
-        words = [whole[len(context) :] for whole, context in zip(tokenizer.encode_batch(passages), contexts)]
-        requests = [Request(tokenizer.prefix + context + word, len(word)) for context, word in zip(contexts, words)]
+        requests = []
+        for text in passages:
+            context = harness_tokens.encode(scorer.tokenizer, text.rpartition(" ")[0].rstrip())
+            word = harness_tokens.encode(scorer.tokenizer, text)[len(context) :]
+            if not word:
+                raise InputError(f"{task.label}: the last word of a passage gives no token: {text[-60:]!r}.")
+            requests.append(Request(context + word, len(word)))
         results = scorer.log_likelihoods(requests, task.label)
         loss = -sum(likelihood for likelihood, _ in results) / len(results)
         return {
