@@ -68,7 +68,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
 
     def task(each: Any) -> dict[str, Any]:
         name = each.task.removeprefix("lm-eval:")
-        name = f"lm-eval:{anchored(name)}" if name.endswith((".yaml", ".yml")) else each.task
+        name = f"lm-eval:{anchored(name)}" if name.lower().endswith((".yaml", ".yml")) else each.task
         return each.plain() | {"task": name, "name": each.label, "data": pattern(each.data)}
 
     values: dict[str, Any] = {

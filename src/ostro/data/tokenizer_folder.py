@@ -62,7 +62,13 @@ def read_tokenizer(path: Path, as_written: bool) -> Reading:
         return Reading(backend, {}, *_added_around(backend))
     try:
         return _read(backend, path.parent, as_written)
-    except (TypeError, AttributeError, KeyError, ValueError) as error:  # wherever a value is of the wrong kind
+    except (
+        TypeError,
+        AttributeError,
+        KeyError,
+        ValueError,
+        OverflowError,
+    ) as error:  # wherever a value is of the wrong kind
         raise InputError(
             f"The tokenizer's settings in {path.parent} are not as transformers writes them "
             f"({type(error).__name__}: {error}). Fetch them again, or save them with save_pretrained."
@@ -85,7 +91,9 @@ def _read(backend: Any, folder: Path, as_written: bool) -> Reading:
                 f"A {name} has {unknown} at {chosen.unknown_id}, and that of {folder} has not. {_AS_WRITTEN}"
             )
         if changed := impose(chosen, settings, backend):
-            log.info("As in transformers, %s replaces the %s of %s.", name, ", ".join(changed), folder)
+            log.info(
+                "As in transformers 5, %s replaces the %s of %s. %s", name, ", ".join(changed), folder, _AS_WRITTEN
+            )
     named = _named_tokens(settings)
     declared = _declared_tokens(folder, settings, backend, {token.content for token in named})
     if chosen:

@@ -126,7 +126,7 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
     from lm_eval.tasks import TaskManager
 
     name = spec = task.task.removeprefix("lm-eval:")
-    if spec.endswith((".yaml", ".yml")):
+    if spec.lower().endswith((".yaml", ".yml")):
         # A file is loaded by its path: by its name, lm-eval would take any file of that name in the folder.
         name, is_group = _name_in(Path(spec))
         manager = TaskManager(include_path=str(Path(spec).parent) if is_group else None, include_defaults=is_group)
@@ -145,7 +145,8 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a task's file and its data can fail in any way
-        raise InputError(f"lm-eval cannot load the task {name}: {type(error).__name__}: {error}") from None
+        reason = str(error) or "a key that it needs, such as dataset_path or doc_to_target, may be missing or empty."
+        raise InputError(f"lm-eval cannot load the task {name}: {type(error).__name__}: {reason}") from None
 
     def evaluate(scorer: Scorer) -> dict[str, Any]:
         output = run(OstroLM(scorer), task.limit)
