@@ -29,6 +29,22 @@ def pin(name: str, what: str, earlier: str | None = None) -> str:
     return f"{name}@{fetch(name, ['config.json', 'tokenizer.json'], what).name}"
 
 
+def on_disk(name: str, file: str) -> Path | None:
+    """The path `name`, or the cached folder of a hub id that has `file`. The hub is never asked."""
+    if not is_hub_id(name):
+        return Path(name) if Path(name).exists() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision = _split(name)
+    found = try_to_load_from_cache(repository, file, revision=revision)
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    repository, _, revision = name.partition("@")
+    return repository, re.sub(f".*@({_COMMIT})$", r"\1", revision) or None
+
+
 def fetch(name: str, patterns: list[str], what: str) -> Path:
     """The folder `name`, or a download of the matching files of the hub's `owner/name@revision`."""
     local = Path(name).expanduser()
@@ -40,14 +56,13 @@ def fetch(name: str, patterns: list[str], what: str) -> Path:
         )
     from huggingface_hub import snapshot_download, utils
 
-    repository, _, revision = name.partition("@")
-    revision = re.sub(f".*@({_COMMIT})$", r"\1", revision)
+    repository, revision = _split(name)
     had_bars = not utils.are_progress_bars_disabled()  # which it draws even for files that it has already
     try:
         if had_bars:
             utils.disable_progress_bars()
         with if_slow(f"Downloading the {what} {name}."):
-            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's errors have no common base across its versions
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(

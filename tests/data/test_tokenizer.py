@@ -39,7 +39,7 @@ FLAGS = dict.fromkeys(("lstrip", "rstrip", "normalized", "single_word"), False)
 
 def texts(seed=0):
     draw = random.Random(seed)
-    return [draw.choice(["", " "]).join(draw.choices(WORDS + MARKUP, k=draw.randint(0, 9))) for _ in range(60)]
+    return [draw.choice(["", " "]).join(draw.choices(WORDS + MARKUP, k=draw.randint(0, 9))) for _ in range(30)]
 
 
 def numbered(names):

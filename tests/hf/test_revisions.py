@@ -9,6 +9,7 @@ from ostro import api
 from ostro.data.tokenizer import DEFAULT, train_bpe
 from ostro.errors import InputError
 from ostro.hub import pin
+from tests.models import edit_json
 from tests.support import bits, documents
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -46,7 +47,7 @@ def test_a_model_is_pinned_and_stays_so_when_its_branch_moves(publish, trained, 
 
 
 @pytest.mark.parametrize("name", ["me/words", None])
-def test_a_tokenizer_is_pinned_even_the_default_one(publish, tokenizer_folder, train, tmp_path, name):
+def test_a_tokenizer_is_pinned_even_the_default_one(publish, tokenizer_folder, train, tmp_path, caplog, name):
     publish(name or DEFAULT, tokenizer_folder, OLD)
     digest = train("run", {"tokenizer": name}, stop_at=1).tokenizer.digest
     train_bpe(documents(50), 280, None, None).save(tmp_path / "other")
@@ -54,6 +55,11 @@ def test_a_tokenizer_is_pinned_even_the_default_one(publish, tokenizer_folder, t
     run = train("run", {"tokenizer": name}, stop_at=2)
     assert (run.recipe.tokenizer.path, run.tokenizer.digest) == (f"{name or DEFAULT}@{OLD}", digest)
     assert train("later", {"tokenizer": name}, stop_at=0).tokenizer.digest != digest
+    assert "A new run would read" not in caplog.text
+    (config,) = tmp_path.glob(f"hub/*/snapshots/{OLD}/tokenizer_config.json")
+    edit_json(config, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True})
+    assert train("run", {"tokenizer": name}, stop_at=2).tokenizer.digest == digest
+    assert "A new run would read" in caplog.text
 
 
 def test_a_run_that_began_unpinned_stays_so_and_needs_no_hub(publish):

@@ -10,7 +10,7 @@ from typing import Any
 
 from ostro.api.models import open_model
 from ostro.config.architecture import Architecture, override, settle
-from ostro.config.data import Source
+from ostro.config.data import Source, TokenizerSection
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
@@ -20,7 +20,7 @@ from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, l
 from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
 from ostro.hf.generation_config import generation_settings
-from ostro.hub import pin
+from ostro.hub import on_disk, pin
 from ostro.model import cost
 from ostro.parallel import machine
 from ostro.parallel.division import check_division
@@ -127,17 +127,21 @@ def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
     """Whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
     section, theirs, kept = recipe.tokenizer, earlier.recipe.tokenizer, earlier.tokenizer
     name = section.path or _start_with_tokenizer(recipe) or DEFAULT
-    if section == theirs and (section.train or not Path(name).exists()):
-        return True
     # A file that has only been moved is the same, though the settings beside it may count for more today.
     moved = not section.train and (section.eos, section.bos) == (theirs.eos, theirs.bos)
     if section != theirs and not (moved and _holds_as_written(name, kept)):
         return find_tokenizer(recipe).digest == kept.digest
-    with suppress(InputError):
-        if find_tokenizer(recipe).digest == kept.digest:
-            return True
-    log.warning("A new run would read the tokenizer %s otherwise. This one keeps that of %s.", name, earlier.path)
+    if not section.train and (folder := on_disk(name, "tokenizer.json")) and not _reads_as(folder, section, kept):
+        log.warning("A new run would read the tokenizer %s otherwise. This one keeps that of %s.", name, earlier.path)
     return True
+
+
+def _reads_as(folder: Path, section: TokenizerSection, kept: Tokenizer) -> bool:
+    with suppress(InputError):
+        today = load_tokenizer(folder, section.eos, section.bos)
+        today.adopt_model(kept.model_files)
+        return today.digest == kept.digest
+    return False
 
 
 def _holds_as_written(name: str, kept: Tokenizer) -> bool:

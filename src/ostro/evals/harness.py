@@ -145,7 +145,7 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a task's file and its data can fail in any way
-        reason = str(error) or "a key that it needs, such as dataset_path or doc_to_target, may be missing or empty."
+        reason = str(error) or "a key that it needs, such as doc_to_text, may be missing or empty."
         raise InputError(f"lm-eval cannot load the task {name}: {type(error).__name__}: {reason}") from None
 
     def evaluate(scorer: Scorer) -> dict[str, Any]:
