@@ -6,25 +6,63 @@ from pathlib import Path
 from ostro.errors import InputError
 from ostro.progress import if_slow
 
+_COMMIT = "[0-9a-f]{40}"
+
+
+def is_hub_id(name: str) -> bool:
+    """What exists here, or lies in a folder that does, is a path."""
+    if Path(name).expanduser().exists() or name.endswith(".json"):
+        return False
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", name)) and not Path(name.partition("/")[0]).is_dir()
+
+
+def pin(name: str, what: str, earlier: str | None = None) -> str:
+    """A hub id with the commit that it stands for: `owner/name@COMMIT` or `owner/name@branch@COMMIT`.
+
+    If `earlier` is the same name, pinned or not, it is kept, and the hub is not asked.
+    """
+    if earlier and re.fullmatch(f"{re.escape(name)}(@{_COMMIT})?", earlier):
+        return earlier
+    if not is_hub_id(name) or re.search(f"@{_COMMIT}$", name):
+        return name
+    # The cache names a snapshot's folder after its commit, which also works offline.
+    return f"{name}@{fetch(name, ['config.json', 'tokenizer.json'], what).name}"
+
+
+def on_disk(name: str, file: str) -> Path | None:
+    """The path `name`, or the cached folder of a hub id that has `file`. The hub is never asked."""
+    if not is_hub_id(name):
+        return Path(name) if Path(name).exists() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision = _split(name)
+    found = try_to_load_from_cache(repository, file, revision=revision)
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    repository, _, revision = name.partition("@")
+    return repository, re.sub(f".*@({_COMMIT})$", r"\1", revision) or None
+
 
 def fetch(name: str, patterns: list[str], what: str) -> Path:
     """The folder `name`, or a download of the matching files of the hub's `owner/name@revision`."""
     local = Path(name).expanduser()
     if local.is_dir():
         return local
-    if local.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", name) or name.endswith(".json"):
-        raise InputError(f"There is no {what} at {name}: it is not a folder, nor a hub id like owner/name.")
-    if "/" in name and Path(name.partition("/")[0]).is_dir():
-        raise InputError(f"There is no {what} at {name}. Check the path.")
+    if not is_hub_id(name):
+        raise InputError(
+            f"There is no {what} at {name}: it is not a folder, nor a hub id like owner/name. Check the path."
+        )
     from huggingface_hub import snapshot_download, utils
 
-    repository, _, revision = name.partition("@")
+    repository, revision = _split(name)
     had_bars = not utils.are_progress_bars_disabled()  # which it draws even for files that it has already
     try:
         if had_bars:
             utils.disable_progress_bars()
         with if_slow(f"Downloading the {what} {name}."):
-            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's errors have no common base across its versions
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
