@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ostro.analysis.planning import Plan
     from ostro.analysis.replay import Replay
     from ostro.analysis.scaling import ScalingLaw
+    from ostro.api.checkup import doctor
     from ostro.api.corpora import Prepared, SeenBatch, batch, prepare
     from ostro.api.exporting import Exported, export
     from ostro.api.inference import evaluate, evaluate_checkpoints, generate, load
@@ -27,11 +28,14 @@ if TYPE_CHECKING:
     from ostro.api.verifying import Verification, verify
     from ostro.config.loader import load_recipe
     from ostro.config.recipe import Recipe
+    from ostro.doctor.checks import Check, Diagnosis
     from ostro.errors import InputError, Interrupted, OstroError, RunError
     from ostro.evals.scoring import Scorer
 
 __all__ = [
+    "Check",
     "Comparison",
+    "Diagnosis",
     "Exported",
     "InputError",
     "Interrupted",
@@ -50,6 +54,7 @@ __all__ = [
     "Verification",
     "batch",
     "compare",
+    "doctor",
     "evaluate",
     "evaluate_checkpoints",
     "export",
@@ -73,6 +78,7 @@ _MODULES = {
     "analysis.planning": ("Plan",),
     "analysis.replay": ("Replay",),
     "analysis.scaling": ("ScalingLaw",),
+    "api.checkup": ("doctor",),
     "api.corpora": ("Prepared", "SeenBatch", "batch", "prepare"),
     "api.exporting": ("Exported", "export"),
     "api.inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
@@ -84,6 +90,7 @@ _MODULES = {
     "api.verifying": ("Verification", "verify"),
     "config.loader": ("load_recipe",),
     "config.recipe": ("Recipe",),
+    "doctor.checks": ("Check", "Diagnosis"),
     "errors": ("InputError", "Interrupted", "OstroError", "RunError"),
     "evals.scoring": ("Scorer",),
 }

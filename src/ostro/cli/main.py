@@ -3,10 +3,12 @@
 import errno
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import asdict, is_dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -84,6 +86,23 @@ def train(
     _answer(
         lambda: api.train(recipe, overrides or (), nproc=nproc, stop_at=stop_at, profile=profile), render.trained, json
     )
+
+
+@command()
+def doctor(
+    recipe: Annotated[str | None, Argument(help="A recipe to try the first steps of. Default: a small model.")] = None,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    json: Json = False,
+) -> None:
+    """Test this machine, or a recipe on it: bitwise reproducibility, matmuls and collectives."""
+    if recipe and "=" in recipe and not Path(recipe).exists():
+        overrides = [recipe, *(overrides or ())]
+        recipe = None
+    if not _answer(lambda: api.doctor(recipe, overrides or (), nproc=nproc), render.diagnosed, json).passed:
+        if not is_leader():
+            time.sleep(2)  # torchrun ends every rank when one fails; let the leader print
+        raise typer.Exit(1)
 
 
 @command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ostro.api import (
         Comparison,
+        Diagnosis,
         Exported,
         Plan,
         Prepared,
@@ -68,6 +70,23 @@ def trained(result: TrainResult) -> Lines:
     yield f"  ostro export {run} {shlex.quote(Path(result.run_dir).name + '-model')}"
     if Path(result.run_dir).name == "quickstart":
         yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
+
+
+def diagnosed(result: Diagnosis) -> Lines:
+    width = max(len(check.name) for check in result.checks)
+    for check in result.checks:
+        status = check.status.replace("failed", "FAILED")
+        lead = f"  {status:7}  {check.name:{width}}  "
+        for text in filter(None, (check.measured, check.advice)):
+            lines = textwrap.wrap(text, 120 - len(lead), break_long_words=False, break_on_hyphens=False)
+            for line in lines:
+                yield lead + line
+                lead = " " * len(lead)
+    verdict = "Passed." if result.passed else "FAILED."
+    for status, label in (("failed", "To mend"), ("warning", "To look at"), ("skipped", "Not tested")):
+        if names := [check.name for check in result.checks if check.status == status]:
+            verdict += f" {label}: {', '.join(names)}."
+    yield verdict
 
 
 def prepared(result: Prepared) -> Lines:

@@ -1,5 +1,6 @@
 """One rank's life: under Ostro's own launcher (as a program), or under torchrun."""
 
+import itertools
 import json
 import logging
 import os
@@ -9,13 +10,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError, if_out_of_memory
+from ostro.files import to_json
 
 if TYPE_CHECKING:
+    import torch.distributed as dist
+
     from ostro.parallel.world import World
+
+_groups = itertools.count()  # the process groups that this process has been part of under torchrun
 
 
 def call(job: str, world: "World", arguments: dict[str, Any]) -> Any:
@@ -39,17 +47,41 @@ def _describe(error: Exception, rank: int) -> str:
     return f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
 
 
-def run_under_torchrun(work: Callable[["World"], Any]) -> Any:
-    """Of the ranks that fail, the first tells why; the others end quietly."""
+@cache
+def _rendezvous() -> tuple["dist.Store", int, int]:
+    """torchrun's store, this rank, and the number of ranks."""
     import torch.distributed as dist
 
+    return next(dist.rendezvous("env://"))
+
+
+def run_under_torchrun(work: Callable[["World"], Any], ranks: int | None = None) -> Any:
+    """Do `work` in a new process group. Of the ranks that fail, the first tells why; the others end quietly.
+
+    With `ranks`, only the first so many are in the group. The others wait, and get the leader's JSON result.
+    """
+    import torch.distributed as dist
+
+    from ostro.parallel.network import choose_interface, explaining_connection
     from ostro.parallel.world import joined
 
-    shared, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"ostro/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+    shared, rank, size = _rendezvous()
+    ranks = ranks or size
+    # The store outlives a restart and a group, and a new group must not find an old one's addresses in it.
+    store = dist.PrefixStore(f"ostro/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}", shared)
     try:
-        with joined(store, rank, size) as world:
-            return work(world)
+        with explaining_connection():
+            choose_interface(store, rank, size)
+        if rank >= ranks:
+            return _await_result(store, rank)
+        with ExitStack() as stack:
+            with explaining_connection():
+                world = stack.enter_context(joined(store, rank, ranks))
+            result = work(world)
+        if rank == 0 and ranks < size:
+            store.set("result", to_json(result))
+            store.wait([f"received/{other}" for other in range(ranks, size)])  # this process may be the store's host
+        return result
     except Exception as error:
         _let_the_leader_speak_first(error, rank)
         try:
@@ -60,6 +92,16 @@ def run_under_torchrun(work: Callable[["World"], Any]) -> Any:
             time.sleep(1)  # torchrun ends every rank when one exits; let the first one speak
             raise SystemExit(1) from None
         raise (InputError if isinstance(error, InputError) else RunError)(_describe(error, rank)) from None
+
+
+def _await_result(store: "dist.Store", rank: int) -> Any:
+    while not store.check(["result"]):
+        if store.check(["failures"]):
+            raise RunError("Another rank has failed.")
+        time.sleep(0.1)
+    result = json.loads(store.get("result"))
+    store.set(f"received/{rank}", "")
+    return result
 
 
 class _Relay(logging.Handler):

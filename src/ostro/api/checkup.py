@@ -1,0 +1,104 @@
+"""`doctor`: resolves what to try, and starts the ranks for it, or is one of them under torchrun."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ostro.api.opening import opened
+from ostro.api.resolving import check_gpus, check_ranks, processes_for, with_absolute_paths
+from ostro.api.training import train_as_rank
+from ostro.config.loader import Overrides, RecipeLike, load_recipe
+from ostro.config.recipe import Recipe, settled
+from ostro.doctor.checks import Check, Diagnosis
+from ostro.doctor.reproducibility import outside_promise, skipped_rank_count, unfinished_rank_count
+from ostro.doctor.trial import STEPS, Trial, builtin_recipe, for_trial, scratch_beside, write_corpus
+from ostro.errors import InputError, OstroError
+from ostro.parallel import machine
+from ostro.parallel.launch import launch, on_stop_signals
+from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
+from ostro.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from ostro.parallel.world import World
+
+EACH_RANK = "ostro.api.checkup:examine"
+
+
+def doctor(recipe: RecipeLike | None = None, overrides: Overrides = (), *, nproc: int | None = None) -> Diagnosis:
+    """Test that this machine, or the ranks that torchrun has started, keep the promise of the same bits.
+
+    Trains a small model, or the first steps of `recipe`: twice, across a resume, and on another number of ranks. Also
+    times a matmul and the collectives, and checks their results. The recipe's own run folder is left alone.
+    """
+    started = int(os.environ["WORLD_SIZE"]) if under_torchrun() else None
+    if started and nproc not in (None, started):
+        raise InputError(f"torchrun has started {started} processes. Leave --nproc out.")
+    joining = (started or 1) > 1  # a lone rank of torchrun's has to start a second one itself
+    with ExitStack() as cleanup, on_stop_signals(_interrupt):
+
+        def prepare_on_leader(world: "World") -> dict[str, Any]:
+            plan = asdict(_prepare(recipe, overrides, world.size, world.local_size, cleanup)) if world.leads else None
+            world.barrier()  # tokenizing may outlast the timeout of other collectives
+            return world.from_leader(plan)
+
+        if joining:
+            trial = Trial(**run_under_torchrun(prepare_on_leader))
+        else:
+            trial = _prepare(recipe, overrides, started or nproc, None, cleanup)
+        checks = _checks_on(trial.ranks, trial, joining)
+        checks += _checks_on_other_ranks(trial, joining)
+    return Diagnosis(all(check.status != "failed" for check in checks), checks)
+
+
+def _interrupt(number: int) -> None:
+    """So that the scratch folder goes on SIGTERM too."""
+    raise KeyboardInterrupt
+
+
+def _prepare(
+    recipe: RecipeLike | None, overrides: Overrides, ranks: int | None, local_ranks: int | None, cleanup: ExitStack
+) -> Trial:
+    """Settle every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
+    builtin = builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None)
+    loaded = with_absolute_paths(load_recipe(builtin if recipe is None else recipe, overrides))
+    if ranks is not None:
+        check_ranks(loaded, ranks)
+    folder = cleanup.enter_context(scratch_beside(Path(loaded.run_dir or "")))
+    if recipe is None and not loaded.data.train:
+        loaded = loaded.with_values({"data.train": str(write_corpus(folder))})
+    draft = RunFolder(folder / "draft")
+    with draft.claimed(), opened(draft, for_trial(loaded, draft.path)):
+        resolved, first = draft.recipe, draft.timeline.origin.step
+    ranks = processes_for(resolved, ranks)
+    check_gpus(resolved, local_ranks or ranks)
+    return Trial(str(folder), resolved.plain(), first, min(first + STEPS, settled(resolved.train.steps)), ranks)
+
+
+def _checks_on(ranks: int, trial: Trial, joining: bool) -> list[Check]:
+    arguments = {"plan": asdict(trial)}
+    if joining:
+        found = run_under_torchrun(lambda world: call(EACH_RANK, world, arguments), ranks)
+    else:
+        found = launch(EACH_RANK, arguments, ranks)
+    return [Check(**check) for check in found]
+
+
+def _checks_on_other_ranks(trial: Trial, joining: bool) -> list[Check]:
+    if settings := outside_promise(Recipe.model_validate(trial.recipe).parallel):
+        return [skipped_rank_count(settings)]
+    try:
+        return _checks_on(trial.other_ranks, trial, joining)
+    except OstroError as error:
+        if joining:  # the other ranks have gone
+            raise
+        return [unfinished_rank_count(trial, error)]
+
+
+def examine(world: "World", plan: dict[str, Any]) -> list[dict[str, Any]]:
+    from ostro.doctor.examination import on_all_ranks, on_other_ranks  # which imports torch
+
+    trial = Trial(**plan)
+    work = on_all_ranks if world.size == trial.ranks else on_other_ranks
+    return [asdict(check) for check in work(world, trial, train_as_rank)]
