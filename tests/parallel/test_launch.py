@@ -16,6 +16,8 @@ from ostro import api
 from ostro.api import training
 from ostro.errors import InputError, RunError
 from ostro.parallel.launch import launch
+from ostro.parallel.machine import LOOPBACK_ONLY
+from ostro.parallel.network import interface_of, source_address
 from ostro.runs.folder import RunFolder
 from tests.ranks import on_ranks
 from tests.support import bits, events, saved_steps, start_ostro, wait_until
@@ -129,13 +131,28 @@ def test_the_slurm_script_carries_a_dictionary_of_overrides(recipe_file, caplog)
     assert "No data file matches" in caplog.text
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="network namespaces need root and iproute2")
-def test_two_hosts_train_to_the_same_bits(recipe_file, train, tmp_path):
+@pytest.fixture
+def on_two_hosts(tmp_path):
+    """Run `ostro` under torchrun in two network namespaces, with one rank and two. Returns how each host ended."""
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and iproute2")
     hosts = [f"ostro{uuid.uuid4().hex[:6]}" for _ in range(2)]
 
     def ip(*words):
         subprocess.run(["ip", *words], check=True)
+
+    def run(*arguments, masters=("10.77.0.1", "10.77.0.1"), interface=""):
+        processes = []
+        for number, host in enumerate(hosts):
+            command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+            command += [f"--node-rank={number}", f"--nproc-per-node={number + 1}", f"--master-addr={masters[number]}"]
+            command += ["-m", "ostro", *map(str, arguments)]
+            own = {"GLOO_SOCKET_IFNAME": interface, "OSTRO_CACHE": str(tmp_path / host)}
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            processes.append(stack.enter_context(subprocess.Popen(command, env=os.environ | own, **pipes)))
+            stack.callback(processes[-1].terminate)
+        outputs = [process.communicate(timeout=300) for process in processes]
+        return [subprocess.CompletedProcess(p.args, p.returncode, *output) for p, output in zip(processes, outputs)]
 
     with ExitStack() as stack:
         for host in hosts:
@@ -146,17 +163,37 @@ def test_two_hosts_train_to_the_same_bits(recipe_file, train, tmp_path):
             ip("-n", host, "address", "add", f"10.77.0.{number + 1}/24", "dev", "wire")
             for interface in ("lo", "wire"):
                 ip("-n", host, "link", "set", interface, "up")
-        processes = []
-        for number, host in enumerate(hosts):
-            command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
-            command += [f"--node-rank={number}", f"--nproc-per-node={number + 1}", "--master-addr=10.77.0.1"]
-            command += ["-m", "ostro", "train", str(recipe_file), "parallel.shard=full"]
-            own = {"GLOO_SOCKET_IFNAME": "wire", "OSTRO_CACHE": str(tmp_path / host)}
-            processes.append(stack.enter_context(subprocess.Popen(command, env=os.environ | own)))
-            stack.callback(processes[-1].terminate)
-        assert [process.wait(300) for process in processes] == [0, 0]
+        yield run
+
+
+@pytest.mark.slow
+def test_two_hosts_find_their_interface_and_train_to_the_same_bits(on_two_hosts, recipe_file, train, tmp_path):
+    ended = on_two_hosts("train", recipe_file, "parallel.shard=full")
+    assert [host.returncode for host in ended] == [0, 0], [host.stderr for host in ended]
     run = RunFolder(tmp_path / "run")
     assert bits(run) == bits(train("alone")) and events(run, "start")[0]["processes"] == 3
+
+
+@pytest.mark.slow
+def test_the_doctor_passes_on_two_hosts_whose_master_knows_itself_as_loopback(on_two_hosts, recipe_file):
+    ended = on_two_hosts("doctor", recipe_file, "--json", masters=("127.0.0.1", "10.77.0.1"))
+    assert [host.returncode for host in ended] == [0, 0], [host.stderr for host in ended]
+    checks = {check["name"]: check for check in json.loads(ended[0].stdout)["checks"]}
+    assert checks["rank count"]["status"] == checks["all-to-all"]["status"] == "passed" and not ended[1].stdout
+    assert "2 ranks in place of 3" in checks["rank count"]["measured"]
+
+
+@pytest.mark.slow
+def test_a_users_own_interface_wins_and_is_named_when_it_leads_nowhere(on_two_hosts, recipe_file):
+    ended = on_two_hosts("train", recipe_file, interface="lo")
+    errors = "".join(host.stderr for host in ended)
+    assert [host.returncode for host in ended] == [1, 1]
+    assert "over the interface lo" in errors and "set GLOO_SOCKET_IFNAME" in errors and "wire" in errors
+
+
+def test_the_interface_that_leads_to_an_address_is_found():
+    assert interface_of(source_address("127.0.0.1")) == LOOPBACK_ONLY["GLOO_SOCKET_IFNAME"]
+    assert interface_of("192.0.2.1") is None
 
 
 @pytest.mark.slow
