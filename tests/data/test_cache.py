@@ -133,7 +133,7 @@ def test_only_what_is_new_or_changed_is_tokenized(tmp_path, cache, tokenizer):
 
 
 def test_an_edit_that_keeps_size_and_date_is_noticed(tmp_path, cache, tokenizer, monkeypatch):
-    monkeypatch.setattr("ostro.data.locate._ALWAYS_HASHED", 0)
+    monkeypatch.setattr("ostro.data.hashes.ALWAYS_HASHED", 0)
     path = write_jsonl(tmp_path / "a.jsonl", ["one"])
     tokens_of(path, tokenizer)
     before = path.stat()

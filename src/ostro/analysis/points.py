@@ -3,6 +3,8 @@
 import csv
 import logging
 import math
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from ostro.analysis.scaling import Point
@@ -41,12 +43,15 @@ def points_of_table(path: Path) -> list[Point]:
             lines = list(stream)
     except (OSError, EOFError, UnicodeError) as error:
         raise InputError(f"{path} is neither a run folder nor a readable CSV file: {error}") from None
-    for above, line in enumerate(lines[:30]):
-        for delimiter in ",;\t|":
-            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter), [])]
+    headers = (above for above, line in enumerate(lines) if set(COLUMNS) <= set(re.findall(r"\w+", line.lower())))
+    for above in headers:
+        with suppress(csv.Error):  # a title may have the three words too
+            delimiter = csv.Sniffer().sniff(lines[above], ",;\t|").delimiter
+            header, *rows = csv.reader(lines[above:], delimiter=delimiter)
+            names = [name.strip().lower() for name in header]
             if set(COLUMNS) <= set(names):
-                rows = enumerate(csv.reader(lines[above + 1 :], delimiter=delimiter), above + 2)
-                return [_point(names, row, path, number) for number, row in rows if "".join(row).strip()]
+                filled = ((number, row) for number, row in enumerate(rows, above + 2) if "".join(row).strip())
+                return [_point(names, row, path, number) for number, row in filled]
     raise InputError(f"{path} needs a header with the columns {', '.join(COLUMNS)}.")
 
 

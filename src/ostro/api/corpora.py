@@ -11,8 +11,8 @@ from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
-from ostro.data.corpus import open_corpus
 from ostro.data.home import cache_home
+from ostro.data.record import begin_corpus
 from ostro.errors import InputError
 from ostro.model.cost import sequence_cost
 from ostro.progress import LogReporter
@@ -53,7 +53,7 @@ def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
     loaded = resolve_rest(loaded, local_hardware(loaded), origin)
-    corpus = open_corpus(loaded.data, tokenizer, LogReporter())
+    corpus = begin_corpus(loaded.data, tokenizer, None, LogReporter())
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
     epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.seed).epochs(settled(loaded.train.steps))
     sources = [

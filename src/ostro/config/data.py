@@ -51,13 +51,17 @@ class Source(Section):
     config: str | None = None
     """The data set's configuration."""
     split: str | None = None
-    """The data set's split. Default: `train`."""
+    """Which split of a data set, a folder or a glob to read; `all` takes every file. Default: as its use suggests."""
+    revision: str | None = None
+    """The data set's branch, tag or commit on the hub. The resolved recipe has the commit."""
     name: str | None = None
     """What logs and metrics call this source. Default: taken from its path."""
     weight: Amount | Stages[Amount] | None = None
     """Relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
     format: Format | None = None
-    """How to read the files. Default: by extension. `tokens` is Megatron's or llm.c's `.bin`."""
+    """How to read the files. Default: by extension. `tokens` is a `.bin` or `.npy` of token ids."""
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+    """The type of the ids in token files that have no header, such as nanoGPT's and OLMo's."""
     field: str | None = None
     """The field or column that holds the text. Default: the obvious one."""
     split_by: Literal["file", "paragraph", "line"] = "file"
@@ -73,8 +77,10 @@ class Source(Section):
     def _one_origin(self) -> Self:
         if bool(self.path) == bool(self.dataset):
             raise ValueError("should have either `path` or `dataset`")
-        if self.path and (self.config or self.split):
-            raise ValueError("has `config` or `split`, which go with `dataset` (for text files, see `split_by`)")
+        if self.path and (self.config or self.revision):
+            raise ValueError("has `config` or `revision`, which go with `dataset`")
+        if self.dtype and (self.dataset or self.format not in (None, "tokens")):
+            raise ValueError("has `dtype`, which goes with token files")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:

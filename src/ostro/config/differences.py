@@ -18,6 +18,7 @@ _HARMLESS = (
     "data.validation*",
     "data.train.*.path",
     "data.train.*.name",
+    "data.train.*.revision",
     "parallel.shard",
     "parallel.activation_checkpointing",
     "runtime.time_limit_minutes",

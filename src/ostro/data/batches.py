@@ -101,7 +101,7 @@ class TrainingBatches:
         for part, span in self.rings[window.source].stretches(window.start, window.targets + 1):
             edges = sorted({span.start, *part.beginnings(span), span.stop})
             for start, stop in pairwise(edges):
-                tokens = part.tokens.array()[start:stop].tolist()
+                tokens = part.tokens.read(start, stop).tolist()
                 found.append(Excerpt(part.origin, part.record_at(start), range(passed, passed + len(tokens)), tokens))
                 passed += len(tokens)
         return found

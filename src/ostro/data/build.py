@@ -1,6 +1,7 @@
 """Fills the token cache: one thread reads and writes while the tokenizer works on every core."""
 
 import hashlib
+import logging
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ostro.data.cache import Entry, token_folder
-from ostro.data.home import Reporter, building
+from ostro.data.home import Reporter, Silent, building
+from ostro.data.integrity import write_checksums
 from ostro.data.pieces import PIECE, pieces
 from ostro.data.readers import Reader
+from ostro.data.readers.records import Document
 from ostro.data.tokenizer import Tokenizer
-from ostro.files import digest, sync
+from ostro.errors import OstroError, RunError
+from ostro.files import digest, file_digest, sync
 
+log = logging.getLogger("ostro")
 # Shards end at places that depend on the file alone, so that any two builds write the same bytes.
 SHARD_CHARACTERS = 2**28
 SHARD_DOCUMENTS = 2**20
@@ -55,11 +60,36 @@ def build(entries: list[Entry], tokenizer: Tokenizer, reporter: Reporter) -> Non
                 files.close()
                 continue
             if item.split not in writers:
-                writers[item.split] = _ShardWriter(item.entry, item.split, owner, tokenizer, files)
+                number = len(item.entry.index.shards)
+                writers[item.split] = _ShardWriter(item.entry, number, item.split, owner, tokenizer, files)
             writers[item.split].add(item, ids)
     for entry in entries:
         if not entry.index.complete:  # a second file with the same content as one just built
             entry.reload()
+
+
+def rebuild_shard(entry: Entry, number: int, split: str, is_damaged: Callable[[], bool]) -> None:
+    """Tokenize one shard's documents again. Any thread of any rank may call this; the first does the work."""
+    shard, file, tokenizer = entry.shard_path(number, split), entry.file, entry.tokenizer
+    counts = [sum(documents for _, documents in each.values()) for each in entry.index.shards]
+    try:
+        with building(token_folder(tokenizer), entry.key, Silent()), ExitStack() as files:
+            if not is_damaged():
+                return
+            log.warning("%s in the token cache is damaged. Building it again from %s.", shard, file.name)
+            if file_digest(file.path) != file.digest:
+                raise RunError(f"{file.name} has changed. Put the old file back.")
+            documents = islice(Reader(file, entry.source), sum(counts[:number]), sum(counts[: number + 1]))
+            wanted = (piece for each in documents for piece in _pieces(entry, each, tokenizer) if piece.split == split)
+            writer = _ShardWriter(entry, number, split, entry.key, tokenizer, files)
+            for piece, ids in _tokenized(wanted, tokenizer):
+                assert isinstance(piece, _Piece)
+                writer.add(piece, ids)
+            if [writer.count + 1, len(writer.starts)] != entry.index.shards[number][split]:  # with the last EOS
+                raise RunError(f"{file.name} now gives other tokens. Delete {entry.index_path}.")
+            writer.close()
+    except (OstroError, OSError) as error:
+        raise RunError(f"{shard} in the token cache is damaged, and cannot be built again. {error}") from None
 
 
 def _is_held_out(text: str, share: float) -> bool:
@@ -68,18 +98,23 @@ def _is_held_out(text: str, share: float) -> bool:
     return int.from_bytes(drawn, "little") < share * 2**64
 
 
+def _pieces(entry: Entry, document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
+    split = ""
+    for text, drop in pieces(document.parts, tokenizer):
+        opens = not split
+        split = split or ("held" if entry.held_share and _is_held_out(text, entry.held_share) else "train")
+        yield _Piece(entry, text, drop, document.record, split, opens)
+
+
 def _items(entries: list[Entry], tokenizer: Tokenizer, advance: Callable[[int], None]) -> Iterator[_Piece | _ShardEnd]:
     passed = 0
     for entry in entries:
         reader, characters, documents = Reader(entry.file, entry.source), 0, 0
-        for record, parts in islice(reader, entry.index.documents, None):
-            split = ""
-            for text, drop in pieces(parts, tokenizer):
-                opens = not split
-                split = split or ("held" if entry.held_share and _is_held_out(text, entry.held_share) else "train")
-                yield _Piece(entry, text, drop, record, split, opens)
-                characters += len(text)
-                if not opens or documents % 256 == 0:
+        for document in islice(reader, entry.index.documents, None):
+            for piece in _pieces(entry, document, tokenizer):
+                yield piece
+                characters += len(piece.text)
+                if not piece.opens or documents % 256 == 0:
                     advance(passed + min(reader.position, entry.file.size - 1))
             documents += 1
             if characters >= SHARD_CHARACTERS or documents >= SHARD_DOCUMENTS:
@@ -116,12 +151,15 @@ def _tokenized(
 
 
 class _ShardWriter:
-    def __init__(self, entry: Entry, split: str, owner: str, tokenizer: Tokenizer, files: ExitStack) -> None:
+    def __init__(
+        self, entry: Entry, number: int, split: str, owner: str, tokenizer: Tokenizer, files: ExitStack
+    ) -> None:
         self.entry, self.tokenizer = entry, tokenizer
-        self.path = entry.shard_path(len(entry.index.shards), split)
+        self.path = entry.shard_path(number, split)
+        self.checksums, self.seed = entry.checksums_path(number, split), entry.checksum_seed(number, split)
         # Named for the lock's owner, so that a build overwrites what its killed predecessor left.
         self.scratch = Path(f"{self.path}.{owner}.tmp")
-        self.path.parent.mkdir(exist_ok=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         self.scratch.unlink(missing_ok=True)
         files.callback(self.scratch.unlink, missing_ok=True)
         self.file = files.enter_context(self.scratch.open("wb", 2**20))
@@ -143,6 +181,7 @@ class _ShardWriter:
         self.file.close()
         if self.count >= _SYNCED_FROM:
             sync(self.scratch)
+        write_checksums(self.scratch, self.checksums, self.seed)
         self.scratch.replace(self.path)
         return [self.count, len(self.starts)]
 

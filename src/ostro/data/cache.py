@@ -1,25 +1,34 @@
 """The token cache: one entry for each (file content, way of reading it, tokenizer, held-out share).
 
 An entry is an index, KEY.json, and shards. Shard N is KEY.N.train and KEY.N.held, each holding tokens,
-zeros up to a multiple of 8 bytes, int64 document starts, and int64 record numbers. The index is replaced
-after each shard, so a killed build goes on from the last one.
+zeros up to a multiple of 8 bytes, int64 document starts, and int64 record numbers. Beside each, a `.crc`
+has the checksums of its blocks, and the index has one of itself. The index is replaced after each shard,
+so a killed build goes on from the last one.
+
+Format 1 had the same shards and no checksums. An entry that is taken over from it leaves its shards there.
 """
 
+import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ostro.config.data import Source
 from ostro.data.home import cache_home
+from ostro.data.integrity import ChecksummedFile, file_version
 from ostro.data.locate import File
+from ostro.data.sealed import read_sealed, write_sealed
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import Column, Part
-from ostro.errors import InputError
-from ostro.files import digest, read_json, write_json
+from ostro.errors import RunError
+from ostro.files import digest
 
-FORMAT = 1
+FORMAT = 2
 SPLITS = ("train", "held")
+Rebuild = Callable[["Entry", int, str, Callable[[], bool]], None]
 
 
 @dataclass
@@ -31,6 +40,7 @@ class Index:
     skipped: int = 0
     empty: int = 0
     first_problem: str | None = None
+    shard_format: int = FORMAT  # names the folder in which the shards lie
 
     @property
     def documents(self) -> int:
@@ -40,56 +50,95 @@ class Index:
 def reading_key(file: File, source: Source) -> str:
     """Names the documents that a file yields, wherever it lies."""
     options = [source.field, source.split_by, source.quoted, source.encoding, source.on_error]
-    return digest([file.digest, file.format, *options])
+    return digest([file.digest, file.format, *options, *([source.dtype] if source.dtype else [])])
 
 
-def token_folder(tokenizer: Tokenizer) -> Path:
-    return cache_home() / f"tokens-v{FORMAT}" / tokenizer.digest[:16]
+def token_folder(tokenizer: Tokenizer, version: int = FORMAT) -> Path:
+    return cache_home() / f"tokens-v{version}" / tokenizer.digest[:16]
+
+
+def _name_damage(entry: "Entry", number: int, split: str, is_damaged: Callable[[], bool]) -> None:
+    raise RunError(f"{entry.shard_path(number, split)} in the token cache is damaged. Delete it.")
 
 
 class Entry:
     def __init__(self, file: File, source: Source, tokenizer: Tokenizer, held_share: float) -> None:
-        self.file, self.source, self.held_share = file, source, held_share
-        self.key = digest([reading_key(file, source), held_share])[:32]
+        self.file, self.source, self.tokenizer, self.held_share = file, source, tokenizer, held_share
+        self.key_v1 = digest([reading_key(file, source), held_share])[:32]
+        # Ostro 0.1 read files that are refused now, and their tokens must not reach a new run.
+        self.key = digest([self.key_v1, "0.1"])[:32] if file.as_in_v1 else self.key_v1
         self.folder = token_folder(tokenizer) / self.key[:2]
         self.dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
         self.reload()
 
+    @property
+    def index_path(self) -> Path:
+        return self.folder / f"{self.key}.json"
+
+    @property
+    def folder_v1(self) -> Path:
+        return token_folder(self.tokenizer, 1) / self.key_v1[:2]
+
     def reload(self) -> None:
         """Read the index, and forget any shard that is missing or of the wrong size, with those after it."""
-        try:
-            self.index = Index(**read_json(self.folder / f"{self.key}.json"))
-        except (InputError, TypeError):
-            self.index = Index()
+        self.index = Index(**read_sealed(self.index_path) or {})
+        if (whole := self.whole_shards()) < len(self.index.shards):
+            self.index = Index(shards=self.index.shards[:whole] if self.index.shard_format == FORMAT else [])
+
+    def whole_shards(self) -> int:
+        """How many, from the first on, have the size that the index gives."""
         for number, shard in enumerate(self.index.shards):
             if not all(self._is_whole(number, split, *counts) for split, counts in shard.items()):
-                self.index = Index(shards=self.index.shards[:number])
-                break
+                return number
+        return len(self.index.shards)
 
     def save(self, durable: bool) -> None:
-        write_json(self.folder / f"{self.key}.json", asdict(self.index), durable)
+        write_sealed(self.index_path, asdict(self.index), durable)
 
     def shard_path(self, number: int, split: str) -> Path:
+        if self.index.shard_format == 1:
+            return self.folder_v1 / f"{self.key_v1}.{number}.{split}"
         return self.folder / f"{self.key}.{number}.{split}"
+
+    def checksums_path(self, number: int, split: str) -> Path:
+        return self.folder / f"{self.key}.{number}.{split}.crc"
+
+    def checksum_seed(self, number: int, split: str) -> int:
+        return zlib.crc32(f"{self.tokenizer.digest} {self.key} {number} {split}".encode())
 
     def table_offset(self, tokens: int) -> int:
         return -(-tokens * np.dtype(self.dtype).itemsize // 8) * 8
 
-    def parts(self, split: str) -> list[Part]:
-        return [self._part(n, split, *shard[split]) for n, shard in enumerate(self.index.shards) if split in shard]
+    def shard_size(self, tokens: int, documents: int) -> int:
+        return self.table_offset(tokens) + 16 * documents
 
-    def _part(self, number: int, split: str, tokens: int, documents: int) -> Part:
+    def parts(self, split: str, rebuild: Rebuild = _name_damage) -> list[Part]:
+        numbers = [number for number, shard in enumerate(self.index.shards) if split in shard]
+        return [self._part(number, split, rebuild) for number in numbers]
+
+    def _part(self, number: int, split: str, rebuild: Rebuild) -> Part:
+        tokens, documents = self.index.shards[number][split]
         path, table = self.shard_path(number, split), self.table_offset(tokens)
+        version, checked = file_version(path), None
+        if self.index.format == FORMAT:  # a read-only cache of format 1 cannot be given checksums
+            checked = ChecksummedFile(
+                path,
+                self.shard_size(tokens, documents),
+                version,
+                self.checksums_path(number, split),
+                self.checksum_seed(number, split),
+                partial(rebuild, self, number, split),
+            )
         return Part(
             self.file.name,
-            Column(path, self.dtype, 0, tokens),
+            Column(path, self.dtype, 0, tokens, version, checked),
             range(tokens),
-            starts=Column(path, "<i8", table, documents),
-            records=Column(path, "<i8", table + 8 * documents, documents),
+            starts=Column(path, "<i8", table, documents, version, checked),
+            records=Column(path, "<i8", table + 8 * documents, documents, version, checked),
         )
 
     def _is_whole(self, number: int, split: str, tokens: int, documents: int) -> bool:
         try:
-            return self.shard_path(number, split).stat().st_size == self.table_offset(tokens) + 16 * documents
+            return self.shard_path(number, split).stat().st_size == self.shard_size(tokens, documents)
         except OSError:
             return False

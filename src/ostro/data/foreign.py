@@ -1,9 +1,12 @@
-"""Token files that Megatron and llm.c wrote, mapped where they lie."""
+"""Token files that other tools wrote, mapped where they lie: Megatron, llm.c, NumPy, and bare arrays."""
 
 import struct
+from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
+from ostro.data.integrity import WatchedFile
 from ostro.data.locate import File
 from ostro.data.tokens import Column, Part
 from ostro.errors import InputError
@@ -14,8 +17,23 @@ _LLMC_HEADER_BYTES = 256 * 4
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
-def map_tokens(file: File, delimiter: int) -> Part:
-    return _megatron(file) if file.path.with_suffix(".idx").exists() else _llmc(file, delimiter)
+def map_tokens(file: File, delimiter: int, dtype: str | None = None, eos: int | None = None) -> Part:
+    """llm.c's documents begin with `delimiter`. Those of an array with no table end with `eos`."""
+    with file.path.open("rb") as stream:
+        head = stream.read(12).ljust(12)
+    magic, version, count = struct.unpack("<iiI", head)
+    eos = delimiter if eos is None else eos
+    if file.path.with_suffix(".idx").exists():
+        part = _megatron(file)
+    elif (magic, version) in _LLMC_DTYPES:
+        tokens = _whole_file(file, _LLMC_DTYPES[magic, version], _LLMC_HEADER_BYTES, count)
+        part = Part(file.name, tokens, range(count), delimiter=delimiter)
+    else:
+        tokens = _npy(file) if head.startswith(np.lib.format.MAGIC_PREFIX) else _bare(file, dtype)
+        part = Part(file.name, tokens, range(tokens.count), delimiter=eos, delimiter_ends=True)
+    if dtype and (stored := np.dtype(part.tokens.dtype).name) != dtype:
+        raise InputError(f"{file.name} says that it holds {stored}, and the source's `dtype` is {dtype}. Leave it out.")
+    return part
 
 
 def _megatron(file: File) -> Part:
@@ -29,27 +47,52 @@ def _megatron(file: File) -> Part:
     if index.stat().st_size < len(header) + 12 * sequences + 8 * edges:
         raise InputError(f"{index} is cut off: it is too short for its {sequences:,} sequences.")
     width = np.dtype(_MEGATRON_DTYPES[code]).itemsize
-    lengths = Column(index, "<i4", len(header), sequences, file.digest)
-    offsets = Column(index, "<i8", len(header) + 4 * sequences, sequences, file.digest)
+    lengths = _column(index, "<i4", len(header), sequences)
+    offsets = _column(index, "<i8", len(header) + 4 * sequences, sequences)
     count = int(offsets.array()[-1]) // width + int(lengths.array()[-1]) if sequences else 0
-    _check_size(file, count * width)
-    tokens = Column(file.path, _MEGATRON_DTYPES[code], 0, count, file.digest)
+    tokens = _whole_file(file, _MEGATRON_DTYPES[code], 0, count)
     return Part(file.name, tokens, range(count), starts=offsets, start_unit=width)
 
 
-def _llmc(file: File, delimiter: int) -> Part:
-    with file.path.open("rb") as stream:
-        magic, version, count = struct.unpack("<iiI", stream.read(12).ljust(12))
-    if (dtype := _LLMC_DTYPES.get((magic, version))) is None:
+def _npy(file: File) -> Column:
+    try:
+        array = np.lib.format.open_memmap(file.path, "r")  # which refuses pickled objects
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise InputError(f"{file.name} is cut off, or is no NumPy array of token ids: {error}") from None
+    if array.dtype.kind not in "iu" or array.ndim != 1:
         raise InputError(
-            f"{file.name} has neither llm.c's header nor a Megatron index beside it "
-            f"({file.path.with_suffix('.idx').name}). If it is text, set the source's `format`."
+            f"{file.name} holds {array.dtype} in the shape {array.shape}. Token ids are integers in one dimension: "
+            "if these are, save array.ravel(), without any padding."
         )
-    _check_size(file, _LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize)
-    tokens = Column(file.path, dtype, _LLMC_HEADER_BYTES, count, file.digest)
-    return Part(file.name, tokens, range(count), delimiter=delimiter)
+    return _whole_file(file, array.dtype.str, array.offset, array.size)
 
 
-def _check_size(file: File, expected: int) -> None:
-    if file.size != expected:
+def _bare(file: File, dtype: str | None) -> Column:
+    """As `ndarray.tofile` and `np.memmap` write it. Nothing in such a file tells the width of a token."""
+    if dtype is None:
+        raise InputError(
+            f"{file.name} has no header, and no Megatron index beside it ({file.path.with_suffix('.idx').name}). "
+            "If it is a bare array of token ids, set the source's `dtype`: uint16 for nanoGPT's, and uint16 or "
+            "uint32 for OLMo's. If it is text, set its `format`."
+        )
+    stored = np.dtype(dtype).newbyteorder("<")
+    if file.size % stored.itemsize:
+        raise InputError(f"{file.name} has {file.size:,} bytes, which is no whole number of {dtype}. Check `dtype`.")
+    tokens = _whole_file(file, stored.str, 0, file.size // stored.itemsize)
+    # Wide ids that are read as narrow ones are all in the vocabulary, so nothing later would notice.
+    if tokens.count >= 128 and (sample := tokens.read(0, min(tokens.count, 2**16)))[::2].any():
+        upper_halves = sample[1::2]
+        if upper_halves.max() <= 3 < sample[::2].max():
+            raise InputError(f"Every other token in {file.name} is 0 or nearly so: `dtype` is wider than {dtype}.")
+    return tokens
+
+
+def _whole_file(file: File, dtype: str, offset: int, count: int) -> Column:
+    if file.size != (expected := offset + count * np.dtype(dtype).itemsize):
         raise InputError(f"{file.name} has {file.size:,} bytes, but should have {expected:,}. Copy it again.")
+    return _column(file.path, dtype, offset, count)
+
+
+def _column(path: Path, dtype: str, offset: int, count: int) -> Column:
+    watched = WatchedFile(path)
+    return Column(path, dtype, offset, count, watched.version, watched)

@@ -2,13 +2,13 @@
 
 import errno
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
 
 from ostro.errors import InputError, RunError
 
@@ -32,8 +32,7 @@ class Silent:
 def cache_home() -> Path:
     if chosen := os.environ.get("OSTRO_CACHE"):
         return Path(chosen).expanduser().absolute()
-    usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "ostro"
+    return user_cache_path("ostro")
 
 
 @contextmanager

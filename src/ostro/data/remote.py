@@ -1,35 +1,49 @@
-"""Brings fsspec URLs and Hugging Face data sets to the local disk. Downloads never depend on a tokenizer."""
+"""Brings fsspec URLs to the local disk. Downloads never depend on a tokenizer."""
 
+import errno
+import os
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from ostro.config.data import Source
+from ostro.data.hashes import content_hash
 from ostro.data.home import Reporter, building, cache_home
-from ostro.errors import InputError, require
-from ostro.files import digest, read_json, replacing, write_json
-from ostro.progress import if_slow
+from ostro.data.listing import GLOB_SIGNS, Listing, glob_root
+from ostro.data.sealed import read_sealed, write_sealed
+from ostro.errors import InputError
+from ostro.files import digest, sync
 
+Choose = Callable[[Listing], list[str]]
+TIMEOUT = 60.0  # seconds of silence; a download may take any time in all
+RETRY_WAITS = (0.0, 1.0, 4.0, 15.0)  # seconds; they start over whenever a try gets further
 _VERSION_KEYS = ("size", "ETag", "etag", "md5Hash", "Last-Modified", "LastModified", "mtime", "blob_id")
+_HTTP = ("http://", "https://")
 
 
-def download(url: str, choose: Callable[[list[str]], list[str]], reporter: Reporter) -> dict[str, Path]:
-    """Local copies of a file, a glob or a folder, by URL. `choose` picks a folder's data files."""
-    import fsspec
-
+def download(url: str, choose: Choose, reporter: Reporter, choice: list[str | None] | None = None) -> dict[str, Path]:
+    """Local copies of a file, a glob or a folder, by URL. `choose` picks among its files, and `choice` says how."""
     downloads = cache_home() / "downloads"
-    listing = downloads / f"{digest(url)[:32]}.json"
+    memo = downloads / f"{digest([url, choice])[:32]}.json"
     try:
-        system, path = fsspec.core.url_to_fs(url)
+        system, path = _file_system(url)
         wanted = _list(system, path, choose)
     except ImportError as error:
         raise InputError(f"{url} needs another package: {error}") from None
+    except InputError:
+        raise
     except Exception as error:  # each file system has errors of its own
-        if listing.exists():
-            reporter.note(f"Cannot reach {url}; using the copy that was downloaded earlier.")
-            return {name: downloads / copy for name, copy in read_json(listing).items()}
-        raise InputError(f"Cannot open {url}: {type(error).__name__}: {error}") from None
+        problem = f"Cannot open {url}: {type(error).__name__}: {error}"
+        earlier = (read_sealed(memo) or {}).get("copies") or _copies_of_v1(url, choose)
+        if not earlier:
+            raise InputError(problem) from None
+        if damaged := [copy for copy in earlier.values() if not _is_sound(downloads / copy, reporter)]:
+            raise InputError(f"{problem}. Its earlier copy, {downloads / damaged[0]}, is damaged or gone.") from None
+        reporter.note(f"Cannot reach {url}; using the copy that was downloaded earlier.")
+        return {name: downloads / copy for name, copy in earlier.items()}
     copies = {}
     for remote, details in wanted.items():
         name = system.unstrip_protocol(remote)
@@ -38,56 +52,129 @@ def download(url: str, choose: Callable[[list[str]], list[str]], reporter: Repor
         version = [str(wanted.get(owner, details).get(key)) for key in _VERSION_KEYS]
         folder = digest([system.unstrip_protocol(owner), version])[:32]
         copies[name] = f"{folder}/{PurePosixPath(unquote(urlsplit(name).path)).name or 'file'}"
-        if set(version) == {"None"} and (downloads / copies[name]).exists():
-            reporter.note(
-                f"The server does not say if {name} has changed. To fetch it again, delete {downloads / folder}."
-            )
-        if not (downloads / copies[name]).exists():
+        copy = downloads / copies[name]
+        if not _is_sound(copy, reporter):
             with building(downloads, folder, reporter):
-                _fetch(system, remote, downloads / copies[name], details.get("size") or 0, reporter)
-    if not listing.exists() or read_json(listing) != copies:
-        with building(downloads, listing.stem, reporter):
-            write_json(listing, copies)
+                _fetch(system, remote, copy, details, reporter)
+        elif set(version) == {"None"}:
+            reporter.note(f"The server does not say if {name} has changed. To fetch it again, delete {copy.parent}.")
+    if read_sealed(memo) != {"copies": copies}:
+        with suppress(OSError):  # a read-only cache
+            write_sealed(memo, {"copies": copies})
     return {name: downloads / copy for name, copy in copies.items()}
 
 
-def _list(system: Any, path: str, choose: Callable[[list[str]], list[str]]) -> dict[str, dict[str, Any]]:
-    over_http = path.startswith(("http://", "https://"))  # where `?` starts a query and pages look like folders
-    if any(sign in (urlsplit(path).path if over_http else path) for sign in "*?["):
-        names = system.glob(path)
+def _file_system(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    if not url.startswith(_HTTP):
+        return fsspec.core.url_to_fs(url)
+    import aiohttp
+
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=TIMEOUT, sock_read=TIMEOUT)
+    configured = fsspec.config.conf.get(urlsplit(url).scheme, {}).get("client_kwargs", {})
+    return fsspec.core.url_to_fs(url, client_kwargs=configured | {"timeout": timeout})
+
+
+def _list(system: Any, path: str, choose: Choose) -> dict[str, dict[str, Any]]:
+    over_http = path.startswith(_HTTP)  # where `?` starts a query and pages look like folders
+    listing = Listing([path], "file", path, system.cat_file)
+    if any(sign in (urlsplit(path).path if over_http else path) for sign in GLOB_SIGNS):
+        matches = system.glob(path)
+        listing = replace(listing, names=matches, kind="glob", root=glob_root(path, matches))
     elif path.endswith("/") if over_http else system.isdir(path):
-        names = choose(system.find(path))
-    else:
-        names = [path]
+        listing = replace(listing, names=system.find(path), kind="folder")
+    names = choose(listing)
     indexes = [name.removesuffix(".bin") + ".idx" for name in names if name.endswith(".bin")]
     details = {name: system.info(name) for name in [*names, *filter(system.exists, indexes)]}
     return {name: entry for name, entry in details.items() if entry["type"] == "file"}
 
 
-def _fetch(system: Any, remote: str, copy: Path, size: int, reporter: Reporter) -> None:
+def _copies_of_v1(url: str, choose: Choose) -> dict[str, str]:
+    """Ostro 0.1 kept one list for a URL, with the files of every split."""
+    copies = read_sealed(cache_home() / "downloads" / f"{digest(url)[:32]}.json", accept_unsealed=True) or {}
+    if len(copies) < 2:
+        return copies
+    names = choose(Listing(list(copies), "glob", os.path.commonpath(list(copies)), lambda name: b""))
+    return {name: copies[name] for name in names}
+
+
+def _hash_file(copy: Path) -> Path:
+    return copy.with_name(f".{digest(copy.name)[:8]}.json")
+
+
+def _is_sound(copy: Path, reporter: Reporter) -> bool:
+    """Whether it is as it was downloaded. Ostro 0.1 kept no hash of its copies."""
+    if not copy.exists() or not _hash_file(copy).exists():
+        return copy.exists()
+    return read_sealed(_hash_file(copy)) == {"sha256": content_hash(copy, reporter)}
+
+
+def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any], reporter: Reporter) -> None:
+    """What a failed download got is kept, and over HTTP the next try asks only for the rest."""
+    if _is_sound(copy, reporter):  # another process got there first
+        return
+    if copy.exists():
+        reporter.note(f"{copy} is damaged. Downloading it again.")
+    copy.parent.mkdir(exist_ok=True)
+    partial = _hash_file(copy).with_suffix(".part")
+    advance = reporter.task(f"downloading {copy.name}", details.get("size") or 0)
+    waits, furthest = iter(RETRY_WAITS), 0
+    while True:
+        try:
+            _transfer(system, remote, partial, details, advance)
+            break
+        except Exception as error:  # each file system has errors of its own
+            if isinstance(error, OSError) and _is_local_failure(error, partial):
+                raise
+            if partial.exists() and partial.stat().st_size > furthest:
+                waits, furthest = iter(RETRY_WAITS), partial.stat().st_size
+            refused = isinstance(error, FileNotFoundError | PermissionError) or getattr(error, "status", 0) in (
+                401,
+                403,
+            )
+            if refused or (wait := next(waits, None)) is None:
+                raise InputError(f"Downloading {remote} failed: {type(error).__name__}: {error}. Try again.") from None
+            time.sleep(wait)
+    sync(partial)
+    partial.replace(copy)
+    write_sealed(_hash_file(copy), {"sha256": content_hash(copy, reporter)})
+
+
+def _is_local_failure(error: OSError, partial: Path) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT) or str(error.filename) == str(partial)
+
+
+def _transfer(system: Any, remote: str, partial: Path, details: dict[str, Any], advance: Callable[[int], None]) -> None:
     from fsspec.callbacks import Callback
 
-    if copy.exists():  # another process got there first
-        return
-    for abandoned in copy.parent.glob(".*.tmp"):
-        abandoned.unlink()
-    advance = reporter.task(f"downloading {copy.name}", size)
-    with replacing(copy) as scratch:
-        try:
-            system.get_file(remote, str(scratch), callback=Callback(hooks={"": lambda _, done, **__: advance(done)}))
-        except Exception as error:
-            raise InputError(f"Downloading {remote} failed: {type(error).__name__}: {error}. Try again.") from None
+    size = details.get("size")
+    if remote.startswith(_HTTP):
+        with partial.open("ab") as file:
+            _get_rest(system, remote, file, details, advance)
+    else:
+        system.get_file(remote, str(partial), callback=Callback(hooks={"": lambda _, done, **__: advance(done)}))
+    if size and (got := partial.stat().st_size) != size:
+        raise ValueError(f"got {got:,} of its {size:,} bytes")
 
 
-def dataset_files(source: Source) -> dict[str, Path]:
-    """The Arrow files in which the `datasets` library keeps one split."""
-    datasets, split = (require("datasets", "datasets", f"The data set {source.dataset}"), source.split or "train")
-    if "[" in split:
-        raise InputError(f"The split {split} is a slice, which Ostro does not read. Name a whole split.")
-    try:
-        with if_slow(f"Opening {source.dataset}. The first time, a data set is downloaded whole."):
-            table = datasets.load_dataset(source.dataset, source.config, split=split, keep_in_memory=False)
-    except Exception as error:  # the library raises many kinds, and its messages list the valid choices
-        raise InputError(f"Cannot load the data set {source.dataset}: {error}") from None
-    files = [Path(entry["filename"]) for entry in table.cache_files]
-    return {f"{source.dataset}/{split}/{number:05}": path for number, path in enumerate(files)}
+def _get_rest(system: Any, url: str, file: BinaryIO, details: dict[str, Any], advance: Callable[[int], None]) -> None:
+    from fsspec.callbacks import Callback
+
+    size, version = details.get("size") or 0, details.get("ETag") or details.get("Last-Modified")
+    headers, have = dict(system.kwargs.get("headers", {})), file.tell()
+    if size:
+        headers["Accept-Encoding"] = "identity"  # as when the size was asked for
+    if 0 < have < size:
+        headers |= {"Range": f"bytes={have}-"} | ({"If-Range": version} if version else {})
+
+    def on_progress(length: int | None, done: int, **_: object) -> None:
+        """First called with the answer's length, before any of its bytes are written."""
+        nonlocal have
+        if not done and have and (length in (None, size) or "Range" not in headers):  # the whole file is coming
+            have = file.truncate(0)
+        advance(have + done)
+
+    system.get_file(url, file, headers=headers, callback=Callback(hooks={"": on_progress}))
+    if size and have and file.tell() > size:  # the file changed on the way, so the pieces do not fit
+        file.truncate(0)

@@ -5,13 +5,19 @@ import codecs
 import gzip
 import io
 import lzma
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -31,9 +37,8 @@ def _decompressed(raw: io.BufferedReader) -> Any:
     if head.startswith(b"\xfd7zXZ\x00"):
         return lzma.open(raw)
     if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"), 2**20)
+        longest = zstd.DecompressionParameter.window_log_max  # `zstd --long` goes beyond the default
+        return zstd.ZstdFile(raw, options={longest: longest.bounds()[1]})
     return raw
 
 

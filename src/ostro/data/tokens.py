@@ -1,10 +1,8 @@
 """Token files, mapped into memory, and the one long stream that a list of them makes."""
 
 import bisect
-import mmap
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,32 +10,58 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ostro.data.integrity import CheckedFile
+from ostro.data.mapping import mapped
 from ostro.errors import RunError
 
 
 @dataclass(frozen=True)
 class Column:
-    """An array somewhere in a file."""
+    """An array somewhere in a file. Any number of threads may read it."""
 
     path: Path
     dtype: str
     offset: int
     count: int
     version: str = ""  # tells a replaced file from the one that may still be mapped
+    checked: CheckedFile | None = field(default=None, compare=False)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Values that have been checked."""
+        if self.checked is None:
+            return self.array()[start:stop]
+        width = np.dtype(self.dtype).itemsize
+        try:
+            content = self.checked.read(self.offset + start * width, self.offset + stop * width)
+        except OSError as error:
+            raise self._gone(error) from None
+        return np.frombuffer(content, self.dtype)
 
     def array(self) -> NDArray[Any]:
+        """All the values, with no block checked. What is trained on or shown comes from `read`."""
         try:
-            return np.frombuffer(_mapped(self.path, self.version), self.dtype, self.count, self.offset)
+            content = self.checked.unchecked() if self.checked else mapped(self.path, self.version)
+            return np.frombuffer(content, self.dtype, self.count, self.offset)
         except (OSError, ValueError) as error:
-            raise RunError(f"{self.path} has gone or changed since it was opened ({error}).") from None
+            raise self._gone(error) from None
 
+    def between(self, low: int, high: int) -> tuple[int, list[int]]:
+        """In a sorted column: the place of the first value in [low, high), and all those values.
 
-@lru_cache(maxsize=128)  # every mapping holds a file descriptor
-def _mapped(path: Path, version: str) -> mmap.mmap:
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    mapping.madvise(mmap.MADV_RANDOM)  # reading ahead would fetch megabytes for each sequence
-    return mapping
+        The search reads unchecked values. Its answer is right if the checked values around it agree.
+        """
+        for _ in range(3):
+            values = self.array()  # bisect, because NumPy would copy a table that is not aligned
+            first = bisect.bisect_left(values, low)
+            last = bisect.bisect_left(values, high, first)
+            start, stop = max(first - 1, 0), min(last + 1, self.count)
+            around = self.read(start, stop).tolist()
+            if (bisect.bisect_left(around, low), bisect.bisect_left(around, high)) == (first - start, last - start):
+                return first, around[first - start : last - start]
+        raise RunError(f"{self.path} is damaged: its documents are out of order. Write it again.")
+
+    def _gone(self, error: Exception) -> RunError:
+        return RunError(f"{self.path} has gone or changed since it was opened ({error}).")
 
 
 @dataclass(frozen=True)
@@ -51,31 +75,35 @@ class Part:
     start_unit: int = 1  # starts are counted in this many to a token
     records: Column | None = None  # each document's record number; by default its place, from 1
     delimiter: int | None = None  # with no table: the token that each document begins with
+    delimiter_ends: bool = False  # or that each ends with
 
     @property
     def documents(self) -> int | None:
-        return None if self.starts is None else len(self._begun(self.span))
+        if self.starts is None:
+            return None
+        if len(self.span) == self.tokens.count:
+            return self.starts.count
+        return self._begun_before(self.span.stop) - self._begun_before(self.span.start)
 
     def beginnings(self, span: range) -> list[int]:
         """The documents' first tokens within `span`."""
         if self.starts is None:
-            found = np.flatnonzero(self.tokens.array()[span.start : span.stop] == self.delimiter) + span.start
-            return found.tolist()
-        begun = self._begun(span)
-        return (self.starts.array()[begun.start : begun.stop] // self.start_unit).tolist()
+            shift = 1 if self.delimiter_ends else 0
+            start = max(span.start - shift, 0)
+            found = np.flatnonzero(self.tokens.read(start, span.stop - shift) == self.delimiter) + start + shift
+            return ([0] if span.start < shift else []) + found.tolist()
+        _, starts = self.starts.between(span.start * self.start_unit, span.stop * self.start_unit)
+        return [start // self.start_unit for start in starts]
 
     def record_at(self, place: int) -> int | None:
         if self.starts is None:
             return None
-        index = self._begun(range(place + 1)).stop - 1
-        return index + 1 if self.records is None else int(self.records.array()[index])
+        begun = self._begun_before(place + 1)
+        return begun if self.records is None else int(self.records.read(begun - 1, begun)[0])
 
-    def _begun(self, span: range) -> range:
+    def _begun_before(self, place: int) -> int:
         assert self.starts is not None
-        if span.start == 0 and span.stop == self.tokens.count:
-            return range(self.starts.count)
-        starts = self.starts.array()  # bisect, because NumPy would copy a table that is not aligned
-        return range(*(bisect.bisect_left(starts, edge * self.start_unit) for edge in (span.start, span.stop)))
+        return self.starts.between(place * self.start_unit, place * self.start_unit)[0]
 
 
 class Ring:
@@ -101,7 +129,7 @@ class Ring:
             start, length = start + len(span), length - len(span)
 
     def read(self, start: int, length: int) -> NDArray[np.int64]:
-        found = [part.tokens.array()[span.start : span.stop] for part, span in self.stretches(start, length)]
+        found = [part.tokens.read(span.start, span.stop) for part, span in self.stretches(start, length)]
         return np.concatenate(found, dtype=np.int64)
 
     def beginnings(self, start: int, length: int) -> list[int]:

@@ -45,7 +45,7 @@ def _texts(task: EvalTask, dataset: str = "", config: str = "") -> Callable[[], 
         source = Source(path=task.data, field=task.field)
     else:
         source = Source(dataset=dataset, config=config, split="test", field=task.field)
-    files = locate(source, LogReporter())
+    files = locate(source, LogReporter(), "test")
 
     def read() -> Iterator[tuple[str, bool]]:
         for file in files:

@@ -89,7 +89,7 @@ class RunFolder:
         return self.recipe.model.context if self.recipe.model.start_from else self.recipe.data.seq_len
 
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
-        corpus = self.reopen_corpus(self.recipe.data, reporter)
+        corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.facts, str(self.path), reporter, relist=False)
         return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed, self.facts["draw_offsets"])
 
     def reopen_corpus(self, data: DataSection, reporter: Reporter | None = None) -> Corpus:

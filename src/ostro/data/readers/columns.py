@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ostro.data.readers.records import PART, Document, Records
+from ostro.data.readers.records import PART, Document, Records, named
 from ostro.errors import InputError
 
 
@@ -12,24 +12,55 @@ def read_columns(reader: Records) -> Iterator[Document]:
     import pyarrow.ipc
     import pyarrow.parquet
 
-    def text_column(schema: Any) -> str:
-        texts = [column.name for column in schema if "string" in str(column.type) and not column.type.num_fields]
-        return reader.choose_field(schema.names, texts, "row 1")
-
     try:
         with reader.binary() as stream:
             if reader.file.format == "parquet":
                 table = pyarrow.parquet.ParquetFile(stream, buffer_size=PART, pre_buffer=False)
-                name = text_column(table.schema_arrow)
-                batches = table.iter_batches(256, columns=[name], use_threads=False)
+                path = _text_path(reader, table.schema_arrow)
+                batches = table.iter_batches(256, columns=[".".join(path)], use_threads=False)
             elif stream.peek(6).startswith(b"ARROW1"):
                 table = pyarrow.ipc.open_file(stream)
-                name, batches = (text_column(table.schema), map(table.get_batch, range(table.num_record_batches)))
+                path = _text_path(reader, table.schema)
+                batches = map(table.get_batch, range(table.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(stream)
-                name = text_column(batches.schema)
-            cells = (cell.as_py() for batch in batches for cell in batch.column(name))
+                path = _text_path(reader, batches.schema)
+            cells = (cell.as_py() for batch in batches for cell in _column(batch, path))
             for number, value in enumerate(cells, 1):
                 yield from reader.accept(number, value, "row")
     except pyarrow.ArrowException as error:
         raise InputError(f"{reader.file.name} is damaged, or is not {reader.file.format}: {error}") from None
+
+
+def _text_path(reader: Records, schema: Any) -> list[str]:
+    """The text's column, and the fields within it."""
+    texts = [column.name for column in schema if "string" in str(column.type) and not column.type.num_fields]
+    level = _example(schema)
+    field, path = reader.choose_field(schema.names, texts, "row 1", level), []
+    while (last := named(level, field)) is None:
+        outer, _, field = field.partition(".")
+        path.append(named(level, outer) or outer)
+        level = level[path[-1]]
+    if not path and schema.names.count(last) > 1:
+        raise InputError(f"{reader.file.name} has two columns named {last!r}. Rename one.")
+    return [*path, last]
+
+
+def _example(fields: Any) -> dict[str, Any]:
+    """A record with the schema's shape. Bytes count as a list: they too may be the documents."""
+    import pyarrow.types
+
+    example: dict[str, Any] = {}
+    for field in fields:
+        if pyarrow.types.is_struct(field.type):
+            example[field.name] = _example(field.type)
+        else:
+            example[field.name] = [] if field.type.num_fields or "binary" in str(field.type) else ""
+    return example
+
+
+def _column(batch: Any, path: list[str]) -> Any:
+    column = batch.column(path[0])
+    for name in path[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]  # unlike `field`, it keeps the outer nulls
+    return column

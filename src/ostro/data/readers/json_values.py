@@ -5,9 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ostro.data.readers.records import PART, Document, Records
+import ijson
+
+from ostro.data.readers.records import MAX_RECORD, Document, Records
 from ostro.data.streams import flaw
 from ostro.errors import InputError
+
+PART = 2**16  # characters that the parser is given at once
+_PARSER = ijson.get_backend("python")  # the one in C silently turns half a surrogate pair into "?"
 
 
 def read_json(reader: Records) -> Iterator[Document]:
@@ -19,7 +24,9 @@ def read_json(reader: Records) -> Iterator[Document]:
         yield from _read_json_lines(reader)
         return
     with reader.text() as stream:
-        for number, record in enumerate(_json_values(reader, stream, head.startswith("[")), 1):
+        lax = reader.file.as_in_v1 and reader.file.size <= MAX_RECORD
+        values = _values_as_in_v1(reader, stream) if lax else _json_values(reader, stream, head.startswith("["))
+        for number, record in enumerate(values, 1):
             yield from reader.accept_object(number, record, "item")
 
 
@@ -38,27 +45,34 @@ def _read_json_lines(reader: Records) -> Iterator[Document]:
 
 def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[Any]:
     """The items of an array, or values that follow one another, with only one in memory."""
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
-    text, at, line = stream.read(PART), 0, 1
-    at = text.index("[") + 1 if in_array else 0
-    while True:
-        at = gap.match(text, at).end()  # type: ignore[union-attr]
-        if in_array and text.startswith("]", at):
-            at, in_array = at + 1, False
-            continue
+    values, line, pending = ijson.sendable_list(), 1, 0
+    parser = _PARSER.items_coro(values, "item" if in_array else "", multiple_values=True, use_float=True)
+    try:
+        for part in iter(lambda: stream.readline(PART), ""):
+            if problem := flaw(part):
+                raise InputError(f"{reader.file.name}, line {line}: {problem[1]}.")
+            parser.send(part.encode())
+            pending = 0 if values else pending + len(part)
+            reader.limit(line, pending)
+            yield from values
+            values.clear()
+            line += part.count("\n")
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        raise InputError(
+            f"{reader.file.name}, line {line}: not JSON, or cut off ({error}). "
+            "JSON has no NaN, no comments, and no comma after a last item."
+        ) from None
+    yield from values
+
+
+def _values_as_in_v1(reader: Records, stream: IO[str]) -> Iterator[Any]:
+    """Ostro 0.1 let NaN and stray commas pass, and the runs that it began must still get their documents."""
+    text, decoder, value = stream.read(), json.JSONDecoder(), re.compile(r"[^\s,\[\]]")
+    end = 0
+    while found := value.search(text, end):
         try:
-            value, at = decoder.raw_decode(text, at)
+            record, end = decoder.raw_decode(text, found.start())
         except (ValueError, RecursionError) as error:
-            stuck_at, cause = getattr(error, "pos", at), getattr(error, "msg", str(error))
-            may_go_on = stuck_at > len(text) - 16 or cause.startswith("Unterminated")
-            more = stream.read(max(PART, len(text) - at)) if may_go_on else ""
-            if not more and at == len(text) and not in_array:
-                return
-            if not more:
-                where = line + text.count("\n", 0, stuck_at)
-                raise InputError(f"{reader.file.name}, line {where}: not JSON, or cut off ({cause}).") from None
-            line += text.count("\n", 0, at)
-            reader.limit(line, len(text) - at)
-            text, at = text[at:] + more, 0
-        else:
-            yield value
+            raise InputError(f"{reader.file.name}: not JSON, or cut off ({error}).") from None
+        yield record

@@ -16,6 +16,13 @@ MAX_RECORD = 2**28  # characters that must be held at once; a text file that is 
 PART = 2**20
 USUAL = ("text", "content")
 METADATA = re.compile(r"(.*[_ -])?(id|uuid|url|source|date|timestamp|lang|language|label|split|type)", re.I)
+# These are never taken for the text either, but beside one of them no other field is plainly the text.
+LABELS = re.compile(
+    r"(.*[_ -])?(labels|domain|category|class|topic|tag|genre|sentiment|score|rating|license|author|name|filename"
+    r"|path|file|hash|sha\d*|md5|key|link|uri|time|dump|subset)",
+    re.I,
+)
+_MISSING = object()
 
 
 class Document(NamedTuple):
@@ -72,7 +79,10 @@ class Records:
 
     def accept(self, number: int, value: Any, unit: str = "line", raw: bool = False) -> list[Document]:
         """The document in a record's value, if there is one."""
-        if not isinstance(value, str):
+        if isinstance(value, dict):
+            inner = _listed(_paths({self.field or "": value}))
+            self.reject(f"{unit} {number}", f"the field {self.field!r} is not text, but holds {inner} (see `field`)")
+        elif not isinstance(value, str):
             found = "null" if value is None else f"of type {type(value).__name__}"
             self.reject(f"{unit} {number}", f"the field {self.field!r} is {found}, not text")
         elif problem := flaw(value, raw):
@@ -98,26 +108,68 @@ class Records:
                     f"only {self.field!r}. Name the right one as the source's `field`."
                 )
             texts = [name for name, value in record.items() if isinstance(value, str) and not murky]
-            self._guessed = self.choose_field(list(record), texts, f"{unit} {number}").strip().lower() not in USUAL
-        key = self.field if self.field in record else named(record, self.field or "")
-        if key is None:
-            self.reject(f"{unit} {number}", f"no field {self.field!r} among {_listed(record)} (see `field`)")
+            self._guessed = not is_usual(self.choose_field(list(record), texts, f"{unit} {number}", record))
+        if (value := value_at(record, self.field or "")) is _MISSING:
+            self.reject(f"{unit} {number}", f"no field {self.field!r} among {_listed(_paths(record))} (see `field`)")
             return []
-        return self.accept(number, record[key], unit)
+        return self.accept(number, value, unit)
 
-    def choose_field(self, names: list[str], texts: list[str], place: str) -> str:
-        """The field that was asked for, or else `text`, `content`, or the only text that is not metadata."""
-        plausible = [name for name in texts if not METADATA.fullmatch(name)]
-        only = plausible[0] if len(plausible) == 1 else None
-        found = named(names, self.field) if self.field else named(names, "text") or named(names, "content") or only
+    def choose_field(self, names: list[str], texts: list[str], place: str, sample: dict[str, Any]) -> str:
+        """The field that was asked for, or else `text`, `content`, or the only one that can be the text.
+
+        `sample` is a record, or stands for one: a list or an object in it may be where the documents are.
+        """
+        if self.field:
+            nested = self.field if value_at(sample, self.field) is not _MISSING else None
+            found = named(names, self.field) or nested
+        else:
+            found = named(names, "text") or named(names, "content") or self._only_text(texts, sample)
         if found is None:
             wanted = f"there is no field {self.field!r}" if self.field else "no field is plainly the text"
             raise InputError(
-                f"{self.file.name}, {place}: {wanted}. The fields are {_listed(names)}. "
+                f"{self.file.name}, {place}: {wanted}. The fields are {_listed(_paths(sample))}. "
                 "Name the right one: data.train.field=NAME in a recipe, or --field NAME to eval and verify."
             )
         self.field = found
         return found
+
+    def _only_text(self, texts: list[str], sample: dict[str, Any]) -> str | None:
+        plausible = [name for name in texts if not METADATA.fullmatch(name)]
+        if len(plausible) != 1:
+            return None
+        name = plausible[0]
+        nested = any(isinstance(value, list | dict) for value in sample.values())
+        doubtful = nested or not name.strip() or LABELS.fullmatch(name.strip()) or _is_numbers(sample[name])
+        return None if doubtful and not self.file.as_in_v1 else name
+
+
+def is_usual(field: str) -> bool:
+    return field.strip().lower() in USUAL
+
+
+def value_at(record: dict[str, Any], field: str) -> Any:
+    """A field's value, where `data.text` is a field of that name, or else `text` within `data`."""
+    if field in record:
+        return record[field]
+    if (key := named(record, field)) is not None:
+        return record[key]
+    outer, dot, inner = field.partition(".")
+    key = named(record, outer) if dot else None
+    return value_at(record[key], inner) if key is not None and isinstance(record[key], dict) else _MISSING
+
+
+def _is_numbers(text: str) -> bool:
+    """Or dates, or flags: it has characters, and not one word."""
+    without = re.sub(r"\d[eT][-+]?\d|\dZ|\b(nan|inf|n/?a|null|none|true|false)\b", "", text, flags=re.I)
+    return bool(text.strip()) and not any(character.isalpha() for character in without)
+
+
+def _paths(record: dict[str, Any], depth: int = 3) -> Iterator[str]:
+    for name, value in record.items():
+        if isinstance(value, dict) and value and depth:
+            yield from (f"{name}.{inner}" for inner in _paths(value, depth - 1))
+        else:
+            yield name
 
 
 def named(names: Iterable[str], wanted: str) -> str | None:

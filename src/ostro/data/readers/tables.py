@@ -77,5 +77,7 @@ def _find_header(reader: Records, head: list[str]) -> tuple[int, str, list[str]]
         raise InputError(f"{reader.file.name}, line 1: {problem[1]}.")
     above, delimiter, names = max(splits[: len(delimiters)], key=lambda split: len(split[2]))
     is_header = any(METADATA.fullmatch(name) for name in names)
-    reader.choose_field(names, names if is_header else [], f"line {above + 1}")
+    rows = [cells for below, other, cells in splits if below > above and other == delimiter]
+    sample = {name: " ".join(row[place] for row in rows if place < len(row)) for place, name in enumerate(names)}
+    reader.choose_field(names, names if is_header else [], f"line {above + 1}", sample)
     return above, delimiter, names

@@ -1,0 +1,90 @@
+"""Takes over what Ostro 0.1 left in the token cache, without tokenizing it again."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from ostro.data.cache import FORMAT, SPLITS, Entry, Index, token_folder
+from ostro.data.home import Reporter, building
+from ostro.data.integrity import write_checksums
+from ostro.data.readers import Reader
+from ostro.data.readers.records import is_usual
+from ostro.errors import InputError
+from ostro.files import read_json
+
+log = logging.getLogger("ostro")
+_CHUNK = 2**22  # tokens
+
+
+def take_over(entries: list[Entry], reporter: Reporter) -> None:
+    """Give checksums to the entries that only format 1 has. Those that look damaged are left to be built."""
+    found = [(entry, index) for entry in entries if not entry.index.complete and (index := _old_index(entry))]
+    if not found:
+        return
+    tokenizer = found[0][0].tokenizer
+    old = token_folder(tokenizer, 1)
+    try:
+        with building(token_folder(tokenizer), "take-over", reporter):
+            advance = reporter.task("adding checksums to the cache", len(found))
+            for done, (entry, index) in enumerate(found, 1):
+                entry.reload()  # another process may have done it while this one waited
+                if not entry.index.complete:
+                    _add_checksums(entry, index)
+                advance(done)
+    except InputError:  # the cache is read-only
+        for entry, index in found:
+            entry.index = index
+        log.warning("The tokens in %s have no checksums, and none can be written. They are read unchecked.", old)
+    else:
+        reporter.note(
+            f"The tokens in {old} had no checksums, and have them from now on. To rule out earlier damage too, "
+            "delete that folder."
+        )
+
+
+def _old_index(entry: Entry) -> Index | None:
+    ours = entry.index
+    try:
+        entry.index = index = Index(**read_json(entry.folder_v1 / f"{entry.key_v1}.json"), shard_format=1)
+        if not (index.format == 1 and index.complete and entry.whole_shards() == len(index.shards)):
+            return None
+        if not all(set(shard) <= set(SPLITS) for shard in index.shards):
+            return None
+    except (InputError, TypeError, AttributeError):
+        return None
+    finally:
+        entry.index = ours
+    if index.text_field and not is_usual(index.text_field):
+        next(iter(Reader(entry.file, entry.source)), None)  # refuses a field that Ostro 0.1 took and should not have
+    return index
+
+
+def _add_checksums(entry: Entry, index: Index) -> None:
+    entry.index = index
+    shards = [(number, split) for number, shard in enumerate(index.shards) for split in shard]
+    if not all(_looks_sound(entry, *shard) for shard in shards):
+        log.warning("The cached tokens of %s are damaged. Building them again.", entry.file.name)
+        entry.index = Index()
+        return
+    for shard in shards:
+        write_checksums(entry.shard_path(*shard), entry.checksums_path(*shard), entry.checksum_seed(*shard))
+    entry.index = replace(index, format=FORMAT)
+    entry.save(durable=False)
+
+
+def _looks_sound(entry: Entry, number: int, split: str) -> bool:
+    """What can be told without checksums: ids in range, and an EOS at the end of each document and nowhere else."""
+    count, documents = entry.index.shards[number][split]
+    path, tokenizer = entry.shard_path(number, split), entry.tokenizer
+    starts, records = np.fromfile(path, "<i8", offset=entry.table_offset(count)).reshape(2, documents)
+    ends = np.append(starts[1:], count) - 1
+    expected = np.union1d(starts, ends) if tokenizer.bos_id == tokenizer.eos_id else ends
+    found = []
+    for start in range(0, count, _CHUNK):
+        tokens = np.fromfile(path, entry.dtype, min(_CHUNK, count - start), offset=start * int(entry.dtype[-1]))
+        if tokens.max() >= tokenizer.size:
+            return False
+        found.append(np.flatnonzero(tokens == tokenizer.eos_id) + start)
+    ordered = starts[0] == 0 and (np.diff(records, prepend=0) > 0).all()
+    return bool(ordered) and np.array_equal(np.concatenate(found), expected)

@@ -1,0 +1,147 @@
+"""What kind of file something is: by its extension, or else by how it begins."""
+
+import json
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ostro.config.data import Format, Source
+from ostro.data.streams import UNPACKING_ERRORS, open_bytes, open_text
+from ostro.errors import InputError
+
+COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_FORMATS: dict[str, Format] = {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".raw": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".bin": "tokens",
+    ".npy": "tokens",
+}
+_ZIP = "a zip archive. Unpack it, and name the folder"
+_TAR = "a tar archive. Unpack it, and name the folder"
+_PICKLE = "a pickle, which Ostro never opens. Save its text as JSON Lines, or its token ids as .npy"
+MDS = "a MosaicML Streaming (MDS) data set, which Ostro does not read. Save it as Parquet or JSON Lines"
+_UNREAD = {
+    ".zip": _ZIP,
+    ".tar": _TAR,
+    ".tgz": _TAR,
+    ".7z": "a 7-Zip archive. Unpack it, and name the folder",
+    ".rar": "a RAR archive. Unpack it, and name the folder",
+    ".lz4": "compressed with LZ4. Unpack it, or compress it with zstd or gzip",
+    ".mds": f"part of {MDS}",
+    ".npz": "an archive of NumPy arrays. Save the token ids alone, as .npy",
+    ".xlsx": "an Excel workbook. Save it as CSV",
+    ".xls": "an Excel workbook. Save it as CSV",
+    ".docx": "a Word document. Save it as plain text",
+    ".pdf": "a PDF. Extract its text first",
+    ".pkl": _PICKLE,
+    ".pt": _PICKLE,
+}
+_POINTERS = {
+    b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data. Run `git lfs pull` in its folder",
+    b"/annex/objects/": "a git-annex pointer, not the data. Run `git annex get` in its folder",
+}
+_FIRST_LINE = 2**24  # characters
+
+
+def extension(name: str) -> str:
+    """In lower case, and without that of any compression."""
+    path = PurePosixPath(name.lower())
+    return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix
+
+
+def format_by_name(name: str) -> Format | None:
+    return _FORMATS.get(extension(name))
+
+
+def what_is_unread(name: str) -> str | None:
+    """What a file of a known kind that Ostro does not read is, and what to do with it."""
+    return _UNREAD.get(extension(name))
+
+
+def format_of(path: Path, name: str, source: Source) -> Format:
+    """Refuses a file that is not what it would be read as."""
+    if path.stat().st_size < 1024:  # as a pointer always is
+        content = path.read_bytes()
+        if pointer := next((what for start, what in _POINTERS.items() if content.startswith(start)), None):
+            raise InputError(f"{name} is {pointer}.")
+    named = format_by_name(path.name)
+    kind = source.format or ("tokens" if source.dtype else named)
+    if kind == "tokens":
+        if path.suffix.lower() in COMPRESSED:
+            raise InputError(f"{name} is compressed, and token files are mapped as they lie. Unpack it.")
+        return kind
+    if kind and named and (source.format or kind != "text"):
+        return kind
+    head = _head(path)
+    if what := (None if kind else what_is_unread(path.name)) or _archive(head):
+        raise InputError(f"{name} is {what}.")
+    if kind is None:
+        return _format_by_content(path, head, source.encoding)
+    if not source.format and _has_text_field(_first_value(_first_line(path, source.encoding))):
+        raise InputError(
+            f"{name} is named as plain text, and begins like JSON Lines. Set the source's `format` to jsonl or text."
+        )
+    return kind
+
+
+def format_in_v1(path: Path, source: Source) -> Format:
+    """As Ostro 0.1 told it, for the runs that it began."""
+    if kind := source.format or (None if extension(path.name) == ".npy" else format_by_name(path.name)):
+        return kind
+    head = _head(path)
+    return "parquet" if head.startswith(b"PAR1") else "jsonl" if head.startswith(b'{"') else "text"
+
+
+def _head(path: Path) -> bytes:
+    """The reader tells of a file that cannot be unpacked."""
+    with suppress(*UNPACKING_ERRORS), open_bytes(path) as (stream, _):
+        return stream.read(512)
+    return b""
+
+
+def _archive(head: bytes) -> str | None:
+    if head.startswith(b"PK\x03\x04"):
+        return _ZIP
+    return _TAR if head[257:265] in (b"ustar\x0000", b"ustar  \x00") else None
+
+
+def _format_by_content(path: Path, head: bytes, encoding: str | None) -> Format:
+    """For a name such as part-00000.gz."""
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    line = _first_line(path, encoding)
+    value = _first_value(line)
+    is_array = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    # A first line that is broken, or is only the start of a value, is for the JSON reader to judge.
+    return "jsonl" if isinstance(value, dict) or is_array or line.startswith(('{"', '[{"')) else "text"
+
+
+def _first_line(path: Path, encoding: str | None) -> str:
+    """Only if it may be JSON: a text may be one line of any length."""
+    with suppress(*UNPACKING_ERRORS, UnicodeError), open_text(path, encoding) as (stream, _):
+        line, ended, _rest = stream.read(4096).lstrip().partition("\n")
+        if line.startswith(("{", "[")):
+            return line if ended else line + stream.readline(_FIRST_LINE)
+    return ""
+
+
+def _first_value(line: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(line)
+    return None
+
+
+def _has_text_field(value: Any) -> bool:
+    return isinstance(value, dict) and any(name.lower() in ("text", "content") for name in value)
