@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 import time
+import zlib
 from itertools import cycle
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ostro.data.build import SHARD_CHARACTERS
 from ostro.data.cache import Entry
 from ostro.data.corpus import open_corpus
 from ostro.data.home import Silent
+from ostro.data.integrity import BLOCK
 from ostro.data.locate import locate
 from ostro.data.tokenizer import DEFAULT, load_tokenizer
 from ostro.parallel.machine import cores
@@ -58,20 +60,24 @@ def datasets_map(path: str, processes: int) -> float:
         return time.perf_counter() - began
 
 
-def sparse_cache(folder: str, seq_len: int) -> tuple[float, float]:
-    """Seconds from nothing to the batch of a late step, and then tokens/s. The shards are holes."""
+def sparse_cache(folder: str, seq_len: int, mask_documents: bool = False) -> tuple[float, float]:
+    """Seconds from nothing to the batch of a late step, and then tokens/s. The shards are checksummed holes."""
     stand_in = Path(folder, "huge.txt")
     stand_in.write_text("stands for a corpus of 10^11 tokens")
-    data = {"train": str(stand_in), "seq_len": seq_len, "validation": str(stand_in)}
+    data = {"train": str(stand_in), "seq_len": seq_len, "validation_fraction": 0, "mask_documents": mask_documents}
     recipe, tokenizer = load_recipe({"data": data, "train": {"batch_size": 512}}), load_tokenizer(DEFAULT)
     entry = Entry(locate(recipe.data.train[0], Silent())[0], recipe.data.train[0], tokenizer, 0.0)
     entry.folder.mkdir(parents=True, exist_ok=True)
-    tokens = SHARD_CHARACTERS // 4
+    tokens, table = SHARD_CHARACTERS // 4, np.array([0, 1], "<i8").tobytes()
     entry.index.shards, entry.index.complete = [{"train": [tokens, 1]}] * -(-(10**11) // tokens), True
     for number in range(len(entry.index.shards)):
         with entry.shard_path(number, "train").open("wb") as file:
             file.seek(entry.table_offset(tokens))
-            file.write(np.array([0, 1], "<i8").tobytes())
+            file.write(table)
+        seed = entry.checksum_seed(number, "train")
+        checksums = np.full(entry.table_offset(tokens) // BLOCK + 1, zlib.crc32(bytes(BLOCK), seed), "<u4")
+        checksums[-1] = zlib.crc32(table, seed)
+        checksums.tofile(entry.checksums_path(number, "train"))
     entry.save(durable=False)
 
     began, timeline = time.perf_counter(), Timeline(recipe.train, Ledger(sequences=1), Ledger())
@@ -84,16 +90,21 @@ def sparse_cache(folder: str, seq_len: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sample", type=Path, help="JSON Lines with a `text` field")
+    parser.add_argument(
+        "sample", type=Path, nargs="?", help="JSON Lines with a `text` field; none for the loader alone"
+    )
     parser.add_argument("--large", type=int, default=1000, help="megabytes for the memory comparison")
     options = parser.parse_args()
     os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OSTRO_CACHE"] = folder
         loads = [
-            [length, *run_function("benchmarks.data:sparse_cache", folder, length).result] for length in (1024, 4096)
+            [length, str(masked), *run_function("benchmarks.data:sparse_cache", folder, length, masked).result]
+            for length, masked in ((1024, False), (1024, True), (4096, False))
         ]
-        show(["sequence length", "first batch, s", "tokens/s"], *loads)
+        show(["sequence length", "mask_documents", "first batch, s", "tokens/s"], *loads)
+        if options.sample is None:
+            return
 
         small, large, recipe = Path(folder, "small.jsonl"), Path(folder, "large.jsonl"), Path(folder, "recipe.yaml")
         recipe.write_text(f"tokenizer: {DEFAULT}")

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import struct
 import threading
 import tracemalloc
@@ -18,6 +19,7 @@ from ostro import api
 from ostro.config.data import DataSection
 from ostro.data import build, pieces
 from ostro.data.corpus import open_corpus
+from ostro.data.home import Silent
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from ostro.errors import InputError
 from tests.support import documents, start_ostro, wait_until, write_jsonl
@@ -157,18 +159,33 @@ def test_a_build_goes_on_from_its_last_whole_shard(tmp_path, cache, tokenizer, m
 def test_a_killed_build_is_never_read(tmp_path, cache, recipe_file, tokenizer):
     texts = documents(300) * 200
     path = write_jsonl(tmp_path / "big.jsonl", texts)
-    with start_ostro("prepare", recipe_file, f"data.train={path}") as process:
-        wait_until(lambda: any(cache.rglob("*.tmp")))
+    overrides = f"data.train={path}", "data.validation=null", "data.validation_fraction=0"
+    with start_ostro("prepare", recipe_file, *overrides) as process:
+        wait_until(lambda: process.poll() is not None or any(map(os.path.getsize, cache.rglob("*.train.*.tmp"))))
         process.kill()
-    assert api.prepare(recipe_file, [f"data.train={path}"]).tokens == 200 * len(expected(texts[:300], tokenizer))
+    assert process.returncode == -signal.SIGKILL and len(list(cache.rglob("*.train.*.tmp"))) == 1
+    assert tokens_of(path, tokenizer) == 200 * expected(texts[:300], tokenizer)
     assert not any(cache.rglob("*.train.*.tmp"))
 
 
-def test_two_builders_agree(tmp_path, cache, tokenizer):
-    texts = documents(3000)
-    path = write_jsonl(tmp_path / "a.jsonl", texts)
+def test_builders_that_overlap_tokenize_once_and_agree(tmp_path, cache, tokenizer):
+    texts, waiting, built = documents(300), threading.Semaphore(0), []
+    data = DataSection(train=str(write_jsonl(tmp_path / "a.jsonl", texts)), validation_fraction=0)
+
+    class Overlapping(Silent):
+        def note(self, text):
+            if text.startswith("Waiting for another process"):
+                waiting.release()
+
+        def task(self, name, total):
+            if name == "tokenizing" and total:  # the first builder keeps the lock until both others wait for it
+                built.append([waiting.acquire(timeout=20) for _ in range(2)])
+            return super().task(name, total)
+
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda _: tokens_of(path, tokenizer), range(3))) == [expected(texts, tokenizer)] * 3
+        rings = list(pool.map(lambda _: open_corpus(data, tokenizer, Overlapping()).train[0].ring, range(3)))
+    assert built == [[True, True]]
+    assert [ring.read(0, ring.size).tolist() for ring in rings] == [expected(texts, tokenizer)] * 3
 
 
 def test_the_cache_obeys_the_umask_and_is_read_without_writing(tmp_path, cache, tokenizer):
@@ -249,6 +266,48 @@ def test_llmc_files_are_mapped_in_place(tmp_path, tokenizer, magic, version, dty
     (tmp_path / "a.bin").write_bytes(header.tobytes() + np.array([0, 5, 6, 0, 7], dtype).tobytes())
     ring = opened(tmp_path / "a.bin", tokenizer).train[0].ring
     assert (ring.read(0, 5).tolist(), ring.beginnings(0, 5)) == ([0, 5, 6, 0, 7], [0, 3])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("train.bin", "uint16"), ("part-0.npy", "uint32"), ("saved.npy", None)])
+def test_arrays_of_tokens_are_mapped_in_place(tmp_path, cache, tokenizer, name, dtype):
+    tokens = np.array([5, 6, tokenizer.eos_id, 7, tokenizer.eos_id, 300], dtype or ">i8")
+    if dtype:
+        tokens.tofile(tmp_path / name)
+        with pytest.raises(InputError, match="set the source's `dtype`"):
+            opened(tmp_path / name, tokenizer)
+    else:
+        np.save(tmp_path / name, tokens)
+    ring = opened({"path": str(tmp_path), "dtype": dtype}, tokenizer).train[0].ring
+    assert ring.read(0, ring.size).tolist() == tokens.tolist() and not cache.exists()
+    assert (ring.beginnings(0, 6), ring.beginnings(3, 2), ring.beginnings(0, 1)) == ([0, 3, 5], [0], [0])
+
+
+def test_nanogpts_folder_gives_its_training_and_validation_tokens(tmp_path, tokenizer):
+    np.array([1, 2, 3], np.uint16).tofile(tmp_path / "train.bin")
+    np.array([4, 5], np.uint16).tofile(tmp_path / "val.bin")
+    for name in ("input.txt", "meta.pkl", "prepare.py"):
+        (tmp_path / name).write_text("beside")
+    source = {"path": str(tmp_path), "dtype": "uint16"}
+    corpus = open_corpus(DataSection(train=source, validation=source), tokenizer)
+    rings = corpus.train[0].ring, *corpus.validation.values()
+    assert [ring.read(0, ring.size).tolist() for ring in rings] == [[1, 2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("write", "dtype", "message"),
+    [
+        (np.arange(1, 300, dtype=np.uint32).tofile, "uint16", "`dtype` is wider than uint16"),
+        (np.arange(3, dtype=np.uint16).tofile, "uint32", "no whole number of uint32"),
+        (lambda path: np.save(path, np.arange(3, dtype=np.int32)), "uint16", "says that it holds int32"),
+        (lambda path: np.save(path, np.ones(3)), None, "holds float64"),
+        (lambda path: np.save(path, np.ones((2, 3), int)), None, r"shape \(2, 3\)"),
+        (lambda path: np.save(path, np.array([[1], "a"], object)), None, "no NumPy array of token ids"),
+    ],
+)
+def test_an_array_that_is_not_what_it_is_said_to_be_is_refused(tmp_path, tokenizer, write, dtype, message):
+    write(tmp_path / "a.npy")
+    with pytest.raises(InputError, match=message):
+        opened({"path": str(tmp_path / "a.npy"), "dtype": dtype}, tokenizer)
 
 
 def test_a_position_beyond_32_bits(tmp_path, tokenizer):

@@ -5,6 +5,9 @@ import io
 import json
 import lzma
 import random
+import tarfile
+import tracemalloc
+import zipfile
 
 import pyarrow
 import pyarrow.ipc
@@ -15,6 +18,7 @@ from ostro.config.data import Source
 from ostro.data.home import Silent
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
+from ostro.data.streams import zstd
 from ostro.errors import InputError
 
 
@@ -92,6 +96,10 @@ def test_compressed_files_are_read_whole_or_refused(read, suffix):
         ("a.jsonl", '{"id": "1", "body": "café"}\n{"body": ""}\n{"body": "two"}', {}),
         ("a.jsonl", '{\n "text": "café"\n}\n{\n "text": "two"\n}\n', {}),
         ("a [1].jsonl", '{"a": "x", "b": "café"}\n{"a": "x", "b": "two"}', {"field": "B"}),
+        ("part-0", '{ "text": "café" }\n{ "text": "two" }', {}),
+        ("part-0", '\ufeff\n{"text": "café"}\r\n{"text": "two"}', {}),
+        ("part-0", '{"text": "café"}\n{"text": "two"}'.encode("utf-16"), {}),
+        ("part-0", '[ {"text": "café"}, {"text": "two"} ]', {}),
         ("a.csv", "My export, March\r\n\r\nid; Text \r\n1;café\r\n;\r\n2;two\r\n", {}),
         ("a.csv", "text\ncafé\ntwo\n".encode("cp1252"), {"encoding": "cp1252"}),
         ("a.csv", "id,story\n1,café\n2,two\n", {}),
@@ -118,6 +126,17 @@ def test_ordinary_files_read_like_clean_ones(read, name, content, options):
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not JSON, or cut off"),
         ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}', "line 2: the fields are 'title', 'text'"),
         ("a.json", '{"version": "1", "data": [{"text": "a"}]}', "line 1: no field is plainly the text"),
+        ("a.json", '[{"text": "a"},\n{"text": "\\ud83d"}]', "item 2: half of a surrogate"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"},\n]', "line 3: not JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text": "caf\xe9"}]', "line 2: the byte 0xe9"),
+        ("a.jsonl", '{"data": {"text": "a"}, "kind": "b"}', "The fields are 'data.text', 'kind'"),
+        ("a.jsonl", '{"id": 1, "category": "sport"}', "no field is plainly the text"),
+        ("a.csv", "id,score\n1,0.5\n", "The fields are 'id', 'score'"),
+        ("a.csv", "id,measured\n1,1.5e-3\n2,NaN\n3,2024-01-02T03:04:05Z\n", "The fields are 'id', 'measured'"),
+        ("a.txt", '{"text": "a"}\n{"text": "b"}', "begins like JSON Lines"),
+        ("a.txt.gz", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        ("a.bin", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        ("shard.00000.mds", "\0", "MosaicML Streaming"),
         ("a.csv", "text,label\nHello, world,\n", "line 2: 3 cells"),
         ("a.txt", b"fine\ncaf\xe9", "line 2: the byte 0xe9"),
         ("a.txt", "no mark".encode("utf-16-le"), "line 1: a NUL byte"),
@@ -166,3 +185,73 @@ def test_a_glob_takes_data_of_any_name_but_not_what_lies_beside_it(tmp_path):
     (tmp_path / "part-0.gz").rename(tmp_path / "a.jsonl.gz")
     (tmp_path / "SHA256SUMS").write_text("0123")
     assert texts_of(tmp_path / "*") == ["one"]
+
+
+def test_text_that_begins_with_a_brace_is_text(read):
+    assert read("notes", "{ a set }\nand more") == ["{ a set }\nand more"]
+
+
+def test_zstd_with_the_longest_window(read):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    packed = packer.compress(b'{"text": "one"}\n') + packer.flush()
+    with pytest.raises(zstd.ZstdError, match="memory"):
+        zstd.decompress(packed)
+    assert read("a.jsonl.zst", packed) == ["one"]
+
+
+def write_rows(path, rows):
+    table = pyarrow.Table.from_pylist(rows)
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path)
+    elif path.suffix == ".arrow":
+        with pyarrow.ipc.new_file(path, table.schema) as writer:
+            writer.write_table(table)
+    else:
+        path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+def test_a_nested_field(tmp_path, name):
+    rows = [{"text": "outer", "data": {"n": 1, "text": text}} for text in ("one", "two")]
+    path = write_rows(tmp_path / name, [*rows, {"text": "outer", "data": None}])
+    assert texts_of(path, field="data.text", on_error="skip") == ["one", "two"]
+    with pytest.raises(InputError, match=r"'data\.n', 'data\.text'"):
+        texts_of(path, field="data.body")
+    with pytest.raises(InputError, match=r"holds 'data\.n', 'data\.text'"):
+        texts_of(path, field="data")
+    assert texts_of(write_rows(path, [{"data.text": "dotted"}]), field="data.text") == ["dotted"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+@pytest.mark.parametrize("documents", [["one", "two"], [1, 2], {"body": "one"}])
+def test_a_label_beside_a_list_or_an_object_is_not_the_text(tmp_path, name, documents):
+    with pytest.raises(InputError, match=r"The fields are 'turns.*', 'mood'"):
+        texts_of(write_rows(tmp_path / name, [{"turns": documents, "mood": "calm"}]))
+    assert texts_of(write_rows(tmp_path / name, [{"turns": 2, "story": "one"}])) == ["one"]
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "zip", "tar", "tar.gz"])
+def test_an_archive_is_named_as_what_it_is(tmp_path, name):
+    (inner := tmp_path / "inner.txt").write_text("one")
+    (folder := tmp_path / "data").mkdir()
+    if "zip" in name:
+        with zipfile.ZipFile(folder / name, "w") as archive:
+            archive.write(inner)
+    else:
+        with tarfile.open(folder / name, "w:gz" if name.endswith("gz") else "w") as archive:
+            archive.add(inner)
+    for path in [folder / name, folder] if name.startswith("a.") else [folder / name]:
+        with pytest.raises(InputError, match=f"{name} is a (zip|tar) archive. Unpack it"):
+            texts_of(path, on_error="skip")
+
+
+def test_a_json_array_is_read_in_bounded_memory(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": "word " * 2000}] * 400, indent=1))
+    source = Source(path=str(tmp_path / "a.json"))
+    (file,) = locate(source, Silent())
+    tracemalloc.start()
+    count = sum(1 for _ in Reader(file, source))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 400 and peak < file.size / 8

@@ -1,6 +1,7 @@
 """Hashes of files' contents. Those of large files are remembered, by path, size and times."""
 
 import hashlib
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,6 +39,5 @@ def sampled_hash(path: Path, samples: int = 256, length: int = 2**14) -> str:
     summary = hashlib.sha256(str(size).encode())
     with path.open("rb", buffering=0) as file:
         for index in range(samples):
-            file.seek(max(0, size - length) * index // (samples - 1))
-            summary.update(file.read(length))
+            summary.update(os.pread(file.fileno(), length, max(0, size - length) * index // (samples - 1)))
     return summary.hexdigest()

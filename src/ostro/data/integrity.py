@@ -83,12 +83,18 @@ class WatchedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.version = file_version(path)
+        self._opened = self._size_and_date()
+
+    def _size_and_date(self) -> tuple[int, int]:
+        """Not the inode, which a mounted bucket may number anew."""
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
 
     def read(self, start: int, stop: int) -> bytes:
         return bytes(self.unchecked()[start:stop])
 
     def unchecked(self) -> memoryview:
-        if file_version(self.path) != self.version:
+        if self._size_and_date() != self._opened:
             raise RunError(
                 f"{self.path} has been written to since it was opened. Launch the run again: "
                 "it checks the file's whole content, and goes on if that is the same."

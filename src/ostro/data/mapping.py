@@ -49,5 +49,5 @@ def _map(path: Path) -> memoryview:
     _libc.madvise(address, size, mmap.MADV_RANDOM)  # reading ahead would fetch megabytes for each sequence
     memory = (ctypes.c_ubyte * size).from_address(address)
     # Not at exit, when a prefetch thread may still be reading.
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False  # type: ignore[misc]
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
     return memoryview(memory).cast("B").toreadonly()

@@ -100,7 +100,7 @@ def _copies_of_v1(url: str, choose: Choose) -> dict[str, str]:
 
 
 def _hash_file(copy: Path) -> Path:
-    return copy.with_name(f".{digest(copy.name)[:8]}.json")
+    return copy.parent.with_name(f"{copy.parent.name}-{digest(copy.name)[:8]}.json")
 
 
 def _is_sound(copy: Path, reporter: Reporter) -> bool:

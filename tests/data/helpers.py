@@ -1,0 +1,37 @@
+"""What the tests of the data package share."""
+
+from ostro.config.data import DataSection, Source
+from ostro.data.corpus import open_corpus
+from ostro.data.home import Silent
+from ostro.data.locate import locate
+from ostro.data.readers import Reader
+
+
+class Notes(Silent):
+    def __init__(self):
+        self.text = ""
+
+    def note(self, text):
+        self.text += text + "\n"
+
+
+def read_source(path, use="train", **options):
+    """The documents, and what was said of them."""
+    source, notes = Source(path=str(path), **options), Notes()
+    files = locate(source, notes, use)
+    return ["".join(parts) for file in files for _, parts in Reader(file, source)], notes.text
+
+
+def ring_of(source, tokenizer):
+    source = source if isinstance(source, dict) else str(source)
+    return open_corpus(DataSection(train=source, validation_fraction=0), tokenizer).train[0].ring
+
+
+def everything_in(corpus):
+    """Each ring's tokens, its documents' beginnings and their record numbers."""
+    found = []
+    for ring in [*(each.ring for each in corpus.train), *corpus.validation.values()]:
+        beginnings = [place for start in range(0, ring.size, 500) for place in ring.beginnings(start, 500)]
+        records = [part.record_at(start) for part in ring.parts for start in part.beginnings(part.span)]
+        found.append([ring.read(0, ring.size).tolist(), beginnings, records])
+    return found
