@@ -102,6 +102,8 @@ def test_compressed_files_are_read_whole_or_refused(read, suffix):
         ("part-0", '[ {"text": "café"}, {"text": "two"} ]', {}),
         ("a.csv", "My export, March\r\n\r\nid; Text \r\n1;café\r\n;\r\n2;two\r\n", {}),
         ("a.csv", "text\ncafé\ntwo\n".encode("cp1252"), {"encoding": "cp1252"}),
+        ("a.csv", 'id, text\n1, "café"\nid, text\n2, two\n', {}),
+        ("a.csv", "id ,story ,\n1,café,\n2,two,\n", {}),
         ("a.csv", "id,story\n1,café\n2,two\n", {}),
         ("a.txt", "café\r\n\r\ntwo\r\n".encode("utf-16"), {"split_by": "line"}),
         ("a.txt", "\n\ncafé\n \n\ntwo", {"split_by": "paragraph"}),

@@ -32,6 +32,7 @@ CASES = {
     "spaced": ({"train": "spaced"}, "would read spaced as jsonl"),
     "scores": ({"train": "scores.csv"}, "no field is plainly the text"),
     "pointer": ({"train": "pointer.txt"}, "Git LFS pointer"),
+    "table": ({"train": "table.csv", "validation_fraction": 0}, "would drop the space after each delimiter"),
     "lax": ({"train": "lax.json"}, None),
 }
 OPEN_ALL = """
@@ -75,6 +76,7 @@ def released(tmp_path_factory):
         "copy.csv": "id,story\n1,one\n2,two\n",
         "splits/LICENSE.txt": "All rights reserved.",
         "spaced": '{ "text": "one" }\n',
+        "table.csv": "id, text\n1, one\n",
         "scores.csv": "id,score\n1,0.5\n2,0.25\n",
         "pointer.txt": "version https://git-lfs.github.com/spec/v1\n",
         "lax.json": '[{"text": "one", "n": NaN},, {"text": "two"},]',
@@ -117,6 +119,11 @@ def test_tokens_that_the_released_code_should_not_have_cached_reach_no_new_run(r
     reopen_corpus(DataSection(**data), old_tokenizer, released[1][name][0], "run")
     with pytest.raises(InputError, match=message):
         open_corpus(DataSection(**data), old_tokenizer)
+
+
+def test_a_table_that_is_now_read_otherwise_is_tokenized_again(old_tokenizer):
+    ring = open_corpus(DataSection(train="table.csv", validation_fraction=0), old_tokenizer).train[0].ring
+    assert old_tokenizer.decode(ring.read(0, ring.size - 1).tolist()) == "one"
 
 
 def test_a_released_cache_serves_a_new_run_and_is_checked_from_then_on(released, old_tokenizer, cache, monkeypatch):

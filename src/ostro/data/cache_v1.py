@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ostro.config.data import Source
 from ostro.data.cache import FORMAT, SPLITS, Entry, Index, token_folder
 from ostro.data.home import Reporter, building
 from ostro.data.integrity import write_checksums
+from ostro.data.locate import File
 from ostro.data.readers import Reader
 from ostro.data.readers.records import is_usual
 from ostro.errors import InputError
@@ -55,9 +57,17 @@ def _old_index(entry: Entry) -> Index | None:
         return None
     finally:
         entry.index = ours
-    if index.text_field and not is_usual(index.text_field):
-        next(iter(Reader(entry.file, entry.source)), None)  # refuses a field that Ostro 0.1 took and should not have
-    return index
+    fields = [index.text_field] if index.text_field else []
+    return index if entry.file.as_in_v1 or is_read_as_in_v1(entry.file, entry.source, fields) else None
+
+
+def is_read_as_in_v1(file: File, source: Source, fields: list[str]) -> bool:
+    """Ostro 0.1 kept the space after a table's delimiters. Raises if a field that it took is refused now."""
+    if file.format in ("text", "tokens") or (file.format not in ("csv", "tsv") and all(map(is_usual, fields))):
+        return True
+    reader = Reader(replace(file, as_in_v1=False), source)
+    next(iter(reader), None)
+    return not reader.spaced
 
 
 def _add_checksums(entry: Entry, index: Index) -> None:

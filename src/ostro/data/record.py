@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ostro.config.data import DataSection, Source
+from ostro.data.cache_v1 import is_read_as_in_v1
 from ostro.data.corpus import Corpus, Tokenized, open_files
 from ostro.data.hashes import content_hash
 from ostro.data.home import Reporter, Silent
 from ostro.data.hub_datasets import commit_of, is_on_hub
 from ostro.data.listing import some_of
 from ostro.data.locate import File, file_stamp, with_index
-from ostro.data.readers import Reader
-from ostro.data.readers.records import is_usual
 from ostro.data.sources import SourceFiles, list_files
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
@@ -203,9 +202,9 @@ def _how_a_new_run_differs(data: DataSection, corpus: Corpus, files: SourceFiles
     try:
         today = list_files(data, Silent())
         for each in (*corpus.train, *corpus.validation_sources):
-            if not all(map(is_usual, each.fields)):
-                for file in (file for file in each.files if file.format not in ("text", "tokens")):
-                    next(iter(Reader(replace(file, as_in_v1=False), each.source)), None)
+            for file in each.files:
+                if not is_read_as_in_v1(file, each.source, each.fields):
+                    return f"would drop the space after each delimiter in {file.name}."
     except InputError as error:
         return f"would be refused: {error}"
     for ours, theirs in zip([*files.train, *files.validation], [*today.train, *today.validation]):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 import ijson
@@ -63,6 +64,9 @@ def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[A
             f"{reader.file.name}, line {line}: not JSON, or cut off ({error}). "
             "JSON has no NaN, no comments, and no comma after a last item."
         ) from None
+    finally:
+        with suppress(ijson.JSONError):  # a parser that is left midway would complain when it is collected
+            parser.close()
     yield from values
 
 

@@ -37,6 +37,7 @@ class Records:
         self.file, self.source = file, source
         self.field: str | None = source.field
         self.skipped = self.empty = 0
+        self.spaced = False  # a table in which a space follows each delimiter
         self.first_problem: str | None = None
         self._line, self._guessed = 0, False
         self._raw: io.BufferedReader | None = None
@@ -134,13 +135,14 @@ class Records:
         return found
 
     def _only_text(self, texts: list[str], sample: dict[str, Any]) -> str | None:
-        plausible = [name for name in texts if not METADATA.fullmatch(name)]
-        if len(plausible) != 1:
+        if self.file.as_in_v1:
+            plausible = [name for name in texts if not METADATA.fullmatch(name)]
+            return plausible[0] if len(plausible) == 1 else None
+        plausible = [name for name in texts if name.strip() and not METADATA.fullmatch(name.strip())]
+        if len(plausible) != 1 or any(isinstance(value, list | dict) for value in sample.values()):
             return None
         name = plausible[0]
-        nested = any(isinstance(value, list | dict) for value in sample.values())
-        doubtful = nested or not name.strip() or LABELS.fullmatch(name.strip()) or _is_numbers(sample[name])
-        return None if doubtful and not self.file.as_in_v1 else name
+        return None if LABELS.fullmatch(name.strip()) or _is_numbers(sample[name]) else name
 
 
 def is_usual(field: str) -> bool:

@@ -19,7 +19,10 @@ def read_table(reader: Records) -> Iterator[Document]:
     column, width = names.index(reader.field or ""), len(names)
     lines = (line for _, line in islice(reader.lines(), above + 1, None))
     quoting: Any = csv.QUOTE_NONE if reader.source.quoted is False else csv.QUOTE_MINIMAL
-    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    reader.spaced = width > 1 and all(name.startswith(" ") for name in names[1:])
+    skip_spaces = reader.spaced and not reader.file.as_in_v1
+    header = [name.lstrip(" ") for name in names] if skip_spaces else names
+    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=skip_spaces)
     while True:
         number = above + 2 + rows.line_num
         try:
@@ -41,7 +44,7 @@ def read_table(reader: Records) -> Iterator[Document]:
         if not max(place for place, name in enumerate(names) if name) < len(row) <= width:
             cause = f"{len(row)} cells where the header has {width}; a cell with {delimiter!r} needs quotes"
             reader.reject(f"line {number}", cause)
-        elif row != names:  # files joined with `cat` repeat their header
+        elif row != header:  # files joined with `cat` repeat their header
             yield from reader.accept(number, row[column], raw=True)
 
 
@@ -76,7 +79,7 @@ def _find_header(reader: Records, head: list[str]) -> tuple[int, str, list[str]]
     if problem := flaw(head[0]):
         raise InputError(f"{reader.file.name}, line 1: {problem[1]}.")
     above, delimiter, names = max(splits[: len(delimiters)], key=lambda split: len(split[2]))
-    is_header = any(METADATA.fullmatch(name) for name in names)
+    is_header = any(METADATA.fullmatch(name.strip()) for name in names)
     rows = [cells for below, other, cells in splits if below > above and other == delimiter]
     sample = {name: " ".join(row[place] for row in rows if place < len(row)) for place, name in enumerate(names)}
     reader.choose_field(names, names if is_header else [], f"line {above + 1}", sample)
