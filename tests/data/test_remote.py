@@ -14,7 +14,7 @@ from ostro.data import remote
 from ostro.data.record import begin_corpus, pin_revisions, record_of, reopen_corpus
 from ostro.errors import InputError
 from tests.data.helpers import everything_in, read_source
-from tests.support import documents, flip_a_byte, write_jsonl
+from tests.support import documents, flip_a_byte, wait_until, write_jsonl
 
 TEXTS = documents(100)
 BODY = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
@@ -39,8 +39,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.begin(200 if len(body) == len(server.body) else 206, len(body))
         for place in range(0, 2000 if fault in ("drop", "stall") else len(body), 1000):
             self.wfile.write(body[place : place + 1000])
-            time.sleep(0.1 if fault == "slow" else 0)
-        time.sleep({"drop": 0.1, "stall": 1}.get(fault, 0))
+            time.sleep(0.15 if fault == "slow" else 0)
+        if fault == "drop":  # once the client has stored what it was sent
+            wait_until(lambda: next(server.cache.rglob("*.part")).stat().st_size == start + 2000)
+        elif fault == "stall":  # until the client gives up
+            self.rfile.read()
 
     def begin(self, status, length):
         self.send_response(status)
@@ -57,6 +60,7 @@ def server(cache, monkeypatch):
     monkeypatch.setattr(remote, "RETRY_WAITS", (0, 0))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.body, server.faults, server.starts, server.requests = BODY, [], [], 0
+        server.cache = cache
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -70,11 +74,12 @@ def server(cache, monkeypatch):
         (["drop", "busy"], [0, 2000, 2000]),
         (["drop", "no ranges"], [0, 2000]),
         (["stall"], [0, 2000]),
-        (["slow"], [0]),  # twice the timeout in all
+        (["slow"], [0]),  # longer than the timeout in all
     ],
 )
 def test_a_download_goes_on_from_where_it_broke_off(server, monkeypatch, faults, starts):
-    monkeypatch.setattr(remote, "TIMEOUT", 0.5)
+    if faults in (["stall"], ["slow"]):
+        monkeypatch.setattr(remote, "TIMEOUT", 1.0)
     server.faults = faults
     assert read_source(f"{server.url}/a.jsonl")[0] == TEXTS and server.starts == starts
 

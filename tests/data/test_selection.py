@@ -179,5 +179,9 @@ def test_the_field_is_said_and_is_not_guessed_anew_for_each_file(tmp_path, token
     open_corpus(data, tokenizer, notes)
     assert "read the field 'story' of a.jsonl" in notes.text
     (tmp_path / "b.csv").write_text("id,mood\n1,calm\n")
-    with pytest.raises(InputError, match=r"'story' in .*a\.jsonl, 'mood' in .*b\.csv"):
+    with pytest.raises(InputError, match=r"'mood' in .*b\.csv, 'story' in .*a\.jsonl"):
+        open_corpus(data, tokenizer)
+    (tmp_path / "a.jsonl").unlink()
+    (tmp_path / "a.txt").write_text("one")
+    with pytest.raises(InputError, match=r"'mood' in .*b\.csv, plain text in .*a\.txt"):
         open_corpus(data, tokenizer)

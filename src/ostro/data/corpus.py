@@ -119,11 +119,14 @@ def _open(
 
 
 def _refuse_mixed_guesses(source: Source, entries: list[Entry]) -> None:
-    """A table of labels that lies among the shards has one text field too."""
-    first = {(entry.index.text_field or "").strip().lower(): entry for entry in reversed(entries)}
-    first.pop("", None)
-    if len(first) > 1 and not all(map(is_usual, first)) and not entries[0].file.as_in_v1:
-        found = [f"{entry.index.text_field!r} in {entry.file.name}" for entry in reversed(first.values())]
+    """A table of labels or a file of metadata that lies among the shards has one text field too."""
+    fields = {entry.index.text_field: entry.file for entry in reversed(entries) if entry.index.text_field}
+    if source.field or all(map(is_usual, fields)) or entries[0].file.as_in_v1:
+        return
+    plain = [entry.file for entry in entries if entry.file.format == "text"]
+    if plain or len({name.strip().lower() for name in fields}) > 1:
+        found = sorted(f"{name!r} in {file.name}" for name, file in fields.items())
+        found += [f"plain text in {file.name}" for file in plain[:1]]
         raise InputError(
             f"No field is plainly the text of {source.location}: its files have {some_of(found)}. "
             "Make a source of each kind of file, with a pattern and a `field`."

@@ -86,7 +86,7 @@ def format_of(path: Path, name: str, source: Source) -> Format:
     if what := (None if kind else what_is_unread(path.name)) or _archive(head):
         raise InputError(f"{name} is {what}.")
     if kind is None:
-        return _format_by_content(path, head, source.encoding)
+        return _format_by_content(path, name, head, source.encoding)
     if not source.format and _has_text_field(_first_value(_first_line(path, source.encoding))):
         raise InputError(
             f"{name} is named as plain text, and begins like JSON Lines. Set the source's `format` to jsonl or text."
@@ -115,7 +115,7 @@ def _archive(head: bytes) -> str | None:
     return _TAR if head[257:265] in (b"ustar\x0000", b"ustar  \x00") else None
 
 
-def _format_by_content(path: Path, head: bytes, encoding: str | None) -> Format:
+def _format_by_content(path: Path, name: str, head: bytes, encoding: str | None) -> Format:
     """For a name such as part-00000.gz."""
     if head.startswith(b"PAR1"):
         return "parquet"
@@ -125,7 +125,11 @@ def _format_by_content(path: Path, head: bytes, encoding: str | None) -> Format:
     value = _first_value(line)
     is_array = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
     # A first line that is broken, or is only the start of a value, is for the JSON reader to judge.
-    return "jsonl" if isinstance(value, dict) or is_array or line.startswith(('{"', '[{"')) else "text"
+    if isinstance(value, dict) or is_array or line.startswith(('{"', '[{"')) or line.strip() in ("[", "{"):
+        return "jsonl"
+    if head.partition(b"\n")[2].startswith(b'{"'):
+        raise InputError(f"{name} has JSON from its second line on. Set the source's `format` to jsonl or text.")
+    return "text"
 
 
 def _first_line(path: Path, encoding: str | None) -> str:

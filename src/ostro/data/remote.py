@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
@@ -129,10 +130,8 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any], report
                 raise
             if partial.exists() and partial.stat().st_size > furthest:
                 waits, furthest = iter(RETRY_WAITS), partial.stat().st_size
-            refused = isinstance(error, FileNotFoundError | PermissionError) or getattr(error, "status", 0) in (
-                401,
-                403,
-            )
+            status = getattr(error, "status", None)
+            refused = isinstance(error, FileNotFoundError | PermissionError) or status in (401, 403, 404)
             if refused or (wait := next(waits, None)) is None:
                 raise InputError(f"Downloading {remote} failed: {type(error).__name__}: {error}. Try again.") from None
             time.sleep(wait)
@@ -148,33 +147,34 @@ def _is_local_failure(error: OSError, partial: Path) -> bool:
 def _transfer(system: Any, remote: str, partial: Path, details: dict[str, Any], advance: Callable[[int], None]) -> None:
     from fsspec.callbacks import Callback
 
-    size = details.get("size")
     if remote.startswith(_HTTP):
         with partial.open("ab") as file:
             _get_rest(system, remote, file, details, advance)
     else:
         system.get_file(remote, str(partial), callback=Callback(hooks={"": lambda _, done, **__: advance(done)}))
-    if size and (got := partial.stat().st_size) != size:
-        raise ValueError(f"got {got:,} of its {size:,} bytes")
 
 
 def _get_rest(system: Any, url: str, file: BinaryIO, details: dict[str, Any], advance: Callable[[int], None]) -> None:
     from fsspec.callbacks import Callback
 
     size, version = details.get("size") or 0, details.get("ETag") or details.get("Last-Modified")
-    headers, have = dict(system.kwargs.get("headers", {})), file.tell()
+    headers, kept = dict(system.kwargs.get("headers", {})), file.tell()
     if size:
-        headers["Accept-Encoding"] = "identity"  # as when the size was asked for
-    if 0 < have < size:
-        headers |= {"Range": f"bytes={have}-"} | ({"If-Range": version} if version else {})
+        headers["Accept-Encoding"] = "identity"  # as when the size was asked for, so that ranges count the same bytes
+    if 0 < kept < size:
+        headers |= {"Range": f"bytes={kept}-"} | ({"If-Range": version} if version else {})
+
+    async def on_answer(response: Any) -> None:
+        nonlocal kept
+        response.raise_for_status()
+        if response.status != HTTPStatus.PARTIAL_CONTENT:  # the whole file is coming
+            kept = file.truncate(0)
 
     def on_progress(length: int | None, done: int, **_: object) -> None:
-        """First called with the answer's length, before any of its bytes are written."""
-        nonlocal have
-        if not done and have and (length in (None, size) or "Range" not in headers):  # the whole file is coming
-            have = file.truncate(0)
-        advance(have + done)
+        file.flush()  # so that a killed download keeps what it got
+        advance(kept + done)
 
-    system.get_file(url, file, headers=headers, callback=Callback(hooks={"": on_progress}))
-    if size and have and file.tell() > size:  # the file changed on the way, so the pieces do not fit
+    system.get_file(url, file, headers=headers, raise_for_status=on_answer, callback=Callback(hooks={"": on_progress}))
+    if kept and file.tell() != size:
         file.truncate(0)
+        raise ValueError(f"its pieces do not add up to {size:,} bytes")
