@@ -2,13 +2,13 @@
 
 import errno
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
 
 from ostro.errors import InputError, RunError
 from ostro.files import local_path
@@ -33,8 +33,7 @@ class Silent:
 def cache_home() -> Path:
     if chosen := os.environ.get("OSTRO_CACHE"):
         return local_path(chosen, "OSTRO_CACHE").absolute()
-    usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "ostro"
+    return user_cache_path("ostro")
 
 
 @contextmanager
