@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from ostro import api
@@ -9,8 +10,9 @@ from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import open_corpus
-from ostro.data.order import Mixture, permute, window_of
+from ostro.data.order import Mixture, cut_windows, permute, permute_all, window_of
 from ostro.errors import InputError
+from ostro.seeds import derive_seed
 from tests.support import documents, events, write_jsonl
 
 
@@ -46,6 +48,21 @@ def test_each_sources_every_token_is_a_target_once_an_epoch(tmp_path, tokenizer,
             assert batch.inputs[batch.targets != IGNORED].tolist() == [stream[place - 1] for place in places]
 
 
+def test_windows_cut_together_are_those_cut_one_by_one():
+    draw = random.Random(0)
+    rows = [(draw.randrange(3), draw.randint(1, 10 ** draw.randint(0, 14)), draw.randrange(10**10)) for _ in range(500)]
+
+    def one_by_one(seed):
+        for source, tokens, drawn in rows:
+            epoch, place = divmod(drawn, count := -(-tokens // 64))
+            first = permute(place, count, derive_seed(seed, "order", source, epoch)) * 64
+            yield (derive_seed(seed, "offset", source, epoch) + first) % tokens, min(64, tokens - first)
+
+    sources, tokens, draws = np.array(rows).T
+    assert list(zip(*cut_windows(7, sources, tokens, 64, draws))) == list(one_by_one(7)) != list(one_by_one(8))
+    assert permute_all(range(1000), 1000, 2**63 - 1).tolist() == [permute(n, 1000, 2**63 - 1) for n in range(1000)]
+
+
 def test_each_epoch_has_new_cuts_and_a_new_order():
     first, second = ([window_of(0, 0, 6400, 64, draw).start for draw in range(at, at + 100)] for at in (0, 100))
     assert set(first).isdisjoint(second)
@@ -64,11 +81,12 @@ def test_shares_are_exact_and_change_where_asked():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_drawing_one_by_one_agrees_with_counting(seed):
-    weights = random.Random(seed).choices([0, 0.1, 1, 2.5, 7], k=6)
+    weights = random.Random(seed).choices([0, 0.1, 1, 2.5, 7, 1 / 3, 1e-30], k=6)
     mixture, seen = Mixture([(0, [1, *weights]), (77, [*weights, 1])]), Counter()
     for position, (source, before) in enumerate(mixture.draws(range(200))):
         assert before == seen[source] and [seen[n] for n in range(7)] == mixture.counts(position)
         seen[source] += 1
+    assert mixture.draws(range(70, 90)).tolist() == mixture.draws(range(200))[70:90].tolist()
 
 
 def test_a_mixture_is_trained_logged_and_shown(train, corpus, tmp_path, tokenizer):

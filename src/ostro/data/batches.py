@@ -12,7 +12,7 @@ from ostro.config.data import IGNORED, DataSection
 from ostro.config.fields import value_at
 from ostro.config.timeline import Timeline
 from ostro.data.corpus import Corpus
-from ostro.data.order import Mixture, Window, window_of, windows_in
+from ostro.data.order import Mixture, Window, cut_windows, windows_in
 from ostro.data.tokens import Ring
 from ostro.errors import InputError
 
@@ -83,10 +83,10 @@ class TrainingBatches:
         self.mixture = mixture_of(data, timeline, [ring.size for ring in self.rings], offsets)
 
     def windows(self, step: int) -> list[Window]:
-        return [
-            window_of(self.seed, source, self.rings[source].size, self.data.seq_len, draw)
-            for source, draw in self.mixture.draws(self.timeline.sequences(step))
-        ]
+        sources, draws = self.mixture.draws(self.timeline.sequences(step)).T
+        tokens = np.array([ring.size for ring in self.rings])[sources]
+        starts, targets = cut_windows(self.seed, sources, tokens, self.data.seq_len, draws)
+        return list(map(Window, sources.tolist(), starts.tolist(), targets.tolist()))
 
     def read(self, windows: Sequence[Window]) -> Batch:
         return read_batch(self.rings, windows, self.data, self.corpus)

@@ -3,11 +3,16 @@
 import math
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ostro.seeds import derive_seed
 
+Ints = NDArray[np.int64]
 _MASK = 2**64 - 1
+_FEW = 8  # indices that Python shuffles faster than NumPy does
 
 
 class Window(NamedTuple):
@@ -16,19 +21,41 @@ class Window(NamedTuple):
     targets: int  # fewer than the sequence length in an epoch's last window
 
 
+def _feistel(index: Any, half: Any, key: Any) -> Any:
+    """A bijection on the numbers of 2 * `half` bits, for Python's integers and for arrays of uint64."""
+    low = (1 << half) - 1
+    left, right = index >> half, index & low
+    for turn in range(1, 7):
+        mixed = (right + key * turn) * 0x9E3779B97F4A7C15 & _MASK
+        mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
+        left, right = right, left ^ mixed >> 32 & low
+    return left << half | right
+
+
+def _half_bits(size: int) -> int:
+    return ((size - 1).bit_length() + 1) // 2
+
+
 def permute(index: int, size: int, key: int) -> int:
     """A keyed shuffle of range(size): a Feistel network, applied again until it lands inside."""
-    half = ((size - 1).bit_length() + 1) // 2
-    low = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & low
-        for turn in range(1, 7):
-            mixed = (right + key * turn) * 0x9E3779B97F4A7C15 & _MASK
-            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
-            left, right = right, left ^ mixed >> 32 & low
-        index = left << half | right
-        if index < size:
-            return index
+    half = _half_bits(size)
+    while (index := _feistel(index, half, key)) >= size:
+        pass
+    return index
+
+
+def permute_all(indices: ArrayLike, sizes: ArrayLike, keys: ArrayLike) -> Ints:
+    """`permute` for an array of indices, with one size and key for all or one for each."""
+    distinct, which = np.unique(sizes, return_inverse=True)
+    halves = np.array([_half_bits(size) for size in distinct.tolist()])[which]
+    index, size, key, half = np.broadcast_arrays(*(np.asarray(a, np.uint64) for a in (indices, sizes, keys, halves)))
+    found, outside = index.copy(), np.arange(len(index))
+    while len(outside) > _FEW:
+        found[outside] = _feistel(found[outside], half[outside], key[outside])
+        outside = outside[found[outside] >= size[outside]]
+    for at in outside:
+        found[at] = permute(int(found[at]), int(size[at]), int(key[at]))
+    return found.astype(np.int64)
 
 
 def windows_in(tokens: int, seq_len: int) -> int:
@@ -36,17 +63,29 @@ def windows_in(tokens: int, seq_len: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _epoch_keys(seed: int, source: int, epoch: int) -> tuple[int, int]:
+def epoch_keys(seed: int, source: int, epoch: int) -> tuple[int, int]:
+    """Where an epoch begins to cut the ring, and the key that shuffles its windows."""
     return derive_seed(seed, "offset", source, epoch), derive_seed(seed, "order", source, epoch)
 
 
+def cut_windows(seed: int, sources: Ints, tokens: Ints, seq_len: int, draws: Ints) -> tuple[Ints, Ints]:
+    """The start and the targets of each source's `draw`-th window, where its ring has `tokens`.
+
+    Each epoch cuts the ring at a new offset and reads it in a new order.
+    """
+    counts = -(-tokens // seq_len)
+    epochs, places = np.divmod(draws, counts)
+    pairs = list(zip(sources.tolist(), epochs.tolist()))
+    known = {pair: epoch_keys(seed, *pair) for pair in set(pairs)}
+    offsets, keys = np.array([known[pair] for pair in pairs], np.int64).reshape(-1, 2).T
+    firsts = permute_all(places, counts, keys) * seq_len
+    return (offsets % tokens + firsts) % tokens, np.minimum(seq_len, tokens - firsts)
+
+
 def window_of(seed: int, source: int, tokens: int, seq_len: int, draw: int) -> Window:
-    """A source's `draw`-th window. Each epoch cuts the ring at a new offset and reads it in a new order."""
-    count = windows_in(tokens, seq_len)
-    epoch, place = divmod(draw, count)
-    offset, key = _epoch_keys(seed, source, epoch)
-    first = permute(place, count, key) * seq_len
-    return Window(source, (offset + first) % tokens, min(seq_len, tokens - first))
+    """A source's `draw`-th window."""
+    starts, targets = cut_windows(seed, np.array([source]), np.array([tokens]), seq_len, np.array([draw]))
+    return Window(source, starts.item(), targets.item())
 
 
 class Mixture:
@@ -69,14 +108,19 @@ class Mixture:
         ]
         return [sum(column) for column in zip(self._offsets, *dealt)]
 
-    def draws(self, positions: range) -> list[tuple[int, int]]:
-        """For each position, its source and how many sequences that source gave before."""
-        counts, found = self.counts(positions.start), []
-        for position in positions:
-            first, weights = next(phase for phase in reversed(self._phases) if phase[0] <= position)
-            source = _receiver(position - first, weights)
-            found.append((source, counts[source]))
-            counts[source] += 1
+    def draws(self, positions: range) -> Ints:
+        """[positions, 2]: each one's source, and how many sequences that source gave before."""
+        found = np.empty((len(positions), 2), np.int64)
+        ends = [first for first, _ in self._phases[1:]] + [positions.stop]
+        for (first, weights), end in zip(self._phases, ends):
+            start, stop = max(first, positions.start), min(end, positions.stop)
+            if start < stop:
+                found[start - positions.start : stop - positions.start, 0] = _receivers(
+                    range(start - first, stop - first), weights
+                )
+        for source, count in enumerate(self.counts(positions.start)):
+            rows = np.flatnonzero(found[:, 0] == source)
+            found[rows, 1] = np.arange(count, count + len(rows))
         return found
 
 
@@ -97,11 +141,17 @@ def _deal(count: int, weights: list[int]) -> list[int]:
     return _deal(first, weights[:half]) + _deal(count - first, weights[half:])
 
 
-def _receiver(index: int, weights: list[int]) -> int:
-    """The one source whose count `_deal` raises between `index` and `index + 1`."""
-    if len(weights) == 1:
-        return 0
-    half, first = len(weights) // 2, _to_first_half(index, weights)
-    if _to_first_half(index + 1, weights) > first:
-        return _receiver(first, weights[:half])
-    return half + _receiver(index - first, weights[half:])
+def _receivers(indices: range, weights: list[int]) -> Ints:
+    """For each index, the one source whose count `_deal` raises between it and the next."""
+    found = np.zeros(len(indices), np.int64)
+    if len(weights) == 1 or not indices:
+        return found
+    half = len(weights) // 2
+    share, whole = sum(weights[:half]), sum(weights)
+    before, remainder = divmod(indices.start * share, whole)
+    exact = np.int64 if (len(indices) + 1) * whole < 2**63 else object  # weights may have any number of digits
+    to_first = np.diff((remainder + np.arange(len(indices) + 1, dtype=exact) * share) // whole) > 0
+    after = before + int(to_first.sum())
+    found[to_first] = _receivers(range(before, after), weights[:half])
+    found[~to_first] = half + _receivers(range(indices.start - before, indices.stop - after), weights[half:])
+    return found
