@@ -34,7 +34,7 @@ class Interrupted(KeyboardInterrupt):
 
 LESS_MEMORY = (
     "Set parallel.activation_checkpointing=all, probes.every=0, or parallel.shard=full with more processes: none "
-    "changes the bits. In a new run, lower train.micro_batch_size or data.seq_len."
+    "changes the bits. Lower train.micro_batch_size if no step has been saved, or data.seq_len in a new run."
 )
 
 

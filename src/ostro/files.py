@@ -13,11 +13,22 @@ from typing import Any
 from ostro.errors import InputError
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The error of a failed write, as on a full disk, names no file. Have it name this one."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def sync(path: Path) -> None:
     """Push a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -33,7 +44,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = scratch_name(path)
     try:
-        yield scratch
+        with naming(path):
+            yield scratch
         if durable:
             sync(scratch)
         scratch.replace(path)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import threading
 import time
 import warnings
@@ -10,6 +11,12 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 log = logging.getLogger("ostro.progress")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from data or from a model must not steer a terminal, now or when a file is shown."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class Progress:

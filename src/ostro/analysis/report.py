@@ -19,7 +19,7 @@ from ostro.config.timeline import Timeline
 from ostro.config.yaml_text import dump_yaml
 from ostro.model import cost
 from ostro.progress import clock
-from ostro.runs.folder import STANDINGS, RunFolder
+from ostro.runs.folder import STANDINGS, RunFolder, describe_link
 from ostro.runs.journal import Record
 
 log = logging.getLogger("ostro")
@@ -150,9 +150,12 @@ def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
     if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
         story.append(f"It was resumed {restarts:,} times." if restarts > 1 else "It was resumed once.")
     if run.facts["lineage"]:
-        story.append(
-            "It is a fork of {run} at step {step:,}, whose totals it inherits.".format(**run.facts["lineage"][-1])
-        )
+        story.append(f"It is a fork of {describe_link(run.facts['lineage'][-1])}. It inherits the totals.")
+    for event in events:
+        if event["event"] == "evaluation data changed":
+            story.append(f"The text of {event['name']} changed after step {event['step']:,}.")
+        elif event["event"] == "missing metrics":
+            story.append(f"The metrics of {_count(event['steps'], 'step')} up to step {event['last']:,} were lost.")
     if run.recipe.model.start_from:
         story.append("Its weights were imported, and the compute before that is unknown.")
     return {"mood": mood, "words": " ".join([words, *story])}

@@ -15,7 +15,7 @@ from ostro.model import cost
 from ostro.parallel import machine
 from ostro.parallel.memory import memory_per_rank
 from ostro.parallel.world import World
-from ostro.runs.folder import RunFolder
+from ostro.runs.folder import RunFolder, describe_link
 from ostro.train.guard import Diverged
 from ostro.train.trainer import Trainer
 
@@ -57,6 +57,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
         f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
         f"{''.join(f'; {key}: {launch[key]}' for key in ('tensor', 'pipeline') if launch[key] > 1)}."
     )
+    if previous and run.facts["lineage"]:  # a fork that has just begun has said so
+        log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.facts["lineage"][::-1])))
     if recipe.runtime.compile:
         log.info("The first step compiles, which can take a minute or two.")
 
@@ -83,7 +85,7 @@ def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool)
         tokens=ledger.tokens,
         flops=ledger.flops,
         fingerprint=fingerprint,
-        loss=last["loss"] if last else None,
+        loss=last["loss"] if last and last["step"] == step else None,
         validation={line["name"]: line["loss"] for line in results if line["task"] == "validation"},
         sample=next((line["text"] for line in results if line["task"] == "sample" and line["step"] == step), None),
         report=str(page) if page.exists() else None,

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from ostro.api.fork_data import data_order
 from ostro.api.forking import fork_point
 from ostro.api.models import PathLike
 from ostro.api.opening import check_paths
@@ -11,8 +12,8 @@ from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
-from ostro.data.corpus import open_corpus
 from ostro.data.home import cache_home
+from ostro.data.record import begin_corpus
 from ostro.errors import InputError
 from ostro.model.cost import sequence_cost
 from ostro.progress import LogReporter
@@ -53,9 +54,10 @@ def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
     loaded = resolve_rest(loaded, local_hardware(loaded), origin)
-    corpus = open_corpus(loaded.data, tokenizer, LogReporter())
+    corpus = begin_corpus(loaded.data, tokenizer, parent.facts if parent else None, LogReporter())
+    offsets = data_order(loaded, corpus, parent, checkpoint)[0] if parent and checkpoint else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
-    epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.seed).epochs(settled(loaded.train.steps))
+    epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.seed, offsets).epochs(settled(loaded.train.steps))
     sources = [
         PreparedSource(
             each.name, len(each.files), each.fields, each.ring.documents, each.ring.size, seen, each.skipped, each.empty

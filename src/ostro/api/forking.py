@@ -4,17 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ostro.api.fork_data import data_changes, data_order
 from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
-from ostro.config.timeline import Timeline
-from ostro.data.batches import mixture_of
+from ostro.data.corpus import Corpus
 from ostro.errors import InputError, RunError
-from ostro.model.cost import sequence_cost
 from ostro.runs.checkpoint import Checkpoint
-from ostro.runs.folder import RunFolder
+from ostro.runs.folder import RunFolder, describe_link
 
 log = logging.getLogger("ostro")
-NO_PARENT: dict[str, Any] = {"lineage": [], "inherited_rollbacks": [], "draw_offsets": None}
+NO_PARENT: dict[str, Any] = {"lineage": [], "inherited_rollbacks": [], "draw_offsets": None, "order": None}
 
 
 def named_point(recipe: Recipe) -> tuple[Path, int | None]:
@@ -39,9 +38,7 @@ def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
     return parent, checkpoint
 
 
-def inheritance(
-    recipe: Recipe, identity: list[dict[str, Any]], parent: RunFolder, checkpoint: Checkpoint
-) -> dict[str, Any]:
+def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
     """The facts that a fork records."""
     if recipe.model.start_from != parent.recipe.model.start_from:
         raise InputError("A fork's weights come from its parent, so model.from would have no effect. Leave one out.")
@@ -50,35 +47,21 @@ def inheritance(
             "Muon keeps no second moments for AdamW to go on with. Start from its weights, with model.from."
         )
     changes = [change for change in differences(parent.recipe, recipe) if change.changes_bits]
-    same_files = [source["digest"] for source in identity] == [source["digest"] for source in parent.facts["data"]]
-    link = {
+    other_text = list(data_changes(corpus, parent))
+    link: dict[str, Any] = {
         "run": str(parent.path),
         "step": checkpoint.step,
         "fingerprint": checkpoint.manifest["fingerprint"],
-        "changes": [str(change) for change in changes if not change.key.startswith("fork")],
-        "same_data": same_files and not any(change.key.startswith("data.") for change in changes),
+        "changes": [*(str(change) for change in changes if not change.key.startswith("fork")), *other_text],
+        "same_data": not other_text and not any(change.key.startswith("data.") for change in changes),
     }
-    log.info("Forking %s at step %d, with %s.", parent.path, checkpoint.step, "; ".join(link["changes"]) or "no change")
+    log.info("Forking %s.", describe_link(link))
+    for earlier in reversed(parent.facts["lineage"]):
+        log.info("That is a fork of %s.", describe_link(earlier))
+    offsets, order, repeated = data_order(recipe, corpus, parent, checkpoint)
     return {
-        "lineage": [*parent.facts["lineage"], link],
+        "lineage": [*parent.facts["lineage"], link | ({"repeated": repeated} if repeated else {})],
         "inherited_rollbacks": checkpoint.manifest["state"]["guard"]["rollbacks"],
-        "draw_offsets": _draw_offsets(recipe, identity, parent, checkpoint),
+        "draw_offsets": offsets,
+        "order": order.model_dump(mode="json") if order else None,
     }
-
-
-def _draw_offsets(
-    recipe: Recipe, identity: list[dict[str, Any]], parent: RunFolder, checkpoint: Checkpoint
-) -> list[int]:
-    """Whatever the new weights, each source goes on where the parent left it, and a new one from its start."""
-    old, position = parent.facts["data"], checkpoint.ledger.sequences
-    theirs = mixture_of(
-        parent.recipe.data, parent.timeline, [each["tokens"] for each in old], parent.facts["draw_offsets"]
-    )
-    timeline = Timeline(recipe.train, sequence_cost(recipe.model, recipe.data.seq_len), checkpoint.ledger)
-    ours = mixture_of(recipe.data, timeline, [each["tokens"] for each in identity])
-    unclaimed, offsets = list(zip((each["digest"] for each in old), theirs.counts(position))), []
-    for source, count in zip(identity, ours.counts(position)):
-        match = next((index for index, (digest, _) in enumerate(unclaimed) if digest == source["digest"]), None)
-        drawn = 0 if match is None else unclaimed.pop(match)[1]
-        offsets.append(drawn * parent.recipe.data.seq_len // recipe.data.seq_len - count)
-    return offsets

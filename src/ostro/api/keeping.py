@@ -34,6 +34,8 @@ class Keeper:
                 raise InputError(f"{self.run.path} has a record of steps but no checkpoints. Choose a new run_dir.")
             return False
         self._go_back(None)
+        if self.world.leads:
+            self._note_gap()
         return True
 
     def observe(self, record: StepRecord, leaving: bool) -> None:
@@ -73,6 +75,22 @@ class Keeper:
             f", with the rate times {plan.lr_factor:g}" if plan.lr_factor != 1 else "",
         )
         self._go_back(plan.anchor)
+
+    def _note_gap(self) -> None:
+        """The metrics are on disk before their checkpoint is, so steps that are missing have been lost since."""
+        run, step = self.run, self.trainer.state.step
+        missing = set(range(run.timeline.origin.step + 1, step + 1)) - {
+            line["step"] for line in run.metrics.undamaged()
+        }
+        if missing:
+            gap = {"steps": len(missing), "first": min(missing), "last": max(missing)}
+            log.warning(
+                "%s has been cut or damaged, and lacks %d step(s) from %d to %d. Training is not affected, but they "
+                "cannot be compared or replayed.",
+                *(run.metrics.path, *gap.values()),
+            )
+            if not any(event["event"] == "missing metrics" and gap.items() <= event.items() for event in run.events):
+                run.record_event("missing metrics", step, **gap)
 
     def _prune(self, newest: int) -> None:
         """The first checkpoint and the anchors of past rollbacks stay, for replays."""

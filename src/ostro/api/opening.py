@@ -1,12 +1,14 @@
 """Gets a run folder ready for the ranks: begins a new run or a fork, or checks that a resume is sound."""
 
+import errno
 import logging
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
+from typing import Any
 
+from ostro.api.fork_data import warn_of_repeats
 from ostro.api.forking import NO_PARENT, fork_point, inheritance, named_point
 from ostro.api.resolving import (
     check_model,
@@ -16,16 +18,20 @@ from ostro.api.resolving import (
     resolve_model,
     resolve_rest,
 )
+from ostro.api.resuming import check_against_metrics, refuse_edits, refuse_new_bits
+from ostro.api.schedules import warn_of_jump, warn_of_long_warmup
+from ostro.api.scored_text import note_new_text, scored_text
 from ostro.config.data import Source
-from ostro.config.differences import Difference, differences
-from ostro.config.recipe import Recipe, settled
-from ostro.config.timeline import Ledger, learning_rate
-from ostro.data.corpus import training_sources
+from ostro.config.differences import differences
+from ostro.config.recipe import Recipe
+from ostro.config.timeline import Ledger
+from ostro.data.corpus import Corpus, training_sources
+from ostro.data.epochs import layout_of
 from ostro.data.home import Silent
 from ostro.data.locate import find, is_local
 from ostro.data.record import begin_corpus, pin_revisions, record_of
 from ostro.data.tokenizer import Tokenizer
-from ostro.errors import InputError, require
+from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
 from ostro.progress import LogReporter
 from ostro.runs.folder import RunFolder
@@ -42,16 +48,18 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
     if recipe.trackers.wandb and find_spec("wandb") is None:
         require("wandb", "wandb", "trackers.wandb")
     if not run.has_begun():
-        _begin(run, recipe)
+        with _naming_failed_writes():
+            _begin(run, recipe)
         yield
         return
-    before, launches = (run.recipe, run.facts), _launches(run)
-    _resume(run, recipe)
+    facts, stored, launches = run.facts, run.recipe, _launches(run)
+    with _naming_failed_writes():
+        _resume(run, recipe)
     try:
         yield
     except InputError:
         if _launches(run) == launches:
-            run.write(*before)
+            run.write(stored, facts)
         raise
 
 
@@ -62,15 +70,31 @@ def check_paths(recipe: Recipe) -> None:
         find(source, Silent())
 
 
+@contextmanager
+def _naming_failed_writes() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"Cannot write {error.filename}: {error.strerror}. Make room, and run the command again."
+        ) from None
+
+
 def _launches(run: RunFolder) -> int:
     return sum(event["event"] == "start" for event in run.events)
 
 
 def _begin(run: RunFolder, recipe: Recipe) -> None:
-    foreign = [
-        name for name in ("recipe.yaml", "metrics.jsonl", "checkpoints", "tokenizer") if (run.path / name).exists()
-    ]
-    if foreign and not (run.path / "run.json").exists():
+    names = ("recipe.yaml", "run.json", "metrics.jsonl", "checkpoints", "tokenizer")
+    foreign = [name for name in names if (run.path / name).exists()]
+    if run.checkpoints.all():
+        raise InputError(
+            f"{run.path} has checkpoints, but its run.json and recipe.yaml are missing. Restore them, or choose "
+            "another run_dir."
+        )
+    if foreign and not run.exists():
         raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
     check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
@@ -79,16 +103,19 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
 
     tokenizer = _tokenizer(recipe, parent)
     recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
+    warn_of_long_warmup(recipe)
     if parent and checkpoint:
+        refuse_edits(parent)
+        warn_of_jump(recipe, parent.recipe, checkpoint)
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
     corpus = begin_corpus(recipe.data, tokenizer, parent.facts if parent else None, LogReporter())
-    identity, facts = corpus.identity(), record_of(corpus) | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
-    run.write(
-        recipe, facts | (inheritance(recipe, identity, parent, checkpoint) if parent and checkpoint else NO_PARENT)
-    )
+    facts = _data_facts(recipe, corpus) | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
+    facts |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
+    run.write(recipe, facts)  # first, so that whatever fails below, the folder is known to be a run's
     tokenizer.save(run.path / "tokenizer")
+    run.write(recipe, facts | {"tokenizer_files": run.tokenizer_files()})
 
     if recipe.model.start_from and not parent:
         log.info(
@@ -113,7 +140,9 @@ def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
 
 
 def _resume(run: RunFolder, recipe: Recipe) -> None:
-    stored, tokenizer = run.recipe, _tokenizer(recipe, run)
+    given, stored, tokenizer = recipe, run.recipe, _tokenizer(recipe, run)
+    if run.facts["format"] == 1:
+        check_against_metrics(run)
     if recipe.fork and stored.fork:
         parent, step = named_point(recipe)
         recipe = recipe.with_values({"fork": {"from": str(parent), "step": stored.fork.step if step is None else step}})
@@ -126,47 +155,21 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
     recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, stored.data).plain()})
     changes = differences(stored, recipe)
-    _refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
-    corpus = run.reopen_corpus(recipe.data, LogReporter())
+    refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
+    refuse_edits(run, given, recipe)
+    facts = run.facts | _data_facts(recipe, run.reopen_corpus(recipe.data, LogReporter()))
+
     if changes:
         log.info("Changed since the last launch: %s.", "; ".join(map(str, changes)))
-    if changes or run.facts | record_of(corpus) != run.facts:
-        run.write(recipe, run.facts | record_of(corpus))
+    if recipe.train.steps != stored.train.steps:
+        warn_of_long_warmup(recipe)
+    warn_of_repeats(run)
+    run.events.cut_after(None)
+    note_new_text(run, facts["scored_text"])
+    if changes or facts != run.facts or run.needs_mending():
+        run.write(recipe, facts)
 
 
-def _refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -> None:
-    """A checkpoint goes on under any layout, and a run may grow if that changes none of its past."""
-    for change in changes:
-        if change.key.startswith("parallel."):
-            log.warning("%s. From here on the run agrees with an unbroken one only to rounding.", change)
-    changes = [change for change in changes if not change.key.startswith("parallel.")]
-    done = max((checkpoint.step for checkpoint in run.checkpoints.all()), default=0)
-    if changes and {change.key for change in changes} <= {"train.steps", "optim.decay_steps"}:
-        _check_new_length(run, recipe, done)
-    elif changes:
-        raise InputError(
-            f"{run.path} is at step {done}, and resuming it with this recipe would change its bits:\n"
-            + "".join(f"  {change}\n" for change in changes)
-            + f"Undo that, or choose a new run_dir: with fork.from={shlex.quote(str(run.path))} it goes on from here."
-        )
-
-
-def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
-    old, new = settled(run.recipe.train.steps), settled(recipe.train.steps)
-    if new < done:
-        raise InputError(f"{run.path} is already at step {done}, so train.steps cannot be {new}.")
-
-    def rates(step: int) -> tuple[float, float]:
-        return learning_rate(run.recipe.optim, old, step), learning_rate(recipe.optim, new, step)
-
-    parted = next((step for step in range(1, done + 1) if len(set(rates(step))) > 1), None)
-    if parted is None:
-        log.info("The run now ends at step %d. The learning rates so far are those that it would have had.", new)
-        return
-    fork = ["ostro", "train", str(run.path), f"run_dir={run.path}-{new}", f"fork.from={run.path}", f"train.steps={new}"]
-    raise InputError(
-        f"train.steps: {old} -> {new} reshapes the {recipe.optim.schedule} schedule from step {parted} on, and the "
-        f"run is at step {done}, where the rate was {rates(done)[0]:.3g} and would have been {rates(done)[1]:.3g}. "
-        "To go on along the new schedule, fork (add fork.step=N to start from an earlier checkpoint):\n"
-        f"  {shlex.join(fork)}"
-    )
+def _data_facts(recipe: Recipe, corpus: Corpus) -> dict[str, Any]:
+    layouts = [[list(extent) for extent in layout_of(source)] for source in corpus.train]
+    return record_of(corpus) | {"layouts": layouts, "scored_text": scored_text(recipe, corpus)}

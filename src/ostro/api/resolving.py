@@ -168,10 +168,20 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, busy))
     choose("runtime.compile", on_gpu)
     choose("train.precision", hardware.precision)
-    choose("optim.warmup_steps", min(2000, steps // 20))
+    start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
+    choose("optim.warmup_steps", min(2000, (steps - start) // 20))
     if recipe.optim.schedule == "wsd":
         choose("optim.decay_steps", min(steps // 5, steps - origin.step))
     return recipe.with_values(values)
+
+
+def _warmup_start(recipe: Recipe, origin: Ledger) -> int:
+    start = recipe.optim.warmup_from
+    if start and not recipe.fork:
+        raise InputError("optim.warmup_from is for a fork, and this run has no fork.from. Leave it out.")
+    if start != "fork" and start > origin.step:
+        raise InputError(f"optim.warmup_from is {start}, but the fork starts at step {origin.step}. Set it to `fork`.")
+    return origin.step if start == "fork" else start
 
 
 def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:

@@ -21,6 +21,7 @@ from ostro.errors import InputError, RunError
 from ostro.files import digest, write_text
 from ostro.model import cost
 from ostro.parallel.launch import interruptible
+from ostro.progress import printable
 from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
@@ -128,9 +129,17 @@ def _write_table(path: Path, runs: list[SweptRun]) -> None:
     """The finished runs, as `scaling` reads them."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*runs[0].settings, "parameters", "tokens", "flops", "loss"])
-    writer.writerows([*r.settings.values(), r.parameters, r.tokens, r.flops, r.loss] for r in runs if r.loss)
+    writer.writerow([*map(_as_text, runs[0].settings), "parameters", "tokens", "flops", "loss"])
+    for run in runs:
+        if run.loss:
+            writer.writerow([*map(_as_text, run.settings.values()), run.parameters, run.tokens, run.flops, run.loss])
     write_text(path, text.getvalue())
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-][\d.]+(e[+-]?\d+)?", cell)
+    return ("'" if is_formula else "") + printable(cell)
 
 
 def _over_seeds(runs: list[SweptRun]) -> list[SeedGroup]:

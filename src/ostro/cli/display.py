@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,14 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ostro.parallel.worker import under_torchrun
-from ostro.progress import warnings_as_logs
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Text from data or from a model must not steer the terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+from ostro.progress import printable, warnings_as_logs
 
 
 class _Plain(logging.Handler):

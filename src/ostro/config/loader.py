@@ -17,10 +17,12 @@ from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
+from ostro.files import read_json
 
 log = logging.getLogger("ostro")
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_FILES = 64
+_RUN_RECIPES = ("recipe.yaml", "run.json")  # the second has the original of the first
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -70,7 +72,7 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     else:
         path = _find(os.fspath(recipe), Path())
         name, layers = path.stem, _read(path, [], [])
-        if path.name == "recipe.yaml" and path.with_name("run.json").exists():  # a run, which may have been moved
+        if path.name in _RUN_RECIPES and _is_run(path.parent):  # which may have been moved
             layers[-1].values["run_dir"] = str(path.parent)
     layers += _override_layers(overrides)
     own = _flatten(layers).values
@@ -86,9 +88,13 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
         raise InputError(describe_mistakes(error, merged.values, merged.origins)) from None
 
 
+def _is_run(folder: Path) -> bool:
+    return (folder / "run.json").exists() or any(folder.glob("checkpoints/step-*/manifest.json"))
+
+
 def _find(name: str, folder: Path, asker: Path | None = None) -> Path:
     path = folder / Path(name).expanduser()
-    for candidate in (path, path / "recipe.yaml", SHIPPED / f"{name}.yaml", SHIPPED / name):
+    for candidate in (path, *(path / file for file in _RUN_RECIPES), SHIPPED / f"{name}.yaml", SHIPPED / name):
         if candidate.is_file():
             return candidate
     shipped = shipped_recipes()
@@ -106,6 +112,10 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
     seen.append(path)
     if len(seen) > MAX_FILES:
         raise InputError(f"{chain[0]} extends over {MAX_FILES} files, which is the most that a recipe may.")
+    if path.name == "run.json" and "origin" in (record := read_json(path)):
+        if not isinstance(record.get("recipe"), dict):
+            raise InputError(f"{path.with_name('recipe.yaml')} is missing, and this run has no other copy. Restore it.")
+        return [_Layer(record["recipe"], {"": str(path)})]
     try:
         values, lines = read_yaml(path)
     except InputError as error:
@@ -141,8 +151,9 @@ def _sized(layer: _Layer) -> list[_Layer]:
 def _inherited(own: Path, parent: Path) -> list[_Layer]:
     """A fork starts from its parent's recipe. Once begun it has its own, whatever becomes of the parent."""
     for folder in [own] * (own / "checkpoints").exists() + [parent, parent.parent.parent]:
-        if (folder / "run.json").is_file() and (folder / "recipe.yaml").is_file():
-            layers = _read(folder / "recipe.yaml", [], [])
+        files = [folder / name for name in _RUN_RECIPES if (folder / name).is_file()]
+        if files and _is_run(folder):
+            layers = _read(files[0], [], [])
             layers[-1].values.pop("fork", None)
             return layers
     return []

@@ -111,6 +111,8 @@ class OptimSection(Section):
     """What the rate does after warm-up. `wsd` holds it, then decays linearly over `decay_steps`."""
     warmup_steps: Auto | Natural = "auto"
     """Steps of linear warm-up. `auto` is a twentieth of the run, at most 2000."""
+    warmup_from: Literal["fork"] | Natural = 0
+    """The step after which the schedule begins, warm-up first. `fork` is the step that a fork starts from."""
     decay_steps: Auto | Natural = "auto"
     """wsd: the last steps, over which the rate decays. `auto` is a fifth of the run."""
     final_lr_fraction: Share = 0.1

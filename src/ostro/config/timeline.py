@@ -59,7 +59,8 @@ class Timeline:
 
 def learning_rate(optim: OptimSection, steps: int, step: int) -> float:
     """The rate of a step, counted from 1. Warm-up ends on the peak, and the last step has the final rate."""
-    warmup = settled(optim.warmup_steps)
+    warmup, start = settled(optim.warmup_steps), settled(optim.warmup_from)
+    steps, step = steps - start, step - start
     if step <= warmup:
         return optim.lr * step / warmup
     hold = max(warmup, steps - settled(optim.decay_steps)) if optim.schedule == "wsd" else warmup

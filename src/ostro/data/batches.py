@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ostro.config.data import IGNORED, DataSection
 from ostro.config.fields import value_at
 from ostro.config.timeline import Timeline
+from ostro.data.continuation import Order
 from ostro.data.corpus import Corpus
 from ostro.data.order import Mixture, Window, cut_windows, windows_in
 from ostro.data.tokens import Ring
@@ -40,7 +41,7 @@ def read_batch(rings: Sequence[Ring], windows: Sequence[Window], data: DataSecti
     shape = len(windows), data.seq_len
     inputs, targets = np.full(shape, corpus.tokenizer.eos_id, np.int64), np.full(shape, IGNORED, np.int64)
     starts = np.zeros(shape, np.bool_) if data.mask_documents else None
-    for row, (source, start, count) in enumerate(windows):
+    for row, (source, start, count, _) in enumerate(windows):
         tokens = rings[source].read(start, count + 1)
         if tokens.view(np.uint64).max() >= corpus.tokenizer.size:
             raise InputError(
@@ -74,37 +75,70 @@ def mixture_of(data: DataSection, timeline: Timeline, tokens: list[int], offsets
 
 
 class TrainingBatches:
+    """Nothing in it changes with use, so any thread may ask for any step."""
+
     def __init__(
-        self, corpus: Corpus, data: DataSection, timeline: Timeline, seed: int, offsets: list[int] | None = None
+        self,
+        corpus: Corpus,
+        data: DataSection,
+        timeline: Timeline,
+        seed: int,
+        offsets: list[int] | None = None,
+        order: Order | None = None,
     ) -> None:
+        """A fork has `offsets` to its sources' draws, and the `order` in which it finishes its parent's epochs."""
         self.corpus, self.data, self.timeline, self.seed = corpus, data, timeline, seed
         self.rings = [source.ring for source in corpus.train]
         self._sizes = [windows_in(ring.size, data.seq_len) for ring in self.rings]
         self.mixture = mixture_of(data, timeline, [ring.size for ring in self.rings], offsets)
+        self._orders = (order or Order.plain(len(self.rings))).sources
+        self._inherited_rings = [
+            [_joined(ring, epoch.stretches) for epoch in source.inherited]
+            for ring, source in zip(self.rings, self._orders)
+        ]
 
     def windows(self, step: int) -> list[Window]:
         sources, draws = self.mixture.draws(self.timeline.sequences(step)).T
-        tokens = np.array([ring.size for ring in self.rings])[sources]
-        starts, targets = cut_windows(self.seed, sources, tokens, self.data.seq_len, draws)
-        return list(map(Window, sources.tolist(), starts.tolist(), targets.tolist()))
+        table = np.array([(order.label, order.until, ring.size) for order, ring in zip(self._orders, self.rings)])
+        labels, untils, tokens = table[sources].T
+        own = draws >= untils
+        starts, targets = cut_windows(self.seed, labels[own], tokens[own], self.data.seq_len, draws[own])
+        found = dict(
+            zip(np.flatnonzero(own).tolist(), map(Window, sources[own].tolist(), starts.tolist(), targets.tolist()))
+        )
+        for source in set(sources[~own].tolist()):
+            rows = np.flatnonzero(~own & (sources == source)).tolist()
+            span = range(draws[rows[0]], draws[rows[-1]] + 1)
+            found.update(zip(rows, self._orders[source].inherited_windows(source, span)))
+        return [found[row] for row in range(len(sources))]
+
+    def ring_of(self, window: Window) -> Ring:
+        if window.inherited is None:
+            return self.rings[window.source]
+        return self._inherited_rings[window.source][window.inherited]
 
     def read(self, windows: Sequence[Window]) -> Batch:
-        return read_batch(self.rings, windows, self.data, self.corpus)
+        rows = [Window(row, window.start, window.targets) for row, window in enumerate(windows)]
+        return read_batch([self.ring_of(window) for window in windows], rows, self.data, self.corpus)
 
     def epochs(self, step: int) -> list[float]:
         """How often each source has been read through by the end of a step."""
         counts = self.mixture.counts(self.timeline.after(step).sequences)
-        return [count / size for count, size in zip(counts, self._sizes)]
+        return [max(0, count) / size for count, size in zip(counts, self._sizes)]
 
     def excerpts(self, window: Window) -> list[Excerpt]:
         found, passed = [], 0
-        for part, span in self.rings[window.source].stretches(window.start, window.targets + 1):
+        for part, span in self.ring_of(window).stretches(window.start, window.targets + 1):
             edges = sorted({span.start, *part.beginnings(span), span.stop})
             for start, stop in pairwise(edges):
                 tokens = part.tokens.array()[start:stop].tolist()
                 found.append(Excerpt(part.origin, part.record_at(start), range(passed, passed + len(tokens)), tokens))
                 passed += len(tokens)
         return found
+
+
+def _joined(ring: Ring, stretches: list[tuple[int, int]]) -> Ring:
+    return Ring([part for start, length in stretches for part in ring.section(start, length).parts])
 
 
 def validation_windows(ring: Ring, seq_len: int, max_tokens: int) -> list[Window]:

@@ -19,6 +19,7 @@ class Window(NamedTuple):
     source: int
     start: int  # the first input's place in the source's ring; the targets follow it
     targets: int  # fewer than the sequence length in an epoch's last window
+    inherited: int | None = None  # in a fork: the parent's epoch that it is of, in whose ring `start` then lies
 
 
 def _feistel(index: Any, half: Any, key: Any) -> Any:

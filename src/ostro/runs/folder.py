@@ -1,33 +1,35 @@
 """The run folder: its recipe, its facts, its journals, its lock and its logs."""
 
+import hashlib
 import logging
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from ostro.config.data import DataSection
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.config.yaml_text import dump_yaml, read_yaml
 from ostro.data.batches import TrainingBatches
+from ostro.data.continuation import Order
 from ostro.data.corpus import Corpus
 from ostro.data.home import Reporter
 from ostro.data.record import reopen_corpus
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError
-from ostro.files import check_format, read_json, write_json, write_text
+from ostro.files import file_digest, write_text
 from ostro.model.cost import sequence_cost
-from ostro.progress import warnings_as_logs
+from ostro.runs import lock, run_json
 from ostro.runs.checkpoint import Checkpoints
 from ostro.runs.journal import Journal
+from ostro.runs.log_file import logging_to
 
-FORMAT = 1
+log = logging.getLogger("ostro")
 STANDINGS = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
 
 
@@ -35,11 +37,11 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self.events = Journal(self.path / "events.jsonl")
-        self.metrics = Journal(self.path / "metrics.jsonl")
-        self.evals = Journal(self.path / "evals.jsonl")
-        self.probes = Journal(self.path / "probes.jsonl")
-        self.abandoned = Journal(self.path / "abandoned.jsonl")
+        self.events = Journal(self.path / "events.jsonl", ["event"])
+        self.metrics = Journal(self.path / "metrics.jsonl", ["loss"])
+        self.evals = Journal(self.path / "evals.jsonl", ["task", "name"])
+        self.probes = Journal(self.path / "probes.jsonl", ["phase"])
+        self.abandoned = Journal(self.path / "abandoned.jsonl", ["attempt", "loss"])
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
@@ -49,7 +51,9 @@ class RunFolder:
         return run
 
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file() and (self.path / "recipe.yaml").is_file()
+        """Also where one of its files has been lost, so that the loss is named."""
+        found = [(self.path / name).is_file() for name in (run_json.NAME, "recipe.yaml")]
+        return all(found) or (self.path / run_json.BACKUP).is_file() or (any(found) and bool(self.checkpoints.all()))
 
     def has_begun(self) -> bool:
         return self.exists() and (bool(self.checkpoints.all()) or self.metrics.path.exists())
@@ -60,23 +64,66 @@ class RunFolder:
         return self.metrics, self.evals, self.probes
 
     @cached_property
+    def _record(self) -> dict[str, Any]:
+        return run_json.read(self.path)
+
+    @cached_property
     def facts(self) -> dict[str, Any]:
         """What the recipe does not say: the data's identity, the ledger's origin and the lineage."""
-        facts = read_json(self.path / "run.json")
-        check_format(facts, FORMAT, self.path / "run.json")
-        return facts
+        return {key: value for key, value in self._record.items() if key != "recipe"}
 
     @cached_property
     def recipe(self) -> Recipe:
+        """As it is on record. recipe.yaml is a copy for people, and counts only where there is no other."""
+        try:
+            if "recipe" in self._record:
+                return Recipe.model_validate(self._record["recipe"])
+        except run_json.Unreadable as error:
+            log.warning("%s", error)
+        except ValueError as error:
+            raise InputError(f"{self.path} has a recipe that this Ostro cannot read. Upgrade Ostro. {error}") from None
+        return self._recipe_file()
+
+    def edited_recipe(self) -> Recipe | None:
+        """What recipe.yaml says, if that is not what is on record."""
+        found = self._recipe_file() if (self.path / "recipe.yaml").exists() else self.recipe
+        return None if found.plain() == self.recipe.plain() else found
+
+    def _recipe_file(self) -> Recipe:
         try:
             return Recipe.model_validate(read_yaml(self.path / "recipe.yaml")[0])
         except ValueError as error:
-            check_format(self.facts, FORMAT, self.path)
             raise InputError(f"{self.path / 'recipe.yaml'} has been edited and is not valid: {error}") from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.path / "tokenizer")
+        folder = self.path / "tokenizer"
+        try:
+            facts = self.facts
+        except run_json.Unreadable:  # which has been said, and the weights are to stay usable
+            return load_tokenizer(folder)
+        if "tokenizer_files" in facts:
+            then, now = facts["tokenizer_files"], self.tokenizer_files()
+            if changed := sorted(name for name in then | now if then.get(name) != now.get(name)):
+                raise _edited_tokenizer(folder / changed[0])
+            return load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder)
+        # Format 1 hashed the text of the file, which a later version of `tokenizers` may not write the same way.
+        text = f"{tokenizer.eos_id} {tokenizer.bos_id} ".encode() + (folder / "tokenizer.json").read_bytes()
+        if facts["tokenizer"] not in (hashlib.sha256(text).hexdigest(), tokenizer.digest):
+            raise _edited_tokenizer(folder)
+        return tokenizer
+
+    def tokenizer_files(self) -> dict[str, str]:
+        """The hash of each, as they now are."""
+        folder = self.path / "tokenizer"
+        files = [path for path in sorted(folder.rglob("[!.]*")) if path.is_file()]
+        return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+
+    @property
+    def order(self) -> Order | None:
+        """A fork's data order."""
+        return Order.model_validate(self.facts["order"]) if self.facts.get("order") else None
 
     @property
     def timeline(self) -> Timeline:
@@ -90,18 +137,26 @@ class RunFolder:
 
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
         corpus = self.reopen_corpus(self.recipe.data, reporter)
-        return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed, self.facts["draw_offsets"])
+        offsets = self.facts["draw_offsets"]
+        return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed, offsets, self.order)
 
     def reopen_corpus(self, data: DataSection, reporter: Reporter | None = None) -> Corpus:
         """The data that the run began with, wherever `data` says that it now lies."""
         return reopen_corpus(data, self.tokenizer, self.facts, str(self.path), reporter)
 
     def write(self, recipe: Recipe, facts: dict[str, Any]) -> None:
-        write_json(self.path / "run.json", facts | {"format": FORMAT})
+        """The backup marks the folder as a run's, and the change counts once run.json has it."""
+        record = facts | {"recipe": recipe.plain()}
+        run_json.write(self.path / run_json.BACKUP, record)
         header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
         write_text(self.path / "recipe.yaml", header + dump_yaml(recipe.plain()))
-        for cached in ("facts", "recipe"):
+        run_json.write(self.path / run_json.NAME, record)
+        for cached in ("_record", "facts", "recipe", "tokenizer"):
             self.__dict__.pop(cached, None)
+
+    def needs_mending(self) -> bool:
+        """Whether `write` has anything to restore, or to bring up to today's format."""
+        return not (run_json.is_whole(self.path) and (self.path / "recipe.yaml").exists()) or bool(self.edited_recipe())
 
     def record_event(self, event: str, step: int, **details: Any) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -114,59 +169,45 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Be the one trainer of this folder, and keep a log in it. A dead process's lock lapses at once."""
+        """Be the one trainer of this folder, and keep a log in it."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = FileLock(self.path / ".lock")
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=1)
+            held = lock.acquire(self.path)
         except Timeout:
             raise InputError(
                 f"Another process is training in {self.path}. Stop it, or choose another run_dir."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot write the run folder {self.path}: {error.strerror}. Set run_dir.") from None
-        log = self.path / "logs" / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.log"
+        log_file = self.path / "logs" / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.log"
         try:
-            with _logging_to(log):
+            with logging_to(log_file):
                 yield
         finally:
-            lock.release()
+            held.release()
             if made and not self.exists():  # a mistake found before the run began leaves nothing behind
-                _remove_quietly(log, log.parent, self.path / ".lock", *made)
+                _remove_quietly(log_file, log_file.parent, self.path / lock.LOCK, *made)
+
+
+def describe_link(link: dict[str, Any]) -> str:
+    """One entry of a fork's lineage, in words."""
+    return f"{link['run']} at step {link['step']:,}, with {'; '.join(link['changes']) or 'no change'}"
+
+
+def _edited_tokenizer(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not as the run left it: it has been edited, damaged, added or removed. Restore it from a copy, "
+        "or from another run with the same tokenizer."
+    )
 
 
 def _remove_quietly(*paths: Path) -> None:
     for path in paths:
         try:
-            path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink(missing_ok=True)
         except OSError:
             return
-
-
-class _LogFile(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported by the writes that matter."""
-
-
-@contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    handler, ours = _LogFile(path, encoding="utf-8", errors="backslashreplace"), logging.getLogger("ostro")
-    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-    formatter.converter = time.gmtime
-    handler.setFormatter(formatter)
-    handler.setLevel(logging.INFO)
-    level = ours.level
-    ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
-    logging.getLogger().addHandler(handler)
-    try:
-        with warnings_as_logs():
-            yield
-    except Exception as error:
-        handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": f"{type(error).__name__}: {error}"}))
-        raise
-    finally:
-        logging.getLogger().removeHandler(handler)
-        ours.setLevel(level)
-        with suppress(OSError):
-            handler.close()

@@ -1,8 +1,12 @@
-"""A JSON Lines file that is appended to, and cut back when a run goes back."""
+"""A JSON Lines file that is appended to, and cut back when a run goes back. Each line ends in its checksum."""
 
+import logging
 import os
+import re
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -10,22 +14,38 @@ from typing import Any
 from pydantic_core import from_json  # twice as fast as the standard library's, which a long run's report needs
 
 from ostro.errors import InputError
-from ostro.files import sync, to_json
+from ostro.files import naming, sync, to_json
 
+log = logging.getLogger("ostro")
 Record = dict[str, Any]
+_CRC_KEY = b', "crc": "'
+_CRC_LENGTH = len(_CRC_KEY + b'01234567"}')
+# The checksum leaves the speed out, so that the lines of two runs with the same bits differ in nothing else.
+_SPEED = re.compile(rb'"tokens_per_second": [\d.e+-]+')
 
 
 class Journal:
-    """A last line with no end is a write that was cut short, or is still under way, and does not count."""
+    """A last line with no end is a write that was cut short, or is still under way, and does not count.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    Blank lines are passed over, and a line with no checksum is taken as it is.
+    """
+
+    def __init__(self, path: Path, keys: Iterable[str] = ()) -> None:
+        """Every record has a `step`, and these `keys`."""
+        self.path, self._keys = path, frozenset(keys)
         self.on_append: Callable[[Record], None] | None = None
         self.on_cut: Callable[[int], None] | None = None
 
     def append(self, *records: Record) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write("".join(to_json(record) + "\n" for record in records))
+        bodies = [to_json(record).encode().removesuffix(b"}") for record in records]
+        length = self.path.stat().st_size if self.path.exists() else 0
+        try:
+            with naming(self.path), self.path.open("ab") as file:
+                file.write(b"".join(body + _ending(body) + b"\n" for body in bodies))
+        except OSError:
+            with suppress(OSError):  # half a line would spoil the next one
+                os.truncate(self.path, length)
+            raise
         if self.on_append:
             for record in records:
                 self.on_append(record)
@@ -35,33 +55,72 @@ class Journal:
             sync(self.path)
 
     def __iter__(self) -> Iterator[Record]:
-        return starmap(self._parse, enumerate(self._lines(), 1))
+        return starmap(self._parse, self._numbered())
+
+    def undamaged(self) -> Iterator[Record]:
+        return filter(None, map(self._record, self._lines()))
 
     def last(self) -> Record | None:
-        return next(starmap(self._parse, deque(enumerate(self._lines(), 1), maxlen=1)), None)
+        return next(starmap(self._parse, deque(self._numbered(), maxlen=1)), None)
 
     def cut_after(self, step: int | None) -> None:
         """Drop the records from the first one past `step` on, and any unfinished line."""
         length = 0
-        for line in self._lines():
-            try:
-                if step is not None and from_json(line)["step"] > step:
+        for number, line in enumerate(self._lines(), 1):
+            if step is not None and line.strip():
+                if (record := self._record(line)) is None:  # it may not cost the lines after it
+                    log.warning("%s", self._damage(number))
+                elif record["step"] > step:
                     break
-            except ValueError:
-                pass  # left for whoever reads it to report; it may not cost the lines after it
             length += len(line)
         if self.path.exists():
-            os.truncate(self.path, length)
+            with naming(self.path), self.path.open("r+b") as file:
+                file.truncate(length)
+                if length:  # in case the last line's end was damaged
+                    file.seek(length - 1)
+                    if file.read(1) != b"\n":
+                        file.seek(length - 1)
+                        file.write(b"\n")
         if step is not None and self.on_cut:
             self.on_cut(step)
 
     def _parse(self, number: int, line: bytes) -> Record:
+        if (record := self._record(line)) is None:
+            raise InputError(self._damage(number))
+        return record
+
+    def _damage(self, number: int) -> str:
+        return f"{self.path}, line {number}, is damaged or was edited. Restore or remove that line."
+
+    def _record(self, line: bytes) -> Record | None:
+        line = line.rstrip().removeprefix(b"\xef\xbb\xbf")
+        if line[-_CRC_LENGTH:].startswith(_CRC_KEY) and not _is_sealed(line):
+            return None
         try:
-            return from_json(line)
+            record = from_json(line)
         except ValueError:
-            raise InputError(f"{self.path}, line {number}, is damaged. Mend or remove that line.") from None
+            return None
+        if not isinstance(record, dict) or not isinstance(record.get("step"), int) or not record.keys() >= self._keys:
+            return None
+        record.pop("crc", None)
+        return record
+
+    def _numbered(self) -> Iterator[tuple[int, bytes]]:
+        return ((number, line) for number, line in enumerate(self._lines(), 1) if not line.isspace())
 
     def _lines(self) -> Iterator[bytes]:
         if self.path.exists():
             with self.path.open("rb", buffering=2**20) as file:  # a line of probes is long
-                yield from (line for line in file if line.endswith(b"\n"))
+                for line in file:
+                    if line.endswith(b"\n"):
+                        yield line
+                    elif _is_sealed(line[:-1]):  # whole, but for the byte that ends it
+                        yield line[:-1] + b"\n"
+
+
+def _ending(body: bytes) -> bytes:
+    return b'%b%08x"}' % (_CRC_KEY, zlib.crc32(_SPEED.sub(b"", body)))
+
+
+def _is_sealed(line: bytes) -> bool:
+    return line[-_CRC_LENGTH:] == _ending(line[:-_CRC_LENGTH])

@@ -1,5 +1,6 @@
 """Which checkpoints stay. Ostro deletes only files that it wrote, and only after a newer whole checkpoint."""
 
+import logging
 import shutil
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ from ostro.config.recipe import Recipe
 from ostro.files import scratch_name
 from ostro.runs.checkpoint import MANIFEST, OWN_FILE, WEIGHTS, Checkpoint, Checkpoints, Damaged, write_manifest
 
+log = logging.getLogger("ostro")
 ANCHORS_KEPT = 2  # a divergence just after an anchor goes back to the one before
 
 
@@ -21,11 +23,14 @@ def prune(checkpoints: Checkpoints, recipe: Recipe, protected: set[int], newest:
     anchors = [step for step in steps if is_anchor(recipe, step)]
     kept = {*protected, *steps[-policy.keep :], *anchors[-ANCHORS_KEPT:]}
     for step in steps:
-        if step not in kept and not is_due(policy.permanent, step):
-            delete(checkpoints.at(step))
-        elif step not in kept and policy.permanent_weights_only:
-            with suppress(Damaged):
-                _drop_optimizer(checkpoints.at(step))
+        try:
+            if step not in kept and not is_due(policy.permanent, step):
+                delete(checkpoints.at(step))
+            elif step not in kept and policy.permanent_weights_only:
+                with suppress(Damaged):
+                    _drop_optimizer(checkpoints.at(step))
+        except OSError as error:  # the next save tries again
+            log.warning("Cannot prune %s: %s. Training goes on.", checkpoints.at(step).path, error.strerror)
 
 
 def delete(checkpoint: Checkpoint) -> None:
@@ -33,7 +38,11 @@ def delete(checkpoint: Checkpoint) -> None:
     files = list(checkpoint.path.iterdir())
     ours = [file for file in files if file.name == MANIFEST or OWN_FILE.fullmatch(file.name)]
     if len(ours) == len(files):
-        shutil.rmtree(checkpoint.path.rename(scratch_name(checkpoint.path)))
+        remains = checkpoint.path.rename(scratch_name(checkpoint.path))
+        try:
+            shutil.rmtree(remains)
+        except OSError as error:  # as on NFS, while anyone has one of the files open
+            log.warning("Cannot remove %s: %s. The next launch tries again.", remains, error.strerror)
     else:
         for file in ours:
             file.unlink()

@@ -15,6 +15,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.trackers import Entry
 
 MOST_BINS = 512  # that W&B takes
+FINISH_TIMEOUT = 120.0  # seconds for the last uploads; `wandb sync` can send what they leave
 
 
 class WandB:
@@ -61,7 +62,10 @@ class WandB:
             resume="allow",
             dir=self.run.path,
             config=self.run.recipe.plain(),
-            settings=wandb.Settings(silent=True, console="off"),
+            reinit="create_new",  # the caller may have a run of their own
+            settings=wandb.Settings(
+                silent=True, console="off", finish_timeout=FINISH_TIMEOUT, finish_timeout_raises=True
+            ),
         )
         self._remote.define_metric("*", step_metric="step")
 

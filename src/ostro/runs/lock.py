@@ -1,0 +1,38 @@
+"""Makes a process the one trainer of a run folder."""
+
+import errno
+import logging
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, SoftFileLease
+
+from ostro.progress import if_slow
+
+log = logging.getLogger("ostro")
+LOCK = ".lock"
+LEASE_SECONDS = 120.0  # longer than a network file system may take to show a change
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+def acquire(folder: Path) -> BaseFileLock:
+    """Raises `filelock.Timeout` if another process has it.
+
+    A dead process's flock lapses at once. Where the file system has none, the lock is a lease that its holder keeps
+    renewing, and a job that was killed on another machine is waited out.
+    """
+    lock: BaseFileLock = FileLock(folder / LOCK, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=1)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        lock = SoftFileLease(
+            folder / ".lease",
+            lease_duration=LEASE_SECONDS,
+            on_compromise=lambda _: log.warning(
+                "The lock on %s has lapsed. Make sure that no other job uses it.", folder
+            ),
+        )
+        with if_slow(f"{folder} is locked. Waiting {LEASE_SECONDS:g} s to see whether that job is still alive."):
+            lock.acquire(timeout=1.5 * LEASE_SECONDS)
+    return lock

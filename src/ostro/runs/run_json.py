@@ -1,0 +1,65 @@
+"""run.json: the resolved recipe, and what it does not say. It hashes itself, and has a backup beside it."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from ostro.errors import InputError
+from ostro.files import check_format, digest, read_json, to_json, write_json
+
+log = logging.getLogger("ostro")
+FORMAT = 2  # format 1 has no recipe, no hash and no backup
+NAME = "run.json"
+BACKUP = "run.backup.json"
+_FORMAT_1_KEYS = {"tokenizer", "data", "origin", "lineage", "inherited_rollbacks", "draw_offsets"}
+
+
+class Unreadable(InputError):
+    """A run.json that is missing or damaged, as opposed to one of a newer format."""
+
+
+def write(path: Path, record: dict[str, Any]) -> None:
+    body = json.loads(to_json(record | {"format": FORMAT}))
+    write_json(path, body | {"sha256": digest(body)})
+
+
+def read(folder: Path) -> dict[str, Any]:
+    try:
+        return _read(folder / NAME)
+    except Unreadable as error:
+        try:
+            record = _read(folder / BACKUP)
+        except Unreadable:
+            raise Unreadable(
+                f"{error}. Restore it to resume or fork this run. Its checkpoints can still be evaluated and "
+                "exported, and model.from starts a new run from them."
+            ) from None
+        log.warning("%s. Using %s in its place.", error, BACKUP)
+        return record
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether both copies are of today's format and sound."""
+    try:
+        return _read(folder / NAME) == _read(folder / BACKUP)
+    except Unreadable:
+        return False
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise Unreadable(f"{path} is missing")
+    try:
+        record = read_json(path)
+    except InputError as error:
+        raise Unreadable(str(error).rstrip(".")) from None
+    claimed, version = record.pop("sha256", None), record.get("format")
+    if claimed is not None or version == FORMAT:
+        if claimed != digest(record):
+            raise Unreadable(f"{path} has been edited or damaged: it does not match its hash")
+    elif not isinstance(version, int) or (version == 1 and not record.keys() >= _FORMAT_1_KEYS):
+        raise Unreadable(f"{path} has been edited or damaged: it lacks keys that every run has")
+    if version != 1:
+        check_format(record, FORMAT, path)
+    return record
