@@ -40,6 +40,17 @@ def saved_steps(run):
     return [checkpoint.step for checkpoint in run.checkpoints.all()]
 
 
+def targets_of(batches, steps):
+    """Each target of these steps, as its file and its place there."""
+    return [
+        (part.origin, part.tokens.path.name, place)
+        for step in steps
+        for window in batches.windows(step)
+        for part, span in batches.ring_of(window).stretches(window.start + 1, window.targets)
+        for place in span
+    ]
+
+
 def flip_a_byte(path, place=-3):
     content = bytearray(path.read_bytes())
     content[place] ^= 1

@@ -1,4 +1,6 @@
+import errno
 import os
+import re
 import resource
 import signal
 import threading
@@ -51,6 +53,23 @@ def test_retention(train):
     assert api.load(run.path, step=5).model.config.layers == 2
     with pytest.raises(InputError, match="weights only"):
         train("fork", {"fork": {"from": str(run.path), "step": 5}, "train.steps": 14})
+
+
+@pytest.mark.parametrize(("owner", "function"), [(retention, "scratch_name"), (retention.shutil, "rmtree")])
+def test_a_checkpoint_that_cannot_be_pruned_is_a_warning(train, monkeypatch, caplog, owner, function):
+    real, policy = getattr(owner, function), {"checkpoint": {"every": 1, "keep": 1}}
+
+    def busy(path, **options):
+        if "step-00000002" in str(path) and not options:
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        return real(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, function, busy)
+        run = train(overrides=policy, stop_at=4)
+    assert re.search(r"Cannot \w+ .*step-00000002.*busy", caplog.text) and 3 not in saved_steps(run)
+    train(overrides=policy)
+    assert sorted(path.name for path in run.checkpoints.path.iterdir()) == ["step-00000000", "step-00000006"]
 
 
 def test_checkpoints_by_the_clock_and_readable_by_others(train):

@@ -1,4 +1,6 @@
 import json
+import logging
+import re
 import shutil
 
 import pytest
@@ -6,7 +8,8 @@ import pytest
 from ostro import api
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
-from tests.support import bits, documents, write_jsonl
+from tests.ranks import train_on
+from tests.support import bits, documents, targets_of, write_jsonl
 
 
 @pytest.mark.parametrize("step", [0, 4])
@@ -65,3 +68,111 @@ def test_a_fork_may_leave_its_parents_schedule_and_precision(train):
     changes = {"optim.schedule": "cosine", "train.precision": "fp32"}
     fork = train("fork", changes | {"fork.from": str(train("parent", settings, stop_at=2).path)})
     assert [line["step"] for line in fork.metrics] == [3, 4, 5, 6] and "loss_scale" not in fork.metrics.last()
+
+
+def seen_by(run, last):
+    return targets_of(run.batches(), range(run.timeline.origin.step + 1, last + 1))
+
+
+def as_format_1(run):
+    """Leaves out of a run's record what format 1 does not have."""
+    keys = ("tokenizer", "data", "origin", "lineage", "inherited_rollbacks", "draw_offsets")
+    (run.path / "run.json").write_text(json.dumps({key: run.facts[key] for key in keys} | {"format": 1}))
+    (run.path / "run.backup.json").unlink()
+    return RunFolder(run.path)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    """A folder of training files, of which `b` and `d` are there to begin with."""
+    (tmp_path / "shards").mkdir()
+
+    def add(name):
+        return write_jsonl(tmp_path / "shards" / f"{name}.jsonl", documents(30, seed=ord(name)))
+
+    add("b"), add("d")
+    return add
+
+
+@pytest.mark.parametrize("old_format", [False, True])
+def test_a_fork_on_more_files_goes_on_with_unseen_text_and_says_so(train, shards, tmp_path, caplog, old_format):
+    data = {"data.train": str(tmp_path / "shards"), "train.steps": 9}
+    parent = train("parent", data, stop_at=3)
+    seen = seen_by(parent, 3)
+    if old_format:
+        as_format_1(parent)
+    shards("a"), shards("c")
+    with caplog.at_level(logging.INFO):
+        fork = train("fork", data | {"fork.from": str(parent.path)}, stop_at=5)
+        seen += seen_by(fork, 5)
+        (tmp_path / "shards/b.jsonl").unlink()
+        second = train("second", data | {"fork.from": str(fork.path), "seed": 1})
+    seen += seen_by(second, 9)
+    assert len(set(seen)) == len(seen) > 1000 and len({file for file, _, _ in seen}) == 4
+    assert set(seen) & set(seen_by(train("anew", data, stop_at=0), 3))
+    changes = [link["changes"] for link in second.facts["lineage"]]
+    assert changes[0][0] == "training files added: a.jsonl, c.jsonl"
+    assert changes[1][:2] == ["seed: 0 -> 1", "training files removed: b.jsonl"]
+    assert f"That is a fork of {parent.path} at step 3, with training files added" in caplog.text
+    assert "may repeat" not in caplog.text
+
+
+def test_such_a_fork_keeps_its_bits_on_two_ranks_across_a_resume_and_in_a_fork(train, shards, tmp_path, tokenizer):
+    data = {"data.train": str(tmp_path / "shards"), "data.mask_documents": True, "train.steps": 12}
+    data["fork.from"] = str(train("parent", data, stop_at=2).path)
+    shards("a").with_name("d.jsonl").unlink()
+    whole = train("whole", data)
+    train("broken", data, stop_at=4)
+    again = train_on(1, {"fork": {"from": str(tmp_path / "broken")}}, tmp_path / "again")
+    assert bits(train("broken", data, ranks=2)) == bits(whole) and bits(again) == bits(whole)[2:]
+    batches = whole.batches()
+    assert batches.windows(3)[0].inherited is not None and batches.windows(12)[-1].inherited is None
+    assert api.replay(whole.path, 3, nproc=1).reproduced
+    passages = [passage for sequence in api.batch(whole.path, 3).sequences for passage in sequence.documents]
+    for passage in passages:
+        text = documents(30, seed=ord(passage.file[-7]))[passage.record - 1]
+        assert passage.text.strip("\ufffd") in text + tokenizer.eos
+    assert {passage.file[-7] for passage in passages} == {"a", "b"}
+
+
+@pytest.mark.parametrize("change", ["shorter sequences", "an edited file"])
+def test_a_fork_that_cannot_avoid_seen_text_says_how_much(train, shards, tmp_path, caplog, change):
+    data = {"data.train": str(tmp_path / "shards/b.jsonl"), "model.positions": "rope", "model.context": 16}
+    parent = train("parent", data, stop_at=2)
+    share = len(seen_by(parent, 2)) / parent.facts["data"][0]["tokens"]
+    if change == "an edited file":
+        write_jsonl(tmp_path / "shards/b.jsonl", [*documents(30, seed=ord("b")), "one more"])
+    else:
+        data["data.seq_len"] = 8
+    fork = train("fork", data | {"fork.from": str(parent.path)}, stop_at=2)
+    told = float(re.search(r"The parent has seen about (.*)% of b,", caplog.text)[1]) / 100
+    assert 0.2 < share < 0.8 and told == pytest.approx(share, abs=0.02)
+    assert fork.facts["lineage"][0]["repeated"] == {"b": pytest.approx(share, abs=0.02)}
+
+
+def test_an_old_fork_is_warned_of_only_if_it_repeats_text(train, shards, tmp_path, caplog):
+    def mixed(names, *weights):
+        paths = [str(tmp_path / "shards" / f"{name}.jsonl") for name in names]
+        return {"data.train": [{"path": path, "weight": weight} for path, weight in zip(paths, weights)]}
+
+    parent = {"fork.from": str(train("parent", mixed("bd", 1, 1), stop_at=1).path)}
+    for name, data, repeats in (("reweighted", mixed("bd", 1, 2), False), ("moved", mixed("db", 1, 1), True)):
+        as_format_1(train(name, parent | data, stop_at=1))
+        train(name, parent | data, stop_at=1)
+        assert ("may repeat text which its parent has seen" in caplog.text) == repeats
+
+
+def test_a_fork_of_a_decayed_run_is_warned_and_can_warm_up_again(train, caplog):
+    longer = {"fork.from": str(train("parent").path), "train.steps": 60}
+    train("steady", longer | {"optim.lr": 3e-4}, stop_at=6)
+    again = longer | {"optim.warmup_from": "fork", "optim.warmup_steps": 3, "train.steps": 11}
+    train("warm", again, stop_at=8)
+    warm = train("warm", again)
+    assert [line["lr"] for line in warm.metrics] == pytest.approx([1e-3, 2e-3, 3e-3, 1.65e-3, 3e-4])
+    assert warm.recipe.optim.warmup_from == 6 and "jumps" not in caplog.text
+    train("cold", longer, stop_at=6)
+    assert "jumps from 0.0003 in the parent's step 6 to 0.00295" in caplog.text
+    with pytest.raises(InputError, match="warmup_from is for a fork"):
+        train("no fork", {"optim.warmup_from": "fork"})
+    with pytest.raises(InputError, match="the fork starts at step 6"):
+        train("late", longer | {"optim.warmup_from": 7})

@@ -6,7 +6,8 @@ import pytest
 
 from ostro import api
 from ostro.config.data import IGNORED
-from ostro.errors import InputError
+from ostro.errors import InputError, RunError
+from ostro.files import digest
 from tests.support import bits, documents, events, saved_steps, write_jsonl
 
 
@@ -63,6 +64,47 @@ def test_a_change_to_the_bits_is_refused_and_shown(train, key, value):
     assert (train().path / "recipe.yaml").read_text() == recipe
 
 
+def test_a_smaller_micro_batch_is_accepted_until_a_step_is_kept(train, monkeypatch):
+    def out_of_memory(*arguments):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Out of memory"):
+        patch.setattr("ostro.train.trainer.Trainer.step", out_of_memory)
+        train(overrides={"train.micro_batch_size": 10})
+    assert bits(train()) == bits(train("whole")) != bits(train("large", {"train.micro_batch_size": 10}))
+
+
+def test_a_step_to_skip_is_accepted_while_it_is_to_come(train):
+    train(overrides={"guard.skip_steps": [[2, 6]]}, stop_at=3)
+    with pytest.raises(InputError, match=r"guard\.skip_steps"):
+        train(overrides={"guard.skip_steps": [2, 5]})
+    listed = {"guard.skip_steps": [2, 3, 5]}
+    run = train(overrides=listed)
+    assert [line["step"] for line in run.metrics if "skipped" in line] == [2, 3, 5]
+    assert bits(run) == bits(train("whole", listed))
+
+
+def test_a_warm_up_that_outlasts_the_run_is_warned_of(train, caplog):
+    train("sound", stop_at=0)
+    assert "warm-up" not in caplog.text
+    train(overrides={"optim.warmup_steps": 12}, stop_at=0)
+    assert "warm-up lasts until step 12 and the run ends at step 6, so the learning rate rises to 0.0015" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["data.validation", "eval.tasks"])
+def test_evaluation_text_that_was_replaced_is_told_once(train, tmp_path, caplog, key):
+    file = str(write_jsonl(tmp_path / "scored.jsonl", documents(3, seed=7)))
+    settings = {key: file if key == "data.validation" else [{"task": "perplexity", "data": file}]}
+    train(overrides=settings, stop_at=1)
+    run = train(overrides=settings, stop_at=2)
+    assert not events(run, "evaluation data changed")
+    write_jsonl(tmp_path / "scored.jsonl", documents(3, seed=8))
+    for stop in (3, 4):
+        train(overrides=settings, stop_at=stop)
+    assert [event["step"] for event in events(run, "evaluation data changed")] == [2]
+    assert caplog.text.count("has changed since the last launch") == 1
+
+
 def test_a_harmless_change_takes_effect(train):
     train(stop_at=2)
     run = train(overrides={"checkpoint": {"every": 1, "keep": 9}, "eval.every": 4})
@@ -112,7 +154,8 @@ def test_a_mistake_leaves_no_folder_and_a_strangers_folder_is_not_taken(train, t
 
 def test_a_newer_format_is_refused_by_name(train):
     run = train(stop_at=1)
-    (run.path / "run.json").write_text(json.dumps(run.facts | {"format": 99}))
+    newer = run.facts | {"format": 99}
+    (run.path / "run.json").write_text(json.dumps(newer | {"sha256": digest(newer)}))
     with pytest.raises(InputError, match="format 99"):
         train()
 

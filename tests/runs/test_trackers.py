@@ -66,21 +66,37 @@ def wandb_history(path):
                 }
 
 
-def test_wandb_offline_gets_each_step_once(train, tmp_path, monkeypatch):
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
     import wandb
 
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_MODE", "offline")
+    yield wandb
+    wandb.teardown()
+
+
+def test_wandb_leaves_the_callers_run_alone_and_bounds_its_wait(train, tmp_path, wandb, monkeypatch):
+    theirs, init, ours = wandb.init(dir=tmp_path, settings=wandb.Settings(silent=True, console="off")), wandb.init, []
+    monkeypatch.setattr(wandb, "init", lambda **options: ours.append(init(**options)) or ours[-1])
+    run = train(overrides={"trackers.wandb.mode": "offline"}, stop_at=2)
+    assert wandb.run is theirs and 0 < ours[0].settings.finish_timeout < 600
+    theirs.log({"mine": 1})
+    wandb.teardown()
+    (mine,), (logged,) = (list(folder.glob("wandb/offline-run-*/*.wandb")) for folder in (tmp_path, run.path))
+    assert [row.get("mine") for row in wandb_history(mine)] == [1]
+    assert [row["step"] for row in wandb_history(logged)] == [1, 2]
+
+
+def test_wandb_offline_gets_each_step_once(train, wandb):
     settings = {"trackers.wandb.mode": "offline", "checkpoint.every": 2, "probes.every": 5}
-    try:
-        run = train(overrides=settings, stop_at=3)
-        shutil.rmtree(run.checkpoints.at(3).path)
-        train(overrides=settings, stop_at=4)
-        train(overrides=settings | {"eval.every": 4})  # which owes an evaluation of step 4
-    finally:
-        wandb.teardown()
+    run = train(overrides=settings, stop_at=3)
+    shutil.rmtree(run.checkpoints.at(3).path)
+    train(overrides=settings, stop_at=4)
+    train(overrides=settings | {"eval.every": 4})  # which owes an evaluation of step 4
+    wandb.teardown()
     files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
     rows = [row for file in files for row in wandb_history(file)]
 

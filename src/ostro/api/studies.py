@@ -21,9 +21,7 @@ def _runs_in(paths: Sequence[PathLike]) -> list[RunFolder]:
         raise InputError("Give each run as an argument of its own, as in report(*runs).")
     runs = []
     for path in map(Path, paths):
-        within = (
-            [] if RunFolder(path).exists() else [RunFolder(file.parent) for file in sorted(path.glob("*/run.json"))]
-        )
+        within = [] if RunFolder(path).exists() else map(RunFolder, sorted(path.glob("*/")))
         runs += [run for run in within if run.exists()] or [RunFolder.existing(path)]
     if not runs:
         raise InputError("Name at least one run.")
