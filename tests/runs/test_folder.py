@@ -90,7 +90,7 @@ def test_a_deleted_recipe_lets_in_no_other_data_and_is_written_again(run, whole,
     assert bits(run) == bits(whole) and "lr: 0.003" in (run.path / "recipe.yaml").read_text()
 
 
-def test_an_edited_tokenizer_is_refused_in_both_formats(run, old_run, tmp_path):
+def test_an_edited_tokenizer_is_refused_in_both_formats(run, old_run, train, tmp_path):
     for folder, overrides in ((run, {}), old_run):
         file = folder.path / "tokenizer/tokenizer.json"
         edited = json.loads(file.read_text())
@@ -101,6 +101,8 @@ def test_an_edited_tokenizer_is_refused_in_both_formats(run, old_run, tmp_path):
             api.train(folder.path, overrides, nproc=1)
         with pytest.raises(InputError, match=r"tokenizer\S* is not as the run left it"):
             api.export(folder.path, tmp_path / "out", verify=False)
+        with pytest.raises(InputError, match=r"tokenizer\S* is not as the run left it"):
+            train("continued", {"model.from": str(folder.path)})
 
 
 def test_a_run_of_format_1_is_held_to_its_metrics_and_then_to_format_2(old_run, train):
@@ -136,7 +138,7 @@ def test_a_lost_run_json_is_mended_or_named_and_the_checkpoints_stay_usable(run,
 
 def test_blank_lines_are_harmless_and_an_empty_record_is_named(run, whole):
     for journal in (run.events, *run.step_journals):
-        journal.path.write_text("\n" + journal.path.read_text().replace("\n", "\r\n \n"))
+        journal.path.write_text("\n" + journal.path.read_text().replace("\n", "\r\n \n").rstrip())
     api.train(run.path, nproc=1)
     assert bits(run) == bits(whole) and list(run.evals) == list(whole.evals)
     for journal in (run.events, *run.step_journals):

@@ -102,7 +102,7 @@ def test_evaluation_text_that_was_replaced_is_told_once(train, tmp_path, caplog,
     for stop in (3, 4):
         train(overrides=settings, stop_at=stop)
     assert [event["step"] for event in events(run, "evaluation data changed")] == [2]
-    assert caplog.text.count("has changed since the last launch") == 1
+    assert caplog.text.count("Its results up to step 2 cannot be compared") == 1
 
 
 def test_a_harmless_change_takes_effect(train):

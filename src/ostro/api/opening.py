@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from ostro.api.fork_data import warn_of_repeats
@@ -34,6 +35,7 @@ from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
 from ostro.progress import LogReporter
+from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
@@ -100,6 +102,8 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
     earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
     draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
+    if not parent:
+        _check_tokenizer_of(draft.model.start_from)
 
     tokenizer = _tokenizer(recipe, parent)
     recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
@@ -125,6 +129,12 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
         family_of(recipe.model.architecture)
     except InputError as error:
         log.warning("This model can be trained but not exported. %s", error)
+
+
+def _check_tokenizer_of(start: str | None) -> None:
+    """Weights from another run bring its tokenizer, which must be the one that they were trained with."""
+    if start and (Path(start) / MANIFEST).exists():
+        _ = RunFolder(Path(start).parent.parent).tokenizer
 
 
 def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:

@@ -25,7 +25,7 @@ _SPEED = re.compile(rb'"tokens_per_second": [\d.e+-]+')
 
 
 class Journal:
-    """A last line with no end is a write that was cut short, or is still under way, and does not count.
+    """A last line with no end and no checksum is a write that was cut short or is under way, and does not count.
 
     Blank lines are passed over, and a line with no checksum is taken as it is.
     """
@@ -76,7 +76,7 @@ class Journal:
         if self.path.exists():
             with naming(self.path), self.path.open("r+b") as file:
                 file.truncate(length)
-                if length:  # in case the last line's end was damaged
+                if length:  # in case the last line's end was lost or damaged
                     file.seek(length - 1)
                     if file.read(1) != b"\n":
                         file.seek(length - 1)
@@ -114,8 +114,8 @@ class Journal:
                 for line in file:
                     if line.endswith(b"\n"):
                         yield line
-                    elif _is_sealed(line[:-1]):  # whole, but for the byte that ends it
-                        yield line[:-1] + b"\n"
+                    else:  # it may be whole, but for the byte that ends it
+                        yield from (whole + b"\n" for whole in (line, line[:-1]) if _is_sealed(whole))
 
 
 def _ending(body: bytes) -> bytes:
