@@ -174,6 +174,20 @@ def test_every_flipped_bit_of_a_journal_is_harmless_mended_or_named(tmp_path):
     assert named > 7 * len(sound)
 
 
+def test_a_journal_drops_only_a_line_that_was_cut_short(tmp_path):
+    journal = Journal(tmp_path / "journal.jsonl")
+    journal.append({"step": 1}, {"step": 2})
+    sound = journal.path.read_bytes()
+    for length in range(len(sound)):
+        journal.path.write_bytes(sound[:length])
+        journal.cut_after(None)
+        assert len(list(journal)) == sound[: length + 1].count(b"\n")
+    journal.path.write_bytes(sound.replace(b"\n", b"\r"))
+    journal.cut_after(2)
+    with pytest.raises(InputError, match="line 1, is damaged"):
+        list(journal)
+
+
 FILES = [
     *("recipe.yaml", "run.json", "run.backup.json", "tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"),
     *("events.jsonl", "metrics.jsonl", "evals.jsonl", "probes.jsonl", "checkpoints/step-00000002/manifest.json"),

@@ -114,8 +114,10 @@ class Journal:
                 for line in file:
                     if line.endswith(b"\n"):
                         yield line
-                    else:  # it may be whole, but for the byte that ends it
-                        yield from (whole + b"\n" for whole in (line, line[:-1]) if _is_sealed(whole))
+                    elif _is_sealed(line[:-1]):  # whole, but for the byte that ends it
+                        yield line[:-1] + b"\n"
+                    elif _CRC_KEY in line[: len(_CRC_KEY) - _CRC_LENGTH]:  # which no write that was cut short has
+                        yield line + b"\n"
 
 
 def _ending(body: bytes) -> bytes:
