@@ -15,9 +15,11 @@ from ostro.api.resolving import (
     check_model,
     find_tokenizer,
     local_hardware,
+    pin_hub_models,
     require_same_shapes,
     resolve_model,
     resolve_rest,
+    same_tokenizer,
 )
 from ostro.api.resuming import check_against_metrics, refuse_edits, refuse_new_bits
 from ostro.api.schedules import warn_of_jump, warn_of_long_warmup
@@ -101,6 +103,7 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
     earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
+    recipe = pin_hub_models(recipe, earlier)
     draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
     if not parent:
         _check_tokenizer_of(draft.model.start_from)
@@ -141,7 +144,7 @@ def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
     """A run keeps its own copy, so it does not matter what has become of the original."""
     if earlier is None:
         return find_tokenizer(recipe)
-    if recipe.tokenizer != earlier.recipe.tokenizer and find_tokenizer(recipe).digest != earlier.tokenizer.digest:
+    if not same_tokenizer(recipe, earlier):
         raise InputError(
             f"The recipe's tokenizer is not the one that {earlier.path} was trained with. "
             f"Set tokenizer={earlier.path / 'tokenizer'}, or begin a new run in another run_dir."
@@ -150,7 +153,8 @@ def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
 
 
 def _resume(run: RunFolder, recipe: Recipe) -> None:
-    given, stored, tokenizer = recipe, run.recipe, _tokenizer(recipe, run)
+    given, recipe = recipe, pin_hub_models(recipe, run.recipe)
+    stored, tokenizer = run.recipe, _tokenizer(recipe, run)
     if run.facts["format"] == 1:
         check_against_metrics(run)
     if recipe.fork and stored.fork:

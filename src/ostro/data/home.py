@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from ostro.errors import InputError, RunError
+from ostro.files import local_path
 
 
 class Reporter(Protocol):
@@ -31,7 +32,7 @@ class Silent:
 
 def cache_home() -> Path:
     if chosen := os.environ.get("OSTRO_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return local_path(chosen, "OSTRO_CACHE").absolute()
     return user_cache_path("ostro")
 
 
