@@ -17,13 +17,13 @@ from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.build import SHARD_CHARACTERS
-from ostro.data.cache import Entry
+from ostro.data.cache import CacheEntry
 from ostro.data.corpus import open_corpus
-from ostro.data.home import Silent
 from ostro.data.integrity import BLOCK
 from ostro.data.locate import locate
+from ostro.data.reporter import Silent
 from ostro.data.tokenizer import DEFAULT, load_tokenizer
-from ostro.parallel.machine import cores
+from ostro.runtime.machine import cores
 
 
 def write_corpus(sample: Path, path: Path, megabytes: int) -> None:
@@ -66,7 +66,7 @@ def sparse_cache(folder: str, seq_len: int, mask_documents: bool = False) -> tup
     stand_in.write_text("stands for a corpus of 10^11 tokens")
     data = {"train": str(stand_in), "seq_len": seq_len, "validation_fraction": 0, "mask_documents": mask_documents}
     recipe, tokenizer = load_recipe({"data": data, "train": {"batch_size": 512}}), load_tokenizer(DEFAULT)
-    entry = Entry(locate(recipe.data.train[0], Silent())[0], recipe.data.train[0], tokenizer, 0.0)
+    entry = CacheEntry(locate(recipe.data.train[0], Silent())[0], recipe.data.train[0], tokenizer, 0.0)
     entry.folder.mkdir(parents=True, exist_ok=True)
     tokens, table = SHARD_CHARACTERS // 4, np.array([0, 1], "<i8").tobytes()
     entry.index.shards, entry.index.complete = [{"train": [tokens, 1]}] * -(-(10**11) // tokens), True

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from benchmarks.common import matrix_product_peak, show
-from ostro.api.opening import opened
 from ostro.config.loader import load_recipe
 from ostro.model import cost
 from ostro.model.weights import initial_weights
-from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
+from ostro.runtime.world import World
+from ostro.setup.opening import opened
 from ostro.train.trainer import Trainer, open_trainer
 
 

@@ -13,10 +13,10 @@ from ostro import api
 from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.model.weights import initial_weights
-from ostro.parallel.determinism import repeatable
-from ostro.parallel.world import World
 from ostro.probes.watch import Probes
 from ostro.runs.folder import RunFolder
+from ostro.runtime.determinism import repeatable
+from ostro.runtime.world import World
 from ostro.train.inspection import probed
 from ostro.train.state import GuardState
 from ostro.train.trainer import open_trainer

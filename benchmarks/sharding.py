@@ -13,10 +13,10 @@ from typing import Any
 from benchmarks.common import show
 from ostro import api
 from ostro.model.weights import initial_weights
-from ostro.parallel.determinism import repeatable
-from ostro.parallel.launch import launch
-from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
+from ostro.runtime.determinism import repeatable
+from ostro.runtime.launch import launch
+from ostro.runtime.world import World
 from ostro.train.trainer import Trainer
 
 RANKS = 2

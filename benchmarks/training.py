@@ -17,8 +17,8 @@ from ostro.config.architecture import Architecture, override, settle
 from ostro.config.presets import PRESETS
 from ostro.config.yaml_text import dump_yaml
 from ostro.model import cost
-from ostro.parallel.products import fastest_products, onednn_is_faster
 from ostro.runs.folder import RunFolder
+from ostro.runtime.matmul import fastest_matmuls, onednn_is_faster
 
 CORES = 2
 CLOSE = 0.9  # of a trainer's fastest setting; one round is too noisy to tell closer ones apart
@@ -95,7 +95,7 @@ def main() -> None:
     running = contenders(work, options.peers)
     samples: dict[tuple[str, str], list[Sample]] = {key: [] for key in running}
     for _ in range(options.rounds):
-        with fastest_products():
+        with fastest_matmuls():
             peaks.append(matrix_product_peak("cpu", CORES))
         for key, measure in running.items():
             samples[key].append(measure())

@@ -4,8 +4,8 @@ import json
 
 import torch
 
-from ostro.api.models import open_model
 from ostro.model.weights import build_model
+from ostro.setup.models import open_model
 
 _ROTARY = {
     "hidden_size": 32,

@@ -10,13 +10,15 @@ import torch.distributed as dist
 
 from ostro import api
 from ostro.api.training import train_as_rank
-from ostro.parallel.machine import LOOPBACK_ONLY
-from ostro.parallel.world import World, joined
 from ostro.runs.folder import RunFolder
+from ostro.runtime.machine import LOOPBACK_ONLY
+from ostro.runtime.world import World, joined
 from tests.support import wait_until
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ostro.api.rank", "ostro.parallel.sharded", "ostro.parallel.divided", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["ostro.train.rank", "ostro.parallel.fsdp", "ostro.parallel.model_parallel", "torch._dynamo"]
+)
 
 
 def _be_a_rank(store, rank, size, environment, outcomes, function, arguments):

@@ -46,7 +46,7 @@ def targets_of(batches, steps):
         (part.origin, part.tokens.path.name, place)
         for step in steps
         for window in batches.windows(step)
-        for part, span in batches.ring_of(window).stretches(window.start + 1, window.targets)
+        for part, span in batches.stream_of(window).stretches(window.start + 1, window.targets)
         for place in span
     ]
 

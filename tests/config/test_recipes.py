@@ -8,7 +8,6 @@ from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
 from ostro import api
-from ostro.api.resolving import resolve_model
 from ostro.config.architecture import override, settle
 from ostro.config.fields import is_due
 from ostro.config.loader import SHIPPED, load_recipe
@@ -16,9 +15,11 @@ from ostro.config.mistakes import schema_keys
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, TrainSection
 from ostro.config.reference import GENERATED, json_schema
-from ostro.config.timeline import Ledger, Timeline, learning_rate
+from ostro.config.timeline import Ledger, Timeline
 from ostro.errors import InputError
 from ostro.hf.families import family_of
+from ostro.optim.schedules import learning_rate
+from ostro.setup.resolving import resolve_model
 
 
 @pytest.fixture

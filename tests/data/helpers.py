@@ -2,9 +2,9 @@
 
 from ostro.config.data import DataSection, Source
 from ostro.data.corpus import open_corpus
-from ostro.data.home import Silent
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
+from ostro.data.reporter import Silent
 
 
 class Notes(Silent):
@@ -22,16 +22,16 @@ def read_source(path, use="train", **options):
     return ["".join(parts) for file in files for _, parts in Reader(file, source)], notes.text
 
 
-def ring_of(source, tokenizer):
+def stream_of(source, tokenizer):
     source = source if isinstance(source, dict) else str(source)
-    return open_corpus(DataSection(train=source, validation_fraction=0), tokenizer).train[0].ring
+    return open_corpus(DataSection(train=source, validation_fraction=0), tokenizer).train[0].stream
 
 
 def everything_in(corpus):
-    """Each ring's tokens, its documents' beginnings and their record numbers."""
+    """Each stream's tokens, its documents' beginnings and their record numbers."""
     found = []
-    for ring in [*(each.ring for each in corpus.train), *corpus.validation.values()]:
-        beginnings = [place for start in range(0, ring.size, 500) for place in ring.beginnings(start, 500)]
-        records = [part.record_at(start) for part in ring.parts for start in part.beginnings(part.span)]
-        found.append([ring.read(0, ring.size).tolist(), beginnings, records])
+    for stream in [*(each.stream for each in corpus.train), *corpus.validation.values()]:
+        beginnings = [place for start in range(0, stream.size, 500) for place in stream.beginnings(start, 500)]
+        records = [part.record_at(start) for part in stream.parts for start in part.beginnings(part.span)]
+        found.append([stream.read(0, stream.size).tolist(), beginnings, records])
     return found

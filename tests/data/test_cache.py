@@ -17,9 +17,9 @@ from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from ostro import api
 from ostro.config.data import DataSection
-from ostro.data import build, pieces
+from ostro.data import build, long_documents
 from ostro.data.corpus import open_corpus
-from ostro.data.home import Silent
+from ostro.data.reporter import Silent
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from ostro.errors import InputError
 from tests.support import documents, start_ostro, wait_until, write_jsonl
@@ -31,8 +31,8 @@ def opened(source, tokenizer, share=0):
 
 
 def tokens_of(source, tokenizer):
-    ring = opened(source, tokenizer).train[0].ring
-    return ring.read(0, ring.size).tolist()
+    stream = opened(source, tokenizer).train[0].stream
+    return stream.read(0, stream.size).tolist()
 
 
 def expected(texts, tokenizer):
@@ -99,13 +99,13 @@ def sentencepiece_like(texts):
 
 @pytest.mark.parametrize("make", [sentencepiece_like, lambda texts: train_bpe(texts, 400, None, None)])
 def test_a_long_document_in_pieces_has_the_tokens_of_the_whole(tmp_path, cache, monkeypatch, make):
-    monkeypatch.setattr(pieces, "PIECE", 1500)
+    monkeypatch.setattr(long_documents, "PIECE", 1500)
     draw = random.Random(0)
     parts = [*documents(200), *["  \n\n" * 500, "a" * 3000, "".join(draw.choices("水火木金土", k=4000))] * 2]
     draw.shuffle(parts)
     text, tokenizer = " ".join(parts), make(parts)
     (tmp_path / "long.txt").write_text(text, encoding="utf-8")
-    assert len(list(pieces.pieces([text], tokenizer))) > 10
+    assert len(list(long_documents.pieces([text], tokenizer))) > 10
     assert tokens_of(tmp_path / "long.txt", tokenizer) == expected([text], tokenizer)
 
 
@@ -183,9 +183,9 @@ def test_builders_that_overlap_tokenize_once_and_agree(tmp_path, cache, tokenize
             return super().task(name, total)
 
     with ThreadPoolExecutor(3) as pool:
-        rings = list(pool.map(lambda _: open_corpus(data, tokenizer, Overlapping()).train[0].ring, range(3)))
+        streams = list(pool.map(lambda _: open_corpus(data, tokenizer, Overlapping()).train[0].stream, range(3)))
     assert built == [[True, True]]
-    assert [ring.read(0, ring.size).tolist() for ring in rings] == [expected(texts, tokenizer)] * 3
+    assert [stream.read(0, stream.size).tolist() for stream in streams] == [expected(texts, tokenizer)] * 3
 
 
 def test_the_cache_obeys_the_umask_and_is_read_without_writing(tmp_path, cache, tokenizer):
@@ -200,15 +200,15 @@ def test_the_cache_obeys_the_umask_and_is_read_without_writing(tmp_path, cache, 
     assert state == {path: (path.stat().st_mode & 0o777, path.stat().st_mtime_ns) for path in cache.rglob("*")}
 
 
-def split_texts(ring, tokenizer):
-    return tokenizer.decode(ring.read(0, ring.size).tolist()).split(tokenizer.eos)[:-1]
+def split_texts(stream, tokenizer):
+    return tokenizer.decode(stream.read(0, stream.size).tolist()).split(tokenizer.eos)[:-1]
 
 
 def test_documents_are_held_out_by_their_text_alone(tmp_path, tokenizer):
     texts, found = [f"document {n}" for n in range(500)], []
     for order in (texts, texts[::-1]):
         source = opened(write_jsonl(tmp_path / "a.jsonl", order), tokenizer, 0.1).train[0]
-        kept, held = split_texts(source.ring, tokenizer), split_texts(source.held, tokenizer)
+        kept, held = split_texts(source.stream, tokenizer), split_texts(source.held, tokenizer)
         assert sorted(kept + held) == sorted(texts) and 30 < len(held) < 70
         found.append(set(held))
     assert found[0] == found[1]
@@ -217,11 +217,11 @@ def test_documents_are_held_out_by_their_text_alone(tmp_path, tokenizer):
 @pytest.mark.parametrize("texts", [[" ".join(documents(40))], documents(20)])
 def test_too_few_documents_still_give_a_validation_set(tmp_path, tokenizer, texts):
     source = opened(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer, 0.001).train[0]
-    assert 0 < source.held.size < source.ring.size / 4
-    assert [*source.ring.read(0, source.ring.size), *source.held.read(0, source.held.size)] == expected(
+    assert 0 < source.held.size < source.stream.size / 4
+    assert [*source.stream.read(0, source.stream.size), *source.held.read(0, source.held.size)] == expected(
         texts, tokenizer
     )
-    assert len(texts) == 1 or source.ring.read(-1, 1) == tokenizer.eos_id
+    assert len(texts) == 1 or source.stream.read(-1, 1) == tokenizer.eos_id
 
 
 def test_bad_records_can_be_skipped_and_are_counted(tmp_path, tiny):
@@ -248,13 +248,13 @@ def write_megatron(prefix, sequences, dtype):
 @pytest.mark.parametrize("dtype", ["<u2", "<i4"])
 def test_megatron_files_are_mapped_in_place(tmp_path, cache, tokenizer, dtype):
     write_megatron(tmp_path / "corpus", [[5, 6, 0], [7, 0], [8, 9, 10, 0]], dtype)
-    ring = opened(tmp_path / "corpus", tokenizer).train[0].ring
-    assert (ring.read(0, 9).tolist(), ring.documents, ring.beginnings(1, 8)) == (
+    stream = opened(tmp_path / "corpus", tokenizer).train[0].stream
+    assert (stream.read(0, 9).tolist(), stream.documents, stream.beginnings(1, 8)) == (
         [5, 6, 0, 7, 0, 8, 9, 10, 0],
         3,
         [2, 4],
     )
-    assert ring.parts[0].record_at(4) == 2 and not cache.exists()
+    assert stream.parts[0].record_at(4) == 2 and not cache.exists()
     os.truncate(tmp_path / "corpus.bin", 8)
     with pytest.raises(InputError, match="should have"):
         opened(tmp_path / "corpus.bin", tokenizer)
@@ -264,8 +264,8 @@ def test_megatron_files_are_mapped_in_place(tmp_path, cache, tokenizer, dtype):
 def test_llmc_files_are_mapped_in_place(tmp_path, tokenizer, magic, version, dtype):
     header = np.array([magic, version, 5] + [0] * 253, "<i4")
     (tmp_path / "a.bin").write_bytes(header.tobytes() + np.array([0, 5, 6, 0, 7], dtype).tobytes())
-    ring = opened(tmp_path / "a.bin", tokenizer).train[0].ring
-    assert (ring.read(0, 5).tolist(), ring.beginnings(0, 5)) == ([0, 5, 6, 0, 7], [0, 3])
+    stream = opened(tmp_path / "a.bin", tokenizer).train[0].stream
+    assert (stream.read(0, 5).tolist(), stream.beginnings(0, 5)) == ([0, 5, 6, 0, 7], [0, 3])
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("train.bin", "uint16"), ("part-0.npy", "uint32"), ("saved.npy", None)])
@@ -277,9 +277,9 @@ def test_arrays_of_tokens_are_mapped_in_place(tmp_path, cache, tokenizer, name, 
             opened(tmp_path / name, tokenizer)
     else:
         np.save(tmp_path / name, tokens)
-    ring = opened({"path": str(tmp_path), "dtype": dtype}, tokenizer).train[0].ring
-    assert ring.read(0, ring.size).tolist() == tokens.tolist() and not cache.exists()
-    assert (ring.beginnings(0, 6), ring.beginnings(3, 2), ring.beginnings(0, 1)) == ([0, 3, 5], [0], [0])
+    stream = opened({"path": str(tmp_path), "dtype": dtype}, tokenizer).train[0].stream
+    assert stream.read(0, stream.size).tolist() == tokens.tolist() and not cache.exists()
+    assert (stream.beginnings(0, 6), stream.beginnings(3, 2), stream.beginnings(0, 1)) == ([0, 3, 5], [0], [0])
 
 
 def test_nanogpts_folder_gives_its_training_and_validation_tokens(tmp_path, tokenizer):
@@ -289,8 +289,8 @@ def test_nanogpts_folder_gives_its_training_and_validation_tokens(tmp_path, toke
         (tmp_path / name).write_text("beside")
     source = {"path": str(tmp_path), "dtype": "uint16"}
     corpus = open_corpus(DataSection(train=source, validation=source), tokenizer)
-    rings = corpus.train[0].ring, *corpus.validation.values()
-    assert [ring.read(0, ring.size).tolist() for ring in rings] == [[1, 2, 3], [4, 5]]
+    streams = corpus.train[0].stream, *corpus.validation.values()
+    assert [stream.read(0, stream.size).tolist() for stream in streams] == [[1, 2, 3], [4, 5]]
 
 
 @pytest.mark.parametrize(
@@ -319,9 +319,9 @@ def test_a_position_beyond_32_bits(tmp_path, tokenizer):
         tokens.seek(2 * (2**32 + 7))
         tokens.write(struct.pack("<H", 299))
         tokens.truncate(10 * 2**30)
-    ring = opened(tmp_path / "a.bin", tokenizer).train[0].ring
-    assert ring.read(2**32 + 6, 3).tolist() == [0, 299, 0]
-    assert ring.parts[0].record_at(2**32 + 7) == 5
+    stream = opened(tmp_path / "a.bin", tokenizer).train[0].stream
+    assert stream.read(2**32 + 6, 3).tolist() == [0, 299, 0]
+    assert stream.parts[0].record_at(2**32 + 7) == 5
 
 
 def test_ids_beyond_the_tokenizer_are_refused(tmp_path, train):
@@ -372,11 +372,11 @@ def test_a_hugging_face_data_set_by_configuration_and_split(tmp_path, tokenizer)
 
 def test_a_validation_file_in_the_training_folder_is_not_trained_on(corpus, tokenizer):
     data = DataSection(train=str(corpus.parent), validation=str(corpus.with_name("validation.jsonl")))
-    assert open_corpus(data, tokenizer).train[0].ring.documents == 300
+    assert open_corpus(data, tokenizer).train[0].stream.documents == 300
 
 
 def test_an_endless_word_is_cut_without_harming_its_text(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", 1000)
+    monkeypatch.setattr(long_documents, "PIECE", 1000)
     text, tokenizer = "a" * 100_001, train_bpe(["a" * 64], 262, None, None)
-    assert max(len(piece) for piece, _ in pieces.pieces([text], tokenizer)) < 25_000
-    assert tokenizer.decode(pieces.encode_in_pieces(text, tokenizer)) == text
+    assert max(len(piece) for piece, _ in long_documents.pieces([text], tokenizer)) < 25_000
+    assert tokenizer.decode(long_documents.encode_in_pieces(text, tokenizer)) == text

@@ -98,10 +98,10 @@ def test_a_line_of_forks_reads_every_target_once_in_an_epoch(tmp_path, tokenizer
         seen += by_content(run, run.go_on(draw.randint(1, 8)))
         assert not any(run.repeated)
     last = run.step
-    for source, ring in enumerate(run.batches.rings):
+    for source, stream in enumerate(run.batches.streams):
         run.step = last
         seen += by_content(run, run.rest_of_epoch(source))
-        whole = [(part.origin, None, place) for part in ring.parts for place in part.span]
+        whole = [(part.origin, None, place) for part in stream.parts for place in part.span]
         assert set(by_content(run, whole)) <= set(seen)
     assert len(seen) == len(set(seen))
 
@@ -113,7 +113,7 @@ def test_a_fork_finishes_a_later_epoch_too_and_a_new_run_would_not(tmp_path, tok
     seen = parent.go_on(20, epoch=3)
     write_jsonl(tmp_path / "a.jsonl", documents(20, seed=1))
     fork, anew = (begin([str(tmp_path)], tokenizer, 0, 8, parent=each) for each in (parent, None))
-    rest, size = fork.go_on(10**6, epoch=3), fork.batches.rings[0].size
+    rest, size = fork.go_on(10**6, epoch=3), fork.batches.streams[0].size
     assert len(set(seen + rest)) == len(seen + rest) == size
     assert {origin for origin, _, _ in rest[:32]} == {old, str(tmp_path / "a.jsonl")}
     following = fork.go_on(10**6, epoch=4)
@@ -135,7 +135,7 @@ def test_text_that_was_cut_anew_stays_counted_as_seen(tmp_path, tokenizer):
     for seq_len in (16, 8):
         seen |= set(run.go_on(100))
         run = begin(source, tokenizer, 0, seq_len, parent=run)
-        assert run.repeated == [pytest.approx(len(seen) / run.batches.rings[0].size, abs=0.03)]
+        assert run.repeated == [pytest.approx(len(seen) / run.batches.streams[0].size, abs=0.03)]
 
 
 def test_adding_a_file_to_trillions_of_tokens_needs_no_pass_over_them():

@@ -12,9 +12,9 @@ import pytest
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build, hashes, integrity, mapping
 from ostro.data.corpus import open_corpus, trained_tokenizer
-from ostro.data.home import Silent
+from ostro.data.reporter import Silent
 from ostro.errors import RunError
-from tests.data.helpers import everything_in, ring_of
+from tests.data.helpers import everything_in, stream_of
 from tests.support import documents, flip_a_byte, write_jsonl
 
 
@@ -49,7 +49,7 @@ def test_any_flipped_byte_in_the_cache_is_harmless_or_mended(data, cache, monkey
 
 
 def test_without_its_checksums_a_flipped_byte_would_be_read(data, cache, tokenizer):
-    part = open_corpus(data, tokenizer).train[0].ring.parts[0]
+    part = open_corpus(data, tokenizer).train[0].stream.parts[0]
     clean = part.tokens.read(0, 4).tolist()
     flip_a_byte(part.tokens.path, 0)
     assert part.tokens.array()[:4].tolist() != clean == part.tokens.read(0, 4).tolist()
@@ -57,14 +57,14 @@ def test_without_its_checksums_a_flipped_byte_would_be_read(data, cache, tokeniz
 
 def test_a_damaged_table_of_documents_never_misleads_a_search(tmp_path, cache, tokenizer, monkeypatch):
     monkeypatch.setattr(integrity, "BLOCK", 64)  # so that a search passes through blocks that it does not return
-    ring, draw = ring_of(write_jsonl(tmp_path / "a.jsonl", documents(100)), tokenizer), random.Random(0)
-    starts, clean = ring.parts[0].starts, ring.beginnings(0, ring.size)
+    stream, draw = stream_of(write_jsonl(tmp_path / "a.jsonl", documents(100)), tokenizer), random.Random(0)
+    starts, clean = stream.parts[0].starts, stream.beginnings(0, stream.size)
     for place in (50, 25, 75, 12, 88):
         with starts.path.open("r+b") as file:
             file.seek(starts.offset + 8 * place)
             file.write(np.array(draw.choice([0, 2**40]), "<i8").tobytes())
-        for start in draw.sample(range(ring.size - 90), 20):
-            assert ring.beginnings(start, 90) == [each - start for each in clean if start <= each < start + 90]
+        for start in draw.sample(range(stream.size - 90), 20):
+            assert stream.beginnings(start, 90) == [each - start for each in clean if start <= each < start + 90]
 
 
 @pytest.mark.parametrize("harm", ["zeros", "another shard", "deleted", "cut off", "no checksums"])
@@ -87,13 +87,13 @@ def test_a_shard_that_is_harmed_while_it_is_open_is_built_again_alone(data, cach
 
 
 def test_threads_that_meet_the_same_damage_mend_it_once(data, cache, tokenizer, caplog):
-    ring, together = open_corpus(data, tokenizer).train[0].ring, threading.Barrier(4)
-    clean = ring.read(0, ring.size).tolist()
-    flip_a_byte(ring.parts[1].tokens.path, 0)
+    stream, together = open_corpus(data, tokenizer).train[0].stream, threading.Barrier(4)
+    clean = stream.read(0, stream.size).tolist()
+    flip_a_byte(stream.parts[1].tokens.path, 0)
 
     def read(_):
         together.wait()
-        return ring.read(0, ring.size).tolist()
+        return stream.read(0, stream.size).tolist()
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(read, range(4))) == [clean] * 4
@@ -102,8 +102,8 @@ def test_threads_that_meet_the_same_damage_mend_it_once(data, cache, tokenizer, 
 
 @pytest.mark.parametrize("obstacle", ["has changed", "No such file", "cannot be written"])
 def test_damage_that_cannot_be_mended_is_named(data, cache, tmp_path, tokenizer, monkeypatch, obstacle):
-    ring = open_corpus(data, tokenizer).train[0].ring
-    flip_a_byte(shard := ring.parts[0].tokens.path, 0)
+    stream = open_corpus(data, tokenizer).train[0].stream
+    flip_a_byte(shard := stream.parts[0].tokens.path, 0)
     if obstacle == "has changed":
         write_jsonl(tmp_path / "a.jsonl", documents(300, seed=1))
     elif obstacle == "No such file":
@@ -111,19 +111,19 @@ def test_damage_that_cannot_be_mended_is_named(data, cache, tmp_path, tokenizer,
     else:  # root can write anywhere, but not below a file
         monkeypatch.setenv("OSTRO_CACHE", str(tmp_path / "a.jsonl"))
     with pytest.raises(RunError, match=f"damaged, and cannot be built again.*{obstacle}") as caught:
-        ring.read(0, 10)
+        stream.read(0, 10)
     assert obstacle == "cannot be written" or shard.name in str(caught.value)
 
 
 def test_1800_shards_are_mapped_once_and_hold_no_descriptors(tmp_path, tokenizer):
     for number in range(1800):
         np.full(2, number, np.uint16).tofile(tmp_path / f"{number:04}.bin")
-    ring, draw = ring_of({"path": str(tmp_path), "dtype": "uint16"}, tokenizer), random.Random(0)
+    stream, draw = stream_of({"path": str(tmp_path), "dtype": "uint16"}, tokenizer), random.Random(0)
     limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), mapping.mapped.cache_info().misses
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 64, limits[1]))
     try:
-        places = draw.sample(range(ring.size), ring.size)
-        assert [int(ring.read(place, 1)[0]) for place in places] == [place // 2 for place in places]
+        places = draw.sample(range(stream.size), stream.size)
+        assert [int(stream.read(place, 1)[0]) for place in places] == [place // 2 for place in places]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert mapping.mapped.cache_info().misses - before == 1800
@@ -144,8 +144,8 @@ def test_a_map_lasts_as_long_as_an_array_of_it(tmp_path):
 def test_a_token_file_that_is_written_to_while_it_is_open_is_named(tmp_path, tokenizer):
     np.arange(1, 9, dtype=np.uint16).tofile(path := tmp_path / "a.bin")
     os.utime(path, (0, 0))
-    ring = ring_of({"path": str(path), "dtype": "uint16"}, tokenizer)
-    assert ring.read(0, 2).tolist() == [1, 2]
+    stream = stream_of({"path": str(path), "dtype": "uint16"}, tokenizer)
+    assert stream.read(0, 2).tolist() == [1, 2]
     flip_a_byte(path, 0)
     with pytest.raises(RunError, match=r"a\.bin has been written to"):
-        ring.read(0, 2)
+        stream.read(0, 2)

@@ -37,12 +37,12 @@ def test_each_sources_every_token_is_a_target_once_an_epoch(tmp_path, tokenizer,
     batches, drawn, step = TrainingBatches(open_corpus(recipe.data, tokenizer), recipe.data, timeline, seed), [], 0
     while min(batches.epochs(step)) < 2:
         drawn += batches.windows(step := step + 1)
-    for source, ring in enumerate(batches.rings):
-        stream, count = ring.read(0, ring.size).tolist(), -(-ring.size // recipe.data.seq_len)
+    for source, tokens in enumerate(batches.streams):
+        stream, count = tokens.read(0, tokens.size).tolist(), -(-tokens.size // recipe.data.seq_len)
         own = [window for window in drawn if window.source == source]
         for epoch in (own[:count], own[count : 2 * count]):
-            places = [(window.start + 1 + n) % ring.size for window in epoch for n in range(window.targets)]
-            assert sorted(places) == list(range(ring.size))
+            places = [(window.start + 1 + n) % tokens.size for window in epoch for n in range(window.targets)]
+            assert sorted(places) == list(range(tokens.size))
             batch = batches.read(epoch)
             assert batch.targets[batch.targets != IGNORED].tolist() == [stream[place] for place in places]
             assert batch.inputs[batch.targets != IGNORED].tolist() == [stream[place - 1] for place in places]

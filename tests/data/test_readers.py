@@ -15,9 +15,9 @@ import pyarrow.parquet
 import pytest
 
 from ostro.config.data import Source
-from ostro.data.home import Silent
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
+from ostro.data.reporter import Silent
 from ostro.data.streams import zstd
 from ostro.errors import InputError
 

@@ -16,8 +16,8 @@ from ostro import api
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build, tokenizer_cache
 from ostro.data.corpus import open_corpus, trained_tokenizer
-from ostro.data.home import Silent
 from ostro.data.record import begin_corpus, record_of, reopen_corpus
+from ostro.data.reporter import Silent
 from ostro.errors import InputError
 from tests.data.helpers import everything_in
 from tests.support import documents, flip_a_byte, write_jsonl
@@ -39,7 +39,7 @@ OPEN_ALL = """
 import json, sys
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data.corpus import open_corpus, trained_tokenizer
-from ostro.data.home import Silent
+from ostro.data.reporter import Silent
 from tests.data.helpers import everything_in
 cases = {name: DataSection(**data) for name, (data, _) in json.loads(sys.argv[1]).items()}
 tokenizer = trained_tokenizer(TokenizerSection(train={"vocab_size": 280}), cases["plain"], Silent())
@@ -122,8 +122,8 @@ def test_tokens_that_the_released_code_should_not_have_cached_reach_no_new_run(r
 
 
 def test_a_table_that_is_now_read_otherwise_is_tokenized_again(old_tokenizer):
-    ring = open_corpus(DataSection(train="table.csv", validation_fraction=0), old_tokenizer).train[0].ring
-    assert old_tokenizer.decode(ring.read(0, ring.size - 1).tolist()) == "one"
+    stream = open_corpus(DataSection(train="table.csv", validation_fraction=0), old_tokenizer).train[0].stream
+    assert old_tokenizer.decode(stream.read(0, stream.size - 1).tolist()) == "one"
 
 
 def test_a_released_cache_serves_a_new_run_and_is_checked_from_then_on(released, old_tokenizer, cache, monkeypatch):
@@ -132,7 +132,7 @@ def test_a_released_cache_serves_a_new_run_and_is_checked_from_then_on(released,
         patch.delattr(build, "_ShardWriter")
         corpus = open_corpus(data, old_tokenizer)
         assert everything_in(corpus) == theirs
-    shard = corpus.train[0].ring.parts[0].tokens.path
+    shard = corpus.train[0].stream.parts[0].tokens.path
     assert "tokens-v1" in shard.parts
     flip_a_byte(shard, 0)
     assert everything_in(open_corpus(data, old_tokenizer)) == theirs
@@ -174,7 +174,7 @@ def test_a_token_file_that_is_edited_between_its_samples_is_noticed(tmp_path, ca
     data = DataSection(train={"path": str(path), "dtype": "uint16"})
     record = record_of(begin_corpus(data, tokenizer, None))
     moved = DataSection(train={"path": str(shutil.copy(path, tmp_path / "b.bin")), "dtype": "uint16"})
-    assert reopen_corpus(moved, tokenizer, record, "run").train[0].ring.size == record["data"][0]["tokens"]
+    assert reopen_corpus(moved, tokenizer, record, "run").train[0].stream.size == record["data"][0]["tokens"]
     date = path.stat().st_mtime_ns
     flip_a_byte(path, 20_000)
     os.utime(path, ns=(date, date))
@@ -193,13 +193,3 @@ def test_a_launch_notices_a_new_file_and_the_ranks_keep_to_those_on_record(tmp_p
     assert reopen_corpus(data, tokenizer, record, "run", relist=False).identity() == record["data"]
     with pytest.raises(InputError, match=r"b\.jsonl is new"):
         reopen_corpus(data, tokenizer, record, "run")
-
-
-def test_a_validation_file_that_is_replaced_between_launches_is_said(tmp_path, corpus, tokenizer, caplog):
-    data = DataSection(train=str(corpus), validation=str(write_jsonl(tmp_path / "news.jsonl", ["one"])))
-    record = record_of(begin_corpus(data, tokenizer, None))
-    reopen_corpus(data, tokenizer, record, "run")
-    assert not caplog.text
-    write_jsonl(tmp_path / "news.jsonl", ["two"])
-    reopen_corpus(data, tokenizer, record, "run")
-    assert "The validation set news" in caplog.text

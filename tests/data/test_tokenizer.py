@@ -257,6 +257,6 @@ def test_a_special_token_that_the_model_has_no_row_for_does_not_stop_training(tr
     write_tokenizer(tmp_path / "in", "bytes", generic(pad_token="<end>"))
     sizes = {"model.layers": 3, "model.width": 32, "model.heads": 4, "train.steps": 1}
     run = train(overrides={"model.from": str(tmp_path / "in"), "tokenizer": None} | sizes)
-    assert (run.tokenizer.size, run.tokenizer.digest) == (rows, run.facts["tokenizer"])
+    assert (run.tokenizer.size, run.tokenizer.digest) == (rows, run.metadata["tokenizer"])
     with pytest.raises(InputError, match="'<end>'"):
         api.generate(run.path, documents(1)[0] + "<end>")

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from ostro import api
 from ostro.hf.families import family_of
 from ostro.model.weights import initial_weights
-from ostro.parallel.runtime import on_device
-from ostro.parallel.world import World
+from ostro.optim.muon import orthogonalise
 from ostro.runs.folder import RunFolder
-from ostro.train.muon import orthogonalise
+from ostro.runtime.devices import on_device
+from ostro.runtime.world import World
 from ostro.train.trainer import open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.support import bits, start_ostro
@@ -114,7 +114,7 @@ def test_evaluation_and_generation_agree_with_the_cpus(trained, corpus, monkeypa
 
     loss, text = results()
     assert api.load(trained.path).device.type == "cuda"
-    monkeypatch.setattr("ostro.parallel.machine.gpus", lambda: 0)
+    monkeypatch.setattr("ostro.runtime.machine.gpus", lambda: 0)
     assert results() == (pytest.approx(loss, rel=1e-5), text)
 
 

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from ostro import api
-from ostro.api.models import open_model
 from ostro.config.architecture import settle
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError
 from ostro.hf import writing
 from ostro.hf.families import family_of, read_config
 from ostro.model import cost
-from ostro.model.head import Objective
+from ostro.model.loss import Objective
+from ostro.setup.models import open_model
 from tests.models import CONFIGS, load_ours, load_theirs, random_ids, save_reference, their_gradients
 from tests.support import LLAMA, bits, documents
 

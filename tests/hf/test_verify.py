@@ -103,7 +103,7 @@ def test_a_golden_file_with_a_senseless_number_is_refused(trained, tmp_path, tok
 def test_released_weights(tmp_path, name):
     from transformers import AutoTokenizer
 
-    from ostro.api.models import open_model
+    from ostro.setup.models import open_model
 
     torch.set_num_threads(2)
     try:

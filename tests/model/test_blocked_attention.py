@@ -6,8 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ostro import api
 from ostro.model import blocked
-from ostro.model.attention import Attend, KeyValues, contexts, positions_of
-from ostro.model.head import Objective
+from ostro.model.attention import Attend, KVCache, contexts, positions_of
+from ostro.model.loss import Objective
 from tests.model.test_transformer import built, small
 from tests.models import random_ids
 from tests.support import bits, events
@@ -30,11 +30,11 @@ def by_hand(q, k, v, starts, window, scale, cap):
     """In fp64, with the whole mask."""
     places, document = torch.arange(q.shape[1]), starts.cumsum(1)
     distance = places[:, None] - places
-    allowed = (distance >= 0) & (distance < (window or len(places))) & (document[:, :, None] == document[:, None])
+    mask = (distance >= 0) & (distance < (window or len(places))) & (document[:, :, None] == document[:, None])
     k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], 2) for each in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) * scale
     scores = cap * torch.tanh(scores / cap) if cap else scores
-    weights = scores.masked_fill(~allowed[:, None], -torch.inf).softmax(-1)
+    weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1)
     return torch.einsum("bhqk,bkhd->bqhd", weights, v.double()).float()
 
 
@@ -46,7 +46,7 @@ def test_outputs_and_gradients_are_those_of_the_whole_matrix(case):
     q, k, v, d_out = (
         torch.randn(2, LONG, heads, 8, generator=generator).requires_grad_() for heads in (4, *[config.kv_heads] * 2, 4)
     )
-    mask, attend = contexts(config, positions_of(starts, given, None), given, None)[0].allowed, Attend(config)
+    mask, attend = contexts(config, positions_of(starts, given, None), given, None)[0].mask, Attend(config)
     assert isinstance(mask, blocked.BlockedMask)
 
     def results(out):
@@ -61,7 +61,7 @@ def test_outputs_and_gradients_are_those_of_the_whole_matrix(case):
 
 
 def test_a_long_prompt_after_a_cached_one():
-    model, ids, cache = built(small("gemma-2-2b", window=40)), random_ids(1, LONG + 30), [KeyValues(), KeyValues()]
+    model, ids, cache = built(small("gemma-2-2b", window=40)), random_ids(1, LONG + 30), [KVCache(), KVCache()]
     with torch.no_grad():
         stepwise = torch.cat([model(part, cache=cache) for part in ids.split([29, LONG, 1], 1)], 1)
         torch.testing.assert_close(stepwise, model(ids), atol=1e-4, rtol=0)

@@ -10,9 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from ostro.config.architecture import override, settle
 from ostro.config.data import IGNORED
 from ostro.config.presets import PRESETS
-from ostro.model import cost, head
-from ostro.model.attention import Attend, KeyValues, contexts, positions_of, rotation_at
-from ostro.model.head import Objective
+from ostro.model import cost
+from ostro.model import loss as chunked
+from ostro.model.attention import Attend, KVCache, contexts, positions_of, rotation_at
+from ostro.model.loss import Objective
 from ostro.model.transformer import MLP
 from ostro.model.weights import build_model, initial_weights, parameter_shapes
 from tests.models import random_ids
@@ -54,8 +55,8 @@ def test_projections_into_the_residual_stream_are_scaled_by_depth():
 @pytest.mark.parametrize("preset", FAMILIES)
 @pytest.mark.parametrize("z_loss", [0, 0.1])
 def test_the_chunked_loss_equals_autograd_on_all_the_logits(preset, z_loss, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 8 * 301)
-    monkeypatch.setattr(head, "CPU_TILE", 100)
+    monkeypatch.setitem(chunked.CHUNK_LOGITS, "cpu", 8 * 301)
+    monkeypatch.setattr(chunked, "CPU_TILE", 100)
     config = small(preset, **({"logit_cap": 2} if "gemma" in preset else {}))
     ours, plain, ids, targets = built(config), built(config), random_ids(3, 11), random_ids(3, 11, seed=1)
     targets[1, 4:] = IGNORED
@@ -74,7 +75,7 @@ def test_the_chunked_loss_equals_autograd_on_all_the_logits(preset, z_loss, monk
 
 def test_a_hopeless_target_has_a_finite_loss():
     x, weight = torch.tensor([[[500.0]]]), torch.tensor([[1.0], [-1.0]])
-    assert head.loss(x, weight, torch.tensor([[1]]), torch.float32, None, Objective(1))[0] == 1000
+    assert chunked.chunked_loss(x, weight, torch.tensor([[1]]), torch.float32, None, Objective(1))[0] == 1000
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -117,7 +118,7 @@ def test_a_masked_document_is_as_if_alone(preset):
 
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_the_cache_gives_the_logits_of_a_whole_pass(preset):
-    model, ids, cache = built(small(preset)), random_ids(1, 12), [KeyValues(), KeyValues()]
+    model, ids, cache = built(small(preset)), random_ids(1, 12), [KVCache(), KVCache()]
     stepwise = torch.cat([model(part, cache=cache) for part in ids.split([5, 1, 1, 4, 1], 1)], 1)
     torch.testing.assert_close(stepwise, model(ids), atol=1e-4, rtol=0)
 
@@ -181,7 +182,7 @@ def test_flex_attentions_tiles_are_those_that_torch_finds_from_the_whole_mask(wi
     config = small("llama-2-7b", window=window, attention_dropout=0.1)  # under which the flags are formed whole
     starts = random_ids(3, 640, vocabulary=300) == 0
     positions = positions_of(starts.long(), starts, None)
-    flags, tiles = (contexts(config, positions, starts, None, rows)[0].allowed for rows in (0, 3))
+    flags, tiles = (contexts(config, positions, starts, None, rows)[0].mask for rows in (0, 3))
     assert torch.equal(create_mask(tiles.mask.mask_mod, 3, 1, 640, 640, "cpu"), flags)
     theirs = create_block_mask(lambda row, _, query, key: flags[row, 0, query, key], 3, 1, 640, 640, "cpu")
     assert torch.equal(tiles.mask.to_dense(), theirs.to_dense()) and not tiles.mask.to_dense().all()
@@ -206,7 +207,7 @@ def test_the_compiled_loss_equals_the_eager_one(really, cap, z_loss):
     targets = random_ids(1, 301).where(torch.arange(301) % 5 > 0, IGNORED)
 
     def results(objective):
-        total, each = head.loss(x[None], weight, targets, torch.float32, cap, objective)
+        total, each = chunked.chunked_loss(x[None], weight, targets, torch.float32, cap, objective)
         return total, each, *torch.autograd.grad(total, (x, weight))
 
     with torch.compiler.set_stance("default" if really else "force_eager"):

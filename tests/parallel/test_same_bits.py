@@ -8,8 +8,8 @@ import torch.distributed as dist
 from ostro import api
 from ostro.parallel.layout import Shard
 from ostro.parallel.sums import ParameterSums
-from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
+from ostro.runtime.world import World
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits, events
 from tests.train.test_step import trainer_of
@@ -127,7 +127,7 @@ def test_gemma_27b_is_sharded_on_the_meta_device_as_planned():
     from ostro.config.presets import PRESETS
     from ostro.config.recipe import ParallelSection
     from ostro.model.weights import skeleton
-    from ostro.parallel.sharded import shard_model
+    from ostro.parallel.fsdp import shard_model
 
     model = skeleton(settle(PRESETS["gemma-2-27b"]), torch.bfloat16)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=64)
@@ -167,7 +167,7 @@ def test_the_gradient_norm_is_accurate_at_any_scale(scale):
 
 
 def test_threads_are_chosen_without_regard_to_the_processes(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("ostro.parallel.machine.cores", lambda: 4)
+    monkeypatch.setattr("ostro.runtime.machine.cores", lambda: 4)
     automatic = {"runtime.threads": "auto", "train.micro_batch_size": 5}
     one, two = (api.train(tiny, automatic | {"run_dir": str(tmp_path / str(n))}, nproc=n) for n in (1, 2))
     assert [events(RunFolder(run), "start")[0]["threads"] for run in (one, two)] == [2, 2]

@@ -10,8 +10,8 @@ from ostro.bins import bin_edge
 from ostro.config.data import IGNORED
 from ostro.config.differences import flatten
 from ostro.errors import InputError
-from ostro.parallel.world import World
 from ostro.probes.tally import Tally
+from ostro.runtime.world import World
 from tests.support import LLAMA, bits, documents, write_jsonl
 
 

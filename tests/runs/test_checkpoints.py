@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from ostro import api
-from ostro.analysis.restoring import restore, save
 from ostro.api.training import train_as_rank
 from ostro.errors import InputError, RunError
-from ostro.parallel.world import World
 from ostro.runs import retention, saver
 from ostro.runs.saver import Saver
+from ostro.runtime.world import World
+from ostro.train.restoring import restore, save
 from tests.ranks import _CONTEXT, on_ranks
 from tests.support import bits, events, flip_a_byte, saved_steps
 from tests.train.test_step import trainer_of

@@ -154,7 +154,7 @@ def test_a_mistake_leaves_no_folder_and_a_strangers_folder_is_not_taken(train, t
 
 def test_a_newer_format_is_refused_by_name(train):
     run = train(stop_at=1)
-    newer = run.facts | {"format": 99}
+    newer = run.metadata | {"format": 99}
     (run.path / "run.json").write_text(json.dumps(newer | {"sha256": digest(newer)}))
     with pytest.raises(InputError, match="format 99"):
         train()
@@ -176,7 +176,7 @@ def test_a_record_with_no_checkpoints_is_never_wiped(train):
 
 def test_a_failing_evaluation_costs_no_step_and_is_done_on_the_resume(train, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("ostro.api.observers.generate", lambda *arguments: 1 / 0)
+        patch.setattr("ostro.train.observers.generate", lambda *arguments: 1 / 0)
         train()
     run = train()
     assert len(events(run, "start")) == 1 == len(events(run, "finish"))

@@ -14,16 +14,16 @@ from ostro import api
 from ostro.config.data import IGNORED
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.hf.families import family_of
-from ostro.model.head import Objective
+from ostro.model.loss import Objective
 from ostro.model.weights import build_model, initial_weights, skeleton
+from ostro.optim.adamw import AdamW
 from ostro.parallel.apply import parallelize
 from ostro.parallel.layout import Shard
-from ostro.parallel.runtime import on_device
-from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
+from ostro.runtime.devices import on_device
+from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.torch_private import each, fused_adamw_
-from ostro.train.optimizer import AdamW
 from ostro.train.trainer import Trainer, open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.ranks import on_ranks
@@ -154,7 +154,7 @@ def test_the_update_does_not_depend_on_where_shards_begin(monkeypatch):
     whole, sharded = updated_whole_and_in_shards(CPU)
     assert torch.equal(whole, sharded) and whole.all()
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # where the kernel is known to need the padding
-        monkeypatch.setattr("ostro.train.optimizer.LANES", 1)
+        monkeypatch.setattr("ostro.optim.adamw.LANES", 1)
         assert not torch.equal(*updated_whole_and_in_shards(CPU))
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import asdict, dataclass
 
-from ostro.analysis.utilisation import gpu_figures
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.errors import InputError
 from ostro.model import cost
 from ostro.parallel.division import stages_of
 from ostro.parallel.memory import least_sharding, memory_per_rank
+from ostro.runtime.utilisation import gpu_figures
 
 
 @dataclass(frozen=True)

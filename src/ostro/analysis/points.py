@@ -20,13 +20,13 @@ COLUMNS = ("parameters", "tokens", "loss")
 def final_loss(run: RunFolder) -> float | None:
     """On the first validation set, if the run has finished."""
     ends = (line for line in run.evals if line["task"] == "validation" and line["step"] == run.recipe.train.steps)
-    return next((line["loss"] for line in ends), None) if run.standing() == "finish" else None
+    return next((line["loss"] for line in ends), None) if run.status() == "finish" else None
 
 
 def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
     """Only a run's end counts: before it, the schedule has not done its work."""
     points, count = [], cost.non_embedding_parameters if non_embedding else cost.parameters
-    if len({run.facts["tokenizer"] for run in runs}) > 1:
+    if len({run.metadata["tokenizer"] for run in runs}) > 1:
         raise InputError("These runs have different tokenizers, so their losses cannot be compared.")
     for run in runs:
         if (loss := final_loss(run)) is None:

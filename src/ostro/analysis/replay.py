@@ -9,24 +9,25 @@ from typing import Any
 
 import torch
 
-from ostro.analysis.comparison import launch_of, setup_differences, tokens_differ, unexplained
-from ostro.analysis.inside import scale_in
-from ostro.analysis.restoring import describe_launch, restore
+from ostro.analysis.comparison import tokens_differ, unexplained
 from ostro.config.recipe import ProbesSection
 from ostro.errors import InputError
-from ostro.parallel.world import World
 from ostro.probes.non_finite import NonFiniteTracer
+from ostro.probes.records import scale_in
 from ostro.probes.watch import Probes
 from ostro.progress import LogReporter, Progress
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
+from ostro.runs.launches import launch_of, setup_differences
+from ostro.runtime.world import World
 from ostro.train.inspection import probed
+from ostro.train.restoring import describe_launch, restore
 from ostro.train.state import Rollback, StepRecord
 from ostro.train.trainer import Trainer, open_trainer
 
 log = logging.getLogger("ostro")
 BASELINE_STEPS = 3  # before the one in question, which are probed too
-MOST_SHOWN = 5
+MAX_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
 def _rollbacks(run: RunFolder) -> list[Rollback]:
     """A fork's list begins with those that it inherited."""
     own = {event["attempt"]: event["rollback"] for event in run.events if event["event"] == "rollback"}
-    listed = [*run.facts["inherited_rollbacks"], *(own[attempt] for attempt in sorted(own))]
+    listed = [*run.metadata["inherited_rollbacks"], *(own[attempt] for attempt in sorted(own))]
     return [Rollback(**each) for each in listed]
 
 
@@ -166,7 +167,7 @@ def _examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[
                 )
     # A mean over a few tokens says little, so short scraps come last.
     enough = min(8, trainer.recipe.data.seq_len // 2)
-    worst = sorted(documents, key=lambda each: (each["targets"] >= enough, each["loss"]), reverse=True)[:MOST_SHOWN]
+    worst = sorted(documents, key=lambda each: (each["targets"] >= enough, each["loss"]), reverse=True)[:MAX_SHOWN]
     return culprit, [each | {"text": trainer.batches.corpus.tokenizer.decode(each["text"])} for each in worst]
 
 
@@ -181,7 +182,7 @@ def _furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list
                 distance = abs(math.log(value / typical)) if 0 < value < math.inf else math.inf
                 found.append((distance, {"name": name, "kind": kind, "value": value, "usual": typical}))
     finite = [pair for pair in found if math.isfinite(pair[0])]  # what is not finite has been named already
-    return [entry for _, entry in sorted(finite or found, key=lambda pair: -pair[0])[:MOST_SHOWN]]
+    return [entry for _, entry in sorted(finite or found, key=lambda pair: -pair[0])[:MAX_SHOWN]]
 
 
 def _rms(line: Record, kind: str, name: str) -> Any:

@@ -13,7 +13,7 @@ from ostro.progress import Progress
 
 HUBER = 1e-3
 RESAMPLES = 200
-LEAST_POINTS = 6  # one more than the law's constants
+MIN_POINTS = 6  # one more than the law's constants
 Array = NDArray[np.float64]
 
 
@@ -72,7 +72,7 @@ def fit_law(points: list[Point], budget: float | None = None) -> ScalingLaw:
         for low, high in [intervals[name]]
         if high - low > 0.5 * laws[name][0] or low < 0.01
     ]
-    if len(places) < 2 * LEAST_POINTS:
+    if len(places) < 2 * MIN_POINTS:
         caveats.append(f"{len(places)} distinct points are few for five constants, and the intervals are optimistic.")
     reliable = not caveats
     if budget and math.log(budget / 6) > logs[:, :2].sum(1).max() + math.log(100):
@@ -89,10 +89,10 @@ def fit_law(points: list[Point], budget: float | None = None) -> ScalingLaw:
 
 def _check_support(logs: Array) -> None:
     sizes, lengths = (len(set(np.round(column, 2))) for column in logs.T[:2])
-    if len(logs) < LEAST_POINTS or min(sizes, lengths) < 3:
+    if len(logs) < MIN_POINTS or min(sizes, lengths) < 3:
         raise InputError(
             f"These points cannot support a fit: {len(logs)} are distinct, with {sizes} model size(s) and {lengths} "
-            f"token count(s). The law has five constants, and needs at least {LEAST_POINTS}, with 3 of each."
+            f"token count(s). The law has five constants, and needs at least {MIN_POINTS}, with 3 of each."
         )
     if abs(np.corrcoef(logs[:, 0], logs[:, 1])[0, 1]) > 0.995:
         raise InputError(

@@ -20,17 +20,19 @@ if TYPE_CHECKING:
     from ostro.api.corpora import Prepared, SeenBatch, batch, prepare
     from ostro.api.exporting import Exported, export
     from ostro.api.inference import evaluate, evaluate_checkpoints, generate, load
-    from ostro.api.questions import compare, plan, replay
+    from ostro.api.planning import plan
+    from ostro.api.replaying import compare, replay
     from ostro.api.slurm import SlurmJob, launch_slurm
     from ostro.api.studies import report, scaling
     from ostro.api.sweeps import Sweep, sweep
-    from ostro.api.training import TrainResult, train
+    from ostro.api.training import train
     from ostro.api.verifying import Verification, verify
     from ostro.config.loader import load_recipe
     from ostro.config.recipe import Recipe
     from ostro.doctor.checks import Check, Diagnosis
     from ostro.errors import InputError, Interrupted, OstroError, RunError
     from ostro.evals.scoring import Scorer
+    from ostro.train.result import TrainResult
 
 __all__ = [
     "Check",
@@ -82,17 +84,19 @@ _MODULES = {
     "api.corpora": ("Prepared", "SeenBatch", "batch", "prepare"),
     "api.exporting": ("Exported", "export"),
     "api.inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
-    "api.questions": ("compare", "plan", "replay"),
+    "api.planning": ("plan",),
+    "api.replaying": ("compare", "replay"),
     "api.slurm": ("SlurmJob", "launch_slurm"),
     "api.studies": ("report", "scaling"),
     "api.sweeps": ("Sweep", "sweep"),
-    "api.training": ("TrainResult", "train"),
+    "api.training": ("train",),
     "api.verifying": ("Verification", "verify"),
     "config.loader": ("load_recipe",),
     "config.recipe": ("Recipe",),
     "doctor.checks": ("Check", "Diagnosis"),
     "errors": ("InputError", "Interrupted", "OstroError", "RunError"),
     "evals.scoring": ("Scorer",),
+    "train.result": ("TrainResult",),
 }
 
 

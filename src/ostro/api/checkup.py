@@ -6,8 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ostro.api.opening import opened
-from ostro.api.resolving import check_gpus, check_ranks, processes_for, with_absolute_paths
 from ostro.api.training import train_as_rank
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import Recipe, settled
@@ -15,13 +13,15 @@ from ostro.doctor.checks import Check, Diagnosis
 from ostro.doctor.reproducibility import outside_promise, skipped_rank_count, unfinished_rank_count
 from ostro.doctor.trial import STEPS, Trial, builtin_recipe, for_trial, scratch_beside, write_corpus
 from ostro.errors import InputError, OstroError
-from ostro.parallel import machine
-from ostro.parallel.launch import launch, on_stop_signals
-from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 from ostro.runs.folder import RunFolder
+from ostro.runtime import machine
+from ostro.runtime.launch import launch, on_stop_signals
+from ostro.runtime.worker import call, run_under_torchrun, under_torchrun
+from ostro.setup.opening import opened
+from ostro.setup.resolving import check_gpus, check_ranks, processes_for, with_absolute_paths
 
 if TYPE_CHECKING:
-    from ostro.parallel.world import World
+    from ostro.runtime.world import World
 
 EACH_RANK = "ostro.api.checkup:examine"
 
@@ -38,13 +38,13 @@ def doctor(recipe: RecipeLike | None = None, overrides: Overrides = (), *, nproc
     joining = (started or 1) > 1  # a lone rank of torchrun's has to start a second one itself
     with ExitStack() as cleanup, on_stop_signals(_interrupt):
 
-        def prepare_on_leader(world: "World") -> dict[str, Any]:
-            plan = asdict(_prepare(recipe, overrides, world.size, world.local_size, cleanup)) if world.leads else None
+        def prepare_on_main(world: "World") -> dict[str, Any]:
+            plan = asdict(_prepare(recipe, overrides, world.size, world.local_size, cleanup)) if world.is_main else None
             world.barrier()  # tokenizing may outlast the timeout of other collectives
-            return world.from_leader(plan)
+            return world.broadcast_json(plan)
 
         if joining:
-            trial = Trial(**run_under_torchrun(prepare_on_leader))
+            trial = Trial(**run_under_torchrun(prepare_on_main))
         else:
             trial = _prepare(recipe, overrides, started or nproc, None, cleanup)
         checks = _checks_on(trial.ranks, trial, joining)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ostro import __version__
-from ostro.api.models import Model, Published, Trained, open_model
 from ostro.config.architecture import Architecture
 from ostro.data.tokenizer import Tokenizer, has_tokenizer
 from ostro.errors import InputError, OstroError
@@ -17,6 +16,7 @@ from ostro.hf import writing
 from ostro.model import cost
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
+from ostro.setup.models import Model, Published, Trained, open_model
 
 log = logging.getLogger("ostro")
 Results = dict[int, dict[str, str]]  # a run's evaluations, as its card shows them at each step
@@ -55,7 +55,7 @@ def trained_length(source: Model) -> int:
         with suppress(OstroError):  # the run of that checkpoint may be gone
             if (start := open_model(recipe.model.start_from, checked=True)).name != source.name:
                 inherited = trained_length(start)
-    changes = [change for link in source.run.facts["lineage"] for change in link["changes"]]
+    changes = [change for link in source.run.metadata["lineage"] for change in link["changes"]]
     parents = [int(found[1]) for change in changes if (found := re.match(r"data\.seq_len: (\d+) ->", change))]
     return min(source.architecture.context, max(recipe.data.seq_len, inherited, *parents))
 
@@ -89,7 +89,7 @@ def _facts(source: Model, model: Architecture, results: Results) -> dict[str, An
     )
     if recipe.model.start_from:
         facts["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
-    for number, link in enumerate(source.run.facts["lineage"], 1):
+    for number, link in enumerate(source.run.metadata["lineage"], 1):
         facts |= _fork_facts(f"fork {number}", link)
     return facts | results.get(step, {})
 
@@ -111,6 +111,6 @@ def _fork_facts(label: str, link: dict[str, Any]) -> dict[str, str]:
 
 
 def _file_names(run: RunFolder) -> str:
-    names = [Path(name).name for source in run.facts["data"] for name in source["files"]]
+    names = [Path(name).name for source in run.metadata["data"] for name in source["files"]]
     more = f" and {len(names) - FILES_SHOWN:,} more" if len(names) > FILES_SHOWN else ""
     return ", ".join(names[:FILES_SHOWN]) + more

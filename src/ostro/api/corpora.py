@@ -3,21 +3,21 @@
 import os
 from dataclasses import dataclass
 
-from ostro.api.fork_data import data_order
-from ostro.api.forking import fork_point
-from ostro.api.models import PathLike
-from ostro.api.opening import check_paths
-from ostro.api.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest, with_absolute_paths
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
-from ostro.data.home import cache_home
+from ostro.data.cache_folder import cache_home
 from ostro.data.record import begin_corpus
 from ostro.errors import InputError
 from ostro.model.cost import sequence_cost
 from ostro.progress import LogReporter
 from ostro.runs.folder import RunFolder
+from ostro.setup.fork_data import data_order
+from ostro.setup.forking import fork_point
+from ostro.setup.models import PathLike
+from ostro.setup.opening import check_paths
+from ostro.setup.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest, with_absolute_paths
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,20 @@ def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
     loaded = resolve_rest(loaded, local_hardware(loaded), origin)
-    corpus = begin_corpus(loaded.data, tokenizer, parent.facts if parent else None, LogReporter())
+    corpus = begin_corpus(loaded.data, tokenizer, parent.metadata if parent else None, LogReporter())
     offsets = data_order(loaded, corpus, parent, checkpoint)[0] if parent and checkpoint else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
     epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.seed, offsets).epochs(settled(loaded.train.steps))
     sources = [
         PreparedSource(
-            each.name, len(each.files), each.fields, each.ring.documents, each.ring.size, seen, each.skipped, each.empty
+            each.name,
+            len(each.files),
+            each.fields,
+            each.stream.documents,
+            each.stream.size,
+            seen,
+            each.skipped,
+            each.empty,
         )
         for each, seen in zip(corpus.train, epochs)
     ]
@@ -70,7 +77,7 @@ def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
         tokens=sum(source.tokens for source in sources),
         skipped=sum(source.skipped for source in sources),
         sources=sources,
-        validation={name: ring.size for name, ring in corpus.validation.items()},
+        validation={name: stream.size for name, stream in corpus.validation.items()},
         vocab_size=tokenizer.size,
         cache=str(cache_home()),
     )

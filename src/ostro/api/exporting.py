@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 
 from ostro.api.converting import results_by_step, write_folder
-from ostro.api.models import Model, PathLike, Published, open_model, whole_checkpoints
 from ostro.api.verifying import check_export
 from ostro.data.companions import is_export
 from ostro.errors import InputError
 from ostro.files import local_path
 from ostro.hf import writing
-from ostro.parallel.runtime import DTYPES
 from ostro.runs.folder import RunFolder
+from ostro.runtime.devices import DTYPES
+from ostro.setup.models import Model, PathLike, Published, open_model, whole_checkpoints
 
 log = logging.getLogger("ostro")
 

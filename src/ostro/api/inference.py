@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from ostro.api.models import Model, PathLike, Published, Trained, checkpoint_steps, open_model
 from ostro.config.recipe import TASKS, EvalTask
 from ostro.data.streams import flaw
 from ostro.errors import InputError, if_out_of_memory
 from ostro.model import cost
-from ostro.parallel import machine
-from ostro.parallel.launch import launch_or_join
 from ostro.progress import if_slow
+from ostro.runtime import machine
+from ostro.runtime.launch import launch_or_join
+from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, open_model
 
 if TYPE_CHECKING:
     from ostro.evals.scoring import Scorer
-    from ostro.parallel.world import World
+    from ostro.runtime.world import World
 
-MOST_CPU_PROCESSES = 8
+MAX_CPU_PROCESSES = 8
 _OWN_COPY = "Each process holds the whole model in fp32; with CUDA_VISIBLE_DEVICES empty, it does so on the CPU."
 
 
@@ -40,8 +40,8 @@ def _scorer(source: Model, world: "World") -> "Scorer":
 def load(model: PathLike, *, step: int | None = None) -> "Scorer":
     """A model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the whole."""
     source = open_model(model, step)
-    from ostro.parallel.determinism import torch_defaults
-    from ostro.parallel.world import World
+    from ostro.runtime.determinism import torch_defaults
+    from ostro.runtime.world import World
 
     with torch_defaults():
         return _scorer(source, World())
@@ -70,7 +70,7 @@ def generate(
         raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
     scorer = load(model, step=step) if isinstance(model, str | os.PathLike) else model
     from ostro.evals.generation import generate as sample
-    from ostro.parallel.determinism import torch_defaults
+    from ostro.runtime.determinism import torch_defaults
 
     if scorer is model and step is not None:
         raise InputError("A model that is loaded has its step already. Give the step to `load`.")
@@ -116,7 +116,7 @@ def _evaluate(model: PathLike, steps: list[int | None], task: EvalTask, nproc: i
     if not steps:
         raise InputError(f"{model} has no whole checkpoint.")
     source, device, cores = open_model(model, steps[0]), _device(), machine.cores()
-    threads = cores // min(cores, MOST_CPU_PROCESSES)
+    threads = cores // min(cores, MAX_CPU_PROCESSES)
     fitting = machine.memory("cpu") // (12 * cost.parameters(source.architecture) + 2**30)
     usual = machine.gpus() if device == "cuda" else max(1, min(cores // threads, fitting))
     if nproc is not None and (nproc < 1 or (device == "cuda" and nproc > usual)):
@@ -132,7 +132,7 @@ def evaluate_as_rank(
     world: "World", models: list[tuple[str, int | None]], task: dict[str, Any], threads: int
 ) -> list[dict[str, Any]]:
     from ostro.evals.tasks import prepare_task
-    from ostro.parallel.determinism import repeatable
+    from ostro.runtime.determinism import repeatable
 
     sources = [first := open_model(*models[0], checked=True)]
     for name, step in models[1:]:  # a run's checkpoints share its recipe and its tokenizer, which are read once

@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ostro.api.models import PathLike
-from ostro.api.opening import check_paths
-from ostro.api.resolving import check_model, check_ranks
 from ostro.config.loader import Overrides, load_recipe
 from ostro.errors import InputError, RunError
 from ostro.files import local_path, write_text
+from ostro.setup.models import PathLike
+from ostro.setup.opening import check_paths
+from ostro.setup.resolving import check_model, check_ranks
 
 log = logging.getLogger("ostro")
 _SCRIPT = """#!/bin/bash

@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ostro.api.models import PathLike
 from ostro.errors import InputError
 from ostro.files import local_path
 from ostro.runs.folder import RunFolder
+from ostro.setup.models import PathLike
 
 if TYPE_CHECKING:
     from ostro.analysis.scaling import ScalingLaw
@@ -36,7 +36,7 @@ def _page(place: PathLike, name: str) -> Path:
 
 def report(*runs: PathLike, out: PathLike | None = None) -> str:
     """Write one HTML page on a run, which may be live, or on several overlaid. Returns its path."""
-    from ostro.analysis.report import write_report
+    from ostro.report.run_page import write_report
 
     folders = _runs_in(runs)
     path = _page(out or (runs[0] if len(runs) == 1 else "."), "report.html")
@@ -51,9 +51,9 @@ def scaling(
 
     `flops` asks for the best size at that budget, and `out` for a plot.
     """
-    from ostro.analysis.page import write_page
     from ostro.analysis.points import points_of_runs, points_of_table
     from ostro.analysis.scaling import fit_law
+    from ostro.report.html import write_page
 
     if flops is not None and not 0 < flops < math.inf:
         raise InputError(f"The budget is a positive number of FLOPs, such as 1e21, not {flops}.")

@@ -12,20 +12,20 @@ from itertools import product
 from pathlib import Path
 from statistics import mean, stdev
 
-from ostro.api.opening import check_paths
-from ostro.api.resolving import check_model, check_ranks
 from ostro.api.training import train_since
 from ostro.config.loader import RecipeLike, load_recipe
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, RunError
 from ostro.files import digest, write_text
 from ostro.model import cost
-from ostro.parallel.launch import interruptible
 from ostro.progress import printable
 from ostro.runs.folder import RunFolder
+from ostro.runtime.launch import interruptible
+from ostro.setup.opening import check_paths
+from ostro.setup.resolving import check_model, check_ranks
 
 log = logging.getLogger("ostro")
-MOST_RUNS = 1000
+MAX_RUNS = 1000
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def _sweep(recipe: RecipeLike, grid: Sequence[str], nproc: int | None) -> Sweep:
     choices = [[f"{key}={value}" for value in _values(text)] for key, _, text in (each.partition("=") for each in grid)]
     if any("=" not in each for each in grid) or any(len(c) > 1 and c[0].startswith("run_dir=") for c in choices):
         raise InputError("A sweep takes KEY=A,B,C, and one run_dir under which its runs go.")
-    if (count := math.prod(map(len, choices))) > MOST_RUNS:
-        raise InputError(f"This grid has {count:,} runs, and a sweep may have {MOST_RUNS:,}.")
+    if (count := math.prod(map(len, choices))) > MAX_RUNS:
+        raise InputError(f"This grid has {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
     combinations = list(product(*choices))
     recipes = [load_recipe(recipe, combination) for combination in combinations]  # every mistake before any work
     for each in recipes:

@@ -5,46 +5,25 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ostro.api.opening import opened
-from ostro.api.resolving import check_gpus, check_ranks, micro_batches, processes_for, with_absolute_paths
 from ostro.config.loader import Overrides, RecipeLike, load_recipe
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
-from ostro.parallel.launch import interruptible, launch
-from ostro.parallel.worker import call, run_under_torchrun, under_torchrun
 from ostro.runs.folder import RunFolder
+from ostro.runtime.launch import interruptible, launch
+from ostro.runtime.worker import call, run_under_torchrun, under_torchrun
+from ostro.setup.opening import opened
+from ostro.setup.resolving import check_gpus, check_ranks, micro_batches, processes_for, with_absolute_paths
+from ostro.train.result import TrainResult
 
 if TYPE_CHECKING:
-    from ostro.parallel.world import World
+    from ostro.runtime.world import World
 
 log = logging.getLogger("ostro")
-EACH_RANK = "ostro.api.rank:run_rank"
-SHARING_PATIENCE = 10  # seconds for a network file system to show a new file
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    run_dir: str
-    step: int
-    steps: int
-    finished: bool
-    reason: str  # finished, stop-at, signal or time limit
-    tokens: int
-    flops: int
-    fingerprint: str
-    loss: float | None  # of the last step
-    validation: dict[str, float]  # each set's latest loss
-    sample: str | None
-    report: str | None
-    signalled: bool = False  # asked to stop, even if too late to matter
-
-    def __fspath__(self) -> str:
-        """So that a result stands for its run folder in any other call."""
-        return self.run_dir
+EACH_RANK = "ostro.train.rank:run_rank"
+SHARING_TIMEOUT = 10  # seconds for a network file system to show a new file
 
 
 def train(
@@ -101,16 +80,16 @@ def train_as_rank(
     """`train` for processes that someone else has started. The leader prepares while the others wait."""
     began = began or time.time()
     with ExitStack() as stack:
-        if world.leads:
+        if world.is_main:
             if nproc not in (None, world.size):
                 raise InputError(f"torchrun has started {world.size} processes. Leave --nproc out.")
             loaded = with_absolute_paths(load_recipe(recipe, overrides))
             check_ranks(loaded, world.size)
             run = RunFolder(loaded.run_dir or "")
             stack.enter_context(run.claimed())
-        folder = world.from_leader(str(run.path) if world.leads else None)
+        folder = world.broadcast_json(str(run.path) if world.is_main else None)
         _check_shared(Path(folder), world)
-        if world.leads:
+        if world.is_main:
             stack.enter_context(opened(run, loaded))
             stack.enter_context(_failure_on_record(run))
             _judge_ranks(run.recipe, world.size, world.local_size)
@@ -124,10 +103,10 @@ def _failure_on_record(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        from ostro.analysis.report import write_own_report
+        from ostro.report.run_page import write_own_report
 
         with suppress(OSError):
-            if not isinstance(error, InputError) and run.standing() == "start":
+            if not isinstance(error, InputError) and run.status() == "start":
                 run.events.cut_after(None)
                 step = (run.metrics.last() or {"step": run.timeline.origin.step})["step"]
                 run.record_event("failure", step, error=str(error))
@@ -136,15 +115,15 @@ def _failure_on_record(run: RunFolder) -> Iterator[None]:
 
 
 def _check_shared(folder: Path, world: "World") -> None:
-    token = folder / world.from_leader(f".shared-{uuid.uuid4().hex}")
-    if world.leads:
+    token = folder / world.broadcast_json(f".shared-{uuid.uuid4().hex}")
+    if world.is_main:
         token.touch()
     world.barrier()
-    deadline = time.monotonic() + SHARING_PATIENCE
+    deadline = time.monotonic() + SHARING_TIMEOUT
     while not token.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     blind = [rank for rank, sees in enumerate(world.gather(token.exists())) if not sees]
-    if world.leads:
+    if world.is_main:
         token.unlink()
     if blind:
         raise InputError(

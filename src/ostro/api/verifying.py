@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 
 from ostro.api.converting import tokenizer_of, trained_length, write_folder
-from ostro.api.models import Model, PathLike, Published, Trained, open_model
 from ostro.config.data import Source
-from ostro.data.home import Silent
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
+from ostro.data.reporter import Silent
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, if_out_of_memory, install_command
 from ostro.files import local_path
@@ -24,7 +23,8 @@ from ostro.hf import verification
 from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
 from ostro.model import cost
 from ostro.model.weights import WeightSource, build_model
-from ostro.parallel import machine
+from ostro.runtime import machine
+from ostro.setup.models import Model, PathLike, Published, Trained, open_model
 
 log = logging.getLogger("ostro")
 USUAL_LENGTH, PAST_THE_WINDOW = 512, 64

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ostro.parallel.worker import under_torchrun
 from ostro.progress import printable, warnings_as_logs
+from ostro.runtime.worker import under_torchrun
 
 
 class _Plain(logging.Handler):
@@ -78,10 +78,10 @@ class _Live(_Plain):
 
 @contextmanager
 def showing_log() -> Iterator[None]:
-    handler, ours = _Live() if sys.stderr.isatty() and is_leader() else _Plain(), logging.getLogger("ostro")
+    handler, ours = _Live() if sys.stderr.isatty() and is_main() else _Plain(), logging.getLogger("ostro")
     level = ours.level
     logging.getLogger().addHandler(handler)
-    ours.setLevel(logging.DEBUG if is_leader() else logging.CRITICAL)
+    ours.setLevel(logging.DEBUG if is_main() else logging.CRITICAL)
     try:
         with warnings_as_logs():
             yield
@@ -91,6 +91,6 @@ def showing_log() -> Iterator[None]:
         ours.setLevel(level)
 
 
-def is_leader() -> bool:
+def is_main() -> bool:
     """Under torchrun, one rank speaks."""
     return not under_torchrun() or os.environ.get("RANK") == "0"

@@ -16,7 +16,7 @@ from typer import Argument, Option
 
 from ostro import __version__, api
 from ostro.cli import render
-from ostro.cli.display import is_leader, printable, showing_log
+from ostro.cli.display import is_main, printable, showing_log
 from ostro.cli.hints import HintingCommand
 from ostro.errors import InputError, Interrupted, OstroError
 from ostro.files import to_json
@@ -50,10 +50,10 @@ def _answer(
             result = work()
         except Interrupted as stop:
             result = stop.result
-    if is_leader() and as_json:
+    if is_main() and as_json:
         value = shape(result) if shape else result
         print(to_json(asdict(value) if is_dataclass(value) and not isinstance(value, type) else value))
-    elif is_leader():
+    elif is_main():
         print(printable("\n".join(words(result))))
     return result
 
@@ -100,7 +100,7 @@ def doctor(
         overrides = [recipe, *(overrides or ())]
         recipe = None
     if not _answer(lambda: api.doctor(recipe, overrides or (), nproc=nproc), render.diagnosed, json).passed:
-        if not is_leader():
+        if not is_main():
             time.sleep(2)  # torchrun ends every rank when one fails; let the leader print
         raise typer.Exit(1)
 

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from ostro.config.recipe import Recipe
 
-MOST_SHOWN = 5
+MAX_SHOWN = 5
 
 
 def schema_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -35,9 +35,9 @@ def describe_mistakes(error: ValidationError, values: dict[str, Any], origins: d
     # Where a value may take several forms, the form that got furthest says the most.
     inside_lists = [key for key in by_key if key.rpartition(".")[2].isdigit()]
     keys = [key for key in by_key if not any(other.startswith(key + ".") for other in inside_lists)]
-    lines = [f"{_origin_of(key, origins)}: {_complaint(key, by_key[key])}" for key in keys[:MOST_SHOWN]]
-    if len(keys) > MOST_SHOWN:
-        lines.append(f"There are {len(keys) - MOST_SHOWN} more mistakes.")
+    lines = [f"{_origin_of(key, origins)}: {_complaint(key, by_key[key])}" for key in keys[:MAX_SHOWN]]
+    if len(keys) > MAX_SHOWN:
+        lines.append(f"There are {len(keys) - MAX_SHOWN} more mistakes.")
     return "\n".join(lines)
 
 

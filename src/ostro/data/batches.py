@@ -14,7 +14,7 @@ from ostro.config.timeline import Timeline
 from ostro.data.continuation import Order
 from ostro.data.corpus import Corpus
 from ostro.data.order import Mixture, Window, cut_windows, windows_in
-from ostro.data.tokens import Ring
+from ostro.data.tokens import TokenStream
 from ostro.errors import InputError
 
 
@@ -24,7 +24,7 @@ class Batch:
     targets: NDArray[np.int64]
     starts: NDArray[np.bool_] | None  # the documents' first tokens, if documents are masked
 
-    def as_filler(self) -> "Batch":
+    def as_dummy(self) -> "Batch":
         return replace(self, targets=np.full_like(self.targets, IGNORED))
 
 
@@ -37,20 +37,20 @@ class Excerpt(NamedTuple):
     tokens: list[int]
 
 
-def read_batch(rings: Sequence[Ring], windows: Sequence[Window], data: DataSection, corpus: Corpus) -> Batch:
+def read_batch(streams: Sequence[TokenStream], windows: Sequence[Window], data: DataSection, corpus: Corpus) -> Batch:
     shape = len(windows), data.seq_len
     inputs, targets = np.full(shape, corpus.tokenizer.eos_id, np.int64), np.full(shape, IGNORED, np.int64)
     starts = np.zeros(shape, np.bool_) if data.mask_documents else None
     for row, (source, start, count, _) in enumerate(windows):
-        tokens = rings[source].read(start, count + 1)
+        tokens = streams[source].read(start, count + 1)
         if tokens.view(np.uint64).max() >= corpus.tokenizer.size:
             raise InputError(
-                f"{next(rings[source].stretches(start, 1))[0].origin} holds token ids beyond the tokenizer's "
+                f"{next(streams[source].stretches(start, 1))[0].origin} holds token ids beyond the tokenizer's "
                 f"{corpus.tokenizer.size:,}. Set `tokenizer` to the one that made the file."
             )
         inputs[row, :count], targets[row, :count] = tokens[:-1], tokens[1:]
         if starts is not None:
-            starts[row, rings[source].beginnings(start, count)] = True
+            starts[row, streams[source].beginnings(start, count)] = True
     return Batch(inputs, targets, starts)
 
 
@@ -88,18 +88,18 @@ class TrainingBatches:
     ) -> None:
         """A fork has `offsets` to its sources' draws, and the `order` in which it finishes its parent's epochs."""
         self.corpus, self.data, self.timeline, self.seed = corpus, data, timeline, seed
-        self.rings = [source.ring for source in corpus.train]
-        self._sizes = [windows_in(ring.size, data.seq_len) for ring in self.rings]
-        self.mixture = mixture_of(data, timeline, [ring.size for ring in self.rings], offsets)
-        self._orders = (order or Order.plain(len(self.rings))).sources
-        self._inherited_rings = [
-            [_joined(ring, epoch.stretches) for epoch in source.inherited]
-            for ring, source in zip(self.rings, self._orders)
+        self.streams = [source.stream for source in corpus.train]
+        self._sizes = [windows_in(stream.size, data.seq_len) for stream in self.streams]
+        self.mixture = mixture_of(data, timeline, [stream.size for stream in self.streams], offsets)
+        self._orders = (order or Order.plain(len(self.streams))).sources
+        self._inherited_streams = [
+            [_joined(stream, epoch.stretches) for epoch in source.inherited]
+            for stream, source in zip(self.streams, self._orders)
         ]
 
     def windows(self, step: int) -> list[Window]:
         sources, draws = self.mixture.draws(self.timeline.sequences(step)).T
-        table = np.array([(order.label, order.until, ring.size) for order, ring in zip(self._orders, self.rings)])
+        table = np.array([(order.label, order.until, stream.size) for order, stream in zip(self._orders, self.streams)])
         labels, untils, tokens = table[sources].T
         own = draws >= untils
         starts, targets = cut_windows(self.seed, labels[own], tokens[own], self.data.seq_len, draws[own])
@@ -112,14 +112,14 @@ class TrainingBatches:
             found.update(zip(rows, self._orders[source].inherited_windows(source, span)))
         return [found[row] for row in range(len(sources))]
 
-    def ring_of(self, window: Window) -> Ring:
+    def stream_of(self, window: Window) -> TokenStream:
         if window.inherited is None:
-            return self.rings[window.source]
-        return self._inherited_rings[window.source][window.inherited]
+            return self.streams[window.source]
+        return self._inherited_streams[window.source][window.inherited]
 
     def read(self, windows: Sequence[Window]) -> Batch:
         rows = [Window(row, window.start, window.targets) for row, window in enumerate(windows)]
-        return read_batch([self.ring_of(window) for window in windows], rows, self.data, self.corpus)
+        return read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
 
     def epochs(self, step: int) -> list[float]:
         """How often each source has been read through by the end of a step."""
@@ -128,7 +128,7 @@ class TrainingBatches:
 
     def excerpts(self, window: Window) -> list[Excerpt]:
         found, passed = [], 0
-        for part, span in self.ring_of(window).stretches(window.start, window.targets + 1):
+        for part, span in self.stream_of(window).stretches(window.start, window.targets + 1):
             edges = sorted({span.start, *part.beginnings(span), span.stop})
             for start, stop in pairwise(edges):
                 tokens = part.tokens.read(start, stop).tolist()
@@ -137,13 +137,13 @@ class TrainingBatches:
         return found
 
 
-def _joined(ring: Ring, stretches: list[tuple[int, int]]) -> Ring:
-    return Ring([part for start, length in stretches for part in ring.section(start, length).parts])
+def _joined(stream: TokenStream, stretches: list[tuple[int, int]]) -> TokenStream:
+    return TokenStream([part for start, length in stretches for part in stream.section(start, length).parts])
 
 
-def validation_windows(ring: Ring, seq_len: int, max_tokens: int) -> list[Window]:
+def validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[Window]:
     """Every token as a target once, or an even spread of windows over a set that is too large."""
-    count = windows_in(ring.size, seq_len)
+    count = windows_in(stream.size, seq_len)
     taken = min(count, windows_in(max_tokens, seq_len))
     firsts = (index * count // taken * seq_len for index in range(taken))
-    return [Window(0, (first - 1) % ring.size, min(seq_len, ring.size - first)) for first in firsts]
+    return [Window(0, (first - 1) % stream.size, min(seq_len, stream.size - first)) for first in firsts]

@@ -10,12 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ostro.data.cache import Entry, token_folder
-from ostro.data.home import Reporter, Silent, building
+from ostro.data.cache import CacheEntry, token_folder
+from ostro.data.cache_folder import building
 from ostro.data.integrity import write_checksums
-from ostro.data.pieces import PIECE, pieces
+from ostro.data.long_documents import PIECE, pieces
 from ostro.data.readers import Reader
 from ostro.data.readers.records import Document
+from ostro.data.reporter import Reporter, Silent
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import OstroError, RunError
 from ostro.files import digest, file_digest, sync
@@ -30,7 +31,7 @@ _SYNCED_FROM = 2**20  # tokens; smaller shards are quicker to check and rebuild 
 
 
 class _Piece(NamedTuple):
-    entry: Entry
+    entry: CacheEntry
     text: str
     drop: int
     record: int
@@ -39,11 +40,11 @@ class _Piece(NamedTuple):
 
 
 class _ShardEnd(NamedTuple):
-    entry: Entry
+    entry: CacheEntry
     finished: Reader | None  # set at the end of the file
 
 
-def build(entries: list[Entry], tokenizer: Tokenizer, reporter: Reporter) -> None:
+def build(entries: list[CacheEntry], tokenizer: Tokenizer, reporter: Reporter) -> None:
     """Complete every entry that is not."""
     if all(entry.index.complete for entry in entries):
         return
@@ -68,7 +69,7 @@ def build(entries: list[Entry], tokenizer: Tokenizer, reporter: Reporter) -> Non
             entry.reload()
 
 
-def rebuild_shard(entry: Entry, number: int, split: str, is_damaged: Callable[[], bool]) -> None:
+def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callable[[], bool]) -> None:
     """Tokenize one shard's documents again. Any thread of any rank may call this; the first does the work."""
     shard, file, tokenizer = entry.shard_path(number, split), entry.file, entry.tokenizer
     counts = [sum(documents for _, documents in each.values()) for each in entry.index.shards]
@@ -98,7 +99,7 @@ def _is_held_out(text: str, share: float) -> bool:
     return int.from_bytes(drawn, "little") < share * 2**64
 
 
-def _pieces(entry: Entry, document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
+def _pieces(entry: CacheEntry, document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
     split = ""
     for text, drop in pieces(document.parts, tokenizer):
         opens = not split
@@ -106,7 +107,9 @@ def _pieces(entry: Entry, document: Document, tokenizer: Tokenizer) -> Iterator[
         yield _Piece(entry, text, drop, document.record, split, opens)
 
 
-def _items(entries: list[Entry], tokenizer: Tokenizer, advance: Callable[[int], None]) -> Iterator[_Piece | _ShardEnd]:
+def _items(
+    entries: list[CacheEntry], tokenizer: Tokenizer, advance: Callable[[int], None]
+) -> Iterator[_Piece | _ShardEnd]:
     passed = 0
     for entry in entries:
         reader, characters, documents = Reader(entry.file, entry.source), 0, 0
@@ -152,7 +155,7 @@ def _tokenized(
 
 class _ShardWriter:
     def __init__(
-        self, entry: Entry, number: int, split: str, owner: str, tokenizer: Tokenizer, files: ExitStack
+        self, entry: CacheEntry, number: int, split: str, owner: str, tokenizer: Tokenizer, files: ExitStack
     ) -> None:
         self.entry, self.tokenizer = entry, tokenizer
         self.path = entry.shard_path(number, split)

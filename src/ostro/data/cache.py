@@ -17,18 +17,18 @@ from pathlib import Path
 import numpy as np
 
 from ostro.config.data import Source
-from ostro.data.home import cache_home
+from ostro.data.cache_folder import cache_home
 from ostro.data.integrity import ChecksummedFile, file_version
 from ostro.data.locate import File
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.data.tokenizer import Tokenizer
-from ostro.data.tokens import Column, Part
+from ostro.data.tokens import Column, FileSpan
 from ostro.errors import RunError
 from ostro.files import digest
 
 FORMAT = 2
 SPLITS = ("train", "held")
-Rebuild = Callable[["Entry", int, str, Callable[[], bool]], None]
+Rebuild = Callable[["CacheEntry", int, str, Callable[[], bool]], None]
 
 
 @dataclass
@@ -57,11 +57,11 @@ def token_folder(tokenizer: Tokenizer, version: int = FORMAT) -> Path:
     return cache_home() / f"tokens-v{version}" / tokenizer.digest[:16]
 
 
-def _name_damage(entry: "Entry", number: int, split: str, is_damaged: Callable[[], bool]) -> None:
+def _name_damage(entry: "CacheEntry", number: int, split: str, is_damaged: Callable[[], bool]) -> None:
     raise RunError(f"{entry.shard_path(number, split)} in the token cache is damaged. Delete it.")
 
 
-class Entry:
+class CacheEntry:
     def __init__(self, file: File, source: Source, tokenizer: Tokenizer, held_share: float) -> None:
         self.file, self.source, self.tokenizer, self.held_share = file, source, tokenizer, held_share
         self.key_v1 = digest([reading_key(file, source), held_share])[:32]
@@ -112,11 +112,11 @@ class Entry:
     def shard_size(self, tokens: int, documents: int) -> int:
         return self.table_offset(tokens) + 16 * documents
 
-    def parts(self, split: str, rebuild: Rebuild = _name_damage) -> list[Part]:
+    def parts(self, split: str, rebuild: Rebuild = _name_damage) -> list[FileSpan]:
         numbers = [number for number, shard in enumerate(self.index.shards) if split in shard]
         return [self._part(number, split, rebuild) for number in numbers]
 
-    def _part(self, number: int, split: str, rebuild: Rebuild) -> Part:
+    def _part(self, number: int, split: str, rebuild: Rebuild) -> FileSpan:
         tokens, documents = self.index.shards[number][split]
         path, table = self.shard_path(number, split), self.table_offset(tokens)
         version, checked = file_version(path), None
@@ -129,7 +129,7 @@ class Entry:
                 self.checksum_seed(number, split),
                 partial(rebuild, self, number, split),
             )
-        return Part(
+        return FileSpan(
             self.file.name,
             Column(path, self.dtype, 0, tokens, version, checked),
             range(tokens),

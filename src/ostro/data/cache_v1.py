@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ostro.config.data import Source
-from ostro.data.cache import FORMAT, SPLITS, Entry, Index, token_folder
-from ostro.data.home import Reporter, building
+from ostro.data.cache import FORMAT, SPLITS, CacheEntry, Index, token_folder
+from ostro.data.cache_folder import building
 from ostro.data.integrity import write_checksums
 from ostro.data.locate import File
 from ostro.data.readers import Reader
 from ostro.data.readers.records import is_usual
+from ostro.data.reporter import Reporter
 from ostro.errors import InputError
 from ostro.files import read_json
 
@@ -19,7 +20,7 @@ log = logging.getLogger("ostro")
 _CHUNK = 2**22  # tokens
 
 
-def take_over(entries: list[Entry], reporter: Reporter) -> None:
+def take_over(entries: list[CacheEntry], reporter: Reporter) -> None:
     """Give checksums to the entries that only format 1 has. Those that look damaged are left to be built."""
     found = [(entry, index) for entry in entries if not entry.index.complete and (index := _old_index(entry))]
     if not found:
@@ -45,7 +46,7 @@ def take_over(entries: list[Entry], reporter: Reporter) -> None:
         )
 
 
-def _old_index(entry: Entry) -> Index | None:
+def _old_index(entry: CacheEntry) -> Index | None:
     ours = entry.index
     try:
         entry.index = index = Index(**read_json(entry.folder_v1 / f"{entry.key_v1}.json"), shard_format=1)
@@ -70,7 +71,7 @@ def is_read_as_in_v1(file: File, source: Source, fields: list[str]) -> bool:
     return not reader.spaced
 
 
-def _add_checksums(entry: Entry, index: Index) -> None:
+def _add_checksums(entry: CacheEntry, index: Index) -> None:
     entry.index = index
     shards = [(number, split) for number, shard in enumerate(index.shards) for split in shard]
     if not all(_looks_sound(entry, *shard) for shard in shards):
@@ -83,7 +84,7 @@ def _add_checksums(entry: Entry, index: Index) -> None:
     entry.save(durable=False)
 
 
-def _looks_sound(entry: Entry, number: int, split: str) -> bool:
+def _looks_sound(entry: CacheEntry, number: int, split: str) -> bool:
     """What can be told without checksums: ids in range, and an EOS at the end of each document and nowhere else."""
     count, documents = entry.index.shards[number][split]
     path, tokenizer = entry.shard_path(number, split), entry.tokenizer

@@ -1,4 +1,4 @@
-"""From a recipe's data section to rings of tokens, tokenizing whatever the cache lacks."""
+"""From a recipe's data section to streams of tokens, tokenizing whatever the cache lacks."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,17 +7,17 @@ from typing import Any
 
 from ostro.config.data import DataSection, Source
 from ostro.data.build import build, rebuild_shard
-from ostro.data.cache import Entry, reading_key
+from ostro.data.cache import CacheEntry, reading_key
 from ostro.data.cache_v1 import take_over
 from ostro.data.foreign import map_tokens
-from ostro.data.home import Reporter, Silent
 from ostro.data.listing import some_of
 from ostro.data.locate import File
 from ostro.data.readers.records import is_usual
+from ostro.data.reporter import Reporter, Silent
 from ostro.data.sources import SourceFiles, list_files, training_sources
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokenizer_cache import trained_tokenizer
-from ostro.data.tokens import Ring
+from ostro.data.tokens import TokenStream
 from ostro.errors import InputError
 from ostro.files import digest
 
@@ -32,8 +32,8 @@ class Tokenized:
 
     name: str
     source: Source
-    ring: Ring
-    held: Ring
+    stream: TokenStream
+    held: TokenStream
     files: list[File]
     skipped: int  # broken records
     empty: int  # records with no text
@@ -44,15 +44,15 @@ class Tokenized:
 class Corpus:
     tokenizer: Tokenizer
     train: list[Tokenized]
-    validation: dict[str, Ring]
+    validation: dict[str, TokenStream]
     validation_sources: list[Tokenized] = field(default_factory=list)  # none where documents are held out
 
     def identity(self) -> list[dict[str, Any]]:
         """What the training data is, with no regard to where it lies."""
         return [
             {
-                "digest": digest([[reading_key(file, each.source) for file in each.files], each.ring.size]),
-                "tokens": each.ring.size,
+                "digest": digest([[reading_key(file, each.source) for file in each.files], each.stream.size]),
+                "tokens": each.stream.size,
                 "files": {file.name: file.digest[:16] for file in each.files},
             }
             for each in self.train
@@ -68,8 +68,8 @@ def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer, repo
     share = 0.0 if data.validation else data.validation_fraction
     scored = _open_all(data.validation, files.validation, tokenizer, 0.0, reporter)
     train = _open_all(data.train, files.train, tokenizer, share, reporter)
-    validation = {each.name: each.ring for each in scored}
-    held = Ring([part for each in train for part in each.held.parts])
+    validation = {each.name: each.stream for each in scored}
+    held = TokenStream([part for each in train for part in each.held.parts])
     return Corpus(tokenizer, train, {HELD_OUT: held} if held.size else validation, scored)
 
 
@@ -91,7 +91,7 @@ def _open(
     name: str, source: Source, files: list[File], tokenizer: Tokenizer, share: float, reporter: Reporter
 ) -> Tokenized:
     _refuse_idle_keys(source, files)
-    entries = {file: Entry(file, source, tokenizer, share) for file in files if file.format != "tokens"}
+    entries = {file: CacheEntry(file, source, tokenizer, share) for file in files if file.format != "tokens"}
     take_over(list(entries.values()), reporter)
     build(list(entries.values()), tokenizer, reporter)
     train, held = [], []
@@ -106,19 +106,19 @@ def _open(
     if skipped:
         first = next(index.first_problem for index in indexes if index.first_problem)
         reporter.note(f"Skipped {skipped:,} broken record(s) in {name}. The first: {first}.")
-    rings = Ring(train), Ring(held)
-    if not rings[0].size + rings[1].size:
+    streams = TokenStream(train), TokenStream(held)
+    if not streams[0].size + streams[1].size:
         raise InputError(f"{source.location} yields no tokens: there is no text in {files[0].name}, from line 1 on.")
-    if share and not (rings[0].size and rings[1].size):
-        rings = _split_off_end(Ring(train + held), share)
+    if share and not (streams[0].size and streams[1].size):
+        streams = _split_off_end(TokenStream(train + held), share)
     fields = sorted({index.text_field for index in indexes if index.text_field})
     _refuse_mixed_guesses(source, list(entries.values()))
     took = f"the field {' or '.join(map(repr, fields))} of " if fields else ""
     reporter.note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], most=3)}.")
-    return Tokenized(name, source, *rings, files, skipped, empty, fields)
+    return Tokenized(name, source, *streams, files, skipped, empty, fields)
 
 
-def _refuse_mixed_guesses(source: Source, entries: list[Entry]) -> None:
+def _refuse_mixed_guesses(source: Source, entries: list[CacheEntry]) -> None:
     """A table of labels or a file of metadata that lies among the shards has one text field too."""
     fields = {entry.index.text_field: entry.file for entry in reversed(entries) if entry.index.text_field}
     if source.field or all(map(is_usual, fields)) or entries[0].file.as_in_v1:
@@ -141,12 +141,12 @@ def _refuse_idle_keys(source: Source, files: list[File]) -> None:
         raise InputError(f"{source.location} is read as plain text, which has no `field`. Set its `format`.")
 
 
-def _split_off_end(ring: Ring, share: float) -> tuple[Ring, Ring]:
+def _split_off_end(stream: TokenStream, share: float) -> tuple[TokenStream, TokenStream]:
     """For token files, and for too few documents to split by hash.
 
     The cut moves back to the start of a document, unless that would hold out over a fifth of the text.
     """
-    cut = ring.size - min(math.ceil(ring.size * share), ring.size - 1)
-    earliest = min(cut, max(ring.size * 4 // 5, cut - 2**20, 1))
-    cut = earliest + max(ring.beginnings(earliest, cut - earliest + 1), default=cut - earliest)
-    return ring.section(0, cut), ring.section(cut, ring.size - cut)
+    cut = stream.size - min(math.ceil(stream.size * share), stream.size - 1)
+    earliest = min(cut, max(stream.size * 4 // 5, cut - 2**20, 1))
+    cut = earliest + max(stream.beginnings(earliest, cut - earliest + 1), default=cut - earliest)
+    return stream.section(0, cut), stream.section(cut, stream.size - cut)

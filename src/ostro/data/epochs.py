@@ -23,7 +23,7 @@ MIN_BLOCK_SIZE = 4096
 
 
 class Extent(NamedTuple):
-    """A stretch of one file's tokens, and where it lies in a ring."""
+    """A stretch of one file's tokens, and where it lies in a stream."""
 
     file: str  # the hash of its content
     tokens: int  # in the whole file, which tells two ways of reading it apart
@@ -48,14 +48,14 @@ class Extent(NamedTuple):
 
 
 def layout_of(source: Tokenized) -> list[Extent]:
-    """The files of a source's ring, in order."""
+    """The files of a source's stream, in order."""
     contents = {file.name: file.digest[:16] for file in source.files}
     wholes: Counter[str] = Counter()
-    for part in source.ring.parts:
+    for part in source.stream.parts:
         wholes[part.origin] += part.tokens.count
     extents, place = [], 0
     passed: Counter[str] = Counter()
-    for name, parts in groupby(source.ring.parts, lambda part: part.origin):
+    for name, parts in groupby(source.stream.parts, lambda part: part.origin):
         length = sum(len(part.span) for part in parts)
         extents.append(Extent(contents[name], wholes[name], passed[name], passed[name] + length, place))
         passed[name] += length
@@ -64,15 +64,15 @@ def layout_of(source: Tokenized) -> list[Extent]:
 
 
 class OpenEpoch(BaseModel):
-    """The files that a fork keeps are read as one ring, closed over the gaps that the others leave."""
+    """The files that a fork keeps are read as one stream, closed over the gaps that the others leave."""
 
     number: int  # the epochs before it
-    tokens: int  # in the ring that it began on
+    tokens: int  # in the stream that it began on
     seq_len: int
     offset: int  # of its first cut
     shuffles: list[tuple[int, int]]  # a key, and the windows read under it; each shuffles what the last left
-    extents: list[Extent]  # the text that is still its own, in the order of that ring
-    stretches: list[tuple[int, int]] = []  # the start and length of that text in the fork's ring
+    extents: list[Extent]  # the text that is still its own, in the order of that stream
+    stretches: list[tuple[int, int]] = []  # the start and length of that text in the fork's stream
     blocks: list[int] = []  # with gaps: the windows that hold any text, before each block of unread ones and in all
 
     @property
@@ -109,7 +109,7 @@ class OpenEpoch(BaseModel):
         return self.changed(shuffles=[*self.shuffles[:-1], (key, read)])
 
     def windows(self, draws: Ints) -> tuple[Ints, Ints]:
-        """Their starts in the closed ring, and their targets."""
+        """Their starts in the closed stream, and their targets."""
         return self._cut(self._places(draws))
 
     @property
@@ -149,7 +149,7 @@ class OpenEpoch(BaseModel):
         return (starts - 1) % self._edges[2][-1], stops - starts
 
     def _kept_before(self, places: Ints) -> Ints:
-        """From places in the first ring to places in the closed one. Both may go round more than once."""
+        """From places in the first stream to places in the closed one. Both may go round more than once."""
         starts, lengths, ends = self._edges
         laps, places = np.divmod(places, self.tokens)
         extent = (np.searchsorted(starts, places, side="right") - 1).clip(0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ostro.data.integrity import WatchedFile
 from ostro.data.locate import File
-from ostro.data.tokens import Column, Part
+from ostro.data.tokens import Column, FileSpan
 from ostro.errors import InputError
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -17,7 +17,7 @@ _LLMC_HEADER_BYTES = 256 * 4
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
-def map_tokens(file: File, delimiter: int, dtype: str | None = None, eos: int | None = None) -> Part:
+def map_tokens(file: File, delimiter: int, dtype: str | None = None, eos: int | None = None) -> FileSpan:
     """llm.c's documents begin with `delimiter`. Those of an array with no table end with `eos`."""
     with file.path.open("rb") as stream:
         head = stream.read(12).ljust(12)
@@ -27,16 +27,16 @@ def map_tokens(file: File, delimiter: int, dtype: str | None = None, eos: int | 
         part = _megatron(file)
     elif (magic, version) in _LLMC_DTYPES:
         tokens = _whole_file(file, _LLMC_DTYPES[magic, version], _LLMC_HEADER_BYTES, count)
-        part = Part(file.name, tokens, range(count), delimiter=delimiter)
+        part = FileSpan(file.name, tokens, range(count), delimiter=delimiter)
     else:
         tokens = _npy(file) if head.startswith(np.lib.format.MAGIC_PREFIX) else _bare(file, dtype)
-        part = Part(file.name, tokens, range(tokens.count), delimiter=eos, delimiter_ends=True)
+        part = FileSpan(file.name, tokens, range(tokens.count), delimiter=eos, delimiter_ends=True)
     if dtype and (stored := np.dtype(part.tokens.dtype).name) != dtype:
         raise InputError(f"{file.name} says that it holds {stored}, and the source's `dtype` is {dtype}. Leave it out.")
     return part
 
 
-def _megatron(file: File) -> Part:
+def _megatron(file: File) -> FileSpan:
     """Each of the index's sequences counts as a document."""
     index = file.path.with_suffix(".idx")
     with index.open("rb") as stream:
@@ -51,7 +51,7 @@ def _megatron(file: File) -> Part:
     offsets = _column(index, "<i8", len(header) + 4 * sequences, sequences)
     count = int(offsets.array()[-1]) // width + int(lengths.array()[-1]) if sequences else 0
     tokens = _whole_file(file, _MEGATRON_DTYPES[code], 0, count)
-    return Part(file.name, tokens, range(count), starts=offsets, start_unit=width)
+    return FileSpan(file.name, tokens, range(count), starts=offsets, start_unit=width)
 
 
 def _npy(file: File) -> Column:

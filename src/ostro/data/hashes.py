@@ -5,7 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ostro.data.home import Reporter, cache_home
+from ostro.data.cache_folder import cache_home
+from ostro.data.reporter import Reporter
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.files import digest, file_digest
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ostro.config.data import Source
-from ostro.data.home import Reporter, cache_home
+from ostro.data.cache_folder import cache_home
+from ostro.data.reporter import Reporter
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.errors import InputError, require
 from ostro.files import digest

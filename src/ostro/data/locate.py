@@ -10,9 +10,9 @@ from ostro.config.data import Format, Source
 from ostro.data import remote
 from ostro.data.formats import COMPRESSED, format_in_v1, format_of
 from ostro.data.hashes import content_hash, sampled_hash, stamp_of
-from ostro.data.home import Reporter
 from ostro.data.hub_datasets import dataset_files
 from ostro.data.listing import Listing, list_local, some_of
+from ostro.data.reporter import Reporter
 from ostro.data.selection import choose, choose_as_in_v1
 from ostro.data.splits import Use
 from ostro.errors import InputError

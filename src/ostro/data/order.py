@@ -17,9 +17,9 @@ _FEW = 8  # indices that Python shuffles faster than NumPy does
 
 class Window(NamedTuple):
     source: int
-    start: int  # the first input's place in the source's ring; the targets follow it
+    start: int  # the first input's place in the source's stream; the targets follow it
     targets: int  # fewer than the sequence length in an epoch's last window
-    inherited: int | None = None  # in a fork: the parent's epoch that it is of, in whose ring `start` then lies
+    inherited: int | None = None  # in a fork: the parent's epoch that it is of, in whose stream `start` then lies
 
 
 def _feistel(index: Any, half: Any, key: Any) -> Any:
@@ -65,14 +65,14 @@ def windows_in(tokens: int, seq_len: int) -> int:
 
 @lru_cache(maxsize=1024)
 def epoch_keys(seed: int, source: int, epoch: int) -> tuple[int, int]:
-    """Where an epoch begins to cut the ring, and the key that shuffles its windows."""
+    """Where an epoch begins to cut the stream, and the key that shuffles its windows."""
     return derive_seed(seed, "offset", source, epoch), derive_seed(seed, "order", source, epoch)
 
 
 def cut_windows(seed: int, sources: Ints, tokens: Ints, seq_len: int, draws: Ints) -> tuple[Ints, Ints]:
-    """The start and the targets of each source's `draw`-th window, where its ring has `tokens`.
+    """The start and the targets of each source's `draw`-th window, where its stream has `tokens`.
 
-    Each epoch cuts the ring at a new offset and reads it in a new order.
+    Each epoch cuts the stream at a new offset and reads it in a new order.
     """
     counts = -(-tokens // seq_len)
     epochs, places = np.divmod(draws, counts)

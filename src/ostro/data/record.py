@@ -10,10 +10,10 @@ from ostro.config.data import DataSection, Source
 from ostro.data.cache_v1 import is_read_as_in_v1
 from ostro.data.corpus import Corpus, Tokenized, open_files
 from ostro.data.hashes import content_hash
-from ostro.data.home import Reporter, Silent
 from ostro.data.hub_datasets import commit_of, is_on_hub
 from ostro.data.listing import some_of
 from ostro.data.locate import File, file_stamp, with_index
+from ostro.data.reporter import Reporter, Silent
 from ostro.data.sources import SourceFiles, list_files
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
@@ -94,8 +94,6 @@ def reopen_corpus(
             f"The training data has changed since {run} began: {changes[0]}. "
             "Put the old data back, or choose a new run_dir: with fork.from, it goes on from these weights."
         )
-    if relist:
-        _warn_of_new_validation(corpus, record)
     if relist and rules == 1 and (difference := _how_a_new_run_differs(data, corpus, files)):
         log.warning("%s goes on with its data as Ostro 0.1 read it. A new run %s", run, difference)
     return corpus
@@ -183,19 +181,6 @@ def _what_changed(old: dict[str, Any], new: dict[str, Any], files: SourceFiles) 
     if gone:
         return f"{gone[0]} is missing" + (f", and {len(gone) - 1} more" if gone[1:] else "")
     return f"its files are ordered, read or held out differently ({old['tokens']:,} tokens, now {new['tokens']:,})"
-
-
-def _warn_of_new_validation(corpus: Corpus, record: Record) -> None:
-    sources = record.get("data_files", {}).get("validation", [])
-    before = {source["name"]: [file["digest"] for file in source["files"]] for source in sources}
-    for each in corpus.validation_sources:
-        if each.name in before and before[each.name] != [file.digest for file in each.files]:
-            log.warning(
-                "The validation set %s (%s) has changed since the last launch. Its losses from here on cannot be "
-                "compared with the earlier ones.",
-                each.name,
-                each.source.location,
-            )
 
 
 def _how_a_new_run_differs(data: DataSection, corpus: Corpus, files: SourceFiles) -> str | None:

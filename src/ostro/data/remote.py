@@ -11,9 +11,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
+from ostro.data.cache_folder import building, cache_home
 from ostro.data.hashes import content_hash
-from ostro.data.home import Reporter, building, cache_home
 from ostro.data.listing import GLOB_SIGNS, Listing, glob_root
+from ostro.data.reporter import Reporter
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.errors import InputError
 from ostro.files import digest, sync

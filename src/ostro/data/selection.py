@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 from ostro.config.data import Source
 from ostro.data.formats import COMPRESSED, MDS, extension, format_by_name, what_is_unread
-from ostro.data.home import Reporter
 from ostro.data.listing import Listing, some_of
+from ostro.data.reporter import Reporter
 from ostro.data.splits import Use, choose_split
 from ostro.errors import InputError
 

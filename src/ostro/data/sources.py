@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ostro.config.data import DataSection, Source
-from ostro.data.home import Reporter
 from ostro.data.listing import some_of
 from ostro.data.locate import File, locate
+from ostro.data.reporter import Reporter
 from ostro.errors import InputError
 
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from ruamel.yaml import YAML, YAMLError
 
 from ostro.config.data import Source
-from ostro.data.home import Reporter
 from ostro.data.listing import Listing, some_of
+from ostro.data.reporter import Reporter
 from ostro.errors import InputError
 
 Use = Literal["train", "validation", "test"]

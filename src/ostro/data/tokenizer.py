@@ -12,7 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from ostro.data import companions
 from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
-from ostro.data.tokenizer_folder import FLAGS, Reading, read_if_there, read_tokenizer
+from ostro.data.tokenizer_folder import FLAGS, LoadedTokenizer, read_if_there, read_tokenizer
 from ostro.errors import InputError
 from ostro.files import write_json, write_text
 from ostro.hub import fetch
@@ -204,7 +204,7 @@ def load_tokenizer(name: str | Path, eos: str | None = None, bos: bool | str | N
     return tokenizer
 
 
-def _kept_settings(read: Reading, keep_bos: bool) -> dict[str, Any]:
+def _kept_settings(read: LoadedTokenizer, keep_bos: bool) -> dict[str, Any]:
     """Those that still mean the same beside a tokenizer.json that is taken as it is written."""
     kept = {
         key: value
@@ -219,7 +219,7 @@ def _kept_settings(read: Reading, keep_bos: bool) -> dict[str, Any]:
     return kept
 
 
-def _declared(folder: Path, kind: str, read: Reading) -> str | None:
+def _declared(folder: Path, kind: str, read: LoadedTokenizer) -> str | None:
     """The BOS or EOS that the tokenizer names, or else any file beside it."""
     if token := read.settings.get(f"{kind}_token"):
         return token

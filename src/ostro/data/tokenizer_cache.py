@@ -7,9 +7,10 @@ from pathlib import Path
 
 from ostro.config.data import DataSection, Source, TokenizerSection
 from ostro.data.cache import reading_key
-from ostro.data.home import Reporter, Silent, building, cache_home
+from ostro.data.cache_folder import building, cache_home
 from ostro.data.locate import File, is_local, locate
 from ostro.data.readers import Reader
+from ostro.data.reporter import Reporter, Silent
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.data.sources import training_sources
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe

@@ -31,7 +31,7 @@ _AS_WRITTEN = "To take the tokenizer.json as it is written, name that file as th
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadedTokenizer:
     backend: Any
     settings: Settings  # those of tokenizer_config.json, with the defaults filled in and each role's token as text
     before: list[str]  # the tokens that it adds to a text
@@ -55,11 +55,11 @@ def read_if_there(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def read_tokenizer(path: Path, as_written: bool) -> Reading:
+def read_tokenizer(path: Path, as_written: bool) -> LoadedTokenizer:
     """`as_written` applies no tokenizer class. A file of another name than tokenizer.json has no settings."""
     backend = read_backend(path)
     if path.name != "tokenizer.json":
-        return Reading(backend, {}, *_added_around(backend))
+        return LoadedTokenizer(backend, {}, *_added_around(backend))
     try:
         return _read(backend, path.parent, as_written)
     except (
@@ -75,7 +75,7 @@ def read_tokenizer(path: Path, as_written: bool) -> Reading:
         ) from None
 
 
-def _read(backend: Any, folder: Path, as_written: bool) -> Reading:
+def _read(backend: Any, folder: Path, as_written: bool) -> LoadedTokenizer:
     settings = read_if_there(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # the older layout
         settings |= read_if_there(folder / "special_tokens_map.json")
@@ -108,7 +108,7 @@ def _read(backend: Any, folder: Path, as_written: bool) -> Reading:
         log.warning(
             "%s has add_bos_token, which transformers 5 ignores. To train with a BOS, set tokenizer.bos.", folder
         )
-    return Reading(backend, settings, before, after)
+    return LoadedTokenizer(backend, settings, before, after)
 
 
 def _class_of(folder: Path, settings: Settings, backend: Any) -> str:

@@ -65,7 +65,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Part:
+class FileSpan:
     """A stretch of one token file, with the table of its documents if it has one."""
 
     origin: str  # the user's file
@@ -106,10 +106,10 @@ class Part:
         return self.starts.between(place * self.start_unit, place * self.start_unit)[0]
 
 
-class Ring:
+class TokenStream:
     """Parts laid end to end, the last joined to the first."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[FileSpan]) -> None:
         self.parts = [part for part in parts if part.span]
         self._edges = [0, *accumulate(len(part.span) for part in self.parts)]
         self.size = self._edges[-1]
@@ -120,7 +120,7 @@ class Ring:
         counts = [part.documents for part in self.parts]
         return None if None in counts else sum(filter(None, counts))
 
-    def stretches(self, start: int, length: int) -> Iterator[tuple[Part, range]]:
+    def stretches(self, start: int, length: int) -> Iterator[tuple[FileSpan, range]]:
         while length > 0:
             start %= self.size
             index = bisect.bisect_right(self._edges, start) - 1
@@ -140,5 +140,5 @@ class Ring:
             passed += len(span)
         return places
 
-    def section(self, start: int, length: int) -> "Ring":
-        return Ring([replace(part, span=span) for part, span in self.stretches(start, length)])
+    def section(self, start: int, length: int) -> "TokenStream":
+        return TokenStream([replace(part, span=span) for part, span in self.stretches(start, length)])

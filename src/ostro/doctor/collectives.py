@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ostro.doctor.checks import Check, RankInfo, listed
 from ostro.doctor.devices import timed
-from ostro.parallel.world import World
+from ostro.runtime.world import World
 
 ELEMENTS = {"cpu": 2**20, "cuda": 2**25}  # of fp32, in a rank's buffer
 REPEATS = 4  # the first also connects

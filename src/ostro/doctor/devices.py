@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ostro.doctor.checks import RankInfo
-from ostro.parallel import machine
-from ostro.parallel.runtime import environment
-from ostro.parallel.world import World
+from ostro.runtime import machine
+from ostro.runtime.devices import environment
+from ostro.runtime.world import World
 
 MATMUL_SIZE = {"cpu": 512, "cuda": 4096}
 MATMUL_SECONDS = 0.5

@@ -15,9 +15,10 @@ from ostro.doctor.ranks import check_agreement, check_arithmetic, check_setup, c
 from ostro.doctor.reproducibility import RANK_COUNT, REFERENCE, REPEAT, RESUME, check_run
 from ostro.doctor.trial import Trial
 from ostro.errors import RunError
-from ostro.parallel.runtime import DTYPES, repeatable
-from ostro.parallel.world import World
 from ostro.runs.folder import RunFolder
+from ostro.runtime.determinism import repeatable
+from ostro.runtime.devices import DTYPES
+from ostro.runtime.world import World
 from ostro.train.guard import Diverged
 
 log = logging.getLogger("ostro")
@@ -80,13 +81,13 @@ def _run(world: World, trial: Trial, train: Train, name: str, stops: list[int]) 
         if ending["signalled"]:
             raise RunError("The doctor was stopped before its checks were complete.")
     world.barrier()
-    if world.leads:
+    if world.is_main:
         shutil.rmtree(run.checkpoints.path, ignore_errors=True)  # so that the disk holds one run's at a time
     world.barrier()
 
 
 def _judged(world: World, trial: Trial, name: str) -> Check:
-    return Check(**world.from_leader(asdict(check_run(trial, name)) if world.leads else None))
+    return Check(**world.broadcast_json(asdict(check_run(trial, name)) if world.is_main else None))
 
 
 @contextmanager

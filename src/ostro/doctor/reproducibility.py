@@ -1,11 +1,12 @@
 """Judges the trial runs against the first: a repeat, a resume, and another number of ranks."""
 
-from ostro.analysis.comparison import compare_runs, launch_of, setup_differences
+from ostro.analysis.comparison import compare_runs
 from ostro.config.recipe import ParallelSection, Recipe
 from ostro.doctor.checks import Check, count_ranks
 from ostro.doctor.trial import Trial
 from ostro.errors import OstroError
 from ostro.runs.folder import RunFolder
+from ostro.runs.launches import launch_of, setup_differences
 
 REFERENCE, REPEAT, RESUME, RANK_COUNT = "reference", "repeat", "resume", "rank count"  # runs, and their checks
 

@@ -13,7 +13,7 @@ from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.evals.scoring import Scorer
 from ostro.hf.generation_config import as_list, generation_settings
-from ostro.model.attention import KeyValues
+from ostro.model.attention import KVCache
 
 _Ids = Annotated[list[int], BeforeValidator(as_list), Field(default_factory=list)]
 
@@ -79,13 +79,13 @@ def sample_tokens(scorer: Scorer, prompt: list[int], sampling: Sampling, seed: i
     """
     scorer.check_ids(prompt)
     ids, generator = list(prompt), torch.Generator().manual_seed(seed)
-    cache, unread = [KeyValues() for _ in scorer.model.blocks], ids[-scorer.window :]
+    cache, unread = [KVCache() for _ in scorer.model.blocks], ids[-scorer.window :]
     while True:
         if cache[0].length + len(unread) > scorer.window:
-            cache, unread = [KeyValues() for _ in cache], ids[-scorer.window // 2 :]
+            cache, unread = [KVCache() for _ in cache], ids[-scorer.window // 2 :]
         logits = scorer.model(torch.tensor([unread], device=scorer.device), cache=cache, last_only=True)[0, 0]
         token = _draw(logits[:rows].cpu(), ids, sampling, generator)
-        unread = [scorer.world.from_leader(token)]
+        unread = [scorer.world.broadcast_json(token)]
         ids += unread
         yield unread[0]
 

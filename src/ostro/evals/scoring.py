@@ -16,9 +16,9 @@ from ostro.data.batches import Batch
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.model.transformer import Transformer
-from ostro.parallel.runtime import on_device
-from ostro.parallel.world import World
 from ostro.progress import Progress
+from ostro.runtime.devices import on_device
+from ostro.runtime.world import World
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 WINDOWS_AT_ONCE = 4096
@@ -61,7 +61,7 @@ class Scorer:
         edges, progress = np.cumsum([0, *sizes]), Progress(label, len(sizes), quiet=True)
         totals = torch.zeros(int(edges[-1]), 3, dtype=torch.float64, device=self.device)
         for index, real in self.world.turns(len(sizes)):
-            batch = batch_at(index) if real else batch_at(index).as_filler()
+            batch = batch_at(index) if real else batch_at(index).as_dummy()
             if watcher:
                 watcher(batch)
             inputs, targets, starts = on_device(batch, self.device)

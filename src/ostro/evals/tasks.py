@@ -10,7 +10,7 @@ from typing import Any
 from ostro.config.data import Source
 from ostro.config.recipe import EvalTask
 from ostro.data.locate import locate
-from ostro.data.pieces import encode_in_pieces
+from ostro.data.long_documents import encode_in_pieces
 from ostro.data.readers import Reader
 from ostro.errors import InputError
 from ostro.evals import harness_tokens, wikitext

@@ -13,13 +13,13 @@ from ostro.evals.scoring import Scorer, perplexity
 def validate(
     scorer: Scorer, recipe: Recipe, corpus: Corpus, name: str, watcher: Callable[[Batch], None] | None = None
 ) -> dict[str, Any]:
-    ring, tokenizer = corpus.validation[name], corpus.tokenizer
-    windows = validation_windows(ring, recipe.data.seq_len, recipe.eval.max_tokens)
+    stream, tokenizer = corpus.validation[name], corpus.tokenizer
+    windows = validation_windows(stream, recipe.data.seq_len, recipe.eval.max_tokens)
     size = settled(recipe.train.micro_batch_size)
     groups = [windows[start : start + size] for start in range(0, len(windows), size)]
 
     def batch_at(index: int) -> Batch:
-        batch = read_batch([ring], groups[index], recipe.data, corpus)
+        batch = read_batch([stream], groups[index], recipe.data, corpus)
         if tokenizer.bos_id is not None:  # a BOS always follows an EOS, so predicting it proves nothing
             batch.targets[(batch.inputs == tokenizer.eos_id) & (batch.targets == tokenizer.bos_id)] = IGNORED
         return batch

@@ -21,7 +21,7 @@ from ostro.model.transformer import Transformer
 
 # Rounding alone takes a right Pythia to 1e-5. Against a live model the sub-blocks are the sharp test.
 MAX_KL_LIVE, MAX_KL_GOLDEN = 1e-3, 1e-5
-LEAST_TOLERANCE = 1e-5  # relative error of a sub-block
+MIN_TOLERANCE = 1e-5  # relative error of a sub-block
 NOISE_FACTOR = 10  # times what rounding its input does to a sub-block, which large attention scores make large
 _IN_BLOCK = ("attention_norm", "attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")
 
@@ -36,7 +36,7 @@ class Trace:
 
 
 @dataclass
-class Comparison:
+class Agreement:
     kl: list[float] = field(default_factory=list)  # KL(reference || ours) at each position
     max_abs_diff: float = 0.0
     agreeing: int = 0
@@ -94,8 +94,8 @@ def _first(output: Any) -> Tensor:
 
 
 @torch.no_grad()
-def compare(model: Transformer, traces: list[Trace]) -> Comparison:
-    comparison = Comparison()
+def compare(model: Transformer, traces: list[Trace]) -> Agreement:
+    comparison = Agreement()
     for trace in traces:
         ids = torch.tensor([trace.tokens])
         _compare_logits(model(ids)[0], trace.logits, comparison)
@@ -104,7 +104,7 @@ def compare(model: Transformer, traces: list[Trace]) -> Comparison:
     return comparison
 
 
-def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Comparison) -> None:
+def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Agreement) -> None:
     """In float64: in fp32 the rounding of the KL itself is near 1e-6."""
     rows = max(1, 2**22 // ours.shape[1])
     for mine, other in zip(ours.split(rows), theirs[:, : ours.shape[1]].split(rows)):
@@ -121,12 +121,12 @@ def _relative_error(ours: Tensor, theirs: Tensor) -> float:
     return float(((ours - theirs).norm(dim=-1) / sizes.clamp(min=float(sizes.median()) or 1e-30)).max())
 
 
-def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, comparison: Comparison) -> None:
+def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, comparison: Agreement) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def note(name: str, error: float, noise: float = 0.0) -> None:
         if not error <= comparison.errors.get(name, -1.0):
-            comparison.errors[name], comparison.tolerances[name] = (error, max(LEAST_TOLERANCE, NOISE_FACTOR * noise))
+            comparison.errors[name], comparison.tolerances[name] = (error, max(MIN_TOLERANCE, NOISE_FACTOR * noise))
 
     def swap(name: str, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
         theirs, noise = trace.outputs[name], 0.0

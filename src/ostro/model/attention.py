@@ -1,4 +1,4 @@
-"""Who may look at whom, rotary positions, the key-value cache, and the attention product itself."""
+"""Attention masks, rotary positions (RoPE), the KV cache, and attention itself."""
 
 import math
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -11,14 +11,14 @@ from ostro.config.architecture import Architecture
 from ostro.model.blocked import BlockedMask
 
 if TYPE_CHECKING:
-    from ostro.model.flex import Tiles
+    from ostro.model.flex import FlexMask
 
 # Flags [B or 1, 1, T, keys], the same for flex or blocked attention, or None for plain causal attention.
-Allowed: TypeAlias = "Tensor | Tiles | BlockedMask | None"
+AttentionMask: TypeAlias = "Tensor | FlexMask | BlockedMask | None"
 PROBED_QUERIES = 512  # at a time
 
 
-class KeyValues:
+class KVCache:
     """One layer's keys and values so far [B, T, H, head], for generation."""
 
     def __init__(self) -> None:
@@ -39,12 +39,12 @@ class Context(NamedTuple):
     """All that a block needs to know of its layer and of its tokens' places."""
 
     rotation: tuple[Tensor, Tensor] | None  # cosines and sines [B or 1, T, 1, rotary size / 2]
-    allowed: Allowed
+    mask: AttentionMask
     damping: Tensor | None  # 1 / the layer's number
-    cache: KeyValues | None
+    cache: KVCache | None
 
 
-def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KeyValues] | None) -> Tensor:
+def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KVCache] | None) -> Tensor:
     places = torch.arange(ids.shape[1], device=ids.device)[None]
     if starts is not None:
         return places - (places * starts).cummax(1).values
@@ -52,7 +52,7 @@ def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KeyValues] | No
 
 
 def contexts(
-    config: Architecture, positions: Tensor, starts: Tensor | None, cache: list[KeyValues] | None, flex_rows: int = 0
+    config: Architecture, positions: Tensor, starts: Tensor | None, cache: list[KVCache] | None, flex_rows: int = 0
 ) -> list[Context]:
     """With `flex_rows`, the size of the batch, flex attention does what the plain fused kernel cannot."""
     rotation = rotation_at(config, positions) if config.positions == "rope" else None
@@ -72,7 +72,7 @@ def contexts(
 
 def _allowed(
     config: Architecture, positions: Tensor, past: int, window: int | None, starts: Tensor | None, flex_rows: int
-) -> Allowed:
+) -> AttentionMask:
     length = past + positions.shape[1]
     causal = not past and starts is None and (window or length) >= length
     blocked = config.takes_blocked_attention(positions.shape[1], positions.device.type)
@@ -81,9 +81,9 @@ def _allowed(
     # A token's position is also the distance to its document's start.
     first = torch.arange(past, length, device=positions.device) - positions.clamp(max=(window or length) - 1)
     if flex_rows:
-        from ostro.model.flex import tiles_from  # which imports the compiler
+        from ostro.model.flex import flex_mask  # which imports the compiler
 
-        return tiles_from(first.expand(flex_rows, -1).contiguous())
+        return flex_mask(first.expand(flex_rows, -1).contiguous())
     return BlockedMask(first) if blocked else _flags(first, length)
 
 
@@ -123,14 +123,14 @@ class Attend(nn.Module):
         self.scale, self.cap = config.query_scalar**-0.5, config.attention_cap
         self.dropout = config.dropout_of("attention")
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, allowed: Allowed) -> Tensor:
-        if allowed is not None and not isinstance(allowed, Tensor):
-            return allowed.attend(q, k, v, self.scale, self.cap)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
+        if mask is not None and not isinstance(mask, Tensor):
+            return mask.attend(q, k, v, self.scale, self.cap)
         dropout = self.dropout if self.training else 0.0
         if self.cap is not None:  # the fused kernel cannot cap
-            weights = F.dropout(self.scores(q, k, allowed).softmax(-1), dropout).to(v.dtype)
+            weights = F.dropout(self.scores(q, k, mask).softmax(-1), dropout).to(v.dtype)
             return (weights @ _for_each_query_head(v, q)).transpose(1, 2)
-        if q.is_cuda and (allowed is not None or q.dtype == torch.float32):
+        if q.is_cuda and (mask is not None or q.dtype == torch.float32):
             # Of the fused kernels only flash takes grouped heads, and it takes neither a mask nor fp32.
             k, v = (_for_each_query_head(shared, q).transpose(1, 2) for shared in (k, v))
         # No casts here: the fused kernels accumulate in fp32, and fp32 inputs would turn flash off.
@@ -138,34 +138,34 @@ class Attend(nn.Module):
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
-            attn_mask=allowed,
+            attn_mask=mask,
             dropout_p=dropout,
-            is_causal=allowed is None,
+            is_causal=mask is None,
             scale=self.scale,
             enable_gqa=q.shape[2] != k.shape[2],
         ).transpose(1, 2)
 
-    def scores(self, q: Tensor, k: Tensor, allowed: Allowed) -> Tensor:
+    def scores(self, q: Tensor, k: Tensor, mask: AttentionMask) -> Tensor:
         """What goes into the softmax [B, H, T, keys]."""
         scores = q.transpose(1, 2).float() @ _for_each_query_head(k, q).float().mT * self.scale
         if self.cap is not None:
             scores = self.cap * torch.tanh(scores / self.cap)
-        if allowed is None:
-            allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-        elif not isinstance(allowed, Tensor):
-            allowed = _flags(allowed.first, k.shape[1])
-        return scores.masked_fill(~allowed, -math.inf)
+        if mask is None:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        elif not isinstance(mask, Tensor):
+            mask = _flags(mask.first, k.shape[1])
+        return scores.masked_fill(~mask, -math.inf)
 
-    def largest_scores(self, q: Tensor, k: Tensor, allowed: Allowed) -> Tensor:
+    def largest_scores(self, q: Tensor, k: Tensor, mask: AttentionMask) -> Tensor:
         """For each query and head [B, T, H]. A few queries and one key head at a time bound the memory."""
         found = []
         for start in range(0, q.shape[1], PROBED_QUERIES):
             rows = slice(start, min(start + PROBED_QUERIES, q.shape[1]))
             seen = k.shape[1] - q.shape[1] + rows.stop
-            if isinstance(allowed, Tensor):
-                flags = allowed[:, :, rows, :seen]
+            if isinstance(mask, Tensor):
+                flags = mask[:, :, rows, :seen]
             else:
-                first = q.new_zeros(1, q.shape[1], dtype=torch.long) if allowed is None else allowed.first
+                first = q.new_zeros(1, q.shape[1], dtype=torch.long) if mask is None else mask.first
                 flags = _flags(first[:, rows], seen)
             groups = zip(q[:, rows].chunk(k.shape[2], 2), k[:, :seen].split(1, 2))
             found.append(torch.cat([self.scores(queries, keys, flags).amax(-1) for queries, keys in groups], 1).mT)

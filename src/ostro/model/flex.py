@@ -13,7 +13,7 @@ TILE = 128  # queries, and keys
 _kernel = torch.compile(flex_attention, dynamic=False)  # for blocks that are not compiled themselves
 
 
-class Tiles(NamedTuple):
+class FlexMask(NamedTuple):
     """A mask under which each query sees the keys from some first one up to itself."""
 
     first: Tensor  # [B, T], never falling along T
@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
         return cast(Tensor, out).transpose(1, 2)
 
 
-def tiles_from(first: Tensor) -> Tiles:
+def flex_mask(first: Tensor) -> FlexMask:
     """Which tiles are empty, partly masked or whole follows from their corners, with no T x T mask formed."""
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -40,7 +40,9 @@ def tiles_from(first: Tensor) -> Tiles:
     touched = (starts <= starts[:, None]) & (starts + TILE > earliest)
     whole = (starts < starts[:, None]) & (starts >= latest)
     lists = *_listed(touched & ~whole), *_listed(whole)
-    return Tiles(first, BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(length, length)))
+    return FlexMask(
+        first, BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(length, length))
+    )
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:

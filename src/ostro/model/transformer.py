@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
-from ostro.model import head
 from ostro.model.activations import Activation
-from ostro.model.attention import Attend, Context, KeyValues, contexts, positions_of, rotate
-from ostro.model.head import Objective, Workspace
+from ostro.model.attention import Attend, Context, KVCache, contexts, positions_of, rotate
+from ostro.model.embedding import Embedding
+from ostro.model.loss import Objective, Workspace, chunked_loss, chunked_score, head_logits
 from ostro.seeds import derive_seed
 
 
@@ -61,7 +61,7 @@ class Attention(nn.Module):
             q = (q.float() * context.damping).to(q.dtype)
         if context.cache is not None:
             k, v = context.cache.extend(k, v)
-        return self.out(self.attend(q, k, v, context.allowed).flatten(2))
+        return self.out(self.attend(q, k, v, context.mask).flatten(2))
 
 
 class MLP(nn.Module):
@@ -98,28 +98,6 @@ class Block(nn.Module):
         return mixed + self.dropout(self.mlp_post_norm(self.mlp(self.mlp_norm(source))))
 
 
-class Embedding(nn.Module):
-    def __init__(self, config: Architecture) -> None:
-        super().__init__()
-        self.scale = config.width**0.5 if config.scale_embeddings else None
-        self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
-        learned = config.positions == "learned"
-        self.positions = nn.Parameter(torch.empty(config.context, config.width)) if learned else None
-        self.dropout = nn.Dropout(config.dropout_of("embedding"))
-
-    def forward(self, ids: Tensor, positions: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
-        """The vectors [B, T, D], and the table for a tied head to use."""
-        x, table = self.look_up(ids, workspace)
-        if self.scale is not None:
-            x = x * self.scale
-        if self.positions is not None:
-            x = x + F.embedding(positions, self.positions)
-        return self.dropout(x), table
-
-    def look_up(self, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
-        return head.look_up(self.tokens, ids, workspace)
-
-
 class Transformer(nn.Module):
     """Weights start uninitialised: see `ostro.model.weights`.
 
@@ -141,7 +119,7 @@ class Transformer(nn.Module):
         self,
         ids: Tensor,
         starts: Tensor | None,
-        cache: list[KeyValues] | None = None,
+        cache: list[KVCache] | None = None,
         seed: int | None = None,
         workspace: Workspace | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -156,23 +134,23 @@ class Transformer(nn.Module):
         return self.norm(x), table if self.head is None else self.head
 
     def forward(
-        self, ids: Tensor, starts: Tensor | None = None, cache: list[KeyValues] | None = None, last_only: bool = False
+        self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
     ) -> Tensor:
         """Logits [B, T, V], or [B, 1, V] for the last position only."""
         x, weight = self._trunk(ids, starts, cache)
-        return head.logits(x[:, -1:] if last_only else x, weight, self.precision, self.config.logit_cap)
+        return head_logits(x[:, -1:] if last_only else x, weight, self.precision, self.config.logit_cap)
 
     def loss(
         self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """The scalar to call `backward` on, and each target's cross-entropy [B, T]."""
         x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
-        return head.loss(x, weight, targets, self.precision, self.config.logit_cap, objective)
+        return chunked_loss(x, weight, targets, self.precision, self.config.logit_cap, objective)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy [B, T], and whether it was the likeliest token. Needs `no_grad`."""
         x, weight = self._trunk(ids, starts)
-        return head.score(x, weight, targets, self.precision, self.config.logit_cap)
+        return chunked_score(x, weight, targets, self.precision, self.config.logit_cap)
 
     @property
     def layers(self) -> list[Block]:

@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from ostro.config.recipe import ParallelSection, Recipe
 from ostro.model.attention import Context
 from ostro.model.transformer import Block, Transformer
-from ostro.parallel import machine
+from ostro.parallel.ddp import DDP
 from ostro.parallel.division import stages_of
 from ostro.parallel.layout import Layout
 from ostro.parallel.memory import least_sharding
-from ostro.parallel.replicated import Replicated
-from ostro.parallel.world import World
+from ostro.runtime import machine
+from ostro.runtime.world import World
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -73,14 +73,16 @@ def parallelize(
     """
     if settings.ranks_per_model == 1:
         return _data_parallel(model, world, device, settings, compiled, None)
-    from ostro.parallel.divided import Divided  # importing DTensor, like FSDP, takes over a second
     from ostro.parallel.mesh import Mesh
-    from ostro.parallel.part import Part
+    from ostro.parallel.model_parallel import ModelParallel  # importing DTensor, like FSDP, takes over a second
+    from ostro.parallel.stage import ModelStage
 
     mesh = Mesh(world, device.type, settings)
     with torch.device("meta"):
-        part = Part(model, mesh, stages_of(model.config, micro_batch[1], settings.pipeline)[mesh.stage])
-    return Divided(part, _data_parallel(part, mesh.data, device, settings, compiled, mesh.sharding), world, micro_batch)
+        part = ModelStage(model, mesh, stages_of(model.config, micro_batch[1], settings.pipeline)[mesh.stage])
+    return ModelParallel(
+        part, _data_parallel(part, mesh.data, device, settings, compiled, mesh.sharding), world, micro_batch
+    )
 
 
 def _data_parallel(
@@ -98,7 +100,7 @@ def _data_parallel(
     for layer, block in enumerate(model.layers):
         block.forward = _TunedForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
-        return Replicated(model, world, device, ordered=settings.reduce == "ordered" and settings.replicas == 1)
-    from ostro.parallel.sharded import Sharded
+        return DDP(model, world, device, ordered=settings.reduce == "ordered" and settings.replicas == 1)
+    from ostro.parallel.fsdp import FSDP
 
-    return Sharded(model, world, device, settings, mesh)
+    return FSDP(model, world, device, settings, mesh)

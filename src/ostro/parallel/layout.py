@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ostro.model.head import Workspace
+from ostro.model.loss import Workspace
 from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource
-from ostro.parallel.world import World
+from ostro.runtime.world import World
 
 Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ostro.config.architecture import Architecture
 from ostro.config.recipe import Recipe, settled
 from ostro.model import cost
-from ostro.model.head import CHUNK_LOGITS
+from ostro.model.loss import CHUNK_LOGITS
 from ostro.parallel.division import stages_of
 
 COMFORTABLE = 0.4  # of a device's memory, for all that is not activations

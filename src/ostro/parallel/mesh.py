@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from ostro.config.recipe import ParallelSection
-from ostro.parallel.world import PATIENCE, World
+from ostro.runtime.world import TIMEOUT, World
 
 
 class Mesh:
@@ -30,4 +30,4 @@ class Mesh:
 
 def _own_group(ranks: Tensor) -> Any:
     """Make a group of each row of ranks."""
-    return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist(), timeout=PATIENCE)[0]
+    return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist(), timeout=TIMEOUT)[0]

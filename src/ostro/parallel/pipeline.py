@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from ostro.parallel.layout import Forward
-from ostro.parallel.part import Part
+from ostro.parallel.stage import ModelStage
 
 
 class _Stage(nn.Module):
@@ -18,7 +18,7 @@ class _Stage(nn.Module):
 
 
 class Pipeline:
-    def __init__(self, model: Part, device: torch.device, micro_batch: tuple[int, int]) -> None:
+    def __init__(self, model: ModelStage, device: torch.device, micro_batch: tuple[int, int]) -> None:
         self.model, self.device, self.micro_batch, self._stage = model, device, micro_batch, _Stage()
         self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
         self._connect()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ostro.parallel.layout import Shard
 from ostro.parallel.stacks import stacks_of
-from ostro.parallel.world import World
+from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.torch_private import each
 

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ostro.model import head
-from ostro.model.transformer import Block, Embedding
+from ostro.model.embedding import Embedding, look_up
+from ostro.model.loss import VocabShard, Workspace
+from ostro.model.transformer import Block
 from ostro.parallel.division import share
 
 _SPLIT_OUTPUT = re.compile(r"blocks\.\d+\.(attention\.(q|k|v|q_norm|k_norm|attend)|mlp\.(gate|up|activation))")
@@ -47,7 +48,7 @@ def _local(spread: DTensor) -> Tensor:
     return spread.redistribute(placements=[Replicate()]).to_local()
 
 
-class VocabularyPortion(head.Portion):
+class SplitVocabulary(VocabShard):
     def __init__(self, vocabulary: int, mesh: DeviceMesh) -> None:
         self.mesh, self.shares = mesh, [share(vocabulary, mesh.size(), rank) for rank in range(mesh.size())]
         self.rows = self.shares[mesh.get_local_rank()]
@@ -73,12 +74,12 @@ class VocabularyPortion(head.Portion):
 class SplitEmbedding(Embedding):
     """Each rank looks up the ids that it has rows for, and the sum is the whole."""
 
-    portion: VocabularyPortion
+    vocab: SplitVocabulary
 
-    def look_up(self, ids: Tensor, workspace: head.Workspace) -> tuple[Tensor, Tensor]:
-        rows, held = self.portion.find(ids)
-        x, table = head.look_up(self.tokens, rows, workspace)
-        return self.portion.summed(x.where(held[..., None], 0)), table
+    def look_up(self, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        rows, held = self.vocab.find(ids)
+        x, table = look_up(self.tokens, rows, workspace)
+        return self.vocab.summed(x.where(held[..., None], 0)), table
 
 
 class _SummedLinear(nn.Module):

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ostro.model.transformer import Transformer
-from ostro.parallel.world import World
 from ostro.probes.watch import working_modules
+from ostro.runtime.world import World
 
 
 def _finite(values: Any) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ostro.parallel.world import World
 from ostro.probes.statistics import STATISTICS, Max, Mean, Merged
+from ostro.runtime.world import World
 
 Key = tuple[str, str, str]  # kind of tensor, module or parameter, statistic
 Cells = dict[str, tuple[str, Any, float]]  # value's name -> (how it merges, total, weight)
@@ -38,7 +38,7 @@ class Tally:
         ]
         self._cells = {}
         merged: dict[Key, Cells] = {}
-        for (kind, name, statistic), listed in (entry for rank in world.gather_on_leader(mine) for entry in rank):
+        for (kind, name, statistic), listed in (entry for rank in world.gather_on_main(mine) for entry in rank):
             cells = {label: (how, np.array(total), weight) for label, (how, total, weight) in listed.items()}
             every_layer = re.sub(r"\.\d+", ".*", name) if statistic == "histogram" else name
             for each in dict.fromkeys([name, every_layer]):

@@ -15,13 +15,13 @@ from ostro.config.data import IGNORED
 from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.errors import InputError, nearest
-from ostro.model.attention import Allowed, Attend
+from ostro.model.attention import Attend, AttentionMask
 from ostro.model.transformer import Transformer
 from ostro.model.weights import skeleton
 from ostro.parallel.layout import Layout, Shard
-from ostro.parallel.world import World
 from ostro.probes.statistics import STATISTICS
 from ostro.probes.tally import Tally
+from ostro.runtime.world import World
 
 
 def working_modules(model: Transformer) -> dict[str, nn.Module]:
@@ -93,8 +93,8 @@ class Probes:
 
 
 @torch.no_grad()
-def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, allowed: Allowed) -> Tensor:
-    return attend.largest_scores(q, k, allowed)
+def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, mask: AttentionMask) -> Tensor:
+    return attend.largest_scores(q, k, mask)
 
 
 def _load_plugin(path: str, device: torch.device | None) -> None:

@@ -14,7 +14,7 @@ from ostro.files import check_format, digest, file_digest, read_json, write_json
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ostro.parallel.world import World
+    from ostro.runtime.world import World
 
 log = logging.getLogger("ostro")
 FORMAT = 1
@@ -136,7 +136,7 @@ class Checkpoints:
     ) -> Checkpoint | None:
         """The last checkpoint that can be resumed from, or that has the slot. Damaged ones are named."""
         steps = [c.step for c in self.all() if up_to is None or c.step <= up_to]
-        for step in reversed(world.from_leader(steps) if world else steps):
+        for step in reversed(world.broadcast_json(steps) if world else steps):
             checkpoint = self.at(step)
             if damage := checkpoint.damage(world, slot):
                 log.warning("Passing over the damaged checkpoint of step %d: %s.", step, damage)

@@ -1,4 +1,4 @@
-"""The run folder: its recipe, its facts, its journals, its lock and its logs."""
+"""The run folder: its recipe, its metadata, its journals, its lock and its logs."""
 
 import hashlib
 import logging
@@ -18,8 +18,8 @@ from ostro.config.yaml_text import dump_yaml, read_yaml
 from ostro.data.batches import TrainingBatches
 from ostro.data.continuation import Order
 from ostro.data.corpus import Corpus
-from ostro.data.home import Reporter
 from ostro.data.record import reopen_corpus
+from ostro.data.reporter import Reporter
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError
 from ostro.files import file_digest, write_text
@@ -30,7 +30,7 @@ from ostro.runs.journal import Journal
 from ostro.runs.log_file import logging_to
 
 log = logging.getLogger("ostro")
-STANDINGS = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
+STATUSES = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
 
 
 class RunFolder:
@@ -68,7 +68,7 @@ class RunFolder:
         return run_json.read(self.path)
 
     @cached_property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What the recipe does not say: the data's identity, the ledger's origin and the lineage."""
         return {key: value for key, value in self._record.items() if key != "recipe"}
 
@@ -99,18 +99,18 @@ class RunFolder:
     def tokenizer(self) -> Tokenizer:
         folder = self.path / "tokenizer"
         try:
-            facts = self.facts
+            metadata = self.metadata
         except run_json.Unreadable:  # which has been said, and the weights are to stay usable
             return load_tokenizer(folder)
-        if "tokenizer_files" in facts:
-            then, now = facts["tokenizer_files"], self.tokenizer_files()
+        if "tokenizer_files" in metadata:
+            then, now = metadata["tokenizer_files"], self.tokenizer_files()
             if changed := sorted(name for name in then | now if then.get(name) != now.get(name)):
                 raise _edited_tokenizer(folder / changed[0])
             return load_tokenizer(folder)
         tokenizer = load_tokenizer(folder)
         # Format 1 hashed the text of the file, which a later version of `tokenizers` may not write the same way.
         text = f"{tokenizer.eos_id} {tokenizer.bos_id} ".encode() + (folder / "tokenizer.json").read_bytes()
-        if facts["tokenizer"] not in (hashlib.sha256(text).hexdigest(), tokenizer.digest):
+        if metadata["tokenizer"] not in (hashlib.sha256(text).hexdigest(), tokenizer.digest):
             raise _edited_tokenizer(folder)
         return tokenizer
 
@@ -123,12 +123,12 @@ class RunFolder:
     @property
     def order(self) -> Order | None:
         """A fork's data order."""
-        return Order.model_validate(self.facts["order"]) if self.facts.get("order") else None
+        return Order.model_validate(self.metadata["order"]) if self.metadata.get("order") else None
 
     @property
     def timeline(self) -> Timeline:
         cost = sequence_cost(self.recipe.model, self.recipe.data.seq_len)
-        return Timeline(self.recipe.train, cost, Ledger(**self.facts["origin"]))
+        return Timeline(self.recipe.train, cost, Ledger(**self.metadata["origin"]))
 
     @property
     def window(self) -> int:
@@ -136,22 +136,22 @@ class RunFolder:
         return self.recipe.model.context if self.recipe.model.start_from else self.recipe.data.seq_len
 
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
-        corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.facts, str(self.path), reporter, relist=False)
-        offsets = self.facts["draw_offsets"]
+        corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.metadata, str(self.path), reporter, relist=False)
+        offsets = self.metadata["draw_offsets"]
         return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed, offsets, self.order)
 
     def reopen_corpus(self, data: DataSection, reporter: Reporter | None = None) -> Corpus:
         """The data that the run began with, wherever `data` says that it now lies."""
-        return reopen_corpus(data, self.tokenizer, self.facts, str(self.path), reporter)
+        return reopen_corpus(data, self.tokenizer, self.metadata, str(self.path), reporter)
 
-    def write(self, recipe: Recipe, facts: dict[str, Any]) -> None:
+    def write(self, recipe: Recipe, metadata: dict[str, Any]) -> None:
         """The backup marks the folder as a run's, and the change counts once run.json has it."""
-        record = facts | {"recipe": recipe.plain()}
+        record = metadata | {"recipe": recipe.plain()}
         run_json.write(self.path / run_json.BACKUP, record)
         header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
         write_text(self.path / "recipe.yaml", header + dump_yaml(recipe.plain()))
         run_json.write(self.path / run_json.NAME, record)
-        for cached in ("_record", "facts", "recipe", "tokenizer"):
+        for cached in ("_record", "metadata", "recipe", "tokenizer"):
             self.__dict__.pop(cached, None)
 
     def needs_mending(self) -> bool:
@@ -162,9 +162,9 @@ class RunFolder:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self.events.append({"event": event, "step": step, "time": now, **details})
 
-    def standing(self) -> str | None:
+    def status(self) -> str | None:
         """The last of its `STANDINGS` events."""
-        kinds = [event["event"] for event in self.events if event["event"] in STANDINGS]
+        kinds = [event["event"] for event in self.events if event["event"] in STATUSES]
         return kinds[-1] if kinds else None
 
     @contextmanager

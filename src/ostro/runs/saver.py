@@ -14,9 +14,9 @@ from torch import Tensor
 from ostro.errors import RunError
 from ostro.files import file_digest, share_like_folder, sync
 from ostro.parallel.layout import Shard
-from ostro.parallel.world import World
 from ostro.runs.checkpoint import Checkpoint, Checkpoints, write_manifest
 from ostro.runs.retention import delete
+from ostro.runtime.world import World
 
 Snapshot = dict[str, dict[str, np.ndarray]]  # slot -> parameter -> this rank's rows
 
@@ -73,16 +73,16 @@ class Saver:
                 "sha256": file_digest(path),
                 "rows": {name: rows[name] for name in tensors},
             }
-        reports = self.world.gather_on_leader([files, problem])
+        reports = self.world.gather_on_main([files, problem])
         problem = next((problem for _, problem in reports if problem), None)
-        if self.world.leads and not problem:
+        if self.world.is_main and not problem:
             everyone = {name: entry for files, _ in reports for name, entry in files.items()}
             problem = _publish(staging, target, header | {"files": everyone})
-        if self.world.leads:
+        if self.world.is_main:
             shutil.rmtree(staging, ignore_errors=True)
-        if problem := self.world.from_leader(problem):
+        if problem := self.world.broadcast_json(problem):
             raise RunError(f"Step {target.step} was not saved: {problem}. The earlier checkpoints are untouched.")
-        if self.world.leads:
+        if self.world.is_main:
             self.on_saved(target.step)
 
 

@@ -9,12 +9,12 @@ import torch
 from ostro.config.architecture import override, settle
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, ParallelSection
-from ostro.model.head import Objective
+from ostro.model.loss import Objective
 from ostro.model.weights import initial_weights, skeleton
+from ostro.optim.adamw import AdamW
 from ostro.parallel.apply import parallelize
 from ostro.parallel.sums import ParameterSums
-from ostro.parallel.world import World
-from ostro.train.optimizer import AdamW
+from ostro.runtime.world import World
 
 # Frozen, since the result is compared with what earlier launches recorded.
 FAMILIES = ("gpt2-small", "llama-2-7b")

@@ -8,8 +8,8 @@ from ostro.config.recipe import GuardSection
 from ostro.errors import RunError
 from ostro.train.state import GuardState, Rollback
 
-LEAST_HISTORY = 8
-MOST_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer what was asked for
+MIN_HISTORY = 8
+MAX_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer what was asked for
 
 
 class Diverged(RunError):
@@ -52,7 +52,7 @@ class Guard:
 
     def _loss_ceiling(self, state: GuardState) -> float:
         """Once the history is full the ceiling never rises, so a loss that creeps up is caught too."""
-        if len(state.losses) < LEAST_HISTORY:
+        if len(state.losses) < MIN_HISTORY:
             return 2 * max(state.losses, default=math.inf) + self.settings.loss_margin
         ceiling = min(self._ceiling(state.losses, self.settings.loss_margin), state.lowest_ceiling or math.inf)
         if len(state.losses) == self.settings.history:
@@ -97,8 +97,8 @@ class Guard:
         if tries >= self.settings.max_rollbacks:
             return f"{tries} rollback(s) did not cure it (guard.max_rollbacks)"
         passed = {step for each in rollbacks for step in range(each.passed_from, each.diverged_at + 1)}
-        if len(passed) > MOST_PASSED_OVER * self.steps[-1]:
-            return f"rolling back would pass over more than {MOST_PASSED_OVER:.0%} of the run's steps"
+        if len(passed) > MAX_PASSED_OVER * self.steps[-1]:
+            return f"rolling back would pass over more than {MAX_PASSED_OVER:.0%} of the run's steps"
         return None
 
     def check_ending(self, state: GuardState, validation_loss: float, vocabulary: int) -> None:

@@ -12,22 +12,22 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from ostro.config.recipe import OptimSection, Recipe, settled
-from ostro.config.timeline import learning_rate
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.data.order import Window
-from ostro.model.head import Objective, Workspace
+from ostro.model.loss import Objective, Workspace
 from ostro.model.weights import WeightSource, skeleton
+from ostro.optim.adamw import AdamW
+from ostro.optim.muon import Muon
+from ostro.optim.schedules import learning_rate
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
-from ostro.parallel.determinism import repeatable
 from ostro.parallel.layout import Shard
-from ostro.parallel.runtime import DTYPES, on_device
 from ostro.parallel.sums import ParameterSums
-from ostro.parallel.world import World, process_group_for
+from ostro.runtime.determinism import repeatable
+from ostro.runtime.devices import DTYPES, on_device
+from ostro.runtime.world import World, process_group_for
 from ostro.seeds import derive_seed
-from ostro.train.feed import CHECKSUMS, Prefetcher
 from ostro.train.guard import Guard, attempt_of, lr_factor
-from ostro.train.muon import Muon
-from ostro.train.optimizer import AdamW
+from ostro.train.prefetch import CHECKSUMS, Prefetcher
 from ostro.train.state import State, StepRecord
 
 
@@ -142,7 +142,7 @@ class Trainer:
             rows = slice(index * size, (index + 1) * size)
             batch = self._prefetcher.micro_batch(windows[rows])
             if not real:
-                batch = batch.as_filler()
+                batch = batch.as_dummy()
             if watcher:
                 watcher(batch)
             objective = self._objective(scale, watched=watcher is not None)

@@ -1,0 +1,71 @@
+"""`plan`: the cost of a run before it starts."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ostro.config.loader import Overrides, RecipeLike, load_recipe, shipped_recipes
+from ostro.config.presets import PRESETS
+from ostro.config.recipe import Recipe
+from ostro.config.timeline import Ledger
+from ostro.runs.folder import RunFolder
+from ostro.runtime.utilisation import gpu_figures
+from ostro.setup.forking import fork_point
+from ostro.setup.models import Trained, open_model
+from ostro.setup.resolving import (
+    Hardware,
+    check_ranks,
+    find_tokenizer,
+    min_ranks,
+    resolve_model,
+    resolve_rest,
+)
+
+if TYPE_CHECKING:
+    from ostro.analysis.planning import Plan
+
+
+def plan(
+    subject: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    nproc: int | None = None,
+    gpu: str = "h100",
+    utilisation: float = 0.4,
+) -> "Plan":
+    """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind (default: the fewest)."""
+    recipe = load_recipe(_as_recipe(subject), overrides)
+    nproc = min_ranks(recipe) if nproc is None else nproc
+    check_ranks(recipe, nproc)
+    recipe = resolve_model(recipe, _vocabulary(recipe))
+    origin = fork_point(recipe)[1].ledger if recipe.fork else Ledger()
+    from ostro.analysis.planning import plan_run
+
+    precision = "fp32" if recipe.runtime.device == "cpu" else "bf16"
+    hardware = Hardware("cpu" if recipe.runtime.device == "cpu" else "cuda", precision, gpu_figures(gpu)[1])
+    return plan_run(resolve_rest(recipe, hardware, origin), origin, nproc, gpu, utilisation)
+
+
+def _as_recipe(subject: RecipeLike) -> RecipeLike:
+    if isinstance(subject, Mapping | Recipe):
+        return subject
+    name, path = os.fspath(subject), Path(subject).expanduser()
+    is_yaml = path.suffix.lower() in (".yaml", ".yml") or (path.is_file() and path.suffix.lower() != ".json")
+    if is_yaml or name in shipped_recipes() or RunFolder(path).exists():
+        return subject
+    if name in PRESETS and not path.exists():
+        return {"model": {"preset": name}}
+    model = open_model(name)
+    return model.run.recipe if isinstance(model, Trained) else {"model": model.architecture.plain()}
+
+
+def _vocabulary(recipe: Recipe) -> int | None:
+    """Without training or downloading a tokenizer, unless nothing else tells."""
+    if recipe.model.vocab_size or recipe.model.start_from:
+        return None
+    if recipe.tokenizer.train:
+        return recipe.tokenizer.train.vocab_size
+    if recipe.tokenizer.path:
+        return find_tokenizer(recipe).size
+    return None if recipe.model.preset and not recipe.data.train else PRESETS["gpt2-small"]["vocab_size"]

@@ -1,0 +1,38 @@
+"""`compare` and `replay`."""
+
+import os
+from typing import TYPE_CHECKING
+
+from ostro.analysis.comparison import Comparison, compare_runs
+from ostro.progress import if_slow
+from ostro.runs.folder import RunFolder
+from ostro.runtime.launch import launch_or_join
+from ostro.runtime.worker import under_torchrun
+from ostro.setup.models import PathLike
+from ostro.setup.resolving import (
+    check_gpus,
+    check_ranks,
+    processes_for,
+)
+
+if TYPE_CHECKING:
+    from ostro.analysis.replay import Replay
+
+
+def compare(run: PathLike, other: PathLike) -> Comparison:
+    """Whether two runs have the same bits, and if not, where they part and the likely cause."""
+    return compare_runs(RunFolder.existing(os.fspath(run)), RunFolder.existing(os.fspath(other)))
+
+
+def replay(run: PathLike, step: int, *, attempt: int | None = None, nproc: int | None = None) -> "Replay":
+    """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed."""
+    folder = RunFolder.existing(os.fspath(run))
+    order = {"folder": str(folder.path), "step": step, "attempt": attempt}
+    processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(folder.recipe, nproc)
+    check_ranks(folder.recipe, processes)
+    check_gpus(folder.recipe, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
+    with if_slow(f"Replaying step {step} from the last checkpoint before it."):
+        result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)
+    from ostro.analysis.replay import Replay
+
+    return Replay(**result)

@@ -1,0 +1,60 @@
+"""Muon (Jordan et al. 2024) for the blocks' matrices, and AdamW for the rest."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ostro.config.recipe import OptimSection
+from ostro.optim.adamw import AdamW
+from ostro.optim.whole_parameters import WholeMatrices
+from ostro.parallel.layout import Shard
+from ostro.runtime.world import World
+
+# A quintic that is steep at zero. It leaves singular values between about 0.7 and 1.2, which is as good as 1.
+NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Nearly U V' of the matrix's singular value decomposition. A GPU works in bf16, where it has that."""
+    a, b, c = NEWTON_SCHULZ
+    tall = matrix.shape[0] > matrix.shape[1]
+    peak = matrix.abs().amax().clamp(min=1e-37)
+    matrix = matrix / (peak / peak.frexp().mantissa)  # by a power of two, exactly; else tiny squares would vanish
+    x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-30)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.T if tall else x).float()
+
+
+class Muon(AdamW):
+    """A matrix's momentum is its first moment, and it has no second.
+
+    Its update is scaled to a fixed root mean square (Liu et al. 2025), so one rate and one decay serve
+    both optimizers at any width.
+    """
+
+    def __init__(self, shards: list[Shard], settings: OptimSection, world: World) -> None:
+        super().__init__(shards, settings)
+        self._own = [index for index, shard in enumerate(shards) if not self.adapts(shard)]
+        self._matrices = WholeMatrices([shards[index] for index in self._own], world)
+
+    def adapts(self, shard: Shard) -> bool:
+        return len(shard.shape) < 2 or not shard.name.startswith("blocks.")
+
+    def update(self, number: int, lr: float, gradient_factor: float) -> None:
+        super().update(number, lr, gradient_factor)
+        beta = self.settings.muon_momentum
+
+        def direction(matrix: int) -> Tensor:
+            """Nesterov's. Every operation rounds once, so a shard's tail is rounded like its body."""
+            gradient = self.shards[self._own[matrix]].gradient * (gradient_factor * (1 - beta))
+            return (self.slots["first_moment"][self._own[matrix]].mul_(beta).add_(gradient) * beta).add_(gradient)
+
+        for matrix, step in self._matrices.apply(direction, orthogonalise):
+            shard = self.shards[self._own[matrix]]
+            size = lr * self.settings.muon_rms * math.sqrt(max(shard.shape))
+            shard.weight.mul_(1 - lr * self.settings.weight_decay).sub_(step.mul_(size))

@@ -1,0 +1,115 @@
+"""One rank's part of a model: a stage's layers, and a tensor rank's slices of them.
+
+What lies on other stages is replaced by modules that pass their input on, so the model's own code runs as it
+is, and every name and dropout seed stays what it is in one process.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ostro.model.attention import Context, KVCache
+from ostro.model.loss import WHOLE, Objective, chunked_loss, chunked_score, head_logits
+from ostro.model.transformer import Block, Transformer
+from ostro.parallel.mesh import Mesh
+from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, slice_parameters, split_block
+
+
+class _Elsewhere(nn.Identity):
+    def forward(self, x: Tensor, context: Context) -> Tensor:  # type: ignore[override]
+        if context.cache is not None:  # whose length is the next token's position
+            context.cache.extend(x[:, :, :0], x[:, :, :0])
+        return x
+
+
+class _Arrival(nn.Identity):
+    """In the embedding's place: what the stage before has sent, and on the last stage a tied table."""
+
+    def __init__(self, tokens: nn.Parameter | None) -> None:
+        super().__init__()
+        self.tokens, self.waiting = tokens, list[Tensor]()
+
+    def forward(self, *_: object) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        return self.waiting.pop(), self.tokens
+
+
+class ModelStage(Transformer):
+    """Build it on the meta device. Logits and scores come out whole on every rank."""
+
+    def __init__(self, model: Transformer, mesh: Mesh, layers: range) -> None:
+        super().__init__(model.config, model.precision)
+        self.mesh, self.vocab = mesh, WHOLE
+        if mesh.tensor.size() > 1:
+            self.embedding = SplitEmbedding(self.config)
+            self.vocab = self.embedding.vocab = SplitVocabulary(self.config.vocab_size, mesh.tensor)
+            slice_parameters(self, mesh.tensor)
+            for block in self.layers:
+                split_block(block, mesh.tensor)
+        for layer in set(range(self.config.layers)) - set(layers):
+            self.blocks[layer] = _Elsewhere()
+        if not mesh.is_first:
+            tied = mesh.is_last and self.config.tie_embeddings
+            self.add_module("embedding", _Arrival(self.embedding.tokens if tied else None))
+        if not mesh.is_last:
+            self.add_module("norm", nn.Identity())
+            self.head = None
+
+    @property
+    def layers(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]
+
+    def receive(self, x: Tensor) -> None:
+        """Give the next pass its input, unless this is the first stage."""
+        if isinstance(self.embedding, _Arrival):
+            self.embedding.waiting.append(x)
+
+    def loss(
+        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Before the last stage, the hidden states stand in for the scalar. Only one rank's losses are not zero."""
+        x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
+        if not self.mesh.is_last:
+            return x, x.new_zeros(targets.shape)
+        total, each = chunked_loss(x, weight, targets, self.precision, self.config.logit_cap, objective, self.vocab)
+        return total, torch.zeros_like(each) if self.mesh.tensor.get_local_rank() else each
+
+    def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        def finish(x: Tensor, weight: Tensor) -> Tensor:
+            return torch.stack(chunked_score(x, weight, targets, self.precision, self.config.logit_cap, self.vocab))
+
+        losses, likeliest = self._relay(ids, starts, None, finish, (2, *targets.shape))
+        return losses, likeliest.bool()
+
+    def forward(
+        self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
+    ) -> Tensor:
+        length = 1 if last_only else ids.shape[1]
+
+        def finish(x: Tensor, weight: Tensor) -> Tensor:
+            logits = head_logits(x[:, -length:], weight, self.precision, self.config.logit_cap)
+            return self.vocab.joined(logits) if isinstance(self.vocab, SplitVocabulary) else logits
+
+        return self._relay(ids, starts, cache, finish, (len(ids), length, self.config.vocab_size))
+
+    def _relay(
+        self,
+        ids: Tensor,
+        starts: Tensor | None,
+        cache: list[KVCache] | None,
+        finish: Callable[[Tensor, Tensor], Tensor],
+        shape: tuple[int, ...],
+    ) -> Tensor:
+        """A pass with no gradients, of any shape, through one stage after another."""
+        mesh, group = self.mesh, self.mesh.pipeline.get_group()
+        if not mesh.is_first:
+            self.receive(arriving := torch.empty(*ids.shape, self.config.width, device=ids.device))
+            dist.recv(arriving, group=group, group_src=mesh.stage - 1)
+        x, weight = self._trunk(ids, starts, cache)
+        if not mesh.is_last:
+            dist.send(x, group=group, group_dst=mesh.stage + 1)
+        result = finish(x, weight) if mesh.is_last else x.new_empty(shape)
+        if group.size() > 1:
+            dist.broadcast(result, group=group, group_src=group.size() - 1)
+        return result

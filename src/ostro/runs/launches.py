@@ -1,0 +1,60 @@
+"""What a run's start events say of each launch, and how two launches differ."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ostro.runs.folder import RunFolder
+
+
+def launch_of(run: RunFolder, step: int) -> dict[str, Any]:
+    """The start event of the launch that computed a step."""
+    starts = [event for event in run.events if event["event"] == "start" and event["step"] < step]
+    return starts[-1] if starts else {}
+
+
+def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[str]:
+    """What may change the bits, between two start events."""
+    for package, version in one.get("versions", {}).items():
+        if version != (theirs := other.get("versions", {}).get(package)):
+            yield f"versions: {package} {version} against {theirs}"
+    kinds = [_on_ranks(launch, "hardware") for launch in (one, other)]
+    if kinds[0] != kinds[1]:
+        yield f"device: {kinds[0]} against {kinds[1]}"
+    results = [_on_ranks(launch, "arithmetic") for launch in (one, other)]
+    if all(results) and results[0] != results[1]:
+        yield (
+            f"arithmetic: a fixed computation gave {results[0]} against {results[1]}, as it may under another driver, "
+            "release of Ostro, or setting such as MKL_CBWR"
+        )
+    kernels = [launch.get("kernels", {}) for launch in (one, other)]
+    for name in sorted(kernels[0] | kernels[1]):
+        used = [each.get(name, "plain") for each in kernels]
+        if used[0] != used[1]:
+            yield f"kernels: Ostro's {name} was {used[0]} against {used[1]}, which round differently"
+    if one.get("device") == "cuda" and one.get("offload") != other.get("offload"):
+        yield f"device: offload, which moves the update to the CPU, was {one['offload']} against {other.get('offload')}"
+    sizes = ("replicas", "tensor", "pipeline")
+    layouts: list[dict[str, Any]] = [
+        {key: launch.get(key) for key in ("processes", "shard", "reduce")} | {key: launch.get(key, 1) for key in sizes}
+        for launch in (one, other)
+    ]
+    if layouts[0] != layouts[1] and any(
+        each["reduce"] == "native" or max(each[key] for key in sizes) > 1 for each in layouts
+    ):
+        yield f"layout: the order of sums depends on it, and it was {layouts[0]} against {layouts[1]}"
+
+
+def _on_ranks(launch: dict[str, Any], key: str) -> str:
+    """The values that the ranks had. A start event without ranks has the leader's, if any."""
+    return " and ".join(sorted({rank[key] for rank in launch.get("ranks", [launch]) if key in rank}))
+
+
+def odd_ranks(launch: dict[str, Any]) -> list[str]:
+    """The ranks that do not compute as most do."""
+    kinds = [(rank["hardware"], rank["arithmetic"]) for rank in launch["ranks"]]
+    usual = max(kinds, key=kinds.count)
+    return [
+        f"rank {number} ({rank['hardware']}, {rank['device']} on {rank['host']})"
+        for number, rank in enumerate(launch["ranks"])
+        if kinds[number] != usual
+    ]

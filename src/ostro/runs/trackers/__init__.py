@@ -1,0 +1,1 @@
+"""Trackers follow a run's journals, which are the record."""

@@ -1,0 +1,66 @@
+"""Feeds a run's trackers. One that fails is dropped, and training goes on."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+from ostro.runs.trackers.entries import Entry, Tracker, from_evaluation, from_metrics, from_probes
+
+log = logging.getLogger("ostro")
+
+
+class _Trackers:
+    def __init__(self) -> None:
+        self.alive: dict[str, Tracker] = {}
+
+    def open(self, name: str, make: Callable[[], Tracker]) -> None:
+        with self._guarding(name):
+            self.alive[name] = make()
+
+    def tell(self, action: Callable[[Tracker], None]) -> None:
+        for name, tracker in list(self.alive.items()):
+            with self._guarding(name):
+                action(tracker)
+
+    def add(self, convert: Callable[[Record], Entry], record: Record) -> None:
+        self.tell(lambda tracker: tracker.add(convert(record)))
+
+    @contextmanager
+    def _guarding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.alive.pop(name, None)
+            log.warning("%s failed, and is left out from here on: %s: %s", name, type(error).__name__, error)
+
+
+@contextmanager
+def tracking(run: RunFolder) -> Iterator[None]:
+    """Feed the recipe's trackers with whatever is appended to, or cut from, the run's journals."""
+    trackers, settings = _Trackers(), run.recipe.trackers
+
+    def tensorboard() -> Any:
+        from ostro.runs.trackers.tensorboard_files import TensorBoard
+
+        return TensorBoard(run)
+
+    def wandb() -> Any:
+        from ostro.runs.trackers.wandb_runs import WandB
+
+        return WandB(run)
+
+    for name, wanted, make in (("TensorBoard", settings.tensorboard, tensorboard), ("W&B", settings.wandb, wandb)):
+        if wanted:
+            trackers.open(name, make)
+    for journal, convert in zip(run.step_journals, (from_metrics, from_evaluation, from_probes)):
+        journal.on_append = partial(trackers.add, convert)
+    run.metrics.on_cut = lambda step: trackers.tell(lambda tracker: tracker.cut_after(step))
+    try:
+        yield
+    finally:
+        trackers.tell(lambda tracker: tracker.close())
+        trackers.alive.clear()

@@ -1,0 +1,1 @@
+"""Launching, process groups, hardware and determinism."""

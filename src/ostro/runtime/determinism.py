@@ -1,0 +1,116 @@
+"""Pins every switch of torch's that decides the bits, whatever the calling script has set, and gives them back."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ostro.runtime.matmul import fastest_matmuls
+
+# cuDNN's attention is left out, since its backward pass does not repeat.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+CUBLAS = {  # torch's own defaults
+    "allow_bf16_reduced_precision_reduction": True,
+    "allow_fp16_reduced_precision_reduction": True,
+    "allow_fp16_accumulation": False,
+}
+
+
+@contextmanager
+def repeatable(device: torch.device, threads: int) -> Iterator[None]:
+    """Fix the threads and the kernels, and give the caller's settings and random state back afterwards."""
+    with ExitStack() as stack:
+        stack.enter_context(torch_defaults())
+        stack.enter_context(_pinned(torch.get_num_threads, torch.set_num_threads, threads))
+        stack.enter_context(_deterministic_algorithms(device.type == "cuda"))
+        if device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.cuda.set_device(device)
+            stack.enter_context(torch.random.fork_rng([device]))
+        else:
+            _keep_freed_memory()
+            stack.enter_context(torch.random.fork_rng([]))
+            stack.enter_context(fastest_matmuls())
+        yield
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """torch as it is when just imported, with no TF32."""
+    backends = torch.backends
+    with ExitStack() as stack:
+        if torch.get_default_device().type != "cpu":  # only then, as it slows every call down
+            stack.enter_context(torch.device("cpu"))
+        settings: tuple[Any, ...] = (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            _pinned(torch.is_anomaly_enabled, torch.set_anomaly_enabled, False),
+            _pinned(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+            _pinned(_flushes_denormals, torch.set_flush_denormal, False),
+            *(
+                _pinned(partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind), False)
+                for kind in ("cpu", "cuda")
+            ),
+            sdpa_kernel(ATTENTION_KERNELS),
+            _pinned(
+                backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+                backends.cuda.allow_fp16_bf16_reduction_math_sdp,
+                False,
+            ),
+            _attribute(backends.mkldnn, "enabled", True),
+            *(_attribute(backends.cuda.matmul, name, value) for name, value in CUBLAS.items()),
+            # torch has two switches for TF32, and the older can be read only while the newer is off.
+            _attribute(backends.cuda.matmul, "fp32_precision", "ieee"),
+            _attribute(backends.mkldnn.matmul, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+            _pinned(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+        )
+        for setting in settings:
+            stack.enter_context(setting)
+        yield
+
+
+@contextmanager
+def _pinned(read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> Iterator[None]:
+    previous = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(previous)
+
+
+def _attribute(owner: object, name: str, value: Any) -> Any:
+    return _pinned(partial(getattr, owner, name), partial(setattr, owner, name), value)
+
+
+def _flushes_denormals() -> bool:
+    return bool(torch.tensor(1e-38, dtype=torch.float32) / 4 == 0)
+
+
+@contextmanager
+def _deterministic_algorithms(wanted: bool) -> Iterator[None]:
+    was, warned = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    if not (wanted or was):  # setting it imports the compiler
+        yield
+        return
+    torch.use_deterministic_algorithms(wanted)
+    try:
+        with _attribute(torch.utils.deterministic, "fill_uninitialized_memory", False):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(was, warn_only=warned)
+
+
+def _keep_freed_memory() -> None:
+    """Left alone, glibc returns activations to the kernel after each pass and faults them in again."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 2**30)

@@ -1,0 +1,153 @@
+"""Runs a job on several local processes, and relays their log, their result and their first failure.
+
+Workers meet through a file and talk over loopback. Each watches a pipe from the launcher and exits when
+it closes, so that none outlives a launcher that was killed.
+"""
+
+import json
+import logging
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ostro.errors import LESS_MEMORY, InputError, Interrupted, RunError
+from ostro.runtime.machine import LOOPBACK_ONLY
+from ostro.runtime.worker import call, run_under_torchrun, under_torchrun
+
+T = TypeVar("T")
+_interrupted = threading.Event()
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+Message = dict[str, Any]
+
+
+@contextmanager
+def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler` on Ctrl-C, SIGTERM, SIGUSR1 and SIGHUP. Only the main thread can; in others this is idle."""
+
+    def on_signal(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            _interrupted.set()
+        handler(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup the run is meant to outlive its terminal
+                stack.callback(signal.signal, number, signal.signal(number, on_signal))
+        yield
+
+
+def interruptible(work: Callable[[], T]) -> T:
+    """The result of `work`, or `Interrupted` if it stopped cleanly on a Ctrl-C."""
+    _interrupted.clear()
+    result = work()
+    if _interrupted.is_set():
+        raise Interrupted(result)
+    return result
+
+
+def launch(job: str, arguments: dict[str, Any], processes: int) -> Any:
+    """Call `module:function` with a `World` and JSON arguments on each rank; return the leader's result."""
+    if processes == 1:
+        from ostro.runtime.world import World
+
+        return call(job, World(), arguments)
+    messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+    with tempfile.TemporaryDirectory(prefix="ostro-") as folder, ExitStack() as stack:
+        order = {"job": job, "arguments": arguments, "size": processes, "store": str(Path(folder) / "store")}
+        workers = [stack.enter_context(_worker(order, rank, messages)) for rank in range(processes)]
+        interrupts = 0
+
+        def pass_on(number: int) -> None:
+            nonlocal interrupts
+            interrupts += number == signal.SIGINT
+            if interrupts > 1:
+                raise KeyboardInterrupt
+            for worker in workers:
+                worker.send_signal(signal.SIGTERM)
+
+        with on_stop_signals(pass_on):
+            return _supervise(workers, messages)
+
+
+def launch_or_join(job: str, arguments: dict[str, Any], processes: int) -> Any:
+    """`launch`, unless torchrun has started the ranks and this is one of them."""
+    if under_torchrun():
+        return run_under_torchrun(lambda world: call(job, world, arguments))
+    return launch(job, arguments, processes)
+
+
+@contextmanager
+def _worker(
+    order: Message, rank: int, messages: queue.SimpleQueue[tuple[int, Message]]
+) -> Iterator[subprocess.Popen[str]]:
+    environment = os.environ | LOOPBACK_ONLY | {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(order["size"])}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # workers import what the launcher would
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "ostro.runtime.worker"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=environment,
+        start_new_session=True,  # Ctrl-C reaches the launcher alone
+    )
+
+    def listen() -> None:
+        for line in process.stdout or ():
+            if line.endswith("\n"):
+                messages.put((rank, json.loads(line)))
+        messages.put((rank, {"kind": "exit", "status": process.wait()}))
+
+    with process:
+        listener = threading.Thread(target=listen, daemon=True)
+        try:
+            print(json.dumps(order | {"rank": rank}), file=process.stdin, flush=True)
+            listener.start()
+            yield process
+        finally:
+            process.kill()
+            listener.join(5)
+
+
+def _supervise(workers: list[subprocess.Popen[str]], messages: queue.SimpleQueue[tuple[int, Message]]) -> Any:
+    result, running = None, len(workers)
+    while running:
+        rank, message = messages.get()
+        if message["kind"] == "log":
+            logger = logging.getLogger(message["record"]["name"])
+            if logger.isEnabledFor(message["record"]["levelno"]):
+                logger.handle(logging.makeLogRecord(message["record"]))
+        elif message["kind"] == "result":
+            result = message["value"]
+        elif message["kind"] == "exit" and message["status"] == 0:
+            running -= 1
+        else:
+            raise _failure(workers, rank, message)
+    return result
+
+
+def _failure(workers: list[subprocess.Popen[str]], rank: int, message: Message) -> BaseException:
+    """A rank that died without a word is the cause of whatever the others then complain of."""
+    if message["kind"] == "error" and message["explained"]:
+        return (InputError if message["status"] == 2 else RunError)(message["text"])
+    for index, worker in enumerate(workers):
+        try:
+            status = worker.wait(0.2 / len(workers))
+        except subprocess.TimeoutExpired:
+            continue
+        if status == -signal.SIGTERM:  # asked to stop before it had anything to save
+            return KeyboardInterrupt()
+        if status < 0:
+            hint = f" The system does that when memory runs out. {LESS_MEMORY}" if status == -signal.SIGKILL else ""
+            return RunError(f"Rank {index} was ended by {signal.Signals(-status).name}.{hint}")
+    return RunError(message.get("text") or f"Rank {rank} exited with status {message['status']}.")

@@ -1,0 +1,162 @@
+"""One rank's life: under Ostro's own launcher (as a program), or under torchrun."""
+
+import itertools
+import json
+import logging
+import os
+import pkgutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError, if_out_of_memory
+from ostro.files import to_json
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
+
+    from ostro.runtime.world import World
+
+_groups = itertools.count()  # the process groups that this process has been part of under torchrun
+
+
+def call(job: str, world: "World", arguments: dict[str, Any]) -> Any:
+    from ostro.runtime.determinism import torch_defaults
+
+    with if_out_of_memory(LESS_MEMORY), torch_defaults():
+        return pkgutil.resolve_name(job)(world, **arguments)
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _let_rank_0_speak_first(error: Exception, rank: int) -> None:
+    """An explained failure is often the same on every rank, and is then no one rank's."""
+    if rank and isinstance(error, OstroError):
+        time.sleep(0.5)
+
+
+def _describe(error: Exception, rank: int) -> str:
+    if isinstance(error, OstroError):
+        return str(error) if rank == 0 else f"On rank {rank}: {error}"
+    return f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+@cache
+def _rendezvous() -> tuple["dist.Store", int, int]:
+    """torchrun's store, this rank, and the number of ranks."""
+    import torch.distributed as dist
+
+    return next(dist.rendezvous("env://"))
+
+
+def run_under_torchrun(work: Callable[["World"], Any], ranks: int | None = None) -> Any:
+    """Do `work` in a new process group. Of the ranks that fail, the first tells why; the others end quietly.
+
+    With `ranks`, only the first so many are in the group. The others wait, and get the leader's JSON result.
+    """
+    import torch.distributed as dist
+
+    from ostro.runtime.network import choose_interface, explaining_connection
+    from ostro.runtime.world import joined
+
+    shared, rank, size = _rendezvous()
+    ranks = ranks or size
+    # The store outlives a restart and a group, and a new group must not find an old one's addresses in it.
+    store = dist.PrefixStore(f"ostro/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}", shared)
+    try:
+        with explaining_connection():
+            choose_interface(store, rank, size)
+        if rank >= ranks:
+            return _await_result(store, rank)
+        with ExitStack() as stack:
+            with explaining_connection():
+                world = stack.enter_context(joined(store, rank, ranks))
+            result = work(world)
+        if rank == 0 and ranks < size:
+            store.set("result", to_json(result))
+            store.wait([f"received/{other}" for other in range(ranks, size)])  # this process may be the store's host
+        return result
+    except Exception as error:
+        _let_rank_0_speak_first(error, rank)
+        try:
+            first = store.add("failures", 1) == 1
+        except RuntimeError:  # the store's host has failed, and has said why
+            first = False
+        if not first:
+            time.sleep(1)  # torchrun ends every rank when one exits; let the first one speak
+            raise SystemExit(1) from None
+        raise (InputError if isinstance(error, InputError) else RunError)(_describe(error, rank)) from None
+
+
+def _await_result(store: "dist.Store", rank: int) -> Any:
+    while not store.check(["result"]):
+        if store.check(["failures"]):
+            raise RunError("Another rank has failed.")
+        time.sleep(0.1)
+    result = json.loads(store.get("result"))
+    store.set(f"received/{rank}", "")
+    return result
+
+
+class _Relay(logging.Handler):
+    """The pipe to the launcher."""
+
+    def __init__(self, pipe: TextIO) -> None:
+        super().__init__()
+        self.pipe, self.sending = pipe, threading.Lock()
+
+    def send(self, **message: Any) -> None:
+        with self.sending:
+            print(json.dumps(message), file=self.pipe, flush=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kept = {key: getattr(record, key, None) for key in ("name", "levelno", "levelname", "progress")}
+        self.send(kind="log", record=kept | {"msg": record.getMessage()})
+
+
+def _exit_with_launcher(store: Path) -> None:
+    while os.read(0, 1):
+        pass
+    try:
+        store.unlink(missing_ok=True)
+        store.parent.rmdir()
+    finally:
+        os._exit(1)
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_with_launcher, args=[Path(order["store"])], daemon=True).start()
+    relay = _Relay(os.fdopen(os.dup(1), "w"))
+    os.dup2(2, 1)  # whatever a library prints stays out of the pipe
+    logging.captureWarnings(True)
+    logging.getLogger().addHandler(relay if order["rank"] == 0 else logging.NullHandler())
+    logging.getLogger("ostro").setLevel(logging.DEBUG)
+    try:
+        import torch.distributed as dist
+
+        from ostro.runtime.world import joined
+
+        with joined(dist.FileStore(order["store"], order["size"]), order["rank"], order["size"]) as world:
+            result = call(order["job"], world, order["arguments"])
+            world.barrier()
+    except Exception as error:
+        _let_rank_0_speak_first(error, order["rank"])
+        status, explained = getattr(error, "exit_status", 1), isinstance(error, OstroError)
+        relay.send(kind="error", text=_describe(error, order["rank"]), status=status, explained=explained)
+        threading.Event().wait()  # keep the sockets open, or the others would report a lost peer
+    if order["rank"] == 0:
+        relay.send(kind="result", value=result)
+    sys.stderr.flush()
+
+
+if __name__ == "__main__":
+    main()

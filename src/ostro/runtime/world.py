@@ -1,0 +1,145 @@
+"""This process's place among the ranks, and the few collectives that the rest of Ostro needs."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ostro.files import to_json
+from ostro.runtime.machine import LOOPBACK_ONLY
+
+# A rank that dies closes its sockets, which ends a wait at once. A machine that vanishes does not.
+TIMEOUT = timedelta(hours=1)
+BARRIER_TIMEOUT = timedelta(days=30)  # for while one rank builds the token cache
+
+
+@dataclass(frozen=True)
+class World:
+    """With one rank there is no process group, and every collective is the identity."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: dist.ProcessGroup | None = None  # gloo, for small values
+    patient: dist.ProcessGroup | None = None  # gloo, for barriers
+    group: dist.ProcessGroup | None = None  # for tensors on the device; None is all ranks
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def device(self, kind: str) -> torch.device:
+        return (
+            torch.device("cuda", self.local_rank % torch.cuda.device_count()) if kind == "cuda" else torch.device("cpu")
+        )
+
+    def reduce(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
+        """Combine over ranks, on the host. Sums are exact for integers, and where one rank fills each slot."""
+        return self.combine(values.to("cpu", copy=True), how)
+
+    def combine(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
+        """The same in place, so that the host does not wait for a GPU."""
+        if self.size > 1:
+            operation = dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX
+            dist.all_reduce(values, operation, self.host if values.is_cpu else self.group)
+        return values
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [bool(flag) for flag in self.reduce(torch.tensor(flags, dtype=torch.int32), "max")]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on every rank. (torch's object collectives would unpickle.)"""
+        mine = self._encoded(value)
+        everyone = [mine]
+        if self.size > 1:
+            everyone = [torch.empty_like(mine) for _ in range(self.size)]
+            dist.all_gather(everyone, mine, self.host)
+        return list(map(_decoded, everyone))
+
+    def gather_on_main(self, value: Any) -> list[Any]:
+        """The same on the leader, and an empty list on the others."""
+        if self.size == 1:
+            return self.gather(value)
+        mine = self._encoded(value)
+        everyone = [torch.empty_like(mine) for _ in range(self.size if self.is_main else 0)]
+        dist.gather(mine, everyone or None, group=self.host, group_dst=0)
+        return list(map(_decoded, everyone))
+
+    def broadcast(self, value: Any) -> Any:
+        """The leader's JSON value, with any number that is not finite kept."""
+        text = self._encoded(value if self.is_main else None)
+        if self.size > 1:
+            dist.broadcast(text, group=self.host, group_src=0)
+        return _decoded(text)
+
+    def broadcast_json(self, value: Any = None) -> Any:
+        """The leader's value, as it would be read from a JSON file."""
+        return self.broadcast(json.loads(to_json(value)) if self.is_main else None)
+
+    def _encoded(self, value: Any) -> Tensor:
+        """JSON's bytes, as long on every rank."""
+        text = json.dumps(value).encode()
+        longest = int(self.reduce(torch.tensor(len(text)), "max"))
+        return torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self.patient)
+
+    def turns(self, count: int) -> list[tuple[int, bool]]:
+        """This rank's (item, whether it is real) in each round over `count` items.
+
+        Item m goes to rank m mod W. A rank with nothing left repeats the last item as a filler,
+        because a sharded model needs every rank in every pass.
+        """
+        items = range(self.rank, count + self.rank, self.size)
+        return [(min(item, count - 1), item < count) for item in items]
+
+    def for_another_thread(self) -> "World":
+        """The same ranks with a group of their own, so that two threads' collectives cannot cross."""
+        return replace(self, host=_host_group(self.size, TIMEOUT))
+
+
+def _decoded(text: Tensor) -> Any:
+    return json.loads(text.numpy().tobytes())
+
+
+def _host_group(size: int, patience: timedelta) -> Any:
+    return dist.new_group(backend="gloo", timeout=patience) if size > 1 else None
+
+
+@contextmanager
+def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
+    """Be one of `size` ranks for a while. NCCL connects on first use, so a CPU run never starts it."""
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    own_gpus = torch.cuda.device_count() >= local_size  # NCCL refuses two ranks on one card
+    backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "cpu:gloo,cuda:gloo"
+    backend = backend if torch.cuda.is_available() else "gloo"  # with a GPU, a mesh may swap a plain "gloo" for NCCL
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    # No `finally`: after a failure the peers may be gone, and a farewell would hang.
+    yield World(rank, size, local_rank, local_size, _host_group(size, TIMEOUT), _host_group(size, BARRIER_TIMEOUT))
+    dist.destroy_process_group()
+
+
+@contextmanager
+def process_group_for(world: World, needed: bool) -> Iterator[None]:
+    """Offloading goes through FSDP, which wants a process group even when there is one rank."""
+    if not needed or world.size > 1 or dist.is_initialized():
+        yield
+        return
+    for name, interface in LOOPBACK_ONLY.items():
+        os.environ.setdefault(name, interface)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,145 @@
+"""A fork's data beside its parent's: what has changed, and where each source goes on."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any
+
+from ostro.config.recipe import Recipe
+from ostro.config.timeline import Timeline
+from ostro.data.batches import mixture_of
+from ostro.data.continuation import Order, Reading, continue_order
+from ostro.data.corpus import Corpus
+from ostro.data.epochs import Extent, layout_of
+from ostro.data.order import windows_in
+from ostro.errors import InputError, OstroError
+from ostro.model.cost import sequence_cost
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.folder import RunFolder
+
+log = logging.getLogger("ostro")
+Identity = list[dict[str, Any]]  # as `Corpus.identity` gives it
+
+
+def data_changes(corpus: Corpus, parent: RunFolder) -> Iterator[str]:
+    """What a comparison of the recipes does not show. Files go by their last names, since model cards have these."""
+    old, new = parent.metadata["data"], corpus.identity()
+    if _digests(old) == _digests(new):
+        return
+    before, after = _files(old), _files(new)
+    edited = _edited(old, new)
+    kept = set(before.values()) & set(after.values()) | set(edited.values())
+    groups = {
+        "added": [name for name, file in after.items() if file not in kept and file not in edited],
+        "edited": [name for name, file in after.items() if file in edited],
+        "removed": [name for name, file in before.items() if file not in kept],
+    }
+    for verb, names in groups.items():
+        if names:
+            more = f" and {len(names) - 3:,} more" if names[3:] else ""
+            yield f"training files {verb}: {', '.join(PurePosixPath(name).name for name in names[:3])}{more}"
+    if sorted(_digests(old)) == sorted(_digests(new)):
+        yield "the sources are listed in another order"
+    elif not any(groups.values()):
+        yield "the training files are grouped, ordered, read or held out differently"
+    if (then := sum(each["tokens"] for each in old)) != (now := sum(each["tokens"] for each in new)):
+        yield f"training tokens: {then:,} -> {now:,}"
+
+
+def data_order(
+    recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint
+) -> tuple[list[int] | None, Order | None, dict[str, float]]:
+    """The offsets to the fork's draws, its order, and the share of each source that it cannot help repeating."""
+    old, new, position = parent.metadata["data"], corpus.identity(), checkpoint.ledger.sequences
+    if not position:
+        return None, None, {}
+    warn_of_repeats(parent)
+    seq_len, sizes = parent.recipe.data.seq_len, [each["tokens"] for each in old]
+    draws = mixture_of(parent.recipe.data, parent.timeline, sizes, parent.metadata["draw_offsets"]).counts(position)
+    ours = Reading(recipe.seed, recipe.data.seq_len, [layout_of(source) for source in corpus.train])
+    theirs = Reading(parent.recipe.seed, seq_len, _parents_layouts(parent, new, ours.layouts))
+    order = parent.order or Order.plain(len(old))
+    for source, layout, drawn in zip(old, theirs.layouts, draws):
+        if not layout:
+            share = min(1.0, drawn / windows_in(source["tokens"], seq_len))
+            order = order.model_copy(update={"seen": order.seen | dict.fromkeys(source["files"].values(), share)})
+    result = continue_order(theirs, order, draws, ours, checkpoint.step, _edited(old, new))
+
+    repeated = {source.name: share for source, share in zip(corpus.train, result.repeated) if share}
+    if recipe.data.seq_len != seq_len:
+        cause = f"Sequences of {recipe.data.seq_len:,} tokens are cut anew, and cannot avoid the parent's {seq_len:,}"
+    else:
+        cause = "Files that were edited, listed again, or are read or held out in another way count as new"
+    for name, share in repeated.items():
+        percent = f"{100 * share:.3g}%"
+        log.warning("The parent has seen about %s of %s, which this fork may repeat. %s.", percent, name, cause)
+    timeline = Timeline(recipe.train, sequence_cost(recipe.model, recipe.data.seq_len), checkpoint.ledger)
+    dealt = mixture_of(recipe.data, timeline, [each["tokens"] for each in new]).counts(position)
+    return [draw - count for draw, count in zip(result.draws, dealt)], result.order, repeated
+
+
+def warn_of_repeats(run: RunFolder) -> None:
+    """Forks of run folder format 1 went on with a source only if its files, place, seed and length were the same."""
+    if "order" in run.metadata or not run.metadata["lineage"] or not run.timeline.origin.step:
+        return
+    link = run.metadata["lineage"][-1]
+    repeats = any(change.startswith(("seed:", "data.seq_len:")) for change in link["changes"])
+    if not repeats and not link["same_data"]:
+        try:
+            repeats = _shares_moved_text(RunFolder(link["run"]).metadata["data"], run.metadata["data"])
+        except InputError:  # the parent is gone, so it cannot be ruled out
+            repeats = True
+    if repeats:
+        log.warning(
+            "%s was forked by an earlier Ostro, in an order that may repeat text which its parent has seen. It keeps "
+            "that order. A new fork of %s at step %d would go on with the unseen text.",
+            *(run.path, link["run"], link["step"]),
+        )
+
+
+def _shares_moved_text(old: Identity, new: Identity) -> bool:
+    before = _files(old)
+    contents = set(before.values())
+    return any(
+        _digests(old)[index : index + 1] != [source["digest"]]
+        and any(name in before or file in contents for name, file in source["files"].items())
+        for index, source in enumerate(new)
+    )
+
+
+def _parents_layouts(parent: RunFolder, new: Identity, layouts: list[list[Extent]]) -> list[list[Extent]]:
+    """Format 1 has none on record. A source whose layout cannot be worked out gets an empty one."""
+    if "layouts" in parent.metadata:
+        return [[Extent(*extent) for extent in layout] for layout in parent.metadata["layouts"]]
+    same = dict(zip(_digests(new), layouts))
+    sizes = {extent.file: extent.tokens for layout in layouts for extent in layout}
+    found = [same.get(source["digest"]) or _end_to_end(source, sizes) for source in parent.metadata["data"]]
+    if not all(found):
+        with suppress(OstroError):
+            return [layout_of(source) for source in parent.reopen_corpus(parent.recipe.data).train]
+    return found
+
+
+def _end_to_end(source: dict[str, Any], sizes: dict[str, int]) -> list[Extent]:
+    extents, place = [], 0
+    for file in source["files"].values():
+        if size := sizes.get(file):
+            extents.append(Extent(file, size, 0, size, place))
+            place += size
+    return extents if place == source["tokens"] else []
+
+
+def _digests(identity: Identity) -> list[str]:
+    return [source["digest"] for source in identity]
+
+
+def _files(identity: Identity) -> dict[str, str]:
+    return {name: file for source in identity for name, file in source["files"].items()}
+
+
+def _edited(old: Identity, new: Identity) -> dict[str, str]:
+    """From new contents to those that the parent had under the same name."""
+    before = _files(old)
+    known = set(before.values())
+    return {file: before[name] for name, file in _files(new).items() if name in before and file not in known}

@@ -1,0 +1,189 @@
+"""Gets a run folder ready for the ranks: begins a new run or a fork, or checks that a resume is sound."""
+
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ostro.config.data import Source
+from ostro.config.differences import differences
+from ostro.config.recipe import Recipe
+from ostro.config.timeline import Ledger
+from ostro.data.corpus import Corpus, training_sources
+from ostro.data.epochs import layout_of
+from ostro.data.locate import find, is_local
+from ostro.data.record import begin_corpus, pin_revisions, record_of
+from ostro.data.reporter import Silent
+from ostro.data.tokenizer import Tokenizer
+from ostro.errors import InputError, RunError, require
+from ostro.hf.families import family_of
+from ostro.progress import LogReporter
+from ostro.runs.checkpoint import MANIFEST
+from ostro.runs.folder import RunFolder
+from ostro.setup.fork_data import warn_of_repeats
+from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
+from ostro.setup.resolving import (
+    check_model,
+    find_tokenizer,
+    local_hardware,
+    pin_hub_models,
+    require_same_shapes,
+    resolve_model,
+    resolve_rest,
+    same_tokenizer,
+)
+from ostro.setup.resuming import check_against_metrics, refuse_edits, refuse_new_bits
+from ostro.setup.schedule_warnings import warn_of_jump, warn_of_long_warmup
+from ostro.setup.scored_text import note_new_text, scored_text
+
+log = logging.getLogger("ostro")
+
+
+@contextmanager
+def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
+    """Leaves the resolved recipe, the tokenizer and the metadata in the folder, and the tokens in the cache.
+
+    Some mistakes show only once the ranks have a model. A resume that meets one keeps its old recipe.
+    """
+    if recipe.trackers.wandb and find_spec("wandb") is None:
+        require("wandb", "wandb", "trackers.wandb")
+    if not run.has_begun():
+        with _naming_failed_writes():
+            _begin(run, recipe)
+        yield
+        return
+    metadata, stored, launches = run.metadata, run.recipe, _launches(run)
+    with _naming_failed_writes():
+        _resume(run, recipe)
+    try:
+        yield
+    except InputError:
+        if _launches(run) == launches:
+            run.write(stored, metadata)
+        raise
+
+
+def check_paths(recipe: Recipe) -> None:
+    """So that a wrong path is told before anything is downloaded or trained."""
+    tasks = [Source(path=task.data) for task in recipe.eval.tasks if task.data]
+    for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation, *tasks]):
+        find(source, Silent())
+
+
+@contextmanager
+def _naming_failed_writes() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"Cannot write {error.filename}: {error.strerror}. Make room, and run the command again."
+        ) from None
+
+
+def _launches(run: RunFolder) -> int:
+    return sum(event["event"] == "start" for event in run.events)
+
+
+def _begin(run: RunFolder, recipe: Recipe) -> None:
+    names = ("recipe.yaml", "run.json", "metrics.jsonl", "checkpoints", "tokenizer")
+    foreign = [name for name in names if (run.path / name).exists()]
+    if run.checkpoints.all():
+        raise InputError(
+            f"{run.path} has checkpoints, but its run.json and recipe.yaml are missing. Restore them, or choose "
+            "another run_dir."
+        )
+    if foreign and not run.exists():
+        raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
+    check_paths(recipe)
+    parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
+    earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
+    recipe = pin_hub_models(recipe, earlier)
+    draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
+    if not parent:
+        _check_tokenizer_of(draft.model.start_from)
+
+    tokenizer = _tokenizer(recipe, parent)
+    recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
+    warn_of_long_warmup(recipe)
+    if parent and checkpoint:
+        refuse_edits(parent)
+        warn_of_jump(recipe, parent.recipe, checkpoint)
+        require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
+        recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
+    recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
+    corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None, LogReporter())
+    metadata = _data_metadata(recipe, corpus) | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
+    metadata |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
+    run.write(recipe, metadata)  # first, so that whatever fails below, the folder is known to be a run's
+    tokenizer.save(run.path / "tokenizer")
+    run.write(recipe, metadata | {"tokenizer_files": run.tokenizer_files()})
+
+    if recipe.model.start_from and not parent:
+        log.info(
+            "The compute that went into %s is not counted: tokens and FLOPs start from zero.", recipe.model.start_from
+        )
+    try:
+        family_of(recipe.model.architecture)
+    except InputError as error:
+        log.warning("This model can be trained but not exported. %s", error)
+
+
+def _check_tokenizer_of(start: str | None) -> None:
+    """Weights from another run bring its tokenizer, which must be the one that they were trained with."""
+    if start and (Path(start) / MANIFEST).exists():
+        _ = RunFolder(Path(start).parent.parent).tokenizer
+
+
+def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
+    """A run keeps its own copy, so it does not matter what has become of the original."""
+    if earlier is None:
+        return find_tokenizer(recipe)
+    if not same_tokenizer(recipe, earlier):
+        raise InputError(
+            f"The recipe's tokenizer is not the one that {earlier.path} was trained with. "
+            f"Set tokenizer={earlier.path / 'tokenizer'}, or begin a new run in another run_dir."
+        )
+    return earlier.tokenizer
+
+
+def _resume(run: RunFolder, recipe: Recipe) -> None:
+    given, recipe = recipe, pin_hub_models(recipe, run.recipe)
+    stored, tokenizer = run.recipe, _tokenizer(recipe, run)
+    if run.metadata["format"] == 1:
+        check_against_metrics(run)
+    if recipe.fork and stored.fork:
+        parent, step = named_point(recipe)
+        recipe = recipe.with_values({"fork": {"from": str(parent), "step": stored.fork.step if step is None else step}})
+    if bool(recipe.data.validation) != bool(stored.data.validation) and stored.data.validation_fraction:
+        raise InputError(
+            f"Adding the first data.validation, or removing the last, changes which documents {run.path} holds out "
+            "of its training data. Score a new set with eval.tasks, or go on in a fork."
+        )
+    recipe = resolve_model(recipe, tokenizer.size, stored)
+    recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
+    recipe = recipe.with_values({"data": pin_revisions(recipe.data, stored.data).plain()})
+    changes = differences(stored, recipe)
+    refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
+    refuse_edits(run, given, recipe)
+    metadata = run.metadata | _data_metadata(recipe, run.reopen_corpus(recipe.data, LogReporter()))
+
+    if changes:
+        log.info("Changed since the last launch: %s.", "; ".join(map(str, changes)))
+    if recipe.train.steps != stored.train.steps:
+        warn_of_long_warmup(recipe)
+    warn_of_repeats(run)
+    run.events.cut_after(None)
+    note_new_text(run, metadata["scored_text"])
+    if changes or metadata != run.metadata or run.needs_mending():
+        run.write(recipe, metadata)
+
+
+def _data_metadata(recipe: Recipe, corpus: Corpus) -> dict[str, Any]:
+    layouts = [[list(extent) for extent in layout_of(source)] for source in corpus.train]
+    return record_of(corpus) | {"layouts": layouts, "scored_text": scored_text(recipe, corpus)}

@@ -1,0 +1,303 @@
+"""Settles all that a recipe leaves open, once, and without regard to the number of ranks."""
+
+import glob
+import logging
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ostro.config.architecture import Architecture, override, settle
+from ostro.config.data import Source, TokenizerSection
+from ostro.config.presets import PRESETS
+from ostro.config.recipe import Recipe, settled
+from ostro.config.timeline import Ledger, Timeline
+from ostro.data.corpus import trained_tokenizer
+from ostro.data.locate import is_local
+from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, load_tokenizer, read_model_files
+from ostro.data.tokenizer_folder import read_backend
+from ostro.errors import InputError
+from ostro.hf.generation_config import generation_settings
+from ostro.hub import on_disk, pin
+from ostro.model import cost
+from ostro.parallel.division import check_division
+from ostro.progress import LogReporter
+from ostro.runs.checkpoint import MANIFEST
+from ostro.runs.folder import RunFolder
+from ostro.runtime import machine
+from ostro.setup.models import open_model
+
+log = logging.getLogger("ostro")
+MAX_SHARING = 4  # processes on one GPU
+MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
+# A micro-batch's tokens x layers x width, which its activations are proportional to.
+CPU_MICRO_BATCH = 2**24
+GPU_MICRO_BATCH_PER_BYTE = 1 / 256
+# Keys that can change while the weights stay what they are.
+_SHAPELESS = ("dropout", "rope_", "window", "_cap", "norm_eps", "init_std", "query_scalar", "scale_", "parallel_")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    precision: str
+    memory: int
+
+
+def local_hardware(recipe: Recipe) -> Hardware:
+    device = "cpu" if recipe.runtime.device == "cpu" or not machine.gpus() else "cuda"
+    if recipe.runtime.device == "cuda" and device == "cpu":
+        raise InputError("runtime.device is cuda, but torch sees no GPU here.")
+    return Hardware(device, machine.best_precision(device), machine.memory(device))
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """So that the resolved recipe works from any folder. What is no local file is left as it is."""
+
+    def anchored(path: str | None, always: bool = False) -> str | None:
+        local = Path(path or "").expanduser()
+        return str(local.absolute()) if path and (always or local.exists()) else path
+
+    def pattern(path: str | None) -> str | None:
+        """In a glob, brackets in the current folder's name must not count as part of it."""
+        if not path or not is_local(Source(path=path)):
+            return path
+        is_glob = any(sign in path for sign in "*?[") and not Path(path).exists()
+        return str(Path(glob.escape(str(Path.cwd())) if is_glob else Path.cwd(), Path(path).expanduser()))
+
+    def task(each: Any) -> dict[str, Any]:
+        name = each.task.removeprefix("lm-eval:")
+        name = f"lm-eval:{anchored(name)}" if name.lower().endswith((".yaml", ".yml")) else each.task
+        return each.plain() | {"task": name, "name": each.label, "data": pattern(each.data)}
+
+    values: dict[str, Any] = {
+        "run_dir": anchored(recipe.run_dir, always=True),
+        "tokenizer": recipe.tokenizer.plain() | {"path": anchored(recipe.tokenizer.path)},
+        "model.from": anchored(recipe.model.start_from),
+        "eval.tasks": [task(each) for each in recipe.eval.tasks],
+        "probes.plugins": [anchored(plugin, always=True) for plugin in recipe.probes.plugins],
+    }
+    for key in ("train", "validation"):
+        values[f"data.{key}"] = [
+            source.plain() | {"path": pattern(source.path), "dataset": anchored(source.dataset)}
+            for source in getattr(recipe.data, key)
+        ]
+    if recipe.fork:
+        values["fork.from"] = anchored(recipe.fork.parent, always=True)
+    return recipe.with_values(values)
+
+
+def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
+    """Give the hub's model and tokenizer their commits, or those of the run that this one goes on from."""
+    values, section = dict[str, Any](), recipe.tokenizer
+    if start := recipe.model.start_from:
+        values["model.from"] = pin(start, "model", earlier.model.start_from if earlier else None)
+    is_default = not (section.path or section.train or start)
+    if section.path or (is_default and (earlier is None or earlier.tokenizer.path)):
+        path = pin(section.path or DEFAULT, "tokenizer", earlier.tokenizer.path if earlier else None)
+        values["tokenizer"] = section.plain() | {"path": path}
+    return recipe.with_values(values)
+
+
+def find_tokenizer(recipe: Recipe) -> Tokenizer:
+    section, start = recipe.tokenizer, _start_with_tokenizer(recipe)
+    if section.train:
+        tokenizer = trained_tokenizer(section, recipe.data, LogReporter())
+    else:
+        tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos)
+    if start and (section.train or section.path) and has_tokenizer(start):
+        theirs = load_tokenizer(start, section.eos, bos=False).backend.get_vocab()
+        if not theirs.items() <= tokenizer.backend.get_vocab().items():
+            raise InputError(
+                f"The recipe's tokenizer is not the one of {start}. Set tokenizer=null to use the model's."
+            )
+    tokenizer.adopt_model(read_model_files(find_file(start).parent) if start else {})
+    generation_settings(tokenizer)  # a damaged file is told now, and not when the run has ended
+    return tokenizer
+
+
+def _start_with_tokenizer(recipe: Recipe) -> str | None:
+    """A checkpoint's tokenizer is its run's."""
+    start = recipe.model.start_from
+    return str(Path(start).parent.parent) if start and (Path(start) / MANIFEST).exists() else start
+
+
+def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
+    """Whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
+    section, theirs, kept = recipe.tokenizer, earlier.recipe.tokenizer, earlier.tokenizer
+    name = section.path or _start_with_tokenizer(recipe) or DEFAULT
+    # A file that has only been moved is the same, though the settings beside it may count for more today.
+    moved = not section.train and (section.eos, section.bos) == (theirs.eos, theirs.bos)
+    if section != theirs and not (moved and _holds_as_written(name, kept)):
+        return find_tokenizer(recipe).digest == kept.digest
+    if not section.train and (folder := on_disk(name, "tokenizer.json")) and not _reads_as(folder, section, kept):
+        log.warning("A new run would read the tokenizer %s otherwise. This one keeps that of %s.", name, earlier.path)
+    return True
+
+
+def _reads_as(folder: Path, section: TokenizerSection, kept: Tokenizer) -> bool:
+    with suppress(InputError):
+        today = load_tokenizer(folder, section.eos, section.bos)
+        today.adopt_model(kept.model_files)
+        return today.digest == kept.digest
+    return False
+
+
+def _holds_as_written(name: str, kept: Tokenizer) -> bool:
+    with suppress(InputError):
+        return Tokenizer(read_backend(find_file(name)), kept.eos, kept.bos).digest == kept.digest
+    return False
+
+
+def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
+    """Settle the architecture and the sequence length. `earlier` is the run that this one goes on from."""
+    section, changes, start = recipe.model, recipe.model.changes(), recipe.model.start_from
+    if start:
+        pinned = earlier.model.start_from if earlier else None
+        if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
+            start, base = pinned, earlier.model.architecture
+        else:
+            source = open_model(start)
+            start, base = source.name, source.architecture
+        values = base.plain() | changes
+        require_same_shapes(base, settle(values | {"window_layers": "all"}), start)
+    else:
+        preset = PRESETS[section.preset] if section.preset else {}
+        values = override(preset, changes)
+        values["vocab_size"] = changes.get("vocab_size") or vocabulary or preset.get("vocab_size")
+    if vocabulary and values["vocab_size"] < vocabulary:
+        raise InputError(
+            f"The model has a vocabulary of {values['vocab_size']:,}, and the tokenizer has {vocabulary:,} "
+            "tokens. Leave model.vocab_size out, or use the model's own tokenizer."
+        )
+    seq_len = recipe.data.seq_len or min(1024, values.get("context") or 1024)
+    if not start and not changes.get("context"):
+        values["context"] = max(values.get("context", 0), seq_len)
+    if seq_len > values["context"]:
+        values["context"] = _longer_context(recipe, values, seq_len, earlier)
+    architecture = settle(values)
+    check_division(architecture, recipe.parallel)
+    model = architecture.plain() | {"preset": section.preset, "from": start}
+    return recipe.with_values({"model": model, "data.seq_len": seq_len})
+
+
+def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
+    """Under RoPE, the context that a fork has inherited follows its sequences."""
+    context, rope = values["context"], values.get("positions") == "rope"
+    chosen = earlier is not None and context != earlier.model.context < seq_len
+    if rope and recipe.fork and not chosen:
+        return seq_len
+    if rope or not (recipe.fork or recipe.model.start_from):
+        advice = f"Set model.context={seq_len}, or lower data.seq_len."
+    else:
+        advice = f"These weights have learned {context} positions, and no more can be added. Lower data.seq_len."
+    raise InputError(f"data.seq_len ({seq_len}) exceeds model.context ({context}). {advice}")
+
+
+def check_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
+    """Tell of a model that cannot be, before any tokenizer is downloaded or trained."""
+    return resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
+
+
+def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:
+    for key, value in old.plain().items():
+        free = any(part in key for part in _SHAPELESS)
+        free |= (key == "context" and old.positions == "rope") or (key == "activation" and old.gated == new.gated)
+        if not free and value != getattr(new, key):
+            raise InputError(
+                f"model.{key} is {getattr(new, key)}, but the weights of {origin} have {value}. Leave the key out."
+            )
+
+
+def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Recipe | None = None) -> Recipe:
+    """Settle every `auto` but `parallel.shard`. A resumed run keeps what it chose at its start."""
+
+    def choose(key: str, automatic: Any) -> Any:
+        section, name = key.split(".")
+        given = getattr(getattr(recipe, section), name)
+        kept = getattr(getattr(earlier, section), name) if earlier else "auto"
+        values[key] = next(value for value in (given, kept, automatic) if value != "auto")
+        return values[key]
+
+    timeline = Timeline(recipe.train, cost.sequence_cost(recipe.model, recipe.data.seq_len), origin)
+    steps = timeline.length()
+    if timeline.after(steps).tokens >= MAX_TOKENS:
+        key = next((key for key in ("tokens", "flops") if getattr(recipe.train, key)), "steps")
+        raise InputError(
+            f"train.{key} asks for more than {MAX_TOKENS:.1e} tokens, the most that a run can count. Lower it."
+        )
+    if steps <= origin.step:
+        raise InputError(f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps.")
+    values: dict[str, Any] = {"train.steps": steps, "train.tokens": None, "train.flops": None}
+    on_gpu = choose("runtime.device", hardware.device) == "cuda"
+    micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
+    if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
+        micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
+    cores, busy = machine.cores(), recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
+    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, busy))
+    choose("runtime.compile", on_gpu)
+    choose("train.precision", hardware.precision)
+    start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
+    choose("optim.warmup_steps", min(2000, (steps - start) // 20))
+    if recipe.optim.schedule == "wsd":
+        choose("optim.decay_steps", min(steps // 5, steps - origin.step))
+    return recipe.with_values(values)
+
+
+def _warmup_start(recipe: Recipe, origin: Ledger) -> int:
+    start = recipe.optim.warmup_from
+    if start and not recipe.fork:
+        raise InputError("optim.warmup_from is for a fork, and this run has no fork.from. Leave it out.")
+    if start != "fork" and start > origin.step:
+        raise InputError(f"optim.warmup_from is {start}, but the fork starts at step {origin.step}. Set it to `fork`.")
+    return origin.step if start == "fork" else start
+
+
+def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
+    """The largest that fits a budget and still leaves micro-batches for a few processes to share."""
+    model, length = recipe.model, recipe.data.seq_len
+    if hardware.device == "cuda":
+        # Rounded, so that cards of one kind agree whatever their drivers reserve.
+        budget, ways = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE, 8
+    else:
+        budget, ways = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width), 2
+    most = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
+    common = math.gcd(*recipe.train.batch_sizes)
+    return max(size for size in range(1, int(most) + 1) if common % size == 0)
+
+
+def processes_for(recipe: Recipe, nproc: int | None) -> int:
+    """As asked, or else enough to fill the cores or the GPUs."""
+    on_gpu, least = recipe.runtime.device == "cuda", min_ranks(recipe)
+    room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
+    if on_gpu and not room:
+        raise InputError("This run needs a GPU, and torch sees none here.")
+    useful = room if on_gpu else min(room, micro_batches(recipe) * recipe.parallel.ranks_per_model)
+    return nproc or max(1, useful // least) * least
+
+
+def micro_batches(recipe: Recipe) -> int:
+    return recipe.train.batch_size // settled(recipe.train.micro_batch_size)
+
+
+def min_ranks(recipe: Recipe) -> int:
+    return recipe.parallel.replicas * recipe.parallel.ranks_per_model
+
+
+def check_ranks(recipe: Recipe, ranks: int) -> None:
+    if ranks < 1:
+        raise InputError(f"The number of processes must be at least 1, not {ranks}.")
+    if ranks % (least := min_ranks(recipe)):
+        factors = {key: getattr(recipe.parallel, key) for key in ("replicas", "tensor", "pipeline")}
+        product = " x ".join(f"parallel.{key} ({ways})" for key, ways in factors.items() if ways > 1)
+        nearest = sorted({max(1, ranks // least) * least, (ranks // least + 1) * least})
+        raise InputError(f"{product} must divide the {ranks} process(es). Use {' or '.join(map(str, nearest))}.")
+
+
+def check_gpus(recipe: Recipe, local_ranks: int) -> None:
+    """Processes that share a card talk over gloo, which cannot carry a divided model's tensors."""
+    if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
+        if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_SHARING * gpus:
+            raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
+        log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)

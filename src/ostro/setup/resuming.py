@@ -1,0 +1,103 @@
+"""Which changes a resume may make: those that leave the run's past as it is."""
+
+import logging
+import math
+import shlex
+
+from ostro.config.differences import Difference, differences
+from ostro.config.recipe import Recipe, settled
+from ostro.errors import InputError
+from ostro.optim.schedules import learning_rate
+from ostro.runs.folder import RunFolder
+
+log = logging.getLogger("ostro")
+_LENGTH = {"train.steps", "optim.decay_steps"}
+_FREE_BEFORE_A_STEP = {"train.micro_batch_size", "runtime.threads", "runtime.compile"}
+
+
+def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -> None:
+    """A checkpoint goes on under any layout, and a run may grow if that changes none of its past."""
+    for change in changes:
+        if change.key.startswith("parallel."):
+            log.warning("%s. From here on the run agrees with an unbroken one only to rounding.", change)
+    done = _last_kept(run)
+    # What a rollback gave up can still be replayed, so it is part of the past.
+    reached = max([done, *(event["step"] for event in run.events if event["event"] == "rollback")])
+    past = range(run.timeline.origin.step + 1, reached + 1)
+    free = set() if past else set(_FREE_BEFORE_A_STEP)
+    if _skipped(run.recipe, past) == _skipped(recipe, past):
+        free.add("guard.skip_steps")
+    changes = [change for change in changes if not change.key.startswith("parallel.") and change.key not in free]
+    if changes and {change.key for change in changes} <= _LENGTH:
+        _check_new_length(run, recipe, done)
+    elif changes:
+        raise InputError(
+            f"{run.path} is at step {done}, and resuming it with this recipe would change its bits:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + f"Undo that, or choose a new run_dir: with fork.from={shlex.quote(str(run.path))} it goes on from here."
+        )
+
+
+def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
+    """An edit to the run's recipe.yaml counts as an override where it is `wanted`, and is otherwise a mistake."""
+    if (edited := run.edited_recipe()) is None:
+        return
+    edits = differences(run.recipe, edited)
+    for recipe in wanted:
+        differing = {change.key for change in differences(edited, recipe)}
+        edits = [edit for edit in edits if edit.key in differing]
+    file, shown = run.path / "recipe.yaml", "; ".join(map(str, edits))
+    if any(edit.changes_bits for edit in edits):
+        raise InputError(f"{file} has been edited ({shown}). Undo that, or delete the file: run.json has the original.")
+    if edits and wanted:
+        log.warning("%s had been edited (%s), but the recipe that was given counts.", file, shown)
+
+
+def check_against_metrics(run: RunFolder) -> None:
+    """Format 1 has no copy of its recipe, so only its steps can tell of an edit."""
+    optim, steps, timeline, done = run.recipe.optim, settled(run.recipe.train.steps), run.timeline, _last_kept(run)
+    for line in run.metrics.undamaged():
+        if line["step"] > done:
+            return
+        ledger = timeline.after(line["step"])
+        expected: dict[str, float] = {"tokens": ledger.tokens, "flops": ledger.flops}
+        if "attempt" not in line:  # a rollback may lower the rate
+            expected["lr"] = learning_rate(optim, steps, line["step"])
+        for key, value in expected.items():
+            if not math.isclose(line.get(key, value), value):
+                raise InputError(
+                    f"{run.path / 'recipe.yaml'} has been edited: step {line['step']} had {key} {line[key]:g} in "
+                    f"metrics.jsonl, and the recipe gives {value:g}. Undo the edit, and make the change in a fork."
+                )
+
+
+def _last_kept(run: RunFolder) -> int:
+    return max((checkpoint.step for checkpoint in run.checkpoints.all()), default=run.timeline.origin.step)
+
+
+def _skipped(recipe: Recipe, steps: range) -> set[int]:
+    spans = [span if isinstance(span, tuple) else (span, span) for span in recipe.guard.skip_steps]
+    return {step for first, last in spans for step in range(max(first, steps.start), min(last + 1, steps.stop))}
+
+
+def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
+    old, new = settled(run.recipe.train.steps), settled(recipe.train.steps)
+    if new < done:
+        raise InputError(f"{run.path} is already at step {done}, so train.steps cannot be {new}.")
+
+    def rates(step: int) -> tuple[float, float]:
+        return learning_rate(run.recipe.optim, old, step), learning_rate(recipe.optim, new, step)
+
+    parted = next(
+        (step for step in range(settled(recipe.optim.warmup_from) + 1, done + 1) if len(set(rates(step))) > 1), None
+    )
+    if parted is None:
+        log.info("The run now ends at step %d. The learning rates so far are those that it would have had.", new)
+        return
+    fork = ["ostro", "train", str(run.path), f"run_dir={run.path}-{new}", f"fork.from={run.path}", f"train.steps={new}"]
+    raise InputError(
+        f"train.steps: {old} -> {new} reshapes the {recipe.optim.schedule} schedule from step {parted} on, and the "
+        f"run is at step {done}, where the rate was {rates(done)[0]:.3g} and would have been {rates(done)[1]:.3g}. "
+        "To go on along the new schedule, fork (add fork.step=N to start from an earlier checkpoint):\n"
+        f"  {shlex.join(fork)}"
+    )

@@ -1,0 +1,37 @@
+"""Warnings about learning rate schedules that are valid, and seldom meant."""
+
+import logging
+import math
+
+from ostro.config.recipe import Recipe, settled
+from ostro.optim.schedules import learning_rate
+from ostro.runs.checkpoint import Checkpoint
+
+log = logging.getLogger("ostro")
+JUMP = 1.5  # a rise by this factor in one step is no part of a schedule
+
+
+def warn_of_long_warmup(recipe: Recipe) -> None:
+    optim, steps = recipe.optim, settled(recipe.train.steps)
+    end = settled(optim.warmup_from) + settled(optim.warmup_steps)
+    if end > steps or (end == steps and optim.schedule != "constant"):
+        log.warning(
+            "The warm-up lasts until step %d and the run ends at step %d, so the learning rate rises to %.3g (optim.lr "
+            "is %.3g) and never decays. Lower optim.warmup_steps, or set it to auto.",
+            *(end, steps, learning_rate(optim, steps, steps), optim.lr),
+        )
+
+
+def warn_of_jump(recipe: Recipe, parent: Recipe, checkpoint: Checkpoint) -> None:
+    step = checkpoint.step
+    if not step or (recipe.optim.warmup_from == step and recipe.optim.warmup_steps):
+        return
+    factor = math.prod(each["lr_factor"] for each in checkpoint.manifest["state"]["guard"]["rollbacks"])
+    last, due = (factor * learning_rate(parent.optim, settled(parent.train.steps), at) for at in (step, step + 1))
+    first = factor * learning_rate(recipe.optim, settled(recipe.train.steps), step + 1)
+    if first > JUMP * max(last, due):
+        log.warning(
+            "The learning rate jumps from %.3g in the parent's step %d to %.3g in the fork's first, which may cause a "
+            "loss spike. To warm up again, set optim.warmup_from=fork and optim.warmup_steps, in a new run_dir.",
+            *(last, step, first),
+        )

@@ -1,0 +1,111 @@
+"""What is said, and put on record, when a launch begins and when it ends."""
+
+import logging
+import shlex
+from contextlib import suppress
+
+from ostro.config.recipe import Recipe
+from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError
+from ostro.model import cost
+from ostro.parallel.memory import memory_per_rank
+from ostro.report.run_page import write_own_report
+from ostro.runs.folder import RunFolder, describe_link
+from ostro.runs.launches import launch_of, odd_ranks, setup_differences
+from ostro.runtime import machine
+from ostro.runtime.utilisation import peak_of
+from ostro.runtime.world import World
+from ostro.train.guard import Diverged
+from ostro.train.restoring import describe_launch
+from ostro.train.result import TrainResult
+from ostro.train.trainer import Trainer
+
+log = logging.getLogger("ostro")
+
+
+def check_memory(recipe: Recipe, world: World) -> None:
+    """A GPU that runs out raises an error, but on a host the system ends the process without a word."""
+    if recipe.runtime.device != "cpu":
+        return
+    shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard
+    each, there = memory_per_rank(recipe, world.size, shard), machine.memory("cpu")
+    state, total = world.local_size * (each.weights + each.gradients + each.optimizer), world.local_size * each.total
+    if state > there:
+        raise InputError(
+            f"The weights, gradients and moments of {cost.parameters(recipe.model):,} parameters need {state >> 30:,} "
+            f"GiB here, and the machine has {there >> 30}. Choose a smaller model, or shard it over more machines."
+        )
+    if total > there and world.is_main:
+        log.warning(f"This may need {total >> 30} GiB, and the machine has {there >> 30}. {LESS_MEMORY}")
+
+
+def announce_start(run: RunFolder, trainer: Trainer) -> None:
+    recipe, step, launch = run.recipe, trainer.state.step, describe_launch(trainer)
+    fingerprint = trainer.fingerprint()
+    peak = peak_of(launch["hardware"], trainer.device, trainer.model.precision)  # on all ranks at once, as they train
+    if not trainer.world.is_main:
+        return
+    if previous := launch_of(run, step):
+        for change in setup_differences(previous, launch):
+            log.warning("The set-up differs from the last launch's, so the bits may too (%s).", change)
+    if odd := odd_ranks(launch):
+        log.warning("The bits will depend on the ranks, as these compute unlike the rest: %s.", "; ".join(odd[:8]))
+    run.record_event("start", step, fingerprint=fingerprint, **launch, **peak)
+    tokens = sum(stream.size for stream in trainer.batches.streams)
+    log.info(
+        f"{'Resuming' if previous else 'Starting'} {run.path} at step {step} of {trainer.steps}.\n"
+        f"{cost.parameters(recipe.model):,} parameters; {tokens:,} tokens of data; {recipe.train.batch_size} x "
+        f"{recipe.data.seq_len} tokens a step, in micro-batches of {recipe.train.micro_batch_size}.\n"
+        f"{launch['hardware']}, {recipe.train.precision}{', compiled' if recipe.runtime.compile else ''}; "
+        f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
+        f"{''.join(f'; {key}: {launch[key]}' for key in ('tensor', 'pipeline') if launch[key] > 1)}."
+    )
+    if previous and run.metadata["lineage"]:  # a fork that has just begun has said so
+        log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.metadata["lineage"][::-1])))
+    if recipe.runtime.compile:
+        log.info("The first step compiles, which can take a minute or two.")
+
+
+def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool) -> TrainResult:
+    """A launch that had nothing to do leaves no event, unless the one before it died too soon to."""
+    step, finished = trainer.state.step, reason == "finished"
+    ledger, fingerprint = trainer.batches.timeline.after(step), trainer.fingerprint()
+    last, results = None, []
+    if trainer.world.is_main:
+        if run.status() in ("start", "failure"):
+            run.record_event("finish" if finished else "stop", step, reason=reason)
+            write_own_report(run)
+        elif finished:
+            log.info("This run had finished already. To train anew, choose another run_dir.")
+        last, results = run.metrics.last(), list(run.evals)
+    page = run.path / "report.html"
+    return TrainResult(
+        run_dir=str(run.path),
+        step=step,
+        steps=trainer.steps,
+        finished=finished,
+        reason=reason,
+        tokens=ledger.tokens,
+        flops=ledger.flops,
+        fingerprint=fingerprint,
+        loss=last["loss"] if last and last["step"] == step else None,
+        validation={line["name"]: line["loss"] for line in results if line["task"] == "validation"},
+        sample=next((line["text"] for line in results if line["task"] == "sample" and line["step"] == step), None),
+        report=str(page) if page.exists() else None,
+        signalled=signalled,
+    )
+
+
+def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSError) -> OstroError:
+    """Returns the error to raise."""
+    message = str(error)
+    if isinstance(error, OSError):
+        message = f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the command again."
+    elif isinstance(error, Diverged):
+        first_bad = trainer.state.step - max(0, trainer.state.guard.strikes - 1)
+        message += " In fp16 the cause may be an overflow, which bf16 avoids." * (trainer.state.loss_scale is not None)
+        message += f"\nTo see what happened: ostro replay {shlex.quote(str(run.path))} --step {first_bad}"
+    if trainer.world.is_main:
+        with suppress(OSError):
+            run.record_event("failure", trainer.state.step, error=message)
+            write_own_report(run)
+    return type(error)(message) if isinstance(error, OstroError) else RunError(message)

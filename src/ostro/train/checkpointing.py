@@ -1,0 +1,134 @@
+"""Keeps a run's checkpoints and its journals in step: on a save, on a resume and on a rollback."""
+
+import logging
+import time
+
+from ostro.config.fields import is_due
+from ostro.errors import InputError, RunError
+from ostro.runs import retention
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+from ostro.runs.saver import Saver
+from ostro.train.restoring import restore, save
+from ostro.train.state import Rollback, StepRecord
+from ostro.train.trainer import Trainer
+
+log = logging.getLogger("ostro")
+
+
+class CheckpointManager:
+    def __init__(self, run: RunFolder, trainer: Trainer) -> None:
+        self.run, self.trainer, self.world = run, trainer, trainer.world
+        self._saver = Saver(run.checkpoints, self.world, self._prune)
+        self._saved_at = time.monotonic()
+
+    def resume(self) -> bool:
+        """Restore the last whole checkpoint. False if the run has yet to begin."""
+        if self.world.is_main:
+            retention.clear_unfinished(self.run.checkpoints)
+            for journal in (self.run.events, self.run.abandoned):
+                journal.cut_after(None)
+        if not self.world.broadcast_json(bool(self.run.checkpoints.all())):
+            if self.world.broadcast_json(self.world.is_main and self.run.metrics.last() is not None):
+                raise InputError(f"{self.run.path} has a record of steps but no checkpoints. Choose a new run_dir.")
+            return False
+        self._go_back(None)
+        if self.world.is_main:
+            self._note_gap()
+        return True
+
+    def observe(self, record: StepRecord, leaving: bool) -> None:
+        self._saver.check()
+        policy, step = self.run.recipe.checkpoint, record.step
+        overdue = (
+            policy.every_minutes and self.world.any(time.monotonic() - self._saved_at > 60 * policy.every_minutes)[0]
+        )
+        scheduled = is_due(policy.every, step) or is_due(policy.permanent, step)
+        if leaving or overdue or scheduled or retention.is_anchor(self.run.recipe, step):
+            self.save()
+
+    def save(self) -> None:
+        if self.world.is_main:
+            for journal in self.run.step_journals:
+                journal.sync()  # a checkpoint must never be ahead of the record
+        save(self.trainer, self._saver)
+        self._saved_at = time.monotonic()
+
+    def finish(self, patience: float | None = None) -> None:
+        self._saver.wait(patience)
+
+    def rewind(self, rollbacks: list[Rollback]) -> None:
+        """Killed anywhere in here, the run resumes before the divergence, meets it again, and ends up here."""
+        self.finish()
+        plan, attempt, run = rollbacks[-1], len(rollbacks), self.run
+        if self.world.is_main:
+            self._set_aside_records(plan.anchor)
+            if not any(event["event"] == "rollback" and event["attempt"] == attempt for event in run.events):
+                lost = run.timeline.after(plan.diverged_at).flops - run.timeline.after(plan.anchor).flops
+                run.record_event(
+                    "rollback", plan.diverged_at, attempt=attempt, rollback=plan.model_dump(), flops_lost=lost
+                )
+        log.warning(
+            "Diverged at step %d. Going back to step %d, and passing over the data of steps %d to %d%s.",
+            *(plan.diverged_at, plan.anchor, plan.passed_from, plan.diverged_at),
+            f", with the rate times {plan.lr_factor:g}" if plan.lr_factor != 1 else "",
+        )
+        self._go_back(plan.anchor)
+
+    def _note_gap(self) -> None:
+        """The metrics are on disk before their checkpoint is, so steps that are missing have been lost since."""
+        run, step = self.run, self.trainer.state.step
+        missing = set(range(run.timeline.origin.step + 1, step + 1)) - {
+            line["step"] for line in run.metrics.undamaged()
+        }
+        if missing:
+            gap = {"steps": len(missing), "first": min(missing), "last": max(missing)}
+            log.warning(
+                "%s has been cut or damaged, and lacks %d step(s) from %d to %d. Training is not affected, but they "
+                "cannot be compared or replayed.",
+                *(run.metrics.path, *gap.values()),
+            )
+            if not any(event["event"] == "missing metrics" and gap.items() <= event.items() for event in run.events):
+                run.record_event("missing metrics", step, **gap)
+
+    def _prune(self, newest: int) -> None:
+        """The first checkpoint and the anchors of past rollbacks stay, for replays."""
+        protected = {self.run.timeline.origin.step, *(each.anchor for each in self.trainer.state.guard.rollbacks)}
+        retention.prune(self.run.checkpoints, self.run.recipe, protected, newest)
+
+    def _set_aside_records(self, anchor: int) -> None:
+        run, known = self.run, {(line["step"], line["attempt"]) for line in self.run.abandoned}
+        lines: dict[int, Record] = {
+            line["step"]: {"attempt": 0} | line for line in run.metrics if line["step"] > anchor
+        }
+        for key, journal in (("evals", run.evals), ("probes", run.probes)):
+            for record in journal:
+                lines.get(record["step"], {}).setdefault(key, []).append(record)
+        run.abandoned.append(*(line for step, line in lines.items() if (step, line["attempt"]) not in known))
+        run.abandoned.sync()
+
+    def cut_journals(self) -> None:
+        if self.world.is_main:
+            for journal in self.run.step_journals:
+                journal.cut_after(self.trainer.state.step)
+
+    def _go_back(self, up_to: int | None) -> None:
+        damaged: list[tuple[Checkpoint, str]] = []
+        found = self.run.checkpoints.newest_whole(up_to, self.world, on_damage=lambda *pair: damaged.append(pair))
+        if found is None:
+            reason = f": {damaged[0][1]}" if damaged else ""
+            raise RunError(
+                f"{self.run.path} has no whole checkpoint to go on from{reason}. Restore one, or choose a new run_dir."
+            )
+        restore(self.trainer, found)
+        self.world.barrier()
+        if self.world.is_main:
+            for checkpoint, damage in damaged:
+                self.run.record_event("damaged checkpoint", checkpoint.step, damage=damage)
+                retention.set_aside(checkpoint)
+            for checkpoint in reversed(self.run.checkpoints.all()):
+                if up_to is not None and checkpoint.step > up_to:  # of the attempt that is given up
+                    retention.delete(checkpoint)
+        self.cut_journals()
+        self.world.barrier()
