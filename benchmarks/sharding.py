@@ -46,7 +46,7 @@ def measure(world: World, folder: str, settings: dict[str, Any], steps: int, aga
             orders = [1 if turn % 2 else -1 for turn in range(steps)]  # each goes first as often as the other
             times = [[timed(trainer) for trainer in trainers[::order]][::order] for order in orders]
     state = [shard.weight for shard in trainers[0].layout.shards]
-    state += [tensor for slot in trainers[0].optimizer.slots.values() for tensor in slot]
+    state += [tensor for slot in trainers[0].optimizer.state.values() for tensor in slot]
     return {"times": times, "peak": peak, "state": sum(tensor.nbytes for tensor in state) / 2**20}
 
 

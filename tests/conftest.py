@@ -1,15 +1,18 @@
 import os
+import textwrap
 
 import pytest
 
 from tests.support import documents, write_jsonl
 
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+PLUGIN_HEADER = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\nfrom ostro import extend\n"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _shared_cache(tmp_path_factory):
     os.environ["OSTRO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
@@ -91,3 +94,14 @@ def recipe_file(tiny, tmp_path):
 
     (tmp_path / "tiny.yaml").write_text(dump_yaml(tiny | {"run_dir": str(tmp_path / "run")}))
     return tmp_path / "tiny.yaml"
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    """Writes a plug-in, whose own code begins on line 5, and returns the override that lists it."""
+
+    def write(code, name="ideas.py"):
+        (tmp_path / name).write_text(PLUGIN_HEADER + textwrap.dedent(code).lstrip("\n"))
+        return {"plugins": [str(tmp_path / name)]}
+
+    return write

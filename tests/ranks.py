@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from ostro import api
-from ostro.api.training import train_as_rank
+from ostro.api.training import Request, train_as_rank
 from ostro.runs.folder import RunFolder
 from ostro.runtime.machine import LOOPBACK_ONLY
 from ostro.runtime.world import World, joined
@@ -64,5 +64,5 @@ def train_on(ranks, recipe, folder, overrides=None, stop_at=None):
     if ranks == 1:
         api.train(recipe, overrides, nproc=1, stop_at=stop_at)
     else:
-        on_ranks(ranks, train_as_rank, recipe, overrides, None, stop_at)
+        on_ranks(ranks, train_as_rank, recipe, overrides, Request(stop_at=stop_at))
     return RunFolder(Path(folder))

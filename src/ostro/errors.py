@@ -38,13 +38,17 @@ LESS_MEMORY = (
 )
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    says_so = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and says_so)
+
+
 @contextmanager
 def if_out_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        words = ("out of memory", "can't allocate memory")
-        if isinstance(error, RuntimeError) and not any(word in str(error) for word in words):
+        if not is_out_of_memory(error):
             raise
         raise RunError(f"Out of memory. {advice}") from error
 

@@ -2,11 +2,11 @@ import signal
 
 import numpy as np
 import pytest
-from tests.analysis.test_report import in_browser
 
 from ostro import api
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
+from tests.report.test_report import in_browser
 from tests.support import bits
 
 GRID = [(size, tokens) for size in np.geomspace(1e7, 1e10, 9) for tokens in np.geomspace(1e9, 1e12, 9)]
@@ -103,7 +103,7 @@ def test_a_mistake_anywhere_in_the_grid_comes_before_any_run(tiny, tmp_path):
 
 def test_a_signal_in_a_runs_last_moments_and_a_time_limit_stop_the_sweep(tiny, tmp_path, monkeypatch):
     grid = [f"run_dir={tmp_path / 'grid'}", "seed=0,1"]
-    monkeypatch.setattr("ostro.train.observers.generate", lambda *_: signal.raise_signal(signal.SIGTERM) or "")
+    monkeypatch.setattr("ostro.train.evaluator.generate", lambda *_: signal.raise_signal(signal.SIGTERM) or "")
     result = api.sweep(tiny, grid, nproc=1)
     assert [run.state for run in result.runs] == ["finished"] and not result.finished
     late = api.sweep(tiny, [*grid, "runtime.time_limit_minutes=1e-5"], nproc=1)

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ostro.data.home import Silent
 
 from ostro import api
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build, tokenizer_cache
 from ostro.data.corpus import open_corpus, trained_tokenizer
 from ostro.data.record import begin_corpus, record_of, reopen_corpus
-from ostro.data.reporter import Silent
 from ostro.errors import InputError
 from tests.data.helpers import everything_in
 from tests.support import documents, flip_a_byte, write_jsonl
@@ -38,9 +38,10 @@ CASES = {
 OPEN_ALL = """
 import json, sys
 from ostro.config.data import DataSection, TokenizerSection
-from ostro.data.corpus import open_corpus, trained_tokenizer
-from ostro.data.reporter import Silent
+from ostro.data.corpus import Tokenized, open_corpus, trained_tokenizer
+from ostro.data.home import Silent
 from tests.data.helpers import everything_in
+Tokenized.stream = property(lambda source: source.ring)  # its name in the release
 cases = {name: DataSection(**data) for name, (data, _) in json.loads(sys.argv[1]).items()}
 tokenizer = trained_tokenizer(TokenizerSection(train={"vocab_size": 280}), cases["plain"], Silent())
 corpora = {name: open_corpus(data, tokenizer) for name, data in cases.items()}

@@ -4,6 +4,8 @@ import torch
 
 from ostro.config.recipe import OptimSection
 from ostro.optim import whole_parameters
+from ostro.optim.groups import Settings
+from ostro.optim.interface import Parameter
 from ostro.optim.muon import Muon, orthogonalise
 from ostro.parallel.layout import Shard
 from ostro.runtime.world import World
@@ -32,7 +34,10 @@ def gap_to_torchs(nesterov):
     """Relative to how far the weights moved. torch orthogonalises in bf16."""
     start = random(48, 32)
     shard = Shard("blocks.0.w", (48, 32), range(48), start.clone(), torch.empty(48, 32), range(48))
-    ours, theirs = Muon([shard], OptimSection(name="muon"), World()), torch.nn.Parameter(start.clone())
+    ours, theirs = (
+        Muon([Parameter(shard, Settings(0.1, is_matrix=True))], OptimSection(name="muon"), World()),
+        torch.nn.Parameter(start.clone()),
+    )
     reference = torch.optim.Muon([theirs], 0.05, weight_decay=0.1, nesterov=nesterov, adjust_lr_fn="match_rms_adamw")
     for number in range(1, 6):
         theirs.grad = shard.gradient.copy_(random(48, 32, seed=number)) / number
@@ -67,7 +72,7 @@ def transposed_in_small_groups(world):
     spans = [range(len(whole))[2 * world.rank :][: 2 if world.rank < 2 else None] for whole in wholes]
     parts = [whole[span.start : span.stop].clone() for whole, span in zip(wholes, spans)]
     shards = [Shard("w", tuple(w.shape), span, part, part, True) for w, span, part in zip(wholes, spans, parts)]
-    results = whole_parameters.WholeMatrices(shards, world).apply(
+    results = whole_parameters.WholeParameters(shards, world).apply(
         parts.__getitem__, lambda m: seen.append(len(m)) or m.T
     )
     assert [n for n, part in results if torch.equal(part, wholes[n].T[spans[n]])] == [n for n in range(4) if spans[n]]

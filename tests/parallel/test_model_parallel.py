@@ -10,7 +10,7 @@ import torch
 
 from ostro import api
 from ostro.analysis.replay import replay_step
-from ostro.api.training import train_as_rank
+from ostro.api.training import Request, train_as_rank
 from ostro.config.architecture import override, settle
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError, RunError
@@ -61,7 +61,7 @@ def first_steps(world, tiny, folder, models, layout):
     found = {}
     for name, settings in models.items():
         overrides = SHAPE | settings | {"parallel": layout, "run_dir": str(folder / name)}
-        train_as_rank(world, tiny, overrides, stop_at=0)
+        train_as_rank(world, tiny, overrides, Request(stop_at=0))
         trainer = trainer_of(RunFolder(folder / name), world)
         start, record = trainer.fingerprint(), trainer.step()
         held = [shard for shard in trainer.layout.shards if shard.rows]
@@ -109,7 +109,7 @@ def lives(world, tiny, folder, settings):
     """A whole run, one that stops and resumes, one left half way, and one that a single process began."""
     for name, stop_at in (("whole", None), ("resumed", 2), ("resumed", None), ("left", 2), ("taken over", None)):
         quiet = {"probes.every": 0, "eval.every": 0} if name != "whole" else {}
-        train_as_rank(world, tiny, settings | quiet | {"run_dir": str(folder / name)}, stop_at=stop_at)
+        train_as_rank(world, tiny, settings | quiet | {"run_dir": str(folder / name)}, Request(stop_at=stop_at))
     return replay_step(world, str(folder / "whole"), 3, None)["reproduced"]
 
 
@@ -206,9 +206,9 @@ def test_no_other_stages_are_better_balanced(preset):
 
 
 def held_bytes(world, tiny, settings):
-    train_as_rank(world, tiny, settings, stop_at=0)
+    train_as_rank(world, tiny, settings, Request(stop_at=0))
     trainer = trainer_of(RunFolder(settings["run_dir"]), world)
-    slots = [tensor for slot in trainer.optimizer.slots.values() for tensor in slot]
+    slots = [tensor for slot in trainer.optimizer.state.values() for tensor in slot]
     return sum(shard.weight.nbytes for shard in trainer.layout.shards), sum(tensor.nbytes for tensor in slots)
 
 

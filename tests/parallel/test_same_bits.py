@@ -111,7 +111,7 @@ def test_more_ranks_than_rows_or_micro_batches(train):
 
 def state_bytes(world, run):
     trainer = trainer_of(run, world)
-    tensors = [shard.weight for shard in trainer.layout.shards] + sum(trainer.optimizer.slots.values(), [])  # noqa: RUF017
+    tensors = [shard.weight for shard in trainer.layout.shards] + sum(trainer.optimizer.state.values(), [])  # noqa: RUF017
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 

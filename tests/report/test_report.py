@@ -10,7 +10,7 @@ import pytest
 
 from ostro import api
 from ostro.errors import RunError
-from ostro.report.heat_maps import MAX_FRAMES, inside_of
+from ostro.report.heat_maps import MAX_FRAMES, heat_maps_of
 from ostro.report.run_page import thinned
 from tests.support import events
 from tests.train.test_guard import UNSTABLE
@@ -47,7 +47,7 @@ def test_many_probes_are_pooled_without_losing_a_spike():
         statistics = {"moments": {"rms": 99.0 if step == 777 else 1.0}, "histogram": {"bins": [500], "counts": [step]}}
         return {"step": step, "phase": "train", "activation": {"blocks.0": statistics}}
 
-    inside = inside_of(map(line, range(1, 1001)))
+    inside = heat_maps_of(map(line, range(1, 1001)))
     (row,) = inside["maps"][0]["values"]
     assert len(row) <= 150 and max(row) == 99
     steps = [frame["step"] for frame in inside["frames"]]
@@ -113,4 +113,4 @@ def test_the_map_of_gradients_leaves_the_loss_scale_out():
         {"step": step, "phase": "train", "loss_scale": scale, "activation_gradient": {"blocks.0": {"moments": moments}}}
         for step, scale, moments in ((1, 8.0, {"rms": 16.0}), (2, 4.0, {"rms": 8.0}), (3, None, {"rms": 2.0}))
     ]
-    assert inside_of(lines)["maps"][0]["values"] == [[2, 2, 2]]
+    assert heat_maps_of(lines)["maps"][0]["values"] == [[2, 2, 2]]

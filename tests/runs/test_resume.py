@@ -176,7 +176,7 @@ def test_a_record_with_no_checkpoints_is_never_wiped(train):
 
 def test_a_failing_evaluation_costs_no_step_and_is_done_on_the_resume(train, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("ostro.train.observers.generate", lambda *arguments: 1 / 0)
+        patch.setattr("ostro.train.evaluator.generate", lambda *arguments: 1 / 0)
         train()
     run = train()
     assert len(events(run, "start")) == 1 == len(events(run, "finish"))

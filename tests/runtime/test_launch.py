@@ -204,7 +204,9 @@ def test_a_few_kills_lose_nothing(tmp_path):
 
 
 def test_ctrl_c_saves_and_then_stops_a_script(recipe_file, monkeypatch):
-    monkeypatch.setattr("ostro.train.observers.Recorder._note_epochs", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(
+        "ostro.train.callbacks.recorder.Recorder._note_epochs", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
     with pytest.raises(api.Interrupted) as caught:
         api.train(recipe_file, nproc=1)
     assert saved_steps(RunFolder(caught.value.result)) == [0, 1]

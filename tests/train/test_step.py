@@ -17,6 +17,8 @@ from ostro.hf.families import family_of
 from ostro.model.loss import Objective
 from ostro.model.weights import build_model, initial_weights, skeleton
 from ostro.optim.adamw import AdamW
+from ostro.optim.groups import Settings
+from ostro.optim.interface import Parameter
 from ostro.parallel.apply import parallelize
 from ostro.parallel.layout import Shard
 from ostro.runs.folder import RunFolder
@@ -121,8 +123,7 @@ def test_the_loss_is_a_sum_over_the_steps_true_targets(train, size, ranks):
 def test_gradients_are_summed_in_fp32_under_bf16(trained):
     model = skeleton(trained.recipe.model.architecture, torch.bfloat16)
     layout, bias = parallelize(model, World(), CPU, ParallelSection(shard="none")), model.blocks[0].mlp.up.bias
-    for index, _ in layout.rounds(2):
-        (bias * (256, 1)[index]).sum().backward()
+    layout.run(2, lambda index, _: (bias * (256, 1)[index]).sum())
     assert bias.dtype == torch.bfloat16
     assert next(shard for shard in layout.shards if shard.name == "blocks.0.mlp.up.bias").gradient[0] == 257
 
@@ -142,9 +143,8 @@ def updated_whole_and_in_shards(device):
     for edges in ([0, 30001], sorted({0, 30001, *draw.sample(range(30001), 200)})):
         spans = [range(*pair) for pair in pairwise(edges)]
         parts = [[tensor[span.start : span.stop].clone() for tensor in (weight, gradient)] for span in spans]
-        optimizer = AdamW(
-            [Shard("w", (30001, 1), span, *part, span) for span, part in zip(spans, parts)], OptimSection()
-        )
+        shards = [Shard("w", (30001, 1), span, *part, span) for span, part in zip(spans, parts)]
+        optimizer = AdamW([Parameter(shard, Settings(0.1)) for shard in shards], OptimSection())
         for number in (1, 2, 3):
             optimizer.update(number, 0.1, 0.37 * number)
         yield torch.cat([updated for updated, _ in parts]) - weight

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ostro import api
-from ostro.api.training import train_as_rank
+from ostro.api.training import Request, train_as_rank
 from ostro.files import file_digest
 from ostro.model import activations
 from ostro.runs.checkpoint import write_manifest
@@ -103,7 +103,7 @@ def test_a_librarys_environment_variable_shows_in_the_arithmetic(train, recipe_f
 def with_an_odd_rank(world, recipe, overrides):
     if world.rank == 2:
         activations.FUNCTIONS["swiglu"] = lambda x: x * x.sigmoid()
-    train_as_rank(world, recipe, overrides, stop_at=1)
+    train_as_rank(world, recipe, overrides, Request(stop_at=1))
 
 
 def test_every_ranks_device_is_on_record_and_an_odd_one_is_named(tiny, tmp_path):

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ostro.analysis.comparison import tokens_differ, unexplained
-from ostro.config.recipe import ProbesSection
-from ostro.errors import InputError
+from ostro.config.recipe import ProbesSection, Recipe
+from ostro.errors import InputError, RunError
+from ostro.plugins.loading import loaded
 from ostro.probes.non_finite import NonFiniteTracer
 from ostro.probes.records import scale_in
 from ostro.probes.watch import Probes
@@ -49,8 +50,14 @@ class Replay:
     probes: dict[str, Any]
 
 
-def replay_step(world: World, folder: str, step: int, attempt: int | None) -> dict[str, Any]:
-    run = RunFolder(folder)
+def replay_step(world: World, folder: str, step: int, attempt: int | None, trusted: dict[str, Any]) -> dict[str, Any]:
+    """`trusted` is the run's recipe without any code that is not to be run."""
+    recipe = Recipe.model_validate(trusted)
+    with loaded(recipe.plugins, RunError):
+        return _replay(world, RunFolder(folder), step, attempt, recipe.probes)
+
+
+def _replay(world: World, run: RunFolder, step: int, attempt: int | None, settings: ProbesSection) -> dict[str, Any]:
     attempt, recorded = _recorded(run, step, attempt)
     history = _rollbacks(run)
     # Later rollbacks replaced everything after their anchors, checkpoints included.
@@ -61,7 +68,7 @@ def replay_step(world: World, folder: str, step: int, attempt: int | None) -> di
     with open_trainer(run.recipe, run.batches(LogReporter()), world) as trainer:
         restore(trainer, checkpoint)
         trainer.state.guard.rollbacks = history[:attempt]
-        probes = Probes(trainer.model, _every_probe(run.recipe.probes), world, trainer.layout)
+        probes = Probes(trainer.model, _every_probe(settings), world, trainer.layout)
         usual = [line for line in run.probes if line["step"] <= latest and line["phase"] == "train"][-20:]
         mismatch, progress = None, Progress("replaying", step, checkpoint.step, quiet=True)
         for current in range(checkpoint.step + 1, step + 1):

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ostro.api.training import train_as_rank
-from ostro.config.loader import Overrides, RecipeLike, load_recipe
+from ostro.api.training import Request, train_as_rank
+from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import Recipe, settled
 from ostro.doctor.checks import Check, Diagnosis
 from ostro.doctor.reproducibility import outside_promise, skipped_rank_count, unfinished_rank_count
@@ -18,15 +18,17 @@ from ostro.runtime import machine
 from ostro.runtime.launch import launch, on_stop_signals
 from ostro.runtime.worker import call, run_under_torchrun, under_torchrun
 from ostro.setup.opening import opened
-from ostro.setup.resolving import check_gpus, check_ranks, processes_for, with_absolute_paths
+from ostro.setup.ranks import check_gpus, check_ranks, processes_for
+from ostro.setup.resolving import with_absolute_paths
+from ostro.setup.trusting import load_trusted
 
 if TYPE_CHECKING:
     from ostro.runtime.world import World
 
-EACH_RANK = "ostro.api.checkup:examine"
 
-
-def doctor(recipe: RecipeLike | None = None, overrides: Overrides = (), *, nproc: int | None = None) -> Diagnosis:
+def doctor(
+    recipe: RecipeLike | None = None, overrides: Overrides = (), *, nproc: int | None = None, trust_code: bool = False
+) -> Diagnosis:
     """Test that this machine, or the ranks that torchrun has started, keep the promise of the same bits.
 
     Trains a small model, or the first steps of `recipe`: twice, across a resume, and on another number of ranks. Also
@@ -39,14 +41,18 @@ def doctor(recipe: RecipeLike | None = None, overrides: Overrides = (), *, nproc
     with ExitStack() as cleanup, on_stop_signals(_interrupt):
 
         def prepare_on_main(world: "World") -> dict[str, Any]:
-            plan = asdict(_prepare(recipe, overrides, world.size, world.local_size, cleanup)) if world.is_main else None
+            plan = (
+                asdict(_prepare(recipe, overrides, trust_code, world.size, world.local_size, cleanup))
+                if world.is_main
+                else None
+            )
             world.barrier()  # tokenizing may outlast the timeout of other collectives
             return world.broadcast_json(plan)
 
         if joining:
             trial = Trial(**run_under_torchrun(prepare_on_main))
         else:
-            trial = _prepare(recipe, overrides, started or nproc, None, cleanup)
+            trial = _prepare(recipe, overrides, trust_code, started or nproc, None, cleanup)
         checks = _checks_on(trial.ranks, trial, joining)
         checks += _checks_on_other_ranks(trial, joining)
     return Diagnosis(all(check.status != "failed" for check in checks), checks)
@@ -58,11 +64,16 @@ def _interrupt(number: int) -> None:
 
 
 def _prepare(
-    recipe: RecipeLike | None, overrides: Overrides, ranks: int | None, local_ranks: int | None, cleanup: ExitStack
+    recipe: RecipeLike | None,
+    overrides: Overrides,
+    trust_code: bool,
+    ranks: int | None,
+    local_ranks: int | None,
+    cleanup: ExitStack,
 ) -> Trial:
     """Settle every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
     builtin = builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None)
-    loaded = with_absolute_paths(load_recipe(builtin if recipe is None else recipe, overrides))
+    loaded = with_absolute_paths(load_trusted(builtin if recipe is None else recipe, overrides, trust_code))
     if ranks is not None:
         check_ranks(loaded, ranks)
     folder = cleanup.enter_context(scratch_beside(Path(loaded.run_dir or "")))
@@ -70,7 +81,7 @@ def _prepare(
         loaded = loaded.with_values({"data.train": str(write_corpus(folder))})
     draft = RunFolder(folder / "draft")
     with draft.claimed(), opened(draft, for_trial(loaded, draft.path)):
-        resolved, first = draft.recipe, draft.timeline.origin.step
+        resolved, first = draft.recipe.model_copy(update={"plugins": draft.plugins}), draft.timeline.origin.step
     ranks = processes_for(resolved, ranks)
     check_gpus(resolved, local_ranks or ranks)
     return Trial(str(folder), resolved.plain(), first, min(first + STEPS, settled(resolved.train.steps)), ranks)
@@ -79,9 +90,9 @@ def _prepare(
 def _checks_on(ranks: int, trial: Trial, joining: bool) -> list[Check]:
     arguments = {"plan": asdict(trial)}
     if joining:
-        found = run_under_torchrun(lambda world: call(EACH_RANK, world, arguments), ranks)
+        found = run_under_torchrun(lambda world: call(examine, world, arguments), ranks)
     else:
-        found = launch(EACH_RANK, arguments, ranks)
+        found = launch(examine, arguments, ranks)
     return [Check(**check) for check in found]
 
 
@@ -101,4 +112,8 @@ def examine(world: "World", plan: dict[str, Any]) -> list[dict[str, Any]]:
 
     trial = Trial(**plan)
     work = on_all_ranks if world.size == trial.ranks else on_other_ranks
-    return [asdict(check) for check in work(world, trial, train_as_rank)]
+
+    def train(world: "World", recipe: RecipeLike, overrides: Overrides, stop_at: int) -> dict[str, Any]:
+        return train_as_rank(world, recipe, overrides, Request(stop_at=stop_at, trust_code=True))  # screened already
+
+    return [asdict(check) for check in work(world, trial, train)]

@@ -3,14 +3,16 @@
 import os
 from dataclasses import dataclass
 
-from ostro.config.loader import Overrides, RecipeLike, load_recipe
-from ostro.config.recipe import settled
+from ostro.config.loader import Overrides, RecipeLike
+from ostro.config.plugin_uses import MODEL_KINDS
+from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.cache_folder import cache_home
 from ostro.data.record import begin_corpus
 from ostro.errors import InputError
 from ostro.model.cost import sequence_cost
+from ostro.plugins import loading
 from ostro.progress import LogReporter
 from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import data_order
@@ -18,6 +20,7 @@ from ostro.setup.forking import fork_point
 from ostro.setup.models import PathLike
 from ostro.setup.opening import check_paths
 from ostro.setup.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest, with_absolute_paths
+from ostro.setup.trusting import load_trusted, plugins_for
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,14 @@ class Prepared:
     cache: str
 
 
-def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
+def prepare(recipe: RecipeLike, overrides: Overrides = (), *, trust_code: bool = False) -> Prepared:
     """Tokenize a recipe's data into the cache."""
-    loaded = with_absolute_paths(load_recipe(recipe, overrides))
+    loaded = load_trusted(recipe, overrides, trust_code, trains=False, needs=(*MODEL_KINDS, "reader"))
+    with loading.loaded(loaded.plugins):
+        return _prepare(with_absolute_paths(loaded))
+
+
+def _prepare(loaded: Recipe) -> Prepared:
     check_paths(loaded)
     parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
     tokenizer = parent.tokenizer if parent else find_tokenizer(loaded)
@@ -57,7 +65,9 @@ def prepare(recipe: RecipeLike, overrides: Overrides = ()) -> Prepared:
     corpus = begin_corpus(loaded.data, tokenizer, parent.metadata if parent else None, LogReporter())
     offsets = data_order(loaded, corpus, parent, checkpoint)[0] if parent and checkpoint else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
-    epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.seed, offsets).epochs(settled(loaded.train.steps))
+    epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets).epochs(
+        settled(loaded.train.steps)
+    )
     sources = [
         PreparedSource(
             each.name,
@@ -103,13 +113,14 @@ class SeenBatch:
     sequences: list[SeenSequence]
 
 
-def batch(run: PathLike, step: int) -> SeenBatch:
+def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
     """The text that a step of a run saw, or will see."""
     folder = RunFolder.existing(os.fspath(run))
     first, last = folder.timeline.origin.step + 1, settled(folder.recipe.train.steps)
     if not first <= step <= last:
         raise InputError(f"{run} has the steps {first} to {last}, and no step {step}.")
-    batches, sequences = folder.batches(LogReporter()), []
+    with loading.loaded(plugins_for(folder, trust_code, ["reader"])):
+        batches, sequences = folder.batches(LogReporter()), []
     for window in batches.windows(step):
         passages = [
             Passage(e.file, e.record, folder.tokenizer.decode(e.tokens), e.tokens) for e in batches.excerpts(window)

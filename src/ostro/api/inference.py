@@ -2,14 +2,17 @@
 
 import math
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from ostro.config.recipe import TASKS, EvalTask
+from ostro.config.choices import WITHOUT_PLUGINS
+from ostro.config.recipe import TASKS, EvalTask, Plugin
 from ostro.data.streams import flaw
-from ostro.errors import InputError, if_out_of_memory
+from ostro.errors import InputError, RunError, if_out_of_memory
 from ostro.model import cost
+from ostro.plugins.loading import loaded
 from ostro.progress import if_slow
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
@@ -37,13 +40,13 @@ def _scorer(source: Model, world: "World") -> "Scorer":
 
 
 @if_out_of_memory(_OWN_COPY)
-def load(model: PathLike, *, step: int | None = None) -> "Scorer":
+def load(model: PathLike, *, step: int | None = None, trust_code: bool = False) -> "Scorer":
     """A model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the whole."""
     source = open_model(model, step)
     from ostro.runtime.determinism import torch_defaults
     from ostro.runtime.world import World
 
-    with torch_defaults():
+    with loaded(source.plugins(trust_code)), torch_defaults():
         return _scorer(source, World())
 
 
@@ -57,6 +60,7 @@ def generate(
     top_k: int | None = None,
     seed: int = 0,
     step: int | None = None,
+    trust_code: bool = False,
 ) -> str:
     """The text that follows `prompt`. At temperature 0 each token is the likeliest.
 
@@ -68,7 +72,7 @@ def generate(
         raise InputError("max-tokens and temperature cannot be negative, and top-k is at least 1.")
     if problem := flaw(prompt, raw=False):
         raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
-    scorer = load(model, step=step) if isinstance(model, str | os.PathLike) else model
+    scorer = load(model, step=step, trust_code=trust_code) if isinstance(model, str | os.PathLike) else model
     from ostro.evals.generation import generate as sample
     from ostro.runtime.determinism import torch_defaults
 
@@ -85,33 +89,47 @@ def evaluate(
     *,
     step: int | None = None,
     nproc: int | None = None,
+    trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Score a model on a task. The options are those of a recipe's task: limit, window, stride and field."""
-    return _evaluate(model, [step], _task(task, data, options), nproc)[0]
+    return _evaluate(model, [step], _task(model, task, data, options), nproc, trust_code)[0]
 
 
 def evaluate_checkpoints(
-    run: PathLike, task: str = "perplexity", data: PathLike | None = None, *, nproc: int | None = None, **options: Any
+    run: PathLike,
+    task: str = "perplexity",
+    data: PathLike | None = None,
+    *,
+    nproc: int | None = None,
+    trust_code: bool = False,
+    **options: Any,
 ) -> list[dict[str, Any]]:
     """`evaluate` at every checkpoint of a run."""
-    return _evaluate(run, [*checkpoint_steps(run)], _task(task, data, options), nproc)
+    return _evaluate(run, [*checkpoint_steps(run)], _task(run, task, data, options), nproc, trust_code)
 
 
-def _task(task: str, data: PathLike | None, options: dict[str, Any]) -> EvalTask:
+def _task(model: PathLike, task: str, data: PathLike | None, options: dict[str, Any]) -> EvalTask:
     if task == "perplexity" and not data:
         raise InputError("Name the text to score, as in --data held-out.txt, or choose another --task.")
     if task not in TASKS and os.path.isfile(task):  # noqa: PTH113 (it never raises)
         raise InputError(f"{task} is a file, not a task. Give it as `data`, or as lm-eval:{task} if it is a task file.")
     try:
-        return EvalTask(task=task, data=data and os.fspath(data), **options)
+        values = {"task": task, "data": data and os.fspath(data), **options}
+        return EvalTask.model_validate(values, context=None if _has_plugins(model) else WITHOUT_PLUGINS)
     except ValidationError as error:
         first = error.errors()[0]
         subject = first["loc"][0] if first["loc"] else "The evaluation"
         raise InputError(f"{subject} {first['msg'].removeprefix('Value error, ').removeprefix('Input ')}.") from None
 
 
-def _evaluate(model: PathLike, steps: list[int | None], task: EvalTask, nproc: int | None) -> list[dict[str, Any]]:
+def _has_plugins(model: PathLike) -> bool:
+    return any((folder / "plugins").is_dir() for folder in (Path(model), Path(model).parent.parent))
+
+
+def _evaluate(
+    model: PathLike, steps: list[int | None], task: EvalTask, nproc: int | None, trust_code: bool
+) -> list[dict[str, Any]]:
     """As in training, the threads of a process ignore the number of processes, so the bits do too."""
     if not steps:
         raise InputError(f"{model} has no whole checkpoint.")
@@ -123,13 +141,18 @@ def _evaluate(model: PathLike, steps: list[int | None], task: EvalTask, nproc: i
         raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
     models = [source.name] if steps == [None] else [os.fspath(model)] * len(steps)
     order = {"models": list(zip(models, steps)), "task": task.plain(), "threads": threads}
+    order["plugins"] = [each.plain() for each in source.plugins(trust_code, asked=task.is_plugin)]
     with if_slow(f"Evaluating {model} on {task.label}."):
-        return launch_or_join("ostro.api.inference:evaluate_as_rank", order, nproc or usual)
+        return launch_or_join(evaluate_as_rank, order, nproc or usual)
 
 
 @if_out_of_memory(f"Lower --window or --nproc. {_OWN_COPY}")
 def evaluate_as_rank(
-    world: "World", models: list[tuple[str, int | None]], task: dict[str, Any], threads: int
+    world: "World",
+    models: list[tuple[str, int | None]],
+    task: dict[str, Any],
+    threads: int,
+    plugins: list[dict[str, Any]],
 ) -> list[dict[str, Any]]:
     from ostro.evals.tasks import prepare_task
     from ostro.runtime.determinism import repeatable
@@ -140,6 +163,7 @@ def evaluate_as_rank(
             sources.append(Trained(first.run, first.run.checkpoints.at(step)))
         else:
             sources.append(open_model(name, step, checked=True))
-    run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)
-    with repeatable(world.device(_device()), threads):
-        return [source.totals | run_task(_scorer(source, world)) for source in sources]
+    with loaded([Plugin(**each) for each in plugins], RunError):
+        run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)
+        with repeatable(world.device(_device()), threads):
+            return [source.totals | run_task(_scorer(source, world)) for source in sources]

@@ -5,22 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ostro.config.loader import Overrides, RecipeLike, load_recipe, shipped_recipes
+from ostro.config.loader import Overrides, RecipeLike, shipped_recipes
+from ostro.config.plugin_uses import MODEL_KINDS
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
+from ostro.plugins.loading import loaded
 from ostro.runs.folder import RunFolder
 from ostro.runtime.utilisation import gpu_figures
 from ostro.setup.forking import fork_point
 from ostro.setup.models import Trained, open_model
-from ostro.setup.resolving import (
-    Hardware,
-    check_ranks,
-    find_tokenizer,
-    min_ranks,
-    resolve_model,
-    resolve_rest,
-)
+from ostro.setup.plugin_checks import check_names
+from ostro.setup.ranks import check_ranks, min_ranks
+from ostro.setup.resolving import Hardware, find_tokenizer, resolve_model, resolve_rest
+from ostro.setup.trusting import load_trusted
 
 if TYPE_CHECKING:
     from ostro.analysis.planning import Plan
@@ -33,12 +31,16 @@ def plan(
     nproc: int | None = None,
     gpu: str = "h100",
     utilisation: float = 0.4,
+    trust_code: bool = False,
 ) -> "Plan":
     """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind (default: the fewest)."""
-    recipe = load_recipe(_as_recipe(subject), overrides)
+    recipe = load_trusted(_as_recipe(subject), overrides, trust_code, trains=False, needs=MODEL_KINDS)
     nproc = min_ranks(recipe) if nproc is None else nproc
     check_ranks(recipe, nproc)
-    recipe = resolve_model(recipe, _vocabulary(recipe))
+    with loaded(recipe.plugins):
+        if recipe.plugins:
+            check_names(recipe)
+        recipe = resolve_model(recipe, _vocabulary(recipe))
     origin = fork_point(recipe)[1].ledger if recipe.fork else Ledger()
     from ostro.analysis.planning import plan_run
 
@@ -57,7 +59,11 @@ def _as_recipe(subject: RecipeLike) -> RecipeLike:
     if name in PRESETS and not path.exists():
         return {"model": {"preset": name}}
     model = open_model(name)
-    return model.run.recipe if isinstance(model, Trained) else {"model": model.architecture.plain()}
+    return (
+        model.run.recipe.model_copy(update={"plugins": model.run.plugins})
+        if isinstance(model, Trained)
+        else {"model": model.architecture.plain()}
+    )
 
 
 def _vocabulary(recipe: Recipe) -> int | None:

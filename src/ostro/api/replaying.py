@@ -4,16 +4,14 @@ import os
 from typing import TYPE_CHECKING
 
 from ostro.analysis.comparison import Comparison, compare_runs
+from ostro.config.plugin_uses import TRAINING_KINDS
 from ostro.progress import if_slow
 from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import launch_or_join
 from ostro.runtime.worker import under_torchrun
 from ostro.setup.models import PathLike
-from ostro.setup.resolving import (
-    check_gpus,
-    check_ranks,
-    processes_for,
-)
+from ostro.setup.ranks import check_gpus, check_ranks, processes_for
+from ostro.setup.trusting import trusted_recipe
 
 if TYPE_CHECKING:
     from ostro.analysis.replay import Replay
@@ -24,10 +22,13 @@ def compare(run: PathLike, other: PathLike) -> Comparison:
     return compare_runs(RunFolder.existing(os.fspath(run)), RunFolder.existing(os.fspath(other)))
 
 
-def replay(run: PathLike, step: int, *, attempt: int | None = None, nproc: int | None = None) -> "Replay":
+def replay(
+    run: PathLike, step: int, *, attempt: int | None = None, nproc: int | None = None, trust_code: bool = False
+) -> "Replay":
     """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed."""
     folder = RunFolder.existing(os.fspath(run))
-    order = {"folder": str(folder.path), "step": step, "attempt": attempt}
+    recipe = trusted_recipe(folder, trust_code, TRAINING_KINDS)
+    order = {"folder": str(folder.path), "step": step, "attempt": attempt, "trusted": recipe.plain()}
     processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(folder.recipe, nproc)
     check_ranks(folder.recipe, processes)
     check_gpus(folder.recipe, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)

@@ -11,12 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ostro.config.loader import Overrides, load_recipe
+from ostro.config.loader import Overrides
 from ostro.errors import InputError, RunError
 from ostro.files import local_path, write_text
+from ostro.plugins import loading
 from ostro.setup.models import PathLike
 from ostro.setup.opening import check_paths
-from ostro.setup.resolving import check_model, check_ranks
+from ostro.setup.plugin_checks import check_names
+from ostro.setup.ranks import check_ranks
+from ostro.setup.resolving import check_model
+from ostro.setup.trusting import load_trusted
 
 log = logging.getLogger("ostro")
 _SCRIPT = """#!/bin/bash
@@ -29,7 +33,7 @@ leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 result=$(srun --kill-on-bad-exit=1 {python} -m torch.distributed.run \\
     --nnodes {nodes} --nproc-per-node {nproc} --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" \\
     --rdzv-endpoint "$leader:$((20000 + SLURM_JOB_ID % 10000))" \\
-    -m ostro train --json -- {arguments})
+    -m ostro train --json{flags} -- {arguments})
 printf '%s\\n' "$result"
 if [[ $result == *'"finished": false'* && $result == *'"reason": "time limit"'* ]]; then
     scontrol requeue "$SLURM_JOB_ID"
@@ -53,6 +57,7 @@ def launch_slurm(
     sbatch: Sequence[str] = (),
     out: PathLike | None = None,
     submit: bool = False,
+    trust_code: bool = False,
 ) -> SlurmJob:
     """Write the script, and submit it if asked.
 
@@ -61,11 +66,13 @@ def launch_slurm(
     """
     if not isinstance(recipe, str | os.PathLike):
         raise InputError("A Slurm job reads its recipe itself. Give the path of a YAML file, or a shipped name.")
-    loaded = load_recipe(recipe, overrides)
+    loaded = load_trusted(recipe, overrides, trust_code)
     if min(nodes, nproc) < 1:
         raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")
     check_ranks(loaded, nodes * nproc)
-    check_model(loaded)
+    with loading.loaded(loaded.plugins):
+        check_names(loaded)
+        check_model(loaded)
     try:
         check_paths(loaded)
     except InputError as error:
@@ -86,6 +93,7 @@ def launch_slurm(
         directives="\n".join(f"#SBATCH {option}" for option in options),
         folder=shlex.quote(str(Path.cwd())),
         python=shlex.quote(sys.executable),
+        flags=" --trust-code" if trust_code else "",
         nodes=nodes,
         nproc=nproc,
         arguments=shlex.join(arguments),

@@ -12,17 +12,21 @@ from itertools import product
 from pathlib import Path
 from statistics import mean, stdev
 
-from ostro.api.training import train_since
-from ostro.config.loader import RecipeLike, load_recipe
+from ostro.api.training import Request, launch_training
+from ostro.config.loader import RecipeLike
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, RunError
 from ostro.files import digest, write_text
 from ostro.model import cost
+from ostro.plugins.loading import loaded
 from ostro.progress import printable
 from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import interruptible
 from ostro.setup.opening import check_paths
-from ostro.setup.resolving import check_model, check_ranks
+from ostro.setup.plugin_checks import check_names
+from ostro.setup.ranks import check_ranks
+from ostro.setup.resolving import check_model
+from ostro.setup.trusting import load_trusted
 
 log = logging.getLogger("ostro")
 MAX_RUNS = 1000
@@ -55,24 +59,26 @@ class Sweep:
     finished: bool
 
 
-def sweep(recipe: RecipeLike, grid: Sequence[str], *, nproc: int | None = None) -> Sweep:
+def sweep(recipe: RecipeLike, grid: Sequence[str], *, nproc: int | None = None, trust_code: bool = False) -> Sweep:
     """Train every combination of overrides such as `model.width=64,128`, one after another.
 
     Calling it again goes on where it stopped. A run that fails does not stop the others.
     """
-    return interruptible(lambda: _sweep(recipe, grid, nproc))
+    return interruptible(lambda: _sweep(recipe, grid, nproc, trust_code))
 
 
-def _sweep(recipe: RecipeLike, grid: Sequence[str], nproc: int | None) -> Sweep:
+def _sweep(recipe: RecipeLike, grid: Sequence[str], nproc: int | None, trust_code: bool) -> Sweep:
     choices = [[f"{key}={value}" for value in _values(text)] for key, _, text in (each.partition("=") for each in grid)]
     if any("=" not in each for each in grid) or any(len(c) > 1 and c[0].startswith("run_dir=") for c in choices):
         raise InputError("A sweep takes KEY=A,B,C, and one run_dir under which its runs go.")
     if (count := math.prod(map(len, choices))) > MAX_RUNS:
         raise InputError(f"This grid has {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
     combinations = list(product(*choices))
-    recipes = [load_recipe(recipe, combination) for combination in combinations]  # every mistake before any work
-    for each in recipes:
-        check_model(each)
+    recipes = [load_trusted(recipe, combination, trust_code) for combination in combinations]
+    for each in recipes:  # every mistake before any work
+        with loaded(each.plugins):
+            check_names(each)
+            check_model(each)
         check_paths(each)
         if nproc is not None:
             check_ranks(each, nproc)
@@ -84,12 +90,12 @@ def _sweep(recipe: RecipeLike, grid: Sequence[str], nproc: int | None) -> Sweep:
             "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.", folder, len(others)
         )
     began, finished = time.time(), True  # a time limit is the whole sweep's
-    for number, (settings, loaded) in enumerate(zip(varied, recipes), 1):
+    for number, (settings, each) in enumerate(zip(varied, recipes), 1):
         log.info("Run %d of %d: %s", number, count, " ".join(settings))
-        run, signalled = _run_one(loaded, folder / _folder_name(settings), settings, nproc, began)
+        run, must_end = _run_one(each, folder / _folder_name(settings), settings, nproc, began)
         runs.append(run)
         _write_table(folder / "sweep.csv", runs)
-        if run.state == "stopped" or (signalled and number < count):
+        if must_end and (run.state == "stopped" or number < count):
             finished = False
             break
     return Sweep(str(folder), runs, _over_seeds(runs), finished)
@@ -111,18 +117,19 @@ def _folder_name(settings: list[str]) -> str:
 
 
 def _run_one(recipe: Recipe, path: Path, varied: list[str], nproc: int | None, began: float) -> tuple[SweptRun, bool]:
-    """The run, and whether it was asked to stop."""
+    """The run, and whether the sweep is to stop too, which it does not for a callback."""
     from ostro.analysis.points import final_loss
 
     run, settings = RunFolder(path), dict(each.split("=", 1) for each in varied)
     try:
-        result = train_since(began, recipe, {"run_dir": str(path)}, nproc)
+        result = launch_training(recipe, {"run_dir": str(path)}, Request(nproc, trust_code=True, began=began))
     except (InputError, RunError) as error:
         log.warning("%s failed: %s", path.name, error)
         size = cost.parameters(run.recipe.model) if run.exists() else None
         return SweptRun(settings, str(path), "failed", size), False
     state, size = "finished" if result.finished else "stopped", cost.parameters(run.recipe.model)
-    return SweptRun(settings, str(path), state, size, result.tokens, result.flops, final_loss(run)), result.signalled
+    must_end = result.signalled or result.reason == "time limit"
+    return SweptRun(settings, str(path), state, size, result.tokens, result.flops, final_loss(run)), must_end
 
 
 def _write_table(path: Path, runs: list[SweptRun]) -> None:

@@ -23,6 +23,7 @@ from ostro.hf import verification
 from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
 from ostro.model import cost
 from ostro.model.weights import WeightSource, build_model
+from ostro.plugins.loading import loaded
 from ostro.runtime import machine
 from ostro.setup.models import Model, PathLike, Published, Trained, open_model
 
@@ -61,6 +62,7 @@ def verify(
     tokens: int | None = None,
     step: int | None = None,
     max_kl: float | None = None,
+    trust_code: bool = False,
 ) -> Verification:
     """Compare Ostro running `model` with transformers running `against` (by default the same model).
 
@@ -73,7 +75,7 @@ def verify(
         if any(option is not None for option in (against, write_golden, data, field, tokens)):
             raise InputError("A golden file brings its own reference and inputs. Leave the other options out.")
         traces = golden_files.read_golden(Path(golden), source.architecture)
-        return _judge(source, source.weights, traces, os.fspath(golden), max_kl)
+        return _judge(source, source.weights, traces, os.fspath(golden), max_kl, trust_code)
 
     reference = source if against is None else open_model(against)
     for key in ("vocab_size", "width"):
@@ -89,15 +91,21 @@ def verify(
         trace, *short = verification.trace_reference(folder, reference.family, [ids, *prompts.values()])
     if golden_target:
         golden_files.write_golden(golden_target, list(prompts), short)
-    return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl)
+    return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl, trust_code)
 
 
 def _judge(
-    source: Model, weights: WeightSource, traces: list[Trace], reference: str, max_kl: float | None = None
+    source: Model,
+    weights: WeightSource,
+    traces: list[Trace],
+    reference: str,
+    max_kl: float | None = None,
+    trust_code: bool = False,
 ) -> Verification:
     if max_kl is None:
         max_kl = MAX_KL_LIVE if traces[0].outputs else MAX_KL_GOLDEN
-    found = verification.compare(build_model(source.architecture, weights), traces)
+    with loaded(source.plugins(trust_code)):
+        found = verification.compare(build_model(source.architecture, weights), traces)
     return Verification(
         passed=found.first_divergence is None and max(found.kl) <= max_kl,
         reference=reference,

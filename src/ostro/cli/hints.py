@@ -7,6 +7,10 @@ from typer.core import TyperCommand
 
 class HintingCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not any(
+            each.name == "trust_code" for each in self.params
+        ):  # it runs no plug-in, so there is nothing to allow
+            args = [each for each in args if each != "--trust-code"]
         try:
             return super().parse_args(ctx, args)
         except Exception as error:  # the class of a usage error is private to typer

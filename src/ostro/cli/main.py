@@ -35,6 +35,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 Nproc = Annotated[int | None, Option(min=1, help="Processes. Default: enough to fill the cores or the GPUs.")]
 Step = Annotated[int | None, Option(min=0, help="A run's checkpoint. Default: the last.")]
 Field = Annotated[str | None, Option(help="The field or column of --data that holds the text.")]
+TrustCode = Annotated[bool, Option("--trust-code", help="Run the plug-ins of a run that is not yours.")]
 AllCheckpoints = Annotated[bool, Option("--all-checkpoints", help="Every checkpoint of a run.")]
 
 
@@ -80,11 +81,16 @@ def train(
     nproc: Nproc = None,
     stop_at: Annotated[int | None, Option(min=0, help="Save and exit at this step; the schedule stays.")] = None,
     profile: Annotated[bool, Option("--profile", help="Write a trace of a few steps in the run folder.")] = False,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
     _answer(
-        lambda: api.train(recipe, overrides or (), nproc=nproc, stop_at=stop_at, profile=profile), render.trained, json
+        lambda: api.train(
+            recipe, overrides or (), nproc=nproc, stop_at=stop_at, profile=profile, trust_code=trust_code
+        ),
+        render.trained,
+        json,
     )
 
 
@@ -93,28 +99,33 @@ def doctor(
     recipe: Annotated[str | None, Argument(help="A recipe to try the first steps of. Default: a small model.")] = None,
     overrides: Overrides = None,
     nproc: Nproc = None,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Test this machine, or a recipe on it: bitwise reproducibility, matmuls and collectives."""
     if recipe and "=" in recipe and not Path(recipe).exists():
         overrides = [recipe, *(overrides or ())]
         recipe = None
-    if not _answer(lambda: api.doctor(recipe, overrides or (), nproc=nproc), render.diagnosed, json).passed:
+    if not _answer(
+        lambda: api.doctor(recipe, overrides or (), nproc=nproc, trust_code=trust_code), render.diagnosed, json
+    ).passed:
         if not is_main():
             time.sleep(2)  # torchrun ends every rank when one fails; let the leader print
         raise typer.Exit(1)
 
 
 @command()
-def prepare(recipe: Recipe, overrides: Overrides = None, json: Json = False) -> None:
+def prepare(recipe: Recipe, overrides: Overrides = None, trust_code: TrustCode = False, json: Json = False) -> None:
     """Tokenize a recipe's data into the cache."""
-    _answer(lambda: api.prepare(recipe, overrides or ()), render.prepared, json)
+    _answer(lambda: api.prepare(recipe, overrides or (), trust_code=trust_code), render.prepared, json)
 
 
 @command()
-def batch(run: Run, step: Annotated[int, Option(help="The step, from 1.")], json: Json = False) -> None:
+def batch(
+    run: Run, step: Annotated[int, Option(help="The step, from 1.")], trust_code: TrustCode = False, json: Json = False
+) -> None:
     """Print the text that a step saw."""
-    _answer(lambda: api.batch(run, step), render.batch, json)
+    _answer(lambda: api.batch(run, step, trust_code=trust_code), render.batch, json)
 
 
 @command()
@@ -124,11 +135,16 @@ def plan(
     nproc: Annotated[int | None, Option(min=1, help="Ranks, over all machines. Default: the fewest.")] = None,
     gpu: Annotated[str, Option(help="The kind of GPU.")] = "h100",
     utilisation: Annotated[float, Option(help="The share of its peak that you expect.")] = 0.4,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Count parameters, FLOPs, memory and time, with nothing allocated."""
     _answer(
-        lambda: api.plan(subject, overrides or (), nproc=nproc, gpu=gpu, utilisation=utilisation), render.planned, json
+        lambda: api.plan(
+            subject, overrides or (), nproc=nproc, gpu=gpu, utilisation=utilisation, trust_code=trust_code
+        ),
+        render.planned,
+        json,
     )
 
 
@@ -144,10 +160,12 @@ def evaluate(
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
     nproc: Nproc = None,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Score a model on a task."""
     options: dict[str, Any] = {"field": field, "limit": limit, "window": window, "stride": stride, "nproc": nproc}
+    options["trust_code"] = trust_code
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
     if all_checkpoints:
@@ -172,12 +190,20 @@ def generate(
     top_k: Annotated[int | None, Option(min=1, help="Draw from only this many of the likeliest.")] = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Another seed gives another sample.")] = 0,
     step: Step = None,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Sample text from a model."""
     _answer(
         lambda: api.generate(
-            model, prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed, step=step
+            model,
+            prompt,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            seed=seed,
+            step=step,
+            trust_code=trust_code,
         ),
         lambda text: [prompt + text],
         json,
@@ -218,12 +244,15 @@ def verify(
     tokens: Annotated[int | None, Option(min=1, help="The input's length. Default: past the window.")] = None,
     max_kl: Annotated[float | None, Option(min=0, help="Default: 1e-3, or 1e-5 against a golden file.")] = None,
     step: Step = None,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Check that Ostro computes what transformers does."""
     options: dict[str, Any] = {"against": against, "golden": golden, "write_golden": write_golden, "data": data}
     if not _answer(
-        lambda: api.verify(model, field=field, tokens=tokens, step=step, max_kl=max_kl, **options),
+        lambda: api.verify(
+            model, field=field, tokens=tokens, step=step, max_kl=max_kl, trust_code=trust_code, **options
+        ),
         render.verified,
         json,
     ).passed:
@@ -243,10 +272,13 @@ def replay(
     step: Annotated[int, Option(min=1, help="The step, which may have been skipped, rolled back or fatal.")],
     attempt: Annotated[int | None, Option(min=0, help="0 is before any rollback. Default: the latest.")] = None,
     nproc: Nproc = None,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Rerun one step and explain it."""
-    if not _answer(lambda: api.replay(run, step, attempt=attempt, nproc=nproc), render.replayed, json).reproduced:
+    if not _answer(
+        lambda: api.replay(run, step, attempt=attempt, nproc=nproc, trust_code=trust_code), render.replayed, json
+    ).reproduced:
         raise typer.Exit(1)
 
 
@@ -265,10 +297,11 @@ def sweep(
     recipe: Recipe,
     grid: Annotated[list[str], Argument(metavar="KEY=A,B,C...", help="Such as model.width=64,128 seed=0,1,2.")],
     nproc: Nproc = None,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Train every combination of some overrides. The same command again resumes."""
-    result = _answer(lambda: api.sweep(recipe, grid, nproc=nproc), render.swept, json)
+    result = _answer(lambda: api.sweep(recipe, grid, nproc=nproc, trust_code=trust_code), render.swept, json)
     if any(run.state == "failed" for run in result.runs):
         raise typer.Exit(1)
 
@@ -297,11 +330,16 @@ def slurm(
     ] = None,
     out: Annotated[str | None, Option(help="The script. Default: train.sbatch in the run folder.")] = None,
     submit: Annotated[bool, Option("--submit", help="Also submit it.")] = False,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Write an sbatch script that requeues itself until the run is finished."""
     options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
-    _answer(lambda: api.launch_slurm(recipe, overrides or (), submit=submit, **options), render.slurm, json)
+    _answer(
+        lambda: api.launch_slurm(recipe, overrides or (), submit=submit, trust_code=trust_code, **options),
+        render.slurm,
+        json,
+    )
 
 
 def main(arguments: list[str] | None = None) -> None:

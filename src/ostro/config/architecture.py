@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
+from ostro.config.choices import AttentionChoice, BlockChoice, Choice, MLPChoice, NormChoice, is_plugin
 from ostro.config.fields import BelowOne, Count, Natural, Positive, Section
 from ostro.errors import InputError
 
@@ -26,6 +27,15 @@ class RopeScaling(Section):
     """llama3: waves shorter than original_context / this are left alone."""
     original_context: Count = 8192
     """llama3: the context length before scaling."""
+
+
+class Counts(Section):
+    layer_parameters: list[Natural]
+    """Each block's parameters."""
+    layer_flops: list[Natural]
+    """Each block's FLOPs on one sequence, forward and backward."""
+    norm_parameters: Natural
+    """The last norm's parameters."""
 
 
 class Architecture(Section):
@@ -57,8 +67,8 @@ class Architecture(Section):
     """Share of each head that is rotated."""
     rope_scaling: RopeScaling | None = None
     """Stretches the rotary frequencies for a longer context."""
-    norm: Literal["layer", "rms", "rms_offset"] = "layer"
-    """LayerNorm, RMSNorm, or Gemma's RMSNorm that multiplies by (1 + w)."""
+    norm: NormChoice = "layer"
+    """`layer` (LayerNorm), `rms` (RMSNorm), `rms_offset` (Gemma's, which multiplies by 1 + w), or a plug-in's."""
     norm_eps: Positive = 1e-5
     """Added to the variance in every norm."""
     post_norms: bool = False
@@ -97,6 +107,19 @@ class Architecture(Section):
     """Dropout on embeddings."""
     init_std: Positive = 0.02
     """Deviation of initial weights. Projections into the residual stream get it over sqrt(2 x layers)."""
+    mlp: MLPChoice | None = None
+    """A plug-in's MLP in place of the built-in one: its name, or `{name: ..., option: ...}`."""
+    attention: AttentionChoice | None = None
+    """A plug-in's attention, likewise."""
+    block: BlockChoice | None = None
+    """A plug-in's whole block, likewise."""
+    counts: Counts | None = None
+    """Measured by Ostro on a model with plug-in parts, so that reports need not run their code."""
+
+    @property
+    def plugin_parts(self) -> dict[str, Choice]:
+        parts = {kind: getattr(self, kind) for kind in ("block", "attention", "mlp", "norm")}
+        return {kind: choice for kind, choice in parts.items() if is_plugin(kind, choice)}
 
     @property
     def gated(self) -> bool:

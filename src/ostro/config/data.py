@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from ostro.config.choices import ReaderChoice
 from ostro.config.fields import Amount, BelowOne, Count, Natural, Section, Stages
 
 IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+Format = str  # the name of a reader
 
 
 def path_as_section(value: Any) -> Any:
@@ -58,8 +59,8 @@ class Source(Section):
     """What logs and metrics call this source. Default: taken from its path."""
     weight: Amount | Stages[Amount] | None = None
     """Relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
-    format: Format | None = None
-    """How to read the files. Default: by extension. `tokens` is a `.bin` or `.npy` of token ids."""
+    format: ReaderChoice | None = None
+    """`text`, `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `tokens` or a plug-in's. Default: by extension."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     """The type of the ids in token files that have no header, such as nanoGPT's and OLMo's."""
     field: str | None = None
@@ -113,6 +114,8 @@ class DataSection(Section):
     """Tokens in a sequence. 0 is 1024, or the model's context if that is shorter."""
     mask_documents: bool = False
     """Attention stays within a document, and positions restart with each."""
+    seed: Natural | None = None
+    """Decides the order of the data. Default: `seed`."""
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:

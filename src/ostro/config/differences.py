@@ -9,6 +9,9 @@ from ostro.config.recipe import Recipe
 # These never reach the weights. Paths are among them because the files' contents are compared instead.
 _HARMLESS = (
     "run_dir",
+    "callbacks*",
+    "plugins.*.path",
+    "plugins.*.copies",
     "checkpoint.*",
     "eval.*",
     "probes.*",
@@ -36,18 +39,21 @@ class Difference:
         return not any(fnmatchcase(self.key, pattern) for pattern in _HARMLESS)
 
     def __str__(self) -> str:
+        if fnmatchcase(self.key, "plugins.*.sha256"):
+            old, new = (str(each)[:12] for each in (self.old, self.new))
+            return f"{self.key.removesuffix('.sha256')}: its code, with the sha256 {old} -> {new}"
         return f"{self.key}: {self.old} -> {self.new}"
 
 
 def differences(old: Recipe, new: Recipe) -> list[Difference]:
     before, after = flatten(old.plain()), flatten(new.plain())
-    keys = before | after
+    keys = [key for key in before | after if not key.startswith("model.counts")]  # which follow from the rest
     return [Difference(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys. Lists of plain values stay whole."""
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {key: value}

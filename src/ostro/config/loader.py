@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ostro.config.architecture import Architecture
+from ostro.config.choices import WITHOUT_PLUGINS, is_plugin
 from ostro.config.data import path_as_section
 from ostro.config.fields import Section
 from ostro.config.mistakes import describe_mistakes
@@ -40,14 +41,21 @@ _PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstan
     "tokenizer"
 }
 _PATH_SHORTHANDS = {"tokenizer", "data.train", "data.validation"}
+_NAME_SHORTHANDS = {
+    *(f"model.{kind}" for kind in ("mlp", "attention", "norm", "block")),
+    *("optim.schedule", "train.loss", "callbacks", "trackers.custom", "data.train.format", "data.validation.format"),
+}
 # A choice withdraws the earlier keys that it leaves without effect.
+_OTHER = "a plug-in's"
 _LEFT_IDLE = {
     ("optim.name", "adamw"): {"muon_momentum", "muon_rms"},
-    ("optim.schedule", "constant"): {"final_lr_fraction", "decay_steps"},
+    ("optim.name", _OTHER): {"muon_momentum", "muon_rms", "betas", "eps"},
+    **{("optim.schedule", name): {"final_lr_fraction", "decay_steps"} for name in ("constant", _OTHER)},
     **{("optim.schedule", name): {"decay_steps"} for name in ("cosine", "linear")},
     **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16")},
 }
 _FIRST_OVERRIDES = ("fork.from", "size", "model.from")  # which undo others
+_ALWAYS_RESOLVED = {key for key, field in Architecture.model_fields.items() if field.default is not None}
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
 
@@ -64,6 +72,11 @@ def shipped_recipes() -> list[str]:
 
 def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     """Read a file, a shipped recipe or a mapping, with overrides such as `optim.lr=1e-3`."""
+    return load_with_own_values(recipe, overrides)[0]
+
+
+def load_with_own_values(recipe: RecipeLike, overrides: Overrides = ()) -> tuple[Recipe, dict[str, Any]]:
+    """Also the values as they were written, without those that a fork takes from its parent."""
     name = "run"
     if isinstance(recipe, Recipe):
         recipe = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
@@ -84,7 +97,8 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     merged = _flatten(layers)
     merged.values["run_dir"] = run_dir
     try:
-        return Recipe.model_validate(merged.values)
+        context = None if merged.values.get("plugins") else WITHOUT_PLUGINS
+        return Recipe.model_validate(merged.values, context=context), own
     except ValidationError as error:
         raise InputError(describe_mistakes(error, merged.values, merged.origins)) from None
 
@@ -116,7 +130,7 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
     if path.name == "run.json" and "origin" in (record := read_json(path)):
         if not isinstance(record.get("recipe"), dict):
             raise InputError(f"{path.with_name('recipe.yaml')} is missing, and this run has no other copy. Restore it.")
-        return [_Layer(record["recipe"], {"": str(path)})]
+        return [_Layer(_with_plugins_found(record["recipe"], path), {"": str(path)})]
     try:
         values, lines = read_yaml(path)
     except InputError as error:
@@ -127,8 +141,21 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
         raise InputError(f"{path} should hold keys and values, such as `data: {{train: corpus.txt}}`.")
     # A section whose keys have all been commented out says nothing.
     values = {key: value for key, value in values.items() if value is not None or key not in _PLAIN_SECTIONS}
-    layer = _Layer(values, {key: f"{path}, line {line}" for key, line in lines.items()})
+    layer = _Layer(_with_plugins_found(values, path), {key: f"{path}, line {line}" for key, line in lines.items()})
     return _expand(layer, path.parent, [*chain, path.resolve()], seen)
+
+
+def _with_plugins_found(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A run has copies of its plug-ins. Another recipe's may lie beside it, if they are not in the current folder."""
+
+    def found(plugin: Any) -> Any:
+        if isinstance(plugin, dict | str) and path.name in _RUN_RECIPES and _is_run(path.parent):
+            return path_as_section(plugin) | {"copies": str(path.parent.absolute() / "plugins")}
+        is_beside = isinstance(plugin, str) and plugin.endswith(".py") and (path.parent / plugin).is_file()
+        return str(path.parent / plugin) if is_beside and not Path(plugin).exists() else plugin
+
+    plugins = values.get("plugins")
+    return values | {"plugins": list(map(found, plugins))} if isinstance(plugins, list) else values
 
 
 def _expand(layer: _Layer, folder: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
@@ -228,6 +255,8 @@ def _note_overruled_preset(layers: list[_Layer]) -> None:
 def _merge(old: Any, new: Any, key: str) -> Any:
     if key in _PATH_SHORTHANDS and isinstance(new, dict) and old is not None:
         old = path_as_section(old)
+    if key in _NAME_SHORTHANDS and isinstance(new, dict) and isinstance(old, str):
+        old = {"name": old}
     if not isinstance(new, dict) or key in _REPLACED_WHOLE:
         return new
     if key in ("data.train", "data.validation") and isinstance(old, dict) and all(map(str.isdigit, new)):
@@ -241,16 +270,25 @@ def _merge(old: Any, new: Any, key: str) -> Any:
     withdrawn = rivals - chosen if chosen else set()
     withdrawn -= {"validation"}  # a fraction does not cancel a validation set; the two together are refused
     for name, value in new.items():
-        withdrawn |= _LEFT_IDLE.get((f"{key}.{name}", value), set()) if isinstance(value, str) else set()
+        withdrawn |= _left_idle(f"{key}.{name}", old.get(name) if isinstance(old, dict) else None, value)
     merged = {k: v for k, v in old.items() if k not in withdrawn} if isinstance(old, dict) else {}
     for name, value in new.items():
         merged[name] = _merge(merged.get(name), value, f"{key}.{name}".lstrip("."))
     return merged
 
 
+def _left_idle(key: str, old: Any, new: Any) -> set[str]:
+    kind = {"optim.name": "optimizer", "optim.schedule": "schedule"}.get(key)
+    is_other = kind is not None and (not isinstance(new, str) or is_plugin(kind, new))
+    idle = _LEFT_IDLE.get((key, _OTHER if is_other else new), set()) if is_other or isinstance(new, str) else set()
+    return idle | {"options"} if kind == "optimizer" and old not in (None, new) else idle
+
+
 def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
-    """A step belongs to its parent run, and a resolved model leaves a new preset nothing to decide."""
-    if key == "model" and isinstance(old, dict) and Architecture.model_fields.keys() <= old.keys():
+    """A step belongs to its run and an option to its plug-in. A resolved model leaves a preset nothing to decide."""
+    if key in _NAME_SHORTHANDS and isinstance(old, dict):
+        return new.get("name", old.get("name")) != old.get("name")
+    if key == "model" and isinstance(old, dict) and old.keys() >= _ALWAYS_RESOLVED:
         return new.get("preset") not in (None, old.get("preset"))
     return key == "fork" and isinstance(old, dict) and "from" in old and new.get("from", old["from"]) != old["from"]
 

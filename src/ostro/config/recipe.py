@@ -1,17 +1,50 @@
 """The recipe: everything that decides a run."""
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from ostro.config.architecture import Architecture
-from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection
+from ostro.config.choices import (
+    BUILT_IN,
+    WITHOUT_PLUGINS,
+    CallbackChoice,
+    Choice,
+    LossChoice,
+    OptimizerName,
+    ScheduleChoice,
+    TrackerChoice,
+    is_plugin,
+)
+from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection, path_as_section
 from ostro.config.fields import Amount, BelowOne, Cadence, Count, Natural, Positive, Section, Share, Stages
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError, nearest
 
 Auto = Literal["auto"]
-TASKS = ("perplexity", "wikitext", "wikitext-2", "wikitext-103", "lambada")
+TASKS = BUILT_IN["task"]
+
+
+class Plugin(Section):
+    path: str
+    """A Python file, a package's folder, or the name of an installed module."""
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    """The hash of its code, which the resolved recipe has."""
+    copies: str | None = None
+    """Where a run keeps its copy of that code. Ostro sets this when it reads a run's recipe."""
+
+    @property
+    def is_path(self) -> bool:
+        return not all(part.isidentifier() for part in self.path.split(".")) or self.path.endswith(".py")
 
 
 class ForkSection(Section):
@@ -70,6 +103,8 @@ class TrainSection(Section):
     """fp16: the loss scale doubles after this many steps with no overflow."""
     z_loss: Amount = 0.0
     """Weight of the squared log-normaliser in the objective. The logged loss leaves it out."""
+    loss: LossChoice | None = None
+    """A plug-in's loss to train on in place of the cross-entropy. It is logged as `objective`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -90,9 +125,39 @@ class TrainSection(Section):
         return [*(size for size, _ in self.batch_ramp or []), self.batch_size]
 
 
+class ParameterGroup(Section):
+    match: str
+    """A pattern for the names of parameters, or of modules that hold them. `*` stands for any text."""
+    lr_factor: Amount | None = None
+    """Multiplies their learning rate. Default: 1."""
+    weight_decay: Amount | None = None
+    """Their weight decay. Default: `optim.weight_decay` for matrices and embeddings, and 0 for the rest."""
+    frozen: bool | None = None
+    """Never update them, and leave them out of the gradient norm."""
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.lr_factor is None and self.weight_decay is None and self.frozen is None:
+            raise ValueError("should set `lr_factor`, `weight_decay` or `frozen`")
+        return self
+
+
+def _rising(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    if not points or any(earlier[0] >= later[0] for earlier, later in pairwise(points)):
+        raise ValueError("should be [[step, share of the peak], ...] with the steps in rising order")
+    return points
+
+
+Points = Annotated[list[tuple[Natural, Amount]], AfterValidator(_rising)]
+
+
 class OptimSection(Section):
-    name: Literal["adamw", "muon"] = "adamw"
-    """`muon` orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
+    name: OptimizerName = "adamw"
+    """`adamw`, a plug-in's, or `muon`, which orthogonalises the blocks' matrices and leaves the rest to AdamW."""
+    options: dict[str, Any] = {}
+    """Arguments of a plug-in's optimizer, beside `lr` and `weight_decay`."""
+    groups: list[ParameterGroup] = []
+    """Parameter groups with settings of their own. Where several match, the later wins."""
     lr: Amount = 6e-4
     """Peak learning rate."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -107,14 +172,14 @@ class OptimSection(Section):
     """Decoupled decay of matrices and embeddings. Norms and biases have none."""
     clip_norm: Amount | None = 1.0
     """The gradient is scaled down to this norm. 0 or null turns clipping off."""
-    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    """What the rate does after warm-up. `wsd` holds it, then decays linearly over `decay_steps`."""
+    schedule: ScheduleChoice | Points = "cosine"
+    """`cosine`, `linear`, `constant`, `wsd`, `1-sqrt`, a plug-in's, or points `[[step, share of the peak], ...]`."""
     warmup_steps: Auto | Natural = "auto"
-    """Steps of linear warm-up. `auto` is a twentieth of the run, at most 2000."""
+    """Steps of linear warm-up. `auto` is a twentieth of the run, at most 2000, and none for points."""
     warmup_from: Literal["fork"] | Natural = 0
     """The step after which the schedule begins, warm-up first. `fork` is the step that a fork starts from."""
     decay_steps: Auto | Natural = "auto"
-    """wsd: the last steps, over which the rate decays. `auto` is a fifth of the run."""
+    """wsd and 1-sqrt: the last steps, over which the rate decays. `auto` is a fifth of the run."""
     final_lr_fraction: Share = 0.1
     """The rate at the last step, as a share of the peak."""
 
@@ -122,9 +187,22 @@ class OptimSection(Section):
     def _no_idle_keys(self) -> Self:
         for key in ("muon_momentum", "muon_rms"):
             self.refuse_idle(key, self.name != "muon", "`name: muon`")
-        self.refuse_idle("decay_steps", self.schedule != "wsd", "`schedule: wsd`")
-        self.refuse_idle("final_lr_fraction", self.schedule == "constant", "a schedule that decays")
+        foreign = is_plugin("optimizer", self.name)
+        for key in ("betas", "eps"):
+            self.refuse_idle(key, foreign, "a built-in optimizer. A plug-in's takes it under `options`")
+        self.refuse_idle("options", not foreign, "a plug-in's optimizer")
+        self.refuse_idle("decay_steps", not self.holds_the_peak, "`schedule: wsd` or `1-sqrt`")
+        decays = self.schedule in ("cosine", "linear") or self.holds_the_peak
+        self.refuse_idle("final_lr_fraction", not decays, "a built-in schedule that decays")
         return self
+
+    @property
+    def holds_the_peak(self) -> bool:
+        return self.schedule in ("wsd", "1-sqrt")
+
+    @property
+    def optimizer(self) -> Choice:
+        return self.options | {"name": self.name}
 
 
 class CheckpointSection(Section):
@@ -147,7 +225,7 @@ class CheckpointSection(Section):
 
 class EvalTask(Section):
     task: str
-    """`perplexity`, `wikitext`, `wikitext-103`, `lambada`, or `lm-eval:` and a task's name or YAML file."""
+    """`perplexity`, `wikitext`, `wikitext-103`, `lambada`, a plug-in's, or `lm-eval:` and a name or a YAML file."""
     name: str | None = None
     """What the results are filed under. Default: the task."""
     data: str | None = None
@@ -162,11 +240,13 @@ class EvalTask(Section):
     """The most tokens that the model sees at once. Default: `data.seq_len`, or an imported model's context."""
     stride: Count | None = None
     """perplexity: new tokens scored in each window. Default: the whole window."""
+    options: dict[str, Any] = {}
+    """Arguments of a plug-in's task."""
 
     @model_validator(mode="after")
-    def _fits_the_task(self) -> Self:
+    def _fits_the_task(self, info: ValidationInfo) -> Self:
         harness = self.task.startswith("lm-eval:")
-        if not harness and self.task not in TASKS:
+        if self.is_plugin and info.context == WITHOUT_PLUGINS:
             raise ValueError(
                 f"names the unknown task {self.task!r}. Choose one of {', '.join(TASKS)}, "
                 f"or write lm-eval:{self.task} for a task of lm-evaluation-harness"
@@ -177,7 +257,23 @@ class EvalTask(Section):
             raise ValueError("has `data`, but an lm-eval task names its data in its own YAML file")
         if self.stride and self.task != "perplexity":
             raise ValueError("has `stride`, which only `perplexity` uses")
+        self.refuse_idle("options", not self.is_plugin, "a plug-in's task")
+        self.refuse_idle("field", self.is_plugin, "a built-in task")
         return self
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.task not in TASKS and not self.task.startswith("lm-eval:")
+
+    @property
+    def task_file(self) -> str | None:
+        """An lm-eval task's YAML file, which can run code."""
+        is_file = self.task.startswith("lm-eval:") and self.task.lower().endswith((".yaml", ".yml"))
+        return self.task.removeprefix("lm-eval:") if is_file else None
+
+    @property
+    def choice(self) -> Choice:
+        return self.options | {"name": self.task}
 
     @property
     def label(self) -> str:
@@ -225,7 +321,7 @@ class ProbesSection(Section):
     parameters: dict[str, list[str]] = {"**": ["moments"]}
     """Statistics of weights, gradients, Adam's moments and updates, by parameter pattern."""
     plugins: list[str] = []
-    """Python files of your own that define statistics. They are executed."""
+    """Python files that define only statistics. Unlike `plugins`, they are not copied, and may change on a resume."""
 
 
 class WandBSection(Section):
@@ -244,6 +340,8 @@ class TrackersSection(Section):
     """Also log to Weights & Biases, with the `wandb` extra."""
     report: bool = True
     """Write report.html in the run folder whenever training ends."""
+    custom: list[TrackerChoice] = []
+    """Trackers that plug-ins register."""
 
 
 class GuardSection(Section):
@@ -328,6 +426,10 @@ class Recipe(Section):
     """Start from the whole state of another run."""
     seed: Natural = 0
     """Decides the initial weights, the order of the data and dropout."""
+    plugins: list[Annotated[Plugin, BeforeValidator(path_as_section, json_schema_input_type=str | Plugin)]] = []
+    """Your own code, which registers parts with `ostro.extend`. It is executed, hashed and copied into the run."""
+    callbacks: list[CallbackChoice] = []
+    """Callbacks that plug-ins register."""
     tokenizer: TokenizerOrPath = TokenizerSection()
     """A hub id, a folder, a tokenizer.json, or the keys below."""
     model: ModelSection = ModelSection()
@@ -352,6 +454,10 @@ class Recipe(Section):
     """How the work is divided."""
     runtime: RuntimeSection = RuntimeSection()
     """Where and how it runs."""
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed if self.data.seed is None else self.data.seed
 
     def with_values(self, values: dict[str, Any]) -> "Recipe":
         """A validated copy with some dotted keys replaced."""

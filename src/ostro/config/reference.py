@@ -29,7 +29,7 @@ def reference() -> str:
     lines += ["| Key | Default | Meaning |", "|---|---|---|"]
     lines += [f"| `{key}` | | {entry['description']} |" for key, entry in _SHORTHANDS.items()]
     for key, field in schema_keys():
-        if key.startswith("data.validation."):  # the same keys as those of data.train
+        if key.startswith(("data.validation.", "model.counts.")):  # as those of data.train, and not for users
             continue
         meaning = " ".join((field.description or "").split())
         if isinstance(field.default, BaseModel):

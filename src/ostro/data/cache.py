@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ostro.config.choices import is_plugin
 from ostro.config.data import Source
 from ostro.data.cache_folder import cache_home
 from ostro.data.integrity import ChecksummedFile, file_version
@@ -25,6 +26,7 @@ from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import Column, FileSpan
 from ostro.errors import RunError
 from ostro.files import digest
+from ostro.plugins import registry
 
 FORMAT = 2
 SPLITS = ("train", "held")
@@ -49,7 +51,9 @@ class Index:
 
 def reading_key(file: File, source: Source) -> str:
     """Names the documents that a file yields, wherever it lies."""
-    options = [source.field, source.split_by, source.quoted, source.encoding, source.on_error]
+    options: list[object] = [source.field, source.split_by, source.quoted, source.encoding, source.on_error]
+    if is_plugin("reader", file.format):
+        options += [source.format, registry.find("reader", file.format).sha256]
     return digest([file.digest, file.format, *options, *([source.dtype] if source.dtype else [])])
 
 

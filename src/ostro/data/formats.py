@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ostro.config.choices import is_plugin, name_of
 from ostro.config.data import Format, Source
 from ostro.data.streams import UNPACKING_ERRORS, open_bytes, open_text
 from ostro.errors import InputError
@@ -74,8 +75,10 @@ def format_of(path: Path, name: str, source: Source) -> Format:
         content = path.read_bytes()
         if pointer := next((what for start, what in _POINTERS.items() if content.startswith(start)), None):
             raise InputError(f"{name} is {pointer}.")
-    named = format_by_name(path.name)
-    kind = source.format or ("tokens" if source.dtype else named)
+    named, chosen = format_by_name(path.name), source.format and name_of(source.format)
+    kind = chosen or ("tokens" if source.dtype else named)
+    if kind and is_plugin("reader", kind):
+        return kind
     if kind == "tokens":
         if path.suffix.lower() in COMPRESSED:
             raise InputError(f"{name} is compressed, and token files are mapped as they lie. Unpack it.")
@@ -96,7 +99,9 @@ def format_of(path: Path, name: str, source: Source) -> Format:
 
 def format_in_v1(path: Path, source: Source) -> Format:
     """As Ostro 0.1 told it, for the runs that it began."""
-    if kind := source.format or (None if extension(path.name) == ".npy" else format_by_name(path.name)):
+    if kind := (source.format and name_of(source.format)) or (
+        None if extension(path.name) == ".npy" else format_by_name(path.name)
+    ):
         return kind
     head = _head(path)
     return "parquet" if head.startswith(b"PAR1") else "jsonl" if head.startswith(b'{"') else "text"

@@ -26,7 +26,7 @@ _VERSION_KEYS = ("size", "ETag", "etag", "md5Hash", "Last-Modified", "LastModifi
 _HTTP = ("http://", "https://")
 
 
-def download(url: str, choose: Choose, reporter: Reporter, choice: list[str | None] | None = None) -> dict[str, Path]:
+def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | None = None) -> dict[str, Path]:
     """Local copies of a file, a glob or a folder, by URL. `choose` picks among its files, and `choice` says how."""
     downloads = cache_home() / "downloads"
     memo = downloads / f"{digest([url, choice])[:32]}.json"

@@ -78,6 +78,11 @@ def _advice(trial: Trial, name: str) -> str:
     if name != REPEAT and not compare_runs(*(RunFolder(trial.run_dir(run)) for run in (REFERENCE, REPEAT))).identical:
         return "Even a plain repeat differs. Mend that first."
     recipe, advice = Recipe.model_validate(trial.recipe), []
+    if recipe.plugins:
+        advice.append(
+            f"Look at {', '.join(each.path for each in recipe.plugins)} first: it must keep no counter or other state "
+            "outside its parameters and its optimizer's state, and draw random numbers from torch's own generator only."
+        )
     if recipe.probes.plugins:
         advice.append(
             f"Try probes.plugins=[] first: {', '.join(recipe.probes.plugins)} must change no tensor and no setting "

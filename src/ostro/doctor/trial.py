@@ -64,7 +64,8 @@ def for_trial(recipe: Recipe, run_dir: Path) -> Recipe:
     """The recipe without what is slow or is seen from outside. None of this reaches the weights."""
     values = {
         "run_dir": str(run_dir),
-        "trackers": {"tensorboard": False, "wandb": None, "report": False},
+        "trackers": {"tensorboard": False, "wandb": None, "report": False, "custom": []},
+        "callbacks": [],
         "eval": {"every": 0, "max_tokens": 4096, "tasks": [], "sample_tokens": 0},  # the last step is always validated
         "checkpoint.every": 0,
         "checkpoint.every_minutes": None,

@@ -79,15 +79,19 @@ def sample_tokens(scorer: Scorer, prompt: list[int], sampling: Sampling, seed: i
     """
     scorer.check_ids(prompt)
     ids, generator = list(prompt), torch.Generator().manual_seed(seed)
-    cache, unread = [KVCache() for _ in scorer.model.blocks], ids[-scorer.window :]
+    first, cache = max(0, len(ids) - scorer.window), _new_cache(scorer)
     while True:
-        if cache[0].length + len(unread) > scorer.window:
-            cache, unread = [KVCache() for _ in cache], ids[-scorer.window // 2 :]
+        if len(ids) - first > scorer.window:
+            first, cache = len(ids) - (scorer.window + 1) // 2, _new_cache(scorer)
+        unread = ids[first + (cache[0].length if cache else 0) :]
         logits = scorer.model(torch.tensor([unread], device=scorer.device), cache=cache, last_only=True)[0, 0]
-        token = _draw(logits[:rows].cpu(), ids, sampling, generator)
-        unread = [scorer.world.broadcast_json(token)]
-        ids += unread
-        yield unread[0]
+        ids.append(scorer.world.broadcast_json(_draw(logits[:rows].cpu(), ids, sampling, generator)))
+        yield ids[-1]
+
+
+def _new_cache(scorer: Scorer) -> list[KVCache] | None:
+    """A plug-in's part may look at earlier tokens in ways that no cache holds, so it reads them all each time."""
+    return None if scorer.model.config.plugin_parts else [KVCache() for _ in scorer.model.blocks]
 
 
 def _draw(logits: Tensor, seen: list[int], sampling: Sampling, generator: torch.Generator) -> int:

@@ -1,4 +1,4 @@
-"""The built-in evaluation tasks. A new one is a function here, listed in `_TASKS` and the recipe's `TASKS`."""
+"""Evaluation tasks: the built-in ones, and the way to a plug-in's."""
 
 import math
 import re
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
+
+import torch
 
 from ostro.config.data import Source
 from ostro.config.recipe import EvalTask
@@ -15,6 +17,8 @@ from ostro.data.readers import Reader
 from ostro.errors import InputError
 from ostro.evals import harness_tokens, wikitext
 from ostro.evals.scoring import Request, Scorer, perplexity
+from ostro.model.plugin_modules import seeded
+from ostro.plugins.options import bound, takes
 from ostro.progress import LogReporter
 
 Result = dict[str, Any]
@@ -34,7 +38,7 @@ def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
 
         evaluate = prepare_harness_task(task, window)
     else:
-        evaluate = _TASKS[task.task](task)
+        evaluate = _TASKS.get(task.task, _plugins_task)(task)
     labels = {"task": task.task, "name": task.label, "window": window}
     return lambda scorer: labels | evaluate(replace(scorer, window=window))
 
@@ -132,6 +136,24 @@ def _lambada(task: EvalTask) -> Evaluate:
     return evaluate
 
 
+def _plugins_task(task: EvalTask) -> Evaluate:
+    function = bound("task", task.choice, "eval.tasks.options")
+    given = {key: getattr(task, key) for key in ("data", "limit") if getattr(task, key) is not None}
+    if unknown := [key for key in given if not takes(function, key)]:
+        raise InputError(f"{task.label} has `{unknown[0]}`, but its function has no parameter of that name.")
+
+    def evaluate(scorer: Scorer) -> Result:
+        with torch.no_grad(), seeded(0, scorer.device):  # so that every rank asks the model the same
+            found = function(scorer, **given)
+        if not isinstance(found, dict) or found.keys() & _RESERVED:
+            raise InputError(f"{task.label} should return a dictionary of numbers, with no key among {_RESERVED}.")
+        values = {str(key): value.item() if hasattr(value, "item") else value for key, value in found.items()}
+        return {"protocol": f"the plug-in {task.task}"} | values
+
+    return evaluate
+
+
+_RESERVED = ("task", "name", "window", "step", "tokens", "flops", "flops_non_embedding", "crc")
 _TASKS: dict[str, Callable[[EvalTask], Evaluate]] = {
     "perplexity": _perplexity,
     "wikitext": _wikitext,

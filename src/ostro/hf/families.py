@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ostro.config.architecture import Architecture, settle
+from ostro.config.choices import name_of
 from ostro.errors import InputError
 from ostro.hf.config_keys import Config
 
@@ -278,6 +279,10 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
 
 def family_of(model: Architecture) -> Family:
     """The first class that computes exactly this architecture."""
+    if parts := [f"model.{kind} is the plug-in {name_of(choice)}" for kind, choice in model.plugin_parts.items()]:
+        raise InputError(
+            f"No Hugging Face class computes this model: {' and '.join(parts)}. Use it through `ostro.api.load`."
+        )
     misfits = {family: _misfits(family, model) for family in FAMILIES.values()}
     nearest = min(misfits, key=lambda family: len(misfits[family]))
     if misfits[nearest]:

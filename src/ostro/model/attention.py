@@ -121,9 +121,16 @@ class Attend(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.scale, self.cap = config.query_scalar**-0.5, config.attention_cap
-        self.dropout = config.dropout_of("attention")
+        self.dropout, self.may_autocast = config.dropout_of("attention"), bool(config.plugin_parts)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
+        if not (self.may_autocast and torch.is_autocast_enabled(q.device.type)):
+            return self._attend(q, k, v, mask)
+        low = torch.get_autocast_dtype(q.device.type)
+        with torch.autocast(q.device.type, enabled=False):  # which would lower the scores too
+            return self._attend(q.to(low), k.to(low), v.to(low), mask)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
         if mask is not None and not isinstance(mask, Tensor):
             return mask.attend(q, k, v, self.scale, self.cap)
         dropout = self.dropout if self.training else 0.0

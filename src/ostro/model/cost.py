@@ -1,4 +1,4 @@
-"""Exact counts of parameters and FLOPs, from the architecture alone."""
+"""Exact counts of parameters and FLOPs, from the architecture alone. With plug-in parts it has measured counts."""
 
 from ostro.config.architecture import Architecture
 from ostro.config.timeline import Ledger
@@ -14,6 +14,9 @@ def _norm_parameters(config: Architecture, size: int) -> int:
 
 
 def block_parameters(config: Architecture) -> int:
+    """Where a plug-in makes the blocks differ, the largest's."""
+    if config.counts:
+        return max(config.counts.layer_parameters)
     biases = (
         config.qkv_bias * (config.heads + 2 * config.kv_heads) * config.head_size
         + config.out_bias * config.width
@@ -25,7 +28,12 @@ def block_parameters(config: Architecture) -> int:
 
 def non_embedding_parameters(config: Architecture) -> int:
     """All but the token table, the position table and the head."""
-    return config.layers * block_parameters(config) + _norm_parameters(config, config.width)
+    blocks = sum(config.counts.layer_parameters) if config.counts else config.layers * block_parameters(config)
+    return blocks + last_norm_parameters(config)
+
+
+def last_norm_parameters(config: Architecture) -> int:
+    return config.counts.norm_parameters if config.counts else _norm_parameters(config, config.width)
 
 
 def parameters(config: Architecture) -> int:
@@ -61,6 +69,8 @@ def attention_flops(config: Architecture, length: int) -> int:
 
 
 def block_flops(config: Architecture, layer: int, length: int) -> int:
+    if config.counts:
+        return config.counts.layer_flops[layer]
     return 6 * length * block_matrix_parameters(config) + _layer_attention_flops(config, layer, length)
 
 
@@ -69,6 +79,6 @@ def sequence_cost(config: Architecture, length: int) -> Ledger:
     return Ledger(
         sequences=1,
         tokens=length,
-        flops=weight_flops(config, length) + attention_flops(config, length),
+        flops=head_flops(config, length) + sum(block_flops(config, layer, length) for layer in range(config.layers)),
         flops_non_embedding=6 * non_embedding_parameters(config) * length,
     )

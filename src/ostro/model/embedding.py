@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
 from ostro.model.loss import Workspace
+from ostro.model.parameters import declare
 
 
 class Embedding(nn.Module):
@@ -15,8 +16,11 @@ class Embedding(nn.Module):
         super().__init__()
         self.scale = config.width**0.5 if config.scale_embeddings else None
         self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
+        declare(self, "tokens", std=config.init_std, role="table", split="outputs")
         learned = config.positions == "learned"
         self.positions = nn.Parameter(torch.empty(config.context, config.width)) if learned else None
+        if learned:
+            declare(self, "positions", std=config.init_std, role="table")
         self.dropout = nn.Dropout(config.dropout_of("embedding"))
 
     def forward(self, ids: Tensor, positions: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:

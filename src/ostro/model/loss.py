@@ -7,7 +7,7 @@ depend on the vocabulary and the kind of device alone, because they decide the o
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ostro.config.data import IGNORED
+from ostro.errors import InputError
+from ostro.model.auxiliary import Auxiliary, collecting
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
 CPU_TILE = 1024  # rows of the head in one product; such a tile of logits stays in the cache
@@ -40,12 +42,17 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Objective:
-    """scale x the sum over targets of (cross-entropy + z_loss x log-normaliser squared)."""
+    """scale x the sum over targets of (cross-entropy + z_loss x log-normaliser squared).
+
+    A `function` from logits [tokens, V] and targets [tokens] to losses [tokens] takes the cross-entropy's place.
+    """
 
     scale: float
     z_loss: float = 0.0
     workspace: Workspace = field(default_factory=Workspace)
     compiled: bool = False
+    function: Callable[[Tensor, Tensor], Tensor] | None = None
+    auxiliary: Auxiliary = field(default_factory=Auxiliary)
 
 
 class VocabShard:
@@ -181,6 +188,32 @@ class _Chunks:
         normaliser, chosen = _compiled()(raw, wanted.where(held, -1), chosen, scale, *settings)
         return normaliser, chosen, None
 
+    def differentiate_function(
+        self, objective: Objective, raw: Tensor, targets: Tensor, scale: Tensor, z_loss: float
+    ) -> tuple[Tensor, Tensor, None]:
+        """The same for a plug-in's loss, by autograd. A row with no target is given 0, and does not count."""
+        assert objective.function is not None
+        wanted, scored = self.vocab.find(targets)
+        with torch.enable_grad():
+            leaf = raw[:, : self.vocabulary].detach().requires_grad_()
+            logits = _capped(leaf, self.cap)
+            normaliser, chosen = logits.logsumexp(1, keepdim=True), logits.detach().gather(1, wanted)
+            losses, emitted = collecting(objective.function, logits, wanted[:, 0])
+            is_sound = isinstance(losses, Tensor) and losses.shape == (len(raw),) and losses.requires_grad
+            if not is_sound or any(each.is_loss for each in emitted):
+                raise InputError(
+                    "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the "
+                    "logits. With torch's own losses, pass reduction='none'."
+                )
+            losses = losses[:, None].where(scored, 0)
+            (gradient,) = torch.autograd.grad(((losses + z_loss * normaliser.square()) * scale).sum(), leaf)
+        objective.auxiliary.keep_total("objective", losses.sum())
+        for name, value, _ in emitted:
+            objective.auxiliary.keep(name, value, summed=False)
+        raw[:, : self.vocabulary] = gradient.where(scored, 0)
+        raw[:, self.vocabulary :] = 0
+        return normaliser.detach(), chosen, None
+
     def _cap_slope(self, values: Tensor) -> Tensor | None:
         """The soft cap's derivative, 1 - tanh squared."""
         if self.cap is None:
@@ -240,7 +273,11 @@ class _Loss(torch.autograd.Function):
         targets, z_loss = targets[:, None], objective.z_loss
         scored, (normalisers, chosen), d_x = targets != IGNORED, x.new_empty(2, len(x), 1), torch.empty_like(x)
         d_weight = objective.workspace.take("head gradient", chunks.weight.shape, weight.dtype, x.device).zero_()
-        differentiate = chunks.differentiate_compiled if objective.compiled else chunks.differentiate
+        differentiate: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = chunks.differentiate
+        if objective.function:
+            differentiate = partial(chunks.differentiate_function, objective)
+        elif objective.compiled:
+            differentiate = chunks.differentiate_compiled
         for rows in chunks.over(x):
             inputs, scale = x[rows].to(chunks.weight.dtype), scored[rows] * objective.scale
             raw = chunks.product(inputs)

@@ -1,10 +1,12 @@
 """The transformer. Shapes are written with B rows, T tokens, D width, H heads and V vocabulary.
 
 The residual stream is fp32. A block computes in the precision of its weights, which whoever trains the
-model may lower; the embedding, the last norm and the head keep fp32 weights.
+model may lower; the embedding, the last norm and the head keep fp32 weights. Blocks with a plug-in's parts
+keep fp32 weights too, and run under autocast, as plain PyTorch code expects.
 """
 
-from typing import cast
+import math
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +15,11 @@ from torch import Tensor, nn
 from ostro.config.architecture import Architecture
 from ostro.model.activations import Activation
 from ostro.model.attention import Attend, Context, KVCache, contexts, positions_of, rotate
+from ostro.model.auxiliary import Auxiliary, collecting
 from ostro.model.embedding import Embedding
 from ostro.model.loss import Objective, Workspace, chunked_loss, chunked_score, head_logits
+from ostro.model.parameters import declare, linear
+from ostro.model.plugin_modules import at_layer, plugin_module
 from ostro.seeds import derive_seed
 
 
@@ -25,7 +30,10 @@ class Norm(nn.Module):
         super().__init__()
         self.kind, self.eps = config.norm, config.norm_eps
         self.weight = nn.Parameter(torch.empty(size))
+        declare(self, "weight", value=0.0 if config.norm == "rms_offset" else 1.0)
         self.bias = nn.Parameter(torch.empty(size)) if config.norm == "layer" else None
+        if self.bias is not None:
+            declare(self, "bias", value=0.0)
 
     def forward(self, x: Tensor) -> Tensor:
         gain = 1 + self.weight.float() if self.kind == "rms_offset" else self.weight.float()
@@ -36,23 +44,45 @@ class Norm(nn.Module):
         return y.to(self.weight.dtype)
 
 
+def make_norm(config: Architecture, size: int) -> nn.Module:
+    """The recipe's norm, whether built in or a plug-in's."""
+    return plugin_module("norm", config, size) if "norm" in config.plugin_parts else Norm(config, size)
+
+
 def _optional_norm(wanted: bool, config: Architecture, size: int) -> nn.Module:
-    return Norm(config, size) if wanted else nn.Identity()
+    return make_norm(config, size) if wanted else nn.Identity()
+
+
+def _reading(config: Architecture, outputs: int, bias: bool) -> nn.Linear:
+    """A projection out of the residual stream."""
+    return linear(config.width, outputs, bias=bias, std=config.init_std, split="outputs")
+
+
+def _writing(config: Architecture, inputs: int, bias: bool) -> nn.Linear:
+    """A projection into the residual stream, which starts smaller the more of them there are."""
+    return linear(inputs, config.width, bias=bias, std=config.init_std / math.sqrt(2 * config.layers), split="inputs")
 
 
 class Attention(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.head_size = size = config.head_size
-        self.q = nn.Linear(config.width, config.heads * size, bias=config.qkv_bias)
-        self.k = nn.Linear(config.width, config.kv_heads * size, bias=config.qkv_bias)
-        self.v = nn.Linear(config.width, config.kv_heads * size, bias=config.qkv_bias)
+        self.q = _reading(config, config.heads * size, config.qkv_bias)
+        self.k = _reading(config, config.kv_heads * size, config.qkv_bias)
+        self.v = _reading(config, config.kv_heads * size, config.qkv_bias)
         self.q_norm = _optional_norm(config.qk_norm, config, size)
         self.k_norm = _optional_norm(config.qk_norm, config, size)
         self.attend = Attend(config)
-        self.out = nn.Linear(config.heads * size, config.width, bias=config.out_bias)
+        self.out = _writing(config, config.heads * size, config.out_bias)
+        for norm in (self.q_norm, self.k_norm):
+            for name, _ in norm.named_parameters():
+                declare(norm, name, split="shared")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.out(self.heads(x, context).flatten(2))
+
+    def heads(self, x: Tensor, context: Context) -> Tensor:
+        """What each head has gathered [B, T, H, head]."""
         q, k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q, self.k, self.v))
         q, k = self.q_norm(q), self.k_norm(k)  # [B, T, H, head]
         if context.rotation is not None:
@@ -61,16 +91,16 @@ class Attention(nn.Module):
             q = (q.float() * context.damping).to(q.dtype)
         if context.cache is not None:
             k, v = context.cache.extend(k, v)
-        return self.out(self.attend(q, k, v, context.mask).flatten(2))
+        return self.attend(q, k, v, context.mask)
 
 
 class MLP(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.gate = nn.Linear(config.width, config.mlp_width, bias=config.mlp_bias) if config.gated else None
-        self.up = nn.Linear(config.width, config.mlp_width, bias=config.mlp_bias)
+        self.gate = _reading(config, config.mlp_width, config.mlp_bias) if config.gated else None
+        self.up = _reading(config, config.mlp_width, config.mlp_bias)
         self.activation = Activation(config.activation)
-        self.down = nn.Linear(config.mlp_width, config.width, bias=config.mlp_bias)
+        self.down = _writing(config, config.mlp_width, config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
@@ -84,11 +114,11 @@ class Block(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.parallel_residual = config.parallel_residual
-        self.attention_norm = Norm(config, config.width)
-        self.attention = Attention(config)
+        self.attention_norm = make_norm(config, config.width)
+        self.attention = plugin_module("attention", config) if config.attention else Attention(config)
         self.attention_post_norm = _optional_norm(config.post_norms, config, config.width)
-        self.mlp_norm = Norm(config, config.width)
-        self.mlp = MLP(config)
+        self.mlp_norm = make_norm(config, config.width)
+        self.mlp = plugin_module("mlp", config) if config.mlp else MLP(config)
         self.mlp_post_norm = _optional_norm(config.post_norms, config, config.width)
         self.dropout = nn.Dropout(config.dropout)
 
@@ -98,8 +128,13 @@ class Block(nn.Module):
         return mixed + self.dropout(self.mlp_post_norm(self.mlp(self.mlp_norm(source))))
 
 
+def make_block(config: Architecture, layer: int) -> nn.Module:
+    with at_layer(layer):
+        return plugin_module("block", config) if config.block else Block(config)
+
+
 class Transformer(nn.Module):
-    """Weights start uninitialised: see `ostro.model.weights`.
+    """Built on the meta device, and then given its weights: see `ostro.model.weights`.
 
     `starts` [B, T], where it is taken, marks the first token of each document; attention then stays
     within documents and positions restart with each.
@@ -110,10 +145,15 @@ class Transformer(nn.Module):
         self.config, self.precision = config, precision
         self.flex_attention = False  # in training, whose shapes are fixed; whoever compiles the model may turn it on
         self.embedding = Embedding(config)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = Norm(config, config.width)
+        self.blocks = nn.ModuleList(make_block(config, layer) for layer in range(config.layers))
+        with at_layer(config.layers):
+            self.norm = make_norm(config, config.width)
         tied = config.tie_embeddings
         self.head = None if tied else nn.Parameter(torch.empty(config.vocab_size, config.width))
+        if not tied:
+            declare(self, "head", std=config.init_std, role="table", split="outputs")
+        self.auxiliary = Auxiliary()
+        self.block_precision = torch.float32 if config.plugin_parts else precision  # of their weights
 
     def _trunk(
         self,
@@ -128,10 +168,13 @@ class Transformer(nn.Module):
         _seed_dropout(ids.device, seed, "embedding")
         x, table = self.embedding(ids, positions, workspace or Workspace())
         flex_rows = len(ids) if self.flex_attention and self.training else 0
-        for layer, context in enumerate(contexts(self.config, positions, starts, cache, flex_rows)):
-            _seed_dropout(ids.device, seed, layer)
-            x = self.blocks[layer](x, context)
-        return self.norm(x), table if self.head is None else self.head
+        autocast = self.block_precision != self.precision
+        with torch.autocast(ids.device.type, self.precision, cache_enabled=False) if autocast else nullcontext():
+            for layer, context in enumerate(contexts(self.config, positions, starts, cache, flex_rows)):
+                _seed_dropout(ids.device, seed, layer)
+                x = self.blocks[layer](x, context)
+        x = self.auxiliary.attach(*collecting(self.norm, x), self.norm if self.config.plugin_parts else None)
+        return x, table if self.head is None else self.head
 
     def forward(
         self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
@@ -153,8 +196,15 @@ class Transformer(nn.Module):
         return chunked_score(x, weight, targets, self.precision, self.config.logit_cap)
 
     @property
-    def layers(self) -> list[Block]:
-        return cast(list[Block], list(self.blocks))
+    def layers(self) -> list[nn.Module]:
+        """The blocks that this rank has."""
+        return list(self.blocks)
+
+
+def working_modules(model: Transformer) -> dict[str, nn.Module]:
+    """The modules that compute something, by name."""
+    idle = (nn.Identity, nn.Dropout, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, Transformer)
+    return {name: module for name, module in model.named_modules() if not isinstance(module, idle)}
 
 
 def _seed_dropout(device: torch.device, seed: int | None, place: int | str) -> None:

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ostro.config.architecture import Architecture
+from ostro.model.parameters import assign, declaration_of
+from ostro.model.plugin_modules import construct_seeded, constructors_in
 from ostro.model.transformer import Transformer
 from ostro.seeds import derive_seed
 
-WeightSource = Callable[[str, range], Tensor]  # (parameter name, rows) -> those rows
+WeightSource = Callable[[str, range], Tensor]  # (a parameter's or a buffer's name, rows) -> those rows
 ROWS_PER_DRAW = 128
 
 
@@ -25,33 +28,63 @@ def parameter_shapes(config: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in skeleton(config).named_parameters()}
 
 
+def state_of(model: torch.nn.Module) -> dict[str, Tensor]:
+    """Its parameters and its buffers."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def read_like(source: WeightSource, name: str, tensor: Tensor) -> Tensor:
+    """All of a parameter or a buffer. A scalar is stored as one row."""
+    return source(name, range(len(torch.atleast_1d(tensor)))).reshape(tensor.shape)
+
+
 def build_model(config: Architecture, source: WeightSource, device: torch.device | str = "cpu") -> Transformer:
     """A whole fp32 model in one process, in evaluation mode."""
     model = skeleton(config)
-    weights = {name: source(name, range(len(p))) for name, p in model.named_parameters()}
     # A copy, since a source may hand out views of a mapped file.
-    own = {name: weights.pop(name).to(device, torch.float32, copy=True).contiguous() for name in list(weights)}
-    model.load_state_dict(own, assign=True)
+    own = {
+        name: read_like(source, name, tensor).to(device, tensor.dtype, copy=True).contiguous()
+        for name, tensor in state_of(model).items()
+    }
+    assign(model, own)
     return model.eval()
 
 
 def initial_weights(config: Architecture, seed: int) -> WeightSource:
-    """A function of (seed, parameter name, block of rows), drawn on the host: the same on any layout."""
-    shapes = parameter_shapes(config)
+    """A function of (seed, name, block of rows), drawn on the host: the same on any layout.
+
+    What a plug-in's constructor has set is a function of (seed, the module's name).
+    """
+    model = skeleton(config)
+    constructors = constructors_in(model)
+
+    @lru_cache(maxsize=1)
+    def constructed(owner: str) -> dict[str, Tensor]:
+        module, own = construct_seeded(constructors[owner], derive_seed(seed, "module", owner)), {}
+        for name, tensor in state_of(module).items():
+            as_declared = declaration_of(module, name).filled_with
+            if as_declared is None or not torch.equal(as_declared, tensor):
+                own[f"{owner}.{name}"] = torch.atleast_1d(tensor.detach())
+        return own
 
     def draw(name: str, rows: range) -> Tensor:
-        if len(shapes[name]) == 1:
-            is_gain = name.endswith(".weight") and config.norm != "rms_offset"
-            return torch.full((len(rows),), float(is_gain))
-        into_residual = name.endswith(("attention.out.weight", "mlp.down.weight"))
-        std = config.init_std / math.sqrt(2 * config.layers) if into_residual else config.init_std
-        values = np.empty((len(rows), shapes[name][1]), np.float32)
-        for first in range(rows.start - rows.start % ROWS_PER_DRAW, rows.stop, ROWS_PER_DRAW):
-            generator = np.random.Generator(np.random.Philox(key=derive_seed(seed, name, first)))
-            start, stop = max(first, rows.start), min(first + ROWS_PER_DRAW, rows.stop)
-            # Drawn in float64 and then rounded, which hides the last-bit differences between C libraries.
-            block = generator.standard_normal((stop - first, values.shape[1]))
-            values[start - rows.start : stop - rows.start] = block[start - first :] * std
-        return torch.from_numpy(values)
+        owner = next((owner for owner in constructors if name.startswith(f"{owner}.")), None)
+        if owner and name in constructed(owner):
+            return constructed(owner)[name][rows.start : rows.stop]
+        declared, row_shape = declaration_of(model, name), model.get_parameter(name).shape[1:]
+        if declared.std is None:
+            return torch.full((len(rows), *row_shape), declared.value or 0.0)
+        return _normal(seed, name, rows, math.prod(row_shape), declared.std).view(len(rows), *row_shape)
 
     return draw
+
+
+def _normal(seed: int, name: str, rows: range, width: int, std: float) -> Tensor:
+    values = np.empty((len(rows), width), np.float32)
+    for first in range(rows.start - rows.start % ROWS_PER_DRAW, rows.stop, ROWS_PER_DRAW):
+        generator = np.random.Generator(np.random.Philox(key=derive_seed(seed, name, first)))
+        start, stop = max(first, rows.start), min(first + ROWS_PER_DRAW, rows.stop)
+        # Drawn in float64 and then rounded, which hides the last-bit differences between C libraries.
+        block = generator.standard_normal((stop - first, width))
+        values[start - rows.start : stop - rows.start] = block[start - first :] * std
+    return torch.from_numpy(values)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ostro.config.recipe import OptimSection
 from ostro.optim.adamw import AdamW
-from ostro.optim.whole_parameters import WholeMatrices
-from ostro.parallel.layout import Shard
+from ostro.optim.groups import Settings
+from ostro.optim.interface import Parameter
+from ostro.optim.whole_parameters import WholeParameters
 from ostro.runtime.world import World
 
 # A quintic that is steep at zero. It leaves singular values between about 0.7 and 1.2, which is as good as 1.
@@ -37,24 +38,26 @@ class Muon(AdamW):
     both optimizers at any width.
     """
 
-    def __init__(self, shards: list[Shard], settings: OptimSection, world: World) -> None:
-        super().__init__(shards, settings)
-        self._own = [index for index, shard in enumerate(shards) if not self.adapts(shard)]
-        self._matrices = WholeMatrices([shards[index] for index in self._own], world)
+    def __init__(self, parameters: list[Parameter], optim: OptimSection, world: World) -> None:
+        super().__init__(parameters, optim)
+        self._own = [index for index, (_, each) in enumerate(parameters) if each.is_matrix and not each.frozen]
+        self._matrices = WholeParameters([parameters[index].shard for index in self._own], world)
 
-    def adapts(self, shard: Shard) -> bool:
-        return len(shard.shape) < 2 or not shard.name.startswith("blocks.")
+    def adapts(self, settings: Settings) -> bool:
+        return not settings.is_matrix
 
     def update(self, number: int, lr: float, gradient_factor: float) -> None:
         super().update(number, lr, gradient_factor)
-        beta = self.settings.muon_momentum
+        beta = self.optim.muon_momentum
 
         def direction(matrix: int) -> Tensor:
             """Nesterov's. Every operation rounds once, so a shard's tail is rounded like its body."""
-            gradient = self.shards[self._own[matrix]].gradient * (gradient_factor * (1 - beta))
-            return (self.slots["first_moment"][self._own[matrix]].mul_(beta).add_(gradient) * beta).add_(gradient)
+            index = self._own[matrix]
+            gradient = self.parameters[index].shard.gradient * (gradient_factor * (1 - beta))
+            return (self.state["first_moment"][index].mul_(beta).add_(gradient) * beta).add_(gradient)
 
         for matrix, step in self._matrices.apply(direction, orthogonalise):
-            shard = self.shards[self._own[matrix]]
-            size = lr * self.settings.muon_rms * math.sqrt(max(shard.shape))
-            shard.weight.mul_(1 - lr * self.settings.weight_decay).sub_(step.mul_(size))
+            shard, settings = self.parameters[self._own[matrix]]
+            own_lr = lr * settings.lr_factor
+            size = own_lr * self.optim.muon_rms * math.sqrt(max(shard.shape))
+            shard.weight.mul_(1 - own_lr * settings.weight_decay).sub_(step.mul_(size))

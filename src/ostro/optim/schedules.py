@@ -1,19 +1,49 @@
 """Learning rate schedules."""
 
 import math
+from collections.abc import Callable
 
+import numpy as np
+
+from ostro.config.choices import is_plugin, name_of
 from ostro.config.recipe import OptimSection, settled
+from ostro.errors import InputError
+from ostro.plugins.options import bound
+
+# From the share of the decay that is done to the share of the way down that is left.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "wsd": lambda done: 1 - done,
+    "1-sqrt": lambda done: 1 - math.sqrt(done),
+}
 
 
 def learning_rate(optim: OptimSection, steps: int, step: int) -> float:
     """The rate of a step, counted from 1. Warm-up ends on the peak, and the last step has the final rate."""
     warmup, start = settled(optim.warmup_steps), settled(optim.warmup_from)
+    peak = optim.lr * _own_share(optim, steps, step)
     steps, step = steps - start, step - start
     if step <= warmup:
-        return optim.lr * step / warmup
-    hold = max(warmup, steps - settled(optim.decay_steps)) if optim.schedule == "wsd" else warmup
-    if optim.schedule == "constant" or step <= hold:
-        return optim.lr
-    done = min(1.0, (step - hold) / max(1, steps - hold))
-    left = (1 + math.cos(math.pi * done)) / 2 if optim.schedule == "cosine" else 1 - done
-    return optim.lr * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left)
+        return peak * step / warmup
+    hold = max(warmup, steps - settled(optim.decay_steps)) if optim.holds_the_peak else warmup
+    decay = _DECAYS.get(optim.schedule) if isinstance(optim.schedule, str) else None
+    if decay is None or step <= hold:
+        return peak
+    left = decay(min(1.0, (step - hold) / max(1, steps - hold)))
+    return peak * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left)
+
+
+def _own_share(optim: OptimSection, steps: int, step: int) -> float:
+    """Of points or a plug-in, which go by the run's own steps."""
+    schedule = optim.schedule
+    if isinstance(schedule, list):
+        return float(np.interp(step, [at for at, _ in schedule], [share for _, share in schedule]))
+    if not is_plugin("schedule", schedule):
+        return 1.0
+    share = bound("schedule", schedule, "optim.schedule")(step, steps)
+    if not hasattr(share, "__float__") or not 0 <= float(share) < math.inf:
+        raise InputError(
+            f"The schedule {name_of(schedule)} gives {share!r} at step {step}. It should give a share of the peak."
+        )
+    return float(share)

@@ -1,5 +1,5 @@
-"""Applies a function to whole matrices that lie in shards. Each is worked on by one rank, so the result
-does not depend on how it was divided."""
+"""Works on whole parameters that lie in shards. Each has one owner, so the result does not depend on how it was
+divided."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,67 +12,92 @@ from torch import Tensor
 from ostro.parallel.layout import Shard
 from ostro.runtime.world import World
 
-ELEMENTS_AT_ONCE = 2**27  # on any rank, in its parts and in the matrices that it works on
+ELEMENTS_AT_ONCE = 2**27  # on any rank, in its parts and in the parameters that it owns
 
 
 class _Place(NamedTuple):
     top: int
     bottom: int
-    left: int
-    right: int
+    left: int | None = None
+    right: int | None = None
 
     def of(self, whole: Tensor) -> Tensor:
-        return whole[self.top : self.bottom, self.left : self.right]
+        rows = whole[self.top : self.bottom]
+        return rows if self.left is None else rows[:, self.left : self.right]
 
 
-class _Matrix(NamedTuple):
+class _Whole(NamedTuple):
     shard: Shard
     owner: int
     holders: dict[int, _Place]
     senders: dict[int, _Place]  # one holder of each place that the owner lacks
 
 
-class WholeMatrices:
-    def __init__(self, shards: list[Shard], world: World) -> None:
-        self.world, self._matrices = world, list[_Matrix]()
-        columns = [shard.columns or range(shard.shape[1]) for shard in shards]
-        mine = [[s.rows.start, s.rows.stop, c.start, c.stop] if s.rows else None for s, c in zip(shards, columns)]
+_Group = dict[int, _Whole]
+
+
+class WholeParameters:
+    """Parameters are known by their places in the list of shards."""
+
+    def __init__(self, shards: list[Shard], world: World, on_one_rank: bool = False) -> None:
+        self.world, self._wholes = world, list[_Whole]()
         load = [0] * world.size
-        for shard, places in zip(shards, zip(*world.gather(mine))):
+        for shard, places in zip(shards, zip(*world.gather(list(map(_place_of, shards))))):
             holders = {rank: _Place(*place) for rank, place in enumerate(places) if place}
-            owner = min(holders, key=load.__getitem__)
+            owner = 0 if on_one_rank else min(holders, key=load.__getitem__)
             load[owner] += math.prod(shard.shape) * min(shard.shape)
-            lacking = {place: rank for rank, place in holders.items() if place != holders[owner]}
-            self._matrices.append(_Matrix(shard, owner, holders, {rank: place for place, rank in lacking.items()}))
+            lacking = {place: rank for rank, place in holders.items() if place != holders.get(owner)}
+            self._wholes.append(_Whole(shard, owner, holders, {rank: place for place, rank in lacking.items()}))
+        self.owned = [index for index, whole in enumerate(self._wholes) if whole.owner == world.rank]
         self._groups = list(self._in_groups())
 
     def apply(
         self, part: Callable[[int], Tensor], function: Callable[[Tensor], Tensor]
     ) -> Iterator[tuple[int, Tensor]]:
-        """Given this rank's part of each matrix by its number, yield its part of each result."""
-        me = self.world.rank
+        """Given this rank's part of each parameter, yield its part of the function's result."""
         for group in self._groups:
-            parts = {n: part(n) for n, matrix in group.items() if me in matrix.holders}
-            wholes = {n: parts[n].new_empty(matrix.shard.shape) for n, matrix in group.items() if matrix.owner == me}
-            for n, whole in wholes.items():
-                group[n].holders[me].of(whole).copy_(parts[n])
-            if any(matrix.senders for matrix in group.values()):
-                outgoing = [(group[n].owner, parts[n]) for n in parts if me in group[n].senders]
-                self._exchange(outgoing, [(r, p.of(wholes[n])) for n in wholes for r, p in group[n].senders.items()])
-            results = {n: function(wholes.pop(n)) for n in list(wholes)}
-            outgoing = [(rank, place.of(results[n])) for n in results for rank, place in group[n].holders.items()]
-            self._exchange(outgoing, [(group[n].owner, parts[n]) for n in parts])
+            parts = self._parts(group, part)
+            wholes = self._gather(group, parts)
+            self._scatter(group, {index: function(wholes.pop(index)) for index in list(wholes)}, parts)
             yield from parts.items()
 
-    def _in_groups(self) -> Iterator[dict[int, _Matrix]]:
-        group: dict[int, _Matrix] = {}
+    def gather(self, part: Callable[[int], Tensor]) -> Iterator[tuple[int, Tensor]]:
+        """Given this rank's part of each parameter, yield the whole of those that it owns."""
+        for group in self._groups:
+            yield from self._gather(group, self._parts(group, part)).items()
+
+    def scatter(self, wholes: dict[int, Tensor], parts: list[Tensor]) -> None:
+        """Fill this rank's part of each parameter from its owner's whole."""
+        for group in self._groups:
+            own = {index: wholes[index] for index in group if index in wholes}
+            self._scatter(group, own, self._parts(group, parts.__getitem__))
+
+    def _parts(self, group: _Group, part: Callable[[int], Tensor]) -> dict[int, Tensor]:
+        return {index: part(index) for index, whole in group.items() if self.world.rank in whole.holders}
+
+    def _gather(self, group: _Group, parts: dict[int, Tensor]) -> dict[int, Tensor]:
+        me = self.world.rank
+        wholes = {n: each.shard.weight.new_empty(each.shard.shape) for n, each in group.items() if each.owner == me}
+        for index in wholes.keys() & parts.keys():
+            group[index].holders[me].of(wholes[index]).copy_(parts[index])
+        if any(whole.senders for whole in group.values()):
+            outgoing = [(group[n].owner, parts[n]) for n in parts if me in group[n].senders]
+            self._exchange(outgoing, [(r, p.of(wholes[n])) for n in wholes for r, p in group[n].senders.items()])
+        return wholes
+
+    def _scatter(self, group: _Group, wholes: dict[int, Tensor], parts: dict[int, Tensor]) -> None:
+        outgoing = [(rank, place.of(wholes[n])) for n in wholes for rank, place in group[n].holders.items()]
+        self._exchange(outgoing, [(group[n].owner, parts[n]) for n in parts])
+
+    def _in_groups(self) -> Iterator[_Group]:
+        group: _Group = {}
         sizes = [0] * self.world.size
-        for number, matrix in enumerate(self._matrices):
-            group[number] = matrix
-            sizes[matrix.owner] += math.prod(matrix.shard.shape)
-            for rank, place in matrix.holders.items():
-                sizes[rank] += (place.bottom - place.top) * (place.right - place.left)
-            if max(sizes) >= ELEMENTS_AT_ONCE or number == len(self._matrices) - 1:
+        for index, whole in enumerate(self._wholes):
+            group[index], shape = whole, whole.shard.shape
+            sizes[whole.owner] += math.prod(shape)
+            for rank, (top, bottom, left, right) in whole.holders.items():
+                sizes[rank] += (bottom - top) * (right - (left or 0) if right else math.prod(shape[1:]))
+            if max(sizes) >= ELEMENTS_AT_ONCE or index == len(self._wholes) - 1:
                 yield group
                 group, sizes = {}, [0] * self.world.size
 
@@ -80,7 +105,7 @@ class WholeMatrices:
         """Send tensors to ranks, and fill others from ranks. Between two ranks the order is kept."""
         (sent, sent_sizes), (filled, filled_sizes) = self._by_rank(outgoing), self._by_rank(incoming)
         if self.world.size > 1:
-            nothing = self._matrices[0].shard.weight.new_empty(0)
+            nothing = self._wholes[0].shard.weight.new_empty(0)
             flat, received = torch.cat([nothing, *(t.flatten() for t in sent)]), nothing.new_empty(sum(filled_sizes))
             dist.all_to_all_single(received, flat, filled_sizes, sent_sizes)
             sent = list(received.split([tensor.numel() for tensor in filled]))
@@ -92,3 +117,8 @@ class WholeMatrices:
         for rank, tensor in pairs:
             sizes[rank] += tensor.numel()
         return [tensor for _, tensor in sorted(pairs, key=lambda pair: pair[0])], sizes
+
+
+def _place_of(shard: Shard) -> list[int] | None:
+    spans = [shard.rows] if shard.columns is None else [shard.rows, shard.columns]
+    return [edge for span in spans for edge in (span.start, span.stop)] if shard.rows else None

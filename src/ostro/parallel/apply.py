@@ -4,16 +4,20 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ostro.config.recipe import ParallelSection, Recipe
 from ostro.model.attention import Context
-from ostro.model.transformer import Block, Transformer
+from ostro.model.auxiliary import collecting
+from ostro.model.parameters import ParameterSpec, specs_of
+from ostro.model.transformer import Transformer, working_modules
+from ostro.parallel.buffers import Buffers
 from ostro.parallel.ddp import DDP
 from ostro.parallel.division import stages_of
 from ostro.parallel.layout import Layout
 from ostro.parallel.memory import least_sharding
+from ostro.parallel.reducers import reducer_for
 from ostro.runtime import machine
 from ostro.runtime.world import World
 
@@ -28,17 +32,21 @@ class _TunedForward:
     An eager pass keeps more than a compiled one, so in a compiled run it is recomputed, to fit where the step does.
     """
 
-    def __init__(self, block: Block, compiled: bool, recomputed: bool) -> None:
+    def __init__(self, block: nn.Module, model: Transformer, compiled: bool, recomputed: bool) -> None:
+        self.plugin = block if model.config.plugin_parts else None
         self.eager: Callable[..., Tensor] = block.forward
-        self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=True) if compiled else self.eager
-        self.recomputed, self.use_compiled = recomputed, False
+        whole_graph = self.plugin is None  # a user's code may need graph breaks
+        self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=whole_graph) if compiled else self.eager
+        self.auxiliary, self.recomputed, self.use_compiled = model.auxiliary, recomputed, False
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         forward = self.compiled if self.use_compiled else self.eager
         recomputed = self.recomputed or forward is not self.compiled
         if recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits
-            return checkpoint(forward, x, context, use_reentrant=False)
-        return forward(x, context)
+            output, emitted = checkpoint(collecting, forward, x, context, use_reentrant=False)
+        else:
+            output, emitted = collecting(forward, x, context)
+        return self.auxiliary.attach(output, emitted, self.plugin)
 
 
 def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
@@ -67,22 +75,38 @@ def parallelize(
     compiled: bool = False,
     micro_batch: tuple[int, int] = (1, 1),
 ) -> Layout:
-    """Train the layout's `model`, whose weights are left uninitialised, for `Layout.load`.
+    """Changes `model` in place. Train the layout's `model`, whose weights are left for `Layout.load` to fill.
 
     `settings.shard` must not be `auto`. A pipeline needs to know a micro-batch's rows and length.
     """
+    specs, buffers, modules = specs_of(model), Buffers(model, world, device), list(working_modules(model))
+    model.requires_grad_()  # what is frozen is left out by the optimizer, so that every layout treats it alike
     if settings.ranks_per_model == 1:
-        return _data_parallel(model, world, device, settings, compiled, None)
+        layout = _data_parallel(model, world, device, settings, compiled, None)
+    else:
+        layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs)
+    layout.specs, layout.buffers, layout.modules = specs, buffers, modules
+    return layout
+
+
+def _model_parallel(
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool,
+    micro_batch: tuple[int, int],
+    specs: dict[str, ParameterSpec],
+) -> Layout:
     from ostro.parallel.mesh import Mesh
     from ostro.parallel.model_parallel import ModelParallel  # importing DTensor, like FSDP, takes over a second
     from ostro.parallel.stage import ModelStage
 
     mesh = Mesh(world, device.type, settings)
     with torch.device("meta"):
-        part = ModelStage(model, mesh, stages_of(model.config, micro_batch[1], settings.pipeline)[mesh.stage])
-    return ModelParallel(
-        part, _data_parallel(part, mesh.data, device, settings, compiled, mesh.sharding), world, micro_batch
-    )
+        stage = ModelStage(model, mesh, stages_of(model.config, micro_batch[1], settings.pipeline)[mesh.stage])
+    inner = _data_parallel(stage, mesh.data, device, settings, compiled, mesh.sharding)
+    return ModelParallel(stage, inner, world, specs, micro_batch)
 
 
 def _data_parallel(
@@ -98,9 +122,9 @@ def _data_parallel(
         torch.compiler.reset()  # all models share one `forward`, of which torch keeps only a few variants
     model.flex_attention = model.config.takes_flex_attention(compiled, device.type)
     for layer, block in enumerate(model.layers):
-        block.forward = _TunedForward(block, compiled, layer < recomputed)  # type: ignore[method-assign]
+        block.forward = _TunedForward(block, model, compiled, layer < recomputed)
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
-        return DDP(model, world, device, ordered=settings.reduce == "ordered" and settings.replicas == 1)
+        return DDP(model, world, device, reducer_for(settings, world))
     from ostro.parallel.fsdp import FSDP
 
-    return FSDP(model, world, device, settings, mesh)
+    return FSDP(model, world, device, settings, reducer_for(settings, world), mesh)

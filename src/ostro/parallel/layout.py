@@ -1,15 +1,17 @@
 """What the trainer sees of any way of dividing a model: this rank's rows of each parameter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ostro.model.loss import Workspace
+from ostro.model.parameters import ParameterSpec
 from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource
+from ostro.parallel.buffers import Buffers
 from ostro.runtime.world import World
 
 Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
@@ -42,23 +44,35 @@ class Shard:
 
 
 class Layout(ABC):
+    """A step is `begin_step`, then `begin_backward` before each of this rank's backward passes, then `end_step`."""
+
     shards: list[Shard]
+    # These three are of the whole model, and `parallelize` sets them.
+    specs: dict[str, ParameterSpec]
+    buffers: Buffers
+    modules: list[str]
 
     def __init__(self, model: Transformer, world: World, device: torch.device) -> None:
         self.model, self.world, self.device = model, world, device
         self.data = world  # the ranks that share out the micro-batches
 
-    @abstractmethod
-    def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
-        """Yield this rank's `World.turns`. The caller runs one forward and one backward pass for each.
-
-        A filler must have no targets. When the iteration ends, every shard has its summed gradient.
-        """
-
     def run(self, micro_batches: int, forward: Forward, watched: bool = False) -> None:
         """A step's passes. If they are `watched` by hooks, each ends before the next begins."""
-        for turn in self.rounds(micro_batches):
-            forward(*turn).backward()
+        self.begin_step(micro_batches)
+        for micro_batch, real in self.data.turns(micro_batches):
+            self.begin_backward()
+            forward(micro_batch, real).backward()
+        self.end_step()
+
+    @abstractmethod
+    def begin_step(self, micro_batches: int) -> None: ...
+
+    @abstractmethod
+    def begin_backward(self) -> None: ...
+
+    @abstractmethod
+    def end_step(self) -> None:
+        """Afterwards every shard has its summed gradient."""
 
     @abstractmethod
     def publish(self) -> None:
@@ -78,8 +92,16 @@ class Layout(ABC):
         """All the columns of a module's output [tokens, features], likewise."""
         return rows
 
+    def whole(self, shard: Shard, tensor: Tensor) -> Tensor:
+        """All of a tensor that lies in shards, on the host of every rank."""
+        whole, rows = torch.zeros(shard.shape), self.whole_rows(shard, tensor)
+        if len(rows):
+            whole[shard.counted.start : shard.counted.stop] = rows.cpu()
+        return self.world.reduce(whole)
+
     def load(self, source: WeightSource) -> None:
         for shard in self.shards:
             if shard.rows:
                 shard.weight.copy_(shard.part_of(source))
+        self.buffers.load(source, self.model)
         self.publish()

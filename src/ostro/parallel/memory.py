@@ -38,7 +38,10 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
 def _slice_of(model: Architecture, ways: int) -> Architecture:
     """A model with the shapes of one tensor rank's parameters."""
     sizes = {key: -(-getattr(model, key) // ways) for key in ("heads", "kv_heads", "mlp_width", "vocab_size")}
-    return model.model_copy(update=sizes)
+    counts = model.counts and model.counts.model_copy(
+        update={"layer_parameters": [-(-count // ways) for count in model.counts.layer_parameters]}
+    )
+    return model.model_copy(update=sizes | {"counts": counts})
 
 
 def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage: int) -> Memory:
@@ -47,17 +50,18 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     block, table = cost.block_parameters(model), model.vocab_size * model.width
     # The embedding, the last norm and the head are always fp32, and gathered throughout.
     outer = first * (table + (model.positions == "learned") * model.context * model.width)
-    outer += last * (cost.non_embedding_parameters(model) - model.layers * block)
+    outer += last * cost.last_norm_parameters(model)
     outer += (last and not (first and model.tie_embeddings)) * table
     if ranks == recipe.parallel.replicas:
         shard = "none"
     ways = 1 if shard == "none" else ranks // recipe.parallel.replicas
     held = -(-(outer + layers * block) // ways)
     under_muon = (recipe.optim.name == "muon") * layers * cost.block_matrix_parameters(model) // ways
+    stored = 4 if model.plugin_parts else element  # an element of the weights that a block computes with
     working = {
-        "none": (element == 2) * 2 * layers * block,
-        "optimizer": 4 * outer + element * layers * block,
-        "full": 4 * outer + element * 2 * block,
+        "none": (stored == 2) * 2 * layers * block,
+        "optimizer": 4 * outer + stored * layers * block,
+        "full": 4 * outer + stored * 2 * block,
     }[shard]
     working += 4 * outer + (ranks > 1) * 2 * 4 * max(outer, block)
 

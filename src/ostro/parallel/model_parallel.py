@@ -1,38 +1,45 @@
 """Tensor and pipeline parallelism as a layout: any data-parallel layout of each part, seen as one model."""
 
-from collections.abc import Iterator
-
 import torch.distributed as dist
 from torch import Tensor
 
 from ostro.model.loss import Workspace
-from ostro.model.weights import parameter_shapes
+from ostro.model.parameters import ParameterSpec
 from ostro.parallel.division import share
 from ostro.parallel.layout import Forward, Layout, Shard
 from ostro.parallel.pipeline import Pipeline
 from ostro.parallel.stage import ModelStage
-from ostro.parallel.tensor import gathered, has_partial_gradient, has_split_output, split_dimension
+from ostro.parallel.tensor import gathered
 from ostro.runtime.world import World
 
 TABLE = "embedding.tokens"
 
 
 class ModelParallel(Layout):
-    def __init__(self, model: ModelStage, inner: Layout, world: World, micro_batch: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        model: ModelStage,
+        inner: Layout,
+        world: World,
+        specs: dict[str, ParameterSpec],
+        micro_batch: tuple[int, int],
+    ) -> None:
         super().__init__(model, world, inner.device)
+        self.specs, self._split_outputs = specs, model.split_outputs
         self.data, self._inner, self._mesh = inner.world, inner, model.mesh
         self._tensor_rank, self._ways = model.mesh.tensor.get_local_rank(), model.mesh.tensor.size()
         self._pipeline = Pipeline(model, self.device, micro_batch) if model.mesh.pipeline.size() > 1 else None
         held, nothing = {shard.name: shard for shard in inner.shards}, inner.shards[0].weight.new_empty(0)
         absent = range(0), nothing, nothing, range(0)
         self.shards = [
-            self._placed(held[name], shape) if name in held else Shard(name, shape, *absent)
-            for name, shape in parameter_shapes(model.config).items()
+            self._placed(held[name], spec) if name in held else Shard(name, spec.shape, *absent)
+            for name, spec in specs.items()
         ]
 
-    def _placed(self, shard: Shard, shape: tuple[int, ...]) -> Shard:
+    def _placed(self, shard: Shard, spec: ParameterSpec) -> Shard:
         """Turn a shard of this rank's slice into one of the whole parameter."""
-        shard.shape, dimension = shape, split_dimension(shard.name) if self._ways > 1 else None
+        shape = shard.shape = spec.shape
+        dimension = spec.split_dimension if self._ways > 1 else None
         if dimension == 0:
             held = share(shape[0], self._ways, self._tensor_rank)
             shard.rows, shard.counted = (held[rows.start : rows.stop] for rows in (shard.rows, shard.counted))
@@ -43,23 +50,30 @@ class ModelParallel(Layout):
             shard.counted = shard.rows[:0]
         return shard
 
-    def rounds(self, micro_batches: int) -> Iterator[tuple[int, bool]]:
-        yield from self._inner.rounds(micro_batches)
-        for shard in self.shards:
-            if shard.rows and self._ways > 1 and has_partial_gradient(shard.name):
-                dist.all_reduce(shard.gradient, group=self._mesh.tensor.get_group())
-            # A sum of two terms is the same at both ends, so the two tables never part.
-            if shard.rows and self._pipeline and shard.name == TABLE and self.model.config.tie_embeddings:
-                dist.all_reduce(shard.gradient, group=self._mesh.ends)
-
     def run(self, micro_batches: int, forward: Forward, watched: bool = False) -> None:
         if self._pipeline is None:
             super().run(micro_batches, forward)
             return
-        turns, rounds = self.data.turns(micro_batches), self.rounds(micro_batches)
+        self.begin_step(micro_batches)
+        turns = self.data.turns(micro_batches)
         for some in [[turn] for turn in turns] if watched else [turns]:
-            self._pipeline.run(some, rounds, forward)
-        next(rounds, None)  # which finishes the sums
+            self._pipeline.run(some, self.begin_backward, forward)
+        self.end_step()
+
+    def begin_step(self, micro_batches: int) -> None:
+        self._inner.begin_step(micro_batches)
+
+    def begin_backward(self) -> None:
+        self._inner.begin_backward()
+
+    def end_step(self) -> None:
+        self._inner.end_step()
+        for shard in self.shards:
+            if shard.rows and self._ways > 1 and self.specs[shard.name].split == "shared":
+                dist.all_reduce(shard.gradient, group=self._mesh.tensor.get_group())
+            # A sum of two terms is the same at both ends, so the two tables never part.
+            if shard.rows and self._pipeline and shard.name == TABLE and self.model.config.tie_embeddings:
+                dist.all_reduce(shard.gradient, group=self._mesh.ends)
 
     def publish(self) -> None:
         self._inner.publish()
@@ -77,7 +91,7 @@ class ModelParallel(Layout):
         return self._on_one_rank(gathered(tensor.to(self.device), self._mesh.tensor, 1)).cpu()
 
     def whole_output(self, module: str, rows: Tensor) -> Tensor:
-        split = self._ways > 1 and has_split_output(module)
+        split = module in self._split_outputs
         return self._on_one_rank(gathered(rows, self._mesh.tensor, 1) if split else rows)
 
     def _on_one_rank(self, rows: Tensor) -> Tensor:

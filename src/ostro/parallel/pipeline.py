@@ -1,6 +1,6 @@
 """Runs a step's micro-batches through the stages, on torch's 1F1B schedule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -35,17 +35,14 @@ class Pipeline:
             if 0 <= mesh.stage + direction < group.size():
                 dist.send(token, group=group, group_dst=mesh.stage + direction)
 
-    def run(self, turns: list[tuple[int, bool]], rounds: Iterator[object], forward: Forward) -> None:
-        """A forward and a backward pass for each turn. `rounds` is advanced as each backward pass begins."""
+    def run(self, turns: list[tuple[int, bool]], begin_backward: Callable[[], None], forward: Forward) -> None:
+        """A forward and a backward pass for each turn."""
         waiting = iter(turns)
-
-        def begin_round(_: Tensor) -> None:
-            next(rounds)
 
         def stage_forward(x: Tensor) -> Tensor:
             self.model.receive(x)
             output = forward(*next(waiting))
-            output.register_hook(begin_round)
+            output.register_hook(lambda _: begin_backward())
             return output
 
         self._stage.forward = stage_forward

@@ -1,13 +1,94 @@
-"""The ordered sum: each rank adds up its own slice of every micro-batch's gradient, in micro-batch order."""
+"""Gradient reducers: how a step's gradients are summed over its micro-batches and the ranks."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+from ostro.config.recipe import ParallelSection
+from ostro.runtime.world import World
 
 IN_FLIGHT_BYTES = 2**27  # small gradients travel during the next pass, so ranks need not keep in lockstep
+
+
+class Bucket:
+    """The summed gradients of some whole parameters, flat, in one equal slice for each rank."""
+
+    def __init__(self, parameters: list[nn.Parameter], ranks: int) -> None:
+        self.parameters = parameters
+        self.sizes = [parameter.numel() for parameter in parameters]
+        self.total = torch.zeros(ranks, -(-sum(self.sizes) // ranks), device=parameters[0].device)
+        self.gradients = self.views(self.total)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.view(-1)[: sum(self.sizes)].split(self.sizes)
+        return [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters)]
+
+
+class ReduceScatter(Protocol):
+    """FSDP's interface. It asks for the input, and then for the output, whose views become the gradients."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor: ...
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
+    ) -> None: ...
+
+
+class Reducer(ABC):
+    """DDP hands it each gradient with `take`, and then calls `finish`. FSDP uses its `reduce_scatter`."""
+
+    def __init__(self, world: World) -> None:
+        self.world, self._left, self.is_first = world, 0, True
+
+    def begin_step(self, micro_batches: int) -> None:
+        self._micro_batches, self._passes = micro_batches, 0
+
+    def begin_backward(self) -> None:
+        self.is_first, self._left = self._passes == 0, self._micro_batches - self._passes * self.world.size
+        self._passes += 1
+
+    @property
+    def is_last(self) -> bool:
+        return self._left <= self.world.size
+
+    @property
+    def real_ranks(self) -> int:
+        """In a step's last pass, the ranks past the last micro-batch run a dummy."""
+        return min(self._left, self.world.size)
+
+    @abstractmethod
+    def take(self, bucket: Bucket, index: int) -> None:
+        """A parameter of the bucket has this pass's gradient, which must be gone from it when the pass ends."""
+
+    @abstractmethod
+    def finish(self, buckets: list[Bucket]) -> None:
+        """Leave the whole sum in every rank's buckets."""
+
+    @abstractmethod
+    def reduce_scatter(self) -> ReduceScatter | None:
+        """For one FSDP unit. Its output is the step's sum so far. None leaves the sum to FSDP."""
+
+
+class NativeReducer(Reducer):
+    """Ranks sum their own micro-batches, and the stock collectives sum the ranks."""
+
+    def take(self, bucket: Bucket, index: int) -> None:
+        parameter = bucket.parameters[index]
+        assert parameter.grad is not None
+        _accumulate(bucket.gradients[index], parameter.grad, self.is_first)
+        parameter.grad = None
+
+    def finish(self, buckets: list[Bucket]) -> None:
+        if self.world.size > 1:
+            _wait([dist.all_reduce(bucket.total, group=self.world.group, async_op=True) for bucket in buckets])
+
+    def reduce_scatter(self) -> None:
+        return None
 
 
 class _Transfer(NamedTuple):
@@ -15,26 +96,43 @@ class _Transfer(NamedTuple):
     outgoing: Tensor
     incoming: Tensor  # [ranks, slice]
     total: Tensor
-    real: int
-    first: bool
+    real_ranks: int
+    is_first: bool
 
 
-class OrderedExchange:
-    def __init__(self) -> None:
-        self.first, self._real = True, 1
+class OrderedReducer(Reducer):
+    """Each rank adds up its own slice of every micro-batch's gradient, in the order of the micro-batches."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
         self._in_flight: deque[_Transfer] = deque()
         self._spare: dict[int, list[Tensor]] = defaultdict(list)
 
-    def begin_round(self, number: int, micro_batches: int, ranks: int) -> None:
-        """In a step's last round, the ranks past the last micro-batch run fillers, which are left out."""
-        self.first, self._real = number == 0, micro_batches - number * ranks
+    def take(self, bucket: Bucket, index: int) -> None:
+        """Start a bucket's exchange once it is complete, so that it overlaps the rest of the pass."""
+        if any(parameter.grad is None for parameter in bucket.parameters):
+            return
+        outgoing = self.buffer(bucket.total.numel(), bucket.total.device)
+        for view, parameter in zip(bucket.views(outgoing), bucket.parameters):
+            assert parameter.grad is not None
+            view.copy_(parameter.grad)
+            parameter.grad = None
+        self.send(outgoing, bucket.total[self.world.rank], self.world.group)
+
+    def finish(self, buckets: list[Bucket]) -> None:
+        self.drain()
+        rank, group = self.world.rank, self.world.group
+        _wait([dist.all_gather(list(each.total), each.total[rank].clone(), group, async_op=True) for each in buckets])
+
+    def reduce_scatter(self) -> ReduceScatter:
+        return _OrderedReduceScatter(self)
 
     def buffer(self, size: int, device: torch.device) -> Tensor:
         spare = self._spare[size]
         return spare.pop() if spare else torch.empty(size, device=device)
 
-    def send(self, outgoing: Tensor, total: Tensor, group: dist.ProcessGroup | None = None) -> None:
-        """Start adding this round's gradients to `total`. `outgoing` is flat, with one slice for each rank."""
+    def send(self, outgoing: Tensor, total: Tensor, group: dist.ProcessGroup | None) -> None:
+        """Start adding this pass's gradients to `total`. `outgoing` is flat, with one slice for each rank."""
         while self._in_flight and (
             self._in_flight[0].work.is_completed()
             or outgoing.nbytes + sum(transfer.outgoing.nbytes for transfer in self._in_flight) > IN_FLIGHT_BYTES
@@ -42,16 +140,57 @@ class OrderedExchange:
             self._add_oldest()
         incoming = self.buffer(len(outgoing), outgoing.device)
         work = dist.all_to_all_single(incoming, outgoing, group=group, async_op=True)
-        self._in_flight.append(_Transfer(work, outgoing, incoming.view(-1, len(total)), total, self._real, self.first))
+        slices = incoming.view(-1, len(total))
+        self._in_flight.append(_Transfer(work, outgoing, slices, total, self.real_ranks, self.is_first))
 
-    def finish(self) -> None:
+    def drain(self) -> None:
         while self._in_flight:
             self._add_oldest()
 
     def _add_oldest(self) -> None:
-        work, outgoing, incoming, total, real, first = self._in_flight.popleft()
+        work, outgoing, incoming, total, real_ranks, is_first = self._in_flight.popleft()
         work.wait()
-        for index, part in enumerate(incoming[:real]):
-            total.copy_(part) if first and index == 0 else total.add_(part)
+        for rank, part in enumerate(incoming[:real_ranks]):
+            _accumulate(total, part, is_first and rank == 0)
         if total.is_cpu:  # a GPU's allocator keeps freed buffers by itself
             self._spare[len(outgoing)] += [outgoing, incoming.view(-1)]
+
+
+class _OrderedReduceScatter:
+    """Its output is always the same buffer, so the sum costs no memory of its own."""
+
+    def __init__(self, reducer: OrderedReducer) -> None:
+        self.reducer = reducer
+        self._total: Tensor | None = None
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self._total is not None and len(self._total) == size[0]:
+            return self._total
+        return self.reducer.buffer(size[0], device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
+    ) -> None:
+        self._total = output_tensor
+        self.reducer.send(input_tensor, output_tensor, group)
+        # On a GPU this runs on a stream of FSDP's own, so draining does not hold the backward pass up.
+        if self.reducer.is_last or not output_tensor.is_cpu:
+            self.reducer.drain()
+
+
+def reducer_for(settings: ParallelSection, world: World) -> Reducer:
+    """One rank adds in order by itself, and FSDP follows a hybrid's exchange with a stock all-reduce."""
+    ordered = settings.reduce == "ordered" and settings.replicas == 1 and world.size > 1
+    return OrderedReducer(world) if ordered else NativeReducer(world)
+
+
+def _accumulate(total: Tensor, term: Tensor, is_first: bool) -> None:
+    if is_first:
+        total.copy_(term)
+    else:
+        total.add_(term)
+
+
+def _wait(works: list[dist.Work]) -> None:
+    for work in works:
+        work.wait()

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ostro.model.attention import Context, KVCache
 from ostro.model.loss import WHOLE, Objective, chunked_loss, chunked_score, head_logits
-from ostro.model.transformer import Block, Transformer
+from ostro.model.transformer import Transformer
 from ostro.parallel.mesh import Mesh
-from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, slice_parameters, split_block
+from ostro.parallel.splits import slice_parameters
+from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_modules
 
 
 class _Elsewhere(nn.Identity):
@@ -36,17 +37,19 @@ class _Arrival(nn.Identity):
 
 
 class ModelStage(Transformer):
-    """Build it on the meta device. Logits and scores come out whole on every rank."""
+    """Logits and scores come out whole on every rank."""
 
     def __init__(self, model: Transformer, mesh: Mesh, layers: range) -> None:
-        super().__init__(model.config, model.precision)
+        """Takes over the model's modules."""
+        nn.Module.__init__(self)
+        vars(self).update(vars(model))
         self.mesh, self.vocab = mesh, WHOLE
+        self.split_outputs: set[str] = set()
         if mesh.tensor.size() > 1:
             self.embedding = SplitEmbedding(self.config)
             self.vocab = self.embedding.vocab = SplitVocabulary(self.config.vocab_size, mesh.tensor)
-            slice_parameters(self, mesh.tensor)
-            for block in self.layers:
-                split_block(block, mesh.tensor)
+            slice_parameters(self, mesh.tensor.size(), mesh.tensor.get_local_rank())
+            self.split_outputs = split_modules(self, mesh.tensor)
         for layer in set(range(self.config.layers)) - set(layers):
             self.blocks[layer] = _Elsewhere()
         if not mesh.is_first:
@@ -57,8 +60,8 @@ class ModelStage(Transformer):
             self.head = None
 
     @property
-    def layers(self) -> list[Block]:
-        return [block for block in self.blocks if isinstance(block, Block)]
+    def layers(self) -> list[nn.Module]:
+        return [block for block in self.blocks if not isinstance(block, _Elsewhere)]
 
     def receive(self, x: Tensor) -> None:
         """Give the next pass its input, unless this is the first stage."""

@@ -54,12 +54,15 @@ class ParameterSums:
         totals = self._by_shard(torch.cat(row_sums).cumsum(0)[self._edges].diff())  # exact even where it wraps
         return (self.world.combine(totals).double().sqrt() / scales).where(peaks.isfinite(), math.inf)
 
-    def fingerprint(self) -> str:
-        """A checksum of all weights: each row's bits, summed, times an odd number drawn from (name, row)."""
+    def fingerprint(self, buffers: int = 0) -> str:
+        """A checksum of all weights: each row's bits, summed, times an odd number drawn from (name, row).
+
+        The checksum of the `buffers` is added.
+        """
         weights = [shard.weight for shard in self.shards]
         row_sums = [stack.matrix(weights).view(torch.int32).sum(1, dtype=torch.int64) for stack in self._stacks]
         total = (torch.cat([self._edges[:0], *row_sums]) * self._multipliers).sum()  # wraps, on purpose
-        return f"{int(self.world.combine(total)) % 2**64:016x}"
+        return f"{(int(self.world.combine(total)) + buffers) % 2**64:016x}"
 
     def _peaks(self) -> Tensor:
         gradients = [self.shards[index].counted_part(self.shards[index].gradient) for index in self._order]

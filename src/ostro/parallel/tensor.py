@@ -4,7 +4,6 @@ A rank's parameters are plain slices, which sharding, compilation and the optimi
 Activations become DTensors where they pass between replicated, partial and split, and DTensor moves them.
 """
 
-import re
 from typing import Any
 
 import torch
@@ -15,25 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ostro.model.embedding import Embedding, look_up
 from ostro.model.loss import VocabShard, Workspace
-from ostro.model.transformer import Block
 from ostro.parallel.division import share
-
-_SPLIT_OUTPUT = re.compile(r"blocks\.\d+\.(attention\.(q|k|v|q_norm|k_norm|attend)|mlp\.(gate|up|activation))")
-_BY_ROWS = re.compile(r".*\.(q|k|v|gate|up)\.(weight|bias)|embedding\.tokens|head")
-_BY_COLUMNS = re.compile(r".*\.(out|down)\.weight")
-
-
-def split_dimension(parameter: str) -> int | None:
-    return 0 if _BY_ROWS.fullmatch(parameter) else 1 if _BY_COLUMNS.fullmatch(parameter) else None
-
-
-def has_split_output(module: str) -> bool:
-    return bool(_SPLIT_OUTPUT.fullmatch(module))
-
-
-def has_partial_gradient(parameter: str) -> bool:
-    """A norm of queries or keys is whole on every rank, but sees only that rank's heads."""
-    return ".q_norm." in parameter or ".k_norm." in parameter
+from ostro.parallel.splits import split_regions
 
 
 def gathered(part: Tensor, mesh: DeviceMesh, dimension: int) -> Tensor:
@@ -94,23 +76,16 @@ class _SummedLinear(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-def split_block(block: Block, mesh: DeviceMesh) -> None:
-    """One sum in each direction for attention, and one for the MLP."""
+def split_modules(model: nn.Module, mesh: DeviceMesh) -> set[str]:
+    """One sum in each direction for each region. Returns the modules whose outputs are split."""
 
     def sum_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return DTensor.from_local(inputs[0], mesh, [Replicate()]).to_local(grad_placements=[Partial()]), *inputs[1:]
 
-    for module, last in ((block.attention, "out"), (block.mlp, "down")):
-        module.register_forward_pre_hook(sum_input_gradient)
-        setattr(module, last, _SummedLinear(getattr(module, last), mesh))
-
-
-def slice_parameters(model: nn.Module, mesh: DeviceMesh) -> None:
-    for name, parameter in list(model.named_parameters()):
-        if (dimension := split_dimension(name)) is not None:
-            kept, (owner, _, leaf) = (
-                share(parameter.shape[dimension], mesh.size(), mesh.get_local_rank()),
-                name.rpartition("."),
-            )
-            part = torch.empty_like(parameter.narrow(dimension, kept.start, len(kept)))
-            setattr(model.get_submodule(owner), leaf, nn.Parameter(part))
+    split_outputs = set()
+    for name, last in split_regions(model).items():
+        region = model.get_submodule(name)
+        region.register_forward_pre_hook(sum_input_gradient)
+        setattr(region, last, _SummedLinear(getattr(region, last), mesh))
+        split_outputs |= {f"{name}.{inner}" for inner, _ in region.named_modules() if inner not in ("", last)}
+    return split_outputs

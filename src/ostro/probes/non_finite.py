@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ostro.model.transformer import Transformer
-from ostro.probes.watch import working_modules
+from ostro.model.transformer import Transformer, working_modules
 from ostro.runtime.world import World
 
 

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,18 +17,12 @@ from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.errors import InputError, nearest
 from ostro.model.attention import Attend, AttentionMask
-from ostro.model.transformer import Transformer
-from ostro.model.weights import skeleton
+from ostro.model.transformer import Transformer, working_modules
 from ostro.parallel.layout import Layout, Shard
+from ostro.plugins.patches import refusing_patches
 from ostro.probes.statistics import STATISTICS
 from ostro.probes.tally import Tally
 from ostro.runtime.world import World
-
-
-def working_modules(model: Transformer) -> dict[str, nn.Module]:
-    """The modules that compute something, by name."""
-    idle = (nn.Identity, nn.Dropout, nn.ModuleList, Transformer)
-    return {name: module for name, module in model.named_modules() if not isinstance(module, idle)}
 
 
 class Probes:
@@ -36,12 +31,13 @@ class Probes:
             _load_plugin(plugin, layout.device if layout else None)
         self.settings, self.world, self._tally = settings, world, Tally()
         self._layout, self._modules = layout, working_modules(model)
-        whole = skeleton(model.config)  # this rank may have only some of its modules
-        modules = working_modules(whole)
+        modules = layout.modules if layout else list(self._modules)  # this rank may have only some of them
+        parameters = layout.specs if layout else dict(model.named_parameters())
         self._activations = _select("activations", settings.activations, modules)
         self._gradients = _select("gradients", settings.gradients, modules)
-        self._parameters = _select("parameters", settings.parameters, dict(whole.named_parameters()))
+        self._parameters = _select("parameters", settings.parameters, parameters)
         self._real: Tensor | None = None  # which tokens of the micro-batch are not padding; None for all
+        self._shape: tuple[int, ...] = ()  # of the micro-batch
         self._seen: set[str] = set()  # in this micro-batch; recomputation fires a hook a second time
 
     @contextmanager
@@ -59,7 +55,10 @@ class Probes:
         for kind, tensor in tensors.items():
             tensor = self._layout.whole_rows(shard, tensor) if self._layout else tensor
             self._tally.add(
-                kind, shard.name, self._parameters[shard.name], tensor.view(len(tensor), *tensor.shape[1:] or [1])
+                kind,
+                shard.name,
+                self._parameters[shard.name],
+                tensor.flatten(1) if tensor.dim() > 1 else tensor[:, None],
             )
 
     def collect(self) -> dict[str, Any]:
@@ -72,7 +71,7 @@ class Probes:
         return records
 
     def _expect(self, batch: Batch) -> None:
-        real, self._seen = batch.targets != IGNORED, set()
+        real, self._seen, self._shape = batch.targets != IGNORED, set(), batch.targets.shape
         self._real = None if real.all() else torch.from_numpy(real).flatten()
 
     def _on_output(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -80,6 +79,8 @@ class Probes:
             return
         self._seen.add(name)
         output = output[0] if isinstance(output, tuple) else output
+        if not isinstance(output, Tensor):
+            return
         if name in self._gradients and output.requires_grad:
             output.register_hook(partial(self._add, "activation_gradient", name, self._gradients[name]))
         if name in self._activations:
@@ -87,14 +88,19 @@ class Probes:
             self._add("activation", name, self._activations[name], seen)
 
     def _add(self, kind: str, name: str, statistics: list[str], tensor: Tensor) -> None:
-        rows = tensor.detach().flatten(0, 1).flatten(1)
+        by_token = tensor.dim() > 2 and tensor.shape[:2] == self._shape  # within a plug-in, rows may be anything
+        rows = (
+            tensor.detach().flatten(0, 1).flatten(1) if by_token else torch.atleast_2d(tensor.detach()).flatten(0, -2)
+        )
         rows = self._layout.whole_output(name, rows) if self._layout else rows
-        self._tally.add(kind, name, statistics, rows if self._real is None or not len(rows) else rows[self._real])
+        padded = self._real is not None and by_token and len(rows)
+        self._tally.add(kind, name, statistics, rows[self._real] if padded else rows)
 
 
 @torch.no_grad()
 def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, mask: AttentionMask) -> Tensor:
-    return attend.largest_scores(q, k, mask)
+    with torch.autocast(q.device.type, enabled=False):
+        return attend.largest_scores(q, k, mask)
 
 
 def _load_plugin(path: str, device: torch.device | None) -> None:
@@ -103,13 +109,18 @@ def _load_plugin(path: str, device: torch.device | None) -> None:
         raise InputError(f"probes.plugins names {path}, which is not a file.")
     known, tally = dict(STATISTICS), Tally()
     try:
-        runpy.run_path(path)
+        with refusing_patches(path):
+            runpy.run_path(path)
         added = [name for name, each in STATISTICS.items() if known.get(name) is not each]
         tally.add("trial", "", added, torch.ones(8, 8, device=device))
         tally.finish(World())
+    except InputError:
+        raise
     except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         raise InputError(
-            f"The plugin {path} failed: {type(error).__name__}: {error}. A statistic takes a tensor, and returns "
+            f"The plugin {path} failed{f' at line {lines[-1]}' if lines else ''}: "
+            f"{type(error).__name__}: {error}. A statistic takes a tensor, and returns "
             "a dictionary of Sum, Max or Mean."
         ) from error
 

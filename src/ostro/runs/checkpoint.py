@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ostro.runtime.world import World
 
 log = logging.getLogger("ostro")
-FORMAT = 1
+FORMAT = 2  # format 1 has no buffers, no state of a plug-in's optimizer and none of callbacks
 MANIFEST = "manifest.json"
 WEIGHTS = "weights"  # the other slots are the optimizer's
 OWN_FILE = re.compile(r"[a-z_]+-\d{5}\.safetensors")
@@ -49,7 +49,8 @@ class Checkpoint:
             raise Damaged(f"{path} is missing or unreadable") from None
         if manifest.get("sha256") != digest({k: v for k, v in manifest.items() if k != "sha256"}):
             raise Damaged(f"{path} does not match its hash")
-        check_format(manifest, FORMAT, path)
+        if manifest.get("format") != 1:
+            check_format(manifest, FORMAT, path)
         if manifest["ledger"]["step"] != self.step or not all(map(OWN_FILE.fullmatch, manifest["files"])):
             raise Damaged(f"{path} does not belong in this folder")
         return manifest
@@ -100,6 +101,11 @@ class Checkpoint:
             return torch.cat([found[start] for start in sorted(found)])
 
         return read
+
+    def whole(self, slot: str, name: str) -> "Tensor":
+        """A tensor that one rank saved all of."""
+        entries = [entry["rows"] for entry in self.manifest["files"].values() if entry["slot"] == slot]
+        return self.source(slot)(name, range(max((rows[name][1] for rows in entries if name in rows), default=1)))
 
 
 class Checkpoints:

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import Timeout
 
 from ostro.config.data import DataSection
-from ostro.config.recipe import Recipe
+from ostro.config.recipe import Plugin, Recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.config.yaml_text import dump_yaml, read_yaml
 from ostro.data.batches import TrainingBatches
@@ -121,6 +121,11 @@ class RunFolder:
         return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
 
     @property
+    def plugins(self) -> list[Plugin]:
+        """The recipe's, with the place of their copies."""
+        return [each.model_copy(update={"copies": str(self.path / "plugins")}) for each in self.recipe.plugins]
+
+    @property
     def order(self) -> Order | None:
         """A fork's data order."""
         return Order.model_validate(self.metadata["order"]) if self.metadata.get("order") else None
@@ -138,7 +143,7 @@ class RunFolder:
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
         corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.metadata, str(self.path), reporter, relist=False)
         offsets = self.metadata["draw_offsets"]
-        return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.seed, offsets, self.order)
+        return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.data_seed, offsets, self.order)
 
     def reopen_corpus(self, data: DataSection, reporter: Reporter | None = None) -> Corpus:
         """The data that the run began with, wherever `data` says that it now lies."""

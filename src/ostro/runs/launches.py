@@ -21,7 +21,7 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
     if kinds[0] != kinds[1]:
         yield f"device: {kinds[0]} against {kinds[1]}"
     results = [_on_ranks(launch, "arithmetic") for launch in (one, other)]
-    if all(results) and results[0] != results[1]:
+    if all(results) and results[0] != results[1] and one.get("threads") == other.get("threads"):
         yield (
             f"arithmetic: a fixed computation gave {results[0]} against {results[1]}, as it may under another driver, "
             "release of Ostro, or setting such as MKL_CBWR"

@@ -4,7 +4,7 @@ import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -13,12 +13,18 @@ from torch import Tensor
 
 from ostro.errors import RunError
 from ostro.files import file_digest, share_like_folder, sync
-from ostro.parallel.layout import Shard
 from ostro.runs.checkpoint import Checkpoint, Checkpoints, write_manifest
 from ostro.runs.retention import delete
 from ostro.runtime.world import World
 
-Snapshot = dict[str, dict[str, np.ndarray]]  # slot -> parameter -> this rank's rows
+
+class Rows(NamedTuple):
+    values: Tensor
+    first: int = 0  # their place in the whole
+    must_be_finite: bool = True
+
+
+Slots = dict[str, dict[str, Rows]]  # the weights, or a part of the optimizer's state -> name -> this rank's rows
 
 
 class Saver:
@@ -29,22 +35,19 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def save(self, step: int, shards: list[Shard], slots: dict[str, list[Tensor]], header: dict[str, Any]) -> None:
-        """Copy the tensors, each shard's counted rows in each slot, and return while they are written."""
+    def save(self, step: int, tensors: Slots, header: dict[str, Any]) -> None:
+        """Copy this rank's tensors, and return while they are written."""
         self.wait()
-        mine = [index for index, shard in enumerate(shards) if shard.counted]
         snapshot = {
-            slot: {
-                shards[index].name: tensors[index].to("cpu", copy=True).numpy() for index in mine if len(tensors[index])
-            }
-            for slot, tensors in slots.items()
+            slot: {name: each._replace(values=each.values.to("cpu", copy=True)) for name, each in named.items()}
+            for slot, named in tensors.items()
+            if named
         }
-        rows = {shards[index].name: [shards[index].counted.start, shards[index].counted.stop] for index in mine}
-        header = header | {"weights_only": False, "shapes": {shard.name: shard.shape for shard in shards}}
+        header = header | {"weights_only": False}
 
         def work() -> None:
             try:
-                self._write(self.checkpoints.at(step), snapshot if mine else {}, rows, header)
+                self._write(self.checkpoints.at(step), snapshot, header)
             except Exception as error:
                 self._failure = error
 
@@ -61,7 +64,7 @@ class Saver:
             self._thread.join(patience)
         self.check()
 
-    def _write(self, target: Checkpoint, snapshot: Snapshot, rows: dict[str, Any], header: dict[str, Any]) -> None:
+    def _write(self, target: Checkpoint, snapshot: Slots, header: dict[str, Any]) -> None:
         staging = target.path.with_name(f".{target.path.name}.tmp")
         files, problem = {}, None
         for slot, tensors in snapshot.items():
@@ -71,7 +74,7 @@ class Saver:
             files[path.name] = {
                 "slot": slot,
                 "sha256": file_digest(path),
-                "rows": {name: rows[name] for name in tensors},
+                "rows": {name: [each.first, each.first + len(each.values)] for name, each in tensors.items()},
             }
         reports = self.world.gather_on_main([files, problem])
         problem = next((problem for _, problem in reports if problem), None)
@@ -86,8 +89,10 @@ class Saver:
             self.on_saved(target.step)
 
 
-def _write_file(path: Path, tensors: dict[str, np.ndarray]) -> str | None:
-    if bad := next((name for name, values in tensors.items() if not np.isfinite(values).all()), None):
+def _write_file(path: Path, named: dict[str, Rows]) -> str | None:
+    tensors = {name: each.values.contiguous().numpy() for name, each in named.items()}
+    checked = [name for name, each in named.items() if each.must_be_finite]
+    if bad := next((name for name in checked if not np.isfinite(tensors[name]).all()), None):
         return f"{bad} is not finite in {path.name}, so the run has diverged. Lower optim.lr"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

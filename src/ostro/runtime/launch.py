@@ -27,6 +27,8 @@ _interrupted = threading.Event()
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 Message = dict[str, Any]
+Exchange = Callable[[Message], Message]  # between the launcher and the main rank: sends one, and awaits the other's
+Job = str | Callable[..., Any]  # a module's function, or `module:function`
 
 
 @contextmanager
@@ -56,15 +58,21 @@ def interruptible(work: Callable[[], T]) -> T:
     return result
 
 
-def launch(job: str, arguments: dict[str, Any], processes: int) -> Any:
-    """Call `module:function` with a `World` and JSON arguments on each rank; return the leader's result."""
+def launch(
+    job: Job, arguments: dict[str, Any], processes: int, answer: Callable[[Message, Exchange], Message] | None = None
+) -> Any:
+    """Call a job with a `World` and JSON arguments on each rank, and return the main rank's result.
+
+    `answer` serves that rank's calls of `ask_launcher`.
+    """
     if processes == 1:
         from ostro.runtime.world import World
 
         return call(job, World(), arguments)
     messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="ostro-") as folder, ExitStack() as stack:
-        order = {"job": job, "arguments": arguments, "size": processes, "store": str(Path(folder) / "store")}
+        name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"
+        order = {"job": name, "arguments": arguments, "size": processes, "store": str(Path(folder) / "store")}
         workers = [stack.enter_context(_worker(order, rank, messages)) for rank in range(processes)]
         interrupts = 0
 
@@ -77,10 +85,10 @@ def launch(job: str, arguments: dict[str, Any], processes: int) -> Any:
                 worker.send_signal(signal.SIGTERM)
 
         with on_stop_signals(pass_on):
-            return _supervise(workers, messages)
+            return _Supervisor(workers, messages).run(answer)
 
 
-def launch_or_join(job: str, arguments: dict[str, Any], processes: int) -> Any:
+def launch_or_join(job: Job, arguments: dict[str, Any], processes: int) -> Any:
     """`launch`, unless torchrun has started the ranks and this is one of them."""
     if under_torchrun():
         return run_under_torchrun(lambda world: call(job, world, arguments))
@@ -94,7 +102,7 @@ def _worker(
     environment = os.environ | LOOPBACK_ONLY | {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(order["size"])}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # workers import what the launcher would
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "ostro.runtime.worker"],
+        [sys.executable, "-P", "-c", "from ostro.runtime.worker import main; main()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -119,21 +127,38 @@ def _worker(
             listener.join(5)
 
 
-def _supervise(workers: list[subprocess.Popen[str]], messages: queue.SimpleQueue[tuple[int, Message]]) -> Any:
-    result, running = None, len(workers)
-    while running:
-        rank, message = messages.get()
-        if message["kind"] == "log":
-            logger = logging.getLogger(message["record"]["name"])
-            if logger.isEnabledFor(message["record"]["levelno"]):
-                logger.handle(logging.makeLogRecord(message["record"]))
-        elif message["kind"] == "result":
-            result = message["value"]
-        elif message["kind"] == "exit" and message["status"] == 0:
-            running -= 1
-        else:
-            raise _failure(workers, rank, message)
-    return result
+class _Supervisor:
+    def __init__(self, workers: list[subprocess.Popen[str]], messages: queue.SimpleQueue[tuple[int, Message]]) -> None:
+        self.workers, self.messages, self.running, self.result = workers, messages, len(workers), None
+
+    def run(self, answer: Callable[[Message, Exchange], Message] | None) -> Any:
+        question = self._next_question()
+        while self.running:
+            assert answer is not None
+            question = self._exchange(answer(question, self._exchange))
+        return self.result
+
+    def _exchange(self, reply: Message) -> Message:
+        print(json.dumps(reply), file=self.workers[0].stdin, flush=True)
+        return self._next_question()
+
+    def _next_question(self) -> Message:
+        """Relays all else until the main rank asks something, or every rank has ended."""
+        while self.running:
+            rank, message = self.messages.get()
+            if message["kind"] == "question":
+                return message["value"]
+            if message["kind"] == "log":
+                logger = logging.getLogger(message["record"]["name"])
+                if logger.isEnabledFor(message["record"]["levelno"]):
+                    logger.handle(logging.makeLogRecord(message["record"]))
+            elif message["kind"] == "result":
+                self.result = message["value"]
+            elif message["kind"] == "exit" and message["status"] == 0:
+                self.running -= 1
+            else:
+                raise _failure(self.workers, rank, message)
+        return {}
 
 
 def _failure(workers: list[subprocess.Popen[str]], rank: int, message: Message) -> BaseException:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import pkgutil
+import queue
 import sys
 import threading
 import time
@@ -26,11 +27,11 @@ if TYPE_CHECKING:
 _groups = itertools.count()  # the process groups that this process has been part of under torchrun
 
 
-def call(job: str, world: "World", arguments: dict[str, Any]) -> Any:
+def call(job: str | Callable[..., Any], world: "World", arguments: dict[str, Any]) -> Any:
     from ostro.runtime.determinism import torch_defaults
 
     with if_out_of_memory(LESS_MEMORY), torch_defaults():
-        return pkgutil.resolve_name(job)(world, **arguments)
+        return (pkgutil.resolve_name(job) if isinstance(job, str) else job)(world, **arguments)
 
 
 def under_torchrun() -> bool:
@@ -112,6 +113,7 @@ class _Relay(logging.Handler):
     def __init__(self, pipe: TextIO) -> None:
         super().__init__()
         self.pipe, self.sending = pipe, threading.Lock()
+        self.replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def send(self, **message: Any) -> None:
         with self.sending:
@@ -122,9 +124,21 @@ class _Relay(logging.Handler):
         self.send(kind="log", record=kept | {"msg": record.getMessage()})
 
 
-def _exit_with_launcher(store: Path) -> None:
-    while os.read(0, 1):
-        pass
+_relays: list[_Relay] = []  # this process's one, if it is a worker
+
+
+def ask_launcher(message: dict[str, Any]) -> dict[str, Any]:
+    _relays[0].send(kind="question", value=message)
+    return json.loads(_relays[0].replies.get())
+
+
+def _listen_until_launcher_exits(relay: _Relay, store: Path) -> None:
+    """Without Python's buffered reader, whose lock a daemon thread must not hold at exit."""
+    pending = b""
+    while received := os.read(0, 2**16):
+        *lines, pending = (pending + received).split(b"\n")
+        for line in lines:
+            relay.replies.put(line)
     try:
         store.unlink(missing_ok=True)
         store.parent.rmdir()
@@ -134,8 +148,8 @@ def _exit_with_launcher(store: Path) -> None:
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_launcher, args=[Path(order["store"])], daemon=True).start()
-    relay = _Relay(os.fdopen(os.dup(1), "w"))
+    _relays.append(relay := _Relay(os.fdopen(os.dup(1), "w")))
+    threading.Thread(target=_listen_until_launcher_exits, args=[relay, Path(order["store"])], daemon=True).start()
     os.dup2(2, 1)  # whatever a library prints stays out of the pipe
     logging.captureWarnings(True)
     logging.getLogger().addHandler(relay if order["rank"] == 0 else logging.NullHandler())
@@ -156,7 +170,3 @@ def main() -> None:
     if order["rank"] == 0:
         relay.send(kind="result", value=result)
     sys.stderr.flush()
-
-
-if __name__ == "__main__":
-    main()

@@ -57,8 +57,8 @@ def data_order(
     warn_of_repeats(parent)
     seq_len, sizes = parent.recipe.data.seq_len, [each["tokens"] for each in old]
     draws = mixture_of(parent.recipe.data, parent.timeline, sizes, parent.metadata["draw_offsets"]).counts(position)
-    ours = Reading(recipe.seed, recipe.data.seq_len, [layout_of(source) for source in corpus.train])
-    theirs = Reading(parent.recipe.seed, seq_len, _parents_layouts(parent, new, ours.layouts))
+    ours = Reading(recipe.data_seed, recipe.data.seq_len, [layout_of(source) for source in corpus.train])
+    theirs = Reading(parent.recipe.data_seed, seq_len, _parents_layouts(parent, new, ours.layouts))
     order = parent.order or Order.plain(len(old))
     for source, layout, drawn in zip(old, theirs.layouts, draws):
         if not layout:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ostro.config.choices import is_plugin
 from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
 from ostro.data.corpus import Corpus
@@ -45,6 +46,11 @@ def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: C
     if (parent.recipe.optim.name, recipe.optim.name) == ("muon", "adamw"):
         raise InputError(
             "Muon keeps no second moments for AdamW to go on with. Start from its weights, with model.from."
+        )
+    names = parent.recipe.optim.name, recipe.optim.name
+    if names[0] != names[1] and any(is_plugin("optimizer", name) for name in names):
+        raise InputError(
+            f"The optimizer {names[1]} cannot go on with the state of {names[0]}. Use model.from for its weights."
         )
     changes = [change for change in differences(parent.recipe, recipe) if change.changes_bits]
     other_text = list(data_changes(corpus, parent))

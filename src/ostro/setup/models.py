@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ostro.config.architecture import Architecture
+from ostro.config.plugin_uses import MODEL_KINDS
+from ostro.config.recipe import Plugin
 from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, matching, read_files
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError, RunError
@@ -17,6 +19,7 @@ from ostro.hub import fetch
 from ostro.progress import Progress
 from ostro.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint
 from ostro.runs.folder import RunFolder
+from ostro.setup.trusting import plugins_for
 
 if TYPE_CHECKING:
     from ostro.hf.reading import StoredWeights
@@ -41,8 +44,11 @@ class Trained:
     def architecture(self) -> Architecture:
         return self.run.recipe.model.architecture
 
-    @property
+    @cached_property
     def family(self) -> Family:
+        patched = [name for event in self.run.events.undamaged() for name in event.get("patched", ())]
+        if name := next((name for name in patched if name.startswith("ostro.model")), None):
+            raise InputError(f"No Hugging Face class computes this model: the script that trained it replaced {name}.")
         return family_of(self.architecture)
 
     @property
@@ -60,6 +66,10 @@ class Trained:
     @property
     def weights(self) -> "WeightSource":
         return self.checkpoint.source()
+
+    def plugins(self, trust_code: bool, asked: bool = False) -> list[Plugin]:
+        """Those to load before the model is built, or that are `asked` for."""
+        return plugins_for(self.run, trust_code, MODEL_KINDS, asked)
 
 
 @dataclass(frozen=True)
@@ -105,6 +115,9 @@ class Published:
         from ostro.hf.reading import StoredWeights
 
         return StoredWeights(self.folder, self.family, self.architecture)
+
+    def plugins(self, trust_code: bool, asked: bool = False) -> list[Plugin]:
+        return []
 
 
 Model = Trained | Published

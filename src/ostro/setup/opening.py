@@ -21,11 +21,15 @@ from ostro.data.reporter import Silent
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
+from ostro.plugins.code import read_code
+from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter
-from ostro.runs.checkpoint import MANIFEST
+from ostro.runs import retention
+from ostro.runs.checkpoint import MANIFEST, Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
+from ostro.setup.plugin_checks import check_names, check_training
 from ostro.setup.resolving import (
     check_model,
     find_tokenizer,
@@ -36,9 +40,10 @@ from ostro.setup.resolving import (
     resolve_rest,
     same_tokenizer,
 )
-from ostro.setup.resuming import check_against_metrics, refuse_edits, refuse_new_bits
+from ostro.setup.resuming import check_against_metrics, has_no_past, refuse_edits, refuse_new_bits
 from ostro.setup.schedule_warnings import warn_of_jump, warn_of_long_warmup
 from ostro.setup.scored_text import note_new_text, scored_text
+from ostro.setup.trusting import note_as_trusted
 
 log = logging.getLogger("ostro")
 
@@ -51,20 +56,37 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
     """
     if recipe.trackers.wandb and find_spec("wandb") is None:
         require("wandb", "wandb", "trackers.wandb")
-    if not run.has_begun():
-        with _naming_failed_writes():
+    note_as_trusted(recipe)
+    with loaded(recipe.plugins), _naming_failed_writes():
+        check_names(recipe)
+        codes = list(map(read_code, recipe.plugins))
+        recipe = recipe.with_values({"plugins": [each.plain() | {"copies": None} for each in recipe.plugins]})
+        _forget_if_only_begun(run, recipe)
+        earlier = (run.recipe, run.metadata, _launches(run)) if run.has_begun() else None
+        if earlier:
+            _resume(run, recipe)
+        else:
             _begin(run, recipe)
-        yield
-        return
-    metadata, stored, launches = run.metadata, run.recipe, _launches(run)
-    with _naming_failed_writes():
-        _resume(run, recipe)
+        for code in codes:
+            code.copy_to(run.path / "plugins")
     try:
         yield
     except InputError:
-        if _launches(run) == launches:
-            run.write(stored, metadata)
+        if earlier and _launches(run) == earlier[2]:
+            run.write(*earlier[:2])
         raise
+
+
+def _forget_if_only_begun(run: RunFolder, recipe: Recipe) -> None:
+    """Whoever mends a plug-in that failed before any step was saved can run the same command again."""
+    if not (run.has_begun() and run.recipe.plugins and has_no_past(run)):
+        return
+    if [each.sha256 for each in run.recipe.plugins] != [each.sha256 for each in recipe.plugins]:
+        log.info("The plug-ins have changed, and %s has saved no step yet, so it begins again.", run.path)
+        for journal in run.step_journals:
+            journal.path.unlink(missing_ok=True)
+        for checkpoint in run.checkpoints.all():
+            retention.delete(checkpoint)
 
 
 def check_paths(recipe: Recipe) -> None:
@@ -91,7 +113,14 @@ def _launches(run: RunFolder) -> int:
 
 
 def _begin(run: RunFolder, recipe: Recipe) -> None:
-    names = ("recipe.yaml", "run.json", "metrics.jsonl", "checkpoints", "tokenizer")
+    names = (
+        "recipe.yaml",
+        "run.json",
+        "metrics.jsonl",
+        "checkpoints",
+        "tokenizer",
+        *(["plugins"] if recipe.plugins else []),
+    )
     foreign = [name for name in names if (run.path / name).exists()]
     if run.checkpoints.all():
         raise InputError(
@@ -111,6 +140,8 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     tokenizer = _tokenizer(recipe, parent)
     recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
     warn_of_long_warmup(recipe)
+    start = Path(recipe.model.start_from or "")
+    check_training(recipe, checkpoint or (Checkpoint(start) if (start / MANIFEST).exists() else None))
     if parent and checkpoint:
         refuse_edits(parent)
         warn_of_jump(recipe, parent.recipe, checkpoint)
@@ -171,6 +202,8 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
     changes = differences(stored, recipe)
     refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
     refuse_edits(run, given, recipe)
+    if any(change.key == "parallel.tensor" for change in changes):
+        check_training(recipe, None)
     metadata = run.metadata | _data_metadata(recipe, run.reopen_corpus(recipe.data, LogReporter()))
 
     if changes:

@@ -11,7 +11,7 @@ from typing import Any
 from ostro.config.architecture import Architecture, override, settle
 from ostro.config.data import Source, TokenizerSection
 from ostro.config.presets import PRESETS
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.corpus import trained_tokenizer
 from ostro.data.locate import is_local
@@ -29,13 +29,23 @@ from ostro.runtime import machine
 from ostro.setup.models import open_model
 
 log = logging.getLogger("ostro")
-MAX_SHARING = 4  # processes on one GPU
 MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
 # A micro-batch's tokens x layers x width, which its activations are proportional to.
 CPU_MICRO_BATCH = 2**24
 GPU_MICRO_BATCH_PER_BYTE = 1 / 256
 # Keys that can change while the weights stay what they are.
-_SHAPELESS = ("dropout", "rope_", "window", "_cap", "norm_eps", "init_std", "query_scalar", "scale_", "parallel_")
+_SHAPELESS = (
+    "dropout",
+    "rope_",
+    "window",
+    "_cap",
+    "norm_eps",
+    "init_std",
+    "query_scalar",
+    "scale_",
+    "parallel_",
+    "counts",
+)
 
 
 @dataclass(frozen=True)
@@ -67,8 +77,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         return str(Path(glob.escape(str(Path.cwd())) if is_glob else Path.cwd(), Path(path).expanduser()))
 
     def task(each: Any) -> dict[str, Any]:
-        name = each.task.removeprefix("lm-eval:")
-        name = f"lm-eval:{anchored(name)}" if name.lower().endswith((".yaml", ".yml")) else each.task
+        name = f"lm-eval:{anchored(each.task_file)}" if each.task_file else each.task
         return each.plain() | {"task": name, "name": each.label, "data": pattern(each.data)}
 
     values: dict[str, Any] = {
@@ -176,7 +185,11 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
         values["context"] = max(values.get("context", 0), seq_len)
     if seq_len > values["context"]:
         values["context"] = _longer_context(recipe, values, seq_len, earlier)
-    architecture = settle(values)
+    architecture = settle(values | {"counts": None})
+    if architecture.plugin_parts:
+        from ostro.setup.counting import measure  # which imports torch
+
+        architecture = architecture.model_copy(update={"counts": measure(architecture, seq_len)})
     check_division(architecture, recipe.parallel)
     model = architecture.plain() | {"preset": section.preset, "from": start}
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
@@ -239,8 +252,8 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     choose("runtime.compile", on_gpu)
     choose("train.precision", hardware.precision)
     start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
-    choose("optim.warmup_steps", min(2000, (steps - start) // 20))
-    if recipe.optim.schedule == "wsd":
+    choose("optim.warmup_steps", 0 if isinstance(recipe.optim.schedule, list) else min(2000, (steps - start) // 20))
+    if recipe.optim.holds_the_peak:
         choose("optim.decay_steps", min(steps // 5, steps - origin.step))
     return recipe.with_values(values)
 
@@ -265,39 +278,3 @@ def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
     most = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
     common = math.gcd(*recipe.train.batch_sizes)
     return max(size for size in range(1, int(most) + 1) if common % size == 0)
-
-
-def processes_for(recipe: Recipe, nproc: int | None) -> int:
-    """As asked, or else enough to fill the cores or the GPUs."""
-    on_gpu, least = recipe.runtime.device == "cuda", min_ranks(recipe)
-    room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
-    if on_gpu and not room:
-        raise InputError("This run needs a GPU, and torch sees none here.")
-    useful = room if on_gpu else min(room, micro_batches(recipe) * recipe.parallel.ranks_per_model)
-    return nproc or max(1, useful // least) * least
-
-
-def micro_batches(recipe: Recipe) -> int:
-    return recipe.train.batch_size // settled(recipe.train.micro_batch_size)
-
-
-def min_ranks(recipe: Recipe) -> int:
-    return recipe.parallel.replicas * recipe.parallel.ranks_per_model
-
-
-def check_ranks(recipe: Recipe, ranks: int) -> None:
-    if ranks < 1:
-        raise InputError(f"The number of processes must be at least 1, not {ranks}.")
-    if ranks % (least := min_ranks(recipe)):
-        factors = {key: getattr(recipe.parallel, key) for key in ("replicas", "tensor", "pipeline")}
-        product = " x ".join(f"parallel.{key} ({ways})" for key, ways in factors.items() if ways > 1)
-        nearest = sorted({max(1, ranks // least) * least, (ranks // least + 1) * least})
-        raise InputError(f"{product} must divide the {ranks} process(es). Use {' or '.join(map(str, nearest))}.")
-
-
-def check_gpus(recipe: Recipe, local_ranks: int) -> None:
-    """Processes that share a card talk over gloo, which cannot carry a divided model's tensors."""
-    if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
-        if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_SHARING * gpus:
-            raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
-        log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)

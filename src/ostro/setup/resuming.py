@@ -31,10 +31,13 @@ def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -
     if changes and {change.key for change in changes} <= _LENGTH:
         _check_new_length(run, recipe, done)
     elif changes:
+        edited = any(change.key.startswith("plugins") for change in changes)
+        own_copy = f" With its own copy of the code, it goes on as: ostro train {shlex.quote(str(run.path))}"
         raise InputError(
             f"{run.path} is at step {done}, and resuming it with this recipe would change its bits:\n"
             + "".join(f"  {change}\n" for change in changes)
             + f"Undo that, or choose a new run_dir: with fork.from={shlex.quote(str(run.path))} it goes on from here."
+            + (own_copy if edited else "")
         )
 
 
@@ -69,6 +72,10 @@ def check_against_metrics(run: RunFolder) -> None:
                     f"{run.path / 'recipe.yaml'} has been edited: step {line['step']} had {key} {line[key]:g} in "
                     f"metrics.jsonl, and the recipe gives {value:g}. Undo the edit, and make the change in a fork."
                 )
+
+
+def has_no_past(run: RunFolder) -> bool:
+    return _last_kept(run) == run.timeline.origin.step and not any(each["event"] == "rollback" for each in run.events)
 
 
 def _last_kept(run: RunFolder) -> int:

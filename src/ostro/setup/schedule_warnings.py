@@ -3,6 +3,7 @@
 import logging
 import math
 
+from ostro.config.choices import is_plugin
 from ostro.config.recipe import Recipe, settled
 from ostro.optim.schedules import learning_rate
 from ostro.runs.checkpoint import Checkpoint
@@ -26,6 +27,8 @@ def warn_of_jump(recipe: Recipe, parent: Recipe, checkpoint: Checkpoint) -> None
     step = checkpoint.step
     if not step or (recipe.optim.warmup_from == step and recipe.optim.warmup_steps):
         return
+    if is_plugin("schedule", parent.optim.schedule) and parent.optim.schedule != recipe.optim.schedule:
+        return  # its code may not be loaded
     factor = math.prod(each["lr_factor"] for each in checkpoint.manifest["state"]["guard"]["rollbacks"])
     last, due = (factor * learning_rate(parent.optim, settled(parent.train.steps), at) for at in (step, step + 1))
     first = factor * learning_rate(recipe.optim, settled(recipe.train.steps), step + 1)

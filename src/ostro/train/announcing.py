@@ -8,7 +8,6 @@ from ostro.config.recipe import Recipe
 from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError
 from ostro.model import cost
 from ostro.parallel.memory import memory_per_rank
-from ostro.report.run_page import write_own_report
 from ostro.runs.folder import RunFolder, describe_link
 from ostro.runs.launches import launch_of, odd_ranks, setup_differences
 from ostro.runtime import machine
@@ -49,6 +48,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
             log.warning("The set-up differs from the last launch's, so the bits may too (%s).", change)
     if odd := odd_ranks(launch):
         log.warning("The bits will depend on the ranks, as these compute unlike the rest: %s.", "; ".join(odd[:8]))
+    if patched := launch.get("patched"):
+        log.warning("This script has replaced %s, which a resume, a replay and an export will not know.", patched[0])
     run.record_event("start", step, fingerprint=fingerprint, **launch, **peak)
     tokens = sum(stream.size for stream in trainer.batches.streams)
     log.info(
@@ -73,11 +74,9 @@ def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool)
     if trainer.world.is_main:
         if run.status() in ("start", "failure"):
             run.record_event("finish" if finished else "stop", step, reason=reason)
-            write_own_report(run)
         elif finished:
             log.info("This run had finished already. To train anew, choose another run_dir.")
         last, results = run.metrics.last(), list(run.evals)
-    page = run.path / "report.html"
     return TrainResult(
         run_dir=str(run.path),
         step=step,
@@ -90,7 +89,7 @@ def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool)
         loss=last["loss"] if last and last["step"] == step else None,
         validation={line["name"]: line["loss"] for line in results if line["task"] == "validation"},
         sample=next((line["text"] for line in results if line["task"] == "sample" and line["step"] == step), None),
-        report=str(page) if page.exists() else None,
+        report=None,
         signalled=signalled,
     )
 
@@ -107,5 +106,4 @@ def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSErr
     if trainer.world.is_main:
         with suppress(OSError):
             run.record_event("failure", trainer.state.step, error=message)
-            write_own_report(run)
     return type(error)(message) if isinstance(error, OstroError) else RunError(message)

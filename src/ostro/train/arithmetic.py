@@ -2,16 +2,21 @@
 a library's environment variable, a driver, or a release of Ostro."""
 
 import hashlib
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ostro.config.architecture import override, settle
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.model.loss import Objective
+from ostro.model.transformer import Transformer
 from ostro.model.weights import initial_weights, skeleton
 from ostro.optim.adamw import AdamW
+from ostro.optim.groups import settings_of
+from ostro.optim.interface import Parameter
 from ostro.parallel.apply import parallelize
 from ostro.parallel.sums import ParameterSums
 from ostro.runtime.world import World
@@ -30,10 +35,15 @@ def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
         config = settle(override(PRESETS[family], SHAPE))
         layout = parallelize(skeleton(config, precision), World(), device, ParallelSection(shard="none"))
         layout.load(initial_weights(config, seed=0))
-        for _ in layout.rounds(1):
-            layout.model.loss(tokens[:, :-1], tokens[:, 1:], None, Objective(1.0))[0].backward()
+        layout.run(1, partial(_loss, layout.model, tokens))
         layout.close()
-        AdamW(layout.shards, OPTIMIZER).update(1, lr=0.01, gradient_factor=1e-8)  # or it would be only a sign
+        settings = settings_of(layout.specs, OPTIMIZER)
+        optimizer = AdamW([Parameter(shard, settings[shard.name]) for shard in layout.shards], OPTIMIZER)
+        optimizer.update(1, lr=0.01, gradient_factor=1e-8)  # or it would be only a sign
         sums = ParameterSums(layout.shards, World())
         results += [sums.gradient_norms().tolist(), sums.fingerprint()]
     return hashlib.sha256(repr(results).encode()).hexdigest()[:16]
+
+
+def _loss(model: Transformer, tokens: Tensor, *_: object) -> Tensor:
+    return model.loss(tokens[:, :-1], tokens[:, 1:], None, Objective(1.0))[0]

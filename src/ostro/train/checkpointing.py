@@ -5,13 +5,16 @@ import time
 
 from ostro.config.fields import is_due
 from ostro.errors import InputError, RunError
+from ostro.model.weights import initial_weights
+from ostro.progress import if_slow
 from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.saver import Saver
+from ostro.setup.models import open_model
 from ostro.train.restoring import restore, save
-from ostro.train.state import Rollback, StepRecord
+from ostro.train.state import StepRecord
 from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
@@ -38,9 +41,25 @@ class CheckpointManager:
             self._note_gap()
         return True
 
-    def observe(self, record: StepRecord, leaving: bool) -> None:
+    def begin(self) -> None:
+        """Set up the first weights, and save them, so that a run with steps on record always has a checkpoint."""
+        recipe, trainer = self.run.recipe, self.trainer
+        with if_slow("Setting up the weights, and saving them."):
+            if recipe.fork:
+                restore(trainer, RunFolder(recipe.fork.parent).checkpoints.exactly(recipe.fork.step or 0))
+                if not self.run.metadata["lineage"][-1]["same_data"]:
+                    trainer.state.guard.forget_history()
+            elif recipe.model.start_from:
+                trainer.begin(open_model(recipe.model.start_from, checked=True).weights)
+            else:
+                trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
+            self._cut_journals()
+            self.save()
+            self.finish()
+
+    def save_if_due(self, leaving: bool) -> None:
         self._saver.check()
-        policy, step = self.run.recipe.checkpoint, record.step
+        policy, step = self.run.recipe.checkpoint, self.trainer.state.step
         overdue = (
             policy.every_minutes and self.world.any(time.monotonic() - self._saved_at > 60 * policy.every_minutes)[0]
         )
@@ -58,8 +77,13 @@ class CheckpointManager:
     def finish(self, patience: float | None = None) -> None:
         self._saver.wait(patience)
 
-    def rewind(self, rollbacks: list[Rollback]) -> None:
-        """Killed anywhere in here, the run resumes before the divergence, meets it again, and ends up here."""
+    def roll_back(self, record: StepRecord) -> None:
+        """Restore any checkpoint at or before the anchor: from an earlier one, the loop arrives at the anchor again.
+
+        Killed anywhere in here, the run resumes before the divergence, meets it again, and ends up here.
+        """
+        state = self.trainer.state.guard
+        rollbacks = [*state.rollbacks, self.trainer.guard.plan_rollback(state, record.step, record.skipped)]
         self.finish()
         plan, attempt, run = rollbacks[-1], len(rollbacks), self.run
         if self.world.is_main:
@@ -75,6 +99,7 @@ class CheckpointManager:
             f", with the rate times {plan.lr_factor:g}" if plan.lr_factor != 1 else "",
         )
         self._go_back(plan.anchor)
+        self.trainer.state.guard.rollbacks = rollbacks
 
     def _note_gap(self) -> None:
         """The metrics are on disk before their checkpoint is, so steps that are missing have been lost since."""
@@ -108,7 +133,7 @@ class CheckpointManager:
         run.abandoned.append(*(line for step, line in lines.items() if (step, line["attempt"]) not in known))
         run.abandoned.sync()
 
-    def cut_journals(self) -> None:
+    def _cut_journals(self) -> None:
         if self.world.is_main:
             for journal in self.run.step_journals:
                 journal.cut_after(self.trainer.state.step)
@@ -130,5 +155,5 @@ class CheckpointManager:
             for checkpoint in reversed(self.run.checkpoints.all()):
                 if up_to is not None and checkpoint.step > up_to:  # of the attempt that is given up
                     retention.delete(checkpoint)
-        self.cut_journals()
+        self._cut_journals()
         self.world.barrier()

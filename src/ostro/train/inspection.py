@@ -20,5 +20,5 @@ def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
     for index in watched:
         shard = trainer.layout.shards[index]
         tensors = {"weight": shard.weight, "gradient": shard.gradient / loss_scale}
-        tensors |= {slot: each[index] for slot, each in trainer.optimizer.slots.items()}
+        tensors |= {slot: each[index] for slot, each in trainer.optimizer.state.items()}
         probes.observe_parameter(shard, tensors | {"update": shard.weight - before.pop(index)})

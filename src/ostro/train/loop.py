@@ -1,28 +1,37 @@
-"""The training loop. Whatever watches a run consumes its records."""
+"""The training loop, with its whole order of events."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-
-from ostro.train.state import Rollback, StepRecord
+from ostro.train.callbacks.interface import Callback, Launch, Step
+from ostro.train.checkpointing import CheckpointManager
+from ostro.train.evaluator import Evaluator
+from ostro.train.stopping import Stopper
 from ostro.train.trainer import Trainer
 
 
-def train_steps(
-    trainer: Trainer,
-    rewind: Callable[[list[Rollback]], None],
-    around: Callable[[int], AbstractContextManager[object]] = nullcontext,
-) -> Iterator[StepRecord]:
-    """Train to the recipe's last step.
+def train(
+    trainer: Trainer, checkpoints: CheckpointManager, evaluator: Evaluator, callbacks: Callback, stopper: Stopper
+) -> str:
+    """Train until there is a reason to stop, and return it. Every rank takes the same path."""
+    if checkpoints.resume():
+        for result in evaluator.left_undone():
+            callbacks.on_evaluation(result)
+    else:
+        checkpoints.begin()
+    if reason := stopper.reason(trainer):
+        return reason
 
-    `rewind` gets every rollback so far, and restores any checkpoint at or before the last one's anchor:
-    from an earlier one, the loop simply arrives at the anchor again. `around(step)` encloses each step.
-    """
-    while trainer.state.step < trainer.steps:
-        with around(trainer.state.step + 1):
-            record = trainer.step()
-        yield record
-        if record.diverged:
-            state = trainer.state.guard
-            rollbacks = [*state.rollbacks, trainer.guard.plan_rollback(state, record.step, record.skipped)]
-            rewind(rollbacks)
-            trainer.state.guard.rollbacks = rollbacks
+    callbacks.on_start(Launch(checkpoints.run.path, trainer.state.step, trainer.steps))
+    while not reason:
+        callbacks.before_step(trainer.state.step + 1)
+        step = Step(trainer.step(), trainer.whole)  # forward, backward, the guard's verdict, the update
+        callbacks.on_step(step)
+        if step.record.diverged:
+            checkpoints.roll_back(step.record)
+            continue
+        reason = stopper.reason(trainer, asked=step.wants_stop)
+        checkpoints.save_if_due(leaving=reason is not None)  # first: an evaluation may be long, or fail
+        if reason not in ("signal", "time limit"):
+            for result in evaluator.due():
+                callbacks.on_evaluation(result)
+    checkpoints.finish()
+    callbacks.on_end(reason)
+    return reason

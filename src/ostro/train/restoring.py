@@ -3,9 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from ostro.errors import RunError
+from ostro.optim.foreign import SLOT
+from ostro.plugins.patches import patched_by_script
 from ostro.runs.checkpoint import WEIGHTS, Checkpoint
-from ostro.runs.saver import Saver
+from ostro.runs.saver import Rows, Saver, Slots
 from ostro.runtime.devices import environment
 from ostro.train.arithmetic import arithmetic_fingerprint
 from ostro.train.state import State
@@ -13,20 +17,29 @@ from ostro.train.trainer import Trainer
 
 
 def save(trainer: Trainer, saver: Saver) -> None:
-    """The optimizer's slots are left out while they are still zero."""
-    state, shards = trainer.state, trainer.layout.shards
-    slots = {WEIGHTS: [shard.weight for shard in shards]} | (trainer.optimizer.slots if state.updates else {})
-    slots = {slot: list(map(trainer.layout.whole_rows, shards, tensors)) for slot, tensors in slots.items()}
+    """The optimizer's state is left out until it has made an update."""
+    state, layout = trainer.state, trainer.layout
+    sharded = {WEIGHTS: [shard.weight for shard in layout.shards]} | (trainer.optimizer.state if state.updates else {})
+    slots: Slots = {}
+    for slot, tensors in sharded.items():
+        counted = [(shard, layout.whole_rows(shard, tensor)) for shard, tensor in zip(layout.shards, tensors)]
+        slots[slot] = {shard.name: Rows(rows, shard.counted.start) for shard, rows in counted if len(rows)}
+    for name, buffer in layout.buffers.tensors.items() if trainer.world.is_main else ():
+        slots[WEIGHTS][name] = Rows(torch.atleast_1d(buffer), must_be_finite=False)
+    if state.updates:
+        slots[SLOT] = {name: Rows(tensor) for name, tensor in trainer.optimizer.other_state().items()}
+    shapes = {shard.name: shard.shape for shard in layout.shards}
     header = {
         "ledger": asdict(trainer.batches.timeline.after(state.step)),
         "fingerprint": trainer.fingerprint(),
         "state": state.model_dump(),
+        "shapes": shapes | {name: tuple(buffer.shape) for name, buffer in layout.buffers.tensors.items()},
     }
-    saver.save(state.step, shards, slots, header)
+    saver.save(state.step, slots, header)
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    trainer.restore(State.model_validate(checkpoint.manifest["state"]), checkpoint.source(), checkpoint.source)
+    trainer.restore(State.model_validate(checkpoint.manifest["state"]), checkpoint.source(), checkpoint)
     if (found := trainer.fingerprint()) != (saved := checkpoint.manifest["fingerprint"]):
         raise RunError(
             f"The weights restored from {checkpoint.path} have the fingerprint {found}, and were saved with {saved}. "
@@ -44,4 +57,6 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
         key: getattr(trainer.sharding, key) for key in ("shard", "reduce", "replicas", "offload", "tensor", "pipeline")
     }
     layout |= {"device": device.type, "processes": trainer.world.size, "threads": trainer.recipe.runtime.threads}
+    if patched := patched_by_script():
+        own["patched"] = patched
     return own | layout | {"kernels": trainer.kernels(), "ranks": ranks}

@@ -9,7 +9,7 @@ class TrainResult:
     step: int
     steps: int
     finished: bool
-    reason: str  # finished, stop-at, signal or time limit
+    reason: str  # finished, stop-at, signal, time limit or callback
     tokens: int
     flops: int
     fingerprint: str

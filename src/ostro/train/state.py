@@ -6,6 +6,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from ostro.config.timeline import Ledger
+from ostro.errors import InputError
+
+_ALWAYS = ("loss", "lr", "grad_norm", "targets", "tokens_per_second", "fingerprint", "tokens_checksum")
+_IF_ANY = ("source_losses", "loss_scale", "attempt", "skipped")
 
 
 class Rollback(BaseModel):
@@ -36,6 +40,7 @@ class State(BaseModel):
     loss_scale: float | None = None  # only in fp16
     steps_at_scale: int = 0
     guard: GuardState = GuardState()
+    callbacks: dict[str, dict[str, Any]] = {}  # what each of a user's keeps; on the main rank
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class StepRecord:
     attempt: int
     skipped: str | None  # why the weights were not updated
     diverged: bool
+    logged: dict[str, Any]  # by plug-ins' modules and by callbacks; on the main rank
 
     @property
     def step(self) -> int:
@@ -60,7 +66,10 @@ class StepRecord:
 
     def line(self) -> dict[str, Any]:
         """As it stands in metrics.jsonl."""
-        always = ("loss", "lr", "grad_norm", "targets", "tokens_per_second", "fingerprint", "tokens_checksum")
-        if_any = ("source_losses", "loss_scale", "attempt", "skipped")
-        keys = [*always, *(key for key in if_any if getattr(self, key))]
-        return self.ledger.totals() | {key: getattr(self, key) for key in keys}
+        keys = [*_ALWAYS, *(key for key in _IF_ANY if getattr(self, key))]
+        return self.ledger.totals() | {key: getattr(self, key) for key in keys} | self.logged
+
+    def log(self, values: dict[str, Any]) -> None:
+        if taken := values.keys() & {*_ALWAYS, *_IF_ANY, *self.ledger.totals(), "crc", "evals", "probes"}:
+            raise InputError(f"A plug-in logs `{min(taken)}`, which is one of Ostro's own keys. Choose another name.")
+        self.logged.update(values)

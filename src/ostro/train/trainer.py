@@ -5,23 +5,25 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import compress
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.profiler import record_function
 
-from ostro.config.recipe import OptimSection, Recipe, settled
+from ostro.config.recipe import Recipe, settled
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.data.order import Window
+from ostro.model.auxiliary import merge_rows
 from ostro.model.loss import Objective, Workspace
 from ostro.model.weights import WeightSource, skeleton
-from ostro.optim.adamw import AdamW
-from ostro.optim.muon import Muon
+from ostro.optim.build import build_optimizer
+from ostro.optim.interface import Saved
 from ostro.optim.schedules import learning_rate
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
-from ostro.parallel.layout import Shard
 from ostro.parallel.sums import ParameterSums
+from ostro.plugins.options import bound
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.devices import DTYPES, on_device
 from ostro.runtime.world import World, process_group_for
@@ -44,26 +46,24 @@ class Trainer:
         )
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
         self.model = self.layout.model.eval()  # but for the length of `backpropagate`
-        self.optimizer = _optimizer_for(self.layout.shards, recipe.optim, world)
+        self.optimizer = build_optimizer(recipe, self.layout)
         self.sums = ParameterSums(self.layout.shards, world)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
-        self.state = State()
+        self.state, self._last_scale = State(), 1.0
         self._prefetcher = Prefetcher(batches, size, self.layout.data)
         self._scales_loss = recipe.train.precision == "fp16"
+        self._loss_function = bound("loss", recipe.train.loss, "train.loss") if recipe.train.loss else None
 
     def begin(self, weights: WeightSource) -> None:
         self.restore(State(), weights, None)
 
-    def restore(self, state: State, weights: WeightSource, slot: Callable[[str], WeightSource] | None) -> None:
-        """Before the first update the optimizer's slots are zero, and are not read."""
+    def restore(self, state: State, weights: WeightSource, saved: Saved | None) -> None:
+        """Before the first update the optimizer has no state, and none is read."""
         self.state = state
         state.loss_scale = (state.loss_scale or self.recipe.train.loss_scale) if self._scales_loss else None
         self.layout.load(weights)
-        for name, tensors in self.optimizer.slots.items():
-            source = slot(name) if slot and state.updates else None
-            for shard, tensor in zip(self.layout.shards, tensors):
-                tensor.copy_(shard.part_of(source)) if source and len(tensor) else tensor.zero_()
+        self.optimizer.restore(weights, saved if state.updates else None)
 
     @property
     def loss_scale(self) -> float:
@@ -71,7 +71,12 @@ class Trainer:
 
     def fingerprint(self) -> str:
         with record_function("fingerprint"):
-            return self.sums.fingerprint()
+            return self.sums.fingerprint(self.layout.buffers.checksum)
+
+    def whole(self, kind: str, name: str) -> Tensor:
+        """A copy of a parameter's "weight" or "gradient", on the host. Every rank must call it."""
+        shard = next(shard for shard in self.layout.shards if shard.name == name)
+        return self.layout.whole(shard, shard.weight if kind == "weight" else shard.gradient / self._last_scale)
 
     def kernels(self) -> dict[str, str]:
         """Those of Ostro's own that the run uses in place of the plain ones, which round differently."""
@@ -82,7 +87,8 @@ class Trainer:
 
     def step(self) -> StepRecord:
         began, state = time.perf_counter(), self.state
-        step, scale = state.step + 1, self.loss_scale
+        step = state.step + 1
+        scale = self._last_scale = self.loss_scale
         windows, _, own_checksum = self._prefetcher.step(step)
         with record_function("forward and backward"):
             losses = self.backpropagate(step, windows).sum(1, dtype=torch.float64)
@@ -93,7 +99,9 @@ class Trainer:
             self._prefetcher.read_ahead(step + 1)  # now that the host has only to wait
         checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()  # the one wait before the update
         row_losses = figures[: len(windows)]
-        loss, norm = _mean(row_losses, windows), math.hypot(*figures[len(windows) :]) / scale
+        trained = [not settings.frozen for _, settings in self.optimizer.parameters]
+        loss, norm = _mean(row_losses, windows), math.hypot(*compress(figures[len(windows) :], trained)) / scale
+        logged = self._logged_by_plugins(windows)
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
 
         self.guard.begin_step(state.guard, step)
@@ -110,7 +118,7 @@ class Trainer:
                 self.layout.publish()
         state.step, weights = step, self.fingerprint()  # which waits for a GPU, so that the step's time is whole
 
-        return StepRecord(
+        record = StepRecord(
             ledger=self.batches.timeline.after(step),
             loss=loss,
             source_losses=self._by_source(row_losses, windows),
@@ -124,7 +132,10 @@ class Trainer:
             attempt=attempt_of(state.guard, step),
             skipped=skipped,
             diverged=self.guard.has_diverged(state.guard, step),
+            logged={},
         )
+        record.log(logged)
+        return record
 
     def backpropagate(
         self, step: int, windows: list[Window], limit: int | None = None, watcher: Callable[[Batch], None] | None = None
@@ -145,6 +156,7 @@ class Trainer:
                 batch = batch.as_dummy()
             if watcher:
                 watcher(batch)
+            self.model.auxiliary.begin_pass(scale, sum(window.targets for window in windows[rows]) if real else 0)
             objective = self._objective(scale, watched=watcher is not None)
             seed = derive_seed(self.recipe.seed, "dropout", step, index)
             total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
@@ -152,6 +164,7 @@ class Trainer:
                 losses[rows] = each.detach()
             return total
 
+        self.model.auxiliary.clear()
         self.model.train()
         use_compiled_blocks(self.model, compiled)
         self.layout.run(min(len(windows) // size, limit or len(windows)), forward, watched=watcher is not None)
@@ -169,7 +182,18 @@ class Trainer:
         fused = self.recipe.runtime.compile is True and not plain
         # The eager loss has larger buffers than the fused one, which are not to outlast a probe.
         workspace = Workspace() if fused and watched else self.layout.workspace()
-        return Objective(scale, self.recipe.train.z_loss, workspace, compiled=fused and not watched)
+        compiled = fused and not watched
+        return Objective(
+            scale, self.recipe.train.z_loss, workspace, compiled, self._loss_function, self.model.auxiliary
+        )
+
+    def _logged_by_plugins(self, windows: list[Window]) -> dict[str, float]:
+        """On the main rank. A run with none of their modules or losses waits for nothing here."""
+        if not (self.model.config.plugin_parts or self._loss_function):
+            return {}
+        self.layout.buffers.refuse_changes(self.model)
+        rows = [row for rank in self.world.gather_on_main(self.model.auxiliary.take_rows(self.device)) for row in rank]
+        return merge_rows(rows, self.sharding.tensor * sum(window.targets for window in windows))
 
     def _adjust_loss_scale(self, loss: float, norm: float) -> str | None:
         """In fp16, a gradient that overflows under a scale above 1 is the scale's fault, not the run's."""
@@ -190,10 +214,6 @@ class Trainer:
             rows = [row for row, window in enumerate(windows) if window.source == index]
             losses[sources[index].name] = _mean([row_losses[row] for row in rows], [windows[row] for row in rows])
         return losses
-
-
-def _optimizer_for(shards: list[Shard], settings: OptimSection, world: World) -> AdamW:
-    return Muon(shards, settings, world) if settings.name == "muon" else AdamW(shards, settings)
 
 
 def _mean(row_losses: list[float], windows: list[Window]) -> float:

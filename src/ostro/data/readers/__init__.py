@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ostro.data.readers.columns import read_columns
 from ostro.data.readers.json_values import read_json
+from ostro.data.readers.plugin import read_with_plugin
 from ostro.data.readers.records import Document, Records
 from ostro.data.readers.tables import read_table
 from ostro.data.readers.text import read_text
@@ -23,11 +24,11 @@ _READERS: dict[str, Callable[[Records], Iterator[Document]]] = {
 
 class Reader(Records):
     def __iter__(self) -> Iterator[Document]:
-        if self.file.format not in _READERS:
+        if self.file.format == "tokens":
             raise InputError(f"{self.file.name} holds tokens, and text is needed here.")
         try:
             if self.file.size:
-                yield from _READERS[self.file.format](self)
+                yield from _READERS.get(self.file.format, read_with_plugin)(self)
         except UnicodeError as error:
             raise InputError(
                 f"{self.file.name}, line {self._line + 1} or soon after: {error}. Check the source's `encoding`; "

@@ -1,7 +1,7 @@
 """The interface of a tracker, and the entries that it is given."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from pathlib import Path
 
 from ostro.bins import bin_edge
 from ostro.config.differences import flatten
@@ -23,13 +23,20 @@ class Entry:
     attempt: int | None = None  # known for a step's metrics
 
 
-class Tracker(Protocol):
-    def add(self, entry: Entry) -> None: ...
+class Tracker:
+    """Made on the main rank when a launch begins."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+
+    def add(self, entry: Entry) -> None:
+        """A line has been written to metrics.jsonl, evals.jsonl or probes.jsonl."""
 
     def cut_after(self, step: int) -> None:
         """The run has gone back to this step."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
 
 
 def _numbers(record: Record, prefix: str) -> dict[str, float]:

@@ -13,13 +13,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ostro.config.recipe import settled
 from ostro.runs.folder import RunFolder
-from ostro.runs.trackers.entries import Entry
+from ostro.runs.trackers.entries import Entry, Tracker
 
 _OTHER_AXIS = "validation_by_"  # tags whose step is tokens or FLOPs
 _FLOP_UNITS = ("FLOPs", "kFLOPs", "MFLOPs", "GFLOPs", "TFLOPs", "PFLOPs")
 
 
-class TensorBoard:
+class TensorBoard(Tracker):
     """One file for each stretch of steps, named for the step after which it begins."""
 
     def __init__(self, run: RunFolder) -> None:

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from ostro.config.choices import name_of
+from ostro.plugins.loading import describe_failure, is_a_plugins
+from ostro.plugins.options import bound
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.trackers.entries import Entry, Tracker, from_evaluation, from_metrics, from_probes
@@ -35,7 +38,8 @@ class _Trackers:
             yield
         except Exception as error:
             self.alive.pop(name, None)
-            log.warning("%s failed, and is left out from here on: %s: %s", name, type(error).__name__, error)
+            cause = describe_failure(error) if is_a_plugins(error) else f"{type(error).__name__}: {error}"
+            log.warning("%s failed, and is left out from here on: %s", name, cause)
 
 
 @contextmanager
@@ -56,6 +60,8 @@ def tracking(run: RunFolder) -> Iterator[None]:
     for name, wanted, make in (("TensorBoard", settings.tensorboard, tensorboard), ("W&B", settings.wandb, wandb)):
         if wanted:
             trackers.open(name, make)
+    for choice in settings.custom:
+        trackers.open(name_of(choice), partial(bound("tracker", choice, "trackers.custom"), run.path))
     for journal, convert in zip(run.step_journals, (from_metrics, from_evaluation, from_probes)):
         journal.on_append = partial(trackers.add, convert)
     run.metrics.on_cut = lambda step: trackers.tell(lambda tracker: tracker.cut_after(step))

@@ -12,13 +12,13 @@ import wandb
 
 from ostro.files import read_json, write_json
 from ostro.runs.folder import RunFolder
-from ostro.runs.trackers.entries import Entry
+from ostro.runs.trackers.entries import Entry, Tracker
 
 MAX_BINS = 512  # that W&B takes
 FINISH_TIMEOUT = 120.0  # seconds for the last uploads; `wandb sync` can send what they leave
 
 
-class WandB:
+class WandB(Tracker):
     def __init__(self, run: RunFolder) -> None:
         self.run, self._path = run, run.path / "wandb" / "sent.json"
         fresh: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "last": {}}

@@ -2,12 +2,11 @@
 
 import logging
 import os
-from typing import Self
 
 from torch.profiler import ProfilerActivity, profile
 
 from ostro.runs.folder import RunFolder
-from ostro.train.state import StepRecord
+from ostro.train.callbacks.interface import Callback, Launch, Step
 from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
@@ -15,33 +14,30 @@ WARM_UP, TRACED = 2, 2  # steps; the first of a launch compile and allocate
 MAX_SHOWN = 12
 
 
-class Profiler:
+class Profiler(Callback):
     """A launch that is too short for the warm-up has its last steps traced."""
 
     def __init__(self, run: RunFolder, trainer: Trainer, stop_at: int | None) -> None:
-        self.run, self.trainer, self._on_gpu = run, trainer, trainer.device.type == "cuda"
-        self._last = min(trainer.state.step + WARM_UP + TRACED, trainer.steps, stop_at or trainer.steps)
-        self._first: int | None = max(trainer.state.step, self._last - TRACED) + 1
+        self.run, self.trainer, self._stop_at, self._on_gpu = run, trainer, stop_at, trainer.device.type == "cuda"
         self._tracing: profile | None = None
 
-    def __enter__(self) -> Self:
-        self._start_if_due()
-        return self
+    def on_start(self, launch: Launch) -> None:
+        self._last = min(launch.step + WARM_UP + TRACED, launch.steps, self._stop_at or launch.steps)
+        self._first: int | None = max(launch.step, self._last - TRACED) + 1
 
-    def observe(self, record: StepRecord) -> None:
-        if record.step == self._last:
-            self._write()
-        self._start_if_due()
-
-    def __exit__(self, *_: object) -> None:
-        self._write()
-
-    def _start_if_due(self) -> None:
-        if self.trainer.state.step + 1 == self._first and self._tracing is None:
+    def before_step(self, step: int) -> None:
+        if step == self._first and self._tracing is None:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints notes of its own
-            activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu]
+            activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._on_gpu else [ProfilerActivity.CPU]
             self._tracing = profile(activities=activities, acc_events=True)
             self._tracing.start()
+
+    def on_step(self, step: Step) -> None:
+        if step.step == self._last or step.record.diverged:
+            self._write()
+
+    def on_end(self, reason: str) -> None:
+        self._write()
 
     def _write(self) -> None:
         tracing, self._tracing = self._tracing, None

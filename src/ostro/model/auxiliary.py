@@ -1,0 +1,114 @@
+"""What a module gives beside its output: auxiliary losses, and values to log."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Emitted(NamedTuple):
+    name: str
+    value: Tensor
+    is_loss: bool
+
+
+Row = tuple[str, bool, int, float]  # a name, whether it is summed, a count of targets, and the value times that
+_emitted: list[Emitted] = []
+
+
+def add_loss(value: Tensor, name: str = "aux_loss") -> None:
+    """Add a scalar to the objective, from within a module's `forward`.
+
+    It is summed over the layers, and averaged over the step's micro-batches by their targets.
+    """
+    _emitted.append(Emitted(name, _scalar(value, name), True))
+
+
+def log(**values: Tensor | float) -> None:
+    """Put scalars in the step's line of metrics.jsonl, as their means over the layers and the micro-batches."""
+    for name, value in values.items():
+        tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+        _emitted.append(Emitted(name, _scalar(tensor, name), False))
+
+
+def _scalar(value: Tensor, name: str) -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise ValueError(f"{name} should be a tensor of one number. Take its mean")
+    return value.float().reshape(())
+
+
+def collecting(forward: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, list[Emitted]]:
+    _emitted.clear()
+    try:
+        return forward(*arguments), list(_emitted)
+    finally:
+        _emitted.clear()
+
+
+class _Attach(torch.autograd.Function):
+    """The identity, whose backward pass also gives other tensors a constant gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gradient: float, *others: Tensor) -> Tensor:
+        ctx.gradient, ctx.others = gradient, [(other.shape, other.dtype, other.device) for other in others]
+        return x.clone()  # a view could not be changed in place by the next block
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        filled = [torch.full(shape, ctx.gradient, dtype=dtype, device=device) for shape, dtype, device in ctx.others]
+        return outer[0], None, *filled
+
+
+class Auxiliary:
+    """Routes a step's auxiliary losses into its backward passes, at their own layers, and keeps values to log."""
+
+    def __init__(self) -> None:
+        self._scale, self._targets = 0.0, 0
+        self._kept: list[tuple[str, bool, int, Tensor]] = []
+
+    def clear(self) -> None:
+        self._kept = []
+
+    def begin_pass(self, scale: float, targets: int) -> None:
+        """`scale` is that of one target's loss. A dummy micro-batch has no targets, and so adds nothing."""
+        self._scale, self._targets = scale, targets
+
+    def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None) -> Tensor:
+        """To a module's output. A plug-in's parameter that the pass did not use gets a zero gradient, without which
+        it would keep the last step's, or the ranks' collectives would disagree."""
+        if not torch.is_grad_enabled():
+            return x
+        if plugin is not None:
+            x = _Attach.apply(x.float(), 0.0, *plugin.parameters())
+        for name, value, is_loss in emitted:
+            self.keep(name, value, summed=is_loss)
+        losses = [each.value for each in emitted if each.is_loss and each.value.requires_grad]
+        return _Attach.apply(x, self._scale * self._targets, *losses) if losses else x
+
+    def keep_total(self, name: str, total: Tensor) -> None:
+        """Of some of the pass's targets, to be logged as the mean over the step's."""
+        self.keep(name, total / max(1, self._targets), summed=True)
+
+    def keep(self, name: str, mean: Tensor, summed: bool) -> None:
+        if self._targets:
+            self._kept.append((name, summed, self._targets, mean.detach()))
+
+    def take_rows(self, device: torch.device) -> list[Row]:
+        kept, self._kept = self._kept, []
+        values = torch.stack([value.to(device) for *_, value in kept]).tolist() if kept else []
+        return [(name, summed, targets, targets * value) for (name, summed, targets, _), value in zip(kept, values)]
+
+
+def merge_rows(rows: Iterable[Row], targets: int) -> dict[str, float]:
+    """A step's values from those of all its passes. The sums are exact, so their order does not matter."""
+    by_name: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        by_name[row[0]].append(row)
+    merged = {}
+    for name, own in sorted(by_name.items()):
+        terms, weight = [row[3] for row in own], targets if own[0][1] else sum(row[2] for row in own)
+        merged[name] = math.fsum(terms) / weight if all(map(math.isfinite, terms)) else math.nan
+    return merged

@@ -1,0 +1,19 @@
+"""The recipe's optimizer, for a layout."""
+
+from ostro.config.recipe import Recipe
+from ostro.optim.adamw import AdamW
+from ostro.optim.foreign import ForeignOptimizer
+from ostro.optim.groups import settings_of
+from ostro.optim.interface import Optimizer, Parameter
+from ostro.optim.muon import Muon
+from ostro.parallel.layout import Layout
+
+
+def build_optimizer(recipe: Recipe, layout: Layout) -> Optimizer:
+    optim, settings = recipe.optim, settings_of(layout.specs, recipe.optim)
+    parameters = [Parameter(shard, settings[shard.name]) for shard in layout.shards]
+    if optim.name == "adamw":
+        return AdamW(parameters, optim)
+    if optim.name == "muon":
+        return Muon(parameters, optim, layout.world)
+    return ForeignOptimizer(parameters, optim, layout.world, recipe.seed)

@@ -1,0 +1,106 @@
+"""A plug-in's source files, read once, so that what runs is what was hashed."""
+
+import ast
+import hashlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from ostro.config.recipe import Plugin
+from ostro.errors import InputError
+from ostro.files import digest, replacing
+
+_NEVER_COPIED = {"ostro", "torch", *sys.stdlib_module_names}
+
+
+@dataclass(frozen=True)
+class Code:
+    module: str  # the one to import
+    folder: Path  # in which the files lie
+    files: dict[str, bytes]  # by relative path
+
+    @cached_property
+    def sha256(self) -> str:
+        return digest([self.module, {name: hashlib.sha256(text).hexdigest() for name, text in self.files.items()}])
+
+    def copy_to(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(text)
+
+
+def read_code(plugin: Plugin) -> Code:
+    """With a hash on record, the first place that has that very code: where it was written, or a run's copy."""
+    if plugin.sha256 is None:
+        return _read(plugin, _folder_of(plugin))
+    for folder in (_folder_of(plugin, missing_ok=True), plugin.copies and Path(plugin.copies)):
+        try:
+            if folder and (code := _read(plugin, folder)).sha256 == plugin.sha256:
+                return code
+        except InputError:
+            continue
+    if plugin.copies:
+        raise InputError(
+            f"The copy of the plug-in {plugin.path} in {plugin.copies} has been edited, damaged or removed. Restore it."
+        )
+    raise InputError(f"The plug-in {plugin.path} does not have the recipe's sha256. Remove that to take it as it is.")
+
+
+def _module_of(plugin: Plugin) -> str:
+    return Path(plugin.path).name.removesuffix(".py") if plugin.is_path else plugin.path
+
+
+def _folder_of(plugin: Plugin, missing_ok: bool = False) -> Path | None:
+    """Found without importing anything."""
+    if plugin.is_path:
+        return Path(plugin.path).expanduser().absolute().parent
+    top = plugin.path.partition(".")[0]
+    spec = PathFinder.find_spec(top, [*sys.path, str(Path.cwd())]) or find_spec(top)
+    if spec and spec.submodule_search_locations:
+        return Path(next(iter(spec.submodule_search_locations))).parent
+    if spec and spec.origin and spec.origin.endswith(".py"):
+        return Path(spec.origin).parent
+    if missing_ok:
+        return None
+    raise InputError(f"plugins names {plugin.path}, which is neither a .py file nor an installed module.")
+
+
+def _read(plugin: Plugin, folder: Path | None) -> Code:
+    """A module brings its whole package. A file brings the modules beside it that it imports."""
+    assert folder is not None
+    module, files = _module_of(plugin), dict[str, bytes]()
+    if plugin.is_path and "." in module:
+        raise InputError(f"Python cannot import the plug-in {plugin.path}. Leave the dots out of its name.")
+    waiting, seen = [module.partition(".")[0]], set()
+    while waiting:
+        seen.add(top := waiting.pop())
+        for path in sorted((folder / top).rglob("*.py")) if _is_package(folder, top) else [folder / f"{top}.py"]:
+            try:
+                text = files[path.relative_to(folder).as_posix()] = path.read_bytes()
+            except OSError as error:
+                raise InputError(f"Cannot read the plug-in {path}: {error.strerror}.") from None
+            for name in set(_imports(text)) - seen - _NEVER_COPIED if plugin.is_path else ():
+                if (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
+                    waiting.append(name)
+    return Code(module, folder, dict(sorted(files.items())))
+
+
+def _is_package(folder: Path, name: str) -> bool:
+    return (folder / name).is_dir() and not (folder / f"{name}.py").is_file()
+
+
+def _imports(text: bytes) -> Iterator[str]:
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):  # which importing it will name
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]

@@ -1,0 +1,131 @@
+"""Imports plug-ins from their hashed sources, for as long as a recipe needs them."""
+
+import importlib
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from ostro.config.recipe import Plugin
+from ostro.errors import InputError, OstroError, is_out_of_memory
+from ostro.plugins.code import Code, read_code
+from ostro.plugins.patches import refusing_patches
+from ostro.plugins.registry import Registry, in_force
+
+_loaded: list[tuple[list[str], set[str]]] = [([], set())]  # the hashes and the files in force, innermost last
+
+
+@contextmanager
+def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) -> Iterator[None]:
+    """Run the plug-ins, with what they register in force. An error in their code becomes a `failure`."""
+    codes = list(map(read_code, plugins))
+    hashes, sources = [code.sha256 for code in codes], _Sources(codes)
+    with ExitStack() as stack:
+        if hashes != _loaded[-1][0]:
+            stack.enter_context(sources.importable())
+            stack.enter_context(in_force(registry := Registry()))
+            _loaded.append((hashes, sources.paths))
+            stack.callback(_loaded.pop)
+            for plugin, code in zip(plugins, codes):
+                registry.loading = code.sha256
+                with _blaming(InputError), refusing_patches(plugin.path):
+                    sources.import_plugin(code)
+            registry.loading = None
+        stack.enter_context(_blaming(failure))
+        yield
+
+
+def is_a_plugins(error: Exception) -> bool:
+    """Whether it was raised in a plug-in's code, or in something that this called."""
+    return bool(_own_frames(error)) or (isinstance(error, SyntaxError) and error.filename in _loaded[-1][1])
+
+
+def describe_failure(error: Exception) -> str:
+    """The user's own lines of its traceback."""
+    lines = [*traceback.format_exception_only(error), *traceback.format_list(_own_frames(error)[-5:])]
+    return "".join(lines).rstrip()
+
+
+def _own_frames(error: Exception) -> list[traceback.FrameSummary]:
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _loaded[-1][1]]
+
+
+@contextmanager
+def _blaming(failure: type[OstroError]) -> Iterator[None]:
+    try:
+        yield
+    except OstroError:
+        raise
+    except Exception as error:
+        if not is_a_plugins(error) or is_out_of_memory(error):
+            raise
+        raise failure(f"A plug-in failed: {describe_failure(error)}") from error
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, text: bytes) -> None:
+        super().__init__(name, path)
+        self.text = text
+
+    def get_code(self, fullname: str | None) -> CodeType:
+        return compile(self.text, self.path, "exec", dont_inherit=True)
+
+
+class _Sources:
+    """An import hook for the plug-ins' modules, which it serves from memory."""
+
+    def __init__(self, codes: list[Code]) -> None:
+        self._modules: dict[str, tuple[Path, bytes]] = {}
+        for code in codes:
+            for file, text in code.files.items():
+                name = _own_name(code, file.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+                path = code.folder / file
+                if self._modules.setdefault(name, (path, text))[1] != text:
+                    raise InputError(f"Two plug-ins have different files named {file}. Rename one of the two.")
+        self.paths = {str(path) for path, _ in self._modules.values()}
+
+    def import_plugin(self, code: Code) -> None:
+        name = _own_name(code, code.module)
+        if name not in self._modules:
+            raise InputError(f"There is no plug-in {code.module} in {code.folder}: it has no source file.")
+        importlib.import_module(name)
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name in self._modules:
+            path, text = self._modules[name]
+            return spec_from_file_location(name, path, loader=_Loader(name, str(path), text))
+        if any(module.startswith(f"{name}.") for module in self._modules):  # a folder with no __init__.py
+            return ModuleSpec(name, None, is_package=True)
+        return None
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """A script's own import of the same modules is put aside meanwhile."""
+        tops = {name.partition(".")[0] for name in self._modules}
+
+        def take_out() -> dict[str, Any]:
+            return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+        theirs = take_out()
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            take_out()
+            sys.modules.update(theirs)
+
+
+def _own_name(code: Code, module: str) -> str:
+    """A lone file such as statistics.py or datasets.py must not hide the library of that name."""
+    if f"{module}.py" not in code.files:
+        return module
+    library = PathFinder.find_spec(module, [sysconfig.get_path("purelib")])
+    is_taken = module in sys.stdlib_module_names or (library and library.submodule_search_locations)
+    return f"_plugin_{module}" if is_taken or module == "ostro" else module

@@ -1,0 +1,60 @@
+"""Refuses before the launch what a recipe's plug-ins and parameter groups cannot do. Its plug-ins must be loaded."""
+
+import logging
+
+from ostro.config.choices import is_plugin, name_of
+from ostro.config.plugin_uses import plugin_uses
+from ostro.config.recipe import Recipe, settled
+from ostro.errors import InputError
+from ostro.optim.schedules import learning_rate
+from ostro.plugins.options import bound
+from ostro.runs.checkpoint import Checkpoint
+
+log = logging.getLogger("ostro")
+SCHEDULE_SAMPLES = 200
+
+
+def check_names(recipe: Recipe) -> None:
+    for use in plugin_uses(recipe):
+        bound(*use)
+    if recipe.train.loss and recipe.parallel.tensor > 1:
+        raise InputError(
+            f"The loss {name_of(recipe.train.loss)} needs the logits of the whole vocabulary, which parallel.tensor "
+            "divides. Use parallel.shard or parallel.pipeline instead."
+        )
+
+
+def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
+    """For a resolved recipe, and the checkpoint that its weights come from."""
+    optim, steps, foreign = recipe.optim, settled(recipe.train.steps), is_plugin("optimizer", recipe.optim.name)
+    if is_plugin("schedule", optim.schedule):
+        for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
+            learning_rate(optim, steps, step)
+    if not (recipe.model.plugin_parts or optim.groups or foreign):
+        return
+    from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
+    from ostro.model.weights import skeleton, state_of
+    from ostro.optim.foreign_trial import check_optimizer
+    from ostro.optim.groups import in_general, matching, settings_of
+    from ostro.optim.instance import takes_weight_decay
+    from ostro.setup.block_trial import try_block
+
+    model = skeleton(recipe.model.architecture)
+    specs = specs_of(model)
+    settings = settings_of(specs, optim)
+    for group in optim.groups:
+        names = matching(group.match, specs)
+        log.info("The group %s has %d parameter(s): %s.", group.match, len(names), ", ".join(in_general(names)[:6]))
+    if foreign:
+        check_optimizer(optim, {len(spec.shape) for spec in specs.values()})
+        if not takes_weight_decay(optim) and any(each.weight_decay for each in settings.values()):
+            log.warning("The optimizer %s takes no weight_decay, so optim.weight_decay has no effect.", optim.name)
+    if recipe.model.plugin_parts:
+        try_block(recipe)
+    if recipe.model.plugin_parts and start:
+        ours, theirs = {name: list(each.shape) for name, each in state_of(model).items()}, start.manifest["shapes"]
+        if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+            raise InputError(
+                f"The plug-ins now give {name} the shape {ours.get(name)}, and in {start.path} it has "
+                f"{theirs.get(name)}. Go back to the code that this was trained with, or begin a new run."
+            )

@@ -1,0 +1,83 @@
+"""How many ranks a run gets, and whether those that it has been given will do."""
+
+import logging
+import time
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ostro.config.recipe import Recipe, settled
+from ostro.errors import InputError
+from ostro.runtime import machine
+
+if TYPE_CHECKING:
+    from ostro.runtime.world import World
+
+log = logging.getLogger("ostro")
+MAX_SHARING = 4  # processes on one GPU
+SHARING_TIMEOUT = 10  # seconds for a network file system to show a new file
+
+
+def processes_for(recipe: Recipe, nproc: int | None) -> int:
+    """As asked, or else enough to fill the cores or the GPUs."""
+    on_gpu, least = recipe.runtime.device == "cuda", min_ranks(recipe)
+    room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
+    if on_gpu and not room:
+        raise InputError("This run needs a GPU, and torch sees none here.")
+    useful = room if on_gpu else min(room, micro_batches(recipe) * recipe.parallel.ranks_per_model)
+    return nproc or max(1, useful // least) * least
+
+
+def micro_batches(recipe: Recipe) -> int:
+    return recipe.train.batch_size // settled(recipe.train.micro_batch_size)
+
+
+def min_ranks(recipe: Recipe) -> int:
+    return recipe.parallel.replicas * recipe.parallel.ranks_per_model
+
+
+def check_ranks(recipe: Recipe, ranks: int) -> None:
+    if ranks < 1:
+        raise InputError(f"The number of processes must be at least 1, not {ranks}.")
+    if ranks % (least := min_ranks(recipe)):
+        factors = {key: getattr(recipe.parallel, key) for key in ("replicas", "tensor", "pipeline")}
+        product = " x ".join(f"parallel.{key} ({ways})" for key, ways in factors.items() if ways > 1)
+        nearest = sorted({max(1, ranks // least) * least, (ranks // least + 1) * least})
+        raise InputError(f"{product} must divide the {ranks} process(es). Use {' or '.join(map(str, nearest))}.")
+
+
+def check_gpus(recipe: Recipe, local_ranks: int) -> None:
+    """Processes that share a card talk over gloo, which cannot carry a divided model's tensors."""
+    if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
+        if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_SHARING * gpus:
+            raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
+        log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
+
+
+def check_shared(folder: Path, world: "World") -> None:
+    token = folder / world.broadcast_json(f".shared-{uuid.uuid4().hex}")
+    if world.is_main:
+        token.touch()
+    world.barrier()
+    deadline = time.monotonic() + SHARING_TIMEOUT
+    while not token.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [rank for rank, sees in enumerate(world.gather(token.exists())) if not sees]
+    if world.is_main:
+        token.unlink()
+    if blind:
+        raise InputError(
+            f"Rank(s) {', '.join(map(str, blind[:8]))} cannot see what rank 0 writes in {folder}. "
+            "Set run_dir to a folder that all the machines share."
+        )
+
+
+def judge_ranks(recipe: Recipe, ranks: int, local_ranks: int) -> None:
+    check_gpus(recipe, local_ranks)
+    per_model = recipe.parallel.ranks_per_model
+    if ranks > per_model * (count := micro_batches(recipe)):
+        log.warning(
+            "There are %d ranks but only %d micro-batch(es) in a step, so %d will idle. Use fewer processes, "
+            "or a smaller train.micro_batch_size in a new run.",
+            *(ranks, count, ranks - per_model * count),
+        )

@@ -1,0 +1,155 @@
+"""No surprise code. A recipe that you train runs its plug-ins; those that come with a run need your trust."""
+
+import logging
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ostro.config.choices import BUILT_IN, name_of
+from ostro.config.differences import flatten
+from ostro.config.loader import Overrides, RecipeLike, load_with_own_values
+from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
+from ostro.config.recipe import Plugin, Recipe
+from ostro.errors import InputError
+from ostro.files import digest, file_digest
+from ostro.plugins.code import read_code
+from ostro.plugins.trust import is_trusted, trust
+from ostro.runs.folder import RunFolder
+
+log = logging.getLogger("ostro")
+_ADVICE = "If you have read that code and trust it, add --trust-code."
+
+
+def load_trusted(
+    recipe: RecipeLike,
+    overrides: Overrides,
+    trust_code: bool,
+    trains: bool = True,
+    needs: Collection[str] = TRAINING_KINDS,
+) -> Recipe:
+    """`load_recipe`, with its plug-ins pinned by their hashes. Untrusted code is refused if it is of a kind that the
+    command `needs`, and otherwise left out."""
+    loaded, own = load_with_own_values(recipe, overrides)
+    adopted = [] if loaded.plugins else _plugins_of_start(loaded)
+    if adopted and not trust_code and not all(map(_is_trusted, adopted)):
+        raise InputError(f"The model of {loaded.model.start_from} needs the code in {adopted[0].copies}. {_ADVICE}")
+    is_a_runs = not trains and isinstance(recipe, str | os.PathLike) and _is_of_a_run(Path(recipe))
+    if not trust_code and (loaded.fork or not trains):
+        may_be_inherited = is_a_runs or (loaded.fork and isinstance(recipe, Recipe))
+        loaded = _screened(loaded, needs, [] if may_be_inherited else _texts_in(own), watches=trains)
+    return loaded.with_values({"plugins": [_pinned(each).plain() for each in adopted or loaded.plugins]})
+
+
+def trusted_recipe(run: RunFolder, trust_code: bool, needs: Collection[str]) -> Recipe:
+    """A run's recipe for a command that runs only its plug-ins and its probes."""
+    recipe = run.recipe.model_copy(update={"plugins": run.plugins})
+    return recipe if trust_code else _screened(recipe.with_values({"eval.tasks": []}), needs, [], watches=True)
+
+
+def plugins_for(run: RunFolder, trust_code: bool, needs: Collection[str], asked: bool = False) -> list[Plugin]:
+    """None, unless a part of one of these kinds comes from them, or one is `asked` for."""
+    if not asked and not any(use.kind in needs for use in plugin_uses(run.recipe)):
+        return []
+    if not trust_code and not all(map(_is_trusted, run.plugins)):
+        raise InputError(
+            f"This needs the plug-ins in {run.path / 'plugins'}, which you have not trained with. {_ADVICE}"
+        )
+    return run.plugins
+
+
+def note_as_trusted(recipe: Recipe) -> None:
+    """The recipe is being trained."""
+    files = _loose_files(recipe)
+    names = [*(f"{each.path} (sha256 {str(each.sha256)[:12]})" for each in recipe.plugins), *files]
+    if names:
+        log.info("Running the code of %s.", ", ".join(names))
+        trust(filter(None, [*(each.sha256 for each in recipe.plugins), *map(_hash_of, files)]))
+
+
+def _is_of_a_run(path: Path) -> bool:
+    return RunFolder(path).exists() or (path.name in ("recipe.yaml", "run.json") and RunFolder(path.parent).exists())
+
+
+def _pinned(plugin: Plugin) -> Plugin:
+    is_folder = plugin.sha256 is None and (Path(plugin.path) / "__init__.py").is_file()
+    if plugin.is_path or is_folder:
+        plugin = plugin.model_copy(update={"path": str(Path(plugin.path).expanduser().absolute())})
+    return plugin.model_copy(update={"sha256": read_code(plugin).sha256})
+
+
+def _is_trusted(plugin: Plugin) -> bool:
+    return plugin.sha256 is not None and is_trusted(plugin.sha256)
+
+
+def _plugins_of_start(recipe: Recipe) -> list[Plugin]:
+    """Weights from a run bring the plug-ins that make its model. Once begun, a run has its own copies."""
+    if not recipe.model.start_from:
+        return []
+    start = Path(recipe.model.start_from).expanduser()
+    runs = map(RunFolder, (Path(recipe.run_dir or ""), start, start.parent.parent))
+    run = next((run for run in runs if run.has_begun()), None)
+    return run.plugins if run and run.recipe.model.plugin_parts else []
+
+
+def _loose_files(recipe: Recipe) -> list[str]:
+    """Code that is run from where it lies."""
+    return [*recipe.probes.plugins, *(each.task_file for each in recipe.eval.tasks if each.task_file)]
+
+
+def _hash_of(file: str) -> str | None:
+    """An lm-eval task can include and call whatever lies beside it."""
+    path = Path(file).expanduser()
+    try:
+        if path.suffix.lower() not in (".yaml", ".yml"):
+            return file_digest(path)
+        beside = [each for each in sorted(path.parent.iterdir()) if each.suffix == ".py" or "yaml" in each.name]
+        return digest([file_digest(path), *(file_digest(each) for each in beside if each.is_file())])
+    except OSError:
+        return None
+
+
+def _texts_in(values: Any) -> list[str]:
+    def texts(value: Any) -> Iterator[str]:
+        if isinstance(value, list | dict):
+            for item in flatten(value).values() if isinstance(value, dict) else value:
+                yield from texts(item)
+        elif isinstance(value, str):
+            yield value
+
+    return list(texts(values))
+
+
+def _screened(recipe: Recipe, needs: Collection[str], written: list[str], watches: bool) -> Recipe:
+    """`written` has what the user has named. A command that `watches` runs probes and tasks."""
+    plugins = [each for each in recipe.plugins if not _is_trusted(each) and (each.copies or each.path not in written)]
+    files = [
+        file
+        for file in (_loose_files(recipe) if watches else ())
+        if not {file, f"lm-eval:{file}"} & set(written) and not is_trusted(_hash_of(file) or "none")
+    ]
+    if not plugins and not files:
+        return recipe
+    where = ", ".join(
+        [*(f"{each.path} (copied in {each.copies})" if each.copies else each.path for each in plugins), *files]
+    )
+    if plugins and (needed := next((use for use in plugin_uses(recipe) if use.kind in needs), None)):
+        raise InputError(
+            f"The {needed.kind} {name_of(needed.choice)} needs code that you have not trained with: {where}. {_ADVICE}"
+        )
+    log.warning("Leaving out code that only watches, and that you have not trained with: %s. %s", where, _ADVICE)
+    return _without(recipe, bool(plugins), files)
+
+
+def _without(recipe: Recipe, plugins: bool, files: list[str]) -> Recipe:
+    tasks = [each for each in recipe.eval.tasks if each.task_file not in files and not (plugins and each.is_plugin)]
+    kept = [file for file in recipe.probes.plugins if file not in files]
+    values: dict[str, Any] = {"eval.tasks": [each.plain() for each in tasks], "probes.plugins": kept}
+    if plugins:
+        values |= {"plugins": [], "callbacks": [], "trackers.custom": []}
+    for key in ("activations", "gradients", "parameters") if plugins or kept != recipe.probes.plugins else ():
+        patterns = getattr(recipe.probes, key).items()
+        values[f"probes.{key}"] = {
+            pattern: [name for name in names if name in BUILT_IN["statistic"]] for pattern, names in patterns
+        }
+    return recipe.with_values(values)

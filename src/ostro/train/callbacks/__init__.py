@@ -1,0 +1,1 @@
+"""What watches the training loop, all through one interface."""

@@ -1,0 +1,64 @@
+"""Validation, tasks and the final sample, each on its schedule."""
+
+import math
+from collections.abc import Container, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from ostro.config.fields import is_due
+from ostro.evals.generation import generate
+from ostro.evals.scoring import Scorer
+from ostro.evals.tasks import prepare_task
+from ostro.evals.validation import validate
+from ostro.runs.folder import RunFolder
+from ostro.train.callbacks.prober import Prober
+from ostro.train.trainer import Trainer
+
+SAMPLE_TEMPERATURE, SAMPLE_TOP_K = 0.8, 40
+
+
+class Evaluator:
+    def __init__(self, run: RunFolder, trainer: Trainer, prober: Prober) -> None:
+        self.run, self.trainer, self.recipe, self.corpus = run, trainer, run.recipe, trainer.batches.corpus
+        self._scorer = Scorer(trainer.model, run.tokenizer, trainer.layout.data, trainer.device, run.window)
+        self._tasks = [
+            (task, prepare_task(task, run.window, self.recipe.model.context)) for task in self.recipe.eval.tasks
+        ]
+        self.prober = prober
+
+    def due(self, done: Container[tuple[str, str]] = ()) -> Iterator[dict[str, Any]]:
+        """The lines of whatever is due at the trainer's step, but for the (task, name) pairs that are `done`."""
+        totals = self.trainer.batches.timeline.after(self.trainer.state.step).totals()
+        settings, step = self.recipe.eval, self.trainer.state.step
+        last, probing = step == self.trainer.steps, is_due(self.recipe.probes.validation_every, step)
+        for name in self.corpus.validation:
+            if (last or probing or is_due(settings.every, step)) and ("validation", name) not in done:
+                with self.prober.validation(name) if probing else nullcontext() as watcher:
+                    result = validate(self._scorer, self.recipe, self.corpus, name, watcher)
+                yield totals | result
+        for task, evaluate in self._tasks:
+            due = last or is_due(settings.every if task.every is None else task.every, step)
+            if due and (task.task, task.label) not in done:
+                yield totals | evaluate(self._scorer)
+        if last and settings.sample_tokens and ("sample", "sample") not in done:
+            prompt, protocol = settings.sample_prompt, f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
+            text = generate(
+                self._scorer, prompt, settings.sample_tokens, SAMPLE_TEMPERATURE, SAMPLE_TOP_K, self.recipe.seed
+            )
+            yield totals | {"task": "sample", "name": "sample", "protocol": protocol, "text": prompt + text}
+
+    def left_undone(self) -> Iterator[dict[str, Any]]:
+        """A step is saved before it is evaluated, so a resume may find some of that left to do."""
+        if self.trainer.state.step > self.run.timeline.origin.step:
+            yield from self.due({(line["task"], line["name"]) for line in self._results()})
+
+    def check_ending(self) -> None:
+        for line in self._results():
+            if line["task"] == "validation":
+                loss = math.nan if line["loss"] is None else line["loss"]
+                self.trainer.guard.check_ending(self.trainer.state.guard, loss, self.recipe.model.vocab_size)
+
+    def _results(self) -> list[dict[str, Any]]:
+        """Those of the trainer's step, on every rank."""
+        lines = self.run.evals if self.trainer.world.is_main else ()
+        return self.trainer.world.broadcast_json([line for line in lines if line["step"] == self.trainer.state.step])
