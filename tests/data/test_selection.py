@@ -8,7 +8,7 @@ from ostro.config.data import DataSection
 from ostro.data.corpus import open_corpus
 from ostro.errors import InputError
 from tests.data.helpers import Notes, read_source
-from tests.support import write_jsonl
+from tests.support import bits, documents, write_jsonl
 
 
 @pytest.fixture
@@ -80,6 +80,51 @@ def test_only_names_below_the_path_tell_a_split(folder):
     assert read_source(path / "test")[0] == ["test/eval-set-train.jsonl"]
     assert read_source(path / "test", "validation")[0] == ["test/eval-set-test.jsonl"]
     assert len(read_source(path / "more")[0]) == len(read_source(path / "more/test-*")[0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("pattern", "training", "held"),
+    [
+        ("*.tokens", ["wiki.train.tokens"], ["wiki.test.tokens", "wiki.valid.tokens"]),
+        ("*", ["train.en"], ["test.en"]),
+        ("", ["test-corpus/train.txt"], ["test-corpus/test.txt"]),
+        ("", ["train_test_split/train/a.txt"], ["train_test_split/test/a.txt"]),
+        ("", ["other/train.txt", "train-data/train.txt"], ["other/test.txt", "train-data/test.txt"]),
+        ("", ["train/a.txt", "train/the-test-pilot.txt"], ["val/a.txt"]),
+        ("", ["wikiTrain.txt"], ["wikiTest.txt"]),
+        ("", ["trainset.txt"], ["devset.txt", "testset.txt"]),
+        ("", ["train.txt"], ["held-out.txt", "heldout.txt", "holdout/a.txt"]),
+        ("", ["hold-outs-of-1945.txt", "withheld-out.txt"], []),
+    ],
+)
+def test_held_out_files_are_known_however_they_are_spelled(folder, pattern, training, held):
+    texts, said = read_source(folder(*training, *held) / pattern)
+    assert texts == training and all(name in said for name in held)
+
+
+def test_a_run_and_its_export_within_the_data_folder_are_no_data(folder, train):
+    path = folder()
+    path.mkdir()
+    write_jsonl(path / "text.jsonl", documents(50))
+    data = {"data.train": str(path)}
+    api.export(train("set/runs/a", data, stop_at=2).path, path / "export", verify=False)
+    texts, said = read_source(path)
+    assert texts == documents(50) and "run folder(s) of Ostro's: runs/a." in said
+    assert bits(train("set/runs/a", data)) == bits(train("outside", {"data.train": str(path / "text.jsonl")}))
+
+
+def test_files_with_no_text_are_named(folder, tokenizer):
+    path, notes = folder("a.jsonl"), Notes()
+    (path / "b.parquet").touch()
+    (path / "c.csv").write_text("id,text\n")
+    open_corpus(DataSection(train=str(path)), tokenizer, notes)
+    assert f"2 file(s) of set hold no text: {path}/b.parquet, {path}/c.csv." in notes.text
+
+
+def test_a_file_in_two_sources_is_named(folder, tokenizer):
+    path, notes = folder("a.txt", "b.txt"), Notes()
+    open_corpus(DataSection(train=[str(path), str(path / "b.txt")]), tokenizer, notes)
+    assert f"read in each: {path}/b.txt." in notes.text
 
 
 def test_a_held_out_file_beside_a_corpus_is_left_out(folder):

@@ -11,7 +11,7 @@ from ostro.data.cache import CacheEntry, reading_key
 from ostro.data.cache_v1 import take_over
 from ostro.data.foreign import map_tokens
 from ostro.data.listing import some_of
-from ostro.data.locate import File
+from ostro.data.locate import STDLIB, File
 from ostro.data.readers.records import is_usual
 from ostro.data.reporter import Reporter, Silent
 from ostro.data.sources import SourceFiles, list_files, training_sources
@@ -109,6 +109,9 @@ def _open(
     streams = TokenStream(train), TokenStream(held)
     if not streams[0].size + streams[1].size:
         raise InputError(f"{source.location} yields no tokens: there is no text in {files[0].name}, from line 1 on.")
+    blank = [file.name for file, entry in entries.items() if not entry.index.shards]
+    if blank and source.path != STDLIB:  # as a failed download or export leaves them
+        reporter.note(f"{len(blank):,} file(s) of {name} hold no text: {some_of(blank)}.")
     if share and not (streams[0].size and streams[1].size):
         streams = _split_off_end(TokenStream(train + held), share)
     fields = sorted({index.text_field for index in indexes if index.text_field})

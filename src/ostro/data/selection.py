@@ -8,7 +8,7 @@ from ostro.config.data import Source
 from ostro.data.formats import COMPRESSED, MDS, extension, format_by_name, what_is_unread
 from ostro.data.listing import Listing, some_of
 from ostro.data.reporter import Reporter
-from ostro.data.splits import Use, choose_split
+from ostro.data.splits import Use, all_name_a_split, choose_split
 from ostro.errors import InputError
 
 _NOT_DATA_IN_V1 = {"readme.md", "dataset_info.json", "dataset_dict.json", "state.json"}
@@ -18,7 +18,7 @@ _NOT_DATA = re.compile(
     r"|((sha\d*|md5|b2)[-_]?sums?|checksums?)(\.\w+)?|.*\.(sha\d*|md5|crc)(sum)?(\.txt)?|_success"
     r"|(metadata|manifest)(\.(jsonl?|csv|tsv|txt))?|(requirements|merges|vocab)\.txt"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state|meta|stats|index|config|vocab"
-    r"|tokenizer|tokenizer_config|special_tokens_map)\.json"
+    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|model\.safetensors\.index)\.json"
 )
 _NOT_DATA_FOLDERS = {"__MACOSX", "__pycache__", "_temporary"}  # the last is what a failed Spark job leaves
 
@@ -32,6 +32,7 @@ def choose(listing: Listing, source: Source, use: Use | None, reporter: Reporter
             )
         return listing.names
     names = [name for name in listing.names if extension(name) != ".idx" and not _is_hidden(listing.parts(name))]
+    names = _without_runs(listing, names, reporter)
     _refuse_unread_layouts(listing, names, source)
     wanted = [name for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name.lower())]
     known = [name for name in wanted if format_by_name(name)]
@@ -43,8 +44,9 @@ def choose(listing: Listing, source: Source, use: Use | None, reporter: Reporter
         data = [name for name in known if extension(name) != ".npy"] or known
     if listing.kind == "glob" and not data:  # a pattern such as *.py means just what it matches
         data = wanted or names
-        if not source.split and any(PurePosixPath(name).suffix not in {"", *COMPRESSED} for name in data):
-            use = None  # and its test_*.py are no split
+        has_extensions = any(PurePosixPath(name).suffix not in {"", *COMPRESSED} for name in data)
+        if has_extensions and not source.split and not all_name_a_split(listing, data):
+            use = None  # its test_*.py are no split, as wiki.test.tokens beside wiki.train.tokens is
     data = _as_saved(listing, data)
     if others := sorted(set(names) - set(data)):
         if not data and (unread := next(filter(what_is_unread, others), None)):
@@ -67,6 +69,17 @@ def choose_as_in_v1(listing: Listing, source: Source, local: bool) -> list[str]:
 
 def _is_hidden(parts: tuple[str, ...]) -> bool:
     return any(part.startswith(".") or part in _NOT_DATA_FOLDERS for part in parts)
+
+
+def _without_runs(listing: Listing, names: list[str], reporter: Reporter) -> list[str]:
+    """With `data.train=.` a run lies among its data, and its journals would be new files at the next launch."""
+    records = (PurePosixPath(name) for name in names if name.endswith("/run.json"))
+    present = set(names)
+    runs = [str(record.parent) for record in records if str(record.with_name("recipe.yaml")) in present]
+    if runs := [run for run in runs if run != listing.root]:
+        reporter.note(f"Left out {len(runs):,} run folder(s) of Ostro's: {some_of(runs, listing)}.")
+    within = tuple(f"{run}/" for run in runs)
+    return [name for name in names if not name.startswith(within)]
 
 
 def _refuse_unread_layouts(listing: Listing, names: list[str], source: Source) -> None:

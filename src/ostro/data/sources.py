@@ -30,7 +30,19 @@ def list_files(data: DataSection, reporter: Reporter, as_in_v1: bool = False) ->
     validation = [locate(source, reporter, "validation", as_in_v1) for source in data.validation]
     taken = {_sameness(file) for files in validation for file in files}
     train = [locate(source, reporter, "train", as_in_v1) for source in training_sources(data)]
-    return SourceFiles([_without(files, taken, reporter) for files in train], validation)
+    train = [_without(files, taken, reporter) for files in train]
+    _tell_of_overlap(train, reporter)
+    return SourceFiles(train, validation)
+
+
+def _tell_of_overlap(train: list[list[File]], reporter: Reporter) -> None:
+    """It may be meant, to give some text more weight, or to read two fields."""
+    earlier, again = set[str](), list[str]()
+    for files in train:
+        again += [file.name for file in files if file.size and file.digest in earlier]
+        earlier.update(file.digest for file in files)
+    if again:
+        reporter.note(f"These are in an earlier training source too, and are read in each: {some_of(again)}.")
 
 
 def _sameness(file: File) -> str:

@@ -1,7 +1,10 @@
 """Tells a folder's training, validation and test files apart, by the conventions of `datasets`."""
 
 import re
+from collections import Counter
 from fnmatch import fnmatchcase
+from functools import reduce
+from operator import and_
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -19,7 +22,11 @@ _KEYWORDS = (
     dict.fromkeys(["train", "training"], "train")
     | dict.fromkeys(["validation", "valid", "val", "dev"], "validation")
     | dict.fromkeys(["test", "testing", "eval", "evaluation"], "test")
+    # `datasets` knows none of these, and would train on them.
+    | {"trainset": "train", "valset": "validation", "validset": "validation", "devset": "validation"}
+    | {"testset": "test", "evalset": "test", "heldout": "heldout", "holdout": "heldout"}
 )
+_WORD = re.compile(r"h[eo]ld[-_ ]out(?![^\W\d_])|[^\W\d_]+")
 _PREFERRED = {"train": ["train"], "validation": ["validation", "test"], "test": ["test", "validation"]}
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")  # as `push_to_hub` names them
 
@@ -75,15 +82,26 @@ def _described(listing: Listing, splits: Splits) -> str:
     return "; ".join(f"{split} ({some_of(names, listing, 3)})" for split, names in groups.items())
 
 
+def all_name_a_split(listing: Listing, names: list[str]) -> bool:
+    return all(_keywords_in("/".join(listing.parts(name))) for name in names)
+
+
+def _keywords_in(path: str) -> list[str]:
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])", ".", path).lower()  # wikiTest
+    words = (re.sub(r"[-_ ]", "", word) for word in _WORD.findall(apart))
+    return [word for word in words if word in _KEYWORDS]
+
+
 def _by_name(listing: Listing, names: list[str], drop_common: bool) -> Splits:
     """The first keyword in a file's path. One that every file has, as in eval-set-train.csv, tells nothing."""
-    words = {name: re.findall(r"[^\W\d_]+", "/".join(listing.parts(name)).lower()) for name in names}
-    keywords = {name: [word for word in each if word in _KEYWORDS] for name, each in words.items()}
-    common = set.intersection(*map(set, keywords.values()))
+    keywords = {name: _keywords_in("/".join(listing.parts(name))) for name in names}
+    common = reduce(and_, map(Counter, keywords.values()))  # counted, for test-corpus/test.csv
     splits: Splits = {}
     for name, each in keywords.items():
-        telling = [word for word in each if word not in common] or ([] if drop_common else each)
+        telling = list(Counter(each) - common) or ([] if drop_common else each)
         splits[name] = _KEYWORDS[telling[0]] if telling else None
+        if splits[name] == "train":  # training-data/test.csv is held out, whatever its folder is called
+            splits[name] = _KEYWORDS.get(PurePosixPath(name).name.lower().partition(".")[0], "train")
     if "train" in splits.values():  # then a shard of another name is of another split, such as `unsupervised`
         for name in names:
             if splits[name] is None and (shard := _SHARD.fullmatch(PurePosixPath(name).name)):
