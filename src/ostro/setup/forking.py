@@ -10,6 +10,7 @@ from ostro.data.corpus import Corpus
 from ostro.errors import InputError, RunError
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder, describe_link
+from ostro.runs.provenance import refuse_foreign
 from ostro.setup.fork_data import data_changes, data_order
 
 log = logging.getLogger("ostro")
@@ -35,6 +36,7 @@ def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
         raise RunError(f"Cannot fork from step {checkpoint.step}: {damage}. Choose another fork.step.")
     if checkpoint.weights_only:
         raise InputError(f"{checkpoint.path} holds weights only. Start from it with model.from instead of a fork.")
+    refuse_foreign(parent, [checkpoint])
     return parent, checkpoint
 
 

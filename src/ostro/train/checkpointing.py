@@ -9,6 +9,7 @@ from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
+from ostro.runs.provenance import refuse_foreign
 from ostro.runs.saver import Saver
 from ostro.train.restoring import restore, save
 from ostro.train.state import Rollback, StepRecord
@@ -122,6 +123,8 @@ class CheckpointManager:
                 f"{self.run.path} has no whole checkpoint to go on from{reason}. Restore one, or choose a new run_dir."
             )
         restore(self.trainer, found)
+        if self.world.is_main:
+            refuse_foreign(self.run, [found])
         self.world.barrier()
         if self.world.is_main:
             for checkpoint, damage in damaged:
