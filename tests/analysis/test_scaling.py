@@ -67,6 +67,14 @@ def test_a_bad_number_gets_its_line(tmp_path):
         api.scaling(tmp_path / "a.csv")
 
 
+def test_a_row_of_totals_is_no_run(tmp_path):
+    rows = [(size, tokens, 3.0) for size, tokens in GRID]
+    lines = [",".join(map(str, row)) for row in [*rows, np.sum(rows, 0)]]
+    (tmp_path / "a.csv").write_text("\n".join(["parameters,tokens,loss", *lines]))
+    with pytest.raises(InputError, match="line 83: this row is the total"):
+        api.scaling(tmp_path / "a.csv")
+
+
 def test_a_sweep_resumes_survives_a_failure_and_tabulates(tiny, train, tmp_path):
     grid = [f"run_dir={tmp_path / 'grid'}", "optim.lr=3e-3,1e6", "seed=0,1", "optim.betas=[0.9,0.95]"]
     train("grid/optim.lr=3e-3,seed=1", {"seed": 1}, stop_at=2)

@@ -50,6 +50,11 @@ def test_a_fault_planted_in_the_config_is_found_where_it_is(tmp_path, name, faul
     assert (result.passed, result.first_divergence) == (False, place)
 
 
+def test_a_field_without_data_is_refused(trained):
+    with pytest.raises(InputError, match="--field names a column of --data"):
+        api.verify(trained.path, field="body")
+
+
 def test_gate_and_up_swapped_in_one_layer(tmp_path):
     save_reference("llama", tmp_path / "right")
     weights = load_file(tmp_path / "right/model.safetensors")

@@ -39,7 +39,7 @@ def test_histogram_counts_equal_numpys(dtype):
     x = (torch.randn(300, 50, generator=torch.Generator().manual_seed(0)) ** 5).to(dtype)
     x[0, :5] = torch.tensor([0.0, -0.0, 1.25, -1.25, 1e-40])
     record = measured("histogram", *x.split(70))
-    assert dict(zip(record["bins"], record["counts"])) == numpy_counts(x.float())
+    assert dict(zip(record["bins"], record["counts"], strict=True)) == numpy_counts(x.float())
 
 
 def test_statistics_by_hand():
@@ -80,7 +80,7 @@ def test_probes_see_what_the_step_saw_and_leave_padding_out(train, tmp_path):
     for rows in torch.from_numpy(batch.inputs).split(2):
         before(rows)
     gates = record["activation"]["blocks.1.mlp.activation"]["histogram"]
-    assert dict(zip(gates["bins"], gates["counts"])) == numpy_counts(torch.cat(seen[1::2])[real])
+    assert dict(zip(gates["bins"], gates["counts"], strict=True)) == numpy_counts(torch.cat(seen[1::2])[real])
     assert sum(record["activation"]["blocks.*.mlp.activation"]["histogram"]["counts"]) == 2 * sum(gates["counts"])
     largest = torch.cat(seen[::2]).transpose(1, 2)[real].max().item()
     assert record["activation"]["blocks.1.attention.attend"]["moments"]["max"] == pytest.approx(largest)

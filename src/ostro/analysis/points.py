@@ -51,8 +51,18 @@ def points_of_table(path: Path) -> list[Point]:
             names = [name.strip().lower() for name in header]
             if set(COLUMNS) <= set(names):
                 filled = ((number, row) for number, row in enumerate(rows, above + 2) if "".join(row).strip())
-                return [_point(names, row, path, number) for number, row in filled]
+                points = [_point(names, row, path, number) for number, row in filled]
+                _refuse_total(points, path)
+                return points
     raise InputError(f"{path} needs a header with the columns {', '.join(COLUMNS)}.")
+
+
+def _refuse_total(points: list[Point], path: Path) -> None:
+    """A spreadsheet's row of sums would pass for the largest run."""
+    parameters, tokens = sum(point.parameters for point in points), sum(point.tokens for point in points)
+    for point in points if len(points) > 2 else ():
+        if math.isclose(2 * point.parameters, parameters) and math.isclose(2 * point.tokens, tokens):
+            raise InputError(f"{path}, {point.label}: this row is the total of the others, and no run. Remove it.")
 
 
 def _point(names: list[str], row: list[str], path: Path, line: int) -> Point:

@@ -75,6 +75,8 @@ def verify(
         traces = golden_files.read_golden(Path(golden), source.architecture)
         return _judge(source, source.weights, traces, os.fspath(golden), max_kl)
 
+    if field and not data:
+        raise InputError("--field names a column of --data. Give both, or neither.")
     reference = source if against is None else open_model(against)
     for key in ("vocab_size", "width"):
         if len({getattr(each.architecture, key) for each in (source, reference)}) > 1:
