@@ -134,7 +134,7 @@ def _select(key: str, patterns: dict[str, list[str]], names: Iterable[str]) -> d
             )
         expression = re.escape(pattern).replace(r"\*\*", ".+").replace(r"\*", "[^.]*")
         matches = [name for name in names if re.fullmatch(expression, name)]
-        if not matches:
+        if not matches and pattern not in ProbesSection.model_fields[key].default:  # a plug-in may lack those
             general = dict.fromkeys(re.sub(r"\.\d+", ".*", name) for name in names)
             raise InputError(
                 f"probes.{key}: the pattern {pattern} matches nothing. Did you mean {nearest(pattern, general)}?"

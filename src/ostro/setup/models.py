@@ -19,6 +19,7 @@ from ostro.hub import fetch
 from ostro.progress import Progress
 from ostro.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint
 from ostro.runs.folder import RunFolder
+from ostro.runs.provenance import refuse_foreign
 from ostro.setup.trusting import plugins_for
 
 if TYPE_CHECKING:
@@ -137,6 +138,7 @@ def open_model(model: PathLike, step: int | None = None, checked: bool = False) 
     if run.exists():
         if (checkpoint := run.checkpoints.newest_whole(slot=WEIGHTS)) is None:
             raise InputError(f"{model} has no whole checkpoint.")
+        refuse_foreign(run, checkpoint)
         return Trained(run, checkpoint)
     if step is not None:
         raise InputError(f"A step chooses among a run's checkpoints, and {model} is not a run folder.")
@@ -156,6 +158,8 @@ def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:
         raise InputError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
     if not checked and (damage := checkpoint.damage(slot=WEIGHTS)):
         raise RunError(f"The checkpoint of step {checkpoint.step} is damaged: {damage}. Choose another step.")
+    if not checked:
+        refuse_foreign(run, checkpoint)
     return Trained(run, checkpoint)
 
 
