@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 CPU_STACK = 2**18  # elements, which stay in a core's cache
-# On a GPU each operator costs the host more than the device, so their number is fixed. It bounds the temporaries too.
-GPU_STACKS, MIN_GPU_STACK = 6, 2**21
+# On a GPU each operator costs the host more than the device, so tensors of one shape make a fixed number of stacks,
+# whatever the depth. That bounds the temporaries too, and the embedding's stacks are views and not copies.
+GPU_STACKS, MIN_GPU_STACK = 3, 2**21
 
 
 class Piece(NamedTuple):
@@ -43,12 +44,12 @@ class Stack(NamedTuple):
 
 def stacks_of(tensors: Sequence[Tensor], rows: Sequence[range]) -> list[Stack]:
     """Cover the given rows of each tensor. A tensor's pieces follow each other, in order."""
-    by_row_shape: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
+    by_shape: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
     for index, (tensor, wanted) in enumerate(zip(tensors, rows, strict=True)):
         if wanted and tensor.numel():
-            by_row_shape[tuple(tensor.shape[1:])].append(Piece(index, wanted))
+            by_shape[(0 if tensor.is_cpu else len(tensor), *tensor.shape[1:])].append(Piece(index, wanted))
     stacks = []
-    for row_shape, wholes in by_row_shape.items():
+    for (_, *row_shape), wholes in by_shape.items():
         width, total = math.prod(row_shape), sum(len(whole.rows) for whole in wholes)
         if tensors[0].is_cpu:
             height = max(1, CPU_STACK // width)
