@@ -11,6 +11,8 @@ from typing import Any
 
 from ostro.cli import render
 
+WARM_UP = 2  # steps on a GPU that are not timed: the first compiles, and the second may still allocate
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -34,12 +36,16 @@ def run_ostro(*arguments: object, **environment: str) -> Outcome:
     return run_python("-m", "ostro", *arguments, "--json", **environment)
 
 
-def run_function(job: str, *arguments: Any, python: str = sys.executable, **environment: str) -> Outcome:
-    """Call `module:function` with JSON arguments."""
+def function_call(job: str, *arguments: Any) -> list[str]:
+    """Python's arguments to call `module:function` with JSON arguments, and print its result."""
     program = (
         "import json, pkgutil, sys; print(json.dumps(pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2]))))"
     )
-    return run_python("-c", program, job, json.dumps(arguments), python=python, **environment)
+    return ["-c", program, job, json.dumps(arguments)]
+
+
+def run_function(job: str, *arguments: Any, python: str = sys.executable, **environment: str) -> Outcome:
+    return run_python(*function_call(job, *arguments), python=python, **environment)
 
 
 def show(*rows: Sequence[Any]) -> None:

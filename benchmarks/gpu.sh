@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
-# The GPU tests, and the benchmark even if they fail, with whichever python3 is on the path.
-cd "$(dirname "$0")/.." || exit
-export PYTHONPATH=$PWD/src${PYTHONPATH:+:$PYTHONPATH}
-python3 -m pytest -n 8 -m gpu tests/gpu
-status=$?
-python3 -m benchmarks.gpu "$@" && exit $status
+# `python -m benchmarks.gpu` with whichever python3 is on the path, and with no need to install Ostro.
+# Packages that this Python lacks may be brought along in .gpu-packages, which `make gpu-packages` fills.
+root=$(cd "$(dirname "$0")/.." && pwd) || exit
+export PYTHONPATH=$root/src:$root${PYTHONPATH:+:$PYTHONPATH}:$root/.gpu-packages
+exec python3 -m benchmarks.gpu "$@"

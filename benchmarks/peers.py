@@ -23,7 +23,7 @@ def _random_ids(shape: Shape, steps: int) -> torch.Tensor:
     return torch.randint(shape["vocab_size"], (steps * shape["batch_size"], shape["seq_len"]))
 
 
-def _transformers_config(shape: Shape) -> Any:
+def transformers_config(shape: Shape) -> Any:
     from transformers import GPT2Config, LlamaConfig
 
     common = {
@@ -64,7 +64,7 @@ def transformers_trainer(shape: Shape, steps: int, compiled: bool) -> list[float
             report_to=[],
             disable_tqdm=True,
         )
-        model = AutoModelForCausalLM.from_config(_transformers_config(shape), attn_implementation="sdpa")
+        model = AutoModelForCausalLM.from_config(transformers_config(shape), attn_implementation="sdpa")
         Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
     return [later - earlier for earlier, later in pairwise(times)]
 

@@ -71,11 +71,11 @@ def install() -> None:
     for interface in (CudaInterface, CudaInterface.Worker):
         for name in h100.ANSWERS.keys() & vars(interface).keys():
             setattr(interface, name, staticmethod(getattr(torch.cuda, name)))
-    _triton.triton_hash_with_backend = lambda: "pretend"
+    _triton.triton_hash_with_backend = lambda: "pretend"  # type: ignore[assignment]
     triton_helpers.set_driver_to_gpu = lambda: None
-    torch._C._cuda_getCurrentRawStream = None  # the generated modules import it
-    CachingAutotuner.precompile = _build_kernel
-    torch.nn.functional.scaled_dot_product_attention = _fused_attention
+    torch._C._cuda_getCurrentRawStream = None  # type: ignore[assignment]  # the generated modules import it
+    CachingAutotuner.precompile = _build_kernel  # type: ignore[method-assign, assignment]
+    torch.nn.functional.scaled_dot_product_attention = _fused_attention  # type: ignore[assignment]
 
     settings = torch._inductor.config
     settings.compile_threads = 1
@@ -90,7 +90,7 @@ def install() -> None:
     def building_only(function: Any, **options: Any) -> Any:
         return original(function, backend=_backend(function.__name__), **options)
 
-    torch.compile = building_only
+    torch.compile = building_only  # type: ignore[assignment]
 
 
 @contextmanager

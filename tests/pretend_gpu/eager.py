@@ -47,5 +47,5 @@ def dense_flex_attention(
 
 
 def install() -> None:
-    torch.compile = _uncompiled
+    torch.compile = _uncompiled  # type: ignore[assignment]
     flex.flex_attention = dense_flex_attention  # type: ignore[assignment]

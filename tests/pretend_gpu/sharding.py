@@ -21,4 +21,4 @@ def install() -> None:
         if parameter._sharded_param_data is padded.held:
             parameter._sharded_param_data = padded
 
-    FSDPParam.reset_sharded_param = reset_as_plain  # type: ignore[method-assign, assignment]
+    FSDPParam.reset_sharded_param = reset_as_plain  # type: ignore[method-assign]
