@@ -1,9 +1,11 @@
 PYTHON ?= python3
 WORKLOAD ?= mini
+TEXT ?= builtin:python-stdlib
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart setup test test-slow lint docs bench gpu
+.PHONY: quickstart setup test test-slow lint docs bench gpu gpu-packages
 
 quickstart: .venv/.base  ## Train a small model on text that every machine has
 	$(BIN)/ostro train quickstart
@@ -14,7 +16,7 @@ setup: .venv/.dev  ## Install Ostro, its extras and its development tools into .
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-test-slow: .venv/.dev  ## Compilation, released weights, two hosts, the tutorial, and 6 GB of Gemma
+test-slow: .venv/.dev .triton/.done  ## Compilation, the pretend GPU, released weights, two hosts, the tutorial, and 6 GB of Gemma
 	$(BIN)/pytest -m slow
 
 lint: .venv/.dev
@@ -29,8 +31,18 @@ docs: .venv/.base  ## Regenerate the recipe reference and the JSON schema
 bench: .venv/.base .venv-peers/.done  ## Ostro against its peers, on WORKLOAD: mini, gpt2-small or smollm2
 	$(BIN)/python -m benchmarks.training $(WORKLOAD)
 
-gpu: .venv/.dev  ## The tests that need a GPU, and its benchmark
-	PATH=$(BIN):$$PATH benchmarks/gpu.sh
+gpu: .venv/.dev  ## The tests that need a GPU, and its benchmark on TEXT; PRETEND=1 needs no GPU
+	PATH=$(BIN):$$PATH benchmarks/gpu.sh "$(TEXT)" $(if $(PRETEND),--pretend)
+
+gpu-packages: | $(BIN)/python  ## What a PyTorch image with no network usually lacks, for benchmarks/gpu.sh
+	$(BIN)/pip install --quiet --constraint constraints.txt --upgrade --target .gpu-packages \
+		--python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 \
+		--only-binary :all: pydantic ruamel.yaml platformdirs ijson backports.zstd
+
+# The release that goes with the torch in constraints.txt. Only Linux has one; elsewhere its tests are skipped.
+.triton/.done: constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .triton 'triton==3.7.1; sys_platform == "linux"'
+	mkdir -p .triton && touch $@
 
 .venv-peers/.done: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
