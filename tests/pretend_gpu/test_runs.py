@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.api.training import train_as_rank
+from ostro.api.training import Request, train_as_rank
 from ostro.runs.folder import RunFolder
 from ostro.train.trainer import Trainer
 from tests.pretend_gpu.scenarios import SCENARIOS
@@ -35,7 +35,7 @@ def train_counting(world, recipe, overrides, stop_at):
         return step(trainer)
 
     with Counts() as counts, patch.object(Trainer, "step", marked_step):
-        train_as_rank(world, recipe, overrides, None, stop_at)
+        train_as_rank(world, recipe, overrides, Request(stop_at=stop_at))
     return [counts.waits[start:end] for start, end in pairwise(starts)]
 
 

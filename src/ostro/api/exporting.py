@@ -15,9 +15,8 @@ from ostro.errors import InputError
 from ostro.files import local_path
 from ostro.hf import writing
 from ostro.runs.folder import RunFolder
-from ostro.runs.provenance import refuse_foreign
 from ostro.runtime.devices import DTYPES
-from ostro.setup.models import Model, PathLike, Published, Trained, open_model, whole_checkpoints
+from ostro.setup.models import Model, PathLike, Published, open_model, whole_checkpoints
 
 log = logging.getLogger("ostro")
 
@@ -55,8 +54,6 @@ def export(
     sources: Sequence[Model] = whole_checkpoints(model) if all_checkpoints else [open_model(model, step)]
     if not sources:
         raise InputError(f"{model} has no whole checkpoint.")
-    if trained := [each for each in sources if isinstance(each, Trained)]:
-        refuse_foreign(trained[0].run, [each.checkpoint for each in trained])
     folders = [target / f"step-{each.totals['step']:08}" if all_checkpoints else target for each in sources]
     if all_checkpoints:
         _check_parent(target, folders)

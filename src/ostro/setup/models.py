@@ -138,7 +138,7 @@ def open_model(model: PathLike, step: int | None = None, checked: bool = False) 
     if run.exists():
         if (checkpoint := run.checkpoints.newest_whole(slot=WEIGHTS)) is None:
             raise InputError(f"{model} has no whole checkpoint.")
-        refuse_foreign(run, checkpoint)
+        refuse_foreign(run, [checkpoint])
         return Trained(run, checkpoint)
     if step is not None:
         raise InputError(f"A step chooses among a run's checkpoints, and {model} is not a run folder.")
@@ -159,7 +159,7 @@ def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:
     if not checked and (damage := checkpoint.damage(slot=WEIGHTS)):
         raise RunError(f"The checkpoint of step {checkpoint.step} is damaged: {damage}. Choose another step.")
     if not checked:
-        refuse_foreign(run, checkpoint)
+        refuse_foreign(run, [checkpoint])
     return Trained(run, checkpoint)
 
 
@@ -174,6 +174,7 @@ def whole_checkpoints(model: PathLike) -> list[Trained]:
         else:
             whole.append(Trained(run, checkpoint))
         progress.update(done)
+    refuse_foreign(run, [each.checkpoint for each in whole])
     return whole
 
 
