@@ -24,7 +24,8 @@ from ostro.runtime.determinism import ATTENTION_KERNELS, repeatable
 from ostro.runtime.devices import DTYPES, on_device
 from ostro.runtime.world import World
 from ostro.setup.opening import opened
-from ostro.train.trainer import Trainer, open_trainer
+from ostro.train.process import open_trainer
+from ostro.train.trainer import Trainer
 
 GPU = torch.device("cuda", 0)
 

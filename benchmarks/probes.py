@@ -18,8 +18,8 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World
 from ostro.train.inspection import probed
+from ostro.train.process import open_trainer
 from ostro.train.state import GuardState
-from ostro.train.trainer import open_trainer
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -13,7 +13,7 @@ from ostro.optim.muon import orthogonalise
 from ostro.runs.folder import RunFolder
 from ostro.runtime.devices import on_device
 from ostro.runtime.world import World
-from ostro.train.trainer import open_trainer
+from ostro.train.process import open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.support import bits, start_ostro
 from tests.train.test_step import updated_whole_and_in_shards

@@ -26,7 +26,8 @@ from ostro.runtime.devices import on_device
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.torch_private import each, fused_adamw_
-from ostro.train.trainer import Trainer, open_trainer
+from ostro.train.process import open_trainer
+from ostro.train.trainer import Trainer
 from tests.models import load_theirs, their_gradients
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits, events

@@ -22,9 +22,10 @@ from ostro.runs.journal import Record
 from ostro.runs.launches import launch_of, setup_differences
 from ostro.runtime.world import World
 from ostro.train.inspection import probed
+from ostro.train.process import open_trainer
 from ostro.train.restoring import describe_launch, restore
 from ostro.train.state import Rollback, StepRecord
-from ostro.train.trainer import Trainer, open_trainer
+from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
 BASELINE_STEPS = 3  # before the one in question, which are probed too

@@ -391,6 +391,8 @@ class ParallelSection(Section):
     """Ranks that divide each layer: attention by head, the MLP by hidden unit, the head by vocabulary."""
     pipeline: Count = 1
     """Stages that the layers are divided into, with as nearly equal FLOPs as can be."""
+    expert: Count = 1
+    """Ranks that divide each layer's experts among them."""
 
     @model_validator(mode="after")
     def _needs_sharding(self) -> Self:
@@ -415,6 +417,8 @@ class RuntimeSection(Section):
     """Threads in each process. On a CPU the bits depend on it, so `auto` ignores the number of ranks."""
     compile: Auto | bool = "auto"
     """Compile the blocks. `auto` does on a GPU."""
+    arithmetic: Literal["native", "portable"] = "native"
+    """`portable` gives the same bits on any hardware, threads and torch version, and is slower."""
     time_limit_minutes: Positive | None = None
     """Save and exit this long after each launch."""
 

@@ -152,7 +152,7 @@ class Transformer(nn.Module):
         self.head = None if tied else nn.Parameter(torch.empty(config.vocab_size, config.width))
         if not tied:
             declare(self, "head", std=config.init_std, role="table", split="outputs")
-        self.auxiliary = Auxiliary()
+        self.auxiliary, self.logs_values = Auxiliary(), bool(config.plugin_parts)
         self.block_precision = torch.float32 if config.plugin_parts else precision  # of their weights
 
     def _trunk(

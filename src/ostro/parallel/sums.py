@@ -1,6 +1,7 @@
 """Sums over all parameters that do not depend on the sharding, because they are sums of integers."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -79,6 +80,10 @@ class ParameterSums:
 
     def _on_device(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self._device)
+
+
+def total_norm(norms: Iterable[float]) -> float:
+    return math.hypot(*norms)
 
 
 def _multipliers(shard: Shard) -> NDArray[np.int64]:

@@ -21,9 +21,10 @@ from ostro.train.checkpointing import CheckpointManager
 from ostro.train.evaluator import Evaluator
 from ostro.train.guard import Diverged
 from ostro.train.loop import train
+from ostro.train.process import open_trainer
 from ostro.train.result import TrainResult
 from ostro.train.stopping import Stopper
-from ostro.train.trainer import Trainer, open_trainer
+from ostro.train.trainer import Trainer
 
 SAVE_TIMEOUT = 10  # seconds that a failing rank gives a save under way
 

@@ -1,10 +1,8 @@
 """One step of training, and the state that it changes."""
 
-import gc
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from itertools import compress
 
 import torch
@@ -22,11 +20,10 @@ from ostro.optim.build import build_optimizer
 from ostro.optim.interface import Saved
 from ostro.optim.schedules import learning_rate
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
-from ostro.parallel.sums import ParameterSums
+from ostro.parallel.sums import ParameterSums, total_norm
 from ostro.plugins.options import bound
-from ostro.runtime.determinism import repeatable
 from ostro.runtime.devices import DTYPES, on_device
-from ostro.runtime.world import World, process_group_for
+from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.train.guard import Guard, attempt_of, lr_factor
 from ostro.train.prefetch import CHECKSUMS, Prefetcher
@@ -100,8 +97,8 @@ class Trainer:
         checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()  # the one wait before the update
         row_losses = figures[: len(windows)]
         trained = [not settings.frozen for _, settings in self.optimizer.parameters]
-        loss, norm = _mean(row_losses, windows), math.hypot(*compress(figures[len(windows) :], trained)) / scale
-        logged = self._logged_by_plugins(windows)
+        loss, norm = _mean(row_losses, windows), total_norm(compress(figures[len(windows) :], trained)) / scale
+        logged = self._logged_values(windows)
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
 
         self.guard.begin_step(state.guard, step)
@@ -187,11 +184,12 @@ class Trainer:
             scale, self.recipe.train.z_loss, workspace, compiled, self._loss_function, self.model.auxiliary
         )
 
-    def _logged_by_plugins(self, windows: list[Window]) -> dict[str, float]:
-        """On the main rank. A run with none of their modules or losses waits for nothing here."""
-        if not (self.model.config.plugin_parts or self._loss_function):
+    def _logged_values(self, windows: list[Window]) -> dict[str, float]:
+        """On the main rank. A run with nothing to log waits for nothing here."""
+        if not (self.model.logs_values or self._loss_function):
             return {}
-        self.layout.buffers.refuse_changes(self.model)
+        if self.model.config.plugin_parts:
+            self.layout.buffers.refuse_changes(self.model)
         rows = [row for rank in self.world.gather_on_main(self.model.auxiliary.take_rows(self.device)) for row in rank]
         return merge_rows(rows, self.sharding.tensor * sum(window.targets for window in windows))
 
@@ -218,14 +216,3 @@ class Trainer:
 
 def _mean(row_losses: list[float], windows: list[Window]) -> float:
     return sum(row_losses) / sum(window.targets for window in windows)
-
-
-@contextmanager
-def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
-    """A trainer, in a process that is set up as its recipe says."""
-    device = world.device(recipe.runtime.device)
-    with repeatable(device, settled(recipe.runtime.threads)), process_group_for(world, recipe.parallel.offload):
-        if device.type == "cuda":
-            gc.collect()  # an earlier run's model, as in a sweep
-        with closing(Trainer(recipe, batches, world)) as trainer:
-            yield trainer
