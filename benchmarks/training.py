@@ -21,6 +21,8 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime.matmul import fastest_matmuls, onednn_is_faster
 
 CORES = 2
+DEFAULT = ("Ostro", "default settings")
+BY_HAND = "Ostro, set by hand"
 CLOSE = 0.9  # of a trainer's fastest setting; one round is too noisy to tell closer ones apart
 
 
@@ -45,8 +47,11 @@ class Sample(NamedTuple):
     memory: float
 
 
-def ostro(work: Workload, processes: int, compiled: bool = False) -> Sample:
-    """The whole command, with its fingerprints, guard and checkpoints. Memory is the largest process's, for each."""
+def ostro(work: Workload, processes: int | None = None, compiled: bool = False) -> Sample:
+    """The whole command, with its fingerprints, guard and checkpoints. Memory is the largest process's, for each.
+
+    Without `processes`, they and the threads and the micro-batch are left to Ostro.
+    """
     with tempfile.TemporaryDirectory() as folder:
         recipe = {
             "run_dir": f"{folder}/run",
@@ -55,15 +60,16 @@ def ostro(work: Workload, processes: int, compiled: bool = False) -> Sample:
             "data": {"train": "builtin:python-stdlib", "seq_len": work.seq_len},
             "train": {"steps": work.steps, "batch_size": work.batch_size},
             "eval": {"max_tokens": work.seq_len, "sample_tokens": 0},
-            "runtime": {"device": "cpu", "threads": CORES // processes, "compile": compiled},
+            "runtime": {"device": "cpu", "compile": compiled},
         }
         Path(folder, "recipe.yaml").write_text(dump_yaml(recipe))
         run_ostro("prepare", folder)
-        outcome = run_ostro(
-            "train", folder, f"train.micro_batch_size={work.batch_size // processes}", "--nproc", processes
-        )
-        speeds = [line["tokens_per_second"] for line in RunFolder(f"{folder}/run").metrics]
-    return Sample(median(speeds[1:]), processes * outcome.peak_mb)
+        chosen = []
+        if processes:
+            chosen = [f"train.micro_batch_size={work.batch_size // processes}", f"runtime.threads={CORES // processes}"]
+        outcome, run = run_ostro("train", folder, *chosen), RunFolder(f"{folder}/run")
+        speeds = [line["tokens_per_second"] for line in run.metrics]
+        return Sample(median(speeds[1:]), next(iter(run.events))["processes"] * outcome.peak_mb)
 
 
 def peer(python: str, function: str, work: Workload, compiled: bool) -> Sample:
@@ -75,9 +81,9 @@ def peer(python: str, function: str, work: Workload, compiled: bool) -> Sample:
 
 def contenders(work: Workload, python: str) -> dict[tuple[str, str], Callable[[], Sample]]:
     found: dict[tuple[str, str], Callable[[], Sample]] = {
-        ("Ostro", "eager"): partial(ostro, work, 1),
-        ("Ostro", "compiled"): partial(ostro, work, 1, compiled=True),
-        ("Ostro", f"eager, {CORES} processes"): partial(ostro, work, CORES),
+        DEFAULT: partial(ostro, work),
+        (BY_HAND, "compiled"): partial(ostro, work, 1, compiled=True),
+        (BY_HAND, f"{CORES} processes"): partial(ostro, work, CORES),
     }
     for name, function in (("transformers", "transformers_trainer"), ("litgpt", "litgpt_pretrain")):
         for setting in ("eager", "compiled"):
@@ -90,9 +96,12 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--by-hand", action="store_true", help="also Ostro in settings other than its own choice")
     options = parser.parse_args()
     work, peaks = WORKLOADS[options.workload], []
     running = contenders(work, options.peers)
+    if not options.by_hand:
+        running = {key: measure for key, measure in running.items() if key[0] != BY_HAND}
     samples: dict[tuple[str, str], list[Sample]] = {key: [] for key in running}
     for _ in range(options.rounds):
         with fastest_matmuls():
@@ -104,13 +113,15 @@ def main() -> None:
         fastest = {key[0]: key for key in sorted(speeds, key=speeds.__getitem__)}
         running = {key: running[key] for key in running if speeds[key] >= CLOSE * speeds[fastest[key[0]]]}
 
-    peak, ours, rows = median(peaks), samples[fastest["Ostro"]], list[list[Any]]()
+    peak, ours, rows = median(peaks), samples[DEFAULT], list[list[Any]]()
     flops = cost.sequence_cost(work.model, work.seq_len).flops / work.seq_len
     for key, found in samples.items():
         speed, memory = (median(column) for column in zip(*found))
         ratio = median(mine.speed / theirs.speed for mine, theirs in zip(ours, found))  # within each round
         rows.append([", ".join(key), len(found), round(speed), f"{speed * flops / peak:.0%}", round(memory), ratio])
-    show([options.workload, "rounds", "tokens/s", f"of {peak / 1e9:.0f} GFLOP/s", "peak MB", "Ostro's speed, x"], *rows)
+    show(
+        [options.workload, "rounds", "tokens/s", f"of {peak / 1e9:.0f} GFLOP/s", "peak MB", "default's speed, x"], *rows
+    )
 
 
 if __name__ == "__main__":

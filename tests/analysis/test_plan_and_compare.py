@@ -62,7 +62,7 @@ def test_compare_names_versions_devices_and_threads(train):
     base, other = train("base"), train("other", {"runtime.threads": 2, "seed": 1})
     start = next(iter(other.events))
     other.events.path.write_text(
-        json.dumps(start | {"hardware": "Z80", "versions": start["versions"] | {"torch": "1"}}) + "\n"
+        json.dumps(start | {"ranks": [{"hardware": "Z80"}], "versions": start["versions"] | {"torch": "1"}}) + "\n"
     )
     kinds = [cause.partition(":")[0] for cause in api.compare(base.path, other.path).likely_causes]
     assert kinds == ["recipe", "threads", "versions", "device"]

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ostro.data.home import Silent
 
 from ostro import api
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build, tokenizer_cache
 from ostro.data.corpus import open_corpus, trained_tokenizer
 from ostro.data.record import begin_corpus, record_of, reopen_corpus
+from ostro.data.reporter import Silent
 from ostro.errors import InputError
 from tests.data.helpers import everything_in
 from tests.support import documents, flip_a_byte, write_jsonl

@@ -110,7 +110,7 @@ def lives(world, tiny, folder, settings):
     for name, stop_at in (("whole", None), ("resumed", 2), ("resumed", None), ("left", 2), ("taken over", None)):
         quiet = {"probes.every": 0, "eval.every": 0} if name != "whole" else {}
         train_as_rank(world, tiny, settings | quiet | {"run_dir": str(folder / name)}, Request(stop_at=stop_at))
-    return replay_step(world, str(folder / "whole"), 3, None)["reproduced"]
+    return replay_step(world, str(folder / "whole"), 3, None, RunFolder(folder / "whole").recipe.plain())["reproduced"]
 
 
 @pytest.mark.parametrize("layout", every_layout(quick=["pipeline-data", "tensor-pipeline"]))
@@ -154,7 +154,8 @@ def test_the_command_speaks_once_and_its_run_exports(recipe_file, tmp_path):
 def overflow_found(world, tiny, settings):
     with pytest.raises(RunError, match="finite") as stopped:
         train_as_rank(world, tiny, settings)
-    return str(stopped.value), replay_step(world, settings["run_dir"], 1, None)["first_non_finite"]
+    recipe = RunFolder(settings["run_dir"]).recipe.plain()
+    return str(stopped.value), replay_step(world, settings["run_dir"], 1, None, recipe)["first_non_finite"]
 
 
 def test_a_fault_on_one_stage_stops_all_and_is_named(tiny, train, tmp_path):

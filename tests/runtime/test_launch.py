@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 from ostro import api
-from ostro.api import training
 from ostro.errors import InputError, RunError
 from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import launch
 from ostro.runtime.machine import LOOPBACK_ONLY
 from ostro.runtime.network import interface_of, source_address
+from ostro.setup import ranks
 from tests.ranks import on_ranks
 from tests.support import bits, events, saved_steps, start_ostro, wait_until
 
@@ -80,9 +80,9 @@ def test_no_process_outlives_a_killed_one_and_all_listen_on_loopback(recipe_file
 
 
 def check_own_folders(world, base):
-    training.SHARING_TIMEOUT = 0.2
+    ranks.SHARING_TIMEOUT = 0.2
     (base / str(world.rank)).mkdir()
-    training._check_shared(base / str(world.rank), world)
+    ranks.check_shared(base / str(world.rank), world)
 
 
 def test_a_folder_that_ranks_do_not_share_is_found_out(tmp_path):

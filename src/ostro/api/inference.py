@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -152,7 +153,7 @@ def evaluate_as_rank(
     models: list[tuple[str, int | None]],
     task: dict[str, Any],
     threads: int,
-    plugins: list[dict[str, Any]],
+    plugins: Sequence[dict[str, Any]] = (),
 ) -> list[dict[str, Any]]:
     from ostro.evals.tasks import prepare_task
     from ostro.runtime.determinism import repeatable

@@ -29,6 +29,7 @@ from ostro.runtime import machine
 from ostro.setup.models import open_model
 
 log = logging.getLogger("ostro")
+THREADED_WIDTH = 256  # from which two threads beat two processes, whose gradients must be exchanged
 MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
 # A micro-batch's tokens x layers x width, which its activations are proportional to.
 CPU_MICRO_BATCH = 2**24
@@ -248,7 +249,8 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
         micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
     cores, busy = machine.cores(), recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
-    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(cores, busy))
+    most_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
+    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(most_processes, busy))
     choose("runtime.compile", on_gpu)
     choose("train.precision", hardware.precision)
     start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
