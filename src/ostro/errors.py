@@ -23,6 +23,16 @@ class InputError(OstroError):
 class RunError(OstroError):
     """A run that could not go on."""
 
+    after_signal = False  # its launch had been asked to stop
+
+
+class RankFailure(RunError):
+    """A rank died, hung or raised an error that the others did not."""
+
+    def __init__(self, message: str, rank: int | None = None, cause: str = "crash") -> None:
+        super().__init__(message)
+        self.rank, self.cause = rank, cause
+
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, passed on once the run is saved, so that a script does not go on with half a model."""

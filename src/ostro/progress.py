@@ -11,12 +11,56 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 log = logging.getLogger("ostro.progress")
+START, SAVE = "its start", "a save"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Text from data or from a model must not steer a terminal, now or when a file is shown."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class Activity:
+    """What this process has got done, for its heartbeat to tell."""
+
+    def __init__(self) -> None:
+        self.marks = 0
+        self.begin_launch()
+
+    def begin_launch(self) -> None:
+        self.passes = self._steps = 0
+        self.slowest_step = 0.0  # seconds, without the launch's first, which compiles
+        self.waiting_for: str | None = START
+
+    def mark(self) -> None:
+        self.marks += 1
+
+    def mark_pass(self, *_: object) -> None:
+        self.passes += 1
+        self.mark()
+
+    def mark_step(self, seconds: float) -> None:
+        if self._steps:
+            self.slowest_step = max(self.slowest_step, seconds)
+        self._steps += 1
+        self.mark()
+
+    def wait_for(self, what: str | None) -> None:
+        """Something that may rightly take long with no sign of progress, or None once it is over."""
+        self.mark()
+        self.waiting_for = what
+
+    @contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        earlier = self.waiting_for
+        self.wait_for(what)
+        try:
+            yield
+        finally:
+            self.wait_for(earlier)
+
+
+activity = Activity()
 
 
 class Progress:
@@ -29,6 +73,7 @@ class Progress:
         self._told, self._announced = -math.inf, self._began if quiet else -math.inf
 
     def update(self, done: int, detail: str = "") -> None:
+        activity.mark()
         now, over = time.monotonic(), done >= self.total
         if (now - self._told < 0.2 and not over) or (self._quiet and now - self._began < 1):
             return

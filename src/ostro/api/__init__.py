@@ -16,10 +16,14 @@ if TYPE_CHECKING:
     from ostro.analysis.planning import Plan
     from ostro.analysis.replay import Replay
     from ostro.analysis.scaling import ScalingLaw
+    from ostro.analysis.status import RunStatus, Status
+    from ostro.analysis.stretches import Audit
+    from ostro.api.auditing import audit
     from ostro.api.checkup import doctor
     from ostro.api.corpora import Prepared, SeenBatch, batch, prepare
     from ostro.api.exporting import Exported, export
     from ostro.api.inference import evaluate, evaluate_checkpoints, generate, load
+    from ostro.api.monitoring import status
     from ostro.api.planning import plan
     from ostro.api.replaying import compare, replay
     from ostro.api.slurm import SlurmJob, launch_slurm
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
     from ostro.train.result import TrainResult
 
 __all__ = [
+    "Audit",
     "Check",
     "Comparison",
     "Diagnosis",
@@ -47,13 +52,16 @@ __all__ = [
     "Recipe",
     "Replay",
     "RunError",
+    "RunStatus",
     "ScalingLaw",
     "Scorer",
     "SeenBatch",
     "SlurmJob",
+    "Status",
     "Sweep",
     "TrainResult",
     "Verification",
+    "audit",
     "batch",
     "compare",
     "doctor",
@@ -69,6 +77,7 @@ __all__ = [
     "replay",
     "report",
     "scaling",
+    "status",
     "sweep",
     "train",
     "verify",
@@ -80,10 +89,14 @@ _MODULES = {
     "analysis.planning": ("Plan",),
     "analysis.replay": ("Replay",),
     "analysis.scaling": ("ScalingLaw",),
+    "analysis.status": ("RunStatus", "Status"),
+    "analysis.stretches": ("Audit",),
+    "api.auditing": ("audit",),
     "api.checkup": ("doctor",),
     "api.corpora": ("Prepared", "SeenBatch", "batch", "prepare"),
     "api.exporting": ("Exported", "export"),
     "api.inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
+    "api.monitoring": ("status",),
     "api.planning": ("plan",),
     "api.replaying": ("compare", "replay"),
     "api.slurm": ("SlurmJob", "launch_slurm"),

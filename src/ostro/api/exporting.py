@@ -3,16 +3,18 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ostro.api.converting import results_by_step, write_folder
+from ostro.api.uploading import uploaded_to
 from ostro.api.verifying import check_export
 from ostro.data.companions import is_export
 from ostro.errors import InputError
-from ostro.files import local_path
+from ostro.files import is_url, local_path
 from ostro.hf import writing
 from ostro.runs.folder import RunFolder
 from ostro.runtime.devices import DTYPES
@@ -39,17 +41,22 @@ def export(
     push: str | None = None,
     verify: bool = True,
 ) -> list[Exported]:
-    """Write a Hugging Face folder, or one under `out` for each checkpoint.
+    """Write a Hugging Face folder, or one under `out` for each checkpoint. `out` may be an fsspec URL.
 
     `dtype` defaults to that of the source. `push` names a hub repository; each checkpoint becomes a
     revision, and the last also the main one. `verify` checks against transformers, where that is possible.
     """
+    if is_url(out):
+        options: dict[str, Any] = {"step": step, "dtype": dtype, "push": push, "verify": verify}
+        with uploaded_to(url := str(out).rstrip("/"), all_checkpoints) as local:
+            written = export(model, local, all_checkpoints=all_checkpoints, **options)
+        return [replace(each, path=url + each.path.removeprefix(str(local))) for each in written]
     target = local_path(out, "The export's folder")
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"The dtype is one of {', '.join(DTYPES)}, not {dtype}.")
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
-    if RunFolder(os.fspath(out)).exists() and not Path(model).exists():
+    if RunFolder(os.fspath(out)).exists() and not Path(model).exists() and not is_url(model):
         raise InputError(f"The model comes first, and then the folder to write: export {out} {model}")
     sources: Sequence[Model] = whole_checkpoints(model) if all_checkpoints else [open_model(model, step)]
     if not sources:

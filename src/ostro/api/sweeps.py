@@ -121,8 +121,11 @@ def _run_one(recipe: Recipe, path: Path, varied: list[str], nproc: int | None, b
     from ostro.analysis.points import final_loss
 
     run, settings = RunFolder(path), dict(each.split("=", 1) for each in varied)
+    places = {"run_dir": str(path)}
+    if recipe.checkpoint.mirror:
+        places["checkpoint.mirror"] = f"{recipe.checkpoint.mirror.rstrip('/')}/{path.name}"
     try:
-        result = launch_training(recipe, {"run_dir": str(path)}, Request(nproc, trust_code=True, began=began))
+        result = launch_training(recipe, places, Request(nproc, trust_code=True, began=began))
     except (InputError, RunError) as error:
         log.warning("%s failed: %s", path.name, error)
         size = cost.parameters(run.recipe.model) if run.exists() else None

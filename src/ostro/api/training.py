@@ -1,18 +1,26 @@
 """`train`: opens the run folder, then starts the ranks, or is one of them under torchrun."""
 
+import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ostro.api.restarting import MISTAKE_FILE, LocalRestarts, note_torchruns_restart, sound_ranks, torchrun_restarts
 from ostro.config.loader import Overrides, RecipeLike
-from ostro.errors import InputError, OstroError
+from ostro.errors import InputError, OstroError, RankFailure
 from ostro.plugins.patches import patched_by_script
+from ostro.progress import SAVE, activity
 from ostro.runs.folder import STATUSES, RunFolder
-from ostro.runtime.launch import interruptible, launch
+from ostro.runs.mirror import mirroring, restore_from_mirror
+from ostro.runs.restarts import Device
+from ostro.runtime.heartbeat import beating, clear_beats
+from ostro.runtime.launch import interruptible, launch, launch_workers
+from ostro.runtime.watchdog import Watchdog, ending_this_process
 from ostro.runtime.worker import ask_launcher, call, run_under_torchrun, under_torchrun
 from ostro.setup.opening import opened
 from ostro.setup.ranks import check_ranks, check_shared, judge_ranks, processes_for
@@ -20,11 +28,14 @@ from ostro.setup.resolving import with_absolute_paths
 from ostro.setup.trusting import load_trusted
 from ostro.train.callbacks.audience import Audience, LocalAudience, in_launcher, serve
 from ostro.train.callbacks.interface import Callback
+from ostro.train.failures import Corrupted, record_failure
 from ostro.train.guard import Diverged
 from ostro.train.result import TrainResult
 
 if TYPE_CHECKING:
     from ostro.runtime.world import World
+
+log = logging.getLogger("ostro")
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,7 @@ class Request:
     profile: bool = False
     trust_code: bool = False
     audience: Audience | None = None  # a script's callbacks
+    restarts: int = 0
     began: float = field(default_factory=time.time)  # which the time limit counts from
 
     def for_ranks(self, run_dir: Path | str) -> dict[str, Any]:
@@ -49,6 +61,7 @@ def train(
     nproc: int | None = None,
     stop_at: int | None = None,
     profile: bool = False,
+    restarts: int = 0,
     callbacks: Sequence[Callback] = (),
     trust_code: bool = False,
 ) -> TrainResult:
@@ -56,31 +69,62 @@ def train(
 
     `nproc` defaults to filling the cores or the GPUs, and never changes the bits. `stop_at` saves and
     returns at that step without changing the schedule. `profile` writes a trace of a few steps in the
-    run folder. `callbacks` run in this process, whatever `nproc` is. `trust_code` lets a fork run the
+    run folder. `restarts` is how often to resume after a rank has died, hung or computed wrongly.
+    `callbacks` run in this process, whatever `nproc` is. `trust_code` lets a fork run the
     plug-ins of a parent that is not yours. Ctrl-C saves, and then raises `Interrupted`.
     """
     audience = LocalAudience([(type(each).__name__, each) for each in callbacks]) if callbacks else None
-    request = Request(nproc, stop_at, profile, trust_code, audience)
+    request = Request(nproc, stop_at, profile, trust_code, audience, restarts)
     return interruptible(lambda: launch_training(recipe, overrides, request))
 
 
 def launch_training(recipe: RecipeLike, overrides: Overrides, request: Request) -> TrainResult:
     if request.stop_at is not None and request.stop_at < 0:
         raise InputError(f"Cannot stop at step {request.stop_at}: steps count from 0.")
+    if request.restarts < 0:
+        raise InputError(f"The number of restarts is at least 0, not {request.restarts}.")
     if under_torchrun():
-        return TrainResult(**run_under_torchrun(lambda world: train_as_rank(world, recipe, overrides, request)))
+        return _join_torchrun(recipe, overrides, request)
     with _opened_run(recipe, overrides, request) as run:
-        processes, arguments = processes_for(run.recipe, request.nproc), request.for_ranks(run.path)
+        processes = processes_for(run.recipe, request.nproc)
         judge_ranks(run.recipe, processes, processes)
-        if processes == 1:
-            return TrainResult(**launch(train_rank, arguments | {"audience": request.audience}, 1))
+        if processes == 1 and not request.restarts:
+            arguments = request.for_ranks(run.path) | {"audience": request.audience, "watches": True}
+            return TrainResult(**launch(train_rank, arguments, 1))
         if patched := patched_by_script():
             raise InputError(
                 f"This script has replaced {patched[0]}, which {processes} new processes would not see. Register the "
                 "change in a plug-in with `ostro.extend`, and list that under `plugins`."
             )
-        answer = partial(serve, request.audience) if request.audience else None
-        return TrainResult(**launch(train_rank, arguments | {"asks_launcher": bool(answer)}, processes, answer))
+        restarts = LocalRestarts(run, processes, request.restarts)
+        return TrainResult(**restarts.until_done(partial(_launch_watched, run, request)))
+
+
+def _launch_watched(run: RunFolder, request: Request, local_ranks: list[int]) -> dict[str, Any]:
+    answer = partial(serve, request.audience) if request.audience else None
+    arguments = request.for_ranks(run.path) | {"asks_launcher": bool(answer)}
+    try:
+        watchdog = Watchdog(run.path, run.recipe.runtime.stall_minutes)
+        with _failure_on_record(run):
+            return launch_workers(train_rank, arguments, local_ranks, answer, watchdog)
+    finally:
+        clear_beats(run.path)
+
+
+def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: Request) -> TrainResult:
+    if request.restarts:
+        raise InputError(f"torchrun does the restarting. Give it --max-restarts {request.restarts}, and not Ostro.")
+
+    def choose(places: list[tuple[str, int]]) -> list[int]:
+        return sound_ranks(load_trusted(recipe, overrides, request.trust_code), [Device(*each) for each in places])
+
+    work = partial(train_as_rank, recipe=recipe, overrides=overrides, request=request)
+    try:
+        return TrainResult(**run_under_torchrun(work, choose if torchrun_restarts() else None))
+    except InputError:
+        if mark := os.environ.get(MISTAKE_FILE):
+            Path(mark).touch()
+        raise
 
 
 def train_as_rank(
@@ -99,9 +143,10 @@ def train_as_rank(
                 raise InputError(f"torchrun has started {world.size} processes. Leave --nproc out.")
             run = stack.enter_context(_opened_run(recipe, overrides, replace(request, nproc=world.size), meet))
             judge_ranks(run.recipe, world.size, world.local_size)
+            note_torchruns_restart(run, world.size)
         folder = run.path if world.is_main else meet()
         world.barrier()
-        return call(train_rank, world, request.for_ranks(folder) | {"audience": request.audience})
+        return call(train_rank, world, request.for_ranks(folder) | {"audience": request.audience, "watches": True})
 
 
 @contextmanager
@@ -115,7 +160,9 @@ def _opened_run(
     with run.claimed():
         if on_claimed:
             on_claimed(run.path)
-        with opened(run, loaded), _failure_on_record(run):
+        clear_beats(run.path)
+        restore_from_mirror(run, loaded)
+        with opened(run, loaded), mirroring(run), _report_after_failure(run), _failure_on_record(run):
             yield run
 
 
@@ -127,6 +174,7 @@ def train_rank(
     profile: bool,
     audience: Audience | None = None,
     asks_launcher: bool = False,
+    watches: bool = False,
 ) -> dict[str, Any]:
     """What each rank runs. The main one then writes the report, if the launch has changed the run's status."""
     from ostro.report.run_page import write_own_report  # these import torch, which a launcher does without
@@ -137,19 +185,43 @@ def train_rank(
     def endings() -> int:
         return sum(event["event"] in STATUSES[1:] for event in run.events.undamaged()) if world.is_main else 0
 
-    before = endings()
-    try:
-        result = run_rank(world, run, stop_at, began, profile, [audience] if audience and world.is_main else [])
-    except OstroError as error:
+    def report_if_ended() -> None:
+        activity.wait_for(SAVE)
         if endings() > before:
             write_own_report(run)
-        if isinstance(error, Diverged):
-            world.barrier()  # the first rank to fail ends the others, and the main one may still be writing
-        raise
-    if endings() > before:
-        write_own_report(run)
+
+    before = endings()
+    with (
+        beating(run.path, world.rank, run.recipe.runtime.stall_minutes),
+        _watching_itself(run, world) if watches else nullcontext(),
+    ):
+        try:
+            result = run_rank(world, run, stop_at, began, profile, [audience] if audience and world.is_main else [])
+        except RankFailure:
+            raise  # a hang, which is to end at once
+        except OstroError as error:
+            report_if_ended()
+            if isinstance(error, Diverged | Corrupted):
+                world.barrier()  # the first rank to fail ends the others, and the main one may still be writing
+            raise
+        report_if_ended()
     page = run.path / "report.html"
     return asdict(result) | {"report": str(page) if page.exists() else None}
+
+
+@contextmanager
+def _watching_itself(run: RunFolder, world: "World") -> Iterator[None]:
+    """With no launcher, the first rank watches for hangs, and the last does in case the first is frozen."""
+
+    def last_words(failure: RankFailure) -> None:
+        record_failure(run, failure)
+        log.critical("Error: %s", failure)
+
+    with ExitStack() as stack:
+        if world.rank in (0, world.size - 1):
+            watchdog = Watchdog(run.path, run.recipe.runtime.stall_minutes, leniency=1 if world.is_main else 2)
+            stack.enter_context(watchdog.watching(stack.enter_context(ending_this_process(last_words))))
+        yield
 
 
 @contextmanager
@@ -158,12 +230,23 @@ def _failure_on_record(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if not isinstance(error, InputError):
+            record_failure(run, error)
+        raise
+
+
+@contextmanager
+def _report_after_failure(run: RunFolder) -> Iterator[None]:
+    """Once, and not for each failure that a restart follows."""
+    before = run.last_status_event()
+    try:
+        yield
+    except Exception:
         from ostro.report.run_page import write_own_report
 
         with suppress(OSError):
-            if not isinstance(error, InputError) and run.status() == "start":
-                run.events.cut_after(None)
-                step = (run.metrics.last() or {"step": run.timeline.origin.step})["step"]
-                run.record_event("failure", step, error=str(error))
+            page, last = run.path / "report.html", run.last_status_event()
+            is_stale = not page.exists() or page.stat().st_mtime_ns < run.events.path.stat().st_mtime_ns
+            if last and last != before and is_stale:
                 write_own_report(run)
         raise

@@ -73,7 +73,8 @@ class _Live(_Plain):
         self.timer.cancel()
         self.timer.join()
         if self.bars.live.is_started:
-            self.bars.stop()
+            with suppress(OSError):  # the terminal has hung up
+                self.bars.stop()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -9,7 +10,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, is_dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -29,7 +30,7 @@ command = partial(app.command, cls=HintingCommand)
 
 Recipe = Annotated[str, Argument(help="A YAML file, a run folder, or a shipped recipe such as quickstart.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=1e-3.")]
-Model = Annotated[str, Argument(help="A run folder, one of its checkpoints, a Hugging Face folder or a hub id.")]
+Model = Annotated[str, Argument(help="A run folder, one of its checkpoints, a Hugging Face folder, a URL of one, or a hub id.")]
 Run = Annotated[str, Argument(help="A run folder.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Nproc = Annotated[int | None, Option(min=1, help="Processes. Default: enough to fill the cores or the GPUs.")]
@@ -53,10 +54,27 @@ def _answer(
             result = stop.result
     if is_main() and as_json:
         value = shape(result) if shape else result
-        print(to_json(asdict(value) if is_dataclass(value) and not isinstance(value, type) else value))
+        _print(to_json(asdict(value) if is_dataclass(value) and not isinstance(value, type) else value))
     elif is_main():
-        print(printable("\n".join(words(result))))
+        _print(printable("\n".join(words(result))))
     return result
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        # A terminal that has closed is no failure of the work. A file that cannot be written is.
+        if error.errno != errno.EIO or not stat.S_ISCHR(os.fstat(sys.stdout.fileno()).st_mode):
+            raise
+        for stream in (sys.stdout, sys.stderr):  # or Python would fail to flush them at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _fail_together() -> NoReturn:
+    if not is_main():
+        time.sleep(2)  # torchrun ends every rank when one fails; let the main one print
+    raise typer.Exit(1)
 
 
 def _show_version(wanted: bool) -> None:
@@ -81,17 +99,21 @@ def train(
     nproc: Nproc = None,
     stop_at: Annotated[int | None, Option(min=0, help="Save and exit at this step; the schedule stays.")] = None,
     profile: Annotated[bool, Option("--profile", help="Write a trace of a few steps in the run folder.")] = False,
+    restarts: Annotated[int, Option(min=0, help="Resume so many times after a crash, a hang or corruption.")] = 0,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
-    _answer(
-        lambda: api.train(
-            recipe, overrides or (), nproc=nproc, stop_at=stop_at, profile=profile, trust_code=trust_code
-        ),
-        render.trained,
-        json,
-    )
+    options: dict[str, Any] = {"nproc": nproc, "stop_at": stop_at, "profile": profile, "restarts": restarts}
+    _answer(lambda: api.train(recipe, overrides or (), trust_code=trust_code, **options), render.trained, json)
+
+
+@command()
+def status(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or folders of them.")], json: Json = False
+) -> None:
+    """Show how runs stand: running, stalled, stopped, failed or finished."""
+    _answer(lambda: api.status(*runs), render.status, json)
 
 
 @command()
@@ -109,9 +131,7 @@ def doctor(
     if not _answer(
         lambda: api.doctor(recipe, overrides or (), nproc=nproc, trust_code=trust_code), render.diagnosed, json
     ).passed:
-        if not is_main():
-            time.sleep(2)  # torchrun ends every rank when one fails; let the leader print
-        raise typer.Exit(1)
+        _fail_together()
 
 
 @command()
@@ -214,7 +234,7 @@ def generate(
 @command()
 def export(
     model: Model,
-    out: Annotated[str, Argument(help="The folder to write.")],
+    out: Annotated[str, Argument(help="The folder to write, or a URL.")],
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as stored.")] = None,
@@ -283,6 +303,19 @@ def replay(
 
 
 @command()
+def audit(
+    run: Run,
+    sample: Annotated[int | None, Option(min=1, help="Only so many stretches between checkpoints, at random.")] = None,
+    nproc: Nproc = None,
+    trust_code: TrustCode = False,
+    json: Json = False,
+) -> None:
+    """Recompute a run from its checkpoints, and check it against its record."""
+    if not _answer(lambda: api.audit(run, sample, nproc=nproc, trust_code=trust_code), render.audited, json).passed:
+        _fail_together()
+
+
+@command()
 def report(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or a sweep's folder.")],
     out: Annotated[str | None, Option(help="The page. Default: report.html, in the run's folder or here.")] = None,
@@ -328,6 +361,10 @@ def slurm(
     sbatch: Annotated[
         list[str] | None, Option(help="A further option, as --sbatch=--partition=gpu. May be repeated.")
     ] = None,
+    setup: Annotated[
+        list[str] | None, Option(help="A shell command to run first, such as 'module load cuda'. May be repeated.")
+    ] = None,
+    restarts: Annotated[int, Option(min=0, help="Resumes in each job after a failure, before a requeue.")] = 3,
     out: Annotated[str | None, Option(help="The script. Default: train.sbatch in the run folder.")] = None,
     submit: Annotated[bool, Option("--submit", help="Also submit it.")] = False,
     trust_code: TrustCode = False,
@@ -335,6 +372,7 @@ def slurm(
 ) -> None:
     """Write an sbatch script that requeues itself until the run is finished."""
     options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
+    options |= {"setup": setup or (), "restarts": restarts}
     _answer(
         lambda: api.launch_slurm(recipe, overrides or (), submit=submit, trust_code=trust_code, **options),
         render.slurm,

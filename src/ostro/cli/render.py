@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ostro.api import (
+        Audit,
         Comparison,
         Diagnosis,
         Exported,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         ScalingLaw,
         SeenBatch,
         SlurmJob,
+        Status,
         Sweep,
         TrainResult,
         Verification,
@@ -212,6 +214,31 @@ def replayed(result: Replay) -> Lines:
     for each in result.documents:
         yield f"  {_place(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
         yield f"    {each['text'][:200]!r}"
+
+
+def audited(result: Audit) -> Lines:
+    scope = f"{result.steps_checked:,} of {result.steps:,} steps, in {len(result.stretches):,} stretch(es)"
+    if result.passed:
+        yield f"Passed: {scope}, give the bits that are on record and in the checkpoints."
+    else:
+        yield f"FAILED at step {result.first_differing_step}: {result.problem}."
+        yield f"{scope}, hold."
+    yield from result.notes
+
+
+def status(result: Status) -> Lines:
+    rows = [["run", "state", "step", "loss", "time left", "checkpoint", "interventions"]]
+    for run in result.runs:
+        left = _duration(run.seconds_left / 3600) if run.seconds_left else "-"
+        figures = ["-" if each is None else _cell(each) for each in (run.steps, run.loss, run.checkpoint)]
+        events = ", ".join(f"{count} x {kind}" for kind, count in run.interventions.items()) or "-"
+        rows.append(
+            [_short(run.run_dir), run.state, f"{run.step:,}/{figures[0]}", figures[1], left, figures[2], events]
+        )
+    yield from table(rows)
+    for run in result.runs:
+        if run.detail and run.state in ("failed", "stalled"):
+            yield f"\n{_short(run.run_dir)}: {run.detail}"
 
 
 def swept(result: Sweep) -> Lines:

@@ -25,6 +25,8 @@ _HARMLESS = (
     "parallel.shard",
     "parallel.activation_checkpointing",
     "runtime.time_limit_minutes",
+    "runtime.stall_minutes",
+    "guard.crosscheck_every",
 )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
-from ostro.files import local_path, read_json
+from ostro.files import is_url, local_path, read_json
 
 log = logging.getLogger("ostro")
 SHIPPED = Path(__file__).parent / "recipes"
@@ -27,6 +27,7 @@ _RUN_RECIPES = ("recipe.yaml", "run.json")  # the second has the original of the
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Sequence[str] | Mapping[str, Any]
+Fetch = Callable[[str, dict[str, Any], Path], Path]  # ("fork" or "model", that section, the run folder) -> a copy
 
 # Setting one key of a group withdraws the others that earlier layers set.
 _ALTERNATIVES = {
@@ -75,8 +76,13 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     return load_with_own_values(recipe, overrides)[0]
 
 
-def load_with_own_values(recipe: RecipeLike, overrides: Overrides = ()) -> tuple[Recipe, dict[str, Any]]:
-    """Also the values as they were written, without those that a fork takes from its parent."""
+def load_with_own_values(
+    recipe: RecipeLike, overrides: Overrides = (), fetch: Fetch | None = None
+) -> tuple[Recipe, dict[str, Any]]:
+    """Also the values as they were written, without those that a fork takes from its parent.
+
+    `fetch` gives the local copy that stands for a URL in `fork.from` or `model.from`.
+    """
     name = "run"
     if isinstance(recipe, Recipe):
         recipe = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
@@ -89,8 +95,15 @@ def load_with_own_values(recipe: RecipeLike, overrides: Overrides = ()) -> tuple
             layers[-1].values["run_dir"] = str(path.parent)
     layers += _override_layers(overrides)
     own = _flatten(layers).values
-    run_dir, fork = own.get("run_dir") or f"runs/{name}", own.get("fork")
+    run_dir = own.get("run_dir") or f"runs/{name}"
     folder = local_path(str(run_dir), "run_dir")
+    for key in ("fork", "model"):
+        if fetch and is_url(url := _section(_Layer(own, {}), key).get("from")):
+            copy = str(fetch(key, own[key], folder))
+            for layer in layers:
+                if _section(layer, key).get("from") == url:
+                    layer.values[key] = layer.values[key] | {"from": copy}
+    fork = _flatten(layers).values.get("fork")
     if isinstance(fork, dict) and isinstance(fork.get("from"), str):
         layers = [*_inherited(folder, Path(fork["from"]).expanduser()), *layers]
     _note_overruled_preset(layers)
@@ -183,6 +196,8 @@ def _inherited(own: Path, parent: Path) -> list[_Layer]:
         if files and _is_run(folder):
             layers = _read(files[0], [], [])
             layers[-1].values.pop("fork", None)
+            if folder != own:  # a mirror holds one run
+                _section(layers[-1], "checkpoint").pop("mirror", None)
             return layers
     return []
 

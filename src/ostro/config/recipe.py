@@ -216,6 +216,8 @@ class CheckpointSection(Section):
     """Steps between checkpoints that are never deleted, or `[[every, until_step], ...]`."""
     permanent_weights_only: bool = False
     """Drop the optimizer's state from a permanent checkpoint once it is no longer recent."""
+    mirror: str | None = None
+    """An fsspec URL, such as `s3://bucket/run`, to keep a copy of the run in. A lost run folder is restored from it."""
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
@@ -365,6 +367,8 @@ class GuardSection(Section):
     """Each rollback multiplies the rate by this, from its anchor on."""
     max_rollbacks: Natural = 3
     """The run stops after this many rollbacks that each bought under `anchor_every` more steps."""
+    crosscheck_every: Natural = 200
+    """Steps between checks for silent data corruption, in which ranks repeat each other's passes. 0 turns all off."""
     skip_steps: list[Count | tuple[Count, Count]] = []
     """Steps, or `[first, last]` ranges, whose data is never learned from, even with the guard off."""
 
@@ -421,6 +425,8 @@ class RuntimeSection(Section):
     """`portable` gives the same bits on any hardware, threads and torch version, and is slower."""
     time_limit_minutes: Positive | None = None
     """Save and exit this long after each launch."""
+    stall_minutes: Auto | Amount = "auto"
+    """End a launch that makes no progress for this long. `auto` is 10 minutes, or 20 steps if longer. 0 is never."""
 
 
 class Recipe(Section):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ostro.config.timeline import Ledger
 from ostro.errors import InputError, OstroError, RunError
 from ostro.files import check_format, digest, file_digest, read_json, write_json
+from ostro.progress import activity
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,6 +75,7 @@ class Checkpoint:
         return next(filter(None, world.gather(found)), None) if world else found
 
     def _damage_to(self, name: str) -> str | None:
+        activity.mark()
         try:
             intact = file_digest(self.path / name) == self.manifest["files"][name]["sha256"]
         except FileNotFoundError:
@@ -90,6 +92,7 @@ class Checkpoint:
         files = {name: entry["rows"] for name, entry in self.manifest["files"].items() if entry["slot"] == slot}
 
         def read(parameter: str, rows: range) -> "Tensor":
+            activity.mark()
             found = {}
             for name, held in files.items():
                 first, last = held.get(parameter, (0, 0))

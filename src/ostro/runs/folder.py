@@ -168,9 +168,17 @@ class RunFolder:
         self.events.append({"event": event, "step": step, "time": now, **details})
 
     def status(self) -> str | None:
-        """The last of its `STANDINGS` events."""
+        """The last of its `STATUSES` events."""
         kinds = [event["event"] for event in self.events if event["event"] in STATUSES]
         return kinds[-1] if kinds else None
+
+    def last_status_event(self) -> dict[str, Any] | None:
+        return next((event for event in reversed(list(self.events.undamaged())) if event["event"] in STATUSES), None)
+
+    def last_step(self) -> int:
+        """The last on record, or the one that the run begins from."""
+        lines = self.metrics.tail(1)
+        return lines[0]["step"] if lines else self.metadata["origin"]["step"] if self.exists() else 0
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -63,6 +63,27 @@ class Journal:
     def last(self) -> Record | None:
         return next(starmap(self._parse, deque(self._numbered(), maxlen=1)), None)
 
+    def tail(self, count: int) -> list[Record]:
+        """The last few undamaged records, in a time that does not grow with the file."""
+        return self._tail(lambda records: len(records) >= count)[-count:]
+
+    def tail_from(self, step: int) -> list[Record]:
+        """Likewise, from a step on or from somewhat before it."""
+        return self._tail(lambda records: bool(records) and records[0]["step"] <= step)
+
+    def _tail(self, are_enough: Callable[[list[Record]], bool]) -> list[Record]:
+        if not self.path.exists():
+            return []
+        with self.path.open("rb") as file:
+            size, length = file.seek(0, os.SEEK_END), 2**12
+            while True:
+                start = file.seek(max(0, size - length))
+                lines = file.read(size - start).split(b"\n")[1 if start else 0 : -1]
+                records = list(filter(None, map(self._record, lines)))
+                if are_enough(records) or not start:
+                    return records
+                length *= 8
+
     def cut_after(self, step: int | None) -> None:
         """Drop the records from the first one past `step` on, and any unfinished line."""
         length = 0

@@ -1,7 +1,9 @@
 """Makes a process the one trainer of a run folder."""
 
 import errno
+import fcntl
 import logging
+import time
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLease
@@ -10,6 +12,7 @@ from ostro.progress import if_slow
 
 log = logging.getLogger("ostro")
 LOCK = ".lock"
+LEASE = ".lease"
 LEASE_SECONDS = 120.0  # longer than a network file system may take to show a change
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
@@ -27,7 +30,7 @@ def acquire(folder: Path) -> BaseFileLock:
         if error.errno not in _NO_FLOCK:
             raise
         lock = SoftFileLease(
-            folder / ".lease",
+            folder / LEASE,
             lease_duration=LEASE_SECONDS,
             on_compromise=lambda _: log.warning(
                 "The lock on %s has lapsed. Make sure that no other job uses it.", folder
@@ -36,3 +39,16 @@ def acquire(folder: Path) -> BaseFileLock:
         with if_slow(f"{folder} is locked. Waiting {LEASE_SECONDS:g} s to see whether that job is still alive."):
             lock.acquire(timeout=1.5 * LEASE_SECONDS)
     return lock
+
+
+def is_held(folder: Path) -> bool:
+    """Writes nothing, and takes the lock for so short a time that a launch which wants it only waits."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        lease = folder / LEASE
+        return lease.exists() and time.time() - lease.stat().st_mtime < LEASE_SECONDS
+    return False

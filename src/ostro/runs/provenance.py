@@ -1,8 +1,18 @@
 """A checkpoint that was copied in from another run is whole by its own hashes. Only the metrics tell it apart."""
 
+import logging
+
 from ostro.errors import InputError
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
+from ostro.runs.restarts import open_corruptions
+
+log = logging.getLogger("ostro")
+
+
+def warn_if_corrupted(run: RunFolder) -> None:
+    if open_corruptions(run):
+        log.warning("%s has met silent corruption, so its checkpoints may be wrong until it is resumed.", run.path)
 
 
 def refuse_foreign(run: RunFolder, checkpoints: list[Checkpoint]) -> None:

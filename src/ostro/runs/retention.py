@@ -17,11 +17,16 @@ def is_anchor(recipe: Recipe, step: int) -> bool:
     return recipe.guard.enabled and step % recipe.guard.anchor_every == 0
 
 
+def recent(steps: list[int], recipe: Recipe) -> set[int]:
+    """Of the steps of some checkpoints, oldest first, those that are kept for a resume or a rollback."""
+    anchors = [step for step in steps if is_anchor(recipe, step)]
+    return {*steps[-recipe.checkpoint.keep :], *anchors[-ANCHORS_KEPT:]}
+
+
 def prune(checkpoints: Checkpoints, recipe: Recipe, protected: set[int], newest: int) -> None:
     """To be called once the checkpoint of step `newest` is whole."""
     policy, steps = recipe.checkpoint, [each.step for each in checkpoints.all() if each.step <= newest]
-    anchors = [step for step in steps if is_anchor(recipe, step)]
-    kept = {*protected, *steps[-policy.keep :], *anchors[-ANCHORS_KEPT:]}
+    kept = protected | recent(steps, recipe)
     for step in steps:
         try:
             if step not in kept and not is_due(policy.permanent, step):

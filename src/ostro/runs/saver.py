@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ostro.errors import RunError
 from ostro.files import file_digest, share_like_folder, sync
+from ostro.progress import SAVE, activity
 from ostro.runs.checkpoint import Checkpoint, Checkpoints, write_manifest
 from ostro.runs.retention import delete
 from ostro.runtime.world import World
@@ -61,7 +62,8 @@ class Saver:
 
     def wait(self, patience: float | None = None) -> None:
         if self._thread is not None:
-            self._thread.join(patience)
+            with activity.waiting(SAVE):
+                self._thread.join(patience)
         self.check()
 
     def _write(self, target: Checkpoint, snapshot: Slots, header: dict[str, Any]) -> None:

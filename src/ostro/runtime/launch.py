@@ -13,18 +13,18 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ostro.errors import LESS_MEMORY, InputError, Interrupted, RunError
+from ostro.errors import LESS_MEMORY, InputError, Interrupted, RankFailure, RunError
 from ostro.runtime.machine import LOOPBACK_ONLY
+from ostro.runtime.watchdog import STOP_SIGNALS, Watchdog
 from ostro.runtime.worker import call, run_under_torchrun, under_torchrun
 
 T = TypeVar("T")
 _interrupted = threading.Event()
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 Message = dict[str, Any]
 Exchange = Callable[[Message], Message]  # between the launcher and the main rank: sends one, and awaits the other's
@@ -58,34 +58,49 @@ def interruptible(work: Callable[[], T]) -> T:
     return result
 
 
-def launch(
-    job: Job, arguments: dict[str, Any], processes: int, answer: Callable[[Message, Exchange], Message] | None = None
-) -> Any:
-    """Call a job with a `World` and JSON arguments on each rank, and return the main rank's result.
-
-    `answer` serves that rank's calls of `ask_launcher`.
-    """
+def launch(job: Job, arguments: dict[str, Any], processes: int) -> Any:
+    """Call a job with a `World` and JSON arguments on each rank, and return the main rank's result."""
     if processes == 1:
         from ostro.runtime.world import World
 
         return call(job, World(), arguments)
+    return launch_workers(job, arguments, range(processes))
+
+
+def launch_workers(
+    job: Job,
+    arguments: dict[str, Any],
+    local_ranks: Sequence[int],
+    answer: Callable[[Message, Exchange], Message] | None = None,
+    watchdog: Watchdog | None = None,
+) -> Any:
+    """`launch` in new processes, even if there is one. A local rank chooses its process's GPU.
+
+    `answer` serves the main rank's calls of `ask_launcher`.
+    """
+    processes = len(local_ranks)
     messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="ostro-") as folder, ExitStack() as stack:
         name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"
         order = {"job": name, "arguments": arguments, "size": processes, "store": str(Path(folder) / "store")}
-        workers = [stack.enter_context(_worker(order, rank, messages)) for rank in range(processes)]
-        interrupts = 0
+        workers = [stack.enter_context(_worker(order, *pair, messages)) for pair in enumerate(local_ranks)]
+        if watchdog:
+            stack.enter_context(watchdog.watching(lambda hang: messages.put((0, {"kind": "hang", "error": hang}))))
+        signals: list[int] = []
 
         def pass_on(number: int) -> None:
-            nonlocal interrupts
-            interrupts += number == signal.SIGINT
-            if interrupts > 1:
+            signals.append(number)
+            if signals.count(signal.SIGINT) > 1:
                 raise KeyboardInterrupt
             for worker in workers:
                 worker.send_signal(signal.SIGTERM)
 
         with on_stop_signals(pass_on):
-            return _Supervisor(workers, messages).run(answer)
+            try:
+                return _Supervisor(workers, messages).run(answer)
+            except RunError as error:
+                error.after_signal = bool(signals)
+                raise
 
 
 def launch_or_join(job: Job, arguments: dict[str, Any], processes: int) -> Any:
@@ -95,13 +110,8 @@ def launch_or_join(job: Job, arguments: dict[str, Any], processes: int) -> Any:
     return launch(job, arguments, processes)
 
 
-@contextmanager
-def _worker(
-    order: Message, rank: int, messages: queue.SimpleQueue[tuple[int, Message]]
-) -> Iterator[subprocess.Popen[str]]:
-    environment = os.environ | LOOPBACK_ONLY | {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(order["size"])}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # workers import what the launcher would
-    process = subprocess.Popen(
+def start_worker(environment: dict[str, str]) -> subprocess.Popen[str]:
+    return subprocess.Popen(
         [sys.executable, "-P", "-c", "from ostro.runtime.worker import main; main()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -109,6 +119,15 @@ def _worker(
         env=environment,
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )
+
+
+@contextmanager
+def _worker(
+    order: Message, rank: int, local_rank: int, messages: queue.SimpleQueue[tuple[int, Message]]
+) -> Iterator[subprocess.Popen[str]]:
+    environment = os.environ | LOOPBACK_ONLY | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(order["size"])}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # workers import what the launcher would
+    process = start_worker(environment)
 
     def listen() -> None:
         for line in process.stdout or ():
@@ -119,12 +138,20 @@ def _worker(
     with process:
         listener = threading.Thread(target=listen, daemon=True)
         try:
-            print(json.dumps(order | {"rank": rank}), file=process.stdin, flush=True)
             listener.start()
+            _send(process, order | {"rank": rank})
             yield process
         finally:
             process.kill()
             listener.join(5)
+            if process.stdin:
+                with suppress(BrokenPipeError):
+                    process.stdin.close()
+
+
+def _send(worker: subprocess.Popen[str], message: Message) -> None:
+    with suppress(BrokenPipeError):  # it has died, which its exit will tell
+        print(json.dumps(message), file=worker.stdin, flush=True)
 
 
 class _Supervisor:
@@ -139,7 +166,7 @@ class _Supervisor:
         return self.result
 
     def _exchange(self, reply: Message) -> Message:
-        print(json.dumps(reply), file=self.workers[0].stdin, flush=True)
+        _send(self.workers[0], reply)
         return self._next_question()
 
     def _next_question(self) -> Message:
@@ -163,8 +190,12 @@ class _Supervisor:
 
 def _failure(workers: list[subprocess.Popen[str]], rank: int, message: Message) -> BaseException:
     """A rank that died without a word is the cause of whatever the others then complain of."""
-    if message["kind"] == "error" and message["explained"]:
-        return (InputError if message["status"] == 2 else RunError)(message["text"])
+    if message["kind"] == "hang":
+        return message["error"]
+    if message["kind"] == "error" and message["status"] == InputError.exit_status:
+        return InputError(message["text"])
+    if message["kind"] == "error" and message["explained"]:  # what all ranks meet, rank 0 tells first
+        return RankFailure(message["text"], rank) if rank else RunError(message["text"])
     for index, worker in enumerate(workers):
         try:
             status = worker.wait(0.2 / len(workers))
@@ -174,5 +205,7 @@ def _failure(workers: list[subprocess.Popen[str]], rank: int, message: Message) 
             return KeyboardInterrupt()
         if status < 0:
             hint = f" The system does that when memory runs out. {LESS_MEMORY}" if status == -signal.SIGKILL else ""
-            return RunError(f"Rank {index} was ended by {signal.Signals(-status).name}.{hint}")
-    return RunError(message.get("text") or f"Rank {rank} exited with status {message['status']}.")
+            return RankFailure(f"Rank {index} was ended by {signal.Signals(-status).name}.{hint}", index)
+        if status > 0:
+            return RankFailure(f"Rank {index} exited with status {status}.", index)
+    return RankFailure(message.get("text") or f"Rank {rank} exited with status {message['status']}.", rank)

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
     from ostro.runtime.world import World
 
+Choose = Callable[[list[tuple[str, int]]], list[int]]  # each rank's host and local rank -> some ranks
+START_TIMEOUT = 1800  # seconds for all ranks to have imported torch
 _groups = itertools.count()  # the process groups that this process has been part of under torchrun
 
 
@@ -58,10 +61,44 @@ def _rendezvous() -> tuple["dist.Store", int, int]:
     return next(dist.rendezvous("env://"))
 
 
-def run_under_torchrun(work: Callable[["World"], Any], ranks: int | None = None) -> Any:
+@cache
+def _generation() -> str:
+    """A name for this start of the ranks, which rank 0 tells the others.
+
+    The store outlives a restart, and torchrun's count of restarts differs among nodes that joined at different times.
+    """
+    store, rank, size = _rendezvous()
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"ostro/asking/{rank}", own)
+        name = store.get(f"ostro/answer/{own}").decode()
+        store.set(f"ostro/{name}/told/{rank}", "")
+        return name
+    waiting, deadline = list(range(1, size)), time.monotonic() + START_TIMEOUT
+    while waiting := [other for other in waiting if not store.check([f"ostro/{own}/told/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RunError(f"Rank {waiting[0]} has not started.")
+        for other in waiting:
+            if store.check([f"ostro/asking/{other}"]):  # perhaps an earlier start's question, whose answer is harmless
+                store.set(f"ostro/answer/{store.get(f'ostro/asking/{other}').decode()}", own)
+        time.sleep(0.02)
+    return own
+
+
+def _members(store: "dist.Store", rank: int, size: int, ranks: int | Choose | None) -> list[int]:
+    if not callable(ranks):
+        return list(range(ranks or size))
+    store.set(f"place/{rank}", json.dumps([os.uname().nodename, int(os.environ["LOCAL_RANK"])]))
+    if rank == 0:
+        store.set("members", json.dumps(ranks([json.loads(store.get(f"place/{other}")) for other in range(size)])))
+    return _await(store, "members")
+
+
+def run_under_torchrun(work: Callable[["World"], Any], ranks: int | Choose | None = None) -> Any:
     """Do `work` in a new process group. Of the ranks that fail, the first tells why; the others end quietly.
 
-    With `ranks`, only the first so many are in the group. The others wait, and get the leader's JSON result.
+    With `ranks`, only the first so many are in the group, or those that it chooses on rank 0. The others wait, and
+    get the main rank's JSON result.
     """
     import torch.distributed as dist
 
@@ -69,21 +106,21 @@ def run_under_torchrun(work: Callable[["World"], Any], ranks: int | None = None)
     from ostro.runtime.world import joined
 
     shared, rank, size = _rendezvous()
-    ranks = ranks or size
     # The store outlives a restart and a group, and a new group must not find an old one's addresses in it.
-    store = dist.PrefixStore(f"ostro/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}", shared)
+    store = dist.PrefixStore(f"ostro/{_generation()}/{next(_groups)}", shared)
     try:
         with explaining_connection():
             choose_interface(store, rank, size)
-        if rank >= ranks:
+        members = _members(store, rank, size, ranks)
+        if rank not in members:
             return _await_result(store, rank)
         with ExitStack() as stack:
             with explaining_connection():
-                world = stack.enter_context(joined(store, rank, ranks))
+                world = stack.enter_context(joined(store, members.index(rank), len(members)))
             result = work(world)
-        if rank == 0 and ranks < size:
+        if rank == members[0] and (idle := sorted(set(range(size)).difference(members))):
             store.set("result", to_json(result))
-            store.wait([f"received/{other}" for other in range(ranks, size)])  # this process may be the store's host
+            store.wait([f"received/{other}" for other in idle])  # this process may be the store's host
         return result
     except Exception as error:
         _let_rank_0_speak_first(error, rank)
@@ -97,12 +134,16 @@ def run_under_torchrun(work: Callable[["World"], Any], ranks: int | None = None)
         raise (InputError if isinstance(error, InputError) else RunError)(_describe(error, rank)) from None
 
 
-def _await_result(store: "dist.Store", rank: int) -> Any:
-    while not store.check(["result"]):
+def _await(store: "dist.Store", key: str) -> Any:
+    while not store.check([key]):
         if store.check(["failures"]):
             raise RunError("Another rank has failed.")
         time.sleep(0.1)
-    result = json.loads(store.get("result"))
+    return json.loads(store.get(key))
+
+
+def _await_result(store: "dist.Store", rank: int) -> Any:
+    result = _await(store, "result")
     store.set(f"received/{rank}", "")
     return result
 

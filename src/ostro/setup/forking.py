@@ -11,7 +11,7 @@ from ostro.data.corpus import Corpus
 from ostro.errors import InputError, RunError
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder, describe_link
-from ostro.runs.provenance import refuse_foreign
+from ostro.runs.provenance import refuse_foreign, warn_if_corrupted
 from ostro.setup.fork_data import data_changes, data_order
 
 log = logging.getLogger("ostro")
@@ -38,6 +38,7 @@ def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
     if checkpoint.weights_only:
         raise InputError(f"{checkpoint.path} holds weights only. Start from it with model.from instead of a fork.")
     refuse_foreign(parent, [checkpoint])
+    warn_if_corrupted(parent)
     return parent, checkpoint
 
 

@@ -1,4 +1,4 @@
-"""Resolves MODEL: a run folder, one of its checkpoints, a Hugging Face folder or a hub id."""
+"""Resolves MODEL: a run folder, one of its checkpoints, a Hugging Face folder, a URL of one of those, or a hub id."""
 
 import logging
 import os
@@ -13,13 +13,14 @@ from ostro.config.recipe import Plugin
 from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, matching, read_files
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError, RunError
-from ostro.files import read_json
+from ostro.files import is_url, read_json
 from ostro.hf.families import Family, family_of, read_config
 from ostro.hub import fetch
 from ostro.progress import Progress
 from ostro.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint
 from ostro.runs.folder import RunFolder
-from ostro.runs.provenance import refuse_foreign
+from ostro.runs.provenance import refuse_foreign, warn_if_corrupted
+from ostro.setup.downloading import download_model
 from ostro.setup.trusting import plugins_for
 
 if TYPE_CHECKING:
@@ -129,6 +130,8 @@ def open_model(model: PathLike, step: int | None = None, checked: bool = False) 
 
     Weights are checked by their hashes, but for those of a named checkpoint that has just been `checked`.
     """
+    if is_url(model):
+        model = download_model(str(model), step)
     path = Path(model).expanduser()
     if (path / MANIFEST).exists() or RunFolder(path.resolve().parent.parent).checkpoints.holds(path):
         return _at_checkpoint(path.resolve(), step, checked)
@@ -139,6 +142,7 @@ def open_model(model: PathLike, step: int | None = None, checked: bool = False) 
         if (checkpoint := run.checkpoints.newest_whole(slot=WEIGHTS)) is None:
             raise InputError(f"{model} has no whole checkpoint.")
         refuse_foreign(run, [checkpoint])
+        warn_if_corrupted(run)
         return Trained(run, checkpoint)
     if step is not None:
         raise InputError(f"A step chooses among a run's checkpoints, and {model} is not a run folder.")
@@ -160,11 +164,14 @@ def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:
         raise RunError(f"The checkpoint of step {checkpoint.step} is damaged: {damage}. Choose another step.")
     if not checked:
         refuse_foreign(run, [checkpoint])
+        warn_if_corrupted(run)
     return Trained(run, checkpoint)
 
 
 def whole_checkpoints(model: PathLike) -> list[Trained]:
     """Those of a run whose weights are whole, oldest first. The others are named in the log."""
+    if is_url(model):
+        model = download_model(str(model), every_step=True)
     run, whole = RunFolder.existing(os.fspath(model)), []
     checkpoints = run.checkpoints.all()
     progress = Progress("checking checkpoints", len(checkpoints), quiet=True)
@@ -175,6 +182,7 @@ def whole_checkpoints(model: PathLike) -> list[Trained]:
             whole.append(Trained(run, checkpoint))
         progress.update(done)
     refuse_foreign(run, [each.checkpoint for each in whole])
+    warn_if_corrupted(run)
     return whole
 
 

@@ -16,6 +16,7 @@ from ostro.files import digest, file_digest
 from ostro.plugins.code import read_code
 from ostro.plugins.trust import is_trusted, trust
 from ostro.runs.folder import RunFolder
+from ostro.setup.downloading import fetch_origin
 
 log = logging.getLogger("ostro")
 _ADVICE = "If you have read that code and trust it, add --trust-code."
@@ -30,7 +31,7 @@ def load_trusted(
 ) -> Recipe:
     """`load_recipe`, with its plug-ins pinned by their hashes. Untrusted code is refused if it is of a kind that the
     command `needs`, and otherwise left out."""
-    loaded, own = load_with_own_values(recipe, overrides)
+    loaded, own = load_with_own_values(recipe, overrides, fetch_origin)
     adopted = [] if loaded.plugins else _plugins_of_start(loaded)
     if adopted and not trust_code and not all(map(_is_trusted, adopted)):
         raise InputError(f"The model of {loaded.model.start_from} needs the code in {adopted[0].copies}. {_ADVICE}")

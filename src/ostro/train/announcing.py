@@ -5,7 +5,7 @@ import shlex
 from contextlib import suppress
 
 from ostro.config.recipe import Recipe
-from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError
+from ostro.errors import LESS_MEMORY, InputError, OstroError, RankFailure, RunError
 from ostro.model import cost
 from ostro.parallel.memory import memory_per_rank
 from ostro.runs.folder import RunFolder, describe_link
@@ -13,6 +13,7 @@ from ostro.runs.launches import launch_of, odd_ranks, setup_differences
 from ostro.runtime import machine
 from ostro.runtime.utilisation import peak_of
 from ostro.runtime.world import World
+from ostro.train.failures import cause_of
 from ostro.train.guard import Diverged
 from ostro.train.restoring import describe_launch
 from ostro.train.result import TrainResult
@@ -105,5 +106,7 @@ def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSErr
         message += f"\nTo see what happened: ostro replay {shlex.quote(str(run.path))} --step {first_bad}"
     if trainer.world.is_main:
         with suppress(OSError):
-            run.record_event("failure", trainer.state.step, error=message)
+            run.record_event("failure", trainer.state.step, error=message, **cause_of(error))
+    if isinstance(error, RankFailure):
+        return error
     return type(error)(message) if isinstance(error, OstroError) else RunError(message)

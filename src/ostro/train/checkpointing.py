@@ -12,8 +12,10 @@ from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.provenance import refuse_foreign
+from ostro.runs.restarts import open_corruptions
 from ostro.runs.saver import Saver
 from ostro.setup.models import open_model
+from ostro.train.corruption import Finding, announce_corruption, first_wrong_step, last_sound_step
 from ostro.train.restoring import restore, save
 from ostro.train.state import StepRecord
 from ostro.train.trainer import Trainer
@@ -37,7 +39,10 @@ class CheckpointManager:
             if self.world.broadcast_json(self.world.is_main and self.run.metrics.last() is not None):
                 raise InputError(f"{self.run.path} has a record of steps but no checkpoints. Choose a new run_dir.")
             return False
-        self._go_back(None)
+        if corruptions := self.world.broadcast_json(open_corruptions(self.run) if self.world.is_main else None):
+            self._undo(corruptions)
+        else:
+            self._go_back(None)
         if self.world.is_main:
             self._note_gap()
         return True
@@ -78,18 +83,21 @@ class CheckpointManager:
     def finish(self, patience: float | None = None) -> None:
         self._saver.wait(patience)
 
-    def roll_back(self, record: StepRecord) -> None:
+    def roll_back(self, record: StepRecord, confirm: bool) -> None:
         """Restore any checkpoint at or before the anchor: from an earlier one, the loop arrives at the anchor again.
 
         Killed anywhere in here, the run resumes before the divergence, meets it again, and ends up here.
         """
+        if confirm:
+            self._confirm_divergence(record.step)
         state = self.trainer.state.guard
         rollbacks = [*state.rollbacks, self.trainer.guard.plan_rollback(state, record.step, record.skipped)]
         self.finish()
         plan, attempt, run = rollbacks[-1], len(rollbacks), self.run
         if self.world.is_main:
             self._set_aside_records(plan.anchor)
-            if not any(event["event"] == "rollback" and event["attempt"] == attempt for event in run.events):
+            known = {event["attempt"]: event["rollback"] for event in run.events if event["event"] == "rollback"}
+            if known.get(attempt) != plan.model_dump():
                 lost = run.timeline.after(plan.diverged_at).flops - run.timeline.after(plan.anchor).flops
                 run.record_event(
                     "rollback", plan.diverged_at, attempt=attempt, rollback=plan.model_dump(), flops_lost=lost
@@ -101,6 +109,25 @@ class CheckpointManager:
         )
         self._go_back(plan.anchor)
         self.trainer.state.guard.rollbacks = rollbacks
+
+    def _confirm_divergence(self, step: int) -> None:
+        """One wrong update may be its cause, so the steps that led to it must repeat. They end in the same state."""
+        run, state = self.run, self.trainer.state
+        self.finish()
+        before = max(run.timeline.origin.step, step - state.guard.strikes - run.recipe.guard.lookback)
+        if checkpoint := run.checkpoints.newest_whole(before, self.world):
+            lines = {line["step"]: line for line in run.metrics.tail(step - checkpoint.step)}
+            if wrong := first_wrong_step(run, self.trainer, checkpoint, range(checkpoint.step + 1, step + 1), lines):
+                announce_corruption(run, self.trainer, Finding(wrong, "a step before a divergence", [], decided=False))
+            self.trainer.state = state
+
+    def _undo(self, corruptions: list[Record]) -> None:
+        """Go back to before the harm. The event comes last, so that a launch that is killed in here does it again."""
+        reached = self.run.last_step()
+        self._go_back(self.world.broadcast_json(last_sound_step(self.run, self.trainer, corruptions)))
+        if self.world.is_main:
+            self.run.record_event("recompute", self.trainer.state.step, up_to=reached)
+        log.warning("Recomputing from step %d, since later steps may have been corrupted.", self.trainer.state.step)
 
     def _note_gap(self) -> None:
         """The metrics are on disk before their checkpoint is, so steps that are missing have been lost since."""

@@ -16,9 +16,11 @@ from ostro.train.callbacks.interface import Callback, Callbacks
 from ostro.train.callbacks.on_main_rank import OnMainRank
 from ostro.train.callbacks.prober import Prober
 from ostro.train.callbacks.profiler import Profiler
+from ostro.train.callbacks.pulse import Pulse
 from ostro.train.callbacks.recorder import Recorder
 from ostro.train.checkpointing import CheckpointManager
 from ostro.train.evaluator import Evaluator
+from ostro.train.failures import Corrupted
 from ostro.train.guard import Diverged
 from ostro.train.loop import train
 from ostro.train.process import open_trainer
@@ -47,6 +49,7 @@ def run_rank(
             prober = Prober(run, trainer)
             callbacks: list[Callback] = [prober, *_users_callbacks(trainer, audiences), Recorder(run, trainer)]
             callbacks += [Profiler(run, trainer, stop_at)] if profile else []
+            callbacks += [Pulse(trainer)]
             return _train_on_record(run, trainer, Evaluator(run, trainer, prober), Callbacks(callbacks), stopper)
 
 
@@ -68,7 +71,8 @@ def _train_on_record(
         return announce_end(run, trainer, reason, *world.any(stopper.signalled))
     except Exception as error:
         with suppress(Exception):  # a save is sure to end only if every rank is here
-            checkpoints.finish(None if isinstance(error, Diverged) or world.size == 1 else SAVE_TIMEOUT)
+            together = isinstance(error, Diverged | Corrupted) or world.size == 1
+            checkpoints.finish(None if together else SAVE_TIMEOUT)
         if not isinstance(error, OstroError | OSError) or is_a_plugins(error):
             raise
         raise announce_failure(run, trainer, error) from None

@@ -1,5 +1,6 @@
 """Between a trainer and the run folder: what a checkpoint and a start event hold."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,12 +13,12 @@ from ostro.runs.checkpoint import WEIGHTS, Checkpoint
 from ostro.runs.saver import Rows, Saver, Slots
 from ostro.runtime.devices import environment
 from ostro.train.arithmetic import arithmetic_fingerprint
-from ostro.train.state import State
+from ostro.train.state import Rollback, State
 from ostro.train.trainer import Trainer
 
 
-def save(trainer: Trainer, saver: Saver) -> None:
-    """The optimizer's state is left out until it has made an update."""
+def tensors_to_save(trainer: Trainer) -> Slots:
+    """This rank's, weights first. The optimizer's state is left out until it has made an update."""
     state, layout = trainer.state, trainer.layout
     sharded = {WEIGHTS: [shard.weight for shard in layout.shards]} | (trainer.optimizer.state if state.updates else {})
     slots: Slots = {}
@@ -28,6 +29,11 @@ def save(trainer: Trainer, saver: Saver) -> None:
         slots[WEIGHTS][name] = Rows(torch.atleast_1d(buffer), must_be_finite=False)
     if state.updates:
         slots[SLOT] = {name: Rows(tensor) for name, tensor in trainer.optimizer.other_state().items()}
+    return slots
+
+
+def save(trainer: Trainer, saver: Saver) -> None:
+    state, layout, slots = trainer.state, trainer.layout, tensors_to_save(trainer)
     shapes = {shard.name: shard.shape for shard in layout.shards}
     header = {
         "ledger": asdict(trainer.batches.timeline.after(state.step)),
@@ -38,8 +44,11 @@ def save(trainer: Trainer, saver: Saver) -> None:
     saver.save(state.step, slots, header)
 
 
-def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+def restore(trainer: Trainer, checkpoint: Checkpoint, rollbacks: Sequence[dict[str, Any]] = ()) -> None:
+    """`rollbacks` are the run's, for repeating steps on which one bears that came after the checkpoint."""
     trainer.restore(State.model_validate(checkpoint.manifest["state"]), checkpoint.source(), checkpoint)
+    if rollbacks:
+        trainer.state.guard.rollbacks = [Rollback(**each) for each in rollbacks]
     if (found := trainer.fingerprint()) != (saved := checkpoint.manifest["fingerprint"]):
         raise RunError(
             f"The weights restored from {checkpoint.path} have the fingerprint {found}, and were saved with {saved}. "

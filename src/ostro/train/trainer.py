@@ -22,6 +22,7 @@ from ostro.optim.schedules import learning_rate
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
 from ostro.parallel.sums import ParameterSums, total_norm
 from ostro.plugins.options import bound
+from ostro.progress import activity
 from ostro.runtime.devices import DTYPES, on_device
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
@@ -82,13 +83,14 @@ class Trainer:
         blocked = model.takes_blocked_attention(data.seq_len, self.device.type) and not plain
         return {"attention": "blocked"} if blocked else {}
 
-    def step(self) -> StepRecord:
+    def step(self, passes: Callable[[int, list[Window]], Tensor] | None = None) -> StepRecord:
+        """`passes` takes the place of `backpropagate`, for a caller that checks them."""
         began, state = time.perf_counter(), self.state
         step = state.step + 1
         scale = self._last_scale = self.loss_scale
         windows, _, own_checksum = self._prefetcher.step(step)
         with record_function("forward and backward"):
-            losses = self.backpropagate(step, windows).sum(1, dtype=torch.float64)
+            losses = (passes or self.backpropagate)(step, windows).sum(1, dtype=torch.float64)
             sums = self.world.combine(F.pad(losses, (1, 0), value=own_checksum))
         with record_function("gradient norm"):
             norms = self.sums.gradient_norms()
@@ -132,21 +134,33 @@ class Trainer:
             logged={},
         )
         record.log(logged)
+        activity.mark_step(time.perf_counter() - began)
         return record
 
     def backpropagate(
-        self, step: int, windows: list[Window], limit: int | None = None, watcher: Callable[[Batch], None] | None = None
+        self,
+        step: int,
+        windows: list[Window],
+        limit: int | None = None,
+        watcher: Callable[[Batch], None] | None = None,
+        turns: list[tuple[int, bool]] | None = None,
+        observe: Callable[[Tensor, Tensor], None] | None = None,
     ) -> Tensor:
         """Sum a step's gradient into the shards. Returns this rank's losses [batch, T], zero elsewhere.
 
-        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see.
+        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see. `turns` are
+        the micro-batches to take in place of this rank's own. `observe` is shown each pass's output and losses.
         """
         size = settled(self.recipe.train.micro_batch_size)
         scale = self.loss_scale / sum(window.targets for window in windows)
         losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
         compiled = self.recipe.runtime.compile is True and watcher is None
+        count = len(turns) * self.layout.data.size if turns else min(len(windows) // size, limit or len(windows))
+        other_turns = iter(turns or ())
 
         def forward(index: int, real: bool) -> Tensor:
+            if turns is not None:
+                index, real = next(other_turns)
             rows = slice(index * size, (index + 1) * size)
             batch = self._prefetcher.micro_batch(windows[rows])
             if not real:
@@ -157,6 +171,8 @@ class Trainer:
             objective = self._objective(scale, watched=watcher is not None)
             seed = derive_seed(self.recipe.seed, "dropout", step, index)
             total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
+            if observe:
+                observe(total, each)
             if real:
                 losses[rows] = each.detach()
             return total
@@ -164,7 +180,7 @@ class Trainer:
         self.model.auxiliary.clear()
         self.model.train()
         use_compiled_blocks(self.model, compiled)
-        self.layout.run(min(len(windows) // size, limit or len(windows)), forward, watched=watcher is not None)
+        self.layout.run(count, forward, watched=watcher is not None)
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses

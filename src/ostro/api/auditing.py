@@ -1,0 +1,64 @@
+"""`audit`."""
+
+import os
+
+from ostro.analysis.stretches import Audit, Finding, Stretch, sample_of, stretches_of, summarize
+from ostro.config.plugin_uses import TRAINING_KINDS
+from ostro.config.recipe import Recipe, settled
+from ostro.errors import InputError
+from ostro.progress import if_slow
+from ostro.runs.folder import RunFolder
+from ostro.runs.launches import launch_of
+from ostro.runtime import machine
+from ostro.runtime.launch import launch_or_join
+from ostro.runtime.worker import under_torchrun
+from ostro.setup.models import PathLike
+from ostro.setup.ranks import check_gpus, check_ranks, min_ranks, processes_for
+from ostro.setup.trusting import trusted_recipe
+
+
+def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None, trust_code: bool = False) -> Audit:
+    """Recompute a run from its checkpoints, and compare every step and checkpoint. The run is not changed.
+
+    `sample` takes only so many of the stretches between checkpoints, at random.
+    """
+    if sample is not None and sample < 1:
+        raise InputError(f"A sample has at least one stretch, not {sample}.")
+    folder = RunFolder.existing(os.fspath(run))
+    recipe = _for_this_machine(trusted_recipe(folder, trust_code, TRAINING_KINDS))
+    stretches = stretches_of(folder)
+    chosen = sample_of(stretches, sample)
+    usual = processes_for(recipe, None)
+    if _needs_its_layout(recipe):
+        usual = launch_of(folder, chosen[-1].last).get("processes", usual)
+    side_by_side = len(chosen) > 1 and not _needs_its_layout(recipe) and _fits_one_rank(recipe, nproc or usual)
+    if side_by_side:
+        room = machine.gpus() if recipe.runtime.device == "cuda" else machine.cores() // settled(recipe.runtime.threads)
+        usual = max(1, min(room, len(chosen)))
+    processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else usual if nproc is None else nproc
+    check_ranks(recipe, processes)
+    check_gpus(recipe, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
+
+    order = {"folder": str(folder.path), "stretches": chosen, "trusted": recipe.plain(), "side_by_side": side_by_side}
+    with if_slow(f"Recomputing {sum(each.last - each.checkpoint for each in chosen):,} steps."):
+        audited, findings = launch_or_join("ostro.analysis.audit:audit_stretches", order, processes)
+    return summarize(folder, stretches, [Stretch(*each) for each in audited], [Finding(*each) for each in findings])
+
+
+def _for_this_machine(recipe: Recipe) -> Recipe:
+    if recipe.runtime.arithmetic == "portable" and not machine.gpus():
+        return recipe.with_values({"runtime.device": "cpu"})
+    return recipe
+
+
+def _needs_its_layout(recipe: Recipe) -> bool:
+    """Whether the run has other bits on one rank, or cannot run there."""
+    settings = recipe.parallel
+    return min_ranks(recipe) > 1 or settings.expert > 1 or settings.reduce == "native" or settings.offload
+
+
+def _fits_one_rank(recipe: Recipe, processes: int) -> bool:
+    from ostro.parallel.memory import memory_per_rank
+
+    sharing = 1 if recipe.runtime.device == "cuda" else processes
+    return memory_per_rank(recipe, 1, "none").total * sharing < 0.8 * machine.memory(recipe.runtime.device)

@@ -1,0 +1,39 @@
+"""What a Slurm job runs when its training has ended: `python -m ostro.api.requeueing RUN JOB stopped|overrun|failed`.
+
+It exits with 0 if the job is to go back in the queue, and says why or why not.
+"""
+
+import sys
+
+from ostro.runs import restarts
+from ostro.runs.folder import RunFolder
+
+
+def obstacle_to_requeue(run: RunFolder, job: str, outcome: str) -> str | None:
+    """Why the job ends here. If it does not, that is put on record."""
+    last = run.last_status_event() or {}
+    if outcome == "stopped" and last.get("event") == "finish":
+        return "the run is finished"
+    if outcome == "stopped" and last.get("reason") == "callback":
+        return "a callback has stopped the run"
+    if outcome == "failed" and last.get("cause") == "divergence":
+        return "the run would diverge again"
+    now = {"checkpoint": restarts.saved_step(run), "evaluations": sum(1 for _ in run.evals.undamaged())}
+    earlier = [event for event in run.events.undamaged() if event["event"] == "requeue" and event["job"] == job]
+    recent = earlier[-restarts.MAX_FRUITLESS :]
+    if len(recent) == restarts.MAX_FRUITLESS and all(now.items() <= event.items() for event in recent):
+        return f"{restarts.MAX_FRUITLESS} jobs in a row have saved no new checkpoint or evaluation"
+    if outcome != "overrun":  # in which case the run is still writing
+        run.events.cut_after(None)
+    run.record_event("requeue", run.last_step(), job=job, outcome=outcome, **now)
+    return None
+
+
+def main(folder: str, job: str, outcome: str) -> None:
+    obstacle = obstacle_to_requeue(RunFolder(folder), job, outcome)
+    print(f"Not requeueing: {obstacle}." if obstacle else f"Requeueing job {job}, which has {outcome}.", file=sys.stderr)
+    sys.exit(1 if obstacle else 0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,50 @@
+"""An export whose target is a URL."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ostro.data.companions import CARD, is_export
+from ostro.errors import InputError
+from ostro.runs.store import Store
+
+log = logging.getLogger("ostro")
+LAST = "config.json"  # without which nothing takes the folder for a model
+
+
+@contextmanager
+def uploaded_to(url: str, several: bool) -> Iterator[Path]:
+    """Yield a local folder to write an export in, or `several` under. Each replaces an earlier one whole."""
+    store = Store(url)
+    with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:
+        folder = Path(scratch, "export")
+        if not several:
+            _earlier_files(store, Path(scratch))  # so that a refusal comes before the work
+        elif LAST in store.files(depth=1):
+            raise InputError(f"{url} is the export of one model, which would stay. Choose another URL.")
+        yield folder
+        for each in sorted(folder.glob("step-*")) if several else [folder]:
+            _upload(each, Store(f"{store.url}/{each.name}") if several else store, Path(scratch))
+
+
+def _earlier_files(store: Store, scratch: Path) -> list[str]:
+    names = store.files()
+    if CARD in names:
+        store.download(CARD, scratch / CARD)
+    if names and not (CARD in names and is_export(scratch)):
+        raise InputError(f"{store.url} holds files that are no export of Ostro's, such as {names[0]}. Choose another.")
+    return names
+
+
+def _upload(folder: Path, store: Store, scratch: Path) -> None:
+    """The card goes first, so that an upload that was cut short is known for Ostro's own."""
+    earlier = _earlier_files(store, scratch)
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    log.info("Uploading to %s.", store.url)
+    for name in earlier:
+        if name == LAST or name not in names:
+            store.delete(name)
+    for name in sorted(names, key=lambda name: (name != CARD, name == LAST)):
+        store.upload(folder / name, name)

@@ -1,0 +1,96 @@
+"""A local copy of a run, a checkpoint or a Hugging Face folder that is named by a URL."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ostro.data.cache_folder import building, cache_home
+from ostro.errors import InputError
+from ostro.files import digest, read_json, replacing, write_json
+from ostro.progress import LogReporter, if_slow
+from ostro.runs import remote, retention, run_json
+from ostro.runs.checkpoint import WEIGHTS
+from ostro.runs.folder import RunFolder
+from ostro.runs.store import Store, StoreError
+
+_NOT_NEEDED = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".part")  # of a Hugging Face folder
+
+
+def place_of(url: str) -> Path:
+    """Where the copy lies, whether or not it has been made."""
+    root, step = _parted(url)
+    name = re.sub(r"[^\w-]", "_", PurePosixPath(root).name)
+    folder = cache_home() / "remote" / f"{name}-{digest(root)[:16]}"
+    return folder if step is None else folder / remote.name_of(step)
+
+
+def download_model(url: str, step: int | None = None, slot: str | None = WEIGHTS, every_step: bool = False) -> Path:
+    """Of a run, only the records and one slot of a checkpoint are fetched: `step`'s, or the newest that is whole."""
+    root, named = _parted(url)
+    with _opened(root) as store:
+        names = store.files(depth=1)
+        if run_json.NAME in names:
+            _download_run(store, RunFolder(place_of(root)), step if named is None else named, slot, every_step)
+        elif "config.json" in names and named is None:
+            _download_folder(store, place_of(root))
+        else:
+            raise InputError(f"{root} is neither a run nor a Hugging Face model: it has no run.json or config.json.")
+    return place_of(url)
+
+
+def fetch_origin(key: str, section: dict[str, Any], run_dir: Path) -> Path:
+    """The copy of a recipe's `fork.from` or `model.from`. A run that has begun needs it no more, and keeps its name."""
+    url, run, step = section["from"], RunFolder(run_dir), str(section.get("step"))
+    if run.checkpoints.all():
+        earlier = (run.recipe.plain()[key] or {}).get("from") or ""
+        if place_of(_parted(url)[0]).name in Path(earlier).parts:
+            return Path(earlier)
+    return download_model(url, int(step) if step.isdigit() else None, None if key == "fork" else WEIGHTS)
+
+
+@contextmanager
+def _opened(url: str) -> Iterator[Store]:
+    place = place_of(url)
+    try:
+        with building(place.parent, place.name, LogReporter()), if_slow(f"Downloading {url} to {place}."):
+            yield Store(url)
+    except StoreError as error:
+        raise InputError(str(error)) from None
+
+
+def _download_run(store: Store, run: RunFolder, step: int | None, slot: str | None, every_step: bool) -> None:
+    steps = remote.whole_steps(store)
+    if step is not None and step not in steps:
+        raise InputError(f"{store.url} has no checkpoint at step {step}. It has: {', '.join(map(str, steps[-12:]))}.")
+    remote.download_records(store, run)
+    for checkpoint in run.checkpoints.all():  # from an earlier download, and perhaps of steps that were rolled back
+        if checkpoint.step not in steps and step is None and (every_step or checkpoint.step > max(steps, default=-1)):
+            retention.delete(checkpoint)
+    for wanted in reversed(steps) if step is None else [step]:
+        remote.download_checkpoints(store, run, [wanted], slot)
+        checkpoint = run.checkpoints.at(wanted)
+        if not (every_step or checkpoint.damage(slot=slot) or (slot is None and checkpoint.weights_only)):
+            return
+
+
+def _download_folder(store: Store, folder: Path) -> None:
+    """A file is fetched again when the store says that it has changed."""
+    memo = folder.with_name(f"{folder.name}.json")
+    known = read_json(memo) if memo.exists() else {}
+    versions = {name: store.version(name) for name in store.files(depth=2) if not name.endswith(_NOT_NEEDED)}
+    versions = {name: version for name, version in versions.items() if not name.startswith((".", "step-"))}
+    for name in known.keys() - versions.keys():
+        (folder / name).unlink(missing_ok=True)
+    for name, version in versions.items():
+        if known.get(name) != version or not (folder / name).exists():
+            with replacing(folder / name) as scratch:
+                store.download(name, scratch)
+    write_json(memo, versions)
+
+
+def _parted(url: str) -> tuple[str, int | None]:
+    """The run's URL and the step, if it is a checkpoint's."""
+    match = re.fullmatch(r"(.*)/checkpoints/step-(\d+)", url.rstrip("/"))
+    return (match[1], int(match[2])) if match else (url.rstrip("/"), None)
