@@ -16,7 +16,7 @@ setup: .venv/.dev  ## Install Ostro, its extras and its development tools into .
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-test-slow: .venv/.dev .triton/.done  ## Compilation, the pretend GPU, released weights, two hosts, the tutorial, and 6 GB of Gemma
+test-slow: .venv/.dev .triton/.done  ## Compilation, the pretend GPU, released weights, two hosts, Slurm, S3, the tutorial, and 6 GB of Gemma
 	$(BIN)/pytest -m slow
 
 lint: .venv/.dev

@@ -6,6 +6,7 @@ import pytest
 from tests.support import documents, write_jsonl
 
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 is a server of the tests' own, with dummy keys
 PLUGIN_HEADER = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\nfrom ostro import extend\n"
 
 

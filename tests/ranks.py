@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from benchmarks.forked import PRELOAD
 from ostro import api
 from ostro.api.training import Request, train_as_rank
 from ostro.runs.folder import RunFolder
@@ -16,9 +17,7 @@ from ostro.runtime.world import World, joined
 from tests.support import wait_until
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["ostro.train.rank", "ostro.parallel.fsdp", "ostro.parallel.model_parallel", "torch._dynamo"]
-)
+_CONTEXT.set_forkserver_preload([*PRELOAD, "ostro.parallel.model_parallel", "ostro.analysis.audit"])
 
 
 def _be_a_rank(store, rank, size, environment, outcomes, function, arguments):
@@ -57,6 +56,32 @@ def on_ranks(size, function, *arguments):
                 process.kill()
                 process.join()
     return [results[rank] for rank in range(size)]
+
+
+def _be_a_process(environment, outcomes, function, arguments):
+    os.environ.update(environment)
+    try:
+        outcomes.put((function(*arguments), None))
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        outcomes.put((None, error))
+
+
+def in_own_process(function, *arguments):
+    """One that has imported torch and has never run it, so that it may fork."""
+    outcomes = _CONTEXT.Queue()
+    process = _CONTEXT.Process(target=_be_a_process, args=(dict(os.environ), outcomes, function, arguments))
+    process.start()
+    try:
+        wait_until(lambda: not outcomes.empty() or process.exitcode)
+        assert not outcomes.empty(), f"the process ended with {process.exitcode}"
+        result, error = outcomes.get()
+    finally:
+        process.kill()
+        process.join()
+    if error:
+        raise error
+    return result
 
 
 def train_on(ranks, recipe, folder, overrides=None, stop_at=None):

@@ -197,7 +197,6 @@ def test_a_url_is_refused_as_any_output(trained, tiny, recipe_file, cache, tmp_p
     for write in (
         lambda: api.train(tiny, {"run_dir": url}),
         lambda: api.sweep(recipe_file, [f"run_dir={url}", "seed=0,1"]),
-        lambda: api.export(trained.path, url),
         lambda: api.verify(trained.path, write_golden=url),
         lambda: api.report(trained.path, out=url),
         lambda: api.launch_slurm(recipe_file, out=url),

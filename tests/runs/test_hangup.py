@@ -31,6 +31,7 @@ def test_a_terminal_that_hangs_up_leaves_the_run_saved(recipe_file):
     finally:
         process.kill()
         os.close(inner)
+    assert process.returncode == 0
     (stop,) = events(run, "stop")
     assert stop["reason"] == "signal" and saved_steps(run)[-1] == stop["step"] == steps_of(run)
 

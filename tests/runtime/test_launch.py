@@ -1,13 +1,11 @@
 import json
 import os
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import uuid
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
@@ -90,47 +88,6 @@ def test_a_folder_that_ranks_do_not_share_is_found_out(tmp_path):
         on_ranks(2, check_own_folders, tmp_path)
 
 
-def script(path, body):
-    path.write_text(f"#!/bin/bash\n{body}\n")
-    path.chmod(0o755)
-
-
-def test_the_slurm_script_trains_under_torchrun_and_requeues_until_finished(recipe_file, tmp_path, train, monkeypatch):
-    """Slurm's three commands are stand-ins; the script, torchrun and the training are real."""
-    (tools := tmp_path / "bin").mkdir()
-    script(tools / "srun", 'shift; exec "$@"')
-    script(tools / "scontrol", f'[[ $1 == show ]] && echo 127.0.0.1 || echo "$@" >> {tmp_path}/requeued')
-    script(tools / "sbatch", "echo '4242;cluster'")
-    slurm = {"PATH": f"{tools}:{os.environ['PATH']}", "SLURM_JOB_ID": str(os.getpid()), "SLURM_JOB_NODELIST": "here"}
-    for key, value in slurm.items():
-        monkeypatch.setenv(key, value)
-    monkeypatch.chdir(tmp_path)
-    odd = tmp_path / "it's $(touch planted) a run"
-    for limit, processes, step in ((1e-6, 1, 0), (30, 2, 6)):
-        overrides = [f"run_dir={odd}", f"runtime.time_limit_minutes={limit}"]
-        job = api.launch_slurm(recipe_file, overrides, nproc=processes, sbatch=["--comment=a b"], submit=True)
-        done = subprocess.run(["bash", job.script], capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr
-        assert (job.job_id, json.loads(done.stdout)["step"]) == ("4242", step)
-        assert (tmp_path / "requeued").read_text() == f"requeue {os.getpid()}\n"
-    assert bits(RunFolder(odd)) == bits(train()) and done.stderr.count("Starting") == 1
-    assert '#SBATCH --comment="a b"' in Path(job.script).read_text() and not (tmp_path / "planted").exists()
-
-
-def test_the_slurm_script_leaves_time_to_save(recipe_file):
-    assert "time_limit_minutes=2870)" in Path(api.launch_slurm(recipe_file, time="2-00:00:00").script).read_text()
-    with pytest.raises(InputError, match="one line"):
-        api.launch_slurm(recipe_file, sbatch=["--comment=a\nb"])
-
-
-def test_the_slurm_script_carries_a_dictionary_of_overrides(recipe_file, caplog):
-    overrides = {"optim.lr": 1e-5, "optim.betas": [0.8, 0.9], "data.train": "é: no.txt"}
-    script = Path(api.launch_slurm(recipe_file, overrides).script).read_text()
-    written = shlex.split(script.partition("--json -- ")[2].partition(")\n")[0])[1:-1]
-    assert api.load_recipe(recipe_file, written) == api.load_recipe(recipe_file, overrides)
-    assert "No data file matches" in caplog.text
-
-
 @pytest.fixture
 def on_two_hosts(tmp_path):
     """Run `ostro` under torchrun in two network namespaces, with one rank and two. Returns how each host ended."""
@@ -197,10 +154,10 @@ def test_the_interface_that_leads_to_an_address_is_found():
 
 
 @pytest.mark.slow
-def test_a_few_kills_lose_nothing(tmp_path):
+def test_a_few_faults_lose_nothing(tmp_path):
     from benchmarks.soak import soak
 
-    assert "both runs end on" in soak(tmp_path, kills=3, seed=1)
+    assert "both runs end on" in soak(tmp_path, faults=8, seed=1)
 
 
 def test_ctrl_c_saves_and_then_stops_a_script(recipe_file, monkeypatch):

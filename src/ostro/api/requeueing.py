@@ -31,7 +31,9 @@ def obstacle_to_requeue(run: RunFolder, job: str, outcome: str) -> str | None:
 
 def main(folder: str, job: str, outcome: str) -> None:
     obstacle = obstacle_to_requeue(RunFolder(folder), job, outcome)
-    print(f"Not requeueing: {obstacle}." if obstacle else f"Requeueing job {job}, which has {outcome}.", file=sys.stderr)
+    print(
+        f"Not requeueing: {obstacle}." if obstacle else f"Requeueing job {job}, which has {outcome}.", file=sys.stderr
+    )
     sys.exit(1 if obstacle else 0)
 
 

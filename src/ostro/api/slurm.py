@@ -1,24 +1,22 @@
 """`launch_slurm`: an sbatch script that puts itself back in the queue until the run is finished."""
 
-import json
 import logging
-import os
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ostro.api.restarting import MISTAKE_FILE
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import Recipe
 from ostro.config.yaml_text import dump_yaml
-from ostro.api.restarting import MISTAKE_FILE
-from ostro.plugins.code import read_code
 from ostro.errors import InputError, RunError
 from ostro.files import digest, local_path, write_text
 from ostro.plugins import loading
+from ostro.plugins.code import read_code
 from ostro.setup.models import PathLike
 from ostro.setup.opening import check_paths
 from ostro.setup.plugin_checks import check_names
@@ -55,7 +53,7 @@ training=$!
 
 # Ostro saves and exits by itself before the time is up, unless an evaluation or an upload holds it up.
 while kill -0 "$training" 2>/dev/null && ((SECONDS < {last_second})); do
-    sleep 1
+    sleep 1 || true
 done
 status=0
 if kill -0 "$training" 2>/dev/null; then

@@ -30,7 +30,9 @@ command = partial(app.command, cls=HintingCommand)
 
 Recipe = Annotated[str, Argument(help="A YAML file, a run folder, or a shipped recipe such as quickstart.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=1e-3.")]
-Model = Annotated[str, Argument(help="A run folder, one of its checkpoints, a Hugging Face folder, a URL of one, or a hub id.")]
+Model = Annotated[
+    str, Argument(help="A run folder, one of its checkpoints, a Hugging Face folder, a URL of one, or a hub id.")
+]
 Run = Annotated[str, Argument(help="A run folder.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Nproc = Annotated[int | None, Option(min=1, help="Processes. Default: enough to fill the cores or the GPUs.")]

@@ -69,6 +69,7 @@ def for_trial(recipe: Recipe, run_dir: Path) -> Recipe:
         "eval": {"every": 0, "max_tokens": 4096, "tasks": [], "sample_tokens": 0},  # the last step is always validated
         "checkpoint.every": 0,
         "checkpoint.every_minutes": None,
+        "checkpoint.mirror": None,
         "checkpoint.permanent": 0,
         "checkpoint.permanent_weights_only": False,
         "probes.every": STEPS // 3 if recipe.probes.every else 0,  # soon, so that they too are tried

@@ -61,7 +61,7 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
     remote.download_records(store, run)
     rollbacks = [event["rollback"]["anchor"] for event in run.events.undamaged() if event["event"] == "rollback"]
     wanted = retention.recent(steps, recipe) | {steps[0], *rollbacks}
-    remote.download_checkpoints(store, run, [step for step in reversed(steps) if step in wanted])
+    remote.download_checkpoints(store, run, [step for step in steps if step in wanted])
     run.events.cut_after(None)
     run.record_event("restored from mirror", steps[-1], mirror=store.url)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from ostro.errors import InputError, OstroError, RunError
+from ostro.errors import InputError, RunError
 
 
 class StoreError(RunError):
@@ -19,15 +19,18 @@ class Store:
         import fsspec
 
         if re.search(r"://[^/]*:[^/]*@", url):
-            raise InputError("This URL holds a password, which would be stored with the run. Put it in fsspec's config.")
+            raise InputError(
+                "This URL holds a password, which would be stored with the run. Put it in fsspec's config."
+            )
         self.url = url.rstrip("/")
         try:
-            with self._explaining("open", ImportError, ValueError):
-                self._system, self._root = fsspec.core.url_to_fs(self.url)
+            self._system, self._root = fsspec.core.url_to_fs(self.url)
         except ImportError as error:
             raise InputError(f"{url} needs another package: {error}") from None
         except ValueError as error:
             raise InputError(f"{url} is no URL that fsspec knows: {error}") from None
+        except Exception as error:  # some connect at once
+            raise StoreError(f"Cannot open {self.url}: {type(error).__name__}: {error}") from None
 
     def files(self, folder: str = "", depth: int | None = None) -> list[str]:
         """Under a folder, which need not exist. A name that would lead out of it is left out."""
@@ -81,10 +84,8 @@ class Store:
         return f"{self._root}/{name}".rstrip("/")
 
     @contextmanager
-    def _explaining(self, action: str, *passed_on: type[Exception]) -> Iterator[None]:
+    def _explaining(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (OstroError, *passed_on):
-            raise
         except Exception as error:  # each store has errors of its own
             raise StoreError(f"Cannot {action} {self.url}: {type(error).__name__}: {error}") from None

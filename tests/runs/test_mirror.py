@@ -1,0 +1,210 @@
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+
+import fsspec
+import psutil
+import pytest
+
+from ostro import api, extend
+from ostro.errors import InputError
+from ostro.runs import mirror, remote
+from ostro.runs.folder import RunFolder
+from ostro.runs.store import Store, StoreError
+from tests.ranks import train_on
+from tests.support import bits, events, flip_a_byte, free_port, saved_steps, wait_until
+
+SETTINGS = {"train.steps": 12, "checkpoint.every": 2, "checkpoint.keep": 2, "checkpoint.permanent": 3}
+SETTINGS |= {"checkpoint.permanent_weights_only": True, "model.layers": 1, "eval.sample_tokens": 0}
+
+
+@pytest.fixture(autouse=True)
+def _no_long_waits(monkeypatch):
+    monkeypatch.setattr(mirror, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(mirror, "RETRY_WAITS", (0.01,))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny, tmp_path_factory):
+    return train_on(1, tiny, tmp_path_factory.mktemp("unbroken") / "run", SETTINGS)
+
+
+@contextmanager
+def moto_server(port):
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: any(each.status == "LISTEN" for each in psutil.Process(server.pid).net_connections()))
+            yield server
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def s3():
+    pytest.importorskip("moto")
+    pytest.importorskip("s3fs")
+    port = free_port()
+    settings = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "dummy", "secret": "dummy"}
+    with moto_server(port), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(fsspec.config.conf, "s3", settings)
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield "s3://bucket"
+
+
+@pytest.fixture(params=["file", pytest.param("s3", marks=pytest.mark.slow)])
+def url(request, tmp_path):
+    if request.param == "file":
+        return f"file://{tmp_path}/store/run"
+    return f"{request.getfixturevalue('s3')}/{uuid.uuid4().hex}/run"
+
+
+def checkpoint_files(run):
+    return sorted(path.relative_to(run.path).as_posix() for path in run.checkpoints.path.glob("*/*"))
+
+
+def test_a_lost_folder_resumes_from_its_mirror_which_obeys_retention(train, url, unbroken, monkeypatch):
+    uploads, upload = [], Store.upload
+    monkeypatch.setattr(Store, "upload", lambda store, path, name: (upload(store, path, name), uploads.append(name)))
+    overrides = SETTINGS | {"checkpoint.mirror": url}
+    stopped = train("run", overrides, stop_at=7)
+    assert Store(url).files("checkpoints") == checkpoint_files(stopped) and saved_steps(stopped) == [0, 3, 6, 7]
+    assert [name for name in uploads if "step-00000007" in name][-1].endswith("manifest.json")
+    shutil.rmtree(stopped.path)
+    resumed = train("run", overrides)
+    assert bits(resumed) == bits(unbroken) and [event["step"] for event in events(resumed, "start")] == [0, 7]
+    assert Store(url).files("checkpoints") == checkpoint_files(unbroken)  # with step 3, which was not brought back
+    assert not events(resumed, "mirror failure")
+
+
+def test_a_model_a_fork_and_an_export_may_be_urls(train, url, unbroken, corpus, tmp_path):
+    train("run", SETTINGS | {"checkpoint.mirror": url})
+    shutil.rmtree(tmp_path / "run")
+    text = api.generate(unbroken.path, "the")
+    assert api.generate(url, "the") == text != api.generate(f"{url}/checkpoints/step-00000000", "the")
+
+    forks = [
+        train(f"fork-{index}", {"fork.from": parent, "fork.step": 10, "train.steps": 14}, stop_at=stop_at)
+        for index, (parent, stop_at) in enumerate([(str(unbroken.path), None), (url, 11)])
+    ]
+    assert forks[1].recipe.checkpoint.mirror is None  # or it would write over its parent
+    assert bits(train("fork-1", {"fork.from": url, "fork.step": 10, "train.steps": 14})) == bits(forks[0])
+
+    (exported,) = api.export(url, f"{url}-model", verify=False)
+    assert exported.path == f"{url}-model" and api.generate(exported.path, "the") == text
+    files = Store(exported.path).files()
+    Store(exported.path).upload(corpus, "left-over.json")
+    api.export(url, exported.path, step=3, verify=False)
+    assert Store(exported.path).files() == files and api.generate(exported.path, "the") != text
+    starts = [{"model.from": each, "train.steps": 2} for each in (url, str(unbroken.path))]
+    assert bits(train("from-url", starts[0])) == bits(train("from-folder", starts[1]))
+    with pytest.raises(InputError, match="no export of Ostro's"):
+        api.export(unbroken.path, url, verify=False)
+    with pytest.raises(InputError, match="neither a run nor"):
+        api.load(f"{url}-nothing")
+
+
+def test_an_upload_that_was_cut_short_and_a_damaged_one_are_passed_over(train, unbroken, tmp_path):
+    overrides = SETTINGS | {"checkpoint.mirror": f"file://{tmp_path}/store", "checkpoint.keep": 3}
+    shutil.rmtree(train("run", overrides, stop_at=9).path)
+    copy = RunFolder(tmp_path / "store")
+    (copy.checkpoints.at(9).path / "manifest.json").unlink()
+    flip_a_byte(copy.checkpoints.at(8).path / "weights-00000.safetensors")
+    resumed = train("run", overrides)
+    assert bits(resumed) == bits(unbroken) and events(resumed, "start")[-1]["step"] == 6
+    assert saved_steps(copy)[-1] == 12 and not any(each.damage() for each in copy.checkpoints.all())
+
+
+class Outage(extend.Callback):
+    """The store is out of reach from step 2, and if it comes back, that is at step 8."""
+
+    def __init__(self, run, block, unblock):
+        self.run, self.block, self.unblock = run, block, unblock
+
+    def on_step(self, step):
+        if step.step == 2:
+            self.block()
+        if step.step == 8:
+            wait_until(lambda: events(self.run, "mirror failure"))
+            self.unblock()
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_failing_store_is_reported_and_retried_and_training_goes_on(recipe_file, unbroken, caplog, comes_back):
+    run, disk = RunFolder(recipe_file.with_name("run")), recipe_file.with_name("disk")
+    disk.with_name("real").mkdir()
+    disk.symlink_to("real")
+
+    def point_to(target):
+        disk.with_name("new").symlink_to(target)
+        disk.with_name("new").replace(disk)
+
+    outage = Outage(run, lambda: point_to(recipe_file), lambda: comes_back and point_to("real"))
+    overrides = SETTINGS | {"checkpoint.mirror": f"file://{disk}/run"}
+    assert api.train(recipe_file, overrides, nproc=1, callbacks=[outage]).finished and bits(run) == bits(unbroken)
+    assert len(events(run, "mirror failure")) == 1 and ("is not up to date" in caplog.text) != comes_back
+    if not comes_back:
+        point_to("real")
+        api.train(recipe_file, overrides, nproc=1)
+    assert checkpoint_files(RunFolder(disk / "run")) == checkpoint_files(run)
+
+
+def test_no_run_writes_over_anothers_mirror(train, tmp_path, monkeypatch):
+    overrides = SETTINGS | {"checkpoint.mirror": f"file://{tmp_path}/store"}
+    train("first", overrides, stop_at=4)
+    before = {path: path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file()}
+    train("second", SETTINGS, stop_at=1)
+    with pytest.raises(InputError, match="holds another run"):
+        train("second", overrides)
+    with pytest.raises(InputError, match="would change its bits"):
+        train("third", overrides | {"seed": 1})
+
+    def unreachable(store):
+        raise StoreError("Cannot list it")
+
+    monkeypatch.setattr(remote, "whole_steps", unreachable)  # at the launch, and only then
+    assert "holds another run" in events(train("fourth", overrides, stop_at=2), "mirror failure")[0]["error"]
+    assert {path: path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file()} == before
+
+
+def test_steps_that_a_rollback_gave_up_leave_the_mirror(recipe_file, tmp_path):
+    copy = RunFolder(tmp_path / "store")
+
+    class Waits(extend.Callback):
+        def on_step(self, step):
+            if step.step == 22 and not step.record.attempt:
+                wait_until(lambda: saved_steps(copy)[-1:] == [21])
+            if step.record.attempt:
+                step.stop()
+
+    overrides = SETTINGS | {"train.steps": 40, "guard.anchor_every": 10, "guard.patience": 2, "guard.lookback": 2}
+    overrides |= {"optim.schedule": [[0, 1], [20, 1], [21, 1e5], [22, 1]], "optim.warmup_steps": 0}
+    result = api.train(recipe_file, overrides | {"checkpoint.mirror": str(copy.path)}, nproc=1, callbacks=[Waits()])
+    assert result.step == 11 and checkpoint_files(copy) == checkpoint_files(RunFolder(result.run_dir))
+
+
+def test_a_slow_store_does_not_hold_steps_up_and_gets_whole_checkpoints(train, tmp_path, monkeypatch):
+    upload, run = Store.upload, RunFolder(tmp_path / "run")
+
+    def after_the_last_step(store, path, name):
+        if name.endswith(".safetensors"):
+            wait_until(lambda: events(run, "finish"), 60)
+        upload(store, path, name)
+
+    monkeypatch.setattr(Store, "upload", after_the_last_step)
+    train("run", SETTINGS | {"checkpoint.mirror": f"file://{tmp_path}/store"})
+    assert checkpoint_files(RunFolder(tmp_path / "store")) == checkpoint_files(run) and not events(
+        run, "mirror failure"
+    )
+
+
+@pytest.mark.parametrize(
+    ("place", "words"), [("nonsense://a/b", "no URL that fsspec knows"), ("file://me:secret@/a", "holds a password")]
+)
+def test_a_mirror_that_cannot_work_is_refused_before_training(train, tmp_path, place, words):
+    with pytest.raises(InputError, match=words):
+        train("run", {"checkpoint.mirror": place})
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,129 @@
+from functools import partial
+
+import pytest
+
+from ostro import api
+from ostro.api.training import Request, train_as_rank
+from ostro.errors import RunError
+from ostro.runs.folder import RunFolder
+from ostro.train import corruption
+from tests.faults import flipped_weight, launched, wrong_arithmetic
+from tests.ranks import on_ranks, train_on
+from tests.support import bits, events
+
+SETTINGS = {"train.steps": 12, "train.batch_size": 6, "checkpoint.every": 2, "checkpoint.keep": 9, "model.layers": 1}
+SETTINGS |= {"guard.crosscheck_every": 4, "model.dropout": 0.1, "eval.sample_tokens": 0}
+LAYOUTS = [
+    {"parallel.shard": "optimizer", "train.precision": "bf16"},
+    {"parallel.shard": "full", "parallel.activation_checkpointing": "all", "train.batch_size": 10},
+    {"parallel.shard": "full", "parallel.replicas": 2},
+    {"parallel.tensor": 2},
+    {"parallel.pipeline": 2, "model.layers": 2, "train.batch_size": 10},
+    {"train.precision": "fp16", "train.loss_scale": 2**26, "train.batch_size": 4},  # which skips steps, and idles ranks
+]
+
+
+@pytest.fixture(scope="module")
+def clean(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean") / "run"
+    return bits(train_on(1, tiny, folder, SETTINGS | {"guard.crosscheck_every": 0}))
+
+
+def processes(run):
+    return [event["processes"] for event in events(run, "start")]
+
+
+def test_unchecked_a_faulty_rank_changes_the_bits(tiny, tmp_path, clean):
+    overrides = SETTINGS | {"guard.crosscheck_every": 0}
+    run, error = launched(tiny, tmp_path / "run", overrides, wrong_arithmetic(1, "backward"), nproc=2, stop_at=2)
+    assert error is None and bits(run)[0]["loss"] == clean[0]["loss"] and bits(run)[1] != clean[1]
+
+
+@pytest.mark.parametrize(
+    ("victim", "where", "every", "shard"), [(0, "forward", 1, "none"), (2, "backward", 10, "full")]
+)
+def test_a_faulty_rank_is_named_and_the_run_ends_on_the_clean_bits(tiny, tmp_path, clean, victim, where, every, shard):
+    fault = wrong_arithmetic(victim, where, every)
+    run, error = launched(tiny, tmp_path / "run", SETTINGS | {"parallel.shard": shard}, fault, nproc=3, restarts=1)
+    (found,) = events(run, "corruption")
+    assert error is None and bits(run) == clean and processes(run) == [3, 2]
+    assert (found["rank"], found["device"], found["host"]) == (victim, "cpu", events(run, "start")[0]["host"])
+
+
+def test_without_restarts_it_stops_and_the_next_launch_recomputes(tiny, tmp_path, clean, caplog):
+    run, error = launched(tiny, tmp_path / "run", SETTINGS, wrong_arithmetic(1, steps=range(5, 99)), nproc=3)
+    assert "Silent corruption at step 8" in str(error) and "The fault is with rank 1 (cpu on" in str(error)
+    assert bits(run)[:4] == clean[:4] and bits(run)[4] != clean[4]
+    api.load(run.path)
+    assert "its checkpoints may be wrong" in caplog.text
+    assert bits(train_on(1, tiny, run.path, SETTINGS)) == clean and events(run, "recompute")[0]["step"] == 0
+
+
+def with_a_short_proof(fault, local_rank):
+    corruption.CLEAN_STEPS = 2
+    fault(local_rank)
+
+
+def test_two_ranks_that_disagree_get_a_third_and_go_back_no_further_than_they_must(tiny, tmp_path, clean):
+    fault = partial(with_a_short_proof, wrong_arithmetic(1, steps=range(5, 99)))
+    run, error = launched(tiny, tmp_path / "run", SETTINGS, fault, nproc=2, restarts=2)
+    assert error is None and bits(run) == clean and processes(run) == [2, 3, 2]
+    assert [event["rank"] for event in events(run, "corruption")] == [None, 1]
+    assert events(run, "recompute")[-1]["step"] == 2  # after it, steps 3 and 4 repeat
+
+
+@pytest.mark.parametrize(("where", "nproc"), [("forward", 2), ("backward", 1)])
+def test_a_fault_is_not_taken_for_bad_data(tiny, tmp_path, clean, where, nproc):
+    """The guard would skip step 6, which no scheduled check covers."""
+    every = 6 if nproc == 1 else 1
+    steps = range(5, 8) if nproc == 1 else [6]
+    fault = wrong_arithmetic(0, where, every, steps, factor=float("nan"))
+    overrides = SETTINGS | {"guard.crosscheck_every": 100}
+    run, error = launched(tiny, tmp_path / "run", overrides, fault, nproc=nproc, restarts=2)
+    assert error is None and bits(run) == clean and not events(run, "skip")
+    assert (events(run, "corruption")[-1]["step"], events(run, "corruption")[-1]["rank"]) == (6, 0)
+
+
+def test_a_replica_whose_weights_have_changed_is_named(tiny, tmp_path, clean):
+    fault = flipped_weight(2, at=3, value=0.5, once=tmp_path / "struck")
+    run, error = launched(tiny, tmp_path / "run", SETTINGS, fault, nproc=3, restarts=1)
+    (found,) = events(run, "corruption")
+    assert error is None and bits(run) == clean and (found["rank"], found["what"]) == (2, "the weights' update")
+
+
+def test_a_divergence_that_does_not_repeat_is_no_reason_to_roll_back(tiny, tmp_path, clean):
+    fault = flipped_weight(0, at=5, value=1e30, once=tmp_path / "struck")
+    run, error = launched(tiny, tmp_path / "run", SETTINGS | {"checkpoint.every": 100}, fault, nproc=1, restarts=1)
+    assert error is None and bits(run) == clean and not events(run, "rollback")
+    assert [event["step"] for event in events(run, "corruption")] == [5]
+
+
+def train_under_each_layout(world, tiny, folder):
+    for index, layout in enumerate(LAYOUTS):
+        for every in (0, 1):
+            settings = (
+                SETTINGS | layout | {"guard.crosscheck_every": every, "run_dir": str(folder / f"{index}-{every}")}
+            )
+            train_as_rank(world, tiny, settings, Request(stop_at=3))
+
+
+@pytest.mark.slow
+def test_under_every_layout_checks_raise_no_alarm_and_change_no_bit(tiny, tmp_path):
+    on_ranks(4, train_under_each_layout, tiny, tmp_path)
+    for index in range(len(LAYOUTS)):
+        assert bits(RunFolder(tmp_path / f"{index}-0")) == bits(RunFolder(tmp_path / f"{index}-1"))
+    assert bits(RunFolder(tmp_path / f"{len(LAYOUTS) - 1}-1"))[0]["skipped"] == "loss scale overflow"
+
+
+def train_with_a_faulty_rank(world, tiny, overrides):
+    wrong_arithmetic(5)(world.rank)
+    with pytest.raises(RunError, match="one or more of"):
+        train_as_rank(world, tiny, overrides)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "team"), [({"parallel.tensor": 2}, [4, 5]), ({"parallel.pipeline": 2}, [2, 5])])
+def test_in_a_divided_model_the_ranks_of_one_copy_are_named(tiny, tmp_path, layout, team):
+    on_ranks(6, train_with_a_faulty_rank, tiny, layout | {"run_dir": str(tmp_path / "run")})
+    (found,) = events(RunFolder(tmp_path / "run"), "corruption")
+    assert found["decided"] and [each["rank"] for each in found["suspects"]] == team
