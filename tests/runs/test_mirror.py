@@ -86,12 +86,9 @@ def test_a_model_a_fork_and_an_export_may_be_urls(train, url, unbroken, corpus, 
     text = api.generate(unbroken.path, "the")
     assert api.generate(url, "the") == text != api.generate(f"{url}/checkpoints/step-00000000", "the")
 
-    forks = [
-        train(f"fork-{index}", {"fork.from": parent, "fork.step": 10, "train.steps": 14}, stop_at=stop_at)
-        for index, (parent, stop_at) in enumerate([(str(unbroken.path), None), (url, 11)])
-    ]
-    assert forks[1].recipe.checkpoint.mirror is None  # or it would write over its parent
-    assert bits(train("fork-1", {"fork.from": url, "fork.step": 10, "train.steps": 14})) == bits(forks[0])
+    fork = {"fork.from": url, "fork.step": 10, "train.steps": 14, "model.layers": 1}
+    assert train("fork", fork, stop_at=11).recipe.checkpoint.mirror is None  # or it would be its parent's
+    assert bits(train("fork", fork)) == bits(train("local fork", fork | {"fork.from": str(unbroken.path)}))
 
     (exported,) = api.export(url, f"{url}-model", verify=False)
     assert exported.path == f"{url}-model" and api.generate(exported.path, "the") == text
