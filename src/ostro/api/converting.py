@@ -75,6 +75,7 @@ def tokenizer_of(source: Model) -> Tokenizer | None:
 def _facts(source: Model, model: Architecture, results: Results) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "parameters": cost.parameters(model),
+        **({"active parameters": cost.active_parameters(model)} if model.experts else {}),
         "exported with": f"Ostro {__version__}",
     }
     if not isinstance(source, Trained):

@@ -1,15 +1,21 @@
 """The shape and mathematics of a model. A family is a choice of these values."""
 
 import math
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, ValidationError
 
 from ostro.config.choices import AttentionChoice, BlockChoice, Choice, MLPChoice, NormChoice, is_plugin
-from ostro.config.fields import BelowOne, Count, Natural, Positive, Section
+from ostro.config.fields import Amount, BelowOne, Count, Natural, Positive, Section
 from ostro.errors import InputError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "liglu", "geglu", "geglu_tanh", "reglu", "swiglu"]
+# The keys that describe a mixture of experts: those that shape its weights, and those of its routing.
+EXPERT_SHAPES = ("experts", "expert_width", "dense_layers", "shared_expert_width", "shared_expert_gate")
+ROUTING = (
+    "experts_per_token", "router", "router_renormalise", "router_z_loss", "balance", "balance_weight", "balance_rate",
+)  # fmt: skip
 
 
 def is_gated(activation: str) -> bool:
@@ -17,8 +23,8 @@ def is_gated(activation: str) -> bool:
 
 
 class RopeScaling(Section):
-    kind: Literal["linear", "llama3"]
-    """`linear` slows every frequency; `llama3` slows only the low ones."""
+    kind: Literal["linear", "llama3", "yarn"]
+    """`linear` slows every frequency; `llama3` and `yarn` slow only the low ones."""
     factor: Positive
     """How much the frequencies are slowed."""
     low_freq_factor: Positive = 1.0
@@ -26,7 +32,37 @@ class RopeScaling(Section):
     high_freq_factor: Positive = 4.0
     """llama3: waves shorter than original_context / this are left alone."""
     original_context: Count = 8192
-    """llama3: the context length before scaling."""
+    """llama3 and yarn: the context length before scaling."""
+    beta_fast: Positive = 32.0
+    """yarn: waves that turn more often than this in the original context are left alone."""
+    beta_slow: Positive = 1.0
+    """yarn: waves that turn less often than this are slowed fully."""
+    truncate: bool = True
+    """yarn: round those two bounds outward to whole dimensions."""
+    attention_factor: Positive | None = None
+    """yarn: multiplies the cosines and sines. By default 1 + 0.1 x ln(factor)."""
+
+
+def yarn_gain(factor: float, slope: float = 1.0) -> float:
+    return 1.0 if factor <= 1 else 0.1 * slope * math.log(factor) + 1.0
+
+
+class Rope(NamedTuple):
+    base: float
+    scaling: RopeScaling | None
+
+
+class MostLayers(Section):
+    all_but_every: Count
+    """With 4, all layers but 3, 7, 11 and so on."""
+
+
+def _among(layer: int, layers: str | list[int] | MostLayers) -> bool:
+    if isinstance(layers, MostLayers):
+        return (layer + 1) % layers.all_but_every != 0
+    if isinstance(layers, list):
+        return layer in layers
+    return layers == "all" or layer % 2 == 0
 
 
 class Counts(Section):
@@ -59,6 +95,30 @@ class Architecture(Section):
     """Hidden units of an MLP. 0 is 4 x width, or two thirds of that if gated, for equal parameters."""
     activation: Activation = "gelu_tanh"
     """The MLP's activation. Names with `glu` are gated; `liglu` is also called bilinear."""
+    experts: Natural = 0
+    """Makes each MLP a mixture of this many experts (MoE), which have no biases. 0 is a dense model."""
+    experts_per_token: Count = 2
+    """The k of top-k routing."""
+    expert_width: Natural = 0
+    """Hidden units of one expert. 0 is `mlp_width`."""
+    dense_layers: Natural | list[Natural] = 0
+    """Layers that keep a plain MLP: so many of the first, or a list."""
+    shared_expert_width: Natural = 0
+    """Hidden units of the shared experts together, which every token passes through."""
+    shared_expert_gate: bool = False
+    """Scale the shared experts' output by a learned sigmoid gate, as in Qwen2-MoE."""
+    router: Literal["softmax", "sigmoid"] = "softmax"
+    """What turns the router's logits into scores."""
+    router_renormalise: bool = True
+    """Divide a token's k scores by their sum."""
+    router_z_loss: Amount = 0.0
+    """Weight of the router's squared log-normaliser, averaged over the layers."""
+    balance: Literal["loss", "bias", "none"] = "loss"
+    """Load balancing: by an auxiliary loss, by a bias on the choice of experts (DeepSeek's), or not at all."""
+    balance_weight: Positive = 0.01
+    """Weight of the balancing loss, which is averaged over the layers, and is 1 when the load is even."""
+    balance_rate: Positive = 1e-3
+    """How far each update moves the balancing bias."""
     positions: Literal["learned", "rope"] = "learned"
     """A learned table of positions, or rotary embeddings."""
     rope_base: Positive = 10000.0
@@ -67,14 +127,20 @@ class Architecture(Section):
     """Share of each head that is rotated."""
     rope_scaling: RopeScaling | None = None
     """Stretches the rotary frequencies for a longer context."""
+    rope_local_base: Positive | None = None
+    """Gives the local layers a base of their own, and leaves `rope_scaling` to the others."""
+    rope_layers: Literal["all"] | list[Natural] | MostLayers = "all"
+    """The layers that rotate: all, a list, or `{all_but_every: N}`. The others have no positions (NoPE)."""
     norm: NormChoice = "layer"
     """`layer` (LayerNorm), `rms` (RMSNorm), `rms_offset` (Gemma's, which multiplies by 1 + w), or a plug-in's."""
     norm_eps: Positive = 1e-5
     """Added to the variance in every norm."""
+    pre_norms: bool = True
+    """Normalise the input of attention and of the MLP."""
     post_norms: bool = False
     """Also normalise the output of attention and of the MLP."""
-    qk_norm: bool = False
-    """Normalise each head's queries and keys."""
+    qk_norm: bool | Literal["all_heads"] = False
+    """Normalise queries and keys: `true` for each head apart, or `all_heads` together, as in OLMo."""
     parallel_residual: bool = False
     """Attention and MLP read the same input, as in GPT-NeoX."""
     qkv_bias: bool = True
@@ -87,6 +153,14 @@ class Architecture(Section):
     """The head uses the embedding's weight."""
     scale_embeddings: bool = False
     """Multiply embeddings by the square root of the width."""
+    embedding_multiplier: Positive = 1.0
+    """Multiply embeddings by this."""
+    residual_multiplier: Positive = 1.0
+    """Multiply the output of attention and of the MLP by this."""
+    logit_divisor: Positive = 1.0
+    """Divide the logits by this."""
+    attention_multiplier: Positive | None = None
+    """Scores are multiplied by this, in place of what `query_scalar` says."""
     query_scalar: Natural = 0
     """Scores are divided by the square root of this. 0 is the head size."""
     scale_by_inverse_layer: bool = False
@@ -97,8 +171,8 @@ class Architecture(Section):
     """Soft cap on the final logits."""
     window: Count | None = None
     """A local layer sees this many tokens, its own included."""
-    window_layers: Literal["all", "alternate"] | list[Natural] = "all"
-    """The local layers: all, 0, 2, 4 and so on, or a list."""
+    window_layers: Literal["all", "alternate"] | list[Natural] | MostLayers = "all"
+    """The local layers: all, 0, 2, 4 and so on, a list, or `{all_but_every: N}`."""
     dropout: BelowOne = 0.0
     """Dropout on the output of attention and of the MLP, and the default for the two below."""
     attention_dropout: BelowOne | None = None
@@ -129,6 +203,25 @@ class Architecture(Section):
     def rotary_size(self) -> int:
         return int(self.head_size * self.rope_fraction)
 
+    @property
+    def embedding_scale(self) -> float | None:
+        scale = self.embedding_multiplier * (self.width**0.5 if self.scale_embeddings else 1)
+        return None if scale == 1 else scale
+
+    @property
+    def residual_std(self) -> float:
+        """Projections into the residual stream start smaller the more of them there are."""
+        return self.init_std / math.sqrt(2 * self.layers)
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or self.query_scalar**-0.5
+
+    @property
+    def expert_layers(self) -> list[int]:
+        dense = self.dense_layers if isinstance(self.dense_layers, list) else range(self.dense_layers)
+        return [layer for layer in range(self.layers) if self.experts and layer not in dense]
+
     def takes_flex_attention(self, compiled: bool, device: str) -> bool:
         """Its kernel has a backward pass on a GPU only, no dropout, and no room for tiny heads."""
         return compiled and device == "cuda" and self.head_size >= 16 and not self.dropout_of("attention")
@@ -147,9 +240,14 @@ class Architecture(Section):
         return self.dropout if rate is None else rate
 
     def window_of(self, layer: int) -> int | None:
-        if isinstance(self.window_layers, list):
-            return self.window if layer in self.window_layers else None
-        return self.window if self.window_layers == "all" or layer % 2 == 0 else None
+        return self.window if _among(layer, self.window_layers) else None
+
+    def rope_of(self, layer: int) -> Rope | None:
+        if self.positions != "rope" or not _among(layer, self.rope_layers):
+            return None
+        if self.rope_local_base and self.window_of(layer):
+            return Rope(self.rope_local_base, None)
+        return Rope(self.rope_base, self.rope_scaling)
 
 
 def settle(values: dict[str, Any]) -> Architecture:
@@ -173,8 +271,11 @@ def settle(values: dict[str, Any]) -> Architecture:
         "query_scalar": given.query_scalar or head_size,
         "mlp_width": given.mlp_width or (gated_width if given.gated else 4 * given.width),
     }
+    if given.experts:
+        derived["expert_width"] = given.expert_width or derived["mlp_width"]
     model = Architecture(**given.plain() | derived)
     _check(model)
+    _check_experts(model)
     return model
 
 
@@ -186,13 +287,47 @@ def _check(model: Architecture) -> None:
             f"Rotary embeddings turn pairs, but model.head_size x model.rope_fraction is "
             f"{model.rotary_size}. Make it even."
         )
-    for key in ("rope_base", "rope_fraction", "rope_scaling"):
-        if model.positions != "rope" and getattr(model, key) != Architecture.model_fields[key].default:
-            raise InputError(f"model.{key} has no effect with learned positions. Set model.positions=rope.")
+    if model.positions != "rope":
+        keys = ("rope_base", "rope_fraction", "rope_scaling", "rope_local_base", "rope_layers")
+        _refuse_idle(model, keys, "with learned positions. Set model.positions=rope")
+    if model.window is None:
+        _refuse_idle(model, ["rope_local_base"], "without model.window. Set that, or rope_local_base=null")
+    if (scaling := model.rope_scaling) and scaling.kind != "yarn":
+        for key in ("beta_fast", "beta_slow", "truncate", "attention_factor"):
+            if getattr(scaling, key) != RopeScaling.model_fields[key].default:
+                raise InputError(f"model.rope_scaling.{key} has no effect unless the kind is yarn.")
+    if scaling and scaling.kind == "yarn" and (model.rope_base <= 1 or scaling.beta_fast < scaling.beta_slow):
+        raise InputError("YaRN needs a model.rope_base above 1, and a beta_fast that is no less than beta_slow.")
     if model.window is None and model.window_layers not in ("all", []):
         raise InputError("model.window_layers has no effect without model.window. Set that, or window_layers=all.")
-    if isinstance(model.window_layers, list) and max(model.window_layers, default=0) >= model.layers:
-        raise InputError(f"model.window_layers names a layer beyond the last, which is {model.layers - 1}.")
+    for key in ("window_layers", "rope_layers", "dense_layers"):
+        if isinstance(layers := getattr(model, key), list) and max(layers, default=0) >= model.layers:
+            raise InputError(f"model.{key} names a layer beyond the last, which is {model.layers - 1}.")
+
+
+def _check_experts(model: Architecture) -> None:
+    if not model.experts:
+        _refuse_idle(model, (*EXPERT_SHAPES, *ROUTING), "in a dense model. Set model.experts")
+        return
+    if model.experts_per_token > model.experts:
+        raise InputError(
+            f"model.experts_per_token ({model.experts_per_token}) exceeds model.experts ({model.experts}). Lower it."
+        )
+    if not model.expert_layers:
+        raise InputError(f"model.dense_layers leaves none of the {model.layers} layers to model.experts. Lower it.")
+    if model.mlp:
+        raise InputError("model.mlp and model.experts would both replace the MLP. Leave one of them out.")
+    if not model.shared_expert_width:
+        _refuse_idle(model, ["shared_expert_gate"], "without model.shared_expert_width. Set that")
+    for kind, key in (("loss", "balance_weight"), ("bias", "balance_rate")):
+        if model.balance != kind:
+            _refuse_idle(model, [key], f"unless model.balance is {kind}")
+
+
+def _refuse_idle(model: Architecture, keys: Iterable[str], why: str) -> None:
+    for key in keys:
+        if getattr(model, key) != Architecture.model_fields[key].default:
+            raise InputError(f"model.{key} has no effect {why}.")
 
 
 def override(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -207,4 +342,9 @@ def override(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         stale["query_scalar"] = 0
     if new["heads"] != old["heads"] and old["kv_heads"]:
         stale["kv_heads"] = new["heads"] // math.gcd(new["heads"], old["heads"] // old["kv_heads"])
+    for key in ("expert_width", "shared_expert_width"):
+        if old[key] and new["width"] != old["width"]:  # in proportion, since their number matters as much
+            stale[key] = 8 * max(1, round(old[key] * new["width"] / old["width"] / 8))
+    if old["experts"] and not new["experts"]:
+        stale |= {key: Architecture.model_fields[key].default for key in (*EXPERT_SHAPES, *ROUTING)}
     return base | stale | changes

@@ -48,10 +48,65 @@ _GEMMA2 = _LLAMA | {
     "window": 4096,
     "window_layers": "alternate",
 }
+_GEMMA3 = _GEMMA2 | {
+    "vocab_size": 262144,
+    "context": 32768,
+    "qk_norm": True,
+    "attention_cap": None,
+    "logit_cap": None,
+    "rope_base": 1e6,
+    "rope_local_base": 1e4,
+    "window": 512,
+    "window_layers": {"all_but_every": 6},
+}
+_OLMO2 = _LLAMA | {
+    "vocab_size": 100352,
+    "rope_base": 5e5,
+    "norm_eps": 1e-6,
+    "pre_norms": False,
+    "post_norms": True,
+    "qk_norm": "all_heads",
+}
+_OLMO3 = _OLMO2 | {
+    "vocab_size": 100278,
+    "context": 65536,
+    "rope_scaling": {"kind": "yarn", "factor": 8, "original_context": 8192},
+    "rope_local_base": 5e5,
+    "window": 4096,
+    "window_layers": {"all_but_every": 4},
+}
+_SMOLLM3 = _LLAMA | {
+    "vocab_size": 128256,
+    "context": 65536,
+    "rope_base": 5e6,
+    "rope_layers": {"all_but_every": 4},
+    "norm_eps": 1e-6,
+    "tie_embeddings": True,
+}
+_GRANITE = _LLAMA | {
+    "vocab_size": 49155,
+    "context": 131072,
+    "tie_embeddings": True,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 1 / 64,
+}
+_GRANITE_MOE = _GRANITE | {"rope_base": 1.5e6, "norm_eps": 1e-6, "logit_divisor": 6}
+_QWEN2_MOE = _QWEN2 | {
+    "context": 8192,
+    "router_renormalise": False,
+    "shared_expert_width": 5632,
+    "shared_expert_gate": True,
+}
+_OLMOE = _LLAMA | {"vocab_size": 50304, "qk_norm": "all_heads", "router_renormalise": False}
 
 
 def _size(layers: int, width: int, heads: int, kv_heads: int = 0, mlp_width: int = 0, **more: Any) -> Values:
     return {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "mlp_width": mlp_width} | more
+
+
+def _experts(experts: int, per_token: int, width: int) -> Values:
+    return {"experts": experts, "experts_per_token": per_token, "expert_width": width}
 
 
 PRESETS: dict[str, Values] = {
@@ -76,4 +131,14 @@ PRESETS: dict[str, Values] = {
     "gemma-2-2b": _GEMMA2 | _size(26, 2304, 8, 4, 9216, head_size=256, query_scalar=256),
     "gemma-2-9b": _GEMMA2 | _size(42, 3584, 16, 8, 14336, head_size=256, query_scalar=256),
     "gemma-2-27b": _GEMMA2 | _size(46, 4608, 32, 16, 36864, head_size=128, query_scalar=144),
+    "gemma-3-1b": _GEMMA3 | _size(26, 1152, 4, 1, 6912, head_size=256, query_scalar=256),
+    "olmo-2-1b": _OLMO2 | _size(16, 2048, 16, 16, 8192),
+    "olmo-3-7b": _OLMO3 | _size(32, 4096, 32, 32, 11008),
+    "smollm3-3b": _SMOLLM3 | _size(36, 2048, 16, 4, 11008),
+    "granite-3.1-2b": _GRANITE | _size(40, 2048, 32, 8, 8192, rope_base=5e6, logit_divisor=8),
+    "mixtral-8x7b": _MISTRAL | _size(32, 4096, 32, 8, 14336, rope_base=1e6) | _experts(8, 2, 14336),
+    "qwen1.5-moe-a2.7b": _QWEN2_MOE | _size(24, 2048, 16, 16, 5632) | _experts(60, 4, 1408),
+    "qwen3-30b-a3b": _QWEN3 | _size(48, 2048, 32, 4, 6144) | _experts(128, 8, 768),
+    "olmoe-1b-7b": _OLMOE | _size(16, 2048, 16, 16, 1024) | _experts(64, 8, 1024),
+    "granite-3.1-1b-a400m": _GRANITE_MOE | _size(24, 1024, 16, 8, 512) | _experts(32, 8, 512),
 }

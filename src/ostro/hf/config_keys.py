@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+from ostro.config.architecture import yarn_gain
 from ostro.errors import InputError
 from ostro.hf import generation_config
 
@@ -61,14 +62,8 @@ class Config:
             "rope_base": rope.take("rope_theta", base),
             "rope_fraction": rope.take("partial_rotary_factor", fraction),
         }
-        kind = rope.choose("rope_type", rope.take("type", "default"), {k: k for k in ("default", "linear", "llama3")})
-        if kind != "default":
-            values["rope_scaling"] = {"kind": kind, "factor": rope.take("factor")}
-        if kind == "llama3":
-            values["rope_scaling"] |= {key: rope.take(key) for key in ("low_freq_factor", "high_freq_factor")}
-            values["rope_scaling"]["original_context"] = rope.take(
-                "original_max_position_embeddings", self.take("max_position_embeddings", None)
-            )
+        if scaling := rope._scaling(self.take("max_position_embeddings", None)):
+            values["rope_scaling"] = scaling
         # GPT-NeoX ignores the other families' keys, and `rope_scaling` hides all of `rope_parameters`.
         ignored = {key: self.take(key, None) for key in ("rope_theta", "partial_rotary_factor") if neox}
         ignored |= (newer or {}) if older else {}
@@ -81,9 +76,60 @@ class Config:
         rope.refuse_the_rest()
         return values
 
-    def refuse_unless_whole_heads_rotate(self) -> None:
-        if (fraction := self.rope(1.0)["rope_fraction"]) != 1:
+    def _scaling(self, context: int | None) -> dict[str, Any] | None:
+        kinds = {kind: kind for kind in ("default", "linear", "llama3", "yarn")}
+        kind = self.choose("rope_type", self.take("type", "default"), kinds)
+        if kind == "default":
+            return None
+        scaling = {"kind": kind, "factor": self.take("factor")}
+        if kind != "linear":
+            scaling["original_context"] = self.take("original_max_position_embeddings", context)
+        if kind == "llama3":
+            scaling |= {key: self.take(key) for key in ("low_freq_factor", "high_freq_factor")}
+        if kind == "yarn":
+            scaling |= {key: self.take(key, usual) or usual for key, usual in (("beta_fast", 32.0), ("beta_slow", 1.0))}
+            scaling["truncate"] = bool(self.take("truncate", True))
+            gain, slopes = self.take("attention_factor", None), [self.take(f"mscale{end}", 0.0) for end in ("", "_all_dim")]
+            if gain is None and all(slopes):
+                gain = yarn_gain(scaling["factor"], slopes[0]) / yarn_gain(scaling["factor"], slopes[1])
+            scaling["attention_factor"] = gain
+        return scaling
+
+    def rope_by_layer_type(self, local_base: float) -> dict[str, Any]:
+        """Of Gemma 3 and OLMo 3, whose `rope_theta` and `rope_scaling` speak of the global layers alone."""
+        stated = Config(self.take("rope_parameters", {}) or {}, f"{self._origin} (rope_parameters)")
+        context = self.take("max_position_embeddings", None)
+        found = []
+        for kind, base, older in (
+            ("full_attention", self.take("rope_theta"), self.take("rope_scaling", {})),
+            ("sliding_attention", local_base, None),
+        ):
+            values = (stated.take(kind, {}) or {}) | (older or {})
+            values.pop("truncate", None)  # which transformers does not look for here
+            if values.get("rope_type") == "default":
+                values.pop("type", None)
+            rope = Config(values, f"{self._origin} (RoPE of {kind})")
+            found.append({"rope_base": rope.take("rope_theta", base), "rope_scaling": rope._scaling(context)})
+            rope.refuse_the_rest()
+        stated.refuse_the_rest()
+        full, local = found
+        if local != full and local["rope_scaling"]:
+            raise self._refusal("rope_parameters", local, "Local layers are scaled as the others are, or not at all.")
+        return full | {"rope_local_base": None if local == full else local["rope_base"]}
+
+    def rope_of_whole_heads(self) -> dict[str, Any]:
+        values = self.rope(1.0)
+        if (fraction := values["rope_fraction"]) != 1:
             raise self._refusal("partial_rotary_factor", fraction, "This family rotates whole heads.")
+        return values
+
+    def whole_numbers(self, key: str) -> list[int]:
+        if not all(isinstance(each, int) for each in self.take(key, []) or []):
+            raise InputError(f"{self._origin} has {key} = {str(self._values[key])[:80]}, where whole numbers belong.")
+        return self.take(key, []) or []
+
+    def refuse(self, key: str, advice: str) -> InputError:
+        return self._refusal(key, self._values.get(key), advice)
 
     def local_layers(self, default: T) -> T | list[int]:
         if not (kinds := self.take("layer_types", [])):

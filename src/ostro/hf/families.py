@@ -5,10 +5,10 @@ is never stated twice: it can if reading what it wrote gives the same architectu
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ostro.config.architecture import Architecture, settle
+from ostro.config.architecture import Architecture, RopeScaling, settle
 from ostro.config.choices import name_of
 from ostro.errors import InputError
 from ostro.hf.config_keys import Config
@@ -19,6 +19,9 @@ _PLAIN = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast"
 _PLAIN |= {name: name for name in ("gelu", "relu", "relu2")}
 _GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu", "linear": "liglu"}
 _GATED |= {"gelu_pytorch_tanh": "geglu_tanh", "gelu_new": "geglu_tanh"}
+_MULTIPLIERS = {f"{place}_multiplier": f"{place}_multiplier" for place in ("embedding", "residual", "attention")}
+_MULTIPLIERS |= {"logit_divisor": "logits_scaling"}
+_OLMO3_BASE = 5e5
 
 
 def _activation_name(model: Architecture, names: dict[str, str]) -> str:
@@ -66,9 +69,9 @@ def _write_gpt2(model: Architecture) -> Values:
     }
 
 
-def _read_rotary(config: Config, context: int, fraction: float = 1.0, neox: bool = False) -> Values:
+def _read_rotary(config: Config, context: int, rope: Values) -> Values:
     """The keys that every family but GPT-2 shares."""
-    return config.rope(fraction, neox) | {
+    return rope | {
         "positions": "rope",
         "vocab_size": config.take("vocab_size"),
         "context": config.take("max_position_embeddings", context),
@@ -79,14 +82,22 @@ def _read_rotary(config: Config, context: int, fraction: float = 1.0, neox: bool
     }
 
 
+def _write_scaling(ours: RopeScaling | None) -> Values | None:
+    if ours is None:
+        return None
+    scaling: Values = {"rope_type": ours.kind, "factor": ours.factor}
+    if ours.kind == "llama3":
+        scaling |= {"low_freq_factor": ours.low_freq_factor, "high_freq_factor": ours.high_freq_factor}
+    if ours.kind == "yarn":
+        keys = {"beta_fast", "beta_slow", "truncate", "attention_factor"}
+        scaling |= ours.model_dump(include=keys, exclude_defaults=True)
+    if ours.kind != "linear":
+        scaling["original_max_position_embeddings"] = ours.original_context
+    return scaling
+
+
 def _write_rotary(model: Architecture) -> Values:
     """In the spelling of transformers 4, which version 5 reads too."""
-    scaling: Values | None = None
-    if (ours := model.rope_scaling) is not None:
-        scaling = {"rope_type": ours.kind, "factor": ours.factor}
-        if ours.kind == "llama3":
-            scaling |= {"low_freq_factor": ours.low_freq_factor, "high_freq_factor": ours.high_freq_factor}
-            scaling["original_max_position_embeddings"] = ours.original_context
     return {
         "max_position_embeddings": model.context,
         "num_hidden_layers": model.layers,
@@ -95,14 +106,14 @@ def _write_rotary(model: Architecture) -> Values:
         "intermediate_size": model.mlp_width,
         "attention_dropout": model.dropout_of("attention"),
         "rope_theta": model.rope_base,
-        "rope_scaling": scaling,
+        "rope_scaling": _write_scaling(model.rope_scaling),
     }
 
 
 def _read_neox(config: Config) -> Values:
     bias, hidden_dropout = config.take("attention_bias", True), config.take("hidden_dropout", 0.0)
     return (
-        _read_rotary(config, 2048, fraction=0.25, neox=True)
+        _read_rotary(config, 2048, config.rope(0.25, neox=True))
         | _dropouts(hidden_dropout, config.take("attention_dropout", 0.0), hidden_dropout)
         | {
             "activation": config.choose("hidden_act", "gelu", _PLAIN),
@@ -127,10 +138,9 @@ def _write_neox(model: Architecture) -> Values:
     }
 
 
-def _read_llama_like(config: Config, context: int, kv_heads: int = 0, head_size: int = 0, bias: bool = False) -> Values:
-    config.refuse_unless_whole_heads_rotate()
+def _read_llama_like(config: Config, context: int, kv_heads: int = 0, head_size: int = 0, bias: bool = False, rope: Values | None = None) -> Values:
     return (
-        _read_rotary(config, context)
+        _read_rotary(config, context, rope or config.rope_of_whole_heads())
         | _dropouts(0.0, config.take("attention_dropout", 0.0), 0.0)
         | {
             "kv_heads": config.take("num_key_value_heads", kv_heads) or 0,
@@ -206,8 +216,8 @@ def _write_qwen3(model: Architecture) -> Values:
     return _write_qwen2(model) | {"attention_bias": model.qkv_bias}
 
 
-def _read_gemma2(config: Config) -> Values:
-    return _read_llama_like(config, 8192, 4, 256, config.take("attention_bias", False)) | {
+def _read_gemma2(config: Config, rope: Values | None = None) -> Values:
+    return _read_llama_like(config, 8192, 4, 256, config.take("attention_bias", False), rope) | {
         # Early Gemma configs say `hidden_act: gelu`, though the models were trained with the tanh form.
         "activation": config.choose("hidden_activation", "gelu_pytorch_tanh", _GATED),
         "norm": "rms_offset",
@@ -234,6 +244,185 @@ def _write_gemma2(model: Architecture) -> Values:
     }
 
 
+def _write_rope_by_layer_type(model: Architecture) -> Values:
+    full = {"rope_theta": model.rope_base} | (_write_scaling(model.rope_scaling) or {"rope_type": "default"})
+    local = {"rope_theta": model.rope_local_base, "rope_type": "default"} if model.rope_local_base else dict(full)
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
+
+
+def _read_gemma3(config: Config) -> Values:
+    rope = config.rope_by_layer_type(config.take("rope_local_base_freq", 1e4))
+    return _read_gemma2(config, rope) | {
+        "qk_norm": True,
+        "attention_cap": None,  # the class has the key, and ignores it
+        "window_layers": config.local_layers({"all_but_every": config.take("sliding_window_pattern", 6)}),
+    }
+
+
+def _write_gemma3(model: Architecture) -> Values:
+    local = {"rope_local_base_freq": model.rope_local_base or model.rope_base}
+    return _write_gemma2(model) | _write_rope_by_layer_type(model) | local
+
+
+def _read_olmo2(config: Config, rope: Values | None = None) -> Values:
+    values = _read_llama_like(config, 2048, bias=config.take("attention_bias", False), rope=rope)
+    return values | {"pre_norms": False, "post_norms": True, "qk_norm": "all_heads"}
+
+
+def _write_with_bias(model: Architecture) -> Values:
+    return _write_llama_like(model) | {"attention_bias": model.qkv_bias}
+
+
+def _read_olmo3(config: Config) -> Values:
+    if config.take("rope_theta") != _OLMO3_BASE and not config.take("rope_parameters", {}):
+        raise config.refuse(
+            "rope_theta",
+            "transformers 4 gives it to the local layers, and 5 does not. State both kinds' in rope_parameters.",
+        )
+    return _read_olmo2(config, config.rope_by_layer_type(_OLMO3_BASE)) | {
+        "window": config.take("sliding_window", 4096),
+        "window_layers": config.local_layers({"all_but_every": 4}),
+    }
+
+
+def _write_olmo3(model: Architecture) -> Values:
+    windows = {"sliding_window": model.window or model.context, "layer_types": _layer_types(model)}
+    return _write_with_bias(model) | windows | _write_rope_by_layer_type(model)
+
+
+def _read_smollm3(config: Config) -> Values:
+    values = _read_llama_like(config, 32768, 4, bias=config.take("attention_bias", False))
+    layers, interval = range(int(values["layers"])), config.take("no_rope_layer_interval", 4) or 4
+    # In spite of its name, the list has 1 where RoPE is used.
+    rotates = config.whole_numbers("no_rope_layers") or [(layer + 1) % interval for layer in layers]
+    if len(rotates) < len(layers):
+        raise config.refuse("no_rope_layers", "It needs an entry for each layer.")
+    values |= {"mlp_bias": config.take("mlp_bias", False), "rope_layers": [layer for layer in layers if rotates[layer]]}
+    window = config.take("sliding_window", None)
+    if not (config.take("use_sliding_window", False) and window):
+        config.refuse_local_layers()
+        return values
+    local = config.local_layers([layer for layer in layers if not rotates[layer]])
+    return values | {"window": window, "window_layers": local}
+
+
+def _write_smollm3(model: Architecture) -> Values:
+    rotates = [1 if model.rope_of(layer) else 0 for layer in range(model.layers)]
+    return _write_qwen3(model) | {"mlp_bias": model.mlp_bias, "no_rope_layers": rotates}
+
+
+def _read_multipliers(config: Config) -> Values:
+    return {ours: config.take(theirs, 1.0) for ours, theirs in _MULTIPLIERS.items()}
+
+
+def _write_multipliers(model: Architecture) -> Values:
+    values = {theirs: getattr(model, ours) for ours, theirs in _MULTIPLIERS.items()}
+    return values | {"attention_multiplier": model.attention_scale}
+
+
+def _read_granite(config: Config) -> Values:
+    return _read_llama(config) | _read_multipliers(config)
+
+
+def _write_granite(model: Architecture) -> Values:
+    return _write_llama(model) | _write_multipliers(model)
+
+
+def _read_experts(config: Config, experts: int, per_token: int) -> Values:
+    """transformers saves their number under either name."""
+    config.take("router_aux_loss_coef", 0.0)  # its loss pools the layers, so the weight does not carry over
+    stated = {config.take(key, 0.0) for key in ("num_experts", "num_local_experts")} - {0, None}
+    if len(stated) > 1:
+        raise config.refuse("num_experts", "num_local_experts differs from it. State one.")
+    return {
+        "experts": stated.pop() if stated else experts,
+        "experts_per_token": config.take("num_experts_per_tok", per_token),
+    }
+
+
+def _write_experts(model: Architecture, count: str, width: str = "intermediate_size") -> Values:
+    return {count: model.experts, width: model.expert_width or model.mlp_width, "num_experts_per_tok": model.experts_per_token}
+
+
+def _read_mixtral(config: Config) -> Values:
+    return _read_mistral(config) | _read_experts(config, 8, 2)
+
+
+def _write_mixtral(model: Architecture) -> Values:
+    return _write_mistral(model) | _write_experts(model, "num_local_experts")
+
+
+def _read_granite_moe(config: Config) -> Values:
+    values = _read_llama_like(config, 2048, bias=config.take("attention_bias", False))
+    return values | _read_multipliers(config) | _read_experts(config, 8, 2)
+
+
+def _write_granite_moe(model: Architecture) -> Values:
+    return _write_with_bias(model) | _write_multipliers(model) | _write_experts(model, "num_local_experts")
+
+
+def _read_olmoe(config: Config) -> Values:
+    values = _read_llama_like(config, 4096, bias=config.take("attention_bias", False)) | _read_experts(config, 64, 8)
+    return values | {"qk_norm": "all_heads", "router_renormalise": bool(config.take("norm_topk_prob", False))}
+
+
+def _write_olmoe(model: Architecture) -> Values:
+    values = _write_with_bias(model) | _write_experts(model, "num_experts")
+    return values | {"norm_topk_prob": model.router_renormalise}
+
+
+def _read_qwen_experts(config: Config, experts: int, per_token: int, width: int) -> Values:
+    step, dense = config.take("decoder_sparse_step", 1) or 1, config.whole_numbers("mlp_only_layers")
+    layers = range(int(config.take("num_hidden_layers")))
+    return _read_experts(config, experts, per_token) | {
+        "expert_width": config.take("moe_intermediate_size", width),
+        "dense_layers": [layer for layer in layers if layer in dense or (layer + 1) % step] or 0,
+        "router_renormalise": bool(config.take("norm_topk_prob", False)),
+    }
+
+
+def _write_qwen_experts(model: Architecture) -> Values:
+    return _write_experts(model, "num_experts", "moe_intermediate_size") | {
+        "mlp_only_layers": [layer for layer in range(model.layers) if layer not in model.expert_layers],
+        "norm_topk_prob": model.router_renormalise,
+    }
+
+
+def _read_qwen_moe_window(config: Config) -> int | None:
+    window = config.take("sliding_window", 4096.0)  # a float, since it may be 0
+    return window if config.take("use_sliding_window", False) else None
+
+
+def _read_qwen2_moe(config: Config) -> Values:
+    values = _read_llama_like(config, 32768, 16) | _read_qwen_experts(config, 60, 4, 1408)
+    below = min(config.take("max_window_layers", 28.0) or 0, values["layers"])
+    if not (window := _read_qwen_moe_window(config)):
+        config.refuse_local_layers()
+    return values | {
+        "qkv_bias": config.take("qkv_bias", True),
+        "shared_expert_width": config.take("shared_expert_intermediate_size", 5632),
+        "shared_expert_gate": True,
+        "window": window,
+        "window_layers": config.local_layers(list(range(0, int(below), 2))),
+    }
+
+
+def _write_qwen2_moe(model: Architecture) -> Values:
+    shared = {"shared_expert_intermediate_size": model.shared_expert_width or model.mlp_width}
+    return _write_qwen2(model) | _write_qwen_experts(model) | shared | {"qkv_bias": model.qkv_bias}
+
+
+def _read_qwen3_moe(config: Config) -> Values:
+    config.take("max_window_layers", None)  # the class ignores it: a window is every layer's
+    values = _read_llama_like(config, 32768, 4, bias=config.take("attention_bias", False))
+    return values | _read_qwen_experts(config, 128, 8, 768) | {"qk_norm": True, "window": _read_qwen_moe_window(config)}
+
+
+def _write_qwen3_moe(model: Architecture) -> Values:
+    windows = {"use_sliding_window": model.window is not None, "sliding_window": model.window}
+    return _write_with_bias(model) | windows | _write_qwen_experts(model)
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
@@ -241,6 +430,7 @@ class Family:
     read: Callable[[Config], Values]
     write: Callable[[Architecture], Values]
     naming: str = "llama"  # of its modules: a key of `ostro.hf.tensors.NAMINGS`
+    defaults: Values = field(default_factory=dict, compare=False)  # where its class differs from the one it builds on
 
     def config_of(self, model: Architecture) -> Values:
         return {
@@ -252,6 +442,15 @@ class Family:
         } | self.write(model)
 
 
+_WIDE_EPS: Values = {"rms_norm_eps": 1e-5}
+_GEMMA3: Values = {
+    "rope_theta": 1e6,
+    "max_position_embeddings": 131072,
+    "final_logit_softcapping": None,
+}
+_OLMO3 = _WIDE_EPS | {"rope_theta": _OLMO3_BASE}
+_SMOLLM3: Values = {"rope_theta": 2e6, "tie_word_embeddings": True}
+_MIXTRAL = _WIDE_EPS | {"rope_theta": 1e6, "sliding_window": None}
 FAMILIES = {
     family.model_type: family
     for family in (
@@ -262,17 +461,27 @@ FAMILIES = {
         Family("qwen2", "Qwen2ForCausalLM", _read_qwen2, _write_qwen2),
         Family("qwen3", "Qwen3ForCausalLM", _read_qwen3, _write_qwen3),
         Family("gemma2", "Gemma2ForCausalLM", _read_gemma2, _write_gemma2, "gemma2"),
+        Family("gemma3_text", "Gemma3ForCausalLM", _read_gemma3, _write_gemma3, "gemma2", _GEMMA3),
+        Family("olmo2", "Olmo2ForCausalLM", _read_olmo2, _write_with_bias, "olmo2", _WIDE_EPS),
+        Family("olmo3", "Olmo3ForCausalLM", _read_olmo3, _write_olmo3, "olmo2", _OLMO3),
+        Family("smollm3", "SmolLM3ForCausalLM", _read_smollm3, _write_smollm3, defaults=_SMOLLM3),
+        Family("granite", "GraniteForCausalLM", _read_granite, _write_granite),
+        Family("mixtral", "MixtralForCausalLM", _read_mixtral, _write_mixtral, "mixtral", _MIXTRAL),
+        Family("qwen2_moe", "Qwen2MoeForCausalLM", _read_qwen2_moe, _write_qwen2_moe, "qwen_moe"),
+        Family("qwen3_moe", "Qwen3MoeForCausalLM", _read_qwen3_moe, _write_qwen3_moe, "qwen_moe"),
+        Family("olmoe", "OlmoeForCausalLM", _read_olmoe, _write_olmoe, "qwen_moe", _WIDE_EPS),
+        Family("granitemoe", "GraniteMoeForCausalLM", _read_granite_moe, _write_granite_moe, "granite_moe"),
     )
 }
 
 
 def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Architecture]:
-    config = Config(values, origin)
-    family = config.choose("model_type", None, FAMILIES)
+    family = Config(values, origin).choose("model_type", None, FAMILIES)
+    config = Config(family.defaults | {key: value for key, value in values.items() if key != "model_type"}, origin)
     read = family.read(config) | {"init_std": config.take("initializer_range", 0.02)}
     config.refuse_the_rest()
     try:
-        return family, settle(read if read.get("window") else read | {"window_layers": "all"})
+        return family, settle(read if read.get("window") else read | {"window_layers": "all", "rope_local_base": None})
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 
@@ -294,18 +503,36 @@ def family_of(model: Architecture) -> Family:
 
 
 def _misfits(family: Family, model: Architecture) -> list[str]:
-    """The settings that would be lost. Dropout is not among them: it ends with training."""
-
-    def mathematics(each: Architecture) -> Values:
-        values = {key: value for key, value in each.plain().items() if "dropout" not in key and "window" not in key}
-        return values | {"window": [each.window_of(layer) for layer in range(each.layers)]}
-
-    ours = mathematics(model)
+    """The settings that would be lost."""
+    ours = _mathematics(model)
     try:
-        kept = mathematics(read_config(family.config_of(model))[1])
+        kept = _mathematics(read_config(family.config_of(model))[1])
     except InputError:  # the class cannot even be built with these sizes
         kept = {}
-    lost = [f"model.{key}={getattr(model, key)}" for key in ours if ours[key] != kept.get(key)]
-    if model.width % model.heads and family.model_type in ("llama", "gemma2"):  # a rule of their config classes
+    keys = [key for key in ours if ours[key] != kept.get(key)]
+    if model.attention_multiplier:
+        keys = [key.replace("query_scalar", "attention_multiplier") for key in keys]
+    lost = [f"model.{key}={getattr(model, key)}" for key in keys]
+    if model.width % model.heads and family.model_type in ("llama", "gemma2", "gemma3_text"):  # their configs' rule
         lost.append("a width that the heads do not divide")
+    if model.heads * model.head_size != model.width and family.model_type == "olmoe":  # the size of its query norm
+        lost.append(f"model.head_size={model.head_size}")
     return lost
+
+
+def _mathematics(model: Architecture) -> Values:
+    """What decides the logits, in one spelling. Dropout and auxiliary losses end with training."""
+    left_out = ("dropout", "window", "balance_", "z_loss", "attention_multiplier")
+    values = {key: value for key, value in model.plain().items() if not any(part in key for part in left_out)}
+    layers = range(model.layers)
+    ropes = [model.rope_of(layer) for layer in layers]
+    return values | {
+        "window": [model.window_of(layer) for layer in layers],
+        "rope_layers": [rope is not None for rope in ropes],
+        "rope_local_base": [rope for rope in ropes if rope not in (None, (model.rope_base, model.rope_scaling))],
+        "query_scalar": model.attention_scale,
+        "dense_layers": model.expert_layers,
+        "mlp_width": model.mlp_width if len(model.expert_layers) < model.layers else None,
+        "mlp_bias": model.mlp_bias and (len(model.expert_layers) < model.layers or bool(model.shared_expert_width)),
+        "balance": model.balance == "bias",
+    }

@@ -27,7 +27,9 @@ class StoredWeights:
     def __init__(self, folder: Path, family: Family, model: Architecture) -> None:
         naming, shapes = NAMINGS[family.naming], parameter_shapes(model)
         stored = _list_tensors(folder)
-        self._found: dict[str, tuple[Path, str, Place]] = {}
+        if any(key.endswith(".experts.gate_up_proj") for key in stored):
+            naming = naming.in_memory
+        self._found: dict[str, list[tuple[Path, str, Place]]] = {name: [] for name in shapes}
         dtypes, heads = set(), [f"{naming.module('head')}.weight", "lm_head.weight"]
         for name, place in places(naming, shapes, model.heads).items():
             spellings = [name, name.removeprefix(f"{naming.body}."), *heads * (place.ours == ["head"])]
@@ -43,7 +45,8 @@ class StoredWeights:
                 raise InputError(
                     f"{file}: {key} is {dtype} {shape}, but the config calls for floats {place.shape(shapes)}."
                 )
-            self._found |= dict.fromkeys(place.ours, (file, key, place))
+            for ours in place.ours:
+                self._found[ours].append((file, key, place))
             dtypes.add(_DTYPES[dtype])
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         if model.tie_embeddings and (head := next((key for key in heads if key in stored), None)):
@@ -52,16 +55,30 @@ class StoredWeights:
             raise InputError(f"{folder} holds {unused[0]}, for which its config has no place.")
 
     def __call__(self, name: str, rows: range) -> Tensor:
-        path, key, place = self._found[name]
-        with safe_open(path, "pt") as file:
-            if len(place.ours) == 1 and not place.transposed:
-                return file.get_slice(key)[rows.start : rows.stop]
-            return place.unpack(file.get_tensor(key), name)[rows.start : rows.stop]
+        parts = []
+        for path, key, place in self._found[name]:
+            start, stop = (min(max(edge - place.rows.start, 0), len(place.rows)) for edge in (rows.start, rows.stop))
+            if start < stop:
+                parts.append(_read_rows(path, key, place, name, range(start, stop)))
+        if not parts:
+            return _read_rows(*self._found[name][0], name, range(1))[:0]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _check_tied(self, path: Path, key: str, vocab_size: int) -> None:
         with safe_open(path, "pt") as file:
             if not torch.equal(file.get_tensor(key), self("embedding.tokens", range(vocab_size))):
                 raise InputError(f"{path}: {key} differs from the embedding. Set tie_word_embeddings to false.")
+
+
+def _read_rows(path: Path, key: str, place: Place, name: str, rows: range) -> Tensor:
+    with safe_open(path, "pt") as file:
+        if place.stacked:
+            each = len(place.rows) // place.groups
+            experts = file.get_slice(key)[rows.start // each : -(-rows.stop // each)]
+            return place.unpack(experts, name)[rows.start % each :][: len(rows)]
+        if len(place.ours) == 1 and not place.transposed:
+            return file.get_slice(key)[rows.start : rows.stop]
+        return place.unpack(file.get_tensor(key), name)[rows.start : rows.stop]
 
 
 def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:

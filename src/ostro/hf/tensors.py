@@ -16,6 +16,12 @@ class Naming:
     inner: dict[str, str]  # module within a block -> theirs
     transposed: bool = False  # GPT-2 stores a block's matrices as [in, out]
     fused_by_head: bool = False  # fused rows go q, k, v within each head, not all q, all k, all v
+    # How transformers 5 holds a mixture in memory, and may save it: all of a layer's experts in two tensors.
+    fused_experts: "Naming | None" = None
+
+    @property
+    def in_memory(self) -> "Naming":
+        return self.fused_experts or self
 
     def module(self, ours: str) -> str:
         """Their name for one of our modules, or for a parameter outside the blocks."""
@@ -45,7 +51,32 @@ _GEMMA2_NORMS = {
     "mlp_norm": "pre_feedforward_layernorm",
     "mlp_post_norm": "post_feedforward_layernorm",
 }
+_OLMO2_INNER = {ours: theirs for ours, theirs in (_LLAMA_INNER | _GEMMA2_NORMS).items() if ours not in ("attention_norm", "mlp_norm")}
+
+
+def _mixture(mlp: str, router: str, gate: str, up: str, down: str, fused: Naming | None = None) -> Naming:
+    """`{}` stands for an expert's number."""
+    names = {"router": router, "experts.gate": gate, "experts.up": up, "experts.down": down}
+    names |= {f"shared.{part}": f"shared_expert.{part}_proj" for part in ("gate", "up", "down")}
+    names |= {"shared_gate": "shared_expert_gate"}
+    inner = _LLAMA_INNER | {"mlp": mlp} | {f"mlp.{ours}": f"{mlp}.{theirs}" for ours, theirs in names.items()}
+    return Naming("model", "layers", _LLAMA_OUTER, inner, fused_experts=fused)
+
+
+_FUSED_EXPERTS = "experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"
+_FUSED_MLP = _mixture("mlp", "gate", *_FUSED_EXPERTS)
 NAMINGS = {
+    "mixtral": _mixture(
+        "block_sparse_moe", "gate", "experts.{}.w1.weight", "experts.{}.w3.weight", "experts.{}.w2.weight", _FUSED_MLP
+    ),
+    "qwen_moe": _mixture(
+        "mlp", "gate", "experts.{}.gate_proj.weight", "experts.{}.up_proj.weight", "experts.{}.down_proj.weight", _FUSED_MLP
+    ),
+    "granite_moe": _mixture(
+        "block_sparse_moe", "router.layer", "input_linear.weight", "input_linear.weight", "output_linear.weight",
+        _mixture("block_sparse_moe", "router", *_FUSED_EXPERTS),
+    ),
+    "olmo2": Naming("model", "layers", _LLAMA_OUTER, _OLMO2_INNER),
     "llama": Naming("model", "layers", _LLAMA_OUTER, _LLAMA_INNER),
     "gemma2": Naming("model", "layers", _LLAMA_OUTER, _LLAMA_INNER | _GEMMA2_NORMS),
     "gpt2": Naming(
@@ -84,24 +115,32 @@ NAMINGS = {
 
 
 class Place(NamedTuple):
-    """One of their tensors, and the parameters of ours that it holds: one, or q, k and v."""
+    """One of their tensors, and the parameters of ours that it holds: one, q, k and v, or experts' gate and up."""
 
     ours: list[str]
     transposed: bool
     groups: int  # fused parts alternate this many times
+    rows: range  # of each of ours: all, or one expert's
+    stacked: bool = False  # the groups are experts, along a first dimension of their own
 
     def shape(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-        rows, *rest = shapes[self.ours[0]]
-        shape = (rows * len(self.ours), *rest)
+        rows, rest = len(self.rows) * len(self.ours), shapes[self.ours[0]][1:]
+        shape = (self.groups, rows // self.groups, *rest) if self.stacked else (rows, *rest)
         return shape[::-1] if self.transposed else shape
 
     def pack(self, parts: list[Tensor]) -> Tensor:
         if len(parts) > 1:
             parts = [torch.stack([part.unflatten(0, (self.groups, -1)) for part in parts], 1).flatten(0, 2)]
+        if self.stacked:
+            return parts[0].unflatten(0, (self.groups, -1)).contiguous()
         return (parts[0].T if self.transposed else parts[0]).contiguous()
 
     def unpack(self, tensor: Tensor, name: str) -> Tensor:
-        parts = (tensor.T if self.transposed else tensor).unflatten(0, (self.groups, len(self.ours), -1))
+        """Of a stacked tensor, any stretch of its experts will do."""
+        if self.stacked:
+            parts = tensor.unflatten(1, (len(self.ours), -1))
+        else:
+            parts = (tensor.T if self.transposed else tensor).unflatten(0, (self.groups, len(self.ours), -1))
         return parts[:, self.ours.index(name)].flatten(0, 1)
 
 
@@ -110,12 +149,19 @@ def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> di
     held: dict[str, list[str]] = {}
     for name in shapes:
         module, _, kind = name.rpartition(".") if name.endswith((".weight", ".bias")) else (name, "", "weight")
-        held.setdefault(f"{naming.module(module)}.{kind}", []).append(name)
-    return {
-        theirs: Place(
-            ours,
-            transposed=naming.transposed and ours[0].startswith("blocks.") and len(shapes[ours[0]]) == 2,
-            groups=heads if naming.fused_by_head and len(ours) > 1 else 1,
-        )
-        for theirs, ours in held.items()
-    }
+        held.setdefault(naming.module(name) if ".experts." in name else f"{naming.module(module)}.{kind}", []).append(name)
+    found = {}
+    for theirs, ours in held.items():
+        mixture, of_experts, _ = ours[0].partition(".experts.")
+        rows = range(shapes[ours[0]][0])
+        if not of_experts:
+            transposed = naming.transposed and ours[0].startswith("blocks.") and len(shapes[ours[0]]) == 2
+            found[theirs] = Place(ours, transposed, heads if naming.fused_by_head and len(ours) > 1 else 1, rows)
+            continue
+        experts = shapes[f"{mixture}.router.weight"][0]
+        if "{}" in theirs:
+            each = len(rows) // experts
+            found |= {theirs.format(n): Place(ours, False, 1, rows[n * each :][:each]) for n in range(experts)}
+        else:
+            found[theirs] = Place(ours, False, experts, rows, stacked=True)
+    return found

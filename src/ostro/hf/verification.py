@@ -23,6 +23,7 @@ from ostro.model.transformer import Transformer
 MAX_KL_LIVE, MAX_KL_GOLDEN = 1e-3, 1e-5
 MIN_TOLERANCE = 1e-5  # relative error of a sub-block
 NOISE_FACTOR = 10  # times what rounding its input does to a sub-block, which large attention scores make large
+NEAR_TIE = 1e-4  # relative; between experts whose scores are this close, rounding may decide
 _IN_BLOCK = ("attention_norm", "attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")
 
 
@@ -33,6 +34,7 @@ class Trace:
     tokens: list[int]
     logits: Tensor  # [T, V]
     outputs: dict[str, Tensor] = field(default_factory=dict)  # by our module's name; none in a golden file
+    choices: dict[str, Tensor] = field(default_factory=dict)  # each token's experts [T, k], by our top-k module's name
 
 
 @dataclass
@@ -69,17 +71,25 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         reference = transformers.AutoModelForCausalLM.from_pretrained(
             folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True
         ).eval()
-    naming, outputs = NAMINGS[family.naming], dict[str, Tensor]()
+    naming, outputs = NAMINGS[family.naming].in_memory, dict[str, Tensor]()
+    choices: dict[str, Tensor] = {}
 
     def keep(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
         outputs[name] = arguments[0] if name == "embedding" else _first(output)
 
+    def keep_choice(name: str, module: nn.Module, arguments: Any) -> None:
+        choices[name] = arguments[1]
+
     layers = range(reference.config.num_hidden_layers)
     for name in ["norm", *(f"blocks.{n}.{part}" for n in layers for part in _IN_BLOCK if part in naming.inner)]:
         reference.get_submodule(naming.module(name)).register_forward_hook(partial(keep, name))
-    reference.get_submodule(naming.module("blocks.0.attention_norm")).register_forward_hook(partial(keep, "embedding"))
+    first = "blocks.0.attention_norm" if "attention_norm" in naming.inner else "blocks.0"
+    reference.get_submodule(naming.module(first)).register_forward_hook(partial(keep, "embedding"))
+    for mlp in (f"blocks.{n}.mlp" for n in layers):
+        if (experts := getattr(reference.get_submodule(naming.module(mlp)), "experts", None)) is not None:
+            experts.register_forward_pre_hook(partial(keep_choice, f"{mlp}.router.top_k"))
     return [
-        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs)) for tokens in inputs
+        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs), dict(choices)) for tokens in inputs
     ]
 
 
@@ -98,10 +108,23 @@ def compare(model: Transformer, traces: list[Trace]) -> Agreement:
     comparison = Agreement()
     for trace in traces:
         ids = torch.tensor([trace.tokens])
-        _compare_logits(model(ids)[0], trace.logits, comparison)
-        if trace.outputs:
-            _compare_sub_blocks(model, ids, trace, comparison)
+        with ExitStack() as hooks:
+            for name, module in model.named_modules():
+                if name in trace.choices:
+                    hooks.enter_context(module.register_forward_hook(partial(_settle_ties, trace.choices[name])))
+            _compare_logits(model(ids)[0], trace.logits, comparison)
+            if trace.outputs:
+                _compare_sub_blocks(model, ids, trace, comparison)
     return comparison
+
+
+def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ours: Tensor) -> Tensor:
+    """A token takes the reference's experts where, by our own scores, they are as good as ours but for rounding."""
+    scores, theirs = arguments[0], theirs[None].sort(-1).values
+    if theirs.shape != ours.shape or theirs.max() >= scores.shape[-1]:
+        return ours
+    mine, other = (scores.gather(-1, chosen).sort(-1).values for chosen in (ours, theirs))
+    return theirs.where((mine - other <= NEAR_TIE * mine.abs()).all(-1, keepdim=True), ours)
 
 
 def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Agreement) -> None:

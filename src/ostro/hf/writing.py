@@ -113,16 +113,19 @@ def _write_weights(
     layout = places(NAMINGS[family.naming], shapes, model.heads)
     sizes = {name: math.prod(place.shape(shapes)) * dtype.itemsize for name, place in layout.items()}
     groups: list[list[str]] = [[]]
+    filled = 0
     for name in layout:
-        if groups[-1] and sum(sizes[each] for each in [*groups[-1], name]) > FILE_BYTES:
+        if groups[-1] and filled + sizes[name] > FILE_BYTES:
             groups.append([])
+            filled = 0
         groups[-1].append(name)
+        filled += sizes[name]
     index: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHT_FILES[0]
         tensors = {}
         for name in names:
-            parts = [weights(ours, range(shapes[ours][0])) for ours in layout[name].ours]
+            parts = [weights(ours, layout[name].rows) for ours in layout[name].ours]
             tensors[name] = _rounded(name, layout[name].pack(parts), dtype)
         save_file(tensors, folder / file, {"format": "pt"})
         share_like_folder(folder / file)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ostro.config.architecture import Architecture
+from ostro.config.architecture import Architecture, Rope, RopeScaling, yarn_gain
 from ostro.model.blocked import BlockedMask
 
 if TYPE_CHECKING:
@@ -55,13 +55,14 @@ def contexts(
     config: Architecture, positions: Tensor, starts: Tensor | None, cache: list[KVCache] | None, flex_rows: int = 0
 ) -> list[Context]:
     """With `flex_rows`, the size of the batch, flex attention does what the plain fused kernel cannot."""
-    rotation = rotation_at(config, positions) if config.positions == "rope" else None
+    ropes = [config.rope_of(layer) for layer in range(config.layers)]
+    rotations = {rope: rotation_at(config, positions, rope) if rope else None for rope in dict.fromkeys(ropes)}
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0
     masks = {window: _allowed(config, positions, past, window, starts, flex_rows) for window in set(windows)}
     return [
         Context(
-            rotation,
+            rotations[ropes[layer]],
             masks[window],
             torch.full((), 1 / (layer + 1), device=positions.device) if config.scale_by_inverse_layer else None,
             cache[layer] if cache else None,
@@ -93,19 +94,38 @@ def _flags(first: Tensor, length: int) -> Tensor:
     return ((keys >= first[:, :, None]) & (keys <= keys[length - first.shape[1] :, None]))[:, None]
 
 
-def rotation_at(config: Architecture, positions: Tensor) -> tuple[Tensor, Tensor]:
+def rotation_at(config: Architecture, positions: Tensor, rope: Rope | None = None) -> tuple[Tensor, Tensor]:
     """Always in fp32: bf16 cannot tell position 256 from 257."""
     size = config.rotary_size
-    frequencies = 1 / config.rope_base ** (torch.arange(0, size, 2, device=positions.device).float() / size)
-    if (scaling := config.rope_scaling) is not None:
+    base, scaling = rope or Rope(config.rope_base, config.rope_scaling)
+    frequencies = 1 / base ** (torch.arange(0, size, 2, device=positions.device).float() / size)
+    if scaling is not None:
         kept = torch.zeros_like(frequencies)
         if scaling.kind == "llama3":
             turns = scaling.original_context / (2 * math.pi / frequencies)
             span = scaling.high_freq_factor - scaling.low_freq_factor
             kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+        elif scaling.kind == "yarn":
+            first, last = _yarn_ramp(scaling, base, size)
+            kept = 1 - ((torch.arange(size // 2, device=positions.device) - first) / (last - first)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
     angles = positions[:, :, None, None].float() * frequencies
-    return angles.cos(), angles.sin()
+    if scaling is None or scaling.kind != "yarn":
+        return angles.cos(), angles.sin()
+    gain = scaling.attention_factor or yarn_gain(scaling.factor)
+    return angles.cos() * gain, angles.sin() * gain
+
+
+def _yarn_ramp(scaling: RopeScaling, base: float, size: int) -> tuple[float, float]:
+    """The last pair of elements whose frequency is kept, and the first whose frequency is slowed fully."""
+    first, last = (
+        size * math.log(scaling.original_context / (2 * math.pi * turns)) / (2 * math.log(base))
+        for turns in (scaling.beta_fast, scaling.beta_slow)
+    )
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return float(first), last + 0.001 if first == last else last
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -120,7 +140,7 @@ class Attend(nn.Module):
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.scale, self.cap = config.query_scalar**-0.5, config.attention_cap
+        self.scale, self.cap = config.attention_scale, config.attention_cap
         self.dropout, self.may_autocast = config.dropout_of("attention"), bool(config.plugin_parts)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:

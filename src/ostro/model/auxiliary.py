@@ -16,6 +16,8 @@ class Emitted(NamedTuple):
 
 
 Row = tuple[str, bool, int, float]  # a name, whether it is summed, a count of targets, and the value times that
+LoadRow = tuple[int, list[int]]  # a layer, and the tokens that each of its experts was sent
+_LOAD, _ENTROPY = "experts/load", "experts/entropy"
 _emitted: list[Emitted] = []
 
 
@@ -32,6 +34,12 @@ def log(**values: Tensor | float) -> None:
     for name, value in values.items():
         tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
         _emitted.append(Emitted(name, _scalar(tensor, name), False))
+
+
+def log_routing(load: Tensor, entropy: Tensor) -> None:
+    """From a router: each expert's count of tokens, and the mean entropy of the scores."""
+    _emitted.append(Emitted(_LOAD, load, False))
+    _emitted.append(Emitted(_ENTROPY, entropy, False))
 
 
 def _scalar(value: Tensor, name: str) -> Tensor:
@@ -68,15 +76,16 @@ class Auxiliary:
     def __init__(self) -> None:
         self._scale, self._targets = 0.0, 0
         self._kept: list[tuple[str, bool, int, Tensor]] = []
+        self.loads: dict[int, Tensor] = {}  # by layer: each expert's tokens in this rank's passes of the step
 
     def clear(self) -> None:
-        self._kept = []
+        self._kept, self.loads = [], {}
 
     def begin_pass(self, scale: float, targets: int) -> None:
         """`scale` is that of one target's loss. A dummy micro-batch has no targets, and so adds nothing."""
         self._scale, self._targets = scale, targets
 
-    def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None) -> Tensor:
+    def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0) -> Tensor:
         """To a module's output. A plug-in's parameter that the pass did not use gets a zero gradient, without which
         it would keep the last step's, or the ranks' collectives would disagree."""
         if not torch.is_grad_enabled():
@@ -84,7 +93,10 @@ class Auxiliary:
         if plugin is not None:
             x = _Attach.apply(x.float(), 0.0, *plugin.parameters())
         for name, value, is_loss in emitted:
-            self.keep(name, value, summed=is_loss)
+            if name != _LOAD:
+                self.keep(f"experts/{layer}/entropy" if name == _ENTROPY else name, value, summed=is_loss)
+            elif self._targets:
+                self.loads[layer] = self.loads.get(layer, 0) + value
         losses = [each.value for each in emitted if each.is_loss and each.value.requires_grad]
         return _Attach.apply(x, self._scale * self._targets, *losses) if losses else x
 
@@ -96,19 +108,31 @@ class Auxiliary:
         if self._targets:
             self._kept.append((name, summed, self._targets, mean.detach()))
 
-    def take_rows(self, device: torch.device) -> list[Row]:
+    def take_rows(self, device: torch.device) -> list[Row | LoadRow]:
         kept, self._kept = self._kept, []
-        values = torch.stack([value.to(device) for *_, value in kept]).tolist() if kept else []
-        return [(name, summed, targets, targets * value) for (name, summed, targets, _), value in zip(kept, values)]
+        if not kept:
+            return []
+        means = torch.stack([value.to(device) for *_, value in kept])
+        values = iter(torch.cat([each.double() for each in (means, *self.loads.values())]).tolist())  # in one wait
+        rows = [(name, summed, targets, targets * next(values)) for name, summed, targets, _ in kept]
+        return [*rows, *((layer, [int(next(values)) for _ in range(len(load))]) for layer, load in self.loads.items())]
 
 
-def merge_rows(rows: Iterable[Row], targets: int) -> dict[str, float]:
+def merge_rows(rows: Iterable[Row | LoadRow], targets: int) -> dict[str, float]:
     """A step's values from those of all its passes. The sums are exact, so their order does not matter."""
     by_name: dict[str, list[Row]] = defaultdict(list)
+    loads: dict[int, list[list[int]]] = defaultdict(list)
     for row in rows:
-        by_name[row[0]].append(row)
+        if len(row) == 2:
+            loads[row[0]].append(row[1])
+        else:
+            by_name[row[0]].append(row)
     merged = {}
     for name, own in sorted(by_name.items()):
         terms, weight = [row[3] for row in own], targets if own[0][1] else sum(row[2] for row in own)
         merged[name] = math.fsum(terms) / weight if all(map(math.isfinite, terms)) else math.nan
+    for layer, parts in sorted(loads.items()):
+        load = [sum(counts) for counts in zip(*parts)]
+        merged[f"experts/{layer}/max_load"] = max(load) * len(load) / sum(load)
+        merged[f"experts/{layer}/dead"] = load.count(0)
     return merged

@@ -4,32 +4,65 @@ from ostro.config.architecture import Architecture
 from ostro.config.timeline import Ledger
 
 
-def block_matrix_parameters(config: Architecture) -> int:
-    attention = 2 * (config.heads + config.kv_heads) * config.head_size
-    return config.width * (attention + (2 + config.gated) * config.mlp_width)
+def _mlp_matrices(config: Architecture, hidden: int) -> int:
+    return (3 if config.gated else 2) * config.width * hidden
+
+
+def expert_parameters(config: Architecture, layer: int) -> int:
+    """Those of a layer's routed experts."""
+    return config.experts * _mlp_matrices(config, config.expert_width) if layer in config.expert_layers else 0
+
+
+def _idle_parameters(config: Architecture, layer: int) -> int:
+    """Those of the experts that a token does not pass through."""
+    return expert_parameters(config, layer) * (config.experts - config.experts_per_token) // max(1, config.experts)
+
+
+def _plain_mlp_width(config: Architecture, layer: int) -> int:
+    return config.shared_expert_width if layer in config.expert_layers else config.mlp_width
+
+
+def router_parameters(config: Architecture, layer: int) -> int:
+    rows = config.experts + (1 if config.shared_expert_gate else 0)
+    return rows * config.width if layer in config.expert_layers else 0
+
+
+def block_matrix_parameters(config: Architecture, layer: int = 0) -> int:
+    attention = 2 * (config.heads + config.kv_heads) * config.head_size * config.width
+    mixture = expert_parameters(config, layer) + router_parameters(config, layer)
+    return attention + _mlp_matrices(config, _plain_mlp_width(config, layer)) + mixture
+
+
+def _block_weight_flops(config: Architecture, layer: int, length: int) -> int:
+    return 6 * length * (block_matrix_parameters(config, layer) - _idle_parameters(config, layer))
 
 
 def _norm_parameters(config: Architecture, size: int) -> int:
     return 2 * size if config.norm == "layer" else size
 
 
-def block_parameters(config: Architecture) -> int:
-    """Where a plug-in makes the blocks differ, the largest's."""
+def block_parameters(config: Architecture, layer: int = 0) -> int:
     if config.counts:
-        return max(config.counts.layer_parameters)
+        return config.counts.layer_parameters[layer]
+    hidden = _plain_mlp_width(config, layer)
     biases = (
         config.qkv_bias * (config.heads + 2 * config.kv_heads) * config.head_size
         + config.out_bias * config.width
-        + config.mlp_bias * ((1 + config.gated) * config.mlp_width + config.width)
+        + config.mlp_bias * ((1 + config.gated) * hidden + config.width if hidden else 0)
     )
-    normalised = (4 if config.post_norms else 2) * config.width + config.qk_norm * 2 * config.head_size
-    return block_matrix_parameters(config) + biases + _norm_parameters(config, normalised)
+    normalised = 2 * config.width * [config.pre_norms, config.post_norms].count(True)
+    if config.qk_norm:
+        normalised += (config.heads + config.kv_heads if config.qk_norm == "all_heads" else 2) * config.head_size
+    return block_matrix_parameters(config, layer) + biases + _norm_parameters(config, normalised)
 
 
 def non_embedding_parameters(config: Architecture) -> int:
     """All but the token table, the position table and the head."""
-    blocks = sum(config.counts.layer_parameters) if config.counts else config.layers * block_parameters(config)
-    return blocks + last_norm_parameters(config)
+    return sum(block_parameters(config, layer) for layer in range(config.layers)) + last_norm_parameters(config)
+
+
+def active_non_embedding_parameters(config: Architecture) -> int:
+    return non_embedding_parameters(config) - sum(_idle_parameters(config, layer) for layer in config.expert_layers)
 
 
 def last_norm_parameters(config: Architecture) -> int:
@@ -41,6 +74,16 @@ def parameters(config: Architecture) -> int:
     rows = (1 if config.tie_embeddings else 2) * config.vocab_size
     rows += config.context if config.positions == "learned" else 0
     return non_embedding_parameters(config) + rows * config.width
+
+
+def active_parameters(config: Architecture) -> int:
+    """All but those of the experts that a token does not pass through."""
+    return parameters(config) - non_embedding_parameters(config) + active_non_embedding_parameters(config)
+
+
+def describe_parameters(config: Architecture) -> str:
+    active = f" ({active_parameters(config):,} active)" if config.experts else ""
+    return f"{parameters(config):,} parameters{active}"
 
 
 def attended_pairs(length: int, window: int | None) -> int:
@@ -56,7 +99,8 @@ def head_flops(config: Architecture, length: int) -> int:
 
 def weight_flops(config: Architecture, length: int) -> int:
     """Products with weights, head included."""
-    return 6 * length * config.layers * block_matrix_parameters(config) + head_flops(config, length)
+    blocks = sum(_block_weight_flops(config, layer, length) for layer in range(config.layers))
+    return blocks + head_flops(config, length)
 
 
 def _layer_attention_flops(config: Architecture, layer: int, length: int) -> int:
@@ -71,7 +115,7 @@ def attention_flops(config: Architecture, length: int) -> int:
 def block_flops(config: Architecture, layer: int, length: int) -> int:
     if config.counts:
         return config.counts.layer_flops[layer]
-    return 6 * length * block_matrix_parameters(config) + _layer_attention_flops(config, layer, length)
+    return _block_weight_flops(config, layer, length) + _layer_attention_flops(config, layer, length)
 
 
 def sequence_cost(config: Architecture, length: int) -> Ledger:
@@ -80,5 +124,5 @@ def sequence_cost(config: Architecture, length: int) -> Ledger:
         sequences=1,
         tokens=length,
         flops=head_flops(config, length) + sum(block_flops(config, layer, length) for layer in range(config.layers)),
-        flops_non_embedding=6 * non_embedding_parameters(config) * length,
+        flops_non_embedding=6 * active_non_embedding_parameters(config) * length,
     )

@@ -22,6 +22,7 @@ class Declaration:
     role: Role | None = None
     decays: bool | None = None
     split: Split | None = None
+    stacked: int | None = None
     filled_with: Tensor | None = field(default=None, compare=False)  # so that a constructor's later change shows
 
 
@@ -34,6 +35,7 @@ class ParameterSpec:
     decays: bool
     split: Split | None
     frozen: bool
+    stacked: int = 1  # matrices that lie one above another, as a layer's experts do
 
     @property
     def split_dimension(self) -> int | None:
@@ -49,18 +51,20 @@ def declare(
     role: Role | None = None,
     decays: bool | None = None,
     split: Split | None = None,
+    stacked: int | None = None,
 ) -> None:
     """Say how one of a module's parameters is treated.
 
     It starts normal with deviation `std`, or at a constant `value`; by default, as its constructor leaves it. Muon
     takes those whose `role` is "matrix": by default those of two dimensions. Tensor parallelism divides a parameter by
     its "outputs" (rows) or its "inputs" (columns); a "shared" one is whole on every rank, and applied to each's part.
+    A matrix whose rows are those of so many `stacked` ones is taken apart by Muon.
     """
     if role not in (None, "matrix", "table", "other") or split not in (None, "outputs", "inputs", "shared"):
         raise ValueError("a role is matrix, table or other, and a split is outputs, inputs or shared")
     path, _, leaf = name.rpartition(".")
     owner, parameter = module.get_submodule(path), module.get_parameter(name)
-    given: dict[str, Any] = {"role": role, "decays": decays, "split": split}
+    given: dict[str, Any] = {"role": role, "decays": decays, "split": split, "stacked": stacked}
     changes = {key: each for key, each in given.items() if each is not None}
     if std is not None or value is not None:
         changes |= {"std": std, "value": value}
@@ -102,7 +106,10 @@ def specs_of(model: nn.Module) -> dict[str, ParameterSpec]:
         if declared.role == "matrix" and len(shape) != 2:
             raise InputError(f"{name} is declared a matrix, and has the shape {shape}.")
         decays = len(shape) > 1 if declared.decays is None else declared.decays
-        specs[name] = ParameterSpec(shape, declared.role or role, decays, declared.split, not parameter.requires_grad)
+        frozen, stacked = not parameter.requires_grad, declared.stacked or 1
+        if declared.stacked and (len(shape) != 2 or stacked < 1 or shape[0] % stacked):
+            raise InputError(f"{name} is declared a stack of {stacked} matrices, and has the shape {shape}.")
+        specs[name] = ParameterSpec(shape, declared.role or role, decays, declared.split, frozen, stacked)
     return specs
 
 

@@ -5,7 +5,6 @@ model may lower; the embedding, the last norm and the head keep fp32 weights. Bl
 keep fp32 weights too, and run under autocast, as plain PyTorch code expects.
 """
 
-import math
 from contextlib import nullcontext
 
 import torch
@@ -17,9 +16,10 @@ from ostro.model.activations import Activation
 from ostro.model.attention import Attend, Context, KVCache, contexts, positions_of, rotate
 from ostro.model.auxiliary import Auxiliary, collecting
 from ostro.model.embedding import Embedding
+from ostro.model.experts import MixtureOfExperts
 from ostro.model.loss import Objective, Workspace, chunked_loss, chunked_score, head_logits
 from ostro.model.parameters import declare, linear
-from ostro.model.plugin_modules import at_layer, plugin_module
+from ostro.model.plugin_modules import LAYER, at_layer, plugin_module
 from ostro.seeds import derive_seed
 
 
@@ -59,8 +59,8 @@ def _reading(config: Architecture, outputs: int, bias: bool) -> nn.Linear:
 
 
 def _writing(config: Architecture, inputs: int, bias: bool) -> nn.Linear:
-    """A projection into the residual stream, which starts smaller the more of them there are."""
-    return linear(inputs, config.width, bias=bias, std=config.init_std / math.sqrt(2 * config.layers), split="inputs")
+    """A projection into the residual stream."""
+    return linear(inputs, config.width, bias=bias, std=config.residual_std, split="inputs")
 
 
 class Attention(nn.Module):
@@ -70,8 +70,10 @@ class Attention(nn.Module):
         self.q = _reading(config, config.heads * size, config.qkv_bias)
         self.k = _reading(config, config.kv_heads * size, config.qkv_bias)
         self.v = _reading(config, config.kv_heads * size, config.qkv_bias)
-        self.q_norm = _optional_norm(config.qk_norm, config, size)
-        self.k_norm = _optional_norm(config.qk_norm, config, size)
+        self.norms_span_heads = config.qk_norm == "all_heads"
+        q_size, k_size = (heads * size if self.norms_span_heads else size for heads in (config.heads, config.kv_heads))
+        self.q_norm = _optional_norm(bool(config.qk_norm), config, q_size)
+        self.k_norm = _optional_norm(bool(config.qk_norm), config, k_size)
         self.attend = Attend(config)
         self.out = _writing(config, config.heads * size, config.out_bias)
         for norm in (self.q_norm, self.k_norm):
@@ -84,7 +86,10 @@ class Attention(nn.Module):
     def heads(self, x: Tensor, context: Context) -> Tensor:
         """What each head has gathered [B, T, H, head]."""
         q, k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q, self.k, self.v))
-        q, k = self.q_norm(q), self.k_norm(k)  # [B, T, H, head]
+        if self.norms_span_heads:
+            q, k = self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
+        else:
+            q, k = self.q_norm(q), self.k_norm(k)  # [B, T, H, head]
         if context.rotation is not None:
             q, k = rotate(q, *context.rotation), rotate(k, *context.rotation)
         if context.damping is not None:
@@ -108,24 +113,42 @@ class MLP(nn.Module):
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
+def _make_mlp(config: Architecture) -> nn.Module:
+    if LAYER.get() in config.expert_layers:
+        width = config.shared_expert_width
+        return MixtureOfExperts(config, MLP(config.model_copy(update={"mlp_width": width})) if width else None)
+    return plugin_module("mlp", config) if config.mlp else MLP(config)
+
+
 class Block(nn.Module):
     """Blocks do not know their place in the stack, so that one compiled graph serves them all."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.parallel_residual = config.parallel_residual
-        self.attention_norm = make_norm(config, config.width)
+        self.pre_norms = config.pre_norms
+        self.multiplier = config.residual_multiplier
+        self.attention_norm = _optional_norm(config.pre_norms, config, config.width)
         self.attention = plugin_module("attention", config) if config.attention else Attention(config)
         self.attention_post_norm = _optional_norm(config.post_norms, config, config.width)
-        self.mlp_norm = make_norm(config, config.width)
-        self.mlp = plugin_module("mlp", config) if config.mlp else MLP(config)
+        self.mlp_norm = _optional_norm(config.pre_norms, config, config.width)
+        self.mlp = _make_mlp(config)
         self.mlp_post_norm = _optional_norm(config.post_norms, config, config.width)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        mixed = x + self.dropout(self.attention_post_norm(self.attention(self.attention_norm(x), context)))
+        attended = self.attention(self._read(self.attention_norm, x), context)
+        mixed = self._add(x, self.attention_post_norm(attended))
         source = x if self.parallel_residual else mixed
-        return mixed + self.dropout(self.mlp_post_norm(self.mlp(self.mlp_norm(source))))
+        return self._add(mixed, self.mlp_post_norm(self.mlp(self._read(self.mlp_norm, source))))
+
+    def _read(self, norm: nn.Module, x: Tensor) -> Tensor:
+        """From the fp32 stream into the block's precision, to which a norm also lowers it."""
+        return norm(x) if self.pre_norms else x.to(next(self.parameters()).dtype)
+
+    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
+        branch = self.dropout(branch)
+        return x + branch if self.multiplier == 1 else x + branch.float() * self.multiplier
 
 
 def make_block(config: Architecture, layer: int) -> nn.Module:
@@ -145,6 +168,7 @@ class Transformer(nn.Module):
         self.config, self.precision = config, precision
         self.flex_attention = False  # in training, whose shapes are fixed; whoever compiles the model may turn it on
         self.embedding = Embedding(config)
+        self.embedding.scale = config.embedding_scale
         self.blocks = nn.ModuleList(make_block(config, layer) for layer in range(config.layers))
         with at_layer(config.layers):
             self.norm = make_norm(config, config.width)
@@ -152,7 +176,8 @@ class Transformer(nn.Module):
         self.head = None if tied else nn.Parameter(torch.empty(config.vocab_size, config.width))
         if not tied:
             declare(self, "head", std=config.init_std, role="table", split="outputs")
-        self.auxiliary, self.logs_values = Auxiliary(), bool(config.plugin_parts)
+        self.logit_divisor = config.logit_divisor
+        self.auxiliary, self.logs_values = Auxiliary(), bool(config.plugin_parts or config.experts)
         self.block_precision = torch.float32 if config.plugin_parts else precision  # of their weights
 
     def _trunk(
@@ -174,6 +199,8 @@ class Transformer(nn.Module):
                 _seed_dropout(ids.device, seed, layer)
                 x = self.blocks[layer](x, context)
         x = self.auxiliary.attach(*collecting(self.norm, x), self.norm if self.config.plugin_parts else None)
+        if self.logit_divisor != 1:  # before the head, where there are far fewer numbers
+            x = x / self.logit_divisor
         return x, table if self.head is None else self.head
 
     def forward(

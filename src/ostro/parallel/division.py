@@ -8,7 +8,13 @@ from ostro.config.recipe import ParallelSection
 from ostro.errors import InputError
 from ostro.model import cost
 
-_SPLIT_SIZES = ("heads", "kv_heads", "mlp_width")
+
+def split_sizes(model: Architecture) -> dict[str, int]:
+    """What tensor parallelism divides. It gives each rank whole experts."""
+    keys = ["heads", "kv_heads", "experts", "shared_expert_width"]
+    if len(model.expert_layers) < model.layers:
+        keys.append("mlp_width")
+    return {key: getattr(model, key) for key in keys}
 
 
 def share(size: int, ways: int, index: int) -> range:
@@ -35,15 +41,27 @@ def stages_of(model: Architecture, length: int, count: int) -> list[range]:
     return [range(*pair) for pair in pairwise([*best(0, count)[1], model.layers])]
 
 
+def _check_expert_ranks(model: Architecture, settings: ParallelSection) -> None:
+    if settings.expert > 1 and not model.experts:
+        raise InputError("parallel.expert has no effect on a dense model. Set model.experts, or leave it out.")
+    held = model.experts // settings.tensor
+    if held % settings.expert:
+        whose = f"the {held} experts of a tensor rank" if settings.tensor > 1 else f"model.experts ({held})"
+        fitting = ", ".join(str(ways) for ways in range(1, held + 1) if held % ways == 0)
+        raise InputError(f"parallel.expert ({settings.expert}) does not divide {whose}. It may be {fitting}.")
+
+
 def check_division(model: Architecture, settings: ParallelSection) -> None:
-    uneven = [f"model.{key} ({getattr(model, key)})" for key in _SPLIT_SIZES if getattr(model, key) % settings.tensor]
+    sizes = split_sizes(model)
+    uneven = [f"model.{key} ({size})" for key, size in sizes.items() if size % settings.tensor]
     problems = [f"parallel.tensor ({settings.tensor}) does not divide {' or '.join(uneven)}."] if uneven else []
     if settings.pipeline > model.layers:
         problems.append(f"parallel.pipeline ({settings.pipeline}) has more stages than model.layers ({model.layers}).")
     if not problems:
+        _check_expert_ranks(model, settings)
         return
     tensors = [
-        ways for ways in range(1, model.heads + 1) if not any(getattr(model, key) % ways for key in _SPLIT_SIZES)
+        ways for ways in range(1, model.heads + 1) if not any(size % ways for size in sizes.values())
     ]
     ranks = settings.tensor * settings.pipeline
     fitting = [(t, p) for t in tensors for p in range(1, model.layers + 1) if ranks % (t * p) == 0]

@@ -14,6 +14,7 @@ from ostro.model.attention import Context, KVCache
 from ostro.model.loss import WHOLE, Objective, chunked_loss, chunked_score, head_logits
 from ostro.model.transformer import Transformer
 from ostro.parallel.mesh import Mesh
+from ostro.parallel.spanning import split_across_heads_and_experts
 from ostro.parallel.splits import slice_parameters
 from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_modules
 
@@ -48,8 +49,10 @@ class ModelStage(Transformer):
         if mesh.tensor.size() > 1:
             self.embedding = SplitEmbedding(self.config)
             self.vocab = self.embedding.vocab = SplitVocabulary(self.config.vocab_size, mesh.tensor)
+            self.embedding.scale = self.config.embedding_scale
             slice_parameters(self, mesh.tensor.size(), mesh.tensor.get_local_rank())
             self.split_outputs = split_modules(self, mesh.tensor)
+            split_across_heads_and_experts(self, mesh.tensor)
         for layer in set(range(self.config.layers)) - set(layers):
             self.blocks[layer] = _Elsewhere()
         if not mesh.is_first:
@@ -57,7 +60,7 @@ class ModelStage(Transformer):
             self.add_module("embedding", _Arrival(self.embedding.tokens if tied else None))
         if not mesh.is_last:
             self.add_module("norm", nn.Identity())
-            self.head = None
+            self.head, self.logit_divisor = None, 1.0
 
     @property
     def layers(self) -> list[nn.Module]:

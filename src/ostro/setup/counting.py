@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ostro.config.architecture import Architecture, Counts
+from ostro.errors import InputError
 from ostro.model.attention import Attend, contexts, positions_of
 from ostro.model.auxiliary import collecting
 from ostro.model.cost import attended_pairs
+from ostro.model.experts import MixtureOfExperts
 from ostro.model.plugin_modules import at_layer, construct_seeded, seeded
 from ostro.model.transformer import make_block, make_norm
 from ostro.plugins.options import bound, takes
@@ -24,7 +26,9 @@ from ostro.setup.block_trial import checked_output
 
 def measure(config: Architecture, length: int) -> Counts:
     by_layer = any(takes(bound(kind, choice, f"model.{kind}"), "layer") for kind, choice in config.plugin_parts.items())
-    kinds = [layer if by_layer else config.window_of(layer) for layer in range(config.layers)]
+    kinds = [
+        layer if by_layer else (config.window_of(layer), layer in config.expert_layers) for layer in range(config.layers)
+    ]
     with torch_defaults(), seeded(0):
         found = {kind: _of_block(config, kinds.index(kind), length) for kind in set(kinds)}
         with torch.device("meta"), at_layer(config.layers):
@@ -43,6 +47,8 @@ def _parameters(module: nn.Module) -> int:
 def _of_block(config: Architecture, layer: int, length: int) -> tuple[int, int]:
     with torch.device("meta"):
         block = make_block(config, layer)
+    if layer in config.expert_layers and not isinstance(getattr(block, "mlp", None), MixtureOfExperts):
+        raise InputError("model.experts needs a block that keeps the `mlp` of `extend.Block`. Leave one of the two out.")
     try:
         with torch.device("meta"):
             flops = _forward_flops(block, config, layer, length)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ostro.config.architecture import Architecture, override, settle
+from ostro.config.architecture import EXPERT_SHAPES, ROUTING, Architecture, override, settle
 from ostro.config.data import Source, TokenizerSection
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
@@ -45,6 +45,11 @@ _SHAPELESS = (
     "scale_",
     "parallel_",
     "counts",
+    "_multiplier",
+    "_divisor",
+    "experts_per_token",
+    "router",
+    "balance",
 )
 
 
@@ -170,7 +175,7 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
             source = open_model(start)
             start, base = source.name, source.architecture
         values = base.plain() | changes
-        require_same_shapes(base, settle(values | {"window_layers": "all"}), start)
+        _require_usable_weights(base, settle(values | {"window_layers": "all"}), start)
     else:
         preset = PRESETS[section.preset] if section.preset else {}
         values = override(preset, changes)
@@ -213,9 +218,27 @@ def check_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
     return resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
 
 
+def _require_usable_weights(old: Architecture, new: Architecture, origin: str) -> None:
+    """Unlike a fork, `model.from` may upcycle a dense model, and may add a balancing bias."""
+    if new.experts and not old.experts:
+        if old.mlp_bias:
+            raise InputError(f"The MLPs of {origin} have biases, which experts have not, so it cannot be upcycled.")
+        if new.expert_width != old.mlp_width:
+            raise InputError(
+                f"model.expert_width is {new.expert_width}, but upcycled experts are copies of the MLPs of {origin}, "
+                f"which have {old.mlp_width} units. Leave the key out."
+            )
+        old = old.model_copy(update={key: getattr(new, key) for key in (*EXPERT_SHAPES, *ROUTING)})
+    require_same_shapes(old.model_copy(update={"balance": "bias"}) if new.balance == "bias" else old, new, origin)
+
+
 def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:
+    if new.experts and not old.experts:
+        raise InputError(f"{origin} is dense, and a fork keeps its parent's shapes. Upcycle it with model.from.")
     for key, value in old.plain().items():
         free = any(part in key for part in _SHAPELESS)
+        free &= key != "balance" or "bias" not in (old.balance, new.balance)
+        free |= key == "dense_layers" and old.expert_layers == new.expert_layers
         free |= (key == "context" and old.positions == "rope") or (key == "activation" and old.gated == new.gated)
         if not free and value != getattr(new, key):
             raise InputError(

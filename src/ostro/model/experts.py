@@ -1,0 +1,132 @@
+"""A mixture of experts (MoE) in an MLP's place. Shapes have E experts of F hidden units, and k for each token."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ostro.config.architecture import Architecture
+from ostro.model.auxiliary import add_loss, log_routing
+from ostro.model.expert_kernels import mix
+from ostro.model.parameters import declare, linear
+
+
+class Scores(nn.Module):
+    """Like `TopK`, a module so that hooks can watch it."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1) if self.kind == "softmax" else logits.sigmoid()
+
+
+class TopK(nn.Module):
+    """The k best experts, in rising order. Of equal scores the lower expert wins, where `topk` would take any."""
+
+    def __init__(self, k: int) -> None:
+        super().__init__()
+        self.k = k
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores.argsort(dim=-1, descending=True, stable=True)[..., : self.k].sort(-1).values
+
+
+class Router(nn.Module):
+    """Top-k routing in fp32. No token is dropped, and its experts depend on no other token."""
+
+    bias: Tensor | None
+
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(config.experts, config.width))
+        declare(self, "weight", std=config.init_std, role="other")
+        # It steers the choice and not the weights. `ostro.parallel.balancing` moves it after each update.
+        self.register_buffer("bias", torch.zeros(config.experts) if config.balance == "bias" else None)
+        self.scores = Scores(config.router)
+        self.top_k = TopK(config.experts_per_token)
+        self.renormalise = config.router_renormalise
+        self.may_autocast = bool(config.plugin_parts)
+        layers = len(config.expert_layers)
+        self.balance_weight = config.balance_weight / layers if config.balance == "loss" else 0.0
+        self.z_weight = config.router_z_loss / layers
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each expert's weight [B, T, E], which is zero unless it is among the chosen [B, T, k]."""
+        with torch.autocast(x.device.type, enabled=False) if self.may_autocast and not x.is_meta else nullcontext():
+            logits = F.linear(x.float(), self.weight.float())
+        scores = self.scores(logits)
+        chosen = self.top_k(scores.detach() if self.bias is None else scores.detach() + self.bias)
+        is_chosen = (chosen[..., None] == torch.arange(len(self.weight), device=x.device)).any(-2)
+        gates = scores.where(is_chosen, 0)
+        if self.training:
+            self._report(logits, scores, is_chosen.flatten(0, -2).sum(0))
+        return _shares(gates) if self.renormalise else gates, chosen
+
+    def _report(self, logits: Tensor, scores: Tensor, load: Tensor) -> None:
+        """Both losses are of this micro-batch alone, so they do not depend on the ranks."""
+        shares = _shares(scores).flatten(0, -2)
+        if self.balance_weight:
+            relative_load = load.float() * (len(load) / (len(shares) * self.top_k.k))
+            add_loss(self.balance_weight * (relative_load * shares.mean(0)).sum(), "balance_loss")
+        if self.z_weight:
+            add_loss(self.z_weight * logits.logsumexp(-1).square().mean(), "router_z_loss")
+        log_routing(load, entropy(shares.detach()).mean())
+
+
+def _shares(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)  # sigmoids may all underflow
+
+
+def entropy(shares: Tensor) -> Tensor:
+    """Of each row, in nats."""
+    return -(shares * shares.clamp(min=1e-30).log()).sum(-1)
+
+
+class Experts(nn.Module):
+    """Their matrices lie one above another, so that a range of rows can express any shard of them."""
+
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.activation = config.activation
+        self.held = range(config.experts)  # under tensor parallelism, this rank's
+        self.names = ("gate", "up", "down") if config.gated else ("up", "down")
+        for name in self.names:
+            rows, columns, std = config.expert_width, config.width, config.init_std
+            if name == "down":
+                rows, columns, std = columns, rows, config.residual_std
+            self.register_parameter(name, nn.Parameter(torch.empty(config.experts * rows, columns)))
+            declare(self, name, std=std, split="outputs", stacked=config.experts)
+
+    def forward(self, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
+        """The weighted sum of each token's experts."""
+        weights, chosen = gates.gather(-1, chosen).flatten(0, -2), chosen.flatten(0, -2) - self.held.start
+        chosen = chosen.where((chosen >= 0) & (chosen < len(self.held)), len(self.held))
+        device = x.device.type
+        if not torch.is_autocast_enabled(device):
+            return self.mix(x.flatten(0, -2), weights, chosen).view(x.shape)
+        with torch.autocast(device, enabled=False):  # in a block with a plug-in's parts
+            return self.mix(x.flatten(0, -2).to(torch.get_autocast_dtype(device)), weights, chosen).view(x.shape)
+
+    def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        matrices = [getattr(self, name).to(x.dtype).unflatten(0, (len(self.held), -1)) for name in self.names]
+        return mix(x, weights, chosen, matrices, self.activation)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, config: Architecture, shared: nn.Module | None) -> None:
+        super().__init__()
+        self.router = Router(config)
+        self.experts = Experts(config)
+        self.shared = shared
+        self.shared_gate = linear(config.width, 1, std=config.init_std) if config.shared_expert_gate else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        routed = self.experts(x, *self.router(x))
+        if self.shared is None:
+            return routed
+        if self.shared_gate is None:
+            return routed + self.shared(x)
+        return routed + self.shared_gate(x).sigmoid() * self.shared(x)
