@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
@@ -15,6 +15,7 @@ from ostro.errors import InputError, RunError
 from ostro.plugins.loading import loaded
 from ostro.probes.non_finite import NonFiniteTracer
 from ostro.probes.records import scale_in
+from ostro.probes.routing import collapsed_routers
 from ostro.probes.watch import Probes
 from ostro.progress import LogReporter, Progress
 from ostro.runs.folder import RunFolder
@@ -49,6 +50,7 @@ class Replay:
     documents: list[dict[str, Any]]  # file, record, loss, targets, text
     notes: list[str]
     probes: dict[str, Any]
+    collapsed_routers: list[dict[str, Any]] = field(default_factory=list)  # name, experts, share, dead
 
 
 def replay_step(world: World, folder: str, step: int, attempt: int | None, trusted: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +87,12 @@ def _replay(world: World, run: RunFolder, step: int, attempt: int | None, settin
                 mismatch = [recorded[current], record.line()]
             progress.update(current)
         seen, notes = usual.pop(), list(_notes(run, trainer, record, mismatch, culprit))
+    collapsed = list(collapsed_routers(seen, run.recipe.model.experts_per_token))
+    notes += [
+        f"The router {each['name']} has collapsed: {each['share']:.0%} of its load is on expert(s) "
+        f"{', '.join(map(str, each['experts']))}, and {each['dead']} of {run.recipe.model.experts} got no token."
+        for each in collapsed
+    ]
     result = asdict(
         Replay(
             step=step,
@@ -102,6 +110,7 @@ def _replay(world: World, run: RunFolder, step: int, attempt: int | None, settin
             documents=documents,
             notes=notes,
             probes=seen,
+            collapsed_routers=collapsed,
         )
     )
     return world.broadcast(result)  # only the leader has the probes

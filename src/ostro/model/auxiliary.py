@@ -108,6 +108,10 @@ class Auxiliary:
         if self._targets:
             self._kept.append((name, summed, self._targets, mean.detach()))
 
+    def take_loads(self) -> dict[int, Tensor]:
+        loads, self.loads = self.loads, {}
+        return loads
+
     def take_rows(self, device: torch.device) -> list[Row | LoadRow]:
         kept, self._kept = self._kept, []
         if not kept:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ostro.errors import InputError
 from ostro.model.parameters import assign
+from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource, read_like
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
@@ -18,13 +19,20 @@ class Buffers:
     def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
         self.world, self.device = world, device
         self.tensors = dict(model.named_buffers())
+        self.on_host: dict[str, Tensor] = {}
         self.checksum = 0
 
-    def load(self, source: WeightSource, model: nn.Module) -> None:
+    def load(self, source: WeightSource, model: Transformer) -> None:
+        model.auxiliary.clear()  # loads that other weights left behind must move no bias
         values = {name: read_like(source, name, old).to(old.dtype, copy=True) for name, old in self.tensors.items()}
-        hashes = {name: hashlib.sha256(_bytes(value).numpy().data).hexdigest() for name, value in values.items()}
+        self.replace(values, model)
+
+    def replace(self, values: dict[str, Tensor], model: nn.Module) -> None:
+        """Between steps, with tensors on the host that are the same on every rank."""
+        self.on_host |= values
+        hashes = {name: hashlib.sha256(_bytes(value).numpy().data).hexdigest() for name, value in self.on_host.items()}
         self.checksum = sum(derive_seed("buffer", *pair) for pair in hashes.items())
-        self.tensors = {name: value.to(self.device) for name, value in values.items()}
+        self.tensors = self.tensors | {name: value.to(self.device) for name, value in values.items()}
         for name, own in model.named_buffers() if self.tensors else ():
             if own.is_meta:
                 assign(model, {name: self.tensors[name].clone()})

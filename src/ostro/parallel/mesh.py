@@ -21,13 +21,13 @@ class Mesh:
         self.stage = self.pipeline.get_local_rank()
         self.is_first, self.is_last = self.stage == 0, self.stage == settings.pipeline - 1
 
-        group = _own_group(whole.mesh.flatten(1, 2).movedim(1, -1))
+        group = own_group(whole.mesh.flatten(1, 2).movedim(1, -1))
         # The ranks that hold the same part of the model, and share out the micro-batches.
         self.data = replace(world, rank=group.rank(), size=data_ranks, host=group, patient=group, group=group)
         # The first and the last stage, if this rank is in one of the two.
-        self.ends = _own_group(whole.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
+        self.ends = own_group(whole.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
 
 
-def _own_group(ranks: Tensor) -> Any:
+def own_group(ranks: Tensor) -> Any:
     """Make a group of each row of ranks."""
     return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist(), timeout=TIMEOUT)[0]

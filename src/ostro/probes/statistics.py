@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ostro.bins import BINS, DROPPED_BITS
+from ostro.model.experts import entropy
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,24 @@ def units(x: Tensor) -> dict[str, Sum | Max | Mean]:
     """The share of features that are near zero on every row, and of values that are."""
     size = x.abs()
     return {"peaks": Max(size.amax(0)), "near_zero": Sum((size < NEAR_ZERO).count_nonzero()), "count": Sum(x.numel())}
+
+
+def _finish_load(merged: Merged) -> dict[str, Any]:
+    tokens = merged["tokens"]
+    return {"tokens": tokens, "max_load": tokens.max() / tokens.mean(), "dead": (tokens == 0).sum()}
+
+
+@statistic("load", _finish_load)
+def load(x: Tensor) -> dict[str, Sum | Max | Mean]:
+    """Of a router's output: the tokens that each expert was given."""
+    return {"tokens": Sum((x != 0).sum(0))}
+
+
+@statistic("entropy")
+def mean_entropy(x: Tensor) -> dict[str, Sum | Max | Mean]:
+    """Of a router's scores, taken as shares of their row."""
+    size = x.float().abs()
+    return {"mean": Mean(entropy(size / size.sum(1, keepdim=True).clamp(min=1e-30)).double().mean(), len(x))}
 
 
 _LOW_PRECISIONS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}

@@ -17,12 +17,15 @@ from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.errors import InputError, nearest
 from ostro.model.attention import Attend, AttentionMask
+from ostro.model.experts import TopK
 from ostro.model.transformer import Transformer, working_modules
 from ostro.parallel.layout import Layout, Shard
 from ostro.plugins.patches import refusing_patches
 from ostro.probes.statistics import STATISTICS
 from ostro.probes.tally import Tally
 from ostro.runtime.world import World
+
+ROUTERS = {"blocks.*.mlp.router": ["load"], "blocks.*.mlp.router.scores": ["entropy"]}  # with any other activations
 
 
 class Probes:
@@ -34,6 +37,9 @@ class Probes:
         modules = layout.modules if layout else list(self._modules)  # this rank may have only some of them
         parameters = layout.specs if layout else dict(model.named_parameters())
         self._activations = _select("activations", settings.activations, modules)
+        if model.config.experts and self._activations:
+            for name, statistics in _select("activations", ROUTERS, modules).items():
+                self._activations[name] = list(dict.fromkeys(self._activations.get(name, []) + statistics))
         self._gradients = _select("gradients", settings.gradients, modules)
         self._parameters = _select("parameters", settings.parameters, parameters)
         self._real: Tensor | None = None  # which tokens of the micro-batch are not padding; None for all
@@ -79,7 +85,7 @@ class Probes:
             return
         self._seen.add(name)
         output = output[0] if isinstance(output, tuple) else output
-        if not isinstance(output, Tensor):
+        if not isinstance(output, Tensor) or isinstance(module, TopK):  # whose output is experts' numbers
             return
         if name in self._gradients and output.requires_grad:
             output.register_hook(partial(self._add, "activation_gradient", name, self._gradients[name]))

@@ -20,7 +20,9 @@ _PARAMETER_TITLES = {
     "first_moment": "Adam's first moment, RMS",
     "second_moment": "Adam's second moment, RMS",
 }
-_HEADROOM = "Residual stream: doublings left in fp16"  # the one map in which less is worse
+_HEADROOM = "Residual stream: doublings left in fp16"
+ENTROPY = "Router's entropy, in nats"
+_LESS_IS_WORSE = (_HEADROOM, ENTROPY)
 _TITLES = {
     ("activation", "", "moments", "rms"): "Residual stream, RMS",
     ("activation", "", "range", "fp16_headroom"): _HEADROOM,
@@ -30,7 +32,7 @@ _TITLES = {
     ("activation_gradient", "", "moments", "rms"): "Residual stream's gradient, RMS",
 }
 # Of the built-in statistics, only these values get a map of their own; a user's, of modules' outputs, all do.
-_SHOWN = {"moments": ("rms",), "units": ("dead",), "range": (), "histogram": ()}
+_SHOWN = {"moments": ("rms",), "units": ("dead",), "range": (), "histogram": (), "load": (), "entropy": ()}
 
 
 def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
             frames[phase], spacing[phase] = frames[phase][::2], 2 * spacing[phase]
     phase = "train" if counts["train"] else "validation"
     return {
-        "maps": [_heat_map(title, rows) for title, rows in maps[phase].items()],
+        "maps": [heat_map(title, rows) for title, rows in maps[phase].items()],
         "frames": [frame for frame in frames[phase] if frame["histograms"]],
     }
 
@@ -96,13 +98,13 @@ def _parameter_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
             yield title, layer, math.sqrt(squares / against) if against else None
 
 
-def _heat_map(title: str, rows: dict[str, dict[int, float | None]]) -> dict[str, Any]:
+def heat_map(title: str, rows: dict[str, dict[int, float | None]]) -> dict[str, Any]:
     """A column that stands for several steps shows the most alarming of them: a gap, if any is not finite."""
     steps = sorted({step for row in rows.values() for step in row})
     order = sorted(rows, key=lambda row: (row != "embedding", not row.startswith("layer"), len(row), row))
     grid = np.array([[rows[row].get(step) for step in steps] for row in order], np.float64)
     firsts = np.arange(0, len(steps), -(-len(steps) // MAX_COLUMNS))
-    grid = (np.minimum if title == _HEADROOM else np.maximum).reduceat(grid, firsts, 1)
+    grid = (np.minimum if title in _LESS_IS_WORSE else np.maximum).reduceat(grid, firsts, 1)
     values = [[float(f"{value:.4g}") for value in row] for row in grid]
     return {"title": title, "rows": order, "steps": [steps[first] for first in firsts], "values": values}
 

@@ -16,6 +16,7 @@ from ostro.config.timeline import Timeline
 from ostro.config.yaml_text import dump_yaml
 from ostro.model import cost
 from ostro.progress import clock
+from ostro.report.experts import expert_maps
 from ostro.report.heat_maps import heat_maps_of
 from ostro.report.html import write_page
 from ostro.runs.folder import STATUSES, RunFolder, describe_link
@@ -115,6 +116,7 @@ def _describe(run: RunFolder, name: str) -> dict[str, Any]:
         "marks": _marks(events, axes),
         "events": [[e["step"], e["time"], e["event"], _details(e)] for e in _most_telling(events)],
         "inside": heat_maps_of(run.probes),
+        "experts": expert_maps(run.metrics, run.probes) if run.recipe.model.experts else [],
         "samples": [[line["step"], line["text"]] for line in results if line["task"] == "sample"][-5:],
         "recipe": dump_yaml(run.recipe.plain()),
         "environment": dump_yaml(
@@ -167,7 +169,9 @@ def _figures(
     run: RunFolder, columns: dict[str, Any], measured: dict[str, list[tuple[int, float]]], launches: list[Record]
 ) -> list[list[str]]:
     """Label, value and a note."""
-    figures = [["parameters", f"{cost.parameters(run.recipe.model):,}", ""]]
+    model = run.recipe.model
+    active = f"{cost.active_parameters(model):,} active" if model.experts else ""
+    figures = [["parameters", f"{cost.parameters(model):,}", active]]
     if not len(columns["step"]):
         return figures
     recent = columns["loss"][-max(1, len(columns["loss"]) // 50) :]

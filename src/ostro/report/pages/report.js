@@ -81,7 +81,7 @@ function showCurves() {
   redraw();
 }
 
-function showHeatMap(grid, { title, rows, steps, values }) {
+function showHeatMap(grid, { title, rows, steps, values, across = "step" }) {
   const known = values.flat().filter((value) => value !== null);
   const positive = known.filter((value) => value > 0);
   const [low, high] = [Math.min(...positive), Math.max(...positive)];
@@ -91,7 +91,7 @@ function showHeatMap(grid, { title, rows, steps, values }) {
   const trace = {
     type: "heatmap", x: steps, y: rows.map(escaped), customdata: values, colorscale: "Viridis",
     z: log ? values.map((row) => row.map((value) => (value > 0 ? Math.log10(value) : null))) : values,
-    hovertemplate: "%{y}, step %{x}: %{customdata}<extra></extra>",
+    hovertemplate: `%{y}, ${across} %{x}: %{customdata}<extra></extra>`,
     colorbar: { thickness: 8, outlinewidth: 0, ...(log ? { tickvals: ticks.map(Math.log10), ticktext: ticks } : { exponentformat: "e" }) },
     ...(known.some(Boolean) ? {} : { zmin: 0, zmax: 1 }),
   };
@@ -142,6 +142,10 @@ function showDetails(parent, run) {
   if (run.inside.frames.length) showHistograms(inside, run.inside.frames);
   run.inside.maps.forEach((map) => showHeatMap(inside, map));
   if (!run.inside.maps.length && !run.inside.frames.length) inside.append(element("p", "note wide", "No probes yet: see probes.every."));
+  if (run.experts.length) {
+    const experts = section("Experts");
+    run.experts.forEach((map) => showHeatMap(experts, map));
+  }
   if (run.samples.length) {
     const samples = section("Samples");
     for (const [step, text] of run.samples) card(samples, `Step ${step.toLocaleString("en")}`, "wide").append(element("pre", "", text));

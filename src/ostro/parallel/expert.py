@@ -1,0 +1,181 @@
+"""Expert parallelism: a rank holds some of a layer's experts, and tokens travel to them and back.
+
+Each micro-batch's tokens stay in matmuls of their own, and its gradient goes to a reducer by itself, in the order of
+the micro-batches. So the bits are those of one process.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ostro.config.recipe import ParallelSection
+from ostro.model.expert_kernels import combine, dispatch, mix, routes_of, sort_pairs
+from ostro.model.experts import Experts
+from ostro.model.transformer import Transformer
+from ostro.parallel.division import share
+from ostro.parallel.layout import Shard
+from ostro.parallel.mesh import own_group
+from ostro.parallel.reducers import Reducer
+from ostro.runtime.world import World
+
+
+class ExpertGroups(NamedTuple):
+    peers: dist.ProcessGroup  # the ranks that have all the experts between them
+    copies: World  # the ranks that hold the same experts
+
+
+def expert_groups(world: World, settings: ParallelSection) -> ExpertGroups:
+    """Copies are neighbours. What they get from their first peers, then from their second, and so on, is then the
+    micro-batches in order."""
+    ranks = torch.arange(world.size).view(settings.pipeline, settings.expert, -1, settings.tensor)
+    peers, group = own_group(ranks.movedim(1, -1)), own_group(ranks.movedim(2, -1))
+    copies = replace(world, rank=group.rank(), size=group.size(), host=group, patient=group, group=group)
+    return ExpertGroups(peers, copies)
+
+
+def divide_experts(
+    model: Transformer,
+    groups: ExpertGroups,
+    device: torch.device,
+    settings: ParallelSection,
+    reducer_for: Callable[[World], Reducer],
+) -> list["DividedExperts"]:
+    """Takes the experts' parameters out of the model, whose layout then knows nothing of them."""
+    return [
+        DividedExperts(name, module, groups, device, model.block_precision, settings, reducer_for(groups.copies))
+        for name, module in model.named_modules()
+        if isinstance(module, Experts)
+    ]
+
+
+class DividedExperts:
+    """This rank's experts of one layer. Under sharding, their copies divide the fp32 weights and the optimizer's state."""
+
+    def __init__(
+        self,
+        name: str,
+        module: Experts,
+        groups: ExpertGroups,
+        device: torch.device,
+        precision: torch.dtype,
+        settings: ParallelSection,
+        reducer: Reducer,
+    ) -> None:
+        self._peers, self._copies = groups
+        self._reducer, self._activation = reducer, module.activation
+        self._experts, self._ways = len(module.held), self._peers.size()
+        self._sharded = settings.shard != "none"
+        self._matrices: list[nn.Parameter] = []  # in the precision of the passes
+        self._places: list[slice] = []  # of each shard in its matrix
+        self.shards: list[Shard] = []
+        for leaf in module.names:
+            shape = tuple(getattr(module, leaf).shape)
+            delattr(module, leaf)
+            held = share(shape[0], self._ways, self._peers.rank())
+            counted = held[self._slice_of(len(held), self._copies.rank)]
+            rows = counted if self._sharded else held
+            matrix = torch.empty(len(held), shape[1], dtype=precision, device=device)
+            self._matrices.append(nn.Parameter(matrix))
+            self._places.append(slice(rows.start - held.start, rows.stop - held.start))
+            weight = matrix[self._places[-1]].to("cpu" if settings.offload else device, torch.float32)
+            self.shards.append(Shard(f"{name}.{leaf}", shape, rows, weight, torch.empty(0), counted))
+        self._bucket = reducer.bucket(self._matrices, device)
+        self._left = 0  # of the step's micro-batches
+        module.mix = self.mix  # type: ignore[method-assign]
+
+    def _slice_of(self, rows: int, copy: int) -> slice:
+        own = share(rows, self._copies.size, copy)
+        return slice(own.start, own.stop)
+
+    def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        routes = routes_of(chosen, self._experts)
+        outgoing = routes.ends.diff(prepend=routes.ends.new_zeros(1))
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self._peers)
+        loads = torch.stack([outgoing, incoming]).view(2, self._ways, -1).cpu()  # [2, peers, a peer's experts]
+        sent, received = loads.sum(2).tolist()
+        rows, shares = (
+            _Exchange.apply(pairs[: sum(sent)], sent, received, self._peers).split(received)
+            for pairs in (dispatch(x, routes), sort_pairs(weights, routes))
+        )
+        matrices, count, outputs = _Lend.apply(x, self), len(self._matrices), []
+        for peer, load in enumerate(loads[1]):
+            experts = torch.arange(len(load)).repeat_interleave(load).to(x.device)
+            own = [each.to(x.dtype).unflatten(0, (len(load), -1)) for each in matrices[peer * count :][:count]]
+            outputs.append(mix(rows[peer], shares[peer], experts[:, None], own, self._activation))
+        returned = _Exchange.apply(torch.cat(outputs), received, sent, self._peers)
+        if elsewhere := chosen.numel() - len(returned):  # pairs whose experts are another tensor rank's
+            returned = F.pad(returned, (0, 0, 0, elsewhere))
+        return combine(returned, routes)
+
+    def lend(self) -> tuple[Tensor, ...]:
+        """The matrices once for each peer, so that their gradients stay apart."""
+        return tuple(matrix.detach() for _ in range(self._ways) for matrix in self._matrices)
+
+    def take(self, gradients: tuple[Tensor, ...]) -> None:
+        """To the reducer, each peer's micro-batch is a pass of its own."""
+        remaining = iter(gradients)
+        for _ in range(self._ways):
+            if self._left > 0:
+                self._reducer.begin_backward()
+                for index, matrix in enumerate(self._matrices):
+                    matrix.grad = next(remaining)
+                    self._reducer.take(self._bucket, index)
+            self._left -= self._copies.size
+
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
+        self._left = micro_batches
+        self._reducer.begin_step(micro_batches, loss_scale)
+
+    def end_step(self) -> None:
+        self._reducer.finish([self._bucket])
+        for shard, gradient, place in zip(self.shards, self._bucket.gradients, self._places):
+            shard.gradient = gradient[place].to(shard.weight.device)
+
+    def publish(self) -> None:
+        works = []
+        for shard, matrix, place in zip(self.shards, self._matrices, self._places):
+            matrix.detach()[place].copy_(shard.weight)
+            for copy in range(self._copies.size) if self._sharded and self._copies.size > 1 else ():
+                part = matrix.detach()[self._slice_of(len(matrix), copy)]
+                works.append(dist.broadcast(part, group=self._copies.group, group_src=copy, async_op=True))
+        for work in works:
+            work.wait()
+
+
+class _Lend(torch.autograd.Function):
+    """`x` only ties it into the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, experts: DividedExperts) -> tuple[Tensor, ...]:
+        ctx.experts = experts
+        return experts.lend()
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[None, None]:
+        ctx.experts.take(outer)
+        return None, None
+
+
+class _Exchange(torch.autograd.Function):
+    """An all-to-all of rows, whose gradients go back the way that they came."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = received, sent, group
+        return _all_to_all(rows, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        return _all_to_all(outer[0], *ctx.way_back), None, None, None
+
+
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    arrived = rows.new_empty(sum(received), rows.shape[1])
+    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
+    return arrived
