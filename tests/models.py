@@ -1,5 +1,6 @@
 """Small models of every family, built by transformers, with weights large enough for details to matter."""
 
+import copy
 import json
 
 import torch
@@ -26,6 +27,16 @@ _GPT2 = {
     "attn_pdrop": 0,
     "embd_pdrop": 0,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+_BY_LAYER = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 4}
+_BY_LAYER |= {"pad_token_id": None}
+_MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 2.5}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
+
+
+def ropes(full, local_base):
+    return {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": local_base}}
+
 
 CONFIGS = {
     "gpt2": ("gpt2", _GPT2),
@@ -47,7 +58,41 @@ CONFIGS = {
         | {"head_dim": 16, "query_pre_attn_scalar": 6, "sliding_window": 4, "pad_token_id": None}
         | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     ),
+    "yarn": ("llama", _GROUPED | {"head_dim": 16, "rope_parameters": YARN}),
+    "yarn-tuned": (
+        "qwen3",
+        _GROUPED | {"head_dim": 16, "rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5}},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _GROUPED
+        | _BY_LAYER
+        | {"head_dim": 16, "query_pre_attn_scalar": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+        | {"rope_parameters": ropes({"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}, 100.0)},
+    ),
+    "olmo2": ("olmo2", _GROUPED | {"pad_token_id": None}),
+    "olmo3": ("olmo3", _GROUPED | _BY_LAYER | {"rope_parameters": ropes(YARN, 1e4)}),
+    "smollm3": (
+        "smollm3",
+        _GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "pad_token_id": None},
+    ),
+    "granite": ("granite", _GROUPED | _MULTIPLIERS),
+    "mixtral": ("mixtral", _GROUPED | {"num_local_experts": 4, "sliding_window": 5}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        _GROUPED
+        | _EXPERTS
+        | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40, "mlp_only_layers": [0]}
+        | {"use_sliding_window": True, "sliding_window": 5},
+    ),
+    "qwen3-moe": (
+        "qwen3_moe",
+        _GROUPED | _EXPERTS | {"moe_intermediate_size": 24, "norm_topk_prob": True, "decoder_sparse_step": 2, "head_dim": 16},
+    ),
+    "olmoe": ("olmoe", _GROUPED | _EXPERTS | {"pad_token_id": None}),
+    "granite-moe": ("granitemoe", _GROUPED | _MULTIPLIERS | {"num_local_experts": 6, "num_experts_per_tok": 3}),
 }
+MIXTURES = ["mixtral", "qwen2-moe", "qwen3-moe", "olmoe", "granite-moe"]
 
 
 def save_reference(name, folder, std=0.2, **changes):
@@ -55,7 +100,7 @@ def save_reference(name, folder, std=0.2, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    kind, settings = CONFIGS[name]
+    kind, settings = copy.deepcopy(CONFIGS[name])
     config = AutoConfig.for_model(
         kind, **{"vocab_size": 301, "bos_token_id": 0, "eos_token_id": 0} | settings | changes
     )
@@ -89,7 +134,7 @@ def their_gradients(reference, family, architecture):
 
     theirs = dict(reference.named_parameters())
     theirs.setdefault("embed_out.weight", theirs.get("lm_head.weight"))
-    layout = places(NAMINGS[family.naming], parameter_shapes(architecture), architecture.heads)
+    layout = places(NAMINGS[family.naming].in_memory, parameter_shapes(architecture), architecture.heads)
     return {ours: place.unpack(theirs[name].grad, ours) for name, place in layout.items() for ours in place.ours}
 
 

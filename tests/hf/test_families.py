@@ -70,7 +70,7 @@ def config_of(preset):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 4}}, "longrope"),
         ({"rope_scaling": {"type": "linear", "factor": 4, "mscale": 2}}, "mscale"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -85,7 +85,7 @@ def config_of(preset):
         ({"max_position_embeddings": 0}, "max_position_embeddings"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
         ({"hidden_act": "mish"}, "hidden_act"),
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(change, named):

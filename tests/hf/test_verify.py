@@ -13,7 +13,7 @@ from ostro.hf.families import family_of
 from ostro.hf.writing import write_model
 from ostro.model import attention, transformer
 from ostro.model.weights import initial_weights
-from tests.models import CONFIGS, load_theirs, save_reference
+from tests.models import CONFIGS, YARN, load_theirs, ropes, save_reference
 
 GLOBAL_FIRST = ["full_attention", "sliding_attention", "full_attention"]
 
@@ -23,7 +23,7 @@ def test_a_right_model_passes(tmp_path, name):
     save_reference(name, tmp_path)
     result = api.verify(tmp_path)
     assert (result.passed, result.first_divergence, result.positions) == (True, None, 256)
-    assert result.max_kl < 1e-9 and len(result.sub_block_errors) == (21 if name == "gemma2" else 15)
+    assert result.max_kl < 1e-9 and len(result.sub_block_errors) == (21 if "gemma" in name else 15)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,19 @@ def test_a_right_model_passes(tmp_path, name):
         ("gpt2", {"activation_function": "gelu"}, "blocks.0.mlp"),
         ("llama", {"rms_norm_eps": 1e-5}, "blocks.0.attention_norm"),
         ("gpt2-stable", {"scale_attn_by_inverse_layer_idx": False}, "blocks.1.attention"),
+        ("olmoe", {"norm_topk_prob": True}, "blocks.0.mlp"),
+        ("qwen3-moe", {"norm_topk_prob": False}, "blocks.1.mlp"),
+        ("mixtral", {"num_experts_per_tok": 3}, "blocks.0.mlp"),
+        ("qwen2-moe", {"num_experts_per_tok": 2}, "blocks.1.mlp"),
+        ("yarn", {"rope_parameters": YARN | {"attention_factor": 1.0}}, "blocks.0.attention"),
+        ("yarn", {"rope_parameters": YARN | {"truncate": False}}, "blocks.0.attention"),
+        ("olmo3", {"rope_parameters": ropes(YARN, 1.1e4)}, "blocks.0.attention"),
+        ("olmo3", {"rope_parameters": {"full_attention": YARN, "sliding_attention": YARN}}, "blocks.0.attention"),
+        ("olmo3", {"rope_parameters": ropes(YARN | {"beta_slow": 4.0}, 1e4)}, "blocks.1.attention"),
+        ("gemma3", {"rope_parameters": ropes({"rope_theta": 1e6}, 100.0)}, "blocks.1.attention"),
+        ("smollm3", {"no_rope_layers": [1, 0, 0]}, "blocks.2.attention"),
+        ("granite", {"logits_scaling": 0.4}, "head"),
+        ("granite", {"embedding_multiplier": 1.0}, "embedding"),
     ],
     ids=str,
 )

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from ostro.config.recipe import ParallelSection, Recipe
 from ostro.model.attention import Context
 from ostro.model.auxiliary import collecting
+from ostro.model.experts import Experts
 from ostro.model.parameters import ParameterSpec, specs_of
 from ostro.model.transformer import Transformer, working_modules
 from ostro.parallel.buffers import Buffers
@@ -18,6 +19,7 @@ from ostro.parallel.division import stages_of
 from ostro.parallel.layout import Layout
 from ostro.parallel.memory import least_sharding
 from ostro.parallel.reducers import reducer_for
+from ostro.parallel.with_experts import WithExperts
 from ostro.runtime import machine
 from ostro.runtime.world import World
 
@@ -33,9 +35,13 @@ class _TunedForward:
     """
 
     def __init__(self, block: nn.Module, model: Transformer, compiled: bool, recomputed: bool) -> None:
+        self.layer = list(model.blocks).index(block)
         self.plugin = block if model.config.plugin_parts else None
         self.eager: Callable[..., Tensor] = block.forward
-        whole_graph = self.plugin is None  # a user's code may need graph breaks
+        experts = [module for module in block.modules() if isinstance(module, Experts)]
+        for module in experts if compiled else ():  # their shapes follow the routing, and their bits must not
+            module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
+        whole_graph = self.plugin is None and not experts  # a user's code may need graph breaks
         self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=whole_graph) if compiled else self.eager
         self.auxiliary, self.recomputed, self.use_compiled = model.auxiliary, recomputed, False
 
@@ -46,7 +52,7 @@ class _TunedForward:
             output, emitted = checkpoint(collecting, forward, x, context, use_reentrant=False)
         else:
             output, emitted = collecting(forward, x, context)
-        return self.auxiliary.attach(output, emitted, self.plugin)
+        return self.auxiliary.attach(output, emitted, self.plugin, self.layer)
 
 
 def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
@@ -82,9 +88,9 @@ def parallelize(
     specs, buffers, modules = specs_of(model), Buffers(model, world, device), list(working_modules(model))
     model.requires_grad_()  # what is frozen is left out by the optimizer, so that every layout treats it alike
     if settings.ranks_per_model == 1:
-        layout = _data_parallel(model, world, device, settings, compiled, None)
+        layout = _with_experts(model, world, device, settings, compiled, None, buffers)
     else:
-        layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs)
+        layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs, buffers)
     layout.specs, layout.buffers, layout.modules = specs, buffers, modules
     return layout
 
@@ -97,6 +103,7 @@ def _model_parallel(
     compiled: bool,
     micro_batch: tuple[int, int],
     specs: dict[str, ParameterSpec],
+    buffers: Buffers,
 ) -> Layout:
     from ostro.parallel.mesh import Mesh
     from ostro.parallel.model_parallel import ModelParallel  # importing DTensor, like FSDP, takes over a second
@@ -105,8 +112,28 @@ def _model_parallel(
     mesh = Mesh(world, device.type, settings)
     with torch.device("meta"):
         stage = ModelStage(model, mesh, stages_of(model.config, micro_batch[1], settings.pipeline)[mesh.stage])
-    inner = _data_parallel(stage, mesh.data, device, settings, compiled, mesh.sharding)
+    inner = _with_experts(stage, mesh.data, device, settings, compiled, mesh.sharding, buffers)
     return ModelParallel(stage, inner, world, specs, micro_batch)
+
+
+def _with_experts(
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool,
+    mesh: "DeviceMesh | None",
+    buffers: Buffers,
+) -> Layout:
+    if not model.config.experts:
+        return _data_parallel(model, world, device, settings, compiled, mesh)
+    names, divided = [name for name, _ in model.named_parameters()], []
+    if settings.expert > 1:
+        from ostro.parallel.expert import divide_experts, expert_groups
+
+        groups = expert_groups(buffers.world, settings)
+        divided = divide_experts(model, groups, device, settings, lambda copies: reducer_for(settings, copies))
+    return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
 
 
 def _data_parallel(

@@ -14,13 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.recipe import ParallelSection
+from ostro.errors import InputError
 from ostro.model.expert_kernels import combine, dispatch, mix, routes_of, sort_pairs
 from ostro.model.experts import Experts
 from ostro.model.transformer import Transformer
 from ostro.parallel.division import share
 from ostro.parallel.layout import Shard
 from ostro.parallel.mesh import own_group
-from ostro.parallel.reducers import Reducer
+from ostro.parallel.reducers import Bucket, Reducer
 from ostro.runtime.world import World
 
 
@@ -32,6 +33,8 @@ class ExpertGroups(NamedTuple):
 def expert_groups(world: World, settings: ParallelSection) -> ExpertGroups:
     """Copies are neighbours. What they get from their first peers, then from their second, and so on, is then the
     micro-batches in order."""
+    if world.size % (settings.expert * settings.ranks_per_model):
+        raise InputError(f"parallel.expert ({settings.expert}) must divide the ranks that share out the micro-batches.")
     ranks = torch.arange(world.size).view(settings.pipeline, settings.expert, -1, settings.tensor)
     peers, group = own_group(ranks.movedim(1, -1)), own_group(ranks.movedim(2, -1))
     copies = replace(world, rank=group.rank(), size=group.size(), host=group, patient=group, group=group)
@@ -84,7 +87,7 @@ class DividedExperts:
             self._places.append(slice(rows.start - held.start, rows.stop - held.start))
             weight = matrix[self._places[-1]].to("cpu" if settings.offload else device, torch.float32)
             self.shards.append(Shard(f"{name}.{leaf}", shape, rows, weight, torch.empty(0), counted))
-        self._bucket = reducer.bucket(self._matrices, device)
+        self._bucket = Bucket(self._matrices, self._copies.size)
         self._left = 0  # of the step's micro-batches
         module.mix = self.mix  # type: ignore[method-assign]
 
@@ -128,9 +131,9 @@ class DividedExperts:
                     self._reducer.take(self._bucket, index)
             self._left -= self._copies.size
 
-    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
+    def begin_step(self, micro_batches: int) -> None:
         self._left = micro_batches
-        self._reducer.begin_step(micro_batches, loss_scale)
+        self._reducer.begin_step(micro_batches)
 
     def end_step(self) -> None:
         self._reducer.finish([self._bucket])

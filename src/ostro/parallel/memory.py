@@ -6,7 +6,7 @@ from ostro.config.architecture import Architecture
 from ostro.config.recipe import Recipe, settled
 from ostro.model import cost
 from ostro.model.loss import CHUNK_LOGITS
-from ostro.parallel.division import stages_of
+from ostro.parallel.division import split_sizes, stages_of
 
 COMFORTABLE = 0.4  # of a device's memory, for all that is not activations
 
@@ -37,7 +37,7 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
 
 def _slice_of(model: Architecture, ways: int) -> Architecture:
     """A model with the shapes of one tensor rank's parameters."""
-    sizes = {key: -(-getattr(model, key) // ways) for key in ("heads", "kv_heads", "mlp_width", "vocab_size")}
+    sizes = {key: -(-getattr(model, key) // ways) for key in (*split_sizes(model), "vocab_size")}
     counts = model.counts and model.counts.model_copy(
         update={"layer_parameters": [-(-count // ways) for count in model.counts.layer_parameters]}
     )
@@ -47,7 +47,11 @@ def _slice_of(model: Architecture, ways: int) -> Architecture:
 def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage: int) -> Memory:
     model, element = _slice_of(recipe.model, recipe.parallel.tensor), 4 if recipe.train.precision == "fp32" else 2
     layers, first, last = len(stages[stage]), stage == 0, stage == len(stages) - 1
-    block, table = cost.block_parameters(model), model.vocab_size * model.width
+    # Experts that are divided among ranks are no part of their block's layout.
+    apart = {layer: cost.expert_parameters(model, layer) if recipe.parallel.expert > 1 else 0 for layer in stages[stage]}
+    blocks = [cost.block_parameters(model, layer) - apart[layer] for layer in apart]
+    matrices = sum(cost.block_matrix_parameters(model, layer) - cost.router_parameters(model, layer) for layer in apart)
+    block, table = max(blocks), model.vocab_size * model.width
     # The embedding, the last norm and the head are always fp32, and gathered throughout.
     outer = first * (table + (model.positions == "learned") * model.context * model.width)
     outer += last * cost.last_norm_parameters(model)
@@ -55,15 +59,20 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     if ranks == recipe.parallel.replicas:
         shard = "none"
     ways = 1 if shard == "none" else ranks // recipe.parallel.replicas
-    held = -(-(outer + layers * block) // ways)
-    under_muon = (recipe.optim.name == "muon") * layers * cost.block_matrix_parameters(model) // ways
+    experts = sum(apart.values()) // recipe.parallel.expert
+    own_experts = experts if shard == "none" else sum(apart.values()) // ranks
+    held = -(-(outer + sum(blocks)) // ways) + own_experts
+    under_muon = (matrices - sum(apart.values())) // ways + own_experts if recipe.optim.name == "muon" else 0
     stored = 4 if model.plugin_parts else element  # an element of the weights that a block computes with
     working = {
-        "none": (stored == 2) * 2 * layers * block,
-        "optimizer": 4 * outer + stored * layers * block,
+        "none": (stored == 2) * 2 * sum(blocks),
+        "optimizer": 4 * outer + stored * sum(blocks),
         "full": 4 * outer + stored * 2 * block,
     }[shard]
     working += 4 * outer + (ranks > 1) * 2 * 4 * max(outer, block)
+    # A rank computes with all of its experts and sums all their gradients, and a pass has one from each peer.
+    working += stored * (experts + max(apart.values())) + 4 * (experts - own_experts)
+    working += 8 * experts if recipe.parallel.reduce == "ordered" and ranks > recipe.parallel.expert else 0
 
     size, turns = settled(recipe.train.micro_batch_size), -(-recipe.train.batch_size // ranks)
     tokens, turns = size * recipe.data.seq_len, -(-turns // size)
@@ -79,7 +88,15 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
 
 
 def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: int) -> int:
-    projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * model.mlp_width
+    hidden, routed = model.mlp_width, 0
+    if model.experts:
+        pairs = -(-model.experts_per_token // recipe.parallel.tensor)
+        hidden = model.shared_expert_width
+        routed = pairs * (2 if model.gated else 1) * model.expert_width + 8 * model.experts
+        if recipe.runtime.device == "cuda":  # grouped matmuls also keep their inputs, some of them in fp32
+            routed += model.experts_per_token * (model.width + 4 * model.expert_width)
+        routed += pairs * model.width if recipe.parallel.expert > 1 else 0
+    projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * hidden + routed
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
     per_token += _kept_per_pair(recipe, model, element) * recipe.data.seq_len
     recomputed = recipe.parallel.recomputed_blocks(layers)

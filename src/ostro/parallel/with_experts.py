@@ -19,10 +19,10 @@ class WithExperts(Layout):
         shards = {shard.name: shard for part in (inner.shards, *(each.shards for each in divided)) for shard in part}
         self.shards = [shards[name] for name in names]
 
-    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
-        self._inner.begin_step(micro_batches, loss_scale)
+    def begin_step(self, micro_batches: int) -> None:
+        self._inner.begin_step(micro_batches)
         for experts in self._divided:
-            experts.begin_step(micro_batches, loss_scale)
+            experts.begin_step(micro_batches)
 
     def begin_backward(self) -> None:
         self._inner.begin_backward()

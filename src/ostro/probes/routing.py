@@ -9,9 +9,9 @@ COLLAPSED = 0.75  # of the way from an even load to the same k experts for every
 def collapsed_routers(line: dict[str, Any], per_token: int) -> Iterator[dict[str, Any]]:
     """Those in a line of probes that send nearly all tokens to the same few experts."""
     for name, statistics in line.get("activation", {}).items():
-        if not name.endswith(".router") or "load" not in statistics:
+        if not name.endswith(".router") or "expert_load" not in statistics:
             continue
-        load = statistics["load"]["tokens"]
+        load = statistics["expert_load"]["tokens"]
         if per_token < len(load) and sum(load):
             busiest = sorted(range(len(load)), key=lambda expert: -load[expert])[:per_token]
             taken, even = sum(load[expert] for expert in busiest) / sum(load), per_token / len(load)

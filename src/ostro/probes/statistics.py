@@ -122,14 +122,14 @@ def _finish_load(merged: Merged) -> dict[str, Any]:
     return {"tokens": tokens, "max_load": tokens.max() / tokens.mean(), "dead": (tokens == 0).sum()}
 
 
-@statistic("load", _finish_load)
-def load(x: Tensor) -> dict[str, Sum | Max | Mean]:
+@statistic("expert_load", _finish_load)
+def expert_load(x: Tensor) -> dict[str, Sum | Max | Mean]:
     """Of a router's output: the tokens that each expert was given."""
     return {"tokens": Sum((x != 0).sum(0))}
 
 
-@statistic("entropy")
-def mean_entropy(x: Tensor) -> dict[str, Sum | Max | Mean]:
+@statistic("router_entropy")
+def router_entropy(x: Tensor) -> dict[str, Sum | Max | Mean]:
     """Of a router's scores, taken as shares of their row."""
     size = x.float().abs()
     return {"mean": Mean(entropy(size / size.sum(1, keepdim=True).clamp(min=1e-30)).double().mean(), len(x))}

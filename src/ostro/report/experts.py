@@ -24,9 +24,9 @@ def _last_loads(probes: Iterable[Record]) -> list[dict[str, Any]]:
     step, loads = 0, dict[int, list[int]]()
     for line in probes:
         found = {
-            int(match[1]): statistics["load"]["tokens"]
+            int(match[1]): statistics["expert_load"]["tokens"]
             for name, statistics in line.get("activation", {}).items()
-            if "load" in statistics and (match := re.fullmatch(r"blocks\.(\d+)\.mlp\.router", name))
+            if "expert_load" in statistics and (match := re.fullmatch(r"blocks\.(\d+)\.mlp\.router", name))
         }
         if found:
             step, loads = line["step"], dict(sorted(found.items()))
