@@ -30,7 +30,12 @@ _GPT2 = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 _BY_LAYER = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 4}
 _BY_LAYER |= {"pad_token_id": None}
-_MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 2.5}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 2.5,
+}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 
 
@@ -61,7 +66,11 @@ CONFIGS = {
     "yarn": ("llama", _GROUPED | {"head_dim": 16, "rope_parameters": YARN}),
     "yarn-tuned": (
         "qwen3",
-        _GROUPED | {"head_dim": 16, "rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        _GROUPED
+        | {
+            "head_dim": 16,
+            "rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5},
+        },
     ),
     "gemma3": (
         "gemma3_text",
@@ -87,7 +96,9 @@ CONFIGS = {
     ),
     "qwen3-moe": (
         "qwen3_moe",
-        _GROUPED | _EXPERTS | {"moe_intermediate_size": 24, "norm_topk_prob": True, "decoder_sparse_step": 2, "head_dim": 16},
+        _GROUPED
+        | _EXPERTS
+        | {"moe_intermediate_size": 24, "norm_topk_prob": True, "decoder_sparse_step": 2, "head_dim": 16},
     ),
     "olmoe": ("olmoe", _GROUPED | _EXPERTS | {"pad_token_id": None}),
     "granite-moe": ("granitemoe", _GROUPED | _MULTIPLIERS | {"num_local_experts": 6, "num_experts_per_tok": 3}),

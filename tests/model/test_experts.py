@@ -33,7 +33,9 @@ def test_both_kernels_give_every_experts_weighted_sum_and_its_gradients(monkeypa
     x, weights, *matrices = leaves = [(0.3 * torch.randn(shape)).requires_grad_() for shape in shapes]
     first, *others = (torch.einsum("nd,efd->nef", x, matrix) for matrix in matrices[:-1])
     hidden = F.silu(first) * others[0] if others else first.relu().square()
-    expected = torch.einsum("nef,edf,ne->nd", hidden, matrices[-1], torch.zeros(40, 6).scatter(1, chosen, weights)[:, :5])
+    expected = torch.einsum(
+        "nef,edf,ne->nd", hidden, matrices[-1], torch.zeros(40, 6).scatter(1, chosen, weights)[:, :5]
+    )
     found, outer = expert_kernels.mix(x, weights, chosen, matrices, activation), torch.randn(40, 16)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, leaves, outer) for each in (found, expected)))
@@ -48,7 +50,10 @@ def test_the_routing_losses_are_transformers():
     from transformers.models.switch_transformers.modeling_switch_transformers import router_z_loss_func
 
     torch.manual_seed(0)
-    router, x = Router(small(experts=6, experts_per_token=2, balance_weight=0.5, router_z_loss=0.25)), torch.randn(2, 9, 32)
+    router, x = (
+        Router(small(experts=6, experts_per_token=2, balance_weight=0.5, router_z_loss=0.25)),
+        torch.randn(2, 9, 32),
+    )
     losses = {name: value for name, value, is_loss in collecting(router, 30 * x)[1] if is_loss}
     logits = F.linear(30 * x, router.weight)
     # Theirs is k when the load is even, and ours is each of the two layers' share of a mean.
@@ -93,7 +98,8 @@ def test_parameters_and_flops_are_those_that_torch_counts(preset, changes):
 
 
 @pytest.mark.parametrize(
-    ("preset", "billions"), [("mixtral-8x7b", (46.7, 12.9)), ("olmoe-1b-7b", (6.9, 1.3)), ("qwen1.5-moe-a2.7b", (14.3, 2.7))]
+    ("preset", "billions"),
+    [("mixtral-8x7b", (46.7, 12.9)), ("olmoe-1b-7b", (6.9, 1.3)), ("qwen1.5-moe-a2.7b", (14.3, 2.7))],
 )
 def test_active_parameters_are_the_published_ones(preset, billions):
     config = settle(PRESETS[preset])

@@ -89,7 +89,10 @@ class Config:
         if kind == "yarn":
             scaling |= {key: self.take(key, usual) or usual for key, usual in (("beta_fast", 32.0), ("beta_slow", 1.0))}
             scaling["truncate"] = bool(self.take("truncate", True))
-            gain, slopes = self.take("attention_factor", None), [self.take(f"mscale{end}", 0.0) for end in ("", "_all_dim")]
+            gain, slopes = (
+                self.take("attention_factor", None),
+                [self.take(f"mscale{end}", 0.0) for end in ("", "_all_dim")],
+            )
             if gain is None and all(slopes):
                 gain = yarn_gain(scaling["factor"], slopes[0]) / yarn_gain(scaling["factor"], slopes[1])
             scaling["attention_factor"] = gain

@@ -138,7 +138,9 @@ def _write_neox(model: Architecture) -> Values:
     }
 
 
-def _read_llama_like(config: Config, context: int, kv_heads: int = 0, head_size: int = 0, bias: bool = False, rope: Values | None = None) -> Values:
+def _read_llama_like(
+    config: Config, context: int, kv_heads: int = 0, head_size: int = 0, bias: bool = False, rope: Values | None = None
+) -> Values:
     return (
         _read_rotary(config, context, rope or config.rope_of_whole_heads())
         | _dropouts(0.0, config.take("attention_dropout", 0.0), 0.0)
@@ -341,7 +343,11 @@ def _read_experts(config: Config, experts: int, per_token: int) -> Values:
 
 
 def _write_experts(model: Architecture, count: str, width: str = "intermediate_size") -> Values:
-    return {count: model.experts, width: model.expert_width or model.mlp_width, "num_experts_per_tok": model.experts_per_token}
+    return {
+        count: model.experts,
+        width: model.expert_width or model.mlp_width,
+        "num_experts_per_tok": model.experts_per_token,
+    }
 
 
 def _read_mixtral(config: Config) -> Values:

@@ -51,7 +51,11 @@ _GEMMA2_NORMS = {
     "mlp_norm": "pre_feedforward_layernorm",
     "mlp_post_norm": "post_feedforward_layernorm",
 }
-_OLMO2_INNER = {ours: theirs for ours, theirs in (_LLAMA_INNER | _GEMMA2_NORMS).items() if ours not in ("attention_norm", "mlp_norm")}
+_OLMO2_INNER = {
+    ours: theirs
+    for ours, theirs in (_LLAMA_INNER | _GEMMA2_NORMS).items()
+    if ours not in ("attention_norm", "mlp_norm")
+}
 
 
 def _mixture(mlp: str, router: str, gate: str, up: str, down: str, fused: Naming | None = None) -> Naming:
@@ -70,10 +74,19 @@ NAMINGS = {
         "block_sparse_moe", "gate", "experts.{}.w1.weight", "experts.{}.w3.weight", "experts.{}.w2.weight", _FUSED_MLP
     ),
     "qwen_moe": _mixture(
-        "mlp", "gate", "experts.{}.gate_proj.weight", "experts.{}.up_proj.weight", "experts.{}.down_proj.weight", _FUSED_MLP
+        "mlp",
+        "gate",
+        "experts.{}.gate_proj.weight",
+        "experts.{}.up_proj.weight",
+        "experts.{}.down_proj.weight",
+        _FUSED_MLP,
     ),
     "granite_moe": _mixture(
-        "block_sparse_moe", "router.layer", "input_linear.weight", "input_linear.weight", "output_linear.weight",
+        "block_sparse_moe",
+        "router.layer",
+        "input_linear.weight",
+        "input_linear.weight",
+        "output_linear.weight",
         _mixture("block_sparse_moe", "router", *_FUSED_EXPERTS),
     ),
     "olmo2": Naming("model", "layers", _LLAMA_OUTER, _OLMO2_INNER),
@@ -149,7 +162,9 @@ def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> di
     held: dict[str, list[str]] = {}
     for name in shapes:
         module, _, kind = name.rpartition(".") if name.endswith((".weight", ".bias")) else (name, "", "weight")
-        held.setdefault(naming.module(name) if ".experts." in name else f"{naming.module(module)}.{kind}", []).append(name)
+        held.setdefault(naming.module(name) if ".experts." in name else f"{naming.module(module)}.{kind}", []).append(
+            name
+        )
     found = {}
     for theirs, ours in held.items():
         mixture, of_experts, _ = ours[0].partition(".experts.")

@@ -89,7 +89,8 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         if (experts := getattr(reference.get_submodule(naming.module(mlp)), "experts", None)) is not None:
             experts.register_forward_pre_hook(partial(keep_choice, f"{mlp}.router.top_k"))
     return [
-        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs), dict(choices)) for tokens in inputs
+        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs), dict(choices))
+        for tokens in inputs
     ]
 
 
@@ -124,7 +125,7 @@ def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ou
     if theirs.shape != ours.shape or theirs.max() >= scores.shape[-1]:
         return ours
     mine, other = (scores.gather(-1, chosen).sort(-1).values for chosen in (ours, theirs))
-    return theirs.where((mine - other <= NEAR_TIE * mine.abs()).all(-1, keepdim=True), ours)
+    return theirs.where(((mine - other).abs() <= NEAR_TIE * mine.abs()).all(-1, keepdim=True), ours)
 
 
 def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Agreement) -> None:

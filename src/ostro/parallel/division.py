@@ -60,9 +60,7 @@ def check_division(model: Architecture, settings: ParallelSection) -> None:
     if not problems:
         _check_expert_ranks(model, settings)
         return
-    tensors = [
-        ways for ways in range(1, model.heads + 1) if not any(size % ways for size in sizes.values())
-    ]
+    tensors = [ways for ways in range(1, model.heads + 1) if not any(size % ways for size in sizes.values())]
     ranks = settings.tensor * settings.pipeline
     fitting = [(t, p) for t in tensors for p in range(1, model.layers + 1) if ranks % (t * p) == 0]
     layouts = sorted(fitting, key=lambda pair: (-pair[0] * pair[1], abs(pair[0] - settings.tensor)))[:3]

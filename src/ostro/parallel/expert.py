@@ -57,7 +57,7 @@ def divide_experts(
 
 
 class DividedExperts:
-    """This rank's experts of one layer. Under sharding, their copies divide the fp32 weights and the optimizer's state."""
+    """This rank's experts of one layer. Under sharding, their copies divide the fp32 weights among them."""
 
     def __init__(
         self,

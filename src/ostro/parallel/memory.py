@@ -48,7 +48,9 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     model, element = _slice_of(recipe.model, recipe.parallel.tensor), 4 if recipe.train.precision == "fp32" else 2
     layers, first, last = len(stages[stage]), stage == 0, stage == len(stages) - 1
     # Experts that are divided among ranks are no part of their block's layout.
-    apart = {layer: cost.expert_parameters(model, layer) if recipe.parallel.expert > 1 else 0 for layer in stages[stage]}
+    apart = {
+        layer: cost.expert_parameters(model, layer) if recipe.parallel.expert > 1 else 0 for layer in stages[stage]
+    }
     blocks = [cost.block_parameters(model, layer) - apart[layer] for layer in apart]
     matrices = sum(cost.block_matrix_parameters(model, layer) - cost.router_parameters(model, layer) for layer in apart)
     block, table = max(blocks), model.vocab_size * model.width

@@ -25,7 +25,10 @@ from ostro.probes.statistics import STATISTICS
 from ostro.probes.tally import Tally
 from ostro.runtime.world import World
 
-ROUTERS = {"blocks.*.mlp.router": ["expert_load"], "blocks.*.mlp.router.scores": ["router_entropy"]}  # with any other activations
+ROUTERS = {
+    "blocks.*.mlp.router": ["expert_load"],
+    "blocks.*.mlp.router.scores": ["router_entropy"],
+}  # with any other activations
 
 
 class Probes:

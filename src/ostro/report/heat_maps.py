@@ -32,7 +32,14 @@ _TITLES = {
     ("activation_gradient", "", "moments", "rms"): "Residual stream's gradient, RMS",
 }
 # Of the built-in statistics, only these values get a map of their own; a user's, of modules' outputs, all do.
-_SHOWN = {"moments": ("rms",), "units": ("dead",), "range": (), "histogram": (), "expert_load": (), "router_entropy": ()}
+_SHOWN = {
+    "moments": ("rms",),
+    "units": ("dead",),
+    "range": (),
+    "histogram": (),
+    "expert_load": (),
+    "router_entropy": (),
+}
 
 
 def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:

@@ -27,7 +27,8 @@ from ostro.setup.block_trial import checked_output
 def measure(config: Architecture, length: int) -> Counts:
     by_layer = any(takes(bound(kind, choice, f"model.{kind}"), "layer") for kind, choice in config.plugin_parts.items())
     kinds = [
-        layer if by_layer else (config.window_of(layer), layer in config.expert_layers) for layer in range(config.layers)
+        layer if by_layer else (config.window_of(layer), layer in config.expert_layers)
+        for layer in range(config.layers)
     ]
     with torch_defaults(), seeded(0):
         found = {kind: _of_block(config, kinds.index(kind), length) for kind in set(kinds)}
@@ -48,7 +49,9 @@ def _of_block(config: Architecture, layer: int, length: int) -> tuple[int, int]:
     with torch.device("meta"):
         block = make_block(config, layer)
     if layer in config.expert_layers and not isinstance(getattr(block, "mlp", None), MixtureOfExperts):
-        raise InputError("model.experts needs a block that keeps the `mlp` of `extend.Block`. Leave one of the two out.")
+        raise InputError(
+            "model.experts needs a block that keeps the `mlp` of `extend.Block`. Leave one of the two out."
+        )
     try:
         with torch.device("meta"):
             flops = _forward_flops(block, config, layer, length)
