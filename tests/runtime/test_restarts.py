@@ -62,7 +62,10 @@ def test_a_divergence_and_a_mistake_are_not_retried(tiny, tmp_path):
     assert isinstance(error, InputError) and not events(run, "restart")
 
 
-@pytest.mark.parametrize(("kind", "words"), [("sleep", "in sleep_for_ever"), ("freeze", "has stopped answering")])
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("sleep", "in sleep_for_ever"), pytest.param("freeze", "has stopped answering", marks=pytest.mark.slow)],
+)
 def test_a_hang_names_its_rank_and_is_restarted(tiny, tmp_path, unbroken, kind, words):
     fault = mishap(kind, 1, at=3, once=tmp_path / "struck")
     run, error = launched(tiny, tmp_path / "run", IMPATIENT, fault, nproc=2, restarts=1)
@@ -78,6 +81,7 @@ def signalled_while_hung(tiny, folder):
     return launch_forked(tiny, overrides, mishap("signal", 1, at=2), {"nproc": 2, "restarts": 5})
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_launch_that_hangs_and_nothing_restarts_it(tiny, tmp_path):
     error = in_own_process(signalled_while_hung, tiny, tmp_path / "run")
     assert "was asked to stop" in str(error) and "for 0:00:0" in str(error)
@@ -99,6 +103,7 @@ def test_a_hang_in_the_callers_own_process_is_raised_there(recipe_file):
     assert api.train(recipe_file, nproc=1).finished
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_outlasts_the_limit_is_progress(tiny, tmp_path):
 
     overrides = {"runtime.stall_minutes": 0.02, "eval.sample_tokens": 12}

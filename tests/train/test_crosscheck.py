@@ -17,6 +17,7 @@ LAYOUTS = [
     {"parallel.shard": "optimizer", "train.precision": "bf16"},
     {"parallel.shard": "full", "parallel.activation_checkpointing": "all", "train.batch_size": 10},
     {"parallel.shard": "full", "parallel.replicas": 2},
+    {"model.experts": 4, "model.experts_per_token": 2, "parallel.expert": 2, "train.batch_size": 10},
     {"parallel.tensor": 2},
     {"parallel.pipeline": 2, "model.layers": 2, "train.batch_size": 10},
     {"train.precision": "fp16", "train.loss_scale": 2**26, "train.batch_size": 4},  # which skips steps, and idles ranks
@@ -64,6 +65,7 @@ def with_a_short_proof(fault, local_rank):
     fault(local_rank)
 
 
+@pytest.mark.slow
 def test_two_ranks_that_disagree_get_a_third_and_go_back_no_further_than_they_must(tiny, tmp_path, clean):
     fault = partial(with_a_short_proof, wrong_arithmetic(1, steps=range(5, 99)))
     run, error = launched(tiny, tmp_path / "run", SETTINGS, fault, nproc=2, restarts=2)
@@ -72,7 +74,7 @@ def test_two_ranks_that_disagree_get_a_third_and_go_back_no_further_than_they_mu
     assert events(run, "recompute")[-1]["step"] == 2  # after it, steps 3 and 4 repeat
 
 
-@pytest.mark.parametrize(("where", "nproc"), [("forward", 2), ("backward", 1)])
+@pytest.mark.parametrize(("where", "nproc"), [pytest.param("forward", 2, marks=pytest.mark.slow), ("backward", 1)])
 def test_a_fault_is_not_taken_for_bad_data(tiny, tmp_path, clean, where, nproc):
     """The guard would skip step 6, which no scheduled check covers."""
     every = 6 if nproc == 1 else 1
@@ -84,6 +86,7 @@ def test_a_fault_is_not_taken_for_bad_data(tiny, tmp_path, clean, where, nproc):
     assert (events(run, "corruption")[-1]["step"], events(run, "corruption")[-1]["rank"]) == (6, 0)
 
 
+@pytest.mark.slow
 def test_a_replica_whose_weights_have_changed_is_named(tiny, tmp_path, clean):
     fault = flipped_weight(2, at=3, value=0.5, once=tmp_path / "struck")
     run, error = launched(tiny, tmp_path / "run", SETTINGS, fault, nproc=3, restarts=1)

@@ -54,7 +54,7 @@ def _for_this_machine(recipe: Recipe) -> Recipe:
 def _needs_its_layout(recipe: Recipe) -> bool:
     """Whether the run has other bits on one rank, or cannot run there."""
     settings = recipe.parallel
-    return min_ranks(recipe) > 1 or settings.expert > 1 or settings.reduce == "native" or settings.offload
+    return min_ranks(recipe) > 1 or settings.reduce == "native" or settings.offload
 
 
 def _fits_one_rank(recipe: Recipe, processes: int) -> bool:

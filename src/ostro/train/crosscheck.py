@@ -35,9 +35,9 @@ class CrossCheck:
 
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
         self.run, self.trainer, self.world, self.data = run, trainer, trainer.world, trainer.layout.data
-        self._team_size = trainer.sharding.expert  # in ranks of `data`
-        self._teams = self.data.size // self._team_size
-        self._team_of = self.world.gather(self.data.rank // self._team_size)  # by rank
+        self._teams = self.data.size // trainer.sharding.expert  # ranks that divide the experts lie so far apart
+        self._team = self.data.rank % self._teams
+        self._team_of = self.world.gather(self._team)  # by rank
         self._every = trainer.recipe.guard.crosscheck_every
         self._is_first = True
         self._losses = torch.empty(0)  # this rank's, in the last step
@@ -93,7 +93,7 @@ class CrossCheck:
     ) -> Tensor:
         """Make the passes of the team that is `shift` further on, or its first few, and add everyone's `results`."""
         count = len(windows) // settled(self.trainer.recipe.train.micro_batch_size)
-        other = replace(self.data, rank=(self.data.rank + shift * self._team_size) % self.data.size)
+        other = replace(self.data, rank=self.data.rank - self._team + (self._team + shift) % self._teams)
         turns = other.turns(count)[:limit] if shift else None  # a step's own passes must go the usual way
         checksums = PassChecksums()
         losses = self.trainer.backpropagate(step, windows, turns=turns, observe=checksums.observe)
