@@ -24,8 +24,8 @@ def cost(folder: Path, steps: int, ranks: int) -> None:
     rows: list[list[object]] = [["shard", "plain step, ms", "checked step, ms", "cost at the default"]]
     for shard in ("none", "full"):
         settings = {"train.batch_size": 4 * ranks, "train.micro_batch_size": 4, "guard.crosscheck_every": 2}
-        settings |= {"train.steps": steps, "tokenizer.train": SMALL["tokenizer.train"]}
-        overrides = QUIET | settings | {"parallel.shard": shard, "run_dir": str(folder / shard)}
+        overrides = QUIET | settings | {"train.steps": steps, "tokenizer.train": SMALL["tokenizer.train"]}
+        overrides |= {"parallel.shard": shard, "run_dir": str(folder / shard)}
         run = RunFolder(api.train("llama-tiny", overrides, nproc=ranks).run_dir)
         seconds = [4 * ranks * run.recipe.data.seq_len / line["tokens_per_second"] for line in run.metrics]
         plain, checked = median(seconds[2::2]), median(seconds[3::2])

@@ -97,12 +97,14 @@ def test_a_job_passes_its_time_limit_twice_and_ends_on_the_unbroken_bits(recipe_
     monkeypatch.chdir(recipe_file.parent)
     run = RunFolder(recipe_file.with_name("it's 100% $(touch planted) a run"))
     overrides = plugin(PACED) | {"callbacks": ["paced"], "train.steps": 40, "eval.every": 30}
+    overrides |= {"runtime.time_limit_minutes": 0.5}  # a margin that holds on a busy machine
     options = {"nproc": 2, "time": "1", "setup": LOOPBACK, "sbatch": ["--comment=a b"], "submit": True}
     job = api.launch_slurm(recipe_file, overrides | {"run_dir": str(run.path)}, **options)
     assert await_end(job, run, 280) == "COMPLETED"
     assert [event["outcome"] for event in events(run, "requeue")] == ["stopped", "overrun"]
     assert events(run, "stop")[0]["reason"] == "time limit" and not Path("planted").exists()
-    whole = train("whole", overrides)
+    assert events(run, "start")[-1]["step"] == 30  # which was saved before its evaluation
+    whole = train("whole", overrides | {"runtime.time_limit_minutes": None})
     assert bits(run) == bits(whole) and list(run.evals) == list(whole.evals)
 
 

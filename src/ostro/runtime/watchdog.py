@@ -18,6 +18,7 @@ from ostro.runtime.heartbeat import Beat
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 SLOW_LIMIT = 3600.0  # seconds without progress in what is slow by nature: starting, compiling and saving
+MIN_SILENCE = 10.0  # seconds with no heartbeat, after which a rank is frozen and not merely slow
 SIGNAL_LIMIT = 20.0  # seconds without progress after a stop signal, or three steps
 SIGNAL_SAVE_LIMIT = 600.0
 UNWIND_SECONDS = 5.0  # for a hung thread to raise, before its process is ended
@@ -80,7 +81,7 @@ class Watchdog:
         limit = max((beat.limit for beat in beats), default=heartbeat.stall_limit(self.minutes, 0)) or math.inf
         if heartbeat.DEBUGGER in slow:
             limit = math.inf
-        elif slow:
+        elif slow and max((self._silent[beat.rank] for beat in beats), default=0) < max(limit, MIN_SILENCE):
             limit = max(limit, SLOW_LIMIT)
         if not self.signalled:
             return limit

@@ -47,6 +47,11 @@ class Evaluator:
             )
             yield totals | {"task": "sample", "name": "sample", "protocol": protocol, "text": prompt + text}
 
+    def has_work(self) -> bool:
+        """Whether a validation or a task is on schedule at the trainer's step."""
+        cadences = [self.recipe.eval.every, *(task.every or 0 for task in self.recipe.eval.tasks)]
+        return any(is_due(cadence, self.trainer.state.step) for cadence in cadences)
+
     def left_undone(self) -> Iterator[dict[str, Any]]:
         """A step is saved before it is evaluated, so a resume may find some of that left to do."""
         if self.trainer.state.step > self.run.timeline.origin.step:

@@ -30,7 +30,8 @@ def train(
             checkpoints.roll_back(step.record, confirm=crosscheck.enabled)
             continue
         reason = stopper.reason(trainer, asked=step.wants_stop)
-        checkpoints.save_if_due(leaving=reason is not None)  # first: an evaluation may be long, or fail
+        may_overrun = bool(stopper.deadline) and evaluator.has_work()
+        checkpoints.save_if_due(leaving=reason is not None or may_overrun)  # first: an evaluation may be long, or fail
         if reason not in ("signal", "time limit"):
             for result in evaluator.due():
                 callbacks.on_evaluation(result)
