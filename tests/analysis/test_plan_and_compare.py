@@ -12,7 +12,8 @@ from tests.support import bits, documents, write_jsonl
 def test_every_shipped_recipe_can_be_planned_offline_and_fits_its_gpus(name):
     plan = api.plan(name, nproc=64)
     assert plan.memory_per_rank["total"] < plan.gpu_memory
-    assert plan.hours == pytest.approx(plan.flops / 64 / 989e12 / 0.4 / 3600)
+    assert plan.hours_by_cause["compute"] == pytest.approx(plan.flops / 64 / 989e12 / 0.4 / 3600)
+    assert plan.hours == sum(plan.hours_by_cause.values())
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,53 @@ def test_auto_shards_only_as_much_as_memory_asks():
         "optimizer",
         "full",
     ]
+
+
+LLAMA_8B = ["train.batch_size=1024", "train.micro_batch_size=1", "data.seq_len=8192"]
+
+
+def planned(*overrides, nproc=64, **cluster):
+    return api.plan("llama-3.1-8b", [*LLAMA_8B, *overrides], nproc=nproc, **cluster)
+
+
+def test_the_network_of_each_reducer_is_counted():
+    exact, ordered, native = (
+        planned(f"parallel.reduce={name}", "parallel.shard=none") for name in ("exact", "ordered", "native")
+    )
+    ring = 2 * 4 * native.parameters * 63 / 64
+    assert sum(native.bytes_per_step.values()) == pytest.approx(ring)
+    assert native.bytes_per_step["between_nodes"] == pytest.approx(ring / 8)
+    assert exact.bytes_per_step["between_nodes"] == pytest.approx(ring / 4)
+    assert ordered.bytes_per_step["between_nodes"] == pytest.approx(16 * 4 * native.parameters * 56 / 64 + ring / 16)
+    slow = [planned(f"parallel.reduce={name}", bandwidth=100) for name in ("exact", "ordered")]
+    assert slow[1].hours > 1.5 * slow[0].hours > 1.5 * planned().hours
+    assert planned(nproc=8).bytes_per_step["between_nodes"] == 0 and slow[0].replicas > 1
+    assert "parallel.reduce=exact" in slow[1].recommended
+
+
+def test_the_bubble_and_idle_ranks_are_counted():
+    staged = planned("parallel.pipeline=4", "train.batch_ramp=null", nproc=1024)
+    causes = staged.hours_by_cause
+    assert causes["bubble"] == pytest.approx((causes["compute"] + causes["idle"]) * 3 / staged.accumulation)
+    crowded = planned(nproc=2048)
+    assert crowded.idle_ranks == 1024 and crowded.hours_by_cause["idle"] == pytest.approx(
+        crowded.hours_by_cause["compute"]
+    )
+
+
+def test_a_recommendation_fits_and_needs_no_further_one():
+    cramped = api.plan("llama-3.1-70b", ["data.seq_len=8192", "train.batch_size=256", "parallel.shard=none"], nproc=64)
+    better = api.plan("llama-3.1-70b", ["data.seq_len=8192", "train.batch_size=256", *cramped.recommended], nproc=64)
+    assert cramped.memory_per_rank["total"] > cramped.gpu_memory > better.memory_per_rank["total"]
+    assert better.recommended == [] and api.plan("llama-3.1-70b", nproc=2).recommended is None
+
+
+def test_the_planned_disk_holds_the_runs_checkpoints(tiny, train):
+    settings = {"train.steps": 12, "checkpoint": {"every": 1, "keep": 2, "permanent": 5}, "model.width": 64}
+    planned, run = api.plan(tiny, settings).disk["checkpoints"], train("run", settings)
+    used = sum(path.stat().st_size for path in run.checkpoints.path.rglob("*.safetensors"))
+    one = sum(path.stat().st_size for path in run.checkpoints.at(12).path.glob("*.safetensors"))
+    assert planned == pytest.approx(used + one, rel=0.02)  # with room for the one that is being written
 
 
 def test_compare_finds_the_step_and_the_cause(train, tmp_path):

@@ -78,8 +78,8 @@ def test_a_run_goes_from_two_ranks_to_three_to_one(train):
         (2, {"shard": "none", "reduce": "native"}),
         (2, {"shard": "optimizer", "reduce": "native"}),
         (3, {"shard": "full", "reduce": "native"}),
-        (4, {"shard": "full", "replicas": 2}),
-        (4, {"shard": "optimizer", "replicas": 2}),
+        (4, {"shard": "full", "replicas": 2, "reduce": "ordered"}),
+        (4, {"shard": "optimizer", "replicas": 2, "reduce": "ordered"}),
     ],
     ids=str,
 )

@@ -31,9 +31,15 @@ def plan(
     nproc: int | None = None,
     gpu: str = "h100",
     utilisation: float = 0.4,
+    gpus_per_node: int = 8,
+    bandwidth: float = 400,
+    node_bandwidth: float = 3600,
     trust_code: bool = False,
 ) -> "Plan":
-    """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind (default: the fewest)."""
+    """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind (default: the fewest).
+
+    The bandwidths are what one GPU can send, in Gb/s, to other nodes and inside its own.
+    """
     recipe = load_trusted(_as_recipe(subject), overrides, trust_code, trains=False, needs=MODEL_KINDS)
     nproc = min_ranks(recipe) if nproc is None else nproc
     check_ranks(recipe, nproc)
@@ -42,11 +48,12 @@ def plan(
             check_names(recipe)
         recipe = resolve_model(recipe, _vocabulary(recipe))
     origin = fork_point(recipe)[1].ledger if recipe.fork else Ledger()
-    from ostro.analysis.planning import plan_run
+    from ostro.analysis.planning import Cluster, plan_run
 
     precision = "fp32" if recipe.runtime.device == "cpu" else "bf16"
     hardware = Hardware("cpu" if recipe.runtime.device == "cpu" else "cuda", precision, gpu_figures(gpu)[1])
-    return plan_run(resolve_rest(recipe, hardware, origin), origin, nproc, gpu, utilisation)
+    cluster = Cluster(nproc, gpu, utilisation, gpus_per_node, bandwidth, node_bandwidth)
+    return plan_run(resolve_rest(recipe, hardware, origin), origin, cluster)
 
 
 def _as_recipe(subject: RecipeLike) -> RecipeLike:

@@ -135,17 +135,16 @@ def plan(
     nproc: Annotated[int | None, Option(min=1, help="Ranks, over all machines. Default: the fewest.")] = None,
     gpu: Annotated[str, Option(help="The kind of GPU.")] = "h100",
     utilisation: Annotated[float, Option(help="The share of its peak that you expect.")] = 0.4,
+    gpus_per_node: Annotated[int, Option(min=1, help="GPUs in each machine.")] = 8,
+    bandwidth: Annotated[float, Option(help="Gb/s that each GPU can send to other machines.")] = 400,
+    node_bandwidth: Annotated[float, Option(help="Gb/s that each GPU can send inside its machine.")] = 3600,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
-    """Count parameters, FLOPs, memory and time, with nothing allocated."""
-    _answer(
-        lambda: api.plan(
-            subject, overrides or (), nproc=nproc, gpu=gpu, utilisation=utilisation, trust_code=trust_code
-        ),
-        render.planned,
-        json,
-    )
+    """Count parameters, FLOPs, memory, network, disk and time, and recommend a layout."""
+    cluster: dict[str, Any] = {"nproc": nproc, "gpu": gpu, "utilisation": utilisation, "gpus_per_node": gpus_per_node}
+    cluster |= {"bandwidth": bandwidth, "node_bandwidth": node_bandwidth}
+    _answer(lambda: api.plan(subject, overrides or (), trust_code=trust_code, **cluster), render.planned, json)
 
 
 @command("eval")

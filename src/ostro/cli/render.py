@@ -125,21 +125,36 @@ def _duration(hours: float) -> str:
 def planned(plan: Plan) -> Lines:
     memory = {part: _bytes(size) for part, size in plan.memory_per_rank.items() if size}
     total = memory.pop("total")
+    sent, disk = ({key: _bytes(size) for key, size in each.items()} for each in (plan.bytes_per_step, plan.disk))
+    shares = {cause: hours / plan.hours for cause, hours in plan.hours_by_cause.items()}
+    ways = {"replicas": plan.replicas, "tensor": plan.tensor}
+    layout = [f"shard: {plan.shard}", f"reduce: {plan.reduce}", *(f"{key}: {n}" for key, n in ways.items() if n > 1)]
     rows = [
         ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
         ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
         ["run", f"{plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.4g} FLOPs"],
-        ["layout", f"{plan.ranks} x {plan.gpu}, shard: {plan.shard}" + f", tensor: {plan.tensor}" * (plan.tensor > 1)],
+        ["layout", f"{plan.ranks} x {plan.gpu} on {plan.nodes} node(s); " + ", ".join(layout)],
         *[["layers in each stage", ", ".join(map(str, plan.stages))]] * (len(plan.stages) > 1),
-        ["micro-batch", f"{plan.micro_batch_size} sequence(s) in {plan.precision}"],
+        [
+            "micro-batch",
+            f"{plan.micro_batch_size} sequence(s) in {plan.precision}, {plan.accumulation} for a rank in a step",
+        ],
         ["memory per rank", f"about {total} of {plan.gpu_memory / 2**30:.0f} GiB"],
         *([f"  {part}", size] for part, size in memory.items()),
-        ["time", f"{_duration(plan.hours)} at {plan.utilisation:.0%} of the dense bf16 peak"],
+        ["sent by a rank in a step", f"{sent['inside_node']} inside its node, {sent['between_nodes']} between nodes"],
+        ["disk", f"up to {disk['checkpoints']} of checkpoints, and {disk['tokens']} for one epoch of as many tokens"],
+        ["time", f"{_duration(plan.hours)} at {plan.utilisation:.0%} of the dense bf16 peak while computing"],
+        *([f"  {cause}", f"{share:.0%}"] for cause, share in shares.items() if share >= 0.005),
     ]
     yield from table(rows)
+    if plan.idle_ranks:
+        yield f"{plan.idle_ranks} ranks would never have a micro-batch."
     if plan.memory_per_rank["total"] > plan.gpu_memory:
-        verdict = "will" if plan.memory_per_rank["total"] > 1.5 * plan.gpu_memory else "may"
-        yield f"This {verdict} not fit. Try a larger --nproc, parallel.activation_checkpointing=all or parallel.tensor."
+        yield f"This {'will' if plan.memory_per_rank['total'] > 1.5 * plan.gpu_memory else 'may'} not fit."
+    if plan.recommended is None:
+        yield "No layout fits these GPUs with room to spare. Try a larger --nproc."
+    elif plan.recommended:
+        yield f"Recommended for this cluster: {' '.join(plan.recommended)}"
 
 
 def evaluated(results: list[dict[str, Any]]) -> Lines:

@@ -379,10 +379,10 @@ class GuardSection(Section):
 class ParallelSection(Section):
     shard: Literal["auto", "none", "optimizer", "full"] = "auto"
     """What is divided among ranks: nothing, gradients and optimizer state, or the weights too."""
-    reduce: Literal["ordered", "native"] = "ordered"
-    """`native` sums gradients with the stock collectives, and gives up the same bits across layouts."""
+    reduce: Literal["auto", "exact", "ordered", "native"] = "auto"
+    """How gradients are summed: as integers, in the order of the micro-batches, or giving up the same bits."""
     replicas: Count = 1
-    """Hybrid sharding: this many groups of ranks each hold one sharded copy. Sums are native."""
+    """Hybrid sharding: this many groups of ranks each hold one sharded copy. `shard: auto` may raise it from 1."""
     offload: bool = False
     """Keep the sharded weights, gradients and optimizer state in host memory."""
     activation_checkpointing: Literal["none", "all"] | Natural = "none"

@@ -14,6 +14,8 @@ REFERENCE, REPEAT, RESUME, RANK_COUNT = "reference", "repeat", "resume", "rank c
 def outside_promise(layout: ParallelSection) -> str | None:
     """The settings under which the bits depend on the number of ranks."""
     keys = [key for key in ("tensor", "pipeline", "replicas") if getattr(layout, key) > 1]
+    if layout.reduce == "exact" and "replicas" in keys:
+        keys.remove("replicas")
     if layout.reduce == "native":
         keys.append("reduce")
     return " and ".join(f"parallel.{key}={getattr(layout, key)}" for key in keys) or None

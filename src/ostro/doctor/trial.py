@@ -28,7 +28,8 @@ class Trial:
     @property
     def other_ranks(self) -> int:
         """One fewer needs hardly more memory, and divides both the rows and the micro-batches anew."""
-        return self.ranks - 1 or 2
+        step = self.recipe["parallel"]["replicas"]
+        return self.ranks - step or 2 * step
 
     @property
     def resume_step(self) -> int:

@@ -56,7 +56,7 @@ def initial_weights(config: Architecture, seed: int) -> WeightSource:
     What a plug-in's constructor has set is a function of (seed, the module's name).
     """
     model = skeleton(config)
-    constructors = constructors_in(model)
+    constructors, buffers = constructors_in(model), dict(model.named_buffers())
 
     @lru_cache(maxsize=1)
     def constructed(owner: str) -> dict[str, Tensor]:
@@ -71,6 +71,8 @@ def initial_weights(config: Architecture, seed: int) -> WeightSource:
         owner = next((owner for owner in constructors if name.startswith(f"{owner}.")), None)
         if owner and name in constructed(owner):
             return constructed(owner)[name][rows.start : rows.stop]
+        if name in buffers:  # a built-in module's, which starts at zero
+            return torch.zeros(len(rows), *buffers[name].shape[1:], dtype=buffers[name].dtype)
         declared, row_shape = declaration_of(model, name), model.get_parameter(name).shape[1:]
         if declared.std is None:
             return torch.full((len(rows), *row_shape), declared.value or 0.0)

@@ -15,9 +15,10 @@ from ostro.model.transformer import Transformer, working_modules
 from ostro.parallel.buffers import Buffers
 from ostro.parallel.ddp import DDP
 from ostro.parallel.division import stages_of
+from ostro.parallel.exact import ExactReducer
 from ostro.parallel.layout import Layout
-from ostro.parallel.memory import least_sharding
-from ostro.parallel.reducers import reducer_for
+from ostro.parallel.memory import choose_layout
+from ostro.parallel.reducers import NativeReducer, OrderedReducer, Reducer
 from ostro.runtime import machine
 from ostro.runtime.world import World
 
@@ -56,15 +57,13 @@ def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
 
 
 def choose_sharding(recipe: Recipe, world: World) -> ParallelSection:
-    """Settle `shard: auto`: the least sharding that leaves most memory to activations. The bits are the same."""
-    settings = recipe.parallel
-    if settings.shard != "auto":
-        return settings
+    """Settle `shard: auto` for the machines at hand. The bits are the same."""
+    if recipe.parallel.shard != "auto":
+        return recipe.parallel
     on_gpu = recipe.runtime.device == "cuda"
     memory = machine.memory(recipe.runtime.device) // (1 if on_gpu else world.local_size)
-    memory = -int(world.reduce(torch.tensor(-memory), "max"))  # ranks must agree, so take the least
-    shard = least_sharding(recipe, world.size, memory)
-    return ParallelSection(**settings.plain() | {"shard": shard})
+    memories, nodes = zip(*world.gather([memory, world.local_size]))  # ranks must agree
+    return choose_layout(recipe, world.size, nodes[0] if len(set(nodes)) == 1 else world.size, min(memories))
 
 
 def parallelize(
@@ -123,8 +122,20 @@ def _data_parallel(
     model.flex_attention = model.config.takes_flex_attention(compiled, device.type)
     for layer, block in enumerate(model.layers):
         block.forward = _TunedForward(block, model, compiled, layer < recomputed)
+    reducer = _reducer_for(settings, world, compiled)
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
-        return DDP(model, world, device, reducer_for(settings, world))
+        return DDP(model, world, device, reducer)
     from ostro.parallel.fsdp import FSDP
+    from ostro.parallel.fsdp_exact import ExactFSDP
 
-    return FSDP(model, world, device, settings, reducer_for(settings, world), mesh)
+    if isinstance(reducer, ExactReducer):
+        return ExactFSDP(model, world, device, settings, reducer, mesh)
+    return FSDP(model, world, device, settings, reducer, mesh)
+
+
+def _reducer_for(settings: ParallelSection, world: World, compiled: bool) -> Reducer:
+    """One rank adds in order by itself, and FSDP follows a hybrid's ordered exchange with a stock all-reduce."""
+    if settings.reduce == "exact":
+        return ExactReducer(world, compiled)
+    ordered = settings.reduce != "native" and settings.replicas == 1 and world.size > 1
+    return OrderedReducer(world) if ordered else NativeReducer(world)

@@ -28,7 +28,7 @@ class DDP(Layout):
         named = dict(model.named_parameters())
         groups = [list(block.parameters()) for block in model.layers]
         groups += [[parameter] for name, parameter in named.items() if name not in lowered]
-        self._buckets = [Bucket(group, world.size) for group in groups if group]
+        self._buckets = [reducer.bucket(group, device) for group in groups if group]
         gradients, self._hooks = {}, []
         for bucket in self._buckets:
             for index, parameter in enumerate(bucket.parameters):
@@ -43,8 +43,8 @@ class DDP(Layout):
     def workspace(self) -> Workspace:
         return self._workspace  # safe, since the reducer takes each gradient away as it appears
 
-    def begin_step(self, micro_batches: int) -> None:
-        self._reducer.begin_step(micro_batches)
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
+        self._reducer.begin_step(micro_batches, loss_scale)
 
     def begin_backward(self) -> None:
         self._reducer.begin_backward()

@@ -76,8 +76,8 @@ class FSDP(Layout):
             counted = rows if world.rank < ranks else rows[:0]
             self.shards.append(Shard(name, tuple(parameter.shape), rows, weight, torch.empty(0), counted))
 
-    def begin_step(self, micro_batches: int) -> None:
-        self._reducer.begin_step(micro_batches)
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
+        self._reducer.begin_step(micro_batches, loss_scale)
         for shard in self.shards:
             shard.gradient = torch.empty(0)
 

@@ -56,16 +56,16 @@ class Layout(ABC):
         self.model, self.world, self.device = model, world, device
         self.data = world  # the ranks that share out the micro-batches
 
-    def run(self, micro_batches: int, forward: Forward, watched: bool = False) -> None:
+    def run(self, micro_batches: int, forward: Forward, watched: bool = False, loss_scale: float = 1.0) -> None:
         """A step's passes. If they are `watched` by hooks, each ends before the next begins."""
-        self.begin_step(micro_batches)
+        self.begin_step(micro_batches, loss_scale)
         for micro_batch, real in self.data.turns(micro_batches):
             self.begin_backward()
             forward(micro_batch, real).backward()
         self.end_step()
 
     @abstractmethod
-    def begin_step(self, micro_batches: int) -> None: ...
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None: ...
 
     @abstractmethod
     def begin_backward(self) -> None: ...

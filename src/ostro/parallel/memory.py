@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from ostro.config.architecture import Architecture
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import ParallelSection, Recipe, settled
 from ostro.model import cost
 from ostro.model.loss import CHUNK_LOGITS
 from ostro.parallel.division import stages_of
 
 COMFORTABLE = 0.4  # of a device's memory, for all that is not activations
+FITS = 0.9  # of it, for everything
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,10 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     logits = last * min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
     widened = 4 * (element == 2) + 4 * (model.logit_cap is not None)
     activations += logits * (element + (recipe.runtime.compile is not True) * widened)
+    working += 4 * held if recipe.parallel.reduce == "exact" else 0  # the integers are twice the gradients' size
     state = 4 * held, 4 * held, 8 * held - 4 * under_muon
     offloaded = recipe.parallel.offload and recipe.runtime.device == "cuda"
+    working += 4 * held if offloaded and recipe.parallel.reduce != "native" else 0  # the running sum stays on the GPU
     working += 4 * held * bool(recipe.probes.every and recipe.probes.parameters and not offloaded)  # to see an update
     return Memory(*state, working, activations, offloaded * sum(state))
 
@@ -98,10 +101,21 @@ def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
     return 0 if model.has_plain_attention(length, recipe.data.mask_documents) else element  # the mask
 
 
-def least_sharding(recipe: Recipe, ranks: int, device_memory: int) -> str:
+def choose_layout(recipe: Recipe, ranks: int, node: int, device_memory: int) -> ParallelSection:
+    """`shard: auto` is the least sharding that leaves most memory to activations. Where the exact sum lets it choose
+    the replicas too, it shards over as few nodes as will do, of `node` ranks each."""
     settings = recipe.parallel
-    for shard in ("optimizer",) if settings.offload or settings.replicas > 1 else ("none", "optimizer"):
-        needed = memory_per_rank(recipe, ranks, shard)
-        if ranks == settings.ranks_per_model or needed.total - needed.activations <= COMFORTABLE * device_memory:
-            return shard
-    return "full"
+    if settings.shard != "auto":
+        return settings
+    data_ranks, in_node = ranks // settings.ranks_per_model, max(1, node // settings.tensor)
+    replicas = [settings.replicas]
+    if settings.reduce == "exact" and settings.replicas == 1:
+        replicas = [data_ranks // size for size in range(in_node, data_ranks, in_node) if data_ranks % size == 0] + [1]
+    choices = [] if settings.offload or settings.replicas > 1 else [("none", 1)]
+    for shard, copies in [*choices, *((shard, copies) for copies in replicas for shard in ("optimizer", "full"))]:
+        layout = settings.model_copy(update={"shard": shard, "replicas": copies})
+        needed = memory_per_rank(recipe.model_copy(update={"parallel": layout}), ranks, shard)
+        is_comfortable = needed.total - needed.activations <= COMFORTABLE * device_memory
+        if data_ranks == 1 or is_comfortable or (shard == "full" and needed.total <= FITS * device_memory):
+            break
+    return layout

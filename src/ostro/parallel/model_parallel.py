@@ -50,18 +50,18 @@ class ModelParallel(Layout):
             shard.counted = shard.rows[:0]
         return shard
 
-    def run(self, micro_batches: int, forward: Forward, watched: bool = False) -> None:
+    def run(self, micro_batches: int, forward: Forward, watched: bool = False, loss_scale: float = 1.0) -> None:
         if self._pipeline is None:
-            super().run(micro_batches, forward)
+            super().run(micro_batches, forward, watched, loss_scale)
             return
-        self.begin_step(micro_batches)
+        self.begin_step(micro_batches, loss_scale)
         turns = self.data.turns(micro_batches)
         for some in [[turn] for turn in turns] if watched else [turns]:
             self._pipeline.run(some, self.begin_backward, forward)
         self.end_step()
 
-    def begin_step(self, micro_batches: int) -> None:
-        self._inner.begin_step(micro_batches)
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
+        self._inner.begin_step(micro_batches, loss_scale)
 
     def begin_backward(self) -> None:
         self._inner.begin_backward()

@@ -1,27 +1,24 @@
 """Gradient reducers: how a step's gradients are summed over its micro-batches and the ranks."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ostro.config.recipe import ParallelSection
+from ostro.parallel.all_to_all import AllToAll
 from ostro.runtime.world import World
-
-IN_FLIGHT_BYTES = 2**27  # small gradients travel during the next pass, so ranks need not keep in lockstep
 
 
 class Bucket:
     """The summed gradients of some whole parameters, flat, in one equal slice for each rank."""
 
-    def __init__(self, parameters: list[nn.Parameter], ranks: int) -> None:
+    def __init__(self, parameters: list[nn.Parameter], device: torch.device, ranks: int) -> None:
         self.parameters = parameters
         self.sizes = [parameter.numel() for parameter in parameters]
-        self.total = torch.zeros(ranks, -(-sum(self.sizes) // ranks), device=parameters[0].device)
+        self.total = torch.zeros(ranks, -(-sum(self.sizes) // ranks), device=device)
         self.gradients = self.views(self.total)
 
     def views(self, flat: Tensor) -> list[Tensor]:
@@ -45,7 +42,10 @@ class Reducer(ABC):
     def __init__(self, world: World) -> None:
         self.world, self._left, self.is_first = world, 0, True
 
-    def begin_step(self, micro_batches: int) -> None:
+    def bucket(self, parameters: list[nn.Parameter], device: torch.device) -> Bucket:
+        return Bucket(parameters, device, self.world.size)
+
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
         self._micro_batches, self._passes = micro_batches, 0
 
     def begin_backward(self) -> None:
@@ -91,28 +91,18 @@ class NativeReducer(Reducer):
         return None
 
 
-class _Transfer(NamedTuple):
-    work: dist.Work
-    outgoing: Tensor
-    incoming: Tensor  # [ranks, slice]
-    total: Tensor
-    real_ranks: int
-    is_first: bool
-
-
 class OrderedReducer(Reducer):
     """Each rank adds up its own slice of every micro-batch's gradient, in the order of the micro-batches."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
-        self._in_flight: deque[_Transfer] = deque()
-        self._spare: dict[int, list[Tensor]] = defaultdict(list)
+        self.exchange = AllToAll()
 
     def take(self, bucket: Bucket, index: int) -> None:
         """Start a bucket's exchange once it is complete, so that it overlaps the rest of the pass."""
         if any(parameter.grad is None for parameter in bucket.parameters):
             return
-        outgoing = self.buffer(bucket.total.numel(), bucket.total.device)
+        outgoing = self.exchange.buffer(bucket.total.numel(), bucket.total.device)
         for view, parameter in zip(bucket.views(outgoing), bucket.parameters):
             assert parameter.grad is not None
             view.copy_(parameter.grad)
@@ -120,40 +110,22 @@ class OrderedReducer(Reducer):
         self.send(outgoing, bucket.total[self.world.rank], self.world.group)
 
     def finish(self, buckets: list[Bucket]) -> None:
-        self.drain()
+        self.exchange.drain()
         rank, group = self.world.rank, self.world.group
         _wait([dist.all_gather(list(each.total), each.total[rank].clone(), group, async_op=True) for each in buckets])
 
     def reduce_scatter(self) -> ReduceScatter:
         return _OrderedReduceScatter(self)
 
-    def buffer(self, size: int, device: torch.device) -> Tensor:
-        spare = self._spare[size]
-        return spare.pop() if spare else torch.empty(size, device=device)
-
     def send(self, outgoing: Tensor, total: Tensor, group: dist.ProcessGroup | None) -> None:
         """Start adding this pass's gradients to `total`. `outgoing` is flat, with one slice for each rank."""
-        while self._in_flight and (
-            self._in_flight[0].work.is_completed()
-            or outgoing.nbytes + sum(transfer.outgoing.nbytes for transfer in self._in_flight) > IN_FLIGHT_BYTES
-        ):
-            self._add_oldest()
-        incoming = self.buffer(len(outgoing), outgoing.device)
-        work = dist.all_to_all_single(incoming, outgoing, group=group, async_op=True)
-        slices = incoming.view(-1, len(total))
-        self._in_flight.append(_Transfer(work, outgoing, slices, total, self.real_ranks, self.is_first))
+        real_ranks, is_first = self.real_ranks, self.is_first
 
-    def drain(self) -> None:
-        while self._in_flight:
-            self._add_oldest()
+        def add(incoming: Tensor) -> None:
+            for rank, part in enumerate(incoming.view(-1, len(total))[:real_ranks]):
+                _accumulate(total, part, is_first and rank == 0)
 
-    def _add_oldest(self) -> None:
-        work, outgoing, incoming, total, real_ranks, is_first = self._in_flight.popleft()
-        work.wait()
-        for rank, part in enumerate(incoming[:real_ranks]):
-            _accumulate(total, part, is_first and rank == 0)
-        if total.is_cpu:  # a GPU's allocator keeps freed buffers by itself
-            self._spare[len(outgoing)] += [outgoing, incoming.view(-1)]
+        self.exchange.send(outgoing, group, add)
 
 
 class _OrderedReduceScatter:
@@ -166,7 +138,7 @@ class _OrderedReduceScatter:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         if self._total is not None and len(self._total) == size[0]:
             return self._total
-        return self.reducer.buffer(size[0], device)
+        return self.reducer.exchange.buffer(size[0], device)
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
@@ -175,13 +147,7 @@ class _OrderedReduceScatter:
         self.reducer.send(input_tensor, output_tensor, group)
         # On a GPU this runs on a stream of FSDP's own, so draining does not hold the backward pass up.
         if self.reducer.is_last or not output_tensor.is_cpu:
-            self.reducer.drain()
-
-
-def reducer_for(settings: ParallelSection, world: World) -> Reducer:
-    """One rank adds in order by itself, and FSDP follows a hybrid's exchange with a stock all-reduce."""
-    ordered = settings.reduce == "ordered" and settings.replicas == 1 and world.size > 1
-    return OrderedReducer(world) if ordered else NativeReducer(world)
+            self.reducer.exchange.drain()
 
 
 def _accumulate(total: Tensor, term: Tensor, is_first: bool) -> None:

@@ -69,10 +69,7 @@ class ParameterSums:
         gradients = [self.shards[index].counted_part(self.shards[index].gradient) for index in self._order]
         if not gradients:
             return torch.zeros(len(self.shards), device=self._device)
-        if self._device.type == "cpu":  # where the norm's kernel takes ten times as long
-            extremes = torch.stack([extreme for gradient in gradients for extreme in gradient.aminmax()])
-            return self._by_shard(extremes.abs().view(-1, 2).amax(1))
-        return self._by_shard(torch.stack(each.norm(gradients, math.inf)))
+        return self._by_shard(peaks_of(gradients))
 
     def _by_shard(self, values: Tensor) -> Tensor:
         """From a value for each counted shard to one for every shard, with zero for the others."""
@@ -80,6 +77,13 @@ class ParameterSums:
 
     def _on_device(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self._device)
+
+
+def peaks_of(tensors: list[Tensor]) -> Tensor:
+    """The largest magnitude in each; NaN if it has one."""
+    if tensors[0].is_cpu:  # where the norm's kernel takes ten times as long
+        return torch.stack([extreme for tensor in tensors for extreme in tensor.aminmax()]).abs().view(-1, 2).amax(1)
+    return torch.stack(each.norm(tensors, math.inf))
 
 
 def total_norm(norms: Iterable[float]) -> float:

@@ -38,10 +38,13 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
         {key: launch.get(key) for key in ("processes", "shard", "reduce")} | {key: launch.get(key, 1) for key in sizes}
         for launch in (one, other)
     ]
-    if layouts[0] != layouts[1] and any(
-        each["reduce"] == "native" or max(each[key] for key in sizes) > 1 for each in layouts
-    ):
+    if layouts[0] != layouts[1] and any(map(_orders_sums, layouts)):
         yield f"layout: the order of sums depends on it, and it was {layouts[0]} against {layouts[1]}"
+
+
+def _orders_sums(layout: dict[str, Any]) -> bool:
+    has_native_sums = layout["reduce"] == "native" or (layout["replicas"] > 1 and layout["reduce"] != "exact")
+    return has_native_sums or layout["tensor"] * layout["pipeline"] > 1
 
 
 def _on_ranks(launch: dict[str, Any], key: str) -> str:

@@ -12,6 +12,7 @@ from ostro.config.architecture import Architecture, override, settle
 from ostro.config.data import Source, TokenizerSection
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
+from ostro.config.reducing import GRID_BITS, MIN_EPS, automatic_reduce
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.corpus import trained_tokenizer
 from ostro.data.locate import is_local
@@ -251,7 +252,13 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     cores, busy = machine.cores(), recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
     most_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(most_processes, busy))
-    choose("runtime.compile", on_gpu)
+    compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native")
+    reduce = choose("parallel.reduce", automatic_reduce(recipe, values["runtime.device"], micro, compiled))
+    if reduce == "exact" and recipe.optim.eps < MIN_EPS:
+        raise InputError(
+            f"parallel.reduce=exact rounds gradients to steps of {2.0**-GRID_BITS:.1e}, which an optim.eps of "
+            f"{recipe.optim.eps:g} would magnify. Raise it to {MIN_EPS:g} or more, or set parallel.reduce=ordered."
+        )
     choose("train.precision", hardware.precision)
     start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
     choose("optim.warmup_steps", 0 if isinstance(recipe.optim.schedule, list) else min(2000, (steps - start) // 20))

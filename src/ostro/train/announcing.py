@@ -58,7 +58,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
         f"{recipe.data.seq_len} tokens a step, in micro-batches of {recipe.train.micro_batch_size}.\n"
         f"{launch['hardware']}, {recipe.train.precision}{', compiled' if recipe.runtime.compile else ''}; "
         f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
-        f"{''.join(f'; {key}: {launch[key]}' for key in ('tensor', 'pipeline') if launch[key] > 1)}."
+        f"; reduce: {launch['reduce']}"
+        f"{''.join(f'; {key}: {launch[key]}' for key in ('replicas', 'tensor', 'pipeline') if launch[key] > 1)}."
     )
     if previous and run.metadata["lineage"]:  # a fork that has just begun has said so
         log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.metadata["lineage"][::-1])))

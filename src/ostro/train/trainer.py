@@ -164,7 +164,7 @@ class Trainer:
         self.model.auxiliary.clear()
         self.model.train()
         use_compiled_blocks(self.model, compiled)
-        self.layout.run(min(len(windows) // size, limit or len(windows)), forward, watched=watcher is not None)
+        self.layout.run(min(len(windows) // size, limit or len(windows)), forward, watcher is not None, self.loss_scale)
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses

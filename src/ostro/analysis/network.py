@@ -1,0 +1,75 @@
+"""The bytes that a rank sends in a step, on paper. Ranks lie on the nodes in order, as torchrun places them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ostro.config.recipe import ParallelSection, Recipe, settled
+from ostro.model import cost
+
+
+class Traffic(NamedTuple):
+    inside_node: float
+    between_nodes: float
+    hides: bool  # whether it can run beside the passes
+
+
+@dataclass(frozen=True)
+class _Group:
+    size: int
+    stride: int  # between its ranks
+    node: int  # ranks on each
+
+    @property
+    def neighbours(self) -> int:
+        """Its ranks on one node."""
+        return max(1, min(self.size, self.node // self.stride))
+
+    def ring(self, size: float, hides: bool) -> Traffic:
+        """An all-gather or a reduce-scatter. An all-reduce is one of each. One link of the ring leaves each node."""
+        sent = size * (self.size - 1) / self.size
+        leaving = sent / self.neighbours if self.neighbours < self.size else 0
+        return Traffic(sent - leaving, leaving, hides)
+
+    def all_to_all(self, size: float, hides: bool) -> Traffic:
+        return Traffic(size * (self.neighbours - 1) / self.size, size * (1 - self.neighbours / self.size), hides)
+
+
+def traffic(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
+    """For a layout with nothing left `auto`, when each rank runs so many passes."""
+    yield from _of_data_parallelism(recipe, layout, ranks // layout.ranks_per_model, node, passes)
+    element = 4 if recipe.train.precision == "fp32" else 2
+    hidden = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len * recipe.model.width
+    all_reduces = 4 * recipe.model.layers / layout.pipeline
+    yield _Group(layout.tensor, 1, node).ring(2 * all_reduces * hidden * element, hides=False)
+    if layout.pipeline > 1:
+        stages = _Group(layout.pipeline, ranks // layout.pipeline, node)
+        yield stages.ring(2 * 4 * hidden, hides=True)
+
+
+def _of_data_parallelism(
+    recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int
+) -> Iterator[Traffic]:
+    model, ways = recipe.model, layout.ranks_per_model
+    everything = cost.parameters(model) / ways
+    blocks = (cost.non_embedding_parameters(model) - cost.last_norm_parameters(model)) / ways
+    element = 4 if recipe.train.precision == "fp32" or model.plugin_parts else 2
+    as_computed = element * blocks + 4 * (everything - blocks)  # the weights, and their gradients
+    size = 1 if layout.shard == "none" else ranks // layout.replicas
+    shards, copies = _Group(size, layout.tensor, node), _Group(ranks // size, size * layout.tensor, node)
+
+    yield shards.ring(as_computed, hides=True)
+    if layout.shard == "full":
+        yield shards.ring((2 * passes - 1) * element * blocks, hides=True)
+    if layout.reduce == "exact":
+        yield shards.all_to_all(passes * as_computed, hides=True)
+        yield copies.ring(2 * 8 * everything / size, hides=False)
+    elif layout.reduce == "ordered" and layout.replicas == 1:
+        yield (copies if size == 1 else shards).all_to_all(passes * 4 * everything, hides=True)
+        yield copies.ring(4 * everything, hides=False)
+    else:
+        yield shards.ring((passes if layout.shard == "full" else 1) * 4 * everything, hides=layout.shard == "full")
+        yield copies.ring(2 * 4 * everything / size, hides=False)
+    if recipe.optim.name != "adamw":  # whole parameters go to their owners, and the results to all who hold them
+        updated = blocks if recipe.optim.name == "muon" else everything
+        yield _Group(ranks, layout.tensor, node).all_to_all(4 * updated * (1 / size + (size > 1) / ranks), hides=False)
