@@ -29,6 +29,7 @@ RUNS = {
     "bf16": LLAMA | {"train.precision": "bf16", "optim.name": "muon"},
     "fp16": {"train.precision": "fp16", "train.loss_scale": 3000, "train.loss_scale_growth_steps": 2},
     "plugins": PLUGINS | {"model.mlp": "sine", "model.block": "quiet"},
+    "experts": LLAMA | {"model.experts": 4, "model.experts_per_token": 2, "model.expert_width": 12},
 }
 HYBRID = [{"shard": "full", "replicas": 2}, {"shard": "optimizer", "replicas": 2, "offload": True}]
 SHARDS = [{"shard": "none"}, {"shard": "optimizer"}, {"shard": "full", "activation_checkpointing": "all"}]
@@ -55,8 +56,8 @@ def assert_one_hash(train, tiny, folder, grid):
 def test_one_hash_on_any_layout(train, tiny, tmp_path):
     grid = {
         1: [("bf16", {"offload": True})],
-        3: list(zip(RUNS, [*SHARDS, SHARDS[2]])),
-        4: [*zip(RUNS, HYBRID * 2), ("fp16", SHARDS[0])],
+        3: list(zip(RUNS, [*SHARDS, SHARDS[2], SHARDS[1]])),
+        4: [*zip(RUNS, HYBRID * 2), ("fp16", SHARDS[0]), ("experts", HYBRID[0] | {"expert": 2})],
     }
     alone = assert_one_hash(train, tiny, tmp_path, grid)
     ordered = bits(train("ordered", settings_of("fp32", {"reduce": "ordered"})))

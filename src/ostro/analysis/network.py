@@ -47,12 +47,35 @@ def traffic(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, pass
         yield stages.ring(2 * 4 * hidden, hides=True)
 
 
+def _of_experts(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
+    """Tokens go to their experts and back, in both directions. Each peer's micro-batch is then summed by itself."""
+    model, element = recipe.model, 4 if recipe.train.precision == "fp32" else 2
+    copies = _Group(ranks // layout.expert, layout.tensor, node)
+    tokens = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len
+    rows = tokens * model.experts_per_token * len(model.expert_layers) / layout.ranks_per_model
+    yield _Group(layout.expert, copies.size * layout.tensor, node).all_to_all(4 * rows * model.width * element, False)
+    held = _divided_experts(recipe, layout) / layout.expert
+    if layout.reduce == "ordered" and layout.replicas == 1:
+        yield copies.all_to_all(passes * layout.expert * 4 * held, hides=True)
+    yield copies.ring({"exact": 16, "native": 8}.get(layout.reduce, 4) * held, hides=False)
+    if layout.shard != "none":
+        yield copies.ring(element * held, hides=False)
+
+
+def _divided_experts(recipe: Recipe, layout: ParallelSection) -> float:
+    """The parameters of one stage's and tensor rank's experts, if they are apart from the rest."""
+    total = sum(cost.expert_parameters(recipe.model, layer) for layer in range(recipe.model.layers))
+    return total / layout.ranks_per_model if layout.expert > 1 else 0
+
+
 def _of_data_parallelism(
     recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int
 ) -> Iterator[Traffic]:
-    model, ways = recipe.model, layout.ranks_per_model
-    everything = cost.parameters(model) / ways
-    blocks = (cost.non_embedding_parameters(model) - cost.last_norm_parameters(model)) / ways
+    model, ways, apart = recipe.model, layout.ranks_per_model, _divided_experts(recipe, layout)
+    if apart:
+        yield from _of_experts(recipe, layout, ranks, node, passes)
+    everything = cost.parameters(model) / ways - apart
+    blocks = (cost.non_embedding_parameters(model) - cost.last_norm_parameters(model)) / ways - apart
     element = 4 if recipe.train.precision == "fp32" or model.plugin_parts else 2
     as_computed = element * blocks + 4 * (everything - blocks)  # the weights, and their gradients
     size = 1 if layout.shard == "none" else ranks // layout.replicas

@@ -38,6 +38,7 @@ class Cluster:
 class Plan:
     parameters: int
     non_embedding_parameters: int
+    active_parameters: int  # all but those of the experts that a token does not pass through
     flops_per_token: int  # forward and backward, at `seq_len`; rounded if a window makes it fractional
     seq_len: int
     steps: int
@@ -87,6 +88,7 @@ def plan_run(recipe: Recipe, origin: Ledger, cluster: Cluster) -> Plan:
     return Plan(
         parameters=cost.parameters(model),
         non_embedding_parameters=cost.non_embedding_parameters(model),
+        active_parameters=cost.active_parameters(model),
         flops_per_token=(per_sequence.flops + length // 2) // length,
         seq_len=length,
         steps=end.step,
@@ -202,7 +204,11 @@ def _candidates(recipe: Recipe, cluster: Cluster, divided: bool) -> Iterator[Rec
     powers = [2**n for n in range(5)] if divided else [1]
     for pipeline, tensor in product(powers, powers):
         ways = {"tensor": tensor, "pipeline": pipeline}
-        if divided == (tensor * pipeline == 1) or tensor > cluster.gpus_per_node or cluster.ranks % (tensor * pipeline):
+        if (
+            divided == (tensor * pipeline == 1)
+            or tensor > cluster.gpus_per_node
+            or cluster.ranks % (tensor * pipeline * recipe.parallel.expert)
+        ):
             continue
         try:
             check_division(recipe.model, ParallelSection(**ways))

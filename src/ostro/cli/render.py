@@ -131,6 +131,7 @@ def planned(plan: Plan) -> Lines:
     layout = [f"shard: {plan.shard}", f"reduce: {plan.reduce}", *(f"{key}: {n}" for key, n in ways.items() if n > 1)]
     rows = [
         ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],
+        *([["active parameters", f"{plan.active_parameters:,}"]] if plan.active_parameters < plan.parameters else []),
         ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
         ["run", f"{plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.4g} FLOPs"],
         ["layout", f"{plan.ranks} x {plan.gpu} on {plan.nodes} node(s); " + ", ".join(layout)],

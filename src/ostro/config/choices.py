@@ -17,7 +17,7 @@ BUILT_IN: dict[str, tuple[str, ...]] = {
     "task": ("perplexity", "wikitext", "wikitext-2", "wikitext-103", "lambada"),
     "reader": ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"),
     "tracker": (),
-    "statistic": ("moments", "histogram", "units", "range"),
+    "statistic": ("moments", "histogram", "units", "range", "expert_load", "router_entropy"),
 }
 WITHOUT_PLUGINS = {"plugins": False}  # a context of validation, in which any other name is a mistake
 

@@ -23,6 +23,7 @@ _HARMLESS = (
     "data.train.*.name",
     "data.train.*.revision",
     "parallel.shard",
+    "parallel.expert",
     "parallel.activation_checkpointing",
     "runtime.time_limit_minutes",
 )

@@ -14,7 +14,7 @@ from ostro.model.parameters import declare
 class Embedding(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.scale = config.width**0.5 if config.scale_embeddings else None
+        self.scale = config.embedding_scale
         self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
         declare(self, "tokens", std=config.init_std, role="table", split="outputs")
         learned = config.positions == "learned"

@@ -168,7 +168,6 @@ class Transformer(nn.Module):
         self.config, self.precision = config, precision
         self.flex_attention = False  # in training, whose shapes are fixed; whoever compiles the model may turn it on
         self.embedding = Embedding(config)
-        self.embedding.scale = config.embedding_scale
         self.blocks = nn.ModuleList(make_block(config, layer) for layer in range(config.layers))
         with at_layer(config.layers):
             self.norm = make_norm(config, config.width)

@@ -15,11 +15,14 @@ class Settings(NamedTuple):
     lr_factor: float = 1.0
     frozen: bool = False
     is_matrix: bool = False  # of a block, as opposed to a table, a gain or a bias
+    stacked: int = 1  # matrices that lie one above another, as a layer's experts do
 
 
 def settings_of(specs: dict[str, ParameterSpec], optim: OptimSection) -> dict[str, Settings]:
     settings = {
-        name: Settings(optim.weight_decay if spec.decays else 0.0, 1.0, spec.frozen, spec.role == "matrix")
+        name: Settings(
+            optim.weight_decay if spec.decays else 0.0, 1.0, spec.frozen, spec.role == "matrix", spec.stacked
+        )
         for name, spec in specs.items()
     }
     for group in optim.groups:

@@ -56,8 +56,12 @@ class Muon(AdamW):
             gradient = self.parameters[index].shard.gradient * (gradient_factor * (1 - beta))
             return (self.state["first_moment"][index].mul_(beta).add_(gradient) * beta).add_(gradient)
 
-        for matrix, step in self._matrices.apply(direction, orthogonalise):
+        def each_apart(matrix: int, whole: Tensor) -> Tensor:
+            stacked = self.parameters[self._own[matrix]].settings.stacked
+            return orthogonalise(whole) if stacked == 1 else torch.cat(list(map(orthogonalise, whole.chunk(stacked))))
+
+        for matrix, step in self._matrices.apply(direction, each_apart):
             shard, settings = self.parameters[self._own[matrix]]
             own_lr = lr * settings.lr_factor
-            size = own_lr * self.optim.muon_rms * math.sqrt(max(shard.shape))
+            size = own_lr * self.optim.muon_rms * math.sqrt(max(shard.shape[0] // settings.stacked, shard.shape[1]))
             shard.weight.mul_(1 - own_lr * settings.weight_decay).sub_(step.mul_(size))

@@ -52,13 +52,13 @@ class WholeParameters:
         self._groups = list(self._in_groups())
 
     def apply(
-        self, part: Callable[[int], Tensor], function: Callable[[Tensor], Tensor]
+        self, part: Callable[[int], Tensor], function: Callable[[int, Tensor], Tensor]
     ) -> Iterator[tuple[int, Tensor]]:
         """Given this rank's part of each parameter, yield its part of the function's result."""
         for group in self._groups:
             parts = self._parts(group, part)
             wholes = self._gather(group, parts)
-            self._scatter(group, {index: function(wholes.pop(index)) for index in list(wholes)}, parts)
+            self._scatter(group, {index: function(index, wholes.pop(index)) for index in list(wholes)}, parts)
             yield from parts.items()
 
     def gather(self, part: Callable[[int], Tensor]) -> Iterator[tuple[int, Tensor]]:

@@ -131,7 +131,9 @@ def _with_experts(
         from ostro.parallel.expert import divide_experts, expert_groups
 
         groups = expert_groups(buffers.world, settings)
-        divided = divide_experts(model, groups, device, settings, lambda copies: reducer_for(settings, copies))
+        divided = divide_experts(
+            model, groups, device, settings, lambda copies: _reducer_for(settings, copies, compiled)
+        )
     return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
 
 

@@ -21,7 +21,7 @@ from ostro.model.transformer import Transformer
 from ostro.parallel.division import share
 from ostro.parallel.layout import Shard
 from ostro.parallel.mesh import own_group
-from ostro.parallel.reducers import Bucket, Reducer
+from ostro.parallel.reducers import Reducer
 from ostro.runtime.world import World
 
 

@@ -76,6 +76,7 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     # A rank computes with all of its experts and sums all their gradients, and a pass has one from each peer.
     working += stored * (experts + max(apart.values())) + 4 * (experts - own_experts)
     working += 8 * experts if recipe.parallel.reduce == "ordered" and ranks > recipe.parallel.expert else 0
+    working += 4 * (experts - own_experts) if recipe.parallel.reduce == "exact" else 0
 
     size, turns = settled(recipe.train.micro_batch_size), -(-recipe.train.batch_size // ranks)
     tokens, turns = size * recipe.data.seq_len, -(-turns // size)

@@ -49,7 +49,6 @@ class ModelStage(Transformer):
         if mesh.tensor.size() > 1:
             self.embedding = SplitEmbedding(self.config)
             self.vocab = self.embedding.vocab = SplitVocabulary(self.config.vocab_size, mesh.tensor)
-            self.embedding.scale = self.config.embedding_scale
             slice_parameters(self, mesh.tensor.size(), mesh.tensor.get_local_rank())
             self.split_outputs = split_modules(self, mesh.tensor)
             split_across_heads_and_experts(self, mesh.tensor)

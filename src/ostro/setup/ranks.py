@@ -1,6 +1,7 @@
 """How many ranks a run gets, and whether those that it has been given will do."""
 
 import logging
+import math
 import time
 import uuid
 from pathlib import Path
@@ -33,14 +34,14 @@ def micro_batches(recipe: Recipe) -> int:
 
 
 def min_ranks(recipe: Recipe) -> int:
-    return recipe.parallel.replicas * recipe.parallel.ranks_per_model
+    return math.lcm(recipe.parallel.replicas, recipe.parallel.expert) * recipe.parallel.ranks_per_model
 
 
 def check_ranks(recipe: Recipe, ranks: int) -> None:
     if ranks < 1:
         raise InputError(f"The number of processes must be at least 1, not {ranks}.")
     if ranks % (least := min_ranks(recipe)):
-        factors = {key: getattr(recipe.parallel, key) for key in ("replicas", "tensor", "pipeline")}
+        factors = {key: getattr(recipe.parallel, key) for key in ("replicas", "expert", "tensor", "pipeline")}
         product = " x ".join(f"parallel.{key} ({ways})" for key, ways in factors.items() if ways > 1)
         nearest = sorted({max(1, ranks // least) * least, (ranks // least + 1) * least})
         raise InputError(f"{product} must divide the {ranks} process(es). Use {' or '.join(map(str, nearest))}.")

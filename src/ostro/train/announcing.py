@@ -19,6 +19,7 @@ from ostro.train.result import TrainResult
 from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
+_WAYS = ("replicas", "tensor", "pipeline", "expert")
 
 
 def check_memory(recipe: Recipe, world: World) -> None:
@@ -54,12 +55,12 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
     tokens = sum(stream.size for stream in trainer.batches.streams)
     log.info(
         f"{'Resuming' if previous else 'Starting'} {run.path} at step {step} of {trainer.steps}.\n"
-        f"{cost.parameters(recipe.model):,} parameters; {tokens:,} tokens of data; {recipe.train.batch_size} x "
+        f"{cost.describe_parameters(recipe.model)}; {tokens:,} tokens of data; {recipe.train.batch_size} x "
         f"{recipe.data.seq_len} tokens a step, in micro-batches of {recipe.train.micro_batch_size}.\n"
         f"{launch['hardware']}, {recipe.train.precision}{', compiled' if recipe.runtime.compile else ''}; "
         f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
         f"; reduce: {launch['reduce']}"
-        f"{''.join(f'; {key}: {launch[key]}' for key in ('replicas', 'tensor', 'pipeline') if launch[key] > 1)}."
+        f"{''.join(f'; {key}: {launch[key]}' for key in _WAYS if launch[key] > 1)}."
     )
     if previous and run.metadata["lineage"]:  # a fork that has just begun has said so
         log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.metadata["lineage"][::-1])))

@@ -5,6 +5,7 @@ import time
 
 from ostro.config.fields import is_due
 from ostro.errors import InputError, RunError
+from ostro.model.upcycling import upcycled
 from ostro.model.weights import initial_weights
 from ostro.progress import if_slow
 from ostro.runs import retention
@@ -51,7 +52,8 @@ class CheckpointManager:
                 if not self.run.metadata["lineage"][-1]["same_data"]:
                     trainer.state.guard.forget_history()
             elif recipe.model.start_from:
-                trainer.begin(open_model(recipe.model.start_from, checked=True).weights)
+                source = open_model(recipe.model.start_from, checked=True)
+                trainer.begin(upcycled(source.weights, source.architecture, recipe.model.architecture, recipe.seed))
             else:
                 trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
             self._cut_journals()

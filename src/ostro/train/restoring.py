@@ -54,7 +54,8 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     facts = {key: own[key] for key in ("host", "hardware", "arithmetic")}
     ranks = trainer.world.gather(facts | {"device": str(device)})
     layout = {
-        key: getattr(trainer.sharding, key) for key in ("shard", "reduce", "replicas", "offload", "tensor", "pipeline")
+        key: getattr(trainer.sharding, key)
+        for key in ("shard", "reduce", "replicas", "offload", "tensor", "pipeline", "expert")
     }
     layout |= {"device": device.type, "processes": trainer.world.size, "threads": trainer.recipe.runtime.threads}
     if patched := patched_by_script():
