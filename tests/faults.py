@@ -37,9 +37,9 @@ def launch_forked(recipe, overrides, fault, options):
 def _before_each_step(action):
     step = Trainer.step
 
-    def watched(trainer, *arguments):
+    def watched(trainer):
         action(trainer, trainer.state.step + 1)
-        return step(trainer, *arguments)
+        return step(trainer)
 
     Trainer.step = watched
 

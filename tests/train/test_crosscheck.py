@@ -18,6 +18,7 @@ LAYOUTS = [
     {"parallel.shard": "full", "parallel.activation_checkpointing": "all", "train.batch_size": 10},
     {"parallel.shard": "full", "parallel.replicas": 2},
     {"model.experts": 4, "model.experts_per_token": 2, "parallel.expert": 2, "train.batch_size": 10},
+    {"parallel.reduce": "exact", "parallel.shard": "full", "parallel.replicas": 2, "train.batch_size": 10},
     {"parallel.tensor": 2},
     {"parallel.pipeline": 2, "model.layers": 2, "train.batch_size": 10},
     {"train.precision": "fp16", "train.loss_scale": 2**26, "train.batch_size": 4},  # which skips steps, and idles ranks

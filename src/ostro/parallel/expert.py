@@ -21,7 +21,7 @@ from ostro.model.transformer import Transformer
 from ostro.parallel.division import share
 from ostro.parallel.layout import Shard
 from ostro.parallel.mesh import own_group
-from ostro.parallel.reducers import Bucket, Reducer
+from ostro.parallel.reducers import Reducer
 from ostro.runtime.world import World
 
 
@@ -87,7 +87,7 @@ class DividedExperts:
             self._places.append(slice(rows.start - held.start, rows.stop - held.start))
             weight = matrix[self._places[-1]].to("cpu" if settings.offload else device, torch.float32)
             self.shards.append(Shard(f"{name}.{leaf}", shape, rows, weight, torch.empty(0), counted))
-        self._bucket = Bucket(self._matrices, self._copies.size)
+        self._bucket = reducer.bucket(self._matrices, device)
         self._left = 0  # of the step's micro-batches
         module.mix = self.mix  # type: ignore[method-assign]
 
@@ -131,9 +131,9 @@ class DividedExperts:
                     self._reducer.take(self._bucket, index)
             self._left -= self._copies.size
 
-    def begin_step(self, micro_batches: int) -> None:
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
         self._left = micro_batches
-        self._reducer.begin_step(micro_batches)
+        self._reducer.begin_step(micro_batches, loss_scale)
 
     def end_step(self) -> None:
         self._reducer.finish([self._bucket])

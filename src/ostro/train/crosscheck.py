@@ -48,7 +48,11 @@ class CrossCheck:
         at_an_end = self._teams > 1 and (self._is_first or step == trainer.steps)
         due = self.enabled and (at_an_end or is_due(self._every, step))
         self._is_first = False
-        record = trainer.step(self._checked_passes if due else self._plain_passes)
+        trainer.passes = self._checked_passes if due else self._plain_passes
+        try:
+            record = trainer.step()
+        finally:
+            trainer.passes = None
         if self.enabled and record.skipped and not trainer.guard.passes_over(trainer.state.guard, step):
             with self._loss_scale(record.loss_scale):
                 self._confirm(step, trainer.batches.windows(step))

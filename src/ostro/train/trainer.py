@@ -50,6 +50,7 @@ class Trainer:
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state, self._last_scale = State(), 1.0
         self._prefetcher = Prefetcher(batches, size, self.layout.data)
+        self.passes: Callable[[int, list[Window]], Tensor] | None = None  # a step's, in place of `backpropagate`
         self._scales_loss = recipe.train.precision == "fp16"
         self._loss_function = bound("loss", recipe.train.loss, "train.loss") if recipe.train.loss else None
 
@@ -83,14 +84,13 @@ class Trainer:
         blocked = model.takes_blocked_attention(data.seq_len, self.device.type) and not plain
         return {"attention": "blocked"} if blocked else {}
 
-    def step(self, passes: Callable[[int, list[Window]], Tensor] | None = None) -> StepRecord:
-        """`passes` takes the place of `backpropagate`, for a caller that checks them."""
+    def step(self) -> StepRecord:
         began, state = time.perf_counter(), self.state
         step = state.step + 1
         scale = self._last_scale = self.loss_scale
         windows, _, own_checksum = self._prefetcher.step(step)
         with record_function("forward and backward"):
-            losses = (passes or self.backpropagate)(step, windows).sum(1, dtype=torch.float64)
+            losses = (self.passes or self.backpropagate)(step, windows).sum(1, dtype=torch.float64)
             sums = self.world.combine(F.pad(losses, (1, 0), value=own_checksum))
         with record_function("gradient norm"):
             norms = self.sums.gradient_norms()
@@ -180,7 +180,7 @@ class Trainer:
         self.model.auxiliary.clear()
         self.model.train()
         use_compiled_blocks(self.model, compiled)
-        self.layout.run(count, forward, watched=watcher is not None)
+        self.layout.run(count, forward, watcher is not None, self.loss_scale)
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses
