@@ -31,7 +31,8 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
     usual = processes_for(recipe, None)
     if _needs_its_layout(recipe):
         usual = launch_of(folder, chosen[-1].last).get("processes", usual)
-    side_by_side = len(chosen) > 1 and not _needs_its_layout(recipe) and _fits_one_rank(recipe, nproc or usual)
+    alone = not _needs_its_layout(recipe) and min_ranks(recipe) == 1
+    side_by_side = len(chosen) > 1 and alone and _fits_one_rank(recipe, nproc or usual)
     if side_by_side:
         room = machine.gpus() if recipe.runtime.device == "cuda" else machine.cores() // settled(recipe.runtime.threads)
         usual = max(1, min(room, len(chosen)))
@@ -54,7 +55,8 @@ def _for_this_machine(recipe: Recipe) -> Recipe:
 def _needs_its_layout(recipe: Recipe) -> bool:
     """Whether the run has other bits on one rank, or cannot run there."""
     settings = recipe.parallel
-    return min_ranks(recipe) > 1 or settings.reduce == "native" or settings.offload
+    has_native_sums = settings.reduce == "native" or (settings.replicas > 1 and settings.reduce != "exact")
+    return has_native_sums or settings.ranks_per_model > 1 or settings.offload
 
 
 def _fits_one_rank(recipe: Recipe, processes: int) -> bool:
