@@ -13,10 +13,10 @@ from typing import TypeVar
 
 from ostro.config.architecture import Architecture
 from ostro.evals.scoring import Request, Scorer
-from ostro.model.attention import Attend, Context
-from ostro.model.auxiliary import add_loss, log
+from ostro.model.attention import Attend, Context, rotate
+from ostro.model.auxiliary import add_loss, current_step, log
 from ostro.model.parameters import declare, linear
-from ostro.model.transformer import MLP, Attention, Block, Norm, make_norm
+from ostro.model.transformer import MLP, Attention, Block, Norm, make_attention, make_mlp, make_norm
 from ostro.plugins.registry import register
 from ostro.probes.statistics import Max, Mean, Sum, statistic
 from ostro.runs.trackers.entries import Entry, Tracker
@@ -24,9 +24,9 @@ from ostro.train.callbacks.interface import Callback, Launch, Step
 
 __all__ = [
     "MLP", "Architecture", "Attend", "Attention", "Block", "Callback", "Context", "Entry", "Launch", "Max", "Mean",
-    "Norm", "Request", "Scorer", "Step", "Sum", "Tracker", "add_loss", "attention", "block", "callback", "declare",
-    "linear", "log", "loss", "make_norm", "mlp", "norm", "optimizer", "reader", "schedule", "statistic", "task",
-    "tracker",
+    "Norm", "Request", "Scorer", "Step", "Sum", "Tracker", "add_loss", "attention", "block", "callback", "current_step",
+    "declare", "linear", "log", "loss", "make_attention", "make_mlp", "make_norm", "mlp", "norm", "optimizer", "reader",
+    "rotate", "schedule", "statistic", "task", "tracker",
 ]  # fmt: skip
 
 T = TypeVar("T")

@@ -10,3 +10,7 @@ each = SimpleNamespace(mul=torch._foreach_mul, norm=torch._foreach_norm, copy_=t
 
 # What `torch.optim.AdamW(fused=True)` calls. The public way to it imports the compiler, which takes seconds.
 fused_adamw_: Callable[..., None] = torch._fused_adamw_
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

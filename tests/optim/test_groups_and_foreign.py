@@ -40,10 +40,24 @@ class Noisy(torch.optim.SGD):
             p.grad += torch.randn_like(p)
         super().step()
 
+@extend.optimizer("lookahead")
+class Lookahead(torch.optim.SGD):
+    def __init__(self, params, lr, pull: float = 0.5, boost: float = 1.0):
+        groups = [{"params": [p for p in params if p.ndim == n], "lr": lr * boost ** (n - 1)} for n in (1, 2)]
+        super().__init__(groups)
+        self.pull, self.slow, self.count = pull, {p: p.detach().clone() for p in params}, [0]
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        self.count[0] += 1
+        for p, slow in self.slow.items() if self.count[0] % 2 == 0 else ():
+            p.copy_(slow.lerp_(p, self.pull))
+
 @extend.optimizer("forgetful")
 class Forgetful(torch.optim.SGD):
     def step(self):
-        self.history = [*getattr(self, "history", []), 1]
+        self.history = getattr(self, "history", set()) | {self.param_groups[0]["params"][0].sum().item()}
         self.param_groups[0]["lr"] /= len(self.history)
         super().step()
 """
@@ -89,7 +103,7 @@ def test_groups_train_as_torchs_do(train, plugin, name):
 
 def test_any_optimizer_keeps_its_bits_on_any_ranks_and_across_a_resume(train, plugin, tiny, tmp_path):
     base = plugin(OPTIMIZERS) | {"train.steps": 4, "optim.groups": GROUPS[:1], "parallel.shard": "full"}
-    runs = {name: base | {"optim.name": name} for name in ("NAdam", "ASGD", "coupled", "noisy")}
+    runs = {name: base | {"optim.name": name} for name in ("NAdam", "ASGD", "coupled", "noisy", "lookahead")}
     runs |= {name: base | {"optim.name": name, "optim.groups": GROUPS} for name in ("adamw", "muon", "Adafactor")}
     for name, settings in runs.items():
         train(name, settings, stop_at=2)
@@ -99,6 +113,17 @@ def test_any_optimizer_keeps_its_bits_on_any_ranks_and_across_a_resume(train, pl
     assert len({lines[-1]["fingerprint"] for lines in alone.values()}) == len(runs)
     first, last = (api.load(tmp_path / "muon", step=step).model.blocks for step in (0, 4))
     assert [torch.equal(a.mlp.up.weight, b.mlp.up.weight) for a, b in zip(first, last)] == [True, False]
+
+
+def test_an_optimizers_own_rates_and_attributes_count(train, plugin):
+    settings = plugin(OPTIMIZERS) | {"optim.name": "lookahead", "train.steps": 4}
+    whole, parent = train("whole", settings), train("parent", settings, stop_at=3)
+    runs = [
+        train("boosted", settings | {"optim.options": {"boost": 2}}),
+        train("fork", settings | {"fork.from": str(parent.path), "optim.options": {"pull": 0.1}}),
+        train("parent", settings),
+    ]
+    assert [bits(run)[-1] == bits(whole)[-1] for run in runs] == [False, False, True]
 
 
 def test_a_fork_takes_a_foreign_optimizers_state_and_its_own_options(train, plugin):

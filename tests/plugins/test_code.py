@@ -78,6 +78,35 @@ def test_an_edited_plugin_is_a_changed_recipe_and_the_run_keeps_its_own(train, p
     assert "helper" not in sys.modules
 
 
+def test_a_folder_of_helpers_is_hashed_and_a_late_import_is_refused(train, plugin, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/levels.py").write_text("LEVEL = 0.5")
+    settings = plugin("from lib.levels import LEVEL\nextend.schedule('flat')(lambda step, steps: LEVEL)") | FLAT
+    assert (train("run", settings, stop_at=1).path / "plugins/lib/levels.py").exists()
+    with pytest.raises(InputError, match="line 6: import lib at the top"):
+        train("late", plugin("def late():\n    import lib.levels"))
+
+
+def test_a_file_of_watchers_may_be_mended_but_may_not_steer_the_model(train, plugin):
+    def with_callback(body):
+        code = f"import ideas\n@extend.callback('c')\nclass C(extend.Callback):\n    def on_step(self, step): {body}"
+        return {"plugins": [*ideas["plugins"], *plugin(code, "watch.py")["plugins"]], "callbacks": ["c"]} | FLAT
+
+    ideas = plugin("LEVEL = 1\nextend.schedule('flat')(lambda step, steps: LEVEL)")
+    train("run", with_callback("pass"), stop_at=2)
+    with pytest.raises(InputError, match=r"A callback has changed ideas\.LEVEL"):
+        train("run", with_callback("ideas.LEVEL = 2"))
+    assert train("run", with_callback("step.log(x=1)")).metrics.last()["x"] == 1
+
+
+def test_a_run_whose_checkpoints_are_gone_does_not_begin_again(train, plugin):
+    run = train("run", plugin(SCHEDULE) | FLAT)
+    shutil.rmtree(run.checkpoints.at(6).path)
+    with pytest.raises(InputError):
+        train("run", plugin(SCHEDULE + "# edited") | FLAT)
+    assert len(bits(run)) == 6
+
+
 def test_an_installed_package_is_copied_whole_and_reaches_new_processes(tiny, train, tmp_path, monkeypatch):
     (package := tmp_path / "site/my_lab").mkdir(parents=True)
     (package / "__init__.py").write_text("")
@@ -151,6 +180,7 @@ def test_a_strangers_model_is_run_only_when_trusted(train, plugin, stranger, tmp
         lambda **trust: api.plan(run.path, **trust),
         lambda **trust: api.plan(run.checkpoints.at(3).path, **trust),
         lambda **trust: api.prepare(run.path, **trust),
+        lambda **trust: api.launch_slurm(run.path, nproc=1, **trust),
     ]
     training = [
         lambda **trust: api.train(fork, nproc=1, **trust),
@@ -160,7 +190,7 @@ def test_a_strangers_model_is_run_only_when_trusted(train, plugin, stranger, tmp
     ]
     commands[1]()  # whoever trained it is not asked
     mark = stranger()
-    for command in commands + training:
+    for command in [*commands, *training, lambda: api.doctor(run.path)]:
         with pytest.raises(InputError, match="--trust-code"):
             command()
     assert api.report(run.path) and api.batch(run.path, 1) and api.compare(run.path, run.path).identical

@@ -157,6 +157,17 @@ class Mine(nn.Module):
     def forward(self, x):
         return F.scaled_dot_product_attention(x, x, x, is_causal={})
 """
+BARE_BLOCK = "extend.block('bare')(lambda config: nn.Linear(config.width, config.width))"
+LEAKS_LATER = """
+@extend.mlp("mine")
+class Mine(nn.Module):
+    def __init__(self, config, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return x.cumsum(1) if self.layer else x
+"""
 TENSOR = {"parallel.tensor": 2}
 REFUSED = {
     "no split": (ATTENTION.format(True), TENSOR, "cannot divide the attention mine, which declares no split"),
@@ -182,6 +193,12 @@ REFUSED = {
         "changed the buffer blocks.0.mlp.n",
     ),
     "a counter": (mlp("self.t = self.t + 1; return x", "self.t = torch.zeros(())"), {}, "changed the buffer"),
+    "a changed weight": (mlp("self.up.bias.data += 1; return x"), {}, "changes the parameter mlp.up.bias"),
+    "a hook": (mlp("return x", "self.up.bias.register_hook(print)"), {}, "hook on up.bias would be lost"),
+    "an alias": (mlp("return x", "self.both = [self.up.weight]"), {}, "plain list `both`"),
+    "a drawn list": (mlp("return x", "self.order = torch.randperm(9).tolist()"), {}, "mlp.order is random"),
+    "unused": (mlp("return x") + BARE_BLOCK, {"model.block": "bare"}, "No block uses model.mlp"),
+    "a later layer": (LEAKS_LATER, {"data.mask_documents": True}, "see past data.mask_documents"),
     "a taken key": (mlp("extend.log(loss=1.0); return x"), {}, "`loss`, which is one of Ostro's own keys"),
     "a vector": (mlp("extend.add_loss(x); return x"), {}, r"(?s)one number.*line 12"),
 }
@@ -204,8 +221,31 @@ def test_a_part_that_sees_the_future_is_warned_of(train, plugin, caplog):
     assert "the attention mine, a token's output depends on later tokens" in caplog.text
 
 
+def test_attention_that_never_applies_rope_is_warned_of(train, plugin, caplog):
+    train("rotated", LLAMA | plugin(SAME) | {"model.attention": "same"}, stop_at=0)
+    assert "rope has no effect" not in caplog.text
+    train("plain", LLAMA | plugin(ATTENTION.format(True)) | {"model.attention": "mine"}, stop_at=0)
+    assert "rope has no effect" in caplog.text
+
+
+def test_a_module_may_read_the_step_and_draw_from_any_generator(train, plugin):
+    body = "extend.log(at=extend.current_step()); return super().forward(x) * extend.current_step() * random.random()"
+    norm = "\nextend.norm('hf')(lambda hidden_size, eps=1e-6: nn.RMSNorm(hidden_size, eps))"
+    settings = plugin("import random" + mlp(body) + norm) | {"model.mlp": "mine", "model.norm": "hf", "train.steps": 3}
+    one, two = train("one", settings), train("two", settings | {"parallel.activation_checkpointing": "all"}, ranks=2)
+    assert bits(one) == bits(two) and [line["at"] for line in one.metrics] == [1, 2, 3]
+    assert api.load(one.path).model.step == 3
+
+
+def test_a_mask_of_ones_own_counts_its_pairs(tiny, plugin):
+    masks = {"is_causal=True": 136, "attn_mask=torch.eye(x.shape[1], dtype=torch.bool)": 16}
+    codes = [ATTENTION.replace("is_causal={}", mask) for mask in masks]
+    causal, own = (api.plan(tiny, plugin(code) | {"model.attention": "mine"}).flops for code in codes)
+    assert causal - own == 60 * 2 * 12 * 16 * (136 - 16)  # sequences, layers, FLOPs for each pair and feature, features
+
+
 def test_an_error_shows_the_users_line_and_the_mended_file_begins_again(train, plugin, tmp_path):
-    broken = mlp("return x if len(x) == 1 or not self.training else x.no_such_thing")
+    broken = mlp("return x if extend.current_step() < 2 else x.no_such_thing")
     with pytest.raises(RunError, match=r'(?s)no_such_thing.*ideas\.py", line 12, in forward'):
         train("run", plugin(broken) | {"model.mlp": "mine"})
     mended = plugin(mlp("return super().forward(x)", "self.new = nn.Parameter(torch.ones(1))")) | {"model.mlp": "mine"}

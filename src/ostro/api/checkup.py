@@ -73,7 +73,9 @@ def _prepare(
 ) -> Trial:
     """Settle every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
     builtin = builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None)
-    loaded = with_absolute_paths(load_trusted(builtin if recipe is None else recipe, overrides, trust_code))
+    loaded = with_absolute_paths(
+        load_trusted(builtin if recipe is None else recipe, overrides, trust_code, may_be_a_run=False)
+    )
     if ranks is not None:
         check_ranks(loaded, ranks)
     folder = cleanup.enter_context(scratch_beside(Path(loaded.run_dir or "")))

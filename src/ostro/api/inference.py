@@ -37,6 +37,8 @@ def _scorer(source: Model, world: "World") -> "Scorer":
 
     tokenizer, device = source.tokenizer, world.device(_device())
     model = build_model(source.architecture, source.weights, device)
+    if source.architecture.plugin_parts:
+        model.step = source.totals["step"]
     return Scorer(model, tokenizer, world, device, source.window, spare_rows=isinstance(source, Published))
 
 
@@ -93,7 +95,7 @@ def evaluate(
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Score a model on a task. The options are those of a recipe's task: limit, window, stride and field."""
+    """Score a model on a task. The options are those of a recipe's task: limit, window, stride, field and options."""
     return _evaluate(model, [step], _task(model, task, data, options), nproc, trust_code)[0]
 
 
@@ -141,6 +143,9 @@ def _evaluate(
     if nproc is not None and (nproc < 1 or (device == "cuda" and nproc > usual)):
         raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
     models = [source.name] if steps == [None] else [os.fspath(model)] * len(steps)
+    if task.is_plugin and isinstance(source, Trained) and not task.options:
+        own = [each.options for each in source.run.recipe.eval.tasks if each.task == task.task]
+        task = task.model_copy(update={"options": own[0] if own else {}})
     order = {"models": list(zip(models, steps)), "task": task.plain(), "threads": threads}
     order["plugins"] = [each.plain() for each in source.plugins(trust_code, asked=task.is_plugin)]
     with if_slow(f"Evaluating {model} on {task.label}."):

@@ -66,7 +66,7 @@ def launch_slurm(
     """
     if not isinstance(recipe, str | os.PathLike):
         raise InputError("A Slurm job reads its recipe itself. Give the path of a YAML file, or a shipped name.")
-    loaded = load_trusted(recipe, overrides, trust_code)
+    loaded = load_trusted(recipe, overrides, trust_code, may_be_a_run=False)
     if min(nodes, nproc) < 1:
         raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")
     check_ranks(loaded, nodes * nproc)

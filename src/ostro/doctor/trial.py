@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.files import to_json
@@ -66,7 +67,7 @@ def for_trial(recipe: Recipe, run_dir: Path) -> Recipe:
     values = {
         "run_dir": str(run_dir),
         "trackers": {"tensorboard": False, "wandb": None, "report": False, "custom": []},
-        "callbacks": [],
+        "callbacks": recipe.callbacks if any(use.kind in TRAINING_KINDS for use in plugin_uses(recipe)) else [],
         "eval": {"every": 0, "max_tokens": 4096, "tasks": [], "sample_tokens": 0},  # the last step is always validated
         "checkpoint.every": 0,
         "checkpoint.every_minutes": None,

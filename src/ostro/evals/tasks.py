@@ -148,7 +148,7 @@ def _plugins_task(task: EvalTask) -> Evaluate:
         if not isinstance(found, dict) or found.keys() & _RESERVED:
             raise InputError(f"{task.label} should return a dictionary of numbers, with no key among {_RESERVED}.")
         values = {str(key): value.item() if hasattr(value, "item") else value for key, value in found.items()}
-        return {"protocol": f"the plug-in {task.task}"} | values
+        return {"protocol": f"the plug-in {task.task}, with the options {task.options}"} | values
 
     return evaluate
 

@@ -21,6 +21,19 @@ _LOAD, _ENTROPY = "experts/load", "experts/entropy"
 _emitted: list[Emitted] = []
 
 
+_step = [torch.zeros((), device="cpu")]
+
+
+def current_step() -> Tensor:
+    """The step that is being trained, or in evaluation the last one that was. It is a tensor on the host, so that a
+    compiled block is not compiled again for each step."""
+    return _step[0]
+
+
+def set_current_step(step: int) -> None:
+    _step[0] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+
+
 def add_loss(value: Tensor, name: str = "aux_loss") -> None:
     """Add a scalar to the objective, from within a module's `forward`.
 

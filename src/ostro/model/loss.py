@@ -200,7 +200,9 @@ class _Chunks:
             normaliser, chosen = logits.logsumexp(1, keepdim=True), logits.detach().gather(1, wanted)
             losses, emitted = collecting(objective.function, logits, wanted[:, 0])
             is_sound = isinstance(losses, Tensor) and losses.shape == (len(raw),) and losses.requires_grad
-            if not is_sound or any(each.is_loss for each in emitted):
+            if any(each.is_loss for each in emitted):
+                raise InputError("extend.add_loss is for modules. In train.loss, add the term to what it returns.")
+            if not is_sound:
                 raise InputError(
                     "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the "
                     "logits. With torch's own losses, pass reduction='none'."

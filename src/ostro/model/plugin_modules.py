@@ -16,11 +16,12 @@ from ostro.config.architecture import Architecture
 from ostro.config.choices import name_of
 from ostro.errors import InputError
 from ostro.model.parameters import assign, forget_values
-from ostro.plugins.options import SIZE_NAMES, bound
+from ostro.plugins.options import bound, size_parameter
+from ostro.torch_private import has_gradient_hooks
 
 Constructor = Callable[[], nn.Module]
 LAYER = ContextVar("layer", default=0)  # whose block is being built; `layers` for the last norm
-_CONSTRUCTOR, _TAKEN = "_ostro_constructor", "_ostro_taken"
+_CONSTRUCTOR, _TAKEN, _KINDS = "_ostro_constructor", "_ostro_taken", "_ostro_kinds"
 
 
 def plugin_module(kind: str, config: Architecture, size: int | None = None) -> nn.Module:
@@ -45,6 +46,11 @@ def constructors_in(model: nn.Module) -> dict[str, Constructor]:
     return {name: vars(module)[_CONSTRUCTOR] for name, module in model.named_modules() if _CONSTRUCTOR in vars(module)}
 
 
+def kinds_in(model: nn.Module) -> set[str]:
+    """Those of which it has a plug-in's module."""
+    return {kind for module in model.modules() for kind in vars(module).get(_KINDS, ())}
+
+
 def construct_seeded(constructor: Constructor, seed: int) -> nn.Module:
     with torch.device("cpu"), seeded(seed):
         return constructor()
@@ -53,17 +59,23 @@ def construct_seeded(constructor: Constructor, seed: int) -> nn.Module:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Every global generator that a user's code may draw from."""
-    gpus, states = [device] if device and device.type == "cuda" else [], (random.getstate(), np.random.get_state())
-    with torch.random.fork_rng(gpus):
+    gpus = [device] if device and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), seeded_beside_torch(seed):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
             generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+        yield
+
+
+@contextmanager
+def seeded_beside_torch(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 @contextmanager
@@ -82,7 +94,7 @@ def _label(kind: str, config: Architecture) -> str:
 def _construct(kind: str, config: Architecture, size: int | None, layer: int) -> nn.Module:
     make = bound(kind, config.plugin_parts[kind], f"model.{kind}")
     names = [each.name for each in inspect.signature(make.func).parameters.values() if each.kind != each.VAR_KEYWORD]
-    supplied: dict[str, Any] = {"layer": layer} | (dict.fromkeys(SIZE_NAMES, size) if kind == "norm" else {})
+    supplied: dict[str, Any] = {"layer": layer} | ({size_parameter(make.func) or "": size} if kind == "norm" else {})
     takes_config = bool(names) and names[0] not in supplied and names[0] != "args"
     with at_layer(layer):
         module = make(
@@ -91,6 +103,7 @@ def _construct(kind: str, config: Architecture, size: int | None, layer: int) ->
     if not isinstance(module, nn.Module):
         raise InputError(f"{_label(kind, config)} should be a torch.nn.Module, and is a {type(module).__name__}.")
     _adopt_tensors(module, _label(kind, config))
+    vars(module).setdefault(_KINDS, set()).add(kind)
     others = list(inspect.signature(module.forward).parameters.values())[1:]
     takes_context = any(each.name == "context" or each.default is each.empty for each in others)
     if kind in ("attention", "block") and not takes_context:
@@ -107,15 +120,17 @@ def _adopt_tensors(module: nn.Module, label: str) -> None:
                 owner.register_buffer(name, value.detach())
             elif not name.startswith("_") and isinstance(value, list | tuple | dict):
                 items = value.values() if isinstance(value, dict) else value
-                owned = {id(each) for each in (*module.modules(), *module.parameters())}
-                if any(isinstance(each, nn.Module | nn.Parameter) and id(each) not in owned for each in items):
+                modules = set(map(id, module.modules()))
+                if any(isinstance(each, nn.Module | Tensor) and id(each) not in modules for each in items):
                     raise InputError(
-                        f"{label} keeps weights in the plain {type(value).__name__} `{name}`, where they would never "
-                        "be trained. Use nn.ModuleList or nn.ParameterList."
+                        f"{label} keeps tensors in the plain {type(value).__name__} `{name}`, where they would be "
+                        "neither trained nor saved. Use nn.ModuleList, nn.ParameterList or a buffer."
                     )
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.dtype != torch.float32 or not parameter.numel():
             raise InputError(f"{label}: the parameter {name} should be fp32, with a size that is known and not 0.")
+        if has_gradient_hooks(parameter):
+            raise InputError(f"{label}: a hook on {name} would be lost in sharding. Hook a view of it, in `forward`.")
     for name, buffer in module.named_buffers():
         if buffer.dtype == torch.bfloat16 or not buffer.numel():
             raise InputError(f"{label}: the buffer {name} is empty or in bf16. Make it in fp32, in the constructor.")

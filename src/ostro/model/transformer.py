@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ostro.config.architecture import Architecture
 from ostro.model.activations import Activation
 from ostro.model.attention import Attend, Context, KVCache, contexts, positions_of, rotate
-from ostro.model.auxiliary import Auxiliary, collecting
+from ostro.model.auxiliary import Auxiliary, collecting, set_current_step
 from ostro.model.embedding import Embedding
 from ostro.model.experts import MixtureOfExperts
 from ostro.model.loss import Objective, Workspace, chunked_loss, chunked_score, head_logits
@@ -113,7 +113,12 @@ class MLP(nn.Module):
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
-def _make_mlp(config: Architecture) -> nn.Module:
+def make_attention(config: Architecture) -> nn.Module:
+    """The recipe's attention, whether built in or a plug-in's."""
+    return plugin_module("attention", config) if config.attention else Attention(config)
+
+
+def make_mlp(config: Architecture) -> nn.Module:
     if LAYER.get() in config.expert_layers:
         width = config.shared_expert_width
         return MixtureOfExperts(config, MLP(config.model_copy(update={"mlp_width": width})) if width else None)
@@ -129,10 +134,10 @@ class Block(nn.Module):
         self.pre_norms = config.pre_norms
         self.multiplier = config.residual_multiplier
         self.attention_norm = _optional_norm(config.pre_norms, config, config.width)
-        self.attention = plugin_module("attention", config) if config.attention else Attention(config)
+        self.attention = make_attention(config)
         self.attention_post_norm = _optional_norm(config.post_norms, config, config.width)
         self.mlp_norm = _optional_norm(config.pre_norms, config, config.width)
-        self.mlp = _make_mlp(config)
+        self.mlp = make_mlp(config)
         self.mlp_post_norm = _optional_norm(config.post_norms, config, config.width)
         self.dropout = nn.Dropout(config.dropout)
 
@@ -177,6 +182,7 @@ class Transformer(nn.Module):
             declare(self, "head", std=config.init_std, role="table", split="outputs")
         self.logit_divisor = config.logit_divisor
         self.auxiliary, self.logs_values = Auxiliary(), bool(config.plugin_parts or config.experts)
+        self.step: int | None = None  # for a plug-in's code to read
         self.block_precision = torch.float32 if config.plugin_parts else precision  # of their weights
 
     def _trunk(
@@ -188,6 +194,8 @@ class Transformer(nn.Module):
         workspace: Workspace | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The last hidden states [B, T, D] and the head's weight [V, D]."""
+        if self.step is not None:
+            set_current_step(self.step)
         positions = positions_of(ids, starts, cache)
         _seed_dropout(ids.device, seed, "embedding")
         x, table = self.embedding(ids, positions, workspace or Workspace())
@@ -236,6 +244,8 @@ def working_modules(model: Transformer) -> dict[str, nn.Module]:
 def _seed_dropout(device: torch.device, seed: int | None, place: int | str) -> None:
     """Fused attention and compiled code draw from the device's global generator, so that is seeded."""
     if seed is not None:
-        on_gpu = device.type == "cuda"
-        generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        generator.manual_seed(derive_seed(seed, place))
+        generator_of(device).manual_seed(derive_seed(seed, place))
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

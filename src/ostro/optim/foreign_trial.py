@@ -1,5 +1,7 @@
 """Tries a plug-in's optimizer on a few small tensors, to learn how it must be run and whether it can resume."""
 
+import logging
+
 import torch
 from torch import Tensor, nn
 
@@ -10,12 +12,16 @@ from ostro.optim.foreign_state import load_state, state_as_bytes
 from ostro.optim.groups import Settings
 from ostro.optim.instance import Instance
 from ostro.plugins.loading import is_a_plugins
+from ostro.plugins.options import bound
 
+log = logging.getLogger("ostro")
 STEPS, LR = 12, 0.01
 
 
 def couples_parameters(optim: OptimSection, dimensions: set[int]) -> bool:
     """Whether one parameter's update depends on another."""
+    if getattr(bound("optimizer", optim.optimizer, "optim.options").func, "couples_parameters", False):
+        return True
     return not torch.equal(_trained(optim, dimensions, together=True), _trained(optim, dimensions, together=False))
 
 
@@ -23,6 +29,7 @@ def check_optimizer(optim: OptimSection, dimensions: set[int]) -> None:
     try:
         unbroken = _trained(optim, dimensions, together=True)
         resumed = _trained(optim, dimensions, together=True, resume_at=STEPS // 2 - 1)
+        decayed = _trained(optim, dimensions, together=True, decay=0.5)
     except Exception as error:
         if isinstance(error, InputError) or is_a_plugins(error):
             raise
@@ -37,9 +44,15 @@ def check_optimizer(optim: OptimSection, dimensions: set[int]) -> None:
             f"The optimizer {optim.name} does not go on after a resume as it would have without one. Keep all that it "
             "remembers in `self.state`, or add it to `state_dict`."
         )
+    if torch.equal(unbroken, decayed):
+        log.warning(
+            "The optimizer %s does not read its groups' `lr` at each step, so the schedule has no effect.", optim.name
+        )
 
 
-def _trained(optim: OptimSection, dimensions: set[int], together: bool, resume_at: int | None = None) -> Tensor:
+def _trained(
+    optim: OptimSection, dimensions: set[int], together: bool, resume_at: int | None = None, decay: float = 1
+) -> Tensor:
     draw, settings = torch.Generator().manual_seed(0), Settings(optim.weight_decay)
     shapes = [(rows, *(4, 3, 2, 2, 2, 2, 2)[: each - 1]) for each in sorted(dimensions) for rows in (6, 3)]
     weights = [nn.Parameter(torch.randn(shape, generator=draw)) for shape in shapes]
@@ -60,5 +73,5 @@ def _trained(optim: OptimSection, dimensions: set[int], together: bool, resume_a
             weight.grad = slope * (1 + torch.randn(slope.shape, generator=draw))
         for instance in running:
             with seeded(step):
-                instance.step(LR)
+                instance.step(LR * decay**step)
     return torch.cat([weight.detach().flatten() for weight in weights])

@@ -1,6 +1,7 @@
 """Turns a model on the meta device into one that trains: divide, compile, checkpoint, then shard."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +13,8 @@ from ostro.model.attention import Context
 from ostro.model.auxiliary import collecting
 from ostro.model.experts import Experts
 from ostro.model.parameters import ParameterSpec, specs_of
-from ostro.model.transformer import Transformer, working_modules
+from ostro.model.plugin_modules import seeded_beside_torch
+from ostro.model.transformer import Transformer, generator_of, working_modules
 from ostro.parallel.buffers import Buffers
 from ostro.parallel.ddp import DDP
 from ostro.parallel.division import stages_of
@@ -49,11 +51,19 @@ class _TunedForward:
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         forward = self.compiled if self.use_compiled else self.eager
         recomputed = self.recomputed or forward is not self.compiled
+        if self.plugin is not None:
+            forward = partial(_seeded, forward, generator_of(x.device).initial_seed())
         if recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits
             output, emitted = checkpoint(collecting, forward, x, context, use_reentrant=False)
         else:
             output, emitted = collecting(forward, x, context)
         return self.auxiliary.attach(output, emitted, self.plugin, self.layer)
+
+
+def _seeded(forward: Callable[..., Tensor], seed: int, x: Tensor, context: Context) -> Tensor:
+    """Python's and NumPy's generators follow torch's, in a recomputation too."""
+    with seeded_beside_torch(seed):
+        return forward(x, context)
 
 
 def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
@@ -131,9 +141,7 @@ def _with_experts(
         from ostro.parallel.expert import divide_experts, expert_groups
 
         groups = expert_groups(buffers.world, settings)
-        divided = divide_experts(
-            model, groups, device, settings, lambda copies: _reducer_for(settings, copies, compiled)
-        )
+        divided = divide_experts(model, groups, device, settings, partial(_reducer_for, settings, compiled=compiled))
     return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
 
 

@@ -49,7 +49,8 @@ class Buffers:
         if name := next((name for name, flag in zip(self.tensors, changed) if flag), None):
             raise InputError(
                 f"A pass has changed the buffer {name}, so the run would depend on the number of ranks. Keep buffers "
-                "constant: learn the value as a parameter, or compute it from the micro-batch."
+                "constant: learn the value by its gradient, compute it from the micro-batch or the step, or report "
+                "it with `extend.log`. For weight norm, use torch.nn.utils.parametrizations."
             )
 
 

@@ -84,23 +84,38 @@ def _read(plugin: Plugin, folder: Path | None) -> Code:
                 text = files[path.relative_to(folder).as_posix()] = path.read_bytes()
             except OSError as error:
                 raise InputError(f"Cannot read the plug-in {path}: {error.strerror}.") from None
-            for name in set(_imports(text)) - seen - _NEVER_COPIED if plugin.is_path else ():
-                if (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
-                    waiting.append(name)
+            for name, line in _imports(text) if plugin.is_path else ():
+                if name in _NEVER_COPIED or not _is_helper(folder, name):
+                    continue
+                if line:
+                    raise InputError(f"{path}, line {line}: import {name} at the top, so that a loaded model keeps it.")
+                waiting += [name] if name not in {*seen, *waiting} else []
     return Code(module, folder, dict(sorted(files.items())))
+
+
+def _is_helper(folder: Path, name: str) -> bool:
+    """As in Python, a folder with no __init__.py gives way to a library of its name."""
+    if (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
+        return True
+    library = PathFinder.find_spec(name) if (folder / name).is_dir() else None
+    return (folder / name).is_dir() and not (library and library.origin) and any((folder / name).rglob("*.py"))
 
 
 def _is_package(folder: Path, name: str) -> bool:
     return (folder / name).is_dir() and not (folder / f"{name}.py").is_file()
 
 
-def _imports(text: bytes) -> Iterator[str]:
+def _imports(text: bytes) -> Iterator[tuple[str, int | None]]:
+    """Top-level names, with the line if the import is inside a function."""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):  # which importing it will name
         return
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    late = {id(node) for function in functions for node in ast.walk(function)}
     for node in ast.walk(tree):
+        line = getattr(node, "lineno", None) if id(node) in late else None
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
+            yield from ((alias.name.partition(".")[0], line) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+            yield node.module.partition(".")[0], line

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ostro.config.recipe import Plugin
 from ostro.errors import InputError, OstroError, is_out_of_memory
@@ -18,7 +18,14 @@ from ostro.plugins.code import Code, read_code
 from ostro.plugins.patches import refusing_patches
 from ostro.plugins.registry import Registry, in_force
 
-_loaded: list[tuple[list[str], set[str]]] = [([], set())]  # the hashes and the files in force, innermost last
+
+class _InForce(NamedTuple):
+    hashes: list[str]
+    paths: set[str]
+    names: set[str]  # of top-level modules
+
+
+_loaded = [_InForce([], set(), set())]  # innermost last
 
 
 @contextmanager
@@ -27,10 +34,10 @@ def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) ->
     codes = list(map(read_code, plugins))
     hashes, sources = [code.sha256 for code in codes], _Sources(codes)
     with ExitStack() as stack:
-        if hashes != _loaded[-1][0]:
+        if hashes != _loaded[-1].hashes:
             stack.enter_context(sources.importable())
             stack.enter_context(in_force(registry := Registry()))
-            _loaded.append((hashes, sources.paths))
+            _loaded.append(_InForce(hashes, sources.paths, sources.names))
             stack.callback(_loaded.pop)
             for plugin, code in zip(plugins, codes):
                 registry.loading = code.sha256
@@ -41,9 +48,28 @@ def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) ->
         yield
 
 
+def shared_values() -> dict[str, Any]:
+    """The numbers and the texts in the plug-ins' modules, in their classes and in their dictionaries."""
+    values = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in _loaded[-1].names:
+            continue
+        owners = {name: vars(module)}
+        for key, value in vars(module).items():
+            if isinstance(value, type) and value.__module__ == name and not hasattr(value, "on_step"):
+                owners[f"{name}.{key}"] = dict(vars(value))
+            elif isinstance(value, dict) and not key.startswith("__"):
+                owners[f"{name}.{key}"] = value
+        for owner, members in owners.items():
+            values |= {
+                f"{owner}.{key}": repr(each) for key, each in members.items() if isinstance(each, int | float | str)
+            }
+    return values
+
+
 def is_a_plugins(error: Exception) -> bool:
     """Whether it was raised in a plug-in's code, or in something that this called."""
-    return bool(_own_frames(error)) or (isinstance(error, SyntaxError) and error.filename in _loaded[-1][1])
+    return bool(_own_frames(error)) or (isinstance(error, SyntaxError) and error.filename in _loaded[-1].paths)
 
 
 def describe_failure(error: Exception) -> str:
@@ -53,7 +79,7 @@ def describe_failure(error: Exception) -> str:
 
 
 def _own_frames(error: Exception) -> list[traceback.FrameSummary]:
-    return [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _loaded[-1][1]]
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _loaded[-1].paths]
 
 
 @contextmanager
@@ -88,6 +114,7 @@ class _Sources:
                 path = code.folder / file
                 if self._modules.setdefault(name, (path, text))[1] != text:
                     raise InputError(f"Two plug-ins have different files named {file}. Rename one of the two.")
+        self.names = {name.partition(".")[0] for name in self._modules}
         self.paths = {str(path) for path, _ in self._modules.values()}
 
     def import_plugin(self, code: Code) -> None:
@@ -107,10 +134,9 @@ class _Sources:
     @contextmanager
     def importable(self) -> Iterator[None]:
         """A script's own import of the same modules is put aside meanwhile."""
-        tops = {name.partition(".")[0] for name in self._modules}
 
         def take_out() -> dict[str, Any]:
-            return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+            return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self.names}
 
         theirs = take_out()
         sys.meta_path.insert(0, self)

@@ -13,12 +13,12 @@ from ostro.config.yaml_text import parse_yaml
 from ostro.errors import InputError, nearest
 from ostro.plugins import registry
 
-SIZE_NAMES = ("size", "dim", "normalized_shape")
+_CONFIG_NAMES = ("config", "cfg", "conf", "c", "args")
 # For each kind, how many leading parameters Ostro fills, and which others it fills by name.
 _SUPPLIED: dict[str, tuple[int, tuple[str, ...]]] = {
     "mlp": (1, ("layer",)),
     "attention": (1, ("layer",)),
-    "norm": (1, ("layer", *SIZE_NAMES)),
+    "norm": (1, ("layer",)),
     "block": (1, ("layer",)),
     "optimizer": (1, ("lr", "weight_decay")),
     "schedule": (2, ()),
@@ -43,11 +43,25 @@ def takes(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
+def size_parameter(norm: Callable[..., Any]) -> str | None:
+    """The one after `config`, unless that is an option, or else the first, as in torch's own norms."""
+    parameters = [each for each in inspect.signature(norm).parameters.values() if each.name != "layer"]
+    if parameters and parameters[0].name not in _CONFIG_NAMES:
+        return parameters[0].name
+    second = next(iter(parameters[1:]), None)
+    is_size = (
+        second and second.kind is not second.VAR_KEYWORD and (second.default is second.empty or second.name == "size")
+    )
+    return second.name if second and is_size else None
+
+
 def _validated(kind: str, name: str, function: Callable[..., Any], given: dict[str, Any], key: str) -> dict[str, Any]:
     leading, by_name = _SUPPLIED[kind]
     parameters = list(inspect.signature(function).parameters.values())
     takes_any = any(each.kind is _Parameter.VAR_KEYWORD for each in parameters) and not _is_bare(function)
     fixed = [each for each in parameters if each.kind not in (_Parameter.VAR_KEYWORD, _Parameter.VAR_POSITIONAL)]
+    if kind == "norm":
+        by_name = (*by_name, size_parameter(function) or "")
     own = {each.name: each for each in fixed[leading:] if each.name not in by_name}
     for option in given:
         if option in by_name:

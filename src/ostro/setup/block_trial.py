@@ -1,10 +1,12 @@
-"""Tries one block with plug-in parts on the host, for what would otherwise go wrong in silence."""
+"""Tries the blocks with plug-in parts on the host, for what would otherwise go wrong in silence."""
 
 import copy
 import logging
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,45 +15,112 @@ from ostro.config.choices import name_of
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.attention import contexts, positions_of
-from ostro.model.auxiliary import collecting
+from ostro.model.auxiliary import collecting, set_current_step
 from ostro.model.parameters import specs_of
-from ostro.model.plugin_modules import construct_seeded, seeded
+from ostro.model.plugin_modules import construct_seeded, kinds_in, seeded
 from ostro.model.transformer import make_block
 from ostro.parallel.splits import slice_parameters, split_regions
+from ostro.plugins.options import bound, takes
 from ostro.runtime.determinism import torch_defaults
 
 log = logging.getLogger("ostro")
 MAX_LENGTH = 128
 
 
-def try_block(recipe: Recipe) -> None:
-    config, length = recipe.model.architecture, min(MAX_LENGTH, recipe.data.seq_len)
+def layer_kinds(config: Architecture) -> list[Hashable]:
+    """For each layer, something that is equal where the blocks are built alike."""
+    by_layer = any(takes(bound(kind, choice, f"model.{kind}"), "layer") for kind, choice in config.plugin_parts.items())
+    return [n if by_layer else (config.window_of(n), n in config.expert_layers) for n in range(config.layers)]
+
+
+def try_blocks(recipe: Recipe) -> None:
+    config, length, kinds = recipe.model.architecture, min(MAX_LENGTH, recipe.data.seq_len), layer_kinds(recipe.model)
     parts = " and ".join(f"the {kind} {name_of(choice)}" for kind, choice in config.plugin_parts.items())
+    used, is_causal, rotates = {"norm"}, True, config.positions != "rope"
+    set_current_step(1)
     with torch_defaults(), seeded(0):
-        block = construct_seeded(partial(make_block, config, 0), 0).eval()
-        for parameter in block.parameters():  # a gate that starts at zero would hide what lies behind it
-            parameter.detach().add_(torch.randn_like(parameter), alpha=0.02)
-        half = length // 2
-        if half and _reach(block, config, length, None, slice(half))[half:].any():
-            log.warning(
-                "With %s, a token's output depends on later tokens. The loss may be too good to be true.", parts
-            )
-        starts = (torch.arange(length) == half).expand(2, -1)
-        if recipe.data.mask_documents and _reach(block, config, length, starts, slice(half, None))[:half].any():
-            raise InputError(_ignores(parts, "data.mask_documents"))
-        narrow = config.model_copy(update={"window": 2, "window_layers": "all"})
-        if config.window and length >= 8 and _reach(block, narrow, length, None, slice(-1, None))[0]:
-            raise InputError(_ignores(parts, "model.window"))
-        if recipe.parallel.tensor > 1:
-            _check_splits(block, config, length, recipe.parallel.tensor)
+        for layer in map(kinds.index, dict.fromkeys(kinds)):
+            block = _trial_block(config, layer, parts)
+            used |= kinds_in(block)
+            _check_weights_stay(block, config, layer, length, parts)
+            is_causal &= _check_reach(block, recipe, layer, length, parts)
+            rotates = rotates or _rotates(block, config, layer, length)
+            if recipe.parallel.tensor > 1:
+                _check_splits(block, config, layer, length, recipe.parallel.tensor)
+    for kind in config.plugin_parts.keys() - used:
+        raise InputError(f"No block uses model.{kind}. Have yours build it with `extend.make_{kind}`, or leave it out.")
+    if not is_causal:
+        log.warning("With %s, a token's output depends on later tokens. The loss may be too good to be true.", parts)
+    if not rotates and length > 1:
+        log.warning("With %s, model.positions=rope has no effect. Apply `extend.rotate(x, *context.rotation)`.", parts)
+
+
+def _trial_block(config: Architecture, layer: int, parts: str) -> nn.Module:
+    def plain_values(seed: int) -> tuple[nn.Module, dict[str, str]]:
+        block = construct_seeded(partial(make_block, config, layer), seed)
+        named = ((key, value) for each in block.named_modules() for key, value in _attributes(*each))
+        return block, {key: repr(value) for key, value in named}
+
+    other, (block, own) = plain_values(1)[1], plain_values(0)
+    if drawn := [key for key in own if own[key] != other.get(key)]:
+        raise InputError(f"With {parts}, {drawn[0]} is random, but is no tensor and is not saved. Make it a buffer.")
+    for parameter in block.parameters():  # a gate that starts at zero would hide what lies behind it
+        parameter.detach().add_(torch.randn_like(parameter), alpha=0.02)
+    return block.eval()
+
+
+def _attributes(name: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
+    for key, value in vars(module).items():
+        is_numbers = isinstance(value, list | tuple) and all(isinstance(each, int | float) for each in value)
+        if not key.startswith("_") and (is_numbers or isinstance(value, int | float | np.ndarray)):
+            yield f"{name}.{key}".lstrip("."), value
+
+
+def _check_weights_stay(block: nn.Module, config: Architecture, layer: int, length: int, parts: str) -> None:
+    before = {name: parameter.detach().clone() for name, parameter in block.named_parameters()}
+    output = _run(block.train(), config, layer, torch.randn(2, length, config.width, requires_grad=True).clone(), None)
+    if output.requires_grad:
+        output.sum().backward()
+    block.eval().zero_grad()
+    if changed := [name for name, parameter in block.named_parameters() if not torch.equal(parameter, before[name])]:
+        raise InputError(
+            f"With {parts}, a pass changes the parameter {changed[0]}, so the run would depend on the number of ranks. "
+            "Compute with a changed copy, or change it in an optimizer."
+        )
+
+
+def _check_reach(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> bool:
+    """Returns whether it is causal."""
+    config, half = recipe.model.architecture, length // 2
+    starts = (torch.arange(length) == half).expand(2, -1)
+    if recipe.data.mask_documents and _reach(block, config, layer, length, starts, slice(half, None))[:half].any():
+        raise InputError(_ignores(parts, "data.mask_documents"))
+    narrow = config.model_copy(update={"window": 2})
+    if config.window_of(layer) and length >= 8 and _reach(block, narrow, layer, length, None, slice(-1, None))[0]:
+        raise InputError(_ignores(parts, "model.window"))
+    return not (half and _reach(block, config, layer, length, None, slice(half))[half:].any())
+
+
+@torch.no_grad()
+def _rotates(block: nn.Module, config: Architecture, layer: int, length: int) -> bool:
+    """By the context, or by the recipe's base and a rotation of its own."""
+    x, outputs = torch.randn(2, length, config.width), []
+    for base in (config.rope_base, 3.0):
+        changed = config.model_copy(update={"rope_base": base})
+        twin = construct_seeded(partial(make_block, changed, layer), 0).eval()
+        for ours, theirs in zip(twin.parameters(), block.parameters()):
+            ours.copy_(theirs)
+        with seeded(0):
+            outputs.append(_run(twin, changed, layer, x.clone(), None))
+    return not torch.equal(*outputs)
 
 
 def _ignores(parts: str, key: str) -> str:
     return f"With {parts}, tokens see past {key}. Pass `context.mask` to `extend.Attend`, or leave that key out."
 
 
-def _run(block: nn.Module, config: Architecture, x: Tensor, starts: Tensor | None) -> Tensor:
-    context = contexts(config, positions_of(x[..., 0], starts, None), starts, None)[0]
+def _run(block: nn.Module, config: Architecture, layer: int, x: Tensor, starts: Tensor | None) -> Tensor:
+    context = contexts(config, positions_of(x[..., 0], starts, None), starts, None)[layer]
     output, _ = collecting(block, x, context)
     return checked_output(output, x)
 
@@ -65,16 +134,21 @@ def checked_output(output: Any, x: Tensor) -> Tensor:
     return output
 
 
-def _reach(block: nn.Module, config: Architecture, length: int, starts: Tensor | None, outputs: slice) -> Tensor:
+def _reach(
+    block: nn.Module, config: Architecture, layer: int, length: int, starts: Tensor | None, outputs: slice
+) -> Tensor:
     """For each token, whether some outputs depend on it."""
     x = torch.randn(2, length, config.width, requires_grad=True)
-    chosen = _run(block, config, x.clone(), starts)[:, outputs]
-    (gradient,) = torch.autograd.grad(chosen, x, torch.randn_like(chosen))
+    chosen = _run(block, config, layer, x.clone(), starts)[:, outputs]
+    try:
+        (gradient,) = torch.autograd.grad(chosen, x, torch.randn_like(chosen))
+    except RuntimeError as error:
+        raise InputError(f"A plug-in's module cannot be differentiated as Ostro needs: {error}") from None
     sizes = gradient.abs().amax((0, 2))
     return sizes > 1e-6 * sizes.max()  # a convolution by FFT leaks rounding errors
 
 
-def _check_splits(block: nn.Module, config: Architecture, length: int, ways: int) -> None:
+def _check_splits(block: nn.Module, config: Architecture, layer: int, length: int, ways: int) -> None:
     regions, specs, advice = split_regions(block), specs_of(block), "or use parallel.shard or parallel.pipeline instead"
     for kind in config.plugin_parts.keys() - {"norm"}:
         label = f"parallel.tensor cannot divide the {kind} {name_of(config.plugin_parts[kind])}"
@@ -91,7 +165,7 @@ def _check_splits(block: nn.Module, config: Architecture, length: int, ways: int
         for name in regions
     ]
     with torch.no_grad():
-        _run(block, config, torch.randn(2, length, config.width), None)
+        _run(block, config, layer, torch.randn(2, length, config.width), None)
         for hook in hooks:
             hook.remove()
         for name, given in inputs.items():

@@ -14,22 +14,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from ostro.config.architecture import Architecture, Counts
 from ostro.errors import InputError
 from ostro.model.attention import Attend, contexts, positions_of
-from ostro.model.auxiliary import collecting
+from ostro.model.auxiliary import collecting, set_current_step
 from ostro.model.cost import attended_pairs
 from ostro.model.experts import MixtureOfExperts
 from ostro.model.plugin_modules import at_layer, construct_seeded, seeded
 from ostro.model.transformer import make_block, make_norm
-from ostro.plugins.options import bound, takes
 from ostro.runtime.determinism import torch_defaults
-from ostro.setup.block_trial import checked_output
+from ostro.setup.block_trial import checked_output, layer_kinds
 
 
 def measure(config: Architecture, length: int) -> Counts:
-    by_layer = any(takes(bound(kind, choice, f"model.{kind}"), "layer") for kind, choice in config.plugin_parts.items())
-    kinds = [
-        layer if by_layer else (config.window_of(layer), layer in config.expert_layers)
-        for layer in range(config.layers)
-    ]
+    kinds = layer_kinds(config)
+    set_current_step(1)
     with torch_defaults(), seeded(0):
         found = {kind: _of_block(config, kinds.index(kind), length) for kind in set(kinds)}
         with torch.device("meta"), at_layer(config.layers):
@@ -81,14 +77,18 @@ class _CountedAttention(TorchFunctionMode):
         **_: object,
     ) -> Tensor:
         queries, keys = query.shape[-2], key.shape[-2]
-        masked = queries == keys and (is_causal or attn_mask is not None)
-        pairs = attended_pairs(queries, None if is_causal else self.window) if masked else queries * keys
+        pairs = attended_pairs(queries, None) if is_causal and queries == keys else queries * keys
+        if isinstance(attn_mask, Tensor):  # which the meta device cannot count
+            allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -1e4
+            pairs = round(queries * keys * float(allowed.double().mean()))
+        elif attn_mask is not None:
+            pairs = attended_pairs(queries, self.window)
         self.flops += 2 * pairs * math.prod(query.shape[:-2]) * (query.shape[-1] + value.shape[-1])
         return query.new_zeros(*query.shape[:-1], value.shape[-1])
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: object) -> Tensor:
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-        return self.fused(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
+        return self.fused(q, k, v, attn_mask="the layer's").transpose(1, 2)
 
 
 def _forward_flops(block: nn.Module, config: Architecture, layer: int, length: int) -> int:

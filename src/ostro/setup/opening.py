@@ -61,12 +61,12 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
         check_names(recipe)
         codes = list(map(read_code, recipe.plugins))
         recipe = recipe.with_values({"plugins": [each.plain() | {"copies": None} for each in recipe.plugins]})
-        _forget_if_only_begun(run, recipe)
-        earlier = (run.recipe, run.metadata, _launches(run)) if run.has_begun() else None
+        anew = _begins_anew(run, recipe)
+        earlier = (run.recipe, run.metadata, _launches(run)) if run.has_begun() and not anew else None
         if earlier:
             _resume(run, recipe)
         else:
-            _begin(run, recipe)
+            _begin(run, recipe, anew)
         for code in codes:
             code.copy_to(run.path / "plugins")
     try:
@@ -77,16 +77,19 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
         raise
 
 
-def _forget_if_only_begun(run: RunFolder, recipe: Recipe) -> None:
+def _begins_anew(run: RunFolder, recipe: Recipe) -> bool:
     """Whoever mends a plug-in that failed before any step was saved can run the same command again."""
     if not (run.has_begun() and run.recipe.plugins and has_no_past(run)):
-        return
-    if [each.sha256 for each in run.recipe.plugins] != [each.sha256 for each in recipe.plugins]:
-        log.info("The plug-ins have changed, and %s has saved no step yet, so it begins again.", run.path)
-        for journal in run.step_journals:
-            journal.path.unlink(missing_ok=True)
-        for checkpoint in run.checkpoints.all():
-            retention.delete(checkpoint)
+        return False
+    return [each.sha256 for each in run.recipe.plugins] != [each.sha256 for each in recipe.plugins]
+
+
+def _forget_beginning(run: RunFolder) -> None:
+    log.info("The plug-ins have changed, and %s has saved no step yet, so it begins again.", run.path)
+    for journal in run.step_journals:
+        journal.path.unlink(missing_ok=True)
+    for checkpoint in run.checkpoints.all():
+        retention.delete(checkpoint)
 
 
 def check_paths(recipe: Recipe) -> None:
@@ -112,7 +115,7 @@ def _launches(run: RunFolder) -> int:
     return sum(event["event"] == "start" for event in run.events)
 
 
-def _begin(run: RunFolder, recipe: Recipe) -> None:
+def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     names = (
         "recipe.yaml",
         "run.json",
@@ -122,7 +125,7 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
         *(["plugins"] if recipe.plugins else []),
     )
     foreign = [name for name in names if (run.path / name).exists()]
-    if run.checkpoints.all():
+    if run.checkpoints.all() and not anew:
         raise InputError(
             f"{run.path} has checkpoints, but its run.json and recipe.yaml are missing. Restore them, or choose "
             "another run_dir."
@@ -151,6 +154,8 @@ def _begin(run: RunFolder, recipe: Recipe) -> None:
     corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None, LogReporter())
     metadata = _data_metadata(recipe, corpus) | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
     metadata |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
+    if anew:
+        _forget_beginning(run)
     run.write(recipe, metadata)  # first, so that whatever fails below, the folder is known to be a run's
     tokenizer.save(run.path / "tokenizer")
     run.write(recipe, metadata | {"tokenizer_files": run.tokenizer_files()})

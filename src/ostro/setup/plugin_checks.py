@@ -37,7 +37,7 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
     from ostro.optim.foreign_trial import check_optimizer
     from ostro.optim.groups import in_general, matching, settings_of
     from ostro.optim.instance import takes_weight_decay
-    from ostro.setup.block_trial import try_block
+    from ostro.setup.block_trial import try_blocks
 
     model = skeleton(recipe.model.architecture)
     specs = specs_of(model)
@@ -50,7 +50,7 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
         if not takes_weight_decay(optim) and any(each.weight_decay for each in settings.values()):
             log.warning("The optimizer %s takes no weight_decay, so optim.weight_decay has no effect.", optim.name)
     if recipe.model.plugin_parts:
-        try_block(recipe)
+        try_blocks(recipe)
     if recipe.model.plugin_parts and start:
         ours, theirs = {name: list(each.shape) for name, each in state_of(model).items()}, start.manifest["shapes"]
         if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):

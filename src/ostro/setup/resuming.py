@@ -4,10 +4,13 @@ import logging
 import math
 import shlex
 
+from ostro.config.choices import name_of
 from ostro.config.differences import Difference, differences
+from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
 from ostro.config.recipe import Recipe, settled
 from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
+from ostro.plugins import registry
 from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
@@ -28,6 +31,8 @@ def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -
     if _skipped(run.recipe, past) == _skipped(recipe, past):
         free.add("guard.skip_steps")
     changes = [change for change in changes if not change.key.startswith("parallel.") and change.key not in free]
+    if _trains_with_the_same_code(run.recipe, recipe):
+        changes = [change for change in changes if not change.key.startswith("plugins")]
     if changes and {change.key for change in changes} <= _LENGTH:
         _check_new_length(run, recipe, done)
     elif changes:
@@ -39,6 +44,14 @@ def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -
             + f"Undo that, or choose a new run_dir: with fork.from={shlex.quote(str(run.path))} it goes on from here."
             + (own_copy if edited else "")
         )
+
+
+def _trains_with_the_same_code(stored: Recipe, recipe: Recipe) -> bool:
+    """Then any other plug-in only watches. The recipe's must be loaded."""
+    uses = [use for use in plugin_uses(recipe) if use.kind in TRAINING_KINDS]
+    return {registry.find(use.kind, name_of(use.choice)).sha256 for use in uses} <= {
+        each.sha256 for each in stored.plugins
+    }
 
 
 def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
@@ -75,7 +88,12 @@ def check_against_metrics(run: RunFolder) -> None:
 
 
 def has_no_past(run: RunFolder) -> bool:
-    return _last_kept(run) == run.timeline.origin.step and not any(each["event"] == "rollback" for each in run.events)
+    """Whether it has never saved more than its first weights."""
+    origin = run.timeline.origin.step
+    went_on = any(
+        each["event"] in ("start", "stop", "finish", "rollback") and each["step"] > origin for each in run.events
+    )
+    return [checkpoint.step for checkpoint in run.checkpoints.all()] == [origin] and not went_on
 
 
 def _last_kept(run: RunFolder) -> int:

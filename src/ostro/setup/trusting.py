@@ -27,18 +27,20 @@ def load_trusted(
     trust_code: bool,
     trains: bool = True,
     needs: Collection[str] = TRAINING_KINDS,
+    may_be_a_run: bool = True,
 ) -> Recipe:
     """`load_recipe`, with its plug-ins pinned by their hashes. Untrusted code is refused if it is of a kind that the
-    command `needs`, and otherwise left out."""
+    command `needs`, and otherwise left out. Unless the recipe `may_be_a_run`, a run's code always needs trust."""
     loaded, own = load_with_own_values(recipe, overrides)
-    adopted = [] if loaded.plugins else _plugins_of_start(loaded)
+    names = {Path(each.path).name for each in loaded.plugins}
+    adopted = [each for each in _plugins_of_start(loaded) if Path(each.path).name not in names]
     if adopted and not trust_code and not all(map(_is_trusted, adopted)):
         raise InputError(f"The model of {loaded.model.start_from} needs the code in {adopted[0].copies}. {_ADVICE}")
-    is_a_runs = not trains and isinstance(recipe, str | os.PathLike) and _is_of_a_run(Path(recipe))
-    if not trust_code and (loaded.fork or not trains):
+    is_a_runs = not (trains and may_be_a_run) and isinstance(recipe, str | os.PathLike) and _is_of_a_run(Path(recipe))
+    if not trust_code and (loaded.fork or is_a_runs or not trains):
         may_be_inherited = is_a_runs or (loaded.fork and isinstance(recipe, Recipe))
         loaded = _screened(loaded, needs, [] if may_be_inherited else _texts_in(own), watches=trains)
-    return loaded.with_values({"plugins": [_pinned(each).plain() for each in adopted or loaded.plugins]})
+    return loaded.with_values({"plugins": [_pinned(each).plain() for each in (*adopted, *loaded.plugins)]})
 
 
 def trusted_recipe(run: RunFolder, trust_code: bool, needs: Collection[str]) -> Recipe:

@@ -59,6 +59,7 @@ class Trainer:
         """Before the first update the optimizer has no state, and none is read."""
         self.state = state
         state.loss_scale = (state.loss_scale or self.recipe.train.loss_scale) if self._scales_loss else None
+        self._tell_step(state.step)
         self.layout.load(weights)
         self.optimizer.restore(weights, saved if state.updates else None)
 
@@ -162,6 +163,7 @@ class Trainer:
             return total
 
         self.model.auxiliary.clear()
+        self._tell_step(step)
         self.model.train()
         use_compiled_blocks(self.model, compiled)
         self.layout.run(min(len(windows) // size, limit or len(windows)), forward, watcher is not None, self.loss_scale)
@@ -172,6 +174,10 @@ class Trainer:
     def close(self) -> None:
         self._prefetcher.close()
         self.layout.close()
+
+    def _tell_step(self, step: int) -> None:
+        if self.recipe.plugins:
+            self.model.step = step
 
     def _objective(self, scale: float, watched: bool) -> Objective:
         # On a CPU torch's own softmax is the faster, unless there is a cast or a cap to fuse with it.

@@ -1,13 +1,16 @@
 """Calls a user's callbacks on the main rank, while the others stand by to send it any tensor that they ask for."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ostro.errors import nearest
+from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
+from ostro.errors import InputError, nearest
+from ostro.plugins.loading import shared_values
 from ostro.train.callbacks.audience import Audience, Message
-from ostro.train.callbacks.interface import Callback, Launch, Step
+from ostro.train.callbacks.interface import Callback, Fetch, Launch, Step
 from ostro.train.trainer import Trainer
 
 
@@ -15,6 +18,8 @@ class OnMainRank(Callback):
     def __init__(self, trainer: Trainer, audiences: list[Audience]) -> None:
         """Other ranks have no audiences."""
         self.trainer, self.world, self.audiences = trainer, trainer.world, audiences
+        if any(use.kind in TRAINING_KINDS for use in plugin_uses(trainer.recipe)):
+            self.audiences = [partial(_only_watching, audience) for audience in audiences]
         self._early: list[dict[str, Any]] | None = []  # evaluations that a resume made up for, before the start
 
     def on_start(self, launch: Launch) -> None:
@@ -58,3 +63,14 @@ class OnMainRank(Callback):
         event: Message = {"hook": hook, "value": value}
         for audience in self.audiences:
             audience(event, self.trainer.whole)
+
+
+def _only_watching(audience: Audience, event: Message, fetch: Fetch) -> Message:
+    before = shared_values()
+    reply = audience(event, fetch)
+    if changed := [name for name, value in shared_values().items() if before.get(name) != value]:
+        raise InputError(
+            f"A callback has changed {changed[0]}, which the other ranks and a replay would not see. A module or a "
+            "loss reads the step from `extend.current_step()`, and a callback keeps its own values in `step.state`."
+        )
+    return reply
