@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ostro.model.activations import FUNCTIONS
 
+MIN_PADDED = 16  # tokens
+
 
 class Routes(NamedTuple):
     """The N x k pairs of a token and an expert, sorted by expert and then by token."""
@@ -63,6 +65,18 @@ def _hidden(projections: Sequence[Tensor], activation: str) -> Tensor:
     return active * projections[1] if len(projections) > 1 else active
 
 
+def _padded(span: slice, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """An expert's tokens and weights, made up to one of a few lengths by repeating the last with no weight.
+
+    oneDNN builds a kernel for each new shape, which takes longer than a small expert's matmul.
+    """
+    count = span.stop - span.start
+    lacking = -count % max(MIN_PADDED, 2 ** (count.bit_length() - 4))
+    if count <= MIN_PADDED or not lacking:
+        return tokens[span], weights[span]
+    return torch.cat([tokens[span], tokens[span][-1:].expand(lacking)]), F.pad(weights[span], (0, 0, 0, lacking))
+
+
 class _OneByOne(torch.autograd.Function):
     """An expert's tokens stay in the cache from one matmul to the next, and only their projections are kept."""
 
@@ -72,12 +86,12 @@ class _OneByOne(torch.autograd.Function):
         ctx.activation, ctx.inputs = activation, len(matrices) - 1
         total, kept = torch.zeros_like(x, dtype=torch.float32), []
         for expert, span in enumerate(ctx.spans):
-            if span.start < span.stop:
-                tokens = routes.tokens[span]
+            if count := span.stop - span.start:
+                tokens, shares = _padded(span, routes.tokens, weights)
                 rows = x.index_select(0, tokens)
                 projections = [rows @ matrix[expert].T for matrix in matrices[:-1]]
-                hidden = (_hidden(projections, activation) * weights[span]).to(x.dtype)
-                total.index_add_(0, tokens, (hidden @ matrices[-1][expert].T).float())
+                hidden = (_hidden(projections, activation) * shares).to(x.dtype)
+                total.index_add_(0, tokens[:count], (hidden @ matrices[-1][expert].T)[:count].float())
                 kept += projections
         ctx.save_for_backward(x, weights, routes.tokens, *matrices, *kept)
         return total.to(x.dtype)
@@ -93,19 +107,20 @@ class _OneByOne(torch.autograd.Function):
                 for d_matrix in d_matrices:
                     d_matrix[expert].zero_()
                 continue
-            tokens = all_tokens[span]
+            count, (tokens, shares) = span.stop - span.start, _padded(span, all_tokens, weights)
             rows, d_outputs = x.index_select(0, tokens), outer[0].index_select(0, tokens)
-            leaves = [each.detach().requires_grad_() for each in (weights[span], *islice(kept, ctx.inputs))]
+            leaves = [each.detach().requires_grad_() for each in (shares, *islice(kept, ctx.inputs))]
             with torch.enable_grad():
                 hidden = (_hidden(leaves[1:], ctx.activation) * leaves[0]).to(x.dtype)
-            d_weights[span], *d_projections = torch.autograd.grad(hidden, leaves, d_outputs @ matrices[-1][expert])
+            d_shares, *d_projections = torch.autograd.grad(hidden, leaves, d_outputs @ matrices[-1][expert])
+            d_weights[span] = d_shares[:count]
             torch.mm(d_outputs.T, hidden.detach(), out=d_matrices[-1][expert])
             for d_projection, d_matrix in zip(d_projections, d_matrices):
                 torch.mm(d_projection.T, rows, out=d_matrix[expert])
             d_rows = d_projections[0] @ matrices[0][expert]
             if ctx.inputs > 1:
                 d_rows += d_projections[1] @ matrices[1][expert]
-            d_x.index_add_(0, tokens, d_rows.float())
+            d_x.index_add_(0, tokens[:count], d_rows[:count].float())
         return d_x.to(x.dtype), d_weights, None, None, *d_matrices
 
 

@@ -16,7 +16,7 @@ from ostro.errors import InputError
 from ostro.model.attention import Attend, contexts, positions_of
 from ostro.model.auxiliary import collecting
 from ostro.model.cost import attended_pairs
-from ostro.model.experts import MixtureOfExperts
+from ostro.model.experts import Experts, MixtureOfExperts
 from ostro.model.plugin_modules import at_layer, construct_seeded, seeded
 from ostro.model.transformer import make_block, make_norm
 from ostro.plugins.options import bound, takes
@@ -93,10 +93,14 @@ class _CountedAttention(TorchFunctionMode):
 
 def _forward_flops(block: nn.Module, config: Architecture, layer: int, length: int) -> int:
     attention, x = _CountedAttention(config.window_of(layer)), torch.randn(1, length, config.width)
+    routed = 0
     for module in block.modules():
         if isinstance(module, Attend):
             module.forward = attention.attend  # type: ignore[method-assign]
+        elif isinstance(module, Experts):  # whose kernels pad, and whose shapes depend on values
+            module.forward = lambda x, *_: x  # type: ignore[method-assign, assignment]
+            routed = 2 * length * config.experts_per_token * (_parameters(module) // config.experts)
     context = contexts(config, positions_of(x[..., 0], None, None), None, None)[layer]
     with torch.no_grad(), FlopCounterMode(display=False) as counter, attention:
         checked_output(collecting(block, x, context)[0], x)
-    return counter.get_total_flops() + attention.flops
+    return counter.get_total_flops() + attention.flops + routed
