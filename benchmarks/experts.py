@@ -14,12 +14,12 @@ from ostro.runtime.matmul import onednn_is_faster
 
 # OLMoE's 64 experts of half the width, 8 for each token. So small a vocabulary leaves most FLOPs to the blocks.
 SMALL = {"layers": 4, "width": 256, "heads": 4, "context": 512, "vocab_size": 4096}
-WORK = Workload(settle(override(PRESETS["olmoe-1b-7b"], SMALL)), 8, 512, 5)
+WORK = Workload(settle(override(PRESETS["olmoe-1b-7b"], SMALL)), 4, 512, 8)
 
 
-def peer(experts: str, compiled: bool) -> Sample:
+def peer(experts: str, compiled: bool = False, onednn: bool = False) -> Sample:
     shape = {"batch_size": WORK.batch_size, "seq_len": WORK.seq_len, "steps": WORK.steps}
-    shape |= {"threads": CORES, "onednn": onednn_is_faster()}
+    shape |= {"threads": CORES, "onednn": onednn}
     config = family_of(WORK.model).config_of(WORK.model)
     outcome = run_function("benchmarks.experts_peer:train", config, shape, experts, compiled)
     return Sample(WORK.batch_size * WORK.seq_len / median(outcome.result[1:]), outcome.peak_mb)
@@ -30,11 +30,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="later ones repeat only what may be the fastest")
     running = {
         "Ostro": partial(ostro, WORK),
-        "Ostro, 1 process": partial(ostro, WORK, 1),
-        "transformers, eager": partial(peer, "eager", False),
-        "transformers, grouped_mm": partial(peer, "grouped_mm", False),
-        "transformers, grouped_mm, compiled": partial(peer, "grouped_mm", True),
+        "transformers, eager": partial(peer, "eager"),
+        "transformers, grouped_mm": partial(peer, "grouped_mm"),
+        "transformers, grouped_mm, compiled": partial(peer, "grouped_mm", compiled=True),
     }
+    if onednn_is_faster():  # for large matmuls, though each new shape costs it a kernel
+        running["transformers, grouped_mm, oneDNN"] = partial(peer, "grouped_mm", onednn=True)
     samples: dict[str, list[Sample]] = {name: [] for name in running}
     for _ in range(parser.parse_args().rounds):
         for name, measure in running.items():

@@ -70,6 +70,13 @@ def test_each_routing_loss_reaches_the_weights(train, change):
 
 
 @pytest.mark.slow
+def test_the_exact_sum_gives_one_run_under_expert_parallelism_and_hybrid_sharding(train, train_each):
+    settings, exact = MIXTURE | {"train.steps": 2}, {"reduce": "exact"}
+    (run,) = train_each(4, settings, [exact | {"expert": 2, "shard": "full", "replicas": 2}])
+    assert bits(run) == bits(train("alone", settings | {"parallel": exact})) != bits(train("ordered", settings))
+
+
+@pytest.mark.slow
 def test_a_resume_may_change_the_expert_parallelism(train, train_each):
     settings = KINDS["bias"] | {"train.precision": "fp16"}
     train_each(4, settings, [{"expert": 4}], stop_at=1, name="moved")
@@ -134,15 +141,17 @@ def test_the_bias_follows_the_steps_load_and_a_skipped_step_leaves_it(train):
         assert torch.equal(
             run.checkpoints.exactly(line["step"]).source()("blocks.1.mlp.router.bias", range(8)), expected
         )
-    assert expected.any() and api.replay(run.path, 3).reproduced
+    assert expected.any()
 
 
+@pytest.mark.slow
 def test_replay_names_a_collapsed_router_and_the_report_shows_the_loads(train):
     # So large a bias sends every token of the second step to the experts that the first spared.
     settings = MIXTURE | {"model.balance": "bias", "model.balance_rate": 10, "train.steps": 2, "probes.every": 1}
     run = train(overrides=settings | {"model.experts": 4, "model.experts_per_token": 2, "model.layers": 3})
     assert api.replay(run.path, 1).collapsed_routers == []
     result = api.replay(run.path, 2)
+    assert result.reproduced
     expected = [f"blocks.{n}.mlp.router" for n in range(3) if run.metrics.last()[f"experts/{n}/dead"] == 2]
     assert [each["name"] for each in result.collapsed_routers] == expected != []
     assert f"The router {expected[0]} has collapsed: 100%" in result.notes[0]
@@ -151,6 +160,7 @@ def test_replay_names_a_collapsed_router_and_the_report_shows_the_loads(train):
     assert all(json.dumps(title)[1:-1] in page for title in ("Experts with no token", "load over the mean, at step 2"))
 
 
+@pytest.mark.slow
 def test_a_mixture_with_a_plug_ins_norm_keeps_its_bits(train, train_each, plugin):
     code = """
         @extend.norm("plain")
