@@ -86,6 +86,11 @@ def test_what_is_not_implemented_is_refused_by_name(preset, change, named):
         read_config(config_of(preset) | change)
 
 
+@pytest.mark.parametrize("preset", ["smollm3-3b", "qwen3-30b-a3b"])
+def test_a_released_configs_idle_window_key_is_passed_over(preset):
+    assert read_config(config_of(preset) | {"max_window_layers": 28})[1] == read_config(config_of(preset))[1]
+
+
 @pytest.mark.parametrize("change", [{"balance": "bias"}, {"router": "sigmoid"}], ids=str)
 def test_routing_that_no_class_has_is_not_exported(change):
     with pytest.raises(InputError, match=f"OlmoeForCausalLM, cannot have model.{next(iter(change))}="):

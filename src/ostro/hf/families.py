@@ -293,6 +293,7 @@ def _write_olmo3(model: Architecture) -> Values:
 
 
 def _read_smollm3(config: Config) -> Values:
+    config.take("max_window_layers", None)  # which the released config has, and the class ignores
     values = _read_llama_like(config, 32768, 4, bias=config.take("attention_bias", False))
     layers, interval = range(int(values["layers"])), config.take("no_rope_layer_interval", 4) or 4
     # In spite of its name, the list has 1 where RoPE is used.
