@@ -98,7 +98,7 @@ def _forward_flops(block: nn.Module, config: Architecture, layer: int, length: i
         if isinstance(module, Attend):
             module.forward = attention.attend  # type: ignore[method-assign]
         elif isinstance(module, Experts):  # whose kernels pad, and whose shapes depend on values
-            module.forward = lambda x, *_: x  # type: ignore[method-assign, assignment]
+            module.forward = lambda x, *_: x  # type: ignore[method-assign]
             routed = 2 * length * config.experts_per_token * (_parameters(module) // config.experts)
     context = contexts(config, positions_of(x[..., 0], None, None), None, None)[layer]
     with torch.no_grad(), FlopCounterMode(display=False) as counter, attention:
