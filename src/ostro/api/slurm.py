@@ -104,7 +104,7 @@ def launch_slurm(
     """
     if isinstance(sbatch, str) or isinstance(setup, str) or restarts < 0:
         raise InputError("`sbatch` and `setup` are lists of lines, and `restarts` is at least 0.")
-    loaded = load_trusted(recipe, overrides, trust_code)
+    loaded = load_trusted(recipe, overrides, trust_code, may_be_a_run=False)  # so the job need not screen it again
     if min(nodes, nproc) < 1:
         raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")
     check_ranks(loaded, nodes * nproc)
