@@ -9,14 +9,17 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.folder import RunFolder
 from ostro.runtime import worker
 from ostro.runtime.watchdog import STOP_SIGNALS
 
 PRELOAD = ["ostro.api.training", "ostro.train.rank", "ostro.report.run_page", "ostro.parallel.fsdp", "torch._dynamo"]
+PRELOAD += ["fsspec.implementations.local"]  # no thread may be in the middle of an import at a fork
 
 
 def forked_ranks(prepare: Callable[[int], object] | None = None) -> Any:
@@ -74,6 +77,11 @@ def _be_a_worker(
         sys.stdin = os.fdopen(0, closefd=False)
         os.environ.update(environment)
         logging.getLogger().handlers.clear()
+        for each in (*vars(RunFolder).values(), *vars(Checkpoint).values()):
+            if isinstance(
+                each, cached_property
+            ):  # Python 3.11 gives it a lock, which the mirror's thread may have held
+                vars(each)["lock"] = threading.RLock()
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         if prepare:

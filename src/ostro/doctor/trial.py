@@ -72,6 +72,7 @@ def for_trial(recipe: Recipe, run_dir: Path) -> Recipe:
         "checkpoint.every": 0,
         "checkpoint.every_minutes": None,
         "checkpoint.mirror": None,
+        "guard.crosscheck_every": 0,  # the trials compare the bits themselves, and say more of why they differ
         "checkpoint.permanent": 0,
         "checkpoint.permanent_weights_only": False,
         "probes.every": STEPS // 3 if recipe.probes.every else 0,  # soon, so that they too are tried
