@@ -21,7 +21,7 @@ MIN_LIMIT = 600.0  # seconds without progress, where the recipe leaves that to O
 STEPS_IN_LIMIT = 20  # or this many of the launch's slowest step, if that is longer
 DEBUGGER = "a debugger"
 _COMPILER = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
-_COLLECTIVES = ("/torch/distributed/", "/ostro/runtime/world.py", "/ostro/parallel/reducers.py")
+_COLLECTIVES = ("/torch/distributed/", "/ostro/runtime/world.py", "/ostro/parallel/")  # where an innermost frame waits
 _MAX_FRAMES = 4
 
 
