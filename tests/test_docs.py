@@ -45,6 +45,12 @@ def test_the_public_surface_is_what_the_manual_lists():
     assert sorted(api.__all__) == sorted(name for names in api._MODULES.values() for name in names)
 
 
+def test_the_cluster_table_is_what_plan_gives():
+    from benchmarks.cluster_table import rows
+
+    assert "\n".join(rows()) in (ROOT / "docs/scaling-out.md").read_text()
+
+
 def test_a_missing_extra_is_told_with_the_line_that_installs_it():
     with pytest.raises(api.InputError, match=r"needs the package no_such_package\. .*pip install 'wandb>=[\d.]+'$"):
         errors.require("no_such_package", "wandb", "This")

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ostro.config.recipe import ParallelSection, Recipe, settled
 from ostro.model import cost
+
+Hiding = Literal["passes", "last pass", "nothing"]  # what it can run beside
 
 
 class Traffic(NamedTuple):
     inside_node: float
     between_nodes: float
-    hides: bool  # whether it can run beside the passes
+    hides: Hiding
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,13 @@ class _Group:
         """Its ranks on one node."""
         return max(1, min(self.size, self.node // self.stride))
 
-    def ring(self, size: float, hides: bool) -> Traffic:
+    def ring(self, size: float, hides: Hiding) -> Traffic:
         """An all-gather or a reduce-scatter. An all-reduce is one of each. One link of the ring leaves each node."""
         sent = size * (self.size - 1) / self.size
         leaving = sent / self.neighbours if self.neighbours < self.size else 0
         return Traffic(sent - leaving, leaving, hides)
 
-    def all_to_all(self, size: float, hides: bool) -> Traffic:
+    def all_to_all(self, size: float, hides: Hiding) -> Traffic:
         return Traffic(size * (self.neighbours - 1) / self.size, size * (1 - self.neighbours / self.size), hides)
 
 
@@ -41,10 +43,10 @@ def traffic(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, pass
     element = 4 if recipe.train.precision == "fp32" else 2
     hidden = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len * recipe.model.width
     all_reduces = 4 * recipe.model.layers / layout.pipeline
-    yield _Group(layout.tensor, 1, node).ring(2 * all_reduces * hidden * element, hides=False)
+    yield _Group(layout.tensor, 1, node).ring(2 * all_reduces * hidden * element, hides="nothing")
     if layout.pipeline > 1:
         stages = _Group(layout.pipeline, ranks // layout.pipeline, node)
-        yield stages.ring(2 * 4 * hidden, hides=True)
+        yield stages.ring(2 * 4 * hidden, hides="passes")
 
 
 def _of_experts(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
@@ -53,13 +55,15 @@ def _of_experts(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, 
     copies = _Group(ranks // layout.expert, layout.tensor, node)
     tokens = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len
     rows = tokens * model.experts_per_token * len(model.expert_layers) / layout.ranks_per_model
-    yield _Group(layout.expert, copies.size * layout.tensor, node).all_to_all(4 * rows * model.width * element, False)
+    yield _Group(layout.expert, copies.size * layout.tensor, node).all_to_all(
+        4 * rows * model.width * element, "nothing"
+    )
     held = _divided_experts(recipe, layout) / layout.expert
     if layout.reduce == "ordered" and layout.replicas == 1:
-        yield copies.all_to_all(passes * layout.expert * 4 * held, hides=True)
-    yield copies.ring({"exact": 16, "native": 8}.get(layout.reduce, 4) * held, hides=False)
+        yield copies.all_to_all(passes * layout.expert * 4 * held, hides="passes")
+    yield copies.ring({"exact": 16, "native": 8}.get(layout.reduce, 4) * held, hides="nothing")
     if layout.shard != "none":
-        yield copies.ring(element * held, hides=False)
+        yield copies.ring(element * held, hides="nothing")
 
 
 def _divided_experts(recipe: Recipe, layout: ParallelSection) -> float:
@@ -81,18 +85,23 @@ def _of_data_parallelism(
     size = 1 if layout.shard == "none" else ranks // layout.replicas
     shards, copies = _Group(size, layout.tensor, node), _Group(ranks // size, size * layout.tensor, node)
 
-    yield shards.ring(as_computed, hides=True)
+    yield shards.ring(as_computed, hides="passes")
     if layout.shard == "full":
-        yield shards.ring((2 * passes - 1) * element * blocks, hides=True)
+        yield shards.ring((2 * passes - 1) * element * blocks, hides="passes")
     if layout.reduce == "exact":
-        yield shards.all_to_all(passes * as_computed, hides=True)
-        yield copies.ring(2 * 8 * everything / size, hides=False)
+        yield shards.all_to_all(passes * as_computed, hides="passes")
+        yield copies.ring(2 * 8 * everything / size, hides="last pass")
     elif layout.reduce == "ordered" and layout.replicas == 1:
-        yield (copies if size == 1 else shards).all_to_all(passes * 4 * everything, hides=True)
-        yield copies.ring(4 * everything, hides=False)
+        yield (copies if size == 1 else shards).all_to_all(passes * 4 * everything, hides="passes")
+        yield copies.ring(4 * everything, hides="nothing")
     else:
-        yield shards.ring((passes if layout.shard == "full" else 1) * 4 * everything, hides=layout.shard == "full")
-        yield copies.ring(2 * 4 * everything / size, hides=False)
+        yield shards.ring(
+            (passes if layout.shard == "full" else 1) * 4 * everything,
+            hides="passes" if layout.shard == "full" else "last pass",
+        )
+        yield copies.ring(2 * 4 * everything / size, hides="last pass" if size > 1 else "nothing")
     if recipe.optim.name != "adamw":  # whole parameters go to their owners, and the results to all who hold them
         updated = blocks if recipe.optim.name == "muon" else everything
-        yield _Group(ranks, layout.tensor, node).all_to_all(4 * updated * (1 / size + (size > 1) / ranks), hides=False)
+        yield _Group(ranks, layout.tensor, node).all_to_all(
+            4 * updated * (1 / size + (size > 1) / ranks), hides="nothing"
+        )

@@ -144,12 +144,13 @@ def _step_seconds(recipe: Recipe, layout: ParallelSection, cluster: Cluster, bat
     seconds["idle"] = max(0.0, passes * slowest - sum(seconds.values()))
     seconds["bubble"] = (len(stages) - 1) * slowest
 
-    hidden = exposed = 0.0
+    backward = slowest * 2 / 3
+    over = {"passes": -passes * backward, "last pass": -backward, "nothing": 0.0}  # what each can hide behind
     for each in traffic(recipe, layout, cluster.ranks, cluster.gpus_per_node, passes):
-        needed = 8e-9 * max(each.inside_node / cluster.node_bandwidth, each.between_nodes / cluster.bandwidth)
-        hidden, exposed = (hidden + needed, exposed) if each.hides else (hidden, exposed + needed)
-    # Most of what can hide does so behind the backward passes.
-    return seconds | {"network": exposed + max(0.0, hidden - passes * slowest * 2 / 3)}
+        over[each.hides] += 8e-9 * max(
+            each.inside_node / cluster.node_bandwidth, each.between_nodes / cluster.bandwidth
+        )
+    return seconds | {"network": sum(max(0.0, each) for each in over.values())}
 
 
 def _checkpoint_bytes(recipe: Recipe, origin: Ledger) -> int:

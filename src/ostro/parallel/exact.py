@@ -49,6 +49,7 @@ class ExactReducer(Reducer):
         self._compiled, self._exchange = compiled, AllToAll()
         self._shard_group: dist.ProcessGroup | None = None
         self._copies, self._copy_group = world.size, world.group
+        self._arriving: ExactBucket | None = None  # whose last micro-batches are under way
         self._summing: list[dist.Work] = []
 
     def divide(self, shards: dist.ProcessGroup, copies: dist.ProcessGroup | None) -> None:
@@ -80,7 +81,9 @@ class ExactReducer(Reducer):
         if is_real:
             torch.maximum(bucket.peaks, peaks_of(gradients).float(), out=bucket.peaks)
         if self._shard_group:
+            self._sum_what_has_arrived()
             self._send(bucket, gradients if is_real else [torch.zeros_like(each) for each in gradients])
+            self._arriving = bucket if self.is_last and self._copies > 1 else None
             return
         for total, gradient in zip(bucket.total.split(bucket.sizes), gradients) if is_real else ():
             self._add(total, gradient.reshape(1, -1))
@@ -90,9 +93,8 @@ class ExactReducer(Reducer):
     def finish(self, buckets: list[Bucket]) -> None:
         """Converting a NaN is undefined, and too large a sum would wrap, so such a parameter's gradient becomes NaN."""
         own = [bucket for bucket in buckets if isinstance(bucket, ExactBucket)]
+        self._sum_what_has_arrived()
         self._exchange.drain()
-        for bucket in own if self._shard_group else ():
-            self._sum_copies(bucket)
         peaks = self.world.combine(torch.cat([bucket.peaks for bucket in own]).nan_to_num(math.inf, math.inf), "max")
         units = torch.full_like(peaks, 1 / self._steps_per_unit).where(peaks < self._limit, math.nan)
         for work in self._summing:
@@ -118,6 +120,13 @@ class ExactReducer(Reducer):
             parts.append((F.pad(gradient.flatten(), (0, lacking)) if lacking else gradient).reshape(shards, size))
         torch.cat(parts, 1, out=outgoing.view(shards, -1))
         self._exchange.send(outgoing, self._shard_group, partial(self._add, bucket.total))
+
+    def _sum_what_has_arrived(self) -> None:
+        """One bucket behind the pass, and so in the same order on every rank."""
+        if self._arriving:
+            self._exchange.drain()
+            self._sum_copies(self._arriving)
+            self._arriving = None
 
     def _sum_copies(self, bucket: ExactBucket) -> None:
         if self._copies > 1:
