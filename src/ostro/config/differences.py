@@ -26,6 +26,8 @@ _HARMLESS = (
     "parallel.expert",
     "parallel.activation_checkpointing",
     "runtime.time_limit_minutes",
+    "runtime.stall_minutes",
+    "guard.crosscheck_every",
 )
 
 

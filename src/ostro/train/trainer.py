@@ -22,6 +22,7 @@ from ostro.optim.schedules import learning_rate
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
 from ostro.parallel.sums import ParameterSums, total_norm
 from ostro.plugins.options import bound
+from ostro.progress import activity
 from ostro.runtime.devices import DTYPES, on_device
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
@@ -49,6 +50,7 @@ class Trainer:
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state, self._last_scale = State(), 1.0
         self._prefetcher = Prefetcher(batches, size, self.layout.data)
+        self.passes: Callable[[int, list[Window]], Tensor] | None = None  # a step's, in place of `backpropagate`
         self._scales_loss = recipe.train.precision == "fp16"
         self._loss_function = bound("loss", recipe.train.loss, "train.loss") if recipe.train.loss else None
 
@@ -89,7 +91,7 @@ class Trainer:
         scale = self._last_scale = self.loss_scale
         windows, _, own_checksum = self._prefetcher.step(step)
         with record_function("forward and backward"):
-            losses = self.backpropagate(step, windows).sum(1, dtype=torch.float64)
+            losses = (self.passes or self.backpropagate)(step, windows).sum(1, dtype=torch.float64)
             sums = self.world.combine(F.pad(losses, (1, 0), value=own_checksum))
         with record_function("gradient norm"):
             norms = self.sums.gradient_norms()
@@ -133,21 +135,33 @@ class Trainer:
             logged={},
         )
         record.log(logged)
+        activity.mark_step(time.perf_counter() - began)
         return record
 
     def backpropagate(
-        self, step: int, windows: list[Window], limit: int | None = None, watcher: Callable[[Batch], None] | None = None
+        self,
+        step: int,
+        windows: list[Window],
+        limit: int | None = None,
+        watcher: Callable[[Batch], None] | None = None,
+        turns: list[tuple[int, bool]] | None = None,
+        observe: Callable[[Tensor, Tensor], None] | None = None,
     ) -> Tensor:
         """Sum a step's gradient into the shards. Returns this rank's losses [batch, T], zero elsewhere.
 
-        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see.
+        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see. `turns` are
+        the micro-batches to take in place of this rank's own. `observe` is shown each pass's output and losses.
         """
         size = settled(self.recipe.train.micro_batch_size)
         scale = self.loss_scale / sum(window.targets for window in windows)
         losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
         compiled = self.recipe.runtime.compile is True and watcher is None
+        count = len(turns) * self.layout.data.size if turns else min(len(windows) // size, limit or len(windows))
+        other_turns = iter(turns or ())
 
         def forward(index: int, real: bool) -> Tensor:
+            if turns is not None:
+                index, real = next(other_turns)
             rows = slice(index * size, (index + 1) * size)
             batch = self._prefetcher.micro_batch(windows[rows])
             if not real:
@@ -158,6 +172,8 @@ class Trainer:
             objective = self._objective(scale, watched=watcher is not None)
             seed = derive_seed(self.recipe.seed, "dropout", step, index)
             total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
+            if observe:
+                observe(total, each)
             if real:
                 losses[rows] = each.detach()
             return total
@@ -166,7 +182,7 @@ class Trainer:
         self._tell_step(step)
         self.model.train()
         use_compiled_blocks(self.model, compiled)
-        self.layout.run(min(len(windows) // size, limit or len(windows)), forward, watcher is not None, self.loss_scale)
+        self.layout.run(count, forward, watcher is not None, self.loss_scale)
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses
