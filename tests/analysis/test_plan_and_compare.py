@@ -85,6 +85,14 @@ def test_a_recommendation_fits_and_needs_no_further_one():
     assert better.recommended == [] and api.plan("llama-3.1-70b", nproc=2).recommended is None
 
 
+def test_a_slurm_job_that_cannot_fit_is_refused_unless_forced(tmp_path, corpus):
+    recipe = {"model": {"preset": "llama-3.1-8b"}, "data": {"train": corpus}, "run_dir": tmp_path / "run"}
+    with pytest.raises(api.InputError, match=r"on each GPU, and a h100 has 80\. .*--force"):
+        api.launch_slurm(recipe, nproc=1)
+    assert not (tmp_path / "run").exists()
+    assert api.launch_slurm(recipe, nproc=1, force=True) and api.launch_slurm(recipe, nproc=8)
+
+
 def test_the_planned_disk_holds_the_runs_checkpoints(tiny, train):
     settings = {"train.steps": 12, "checkpoint": {"every": 1, "keep": 2, "permanent": 5}, "model.width": 64}
     planned, run = api.plan(tiny, settings).disk["checkpoints"], train("run", settings)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ostro.api.planning import plan
 from ostro.api.restarting import MISTAKE_FILE
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import Recipe
@@ -94,6 +95,8 @@ def launch_slurm(
     restarts: int = 3,
     out: PathLike | None = None,
     submit: bool = False,
+    gpu: str = "h100",
+    force: bool = False,
     trust_code: bool = False,
 ) -> SlurmJob:
     """Write the script, and submit it if asked.
@@ -101,6 +104,7 @@ def launch_slurm(
     `nproc` is per node, with a GPU each unless the recipe's device is the CPU. `sbatch` holds further
     options, such as `--partition=gpu`, and `setup` shell commands to run first, such as `module load cuda`.
     `restarts` is how often each job resumes after a failure, before it is requeued; with 0 a failure ends it.
+    A job that would not fit in the memory of that kind of `gpu` is refused, but for `force`.
     """
     if isinstance(sbatch, str) or isinstance(setup, str) or restarts < 0:
         raise InputError("`sbatch` and `setup` are lists of lines, and `restarts` is at least 0.")
@@ -117,6 +121,8 @@ def launch_slurm(
         log.warning("%s The job will fail, unless its nodes see other files.", error)
     run_dir, minutes = Path(loaded.run_dir or "").expanduser().absolute(), _minutes(time)
     on_gpu = loaded.runtime.device != "cpu"
+    if on_gpu and not force:
+        _check_memory(loaded, nodes, nproc, gpu)
     name = re.sub(r"[^\w.-]", "_", run_dir.name)
     if re.search(r'["\\\n\r]', str(run_dir)):
         raise InputError(f"Slurm cannot write its output in {str(run_dir)!r}. Leave quotes and backslashes out of it.")
@@ -169,6 +175,16 @@ def _freeze(recipe: Recipe, folder: Path) -> Path:
     path = folder / f"recipe-{digest(values)[:12]}.yaml"
     write_text(path, dump_yaml(values))
     return path
+
+
+def _check_memory(recipe: Recipe, nodes: int, nproc: int, gpu: str) -> None:
+    planned = plan(recipe, nproc=nodes * nproc, gpu=gpu, gpus_per_node=nproc, trust_code=True)  # screened already
+    if (needed := planned.memory_per_rank["total"]) > planned.gpu_memory:
+        advice = f"Add {' '.join(planned.recommended)}" if planned.recommended else "Use more nodes"
+        raise InputError(
+            f"This job needs about {needed >> 30:,} GiB on each GPU, and a {gpu} has {planned.gpu_memory >> 30}. "
+            f"{advice}, name your GPUs with --gpu, or go ahead with --force."
+        )
 
 
 def _minutes(time: str) -> float:

@@ -368,12 +368,14 @@ def slurm(
     restarts: Annotated[int, Option(min=0, help="Resumes in each job after a failure, before a requeue.")] = 3,
     out: Annotated[str | None, Option(help="The script. Default: train.sbatch in the run folder.")] = None,
     submit: Annotated[bool, Option("--submit", help="Also submit it.")] = False,
+    gpu: Annotated[str, Option(help="The kind of GPU, whose memory the job must fit.")] = "h100",
+    force: Annotated[bool, Option("--force", help="Go ahead even if it seems not to fit.")] = False,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Write an sbatch script that requeues itself until the run is finished."""
     options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
-    options |= {"setup": setup or (), "restarts": restarts}
+    options |= {"setup": setup or (), "restarts": restarts, "gpu": gpu, "force": force}
     _answer(
         lambda: api.launch_slurm(recipe, overrides or (), submit=submit, trust_code=trust_code, **options),
         render.slurm,
