@@ -7,7 +7,7 @@ from typing import Any
 from ostro.config.differences import differences
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
-from ostro.runs.launches import launch_of, odd_ranks, setup_differences
+from ostro.runs.launches import changing_bits, launch_of, odd_ranks, setup_differences
 
 COMPARED = ("fingerprint", "loss", "grad_norm")
 
@@ -74,7 +74,6 @@ def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
         source["digest"] for source in other.metadata["data"]
     ]:
         yield "data: the training files differ"
-    for change in differences(one.recipe, other.recipe):
+    for change in changing_bits(differences(one.recipe, other.recipe), one.recipe, other.recipe):
         kind = {"runtime.threads": "threads", "runtime.device": "device"}.get(change.key, "recipe")
-        if change.changes_bits:
-            yield f"{kind}: {change.key} is {change.old} against {change.new}"
+        yield f"{kind}: {change.key} is {change.old} against {change.new}"

@@ -15,6 +15,7 @@ from ostro.config.data import IGNORED
 from ostro.data.batches import Batch
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
+from ostro.model.arithmetic import arithmetic
 from ostro.model.transformer import Transformer
 from ostro.progress import Progress
 from ostro.runtime.devices import on_device
@@ -82,7 +83,8 @@ class Scorer:
         requests = [Request(tokens[-self.window - 1 :], scored) for tokens, scored in requests]
         self.check_ids([max(request.tokens) for request in requests])
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
-        groups = list(_grouped([requests[index] for index in order], BATCH_TOKENS[self.device.type]))
+        budget = BATCH_TOKENS[arithmetic().sizes_for(self.device.type)]
+        groups = list(_grouped([requests[index] for index in order], budget))
         totals = self.score_batches(label, [len(group) for group in groups], lambda index: _padded(groups[index]))
         results: list[Any] = [None] * len(requests)
         for index, (loss, targets, likeliest) in zip(order, totals.tolist()):

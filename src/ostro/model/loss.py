@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ostro.config.data import IGNORED
 from ostro.errors import InputError
+from ostro.model.arithmetic import arithmetic
 from ostro.model.auxiliary import Auxiliary, collecting
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
@@ -77,6 +78,21 @@ class VocabShard:
 WHOLE = VocabShard()
 
 
+class Head(Protocol):
+    """An arithmetic's own `chunked_loss` and `chunked_score`."""
+
+    def loss(
+        self, x: Tensor, weight: Tensor, targets: Tensor, cap: float | None, objective: Objective, vocab: VocabShard
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def score(
+        self, x: Tensor, weight: Tensor, targets: Tensor, cap: float | None, vocab: VocabShard
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def rounded(self, losses: Tensor) -> Tensor:
+        """Losses that were found in another way, as it would give them."""
+
+
 def head_logits(x: Tensor, weight: Tensor, precision: torch.dtype, cap: float | None) -> Tensor:
     return _capped(F.linear(x.to(precision), weight.to(precision)), cap)
 
@@ -94,15 +110,20 @@ def chunked_loss(
     objective: Objective,
     vocab: VocabShard = WHOLE,
 ) -> tuple[Tensor, Tensor]:
+    head = arithmetic().head
+    if head and not objective.function:
+        return head.loss(x, weight, targets, cap, objective, vocab)
     chunks = _Chunks(weight.detach(), precision, cap, objective.workspace, vocab)
     total, each = _Loss.apply(x.flatten(0, 1), weight, targets.flatten(), chunks, objective)
-    return total, each.view(targets.shape)
+    return total, (head.rounded(each) if head else each).view(targets.shape)
 
 
 def chunked_score(
     x: Tensor, weight: Tensor, targets: Tensor, precision: torch.dtype, cap: float | None, vocab: VocabShard = WHOLE
 ) -> tuple[Tensor, Tensor]:
     """The head runs only where there is a target."""
+    if head := arithmetic().head:
+        return head.score(x, weight, targets, cap, vocab)
     chunks, scored = _Chunks(weight, precision, cap, Workspace(), vocab), targets != IGNORED
     x, (wanted, held) = x[scored], vocab.find(targets[scored][:, None])
     found = x.new_empty(len(x), 4)
@@ -135,7 +156,8 @@ class _Chunks:
             self.weight[len(weight) :].zero_()
 
     def over(self, x: Tensor) -> Iterator[slice]:
-        size = 2 ** int(math.log2(max(1, CHUNK_LOGITS[x.device.type] // self.vocab.largest(self.vocabulary))))
+        logits = CHUNK_LOGITS[arithmetic().sizes_for(x.device.type)]
+        size = 2 ** int(math.log2(max(1, logits // self.vocab.largest(self.vocabulary))))
         return (slice(start, start + size) for start in range(0, len(x), size))
 
     def buffer(self, name: str, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ostro.config.recipe import OptimSection
 from ostro.errors import InputError
+from ostro.model.arithmetic import arithmetic
 from ostro.optim.groups import Settings
 from ostro.plugins.options import bound
 
@@ -28,6 +29,9 @@ class Instance:
         self.optimizer = make(listed if len(listed) > 1 else list(parameters), **groups[0])
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise InputError(f"The optimizer {optim.name} should be a torch.optim.Optimizer.")
+        for group in self.optimizer.param_groups if arithmetic().is_portable else ():
+            if group.get("foreach", False) is None:  # torch would choose by the device, between different formulas
+                group["foreach"] = False
         self.first_settings = [
             {key: value for key, value in group.items() if isinstance(value, int | float | str | tuple | None)}
             for group in self.optimizer.param_groups

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ostro.config.recipe import OptimSection
+from ostro.model.arithmetic import arithmetic
 from ostro.optim.adamw import AdamW
 from ostro.optim.groups import Settings
 from ostro.optim.interface import Parameter
@@ -23,7 +24,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     peak = matrix.abs().amax().clamp(min=1e-37)
     matrix = matrix / (peak / peak.frexp().mantissa)  # by a power of two, exactly; else tiny squares would vanish
     x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-30)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+    if x.is_cuda and not arithmetic().is_portable and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
     for _ in range(ITERATIONS):
         gram = x @ x.T

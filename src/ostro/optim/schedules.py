@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from ostro.config.choices import is_plugin, name_of
 from ostro.config.recipe import OptimSection, settled
 from ostro.errors import InputError
+from ostro.model.arithmetic import arithmetic
 from ostro.plugins.options import bound
 
 # From the share of the decay that is done to the share of the way down that is left.
 _DECAYS: dict[str, Callable[[float], float]] = {
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "cosine": lambda done: (1 + arithmetic().cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
     "wsd": lambda done: 1 - done,
     "1-sqrt": lambda done: 1 - math.sqrt(done),
@@ -38,7 +37,7 @@ def _own_share(optim: OptimSection, steps: int, step: int) -> float:
     """Of points or a plug-in, which go by the run's own steps."""
     schedule = optim.schedule
     if isinstance(schedule, list):
-        return float(np.interp(step, [at for at, _ in schedule], [share for _, share in schedule]))
+        return arithmetic().interpolate(step, schedule)
     if not is_plugin("schedule", schedule):
         return 1.0
     share = bound("schedule", schedule, "optim.schedule")(step, steps)

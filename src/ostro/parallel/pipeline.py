@@ -7,8 +7,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from ostro.model.arithmetic import arithmetic
 from ostro.parallel.layout import Forward
 from ostro.parallel.stage import ModelStage
+from ostro.parallel.tied_table import TiedTable
 
 
 class _Stage(nn.Module):
@@ -22,6 +24,7 @@ class Pipeline:
         self.model, self.device, self.micro_batch, self._stage = model, device, micro_batch, _Stage()
         self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
         self._connect()
+        self._tied = TiedTable(model, device) if model.config.tie_embeddings and arithmetic().is_portable else None
 
     def _connect(self) -> None:
         """NCCL connects a group, and each pair in it, at their first message, and blocks until all of them join.
@@ -52,6 +55,8 @@ class Pipeline:
             self._schedule(len(turns)).step(*[tickets] * self.model.mesh.is_first, target=tickets, return_outputs=False)
         except RuntimeError as error:
             raise error.__cause__ or error from None  # the schedule wraps what a stage raises
+        if self._tied:
+            self._tied.finish()
 
     def _schedule(self, count: int) -> Schedule1F1B | ScheduleGPipe:
         """Shapes are stated, since inferring them runs a pass, and sends pickles."""

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ostro.model.arithmetic import arithmetic
 from ostro.parallel.layout import Shard
 from ostro.parallel.stacks import stacks_of
 from ostro.runtime.world import World
@@ -83,7 +84,7 @@ class ParameterSums:
 
 
 def total_norm(norms: Iterable[float]) -> float:
-    return math.hypot(*norms)
+    return arithmetic().norm(list(norms))
 
 
 def _multipliers(shard: Shard) -> NDArray[np.int64]:

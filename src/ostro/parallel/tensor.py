@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from ostro.model.arithmetic import arithmetic
 from ostro.model.embedding import Embedding, look_up
 from ostro.model.loss import VocabShard, Workspace
 from ostro.parallel.division import share
+from ostro.parallel.exact_splits import split_exactly
 from ostro.parallel.splits import split_regions
 
 
@@ -85,7 +87,10 @@ def split_modules(model: nn.Module, mesh: DeviceMesh) -> set[str]:
     split_outputs = set()
     for name, last in split_regions(model).items():
         region = model.get_submodule(name)
-        region.register_forward_pre_hook(sum_input_gradient)
-        setattr(region, last, _SummedLinear(getattr(region, last), mesh))
+        if arithmetic().is_portable:
+            split_exactly(region, mesh)
+        else:
+            region.register_forward_pre_hook(sum_input_gradient)
+            setattr(region, last, _SummedLinear(getattr(region, last), mesh))
         split_outputs |= {f"{name}.{inner}" for inner, _ in region.named_modules() if inner not in ("", last)}
     return split_outputs

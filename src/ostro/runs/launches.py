@@ -3,7 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ostro.config.differences import Difference
+from ostro.config.recipe import Recipe
 from ostro.runs.folder import RunFolder
+
+# Under the portable arithmetic these decide no bit.
+_SET_UP = {
+    "runtime.device",
+    "runtime.threads",
+    *(f"parallel.{key}" for key in ("tensor", "pipeline", "offload", "replicas")),
+}
+
+
+def changing_bits(changes: list[Difference], *recipes: Recipe) -> list[Difference]:
+    """Those of the differences between some recipes that do."""
+    portable = all(recipe.runtime.arithmetic == "portable" for recipe in recipes)
+    return [change for change in changes if change.changes_bits and not (portable and change.key in _SET_UP)]
 
 
 def launch_of(run: RunFolder, step: int) -> dict[str, Any]:
@@ -14,6 +29,10 @@ def launch_of(run: RunFolder, step: int) -> dict[str, Any]:
 
 def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[str]:
     """What may change the bits, between two start events."""
+    if "portable" in one and "portable" in other:
+        if one["portable"] != other["portable"]:
+            yield f"arithmetic: version {one['portable']} of the portable arithmetic against {other['portable']}"
+        return
     for package, version in one.get("versions", {}).items():
         if version != (theirs := other.get("versions", {}).get(package)):
             yield f"versions: {package} {version} against {theirs}"
@@ -51,7 +70,8 @@ def _on_ranks(launch: dict[str, Any], key: str) -> str:
 
 def odd_ranks(launch: dict[str, Any]) -> list[str]:
     """The ranks that do not compute as most do."""
-    kinds = [(rank["hardware"], rank["arithmetic"]) for rank in launch["ranks"]]
+    keys = ("arithmetic",) if "portable" in launch else ("hardware", "arithmetic")
+    kinds = [[rank[key] for key in keys] for rank in launch["ranks"]]
     usual = max(kinds, key=kinds.count)
     return [
         f"rank {number} ({rank['hardware']}, {rank['device']} on {rank['host']})"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ostro import __version__
 from ostro.data.batches import Batch
+from ostro.model.arithmetic import arithmetic
 from ostro.runtime import machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,8 +28,12 @@ def environment(device: torch.device) -> dict[str, Any]:
     """The versions and the hardware that the bits depend on."""
     versions = {"ostro": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {package: version(package) for package in ("numpy", "tokenizers")}
+    portable = {"portable": arithmetic().version} if arithmetic().is_portable else {}
+    return {"versions": versions, "hardware": _hardware(device), "host": platform.node(), **portable}
+
+
+def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
-        return {"versions": versions, "hardware": torch.cuda.get_device_name(device), "host": platform.node()}
+        return torch.cuda.get_device_name(device)
     name = machine.cpu_facts().get("model name") or platform.processor() or platform.machine()
-    hardware = f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-    return {"versions": versions, "hardware": hardware, "host": platform.node()}
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

@@ -31,6 +31,8 @@ def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict
     """One process's peak: the data sheet's where that applies, and otherwise a measured matrix product's."""
     import torch
 
+    from ostro.runtime.portable.scope import natively
+
     words = hardware.lower().replace("-", " ").split()
     known = next((name for name in GPUS if name in words and not {"pcie", "nvl"} & set(words)), None)
     if known and dtype != torch.float32:
@@ -39,9 +41,10 @@ def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict
     while True:  # double the size for as long as a product is quick
         matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
         for _ in range(3):
-            began = time.perf_counter()
-            float((matrix @ matrix)[0, 0])  # waits for a GPU
-            times.append(time.perf_counter() - began)
+            with natively():
+                began = time.perf_counter()
+                float((matrix @ matrix)[0, 0])  # waits for a GPU
+                times.append(time.perf_counter() - began)
         best, size = max(best, 2 * size**3 / min(times)), 2 * size
         if min(times) > 0.003 or size > 8192:
             return {"peak_flops": best, "peak_source": f"a measured {str(dtype).removeprefix('torch.')} matrix product"}

@@ -9,6 +9,7 @@ from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
 from ostro.plugins.options import bound
 from ostro.runs.checkpoint import Checkpoint
+from ostro.setup.portable_checks import check_portable
 
 log = logging.getLogger("ostro")
 SCHEDULE_SAMPLES = 200
@@ -17,6 +18,7 @@ SCHEDULE_SAMPLES = 200
 def check_names(recipe: Recipe) -> None:
     for use in plugin_uses(recipe):
         bound(*use)
+    check_portable(recipe)
     if recipe.train.loss and recipe.parallel.tensor > 1:
         raise InputError(
             f"The loss {name_of(recipe.train.loss)} needs the logits of the whole vocabulary, which parallel.tensor "
@@ -26,10 +28,15 @@ def check_names(recipe: Recipe) -> None:
 
 def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
     """For a resolved recipe, and the checkpoint that its weights come from."""
+    check_portable(recipe)
     optim, steps, foreign = recipe.optim, settled(recipe.train.steps), is_plugin("optimizer", recipe.optim.name)
     if is_plugin("schedule", optim.schedule):
         for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
             learning_rate(optim, steps, step)
+    if recipe.runtime.arithmetic == "portable" and (recipe.model.plugin_parts or recipe.train.loss or foreign):
+        from ostro.setup.portable_trial import try_portably  # which imports torch
+
+        try_portably(recipe)
     if not (recipe.model.plugin_parts or optim.groups or foreign):
         return
     from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without

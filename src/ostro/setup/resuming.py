@@ -9,6 +9,8 @@ from ostro.config.recipe import Recipe, settled
 from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
 from ostro.runs.folder import RunFolder
+from ostro.runs.launches import changing_bits
+from ostro.runtime.portable import VERSION
 
 log = logging.getLogger("ostro")
 _LENGTH = {"train.steps", "optim.decay_steps"}
@@ -17,6 +19,8 @@ _FREE_BEFORE_A_STEP = {"train.micro_batch_size", "runtime.threads", "runtime.com
 
 def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -> None:
     """A checkpoint goes on under any layout, and a run may grow if that changes none of its past."""
+    changes = changing_bits(changes, run.recipe, recipe)
+    _refuse_other_arithmetic(run)
     for change in changes:
         if change.key.startswith("parallel."):
             log.warning("%s. From here on the run agrees with an unbroken one only to rounding.", change)
@@ -41,6 +45,15 @@ def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -
         )
 
 
+def _refuse_other_arithmetic(run: RunFolder) -> None:
+    for event in run.events:
+        if event["event"] == "start" and event.get("portable", VERSION) != VERSION:
+            raise InputError(
+                f"{run.path} has version {event['portable']} of the portable arithmetic, and this release of Ostro has "
+                f"version {VERSION}. Resume it with the release that began it, or a later one."
+            )
+
+
 def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
     """An edit to the run's recipe.yaml counts as an override where it is `wanted`, and is otherwise a mistake."""
     if (edited := run.edited_recipe()) is None:
@@ -50,7 +63,7 @@ def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
         differing = {change.key for change in differences(edited, recipe)}
         edits = [edit for edit in edits if edit.key in differing]
     file, shown = run.path / "recipe.yaml", "; ".join(map(str, edits))
-    if any(edit.changes_bits for edit in edits):
+    if changing_bits(edits, run.recipe):
         raise InputError(f"{file} has been edited ({shown}). Undo that, or delete the file: run.json has the original.")
     if edits and wanted:
         log.warning("%s had been edited (%s), but the recipe that was given counts.", file, shown)

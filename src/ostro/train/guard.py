@@ -6,6 +6,7 @@ from statistics import median
 
 from ostro.config.recipe import GuardSection
 from ostro.errors import RunError
+from ostro.model.arithmetic import arithmetic
 from ostro.train.state import GuardState, Rollback
 
 MIN_HISTORY = 8
@@ -41,8 +42,8 @@ class Guard:
         if self.settings.enabled and loss > self._loss_ceiling(state):
             state.strikes += 1
             return "outlying loss"
-        log_norm, recent = math.log(max(norm, 1e-30)), self.settings.history
-        margin = math.log(self.settings.norm_factor)
+        log_norm, recent = arithmetic().log(max(norm, 1e-30)), self.settings.history
+        margin = arithmetic().log(self.settings.norm_factor)
         outlying = len(state.log_norms) >= recent // 2 and log_norm > self._ceiling(state.log_norms, margin)
         # A norm that is as large on the next batch too is the weights' doing, and only an update can mend those.
         skips = outlying and not state.norm_was_outlying and self.settings.enabled
@@ -103,7 +104,7 @@ class Guard:
 
     def check_ending(self, state: GuardState, validation_loss: float, vocabulary: int) -> None:
         """No later step can tell what the last updates did, so the final validation must."""
-        absurd = 2 * max([math.log(vocabulary), *state.losses]) + self.settings.loss_margin
+        absurd = 2 * max([arithmetic().log(vocabulary), *state.losses]) + self.settings.loss_margin
         if self.settings.enabled and not validation_loss <= absurd:
             raise Diverged(
                 f"Training diverged in its last steps: the validation loss is {validation_loss:.3g}. Lower optim.lr."

@@ -1,13 +1,14 @@
 """Imposes the portable arithmetic on whatever runs: each operator is exact as it is, replaced, or refused."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ostro.config.recipe import Recipe
 from ostro.model.arithmetic import Arithmetic, arithmetic, using
 from ostro.model.attention import Attend
 from ostro.runtime.portable import VERSION, layers, scalars
@@ -49,7 +50,7 @@ class Portable(Arithmetic):
 
 @contextmanager
 def portable() -> Iterator[None]:
-    """A model that was not built under this needs `adapt` too."""
+    """A model with attention needs `adapt` too."""
     if arithmetic().is_portable:
         with _Mode():
             yield
@@ -58,9 +59,13 @@ def portable() -> Iterator[None]:
         yield
 
 
+def arithmetic_of(recipe: Recipe) -> AbstractContextManager[None]:
+    return portable() if recipe.runtime.arithmetic == "portable" else nullcontext()
+
+
 def adapt(model: nn.Module, share: int = 0) -> None:
-    """Give a model the portable attention. `share` is the number of this rank's part of the heads."""
-    for module in model.modules():
+    """Give a model the attention of the arithmetic in force. `share` is the number of this rank's part of the heads."""
+    for module in model.modules() if arithmetic().is_portable else ():
         if isinstance(module, Attend):
             vars(module).setdefault("_attend", PortableAttend(module, share))
 

@@ -1,0 +1,84 @@
+"""Three small runs whose portable bits are pinned. They need no file, so any machine can repeat them:
+
+    python -m tests.runtime.portable.pinned [--steps N] [KEY=VALUE ...]
+
+prints what they gave as JSON, and exits with 1 unless that is what is pinned.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from ostro import api
+from ostro.data.tokenizer import train_bpe
+from ostro.runs.folder import RunFolder
+from tests.support import write_jsonl
+
+STEPS = 50
+MODELS = {
+    "gpt2": {"model.dropout": 0.1, "train.z_loss": 1e-3, "optim.schedule": "cosine"},
+    "llama": {"model.preset": "llama-3.1-8b", "model.kv_heads": 2, "optim.name": "muon", "data.mask_documents": True},
+    "gemma2": {"model.preset": "gemma-2-2b", "model.window": 24, "model.attention_cap": 2, "model.logit_cap": 3},
+}
+# Version 1 of the arithmetic: the fingerprint after some steps, and the validation loss after the last.
+# These never change. A change that moves them is a new version, beside this one.
+PINNED = {}
+
+
+def recipe_in(folder):
+    """Its sequences span two blocks of queries, and its 4 micro-batches do not suit 3 ranks."""
+    words = ["the cat", "a heron", "sees", "paints", "rivers", "two boats", "snow", "my aunt", "forgets", "the café", "."]
+    texts = [" ".join(words[(n * n + 3 * n * i + i**3) % 11] for i in range(4 + n % 23)) for n in range(400)]
+    train_bpe(texts, 257, None, None).save(folder)  # bytes, with no merges to learn
+    return {
+        "tokenizer": str(folder),
+        "model": {"layers": 2, "width": 32, "heads": 4, "mlp_width": 48, "context": 136, "init_std": 0.05},
+        "data": {
+            "train": str(write_jsonl(folder / "train.jsonl", texts[:380])),
+            "validation": str(write_jsonl(folder / "validation.jsonl", texts[380:])),
+            "seq_len": 136,
+        },
+        "train": {"steps": STEPS, "batch_size": 4, "micro_batch_size": 1, "precision": "fp32"},
+        "optim": {"lr": 5e-3, "warmup_steps": 4},
+        "eval": {"sample_tokens": 0},
+        "trackers": {"tensorboard": False, "report": False},
+        "runtime": {"device": "cpu", "threads": 1, "compile": False, "arithmetic": "portable"},
+    }
+
+
+def outcome(run):
+    found = {str(line["step"]): line["fingerprint"] for line in run.metrics if line["step"] in (2, STEPS)}
+    return found | {"validation": line["loss"] for line in run.evals if line["step"] == STEPS}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, choices=(2, STEPS), default=STEPS)
+    parser.add_argument("--onednn", action="store_true", help="allow oneDNN for products, on any CPU")
+    parser.add_argument("overrides", nargs="*")
+    options, found = parser.parse_args(), {}
+    if options.onednn:
+        from ostro.runtime import matmul
+
+        matmul.onednn_is_faster = lambda: True
+    overrides = dict(each.split("=") for each in options.overrides)
+    overrides = {key: int(value) if value.isdigit() else value for key, value in overrides.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["OSTRO_CACHE"] = f"{folder}/cache"
+        recipe = recipe_in(Path(folder))
+        for name, model in MODELS.items():
+            api.train(recipe, model | overrides | {"run_dir": f"{folder}/{name}"}, nproc=1, stop_at=options.steps)
+            found[name] = outcome(RunFolder(f"{folder}/{name}"))
+    is_pinned = all(found[name].items() <= PINNED.get(name, {}).items() and found[name] for name in MODELS)
+    machine = {"torch": torch.__version__, "cpu": f"{os.uname().machine} {torch.backends.cpu.get_cpu_capability()}"}
+    print(json.dumps(machine | {"is_pinned": bool(is_pinned), "runs": found}))
+    return 0 if is_pinned else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
