@@ -22,8 +22,8 @@ from tests.support import write_jsonl
 STEPS = 50
 MODELS = {
     "gpt2": {"model.dropout": 0.1, "train.z_loss": 1e-3, "optim.schedule": "cosine"},
-    "llama": {"model.preset": "llama-3.1-8b", "model.kv_heads": 2, "optim.name": "muon", "data.mask_documents": True},
-    "gemma2": {"model.preset": "gemma-2-2b", "model.window": 24, "model.attention_cap": 2, "model.logit_cap": 3},
+    "llama": {"model.preset": "llama-3.1-8b", "model.heads": 4, "model.kv_heads": 2, "optim.name": "muon", "data.mask_documents": True},
+    "gemma2": {"model.preset": "gemma-2-2b", "model.kv_heads": 2, "model.head_size": 8, "model.window": 24, "model.attention_cap": 2, "model.logit_cap": 3},
 }
 # Version 1 of the arithmetic: the fingerprint after some steps, and the validation loss after the last.
 # These never change. A change that moves them is a new version, beside this one.
@@ -31,19 +31,19 @@ PINNED = {}
 
 
 def recipe_in(folder):
-    """Its sequences span two blocks of queries, and its 4 micro-batches do not suit 3 ranks."""
+    """Its sequences span two blocks of queries, and its 3 micro-batches are the fewest whose order matters."""
     words = ["the cat", "a heron", "sees", "paints", "rivers", "two boats", "snow", "my aunt", "forgets", "the café", "."]
     texts = [" ".join(words[(n * n + 3 * n * i + i**3) % 11] for i in range(4 + n % 23)) for n in range(400)]
     train_bpe(texts, 257, None, None).save(folder)  # bytes, with no merges to learn
     return {
         "tokenizer": str(folder),
-        "model": {"layers": 2, "width": 32, "heads": 4, "mlp_width": 48, "context": 136, "init_std": 0.05},
+        "model": {"layers": 2, "width": 32, "heads": 2, "mlp_width": 48, "context": 136, "init_std": 0.05},
         "data": {
             "train": str(write_jsonl(folder / "train.jsonl", texts[:380])),
             "validation": str(write_jsonl(folder / "validation.jsonl", texts[380:])),
             "seq_len": 136,
         },
-        "train": {"steps": STEPS, "batch_size": 4, "micro_batch_size": 1, "precision": "fp32"},
+        "train": {"steps": STEPS, "batch_size": 3, "micro_batch_size": 1, "precision": "fp32"},
         "optim": {"lr": 5e-3, "warmup_steps": 4},
         "eval": {"sample_tokens": 0},
         "trackers": {"tensorboard": False, "report": False},

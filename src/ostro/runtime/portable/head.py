@@ -14,6 +14,7 @@ from ostro.model.loss import Objective, VocabShard, Workspace
 from ostro.runtime.portable import functions
 from ostro.runtime.portable.scope import natively
 from ostro.runtime.portable.sums import (
+    exact_product,
     exponents,
     factor_bits,
     fixed_rounder,
@@ -79,7 +80,7 @@ class _Chunks:
         """This shard's logits, and each token's largest. `slopes` is filled with the soft cap's derivative."""
         inputs, logits, peaks = on_grid(x, 1, self.bits[0]).T, self.buffer("logits", len(x)), []
         for tile in self.tiles:
-            values = logits[tile].copy_(snapped(self.weight[tile], self.by_row[tile]) @ inputs)
+            values = logits[tile].copy_(exact_product(snapped(self.weight[tile], self.by_row[tile]), inputs))
             if self.cap is not None:
                 tanh = functions.tanh(functions.divide(values, self.cap))
                 torch.mul(tanh, self.cap, out=values)
@@ -120,8 +121,8 @@ class _Chunks:
             d_logits = values[tile] * factor
             if slopes is not None:
                 d_logits.mul_(slopes[tile])
-            d_weight[tile] += (on_grid(d_logits, 1, bits[0]) @ inputs).float()
-            d_x.addmm_(snapped(d_logits, by_token).T, snapped(self.weight[tile], by_column))
+            d_weight[tile] += exact_product(on_grid(d_logits, 1, bits[0]), inputs).float()
+            d_x += exact_product(snapped(d_logits, by_token).T, snapped(self.weight[tile], by_column))
         return normalisers, chosen, narrowed(self.vocab.summed(d_x)).mul_(scale)
 
 

@@ -115,6 +115,14 @@ def factor_bits(depth: int) -> tuple[int, int]:
     return room - room // 2, room // 2
 
 
+def exact_product(a: Tensor, b: Tensor) -> Tensor:
+    """Of factors on their grids. A CPU is faster when each thread has a product of its own."""
+    ways = torch.get_num_threads()
+    if a.is_cpu and a.dim() == 2 and ways > 1 and len(a) % ways == 0 and len(a) >= 128 * ways:
+        return torch.bmm(a.unflatten(0, (ways, -1)), b.expand(ways, -1, -1)).flatten(0, 1)
+    return a @ b
+
+
 def product(a: Tensor, b: Tensor, peers: Peers = ALONE) -> Tensor:
     """a @ b in fp32, rounded once. Each row of `a` and each column of `b` has a grid of its own."""
     out = a.new_empty(*a.shape[:-1], b.shape[-1])
@@ -129,7 +137,7 @@ def product(a: Tensor, b: Tensor, peers: Peers = ALONE) -> Tensor:
     for rows, by, outs in zip(a.split(side, -2), left_by.split(side, -2), out.split(side, -2)):
         left = snapped(rows, by)
         for right, piece in zip(rights, outs.split(side, -1)):
-            piece.copy_(peers.summed(left @ right)).add_(0.0)
+            piece.copy_(peers.summed(exact_product(left, right))).add_(0.0)
     return out
 
 
