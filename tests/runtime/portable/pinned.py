@@ -27,7 +27,11 @@ MODELS = {
 }
 # Version 1 of the arithmetic: the fingerprint after some steps, and the validation loss after the last.
 # These never change. A change that moves them is a new version, beside this one.
-PINNED = {}
+PINNED = {
+    "gpt2": {"2": "cb0fe59c81f9eb91", "50": "21d3bf441800267d", "validation": 2.2809003351191848},
+    "llama": {"2": "0516687768be0cd2", "50": "38e7380f87de6b72", "validation": 1.6490835751660693},
+    "gemma2": {"2": "59f5adb1319b5b4f", "50": "926a4462194a124e", "validation": 2.5718623462363537},
+}
 
 
 def recipe_in(folder):
