@@ -1,5 +1,7 @@
 """What `runtime.arithmetic: portable` cannot keep the same. Imports no torch."""
 
+from collections.abc import Iterator
+
 from ostro.config.choices import name_of
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
@@ -18,12 +20,19 @@ def check_portable(recipe: Recipe) -> None:
         problems.append("parallel.reduce=native adds in an order that depends on the ranks. Leave that key out.")
     if parallel.reduce == "ordered" and parallel.replicas > 1:
         problems.append("parallel.replicas adds in an order that depends on the ranks. Set parallel.reduce=exact.")
-    for kind, choice in recipe.model.plugin_parts.items() if parallel.tensor > 1 else ():
-        if kind != "norm" or recipe.model.qk_norm:
-            problems.append(
-                f"parallel.tensor cannot divide the {kind} {name_of(choice)} exactly. Use parallel.shard or "
-                "parallel.pipeline."
-            )
+    for part in _rounded_when_divided(recipe) if parallel.tensor > 1 else ():
+        problems.append(f"parallel.tensor cannot divide {part} exactly. Use parallel.shard or parallel.pipeline.")
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems)
         raise InputError(f"runtime.arithmetic=portable cannot keep the same bits with this recipe:{listed}")
+
+
+def _rounded_when_divided(recipe: Recipe) -> Iterator[str]:
+    model = recipe.model
+    for kind, choice in model.plugin_parts.items():
+        if kind != "norm" or model.qk_norm:
+            yield f"the {kind} {name_of(choice)}"
+    if model.experts:
+        yield "the experts"
+    if model.qk_norm == "all_heads":
+        yield "a norm over all heads"

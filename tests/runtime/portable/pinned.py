@@ -22,8 +22,21 @@ from tests.support import write_jsonl
 STEPS = 50
 MODELS = {
     "gpt2": {"model.dropout": 0.1, "train.z_loss": 1e-3, "optim.schedule": "cosine"},
-    "llama": {"model.preset": "llama-3.1-8b", "model.heads": 4, "model.kv_heads": 2, "optim.name": "muon", "data.mask_documents": True},
-    "gemma2": {"model.preset": "gemma-2-2b", "model.kv_heads": 2, "model.head_size": 8, "model.window": 24, "model.attention_cap": 2, "model.logit_cap": 3},
+    "llama": {
+        "model.preset": "llama-3.1-8b",
+        "model.heads": 4,
+        "model.kv_heads": 2,
+        "optim.name": "muon",
+        "data.mask_documents": True,
+    },
+    "gemma2": {
+        "model.preset": "gemma-2-2b",
+        "model.kv_heads": 2,
+        "model.head_size": 8,
+        "model.window": 24,
+        "model.attention_cap": 2,
+        "model.logit_cap": 3,
+    },
 }
 # Version 1 of the arithmetic: the fingerprint after some steps, and the validation loss after the last.
 # These never change. A change that moves them is a new version, beside this one.
@@ -36,7 +49,19 @@ PINNED = {
 
 def recipe_in(folder):
     """Its sequences span two blocks of queries, and its 3 micro-batches are the fewest whose order matters."""
-    words = ["the cat", "a heron", "sees", "paints", "rivers", "two boats", "snow", "my aunt", "forgets", "the café", "."]
+    words = [
+        "the cat",
+        "a heron",
+        "sees",
+        "paints",
+        "rivers",
+        "two boats",
+        "snow",
+        "my aunt",
+        "forgets",
+        "the café",
+        ".",
+    ]
     texts = [" ".join(words[(n * n + 3 * n * i + i**3) % 11] for i in range(4 + n % 23)) for n in range(400)]
     train_bpe(texts, 257, None, None).save(folder)  # bytes, with no merges to learn
     return {
@@ -57,7 +82,18 @@ def recipe_in(folder):
 
 def outcome(run):
     found = {str(line["step"]): line["fingerprint"] for line in run.metrics if line["step"] in (2, STEPS)}
-    return found | {"validation": line["loss"] for line in run.evals if line["step"] == STEPS}
+    return found | {line["task"]: line["loss"] for line in run.evals if line["step"] == STEPS}
+
+
+def pinned_after(steps):
+    return PINNED if steps == STEPS else {name: {"2": each["2"]} for name, each in PINNED.items()}
+
+
+def train_all(folder, overrides, steps):
+    recipe = recipe_in(folder)
+    for name, model in MODELS.items():
+        api.train(recipe, model | overrides | {"run_dir": str(folder / name)}, nproc=1, stop_at=steps)
+    return {name: outcome(RunFolder(folder / name)) for name in MODELS}
 
 
 def main():
@@ -65,7 +101,7 @@ def main():
     parser.add_argument("--steps", type=int, choices=(2, STEPS), default=STEPS)
     parser.add_argument("--onednn", action="store_true", help="allow oneDNN for products, on any CPU")
     parser.add_argument("overrides", nargs="*")
-    options, found = parser.parse_args(), {}
+    options = parser.parse_args()
     if options.onednn:
         from ostro.runtime import matmul
 
@@ -74,13 +110,10 @@ def main():
     overrides = {key: int(value) if value.isdigit() else value for key, value in overrides.items()}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OSTRO_CACHE"] = f"{folder}/cache"
-        recipe = recipe_in(Path(folder))
-        for name, model in MODELS.items():
-            api.train(recipe, model | overrides | {"run_dir": f"{folder}/{name}"}, nproc=1, stop_at=options.steps)
-            found[name] = outcome(RunFolder(f"{folder}/{name}"))
-    is_pinned = all(found[name].items() <= PINNED.get(name, {}).items() and found[name] for name in MODELS)
+        found = train_all(Path(folder), overrides, options.steps)
+    is_pinned = found == pinned_after(options.steps)
     machine = {"torch": torch.__version__, "cpu": f"{os.uname().machine} {torch.backends.cpu.get_cpu_capability()}"}
-    print(json.dumps(machine | {"is_pinned": bool(is_pinned), "runs": found}))
+    print(json.dumps(machine | {"is_pinned": is_pinned, "runs": found}))
     return 0 if is_pinned else 1
 
 

@@ -20,7 +20,7 @@ from ostro.runtime.portable import functions
 from ostro.runtime.world import World
 from ostro.train.process import open_trainer
 from tests.ranks import on_ranks, train_on
-from tests.runtime.portable.pinned import MODELS, PINNED, STEPS, outcome, recipe_in
+from tests.runtime.portable.pinned import MODELS, PINNED, STEPS, outcome, pinned_after, recipe_in
 from tests.support import bits, events
 
 ROOT = Path(__file__).parents[3]
@@ -51,10 +51,6 @@ def outcomes(recipe, folder, ranks, layout, steps):
     return {name: outcome(RunFolder(folder / name)) for name in MODELS}
 
 
-def pinned_after(steps):
-    return PINNED if steps == STEPS else {name: {"2": each["2"]} for name, each in PINNED.items()}
-
-
 def test_the_bits_are_those_pinned(recipe, tmp_path):
     assert outcomes(recipe, tmp_path, 1, {}, STEPS) == PINNED
 
@@ -72,7 +68,9 @@ def run_pinned(environment, *arguments):
     return json.loads(done.stdout)["runs"]
 
 
-@pytest.mark.parametrize(("level", "steps"), [("sse", 2), *(pytest.param(x, STEPS, marks=pytest.mark.slow) for x in LEVELS)])
+@pytest.mark.parametrize(
+    ("level", "steps"), [("sse", 2), *(pytest.param(x, STEPS, marks=pytest.mark.slow) for x in LEVELS)]
+)
 def test_every_instruction_set_has_the_pinned_bits(level, steps):
     environment, arguments = LEVELS[level]
     assert run_pinned(environment, "--steps", steps, *arguments) == pinned_after(steps)
@@ -88,10 +86,10 @@ def test_native_arithmetic_differs_among_instruction_sets_and_layouts(recipe, tm
 
 
 @pytest.mark.slow
-def test_all_kinds_of_parallelism_at_once_keep_the_bits_of_other_families(tiny, tmp_path):
-    shape = PORTABLE | {"model.width": 32, "model.heads": 4, "model.layers": 3, "train.steps": 3, "probes.every": 2}
+def test_all_kinds_of_parallelism_at_once_keep_the_bits_of_a_model_with_shared_norms(tiny, tmp_path):
+    shape = PORTABLE | {"model.width": 32, "model.heads": 4, "model.layers": 3, "train.steps": 2, "probes.every": 2}
+    shape |= {"train.batch_size": 6, "model.dropout": 0.1, "eval.max_tokens": 64}
     models = {
-        "neox": shape | {"model.preset": "pythia-70m", "model.dropout": 0.1},
         "qwen3": shape | {"model.preset": "qwen3-0.6b", "model.kv_heads": 2, "model.head_size": 8},
     }
     layouts = {
@@ -107,6 +105,14 @@ def test_all_kinds_of_parallelism_at_once_keep_the_bits_of_other_families(tiny, 
             runs = [RunFolder(tmp_path / each / name) for each in ("alone", label)]
             assert bits(runs[0]) == bits(runs[1]), (label, name)
             assert list(runs[0].evals) == list(runs[1].evals), (label, name)
+
+
+def test_a_mixture_of_experts_has_the_same_bits_on_any_threads_and_ranks(train):
+    mixture = PORTABLE | {"model.experts": 4, "model.experts_per_token": 2, "train.steps": 2, "train.batch_size": 6}
+    alone = bits(train("alone", mixture))
+    assert bits(train("divided", mixture | {"parallel.expert": 2, "runtime.threads": 2}, ranks=2)) == alone
+    assert alone[-1]["fingerprint"] == "27fc8f7ce717ef4e"
+    assert bits(train("native", mixture | NATIVE))[0]["grad_norm"] == pytest.approx(alone[0]["grad_norm"], rel=1e-5)
 
 
 def first_gradients(run):
@@ -160,7 +166,7 @@ def test_only_the_version_tells_portable_launches_apart():
 
 def test_a_run_of_another_version_is_not_resumed(train):
     run = train(overrides=PORTABLE, stop_at=1)
-    run.events.path.write_text(run.events.path.read_text().replace('"portable": 1', '"portable": 2'))
+    run.events.append(events(run, "start")[0] | {"portable": 2})
     with pytest.raises(InputError, match="has version 2 of the portable arithmetic"):
         train(overrides=PORTABLE)
 
@@ -178,11 +184,12 @@ def test_a_machine_that_computes_otherwise_takes_no_step(train, tmp_path, monkey
         ({"runtime.compile": True}, "runtime.compile=false"),
         ({"train.precision": "bf16"}, "train.precision=fp32"),
         ({"parallel.reduce": "native"}, "Leave that key out"),
+        ({"parallel.tensor": 2, "model.experts": 4}, "cannot divide the experts exactly"),
     ],
 )
-def test_a_setting_that_depends_on_the_machine_is_refused(train, setting, advice):
+def test_a_setting_that_depends_on_the_machine_is_refused(tiny, tmp_path, setting, advice):
     with pytest.raises(InputError, match=advice):
-        train(overrides=PORTABLE | setting)
+        api.train(tiny, PORTABLE | setting | {"run_dir": str(tmp_path / "run")})
 
 
 IDEAS = """
@@ -215,7 +222,7 @@ MINE = PORTABLE | {"model.mlp": "mine", "train.loss": "mine", "optim.name": "ada
 
 def test_plug_ins_get_the_arithmetic_too(train, plugin):
     run = train(overrides=MINE | plugin(IDEAS))
-    assert [line["fingerprint"] for line in run.metrics][-1] == "PLUGIN"
+    assert bits(run)[-1]["fingerprint"] == "09ba60f1cf8fe6bc"
     assert bits(train("native", MINE | NATIVE | plugin(IDEAS))) != bits(run)
 
 

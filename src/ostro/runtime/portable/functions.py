@@ -197,7 +197,8 @@ def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     dtype = torch.promote_types(torch.result_type(base, exponent), torch.float32)
     device = max((each for each in (base, exponent) if isinstance(each, Tensor)), key=Tensor.dim).device
     # A number is rounded to the result's type first, which hides how the C library computed it.
-    wide, times = (torch.as_tensor(each, dtype=dtype, device=device).double() for each in (base, exponent))
+    tensors = [x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in (base, exponent)]
+    wide, times = (each.to(device, dtype).double() for each in tensors)
     size = exp(log(wide.abs()) * times)
     signed = torch.where(times * 0.5 == (times * 0.5).floor(), size, -size).where(times == times.floor(), math.nan)
     return signed.where(wide < 0, size).masked_fill_((times == 0) | (wide == 1), 1.0).to(dtype)

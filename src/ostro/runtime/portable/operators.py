@@ -378,7 +378,8 @@ def _multinomial(x: Tensor, count: int, again: bool = False, *, generator: torch
 
 
 def _randperm(count: int, *, generator: torch.Generator | None = None, **options: Any) -> Tensor:
-    like = torch.empty(count, **{"dtype": torch.int64} | options)
+    options.setdefault("dtype", torch.int64)
+    like = torch.empty(count, **options)
     return draws.integers(*_key(like, generator)).argsort(stable=True).to(like.dtype)
 
 

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ostro.runtime.portable import functions
+
 DIGITS = 53
 MAX_TERM_BITS = 50  # of one term; `snapped` needs some room above it
 MAX_DEPTH = 4096  # terms in one exact product of `matmul`, which leaves each factor 20 bits or more
@@ -39,17 +41,20 @@ def room_for(terms: int) -> int:
 
 
 def exponents(peaks: Tensor) -> Tensor:
-    """fp64's biased exponents, of values that are not negative. What is not finite has the highest."""
-    return (peaks.double().view(torch.int64) >> 52) & 0x7FF
+    """fp64's exponents, as integers in their place among its bits. What is not finite has the highest."""
+    return peaks.double().view(torch.int64) & (0x7FF << 52)
 
 
-def peak_exponents(x: Tensor, dims: int | Sequence[int]) -> Tensor:
+def peak_exponents(x: Tensor, dims: int | list[int]) -> Tensor:
+    if x.numel() <= functions.CPU_TILE:  # where an operator's cost is its call, and not its memory
+        return exponents(x.abs().amax(dims, keepdim=True))
     return exponents(torch.maximum(x.amax(dims, keepdim=True), x.amin(dims, keepdim=True).neg_()))
 
 
 def rounder(exponent: Tensor, bits: int) -> Tensor:
     """The number that, added and taken away again, leaves `bits` bits below the power of two above a peak."""
-    return (((exponent + (DIGITS - bits)).clamp_(max=2045) << 52) | 1 << 51).view(torch.float64)
+    rise = DIGITS - bits
+    return exponent.clamp(max=(2045 - rise) << 52).add_((rise << 52) + (1 << 51)).view(torch.float64)
 
 
 def fixed_rounder(bits: int) -> float:
@@ -62,7 +67,7 @@ def snapped(x: Tensor, by: Tensor | float) -> Tensor:
     return x.to(torch.float64, copy=True).add_(by).sub_(by)
 
 
-def on_grid(x: Tensor, dims: int | Sequence[int], bits: int) -> Tensor:
+def on_grid(x: Tensor, dims: int, bits: int) -> Tensor:
     return snapped(x, rounder(peak_exponents(x, dims), bits))
 
 
@@ -76,7 +81,7 @@ def total(x: Tensor, dims: Sequence[int], peers: Peers = ALONE) -> Tensor:
     if not x.numel():
         return x.double().sum(list(dims), keepdim=True)
     bits = min(MAX_TERM_BITS, room_for(math.prod(x.shape[dim] for dim in dims) * peers.ways))
-    by = rounder(peers.largest(peak_exponents(x, dims)), bits)
+    by = rounder(peers.largest(peak_exponents(x, list(dims))), bits)
     if not x.is_cpu or x.numel() <= CPU_PIECE or x.dim() != 2 or len(dims) != 1:
         return peers.summed(snapped(x, by).sum(list(dims), keepdim=True))
     kept = 1 - dims[0] % 2
@@ -125,14 +130,17 @@ def exact_product(a: Tensor, b: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor, peers: Peers = ALONE) -> Tensor:
     """a @ b in fp32, rounded once. Each row of `a` and each column of `b` has a grid of its own."""
-    out = a.new_empty(*a.shape[:-1], b.shape[-1])
+    shape = *a.shape[:-1], b.shape[-1]
     if not a.numel() or not b.numel():
-        return out.zero_()
+        return a.new_zeros(shape)
     depth = a.shape[-1]
     left_bits, right_bits = factor_bits(depth * peers.ways)
     left_by = rounder(peers.largest(peak_exponents(a, -1)), left_bits)
     right_by = rounder(peers.largest(peak_exponents(b, -2)), right_bits)
-    side = max(256, min(CPU_SIDE, CPU_PIECE // depth // 64 * 64)) if a.is_cpu else max(out.shape)
+    side = max(256, min(CPU_SIDE, CPU_PIECE // depth // 64 * 64))
+    if not a.is_cpu or max(shape[-2:]) <= side:
+        return narrowed(peers.summed(exact_product(snapped(a, left_by), snapped(b, right_by))))
+    out = a.new_empty(shape)
     rights = [snapped(*pair) for pair in zip(b.split(side, -1), right_by.split(side, -1))]
     for rows, by, outs in zip(a.split(side, -2), left_by.split(side, -2), out.split(side, -2)):
         left = snapped(rows, by)
@@ -143,6 +151,8 @@ def product(a: Tensor, b: Tensor, peers: Peers = ALONE) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As `product`, where no ranks divide the sum. A long one is taken in stretches, which are added in order."""
+    if a.shape[-1] <= MAX_DEPTH:
+        return product(a, b)
     result = product(a[..., :MAX_DEPTH], b[..., :MAX_DEPTH, :])
     for start in range(MAX_DEPTH, a.shape[-1], MAX_DEPTH):
         result += product(a[..., start : start + MAX_DEPTH], b[..., start : start + MAX_DEPTH, :])

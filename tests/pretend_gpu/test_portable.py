@@ -1,0 +1,16 @@
+"""The portable arithmetic on the pretend GPU. That shows its device logic and its sizes of tiles, and no kernel."""
+
+import pytest
+
+from ostro import api
+from ostro.runs.folder import RunFolder
+from tests.runtime.portable.pinned import pinned_after, train_all
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_gpus_run_has_the_pinned_bits_and_replays_on_a_cpu(on_gpu, tmp_path):
+    settings = {"runtime.device": "cuda", "parallel.activation_checkpointing": "all"}
+    assert on_gpu(train_all, tmp_path, settings, 2) == pinned_after(2)
+    assert RunFolder(tmp_path / "gpt2").recipe.runtime.device == "cuda"
+    assert api.replay(tmp_path / "gpt2", 2, nproc=1).reproduced
