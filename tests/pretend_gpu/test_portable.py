@@ -2,8 +2,9 @@
 
 import pytest
 
-from ostro import api
+from ostro.analysis.replay import replay_step
 from ostro.runs.folder import RunFolder
+from ostro.runtime.world import World
 from tests.runtime.portable.pinned import pinned_after, train_all
 
 pytestmark = pytest.mark.slow
@@ -12,5 +13,6 @@ pytestmark = pytest.mark.slow
 def test_a_gpus_run_has_the_pinned_bits_and_replays_on_a_cpu(on_gpu, tmp_path):
     settings = {"runtime.device": "cuda", "parallel.activation_checkpointing": "all"}
     assert on_gpu(train_all, tmp_path, settings, 2) == pinned_after(2)
-    assert RunFolder(tmp_path / "gpt2").recipe.runtime.device == "cuda"
-    assert api.replay(tmp_path / "gpt2", 2, nproc=1).reproduced
+    run = RunFolder(tmp_path / "gpt2")
+    assert run.recipe.runtime.device == "cuda"
+    assert replay_step(World(), str(run.path), 2, None, run.recipe.plain())["reproduced"]

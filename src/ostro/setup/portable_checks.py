@@ -1,10 +1,18 @@
-"""What `runtime.arithmetic: portable` cannot keep the same. Imports no torch."""
+"""What `runtime.arithmetic: portable` cannot keep the same, and where it can run. Imports no torch."""
 
 from collections.abc import Iterator
 
 from ostro.config.choices import name_of
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
+from ostro.runtime import machine
+
+
+def for_this_machine(recipe: Recipe) -> Recipe:
+    """A GPU's portable run can be recomputed where there is no GPU."""
+    if recipe.runtime.arithmetic == "portable" and recipe.runtime.device == "cuda" and not machine.gpus():
+        return recipe.with_values({"runtime.device": "cpu"})
+    return recipe
 
 
 def check_portable(recipe: Recipe) -> None:

@@ -4,21 +4,19 @@ import gc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-import torch
-
 from ostro.config.recipe import Recipe, settled
 from ostro.data.batches import TrainingBatches
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.portable.mode import adapt, arithmetic_of
 from ostro.runtime.world import World, process_group_for
+from ostro.setup.portable_checks import for_this_machine
 from ostro.train.trainer import Trainer
 
 
 @contextmanager
 def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
     """A trainer, in a process that is set up as its recipe says."""
-    if recipe.runtime.arithmetic == "portable" and recipe.runtime.device == "cuda" and not torch.cuda.is_available():
-        recipe = recipe.with_values({"runtime.device": "cpu"})  # a GPU's run, replayed elsewhere
+    recipe = for_this_machine(recipe)
     device = world.device(recipe.runtime.device)
     with repeatable(device, settled(recipe.runtime.threads)), process_group_for(world, recipe.parallel.offload):
         if device.type == "cuda":

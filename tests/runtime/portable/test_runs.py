@@ -88,14 +88,14 @@ def test_native_arithmetic_differs_among_instruction_sets_and_layouts(recipe, tm
 @pytest.mark.slow
 def test_all_kinds_of_parallelism_at_once_keep_the_bits_of_a_model_with_shared_norms(tiny, tmp_path):
     shape = PORTABLE | {"model.width": 32, "model.heads": 4, "model.layers": 3, "train.steps": 2, "probes.every": 2}
-    shape |= {"train.batch_size": 6, "model.dropout": 0.1, "eval.max_tokens": 64}
+    shape |= {"train.batch_size": 6, "model.dropout": 0.1, "eval.max_tokens": 64, "parallel.reduce": "exact"}
     models = {
         "qwen3": shape | {"model.preset": "qwen3-0.6b", "model.kv_heads": 2, "model.head_size": 8},
     }
     layouts = {
         "both": (4, {"parallel.tensor": 2, "parallel.pipeline": 2}),
         "sharded stages": (4, {"parallel.pipeline": 2, "parallel.shard": "full"}),
-        "sharded slices": (4, {"parallel.tensor": 2, "parallel.shard": "optimizer"}),
+        "hybrid": (4, {"parallel.replicas": 2, "parallel.shard": "optimizer"}),
         "three stages": (3, {"parallel.pipeline": 3, "parallel.activation_checkpointing": "all"}),
     }
     train_each(World(), tiny, tmp_path / "alone", models, {})

@@ -67,6 +67,11 @@ def floating(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.float()
 
 
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """torch lets an index or a single number on the host meet a GPU's tensor."""
+    return x if x.device == device else x.to(device)
+
+
 def divide(x: Tensor, by: Tensor | float) -> Tensor:
     """Given a number from the host, a GPU would multiply by its reciprocal."""
     if not isinstance(by, Tensor) or by.device != x.device:
@@ -198,7 +203,7 @@ def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     device = max((each for each in (base, exponent) if isinstance(each, Tensor)), key=Tensor.dim).device
     # A number is rounded to the result's type first, which hides how the C library computed it.
     tensors = [x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in (base, exponent)]
-    wide, times = (each.to(device, dtype).double() for each in tensors)
+    wide, times = (moved(each, device).to(dtype).double() for each in tensors)
     size = exp(log(wide.abs()) * times)
     signed = torch.where(times * 0.5 == (times * 0.5).floor(), size, -size).where(times == times.floor(), math.nan)
     return signed.where(wide < 0, size).masked_fill_((times == 0) | (wide == 1), 1.0).to(dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ostro.runtime.portable import draws, functions, scalars
-from ostro.runtime.portable.functions import divide, exp, log, reciprocal, sigmoid, sqrt
+from ostro.runtime.portable.functions import divide, exp, log, moved, reciprocal, sigmoid, sqrt
 from ostro.runtime.portable.layers import require_fp32
 from ostro.runtime.portable.scope import refusal
 from ostro.runtime.portable.sums import add_rows, matmul, narrowed, running_total, total
@@ -273,7 +273,8 @@ def _index_add_in_place(x: Tensor, dim: int, index: Tensor, terms: Tensor, *, al
 def _add_elements(x: Tensor, choose: Callable[[Tensor], Tensor], terms: Tensor) -> Tensor:
     """`choose` picks, from a tensor shaped like `x`, the element that each term is for."""
     places = choose(torch.arange(x.numel(), device=x.device).view(x.shape))
-    return _index_add(x.flatten(), 0, places.flatten(), terms.to(x.device).expand(places.shape).flatten()).view(x.shape)
+    terms = moved(terms, x.device).expand(places.shape).flatten()
+    return _index_add(x.flatten(), 0, places.flatten(), terms).view(x.shape)
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
@@ -298,8 +299,8 @@ def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumula
     if not accumulate:
         return aten.index_put(x, indices, values)
     if len(indices) == 1 and (index := indices[0]) is not None and index.dtype == torch.int64:
-        terms = values.to(x.device).expand(*index.shape, *x.shape[1:]).reshape(index.numel(), *x.shape[1:])
-        return _index_add(x, 0, index.where(index >= 0, index + len(x)).to(x.device), terms)
+        terms = moved(values, x.device).expand(*index.shape, *x.shape[1:]).reshape(index.numel(), *x.shape[1:])
+        return _index_add(x, 0, moved(index.where(index >= 0, index + len(x)), x.device), terms)
     return _add_elements(x, lambda places: aten.index(places, indices), values)
 
 
