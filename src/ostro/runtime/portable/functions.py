@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ostro.runtime.portable.scope import refusal
 
-CPU_TILE = 2**17  # elements, so that a function's temporaries stay in the cache. It does not decide the bits.
+CPU_TILE = 2**18  # elements, so that a function's temporaries stay in the cache. It does not decide the bits.
 
 LN2, LOG2E = 0.6931471805599453, 1.4426950408889634
 LN2_PARTS_32 = 45426 / 2**16, 49087 / 2**35  # of 16 bits each, whose products with an exponent are exact
@@ -53,7 +53,7 @@ def tiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if len(tensors) > 1:
             tensors = torch.broadcast_tensors(*tensors)
         first = tensors[0]
-        if not first.is_cpu or first.numel() <= 2 * CPU_TILE:
+        if not first.is_cpu or first.numel() <= CPU_TILE:
             return function(*tensors)
         out = first.new_empty(first.shape)
         for piece, *parts in zip(*(each.reshape(-1).split(CPU_TILE) for each in (out, *tensors))):
@@ -109,6 +109,12 @@ def _exp_parts(x: Tensor) -> tuple[Tensor, Tensor]:
 def exp(x: Tensor) -> Tensor:
     fraction, scale = _exp_parts(x)
     return fraction.add_(1).mul_(scale)
+
+
+def exp_(x: Tensor) -> Tensor:
+    """In place, for a caller with tiles of its own."""
+    fraction, scale = _exp_parts(x)
+    return torch.mul(fraction.add_(1), scale, out=x)
 
 
 @tiled
