@@ -56,3 +56,7 @@ def replacing_composites(kernels: dict[str, Callable[..., Any]]) -> Iterator[Non
 def outputs_of(operator: Any) -> list[str]:
     """The names of an operator's `out=` arguments."""
     return [argument.name for argument in operator._schema.arguments if argument.is_out]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
