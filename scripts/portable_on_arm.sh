@@ -23,8 +23,8 @@ if [ ! -d "$folder/qemu" ]; then
     for package in "$folder"/apt/cache/archives/*.deb; do dpkg -x "$package" "$folder/armroot"; done
     # 2.10 is PyPI's last ARM build of torch that needs no CUDA libraries.
     uv pip install --quiet --target "$folder/armsite" --python-version 3.11 --python-platform aarch64-manylinux_2_28 \
-        --only-binary :all: torch==2.10.0 numpy pydantic ruamel.yaml tokenizers safetensors huggingface_hub typer rich \
-        pyarrow fsspec filelock platformdirs ijson backports.zstd psutil
+        --only-binary :all: torch==2.10.0 numpy pydantic ruamel.yaml 'tokenizers<1' safetensors huggingface_hub \
+        typer rich pyarrow fsspec filelock platformdirs ijson backports.zstd psutil
     (cd "$folder" && own_apt download qemu-user-static && dpkg -x qemu-user-static_*.deb qemu)
 fi
 
