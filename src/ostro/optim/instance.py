@@ -9,6 +9,7 @@ from torch import nn
 
 from ostro.config.recipe import OptimSection
 from ostro.errors import InputError
+from ostro.model.arithmetic import arithmetic
 from ostro.optim.groups import Settings
 from ostro.plugins.options import bound
 
@@ -29,6 +30,9 @@ class Instance:
         self.optimizer = bound("optimizer", optim.optimizer, "optim.options")(list(parameters), **given)
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise InputError(f"The optimizer {optim.name} should be a torch.optim.Optimizer.")
+        for group in self.optimizer.param_groups if arithmetic().is_portable else ():
+            if group.get("foreach", False) is None:  # torch would choose by the device, between different formulas
+                group["foreach"] = False
         groups, self._lr_factors = list[dict[str, Any]](), list[float]()
         for group in self.optimizer.param_groups:
             own_factor = float(group.get("lr", optim.lr)) / optim.lr if optim.lr else 1.0
