@@ -7,16 +7,20 @@ from contextlib import closing, contextmanager
 from ostro.config.recipe import Recipe, settled
 from ostro.data.batches import TrainingBatches
 from ostro.runtime.determinism import repeatable
+from ostro.runtime.portable.mode import adapt, arithmetic_of
 from ostro.runtime.world import World, process_group_for
+from ostro.setup.portable_checks import for_this_machine
 from ostro.train.trainer import Trainer
 
 
 @contextmanager
 def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
     """A trainer, in a process that is set up as its recipe says."""
+    recipe = for_this_machine(recipe)
     device = world.device(recipe.runtime.device)
     with repeatable(device, settled(recipe.runtime.threads)), process_group_for(world, recipe.parallel.offload):
         if device.type == "cuda":
             gc.collect()  # an earlier run's model, as in a sweep
-        with closing(Trainer(recipe, batches, world)) as trainer:
+        with arithmetic_of(recipe), closing(Trainer(recipe, batches, world)) as trainer:
+            adapt(trainer.model)
             yield trainer
