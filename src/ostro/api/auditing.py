@@ -13,6 +13,7 @@ from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
 from ostro.runtime.worker import under_torchrun
 from ostro.setup.models import PathLike
+from ostro.setup.portable_checks import for_this_machine
 from ostro.setup.ranks import check_gpus, check_ranks, min_ranks, processes_for
 from ostro.setup.trusting import trusted_recipe
 
@@ -25,7 +26,7 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
     if sample is not None and sample < 1:
         raise InputError(f"A sample has at least one stretch, not {sample}.")
     folder = RunFolder.existing(os.fspath(run))
-    recipe = _for_this_machine(trusted_recipe(folder, trust_code, TRAINING_KINDS))
+    recipe = for_this_machine(trusted_recipe(folder, trust_code, TRAINING_KINDS))
     stretches = stretches_of(folder)
     chosen = sample_of(stretches, sample)
     usual = processes_for(recipe, None)
@@ -44,12 +45,6 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
     with if_slow(f"Recomputing {sum(each.last - each.checkpoint for each in chosen):,} steps."):
         audited, findings = launch_or_join("ostro.analysis.audit:audit_stretches", order, processes)
     return summarize(folder, stretches, [Stretch(*each) for each in audited], [Finding(*each) for each in findings])
-
-
-def _for_this_machine(recipe: Recipe) -> Recipe:
-    if recipe.runtime.arithmetic == "portable" and not machine.gpus():
-        return recipe.with_values({"runtime.device": "cpu"})
-    return recipe
 
 
 def _needs_its_layout(recipe: Recipe) -> bool:

@@ -10,6 +10,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import launch_or_join
 from ostro.runtime.worker import under_torchrun
 from ostro.setup.models import PathLike
+from ostro.setup.portable_checks import for_this_machine
 from ostro.setup.ranks import check_gpus, check_ranks, processes_for
 from ostro.setup.trusting import trusted_recipe
 
@@ -28,10 +29,11 @@ def replay(
     """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed."""
     folder = RunFolder.existing(os.fspath(run))
     recipe = trusted_recipe(folder, trust_code, TRAINING_KINDS)
+    here = for_this_machine(folder.recipe)
     order = {"folder": str(folder.path), "step": step, "attempt": attempt, "trusted": recipe.plain()}
-    processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(folder.recipe, nproc)
+    processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(here, nproc)
     check_ranks(folder.recipe, processes)
-    check_gpus(folder.recipe, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
+    check_gpus(here, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
     with if_slow(f"Replaying step {step} from the last checkpoint before it."):
         result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)
     from ostro.analysis.replay import Replay

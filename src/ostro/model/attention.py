@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture, Rope, RopeScaling, yarn_gain
+from ostro.model.arithmetic import arithmetic
 from ostro.model.blocked import BlockedMask
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ def _allowed(
     length = past + positions.shape[1]
     causal = not past and starts is None and (window or length) >= length
     blocked = config.takes_blocked_attention(positions.shape[1], positions.device.type)
+    blocked |= arithmetic().is_portable and positions.shape[1] > 512
     if causal and not ((flex_rows or blocked) and config.attention_cap):
         return None
     # A token's position is also the distance to its document's start.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ostro.probes.statistics import STATISTICS, Max, Mean, Merged
+from ostro.runtime.portable.scope import natively
 from ostro.runtime.world import World
 
 Key = tuple[str, str, str]  # kind of tensor, module or parameter, statistic
@@ -23,7 +24,9 @@ class Tally:
     def add(self, kind: str, name: str, statistics: list[str], x: Tensor) -> None:
         for statistic in statistics if x.numel() else ():
             cells: Cells = {}
-            for label, part in STATISTICS[statistic].measure(x).items():
+            with natively():
+                parts = STATISTICS[statistic].measure(x)
+            for label, part in parts.items():
                 value = part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
                 value = value.double() if value.is_floating_point() else value.long()
                 weight = part.weight if isinstance(part, Mean) else 0

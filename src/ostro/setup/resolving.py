@@ -269,6 +269,8 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
         raise InputError(f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps.")
     values: dict[str, Any] = {"train.steps": steps, "train.tokens": None, "train.flops": None}
     on_gpu = choose("runtime.device", hardware.device) == "cuda"
+    if recipe.runtime.arithmetic == "portable":  # what decides the bits is chosen as on a CPU
+        hardware = Hardware("cpu", "fp32", hardware.memory)
     micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
     if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
         micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
@@ -276,7 +278,7 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     most_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(most_processes, busy))
     compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native")
-    reduce = choose("parallel.reduce", automatic_reduce(recipe, values["runtime.device"], micro, compiled))
+    reduce = choose("parallel.reduce", automatic_reduce(recipe, hardware.device, micro, compiled))
     if reduce == "exact" and recipe.optim.eps < MIN_EPS:
         raise InputError(
             f"parallel.reduce=exact rounds gradients to steps of {2.0**-GRID_BITS:.1e}, which an optim.eps of "

@@ -9,6 +9,7 @@ from torch import Tensor
 from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
 from ostro.errors import InputError, nearest
 from ostro.plugins.loading import shared_values
+from ostro.runtime.portable.scope import natively
 from ostro.train.callbacks.audience import Audience, Message
 from ostro.train.callbacks.interface import Callback, Fetch, Launch, Step
 from ostro.train.trainer import Trainer
@@ -44,7 +45,8 @@ class OnMainRank(Callback):
 
         states = self.trainer.state.callbacks
         for audience in self.audiences:
-            reply = audience({"hook": "on_step", "value": asdict(step.record), "states": states}, fetch)
+            with natively():
+                reply = audience({"hook": "on_step", "value": asdict(step.record), "states": states}, fetch)
             step.record.log(reply["logged"])
             step.wants_stop |= reply["stop"]
             states.update({name: state for name, state in reply["states"].items() if state or name in states})
@@ -62,7 +64,8 @@ class OnMainRank(Callback):
     def _tell(self, hook: str, value: Any) -> None:
         event: Message = {"hook": hook, "value": value}
         for audience in self.audiences:
-            audience(event, self.trainer.whole)
+            with natively():
+                audience(event, self.trainer.whole)
 
 
 def _only_watching(audience: Audience, event: Message, fetch: Fetch) -> Message:
