@@ -40,8 +40,10 @@ import json, sys
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data.corpus import Tokenized, open_corpus, trained_tokenizer
 from ostro.data.home import Silent
+# The release has these two under other names.
+sys.modules["ostro.data.reporter"] = sys.modules["ostro.data.home"]
+Tokenized.stream = property(lambda source: source.ring)
 from tests.data.helpers import everything_in
-Tokenized.stream = property(lambda source: source.ring)  # its name in the release
 cases = {name: DataSection(**data) for name, (data, _) in json.loads(sys.argv[1]).items()}
 tokenizer = trained_tokenizer(TokenizerSection(train={"vocab_size": 280}), cases["plain"], Silent())
 corpora = {name: open_corpus(data, tokenizer) for name, data in cases.items()}

@@ -12,7 +12,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime import watchdog
 from tests.faults import launch_forked, launched, mishap, sleep_for_ever, slow_evaluation
 from tests.ranks import in_own_process, train_on
-from tests.support import bits, events, start_ostro, wait_until
+from tests.support import bits, events, free_port, start_ostro, wait_until
 
 OFTEN = {"checkpoint.every": 2}
 IMPATIENT = OFTEN | {"runtime.stall_minutes": 0.03}
@@ -174,3 +174,24 @@ def test_torchrun_restarts_after_a_hang_and_leaves_a_faulty_device_out(recipe_fi
     assert json.loads(output)["finished"] and bits(run) == bits(clean) and processes(run) == [3, 3, 2]
     assert [event["cause"] for event in events(run, "restart")] == ["hang", "corruption"]
     assert (events(run, "failure")[0]["rank"], events(run, "corruption")[0]["rank"]) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_node_may_join_a_run_under_torchrun(recipe_file, train, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    run, endpoint = RunFolder(recipe_file.with_name("run")), f"--rdzv-endpoint=127.0.0.1:{free_port()}"
+    arguments = [endpoint, "--rdzv-id=job", "--nnodes=1:2", "--max-restarts=1", "--rdzv-conf=last_call_timeout=1"]
+    arguments += ["-m", "ostro", "train", recipe_file, "train.steps=100000"]
+    nodes = [torchrun(*arguments)]
+    try:
+        wait_until(lambda: run.last_step() > 2)
+        nodes.append(torchrun(*arguments))
+        wait_until(lambda: processes(run) == [1, 2] and run.last_step() > events(run, "start")[1]["step"] + 2)
+    finally:
+        for node in nodes:
+            node.terminate()
+        for node in nodes:
+            node.communicate(timeout=60)
+    steps = events(run, "start")[1]["step"] + 2
+    assert bits(run)[:steps] == bits(train("whole", {"train.steps": 100000}, stop_at=steps))
