@@ -73,7 +73,7 @@ def transposed_in_small_groups(world):
     parts = [whole[span.start : span.stop].clone() for whole, span in zip(wholes, spans)]
     shards = [Shard("w", tuple(w.shape), span, part, part, True) for w, span, part in zip(wholes, spans, parts)]
     results = whole_parameters.WholeParameters(shards, world).apply(
-        parts.__getitem__, lambda m: seen.append(len(m)) or m.T
+        parts.__getitem__, lambda _, m: seen.append(len(m)) or m.T
     )
     assert [n for n, part in results if torch.equal(part, wholes[n].T[spans[n]])] == [n for n in range(4) if spans[n]]
     return seen
