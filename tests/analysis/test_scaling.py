@@ -88,6 +88,7 @@ def test_a_sweep_resumes_survives_a_failure_and_tabulates(tiny, train, tmp_path)
     assert api.sweep(tiny, grid, nproc=1) == result and list(RunFolder(result.runs[0].run_dir).events) == before
 
 
+@pytest.mark.slow
 def test_a_sweep_at_fixed_budgets_feeds_a_fit(few_resamples, tiny, tmp_path):
     grid = [f"run_dir={tmp_path / 'grid'}", "model.width=8,16,24", "train.flops=4e7,8e7,16e7"]
     result = api.sweep(tiny, grid, nproc=1)

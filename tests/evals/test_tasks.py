@@ -116,6 +116,7 @@ def test_totals_are_the_same_on_any_number_of_ranks(trained, tmp_path, task, cou
     assert one == two == three and one[0]["items"] == count
 
 
+@pytest.mark.slow
 def test_tasks_run_in_training_on_their_own_schedule_and_change_no_bit(train, tmp_path):
     data = str(write_jsonl(tmp_path / "a.jsonl", documents(13, seed=2)))
     tasks = [{"task": "lambada", "data": data, "every": 4}, {"task": "perplexity", "data": data, "limit": 5}]

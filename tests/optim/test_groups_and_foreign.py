@@ -101,6 +101,7 @@ def test_groups_train_as_torchs_do(train, plugin, name):
     assert (weights_of(train("ungrouped", settings), 3) - theirs).norm() > 0.1 * moved
 
 
+@pytest.mark.slow
 def test_any_optimizer_keeps_its_bits_on_any_ranks_and_across_a_resume(train, plugin, tiny, tmp_path):
     base = plugin(OPTIMIZERS) | {"train.steps": 4, "optim.groups": GROUPS[:1], "parallel.shard": "full"}
     runs = {name: base | {"optim.name": name} for name in ("NAdam", "ASGD", "coupled", "noisy", "lookahead")}

@@ -55,9 +55,8 @@ def assert_one_hash(train, tiny, folder, grid):
 
 def test_one_hash_on_any_layout(train, tiny, tmp_path):
     grid = {
-        1: [("bf16", {"offload": True})],
-        3: list(zip(RUNS, [*SHARDS, SHARDS[2], SHARDS[1]])),
-        4: [*zip(RUNS, HYBRID * 2), ("fp16", SHARDS[0]), ("experts", HYBRID[0] | {"expert": 2})],
+        3: [("fp32", SHARDS[0]), ("plugins", SHARDS[2])],
+        4: [("fp16", HYBRID[0]), ("bf16", HYBRID[1]), ("experts", HYBRID[0] | {"expert": 2})],
     }
     alone = assert_one_hash(train, tiny, tmp_path, grid)
     ordered = bits(train("ordered", settings_of("fp32", {"reduce": "ordered"})))
@@ -69,7 +68,7 @@ def test_one_hash_on_any_layout(train, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_the_whole_grid(train, tiny, tmp_path):
-    layouts = {2: [*SHARDS, *HYBRID], 3: SHARDS, 4: SHARDS + HYBRID}
+    layouts = {1: [{"offload": True}], 2: [*SHARDS, *HYBRID], 3: SHARDS, 4: SHARDS + HYBRID}
     assert_one_hash(train, tiny, tmp_path, {n: [(name, each) for name in RUNS for each in layouts[n]] for n in layouts})
 
 

@@ -90,11 +90,12 @@ def assert_as_one_process(tiny, tmp_path, models, ranks, layout):
                 assert not np.allclose(gradient, misplaced, atol=1e-5)
 
 
-@pytest.mark.parametrize("layout", every_layout(quick=LAYOUTS))
+@pytest.mark.parametrize("layout", every_layout(quick=["tensor", "pipeline"]))
 def test_a_step_is_the_single_processs(tiny, tmp_path, layout):
     assert_as_one_process(tiny, tmp_path, FAMILIES, *(LAYOUTS | RARER)[layout])
 
 
+@pytest.mark.slow
 def test_every_other_family_and_gate_divides(tiny, tmp_path):
     assert_as_one_process(tiny, tmp_path, OTHERS, *LAYOUTS["tensor-pipeline"])
 
@@ -113,7 +114,7 @@ def lives(world, tiny, folder, settings):
     return replay_step(world, str(folder / "whole"), 3, None, RunFolder(folder / "whole").recipe.plain())["reproduced"]
 
 
-@pytest.mark.parametrize("layout", every_layout(quick=["pipeline-data", "tensor-pipeline"]))
+@pytest.mark.parametrize("layout", every_layout(quick=["pipeline"]))
 def test_a_layout_repeats_resumes_is_watched_and_trades_checkpoints(tiny, train, tmp_path, layout):
     ranks, parallel = (LAYOUTS | RARER)[layout]
     family = list(FAMILIES.values())[[*LAYOUTS, *RARER].index(layout) % 3]
@@ -140,6 +141,7 @@ def test_a_layout_repeats_resumes_is_watched_and_trades_checkpoints(tiny, train,
         assert ours[key] == pytest.approx(theirs[key], rel=1e-3, abs=1e-6), key
 
 
+@pytest.mark.slow
 def test_the_command_speaks_once_and_its_run_exports(recipe_file, tmp_path):
     layout = "parallel.tensor=2", "parallel.pipeline=2", "train.precision=bf16", "eval.every=3"
     process = start_ostro("train", recipe_file, *layout, "--json")

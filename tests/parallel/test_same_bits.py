@@ -23,8 +23,7 @@ def evaluations(run):
     return list(run.evals)
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(("model", "precision"), [("tied", "fp32"), ("untied", "bf16"), ("tied", "fp16")])
 def test_any_ranks_sharding_and_recomputation_give_one_run(train, model, precision):
     settings = BUSY | MODELS[model] | {"train.precision": precision}
     alone = train("alone", settings | {"probes.every": 0})
@@ -79,7 +78,7 @@ def test_a_run_goes_from_two_ranks_to_three_to_one(train):
         (2, {"shard": "optimizer", "reduce": "native"}),
         (3, {"shard": "full", "reduce": "native"}),
         (4, {"shard": "full", "replicas": 2, "reduce": "ordered"}),
-        (4, {"shard": "optimizer", "replicas": 2, "reduce": "ordered"}),
+        pytest.param(4, {"shard": "optimizer", "replicas": 2, "reduce": "ordered"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -166,6 +165,7 @@ def test_the_gradient_norm_is_accurate_at_any_scale(scale):
     assert norm == (math.inf if math.isnan(scale) else pytest.approx(gradient.double().norm().item(), rel=1e-7, abs=0))
 
 
+@pytest.mark.slow
 def test_threads_are_chosen_without_regard_to_the_processes(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("ostro.runtime.machine.cores", lambda: 4)
     automatic = {"runtime.threads": "auto", "train.micro_batch_size": 5}

@@ -107,6 +107,7 @@ def test_a_run_whose_checkpoints_are_gone_does_not_begin_again(train, plugin):
     assert len(bits(run)) == 6
 
 
+@pytest.mark.slow
 def test_an_installed_package_is_copied_whole_and_reaches_new_processes(tiny, train, tmp_path, monkeypatch):
     (package := tmp_path / "site/my_lab").mkdir(parents=True)
     (package / "__init__.py").write_text("")
@@ -232,6 +233,7 @@ def test_a_strangers_watchers_are_left_out(train, plugin, stranger, tmp_path, co
     assert mark.exists()
 
 
+@pytest.mark.slow
 def test_the_doctor_tells_whether_a_plugin_keeps_the_bits(recipe_file, plugin):
     code = """
     @extend.mlp("counting")

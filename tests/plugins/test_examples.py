@@ -27,7 +27,6 @@ EXAMPLES = {
     "stairs_schedule": {"optim.schedule": "stairs"},
     "callback": {"callbacks": ["watch"]},
 }
-SHARDS = ("none", "optimizer", "full")
 STEPS, LR, WARMUP = 4, 3e-3, 2
 COMMON = {"train.steps": STEPS, "probes.every": 2, "optim.schedule": "constant", "model.qkv_bias": False}
 
@@ -38,9 +37,9 @@ def settings_of(name):
     return COMMON | EXAMPLES[name] | {"plugins": [str(FOLDER / f"{name}.py")]}
 
 
-def train_all(world, recipe, folder):
+def train_all(world, recipe, folder, shards):
     for name in EXAMPLES:
-        for shard in SHARDS:
+        for shard in shards:
             settings = settings_of(name) | {"run_dir": f"{folder}/{name}-{shard}", "parallel.shard": shard}
             if shard == "full":
                 settings["parallel.activation_checkpointing"] = "all"
@@ -49,14 +48,12 @@ def train_all(world, recipe, folder):
 
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
-    """Each example on one rank, and on three under each `shard`: one begun, and one finished, on one rank."""
+    """Each example on one rank, and begun on one and finished on three."""
     folder = tmp_path_factory.mktemp("examples")
     for name in EXAMPLES:
         train_on(1, tiny, folder / name, settings_of(name))
         train_on(1, tiny, folder / f"{name}-full", settings_of(name), stop_at=2)
-    on_ranks(3, train_all, tiny, folder)
-    for name in EXAMPLES:
-        api.train(folder / f"{name}-optimizer", nproc=1)
+    on_ranks(3, train_all, tiny, folder, ["full"])
     return lambda name: RunFolder(folder / name)
 
 
@@ -71,11 +68,19 @@ def test_every_example_is_tested_is_short_and_shows_a_command_that_loads(monkeyp
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_one_hash_on_any_ranks_and_sharding_and_across_a_resume(runs, name):
-    for shard in SHARDS:
-        assert bits(runs(f"{name}-{shard}")) == bits(runs(name))
-        assert list(runs(f"{name}-{shard}").evals) == list(runs(name).evals)
+    assert bits(runs(f"{name}-full")) == bits(runs(name)) and list(runs(f"{name}-full").evals) == list(runs(name).evals)
     assert api.replay(runs(name).path, STEPS, nproc=1).reproduced
     assert (bits(runs(name))[-1]["fingerprint"] == bits(runs("callback"))[-1]["fingerprint"]) == (name == "callback")
+
+
+@pytest.mark.slow
+def test_one_hash_under_the_other_kinds_of_sharding(runs, tiny, tmp_path):
+    on_ranks(3, train_all, tiny, tmp_path, ["none", "optimizer"])
+    for name in EXAMPLES:
+        api.train(tmp_path / f"{name}-optimizer", nproc=1)
+        assert [bits(RunFolder(tmp_path / f"{name}-{shard}")) for shard in ("none", "optimizer")] == [
+            bits(runs(name))
+        ] * 2
 
 
 def plain_loop(run, name):

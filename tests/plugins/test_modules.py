@@ -73,6 +73,7 @@ def train_each(world, recipe, folder, runs):
         train_as_rank(world, recipe, settings | {"run_dir": f"{folder}/{name}"})
 
 
+@pytest.mark.slow
 def test_a_plain_module_keeps_its_bits_in_every_precision_and_layout(train, plugin, tiny, tmp_path):
     base = plugin(PLAIN) | {"model.block": "plain", "model.norm": "torchs", "train.steps": 3, "probes.every": 2}
     base["probes.activations"] = {"blocks.*": ["moments"], "blocks.*.shift": ["moments"]}

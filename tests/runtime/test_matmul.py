@@ -52,6 +52,7 @@ def test_other_cpus_keep_torchs_default(monkeypatch, facts):
     assert not matmul.onednn_is_faster.__wrapped__()
 
 
+@pytest.mark.slow
 def test_wide_products_on_two_threads_give_one_run(train):
     """The libraries block and thread only products that are larger than those of the other tests."""
     settings = {"model.width": 192, "data.seq_len": 128, "train.steps": 2, "runtime.threads": 2, "optim.name": "muon"}

@@ -116,7 +116,7 @@ def test_a_rollback_rescues_a_run_and_is_on_record(train, rescued):
     ]
 
 
-@pytest.mark.parametrize("lose_the_anchor", [False, True])
+@pytest.mark.parametrize("lose_the_anchor", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_rescued_run_keeps_its_bits_when_broken_around_the_rollback(train, rescued, lose_the_anchor):
     (event,) = events(rescued, "rollback")
     anchor, end = event["rollback"]["anchor"], event["step"]

@@ -1,6 +1,6 @@
 """How tensor and pipeline parallelism divide a model, on paper. Imports no torch."""
 
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 from ostro.config.architecture import Architecture
@@ -26,19 +26,23 @@ def stages_of(model: Architecture, length: int, count: int) -> list[range]:
     """Each stage's layers, at least one, such that the busiest stage has the fewest FLOPs. The last has the head."""
     flops = [cost.block_flops(model, layer, length) for layer in range(model.layers)]
     flops[-1] += cost.head_flops(model, length)
+    return list(_balanced(tuple(flops), count))
 
+
+@lru_cache
+def _balanced(flops: tuple[int, ...], count: int) -> list[range]:
     @cache
     def best(start: int, stages: int) -> tuple[list[int], list[int]]:
         """The stages' FLOPs, largest first, and their first layers."""
         if stages == 1:
             return [sum(flops[start:])], [start]
-        rests = {stop: best(stop, stages - 1) for stop in range(start + 1, model.layers - stages + 2)}
+        rests = {stop: best(stop, stages - 1) for stop in range(start + 1, len(flops) - stages + 2)}
         return min(
             (sorted([sum(flops[start:stop]), *loads], reverse=True), [start, *starts])
             for stop, (loads, starts) in rests.items()
         )
 
-    return [range(*pair) for pair in pairwise([*best(0, count)[1], model.layers])]
+    return [range(*pair) for pair in pairwise([*best(0, count)[1], len(flops)])]
 
 
 def _check_expert_ranks(model: Architecture, settings: ParallelSection) -> None:

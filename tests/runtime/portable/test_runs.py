@@ -51,6 +51,7 @@ def outcomes(recipe, folder, ranks, layout, steps):
     return {name: outcome(RunFolder(folder / name)) for name in MODELS}
 
 
+@pytest.mark.slow
 def test_the_bits_are_those_pinned(recipe, tmp_path):
     assert outcomes(recipe, tmp_path, 1, {}, STEPS) == PINNED
 
@@ -107,6 +108,7 @@ def test_all_kinds_of_parallelism_at_once_keep_the_bits_of_a_model_with_shared_n
             assert list(runs[0].evals) == list(runs[1].evals), (label, name)
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_has_the_same_bits_on_any_threads_and_ranks(train):
     mixture = PORTABLE | {"model.experts": 4, "model.experts_per_token": 2, "train.steps": 2, "train.batch_size": 6}
     alone = bits(train("alone", mixture))
