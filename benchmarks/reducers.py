@@ -33,7 +33,7 @@ REDUCERS = ("native", "exact", "ordered")
 MICRO_BATCH = 8  # sequences of 256 tokens
 WIRE = "wire"
 SENT = Path(f"/sys/class/net/{WIRE}/statistics/tx_bytes")
-LAYOUTS = {"replicas": {"shard": "none"}, "hybrid": {"shard": "full", "replicas": 2}}
+LAYOUTS: dict[str, dict[str, Any]] = {"replicas": {"shard": "none"}, "hybrid": {"shard": "full", "replicas": 2}}
 
 
 def trainer_for(world: World, folder: str, parallel: dict[str, Any], accumulation: int, size: int) -> Trainer:

@@ -50,7 +50,7 @@ def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) ->
 
 def shared_values() -> dict[str, Any]:
     """The numbers and the texts in the plug-ins' modules, in their classes and in their dictionaries."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] not in _loaded[-1].names:
             continue
