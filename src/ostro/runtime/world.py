@@ -57,11 +57,11 @@ class World:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank. (torch's object collectives would unpickle.)"""
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
         mine = self._encoded(value)
-        everyone = [mine]
-        if self.size > 1:
-            everyone = [torch.empty_like(mine) for _ in range(self.size)]
-            dist.all_gather(everyone, mine, self.host)
+        everyone = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(everyone, mine, self.host)
         return list(map(_decoded, everyone))
 
     def gather_on_main(self, value: Any) -> list[Any]:
