@@ -11,8 +11,8 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Choose = Callable[[list[tuple[str, int]]], list[int]]  # each rank's host and local rank -> some ranks
 START_TIMEOUT = 1800  # seconds for all ranks to have imported torch
+FAILURE_GRACE = 5  # seconds for a rank that is connecting to fail by itself, once another has
 _groups = itertools.count()  # the process groups that this process has been part of under torchrun
 
 
@@ -115,7 +116,7 @@ def run_under_torchrun(work: Callable[["World"], Any], ranks: int | Choose | Non
         if rank not in members:
             return _await_result(store, rank)
         with ExitStack() as stack:
-            with explaining_connection():
+            with explaining_connection(), _exiting_if_another_fails(store, rank):
                 world = stack.enter_context(joined(store, members.index(rank), len(members)))
             result = work(world)
         if rank == members[0] and (idle := sorted(set(range(size)).difference(members))):
@@ -132,6 +133,27 @@ def run_under_torchrun(work: Callable[["World"], Any], ranks: int | Choose | Non
             time.sleep(1)  # torchrun ends every rank when one exits; let the first one speak
             raise SystemExit(1) from None
         raise (InputError if isinstance(error, InputError) else RunError)(_describe(error, rank)) from None
+
+
+@contextmanager
+def _exiting_if_another_fails(store: "dist.Store", rank: int) -> Iterator[None]:
+    """gloo waits out its whole timeout for a peer that has already failed to reach it, and cannot be interrupted."""
+    connected, own = threading.Event(), store.clone()  # a connection that gloo does not hold
+
+    def watch() -> None:
+        with suppress(RuntimeError):  # the store's host has gone, which gloo notices too
+            while not connected.wait(1):
+                if own.check(["failures"]) and not connected.wait(FAILURE_GRACE):
+                    print(f"Rank {rank} ends, since another rank has failed and has said why.", file=sys.stderr)
+                    os._exit(1)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        connected.set()
+        thread.join()
 
 
 def _await(store: "dist.Store", key: str) -> Any:
