@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -65,16 +66,17 @@ def _hidden(projections: Sequence[Tensor], activation: str) -> Tensor:
     return active * projections[1] if len(projections) > 1 else active
 
 
-def _padded(span: slice, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """An expert's tokens and weights, made up to one of a few lengths by repeating the last with no weight.
+def _padded(counts: list[int], tokens: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each expert's tokens and weights, made up to one of a few lengths by repeating the last with no weight.
 
     oneDNN builds a kernel for each new shape, which takes longer than a small expert's matmul.
     """
-    count = span.stop - span.start
-    lacking = -count % max(MIN_PADDED, 2 ** (count.bit_length() - 4))
-    if count <= MIN_PADDED or not lacking:
-        return tokens[span], weights[span]
-    return torch.cat([tokens[span], tokens[span][-1:].expand(lacking)]), F.pad(weights[span], (0, 0, 0, lacking))
+    lengths = [n + -n % max(MIN_PADDED, 2 ** (n.bit_length() - 4)) if n > MIN_PADDED else n for n in counts]
+    starts, padded_starts = (np.cumsum([0, *each[:-1]]) for each in (counts, lengths))
+    within, limits = np.arange(sum(lengths)) - padded_starts.repeat(lengths), np.repeat(counts, lengths)
+    pairs = torch.from_numpy(starts.repeat(lengths) + np.minimum(within, limits - 1)).to(tokens.device)
+    is_real = torch.from_numpy(within < limits).to(tokens.device)[:, None]
+    return list(zip(tokens[pairs].split(lengths), weights[pairs].where(is_real, 0).split(lengths)))
 
 
 class _OneByOne(torch.autograd.Function):
@@ -82,46 +84,48 @@ class _OneByOne(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, routes: Routes, activation: str, *matrices: Tensor) -> Tensor:
-        ctx.spans = [slice(*edges) for edges in pairwise([0, *routes.ends.tolist()])]
+        ctx.counts = [stop - start for start, stop in pairwise([0, *routes.ends.tolist()])]
         ctx.activation, ctx.inputs = activation, len(matrices) - 1
+        ctx.padded = _padded(ctx.counts, routes.tokens, weights)
         total, kept = torch.zeros_like(x, dtype=torch.float32), []
-        for expert, span in enumerate(ctx.spans):
-            if count := span.stop - span.start:
-                tokens, shares = _padded(span, routes.tokens, weights)
+        for count, (tokens, shares), *inputs, down in zip(ctx.counts, ctx.padded, *(each.mT for each in matrices)):
+            if count:
                 rows = x.index_select(0, tokens)
-                projections = [rows @ matrix[expert].T for matrix in matrices[:-1]]
+                projections = [rows @ matrix for matrix in inputs]
                 hidden = (_hidden(projections, activation) * shares).to(x.dtype)
-                total.index_add_(0, tokens[:count], (hidden @ matrices[-1][expert].T)[:count].float())
+                total.index_add_(0, tokens[:count], (hidden @ down)[:count].float())
                 kept += projections
-        ctx.save_for_backward(x, weights, routes.tokens, *matrices, *kept)
+        ctx.save_for_backward(x, weights, *matrices, *kept)
         return total.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, all_tokens, *saved = ctx.saved_tensors
+        x, weights, *saved = ctx.saved_tensors
         matrices, kept = saved[: ctx.inputs + 1], iter(saved[ctx.inputs + 1 :])
-        d_x, d_weights = torch.zeros_like(x, dtype=torch.float32), torch.zeros_like(weights)
+        d_x, d_weights = torch.zeros_like(x, dtype=torch.float32), []
         d_matrices = [torch.empty_like(matrix) for matrix in matrices]
-        for expert, span in enumerate(ctx.spans):
-            if span.start == span.stop:
-                for d_matrix in d_matrices:
-                    d_matrix[expert].zero_()
+        experts = zip(ctx.counts, ctx.padded, zip(*matrices), zip(*d_matrices))
+        for count, (tokens, shares), (*inputs, down), (*d_inputs, d_down) in experts:
+            if not count:
+                for d_matrix in (*d_inputs, d_down):
+                    d_matrix.zero_()
                 continue
-            count, (tokens, shares) = span.stop - span.start, _padded(span, all_tokens, weights)
             rows, d_outputs = x.index_select(0, tokens), outer[0].index_select(0, tokens)
-            leaves = [each.detach().requires_grad_() for each in (shares, *islice(kept, ctx.inputs))]
+            projections = [each.detach().requires_grad_() for each in islice(kept, ctx.inputs)]
             with torch.enable_grad():
-                hidden = (_hidden(leaves[1:], ctx.activation) * leaves[0]).to(x.dtype)
-            d_shares, *d_projections = torch.autograd.grad(hidden, leaves, d_outputs @ matrices[-1][expert])
-            d_weights[span] = d_shares[:count]
-            torch.mm(d_outputs.T, hidden.detach(), out=d_matrices[-1][expert])
-            for d_projection, d_matrix in zip(d_projections, d_matrices):
-                torch.mm(d_projection.T, rows, out=d_matrix[expert])
-            d_rows = d_projections[0] @ matrices[0][expert]
+                graph = _hidden(projections, ctx.activation)
+            hidden, d_weighted = graph.detach(), (d_outputs @ down).float()
+            d_weights.append((d_weighted * hidden).sum(1, keepdim=True)[:count])
+            d_projections = torch.autograd.grad(graph, projections, d_weighted.mul_(shares).to(x.dtype))
+            torch.mm(d_outputs.T, (hidden * shares).to(x.dtype), out=d_down)
+            for d_projection, d_matrix in zip(d_projections, d_inputs):
+                torch.mm(d_projection.T, rows, out=d_matrix)
+            d_rows = d_projections[0] @ inputs[0]
             if ctx.inputs > 1:
-                d_rows += d_projections[1] @ matrices[1][expert]
+                d_rows += d_projections[1] @ inputs[1]
             d_x.index_add_(0, tokens[:count], d_rows[:count].float())
-        return d_x.to(x.dtype), d_weights, None, None, *d_matrices
+        d_weights.append(torch.zeros_like(weights[sum(ctx.counts) :]))  # of pairs whose experts are elsewhere
+        return d_x.to(x.dtype), torch.cat(d_weights), None, None, *d_matrices
 
 
 def sort_pairs(weights: Tensor, routes: Routes) -> Tensor:

@@ -27,7 +27,7 @@ from ostro.runtime.portable.sums import (
 )
 
 TOKENS = 1024  # in a chunk. It decides the order in which the weight's gradient is added.
-TILE = {"cpu": 2048, "cuda": 2**16}  # rows of the head, which does not decide the bits
+TILE = {"cpu": 512, "cuda": 2**16}  # rows of the head, which does not decide the bits
 # Exponentials of up to 1 are summed on the first grid. A token's gradients have a known sum, so however large the
 # vocabulary is, their products with the weight need no more than the other two numbers of bits and one to spare.
 TOTAL_BITS, GRADIENT_BITS, WEIGHT_BITS = 32, 29, 23
@@ -96,11 +96,11 @@ class _Chunks:
     def exponentiate(self, logits: Tensor, own_peak: Tensor) -> tuple[Tensor, Tensor]:
         """Leave exp(logit - peak) in their place. Returns their sums and the log-normalisers, in fp64."""
         peak = self.vocab.of_each(own_peak).amax(0)
-        sums = torch.zeros_like(peak, dtype=torch.float64)
+        sums, shift = torch.zeros_like(peak, dtype=torch.float64), 2.0**TOTAL_BITS
         for tile in _stretches(len(logits), max(1, functions.CPU_TILE // len(peak))) if peak.is_cpu else self.tiles:
             values = functions.exp_(logits[tile].sub_(peak))
-            sums += snapped(values, fixed_rounder(TOTAL_BITS)).sum(0)
-        sums = self.vocab.summed(sums)
+            sums += (values * shift).round_().sum(0, dtype=torch.float64)
+        sums = self.vocab.summed(sums / shift)
         return sums, functions.log(sums) + peak
 
     def differentiate(
@@ -116,15 +116,15 @@ class _Chunks:
 
         factor, scale = (mass / sums).float(), ((targets != IGNORED) * objective.scale)[:, None]
         by_token, bits = rounder(exponents(mass.abs() + 1), GRADIENT_BITS), factor_bits(len(x))
-        inputs, d_x = on_grid(x * scale, 0, bits[1]), torch.zeros_like(x, dtype=torch.float64)
+        inputs, d_x = on_grid(x * scale, 0, bits[1]), x.new_zeros(x.T.shape, dtype=torch.float64)
         for tile in self.tiles:
             d_logits = values[tile].mul_(factor)
             if slopes is not None:
                 d_logits.mul_(slopes[tile])
             wide, by_row = d_logits.double(), rounder(exponents(d_logits.abs_().amax(1, keepdim=True)), bits[0])
             d_weight[tile] += exact_product((wide + by_row).sub_(by_row), inputs).float()
-            d_x += exact_product(wide.add_(by_token).sub_(by_token).T, snapped(self.weight[tile], by_column))
-        return normalisers, chosen, narrowed(self.vocab.summed(d_x)).mul_(scale)
+            d_x.addmm_(snapped(self.weight[tile], by_column).T, wide.add_(by_token).sub_(by_token))
+        return normalisers, chosen, narrowed(self.vocab.summed(d_x)).T.mul_(scale).contiguous()
 
 
 class _Loss(torch.autograd.Function):
