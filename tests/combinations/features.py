@@ -1,0 +1,84 @@
+"""Ostro's features as choices, of which a run makes one of each kind, and the choices that cannot go together.
+
+A new feature joins every other with one line here. The first choice of each kind is the plain one.
+"""
+
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SHAPE = {"model.width": 32, "model.context": 32, "model.init_std": 0.1}
+EXPERTS = {"model.experts": 4, "model.experts_per_token": 2, "model.expert_width": 16}
+# One update at a thousand times the rate, which the guard must undo.
+SPIKE = {"train.steps": 12, "optim.lr": 2.0, "optim.schedule": [[8, 1e-3], [9, 1], [10, 1e-3]], "optim.warmup_steps": 0}
+SPIKE |= {"guard": {"patience": 1, "lookback": 1, "anchor_every": 4, "sigmas": 3, "loss_margin": 0.5}}
+
+
+def family(preset, **changes):
+    return SHAPE | {"model.preset": preset} | {f"model.{key}": value for key, value in changes.items()}
+
+
+def example(name, overrides):
+    return {"plugins": [str(EXAMPLES / f"{name}.py")]} | overrides
+
+
+FEATURES = {
+    "model": {
+        "llama": family("llama-2-7b", heads=4, kv_heads=2),
+        "gpt2": family("gpt2-small", dropout=0.1),
+        "pythia": family("pythia-70m"),
+        "gemma3": family("gemma-3-1b", kv_heads=2, head_size=8, window=6, window_layers=[0]),
+        "olmo2": family("olmo-2-1b", kv_heads=2),
+        "granite": family("granite-3.1-2b", kv_heads=2, logit_divisor=2),
+    },
+    "experts": {
+        "dense": {},
+        "balance loss": EXPERTS | {"model.router_z_loss": 0.01},
+        "balance bias": EXPERTS | {"model.balance": "bias", "model.shared_expert_width": 8},
+    },
+    "plug-in": {
+        "no plug-in": {},
+        "own attention": example("gated_attention", {"model.attention": "gated"}),
+        "own block": example("auxiliary_loss", {"model.block": "quiet"}),
+        "own loss": example("label_smoothing", {"train.loss": "smoothed"}),
+    },
+    "optimizer": {
+        "adamw": {},
+        "muon": {"optim.name": "muon"},
+        "own optimizer": example("lion", {"optim.name": "lion"}),
+    },
+    "precision": {
+        "fp32": {},
+        "bf16": {"train.precision": "bf16"},
+        "fp16": {"train.precision": "fp16", "train.loss_scale": 256},
+    },
+    "arithmetic": {"native arithmetic": {}, "portable": {"runtime.arithmetic": "portable"}},
+    "reducer": {f"{name} sum": {"parallel.reduce": name} for name in ("exact", "ordered", "native")},
+    "layout": {
+        "ddp": {"parallel.shard": "none"},
+        "zero": {"parallel.shard": "optimizer", "parallel.activation_checkpointing": 1},
+        "fsdp": {"parallel.shard": "full", "parallel.offload": True, "parallel.activation_checkpointing": "all"},
+        "hybrid": {"parallel.shard": "full", "parallel.replicas": 2},
+        "tensor": {"parallel.tensor": 2},
+        "pipeline": {"parallel.pipeline": 2},
+        "expert": {"parallel.expert": 2},
+    },
+    "data": {"text": {}, "document masks": {"data.mask_documents": True}},
+    "guard": {"calm": {}, "skip": {"guard.skip_steps": [4]}, "rollback": SPIKE},
+    # These start from a parent, which has the run's other settings.
+    "start": {"fresh": {}, "fork": {}, "from weights": {}},
+}
+
+# What is refused before launch, and words of the reason. No run of the promise makes all the choices of a line.
+REFUSED = {
+    ("portable", "bf16"): "fp32",
+    ("portable", "fp16"): "fp32",
+    ("portable", "native sum"): "native",
+    ("portable", "hybrid", "ordered sum"): "exact",
+    ("portable", "tensor", "balance loss"): "experts",
+    ("portable", "tensor", "balance bias"): "experts",
+    ("portable", "tensor", "olmo2"): "norm over all heads",
+    ("portable", "tensor", "own attention"): "attention gated",
+    ("portable", "tensor", "own block"): "block quiet",
+    ("expert", "dense"): "experts",
+    ("tensor", "own loss"): "parallel.tensor",
+}

@@ -1,0 +1,112 @@
+"""Holds one combination of features to the promise, as docs/promise.md states it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from ostro import api
+from ostro.analysis.replay import replay_step
+from ostro.api.training import Request, train_as_rank
+from ostro.errors import InputError
+from ostro.runs.folder import RunFolder
+from tests.combinations.features import FEATURES
+from tests.ranks import on_ranks
+from tests.support import bits, events
+
+PARENT_STEPS = 2
+COMMON = {"train.steps": 5, "train.batch_size": 6, "optim.lr": 2e-3, "eval.max_tokens": 64, "eval.sample_tokens": 2}
+WATCHED = {"probes.every": 3, "eval.every": 3, "guard.crosscheck_every": 4}
+ALONE = {"parallel.shard": "none", "parallel.offload": False, "parallel.activation_checkpointing": "none"}
+ALONE |= {f"parallel.{key}": 1 for key in ("replicas", "tensor", "pipeline", "expert")}
+ROUNDING = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 3e-2}
+CHOICES = {choice: overrides for kind in FEATURES.values() for choice, overrides in kind.items()}
+
+
+@dataclass
+class Trial:
+    recipe: dict
+    choices: tuple
+    folder: Path
+    changes: dict  # to every run
+
+    def has(self, *choices):
+        return any(choice in self.choices for choice in choices)
+
+    @property
+    def ranks(self):
+        return 4 if self.has("hybrid") else 2
+
+    @property
+    def is_bound_to_its_layout(self):
+        return (
+            self.has("native sum")
+            or (self.has("hybrid") and self.has("ordered sum"))
+            or (self.has("tensor", "pipeline") and not self.has("portable"))
+        )
+
+    @property
+    def settings(self):
+        merged = COMMON | {"plugins": []}
+        for overrides in map(CHOICES.get, self.choices):
+            merged |= overrides | {"plugins": merged["plugins"] + overrides.get("plugins", [])}
+        return merged | self.changes
+
+    def train(self, name, ranks=1, changes=None, stop_at=None):
+        settings, parent = self.settings | {"run_dir": str(self.folder / name)}, self.folder / "parent"
+        if name != "parent" and not self.has("fresh"):
+            if not parent.exists():
+                self.train("parent", changes=ALONE, stop_at=PARENT_STEPS)
+            settings |= {"fork.from" if self.has("fork") else "model.from": str(parent), "data.seed": 5}
+        on_ranks(ranks, train_as_rank, self.recipe, settings | (changes or {}), Request(stop_at=stop_at))
+        return RunFolder(self.folder / name)
+
+    def check(self):
+        run, alone = self.check_resume()
+        if self.has("rollback"):
+            assert events(run, "rollback")
+        assert len({line["fingerprint"] for line in run.metrics}) > 1
+        self.check_replay(run)
+        self.check_use(run, alone)
+
+    def check_resume(self):
+        """A run that is watched, stopped and resumed elsewhere, against one that is not."""
+        alone = self.train("alone", changes=ALONE | {"probes.every": 0})
+        self.train("run", self.ranks, WATCHED, stop_at=self.settings["train.steps"] - 2)
+        if self.is_bound_to_its_layout:
+            run, unbroken = self.train("run", self.ranks, WATCHED), self.train("unbroken", self.ranks)
+            tolerance = next(ROUNDING[choice] for choice in self.choices if choice in ROUNDING)
+            assert _first_losses(run) == pytest.approx(_first_losses(alone), rel=tolerance)
+        else:
+            run, unbroken = self.train("run", 3, WATCHED | ALONE | {"parallel.shard": "optimizer"}), alone
+        assert bits(run) == bits(unbroken)
+        assert list(run.evals)[-1] == list(unbroken.evals)[-1]
+        return run, unbroken
+
+    def check_replay(self, run):
+        ranks = self.ranks if self.is_bound_to_its_layout else 1
+        replay = on_ranks(ranks, replay_step, str(run.path), run.last_step(), None, run.recipe.plain())[0]
+        assert replay["reproduced"], replay["notes"]
+
+    def check_use(self, run, unbroken):
+        text = self.recipe["data"]["validation"]
+        loss, other = (api.evaluate(each.path, data=text, limit=3, nproc=1)["loss"] for each in (run, unbroken))
+        assert math.isfinite(loss) and loss == other
+        try:
+            (exported,) = api.export(run.path, self.folder / "export")
+        except InputError:
+            assert not self.has_a_stock_class and not (self.folder / "export").exists()
+        else:
+            assert self.has_a_stock_class and exported.max_abs_diff < 1e-3
+
+    @property
+    def has_a_stock_class(self):
+        if self.has("own attention", "own block", "balance bias"):
+            return False
+        return not self.has("balance loss") or self.has("llama", "granite")
+
+
+def _first_losses(run):
+    """Before rounding has had time to change a sign in an update, or an expert."""
+    return [line["loss"] for line in run.metrics][:2]
