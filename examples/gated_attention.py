@@ -13,7 +13,7 @@ class GatedAttention(extend.Attention):
     def __init__(self, config):
         super().__init__(config)
         # Declaring the split lets it run under tensor parallelism too.
-        self.gate = extend.linear(config.width, config.heads * config.head_size, std=config.init_std, split="outputs")
+        self.gate = extend.linear(config.width, config.heads * config.head_size, std=config.matrix_std, split="outputs")
 
     def forward(self, x, context):
         return self.out(self.heads(x, context).flatten(2) * self.gate(x).sigmoid())

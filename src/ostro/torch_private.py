@@ -9,7 +9,13 @@ import torch
 from torch.utils import _python_dispatch
 
 # Element-wise arithmetic over lists of tensors, in few kernel launches.
-each = SimpleNamespace(mul=torch._foreach_mul, norm=torch._foreach_norm, copy_=torch._foreach_copy_)
+each = SimpleNamespace(
+    mul=torch._foreach_mul,
+    sub=torch._foreach_sub,
+    norm=torch._foreach_norm,
+    add_=torch._foreach_add_,
+    copy_=torch._foreach_copy_,
+)
 
 # What `torch.optim.AdamW(fused=True)` calls. The public way to it imports the compiler, which takes seconds.
 fused_adamw_: Callable[..., None] = torch._fused_adamw_

@@ -163,6 +163,8 @@ def test_torchs_private_operations_are_the_public_ones():
     a, b = torch.rand(2, 37, generator=torch.Generator().manual_seed(0))
     each.copy_([copy := torch.empty(37, dtype=torch.bfloat16)], [a])
     assert torch.equal(each.mul([a], 0.3)[0], a * 0.3) and torch.equal(copy, a.bfloat16())
+    each.add_([total := a.clone()], each.sub([b], [a]))
+    assert torch.equal(total, a + (b - a))
     largest, broken = each.norm([-a, b / 0 * 0], math.inf)
     assert largest == a.max() and broken.isnan()
     theirs, options = (

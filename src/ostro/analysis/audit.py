@@ -14,7 +14,7 @@ from ostro.model.weights import initial_weights
 from ostro.optim.foreign import SLOT
 from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter, Progress
-from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.checkpoint import EMA, WEIGHTS, Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.launches import launch_of, setup_differences
@@ -95,7 +95,9 @@ class _Auditor:
 
     def _unlike_parts(self, checkpoint: Checkpoint) -> Iterator[str]:
         slots = tensors_to_save(self.trainer)
-        for slot, tensors in list(slots.items())[:1] if checkpoint.weights_only else slots.items():
+        if checkpoint.weights_only:
+            slots = {slot: tensors for slot, tensors in slots.items() if slot in (WEIGHTS, EMA)}
+        for slot, tensors in slots.items():
             for name, ours in tensors.items():
                 rows = range(ours.first, ours.first + len(ours.values))
                 try:

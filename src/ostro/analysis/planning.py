@@ -163,7 +163,8 @@ def _checkpoint_bytes(recipe: Recipe, origin: Ledger) -> int:
     if policy.every_minutes:
         recent = policy.keep + anchors + 1
     first = whole if origin.step else alone.weights
-    return first + recent * whole + permanent * (alone.weights if policy.permanent_weights_only else whole)
+    lasting = alone.weights * (2 if recipe.train.ema_decay else 1)
+    return first + recent * whole + permanent * (lasting if policy.permanent_weights_only else whole)
 
 
 def _times_due(cadence: int | list[tuple[int, int]], start: int, last: int) -> int:

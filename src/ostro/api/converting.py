@@ -14,9 +14,10 @@ from ostro.data.tokenizer import Tokenizer, has_tokenizer
 from ostro.errors import InputError, OstroError
 from ostro.hf import writing
 from ostro.model import cost
-from ostro.runs.checkpoint import MANIFEST
+from ostro.model.mup import folded
 from ostro.runs.folder import RunFolder
-from ostro.setup.models import Model, Published, Trained, open_model
+from ostro.setup.long_context import trained_length as trained_length
+from ostro.setup.models import Model, Published, Trained
 
 log = logging.getLogger("ostro")
 Results = dict[int, dict[str, str]]  # a run's evaluations, as its card shows them at each step
@@ -41,28 +42,15 @@ def write_folder(
     start = source.run.recipe.model.start_from if isinstance(source, Trained) else None
     if start and tokenizer and not tokenizer.model_files and "/checkpoints/step-" not in start:
         log.warning("This run kept no templates, generation settings or licence of %s. Copy any from there.", start)
-    model = source.architecture.model_copy(update={"context": context or trained_length(source)})
+    model = source.architecture.without_mup.model_copy(update={"context": context or trained_length(source)})
     facts = _facts(source, model, results_by_step(source) if results is None else results)
-    writing.write_model(folder, source.family, model, source.weights, tokenizer, facts, dtype, original=original)
-
-
-def trained_length(source: Model) -> int:
-    """The longest sequence that the weights have learned from, in this run or in one that it goes on from."""
-    if isinstance(source, Published):
-        return source.window
-    recipe, inherited = source.run.recipe, source.window
-    if recipe.model.start_from and (Path(recipe.model.start_from) / MANIFEST).exists():
-        with suppress(OstroError):  # the run of that checkpoint may be gone
-            if (start := open_model(recipe.model.start_from, checked=True)).name != source.name:
-                inherited = trained_length(start)
-    changes = [change for link in source.run.metadata["lineage"] for change in link["changes"]]
-    parents = [int(found[1]) for change in changes if (found := re.match(r"data\.seq_len: (\d+) ->", change))]
-    return min(source.architecture.context, max(recipe.data.seq_len, inherited, *parents))
+    weights = folded(source.architecture, source.weights)
+    writing.write_model(folder, source.family, model, weights, tokenizer, facts, dtype, original=original)
 
 
 def results_by_step(source: Model) -> Results:
     results: Results = {}
-    for line in source.run.evals if isinstance(source, Trained) else ():
+    for line in filter(source.describes, source.run.evals) if isinstance(source, Trained) else ():
         figures = {f"{line['name']} {key}": f"{line[key]:.4f}" for key in ("loss", "accuracy") if line.get(key)}
         results.setdefault(line["step"], {}).update(figures)
     return results
@@ -82,6 +70,8 @@ def _facts(source: Model, model: Architecture, results: Results) -> dict[str, An
         return facts | {"converted from": Path(source.name).name}
     recipe, step = source.run.recipe, source.checkpoint.step
     facts |= source.totals | {"fingerprint": source.checkpoint.manifest["fingerprint"], "seed": recipe.seed}
+    if source.averaged:
+        facts["weights"] = f"{source.averaged}; the fingerprint is that of step {step} itself"
     facts["data"] = ", ".join(Path(each.location).name for each in recipe.data.train)
     facts["files"] = _file_names(source.run)
     facts["batch"] = f"{recipe.train.batch_size} x {recipe.data.seq_len} tokens, {recipe.train.precision}"

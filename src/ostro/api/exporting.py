@@ -12,13 +12,18 @@ import torch
 from ostro.api.converting import results_by_step, write_folder
 from ostro.api.uploading import uploaded_to
 from ostro.api.verifying import check_export
+from ostro.config.architecture import Architecture
 from ostro.data.companions import is_export
 from ostro.errors import InputError
 from ostro.files import is_url, local_path
 from ostro.hf import writing
+from ostro.model.mup import folded
+from ostro.model.weights import WeightSource
+from ostro.runs.checkpoint import EMA
 from ostro.runs.folder import RunFolder
 from ostro.runtime.devices import DTYPES
-from ostro.setup.models import Model, PathLike, Published, open_model, whole_checkpoints
+from ostro.setup.averages import ema_of, mean_of
+from ostro.setup.models import Model, PathLike, Published, Trained, open_model, whole_checkpoints
 
 log = logging.getLogger("ostro")
 
@@ -29,6 +34,22 @@ class Exported:
     step: int | None
     architecture: str
     max_abs_diff: float | None  # from transformers' logits; None if the export was not verified
+    averaged: str | None = None  # which average the weights are, if any
+
+
+@dataclass(frozen=True)
+class _Folded(Trained):
+    """A model as it is exported, with muP's multipliers in its weights."""
+
+    source: Trained
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.source.architecture.without_mup
+
+    @property
+    def weights(self) -> WeightSource:
+        return folded(self.source.architecture, self.source.weights)
 
 
 def export(
@@ -37,17 +58,21 @@ def export(
     *,
     step: int | None = None,
     all_checkpoints: bool = False,
+    average: int | None = None,
+    ema: bool = False,
     dtype: str | None = None,
     push: str | None = None,
     verify: bool = True,
 ) -> list[Exported]:
     """Write a Hugging Face folder, or one under `out` for each checkpoint. `out` may be an fsspec URL.
 
+    `average` writes the mean of so many checkpoints up to `step`, and `ema` the average that the run has kept.
     `dtype` defaults to that of the source. `push` names a hub repository; each checkpoint becomes a
     revision, and the last also the main one. `verify` checks against transformers, where that is possible.
     """
     if is_url(out):
         options: dict[str, Any] = {"step": step, "dtype": dtype, "push": push, "verify": verify}
+        options |= {"average": average, "ema": ema}
         with uploaded_to(url := str(out).rstrip("/"), all_checkpoints) as local:
             written = export(model, local, all_checkpoints=all_checkpoints, **options)
         return [replace(each, path=url + each.path.removeprefix(str(local))) for each in written]
@@ -56,11 +81,18 @@ def export(
         raise InputError(f"The dtype is one of {', '.join(DTYPES)}, not {dtype}.")
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
+    if average is not None and (ema or all_checkpoints):
+        raise InputError(f"Ask for --average or for {'--ema' if ema else '--all-checkpoints'}, not both.")
     if RunFolder(os.fspath(out)).exists() and not Path(model).exists() and not is_url(model):
         raise InputError(f"The model comes first, and then the folder to write: export {out} {model}")
     sources: Sequence[Model] = whole_checkpoints(model) if all_checkpoints else [open_model(model, step)]
     if not sources:
         raise InputError(f"{model} has no whole checkpoint.")
+    if average is not None:
+        sources = [mean_of(model, sources[0], average)]
+    if ema:
+        updated = [each for each in sources if isinstance(each, Trained) and each.checkpoint.has(EMA)]
+        sources = [ema_of(model, each) for each in updated or sources[-1:]]
     folders = [target / f"step-{each.totals['step']:08}" if all_checkpoints else target for each in sources]
     if all_checkpoints:
         _check_parent(target, folders)
@@ -70,13 +102,25 @@ def export(
         chosen = DTYPES[dtype] if dtype else source.weights.dtype if isinstance(source, Published) else torch.float32
         log.info("Writing %s.", folder)
         write_folder(source, folder, chosen, results=results)
-        difference = check_export(source, folder, chosen) if verify else None
-        exported.append(Exported(str(folder), at, source.family.class_name, difference))
+        difference = check_export(_as_rounded(source, chosen), folder, chosen) if verify else None
+        averaged = source.averaged if isinstance(source, Trained) else None
+        exported.append(Exported(str(folder), at, source.family.class_name, difference, averaged))
         if push and all_checkpoints:
             writing.push(folder, push, f"step{at}")
     if push:
         writing.push(Path(exported[-1].path), push)
     return exported
+
+
+def _as_rounded(source: Model, dtype: torch.dtype) -> Model:
+    """The model whose weights the export has rounded, which under muP are not the run's own."""
+    if isinstance(source, Published) or not source.architecture.base_width or dtype == torch.float32:
+        return source
+    if source.architecture.norm == "rms_offset" and source.architecture.width_ratio > 1:
+        log.warning(
+            "muP makes the last norm's gain small, and this class stores it as 1 + w, which only fp32 keeps well."
+        )
+    return _Folded(source.run, source.checkpoint, source)
 
 
 def _check_parent(target: Path, folders: list[Path]) -> None:

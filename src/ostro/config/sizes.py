@@ -28,11 +28,23 @@ def settings_for(size: Any) -> dict[str, Any]:
         },
         "optim": {
             "name": "muon",
-            # This keeps the singular values of Muon's updates what they were at the width that was tuned.
-            "lr": float(f"{TUNED_LR * math.sqrt(TUNED_WIDTH / width):.2g}"),
+            "lr": _lr_at(width),
             "muon_momentum": min(0.95, round(1 - 0.6 / layers, 2)),  # a short run wants a short memory
         },
     }
+
+
+def under_mup(settings: dict[str, Any], base_width: Any) -> dict[str, Any]:
+    """A size's settings with the rate of the base width, from which muP carries it to the model's."""
+    try:
+        return settings | {"optim": settings["optim"] | {"lr": _lr_at(TypeAdapter(Count).validate_python(base_width))}}
+    except ValidationError:  # which the recipe's own validation tells
+        return settings
+
+
+def _lr_at(width: int) -> float:
+    """It keeps the singular values of Muon's updates what they were at the width that was tuned."""
+    return float(f"{TUNED_LR * math.sqrt(TUNED_WIDTH / width):.2g}")
 
 
 def _power_of_two(near: int) -> int:

@@ -42,7 +42,7 @@ class Router(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.experts, config.width))
-        declare(self, "weight", std=config.init_std, role="other")
+        declare(self, "weight", std=config.matrix_std, role="other")
         # It steers the choice and not the weights. `ostro.parallel.balancing` moves it after each update.
         self.register_buffer("bias", torch.zeros(config.experts) if config.balance == "bias" else None)
         self.scores = Scores(config.router)
@@ -94,7 +94,7 @@ class Experts(nn.Module):
         self.held = range(config.experts)  # under tensor parallelism, this rank's
         self.names = ("gate", "up", "down") if config.gated else ("up", "down")
         for name in self.names:
-            rows, columns, std = config.expert_width, config.width, config.init_std
+            rows, columns, std = config.expert_width, config.width, config.matrix_std
             if name == "down":
                 rows, columns, std = columns, rows, config.residual_std
             self.register_parameter(name, nn.Parameter(torch.empty(config.experts * rows, columns)))
@@ -121,7 +121,7 @@ class MixtureOfExperts(nn.Module):
         self.router = Router(config)
         self.experts = Experts(config)
         self.shared = shared
-        self.shared_gate = linear(config.width, 1, std=config.init_std) if config.shared_expert_gate else None
+        self.shared_gate = linear(config.width, 1, std=config.matrix_std) if config.shared_expert_gate else None
 
     def forward(self, x: Tensor) -> Tensor:
         routed = self.experts(x, *self.router(x))

@@ -55,7 +55,7 @@ def _optional_norm(wanted: bool, config: Architecture, size: int) -> nn.Module:
 
 def _reading(config: Architecture, outputs: int, bias: bool) -> nn.Linear:
     """A projection out of the residual stream."""
-    return linear(config.width, outputs, bias=bias, std=config.init_std, split="outputs")
+    return linear(config.width, outputs, bias=bias, std=config.matrix_std, split="outputs")
 
 
 def _writing(config: Architecture, inputs: int, bias: bool) -> nn.Linear:
@@ -180,7 +180,7 @@ class Transformer(nn.Module):
         self.head = None if tied else nn.Parameter(torch.empty(config.vocab_size, config.width))
         if not tied:
             declare(self, "head", std=config.init_std, role="table", split="outputs")
-        self.logit_divisor = config.logit_divisor
+        self.logit_divisor = config.logit_divisor * config.width_ratio
         self.auxiliary, self.logs_values = Auxiliary(), bool(config.plugin_parts or config.experts)
         self.step: int | None = None  # for a plug-in's code to read
         self.block_precision = torch.float32 if config.plugin_parts else precision  # of their weights

@@ -6,11 +6,16 @@ from ostro.optim.foreign import ForeignOptimizer
 from ostro.optim.groups import settings_of
 from ostro.optim.interface import Optimizer, Parameter
 from ostro.optim.muon import Muon
+from ostro.optim.mup import for_width
 from ostro.parallel.layout import Layout
 
 
 def build_optimizer(recipe: Recipe, layout: Layout) -> Optimizer:
     optim, settings = recipe.optim, settings_of(layout.specs, recipe.optim)
+    if recipe.model.base_width:
+        settings = {
+            name: for_width(each, layout.specs[name], recipe.model, optim.name) for name, each in settings.items()
+        }
     parameters = [Parameter(shard, settings[shard.name]) for shard in layout.shards]
     if optim.name == "adamw":
         return AdamW(parameters, optim)

@@ -56,12 +56,12 @@ class ParameterSums:
         totals = self._by_shard(torch.cat(row_sums).cumsum(0)[self._edges].diff())  # exact even where it wraps
         return (self.world.combine(totals).double().sqrt() / scales).where(peaks.isfinite(), math.inf)
 
-    def fingerprint(self, buffers: int = 0) -> str:
+    def fingerprint(self, buffers: int = 0, weights: list[Tensor] | None = None) -> str:
         """A checksum of all weights: each row's bits, summed, times an odd number drawn from (name, row).
 
-        The checksum of the `buffers` is added.
+        The checksum of the `buffers` is added. Other `weights` may stand in for the shards' own.
         """
-        weights = [shard.weight for shard in self.shards]
+        weights = weights or [shard.weight for shard in self.shards]
         row_sums = [stack.matrix(weights).view(torch.int32).sum(1, dtype=torch.int64) for stack in self._stacks]
         total = (torch.cat([self._edges[:0], *row_sums]) * self._multipliers).sum()  # wraps, on purpose
         return f"{(int(self.world.combine(total)) + buffers) % 2**64:016x}"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("ostro")
 FORMAT = 2  # format 1 has no buffers, no state of a plug-in's optimizer and none of callbacks
 MANIFEST = "manifest.json"
-WEIGHTS = "weights"  # the other slots are the optimizer's
+WEIGHTS, EMA = "weights", "ema"  # the other slots are the optimizer's
 OWN_FILE = re.compile(r"[a-z_]+-\d{5}\.safetensors")
 
 
@@ -63,6 +63,9 @@ class Checkpoint:
     @property
     def weights_only(self) -> bool:
         return bool(self.manifest["weights_only"])
+
+    def has(self, slot: str) -> bool:
+        return any(entry["slot"] == slot for entry in self.manifest["files"].values())
 
     def damage(self, world: "World | None" = None, slot: str | None = None) -> str | None:
         """What is wrong with the checkpoint or with one slot of it, if anything. Ranks share the hashing."""

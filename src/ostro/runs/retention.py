@@ -7,7 +7,7 @@ from contextlib import suppress
 from ostro.config.fields import is_due
 from ostro.config.recipe import Recipe
 from ostro.files import scratch_name
-from ostro.runs.checkpoint import MANIFEST, OWN_FILE, WEIGHTS, Checkpoint, Checkpoints, Damaged, write_manifest
+from ostro.runs.checkpoint import EMA, MANIFEST, OWN_FILE, WEIGHTS, Checkpoint, Checkpoints, Damaged, write_manifest
 
 log = logging.getLogger("ostro")
 ANCHORS_KEPT = 2  # a divergence just after an anchor goes back to the one before
@@ -68,7 +68,7 @@ def clear_unfinished(checkpoints: Checkpoints) -> None:
 def _drop_optimizer(checkpoint: Checkpoint) -> None:
     manifest = checkpoint.manifest
     if not checkpoint.weights_only:
-        weights = {name: entry for name, entry in manifest["files"].items() if entry["slot"] == WEIGHTS}
+        weights = {name: entry for name, entry in manifest["files"].items() if entry["slot"] in (WEIGHTS, EMA)}
         write_manifest(checkpoint.path, manifest | {"files": weights, "weights_only": True})
         for name in manifest["files"].keys() - weights:
             (checkpoint.path / name).unlink(missing_ok=True)

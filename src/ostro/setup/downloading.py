@@ -40,6 +40,16 @@ def download_model(url: str, step: int | None = None, slot: str | None = WEIGHTS
     return place_of(url)
 
 
+def download_up_to(url: str, last: int, count: int) -> None:
+    """Leave the weights of a run's `count` checkpoints up to a step as the newest of its copy."""
+    with _opened(root := _parted(url)[0]) as store:
+        run, steps = RunFolder(place_of(root)), [step for step in remote.whole_steps(store) if step <= last][-count:]
+        remote.download_checkpoints(store, run, steps, WEIGHTS)
+        for checkpoint in run.checkpoints.all():  # from an earlier download, and since pruned or rolled back
+            if checkpoint.step < last and checkpoint.step not in steps:
+                retention.delete(checkpoint)
+
+
 def fetch_origin(key: str, section: dict[str, Any], run_dir: Path) -> Path:
     """The copy of a recipe's `fork.from` or `model.from`. A run that has begun needs it no more, and keeps its name."""
     url, run, step = section["from"], RunFolder(run_dir), str(section.get("step"))

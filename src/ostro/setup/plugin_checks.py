@@ -19,6 +19,11 @@ def check_names(recipe: Recipe) -> None:
     for use in plugin_uses(recipe):
         bound(*use)
     check_portable(recipe)
+    if recipe.model.base_width and is_plugin("optimizer", recipe.optim.name):
+        raise InputError(
+            f"model.base_width has muP's rates for adamw and muon, and knows none for {recipe.optim.name}. Leave it "
+            "out, and scale the rates with optim.groups."
+        )
     if recipe.train.loss and recipe.parallel.tensor > 1:
         raise InputError(
             f"The loss {name_of(recipe.train.loss)} needs the logits of the whole vocabulary, which parallel.tensor "

@@ -6,15 +6,18 @@ from contextlib import nullcontext
 from typing import Any
 
 from ostro.config.fields import is_due
+from ostro.config.recipe import EvalTask
 from ostro.evals.generation import generate
 from ostro.evals.scoring import Scorer
-from ostro.evals.tasks import prepare_task
+from ostro.evals.tasks import Evaluate, prepare_task
 from ostro.evals.validation import validate
+from ostro.runs.checkpoint import EMA
 from ostro.runs.folder import RunFolder
 from ostro.train.callbacks.prober import Prober
 from ostro.train.trainer import Trainer
 
 SAMPLE_TEMPERATURE, SAMPLE_TOP_K = 0.8, 40
+OF_EMA = ":ema"  # ends the name of a result of the averaged weights
 
 
 class Evaluator:
@@ -31,21 +34,40 @@ class Evaluator:
         totals = self.trainer.batches.timeline.after(self.trainer.state.step).totals()
         settings, step = self.recipe.eval, self.trainer.state.step
         last, probing = step == self.trainer.steps, is_due(self.recipe.probes.validation_every, step)
-        for name in self.corpus.validation:
-            if (last or probing or is_due(settings.every, step)) and ("validation", name) not in done:
+        sets = list(self.corpus.validation) if last or probing or is_due(settings.every, step) else []
+        tasks = [
+            (task, evaluate)
+            for task, evaluate in self._tasks
+            if last or is_due(settings.every if task.every is None else task.every, step)
+        ]
+        for name in sets:
+            if ("validation", name) not in done:
                 with self.prober.validation(name) if probing else nullcontext() as watcher:
                     result = validate(self._scorer, self.recipe, self.corpus, name, watcher)
                 yield totals | result
-        for task, evaluate in self._tasks:
-            due = last or is_due(settings.every if task.every is None else task.every, step)
-            if due and (task.task, task.label) not in done:
+        for task, evaluate in tasks:
+            if (task.task, task.label) not in done:
                 yield totals | evaluate(self._scorer)
+        for result in self._of_the_ema(sets, tasks, done):
+            yield totals | result | {"name": result["name"] + OF_EMA, "weights": EMA}
         if last and settings.sample_tokens and ("sample", "sample") not in done:
             prompt, protocol = settings.sample_prompt, f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
             text = generate(
                 self._scorer, prompt, settings.sample_tokens, SAMPLE_TEMPERATURE, SAMPLE_TOP_K, self.recipe.seed
             )
             yield totals | {"task": "sample", "name": "sample", "protocol": protocol, "text": prompt + text}
+
+    def _of_the_ema(
+        self, sets: list[str], tasks: list[tuple[EvalTask, Evaluate]], done: Container[tuple[str, str]]
+    ) -> list[dict[str, Any]]:
+        """All at once, since nothing else may see the model while it has the average for its weights."""
+        sets = [name for name in sets if ("validation", name + OF_EMA) not in done]
+        evaluations = [evaluate for task, evaluate in tasks if (task.task, task.label + OF_EMA) not in done]
+        if not (self.trainer.ema and self.trainer.state.ema_total and (sets or evaluations)):
+            return []
+        with self.trainer.ema.in_the_model():
+            results = [validate(self._scorer, self.recipe, self.corpus, name) for name in sets]
+            return results + [evaluate(self._scorer) for evaluate in evaluations]
 
     def has_work(self) -> bool:
         """Whether a validation or a task is on schedule at the trainer's step."""
@@ -59,7 +81,7 @@ class Evaluator:
 
     def check_ending(self) -> None:
         for line in self._results():
-            if line["task"] == "validation":
+            if line["task"] == "validation" and line.get("weights") != EMA:
                 loss = math.nan if line["loss"] is None else line["loss"]
                 self.trainer.guard.check_ending(self.trainer.state.guard, loss, self.recipe.model.vocab_size)
 

@@ -1,0 +1,92 @@
+"""The length that weights have learned, and the YaRN settings that take them past it."""
+
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from ostro.config.architecture import Architecture, RopeScaling
+from ostro.config.recipe import Recipe
+from ostro.errors import InputError, OstroError
+from ostro.runs.checkpoint import MANIFEST
+from ostro.runs.folder import RunFolder
+from ostro.setup.forking import named_point
+from ostro.setup.models import Model, Published, open_model
+
+log = logging.getLogger("ostro")
+
+
+def trained_length(source: Model) -> int:
+    """The longest sequence that the weights have learned from, in this run or in one that it goes on from."""
+    return source.window if isinstance(source, Published) else _length_of(source.run)
+
+
+def _length_of(run: RunFolder) -> int:
+    recipe, inherited = run.recipe, run.window
+    if (start := recipe.model.start_from) and (Path(start) / MANIFEST).exists():
+        with suppress(OstroError):  # the run of that checkpoint may be gone
+            if not run.checkpoints.holds(Path(start)):
+                inherited = trained_length(open_model(start, checked=True))
+    changes = [change for link in run.metadata["lineage"] for change in link["changes"]]
+    parents = [int(found[1]) for change in changes if (found := re.match(r"data\.seq_len: (\d+) ->", change))]
+    return min(recipe.model.context, max(recipe.data.seq_len, inherited, *parents))
+
+
+def with_yarn(recipe: Recipe, earlier: Recipe | None) -> Recipe:
+    """Fill in what a `yarn` scaling leaves out, from the weights that the run starts from and from its length."""
+    scaling, length = recipe.model.rope_scaling, recipe.data.seq_len
+    if not (scaling and scaling.kind == "yarn" and (recipe.fork or recipe.model.start_from)):
+        return recipe
+    original = scaling.original_context
+    if "original_context" not in scaling.model_fields_set:
+        original = _original_context(recipe, earlier)
+    if not scaling.factor and length <= original:
+        raise InputError(
+            f"YaRN stretches the {original} positions that these weights have learned to data.seq_len. Set that to "
+            f"more than {original}, or give model.rope_scaling a factor."
+        )
+    filled = scaling.plain() | {"original_context": original, "factor": scaling.factor or length / original}
+    values: dict[str, object] = {"model.rope_scaling": filled}
+    if not (recipe.fork or recipe.model.context or scaling.factor):  # a fork's context follows by itself
+        values["model.context"] = length
+    return recipe.with_values(values)
+
+
+def _original_context(recipe: Recipe, earlier: Recipe | None) -> int:
+    """One that YaRN has had before stays, in a resume and in a second extension."""
+    if earlier and (kept := earlier.model.rope_scaling) and kept.kind == "yarn":
+        return kept.original_context
+    if recipe.fork:
+        parent = RunFolder.existing(named_point(recipe)[0])
+        model, length = parent.recipe.model.architecture, _length_of(parent)
+    else:
+        source = open_model(recipe.model.start_from or "")
+        model, length = source.architecture, trained_length(source)
+    _refuse_other_positions(model)
+    return model.rope_scaling.original_context if model.rope_scaling else length
+
+
+def _refuse_other_positions(model: Architecture) -> None:
+    if model.positions != "rope":
+        raise InputError("YaRN stretches rotary positions, and these weights have a learned table of them instead.")
+    if model.rope_scaling and model.rope_scaling.kind != "yarn":
+        raise InputError(
+            f"These weights have {model.rope_scaling.kind} scaling, which YaRN would replace. Raise "
+            "model.rope_scaling.factor instead, or give YaRN both its factor and its original_context."
+        )
+
+
+def note_new_positions(recipe: Recipe, parent: RunFolder) -> None:
+    """For a fork whose sequences are longer than any that its rotary positions were made for."""
+    model, length, known = recipe.model, recipe.data.seq_len, _length_of(parent)
+    changed = (model.rope_base, model.rope_scaling) != (parent.recipe.model.rope_base, parent.recipe.model.rope_scaling)
+    if length > known and not changed and model.positions == "rope" and length > _reach(model.rope_scaling):
+        log.warning(
+            "The weights have learned %d positions, and this fork has %d with the same rotary frequencies. To stretch "
+            "them, add model.rope_scaling=yarn, in a new run_dir.",
+            *(known, length),
+        )
+
+
+def _reach(scaling: RopeScaling | None) -> float:
+    return scaling.factor * scaling.original_context if scaling and scaling.kind != "linear" else 0
