@@ -238,16 +238,17 @@ def export(
     out: Annotated[str, Argument(help="The folder to write, or a URL.")],
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
+    average: Annotated[int | None, Option(min=1, metavar="N", help="The mean of the last N checkpoints.")] = None,
+    ema: Annotated[bool, Option("--ema", help="The moving average that train.ema_decay has kept.")] = False,
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as stored.")] = None,
     push: Annotated[str | None, Option(metavar="OWNER/NAME", help="Also upload to this hub repository.")] = None,
     verify: Annotated[bool, Option("--verify/--no-verify", help="Compare the export with transformers.")] = True,
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder."""
+    which: dict[str, Any] = {"step": step, "all_checkpoints": all_checkpoints, "average": average, "ema": ema}
     _answer(
-        lambda: api.export(
-            model, out, step=step, all_checkpoints=all_checkpoints, dtype=dtype, push=push, verify=verify
-        ),
+        lambda: api.export(model, out, dtype=dtype, push=push, verify=verify, **which),
         render.exported,
         json,
         lambda all_: {"checkpoints": [asdict(each) for each in all_]} if all_checkpoints else all_[0],

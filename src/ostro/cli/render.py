@@ -175,6 +175,7 @@ def exported(results: list[Exported]) -> Lines:
             "" if each.max_abs_diff is None else f" transformers gives the same logits to {each.max_abs_diff:.1e}."
         )
         origin = "" if each.step is None else f" from step {each.step}"
+        origin += f" ({each.averaged})" if each.averaged else ""
         yield f"Wrote {each.path}, a {each.architecture}{origin}.{verdict}"
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from ostro.config.choices import AttentionChoice, BlockChoice, Choice, MLPChoice, NormChoice, is_plugin
 from ostro.config.fields import Amount, BelowOne, Count, Natural, Positive, Section
@@ -25,14 +25,14 @@ def is_gated(activation: str) -> bool:
 class RopeScaling(Section):
     kind: Literal["linear", "llama3", "yarn"]
     """`linear` slows every frequency; `llama3` and `yarn` slow only the low ones."""
-    factor: Positive
-    """How much the frequencies are slowed."""
+    factor: Amount = 0.0
+    """How much the frequencies are slowed. yarn, from other weights: 0 is `data.seq_len` / `original_context`."""
     low_freq_factor: Positive = 1.0
     """llama3: waves longer than original_context / this are slowed fully."""
     high_freq_factor: Positive = 4.0
     """llama3: waves shorter than original_context / this are left alone."""
     original_context: Count = 8192
-    """llama3 and yarn: the context length before scaling."""
+    """llama3 and yarn: the context length before scaling. yarn, from other weights: by default theirs."""
     beta_fast: Positive = 32.0
     """yarn: waves that turn more often than this in the original context are left alone."""
     beta_slow: Positive = 1.0
@@ -41,6 +41,13 @@ class RopeScaling(Section):
     """yarn: round those two bounds outward to whole dimensions."""
     attention_factor: Positive | None = None
     """yarn: multiplies the cosines and sines. By default 1 + 0.1 x ln(factor)."""
+
+
+def _kind_as_section(value: Any) -> Any:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+ScalingOrKind = Annotated[RopeScaling, BeforeValidator(_kind_as_section, json_schema_input_type=str | RopeScaling)]
 
 
 def yarn_gain(factor: float, slope: float = 1.0) -> float:
@@ -125,8 +132,8 @@ class Architecture(Section):
     """Base of the rotary frequencies."""
     rope_fraction: Annotated[Positive, Field(le=1)] = 1.0
     """Share of each head that is rotated."""
-    rope_scaling: RopeScaling | None = None
-    """Stretches the rotary frequencies for a longer context."""
+    rope_scaling: ScalingOrKind | None = None
+    """Stretches the rotary frequencies for a longer context. In a fork, `yarn` alone will do."""
     rope_local_base: Positive | None = None
     """Gives the local layers a base of their own, and leaves `rope_scaling` to the others."""
     rope_layers: Literal["all"] | list[Natural] | MostLayers = "all"
@@ -181,6 +188,10 @@ class Architecture(Section):
     """Dropout on embeddings."""
     init_std: Positive = 0.02
     """Deviation of initial weights. Projections into the residual stream get it over sqrt(2 x layers)."""
+    base_width: Count | None = None
+    """Turns on muP: `optim.lr` and `init_std` are those of a model of this width, and carry over to `width`."""
+    base_head_size: Count | None = None
+    """muP: the head size at the base width, if heads grow with the width. Default: there are more heads instead."""
     mlp: MLPChoice | None = None
     """A plug-in's MLP in place of the built-in one: its name, or `{name: ..., option: ...}`."""
     attention: AttentionChoice | None = None
@@ -205,17 +216,36 @@ class Architecture(Section):
 
     @property
     def embedding_scale(self) -> float | None:
-        scale = self.embedding_multiplier * (self.width**0.5 if self.scale_embeddings else 1)
+        scale = self.embedding_multiplier * ((self.base_width or self.width) ** 0.5 if self.scale_embeddings else 1)
         return None if scale == 1 else scale
+
+    @property
+    def width_ratio(self) -> float:
+        """muP's multiplier. It is 1 without muP."""
+        return self.width / (self.base_width or self.width)
+
+    @property
+    def query_factor(self) -> float:
+        """muP divides scores by the head size, and not by its root."""
+        return math.sqrt(self.base_head_size / self.head_size) if self.base_head_size else 1.0
+
+    @property
+    def without_mup(self) -> "Architecture":
+        return self.model_copy(update={"base_width": None, "base_head_size": None})
+
+    @property
+    def matrix_std(self) -> float:
+        """Of a block's matrices, whose inputs grow with the width."""
+        return self.init_std / math.sqrt(self.width_ratio)
 
     @property
     def residual_std(self) -> float:
         """Projections into the residual stream start smaller the more of them there are."""
-        return self.init_std / math.sqrt(2 * self.layers)
+        return self.matrix_std / math.sqrt(2 * self.layers)
 
     @property
     def attention_scale(self) -> float:
-        return self.attention_multiplier or self.query_scalar**-0.5
+        return (self.attention_multiplier or self.query_scalar**-0.5) * self.query_factor
 
     @property
     def expert_layers(self) -> list[int]:
@@ -292,7 +322,11 @@ def _check(model: Architecture) -> None:
         _refuse_idle(model, keys, "with learned positions. Set model.positions=rope")
     if model.window is None:
         _refuse_idle(model, ["rope_local_base"], "without model.window. Set that, or rope_local_base=null")
-    if (scaling := model.rope_scaling) and scaling.kind != "yarn":
+    if model.base_width is None:
+        _refuse_idle(model, ["base_head_size"], "without model.base_width. Set that")
+    if (scaling := model.rope_scaling) and not scaling.factor:
+        raise InputError("model.rope_scaling needs a `factor`. Only YaRN finds its own, in a fork or with model.from.")
+    if scaling and scaling.kind != "yarn":
         for key in ("beta_fast", "beta_slow", "truncate", "attention_factor"):
             if getattr(scaling, key) != RopeScaling.model_fields[key].default:
                 raise InputError(f"model.rope_scaling.{key} has no effect unless the kind is yarn.")

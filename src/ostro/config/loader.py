@@ -15,7 +15,7 @@ from ostro.config.data import path_as_section
 from ostro.config.fields import Section
 from ostro.config.mistakes import describe_mistakes
 from ostro.config.recipe import Recipe
-from ostro.config.sizes import settings_for
+from ostro.config.sizes import settings_for, under_mup
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
 from ostro.files import is_url, local_path, read_json
@@ -65,6 +65,7 @@ _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"
 class _Layer:
     values: dict[str, Any]
     origins: dict[str, str]  # dotted key -> where it was written
+    is_size: bool = False  # what a `size` stands for
 
 
 def shipped_recipes() -> list[str]:
@@ -107,6 +108,8 @@ def load_with_own_values(
     if isinstance(fork, dict) and isinstance(fork.get("from"), str):
         layers = [*_inherited(folder, Path(fork["from"]).expanduser()), *layers]
     _note_overruled_preset(layers)
+    if base_width := _section(_flatten(layers), "model").get("base_width"):
+        layers = [_Layer(under_mup(each.values, base_width), {}) if each.is_size else each for each in layers]
     merged = _flatten(layers)
     merged.values["run_dir"] = run_dir
     try:
@@ -186,7 +189,7 @@ def _sized(layer: _Layer) -> list[_Layer]:
     """What `size` stands for gives way to the keys beside it and after it."""
     if "size" not in layer.values:
         return [layer]
-    return [_Layer(settings_for(layer.values.pop("size")), {}), layer]
+    return [_Layer(settings_for(layer.values.pop("size")), {}, is_size=True), layer]
 
 
 def _inherited(own: Path, parent: Path) -> list[_Layer]:

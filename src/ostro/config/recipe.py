@@ -105,6 +105,8 @@ class TrainSection(Section):
     """Weight of the squared log-normaliser in the objective. The logged loss leaves it out."""
     loss: LossChoice | None = None
     """A plug-in's loss to train on in place of the cross-entropy. It is logged as `objective`."""
+    ema_decay: Annotated[Positive, Field(lt=1)] | None = None
+    """Keep an exponential moving average (EMA) of the weights, with this decay at each update, such as 0.999."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -499,7 +499,7 @@ def family_of(model: Architecture) -> Family:
         raise InputError(
             f"No Hugging Face class computes this model: {' and '.join(parts)}. Use it through `ostro.api.load`."
         )
-    misfits = {family: _misfits(family, model) for family in FAMILIES.values()}
+    misfits = {family: _misfits(family, model.without_mup) for family in FAMILIES.values()}
     nearest = min(misfits, key=lambda family: len(misfits[family]))
     if misfits[nearest]:
         raise InputError(

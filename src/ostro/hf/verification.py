@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ostro.errors import require
 from ostro.hf.families import Family
 from ostro.hf.tensors import NAMINGS
+from ostro.model.mup import last_norm_factor
 from ostro.model.transformer import Transformer
 
 # Rounding alone takes a right Pythia to 1e-5. Against a live model the sub-blocks are the sharp test.
@@ -157,6 +158,8 @@ def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, compariso
         if name == "embedding":
             note(name, _relative_error(output[0], theirs))
             return theirs, output[1]
+        if name == "norm":  # into which an export folds muP's multiplier
+            theirs = theirs / last_norm_factor(model.config)
         wobble = 1 + torch.finfo().eps * torch.randn(arguments[0].shape, generator=generator)
         noise = _relative_error(module.forward(arguments[0] * wobble, *arguments[1:]), output)
         note(name, _relative_error(output, theirs), noise)

@@ -18,7 +18,7 @@ class Memory:
 
     weights: int  # fp32, as are the next two
     gradients: int
-    optimizer: int
+    optimizer: int  # with the EMA, if there is one
     working: int  # an estimate: gathered or low-precision weights, and a micro-batch's gradients in transit
     activations: int  # an estimate
     offloaded: int = 0  # of all that, what lies in host memory
@@ -86,7 +86,7 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     widened = 4 * (element == 2) + 4 * (model.logit_cap is not None)
     activations += logits * (element + (recipe.runtime.compile is not True) * widened)
     working += 4 * held if recipe.parallel.reduce == "exact" else 0  # the integers are twice the gradients' size
-    state = 4 * held, 4 * held, 8 * held - 4 * under_muon
+    state = 4 * held, 4 * held, (12 if recipe.train.ema_decay else 8) * held - 4 * under_muon
     offloaded = recipe.parallel.offload and recipe.runtime.device == "cuda"
     working += 4 * held if offloaded and recipe.parallel.reduce != "native" else 0  # the running sum stays on the GPU
     working += 4 * held * bool(recipe.probes.every and recipe.probes.parameters and not offloaded)  # to see an update

@@ -69,6 +69,15 @@ class Trained:
     def weights(self) -> "WeightSource":
         return self.checkpoint.source()
 
+    @property
+    def averaged(self) -> str | None:
+        """Which average the weights are, if they are not the checkpoint's own."""
+        return None
+
+    def describes(self, result: dict[str, object]) -> bool:
+        """Whether a line of the run's evaluations is of such weights."""
+        return "weights" not in result
+
     def plugins(self, trust_code: bool, asked: bool = False) -> list[Plugin]:
         """Those to load before the model is built, or that are `asked` for."""
         return plugins_for(self.run, trust_code, MODEL_KINDS, asked)

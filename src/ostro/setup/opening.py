@@ -29,6 +29,7 @@ from ostro.runs.checkpoint import MANIFEST, Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
+from ostro.setup.long_context import note_new_positions
 from ostro.setup.plugin_checks import check_names, check_training
 from ostro.setup.resolving import (
     check_model,
@@ -148,6 +149,7 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     if parent and checkpoint:
         refuse_edits(parent)
         warn_of_jump(recipe, parent.recipe, checkpoint)
+        note_new_positions(recipe, parent)
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})

@@ -27,6 +27,7 @@ from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
+from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
 
 log = logging.getLogger("ostro")
@@ -168,6 +169,7 @@ def _holds_as_written(name: str, kept: Tokenizer) -> bool:
 
 def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
     """Settle the architecture and the sequence length. `earlier` is the run that this one goes on from."""
+    recipe = with_yarn(recipe, earlier)
     section, changes, start = recipe.model, recipe.model.changes(), recipe.model.start_from
     if start:
         pinned = earlier.model.start_from if earlier else None

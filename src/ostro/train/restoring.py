@@ -9,7 +9,7 @@ import torch
 from ostro.errors import RunError
 from ostro.optim.foreign import SLOT
 from ostro.plugins.patches import patched_by_script
-from ostro.runs.checkpoint import WEIGHTS, Checkpoint
+from ostro.runs.checkpoint import EMA, WEIGHTS, Checkpoint
 from ostro.runs.saver import Rows, Saver, Slots
 from ostro.runtime.devices import environment
 from ostro.train.arithmetic import arithmetic_fingerprint
@@ -21,6 +21,8 @@ def tensors_to_save(trainer: Trainer) -> Slots:
     """This rank's, weights first. The optimizer's state is left out until it has made an update."""
     state, layout = trainer.state, trainer.layout
     sharded = {WEIGHTS: [shard.weight for shard in layout.shards]} | (trainer.optimizer.state if state.updates else {})
+    if trainer.ema and state.ema_total:
+        sharded[EMA] = trainer.ema.tensors
     slots: Slots = {}
     for slot, tensors in sharded.items():
         counted = [(shard, layout.whole_rows(shard, tensor)) for shard, tensor in zip(layout.shards, tensors)]
@@ -41,7 +43,13 @@ def save(trainer: Trainer, saver: Saver) -> None:
         "state": state.model_dump(),
         "shapes": shapes | {name: tuple(buffer.shape) for name, buffer in layout.buffers.tensors.items()},
     }
-    saver.save(state.step, slots, header)
+    saver.save(state.step, slots, header | _ema_fingerprint(trainer))
+
+
+def _ema_fingerprint(trainer: Trainer) -> dict[str, str]:
+    if not (trainer.ema and trainer.state.ema_total):
+        return {}
+    return {"ema_fingerprint": trainer.sums.fingerprint(weights=trainer.ema.tensors)}
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, rollbacks: Sequence[dict[str, Any]] = ()) -> None:
@@ -49,11 +57,12 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, rollbacks: Sequence[dict[s
     trainer.restore(State.model_validate(checkpoint.manifest["state"]), checkpoint.source(), checkpoint)
     if rollbacks:
         trainer.state.guard.rollbacks = [Rollback(**each) for each in rollbacks]
-    if (found := trainer.fingerprint()) != (saved := checkpoint.manifest["fingerprint"]):
-        raise RunError(
-            f"The weights restored from {checkpoint.path} have the fingerprint {found}, and were saved with {saved}. "
-            "Try again, as storage or memory may have failed. If it recurs, remove that checkpoint."
-        )
+    for key, found in ({"fingerprint": trainer.fingerprint()} | _ema_fingerprint(trainer)).items():
+        if found != (saved := checkpoint.manifest[key]):
+            raise RunError(
+                f"The weights restored from {checkpoint.path} have the {key} {found}, and were saved with {saved}. "
+                "Try again, as storage or memory may have failed. If it recurs, remove that checkpoint."
+            )
 
 
 def describe_launch(trainer: Trainer) -> dict[str, Any]:

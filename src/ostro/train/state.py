@@ -39,6 +39,7 @@ class State(BaseModel):
     updates: int = 0  # Adam's count, which a skipped step does not advance
     loss_scale: float | None = None  # only in fp16
     steps_at_scale: int = 0
+    ema_total: float = 0.0  # the sum of what each update counts for in the EMA; 0 while there is none
     guard: GuardState = GuardState()
     callbacks: dict[str, dict[str, Any]] = {}  # what each of a user's keeps; on the main rank
 

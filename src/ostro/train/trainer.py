@@ -26,6 +26,7 @@ from ostro.progress import activity
 from ostro.runtime.devices import DTYPES, on_device
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
+from ostro.train.ema import MovingAverage
 from ostro.train.guard import Guard, attempt_of, lr_factor
 from ostro.train.prefetch import CHECKSUMS, Prefetcher
 from ostro.train.state import State, StepRecord
@@ -45,6 +46,7 @@ class Trainer:
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
         self.model = self.layout.model.eval()  # but for the length of `backpropagate`
         self.optimizer = build_optimizer(recipe, self.layout)
+        self.ema = MovingAverage(self.layout, recipe.train.ema_decay) if recipe.train.ema_decay else None
         self.sums = ParameterSums(self.layout.shards, world)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
@@ -64,6 +66,10 @@ class Trainer:
         self._tell_step(state.step)
         self.layout.load(weights)
         self.optimizer.restore(weights, saved if state.updates else None)
+        if self.ema:
+            self.ema.restore(state, saved)
+        else:
+            state.ema_total = 0.0
 
     @property
     def loss_scale(self) -> float:
@@ -116,6 +122,8 @@ class Trainer:
             with record_function("update"):
                 self.optimizer.update(state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale)
                 self.layout.publish()
+                if self.ema:
+                    self.ema.update(state)
         state.step, weights = step, self.fingerprint()  # which waits for a GPU, so that the step's time is whole
 
         record = StepRecord(
