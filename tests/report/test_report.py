@@ -7,12 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from ostro import api
 from ostro.errors import RunError
+from ostro.probes.statistics import STATISTICS
+from ostro.report.curves import thinned
 from ostro.report.heat_maps import MAX_FRAMES, heat_maps_of
-from ostro.report.run_page import thinned
-from tests.support import events
+from ostro.report.histograms import densities
+from ostro.runs.lineage import lineage_of
+from tests.support import bits, events
 from tests.train.test_guard import UNSTABLE
 
 REPORT = {"trackers.report": True}
@@ -114,3 +118,49 @@ def test_the_map_of_gradients_leaves_the_loss_scale_out():
         for step, scale, moments in ((1, 8.0, {"rms": 16.0}), (2, 4.0, {"rms": 8.0}), (3, None, {"rms": 2.0}))
     ]
     assert heat_maps_of(lines)["maps"][0]["values"] == [[2, 2, 2]]
+
+
+def test_a_smooth_distribution_has_a_smooth_histogram():
+    """Sizes that are even on the page's log axis. As plain shares their bins differ by two thirds."""
+    sizes = 2 ** np.linspace(-8, 8, 400_000, endpoint=False)
+    values = torch.tensor([*sizes, *-sizes, *[0.0] * 190_000, *[np.inf] * 10_000])
+    counts = STATISTICS["histogram"].measure(values)["counts"].value
+    bins = counts.nonzero().flatten()
+    drawn = densities(bins.tolist(), counts[bins].tolist())
+    assert drawn["densities"] == pytest.approx([0.8 / 32] * 128, rel=0.002)
+    assert (drawn["near_zero"], drawn["non_finite"]) == (0.19, 0.01)
+    assert counts[drawn["bins"]].max() > 1.6 * counts[drawn["bins"]].min()
+
+
+def test_a_fork_is_joined_to_its_ancestors_and_each_source_has_its_loss(train, corpus, tmp_path):
+    sources = [{"path": str(corpus), "name": name} for name in ("web", HOSTILE)]
+    first = train("old/first", {"data.train": sources, "checkpoint.every": 2, "eval.every": 2})
+    second = train("old/second", {"data.train": sources, "fork": {"from": str(first.path), "step": 4}, "seed": 1})
+    train("old/third", {"data.train": sources, "fork.from": str(second.path), "train.steps": 8})
+    losses = [[line["source_losses"]["web"] for line in run.metrics] for run in (first, second)]
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    page = Path(api.report(moved / "third"))
+    (shown,) = data_of(page)["runs"]
+    assert [each["sources"]["web"]["y"] for each in shown["ancestors"]] == [losses[0][:4], losses[1]]
+    assert [each["evaluations"]["validation (validation)"]["step"] for each in shown["ancestors"]] == [[2, 4], [6]]
+    times = [time for each in (*shown["ancestors"], shown) for time in each["curves"]["loss"]["time"]]
+    assert len(times) == 8 and times == sorted(times) and shown["sources"].keys() == {"web", HOSTILE}
+    document = in_browser(page, tmp_path)
+    assert "Training loss on each source" in document and "font-weight:bold" not in document
+
+    shutil.rmtree(moved / "first")
+    train("new/first", {"seed": 2})
+    (shown,) = data_of(Path(api.report(moved / "third")))["runs"]
+    assert [each["name"] for each in shown["ancestors"]] == ["second"] and "or replaced" in shown["state"]["words"]
+
+
+@pytest.mark.slow
+def test_a_fork_descends_from_steps_that_its_parent_later_gave_up(train):
+    settings = UNSTABLE | {"train.micro_batch_size": 10}
+    plan = events(train("whole", settings), "rollback")[0]["rollback"]
+    parent = train("parent", settings, stop_at=plan["anchor"] + 1)
+    then = bits(parent)
+    fork = train("fork", settings | {"fork.from": str(parent.path)}, stop_at=plan["anchor"] + 2)
+    assert bits(train("parent", settings))[: len(then)] != then
+    (ancestor,) = lineage_of(fork).ancestors
+    assert [line["fingerprint"] for line in ancestor.metrics()] == [line["fingerprint"] for line in then]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ostro.analysis.comparison import Comparison
     from ostro.analysis.planning import Plan
+    from ostro.analysis.ranking import Sweep
     from ostro.analysis.replay import Replay
     from ostro.analysis.scaling import ScalingLaw
     from ostro.analysis.status import RunStatus, Status
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from ostro.api.replaying import compare, replay
     from ostro.api.slurm import SlurmJob, launch_slurm
     from ostro.api.studies import report, scaling
-    from ostro.api.sweeps import Sweep, sweep
+    from ostro.api.sweeps import sweep
     from ostro.api.training import train
     from ostro.api.verifying import Verification, verify
     from ostro.config.loader import load_recipe
@@ -87,6 +88,7 @@ __all__ = [
 _MODULES = {
     "analysis.comparison": ("Comparison",),
     "analysis.planning": ("Plan",),
+    "analysis.ranking": ("Sweep",),
     "analysis.replay": ("Replay",),
     "analysis.scaling": ("ScalingLaw",),
     "analysis.status": ("RunStatus", "Status"),
@@ -101,7 +103,7 @@ _MODULES = {
     "api.replaying": ("compare", "replay"),
     "api.slurm": ("SlurmJob", "launch_slurm"),
     "api.studies": ("report", "scaling"),
-    "api.sweeps": ("Sweep", "sweep"),
+    "api.sweeps": ("sweep",),
     "api.training": ("train",),
     "api.verifying": ("Verification", "verify"),
     "config.loader": ("load_recipe",),

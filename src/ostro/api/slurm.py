@@ -1,17 +1,19 @@
-"""`launch_slurm`: an sbatch script that puts itself back in the queue until the run is finished."""
+"""`launch_slurm`: a job that puts itself back in the queue until its run is finished, or a sweep's array of such."""
 
 import logging
+import os
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from ostro.api.grids import Grid, Recipes, expand
 from ostro.api.planning import plan
 from ostro.api.restarting import MISTAKE_FILE
-from ostro.config.loader import Overrides, RecipeLike
+from ostro.config.loader import Overrides
 from ostro.config.recipe import Recipe
 from ostro.config.yaml_text import dump_yaml
 from ostro.errors import InputError, RunError
@@ -28,6 +30,8 @@ from ostro.setup.trusting import load_trusted
 log = logging.getLogger("ostro")
 FOLDER = "slurm"  # in the run folder: what a job reads, which later edits do not reach
 SAVE_SECONDS = 600  # that torchrun gives its workers after a signal
+GPU_THREADS = 4  # that `threads: auto` gives a process with a GPU
+_WHOLE_NODES = ["--exclusive", "--mem=0"]
 _SCRIPT = r"""#!/bin/bash
 {directives}
 set -eo pipefail
@@ -37,13 +41,12 @@ cd {folder}
 {setup}
 
 python={python}
-run={run_dir}
 restarts={restarts}
-export {mistake_variable}=$run/{subfolder}/mistake-$SLURM_JOB_ID
+{task}
 rm -f "${mistake_variable}"
 
 # SIGUSR1 has the ranks save and exit. torchrun, which would die of it, ignores it.
-trap 'scancel --signal=USR1 "$SLURM_JOB_ID" || true' USR1
+trap 'scancel --signal=USR1 "$job" || true' USR1
 main=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={save_seconds}
 srun --kill-on-bad-exit=1 bash -c 'trap "" USR1; exec "$@"' torchrun "$python" -m torch.distributed.run \
@@ -69,22 +72,40 @@ else
     ((restarts > 0)) || exit 1
 fi
 if "$python" -m ostro.api.requeueing "$run" "$SLURM_JOB_ID" "$outcome"; then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 elif [[ $outcome == overrun ]]; then
     wait "$training"
 fi
 exit "$status"
 """
+_ONE_RUN = """job=$SLURM_JOB_ID
+run={run_dir}
+export {mistake_variable}=$run/{subfolder}/mistake-$SLURM_JOB_ID"""
+_ARRAY = """# Each task's run folder and recipe.
+names=(
+    {names}
+)
+recipes=(
+    {recipes}
+)
+job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID  # one task's SLURM_JOB_ID is also that of the whole array
+run={sweep}/${{names[SLURM_ARRAY_TASK_ID]}}
+recipe=$run/{subfolder}/${{recipes[SLURM_ARRAY_TASK_ID]}}
+export {mistake_variable}={failures}/${{names[SLURM_ARRAY_TASK_ID]}}
+if [[ -n $SLURM_CPUS_PER_TASK ]]; then
+    export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # which srun does not inherit
+fi"""
 
 
 @dataclass(frozen=True)
 class SlurmJob:
     script: str
     job_id: str | None
+    runs: list[str] = field(default_factory=list)  # of an array, in the order of its tasks
 
 
 def launch_slurm(
-    recipe: RecipeLike,
+    recipe: Recipes,
     overrides: Overrides = (),
     *,
     nodes: int = 1,
@@ -97,6 +118,8 @@ def launch_slurm(
     submit: bool = False,
     gpu: str = "h100",
     force: bool = False,
+    sweep: bool = False,
+    jobs: int | None = None,
     trust_code: bool = False,
 ) -> SlurmJob:
     """Write the script, and submit it if asked.
@@ -105,68 +128,129 @@ def launch_slurm(
     options, such as `--partition=gpu`, and `setup` shell commands to run first, such as `module load cuda`.
     `restarts` is how often each job resumes after a failure, before it is requeued; with 0 a failure ends it.
     A job that would not fit in the memory of that kind of `gpu` is refused, but for `force`.
+
+    With `sweep`, the recipe and the overrides are a sweep's, and the script is an array with a task for each of its
+    runs, of which `jobs` go at a time.
     """
     if isinstance(sbatch, str) or isinstance(setup, str) or restarts < 0:
         raise InputError("`sbatch` and `setup` are lists of lines, and `restarts` is at least 0.")
-    loaded = load_trusted(recipe, overrides, trust_code, may_be_a_run=False)  # so the job need not screen it again
     if min(nodes, nproc) < 1:
         raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")
-    check_ranks(loaded, nodes * nproc)
-    with loading.loaded(loaded.plugins):
-        check_names(loaded)
-        check_model(loaded)
-    try:
-        check_paths(loaded)
-    except InputError as error:
-        log.warning("%s The job will fail, unless its nodes see other files.", error)
-    run_dir, minutes = Path(loaded.run_dir or "").expanduser().absolute(), _minutes(time)
-    on_gpu = loaded.runtime.device != "cpu"
-    if on_gpu and not force:
-        _check_memory(loaded, nodes, nproc, gpu)
-    name = re.sub(r"[^\w.-]", "_", run_dir.name)
-    if re.search(r'["\\\n\r]', str(run_dir)):
-        raise InputError(f"Slurm cannot write its output in {str(run_dir)!r}. Leave quotes and backslashes out of it.")
-    options = [f"--job-name={name}", f"--nodes={nodes}", "--ntasks-per-node=1", "--exclusive", "--mem=0"]
+    if jobs is not None and (jobs < 1 or not sweep):
+        raise InputError("--jobs is how many runs of a --sweep go at a time, and at least 1.")
+    grid, recipes = _runs(recipe, overrides, sweep, trust_code)
+    on_gpu, minutes = recipes[0].runtime.device != "cpu", _minutes(time)
+    if any((each.runtime.device != "cpu") != on_gpu for each in recipes):
+        raise InputError("An array's tasks get the same resources. Launch the runs on GPUs and those on CPUs apart.")
+    _check_runs(recipes, nodes, nproc, gpu if on_gpu and not force else None)
+    home = (grid.folder.path if grid else Path(recipes[0].run_dir or "")).expanduser().absolute()
+    options = [f"--nodes={nodes}", "--ntasks-per-node=1", f"--time={time}", "--requeue", "--open-mode=append"]
     options += [f"--gpus-per-node={nproc}"] if on_gpu else []
-    options += [f"--time={time}", "--requeue", "--open-mode=append"]
-    options += [f"--output={str(run_dir).replace('%', '%%')}/logs/slurm-%j.out"]
-    if strange := [option for option in sbatch if not re.fullmatch(r"--?\w[\w-]*(=[^\n\r\"]*)?", option)]:
-        raise InputError(f"An sbatch option looks like --partition=gpu, on one line, and not like {strange[0]!r}.")
-    if any(re.match(r"(--time|-t|--nodes|-N)=", option) for option in sbatch):
-        raise InputError("The script has to know the time and the nodes. Give them as --time and --nodes.")
-    options = [re.sub(r"=(.*[\s#'].*)", r'="\1"', option, count=1) for option in [*options, *sbatch]]
+    options += _part_of_a_node(recipes, nproc) if grid and nodes == 1 else _WHOLE_NODES
+    options += [f"--array=0-{len(recipes) - 1}" + (f"%{jobs}" if jobs else "")] if grid else []
+    directives = _directives(home, "%A_%a" if grid else "%j", options, sbatch)
 
-    limit = min(minutes - min(10, minutes / 5), loaded.runtime.time_limit_minutes or minutes)
-    settings = {"runtime.time_limit_minutes": limit, "runtime.device": "cuda" if on_gpu else "cpu"}
-    path = local_path(out or run_dir / "train.sbatch", "The script").absolute()
+    path = local_path(out or home / ("sweep.sbatch" if grid else "train.sbatch"), "The script").absolute()
     try:
-        (run_dir / "logs").mkdir(parents=True, exist_ok=True)  # Slurm does not
-        frozen = _freeze(loaded.with_values(settings | {"run_dir": str(run_dir)}), run_dir / FOLDER)
+        (home / "logs").mkdir(parents=True, exist_ok=True)  # Slurm does not
+        frozen = [_freeze(_for_a_job(each, minutes, on_gpu)) for each in recipes]
+        if grid:
+            grid.record()
         script = _SCRIPT.format(
-            directives="\n".join(f"#SBATCH {option}" for option in options),
+            directives=directives,
             folder=shlex.quote(str(Path.cwd())),
             setup="\n".join(setup),
             python=shlex.quote(sys.executable),
-            run_dir=shlex.quote(str(run_dir)),
             restarts=restarts,
+            task=_task(home, grid, frozen),
             mistake_variable=MISTAKE_FILE,
-            subfolder=FOLDER,
             save_seconds=SAVE_SECONDS,
             nodes=nodes,
             nproc=nproc,
             endpoint="$main" if nodes > 1 else "localhost",
-            recipe=shlex.quote(str(frozen)),
+            recipe='"$recipe"' if grid else shlex.quote(str(frozen[0])),
             last_second=int(60 * (minutes - min(1, minutes / 20))),
         )
         write_text(path, script)
     except OSError as error:
         raise InputError(f"Cannot write {error.filename or path}: {error.strerror}.") from None
-    return SlurmJob(str(path), _submit(path) if submit else None)
+    runs = [str(home / point.name) for point in grid.points] if grid else []
+    return SlurmJob(str(path), _submit(path) if submit else None, runs)
 
 
-def _freeze(recipe: Recipe, folder: Path) -> Path:
+def _runs(recipe: Recipes, overrides: Overrides, sweep: bool, trust_code: bool) -> tuple[Grid | None, list[Recipe]]:
+    """Their code is screened here, so that the jobs need not do it again."""
+    if sweep:
+        grid = expand(recipe, overrides, trust_code, may_be_a_run=False)
+        return grid, [point.recipe for point in grid.points]
+    if not isinstance(recipe, str | os.PathLike | Mapping | Recipe):
+        raise InputError("Several recipes make a sweep. Add --sweep.")
+    loaded = load_trusted(recipe, overrides, trust_code, may_be_a_run=False)
+    with loading.loaded(loaded.plugins):
+        check_names(loaded)
+        check_model(loaded)
+    return None, [loaded]
+
+
+def _check_runs(recipes: list[Recipe], nodes: int, nproc: int, gpu: str | None) -> None:
+    missing = set()
+    for recipe in recipes:
+        check_ranks(recipe, nodes * nproc)
+        try:
+            check_paths(recipe)
+        except InputError as error:
+            missing.add(str(error))
+        if gpu:
+            _check_memory(recipe, nodes, nproc, gpu)
+    for words in sorted(missing):
+        log.warning("%s The job will fail, unless its nodes see other files.", words)
+
+
+def _part_of_a_node(recipes: list[Recipe], nproc: int) -> list[str]:
+    """So that small runs go side by side. On a CPU, `threads: auto` would fill whatever node it is on."""
+    threads = [each.runtime.threads for each in recipes]
+    if "auto" in threads and recipes[0].runtime.device == "cpu":
+        return _WHOLE_NODES
+    return [f"--cpus-per-task={nproc * max(GPU_THREADS if count == 'auto' else count for count in threads)}"]
+
+
+def _directives(home: Path, log_name: str, options: list[str], sbatch: Sequence[str]) -> str:
+    if re.search(r'["\\\n\r]', str(home)):
+        raise InputError(f"Slurm cannot write its output in {str(home)!r}. Leave quotes and backslashes out of it.")
+    if strange := [option for option in sbatch if not re.fullmatch(r"--?\w[\w-]*(=[^\n\r\"]*)?", option)]:
+        raise InputError(f"An sbatch option looks like --partition=gpu, on one line, and not like {strange[0]!r}.")
+    if any(re.match(r"(--time|-t|--nodes|-N)=", option) for option in sbatch):
+        raise InputError("The script has to know the time and the nodes. Give them as --time and --nodes.")
+    if any(re.match(r"(--array|-a)=", option) for option in sbatch):
+        raise InputError("An array's tasks are the runs of a --sweep, and --jobs says how many go at a time.")
+    name, output = re.sub(r"[^\w.-]", "_", home.name), f"{str(home).replace('%', '%%')}/logs/slurm-{log_name}.out"
+    options = [f"--job-name={name}", *options, f"--output={output}", *sbatch]
+    return "\n".join("#SBATCH " + re.sub(r"=(.*[\s#'].*)", r'="\1"', option, count=1) for option in options)
+
+
+def _task(home: Path, grid: Grid | None, frozen: list[Path]) -> str:
+    """The lines that tell a job its run."""
+    shared = {"mistake_variable": MISTAKE_FILE, "subfolder": FOLDER}
+    if not grid:
+        return _ONE_RUN.format(run_dir=shlex.quote(str(home)), **shared)
+    return _ARRAY.format(
+        names="\n    ".join(shlex.quote(point.name) for point in grid.points),
+        recipes="\n    ".join(path.name for path in frozen),
+        sweep=shlex.quote(str(home)),
+        failures=shlex.quote(str(home / grid.folder.failures.name)),
+        **shared,
+    )
+
+
+def _for_a_job(recipe: Recipe, minutes: float, on_gpu: bool) -> Recipe:
+    limit = min(minutes - min(10, minutes / 5), recipe.runtime.time_limit_minutes or minutes)
+    settings = {"runtime.time_limit_minutes": limit, "runtime.device": "cuda" if on_gpu else "cpu"}
+    return recipe.with_values(settings | {"run_dir": str(Path(recipe.run_dir or "").expanduser().absolute())})
+
+
+def _freeze(recipe: Recipe) -> Path:
     """A copy of the recipe and its plug-ins, named by its content, so that a job in the queue keeps its own."""
-    plugins = []
+    folder, plugins = Path(recipe.run_dir or "") / FOLDER, []
     for plugin in recipe.plugins:
         copies = folder / f"plugins-{str(plugin.sha256)[:12]}"
         read_code(plugin).copy_to(copies)

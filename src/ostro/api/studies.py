@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ostro.errors import InputError
 from ostro.files import local_path
 from ostro.runs.folder import RunFolder
+from ostro.runs.sweep_folder import SweepFolder
 from ostro.setup.models import PathLike
 
 if TYPE_CHECKING:
@@ -21,8 +22,10 @@ def _runs_in(paths: Sequence[PathLike]) -> list[RunFolder]:
     if any(isinstance(path, list | tuple) for path in paths):
         raise InputError("Give each run as an argument of its own, as in report(*runs).")
     runs = []
-    for path in map(Path, paths):
-        within = [] if RunFolder(path).exists() else map(RunFolder, sorted(path.glob("*/")))
+    for path in (Path(each).expanduser() for each in paths):
+        within = [] if RunFolder(path).exists() else list(map(RunFolder, sorted(path.glob("*/"))))
+        if SweepFolder(path).exists() and not any(run.exists() for run in within):
+            raise InputError(f"No run of the sweep in {path} has begun yet.")
         runs += [run for run in within if run.exists()] or [RunFolder.existing(path)]
     if not runs:
         raise InputError("Name at least one run.")
@@ -36,11 +39,19 @@ def _page(place: PathLike, name: str) -> Path:
 
 def report(*runs: PathLike, out: PathLike | None = None) -> str:
     """Write one HTML page on a run, which may be live, or on several overlaid. Returns its path."""
+    from ostro.analysis.ranking import label_of, read_sweep, without_seeds
+    from ostro.analysis.sweep_tables import section_of
     from ostro.report.run_page import write_report
 
     folders = _runs_in(runs)
     path = _page(out or (runs[0] if len(runs) == 1 else "."), "report.html")
-    write_report(folders, path)
+    if len(runs) == 1 and (sweep := SweepFolder(runs[0])).exists():
+        result = read_sweep(sweep)
+        bands = {Path(run.run_dir): label_of(without_seeds(run.settings)) or "all seeds" for run in result.runs}
+        order = {place: index for index, place in enumerate(bands)}
+        write_report(sorted(folders, key=lambda run: order.get(run.path, len(order))), path, section_of(result), bands)
+    else:
+        write_report(folders, path)
     return str(path)
 
 
@@ -66,5 +77,5 @@ def scaling(
     if out is None:
         return law
     out = _page(out, "scaling.html")
-    write_page(out, "scaling.js", {"law": asdict(law), "points": [point._asdict() for point in points]})
+    write_page(out, ["scaling.js"], {"law": asdict(law), "points": [point._asdict() for point in points]})
     return replace(law, plot=os.fspath(out))

@@ -1,163 +1,117 @@
 """`sweep`: a grid of runs, and its table."""
 
-import csv
-import io
 import logging
-import math
-import re
+import os
+import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
-from pathlib import Path
-from statistics import mean, stdev
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
+from ostro.analysis.ranking import Sweep, label_of, ranked, read_sweep
+from ostro.analysis.sweep_results import SweptRun, read_run, write_table
+from ostro.api.grids import Grid, Recipes, expand
+from ostro.api.side_by_side import SideBySide
 from ostro.api.training import Request, launch_training
-from ostro.config.loader import RecipeLike
-from ostro.config.recipe import Recipe
 from ostro.errors import InputError, RunError
-from ostro.files import digest, write_text
-from ostro.model import cost
-from ostro.plugins.loading import loaded
-from ostro.progress import printable
-from ostro.runs.folder import RunFolder
+from ostro.plugins.patches import patched_by_script
+from ostro.runs.sweep_folder import SweepFolder
 from ostro.runtime.launch import interruptible
+from ostro.runtime.worker import under_torchrun
 from ostro.setup.opening import check_paths
-from ostro.setup.plugin_checks import check_names
 from ostro.setup.ranks import check_ranks
-from ostro.setup.resolving import check_model
-from ostro.setup.trusting import load_trusted
+from ostro.setup.sharing import Sharing, share_out
+from ostro.train.result import TrainResult
 
 log = logging.getLogger("ostro")
-MAX_RUNS = 1000
 
 
-@dataclass(frozen=True)
-class SweptRun:
-    settings: dict[str, str]
-    run_dir: str
-    state: str  # finished, stopped or failed
-    parameters: int | None  # unknown if it could not begin
-    tokens: int | None = None
-    flops: int | None = None
-    loss: float | None = None  # on the first validation set, at the end
+def sweep(
+    recipe: Recipes,
+    grid: Sequence[str] = (),
+    *,
+    nproc: int | None = None,
+    jobs: int | None = None,
+    trust_code: bool = False,
+) -> Sweep:
+    """Train every combination of a recipe, or of a list of them, and of overrides such as `model.width=64,128`.
 
-
-@dataclass(frozen=True)
-class SeedGroup:
-    settings: dict[str, str]
-    seeds: int
-    mean: float
-    deviation: float | None  # the sample standard deviation
-
-
-@dataclass(frozen=True)
-class Sweep:
-    folder: str
-    runs: list[SweptRun]
-    groups: list[SeedGroup]  # over seeds, best first, if the seed was swept
-    finished: bool
-
-
-def sweep(recipe: RecipeLike, grid: Sequence[str], *, nproc: int | None = None, trust_code: bool = False) -> Sweep:
-    """Train every combination of overrides such as `model.width=64,128`, one after another.
-
-    Calling it again goes on where it stopped. A run that fails does not stop the others.
+    `jobs` runs go side by side, on `nproc` processes each. With neither, as many do as the GPUs or the cores allow.
+    Calling it again goes on where it stopped. A run that fails does not stop the others. Given only a sweep's folder,
+    it trains nothing and tells how the sweep stands.
     """
-    return interruptible(lambda: _sweep(recipe, grid, nproc, trust_code))
+    if isinstance(recipe, str | os.PathLike) and (folder := SweepFolder(recipe)).exists():
+        return _as_it_stands(folder, grid)
+    return interruptible(lambda: _sweep(expand(recipe, grid, trust_code), nproc, jobs))
 
 
-def _sweep(recipe: RecipeLike, grid: Sequence[str], nproc: int | None, trust_code: bool) -> Sweep:
-    choices = [[f"{key}={value}" for value in _values(text)] for key, _, text in (each.partition("=") for each in grid)]
-    if any("=" not in each for each in grid) or any(len(c) > 1 and c[0].startswith("run_dir=") for c in choices):
-        raise InputError("A sweep takes KEY=A,B,C, and one run_dir under which its runs go.")
-    if (count := math.prod(map(len, choices))) > MAX_RUNS:
-        raise InputError(f"This grid has {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
-    combinations = list(product(*choices))
-    recipes = [load_trusted(recipe, combination, trust_code) for combination in combinations]
-    for each in recipes:  # every mistake before any work
-        with loaded(each.plugins):
-            check_names(each)
-            check_model(each)
-        check_paths(each)
+def _as_it_stands(folder: SweepFolder, grid: Sequence[str]) -> Sweep:
+    if grid:
+        raise InputError(f"{folder.path} is a sweep's folder. To add to it, give the recipe and run_dir={folder.path}.")
+    result = read_sweep(folder)
+    with suppress(OSError):  # it may be someone else's
+        write_table(folder, result.runs)
+    return result
+
+
+def _sweep(grid: Grid, nproc: int | None, jobs: int | None) -> Sweep:
+    for point in grid.points:
+        check_paths(point.recipe)
         if nproc is not None:
-            check_ranks(each, nproc)
-    named = any(each.startswith("run_dir=") for each in grid)
-    folder, runs = Path(f"{recipes[0].run_dir}{'' if named else '-sweep'}").expanduser(), list[SweptRun]()
-    varied = [[setting for setting, options in zip(each, choices) if len(options) > 1] for each in combinations]
-    if others := {file.parent.name for file in folder.glob("*/run.json")} - set(map(_folder_name, varied)):
-        log.warning(
-            "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.", folder, len(others)
-        )
-    began, finished = time.time(), True  # a time limit is the whole sweep's
-    for number, (settings, each) in enumerate(zip(varied, recipes), 1):
-        log.info("Run %d of %d: %s", number, count, " ".join(settings))
-        run, must_end = _run_one(each, folder / _folder_name(settings), settings, nproc, began)
-        runs.append(run)
-        _write_table(folder / "sweep.csv", runs)
-        if must_end and (run.state == "stopped" or number < count):
-            finished = False
-            break
-    return Sweep(str(folder), runs, _over_seeds(runs), finished)
+            check_ranks(point.recipe, nproc)
+    sharing = _sharing(grid, nproc, jobs)
+    grid.record()
+    tally, began = _Tally(grid), time.time()  # a time limit is the whole sweep's
+    if sharing:
+        log.info("Training %d runs at a time, on up to %d process(es) each.", sharing.jobs, max(sharing.processes))
+        SideBySide(grid.points, sharing, began).run(tally.attend)
+    else:
+        request = Request(nproc, trust_code=True, began=began)
+        for index, point in enumerate(grid.points):
+            if not tally.attend(index, partial(launch_training, point.recipe, (), request)):
+                break
+    return tally.result()
 
 
-def _values(text: str) -> list[str]:
-    """Split at commas that are outside brackets and quotes."""
-    values, depth = [""], 0
-    for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text, re.DOTALL):
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
-        values = [*values, ""] if token == "," and not depth else [*values[:-1], values[-1] + token]
-    return list(dict.fromkeys(values))
+def _sharing(grid: Grid, nproc: int | None, jobs: int | None) -> Sharing | None:
+    obstacle = "torchrun has started the processes" if under_torchrun() else None
+    if patched := patched_by_script():
+        obstacle = f"this script has replaced {patched[0]}, which new processes would not see"
+    if obstacle and (jobs or 1) > 1:
+        raise InputError(f"These runs cannot go side by side: {obstacle}. Leave --jobs out.")
+    return None if obstacle else share_out([point.recipe for point in grid.points], nproc, jobs)
 
 
-def _folder_name(settings: list[str]) -> str:
-    name = ",".join(sorted(settings)) or "run"
-    safe = re.sub(r"[^\w.,=+-]", "_", name)[:120]
-    return name if safe == name else f"{safe}-{digest(name)[:6]}"
+class _Tally:
+    """The runs that this launch has dealt with. Several threads may add to it."""
 
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self._runs: dict[int, SweptRun] = {}
+        self._cut_short = False
+        self._lock = threading.Lock()
 
-def _run_one(recipe: Recipe, path: Path, varied: list[str], nproc: int | None, began: float) -> tuple[SweptRun, bool]:
-    """The run, and whether the sweep is to stop too, which it does not for a callback."""
-    from ostro.analysis.points import final_loss
+    def attend(self, index: int, train: Callable[[], TrainResult]) -> bool:
+        """Whether the sweep is to go on, which it does after a callback has stopped a run."""
+        point, folder = self.grid.points[index], self.grid.folder
+        log.info("Run %d of %d: %s", index + 1, len(self.grid.points), label_of(point.settings))
+        folder.forget_failure(point.name)
+        try:
+            result = train()
+            must_end = result.signalled or result.reason == "time limit"
+            self._cut_short |= must_end and not result.finished
+        except (InputError, RunError) as error:
+            log.warning("%s failed: %s", point.name, error)
+            folder.note_failure(point.name, str(error))
+            must_end = isinstance(error, RunError) and error.after_signal
+        with self._lock:
+            self._runs[index] = read_run(folder, point.name, point.settings)
+            write_table(folder, self._in_order())
+        return not must_end
 
-    run, settings = RunFolder(path), dict(each.split("=", 1) for each in varied)
-    places = {"run_dir": str(path)}
-    if recipe.checkpoint.mirror:
-        places["checkpoint.mirror"] = f"{recipe.checkpoint.mirror.rstrip('/')}/{path.name}"
-    try:
-        result = launch_training(recipe, places, Request(nproc, trust_code=True, began=began))
-    except (InputError, RunError) as error:
-        log.warning("%s failed: %s", path.name, error)
-        size = cost.parameters(run.recipe.model) if run.exists() else None
-        return SweptRun(settings, str(path), "failed", size), False
-    state, size = "finished" if result.finished else "stopped", cost.parameters(run.recipe.model)
-    must_end = result.signalled or result.reason == "time limit"
-    return SweptRun(settings, str(path), state, size, result.tokens, result.flops, final_loss(run)), must_end
+    def result(self) -> Sweep:
+        finished = len(self._runs) == len(self.grid.points) and not self._cut_short
+        return ranked(str(self.grid.folder.path), self._in_order(), finished)
 
-
-def _write_table(path: Path, runs: list[SweptRun]) -> None:
-    """The finished runs, as `scaling` reads them."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*map(_as_text, runs[0].settings), "parameters", "tokens", "flops", "loss"])
-    for run in runs:
-        if run.loss:
-            writer.writerow([*map(_as_text, run.settings.values()), run.parameters, run.tokens, run.flops, run.loss])
-    write_text(path, text.getvalue())
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-][\d.]+(e[+-]?\d+)?", cell)
-    return ("'" if is_formula else "") + printable(cell)
-
-
-def _over_seeds(runs: list[SweptRun]) -> list[SeedGroup]:
-    losses: dict[tuple[tuple[str, str], ...], list[float]] = {}
-    for run in runs:
-        if run.loss is not None and "seed" in run.settings:
-            losses.setdefault(tuple(pair for pair in run.settings.items() if pair[0] != "seed"), []).append(run.loss)
-    groups = [
-        SeedGroup(dict(key), len(each), mean(each), stdev(each) if each[1:] else None) for key, each in losses.items()
-    ]
-    return sorted(groups, key=lambda group: group.mean)
+    def _in_order(self) -> list[SweptRun]:
+        return [self._runs[index] for index in sorted(self._runs)]

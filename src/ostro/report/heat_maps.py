@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ostro.probes.records import scale_in
+from ostro.report.histograms import densities
 from ostro.runs.journal import Record
 
 MAX_COLUMNS = 150
@@ -65,7 +66,7 @@ def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
     phase = "train" if counts["train"] else "validation"
     return {
         "maps": [heat_map(title, rows) for title, rows in maps[phase].items()],
-        "frames": [frame for frame in frames[phase] if frame["histograms"]],
+        "frames": [_as_drawn(frame) for frame in frames[phase] if frame["histograms"]],
     }
 
 
@@ -122,3 +123,8 @@ def _frame(line: Record) -> dict[str, Any]:
         "step": line["step"],
         "histograms": {name: each["histogram"] for name, each in named if "histogram" in each},
     }
+
+
+def _as_drawn(frame: dict[str, Any]) -> dict[str, Any]:
+    drawn = {name: densities(each["bins"], each["counts"]) for name, each in frame["histograms"].items()}
+    return frame | {"histograms": drawn}

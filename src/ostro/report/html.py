@@ -24,7 +24,7 @@ _SHELL = """<!doctype html>
 """
 
 
-def write_page(path: Path, script: str, data: dict[str, Any]) -> None:
+def write_page(path: Path, scripts: list[str], data: dict[str, Any]) -> None:
     """Users' text reaches the page only as JSON, and the scripts only ever set it as text."""
     spec = find_spec("plotly")  # importing it would take longer than writing the page
     assert spec and spec.origin
@@ -32,7 +32,7 @@ def write_page(path: Path, script: str, data: dict[str, Any]) -> None:
         style=(_PAGES / "style.css").read_text(encoding="utf-8"),
         data=to_json(data).replace("<", "\\u003c"),
         plotly=(Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
-        script="".join((_PAGES / name).read_text(encoding="utf-8") for name in ("common.js", script)),
+        script="".join((_PAGES / name).read_text(encoding="utf-8") for name in ("common.js", *scripts)),
     )
     try:
         write_text(path, page, durable=False)

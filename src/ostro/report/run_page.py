@@ -1,45 +1,62 @@
-"""Gathers what the report page shows. Long series are thinned to their extremes, so no spike is lost."""
+"""Gathers what the report page shows."""
 
 import logging
 import os
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ostro.config.differences import flatten
-from ostro.config.timeline import Timeline
 from ostro.config.yaml_text import dump_yaml
+from ostro.files import digest
 from ostro.model import cost
 from ostro.progress import clock
+from ostro.report.curves import BUCKETS, Axes, History, band, read_history
 from ostro.report.experts import expert_maps
 from ostro.report.heat_maps import heat_maps_of
 from ostro.report.html import write_page
 from ostro.runs.folder import STATUSES, RunFolder, describe_link
 from ostro.runs.journal import Record
+from ostro.runs.lineage import Ancestor, Lineage, lineage_of
+from ostro.runs.sweep_folder import SEEDS
 from ostro.runtime.utilisation import describe_utilisation
 
 log = logging.getLogger("ostro")
-BUCKETS = 1000
 MAX_EVENTS = 300
-_COLUMNS = ("step", "tokens", "flops", "loss", "lr", "grad_norm", "tokens_per_second")
 
 
-def write_report(runs: list[RunFolder], out: Path) -> None:
+def write_report(
+    runs: list[RunFolder], out: Path, sweep: dict[str, Any] | None = None, bands: dict[Path, str] | None = None
+) -> None:
+    """`sweep` is that section's data, and `bands` names the band that each of its runs is in."""
     paths = [run.path.resolve() for run in runs]
     root = Path(os.path.commonpath([path.parent for path in paths]))
+    names = {path: str(path.relative_to(root)) for path in paths}
     recipes = [flatten(run.recipe.plain()) for run in runs]
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "run_dir")
     rows = [[key, *(str(recipe.get(key)) for recipe in recipes)] for key in keys]
+    members: dict[str, list[int]] = defaultdict(list)
+    for index, run in enumerate(runs):
+        members[(bands or {}).get(run.path) or _but_for_seeds(run)].append(index)
+    described, drawn = {}, []
+    for indices in members.values():
+        histories = []
+        for index in indices:
+            described[index], history = _describe(runs[index], names[paths[index]], names)
+            histories.append(history)
+        name = (bands or {}).get(runs[indices[0]].path) or _band_name([names[paths[index]] for index in indices])
+        drawn.append({"name": name, "runs": indices} | (band(histories) if len(indices) > 1 else {}))
     data = {
-        "runs": [_describe(run, str(path.relative_to(root))) for run, path in zip(runs, paths)],
+        "runs": [described[index] for index in range(len(runs))],
+        "bands": drawn,
         "differences": [row for row in rows if len(set(row[1:])) > 1],
+        "sweep": sweep,
     }
-    write_page(out, "report.js", data)
+    write_page(out, ["curves.js", "details.js", "sweep.js", "report.js"], data)
 
 
 def write_own_report(run: RunFolder) -> None:
@@ -51,69 +68,36 @@ def write_own_report(run: RunFolder) -> None:
         log.warning("The report was not written: %s: %s", type(error).__name__, error)
 
 
-def thinned(values: NDArray[np.float64]) -> NDArray[np.intp]:
-    """The places of the ends, and of each bucket's lowest and highest value. What is not finite is highest."""
-    if len(values) <= 2 * BUCKETS:
-        return np.arange(len(values))
-    size = -(-len(values) // BUCKETS)
-    rows = np.pad(values, (0, -len(values) % size), mode="edge").reshape(-1, size)
-    lowest, highest = np.nan_to_num(rows, nan=np.inf).argmin(1), np.nan_to_num(rows, nan=-np.inf).argmax(1)
-    picks = np.stack([lowest, highest, np.isnan(rows).argmax(1)]) + np.arange(len(rows)) * size
-    return np.unique(np.append(picks, [0, len(values) - 1]).clip(max=len(values) - 1))
+def _but_for_seeds(run: RunFolder) -> str:
+    recipe = {key: value for key, value in flatten(run.recipe.plain()).items() if key not in ("run_dir", *SEEDS)}
+    return digest([recipe, run.metadata["tokenizer"], [source["digest"] for source in run.metadata["data"]]])
 
 
-@dataclass(frozen=True)
-class _Axes:
-    """Where a step lies by each of the page's four measures."""
-
-    timeline: Timeline
-    tokens: NDArray[np.float64]  # and the time, at the run's origin and after each step on record
-    time: NDArray[np.float64]
-
-    def at(self, steps: Any) -> dict[str, list[float]]:
-        """A step that was abandoned may lie beyond the record, where time goes on at its mean pace."""
-        ledgers = [self.timeline.after(int(step)) for step in steps]
-        tokens = np.array([ledger.tokens for ledger in ledgers], np.float64)
-        beyond = (tokens - self.tokens[-1]).clip(0) * self.time[-1] / (self.tokens[-1] - self.tokens[0] or 1)
-        return {
-            "step": [ledger.step for ledger in ledgers],
-            "tokens": tokens.tolist(),
-            "flops": [float(ledger.flops) for ledger in ledgers],
-            "time": (np.interp(tokens, self.tokens, self.time) + beyond).tolist(),
-        }
-
-    def series(self, steps: Any, values: Any) -> dict[str, Any]:
-        values = np.asarray(values, np.float64)
-        kept = thinned(values)
-        return self.at(np.asarray(steps)[kept]) | {"y": values[kept].tolist()}
+def _band_name(names: list[str]) -> str:
+    return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} other seeds"
 
 
-def _describe(run: RunFolder, name: str) -> dict[str, Any]:
-    table = np.array([[line[key] for key in _COLUMNS] for line in run.metrics], np.float64).reshape(-1, len(_COLUMNS))
-    columns = dict(zip(_COLUMNS, table.T))
-    columns["time"] = np.cumsum(np.diff(columns["tokens"], prepend=run.timeline.origin.tokens) / table[:, -1])
-    axes = _Axes(run.timeline, np.append(run.timeline.origin.tokens, columns["tokens"]), np.append(0, columns["time"]))
+def _describe(run: RunFolder, name: str, shown: dict[Path, str]) -> tuple[dict[str, Any], History]:
+    lineage, inherited, began = lineage_of(run), [], 0.0
+    for ancestor in lineage.ancestors:
+        past = _history_until_fork(ancestor, began)
+        began, place = past.axes.time[-1], ancestor.run.path.resolve()
+        about = {"name": shown.get(place, place.name), "shown": place in shown, "fork": past.axes.at([ancestor.step])}
+        inherited.append(about | past.plotted())
     events, results = list(run.events), list(run.evals)
-    measured: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for line in results:
-        for key, value in line.items():
-            plain = line["task"] == "validation" and key == "perplexity"
-            value = np.nan if value is None and key == "loss" else value
-            if isinstance(value, float) and not plain:
-                label = f"validation ({line['name']})" if line["task"] == "validation" else f"{line['name']}: {key}"
-                measured[label].append((line["step"], value))
+    history = read_history(run.timeline, run.metrics, results, began)
     abandoned: dict[int, list[tuple[int, float]]] = defaultdict(list)
     for line in run.abandoned:
         abandoned[line["attempt"]].append((line["step"], line["loss"]))
-    launches = [event for event in events if event["event"] == "start"]
+    launches, steps = [event for event in events if event["event"] == "start"], history.totals["step"]
     return {
         "name": name,
-        "state": _state(run, events, int(columns["step"][-1]) if len(table) else run.timeline.origin.step),
-        "figures": _figures(run, columns, measured, launches),
-        "curves": {key: axes.series(columns["step"], columns[key]) for key in _COLUMNS[3:]},
-        "abandoned": [axes.series(*zip(*points)) for points in abandoned.values()],
-        "evaluations": {label: axes.series(*zip(*points)) for label, points in measured.items()},
-        "marks": _marks(events, axes),
+        "state": _state(run, events, int(steps[-1]) if len(steps) else run.timeline.origin.step, lineage),
+        "figures": _figures(run, history, launches),
+        **history.plotted(),
+        "ancestors": inherited,
+        "abandoned": [history.axes.series(*zip(*points)) for points in abandoned.values()],
+        "marks": _marks(events, history.axes),
         "events": [[e["step"], e["time"], e["event"], _details(e)] for e in _most_telling(events)],
         "inside": heat_maps_of(run.probes),
         "experts": expert_maps(run.metrics, run.probes) if run.recipe.model.experts else [],
@@ -122,14 +106,31 @@ def _describe(run: RunFolder, name: str) -> dict[str, Any]:
         "environment": dump_yaml(
             {"last launch": launches[-1] if launches else None, "lineage": run.metadata["lineage"]}
         ),
-    }
+    }, history
+
+
+def _history_until_fork(ancestor: Ancestor, began: float) -> History:
+    given_up: dict[int, list[Record]] = {}
+
+    def metrics() -> Iterator[Record]:
+        for line in ancestor.metrics():
+            if line.get("abandoned"):
+                given_up[line["step"]] = line.get("evals", [])
+            yield line
+
+    def evals() -> Iterator[Record]:
+        end = min(given_up, default=ancestor.step + 1)  # by now the metrics have been read
+        yield from (line for line in ancestor.run.evals if line["step"] < end)
+        yield from (line for lines in given_up.values() for line in lines)
+
+    return read_history(ancestor.run.timeline, metrics(), evals(), began)
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
+def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) -> dict[str, Any]:
     ends = [event for event in events if event["event"] in STATUSES]
     last, place = ends[-1] if ends else {"event": "none"}, f"step {step:,} of {run.recipe.train.steps:,}"
     if last["event"] == "start":
@@ -155,6 +156,8 @@ def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
         story.append(f"It was resumed {restarts:,} times." if restarts > 1 else "It was resumed once.")
     if run.metadata["lineage"]:
         story.append(f"It is a fork of {describe_link(run.metadata['lineage'][-1])}. It inherits the totals.")
+    if lineage.lost:
+        story.append(f"{lineage.lost['run']} has been moved, removed or replaced, so its curves are not shown.")
     for event in events:
         if event["event"] == "evaluation data changed":
             story.append(f"The text of {event['name']} changed after step {event['step']:,}.")
@@ -165,11 +168,10 @@ def _state(run: RunFolder, events: list[Record], step: int) -> dict[str, Any]:
     return {"mood": mood, "words": " ".join([words, *story])}
 
 
-def _figures(
-    run: RunFolder, columns: dict[str, Any], measured: dict[str, list[tuple[int, float]]], launches: list[Record]
-) -> list[list[str]]:
+def _figures(run: RunFolder, history: History, launches: list[Record]) -> list[list[str]]:
     """Label, value and a note."""
     model = run.recipe.model
+    columns = history.totals | {key: curve.values for key, curve in history.measures["curves"].items()}
     active = f"{cost.active_parameters(model):,} active" if model.experts else ""
     figures = [["parameters", f"{cost.parameters(model):,}", active]]
     if not len(columns["step"]):
@@ -178,18 +180,18 @@ def _figures(
     recent = recent[np.isfinite(recent)] if np.isfinite(recent).any() else recent
     speed = float(np.median(columns["tokens_per_second"][-100:]))
     per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
-    validation = [(label, points[-1]) for label, points in measured.items() if label.startswith("validation (")]
+    validation = [pair for pair in history.measures["evaluations"].items() if pair[0].startswith("validation (")]
     return [
         ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} steps" * (len(recent) > 1)],
-        *([label, f"{loss:.3f}", f"at step {step:,}"] for label, (step, loss) in validation[:2]),
+        *([label, f"{losses[-1]:.3f}", f"at step {steps[-1]:,.0f}"] for label, (steps, losses) in validation),
         *figures,
         ["tokens", f"{columns['tokens'][-1]:,.0f}", f"{columns['flops'][-1]:.3g} FLOPs"],
-        ["time in steps", clock(columns["time"][-1]), ""],
+        ["time in steps", clock(history.axes.time[-1] - history.axes.time[0]), ""],
         ["tokens/s", f"{speed:,.0f}", describe_utilisation(speed * per_token, launches[-1]) if launches else ""],
     ]
 
 
-def _marks(events: list[Record], axes: _Axes) -> dict[str, Any]:
+def _marks(events: list[Record], axes: Axes) -> dict[str, Any]:
     marks = {}
     for label, kind in (("restart", "start"), ("skip", "skip"), ("rollback", "rollback")):
         found = [event["step"] for event in events if event["event"] == kind]

@@ -73,10 +73,12 @@ def launch_workers(
     local_ranks: Sequence[int],
     answer: Callable[[Message, Exchange], Message] | None = None,
     watchdog: Watchdog | None = None,
+    started: Callable[[list[subprocess.Popen[str]]], None] | None = None,
 ) -> Any:
     """`launch` in new processes, even if there is one. A local rank chooses its process's GPU.
 
-    `answer` serves the main rank's calls of `ask_launcher`.
+    `answer` serves the main rank's calls of `ask_launcher`. `started` is shown the processes, for a caller whose
+    thread gets no signals to pass on.
     """
     processes = len(local_ranks)
     messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
@@ -84,6 +86,8 @@ def launch_workers(
         name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"
         order = {"job": name, "arguments": arguments, "size": processes, "store": str(Path(folder) / "store")}
         workers = [stack.enter_context(_worker(order, *pair, messages)) for pair in enumerate(local_ranks)]
+        if started:
+            started(workers)
         if watchdog:
             stack.enter_context(watchdog.watching(lambda hang: messages.put((0, {"kind": "hang", "error": hang}))))
         signals: list[int] = []

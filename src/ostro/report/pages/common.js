@@ -4,6 +4,10 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const main = document.querySelector("main");
 const COLOURS = ["#2457c5", "#e0701a", "#1f9461", "#c43c63", "#7a54c7", "#0f9bb3", "#8a6d1d", "#667085"];
 
+const colour = (index) => COLOURS[index % COLOURS.length];
+// When the colours run out, they come round again with another dash.
+const dash = (index) => ["solid", "dash", "dot"][Math.floor(index / COLOURS.length) % 3];
+
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;

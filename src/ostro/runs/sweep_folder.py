@@ -1,0 +1,62 @@
+"""A sweep's folder: a run folder for each point of the grid, the grid itself, and why launches have failed."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from ostro.errors import InputError
+from ostro.files import read_json, write_json, write_text
+from ostro.runs.folder import RunFolder
+
+Settings = dict[str, str]  # the swept keys, with their values as they were typed
+RECIPE = "recipe"  # the key of a sweep over recipes
+SEEDS = ("seed", "data.seed")  # runs that differ only in these repeat one experiment
+
+
+class _Grid(BaseModel):
+    runs: dict[str, Settings]
+
+
+class SweepFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.failures = self.path / "failures"
+        self._record = self.path / "sweep.json"
+
+    def exists(self) -> bool:
+        return self._record.is_file()
+
+    def grid(self) -> dict[str, Settings]:
+        """The latest, by the names of its run folders."""
+        try:
+            runs = _Grid.model_validate(read_json(self._record)).runs
+        except (InputError, ValidationError):
+            runs = {}
+        if len({tuple(each) for each in runs.values()}) != 1 or any(Path(name).name != name for name in runs):
+            raise InputError(f"{self._record} is damaged. The sweep's own command writes it again.")
+        return runs
+
+    def write_grid(self, runs: dict[str, Settings]) -> None:
+        try:
+            self.failures.mkdir(parents=True, exist_ok=True)
+            write_json(self._record, {"runs": runs})
+        except OSError as error:
+            raise InputError(f"Cannot write the sweep's folder {self.path}: {error.strerror}. Set run_dir.") from None
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self.path / name)
+
+    def note_failure(self, name: str, reason: str) -> None:
+        """A launch that is refused leaves the run as it was, and that may be finished under another recipe."""
+        write_text(self.failures / name, reason.encode(errors="backslashreplace").decode())
+
+    def forget_failure(self, name: str) -> None:
+        (self.failures / name).unlink(missing_ok=True)
+
+    def failure(self, name: str) -> str | None:
+        """Why its last launch failed, unless the run has been trained since."""
+        note, events = self.failures / name, self.run(name).events.path
+        if not note.is_file() or (events.exists() and events.stat().st_mtime_ns > note.stat().st_mtime_ns):
+            return None
+        return note.read_text(errors="replace") or f"Its job was refused. The reason is in {self.path / 'logs'}."
