@@ -79,6 +79,11 @@ def _fail_together() -> NoReturn:
     raise typer.Exit(1)
 
 
+def _recipes_and_grid(first: str, rest: list[str]) -> tuple[str | list[str], list[str]]:
+    more = [each for each in rest if "=" not in each or "/" in each.partition("=")[0]]
+    return [first, *more] if more else first, [each for each in rest if each not in more]
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"ostro {__version__}")
@@ -329,14 +334,19 @@ def report(
 
 @command()
 def sweep(
-    recipe: Recipe,
-    grid: Annotated[list[str], Argument(metavar="KEY=A,B,C...", help="Such as model.width=64,128 seed=0,1,2.")],
-    nproc: Nproc = None,
+    recipe: Annotated[str, Argument(help="A recipe, or several; or only a sweep's folder, to see its table.")],
+    grid: Annotated[
+        list[str] | None, Argument(metavar="[KEY=A,B,C]...", help="Such as model.width=64,128 seed=0,1,2.")
+    ] = None,
+    nproc: Annotated[int | None, Option(min=1, help="Processes of each run. Default: an even share.")] = None,
+    jobs: Annotated[int | None, Option(min=1, help="Runs at a time. Default: as many as fit; with --nproc, 1.")] = None,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
-    """Train every combination of some overrides. The same command again resumes."""
-    result = _answer(lambda: api.sweep(recipe, grid, nproc=nproc, trust_code=trust_code), render.swept, json)
+    """Train every combination of some recipes and overrides, and rank them. The same command again resumes."""
+    recipes, keys = _recipes_and_grid(recipe, grid or [])
+    options: dict[str, Any] = {"nproc": nproc, "jobs": jobs, "trust_code": trust_code}
+    result = _answer(lambda: api.sweep(recipes, keys, **options), render.swept, json)
     if any(run.state == "failed" for run in result.runs):
         raise typer.Exit(1)
 
@@ -371,14 +381,17 @@ def slurm(
     submit: Annotated[bool, Option("--submit", help="Also submit it.")] = False,
     gpu: Annotated[str, Option(help="The kind of GPU, whose memory the job must fit.")] = "h100",
     force: Annotated[bool, Option("--force", help="Go ahead even if it seems not to fit.")] = False,
+    sweep: Annotated[bool, Option("--sweep", help="Take the arguments as a sweep's, and write an array.")] = False,
+    jobs: Annotated[int | None, Option(min=1, help="--sweep: the most runs at a time.")] = None,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Write an sbatch script that requeues itself until the run is finished."""
     options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
-    options |= {"setup": setup or (), "restarts": restarts, "gpu": gpu, "force": force}
+    options |= {"setup": setup or (), "restarts": restarts, "gpu": gpu, "force": force, "sweep": sweep, "jobs": jobs}
+    recipes, keys = _recipes_and_grid(recipe, overrides or []) if sweep else (recipe, overrides or [])
     _answer(
-        lambda: api.launch_slurm(recipe, overrides or (), submit=submit, trust_code=trust_code, **options),
+        lambda: api.launch_slurm(recipes, keys, submit=submit, trust_code=trust_code, **options),
         render.slurm,
         json,
     )

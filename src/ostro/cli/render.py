@@ -259,16 +259,18 @@ def status(result: Status) -> Lines:
 
 
 def swept(result: Sweep) -> Lines:
-    rows = [
-        [*run.settings.values(), run.parameters, run.tokens, run.flops, run.loss or run.state] for run in result.runs
-    ]
-    yield from table([[*result.runs[0].settings, "parameters", "tokens", "FLOPs", "validation loss"], *rows])
+    from ostro.analysis.sweep_tables import group_table, run_table
+
+    yield from table(run_table(result)) if result.runs else ()
     if result.groups:
         yield "\nOver seeds:"
-        rows = [[*group.settings.values(), group.seeds, group.mean, group.deviation] for group in result.groups]
-        yield from table([[*result.groups[0].settings, "seeds", "mean", "standard deviation"], *rows])
-    folder = shlex.quote(_short(result.folder))
-    yield f"\nTo see the curves: ostro report {folder}" if result.finished else "\nStopped. The same command goes on."
+        yield from table(group_table(result))
+    yield ""
+    yield from (f"{Path(run.run_dir).name}: {run.error}" for run in result.runs if run.error)
+    yield from result.notes
+    if not result.finished:
+        yield "Not all runs have ended. The command that began the sweep goes on with it."
+    yield f"To see the curves: ostro report {shlex.quote(_short(result.folder))}"
 
 
 def fitted(law: ScalingLaw) -> Lines:
@@ -290,3 +292,6 @@ def slurm(job: SlurmJob) -> Lines:
         yield f"Submitted {job.script} as job {job.job_id}."
     else:
         yield f"Wrote {job.script}. To submit it: sbatch {shlex.quote(_short(job.script))}"
+    if job.runs:
+        folder = shlex.quote(_short(str(Path(job.runs[0]).parent)))
+        yield f"It is an array of {len(job.runs):,} runs. To see how they stand: ostro sweep {folder}"
