@@ -1,24 +1,27 @@
 """Reruns a step from a checkpoint, checks that the bits repeat, and explains it. Writes nothing."""
 
-import logging
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
-from statistics import median
-from typing import Any
+from typing import Any, Literal
 
-import torch
-
+from ostro.analysis import growth
 from ostro.analysis.comparison import tokens_differ, unexplained
+from ostro.analysis.examining import examine, odd_documents
+from ostro.analysis.experiments import Reruns, Weights, score
+from ostro.analysis.findings import Findings, Mismatch, Score
+from ostro.analysis.trouble import Trouble, find_trouble, value_of
+from ostro.analysis.verdict import NEAR_ONSET, Verdict, verdict_of
 from ostro.config.recipe import ProbesSection, Recipe
+from ostro.data.batches import phase_starts
 from ostro.errors import InputError, RunError
 from ostro.plugins.loading import loaded
-from ostro.probes.non_finite import NonFiniteTracer
-from ostro.probes.records import scale_in
 from ostro.probes.routing import collapsed_routers
 from ostro.probes.watch import Probes
 from ostro.progress import LogReporter, Progress
-from ostro.runs.folder import RunFolder
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.folder import RunFolder, describe_link
 from ostro.runs.journal import Record
 from ostro.runs.launches import launch_of, setup_differences
 from ostro.runtime.world import World
@@ -28,9 +31,13 @@ from ostro.train.restoring import describe_launch, restore
 from ostro.train.state import Rollback, StepRecord
 from ostro.train.trainer import Trainer
 
-log = logging.getLogger("ostro")
-BASELINE_STEPS = 3  # before the one in question, which are probed too
-MAX_SHOWN = 5
+BASELINE_STEPS = 3  # healthy ones, which are probed too
+BASELINE_PROBES = 20  # of the run's own
+MAX_LEAD = 32  # steps before the onset from which a rerun differs: a slow rise is seen late
+MAX_DETOUR = 2000  # steps before the nearest checkpoint
+OTHER_BATCHES = 3
+SPACING = 8  # steps between those
+ODD_NORM = 4  # times the other batches'
 
 
 @dataclass(frozen=True)
@@ -50,70 +57,171 @@ class Replay:
     documents: list[dict[str, Any]]  # file, record, loss, targets, text
     notes: list[str]
     probes: dict[str, Any]
+    verdict: Verdict
     collapsed_routers: list[dict[str, Any]] = field(default_factory=list)  # name, experts, share, dead
 
 
-def replay_step(world: World, folder: str, step: int, attempt: int | None, trusted: dict[str, Any]) -> dict[str, Any]:
+def replay_step(
+    world: World, folder: str, step: int, attempt: int | None, trusted: dict[str, Any], quick: bool = False
+) -> dict[str, Any]:
     """`trusted` is the run's recipe without any code that is not to be run."""
     recipe = Recipe.model_validate(trusted)
     with loaded(recipe.plugins, RunError):
-        return _replay(world, RunFolder(folder), step, attempt, recipe.probes)
+        result = _Replayer(world, RunFolder(folder), step, attempt, quick).replay(recipe.probes)
+    return world.broadcast(asdict(result))  # only the leader has the probes
 
 
-def _replay(world: World, run: RunFolder, step: int, attempt: int | None, settings: ProbesSection) -> dict[str, Any]:
-    attempt, recorded = _recorded(run, step, attempt)
-    history = _rollbacks(run)
-    # Later rollbacks replaced everything after their anchors, checkpoints included.
-    latest = min([step - 1, *(each.anchor for each in history[attempt:])])
-    checkpoint = run.checkpoints.newest_whole(latest, world)
-    if checkpoint is None:
-        raise InputError(f"{run.path} has no whole checkpoint at or before step {latest} to replay from.")
-    with open_trainer(run.recipe, run.batches(LogReporter()), world) as trainer:
-        restore(trainer, checkpoint)
-        trainer.state.guard.rollbacks = history[:attempt]
-        probes = Probes(trainer.model, _every_probe(settings), world, trainer.layout)
-        usual = [line for line in run.probes if line["step"] <= latest and line["phase"] == "train"][-20:]
-        mismatch, progress = None, Progress("replaying", step, checkpoint.step, quiet=True)
-        for current in range(checkpoint.step + 1, step + 1):
-            if current == step:
-                culprit, documents = _examine(trainer, step)
-            if current >= step - BASELINE_STEPS:
-                with probed(trainer, probes, current):
-                    record = trainer.step()
-                usual.append(probes.collect() | {"loss_scale": record.loss_scale})
-            else:
-                record = trainer.step()
-            if mismatch is None and not _repeats(record, recorded.get(current)):
-                mismatch = [recorded[current], record.line()]
-            progress.update(current)
-        seen, notes = usual.pop(), list(_notes(run, trainer, record, mismatch, culprit))
-    collapsed = list(collapsed_routers(seen, run.recipe.model.experts_per_token))
-    notes += [
-        f"The router {each['name']} has collapsed: {each['share']:.0%} of its load is on expert(s) "
-        f"{', '.join(map(str, each['experts']))}, and {each['dead']} of {run.recipe.model.experts} got no token."
-        for each in collapsed
-    ]
-    result = asdict(
-        Replay(
-            step=step,
-            attempt=attempt,
-            checkpoint=checkpoint.step,
-            reproduced=mismatch is None,
-            first_mismatch=mismatch[0]["step"] if mismatch else None,
+class _Replayer:
+    def __init__(self, world: World, run: RunFolder, step: int, attempt: int | None, quick: bool) -> None:
+        self.world, self.run, self.step, self.quick = world, run, step, quick
+        self.attempt, self.recorded = _recorded(run, step, attempt)
+        self.trouble = self._trouble_in(self.recorded)
+        own = Score(*(value_of(self.recorded[step], key) for key in Score._fields))
+        self.found = Findings(step, self.trouble, _has_own_code(run), own, _changes(run))
+
+        history, origin = _rollbacks(run), run.timeline.origin.step
+        # Later rollbacks replaced everything after their anchors, checkpoints included.
+        self.latest = min([step - 1, *(each.anchor for each in history[self.attempt :])])
+        onset = self.trouble.onset if self.trouble else step
+        lead = min(max(step - onset, NEAR_ONSET + 1), MAX_LEAD) if self.trouble else 0
+        self.start = max(origin, onset - 1 - lead)  # the last step that is taken to be untouched by the trouble
+        self.last_healthy = max(self.start, onset - 1 - NEAR_ONSET)
+        self.checkpoint = self._checkpoint()
+        others = _other_batches(self.trouble, self.start, step) if self.trouble else []
+        batches = run.batches(LogReporter())
+        self.reruns = Reruns(
+            run.recipe, batches, world, self.checkpoint, history[: self.attempt], self.start, step, others
+        )
+
+    def _checkpoint(self) -> Checkpoint:
+        """From before the trouble, whose healthy weights are needed, unless that is a long way round."""
+        checkpoints = self.run.checkpoints
+        nearest = checkpoints.newest_whole(self.latest, self.world)
+        if nearest is None:
+            raise InputError(f"{self.run.path} has no whole checkpoint at or before step {self.latest} to replay from.")
+        if self.quick or nearest.step <= self.start:
+            return nearest
+        healthy = checkpoints.newest_whole(self.start, self.world)
+        return healthy if healthy and nearest.step - healthy.step <= MAX_DETOUR else nearest
+
+    def _trouble_in(self, lines: dict[int, Record]) -> Trouble | None:
+        return find_trouble([lines[step] for step in sorted(lines)], phase_starts(self.run.recipe.data))
+
+    def replay(self, settings: ProbesSection) -> Replay:
+        found, until = self.found, min(self.start, self.latest)
+        usual = [line for line in self._probes_on_record() if line["step"] <= until][-BASELINE_PROBES:]
+        record, seen, documents = self._pass(_every_probe(settings), usual)
+        observed = [growth.attention_logits(seen, usual), growth.residual_stream(seen, usual)]
+        others = [growth.is_out_of_range(seen), growth.weights_ratio(seen, usual)]
+        grown, (found.out_of_range, found.weights_ratio) = self.world.broadcast([observed, others])
+        found.logits, found.residual = (growth.Growth(*each) if each else None for each in grown)
+        can_rerun = not self.quick and self.checkpoint.step <= self.start
+        collapsed = list(collapsed_routers(seen, self.run.recipe.model.experts_per_token))
+        notes = list(_notes(self.run, record, found, collapsed))
+        if not can_rerun and not self.quick:
+            notes.append(
+                f"The verdict has no experiments: they need a checkpoint of step {self.start} or earlier, and none "
+                f"is within {MAX_DETOUR:,} steps of the nearest. A step before {self.checkpoint.step} may have one."
+            )
+        culprit = found.first_non_finite
+        return Replay(
+            step=self.step,
+            attempt=self.attempt,
+            checkpoint=self.checkpoint.step,
+            reproduced=found.mismatch is None,
+            first_mismatch=found.mismatch.step if found.mismatch else None,
             loss=record.loss,
             grad_norm=record.grad_norm,
             skipped=record.skipped,
             first_non_finite=culprit[0] if culprit else None,
             direction=culprit[1] if culprit else None,
-            unusual_layers=_furthest(seen, usual, ("activation", "activation_gradient")),
-            unusual_parameters=_furthest(seen, usual, ("weight", "gradient")),
+            unusual_layers=growth.furthest(seen, usual, ("activation", "activation_gradient")),
+            unusual_parameters=growth.furthest(seen, usual, ("weight", "gradient")),
             documents=documents,
             notes=notes,
             probes=seen,
+            verdict=verdict_of(found, self.reruns if can_rerun else None),
             collapsed_routers=collapsed,
         )
-    )
-    return world.broadcast(result)  # only the leader has the probes
+
+    def _probes_on_record(self) -> Iterator[Record]:
+        return (line for line in self.run.probes if line["phase"] == "train")
+
+    def _pass(self, settings: ProbesSection, usual: list[Record]) -> tuple[StepRecord, Record, list[dict[str, Any]]]:
+        """From the checkpoint to the step. Adds to the findings, and the probes of healthy steps to `usual`."""
+        found, step, lines = self.found, self.step, dict(self.recorded)
+        # A probe's activations are those of the weights before its step.
+        last_usual = step - 1
+        if self.trouble:
+            last_usual = min(max(self.start, self.checkpoint.step + 1), self.trouble.onset - 1)
+        with open_trainer(self.run.recipe, self.reruns.batches, self.world) as trainer:
+            restore(trainer, self.checkpoint)
+            trainer.state.guard.rollbacks = list(self.reruns.rollbacks)
+            probes = Probes(trainer.model, settings, self.world, trainer.layout)
+            progress = Progress("replaying", step, self.checkpoint.step, quiet=True)
+            for current in range(self.checkpoint.step + 1, step + 1):
+                if self.trouble:
+                    self._score_weights(trainer, self.trouble)
+                if current == step:
+                    found.first_non_finite, documents = examine(trainer, step)
+                is_probed = current == step or 0 <= last_usual - current < BASELINE_STEPS
+                with probed(trainer, probes, current) if is_probed else nullcontext():
+                    record = trainer.step()
+                if is_probed:
+                    usual.append(probes.collect() | {"loss_scale": record.loss_scale})
+                if found.mismatch is None and not _repeats(record, self.recorded.get(current)):
+                    found.mismatch = _mismatch(self.run, trainer, self.recorded[current], record)
+                lines[current] = record.line()
+                progress.update(current)
+            if record.loss_scale is not None and not math.isfinite(record.loss + record.grad_norm) and not self.quick:
+                self.reruns.overflowed = Weights.of(trainer)  # the step was skipped, so they are those that it had
+        found.trouble_recurs = found.mismatch is None or self._trouble_in(lines) is not None
+        return record, usual.pop(), documents
+
+    def _score_weights(self, trainer: Trainer, trouble: Trouble) -> None:
+        """Before each step."""
+        found, done = self.found, trainer.state.step
+        if done == self.step - 1:
+            found.other_batches = score(trainer, self.step, self.reruns.other_batches)
+        if trouble.healthy and done in (self.start, self.last_healthy):
+            others = score(trainer, self.step, self.reruns.other_batches)
+            found.healthy_other_batches = min(others, found.healthy_other_batches or others)
+            if done == self.last_healthy:
+                self._find_odd_batches(trainer, trouble, others)
+
+    def _find_odd_batches(self, trainer: Trainer, trouble: Trouble, others: Score) -> None:
+        """Under healthy weights. Those between the onset and the step matter only if the trouble began with one."""
+        found = self.found
+        found.healthy_step = trainer.state.step
+        for step in range(found.healthy_step + 1, self.step + 1):
+            if step < trouble.onset + NEAR_ONSET or found.odd_batches or step == self.step:
+                found.healthy_this_batch = own = score(trainer, self.step, [step])
+                if abs(own.loss - others.loss) > trouble.margin or own.grad_norm > ODD_NORM * others.grad_norm:
+                    found.odd_batches[step] = own
+        found.learned_from = [
+            step for step in found.odd_batches if step < self.step and not self.recorded.get(step, {}).get("skipped")
+        ]
+        if found.odd_batches:
+            found.odd_documents = odd_documents(trainer, min(found.odd_batches), others.loss)
+
+
+def _other_batches(trouble: Trouble, start: int, step: int) -> list[int]:
+    """Of healthy steps, from long enough before `start` not to be fresh in any weights. Or else the next ones."""
+    steps = [line["step"] for line in trouble.healthy]
+    earlier = [each for each in steps if each <= start] or steps
+    spaced = earlier[-SPACING::-SPACING] if len(earlier) >= SPACING * OTHER_BATCHES else earlier
+    return spaced[:OTHER_BATCHES] or [step + 1]
+
+
+def _has_own_code(run: RunFolder) -> bool:
+    return bool(run.recipe.plugins) or any(event.get("patched") for event in run.events)
+
+
+def _changes(run: RunFolder) -> dict[int, str]:
+    changes = {step: f"The mixture's weights change at step {step}." for step in phase_starts(run.recipe.data)[1:]}
+    for link in run.metadata["lineage"][-1:]:
+        changes[link["step"] + 1] = f"The run is a fork of {describe_link(link)}."
+    return changes
 
 
 def _rollbacks(run: RunFolder) -> list[Rollback]:
@@ -156,71 +264,30 @@ def _every_probe(settings: ProbesSection) -> ProbesSection:
     return ProbesSection(**settings.plain() | patterns | {"micro_batches": 2**31})
 
 
-def _examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[dict[str, Any]]]:
-    """An eager pass over the step: what went non-finite first, and the documents with the highest loss."""
-    tracer, windows, shards = (NonFiniteTracer(trainer.model), trainer.batches.windows(step), trainer.layout.shards)
-    with tracer.attached():
-        losses = trainer.backpropagate(step, windows, watcher=lambda _: tracer.next_micro_batch())
-    losses, culprit = trainer.world.reduce(losses), tracer.first(trainer.world)
-    if not losses.isfinite().all() and (culprit is None or culprit[1] == "backward"):
-        culprit = "head", "forward"
-    norms = trainer.sums.gradient_norms().tolist()
-    overflowed = [shard.name for shard, norm in zip(shards, norms) if math.isinf(norm)]
-    if culprit is None and overflowed:
-        culprit = overflowed[-1], "backward"
-
-    documents: list[dict[str, Any]] = []
-    for row, window in zip(losses.nan_to_num(torch.inf, torch.inf), windows):
-        for file, record, places, tokens in trainer.batches.excerpts(window):
-            if len(targets := row[max(0, places.start - 1) : places.stop - 1]):
-                documents.append(
-                    {
-                        "file": file,
-                        "record": record,
-                        "loss": float(targets.mean()),
-                        "targets": len(targets),
-                        "text": tokens,
-                    }
-                )
-    # A mean over a few tokens says little, so short scraps come last.
-    enough = min(8, trainer.recipe.data.seq_len // 2)
-    worst = sorted(documents, key=lambda each: (each["targets"] >= enough, each["loss"]), reverse=True)[:MAX_SHOWN]
-    return culprit, [each | {"text": trainer.batches.corpus.tokenizer.decode(each["text"])} for each in worst]
+def _mismatch(run: RunFolder, trainer: Trainer, line: Record, record: StepRecord) -> Mismatch:
+    launches, lines = [launch_of(run, record.step), describe_launch(trainer)], [line, record.line()]
+    changes = list(setup_differences(*launches))
+    if tokens_differ(lines):
+        changes.insert(0, "the data: its tokens are not those that it had, so a token file or the cache changed")
+    reason = f"That may be because of: {'; '.join(changes)}" if changes else unexplained(launches, lines)
+    if tokens_differ(lines):
+        return Mismatch(record.step, "tokens", reason, record.fingerprint)
+    is_on_record = "arithmetic" in launches[0] and "tokens_checksum" in line
+    kind: Literal["unexplained", "set-up"] = "unexplained" if is_on_record and not changes else "set-up"
+    return Mismatch(record.step, kind, reason, record.fingerprint)
 
 
-def _furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list[dict[str, Any]]:
-    """By the ratio of a tensor's root mean square to its median in earlier probes."""
-    found = []
-    for kind in kinds:
-        for name, statistics in seen.get(kind, {}).items():
-            earlier = [rms for line in usual if (rms := _rms(line, kind, name)) and math.isfinite(rms)]
-            if earlier and "moments" in statistics:
-                value, typical = _rms(seen, kind, name), median(earlier)
-                distance = abs(math.log(value / typical)) if 0 < value < math.inf else math.inf
-                found.append((distance, {"name": name, "kind": kind, "value": value, "usual": typical}))
-    finite = [pair for pair in found if math.isfinite(pair[0])]  # what is not finite has been named already
-    return [entry for _, entry in sorted(finite or found, key=lambda pair: -pair[0])[:MAX_SHOWN]]
-
-
-def _rms(line: Record, kind: str, name: str) -> Any:
-    rms = line.get(kind, {}).get(name, {}).get("moments", {}).get("rms")
-    return rms and rms / scale_in(line, kind)
-
-
-def _notes(
-    run: RunFolder, trainer: Trainer, record: StepRecord, mismatch: list[Record] | None, culprit: tuple[str, str] | None
-) -> Iterator[str]:
+def _notes(run: RunFolder, record: StepRecord, found: Findings, collapsed: list[dict[str, Any]]) -> Iterator[str]:
     for line in run.abandoned:
         if line["step"] == record.step and line["attempt"] < record.attempt and line.get("skipped") != record.skipped:
             outcome = f"was skipped: {line['skipped']}" if line.get("skipped") else "was taken"
             yield f"Before a rollback this step {outcome}. To see that, add --attempt {line['attempt']}."
-    if mismatch:
-        step = mismatch[0]["step"]
-        launches = [launch_of(run, step), describe_launch(trainer)]
-        changes = list(setup_differences(*launches))
-        if tokens_differ(mismatch):
-            changes.insert(0, "the data: its tokens are not those that it had, so a token file or the cache changed")
-        reason = f"That may be because of: {'; '.join(changes)}" if changes else unexplained(launches, mismatch)
-        yield f"The bits did not repeat at step {step}. {reason[0].upper()}{reason[1:]}."
-    if culprit is None and not math.isfinite(record.loss + record.grad_norm):
+    if mismatch := found.mismatch:
+        yield f"The bits did not repeat at step {mismatch.step}. {mismatch.reason[0].upper()}{mismatch.reason[1:]}."
+    if found.first_non_finite is None and not math.isfinite(record.loss + record.grad_norm):
         yield "The step is not finite as trained, but the fault did not recur in the eager pass that explains it."
+    for each in collapsed:
+        yield (
+            f"The router {each['name']} has collapsed: {each['share']:.0%} of its load is on expert(s) "
+            f"{', '.join(map(str, each['experts']))}, and {each['dead']} of {run.recipe.model.experts} got no token."
+        )

@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ostro.analysis.comparison import Comparison, compare_runs
+from ostro.analysis.verdict import Verdict
 from ostro.config.plugin_uses import TRAINING_KINDS
 from ostro.progress import if_slow
 from ostro.runs.folder import RunFolder
@@ -24,18 +25,27 @@ def compare(run: PathLike, other: PathLike) -> Comparison:
 
 
 def replay(
-    run: PathLike, step: int, *, attempt: int | None = None, nproc: int | None = None, trust_code: bool = False
+    run: PathLike,
+    step: int,
+    *,
+    attempt: int | None = None,
+    nproc: int | None = None,
+    trust_code: bool = False,
+    quick: bool = False,
 ) -> "Replay":
-    """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed."""
+    """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed.
+
+    `quick` starts from the nearest checkpoint, and leaves out the reruns that the verdict rests on.
+    """
     folder = RunFolder.existing(os.fspath(run))
     recipe = trusted_recipe(folder, trust_code, TRAINING_KINDS)
     here = for_this_machine(folder.recipe)
-    order = {"folder": str(folder.path), "step": step, "attempt": attempt, "trusted": recipe.plain()}
+    order = {"folder": str(folder.path), "step": step, "attempt": attempt, "trusted": recipe.plain(), "quick": quick}
     processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(here, nproc)
     check_ranks(folder.recipe, processes)
     check_gpus(here, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
-    with if_slow(f"Replaying step {step} from the last checkpoint before it."):
+    with if_slow(f"Replaying step {step} from a checkpoint before it."):
         result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)
     from ostro.analysis.replay import Replay
 
-    return Replay(**result)
+    return Replay(**result | {"verdict": Verdict(**result["verdict"])})

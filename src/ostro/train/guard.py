@@ -7,9 +7,12 @@ from statistics import median
 from ostro.config.recipe import GuardSection
 from ostro.errors import RunError
 from ostro.model.arithmetic import arithmetic
+from ostro.train.stall import follow_level, has_stalled, window_of
 from ostro.train.state import GuardState, Rollback
 
 MIN_HISTORY = 8
+STALLED = "stalled loss"
+BACKOFF = 0.5  # of the rate under `lr_factor: auto`, unless a search finds a better factor
 MAX_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer what was asked for
 
 
@@ -21,10 +24,19 @@ class Guard:
     def __init__(self, settings: GuardSection, steps: range, fresh_starts: list[int]) -> None:
         """`fresh_starts` are the steps at which the data changes on purpose."""
         self.settings, self.steps, self.fresh_starts = settings, steps, fresh_starts
+        self._chooses_rate = settings.enabled and settings.lr_factor == "auto"
+        self._watches_level = self._chooses_rate and settings.stall_margin > 0
 
     def begin_step(self, state: GuardState, step: int) -> None:
         if step in self.fresh_starts:
             state.forget_history()
+
+    def retest(self, state: GuardState, step: int, loss: float, norm: float) -> None:
+        """After a rollback, earlier weights meet the batch that ended the last attempt. Is it as bad for them?"""
+        if self._chooses_rate and any(each.diverged_at == step for each in state.rollbacks):
+            margin, losses = self.settings.loss_margin, state.losses
+            is_outlying = bool(losses) and loss > max(self._ceiling(losses, margin), losses[-1] + margin)
+            state.bad_batch_at = step if is_outlying or not math.isfinite(loss + norm) else 0
 
     def passes_over(self, state: GuardState, step: int) -> str | None:
         spans = [span if isinstance(span, tuple) else (span, span) for span in self.settings.skip_steps]
@@ -49,7 +61,14 @@ class Guard:
         skips = outlying and not state.norm_was_outlying and self.settings.enabled
         state.strikes, state.norm_was_outlying = 0, outlying
         state.losses, state.log_norms = [*state.losses, loss][-recent:], [*state.log_norms, log_norm][-recent:]
+        if self._watches_level:
+            follow_level(self.settings, state, step)
+        if self._has_stalled(state):
+            return STALLED
         return "outlying gradient norm" if skips else None
+
+    def _has_stalled(self, state: GuardState) -> bool:
+        return self._watches_level and has_stalled(self.settings, state)
 
     def _loss_ceiling(self, state: GuardState) -> float:
         """Once the history is full the ceiling never rises, so a loss that creeps up is caught too."""
@@ -69,23 +88,50 @@ class Guard:
         if not self.settings.enabled:
             return state.strikes > 0
         ends_badly = step == self.steps[-1] and state.strikes > 1
-        return state.strikes >= self.settings.patience or ends_badly
+        return state.strikes >= self.settings.patience or ends_badly or self._has_stalled(state)
+
+    def onset(self, state: GuardState, step: int) -> int:
+        """Where the divergence that ends at `step` began. A rise is followed only as far as anchors are kept."""
+        if not self._has_risen(state):
+            return step - state.strikes + 1
+        furthest = step - max(self.settings.anchor_every // 2, 2 * self.settings.history) + 1
+        return max(state.near_best_at - window_of(self.settings) + 1, furthest, self.steps[0])
+
+    def _has_risen(self, state: GuardState) -> bool:
+        """Over steps that were learned from, which a few bad batches cannot explain."""
+        return self._watches_level and state.high_steps > 0
 
     def plan_rollback(self, state: GuardState, step: int, symptom: str | None) -> Rollback:
         """The way back from a divergence. Raises `Diverged` where there is none."""
-        settings, first_bad = self.settings, step - state.strikes + 1
+        settings, first_bad = self.settings, self.onset(state, step)
         tries = self._tries([*(each.diverged_at for each in state.rollbacks), step])
         # Each try reaches further back, in steps that were learned from: the harm may be older than it looked.
         learned = (each for each in range(first_bad - 1, self.steps[0] - 1, -1) if not self.passes_over(state, each))
         passed_from = min(islice(learned, settings.lookback * 4**tries), default=first_bad)
         anchor = max(self.steps[0] - 1, (passed_from - 1) // settings.anchor_every * settings.anchor_every)
-        plan = Rollback(diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=settings.lr_factor)
+        factor = self._factor(state, tries)
+        lower_rate_failed = tries > 0 and state.rollbacks[-1].lr_factor < 1
+        if self._has_risen(state) or (self._chooses_rate and factor < 1 and not lower_rate_failed):
+            passed_from = step + 1 - state.strikes  # no data is given up while the rate may explain it
+        plan = Rollback(diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=factor)
         if obstacle := self._obstacle([*state.rollbacks, plan], tries):
+            advice = "Lower optim.lr or lengthen optim.warmup_steps"
+            if not self._chooses_rate:
+                advice += ", or let the guard lower the rate (guard.enabled=true guard.lr_factor=auto)"
+            elif symptom == STALLED:
+                advice += ", or set guard.stall_margin=0 if the loss is meant to rise"
             raise Diverged(
-                f"Training diverged at step {first_bad} ({symptom}), and {obstacle}. Lower optim.lr, lengthen "
-                "optim.warmup_steps or set guard.lr_factor=0.5, in a new run or a fork of an earlier checkpoint."
+                f"Training diverged at step {first_bad} ({symptom}), and {obstacle}. {advice}, in a new run or a fork "
+                "of an earlier checkpoint."
             )
         return plan
+
+    def _factor(self, state: GuardState, tries: int) -> float:
+        """The rate is at fault if the loss rose, or if a divergence recurs and the last one's batch was sound."""
+        if self.settings.lr_factor != "auto":
+            return self.settings.lr_factor
+        recurs = tries > 0 and state.bad_batch_at != state.rollbacks[-1].diverged_at
+        return BACKOFF if recurs or self._has_risen(state) else 1.0
 
     def _tries(self, divergences: list[int]) -> int:
         """How many rollbacks in a row have led straight to the next divergence."""
@@ -109,6 +155,13 @@ class Guard:
             raise Diverged(
                 f"Training diverged in its last steps: the validation loss is {validation_loss:.3g}. Lower optim.lr."
             )
+
+
+def describe_rollback(plan: Rollback, symptom: str | None) -> str:
+    text = f"Diverged at step {plan.diverged_at} ({symptom}). Going back to step {plan.anchor}"
+    if plan.passed_from <= plan.diverged_at:
+        text += f", and passing over the data of steps {plan.passed_from} to {plan.diverged_at}"
+    return f"{text}." if plan.lr_factor == 1 else f"{text}, with the learning rate times {plan.lr_factor:.3g}."
 
 
 def lr_factor(state: GuardState, step: int) -> float:
