@@ -183,7 +183,7 @@ def test_an_overflow_of_the_loss_scale_is_traced_backward(train):
 
 
 def test_each_retry_reaches_further_back_until_the_guard_gives_up():
-    guard, state = Guard(GuardSection(), range(1, 10_001), [1]), GuardState(strikes=5)
+    guard, state = Guard(GuardSection(lr_factor=1.0), range(1, 10_001), [1]), GuardState(strikes=5)
     for end in (300, 305, 310):
         state.rollbacks.append(guard.plan_rollback(state, end, "outlying loss"))
     assert [each.passed_from for each in state.rollbacks] == [291, 271, 191]

@@ -298,13 +298,16 @@ def replay(
     run: Run,
     step: Annotated[int, Option(min=1, help="The step, which may have been skipped, rolled back or fatal.")],
     attempt: Annotated[int | None, Option(min=0, help="0 is before any rollback. Default: the latest.")] = None,
+    quick: Annotated[bool, Option("--quick", help="Leave out the reruns that test the verdict.")] = False,
     nproc: Nproc = None,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
-    """Rerun one step and explain it."""
+    """Rerun one step, and say what went wrong with it."""
     if not _answer(
-        lambda: api.replay(run, step, attempt=attempt, nproc=nproc, trust_code=trust_code), render.replayed, json
+        lambda: api.replay(run, step, attempt=attempt, nproc=nproc, trust_code=trust_code, quick=quick),
+        render.replayed,
+        json,
     ).reproduced:
         raise typer.Exit(1)
 

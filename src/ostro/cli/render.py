@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ostro.analysis.verdict import Verdict
     from ostro.api import (
         Audit,
         Comparison,
@@ -223,14 +224,34 @@ def replayed(result: Replay) -> Lines:
     yield from result.notes
     if result.first_non_finite:
         yield f"First non-finite: {result.first_non_finite}, in the {result.direction} pass."
+    yield from _verdict(result.verdict)
     for title, entries in (("Layers", result.unusual_layers), ("Parameters", result.unusual_parameters)):
         if entries:
-            yield f"\n{title} furthest from their history (root mean square):"
+            yield f"\n{title} furthest from their healthy past (root mean square):"
             yield from table([["name", "of", "now", "usual"], *(list(entry.values()) for entry in entries)])
-    yield "\nDocuments with the highest loss:"
-    for each in result.documents:
+    if documents := result.verdict.documents:
+        yield f"\nDocuments of step {documents[0]['step']} that healthy weights find most unusual:"
+    elif result.verdict.cause in ("none", "unknown"):  # under another cause they are innocent
+        documents = result.documents
+        yield "\nDocuments with the highest loss:"
+    for each in documents:
         yield f"  {_place(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
         yield f"    {each['text'][:200]!r}"
+
+
+def _verdict(verdict: Verdict) -> Lines:
+    if verdict.cause == "none":
+        yield f"\nVerdict: no trouble. {verdict.summary}"
+        return
+    certainty = "" if verdict.cause == "unknown" else " (confident)" if verdict.confident else " (likely)"
+    yield f"\nVerdict: {verdict.cause}{certainty}. The trouble began at step {verdict.began_at}."
+    yield verdict.summary
+    yield from (f"  - {line}" for line in verdict.evidence)
+    if verdict.experiments:
+        yield ""
+        yield from table(
+            [["experiment", "loss", "gradient norm"], *(list(each.values()) for each in verdict.experiments)]
+        )
 
 
 def audited(result: Audit) -> Lines:

@@ -324,8 +324,18 @@ class ProbesSection(Section):
     """Statistics of the gradients of outputs, by module pattern."""
     parameters: dict[str, list[str]] = {"**": ["moments"]}
     """Statistics of weights, gradients, Adam's moments and updates, by parameter pattern."""
+    noise_scale: bool = False
+    """Also estimate the gradient noise scale at each probe of training."""
+    noise_scale_parts: Annotated[Count, Field(ge=2)] = 8
+    """The batch's micro-batches are divided into at most this many parts, whose gradients are compared."""
     plugins: list[str] = []
     """Python files that define only statistics. Unlike `plugins`, they are not copied, and may change on a resume."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        self.refuse_idle("noise_scale", not self.every, "`every`")
+        self.refuse_idle("noise_scale_parts", not self.noise_scale, "`noise_scale: true`")
+        return self
 
 
 class WandBSection(Section):
@@ -365,8 +375,10 @@ class GuardSection(Section):
     """A rollback also passes over this many steps before the first bad one; 4 times more at each retry."""
     anchor_every: Count = 500
     """Steps between the checkpoints that a rollback goes back to."""
-    lr_factor: Annotated[Positive, Field(le=1)] = 1.0
-    """Each rollback multiplies the rate by this, from its anchor on."""
+    lr_factor: Auto | Annotated[Positive, Field(le=1)] = "auto"
+    """Each rollback multiplies the rate by this, from its anchor on. `auto` finds a factor if the rate is at fault."""
+    stall_margin: Amount = 0.5
+    """With `lr_factor: auto`, a loss this many nats above its best for `history` steps is a divergence. 0 is never."""
     max_rollbacks: Natural = 3
     """The run stops after this many rollbacks that each bought under `anchor_every` more steps."""
     crosscheck_every: Natural = 200
@@ -380,6 +392,11 @@ class GuardSection(Section):
         if any(isinstance(span, tuple) and span[0] > span[1] for span in spans):
             raise ValueError("has a range that ends before it begins")
         return spans
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        self.refuse_idle("stall_margin", self.lr_factor != "auto", "`lr_factor: auto`")
+        return self
 
 
 class ParallelSection(Section):

@@ -286,6 +286,13 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
             f"parallel.reduce=exact rounds gradients to steps of {2.0**-GRID_BITS:.1e}, which an optim.eps of "
             f"{recipe.optim.eps:g} would magnify. Raise it to {MIN_EPS:g} or more, or set parallel.reduce=ordered."
         )
+    if recipe.probes.noise_scale and max(recipe.train.batch_sizes) == micro:
+        raise InputError(
+            "probes.noise_scale compares a step's micro-batches, and this run has only one. Lower "
+            "train.micro_batch_size or raise train.batch_size."
+        )
+    if earlier and recipe.guard.lr_factor == "auto":  # a run keeps the rules that it began under
+        values["guard.lr_factor"] = earlier.guard.lr_factor
     choose("train.precision", hardware.precision)
     start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
     choose("optim.warmup_steps", 0 if isinstance(recipe.optim.schedule, list) else min(2000, (steps - start) // 20))

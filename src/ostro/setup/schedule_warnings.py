@@ -25,11 +25,17 @@ def warn_of_long_warmup(recipe: Recipe) -> None:
 
 def warn_of_jump(recipe: Recipe, parent: Recipe, checkpoint: Checkpoint) -> None:
     step = checkpoint.step
+    factor = math.prod(each["lr_factor"] for each in checkpoint.manifest["state"]["guard"]["rollbacks"])
+    if factor != 1:
+        log.warning(
+            "The parent's rollbacks multiplied its learning rate by %.3g, and the fork inherits that: its peak is "
+            "%.3g, where optim.lr is %.3g.",
+            *(factor, factor * recipe.optim.lr, recipe.optim.lr),
+        )
     if not step or (recipe.optim.warmup_from == step and recipe.optim.warmup_steps):
         return
     if is_plugin("schedule", parent.optim.schedule) and parent.optim.schedule != recipe.optim.schedule:
         return  # its code may not be loaded
-    factor = math.prod(each["lr_factor"] for each in checkpoint.manifest["state"]["guard"]["rollbacks"])
     last, due = (factor * learning_rate(parent.optim, settled(parent.train.steps), at) for at in (step, step + 1))
     first = factor * learning_rate(recipe.optim, settled(recipe.train.steps), step + 1)
     if first > JUMP * max(last, due):

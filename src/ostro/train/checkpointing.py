@@ -17,6 +17,8 @@ from ostro.runs.restarts import open_corruptions
 from ostro.runs.saver import Saver
 from ostro.setup.models import open_model
 from ostro.train.corruption import Finding, announce_corruption, first_wrong_step, last_sound_step
+from ostro.train.guard import describe_rollback
+from ostro.train.rate_search import Trial, needs_search, search_rate
 from ostro.train.restoring import restore, save
 from ostro.train.state import StepRecord
 from ostro.train.trainer import Trainer
@@ -96,19 +98,19 @@ class CheckpointManager:
         rollbacks = [*state.rollbacks, self.trainer.guard.plan_rollback(state, record.step, record.skipped)]
         self.finish()
         plan, attempt, run = rollbacks[-1], len(rollbacks), self.run
+        trials: list[Trial] = []
+        if needs_search(self.trainer, plan) and (start := run.checkpoints.newest_whole(plan.anchor, self.world)):
+            plan, trials = search_rate(self.trainer, start, rollbacks)
+            rollbacks[-1] = plan
         if self.world.is_main:
             self._set_aside_records(plan.anchor)
             known = {event["attempt"]: event["rollback"] for event in run.events if event["event"] == "rollback"}
             if known.get(attempt) != plan.model_dump():
-                lost = run.timeline.after(plan.diverged_at).flops - run.timeline.after(plan.anchor).flops
-                run.record_event(
-                    "rollback", plan.diverged_at, attempt=attempt, rollback=plan.model_dump(), flops_lost=lost
-                )
-        log.warning(
-            "Diverged at step %d. Going back to step %d, and passing over the data of steps %d to %d%s.",
-            *(plan.diverged_at, plan.anchor, plan.passed_from, plan.diverged_at),
-            f", with the rate times {plan.lr_factor:g}" if plan.lr_factor != 1 else "",
-        )
+                ends = [plan.diverged_at, *(trial.last_step for trial in trials)]
+                lost = sum(run.timeline.after(end).flops - run.timeline.after(plan.anchor).flops for end in ends)
+                details = {"flops_lost": lost, "trials": [trial._asdict() for trial in trials]}
+                run.record_event("rollback", plan.diverged_at, attempt=attempt, rollback=plan.model_dump(), **details)
+        log.warning("%s", describe_rollback(plan, record.skipped))
         self._go_back(plan.anchor)
         self.trainer.state.guard.rollbacks = rollbacks
 
@@ -116,7 +118,8 @@ class CheckpointManager:
         """One wrong update may be its cause, so the steps that led to it must repeat. They end in the same state."""
         run, state = self.run, self.trainer.state
         self.finish()
-        before = max(run.timeline.origin.step, step - state.guard.strikes - run.recipe.guard.lookback)
+        onset = self.trainer.guard.onset(state.guard, step)
+        before = max(run.timeline.origin.step, onset - 1 - run.recipe.guard.lookback)
         if checkpoint := run.checkpoints.newest_whole(before, self.world):
             lines = {line["step"]: line for line in run.metrics.tail(step - checkpoint.step)}
             if wrong := first_wrong_step(run, self.trainer, checkpoint, range(checkpoint.step + 1, step + 1), lines):

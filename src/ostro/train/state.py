@@ -17,7 +17,7 @@ class Rollback(BaseModel):
 
     diverged_at: int
     anchor: int
-    passed_from: int  # the data of the steps from here to `diverged_at` is not learned from
+    passed_from: int  # the data of the steps from here to `diverged_at` is not learned from; there may be none
     lr_factor: float
 
 
@@ -28,10 +28,16 @@ class GuardState(BaseModel):
     strikes: int = 0
     norm_was_outlying: bool = False
     rollbacks: list[Rollback] = []
+    # The rest is kept only under `lr_factor: auto`.
+    best_level: float | None = None  # the lowest mean loss over a window of steps
+    near_best_at: int = 0  # the last step at which the level was near that
+    high_steps: int = 0  # in a row, at which it was well above
+    bad_batch_at: int = 0  # the last step of a divergence whose batch the earlier weights failed on too
 
     def forget_history(self) -> None:
         """For when the data changes on purpose, and the loss may jump."""
         self.losses, self.log_norms, self.lowest_ceiling = [], [], None
+        self.best_level, self.high_steps = None, 0
 
 
 class State(BaseModel):

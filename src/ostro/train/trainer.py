@@ -111,6 +111,7 @@ class Trainer:
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
 
         self.guard.begin_step(state.guard, step)
+        self.guard.retest(state.guard, step, loss, norm)
         skipped = (
             self.guard.passes_over(state.guard, step)
             or self._adjust_loss_scale(loss, norm)
