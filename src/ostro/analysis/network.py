@@ -80,7 +80,7 @@ def _of_data_parallelism(
         yield from _of_experts(recipe, layout, ranks, node, passes)
     everything = cost.parameters(model) / ways - apart
     blocks = (cost.non_embedding_parameters(model) - cost.last_norm_parameters(model)) / ways - apart
-    element = 4 if recipe.train.precision == "fp32" or model.plugin_parts else 2
+    element = 4 if recipe.train.precision == "fp32" or model.plugin_parts or model.stock else 2
     as_computed = element * blocks + 4 * (everything - blocks)  # the weights, and their gradients
     size = 1 if layout.shard == "none" else ranks // layout.replicas
     shards, copies = _Group(size, layout.tensor, node), _Group(ranks // size, size * layout.tensor, node)

@@ -81,4 +81,6 @@ def _vocabulary(recipe: Recipe) -> int | None:
         return recipe.tokenizer.train.vocab_size
     if recipe.tokenizer.path:
         return find_tokenizer(recipe).size
+    if not recipe.model.is_built_in and not recipe.data.train:
+        return None
     return None if recipe.model.preset and not recipe.data.train else PRESETS["gpt2-small"]["vocab_size"]

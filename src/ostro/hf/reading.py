@@ -12,13 +12,19 @@ from ostro.errors import InputError
 from ostro.files import read_json
 from ostro.hf.families import Family
 from ostro.hf.tensors import NAMINGS, Place, places
+from ostro.model.implementations import FolderWeights, implementation_of
 from ostro.model.weights import parameter_shapes
 
 WEIGHT_FILES = ["model.safetensors", "model-*[0-9]-of-[0-9]*.safetensors", "model.safetensors.index.json"]
 ADAPTER = "adapter_config.json"
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 # Masks and frequencies that old versions saved, though they are no parameters.
-_BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
+OLD_BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
+
+
+def stored_weights(folder: Path, family: Family, model: Architecture) -> FolderWeights:
+    other = implementation_of(model)
+    return other.stored_weights(folder, model) if other else StoredWeights(folder, family, model)
 
 
 class StoredWeights:
@@ -26,7 +32,7 @@ class StoredWeights:
 
     def __init__(self, folder: Path, family: Family, model: Architecture) -> None:
         naming, shapes = NAMINGS[family.naming], parameter_shapes(model)
-        stored = _list_tensors(folder)
+        stored = list_tensors(folder)
         if any(key.endswith(".experts.gate_up_proj") for key in stored):
             naming = naming.in_memory
         self._found: dict[str, list[tuple[Path, str, Place]]] = {name: [] for name in shapes}
@@ -41,17 +47,17 @@ class StoredWeights:
             if key is None:
                 raise InputError(f"{folder} has no tensor {name}, which its config calls for.")
             file, shape, dtype = stored.pop(key)
-            if shape != place.shape(shapes) or dtype not in _DTYPES:
+            if shape != place.shape(shapes) or dtype not in DTYPES:
                 raise InputError(
                     f"{file}: {key} is {dtype} {shape}, but the config calls for floats {place.shape(shapes)}."
                 )
             for ours in place.ours:
                 self._found[ours].append((file, key, place))
-            dtypes.add(_DTYPES[dtype])
+            dtypes.add(DTYPES[dtype])
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         if model.tie_embeddings and (head := next((key for key in heads if key in stored), None)):
             self._check_tied(stored.pop(head)[0], head, model.vocab_size)
-        if unused := [key for key in stored if not _BUFFERS.fullmatch(key)]:
+        if unused := [key for key in stored if not OLD_BUFFERS.fullmatch(key)]:
             raise InputError(f"{folder} holds {unused[0]}, for which its config has no place.")
 
     def __call__(self, name: str, rows: range) -> Tensor:
@@ -81,7 +87,7 @@ def _read_rows(path: Path, key: str, place: Place, name: str, rows: range) -> Te
         return place.unpack(file.get_tensor(key), name)[rows.start : rows.stop]
 
 
-def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+def list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:
     if (folder / ADAPTER).exists():
         raise InputError(
             f"{folder} has an {ADAPTER}, and Ostro applies no adapter. Merge it with PEFT's merge_and_unload, "

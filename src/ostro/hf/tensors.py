@@ -7,6 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ostro.config.architecture import Architecture
+from ostro.hf.families import Family
+from ostro.model.implementations import FileTensors, implementation_of
+from ostro.model.weights import WeightSource, parameter_shapes
+
 
 @dataclass(frozen=True)
 class Naming:
@@ -180,3 +185,15 @@ def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> di
         else:
             found[theirs] = Place(ours, False, experts, rows, stacked=True)
     return found
+
+
+def file_tensors(family: Family, model: Architecture, weights: WeightSource) -> FileTensors:
+    if other := implementation_of(model):
+        return other.file_tensors(model, weights)
+    shapes = parameter_shapes(model)
+    layout = places(NAMINGS[family.naming], shapes, model.heads)
+
+    def read(name: str) -> Tensor:
+        return layout[name].pack([weights(ours, layout[name].rows) for ours in layout[name].ours])
+
+    return FileTensors({name: place.shape(shapes) for name, place in layout.items()}, read)

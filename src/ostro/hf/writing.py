@@ -24,8 +24,8 @@ from ostro.hf.card import carried_notices, model_card
 from ostro.hf.families import Family
 from ostro.hf.generation_config import as_list, generation_settings, settings_in
 from ostro.hf.reading import WEIGHT_FILES
-from ostro.hf.tensors import NAMINGS, places
-from ostro.model.weights import WeightSource, parameter_shapes
+from ostro.hf.tensors import file_tensors
+from ostro.model.weights import WeightSource
 
 log = logging.getLogger("ostro")
 FILE_BYTES = 4 * 10**9
@@ -59,7 +59,7 @@ def write_model(
         _write_weights(staging, family, model, weights, dtype)
         companions.write_files(staging, original or notices)
         ids = _write_original(staging, original) if original else _write_tokenizer(staging, tokenizer, model)
-        config = family.config_of(model) | ids | {"torch_dtype": str(dtype).removeprefix("torch.")}
+        config = family.config_of(model, ids) | {"torch_dtype": str(dtype).removeprefix("torch.")}
         write_json(staging / "config.json", config)
         write_text(staging / CARD, model_card(family.class_name, facts, base.get(CARD, b""), notices))
         for file in carried:
@@ -97,7 +97,7 @@ def _move_in(staging: Path, out: Path, stale: list[Path]) -> None:
 
 
 def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    rounded = tensor.to(dtype)
+    rounded = tensor.to(dtype) if tensor.is_floating_point() else tensor
     if rounded is not tensor and (lost := rounded.isinf() & tensor.isfinite()).any():
         raise InputError(
             f"{name} holds {float(tensor[lost].abs().max()):.3g}, which {str(dtype).removeprefix('torch.')} "
@@ -109,12 +109,11 @@ def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _write_weights(
     folder: Path, family: Family, model: Architecture, weights: WeightSource, dtype: torch.dtype
 ) -> None:
-    shapes = parameter_shapes(model)
-    layout = places(NAMINGS[family.naming], shapes, model.heads)
-    sizes = {name: math.prod(place.shape(shapes)) * dtype.itemsize for name, place in layout.items()}
+    shapes, read = file_tensors(family, model, weights)
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     groups: list[list[str]] = [[]]
     filled = 0
-    for name in layout:
+    for name in shapes:
         if groups[-1] and filled + sizes[name] > FILE_BYTES:
             groups.append([])
             filled = 0
@@ -123,10 +122,7 @@ def _write_weights(
     index: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHT_FILES[0]
-        tensors = {}
-        for name in names:
-            parts = [weights(ours, layout[name].rows) for ours in layout[name].ours]
-            tensors[name] = _rounded(name, layout[name].pack(parts), dtype)
+        tensors = {name: _rounded(name, read(name), dtype) for name in names}
         save_file(tensors, folder / file, {"format": "pt"})
         share_like_folder(folder / file)
         index |= dict.fromkeys(names, file)

@@ -1,4 +1,4 @@
-"""Exact counts of parameters and FLOPs, from the architecture alone. With plug-in parts it has measured counts."""
+"""Exact counts of parameters and FLOPs, from the architecture alone. Other people's modules have measured counts."""
 
 from ostro.config.architecture import Architecture
 from ostro.config.timeline import Ledger
@@ -28,6 +28,8 @@ def router_parameters(config: Architecture, layer: int) -> int:
 
 
 def block_matrix_parameters(config: Architecture, layer: int = 0) -> int:
+    if config.stock:
+        return max(0, block_parameters(config, layer) - config.stock.idle_parameters // config.layers)
     attention = 2 * (config.heads + config.kv_heads) * config.head_size * config.width
     mixture = expert_parameters(config, layer) + router_parameters(config, layer)
     return attention + _mlp_matrices(config, _plain_mlp_width(config, layer)) + mixture
@@ -62,6 +64,8 @@ def non_embedding_parameters(config: Architecture) -> int:
 
 
 def active_non_embedding_parameters(config: Architecture) -> int:
+    if config.stock:
+        return non_embedding_parameters(config) - config.stock.idle_parameters
     return non_embedding_parameters(config) - sum(_idle_parameters(config, layer) for layer in config.expert_layers)
 
 
@@ -71,6 +75,8 @@ def last_norm_parameters(config: Architecture) -> int:
 
 def parameters(config: Architecture) -> int:
     """A tied weight counts once."""
+    if config.stock:
+        return non_embedding_parameters(config) + config.stock.table_parameters
     rows = (1 if config.tie_embeddings else 2) * config.vocab_size
     rows += config.context if config.positions == "learned" else 0
     return non_embedding_parameters(config) + rows * config.width
@@ -82,7 +88,8 @@ def active_parameters(config: Architecture) -> int:
 
 
 def describe_parameters(config: Architecture) -> str:
-    active = f" ({active_parameters(config):,} active)" if config.experts else ""
+    is_sparse = config.experts or active_parameters(config) < parameters(config)
+    active = f" ({active_parameters(config):,} active)" if is_sparse else ""
     return f"{parameters(config):,} parameters{active}"
 
 
@@ -94,6 +101,8 @@ def attended_pairs(length: int, window: int | None) -> int:
 
 def head_flops(config: Architecture, length: int) -> int:
     """2 FLOPs a multiply-add, and twice more going backward."""
+    if config.stock:
+        return config.stock.outer_flops
     return 6 * length * config.vocab_size * config.width
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ostro.config.architecture import Architecture
+from ostro.model.implementations import implementation_of
 from ostro.model.parameters import assign, declaration_of
 from ostro.model.plugin_modules import construct_seeded, constructors_in
 from ostro.model.transformer import Transformer
@@ -20,6 +21,8 @@ ROWS_PER_DRAW = 128
 
 def skeleton(config: Architecture, precision: torch.dtype = torch.float32) -> Transformer:
     """The model on the meta device, where it takes no memory."""
+    if other := implementation_of(config):
+        return other.skeleton(config, precision)
     with torch.device("meta"):
         return Transformer(config, precision)
 
@@ -40,7 +43,8 @@ def read_like(source: WeightSource, name: str, tensor: Tensor) -> Tensor:
 
 def build_model(config: Architecture, source: WeightSource, device: torch.device | str = "cpu") -> Transformer:
     """A whole fp32 model in one process, in evaluation mode."""
-    model = skeleton(config)
+    other = implementation_of(config)
+    model = skeleton(other.for_inference(config) if other else config)
     # A copy, since a source may hand out views of a mapped file.
     own = {
         name: read_like(source, name, tensor).to(device, tensor.dtype, copy=True).contiguous()
@@ -55,6 +59,8 @@ def initial_weights(config: Architecture, seed: int) -> WeightSource:
 
     What a plug-in's constructor has set is a function of (seed, the module's name).
     """
+    if other := implementation_of(config):
+        return other.initial_weights(config, seed)
     model = skeleton(config)
     constructors, buffers = constructors_in(model), dict(model.named_buffers())
 

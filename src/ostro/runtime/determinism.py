@@ -23,12 +23,15 @@ CUBLAS = {  # torch's own defaults
 
 
 @contextmanager
-def repeatable(device: torch.device, threads: int) -> Iterator[None]:
-    """Fix the threads and the kernels, and give the caller's settings and random state back afterwards."""
+def repeatable(device: torch.device, threads: int, any_operator: bool = False) -> Iterator[None]:
+    """Fix the threads and the kernels, and give the caller's settings and random state back afterwards.
+
+    Ostro's own operators repeat on a CPU as they are. Others, such as the gradient of an index, may need telling.
+    """
     with ExitStack() as stack:
         stack.enter_context(torch_defaults())
         stack.enter_context(_pinned(torch.get_num_threads, torch.set_num_threads, threads))
-        stack.enter_context(_deterministic_algorithms(device.type == "cuda"))
+        stack.enter_context(_deterministic_algorithms(device.type == "cuda" or any_operator))
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.cuda.set_device(device)

@@ -1,0 +1,65 @@
+"""Training by transformers and torch alone, as the reference for `model.implementation: transformers`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from ostro.config.data import IGNORED
+from ostro.config.recipe import settled
+from ostro.hf.verification import quiet
+from ostro.runs.folder import RunFolder
+
+
+def load(folder: Path) -> Any:
+    """With the plainest kernels that the class has."""
+    with quiet(transformers):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
+        )
+    if any(report.values()):
+        raise AssertionError(f"transformers does not load {folder} cleanly: {report}")
+    with torch.device("meta"):  # loading thaws what the class has frozen, such as a table of sines
+        constructed = type(model)(model.config)
+    for name, parameter in constructed.named_parameters():
+        model.get_parameter(name).requires_grad_(parameter.requires_grad)
+    return model
+
+
+def own_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+    """What the class returns as its loss. A few can only shift the labels themselves, and so get one more token."""
+    output = model(input_ids=inputs, labels=targets, shift_labels=targets, use_cache=False)
+    takes_shifted = torch.isclose(output.loss, F.cross_entropy(output.logits.mT, targets), rtol=1e-6, atol=0)
+    if takes_shifted or output.loss == model(input_ids=inputs, labels=inputs, shift_labels=targets).loss:
+        return output.loss
+    tokens, labels = (torch.cat([inputs[:, :1], each], 1) for each in (targets.clamp(min=0), targets))
+    return model(input_ids=tokens, labels=labels, use_cache=False).loss
+
+
+def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tuple[float, float]]:
+    """The loss and the gradient norm of each step that a run has taken. The gradients are there until the next."""
+    named, batches = dict(model.train().named_parameters()), run.batches()
+    decaying = [name for name, each in named.items() if each.dim() > 1 and "bias" not in name.rpartition(".")[2]]
+    groups = [
+        {"params": [named[name] for name in decaying], "weight_decay": weight_decay},
+        {"params": [each for name, each in named.items() if name not in decaying], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=run.recipe.optim.eps)
+    size = settled(run.recipe.train.micro_batch_size)
+    for line in run.metrics:
+        batch, total = batches.read(batches.windows(line["step"])), 0.0
+        inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
+        for some, wanted in zip(inputs.split(size), targets.split(size)):
+            loss = own_loss(model, some, wanted) * (wanted != IGNORED).sum() / (targets != IGNORED).sum()
+            loss.backward()
+            total += loss.item()
+        yield total, float(torch.nn.utils.get_total_norm([p.grad for p in named.values() if p.grad is not None]))
+        torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = line["lr"]
+        optimizer.step()
+        optimizer.zero_grad()

@@ -1,0 +1,1 @@
+"""`model.implementation: transformers`. Nothing imports this package: `ostro.model.implementations` loads it."""

@@ -1,0 +1,227 @@
+"""transformers' model behind the interface of Ostro's, so that layouts, probes and evaluation need not know.
+
+Its embedding, its layers and its head go by Ostro's names: `embedding`, `blocks.N` and `head`. All else keeps its own.
+The weights are fp32, and a pass runs under autocast.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from inspect import signature
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ostro.automodel.blocks import as_block
+from ostro.automodel.experts import choose_kernel, is_experts
+from ostro.automodel.initial import draw
+from ostro.automodel.losses import cross_entropies, logits_loss, unused_by, with_zero_gradients
+from ostro.automodel.stock import Stock, build_stock, paths_in, refusal
+from ostro.config.architecture import Architecture
+from ostro.config.data import IGNORED
+from ostro.config.measured import Findings
+from ostro.errors import InputError
+from ostro.model.attention import KVCache, positions_of
+from ostro.model.auxiliary import Auxiliary, Emitted, set_current_step
+from ostro.model.loss import Objective, chunked_loss, chunked_score
+from ostro.model.parameters import assign, declare
+from ostro.model.transformer import Transformer, generator_of
+
+
+class Pass(NamedTuple):
+    output: Any  # transformers' own
+    hidden: Tensor | None  # what the head was given, if it was left out
+    parameters: list[Tensor]  # as they were in the pass, which under FSDP are not those that the modules show later
+
+
+class AutoModel(Transformer):
+    stock: Stock
+
+    def __init__(self, config: Architecture, precision: torch.dtype = torch.float32) -> None:
+        nn.Module.__init__(self)
+        assert isinstance(config.config, dict)
+        self.config, self.precision, self.values = config, precision, config.config
+        self.findings = (config.stock and config.stock.findings) or Findings()
+        self.flex_attention, self.block_precision, self.step = False, torch.float32, None
+        self.auxiliary, self.logs_values = Auxiliary(), self.findings.auxiliary_loss
+        vars(self)["stock"] = stock = build_stock(self.values)  # no submodule, so that its parts keep their names
+        self.name, self.paths = type(stock).__name__, paths_in(stock)
+        self._derived = _take_out_derived(stock)
+        self._derived_on = torch.device("meta")
+        self._adopt_modules()
+        self._declare_parameters()
+        self._ran: list[nn.Module] = []
+        self._used: list[Tensor] = []
+        self._caches: WeakKeyDictionary[KVCache, Any] = WeakKeyDictionary()
+        self.own_loss_function = _loss_function_of(stock)
+        stock.loss_function = _no_loss
+        for module in filter(is_experts, stock.modules()):
+            choose_kernel(module, self.values.get("experts_implementation"))
+        for block in self.blocks:
+            kind: Any = type(block)
+            block.__class__ = as_block(kind)
+            block.register_forward_pre_hook(self._on_block)
+
+    def _adopt_modules(self) -> None:
+        """A module that has two names goes by the first."""
+        stock, parts = self.stock, {ours: path for ours, path in self.paths._asdict().items() if path}
+        modules = {ours: stock.get_submodule(path) for ours, path in parts.items()}
+        for name, module in [*modules.items(), *stock.named_children()]:
+            if modules.setdefault(name, module) is not module:
+                raise refusal(self.name, f"it has a module of its own named {name}")
+            self.add_module(name, module)
+        if strays := [*stock.named_parameters(recurse=False), *stock.named_buffers(recurse=False)]:
+            raise refusal(self.name, f"its {strays[0][0]} belongs to no module")
+        in_blocks = [id(parameter) for block in self.blocks for parameter in block.parameters()]
+        named = stock.named_parameters(remove_duplicate=False)
+        outer = {id(each) for name, each in named if not name.startswith(f"{self.paths.blocks}.")}
+        if len(set(in_blocks) - outer) < len(in_blocks):
+            raise refusal(self.name, "its layers share weights, which cannot be sharded layer by layer")
+
+    def _declare_parameters(self) -> None:
+        """A scalar gets a row, for a shard to hold."""
+        if empty := [name for name, parameter in self.named_parameters() if not parameter.numel()]:
+            raise refusal(self.name, f"its config leaves {empty[0]} empty")
+        if whole := [name for name, parameter in self.named_parameters() if not parameter.is_floating_point()]:
+            raise refusal(self.name, f"its parameter {whole[0]} holds integers")
+        assign(self, {name: torch.atleast_1d(each.detach().float()) for name, each in self.named_parameters()})
+        for name, parameter in self.named_parameters():
+            is_bias = "bias" in name.rpartition(".")[2]  # experts' biases have two dimensions
+            if is_bias or in_general(name) in self.findings.unused:
+                declare(self, name, decays=False, role="other")
+            elif name.startswith("head.") and parameter.dim() == 2:
+                declare(self, name, role="table")
+
+    def stock_name(self, name: str) -> str:
+        """What transformers calls a parameter, a buffer or a module."""
+        first, dot, rest = name.partition(".")
+        return f"{self.paths._asdict().get(first) or first}{dot}{rest}"
+
+    def train(self, mode: bool = True) -> Self:
+        self.stock.training = mode
+        return super().train(mode)
+
+    def forward(
+        self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
+    ) -> Tensor:
+        can_skip = last_only and "logits_to_keep" in signature(self.stock.forward).parameters
+        only = {"logits_to_keep": 1} if can_skip else {}
+        logits = self._continue(ids, cache[0], only) if cache else self.run(ids, starts, False, **only).output.logits
+        return (logits[:, -1:] if last_only else logits).float()
+
+    def loss(
+        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        total, each, parameters = self.loss_and_parameters(ids, targets, starts, objective, seed)
+        return with_zero_gradients(total, unused_by(total, parameters)), each
+
+    def loss_and_parameters(
+        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        if seed is not None:
+            generator_of(ids.device).manual_seed(seed)
+        labels = {"labels": ids} if self.findings.auxiliary_loss else {}
+        output, hidden, parameters = self.run(ids, starts, self.findings.chunked_loss, **labels)
+        if hidden is None:
+            total, each = logits_loss(output.logits, targets, objective)
+        else:
+            total, each = chunked_loss(hidden, self._head.weight, targets, self.precision, self._cap, objective)
+        if labels:  # with `_no_loss` for its cross-entropy, the model's loss is its other terms
+            total = self.auxiliary.attach(total, [Emitted("aux_loss", output.loss.float().reshape(()), True)], None)
+        return total, each, parameters
+
+    def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        output, hidden, _ = self.run(ids, starts, self.findings.chunked_loss)
+        if hidden is not None:
+            return chunked_score(hidden, self._head.weight, targets, self.precision, self._cap)
+        return cross_entropies(output.logits, targets), (output.logits.argmax(2) == targets) & (targets != IGNORED)
+
+    def run(self, ids: Tensor, starts: Tensor | None = None, headless: bool = False, **arguments: Any) -> Pass:
+        """One call of the model."""
+        if self.step is not None:
+            set_current_step(self.step)
+        if starts is not None and not self.findings.masks_documents:
+            raise InputError(f"{self.name} cannot keep documents apart. Set data.mask_documents=false.")
+        if starts is not None:  # transformers masks between documents whose positions restart
+            arguments["position_ids"] = positions_of(ids, starts, None)
+        self._place_derived(ids.device)
+        self._ran, self._used, given = [], [], list[Tensor]()
+        lowered = self.precision != torch.float32
+
+        def take(x: Tensor) -> Tensor:
+            given.append(x)
+            return x.new_zeros(len(x), 0, len(self._head.weight))
+
+        with (
+            torch.autocast(ids.device.type, self.precision, cache_enabled=False) if lowered else nullcontext(),
+            self.head_as(take) if headless else nullcontext(),
+        ):
+            output = self.stock(input_ids=ids, **{"use_cache": False} | arguments)
+        if self._ran != self.layers:
+            raise refusal(self.name, "it does not run each of its layers once and in order, as sharding needs")
+        outer = [each for name, each in self.named_parameters() if not name.startswith("blocks.")]
+        hidden = given[0].float() * self.findings.logit_scale if headless else None
+        return Pass(output, hidden, [*outer, *self._used])
+
+    @contextmanager
+    def head_as(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        vars(self._head)["forward"] = forward
+        try:
+            yield
+        finally:
+            del vars(self._head)["forward"]
+
+    @property
+    def _head(self) -> Any:
+        return self.get_submodule("head")
+
+    @property
+    def _cap(self) -> float | None:
+        return self.findings.logit_cap
+
+    def _on_block(self, block: nn.Module, _: object) -> None:
+        self._ran.append(block)
+        self._used += block.parameters()
+
+    def _continue(self, ids: Tensor, cache: KVCache, arguments: dict[str, Any]) -> Tensor:
+        """Ostro's cache holds the tokens so far, and stands for transformers' own."""
+        so_far, argument = cache.extend(ids, ids)[0], self.findings.cache
+        if argument is None:
+            return self.run(so_far, **arguments).output.logits[:, -ids.shape[1] :]
+        output = self.run(ids, None, False, **arguments | {"use_cache": True, argument: self._caches.get(cache)}).output
+        self._caches[cache] = getattr(output, argument)
+        return output.logits
+
+    def _place_derived(self, device: torch.device) -> None:
+        if self._derived and device != self._derived_on:
+            for name, value in draw(build_stock(self.values), self.values, self._derived, seed=0).items():
+                path, _, leaf = name.rpartition(".")
+                setattr(self.stock.get_submodule(path), leaf, value.to(device))
+        self._derived_on = device
+
+
+def in_general(name: str) -> str:
+    return re.sub(r"^blocks\.\d+", "blocks.*", name)
+
+
+def _take_out_derived(stock: Stock) -> list[str]:
+    """Buffers that transformers does not save, such as RoPE's frequencies, follow from the config. They become plain
+    attributes, so that no checkpoint holds them, and a fork that changes the config gets new ones."""
+    saved = stock.state_dict().keys()
+    derived = {name: buffer for name, buffer in stock.named_buffers(remove_duplicate=False) if name not in saved}
+    for name, buffer in derived.items():
+        path, _, leaf = name.rpartition(".")
+        delattr(stock.get_submodule(path), leaf)
+        vars(stock.get_submodule(path))[leaf] = buffer.as_subclass(Tensor)
+    return list(derived)
+
+
+def _loss_function_of(stock: Stock) -> Callable[..., Tensor]:
+    stock.loss_type = stock.loss_type or "ForCausalLM"  # its default, of which it would warn
+    return stock.loss_function
+
+
+def _no_loss(logits: Tensor, *_: object, **__: object) -> Tensor:
+    return logits.new_zeros((), dtype=torch.float32)

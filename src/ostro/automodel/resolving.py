@@ -1,0 +1,134 @@
+"""From the `model` section as written to an architecture, whose sizes only describe transformers' config."""
+
+from typing import Any
+
+from ostro.automodel.configs import read_values, text_model, with_changes
+from ostro.automodel.counting import measure
+from ostro.automodel.model import AutoModel
+from ostro.automodel.stock import Values, build_stock, paths_in, stock_config
+from ostro.config.architecture import Architecture, settle
+from ostro.config.recipe import Recipe
+from ostro.errors import InputError
+from ostro.model.weights import state_of
+
+USUAL_LENGTH = 1024
+UNLIMITED_CONTEXT = 2048  # for a model whose config states none
+_FREE = ("implementation", "config", "counts", "vocab_size")
+
+
+def read_config(values: Values, origin: str) -> Architecture:
+    try:
+        model = _described(text_model(values), 0)
+        return model.model_copy(update={"counts": measure(model, min(USUAL_LENGTH, model.context))})
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def resolve(
+    recipe: Recipe, start: Architecture | None, vocabulary: int | None, earlier: Recipe | None
+) -> tuple[Architecture, int]:
+    section = recipe.model
+    if section.preset:
+        raise InputError("model.preset names one of Ostro's own models. With transformers' class, give model.config.")
+    values = _with_vocabulary(_values(recipe, start), section.vocab_size, None if start else vocabulary)
+    model = _described(values, recipe.data.seq_len)
+    _refuse_idle_keys(recipe, model, earlier)
+    if old := earlier.model if earlier and recipe.fork else start:
+        _require_same_shapes(old, model)
+    if vocabulary and model.vocab_size < vocabulary:
+        raise InputError(
+            f"The model has a vocabulary of {model.vocab_size:,}, and the tokenizer has {vocabulary:,} tokens. "
+            f"Use the model's own tokenizer{'' if start else f', or set model.vocab_size={vocabulary}'}."
+        )
+    length = recipe.data.seq_len or min(USUAL_LENGTH, model.context)
+    if length > model.context:
+        raise InputError(
+            f"data.seq_len ({length}) exceeds the model's context ({model.context}). Lower it, or raise "
+            "model.config.max_position_embeddings."
+        )
+    counts = measure(model, length)
+    if earlier and earlier.model.stock and earlier.model.config == values and counts.stock:
+        stock = counts.stock.model_copy(update={"findings": earlier.model.stock.findings})  # which decide the bits
+        counts = counts.model_copy(update={"stock": stock})
+    return model.model_copy(update={"counts": counts}), length
+
+
+def _values(recipe: Recipe, start: Architecture | None) -> Values:
+    given, is_resolved = recipe.model.config, recipe.model.counts is not None
+    changes = {"path": given} if isinstance(given, str) else dict(given or {})
+    path = changes.pop("path", None)
+    if start and path:
+        raise InputError("model.from brings its own config. Leave out that, or the file in model.config.")
+    if start and isinstance(start.config, dict):
+        return with_changes(start.config, changes, is_resolved)
+    if not given:
+        raise InputError("model.implementation=transformers needs model.from, or model.config for fresh weights.")
+    values = with_changes(read_values(str(path)) if path else {}, changes, is_resolved and not path)
+    return {key: value for key, value in values.items() if key != "quantization_config"}  # of weights that go unused
+
+
+def _with_vocabulary(values: Values, asked: int, tokens: int | None) -> Values:
+    """A config that states no vocabulary follows the tokenizer. Special ids beyond a new one are dropped."""
+    size = asked or values.get("vocab_size") or (tokens if tokens and tokens > 1 else None)
+    if size is None or size == values.get("vocab_size"):
+        return values
+    config = stock_config(values)
+    ids = {key: getattr(config, key, None) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    beyond = [key for key, each in ids.items() if each and max(each if isinstance(each, list) else [each]) >= size]
+    return values | {"vocab_size": size} | dict.fromkeys(beyond)
+
+
+def _described(values: Values, length: int) -> Architecture:
+    """The sizes serve reports and estimates. The model is built from `config` alone."""
+    stock = build_stock(values)
+    config, paths, table = stock.config, paths_in(stock), stock.get_input_embeddings().weight
+
+    plain = config.to_dict()  # an attribute that differs among the layers would raise
+
+    def size(default: int, *keys: str) -> int:
+        found = (plain.get(config.attribute_map.get(key, key)) for key in keys)
+        return next((each for each in found if type(each) is int and each > 0), default)
+
+    width, heads = size(table.shape[1], "hidden_size"), size(1, "num_attention_heads")
+    kv_heads, head_size = size(heads, "num_key_value_heads"), size(max(1, width // heads), "head_dim")
+    rope = str(plain.get("rope_parameters") or "")
+    return settle(
+        {
+            "implementation": "transformers",
+            "config": values,
+            "vocab_size": size(len(table), "unpadded_vocab_size", "vocab_size"),
+            "context": size(max(length, UNLIMITED_CONTEXT), "max_position_embeddings", "max_seq_len"),
+            "layers": len(stock.get_submodule(paths.blocks)),
+            "width": width,
+            "heads": heads,
+            "kv_heads": heads if heads % kv_heads else kv_heads,
+            "head_size": head_size,
+            "mlp_width": size(4 * width, "intermediate_size", "ffn_dim", "n_inner"),
+            "positions": "rope" if rope and "dynamic" not in rope and head_size % 2 == 0 else "learned",
+            "tie_embeddings": getattr(stock.get_output_embeddings(), "weight", None) is table,
+        }
+    )
+
+
+def _require_same_shapes(old: Architecture, new: Architecture) -> None:
+    if old.is_built_in:
+        raise InputError("A fork keeps its parent's model.implementation. Use model.from with an export of the parent.")
+    if old.config == new.config:
+        return
+    theirs, ours = ({name: tuple(t.shape) for name, t in state_of(AutoModel(each)).items()} for each in (old, new))
+    if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+        raise InputError(
+            f"model.config gives {name} the shape {ours.get(name)}, and in the weights to start from it has "
+            f"{theirs.get(name)}. Leave that change out."
+        )
+
+
+def _refuse_idle_keys(recipe: Recipe, model: Architecture, earlier: Recipe | None) -> None:
+    """A resolved recipe has all the keys, as they were derived."""
+    described: list[dict[str, Any]] = [model.plain(), earlier.model.plain() if earlier else model.plain()]
+    for key, value in recipe.model.changes().items():
+        if key not in _FREE and all(value != each[key] for each in described):
+            raise InputError(
+                f"model.{key} has no effect with model.implementation=transformers. Leave it out, and change "
+                "transformers' own keys, as in model.config.num_hidden_layers=4."
+            )

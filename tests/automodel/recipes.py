@@ -1,0 +1,17 @@
+"""Small models of transformers in the tiny recipe, and their runs in one process group."""
+
+from benchmarks.small_models import small_config
+from ostro.api.training import Request, train_as_rank
+
+# Latent attention; sinks, windows and an auxiliary loss; linear attention; fused projections.
+FAMILIES = ("deepseek_v3", "gpt_oss", "qwen3_next", "phi3")
+
+
+def model_of(kind, **changes):
+    return {"model": {"implementation": "transformers", "config": small_config(kind) | changes}}
+
+
+def train_each(world, launches):
+    """Each launch is a recipe, its overrides and the step to stop at."""
+    for recipe, overrides, stop_at in launches:
+        train_as_rank(world, recipe, overrides, Request(stop_at=stop_at))

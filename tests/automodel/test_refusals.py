@@ -1,0 +1,111 @@
+"""What cannot work is told before the first step."""
+
+import json
+
+import pytest
+
+from benchmarks.small_models import small_config
+from ostro import api
+from ostro.config.loader import load_recipe
+from ostro.runs.folder import RunFolder
+from ostro.setup.resolving import resolve_model
+from tests.automodel.test_weights import stock
+from tests.ranks import train_on
+
+
+@pytest.fixture
+def folder(run_of, tmp_path):
+    """Makes a model's folder, with changes to its config.json."""
+
+    def make(**changes):
+        api.export(run_of("phi3").path, tmp_path / "model", verify=False)
+        config = tmp_path / "model/config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return str(tmp_path / "model")
+
+    return make
+
+
+def refused(recipe, tmp_path, overrides, words):
+    with pytest.raises(api.InputError, match=words):
+        api.train(recipe, overrides | {"run_dir": str(tmp_path / "run")})
+    assert not RunFolder(tmp_path / "run").has_begun()
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "words"),
+    [
+        ("phi3", {"parallel.tensor": 2}, "parallel.tensor cannot divide a model of transformers"),
+        ("phi3", {"parallel.pipeline": 2}, "parallel.pipeline cannot divide"),
+        ("gpt_oss", {"parallel.expert": 2}, "parallel.expert"),
+        ("qwen3_next", {"data.mask_documents": True}, "Qwen3NextForCausalLM would ignore data.mask_documents"),
+        ("bert", {"model.config.is_decoder": False}, "BertLMHeadModel: it is not causal.*is_decoder=true"),
+        ("opt", {"model.config.layerdrop": 0.1}, "ranks would skip different layers"),
+        ("gpt_oss", {"runtime.compile": True}, "cannot be compiled as whole graphs"),
+        ("phi3", {"runtime.arithmetic": "portable"}, "portable does not cover"),
+        ("phi3", {"model.layers": 3}, "model.layers has no effect"),
+        ("phi3", {"model.preset": "gpt2-small"}, "model.preset names one of Ostro's own"),
+        ("phi3", {"model.config.hiden_size": 64}, "hiden_size is no key of Phi3Config.*hidden_size"),
+        ("phi3", {"model.config.attn_implementation": "someone/kernel"}, "is sdpa or eager"),
+        ("phi3", {"model.config.model_type": "phi33"}, "no causal language model of the model_type 'phi33'"),
+        ("phi3", {"model.config.vocab_size": 100}, "the tokenizer has 301 tokens"),
+        ("phi3", {"data.seq_len": 128}, "exceeds the model's context"),
+        ("phi3", {"model.implementation": "ostro"}, "model.config"),
+    ],
+)
+def test_a_recipe_is_refused_by_name(recipe_of, tmp_path, kind, overrides, words):
+    refused(recipe_of(kind), tmp_path, overrides, words)
+
+
+def test_a_family_that_ostro_lacks_is_offered_transformers(tiny, tmp_path, folder):
+    refused(tiny | {"model": {"from": folder()}}, tmp_path, {}, "set model.implementation=transformers")
+
+
+def test_quantised_weights_are_refused_but_their_config_serves(tiny, tmp_path, folder):
+    model = folder(quantization_config={"quant_method": "mxfp4"})
+    recipe = tiny | {"model": {"implementation": "transformers"}}
+    refused(recipe, tmp_path, {"model.from": model}, r"quantised weights \(quantization_config, mxfp4\)")
+    fresh = resolve_model(load_recipe(recipe, {"model.config": model}), 301)
+    assert "quantization_config" not in fresh.model.config
+
+
+def test_a_change_to_a_config_takes_effect_or_is_refused(tiny, tmp_path, folder):
+    model = folder(rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    recipe = tiny | {"model": {"implementation": "transformers", "config": model}}
+    overrides = ["model.config.num_hidden_layers=3", "model.config.rope_parameters.rope_theta=5e5"]
+    changed = resolve_model(load_recipe(recipe, overrides), 301).model
+    assert changed.layers == 3 and changed.config["rope_parameters"] == {"rope_type": "default", "rope_theta": 5e5}
+    refused(recipe, tmp_path, {"model.config.rope_theta": 5e5}, "Set model.config.rope_parameters.rope_theta")
+    starting = tiny | {"model": {"implementation": "transformers", "from": model}}
+    refused(starting, tmp_path, {"model.config.intermediate_size": 8}, "gate_up_proj.weight the shape")
+
+
+def test_code_in_a_folder_is_never_run(tiny, tmp_path, folder):
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    model = folder(auto_map=classes)
+    (tmp_path / "model/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    recipe = tiny | {"model": {"implementation": "transformers", "from": model}}
+    run = train_on(1, recipe, tmp_path / "trained", {"train.steps": 1})
+    assert api.verify(model).passed and "auto_map" not in run.recipe.model.config
+    folder(auto_map=classes, model_type="own")
+    refused(recipe, tmp_path, {}, "never runs code from a model's folder")
+    assert (tmp_path / "model/own.py").exists() and not (tmp_path / "ran").exists()
+
+
+def test_a_model_that_is_not_causal_is_not_scored(tokenizer, corpus, tmp_path):
+    stock("bert", is_decoder=False).save_pretrained(tmp_path)
+    tokenizer.save(tmp_path)
+    with pytest.raises(api.InputError, match="it is not causal"):
+        api.evaluate(tmp_path, data=corpus, nproc=1)
+
+
+def test_a_resume_with_another_config_is_refused(recipe_of, run_of):
+    overrides = {"run_dir": str(run_of("phi3").path)}
+    with pytest.raises(api.InputError, match=r"model\.config\.rms_norm_eps"):
+        api.train(recipe_of("phi3", rms_norm_eps=0.1), overrides)
+
+
+def test_transformers_takes_the_place_of_a_shipped_recipes_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(small_config("phi3") | {"max_position_embeddings": 1024}))
+    overrides = {"model.config": str(tmp_path / "config.json"), "model.implementation": "transformers"}
+    assert resolve_model(load_recipe("quickstart", overrides), 301).model.stock.class_name == "Phi3ForCausalLM"
