@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from ostro.config.choices import AttentionChoice, BlockChoice, Choice, MLPChoice, NormChoice, is_plugin
 from ostro.config.fields import Amount, BelowOne, Count, Natural, Positive, Section
+from ostro.config.measured import StockCounts
 from ostro.errors import InputError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "liglu", "geglu", "geglu_tanh", "reglu", "swiglu"]
@@ -79,6 +80,8 @@ class Counts(Section):
     """Each block's FLOPs on one sequence, forward and backward."""
     norm_parameters: Natural
     """The last norm's parameters."""
+    stock: StockCounts | None = None
+    """What else is measured of a transformers model."""
 
 
 class Architecture(Section):
@@ -198,6 +201,10 @@ class Architecture(Section):
     """A plug-in's attention, likewise."""
     block: BlockChoice | None = None
     """A plug-in's whole block, likewise."""
+    implementation: Literal["ostro", "transformers"] = "ostro"
+    """`transformers` trains that library's own class, from `from` or `config`. The other keys then only describe it."""
+    config: str | dict[str, Any] | None = None
+    """For transformers: a config.json, its folder or a hub id; its keys; or `{path: FILE, KEY: VALUE}` for both."""
     counts: Counts | None = None
     """Measured by Ostro on a model with plug-in parts, so that reports need not run their code."""
 
@@ -205,6 +212,14 @@ class Architecture(Section):
     def plugin_parts(self) -> dict[str, Choice]:
         parts = {kind: getattr(self, kind) for kind in ("block", "attention", "mlp", "norm")}
         return {kind: choice for kind, choice in parts.items() if is_plugin(kind, choice)}
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.implementation == "ostro"
+
+    @property
+    def stock(self) -> StockCounts | None:
+        return self.counts.stock if self.counts else None
 
     @property
     def gated(self) -> bool:
@@ -310,6 +325,8 @@ def settle(values: dict[str, Any]) -> Architecture:
 
 
 def _check(model: Architecture) -> None:
+    if model.is_built_in:
+        _refuse_idle(model, ["config"], "without model.implementation=transformers")
     if model.heads % model.kv_heads:
         raise InputError(f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads}).")
     if model.positions == "rope" and (model.rotary_size % 2 or not model.rotary_size):

@@ -41,7 +41,7 @@ _ALTERNATIVES = {
 _PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Section)} - {
     "tokenizer"
 }
-_PATH_SHORTHANDS = {"tokenizer", "data.train", "data.validation"}
+_PATH_SHORTHANDS = {"tokenizer", "model.config", "data.train", "data.validation"}
 _NAME_SHORTHANDS = {
     *(f"model.{kind}" for kind in ("mlp", "attention", "norm", "block")),
     *("optim.schedule", "train.loss", "callbacks", "trackers.custom", "data.train.format", "data.validation.format"),
@@ -55,8 +55,9 @@ _LEFT_IDLE = {
     **{("optim.schedule", name): {"decay_steps"} for name in ("cosine", "linear")},
     **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16")},
 }
-_FIRST_OVERRIDES = ("fork.from", "size", "model.from")  # which undo others
+_FIRST_OVERRIDES = ("fork.from", "size", "model.from", "model.implementation")  # which undo others
 _ALWAYS_RESOLVED = {key for key, field in Architecture.model_fields.items() if field.default is not None}
+_ALWAYS_RESOLVED -= {"implementation"}  # which earlier releases did not write
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
 
@@ -243,6 +244,9 @@ def _flatten(layers: list[_Layer]) -> _Layer:
     for layer in layers:
         if _section(layer, "model").get("from") and not _section(merged, "model").get("from"):
             merged.values = _without_own_model(merged)
+        if _is_transformers(layer) and not _is_transformers(merged):  # whose class replaces the architecture so far
+            kept = {key: value for key, value in _section(merged, "model").items() if key in ("from", "config")}
+            merged.values = merged.values | {"model": {key: value for key, value in kept.items() if value}}
         merged.values = _merge(merged.values, layer.values, "")
         merged.origins |= layer.origins
     return merged
@@ -252,9 +256,14 @@ def _section(layer: _Layer, name: str) -> dict[str, Any]:
     return found if isinstance(found := layer.values.get(name), dict) else {}
 
 
+def _is_transformers(layer: _Layer) -> bool:
+    return _section(layer, "model").get("implementation") == "transformers"
+
+
 def _without_own_model(earlier: _Layer) -> dict[str, Any]:
     """Weights bring their architecture and their tokenizer, in place of those that were to be trained."""
-    values = earlier.values | {"model": {key: v for key, v in _section(earlier, "model").items() if "dropout" in key}}
+    kept = {key: v for key, v in _section(earlier, "model").items() if "dropout" in key or v == "transformers"}
+    values = earlier.values | {"model": kept}
     if _section(earlier, "tokenizer").get("train"):
         del values["tokenizer"]
     return values

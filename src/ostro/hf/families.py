@@ -12,6 +12,7 @@ from ostro.config.architecture import Architecture, RopeScaling, settle
 from ostro.config.choices import name_of
 from ostro.errors import InputError
 from ostro.hf.config_keys import Config
+from ostro.model.implementations import transformers_implementation
 
 Values = dict[str, Any]
 
@@ -439,14 +440,21 @@ class Family:
     naming: str = "llama"  # of its modules: a key of `ostro.hf.tensors.NAMINGS`
     defaults: Values = field(default_factory=dict, compare=False)  # where its class differs from the one it builds on
 
-    def config_of(self, model: Architecture) -> Values:
+    def config_of(self, model: Architecture, ids: Values | None = None) -> Values:
+        """With the tokenizer's special `ids`. A class of transformers keeps the padding id that it was trained with."""
+        ids = ids or {}
+        if isinstance(model.config, dict):
+            own = {key: value for key, value in model.config.items() if not key.endswith("_implementation")}
+            return {"architectures": [self.class_name]} | own | {key: ids[key] for key in ids if key != "pad_token_id"}
         return {
             "architectures": [self.class_name],
             "model_type": self.model_type,
             "vocab_size": model.vocab_size,
             "tie_word_embeddings": model.tie_embeddings,
             "initializer_range": model.init_std,
-        } | self.write(model)
+            **self.write(model),
+            **ids,
+        }
 
 
 _WIDE_EPS: Values = {"rms_norm_eps": 1e-5}
@@ -482,6 +490,24 @@ FAMILIES = {
 }
 
 
+OFFER = "To train transformers' own class instead, set model.implementation=transformers."
+
+
+def open_config(values: Values, origin: str, implementation: str | None = None) -> tuple[Family, Architecture]:
+    """Unless an implementation is named: Ostro's own for the families that it has, and transformers' for the others."""
+    if implementation == "ostro" or (implementation is None and not _needs_transformers(values)):
+        try:
+            return read_config(values, origin)
+        except InputError as error:
+            raise InputError(f"{error} {OFFER}" if implementation else str(error)) from None
+    model = transformers_implementation().read_config(values, origin)
+    return family_of(model), model
+
+
+def _needs_transformers(values: Values) -> bool:
+    return isinstance(kind := values.get("model_type"), str) and kind not in FAMILIES
+
+
 def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Architecture]:
     family = Config(values, origin).choose("model_type", None, FAMILIES)
     config = Config(family.defaults | {key: value for key, value in values.items() if key != "model_type"}, origin)
@@ -495,6 +521,8 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
 
 def family_of(model: Architecture) -> Family:
     """The first class that computes exactly this architecture."""
+    if model.stock and isinstance(model.config, dict):
+        return Family(model.config["model_type"], model.stock.class_name, lambda _: {}, lambda _: {}, naming="")
     if parts := [f"model.{kind} is the plug-in {name_of(choice)}" for kind, choice in model.plugin_parts.items()]:
         raise InputError(
             f"No Hugging Face class computes this model: {' and '.join(parts)}. Use it through `ostro.api.load`."

@@ -52,7 +52,7 @@ class Agreement:
 
 
 @contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quiet(transformers: Any) -> Iterator[None]:
     verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -68,10 +68,12 @@ def _quiet(transformers: Any) -> Iterator[None]:
 def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> list[Trace]:
     """Run transformers with eager attention in fp32. The model is freed on return."""
     transformers = require("transformers", "verify", "Comparing with transformers")
-    with _quiet(transformers):
+    with quiet(transformers):
         reference = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True
+            folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         ).eval()
+    if not family.naming:  # Ostro runs the same class, so it has no sub-blocks of its own to compare
+        return [Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0]) for tokens in inputs]
     naming, outputs = NAMINGS[family.naming].in_memory, dict[str, Tensor]()
     choices: dict[str, Tensor] = {}
 
@@ -97,8 +99,9 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
 
 def tokenize_reference(folder: Path, text: str) -> list[int]:
     transformers = require("transformers", "verify", "Comparing with transformers")
-    with _quiet(transformers):
-        return transformers.AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=False)
+    with quiet(transformers):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return tokenizer.encode(text, add_special_tokens=False)
 
 
 def _first(output: Any) -> Tensor:
@@ -115,7 +118,7 @@ def compare(model: Transformer, traces: list[Trace]) -> Agreement:
                 if name in trace.choices:
                     hooks.enter_context(module.register_forward_hook(partial(_settle_ties, trace.choices[name])))
             _compare_logits(model(ids)[0], trace.logits, comparison)
-            if trace.outputs:
+            if trace.outputs and model.config.is_built_in:
                 _compare_sub_blocks(model, ids, trace, comparison)
     return comparison
 

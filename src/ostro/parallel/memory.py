@@ -66,7 +66,7 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     own_experts = experts if shard == "none" else sum(apart.values()) // ranks
     held = -(-(outer + sum(blocks)) // ways) + own_experts
     under_muon = (matrices - sum(apart.values())) // ways + own_experts if recipe.optim.name == "muon" else 0
-    stored = 4 if model.plugin_parts else element  # an element of the weights that a block computes with
+    stored = 4 if model.plugin_parts or model.stock else element  # an element of the weights that a block computes with
     working = {
         "none": (stored == 2) * 2 * sum(blocks),
         "optimizer": 4 * outer + stored * sum(blocks),

@@ -14,7 +14,7 @@ from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTI
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError, RunError
 from ostro.files import is_url, read_json
-from ostro.hf.families import Family, family_of, read_config
+from ostro.hf.families import Family, family_of, open_config
 from ostro.hub import fetch
 from ostro.progress import Progress
 from ostro.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint
@@ -24,7 +24,7 @@ from ostro.setup.downloading import download_model
 from ostro.setup.trusting import plugins_for
 
 if TYPE_CHECKING:
-    from ostro.hf.reading import StoredWeights
+    from ostro.model.implementations import FolderWeights
     from ostro.model.weights import WeightSource
 
 log = logging.getLogger("ostro")
@@ -122,10 +122,10 @@ class Published:
         return matching(fetch(self.name, patterns, "model"), patterns)
 
     @cached_property
-    def weights(self) -> "StoredWeights":
-        from ostro.hf.reading import StoredWeights
+    def weights(self) -> "FolderWeights":
+        from ostro.hf.reading import stored_weights
 
-        return StoredWeights(self.folder, self.family, self.architecture)
+        return stored_weights(self.folder, self.family, self.architecture)
 
     def plugins(self, trust_code: bool, asked: bool = False) -> list[Plugin]:
         return []
@@ -134,7 +134,9 @@ class Published:
 Model = Trained | Published
 
 
-def open_model(model: PathLike, step: int | None = None, checked: bool = False) -> Model:
+def open_model(
+    model: PathLike, step: int | None = None, checked: bool = False, implementation: str | None = None
+) -> Model:
     """A run means its newest whole checkpoint, unless a step is given.
 
     Weights are checked by their hashes, but for those of a named checkpoint that has just been `checked`.
@@ -159,7 +161,7 @@ def open_model(model: PathLike, step: int | None = None, checked: bool = False) 
     if not config.is_file():
         raise InputError(f"{model} is neither a run folder nor a Hugging Face model: it has no config.json.")
     name = str(config.parent.absolute()) if path.exists() else os.fspath(model)
-    return Published(name, *read_config(read_json(config), str(config)))
+    return Published(name, *open_config(read_json(config), str(config), implementation))
 
 
 def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:

@@ -21,6 +21,7 @@ from ostro.data.reporter import Silent
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
+from ostro.model.implementations import implementation_of
 from ostro.plugins.code import read_code
 from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter
@@ -145,6 +146,8 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
     warn_of_long_warmup(recipe)
     start = Path(recipe.model.start_from or "")
+    if other := implementation_of(recipe.model):
+        recipe = recipe.with_values({"model.counts": other.for_training(recipe).plain()["counts"]})
     check_training(recipe, checkpoint or (Checkpoint(start) if (start / MANIFEST).exists() else None))
     if parent and checkpoint:
         refuse_edits(parent)

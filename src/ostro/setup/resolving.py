@@ -22,6 +22,7 @@ from ostro.errors import InputError
 from ostro.hf.generation_config import generation_settings
 from ostro.hub import on_disk, pin
 from ostro.model import cost
+from ostro.model.implementations import implementation_of
 from ostro.parallel.division import check_division
 from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
@@ -48,6 +49,7 @@ _SHAPELESS = (
     "scale_",
     "parallel_",
     "counts",
+    "config",
     "_multiplier",
     "_divisor",
     "experts_per_token",
@@ -170,14 +172,21 @@ def _holds_as_written(name: str, kept: Tokenizer) -> bool:
 def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
     """Settle the architecture and the sequence length. `earlier` is the run that this one goes on from."""
     recipe = with_yarn(recipe, earlier)
-    section, changes, start = recipe.model, recipe.model.changes(), recipe.model.start_from
+    section, changes, start, base = recipe.model, recipe.model.changes(), recipe.model.start_from, None
     if start:
         pinned = earlier.model.start_from if earlier else None
         if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
             start, base = pinned, earlier.model.architecture
         else:
-            source = open_model(start)
+            source = open_model(start, implementation=section.implementation)
             start, base = source.name, source.architecture
+        if changes.get("implementation", base.implementation) != base.implementation:
+            raise InputError(f"{start} has model.implementation={base.implementation}. Start from an export of it.")
+    if other := implementation_of(base or section):
+        architecture, seq_len = other.resolve(recipe, base, vocabulary, earlier)
+        check_division(architecture, recipe.parallel)
+        return recipe.with_values({"model": architecture.plain() | {"from": start}, "data.seq_len": seq_len})
+    if start and base:
         values = base.plain() | changes
         _require_usable_weights(base, settle(values | {"window_layers": "all"}), start)
     else:
@@ -279,7 +288,7 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     cores, busy = machine.cores(), recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
     most_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(most_processes, busy))
-    compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native")
+    compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native" and recipe.model.is_built_in)
     reduce = choose("parallel.reduce", automatic_reduce(recipe, hardware.device, micro, compiled))
     if reduce == "exact" and recipe.optim.eps < MIN_EPS:
         raise InputError(

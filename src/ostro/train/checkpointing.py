@@ -59,7 +59,7 @@ class CheckpointManager:
                 if not self.run.metadata["lineage"][-1]["same_data"]:
                     trainer.state.guard.forget_history()
             elif recipe.model.start_from:
-                source = open_model(recipe.model.start_from, checked=True)
+                source = open_model(recipe.model.start_from, checked=True, implementation=recipe.model.implementation)
                 trainer.begin(upcycled(source.weights, source.architecture, recipe.model.architecture, recipe.seed))
             else:
                 trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -69,6 +70,8 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     """What decides the bits besides the recipe and the data. Every rank must call it."""
     device, own = trainer.device, environment(trainer.device)
     own["arithmetic"] = arithmetic_fingerprint(device, trainer.model.precision)
+    if not trainer.recipe.model.is_built_in:
+        own["versions"]["transformers"] = version("transformers")
     facts = {key: own[key] for key in ("host", "hardware", "arithmetic")}
     ranks = trainer.world.gather(facts | {"device": str(device)})
     layout = {
