@@ -114,6 +114,8 @@ class DataSection(Section):
     """Tokens in a sequence. 0 is 1024, or the model's context if that is shorter."""
     mask_documents: bool = False
     """Attention stays within a document, and positions restart with each."""
+    pack: Literal["stream", "documents"] | None = None
+    """Cut sequences from one `stream` of tokens, or fill them with whole `documents`, which attend to themselves."""
     seed: Natural | None = None
     """Decides the order of the data. Default: `seed`."""
 
@@ -131,3 +133,12 @@ class DataSection(Section):
             if len(set(names)) < len(names):
                 raise ValueError("gives two sources the same `name`")
         return self
+
+    def packs(self, chat: bool | None) -> bool:
+        """Whether conversations, or else texts, are packed as whole documents."""
+        return self.pack == "documents" if self.pack else bool(chat)
+
+    @property
+    def has_document_masks(self) -> bool:
+        """Whether the training batches mark where documents start."""
+        return self.mask_documents or self.packs(False)

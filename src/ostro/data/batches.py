@@ -14,6 +14,7 @@ from ostro.config.timeline import Timeline
 from ostro.data.continuation import Order
 from ostro.data.corpus import Corpus
 from ostro.data.order import Mixture, Window, cut_windows, windows_in
+from ostro.data.packing import Packing
 from ostro.data.tokens import TokenStream
 from ostro.errors import InputError
 
@@ -23,9 +24,15 @@ class Batch:
     inputs: NDArray[np.int64]  # [rows, seq_len]
     targets: NDArray[np.int64]
     starts: NDArray[np.bool_] | None  # the documents' first tokens, if documents are masked
+    filled: NDArray[np.bool_] | None = None  # the places that are not padding, where that is not just the targets'
+
+    @property
+    def real(self) -> NDArray[np.bool_]:
+        """The places that are not padding."""
+        return self.targets != IGNORED if self.filled is None else self.filled
 
     def as_dummy(self) -> "Batch":
-        return replace(self, targets=np.full_like(self.targets, IGNORED))
+        return replace(self, targets=np.full_like(self.targets, IGNORED), filled=None)
 
 
 class Excerpt(NamedTuple):
@@ -40,18 +47,34 @@ class Excerpt(NamedTuple):
 def read_batch(streams: Sequence[TokenStream], windows: Sequence[Window], data: DataSection, corpus: Corpus) -> Batch:
     shape = len(windows), data.seq_len
     inputs, targets = np.full(shape, corpus.tokenizer.eos_id, np.int64), np.full(shape, IGNORED, np.int64)
-    starts = np.zeros(shape, np.bool_) if data.mask_documents else None
-    for row, (source, start, count, _) in enumerate(windows):
-        tokens = streams[source].read(start, count + 1)
-        if tokens.view(np.uint64).max() >= corpus.tokenizer.size:
-            raise InputError(
-                f"{next(streams[source].stretches(start, 1))[0].origin} holds token ids beyond the tokenizer's "
-                f"{corpus.tokenizer.size:,}. Set `tokenizer` to the one that made the file."
-            )
+    is_packed = any(window.documents for window in windows)
+    starts = np.zeros(shape, np.bool_) if data.has_document_masks or is_packed else None
+    for row, window in enumerate(windows):
+        stream, count = streams[window.source], window.targets
+        tokens = _checked_tokens(stream, window, corpus.tokenizer.size)
         inputs[row, :count], targets[row, :count] = tokens[:-1], tokens[1:]
-        if starts is not None:
-            starts[row, streams[source].beginnings(start, count)] = True
-    return Batch(inputs, targets, starts)
+        if stream.is_chat:
+            scored = np.concatenate([stream.mask(*span) for span in window.spans])
+            targets[row, :count][~scored[1:]] = IGNORED
+        if starts is not None and window.documents:
+            firsts = np.cumsum([0, *(span.length for span in window.documents[:-1])])
+            starts[row, firsts] = True
+            targets[row, firsts[1:] - 1] = IGNORED  # one document does not predict the next
+        elif starts is not None and data.mask_documents:
+            starts[row, stream.beginnings(window.start, count)] = True
+    filled = np.arange(data.seq_len) < np.array([window.targets for window in windows])[:, None]
+    return Batch(inputs, targets, starts, filled)
+
+
+def _checked_tokens(stream: TokenStream, window: Window, vocabulary: int) -> NDArray[np.int64]:
+    found = [stream.read(*span) for span in window.spans]
+    for tokens, span in zip(found, window.spans):
+        if tokens.view(np.uint64).max() >= vocabulary:
+            raise InputError(
+                f"{next(stream.stretches(span.start, 1))[0].origin} holds token ids beyond the tokenizer's "
+                f"{vocabulary:,}. Set `tokenizer` to the one that made the file."
+            )
+    return np.concatenate(found) if found[1:] else found[0]
 
 
 def phase_starts(data: DataSection) -> list[int]:
@@ -60,13 +83,12 @@ def phase_starts(data: DataSection) -> list[int]:
     return [1, *sorted(changes)]
 
 
-def mixture_of(data: DataSection, timeline: Timeline, tokens: list[int], offsets: list[int] | None = None) -> Mixture:
-    """`tokens` are the sources' sizes, which stand in for weights that are not given."""
+def mixture_of(data: DataSection, timeline: Timeline, sizes: list[int], offsets: list[int] | None = None) -> Mixture:
+    """`sizes` are the sequences in each source's epoch, which stand in for weights that are not given."""
     phases: list[tuple[int, list[float]]] = []
     for step in phase_starts(data):
         weights = [
-            windows_in(size, data.seq_len) if source.weight is None else value_at(source.weight, step)
-            for source, size in zip(data.train, tokens)
+            size if source.weight is None else value_at(source.weight, step) for source, size in zip(data.train, sizes)
         ]
         if not any(weights):
             raise InputError(f"Every weight in data.train is 0 from step {step}. Raise one of them.")
@@ -89,8 +111,11 @@ class TrainingBatches:
         """A fork has `offsets` to its sources' draws, and the `order` in which it finishes its parent's epochs."""
         self.corpus, self.data, self.timeline, self.seed = corpus, data, timeline, seed
         self.streams = [source.stream for source in corpus.train]
-        self._sizes = [windows_in(stream.size, data.seq_len) for stream in self.streams]
-        self.mixture = mixture_of(data, timeline, [stream.size for stream in self.streams], offsets)
+        self.packings = [source.packing for source in corpus.train]
+        # Whether a window may have fewer targets than places, so that only its tokens tell how many.
+        self.masks_targets = any(self.packings) or any(stream.is_chat for stream in self.streams)
+        self._sizes = [source.sequences(data.seq_len) for source in corpus.train]
+        self.mixture = mixture_of(data, timeline, self._sizes, offsets)
         self._orders = (order or Order.plain(len(self.streams))).sources
         self._inherited_streams = [
             [_joined(stream, epoch.stretches) for epoch in source.inherited]
@@ -101,15 +126,19 @@ class TrainingBatches:
         sources, draws = self.mixture.draws(self.timeline.sequences(step)).T
         table = np.array([(order.label, order.until, stream.size) for order, stream in zip(self._orders, self.streams)])
         labels, untils, tokens = table[sources].T
-        own = draws >= untils
+        packed = np.array([packing is not None for packing in self.packings])[sources]
+        own = (draws >= untils) & ~packed
         starts, targets = cut_windows(self.seed, labels[own], tokens[own], self.data.seq_len, draws[own])
         found = dict(
             zip(np.flatnonzero(own).tolist(), map(Window, sources[own].tolist(), starts.tolist(), targets.tolist()))
         )
         for source in set(sources[~own].tolist()):
             rows = np.flatnonzero(~own & (sources == source)).tolist()
-            span = range(draws[rows[0]], draws[rows[-1]] + 1)
-            found.update(zip(rows, self._orders[source].inherited_windows(source, span)))
+            if packing := self.packings[source]:
+                found.update(zip(rows, packing.windows(self.seed, self._orders[source].label, source, draws[rows])))
+            else:
+                span = range(draws[rows[0]], draws[rows[-1]] + 1)
+                found.update(zip(rows, self._orders[source].inherited_windows(source, span)))
         return [found[row] for row in range(len(sources))]
 
     def stream_of(self, window: Window) -> TokenStream:
@@ -118,7 +147,7 @@ class TrainingBatches:
         return self._inherited_streams[window.source][window.inherited]
 
     def read(self, windows: Sequence[Window]) -> Batch:
-        rows = [Window(row, window.start, window.targets) for row, window in enumerate(windows)]
+        rows = [window._replace(source=row) for row, window in enumerate(windows)]
         return read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
 
     def epochs(self, step: int) -> list[float]:
@@ -127,8 +156,8 @@ class TrainingBatches:
         return [max(0, count) / size for count, size in zip(counts, self._sizes)]
 
     def excerpts(self, window: Window) -> list[Excerpt]:
-        found, passed = [], 0
-        for part, span in self.stream_of(window).stretches(window.start, window.targets + 1):
+        found, passed, stream = [], 0, self.stream_of(window)
+        for part, span in (stretch for each in window.spans for stretch in stream.stretches(*each)):
             edges = sorted({span.start, *part.beginnings(span), span.stop})
             for start, stop in pairwise(edges):
                 tokens = part.tokens.read(start, stop).tolist()
@@ -147,3 +176,11 @@ def validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> li
     taken = min(count, windows_in(max_tokens, seq_len))
     firsts = (index * count // taken * seq_len for index in range(taken))
     return [Window(0, (first - 1) % stream.size, min(seq_len, stream.size - first)) for first in firsts]
+
+
+def packed_validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[Window]:
+    """The same for whole documents. The plan goes by length, so an even spread has documents of every length."""
+    packing = Packing(stream, seq_len)
+    taken = min(packing.sequences, windows_in(max_tokens, seq_len))
+    numbers = np.arange(taken) * packing.sequences // max(1, taken)
+    return packing.sequences_at(0, numbers, np.zeros(taken, np.int64)) if taken else []

@@ -1,7 +1,8 @@
 """From a recipe's data section to streams of tokens, tokenizing whatever the cache lacks."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,6 +13,8 @@ from ostro.data.cache_v1 import take_over
 from ostro.data.foreign import map_tokens
 from ostro.data.listing import some_of
 from ostro.data.locate import STDLIB, File
+from ostro.data.order import windows_in
+from ostro.data.packing import Packing
 from ostro.data.readers.records import is_usual
 from ostro.data.reporter import Reporter, Silent
 from ostro.data.sources import SourceFiles, list_files, training_sources
@@ -38,6 +41,15 @@ class Tokenized:
     skipped: int  # broken records
     empty: int  # records with no text
     fields: list[str]  # that the text was read from
+    packed_to: int = 0  # the sequence length, if it is packed as whole documents
+
+    @cached_property
+    def packing(self) -> Packing | None:
+        return Packing(self.stream, self.packed_to) if self.packed_to else None
+
+    def sequences(self, seq_len: int) -> int:
+        """In an epoch."""
+        return self.packing.sequences if self.packing else windows_in(self.stream.size, seq_len)
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,7 @@ def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer, repo
     share = 0.0 if data.validation else data.validation_fraction
     scored = _open_all(data.validation, files.validation, tokenizer, 0.0, reporter)
     train = _open_all(data.train, files.train, tokenizer, share, reporter)
+    train = [replace(each, packed_to=data.seq_len) if data.packs(each.stream.is_chat) else each for each in train]
     validation = {each.name: each.stream for each in scored}
     held = TokenStream([part for each in train for part in each.held.parts])
     return Corpus(tokenizer, train, {HELD_OUT: held} if held.size else validation, scored)

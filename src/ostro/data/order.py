@@ -15,11 +15,26 @@ _MASK = 2**64 - 1
 _FEW = 8  # indices that Python shuffles faster than NumPy does
 
 
+class Span(NamedTuple):
+    """A stretch of a source's stream."""
+
+    start: int
+    length: int
+
+
 class Window(NamedTuple):
+    """One sequence of a batch."""
+
     source: int
     start: int  # the first input's place in the source's stream; the targets follow it
-    targets: int  # fewer than the sequence length in an epoch's last window
+    targets: int  # the places that are filled, including any that the data masks
     inherited: int | None = None  # in a fork: the parent's epoch that it is of, in whose stream `start` then lies
+    documents: tuple[Span, ...] = ()  # if it is packed: whole documents, each of which attends only to itself
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """Their tokens, end to end, are the first input and then every target."""
+        return self.documents or (Span(self.start, self.targets + 1),)
 
 
 def _feistel(index: Any, half: Any, key: Any) -> Any:

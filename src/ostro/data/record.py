@@ -8,6 +8,7 @@ from typing import Any
 
 from ostro.config.data import DataSection, Source
 from ostro.data.cache_v1 import is_read_as_in_v1
+from ostro.data.checks import check_packing
 from ostro.data.corpus import Corpus, Tokenized, open_files
 from ostro.data.hashes import content_hash
 from ostro.data.hub_datasets import commit_of, is_on_hub
@@ -33,12 +34,16 @@ def begin_corpus(
     files = _hashed_whole(list_files(data, reporter), parent or {}, reporter)
     if edited := _edited_between_samples(files, parent or {}):
         log.warning("%s has been edited since the parent run read it.", some_of(edited))
-    return open_files(data, files, tokenizer, reporter)
+    corpus = open_files(data, files, tokenizer, reporter)
+    check_packing(corpus, data, reporter)
+    return corpus
 
 
 def record_of(corpus: Corpus) -> Record:
+    packed = [each.packing.sequences if each.packing else None for each in corpus.train]  # in an epoch
     return {
         "data": corpus.identity(),
+        **({"packed": packed} if any(packed) else {}),
         "data_rules": 1 if corpus.train[0].files[0].as_in_v1 else RULES,
         "data_files": {
             "train": [_source_record(each) for each in corpus.train],

@@ -14,6 +14,8 @@ from ostro.data.integrity import CheckedFile
 from ostro.data.mapping import mapped
 from ostro.errors import RunError
 
+_SCANNED = 2**24  # tokens at a time, where a file has no table of its documents
+
 
 @dataclass(frozen=True)
 class Column:
@@ -76,6 +78,7 @@ class FileSpan:
     records: Column | None = None  # each document's record number; by default its place, from 1
     delimiter: int | None = None  # with no table: the token that each document begins with
     delimiter_ends: bool = False  # or that each ends with
+    mask: Column | None = None  # of conversations: whether each token is a target
 
     @property
     def documents(self) -> int | None:
@@ -94,6 +97,14 @@ class FileSpan:
             return ([0] if span.start < shift else []) + found.tolist()
         _, starts = self.starts.between(span.start * self.start_unit, span.stop * self.start_unit)
         return [start // self.start_unit for start in starts]
+
+    def all_beginnings(self) -> NDArray[np.int64]:
+        """`beginnings` of the whole span, without a Python object for each."""
+        if self.starts is None:
+            chunks = (self.span[first : first + _SCANNED] for first in range(0, len(self.span), _SCANNED))
+            return np.concatenate([np.array(self.beginnings(chunk), np.int64) for chunk in chunks])
+        table = self.starts.read(self._begun_before(self.span.start), self._begun_before(self.span.stop))
+        return table.astype(np.int64) // self.start_unit
 
     def record_at(self, place: int) -> int | None:
         if self.starts is None:
@@ -120,6 +131,10 @@ class TokenStream:
         counts = [part.documents for part in self.parts]
         return None if None in counts else sum(filter(None, counts))
 
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.parts) and self.parts[0].mask is not None
+
     def stretches(self, start: int, length: int) -> Iterator[tuple[FileSpan, range]]:
         while length > 0:
             start %= self.size
@@ -131,6 +146,17 @@ class TokenStream:
     def read(self, start: int, length: int) -> NDArray[np.int64]:
         found = [part.tokens.read(span.start, span.stop) for part, span in self.stretches(start, length)]
         return np.concatenate(found, dtype=np.int64)
+
+    def mask(self, start: int, length: int) -> NDArray[np.bool_]:
+        """Whether each token is a target, in a stream of conversations."""
+        found = [part.mask.read(span.start, span.stop) for part, span in self.stretches(start, length) if part.mask]
+        return np.concatenate(found)
+
+    def document_starts(self) -> NDArray[np.int64]:
+        """In rising order. A part that begins within a document counts as beginning one."""
+        found = [part.all_beginnings() + (edge - part.span.start) for part, edge in zip(self.parts, self._edges)]
+        starts = np.sort(np.concatenate([np.array(self._edges, np.int64), *found]), kind="stable")
+        return starts[:-1][np.diff(starts) > 0]
 
     def beginnings(self, start: int, length: int) -> list[int]:
         """Where documents begin, counted from `start`."""

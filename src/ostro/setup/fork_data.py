@@ -9,10 +9,11 @@ from typing import Any
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Timeline
 from ostro.data.batches import mixture_of
-from ostro.data.continuation import Order, Reading, continue_order
+from ostro.data.continuation import Order, Reading
 from ostro.data.corpus import Corpus
 from ostro.data.epochs import Extent, layout_of
 from ostro.data.order import windows_in
+from ostro.data.packed_forks import Past, continue_with_packing
 from ostro.errors import InputError, OstroError
 from ostro.model.cost import sequence_cost
 from ostro.runs.checkpoint import Checkpoint
@@ -55,27 +56,33 @@ def data_order(
     if not position:
         return None, None, {}
     warn_of_repeats(parent)
-    seq_len, sizes = parent.recipe.data.seq_len, [each["tokens"] for each in old]
+    seq_len = parent.recipe.data.seq_len
+    packed_before = parent.metadata.get("packed") or [None] * len(old)
+    sizes = [count or windows_in(each["tokens"], seq_len) for each, count in zip(old, packed_before)]
     draws = mixture_of(parent.recipe.data, parent.timeline, sizes, parent.metadata["draw_offsets"]).counts(position)
     ours = Reading(recipe.data_seed, recipe.data.seq_len, [layout_of(source) for source in corpus.train])
     theirs = Reading(parent.recipe.data_seed, seq_len, _parents_layouts(parent, new, ours.layouts))
     order = parent.order or Order.plain(len(old))
-    for source, layout, drawn in zip(old, theirs.layouts, draws):
+    for source, layout, drawn, size in zip(old, theirs.layouts, draws, sizes):
         if not layout:
-            share = min(1.0, drawn / windows_in(source["tokens"], seq_len))
+            share = min(1.0, drawn / size)
             order = order.model_copy(update={"seen": order.seen | dict.fromkeys(source["files"].values(), share)})
-    result = continue_order(theirs, order, draws, ours, checkpoint.step, _edited(old, new))
+    packed = [source.packing is not None for source in corpus.train]
+    past = Past(theirs, order, draws, sizes, [count is not None for count in packed_before])
+    result = continue_with_packing(past, ours, packed, checkpoint.step, _edited(old, new))
 
     repeated = {source.name: share for source, share in zip(corpus.train, result.repeated) if share}
     if recipe.data.seq_len != seq_len:
         cause = f"Sequences of {recipe.data.seq_len:,} tokens are cut anew, and cannot avoid the parent's {seq_len:,}"
+    elif any(packed) or any(past.packed):
+        cause = "A packed source goes on only with the same files, data.seed and data.pack, and otherwise begins anew"
     else:
         cause = "Files that were edited, listed again, or are read or held out in another way count as new"
     for name, share in repeated.items():
         percent = f"{100 * share:.3g}%"
         log.warning("The parent has seen about %s of %s, which this fork may repeat. %s.", percent, name, cause)
     timeline = Timeline(recipe.train, sequence_cost(recipe.model, recipe.data.seq_len), checkpoint.ledger)
-    dealt = mixture_of(recipe.data, timeline, [each["tokens"] for each in new]).counts(position)
+    dealt = mixture_of(recipe.data, timeline, [each.sequences(ours.seq_len) for each in corpus.train]).counts(position)
     return [draw - count for draw, count in zip(result.draws, dealt)], result.order, repeated
 
 

@@ -4,6 +4,9 @@ import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import torch
+
+from ostro.config.data import IGNORED
 from ostro.data.batches import Batch, TrainingBatches
 from ostro.data.order import Window
 from ostro.runtime.world import World
@@ -25,6 +28,7 @@ class Prefetcher:
         self._thread = ThreadPoolExecutor(1, "prefetch")
         self._ahead: dict[int, Future[StepData]] = {}
         self._current: StepData | None = None
+        self._counted: tuple[list[Window], list[int]] = [], []
 
     def read_ahead(self, step: int) -> None:
         """A failure is kept for that step to raise."""
@@ -38,6 +42,22 @@ class Prefetcher:
     def micro_batch(self, windows: list[Window]) -> Batch:
         held = self._current.micro_batches.get(tuple(windows)) if self._current else None
         return held or self.batches.read(windows)
+
+    def targets(self, windows: list[Window]) -> list[int]:
+        """Each row's count of them, the same on every rank. Every rank must call it.
+
+        Where the data masks some, each rank counts its own rows, so that none reads the whole step.
+        """
+        if not self.batches.masks_targets:
+            return [window.targets for window in windows]
+        if windows != self._counted[0]:
+            counts = torch.zeros(len(windows), dtype=torch.int64)
+            for index, real in self.world.turns(len(windows) // self.size):
+                if real:
+                    rows = slice(index * self.size, (index + 1) * self.size)
+                    counts[rows] = torch.from_numpy((self.micro_batch(windows[rows]).targets != IGNORED).sum(1))
+            self._counted = list(windows), self.world.combine(counts).tolist()
+        return self._counted[1]
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
