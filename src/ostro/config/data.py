@@ -1,8 +1,9 @@
 """The recipe's `tokenizer` and `data` sections."""
 
+import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from ostro.config.choices import ReaderChoice
 from ostro.config.fields import Amount, BelowOne, Count, Natural, Section, Stages
@@ -13,6 +14,13 @@ Format = str  # the name of a reader
 
 def path_as_section(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) or value is None else value
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+Texts = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str] | None)]
 
 
 class TokenizerTraining(Section):
@@ -31,12 +39,27 @@ class TokenizerSection(Section):
     """The token that ends every document. Default: the tokenizer's own."""
     bos: bool | str | None = Field(None, union_mode="left_to_right")
     """A token that begins every document: its text, true or false. Default: as the tokenizer does."""
+    add_tokens: Texts = []
+    """New special tokens. The vocabulary of an imported model or of a fork grows to hold them."""
+    chat_template: str | None = None
+    """A Jinja file, Jinja itself, or a model whose template to take. Default: the tokenizer's own."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if self.path and self.train:
             raise ValueError("should have `path` or `train`, not both")
+        if len(set(self.add_tokens)) < len(self.add_tokens) or not all(map(str.strip, self.add_tokens)):
+            raise ValueError("has a token in `add_tokens` that is blank, or is listed twice")
         return self
+
+    @property
+    def template_location(self) -> str | None:
+        """`chat_template`, unless it is Jinja itself."""
+        is_inline = any(sign in (self.chat_template or "") for sign in ("{%", "{{"))
+        return None if is_inline else self.chat_template
+
+    def without_template(self) -> "TokenizerSection":
+        return self.model_copy(update={"chat_template": None})
 
 
 TokenizerOrPath = Annotated[
@@ -64,7 +87,17 @@ class Source(Section):
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     """The type of the ids in token files that have no header, such as nanoGPT's and OLMo's."""
     field: str | None = None
-    """The field or column that holds the text. Default: the obvious one."""
+    """The field or column that holds the text, or the list of messages. Default: the obvious one."""
+    chat: bool | None = None
+    """Whether the records are conversations. Default: by the first record."""
+    prompt: str | list[str] | None = None
+    """Conversations: the field that holds the user's turn, or several, which are joined by blank lines."""
+    completion: str | None = None
+    """Conversations: the field that holds the assistant's turn, with `prompt`."""
+    template_options: dict[str, JsonValue] | None = None
+    """Conversations: variables for the chat template, such as `enable_thinking`."""
+    special_tokens: bool | list[str] | None = Field(None, union_mode="left_to_right")
+    """Read special tokens in the text as such: all, or those listed. Default: they stay text."""
     split_by: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a text file. Paragraphs are parted by blank lines."""
     quoted: bool | None = None
@@ -82,6 +115,10 @@ class Source(Section):
             raise ValueError("has `config` or `revision`, which go with `dataset`")
         if self.dtype and (self.dataset or self.format not in (None, "tokens")):
             raise ValueError("has `dtype`, which goes with token files")
+        if bool(self.prompt) != bool(self.completion) or (self.prompt and self.field):
+            raise ValueError("should have `prompt` and `completion` together, and then no `field`")
+        if self.chat is False and (self.prompt or self.template_options):
+            raise ValueError("has `prompt` or `template_options`, which have no effect with `chat: false`")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -89,12 +126,12 @@ class Source(Section):
         return self
 
     @property
+    def prompts(self) -> list[str]:
+        return _as_list(self.prompt)
+
+    @property
     def location(self) -> str:
         return self.path or self.dataset or ""
-
-
-def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 Sources = Annotated[
@@ -115,7 +152,9 @@ class DataSection(Section):
     mask_documents: bool = False
     """Attention stays within a document, and positions restart with each."""
     pack: Literal["stream", "documents"] | None = None
-    """Cut sequences from one `stream` of tokens, or fill them with whole `documents`, which attend to themselves."""
+    """Cut sequences from a `stream`, or fill them with whole `documents`. Default: the latter for conversations."""
+    chat_date: datetime.date | None = None
+    """Today's date, for a chat template that asks. Default: the day that the run begins, which is then kept."""
     seed: Natural | None = None
     """Decides the order of the data. Default: `seed`."""
 
@@ -141,4 +180,4 @@ class DataSection(Section):
     @property
     def has_document_masks(self) -> bool:
         """Whether the training batches mark where documents start."""
-        return self.mask_documents or self.packs(False)
+        return self.mask_documents or any(self.packs(source.chat) for source in self.train)

@@ -10,11 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ostro.data.cache import CacheEntry, token_folder
+from ostro.data.cache import CacheEntry, special_in, token_folder
 from ostro.data.cache_folder import building
+from ostro.data.chat.encoding import ChatEncoder, Rendered
 from ostro.data.integrity import write_checksums
 from ostro.data.long_documents import PIECE, pieces
 from ostro.data.readers import Reader
+from ostro.data.readers.conversations import reader_of
 from ostro.data.readers.records import Document
 from ostro.data.reporter import Reporter, Silent
 from ostro.data.tokenizer import Tokenizer
@@ -37,6 +39,12 @@ class _Piece(NamedTuple):
     record: int
     split: str
     opens: bool  # it begins a document
+    rendered: Rendered | None = None  # a conversation is always one piece
+
+
+class _Tokens(NamedTuple):
+    ids: list[int]
+    mask: bytes | bytearray = b""
 
 
 class _ShardEnd(NamedTuple):
@@ -45,7 +53,7 @@ class _ShardEnd(NamedTuple):
 
 
 def build(entries: list[CacheEntry], tokenizer: Tokenizer, reporter: Reporter) -> None:
-    """Complete every entry that is not."""
+    """Complete every entry that is not. They are of one source."""
     if all(entry.index.complete for entry in entries):
         return
     owner = digest([entry.key for entry in entries])[:16]
@@ -55,7 +63,8 @@ def build(entries: list[CacheEntry], tokenizer: Tokenizer, reporter: Reporter) -
         missing = list({entry.key: entry for entry in entries if not entry.index.complete}.values())
         advance = reporter.task("tokenizing", sum(entry.file.size for entry in missing))
         writers: dict[str, _ShardWriter] = {}
-        for item, ids in _tokenized(_items(missing, tokenizer, advance), tokenizer):
+        reading = _reading(entries[0])
+        for item, tokens in _tokenized(_items(missing, reading, advance), reading, entries[0].chat):
             if isinstance(item, _ShardEnd):
                 _publish(item, writers)
                 files.close()
@@ -63,7 +72,7 @@ def build(entries: list[CacheEntry], tokenizer: Tokenizer, reporter: Reporter) -
             if item.split not in writers:
                 number = len(item.entry.index.shards)
                 writers[item.split] = _ShardWriter(item.entry, number, item.split, owner, tokenizer, files)
-            writers[item.split].add(item, ids)
+            writers[item.split].add(item, tokens)
     for entry in entries:
         if not entry.index.complete:  # a second file with the same content as one just built
             entry.reload()
@@ -80,17 +89,23 @@ def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callab
             log.warning("%s in the token cache is damaged. Building it again from %s.", shard, file.name)
             if file_digest(file.path) != file.digest:
                 raise RunError(f"{file.name} has changed. Put the old file back.")
-            documents = islice(Reader(file, entry.source), sum(counts[:number]), sum(counts[: number + 1]))
-            wanted = (piece for each in documents for piece in _pieces(entry, each, tokenizer) if piece.split == split)
+            reader, reading = reader_of(file, entry.source, entry.chat), _reading(entry)
+            documents = islice(reader, sum(counts[:number]), sum(counts[: number + 1]))
+            wanted = (piece for each in documents for piece in _pieces(entry, each, reading) if piece.split == split)
             writer = _ShardWriter(entry, number, split, entry.key, tokenizer, files)
-            for piece, ids in _tokenized(wanted, tokenizer):
+            for piece, tokens in _tokenized(wanted, reading, entry.chat):
                 assert isinstance(piece, _Piece)
-                writer.add(piece, ids)
-            if [writer.count + 1, len(writer.starts)] != entry.index.shards[number][split]:  # with the last EOS
+                writer.add(piece, tokens)
+            if [writer.count + len(writer.ending), len(writer.starts)] != entry.index.shards[number][split]:
                 raise RunError(f"{file.name} now gives other tokens. Delete {entry.index_path}.")
             writer.close()
     except (OstroError, OSError) as error:
         raise RunError(f"{shard} in the token cache is damaged, and cannot be built again. {error}") from None
+
+
+def _reading(entry: CacheEntry) -> Tokenizer:
+    """The tokenizer for the source's plain text."""
+    return entry.tokenizer.reading_as_tokens([] if entry.chat else special_in(entry.source, entry.tokenizer))
 
 
 def _is_held_out(text: str, share: float) -> bool:
@@ -100,6 +115,10 @@ def _is_held_out(text: str, share: float) -> bool:
 
 
 def _pieces(entry: CacheEntry, document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
+    if isinstance(rendered := document.parts, Rendered):  # held out by its messages, whatever the template adds
+        is_held = entry.held_share and _is_held_out("\n".join(rendered.conversation), entry.held_share)
+        yield _Piece(entry, rendered.text, 0, document.record, "held" if is_held else "train", True, rendered)
+        return
     split = ""
     for text, drop in pieces(document.parts, tokenizer):
         opens = not split
@@ -112,7 +131,7 @@ def _items(
 ) -> Iterator[_Piece | _ShardEnd]:
     passed = 0
     for entry in entries:
-        reader, characters, documents = Reader(entry.file, entry.source), 0, 0
+        reader, characters, documents = reader_of(entry.file, entry.source, entry.chat), 0, 0
         for document in islice(reader, entry.index.documents, None):
             for piece in _pieces(entry, document, tokenizer):
                 yield piece
@@ -140,10 +159,13 @@ def _batches(items: Iterable[_Piece | _ShardEnd]) -> Iterator[list[_Piece | _Sha
 
 
 def _tokenized(
-    items: Iterable[_Piece | _ShardEnd], tokenizer: Tokenizer
-) -> Iterator[tuple[_Piece | _ShardEnd, list[int]]]:
-    def encode(batch: list[_Piece | _ShardEnd]) -> Iterator[tuple[_Piece | _ShardEnd, list[int]]]:
-        return zip(batch, tokenizer.encode_batch([getattr(item, "text", "") for item in batch]))
+    items: Iterable[_Piece | _ShardEnd], tokenizer: Tokenizer, chat: ChatEncoder | None
+) -> Iterator[tuple[_Piece | _ShardEnd, _Tokens]]:
+    def encode(batch: list[_Piece | _ShardEnd]) -> Iterable[tuple[_Piece | _ShardEnd, _Tokens]]:
+        if chat is None:
+            return zip(batch, map(_Tokens, tokenizer.encode_batch([getattr(item, "text", "") for item in batch])))
+        encoded = iter(chat.encode_batch([item.rendered for item in batch if isinstance(item, _Piece) and item.rendered]))
+        return [(item, _Tokens(*next(encoded)) if isinstance(item, _Piece) else _Tokens([])) for item in batch]
 
     with ThreadPoolExecutor(1) as pool:
         ahead = pool.submit(encode, [])
@@ -157,7 +179,7 @@ class _ShardWriter:
     def __init__(
         self, entry: CacheEntry, number: int, split: str, owner: str, tokenizer: Tokenizer, files: ExitStack
     ) -> None:
-        self.entry, self.tokenizer = entry, tokenizer
+        self.entry = entry
         self.path = entry.shard_path(number, split)
         self.checksums, self.seed = entry.checksums_path(number, split), entry.checksum_seed(number, split)
         # Named for the lock's owner, so that a build overwrites what its killed predecessor left.
@@ -168,19 +190,25 @@ class _ShardWriter:
         self.file = files.enter_context(self.scratch.open("wb", 2**20))
         self.code, self.count = "H" if entry.dtype == "<u2" else "I", 0
         self.starts, self.records = array("q"), array("q")
+        self.mask = bytearray()
+        # A conversation has only what its template writes.
+        self.prefix = [] if entry.chat else tokenizer.prefix
+        self.ending = [] if entry.chat else [tokenizer.eos_id]
 
-    def add(self, piece: _Piece, ids: list[int]) -> None:
+    def add(self, piece: _Piece, tokens: _Tokens) -> None:
         if piece.opens:
-            self._write([self.tokenizer.eos_id] if self.starts else [])
+            self._write(self.ending if self.starts else [])
             self.starts.append(self.count)
             self.records.append(piece.record)
-            self._write(self.tokenizer.prefix)
-        self._write(ids[piece.drop :] if piece.drop else ids)
+            self._write(self.prefix)
+        self._write(tokens.ids[piece.drop :] if piece.drop else tokens.ids)
+        self.mask += tokens.mask
 
     def close(self) -> list[int]:
-        self._write([self.tokenizer.eos_id])
+        self._write(self.ending)
         self.file.write(bytes(self.entry.table_offset(self.count) - self.file.tell()))
         self.file.write(self.starts + self.records)
+        self.file.write(self.mask)
         self.file.close()
         if self.count >= _SYNCED_FROM:
             sync(self.scratch)
@@ -200,4 +228,5 @@ def _publish(end: _ShardEnd, writers: dict[str, _ShardWriter]) -> None:
     if (reader := end.finished) is not None:
         index.complete, index.text_field = True, reader.field
         index.skipped, index.empty, index.first_problem = reader.skipped, reader.empty, reader.first_problem
+        index.remarks = reader.remarks
     end.entry.save(durable=False)  # an unreadable index only means building again

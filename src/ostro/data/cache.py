@@ -1,9 +1,9 @@
 """The token cache: one entry for each (file content, way of reading it, tokenizer, held-out share).
 
 An entry is an index, KEY.json, and shards. Shard N is KEY.N.train and KEY.N.held, each holding tokens,
-zeros up to a multiple of 8 bytes, int64 document starts, and int64 record numbers. Beside each, a `.crc`
-has the checksums of its blocks, and the index has one of itself. The index is replaced after each shard,
-so a killed build goes on from the last one.
+zeros up to a multiple of 8 bytes, int64 document starts, and int64 record numbers. One of conversations ends
+with a byte for each token, 1 for a target. Beside each, a `.crc` has the checksums of its blocks, and the index
+has one of itself. The index is replaced after each shard, so a killed build goes on from the last one.
 
 Format 1 had the same shards and no checksums. An entry that is taken over from it leaves its shards there.
 """
@@ -19,12 +19,13 @@ import numpy as np
 from ostro.config.choices import is_plugin
 from ostro.config.data import Source
 from ostro.data.cache_folder import cache_home
+from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.integrity import ChecksummedFile, file_version
 from ostro.data.locate import File
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import Column, FileSpan
-from ostro.errors import RunError
+from ostro.errors import InputError, RunError
 from ostro.files import digest
 from ostro.plugins import registry
 
@@ -43,6 +44,7 @@ class Index:
     empty: int = 0
     first_problem: str | None = None
     shard_format: int = FORMAT  # names the folder in which the shards lie
+    remarks: list[str] = field(default_factory=list)  # on what the chat template could not do
 
     @property
     def documents(self) -> int:
@@ -54,7 +56,22 @@ def reading_key(file: File, source: Source) -> str:
     options: list[object] = [source.field, source.split_by, source.quoted, source.encoding, source.on_error]
     if is_plugin("reader", file.format):
         options += [source.format, registry.find("reader", file.format).sha256]
+    if source.chat or source.special_tokens:
+        options += [source.chat, source.prompts, source.completion, source.special_tokens]
     return digest([file.digest, file.format, *options, *([source.dtype] if source.dtype else [])])
+
+
+def special_in(source: Source, tokenizer: Tokenizer) -> list[str]:
+    """The special tokens that a source's text is searched for. One that the model has no row for is left alone."""
+    usable = [token for token in tokenizer.special_tokens if tokenizer.backend.token_to_id(token) < tokenizer.size]
+    if not isinstance(source.special_tokens, list):
+        return usable if source.special_tokens else []
+    if unknown := [token for token in source.special_tokens if token not in usable]:
+        raise InputError(
+            f"{source.location} has {unknown[0]!r} in its `special_tokens`, which is no special token of the "
+            "tokenizer. Add it to tokenizer.add_tokens."
+        )
+    return source.special_tokens
 
 
 def token_folder(tokenizer: Tokenizer, version: int = FORMAT) -> Path:
@@ -66,9 +83,10 @@ def _name_damage(entry: "CacheEntry", number: int, split: str, is_damaged: Calla
 
 
 class CacheEntry:
-    def __init__(self, file: File, source: Source, tokenizer: Tokenizer, held_share: float) -> None:
+    def __init__(self, file: File, source: Source, tokenizer: Tokenizer, held_share: float, chat: ChatEncoder | None = None) -> None:
         self.file, self.source, self.tokenizer, self.held_share = file, source, tokenizer, held_share
-        self.key_v1 = digest([reading_key(file, source), held_share])[:32]
+        self.chat = chat
+        self.key_v1 = digest([reading_key(file, source), held_share, *([chat.digest] if chat else [])])[:32]
         # Ostro 0.1 read files that are refused now, and their tokens must not reach a new run.
         self.key = digest([self.key_v1, "0.1"])[:32] if file.as_in_v1 else self.key_v1
         self.folder = token_folder(tokenizer) / self.key[:2]
@@ -114,7 +132,7 @@ class CacheEntry:
         return -(-tokens * np.dtype(self.dtype).itemsize // 8) * 8
 
     def shard_size(self, tokens: int, documents: int) -> int:
-        return self.table_offset(tokens) + 16 * documents
+        return self.table_offset(tokens) + 16 * documents + (tokens if self.chat else 0)
 
     def parts(self, split: str, rebuild: Rebuild = _name_damage) -> list[FileSpan]:
         numbers = [number for number, shard in enumerate(self.index.shards) if split in shard]
@@ -139,6 +157,7 @@ class CacheEntry:
             range(tokens),
             starts=Column(path, "<i8", table, documents, version, checked),
             records=Column(path, "<i8", table + 8 * documents, documents, version, checked),
+            mask=Column(path, "?", table + 16 * documents, tokens, version, checked) if self.chat else None,
         )
 
     def _is_whole(self, number: int, split: str, tokens: int, documents: int) -> bool:

@@ -1,18 +1,67 @@
 """What is told of a new run's data once it is tokenized."""
 
 import logging
+import re
+from collections import Counter
 
-from ostro.config.data import DataSection
-from ostro.data.corpus import Corpus
+from ostro.data.chat.markers import CLOSE, OPEN, SENTINEL
+from ostro.data.chat.template import ChatTemplate
+from ostro.data.corpus import Corpus, Tokenized
 from ostro.data.packing import Packing
 from ostro.data.reporter import Reporter
 from ostro.data.tokens import TokenStream
 from ostro.errors import InputError
 
 log = logging.getLogger("ostro")
+_SAMPLES, _SAMPLE_TOKENS = 16, 2048  # of each source, in which spelled special tokens are counted
+_FULL_OF = 1 / 5000  # of the sample's tokens, and at least three
 
 
-def check_packing(corpus: Corpus, data: DataSection, reporter: Reporter) -> None:
+def check_corpus(corpus: Corpus, reporter: Reporter) -> None:
+    for source in (*corpus.train, *corpus.validation_sources):
+        for remark in source.remarks:
+            log.warning("%s, in %s. Another tokenizer.chat_template may suit it better.", remark, source.name)
+        if source.chat and source.empty:
+            reporter.note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
+        _warn_of_spelled_tokens(source, corpus)
+    if chat := next((source.chat for source in corpus.train if source.chat), None):
+        _check_template(chat.template)
+    _check_packing(corpus, reporter)
+
+
+def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
+    """Decoding leaves out the special tokens that were read as such, so any that it gives were text."""
+    stream, tokenizer = source.stream, corpus.tokenizer
+    if all(file.format == "tokens" for file in source.files):
+        return
+    stride = max(_SAMPLE_TOKENS, stream.size // _SAMPLES)
+    samples = [stream.read(at, min(_SAMPLE_TOKENS, stream.size - at)) for at in range(0, stream.size, stride)]
+    texts = (tokenizer.backend.decode(each[each < tokenizer.size].tolist(), True) for each in samples)
+    found = Counter(token for text in texts for token in tokenizer.special_pattern.findall(text))
+    sampled = sum(map(len, samples))
+    if found.total() >= max(3, sampled * _FULL_OF) and source.source.special_tokens is None:
+        log.warning(
+            "%s spells special tokens, such as %s, %d times in a sample of %s tokens. They are trained on as text, "
+            "in pieces. Set the source's `special_tokens` to true to read them as such, or to false to keep them so.",
+            *(source.name, found.most_common(1)[0][0], found.total(), f"{sampled:,}"),
+        )
+
+
+def _check_template(template: ChatTemplate) -> None:
+    text, backend = template.sample(), template.tokenizer.backend
+    if pieces := sorted({each for each in re.findall(r"<\|[\w-]+\|>", text) if backend.token_to_id(each) is None}):
+        log.warning(
+            "The chat template writes %s, which the tokenizer spells in pieces. To make a token of each, list them in "
+            "tokenizer.add_tokens.",
+            ", ".join(pieces),
+        )
+    marked = re.findall(f"{OPEN}(.*?){CLOSE}", text, re.DOTALL)
+    if marked and not template.tokenizer.special_pattern.search(marked[-1].rpartition(SENTINEL)[2]):
+        log.warning("No special token ends the chat template's `generation` blocks, so the model will not learn to stop.")
+
+
+def _check_packing(corpus: Corpus, reporter: Reporter) -> None:
+    data = corpus.data
     for source in corpus.train:
         if packing := source.packing:
             _tell_of_long_documents(source.name, source.stream, packing, reporter)

@@ -8,8 +8,11 @@ from typing import Any
 
 from ostro.config.data import DataSection, Source
 from ostro.data.build import build, rebuild_shard
-from ostro.data.cache import CacheEntry, reading_key
+from ostro.data.cache import CacheEntry, reading_key, special_in
 from ostro.data.cache_v1 import take_over
+from ostro.data.chat.encoding import ChatEncoder
+from ostro.data.chat.kinds import with_kinds
+from ostro.data.chat.template import ChatTemplate
 from ostro.data.foreign import map_tokens
 from ostro.data.listing import some_of
 from ostro.data.locate import STDLIB, File
@@ -27,6 +30,7 @@ from ostro.files import digest
 __all__ = ["HELD_OUT", "Corpus", "Tokenized", "open_corpus", "open_files", "trained_tokenizer", "training_sources"]
 
 HELD_OUT = "held-out"
+HELD_OUT_CHAT = "held-out-chat"  # where text is held out too
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Tokenized:
     skipped: int  # broken records
     empty: int  # records with no text
     fields: list[str]  # that the text was read from
+    chat: ChatEncoder | None = None
+    remarks: list[str] = field(default_factory=list)  # on what the chat template could not do
     packed_to: int = 0  # the sequence length, if it is packed as whole documents
 
     @cached_property
@@ -58,12 +64,13 @@ class Corpus:
     train: list[Tokenized]
     validation: dict[str, TokenStream]
     validation_sources: list[Tokenized] = field(default_factory=list)  # none where documents are held out
+    data: DataSection = field(default_factory=DataSection)  # with each source's kind and the date settled
 
     def identity(self) -> list[dict[str, Any]]:
         """What the training data is, with no regard to where it lies."""
         return [
             {
-                "digest": digest([[reading_key(file, each.source) for file in each.files], each.stream.size]),
+                "digest": digest([[reading_key(file, each.source) for file in each.files], each.stream.size] + ([each.chat.digest] if each.chat else [])),
                 "tokens": each.stream.size,
                 "files": {file.name: file.digest[:16] for file in each.files},
             }
@@ -73,25 +80,34 @@ class Corpus:
 
 def open_corpus(data: DataSection, tokenizer: Tokenizer, reporter: Reporter | None = None) -> Corpus:
     reporter = reporter or Silent()
-    return open_files(data, list_files(data, reporter), tokenizer, reporter)
+    files = list_files(data, reporter)
+    return open_files(with_kinds(data, files, tokenizer, reporter), files, tokenizer, reporter)
 
 
 def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer, reporter: Reporter) -> Corpus:
     share = 0.0 if data.validation else data.validation_fraction
-    scored = _open_all(data.validation, files.validation, tokenizer, 0.0, reporter)
-    train = _open_all(data.train, files.train, tokenizer, share, reporter)
+    scored = _open_all(data, data.validation, files.validation, tokenizer, 0.0, reporter)
+    train = _open_all(data, data.train, files.train, tokenizer, share, reporter)
     train = [replace(each, packed_to=data.seq_len) if data.packs(each.stream.is_chat) else each for each in train]
     validation = {each.name: each.stream for each in scored}
-    held = TokenStream([part for each in train for part in each.held.parts])
-    return Corpus(tokenizer, train, {HELD_OUT: held} if held.size else validation, scored)
+    parts = [part for each in train for part in each.held.parts]
+    kinds = [part for part in parts if not part.mask], [part for part in parts if part.mask]
+    held = dict(zip((HELD_OUT, HELD_OUT_CHAT), map(TokenStream, filter(None, kinds))))
+    return Corpus(tokenizer, train, held or validation, scored, data)
 
 
 def _open_all(
-    sources: list[Source], files: list[list[File]], tokenizer: Tokenizer, share: float, reporter: Reporter
+    data: DataSection, sources: list[Source], files: list[list[File]], tokenizer: Tokenizer, share: float, reporter: Reporter
 ) -> list[Tokenized]:
     names = [source.name or _name_of(source) for source in sources]
     names = [f"{name}-{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
-    return [_open(*each, tokenizer, share, reporter) for each in zip(names, sources, files)]
+    encoders = [_encoder(source, data, tokenizer) for source in sources]
+    return [_open(*each, tokenizer, share, reporter) for each in zip(names, sources, files, encoders)]
+
+
+def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEncoder | None:
+    special = special_in(source, tokenizer) if source.special_tokens else []
+    return ChatEncoder(ChatTemplate(tokenizer, data.chat_date, source.template_options), special) if source.chat else None
 
 
 def _name_of(source: Source) -> str:
@@ -101,10 +117,10 @@ def _name_of(source: Source) -> str:
 
 
 def _open(
-    name: str, source: Source, files: list[File], tokenizer: Tokenizer, share: float, reporter: Reporter
+    name: str, source: Source, files: list[File], chat: ChatEncoder | None, tokenizer: Tokenizer, share: float, reporter: Reporter
 ) -> Tokenized:
     _refuse_idle_keys(source, files)
-    entries = {file: CacheEntry(file, source, tokenizer, share) for file in files if file.format != "tokens"}
+    entries = {file: CacheEntry(file, source, tokenizer, share, chat) for file in files if file.format != "tokens"}
     take_over(list(entries.values()), reporter)
     build(list(entries.values()), tokenizer, reporter)
     train, held = [], []
@@ -121,7 +137,8 @@ def _open(
         reporter.note(f"Skipped {skipped:,} broken record(s) in {name}. The first: {first}.")
     streams = TokenStream(train), TokenStream(held)
     if not streams[0].size + streams[1].size:
-        raise InputError(f"{source.location} yields no tokens: there is no text in {files[0].name}, from line 1 on.")
+        wanted = "no conversation with an answer" if chat else "no text"
+        raise InputError(f"{source.location} yields no tokens: there is {wanted} in {files[0].name}, from line 1 on.")
     blank = [file.name for file, entry in entries.items() if not entry.index.shards]
     if blank and source.path != STDLIB:  # as a failed download or export leaves them
         reporter.note(f"{len(blank):,} file(s) of {name} hold no text: {some_of(blank)}.")
@@ -130,14 +147,16 @@ def _open(
     fields = sorted({index.text_field for index in indexes if index.text_field})
     _refuse_mixed_guesses(source, list(entries.values()))
     took = f"the field {' or '.join(map(repr, fields))} of " if fields else ""
+    took = f"conversations ({' or '.join(fields)}) from " if chat else took
     reporter.note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], most=3)}.")
-    return Tokenized(name, source, *streams, files, skipped, empty, fields)
+    remarks = sorted({remark for index in indexes for remark in index.remarks})
+    return Tokenized(name, source, *streams, files, skipped, empty, fields, chat, remarks)
 
 
 def _refuse_mixed_guesses(source: Source, entries: list[CacheEntry]) -> None:
     """A table of labels or a file of metadata that lies among the shards has one text field too."""
     fields = {entry.index.text_field: entry.file for entry in reversed(entries) if entry.index.text_field}
-    if source.field or all(map(is_usual, fields)) or entries[0].file.as_in_v1:
+    if source.field or source.chat or all(map(is_usual, fields)) or entries[0].file.as_in_v1:
         return
     plain = [entry.file for entry in entries if entry.file.format == "text"]
     if plain or len({name.strip().lower() for name in fields}) > 1:
@@ -153,6 +172,12 @@ def _refuse_idle_keys(source: Source, files: list[File]) -> None:
     formats = {file.format for file in files}
     if source.split_by != "file" and "text" not in formats:
         raise InputError(f"`split_by` is for text files, and {source.location} has none. Leave it out.")
+    if source.chat and (plain := [file.name for file in files if file.format in ("text", "tokens")]):
+        raise InputError(f"{plain[0]} is not read as records, so it holds no conversations. Make it a source of its own, or set its `format`.")
+    if source.template_options and not source.chat:
+        raise InputError(f"`template_options` is for conversations, and {source.location} is read as text.")
+    if source.special_tokens and formats == {"tokens"}:
+        raise InputError(f"`special_tokens` is for text, and {source.location} holds tokens. Leave it out.")
     if source.field and formats <= {"text", "tokens"}:
         raise InputError(f"{source.location} is read as plain text, which has no `field`. Set its `format`.")
 
@@ -160,9 +185,14 @@ def _refuse_idle_keys(source: Source, files: list[File]) -> None:
 def _split_off_end(stream: TokenStream, share: float) -> tuple[TokenStream, TokenStream]:
     """For token files, and for too few documents to split by hash.
 
-    The cut moves back to the start of a document, unless that would hold out over a fifth of the text.
+    The cut moves back to the start of a document, unless that would hold out over a fifth of the text. A conversation
+    is never cut.
     """
     cut = stream.size - min(math.ceil(stream.size * share), stream.size - 1)
+    if stream.is_chat:
+        starts = stream.document_starts()
+        cut = int(starts[starts <= cut][-1]) or int(starts[-1]) or stream.size
+        return stream.section(0, cut), stream.section(cut, stream.size - cut)
     earliest = min(cut, max(stream.size * 4 // 5, cut - 2**20, 1))
     cut = earliest + max(stream.beginnings(earliest, cut - earliest + 1), default=cut - earliest)
     return stream.section(0, cut), stream.section(cut, stream.size - cut)

@@ -8,7 +8,8 @@ from typing import Any
 
 from ostro.config.data import DataSection, Source
 from ostro.data.cache_v1 import is_read_as_in_v1
-from ostro.data.checks import check_packing
+from ostro.data.chat.kinds import with_kinds
+from ostro.data.checks import check_corpus
 from ostro.data.corpus import Corpus, Tokenized, open_files
 from ostro.data.hashes import content_hash
 from ostro.data.hub_datasets import commit_of, is_on_hub
@@ -34,8 +35,8 @@ def begin_corpus(
     files = _hashed_whole(list_files(data, reporter), parent or {}, reporter)
     if edited := _edited_between_samples(files, parent or {}):
         log.warning("%s has been edited since the parent run read it.", some_of(edited))
-    corpus = open_files(data, files, tokenizer, reporter)
-    check_packing(corpus, data, reporter)
+    corpus = open_files(with_kinds(data, files, tokenizer, reporter), files, tokenizer, reporter)
+    check_corpus(corpus, reporter)
     return corpus
 
 
@@ -90,6 +91,8 @@ def reopen_corpus(
         raise InputError(f"{run} chose its data by rules that this Ostro does not know. Upgrade Ostro to open it.")
     files = None if relist else _files_on_record(data, record)
     files = files or _hashed_whole(list_files(data, reporter, as_in_v1=rules == 1), record, reporter)
+    if relist:  # a validation set may be new
+        data = with_kinds(data, files, tokenizer, reporter, uses=["validation"])
     corpus = open_files(data, files, tokenizer, reporter)
     pairs = zip(record["data"], corpus.identity())
     changes = [_what_changed(old, new, files) for old, new in pairs if old["digest"] != new["digest"]]

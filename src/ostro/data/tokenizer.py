@@ -1,8 +1,10 @@
 """A tokenizer with its BOS and EOS settled, read from and written as a Hugging Face folder."""
 
+import copy
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ from ostro.hub import fetch
 DEFAULT = "openai-community/gpt2"
 END_OF_TEXT = "<|endoftext|>"
 BASE_MODEL = "base_model"  # the subfolder of a saved tokenizer that holds its `model_files`
+END_OF_TURN = "end_of_turn_token"  # the setting that a run on conversations leaves, for generation to stop at
+TEMPLATE = "chat_template.jinja"
+_MORE_TEMPLATES = "additional_chat_templates/"
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _KEPT_SETTINGS = (
     "additional_special_tokens",
@@ -96,6 +101,64 @@ class Tokenizer:
         size = "" if self.size == self._length else f" {self.size}"  # which decides the width of cached tokens
         return hashlib.sha256(f"{self.eos_id} {self.bos_id} {self.backend.to_str()}{size}".encode()).hexdigest()
 
+    @property
+    def special_tokens(self) -> list[str]:
+        return [token.content for _, token in sorted(self.backend.get_added_tokens_decoder().items()) if token.special]
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds where a text spells one."""
+        return re.compile("|".join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))))
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. As in transformers, files win over tokenizer_config.json."""
+        paths = {name: Path(name).stem for name in self.files if name.startswith(_MORE_TEMPLATES)}
+        paths |= {TEMPLATE: "default"} if TEMPLATE in self.files else {}
+        try:
+            if paths:
+                return {name: self.files[path].decode().replace("\r\n", "\n") for path, name in paths.items()}
+            given = self.settings.get("chat_template") or {}
+            if isinstance(given, list):
+                return {each["name"]: each["template"] for each in given}
+            return {"default": given} if isinstance(given, str) else dict(given)
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(f"The tokenizer's chat template is damaged ({error!r}). Fetch it again.") from None
+
+    def set_chat_templates(self, templates: dict[str, str]) -> None:
+        self.settings = {key: value for key, value in self.settings.items() if key not in ("chat_template", END_OF_TURN)}
+        self.files = {name: content for name, content in self.files.items() if "chat_template" not in name}
+        for name, text in templates.items():
+            self.files[TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}{Path(name).name}.jinja"] = text.encode()
+
+    def reading_as_tokens(self, special: Collection[str]) -> "Tokenizer":
+        """A copy for `encode` alone, to which text that spells one of these special tokens is that token."""
+        if not special:
+            return self
+        tree, reader = json.loads(self.backend.to_str()), copy.copy(self)
+        for token in tree["added_tokens"]:
+            token["special"] &= token["content"] not in special
+        reader.backend = tokenizers.Tokenizer.from_str(json.dumps(tree))
+        reader.backend.encode_special_tokens = True
+        return reader
+
+    def add_tokens(self, tokens: Sequence[str]) -> None:
+        """As special tokens, each with a row of its own. Those that it has already keep their ids."""
+        _add_special(self.backend, tokens)
+        self._length = max(self.backend.get_vocab().values()) + 1
+        self._forget()
+        ids, config = set(map(self.backend.token_to_id, tokens)), self.model_config("config.json")
+        changed = {"config.json": config | {"vocab_size": self._length}} if max(ids, default=0) >= self.size else {}
+        generation = self.model_config("generation_config.json")
+        if ids.intersection(suppressed := generation.get("suppress_tokens") or ()):  # rows that used to be spare
+            changed["generation_config.json"] = generation | {"suppress_tokens": sorted(set(suppressed) - ids)}
+        self.model_files = self.model_files | {name: json.dumps(each).encode() for name, each in changed.items()}
+        self._forget()
+
+    def _forget(self) -> None:
+        for cached in ("size", "digest", "special_pattern", "_prompt_backend"):
+            self.__dict__.pop(cached, None)
+
     def model_config(self, name: str) -> dict[str, Any]:
         try:
             return dict(json.loads(self.model_files.get(name, b"{}")))
@@ -128,8 +191,7 @@ class Tokenizer:
     def adopt_model(self, files: Files) -> None:
         """Go with these model files from now on, or with none, for weights that are trained from scratch."""
         self.model_files = files
-        for cached in ("size", "digest"):
-            self.__dict__.pop(cached, None)
+        self._forget()
         if not files:  # a BOS that is only named would never be trained
             self.settings.pop("bos_token", None)
 
@@ -156,6 +218,15 @@ class Tokenizer:
         write_text(folder / "tokenizer.json", self.backend.to_str())
 
 
+def _add_special(backend: Any, tokens: Sequence[str]) -> None:
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    new = [token for token in tokens if token not in added]
+    if ordinary := [token for token in new if backend.token_to_id(token) is not None]:
+        raise InputError(f"tokenizer.add_tokens has {ordinary[0]!r}, which is an ordinary token already. Leave it out.")
+    if new:
+        backend.add_special_tokens(new)
+
+
 def has_tokenizer(model: str) -> bool:
     """A local folder of weights may have none."""
     return not Path(model).is_dir() or any(Path(model, name, "tokenizer.json").exists() for name in ("", "tokenizer"))
@@ -177,13 +248,14 @@ def read_model_files(folder: Path, strict: bool = False) -> Files:
     return companions.read_files(folder, MODEL_FILES, strict) if (folder / "config.json").exists() else {}
 
 
-def load_tokenizer(name: str | Path, eos: str | None = None, bos: bool | str | None = None) -> Tokenizer:
+def load_tokenizer(name: str | Path, eos: str | None = None, bos: bool | str | None = None, added: Sequence[str] = ()) -> Tokenizer:
     """From a folder, a run folder or a hub id, as AutoTokenizer reads it, or from a tokenizer.json as it is written."""
     path = find_file(name)
     read = read_tokenizer(path, as_written=Path(name).expanduser().is_file())
     backend, first, last = read.backend, next(iter(read.before), None), next(reversed(read.after), None)
     usual = next((token for token in _USUAL_EOS if backend.token_to_id(token) is not None), None)
     eos = eos or _declared(path.parent, "eos", read) or last or usual
+    _add_special(backend, added)  # here, since the EOS or the BOS may be among them
     if eos is None:
         raise InputError(f"The tokenizer {name} names no end-of-text token. Set tokenizer.eos to its text.")
     if bos is None and len(read.before) > 1:

@@ -9,7 +9,7 @@ from ostro.config.data import DataSection, Source, TokenizerSection
 from ostro.data.cache import reading_key
 from ostro.data.cache_folder import building, cache_home
 from ostro.data.locate import File, is_local, locate
-from ostro.data.readers import Reader
+from ostro.data.readers.conversations import reader_of, with_kind
 from ostro.data.reporter import Reporter, Silent
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.data.sources import training_sources
@@ -24,14 +24,15 @@ _CHECKSUMS = "checksums.json"
 def trained_tokenizer(section: TokenizerSection, data: DataSection, reporter: Reporter) -> Tokenizer:
     """The tokenizer that `tokenizer.train` asks for, trained once for each corpus."""
     assert section.train is not None
-    files = [  # what there is to say of local files is said when they are tokenized
-        (file, source)
-        for source in training_sources(data)
-        for file in locate(source, Silent() if is_local(source) else reporter)
-    ]
+    files = []
+    for source in training_sources(data):  # what there is to say of local files is said when they are tokenized
+        found = locate(source, Silent() if is_local(source) else reporter)
+        source = with_kind(source, found, Silent())
+        files += [(file, source) for file in found]
     if any(file.format == "tokens" for file, _ in files):
         raise InputError("A tokenizer cannot be trained on token files. Name the one that made them.")
-    key = digest([section.plain(), [reading_key(*pair) for pair in files]])[:32]
+    recipe = {key: value for key, value in section.plain().items() if key not in ("add_tokens", "chat_template")}
+    key = digest([recipe, [reading_key(*pair) for pair in files]])[:32]
     folder = cache_home() / "tokenizers-v1" / key
     if not _is_sound(folder):
         with building(folder.parent, key, reporter):
@@ -64,7 +65,7 @@ def _sample(files: list[tuple[File, Source]], budget: int) -> Iterator[str]:
     """The start of each file. Small files go first, and leave what they do not use to the others."""
     for done, (file, source) in enumerate(sorted(files, key=lambda pair: pair[0].size)):
         left = share = budget // (len(files) - done)
-        for part in (part for document in Reader(file, source) for part in document.parts):
+        for part in (part for document in reader_of(file, source) for part in document.parts):
             yield from (part[start : min(start + 2**16, left)] for start in range(0, min(len(part), left), 2**16))
             if (left := left - len(part)) <= 0:
                 break

@@ -14,6 +14,11 @@ def read_columns(reader: Records) -> Iterator[Document]:
 
     try:
         with reader.binary() as stream:
+            if reader.takes_records:
+                rows = (row for batch in _whole_batches(reader, stream) for row in batch.to_pylist())
+                for number, row in enumerate(rows, 1):
+                    yield from reader.accept_object(number, {key: _present(cell) for key, cell in row.items()}, "row")
+                return
             if reader.file.format == "parquet":
                 table = pyarrow.parquet.ParquetFile(stream, buffer_size=PART, pre_buffer=False)
                 path = _text_path(reader, table.schema_arrow)
@@ -30,6 +35,28 @@ def read_columns(reader: Records) -> Iterator[Document]:
                 yield from reader.accept(number, value, "row")
     except pyarrow.ArrowException as error:
         raise InputError(f"{reader.file.name} is damaged, or is not {reader.file.format}: {error}") from None
+
+
+def _whole_batches(reader: Records, stream: Any) -> Iterator[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if reader.file.format == "parquet":
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=PART, pre_buffer=False)
+        return table.iter_batches(64, use_threads=False)
+    if stream.peek(6).startswith(b"ARROW1"):
+        table = pyarrow.ipc.open_file(stream)
+        batches = map(table.get_batch, range(table.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(stream)
+    return (batch.slice(start, 64) for batch in batches for start in range(0, len(batch), 64))
+
+
+def _present(value: Any) -> Any:
+    """A column of objects gives each the keys of all the others, with nulls."""
+    if isinstance(value, dict):
+        return {key: _present(item) for key, item in value.items() if item is not None}
+    return list(map(_present, value)) if isinstance(value, list) else value
 
 
 def _text_path(reader: Records, schema: Any) -> list[str]:

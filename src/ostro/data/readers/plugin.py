@@ -19,7 +19,9 @@ def read_with_plugin(reader: Records) -> Iterator[Document]:
         raise InputError(f"The reader {name} returned one string. It should yield a string for each document.")
     try:
         for number, text in enumerate(texts, 1):
-            if isinstance(text, str):
+            if reader.takes_records:
+                yield from reader.accept_object(number, text, "document")
+            elif isinstance(text, str):
                 yield from reader.accept(number, text, "document")
             else:
                 reader.reject(f"document {number}", f"the reader {name} gave a {type(text).__name__}, not text")

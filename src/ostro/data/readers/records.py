@@ -22,7 +22,7 @@ LABELS = re.compile(
     r"|path|file|hash|sha\d*|md5|key|link|uri|time|dump|subset)",
     re.I,
 )
-_MISSING = object()
+MISSING = object()
 
 
 class Document(NamedTuple):
@@ -33,12 +33,15 @@ class Document(NamedTuple):
 class Records:
     """Opens a file for a format's reader, turns its records into documents, and counts those that were none."""
 
+    takes_records = False  # whether it needs all of a row's columns, and not only the text's
+
     def __init__(self, file: File, source: Source) -> None:
         self.file, self.source = file, source
         self.field: str | None = source.field
         self.skipped = self.empty = 0
         self.spaced = False  # a table in which a space follows each delimiter
         self.first_problem: str | None = None
+        self.remarks: list[str] = []
         self._line, self._guessed = 0, False
         self._raw: io.BufferedReader | None = None
 
@@ -46,6 +49,11 @@ class Records:
     def position(self) -> int:
         """About how many of the file's bytes have been read."""
         return 0 if self._raw is None else self.file.size if self._raw.closed else self._raw.tell()
+
+    @property
+    def header_names(self) -> list[str]:
+        """A table's header is the first line with one of these."""
+        return [self.field] if self.field else list(USUAL)
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
@@ -81,7 +89,7 @@ class Records:
     def accept(self, number: int, value: Any, unit: str = "line", raw: bool = False) -> list[Document]:
         """The document in a record's value, if there is one."""
         if isinstance(value, dict):
-            inner = _listed(_paths({self.field or "": value}))
+            inner = listed(_paths({self.field or "": value}))
             self.reject(f"{unit} {number}", f"the field {self.field!r} is not text, but holds {inner} (see `field`)")
         elif not isinstance(value, str):
             found = "null" if value is None else f"of type {type(value).__name__}"
@@ -94,6 +102,9 @@ class Records:
             return [Document(number, (value,))]
         return []
 
+    def accept_row(self, number: int, names: list[str], row: list[str], column: int) -> list[Document]:
+        return self.accept(number, row[column], raw=True)
+
     def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
         if isinstance(record, str):
             return self.accept(number, record, unit)
@@ -105,13 +116,13 @@ class Records:
             murky = any(value is None or isinstance(value, list) for value in record.values())
             if self._guessed:
                 raise InputError(
-                    f"{self.file.name}, {unit} {number}: the fields are {_listed(record)}, but earlier records had "
+                    f"{self.file.name}, {unit} {number}: the fields are {listed(record)}, but earlier records had "
                     f"only {self.field!r}. Name the right one as the source's `field`."
                 )
             texts = [name for name, value in record.items() if isinstance(value, str) and not murky]
             self._guessed = not is_usual(self.choose_field(list(record), texts, f"{unit} {number}", record))
-        if (value := value_at(record, self.field or "")) is _MISSING:
-            self.reject(f"{unit} {number}", f"no field {self.field!r} among {_listed(_paths(record))} (see `field`)")
+        if (value := value_at(record, self.field or "")) is MISSING:
+            self.reject(f"{unit} {number}", f"no field {self.field!r} among {listed(_paths(record))} (see `field`)")
             return []
         return self.accept(number, value, unit)
 
@@ -121,15 +132,16 @@ class Records:
         `sample` is a record, or stands for one: a list or an object in it may be where the documents are.
         """
         if self.field:
-            nested = self.field if value_at(sample, self.field) is not _MISSING else None
+            nested = self.field if value_at(sample, self.field) is not MISSING else None
             found = named(names, self.field) or nested
         else:
             found = named(names, "text") or named(names, "content") or self._only_text(texts, sample)
         if found is None:
             wanted = f"there is no field {self.field!r}" if self.field else "no field is plainly the text"
             raise InputError(
-                f"{self.file.name}, {place}: {wanted}. The fields are {_listed(_paths(sample))}. "
-                "Name the right one: data.train.field=NAME in a recipe, or --field NAME to eval and verify."
+                f"{self.file.name}, {place}: {wanted}. The fields are {listed(_paths(sample))}. "
+                "Name the right one: data.train.field=NAME in a recipe, or --field NAME to eval and verify. "
+                "To train on conversations, name the source's `prompt` and `completion`, or set its `chat: true`."
             )
         self.field = found
         return found
@@ -157,7 +169,7 @@ def value_at(record: dict[str, Any], field: str) -> Any:
         return record[key]
     outer, dot, inner = field.partition(".")
     key = named(record, outer) if dot else None
-    return value_at(record[key], inner) if key is not None and isinstance(record[key], dict) else _MISSING
+    return value_at(record[key], inner) if key is not None and isinstance(record[key], dict) else MISSING
 
 
 def _is_numbers(text: str) -> bool:
@@ -180,5 +192,5 @@ def named(names: Iterable[str], wanted: str) -> str | None:
     return wanted if wanted in alike else alike[0] if len(alike) == 1 else None
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:40]) for name in islice(names, 30)) or "none"

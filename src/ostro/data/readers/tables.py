@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from ostro.data.readers.records import MAX_RECORD, METADATA, USUAL, Document, Records, named
+from ostro.data.readers.records import MAX_RECORD, METADATA, Document, Records, named
 from ostro.data.streams import flaw
 from ostro.errors import InputError
 
@@ -45,7 +45,7 @@ def read_table(reader: Records) -> Iterator[Document]:
             cause = f"{len(row)} cells where the header has {width}; a cell with {delimiter!r} needs quotes"
             reader.reject(f"line {number}", cause)
         elif row != header:  # files joined with `cat` repeat their header
-            yield from reader.accept(number, row[column], raw=True)
+            yield from reader.accept_row(number, names, row, column)
 
 
 def _swallows_rows(row: list[str]) -> bool:
@@ -68,9 +68,7 @@ def _find_header(reader: Records, head: list[str]) -> tuple[int, str, list[str]]
         if line.strip()
     ]
     for index, (above, delimiter, names) in enumerate(splits):
-        found = next(
-            filter(None, (named(names, wanted) for wanted in ([reader.field] if reader.field else USUAL))), None
-        )
+        found = next(filter(None, (named(names, wanted) for wanted in reader.header_names)), None)
         # A title has fewer cells than the header; a line below one that has as many is data.
         earlier = [sum(map(bool, cells)) for _, other, cells in splits[:index] if other == delimiter]
         if found and max(earlier, default=0) < max(2, len(names)):

@@ -1,0 +1,1 @@
+"""Conversations: from records to messages, to text through a chat template, to tokens and their mask."""

@@ -1,0 +1,153 @@
+"""One conversation from a record, whichever of the usual forms it has."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ostro.data.streams import flaw
+
+Message = dict[str, Any]  # as transformers has it; an assistant's with `weight: 0` is no target
+_ROLES = (
+    {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+    | dict.fromkeys(["human", "prompter"], "user")
+    | dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant")
+    | dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
+)
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one thing, of which templates read two
+
+
+class Unusable(Exception):
+    """Why a record is no conversation, or cannot be rendered as one."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents and its own
+
+    def __iter__(self) -> Iterator[str]:
+        """Its text, for a tokenizer to learn from."""
+        return (message["content"] for message in self.messages)
+
+    @property
+    def answers(self) -> list[int]:
+        """The places of the assistant's messages."""
+        return [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+
+    @property
+    def has_targets(self) -> bool:
+        answers = (self.messages[index] for index in self.answers)
+        return any(is_trained(each) and (each["content"].strip() or each.get("tool_calls")) for each in answers)
+
+
+def is_trained(message: Message) -> bool:
+    return bool(message.get("weight", 1))
+
+
+def parsed(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return value
+
+
+def is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and _role_in(value[0]) is not None
+
+
+def conversation_of(messages: list[Message], extras: dict[str, Any]) -> Conversation:
+    """`extras` are a record's `system`, `tools`, `documents` and `chat_template_kwargs`, where it has them."""
+    system, variables = extras.get("system"), parsed(extras.get("chat_template_kwargs")) or {}
+    if system and not (messages and messages[0]["role"] == "system"):
+        messages = [{"role": "system", "content": _text_of(system, "the field 'system'")}, *messages]
+    if not isinstance(variables, dict):
+        raise Unusable("the field 'chat_template_kwargs' is not an object")
+    for name in ("tools", "documents"):
+        if listed := parsed(extras.get(name)):
+            if not isinstance(listed, list):
+                raise Unusable(f"the field {name!r} is not a list")
+            variables = variables | {name: list(map(parsed, listed))}
+    if problem := flaw(json.dumps([messages, variables], ensure_ascii=False, default=str), raw=False):
+        raise Unusable(problem[1])
+    return Conversation(messages, variables)
+
+
+def messages_of(value: Any, name: str) -> list[Message]:
+    listed = parsed(value)
+    if not isinstance(listed, list):
+        found = "null" if listed is None else "not JSON" if isinstance(listed, str) else f"a {type(listed).__name__}"
+        raise Unusable(f"{name} should be a list of messages, and is {found}")
+    return [_message(each, f"message {number} of {name}") for number, each in enumerate(listed, 1)]
+
+
+def exchange_of(prompts: dict[str, Any], name: str, completion: Any) -> list[Message]:
+    """Each side is text, or messages. A prompt of several fields has a blank line between them."""
+    (first, value), *_ = prompts.items()
+    if len(prompts) == 1 and is_messages(parsed(value)):
+        asked = [each | {"weight": 0} for each in messages_of(value, f"the field {first!r}")]
+    else:
+        texts = [_text_of(each, f"the field {key!r}") for key, each in prompts.items() if each or key == first]
+        asked = [{"role": "user", "content": "\n\n".join(texts)}]
+    if is_messages(parsed(completion)):
+        return asked + messages_of(completion, f"the field {name!r}")
+    return [*asked, {"role": "assistant", "content": _text_of(completion, f"the field {name!r}")}]
+
+
+def _role_in(message: dict[str, Any]) -> Any:
+    return next((value for key, value in message.items() if key.lower() in ("role", "from") and value), None)
+
+
+def _message(given: Any, name: str) -> Message:
+    if not isinstance(given, dict) or not isinstance(written := _role_in(given), str):
+        raise Unusable(f"{name} is not an object with a `role` or a `from`")
+    if (written := written.strip().lower()) not in _ROLES:
+        raise Unusable(f"{name} has the role {written[:40]!r}, which is none of system, user, assistant and tool")
+    own = {key.lower(): value for key, value in given.items()}
+    key = next((key for key in ("content", "value") if own.get(key) is not None), None)
+    rest = {k: value for k, value in given.items() if value is not None}
+    rest = {k: value for k, value in rest.items() if k.lower() not in ("role", "from", "content", "value")}
+    role, content = _ROLES[written], own[key] if key else ""
+    calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
+    if written in ("function_call", "tool_call"):
+        calls, content = content, ""
+    elif key is None and not calls:
+        raise Unusable(f"{name} has no `content` or `value`")
+    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if rest.get("weight", 1) not in (0, 1):
+        raise Unusable(f"{name} has the weight {rest['weight']!r}, and only 0 and 1 have a meaning")
+    if reasoning := next(filter(None, map(rest.get, _REASONING)), None):
+        rest = {"thinking": reasoning} | rest | {"reasoning_content": reasoning}
+    message = {"role": role, "content": _text_of(content, f"the content of {name}")} | rest
+    return message | {"tool_calls": _tool_calls(calls, name)} if parsed(calls) else message
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _text_of(content: Any, name: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not _is_parts(content):
+        raise Unusable(f"{name} is {'null' if content is None else f'of type {type(content).__name__}'}, not text")
+    if other := next((part for part in content if not isinstance(part.get("text"), str)), None):
+        raise Unusable(f"{name} has a part of type {other['type']!r}, and only text can be trained on")
+    return "".join(part["text"] for part in content)
+
+
+def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
+    """In transformers' form, where the arguments are an object and not JSON text."""
+    listed, calls = parsed(value), []
+    for call in map(parsed, listed if isinstance(listed, list) else [listed]):
+        outer = call if isinstance(call, dict) and "function" in call else {"type": "function", "function": call}
+        function = outer["function"]
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise Unusable(f"{name} has a tool call that is not a JSON object with a `name`")
+        arguments = parsed(function.get("arguments") or function.get("parameters") or {})
+        calls.append(outer | {"function": {"name": function["name"], "arguments": arguments}})
+    return calls

@@ -1,0 +1,144 @@
+"""From a conversation to its tokens and their mask.
+
+Control tokens come from the template alone. So that a message which spells one stays text, the template's own are
+renamed before the text is tokenized, to names that a copy of the tokenizer knows.
+"""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any
+
+import tokenizers
+
+from ostro.data.chat.conversations import Conversation, Message, Unusable
+from ostro.data.chat.markers import ALIAS, LITERAL, MARK
+from ostro.data.chat.masks import rendered_parts
+from ostro.data.chat.template import ChatTemplate
+from ostro.errors import InputError
+from ostro.files import digest
+
+_AS_CONTENT = "The chat template does not write tool calls, so each is written as JSON in the assistant's content"
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str  # for `ChatEncoder.encode_batch`
+    targets: list[tuple[int, int]]  # the start and the end of each stretch of them, in the text
+    conversation: Conversation
+    remarks: list[str]  # on what the template could not do with it
+
+    def __iter__(self) -> Iterator[str]:
+        yield self.text
+
+
+class ChatEncoder:
+    def __init__(self, template: ChatTemplate, special: Collection[str] = ()) -> None:
+        """`special` are the tokens that are read as such in messages too."""
+        self.template, self.tokenizer, self.special = template, template.tokenizer, special
+        self._writes_calls: dict[bool, bool] = {}  # with tools and without, which may choose the template
+
+    @property
+    def digest(self) -> str:
+        return digest([self.template.digest, sorted(self.special)])
+
+    def render(self, conversation: Conversation) -> Rendered:
+        chat, remarks = self._prepared(conversation)
+        if self.template.end_of_turn is None and not self.template.has_marks(chat.variables):
+            raise InputError(
+                "The chat template ends the assistant's turns with no special token, so a model could not learn to "
+                "stop. If it has such a token, add it to tokenizer.add_tokens; or write {{ eos_token }} after each."
+            )
+        parts = list(map(self._with_aliases, rendered_parts(self.template, chat)))
+        edges = list(accumulate(map(len, parts)))
+        targets = [(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
+        return Rendered("".join(parts), targets, conversation, remarks)
+
+    def encode_batch(self, batch: list[Rendered]) -> list[tuple[list[int], bytearray]]:
+        """The ids of each, and a byte for each id that says whether it is a target: whether any of its text is."""
+        backend, real_ids = self._aliased
+        encoded = []
+        for rendered, encoding in zip(batch, backend.encode_batch([each.text for each in batch], False, False)):
+            ids, offsets = encoding.ids, encoding.offsets
+            mask = bytearray(len(ids))
+            for start, stop in rendered.targets:
+                first = bisect_right(offsets, start, key=itemgetter(1))
+                last = bisect_left(offsets, stop, key=itemgetter(0))
+                mask[first:last] = b"\1" * (last - first)
+            encoded.append((list(map(real_ids.get, ids, ids)), mask))
+        return encoded
+
+    def encode_prompt(self, conversation: Conversation) -> list[int]:
+        """Up to where the assistant's next turn begins."""
+        chat, _ = self._prepared(conversation)
+        text = self._with_aliases(self.template.render_plain(chat.messages, chat.variables, prompt=True))
+        return self.encode_batch([Rendered(text, [], conversation, [])])[0][0]
+
+    def _prepared(self, chat: Conversation) -> tuple[Conversation, list[str]]:
+        chat = Conversation(*self._marked([chat.messages, chat.variables]))
+        unread = [name for name in ("tools", "documents") if name in chat.variables]
+        remarks = [
+            f"The chat template has no place for `{name}`, so they are left out"
+            for name in unread
+            if not self.template.reads(name, chat.variables)
+        ]
+        if any(message.get("tool_calls") for message in chat.messages):
+            if (has_tools := "tools" in chat.variables) not in self._writes_calls:
+                self._writes_calls[has_tools] = self.template.writes_tool_calls(has_tools)
+            if not self._writes_calls[has_tools]:
+                return replace(chat, messages=list(map(_calls_as_content, chat.messages))), [*remarks, _AS_CONTENT]
+        return chat, remarks
+
+    def _marked(self, value: Any) -> Any:
+        """With a marker before each special token that is spelled. A template sees nothing but JSON's types."""
+        if isinstance(value, dict):
+            return {self._marked(key): self._marked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._marked, value))
+        if value is None or isinstance(value, int | float):
+            return value
+        if MARK in (text := str(value)):
+            raise Unusable(f"it has the number {MARK}, which Ostro keeps for finding the targets")
+        return self.tokenizer.special_pattern.sub(LITERAL + r"\g<0>", text)
+
+    def _with_aliases(self, text: str) -> str:
+        return self.tokenizer.special_pattern.sub(self._alias, text).replace(LITERAL, "")
+
+    def _alias(self, match: re.Match[str]) -> str:
+        token = match[0]
+        if match.string.endswith(LITERAL, 0, match.start()) and token not in self.special:
+            return token
+        if (index := self.tokenizer.backend.token_to_id(token)) >= self.tokenizer.size:
+            raise InputError(f"The model has no row for the token {token!r}. Add it to tokenizer.add_tokens.")
+        return _alias_of(index)
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that knows the aliases, and the ids that theirs stand for."""
+        backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
+        backend.encode_special_tokens = True
+        specials = {index: each for index, each in backend.get_added_tokens_decoder().items() if each.special}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    _alias_of(index), lstrip=each.lstrip, rstrip=each.rstrip, normalized=each.normalized
+                )
+                for index, each in specials.items()
+            ]
+        )
+        return backend, {backend.token_to_id(_alias_of(index)): index for index in specials}
+
+
+def _alias_of(index: int) -> str:
+    return f"<{ALIAS}{index}>"
+
+
+def _calls_as_content(message: Message) -> Message:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}

@@ -1,0 +1,94 @@
+"""A tokenizer's chat template, and what it does with a conversation."""
+
+import datetime
+import re
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from ostro.data.chat.conversations import Message, Unusable
+from ostro.data.chat.markers import CLOSE, OPEN, SENTINEL
+from ostro.data.tokenizer import END_OF_TURN, Tokenizer
+from ostro.errors import InputError
+from ostro.files import digest
+
+_QUESTION = {"role": "user", "content": "Why?"}
+_TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
+
+
+class ChatTemplate:
+    def __init__(
+        self, tokenizer: Tokenizer, date: datetime.date | None = None, options: dict[str, Any] | None = None
+    ) -> None:
+        """`date` is today's, for a template that asks. `options` are variables of its own, such as enable_thinking."""
+        self.tokenizer, self.texts = tokenizer, tokenizer.chat_templates
+        if "default" not in self.texts:
+            raise InputError(
+                "The tokenizer has no chat template, which conversations need. Set the recipe's "
+                "tokenizer.chat_template to a Jinja file, or to a model that has one."
+            )
+        self.date = (date or datetime.date.today()) if self.tells_date else None
+        named = tokenizer.settings | {"eos_token": tokenizer.eos, "bos_token": tokenizer.named_bos, END_OF_TURN: None}
+        self.variables = {key: value for key, value in named.items() if key.endswith("_token") and value}
+        self.variables |= options or {}
+
+    @property
+    def tells_date(self) -> bool:
+        return any("strftime_now" in text for text in self.texts.values())
+
+    @cached_property
+    def digest(self) -> str:
+        return digest([self.texts, self.variables, str(self.date)])
+
+    def has_marks(self, variables: dict[str, Any]) -> bool:
+        return re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self._text_for(variables)) is not None
+
+    def render(self, messages: list[Message], variables: dict[str, Any], prompt: bool = False) -> str:
+        """With the edges of any `generation` blocks. `prompt` adds the header of the assistant's next turn."""
+        from ostro.data.chat.jinja import compiled  # so that only a run with conversations imports Jinja
+
+        template = compiled(self._text_for(variables))
+        given = {"tools": None, "documents": None} | self.variables | variables
+        given |= {"messages": messages, "add_generation_prompt": prompt, "strftime_now": self._strftime}
+        try:
+            return template.render(given)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Unusable(f"the chat template refuses it ({type(error).__name__}: {error})") from None
+
+    def render_plain(self, messages: list[Message], variables: dict[str, Any], prompt: bool = False) -> str:
+        return self.render(messages, variables, prompt).replace(OPEN, "").replace(CLOSE, "")
+
+    def sample(self) -> str:
+        """Two exchanges, with a sentinel for each answer."""
+        exchange = [_QUESTION, {"role": "assistant", "content": SENTINEL}]
+        for messages in (exchange * 2, [{"role": "system", "content": "Be brief."}, *exchange * 2], exchange):
+            try:
+                return self.render(messages, {})
+            except Unusable as error:
+                failure = error
+        raise InputError(f"A question and its answer cannot be rendered: {failure}.")
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        """The special token that follows the assistant's content, in the last turn as in an earlier one."""
+        endings = self.sample().replace(OPEN, "").replace(CLOSE, "").split(SENTINEL)[1:]
+        found = [self.tokenizer.special_pattern.search(each.partition(_QUESTION["content"])[0]) for each in endings]
+        tokens = {match[0] if match else None for match in found}
+        return tokens.pop() if len(tokens) == 1 else None
+
+    def writes_tool_calls(self, with_tools: bool) -> bool:
+        call = {"type": "function", "id": "call00000", "function": {"name": SENTINEL, "arguments": {}}}
+        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        tools = [{"type": "function", "function": _TOOL}] if with_tools else None
+        with suppress(Unusable):  # then the conversation itself will tell
+            return SENTINEL in self.render(messages, {"tools": tools})
+        return True
+
+    def reads(self, variable: str, variables: dict[str, Any]) -> bool:
+        return variable in self._text_for(variables)
+
+    def _text_for(self, variables: dict[str, Any]) -> str:
+        return self.texts["tool_use" if variables.get("tools") and "tool_use" in self.texts else "default"]
+
+    def _strftime(self, pattern: str) -> str:
+        return (self.date or datetime.date.min).strftime(pattern)

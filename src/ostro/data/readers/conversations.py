@@ -1,0 +1,181 @@
+"""Reads a file's records as conversations, and tells whether that is what they are."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from ostro.config.choices import is_plugin
+from ostro.config.data import Source
+from ostro.data.chat.conversations import (
+    Conversation,
+    Unusable,
+    conversation_of,
+    exchange_of,
+    is_messages,
+    messages_of,
+    parsed,
+)
+from ostro.data.chat.encoding import ChatEncoder
+from ostro.data.locate import File
+from ostro.data.readers import Reader
+from ostro.data.readers.records import LABELS, METADATA, MISSING, USUAL, Document, listed, named, value_at
+from ostro.data.reporter import Reporter
+from ostro.errors import InputError
+
+_MESSAGES = ("messages", "conversations", "conversation")
+_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
+# A prompt's fields, of which the later may be absent, and the completion's.
+_PAIRS = (
+    (("prompt",), "completion"),
+    (("prompt",), "response"),
+    (("question",), "answer"),
+    (("instruction", "input"), "output"),
+    (("instruction", "context"), "response"),
+)
+Fields = tuple[list[str], str]  # the prompt's and the completion's; or none, and the one with the messages
+
+
+class ChatReader(Reader):
+    """A document's `parts` are a `Rendered`, or without an encoder the `Conversation` itself."""
+
+    takes_records = True
+
+    def __init__(self, file: File, source: Source, encoder: ChatEncoder | None = None) -> None:
+        super().__init__(file, source)
+        self.encoder = encoder
+        self._fields: Fields | None = None
+
+    @property
+    def header_names(self) -> list[str]:
+        asked = self.source.field or self.source.completion
+        return [asked] if asked else [*_MESSAGES, *(completion for _, completion in _PAIRS)]
+
+    def choose_field(self, names: list[str], texts: list[str], place: str, sample: dict[str, Any]) -> NoReturn:
+        asked = [self.source.field] if self.source.field else [*self.source.prompts, self.source.completion]
+        wanted = f"there is no {' or no '.join(map(repr, asked))}" if any(asked) else "no field plainly holds a chat"
+        raise InputError(
+            f"{self.file.name}, {place}: {wanted}. The fields are {listed(names)}. Name a list of messages as the "
+            "source's `field`, or name its `prompt` and `completion`."
+        )
+
+    def accept_row(self, number: int, names: list[str], row: list[str], column: int) -> list[Document]:
+        if any("\0" in cell for cell in row):
+            return self.accept(number, "\0", raw=True)  # which tells of the encoding
+        return self.accept_object(number, dict(zip(names, row)), "line")
+
+    def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
+        record = {self.source.field or "messages": record} if isinstance(record, list) else record
+        try:
+            conversation = self._conversation(record, f"{unit} {number}")
+            if not conversation.has_targets:
+                self.empty += 1
+                return []
+            if self.encoder is None:
+                return [Document(number, conversation)]
+            rendered = self.encoder.render(conversation)
+        except (Unusable, RecursionError) as error:
+            self.reject(f"{unit} {number}", str(error))
+            return []
+        self.remarks += [remark for remark in rendered.remarks if remark not in self.remarks]
+        return [Document(number, rendered)]
+
+    def _conversation(self, record: Any, place: str) -> Conversation:
+        if not isinstance(record, dict):
+            raise Unusable(f"expected an object, and found a {type(record).__name__}")
+        # Each record is asked, since one without Alpaca's `input` says nothing of the next.
+        own = fields_in(record, self.source)
+        if (fields := own or self._fields) is None:
+            self.choose_field(list(record), [], place, record)
+        prompts, last = fields
+        if self._fields is None or len(prompts) > len(self._fields[0]):
+            self._fields, self.field = fields, ", ".join([*prompts, last])
+        values = {name: value_at(record, name) for name in (*prompts, last)}
+        if absent := [name for name in (*prompts[:1], last) if values[name] is MISSING]:
+            raise Unusable(f"no field {absent[0]!r} among {listed(record)}")
+        if prompts and not own and (unread := _unread(record, fields)):
+            raise Unusable(f"it also has {listed(unread)}, so the source must name its `prompt` and `completion`")
+        extras = {name: record[key] for name in _EXTRAS if (key := named(record, name)) and key not in values}
+        if not prompts:
+            return conversation_of(messages_of(values[last], f"the field {last!r}"), extras)
+        asked = {name: values[name] for name in prompts if values[name] is not MISSING}
+        return conversation_of(exchange_of(asked, last, values[last]), extras)
+
+
+def fields_in(record: dict[str, Any], source: Source) -> Fields | None:
+    """Those that the source names, or else the obvious ones."""
+    if source.completion or source.field:
+        last = source.completion or source.field or ""
+        present = all(value_at(record, name) is not MISSING for name in (*source.prompts[:1], last))
+        return (source.prompts, last) if present else None
+    for name in _MESSAGES:
+        if (key := named(record, name)) and is_messages(parsed(record[key])):
+            return [], key
+    for prompts, completion in _PAIRS:
+        keys, last = [named(record, name) for name in prompts], named(record, completion)
+        if keys[0] and last and all(_is_a_side(record[key]) for key in (keys[0], last)):
+            fields = list(filter(None, keys)), last
+            return None if _unread(record, fields) else fields
+    return None
+
+
+def _is_a_side(value: Any) -> bool:
+    return isinstance(value, str) or is_messages(value)
+
+
+def _unread(record: dict[str, Any], fields: Fields) -> list[str]:
+    """Other text, such as a passage or the choices, may be what the prompt asks about."""
+    others = {key: value for key, value in record.items() if key not in (*fields[0], fields[1]) and key.strip()}
+    return [
+        key
+        for key, value in others.items()
+        if value
+        and isinstance(value, str | list | dict)
+        and key.strip().lower() not in (*_EXTRAS, "meta", "metadata", "idx", "index")
+        and not (METADATA.fullmatch(key.strip()) or LABELS.fullmatch(key.strip()))
+    ]
+
+
+class _FirstRecord(ChatReader):
+    record: Any = None
+
+    def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
+        self.record = record
+        return [Document(number, ())]
+
+
+def reader_of(file: File, source: Source, encoder: ChatEncoder | None = None) -> Reader:
+    return ChatReader(file, source, encoder) if source.chat else Reader(file, source)
+
+
+def with_kind(source: Source, files: list[File], reporter: Reporter) -> Source:
+    """As the resolved recipe has it: with `chat: true` if it holds conversations."""
+    return source.model_copy(update={"chat": True}) if _holds_conversations(files, source, reporter) else source
+
+
+def _holds_conversations(files: list[File], source: Source, reporter: Reporter) -> bool:
+    """By the first record. A usual text field wins, and a plug-in's reader is not asked."""
+    if source.chat is not None or source.completion:
+        return source.chat is not False
+    record = next((record for file in files[:3] for record in _first_record(file, source)), None)
+    if isinstance(record, list):
+        return is_messages(record)
+    if not isinstance(record, dict):
+        return False
+    if source.field:
+        return is_messages(parsed(value_at(record, source.field)))
+    text = next((key for name in USUAL if (key := named(record, name))), None)
+    if text and (fields := fields_in({key: value for key, value in record.items() if key != text}, source)):
+        advice = f"To train on the conversations in {fields[1]!r}, set the source's `chat: true`."
+        reporter.note(f"{source.location} is read as text, from its field {text!r}. {advice}")
+    elif text and is_messages([record]) and len(record) == 2:
+        reporter.note(f'Each message in {source.location} is read as a text. A chat is {{"messages": [...]}}.')
+    return not text and fields_in(record, source) is not None
+
+
+def _first_record(file: File, source: Source) -> Iterator[Any]:
+    if file.format in ("text", "tokens") or file.as_in_v1 or is_plugin("reader", file.format):
+        return
+    reader = _FirstRecord(file, source)
+    with suppress(InputError):  # which the reader of text will tell
+        if next(iter(reader), None):
+            yield reader.record

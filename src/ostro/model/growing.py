@@ -1,0 +1,72 @@
+"""Rows for new tokens, in weights and in an optimizer's state.
+
+A head's new row is the mean of its others. Its logit is then the mean logit, so the token takes at most 1 / V of any
+prediction (Hewitt 2021). An embedding's is the mean of the pieces that used to spell the token, which tells new tokens
+apart. A tied row lies halfway between the two.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ostro.config.architecture import Architecture
+from ostro.model.weights import WeightSource, parameter_shapes
+
+NewTokens = dict[int, list[int]]  # by id: the old tokens that spell it
+_BLOCK = 4096  # rows that are read at once
+
+
+def vocabulary_parameters(model: Architecture) -> list[str]:
+    """Those with a row for each token, the embedding first."""
+    ours, larger = parameter_shapes(model), parameter_shapes(model.model_copy(update={"vocab_size": model.vocab_size + 1}))
+    return [name for name in ours if ours[name] != larger[name]]
+
+
+def grown_weights(weights: WeightSource, old: Architecture, new: NewTokens) -> WeightSource:
+    """`weights` are of the model `old`. Rows beyond its vocabulary, and those of `new` within it, are made."""
+    tables = vocabulary_parameters(old)
+    trained = min([old.vocab_size, *new])  # later rows are spare, and may hold anything
+
+    @cache
+    def mean(name: str) -> Tensor:
+        return _mean(weights, name, [range(first, min(first + _BLOCK, trained)) for first in range(0, trained, _BLOCK)])
+
+    def row(name: str, token: int) -> Tensor:
+        if name != tables[0] or not new.get(token):
+            return mean(name)
+        spelled = _mean(weights, name, [range(piece, piece + 1) for piece in new[token]])
+        return spelled if tables[1:] else (spelled + mean(name)) / 2
+
+    return _with_rows(weights, tables, old.vocab_size, new, row)
+
+
+def grown_state(state: WeightSource, old: Architecture, new: NewTokens) -> WeightSource:
+    """Zeros for the new rows, as for any token that has not been seen yet."""
+    return _with_rows(
+        state, vocabulary_parameters(old), old.vocab_size, new, lambda name, _: torch.zeros_like(state(name, range(1))[0])
+    )
+
+
+def _with_rows(
+    source: WeightSource, tables: list[str], size: int, new: NewTokens, row: Callable[[str, int], Tensor]
+) -> WeightSource:
+    def read(name: str, rows: range) -> Tensor:
+        if name not in tables or not rows:
+            return source(name, rows)
+        kept = range(rows.start, min(rows.stop, size))
+        parts = [source(name, kept).float()] if kept else []
+        found = torch.cat([*parts, *(row(name, token)[None] for token in rows[len(kept) :])])
+        for token in filter(kept.__contains__, new):
+            found[token - rows.start] = row(name, token)
+        return found
+
+    return read
+
+
+def _mean(weights: WeightSource, name: str, blocks: list[range]) -> Tensor:
+    """In fp64 and in the rows' order, so that it has the same bits on any rank and machine."""
+    total = sum(np.cumsum(weights(name, block).float().numpy(), 0, np.float64)[-1] for block in blocks)
+    return torch.from_numpy(np.asarray(total / sum(map(len, blocks)), np.float32))

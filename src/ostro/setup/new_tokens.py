@@ -1,0 +1,114 @@
+"""A run's tokenizer beside the one that its weights were trained with: new tokens, and the chat template."""
+
+import logging
+from pathlib import Path
+
+from ostro.config.choices import is_plugin
+from ostro.config.data import TokenizerSection
+from ostro.config.recipe import Recipe
+from ostro.data.corpus import Corpus
+from ostro.data.tokenizer import END_OF_TURN, Tokenizer, has_tokenizer, load_tokenizer
+from ostro.data.tokenizer_changes import apply_changes, is_template_file, named_templates
+from ostro.errors import InputError
+from ostro.hub import is_hub_id, pin
+from ostro.runs.folder import RunFolder
+from ostro.setup.models import open_model
+from ostro.setup.resolving import find_tokenizer, same_tokenizer, start_with_tokenizer
+
+log = logging.getLogger("ostro")
+
+
+def starting_tokenizer(recipe: Recipe, parent: RunFolder | None) -> tuple[Recipe, Tokenizer]:
+    """A fork changes a copy of its parent's. Its recipe then lists the parent's new tokens too."""
+    section = _pinned(recipe.tokenizer, parent)
+    if parent is None:
+        recipe = recipe.with_values({"tokenizer": section.plain()})
+        return recipe, find_tokenizer(recipe)
+    _require_same_origin(recipe, parent)
+    theirs = parent.recipe.tokenizer
+    section = section.model_copy(update={"add_tokens": list(dict.fromkeys(theirs.add_tokens + section.add_tokens))})
+    tokenizer = RunFolder(parent.path).tokenizer
+    apply_changes(tokenizer, section.without_template() if _is_known(section, theirs) else section)
+    return recipe.with_values({"tokenizer": section.plain()}), tokenizer
+
+
+def resumed_tokenizer(recipe: Recipe, run: RunFolder) -> tuple[Recipe, Tokenizer]:
+    """A run keeps its own copy, so it does not matter what has become of the original."""
+    _require_same_origin(recipe, run)
+    section, theirs = _pinned(recipe.tokenizer, run), run.recipe.tokenizer
+    inherits = recipe.fork and set(section.add_tokens) <= set(theirs.add_tokens)
+    if section.chat_template:
+        is_same = _is_known(section, theirs) or named_templates(section) == run.tokenizer.chat_templates
+    else:
+        is_same = not theirs.chat_template
+    if not is_same or not (inherits or section.add_tokens == theirs.add_tokens):
+        raise InputError(
+            f"tokenizer.{'add_tokens' if is_same else 'chat_template'} is not as it was when {run.path} began. Undo "
+            f"that, or choose a new run_dir: with fork.from={run.path} it goes on from here."
+        )
+    return recipe.with_values({"tokenizer": section.plain() | {"add_tokens": theirs.add_tokens}}), run.tokenizer
+
+
+def _require_same_origin(recipe: Recipe, earlier: RunFolder) -> None:
+    as_it_was = {"add_tokens": earlier.recipe.tokenizer.add_tokens, "chat_template": None}
+    if not same_tokenizer(recipe.with_values({"tokenizer": recipe.tokenizer.plain() | as_it_was}), earlier):
+        raise InputError(
+            f"The recipe's tokenizer is not the one that {earlier.path} was trained with. "
+            f"Set tokenizer={earlier.path / 'tokenizer'}, or begin a new run in another run_dir."
+        )
+
+
+def _pinned(section: TokenizerSection, earlier: RunFolder | None) -> TokenizerSection:
+    name = section.template_location
+    if not name or is_template_file(name):
+        return section
+    before = earlier.recipe.tokenizer.chat_template if earlier else None
+    return section.model_copy(update={"chat_template": pin(name, "chat template", before)})
+
+
+def _is_known(section: TokenizerSection, theirs: TokenizerSection) -> bool:
+    """Whether it names the earlier run's template, and there is no file here that could have been edited since."""
+    name = section.template_location
+    return section.chat_template == theirs.chat_template and (not name or is_hub_id(name) or not Path(name).exists())
+
+
+def new_tokens(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> dict[str, list[int]]:
+    """By id: the tokens that the weights have not been trained on, each with the pieces that used to spell it."""
+    section, start = recipe.tokenizer, start_with_tokenizer(recipe)
+    if not (section.add_tokens or (section.path and not parent)) or not (parent or start):
+        return {}
+    if parent:
+        rows, known = parent.recipe.model.vocab_size, parent.tokenizer.backend.get_vocab()
+    else:
+        assert start is not None
+        rows = open_model(recipe.model.start_from or "", checked=True).architecture.vocab_size
+        known = tokenizer.backend.get_vocab()
+        known = load_tokenizer(start, bos=False, eos=_an_old_token(known)).backend.get_vocab() if has_tokenizer(start) else {
+            text: index for text, index in known.items() if text not in section.add_tokens
+        }
+    vocabulary = {text: index for text, index in tokenizer.backend.get_vocab().items() if index < tokenizer.size}
+    new = {index: text for text, index in vocabulary.items() if text not in known or index >= rows}
+    if (ordinary := sum(text not in tokenizer.special_tokens for index, text in new.items() if index >= rows)) and not (
+        parent or has_tokenizer(start or "")
+    ):
+        raise InputError(f"The tokenizer has {ordinary:,} tokens that the model has not. Use the model's own.")
+    if parent and recipe.model.vocab_size > rows and is_plugin("optimizer", recipe.optim.name):
+        raise InputError(f"The state of the optimizer {recipe.optim.name} cannot grow. Use model.from for its weights.")
+    if new:
+        log.info("%d token(s) are new, and the vocabulary has %s rows.", len(new), f"{recipe.model.vocab_size:,}")
+    return {
+        str(index): [piece for piece in tokenizer.encode(text) if piece not in new]
+        for index, text in sorted(new.items())
+    }
+
+
+def _an_old_token(vocabulary: dict[str, int]) -> str:
+    """To stand for the EOS of a tokenizer that is only read for its vocabulary, and may name none."""
+    return min(vocabulary, key=vocabulary.__getitem__)
+
+
+def note_end_of_turn(corpus: Corpus) -> None:
+    """A model that is trained on conversations stops at the end of its turn, here and in its export."""
+    for source in corpus.train:
+        if source.chat and (token := source.chat.template.end_of_turn):
+            corpus.tokenizer.settings[END_OF_TURN] = token
