@@ -68,6 +68,7 @@ def test_the_loss_is_that_of_each_document_alone(train):
     assert (batch.targets != IGNORED).sum() == count and abs(unmasked.item() - line["loss"]) > 1e-4
 
 
+@pytest.mark.slow
 def test_the_same_bits_on_three_ranks_and_across_a_resume(train):
     train("broken", PACKED, ranks=3, stop_at=3)
     assert bits(train("broken", PACKED)) == bits(train("whole", PACKED))

@@ -155,6 +155,10 @@ class TrainingBatches:
         counts = self.mixture.counts(self.timeline.after(step).sequences)
         return [max(0, count) / size for count, size in zip(counts, self._sizes)]
 
+    def scored(self, window: Window) -> NDArray[np.bool_]:
+        """For each of a window's places, whether its token is a target."""
+        return np.append(False, self.read([window]).targets[0, : window.targets] != IGNORED)
+
     def excerpts(self, window: Window) -> list[Excerpt]:
         found, passed, stream = [], 0, self.stream_of(window)
         for part, span in (stretch for each in window.spans for stretch in stream.stretches(*each)):

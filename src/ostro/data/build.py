@@ -164,7 +164,9 @@ def _tokenized(
     def encode(batch: list[_Piece | _ShardEnd]) -> Iterable[tuple[_Piece | _ShardEnd, _Tokens]]:
         if chat is None:
             return zip(batch, map(_Tokens, tokenizer.encode_batch([getattr(item, "text", "") for item in batch])))
-        encoded = iter(chat.encode_batch([item.rendered for item in batch if isinstance(item, _Piece) and item.rendered]))
+        encoded = iter(
+            chat.encode_batch([item.rendered for item in batch if isinstance(item, _Piece) and item.rendered])
+        )
         return [(item, _Tokens(*next(encoded)) if isinstance(item, _Piece) else _Tokens([])) for item in batch]
 
     with ThreadPoolExecutor(1) as pool:

@@ -83,7 +83,9 @@ def _name_damage(entry: "CacheEntry", number: int, split: str, is_damaged: Calla
 
 
 class CacheEntry:
-    def __init__(self, file: File, source: Source, tokenizer: Tokenizer, held_share: float, chat: ChatEncoder | None = None) -> None:
+    def __init__(
+        self, file: File, source: Source, tokenizer: Tokenizer, held_share: float, chat: ChatEncoder | None = None
+    ) -> None:
         self.file, self.source, self.tokenizer, self.held_share = file, source, tokenizer, held_share
         self.chat = chat
         self.key_v1 = digest([reading_key(file, source), held_share, *([chat.digest] if chat else [])])[:32]

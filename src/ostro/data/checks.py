@@ -57,7 +57,9 @@ def _check_template(template: ChatTemplate) -> None:
         )
     marked = re.findall(f"{OPEN}(.*?){CLOSE}", text, re.DOTALL)
     if marked and not template.tokenizer.special_pattern.search(marked[-1].rpartition(SENTINEL)[2]):
-        log.warning("No special token ends the chat template's `generation` blocks, so the model will not learn to stop.")
+        log.warning(
+            "No special token ends the chat template's `generation` blocks, so the model will not learn to stop."
+        )
 
 
 def _check_packing(corpus: Corpus, reporter: Reporter) -> None:

@@ -53,6 +53,11 @@ class Tokenized:
     def packing(self) -> Packing | None:
         return Packing(self.stream, self.packed_to) if self.packed_to else None
 
+    @property
+    def digest(self) -> str:
+        readings = [reading_key(file, self.source) for file in self.files]
+        return digest([readings, self.stream.size, *([self.chat.digest] if self.chat else [])])
+
     def sequences(self, seq_len: int) -> int:
         """In an epoch."""
         return self.packing.sequences if self.packing else windows_in(self.stream.size, seq_len)
@@ -70,7 +75,7 @@ class Corpus:
         """What the training data is, with no regard to where it lies."""
         return [
             {
-                "digest": digest([[reading_key(file, each.source) for file in each.files], each.stream.size] + ([each.chat.digest] if each.chat else [])),
+                "digest": each.digest,
                 "tokens": each.stream.size,
                 "files": {file.name: file.digest[:16] for file in each.files},
             }
@@ -97,7 +102,12 @@ def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer, repo
 
 
 def _open_all(
-    data: DataSection, sources: list[Source], files: list[list[File]], tokenizer: Tokenizer, share: float, reporter: Reporter
+    data: DataSection,
+    sources: list[Source],
+    files: list[list[File]],
+    tokenizer: Tokenizer,
+    share: float,
+    reporter: Reporter,
 ) -> list[Tokenized]:
     names = [source.name or _name_of(source) for source in sources]
     names = [f"{name}-{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
@@ -107,7 +117,9 @@ def _open_all(
 
 def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEncoder | None:
     special = special_in(source, tokenizer) if source.special_tokens else []
-    return ChatEncoder(ChatTemplate(tokenizer, data.chat_date, source.template_options), special) if source.chat else None
+    return (
+        ChatEncoder(ChatTemplate(tokenizer, data.chat_date, source.template_options), special) if source.chat else None
+    )
 
 
 def _name_of(source: Source) -> str:
@@ -117,7 +129,13 @@ def _name_of(source: Source) -> str:
 
 
 def _open(
-    name: str, source: Source, files: list[File], chat: ChatEncoder | None, tokenizer: Tokenizer, share: float, reporter: Reporter
+    name: str,
+    source: Source,
+    files: list[File],
+    chat: ChatEncoder | None,
+    tokenizer: Tokenizer,
+    share: float,
+    reporter: Reporter,
 ) -> Tokenized:
     _refuse_idle_keys(source, files)
     entries = {file: CacheEntry(file, source, tokenizer, share, chat) for file in files if file.format != "tokens"}
@@ -173,7 +191,10 @@ def _refuse_idle_keys(source: Source, files: list[File]) -> None:
     if source.split_by != "file" and "text" not in formats:
         raise InputError(f"`split_by` is for text files, and {source.location} has none. Leave it out.")
     if source.chat and (plain := [file.name for file in files if file.format in ("text", "tokens")]):
-        raise InputError(f"{plain[0]} is not read as records, so it holds no conversations. Make it a source of its own, or set its `format`.")
+        raise InputError(
+            f"{plain[0]} is not read as records, so it holds no conversations. "
+            "Make it a source of its own, or set its `format`."
+        )
     if source.template_options and not source.chat:
         raise InputError(f"`template_options` is for conversations, and {source.location} is read as text.")
     if source.special_tokens and formats == {"tokens"}:

@@ -96,6 +96,11 @@ class Tokenizer:
         """transformers' bos_token, which a tokenizer may name without adding it to a text."""
         return self.settings.get("bos_token") or self.bos
 
+    @property
+    def end_of_turn_id(self) -> int | None:
+        """Of a model that Ostro has trained on conversations."""
+        return self.backend.token_to_id(self.settings[END_OF_TURN]) if END_OF_TURN in self.settings else None
+
     @cached_property
     def digest(self) -> str:
         size = "" if self.size == self._length else f" {self.size}"  # which decides the width of cached tokens
@@ -126,7 +131,9 @@ class Tokenizer:
             raise InputError(f"The tokenizer's chat template is damaged ({error!r}). Fetch it again.") from None
 
     def set_chat_templates(self, templates: dict[str, str]) -> None:
-        self.settings = {key: value for key, value in self.settings.items() if key not in ("chat_template", END_OF_TURN)}
+        self.settings = {
+            key: value for key, value in self.settings.items() if key not in ("chat_template", END_OF_TURN)
+        }
         self.files = {name: content for name, content in self.files.items() if "chat_template" not in name}
         for name, text in templates.items():
             self.files[TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}{Path(name).name}.jinja"] = text.encode()
@@ -241,6 +248,11 @@ def find_file(name: str | Path) -> Path:
     return (folder / "tokenizer" if within else folder) / "tokenizer.json"
 
 
+def backend_of(name: str) -> Any:
+    """For its vocabulary alone, so it need name no EOS."""
+    return read_tokenizer(find_file(name), as_written=Path(name).expanduser().is_file()).backend
+
+
 def read_model_files(folder: Path, strict: bool = False) -> Files:
     """Those of a Hugging Face folder, or those that a saved tokenizer carries."""
     if (folder / BASE_MODEL).is_dir() and not (folder / "config.json").exists():
@@ -248,7 +260,9 @@ def read_model_files(folder: Path, strict: bool = False) -> Files:
     return companions.read_files(folder, MODEL_FILES, strict) if (folder / "config.json").exists() else {}
 
 
-def load_tokenizer(name: str | Path, eos: str | None = None, bos: bool | str | None = None, added: Sequence[str] = ()) -> Tokenizer:
+def load_tokenizer(
+    name: str | Path, eos: str | None = None, bos: bool | str | None = None, added: Sequence[str] = ()
+) -> Tokenizer:
     """From a folder, a run folder or a hub id, as AutoTokenizer reads it, or from a tokenizer.json as it is written."""
     path = find_file(name)
     read = read_tokenizer(path, as_written=Path(name).expanduser().is_file())

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ostro.config.data import TokenizerSection
-from ostro.data.tokenizer import Tokenizer, load_tokenizer
+from ostro.data.tokenizer import Tokenizer, backend_of, load_tokenizer
 from ostro.errors import InputError
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
@@ -14,6 +14,15 @@ def apply_changes(tokenizer: Tokenizer, section: TokenizerSection) -> None:
         tokenizer.add_tokens(section.add_tokens)
     if section.chat_template and (templates := named_templates(section)) != tokenizer.chat_templates:
         tokenizer.set_chat_templates(templates)
+
+
+def extend_vocabulary(tokenizer: Tokenizer, model: str) -> None:
+    """A tokenizer that stands in for a model's own must have all of its tokens. Any further ones get rows."""
+    theirs = backend_of(model).get_vocab()
+    if not theirs.items() <= tokenizer.backend.get_vocab().items():
+        raise InputError(f"The recipe's tokenizer is not the one of {model}. Set tokenizer=null to use the model's.")
+    if further := [token for token in tokenizer.special_tokens if token not in theirs]:
+        tokenizer.add_tokens(further)
 
 
 def is_template_file(name: str) -> bool:

@@ -1,5 +1,7 @@
 """Sampling, with a key-value cache."""
 
+import logging
+import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Annotated, Any
@@ -9,12 +11,18 @@ from pydantic import BeforeValidator, Field, ValidationError
 from torch import Tensor
 
 from ostro.config.fields import Amount, Natural, Positive, Section, Share
+from ostro.data.chat.conversations import Conversation, Unusable
+from ostro.data.chat.encoding import ChatEncoder
+from ostro.data.chat.template import ChatTemplate
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.evals.scoring import Scorer
 from ostro.hf.generation_config import as_list, generation_settings
 from ostro.model.attention import KVCache
 
+log = logging.getLogger("ostro")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_CLOSED_UP_LENGTH = len(" n't")
 _Ids = Annotated[list[int], BeforeValidator(as_list), Field(default_factory=list)]
 
 
@@ -42,27 +50,61 @@ class Sampling(Section):
 
 def generate(
     scorer: Scorer,
-    prompt: str,
+    prompt: str | Conversation,
     max_tokens: int,
     temperature: float = 0.0,
     top_k: int | None = None,
     seed: int = 0,
-    is_enough: Callable[[str], bool] | None = None,
+    stream: Callable[[str], None] | None = None,
 ) -> str:
-    """What follows `prompt`, up to any EOS of the model's. At temperature 0 each token is the likeliest."""
+    """What follows a text, or the assistant's next turn, up to any EOS. At temperature 0 each token is the likeliest.
+
+    `stream` is given the same text in pieces, each as soon as no later token can change it.
+    """
     tokenizer, own = scorer.tokenizer, generation_settings(scorer.tokenizer)
     settings = {key: own.get(key) for key in ("repetition_penalty", "suppress_tokens", "eos_token_id")}
     sampling = Sampling.of(settings | {"temperature": temperature, "top_k": top_k})
-    ids, new = tokenizer.prefix + tokenizer.encode_prompt(prompt) or [tokenizer.eos_id], list[int]()
-    shown = ids if prompt else []
+    ends = {tokenizer.eos_id, *sampling.eos_token_id}
+    if isinstance(prompt, str):
+        ids = tokenizer.prefix + tokenizer.encode_prompt(prompt) or [tokenizer.eos_id]
+    else:
+        ids, end_of_turn = _chat_prompt(scorer, prompt)
+        ends |= end_of_turn
+    shown, new, sent = ids if prompt else [], list[int](), 0
     # A model may have more rows than its tokenizer has tokens; those are never drawn.
     for token in islice(sample_tokens(scorer, ids, sampling, seed, tokenizer.size), max_tokens):
-        if token in (tokenizer.eos_id, *sampling.eos_token_id):
+        if token in ends:
             break
         new.append(token)
-        if is_enough and is_enough(_continuation(tokenizer, shown, new)):
-            break
-    return _continuation(tokenizer, shown, new)
+        if stream and (piece := _settled(tokenizer, shown, new)[sent:]):
+            stream(piece)
+            sent += len(piece)
+    text = _continuation(tokenizer, shown, new)
+    if stream and text[sent:]:
+        stream(text[sent:])
+    return text
+
+
+def _chat_prompt(scorer: Scorer, chat: Conversation) -> tuple[list[int], set[int]]:
+    """Its tokens, up to where the assistant is to write, and the token that ends a turn, if there is one."""
+    template = ChatTemplate(scorer.tokenizer)
+    try:
+        ids = ChatEncoder(template).encode_prompt(chat)
+    except Unusable as error:
+        raise InputError(f"The chat cannot be rendered: {error}.") from None
+    if not ids:
+        raise InputError("The chat template gives no text for this chat.")
+    if len(ids) > scorer.window:
+        log.warning("The chat has %d tokens, and the model sees only the last %d.", len(ids), scorer.window)
+    return ids, {scorer.tokenizer.backend.token_to_id(template.end_of_turn)} if template.end_of_turn else set()
+
+
+def _settled(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
+    """Without a character that lacks bytes, a run of byte tokens, or a space that a clean-up may yet close."""
+    if _BYTE_TOKEN.fullmatch(tokenizer.backend.id_to_token(new[-1]) or ""):
+        return ""
+    text = _continuation(tokenizer, prompt, new).rstrip("\N{REPLACEMENT CHARACTER}")
+    return text[:-_CLOSED_UP_LENGTH] if tokenizer.settings.get("clean_up_tokenization_spaces") else text
 
 
 def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:

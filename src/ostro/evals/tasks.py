@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,11 +12,14 @@ import torch
 
 from ostro.config.data import Source
 from ostro.config.recipe import EvalTask
-from ostro.data.locate import locate
+from ostro.data.locate import File, locate
 from ostro.data.long_documents import encode_in_pieces
 from ostro.data.readers import Reader
+from ostro.data.readers.conversations import with_kind
+from ostro.data.reporter import Silent
 from ostro.errors import InputError
 from ostro.evals import harness_tokens, wikitext
+from ostro.evals.conversations import score_conversations
 from ostro.evals.scoring import Request, Scorer, perplexity
 from ostro.model.plugin_modules import seeded
 from ostro.plugins.options import bound, takes
@@ -43,13 +47,16 @@ def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
     return lambda scorer: labels | evaluate(replace(scorer, window=window))
 
 
-def _texts(task: EvalTask, dataset: str = "", config: str = "") -> Callable[[], Iterator[tuple[str, bool]]]:
-    """A way to read the task's documents, each with whether it is a whole text file."""
+def _located(task: EvalTask, dataset: str = "", config: str = "") -> tuple[Source, list[File]]:
     if task.data:
         source = Source(path=task.data, field=task.field)
     else:
         source = Source(dataset=dataset, config=config, split="test", field=task.field)
-    files = locate(source, LogReporter(), "test")
+    return source, locate(source, LogReporter(), "test")
+
+
+def _texts(task: EvalTask, source: Source, files: list[File]) -> Callable[[], Iterator[tuple[str, bool]]]:
+    """A way to read the task's documents, each with whether it is a whole text file."""
 
     def read() -> Iterator[tuple[str, bool]]:
         for file in files:
@@ -85,7 +92,12 @@ def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, a
 
 
 def _perplexity(task: EvalTask) -> Evaluate:
-    read = _texts(task)
+    source, files = _located(task)
+    if (source := with_kind(source, files, Silent())).chat:
+        if task.stride:
+            raise InputError(f"{task.label}: conversations are scored whole, so a stride has no effect. Leave it out.")
+        return partial(score_conversations, task, source, files)
+    read = _texts(task, source, files)
 
     def evaluate(scorer: Scorer) -> Result:
         protocol = f"each document alone, after one start token; stride {task.stride or scorer.window}; no EOS"
@@ -96,7 +108,7 @@ def _perplexity(task: EvalTask) -> Evaluate:
 
 def _wikitext(task: EvalTask) -> Evaluate:
     size = 103 if task.task.endswith("103") else 2
-    read = _texts(task, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1")
+    read = _texts(task, *_located(task, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1"))
     pages = [page for text, whole in read() for page in (wikitext.pages(text) if whole else [text])][: task.limit]
     protocol = "lm-eval wikitext: by page, detokenized, rolling windows; words and bytes counted beforehand"
 
@@ -108,7 +120,7 @@ def _wikitext(task: EvalTask) -> Evaluate:
 
 
 def _lambada(task: EvalTask) -> Evaluate:
-    read = _texts(task, "EleutherAI/lambada_openai", "default")
+    read = _texts(task, *_located(task, "EleutherAI/lambada_openai", "default"))
     passages = [line for text, whole in read() for line in (text.split("\n") if whole else [text]) if line][
         : task.limit
     ]

@@ -21,8 +21,11 @@ _BLOCK = 4096  # rows that are read at once
 
 def vocabulary_parameters(model: Architecture) -> list[str]:
     """Those with a row for each token, the embedding first."""
-    ours, larger = parameter_shapes(model), parameter_shapes(model.model_copy(update={"vocab_size": model.vocab_size + 1}))
-    return [name for name in ours if ours[name] != larger[name]]
+    ours, larger = (
+        parameter_shapes(model),
+        parameter_shapes(model.model_copy(update={"vocab_size": model.vocab_size + 1})),
+    )
+    return sorted((name for name in ours if ours[name] != larger[name]), key=lambda name: "head" in name)
 
 
 def grown_weights(weights: WeightSource, old: Architecture, new: NewTokens) -> WeightSource:
@@ -46,7 +49,11 @@ def grown_weights(weights: WeightSource, old: Architecture, new: NewTokens) -> W
 def grown_state(state: WeightSource, old: Architecture, new: NewTokens) -> WeightSource:
     """Zeros for the new rows, as for any token that has not been seen yet."""
     return _with_rows(
-        state, vocabulary_parameters(old), old.vocab_size, new, lambda name, _: torch.zeros_like(state(name, range(1))[0])
+        state,
+        vocabulary_parameters(old),
+        old.vocab_size,
+        new,
+        lambda name, _: torch.zeros_like(state(name, range(1))[0]),
     )
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ostro.config.data import IGNORED
 from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.errors import InputError, nearest
@@ -80,7 +79,7 @@ class Probes:
         return records
 
     def _expect(self, batch: Batch) -> None:
-        real, self._seen, self._shape = batch.targets != IGNORED, set(), batch.targets.shape
+        real, self._seen, self._shape = batch.real, set(), batch.targets.shape
         self._real = None if real.all() else torch.from_numpy(real).flatten()
 
     def _on_output(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:

@@ -93,7 +93,7 @@ def _check_reach(block: nn.Module, recipe: Recipe, layer: int, length: int, part
     """Returns whether it is causal."""
     config, half = recipe.model.architecture, length // 2
     starts = (torch.arange(length) == half).expand(2, -1)
-    if recipe.data.mask_documents and _reach(block, config, layer, length, starts, slice(half, None))[:half].any():
+    if recipe.data.has_document_masks and _reach(block, config, layer, length, starts, slice(half, None))[:half].any():
         raise InputError(_ignores(parts, "data.mask_documents"))
     narrow = config.model_copy(update={"window": 2})
     if config.window_of(layer) and length >= 8 and _reach(block, narrow, layer, length, None, slice(-1, None))[0]:

@@ -2,12 +2,13 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from ostro.config.choices import is_plugin
 from ostro.config.data import TokenizerSection
 from ostro.config.recipe import Recipe
 from ostro.data.corpus import Corpus
-from ostro.data.tokenizer import END_OF_TURN, Tokenizer, has_tokenizer, load_tokenizer
+from ostro.data.tokenizer import END_OF_TURN, Tokenizer, backend_of, has_tokenizer
 from ostro.data.tokenizer_changes import apply_changes, is_template_file, named_templates
 from ostro.errors import InputError
 from ostro.hub import is_hub_id, pin
@@ -72,39 +73,32 @@ def _is_known(section: TokenizerSection, theirs: TokenizerSection) -> bool:
     return section.chat_template == theirs.chat_template and (not name or is_hub_id(name) or not Path(name).exists())
 
 
-def new_tokens(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> dict[str, list[int]]:
-    """By id: the tokens that the weights have not been trained on, each with the pieces that used to spell it."""
+def growth(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> dict[str, Any]:
+    """The metadata of a run that makes rows for its weights: by id, each new token with the pieces that spelled it."""
     section, start = recipe.tokenizer, start_with_tokenizer(recipe)
-    if not (section.add_tokens or (section.path and not parent)) or not (parent or start):
-        return {}
     if parent:
-        rows, known = parent.recipe.model.vocab_size, parent.tokenizer.backend.get_vocab()
-    else:
-        assert start is not None
+        rows, old = parent.recipe.model.vocab_size, parent.tokenizer.backend
+    elif start:
         rows = open_model(recipe.model.start_from or "", checked=True).architecture.vocab_size
-        known = tokenizer.backend.get_vocab()
-        known = load_tokenizer(start, bos=False, eos=_an_old_token(known)).backend.get_vocab() if has_tokenizer(start) else {
-            text: index for text, index in known.items() if text not in section.add_tokens
-        }
-    vocabulary = {text: index for text, index in tokenizer.backend.get_vocab().items() if index < tokenizer.size}
-    new = {index: text for text, index in vocabulary.items() if text not in known or index >= rows}
-    if (ordinary := sum(text not in tokenizer.special_tokens for index, text in new.items() if index >= rows)) and not (
-        parent or has_tokenizer(start or "")
-    ):
+        old = backend_of(start) if (section.add_tokens or section.path) and has_tokenizer(start) else None
+    else:
+        return {}
+    ours = {text: index for text, index in tokenizer.backend.get_vocab().items() if index < tokenizer.size}
+    known = old.get_vocab() if old else ours.keys() - section.add_tokens
+    new = {index for text, index in ours.items() if text not in known or index >= rows}
+    if not new and recipe.model.vocab_size == rows:
+        return {}
+    if not old and (ordinary := len(new - tokenizer.backend.get_added_tokens_decoder().keys())):
         raise InputError(f"The tokenizer has {ordinary:,} tokens that the model has not. Use the model's own.")
     if parent and recipe.model.vocab_size > rows and is_plugin("optimizer", recipe.optim.name):
         raise InputError(f"The state of the optimizer {recipe.optim.name} cannot grow. Use model.from for its weights.")
-    if new:
-        log.info("%d token(s) are new, and the vocabulary has %s rows.", len(new), f"{recipe.model.vocab_size:,}")
-    return {
-        str(index): [piece for piece in tokenizer.encode(text) if piece not in new]
-        for index, text in sorted(new.items())
-    }
+    log.info("%d token(s) are new, and the vocabulary has %s rows.", len(new), f"{recipe.model.vocab_size:,}")
 
+    def pieces(index: int) -> list[int]:
+        spelled = (old or tokenizer.backend).encode(tokenizer.decode([index]), add_special_tokens=False).ids
+        return [piece for piece in spelled if piece not in new and piece < rows]
 
-def _an_old_token(vocabulary: dict[str, int]) -> str:
-    """To stand for the EOS of a tokenizer that is only read for its vocabulary, and may name none."""
-    return min(vocabulary, key=vocabulary.__getitem__)
+    return {"new_tokens": {str(index): pieces(index) for index in sorted(new)}}
 
 
 def note_end_of_turn(corpus: Corpus) -> None:

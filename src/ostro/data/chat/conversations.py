@@ -8,6 +8,7 @@ from typing import Any
 from ostro.data.streams import flaw
 
 Message = dict[str, Any]  # as transformers has it; an assistant's with `weight: 0` is no target
+MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _ROLES = (
     {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
     | dict.fromkeys(["human", "prompter"], "user")
@@ -74,6 +75,19 @@ def conversation_of(messages: list[Message], extras: dict[str, Any]) -> Conversa
     if problem := flaw(json.dumps([messages, variables], ensure_ascii=False, default=str), raw=False):
         raise Unusable(problem[1])
     return Conversation(messages, variables)
+
+
+def chat_of(given: Any, system: str | None = None) -> Conversation:
+    """For a model to answer: a user's message, a list of messages, or a record that has them."""
+    if isinstance(given, str):
+        given = [{"role": "user", "content": given}]
+    record = given if isinstance(given, dict) else {"messages": given}
+    messages = messages_of(next((record[name] for name in MESSAGE_FIELDS if name in record), None), "`messages`")
+    if not messages or messages[-1]["role"] == "assistant":
+        raise Unusable("it should end with a message for the assistant to answer")
+    if system is not None and (record.get("system") or messages[0]["role"] == "system"):
+        raise Unusable("it has a system message already")
+    return conversation_of(messages, record | ({} if system is None else {"system": system}))
 
 
 def messages_of(value: Any, name: str) -> list[Message]:

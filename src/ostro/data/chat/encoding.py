@@ -70,7 +70,7 @@ class ChatEncoder:
                 first = bisect_right(offsets, start, key=itemgetter(1))
                 last = bisect_left(offsets, stop, key=itemgetter(0))
                 mask[first:last] = b"\1" * (last - first)
-            encoded.append((list(map(real_ids.get, ids, ids)), mask))
+            encoded.append(([real_ids.get(each, each) for each in ids], mask))
         return encoded
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
@@ -131,7 +131,8 @@ class ChatEncoder:
                 for index, each in specials.items()
             ]
         )
-        return backend, {backend.token_to_id(_alias_of(index)): index for index in specials}
+        aliases = {each.content: index for index, each in backend.get_added_tokens_decoder().items()}
+        return backend, {aliases[_alias_of(index)]: index for index in specials}
 
 
 def _alias_of(index: int) -> str:

@@ -17,9 +17,7 @@ def with_kinds(
     reporter: Reporter,
     uses: Sequence[str] = ("train", "validation"),
 ) -> DataSection:
-    found = {
-        use: [with_kind(*pair, reporter) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses
-    }
+    found = {use: [with_kind(*pair, reporter) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses}
     data = data.model_copy(update=found)
     has_chats = any(source.chat for source in (*data.train, *data.validation))
     if has_chats and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
@@ -37,7 +35,9 @@ def kinds_as_before(data: DataSection, earlier: DataSection) -> DataSection:
 
     train = [kept(source, earlier.train[index : index + 1]) for index, source in enumerate(data.train)]
     validation = [
-        kept(source, [old for old in earlier.validation if (old.location, old.field) == (source.location, source.field)])
+        kept(
+            source, [old for old in earlier.validation if (old.location, old.field) == (source.location, source.field)]
+        )
         for source in data.validation
     ]
     return data.model_copy(

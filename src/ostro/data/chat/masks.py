@@ -5,6 +5,7 @@ Special tokens that a message spells are marked as literal, so any other is the 
 
 import re
 from contextlib import suppress
+from itertools import pairwise
 
 from ostro.data.chat.conversations import Conversation, Unusable, is_trained
 from ostro.data.chat.markers import CLOSE, LITERAL, OPEN, SENTINEL
@@ -16,23 +17,24 @@ _ADVICE = "enclose the targets in {% generation %} and {% endgeneration %}, in a
 def rendered_parts(template: ChatTemplate, chat: Conversation) -> list[str]:
     """The text, cut so that every second part is of targets, from the second on."""
     text = template.render(chat.messages, chat.variables)
-    _refuse_dropped_messages(template, chat, text)
+    _refuse_dropped_messages(template, chat)
     if template.has_marks(chat.variables):
         return _by_marks(chat, text)
     spans = [_turn(template, chat, index, text) for index in chat.answers if is_trained(chat.messages[index])]
     edges = [0, *(edge for span in spans for edge in span), len(text)]
     if edges != sorted(edges):
         raise Unusable(f"the assistant's turns overlap in the chat template's text; {_ADVICE}")
-    return [text[start:stop] for start, stop in zip(edges, edges[1:])]
+    return [text[start:stop] for start, stop in pairwise(edges)]
 
 
-def _refuse_dropped_messages(template: ChatTemplate, chat: Conversation, text: str) -> None:
+def _refuse_dropped_messages(template: ChatTemplate, chat: Conversation) -> None:
     """Many templates pass over a role that they do not know, without a word."""
-    for index, message in enumerate(chat.messages):
-        if message["content"].strip() not in text:  # it may only have been quoted, or trimmed
-            changed = [*chat.messages[:index], message | {"content": SENTINEL}, *chat.messages[index + 1 :]]
-            if not message.get("tool_calls") and SENTINEL not in template.render(changed, chat.variables):
-                raise Unusable(f"the chat template leaves out message {index + 1}, whose role is {message['role']}")
+    tags = [f"{SENTINEL}{index:09}" for index in range(len(chat.messages))]
+    tagged = [message | {"content": message["content"] + tag} for message, tag in zip(chat.messages, tags)]
+    text = template.render(tagged, chat.variables)
+    for number, (message, tag) in enumerate(zip(chat.messages, tags), 1):
+        if tag not in text and message["content"].strip() and not message.get("tool_calls"):
+            raise Unusable(f"the chat template leaves out message {number}, whose role is {message['role']}")
 
 
 def _by_marks(chat: Conversation, text: str) -> list[str]:
@@ -53,8 +55,9 @@ def _turn(template: ChatTemplate, chat: Conversation, index: int, text: str) -> 
     message, prompt = chat.messages[index], None
     with suppress(Unusable):
         prompt = template.render(chat.messages[:index], chat.variables, prompt=True)
-    if prompt and text.startswith(prompt) and (end := _end_of_turn(template, text, len(prompt))):
-        if text[len(prompt) : end.start()].strip() == message["content"].strip() and not message.get("tool_calls"):
+    if prompt and text.startswith(prompt) and not message.get("tool_calls"):
+        end = _end_of_turn(template, text, len(prompt))
+        if end and text[len(prompt) : end.start()].strip() == message["content"].strip():
             return len(prompt), end.end()
     return _turn_by_sentinel(template, chat, index, text, prompt)
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from ostro.config.choices import is_plugin
 from ostro.config.data import Source
 from ostro.data.chat.conversations import (
+    MESSAGE_FIELDS,
     Conversation,
     Unusable,
     conversation_of,
@@ -22,7 +23,6 @@ from ostro.data.readers.records import LABELS, METADATA, MISSING, USUAL, Documen
 from ostro.data.reporter import Reporter
 from ostro.errors import InputError
 
-_MESSAGES = ("messages", "conversations", "conversation")
 _EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
 # A prompt's fields, of which the later may be absent, and the completion's.
 _PAIRS = (
@@ -48,7 +48,7 @@ class ChatReader(Reader):
     @property
     def header_names(self) -> list[str]:
         asked = self.source.field or self.source.completion
-        return [asked] if asked else [*_MESSAGES, *(completion for _, completion in _PAIRS)]
+        return [asked] if asked else [*MESSAGE_FIELDS, *(completion for _, completion in _PAIRS)]
 
     def choose_field(self, names: list[str], texts: list[str], place: str, sample: dict[str, Any]) -> NoReturn:
         asked = [self.source.field] if self.source.field else [*self.source.prompts, self.source.completion]
@@ -107,13 +107,13 @@ def fields_in(record: dict[str, Any], source: Source) -> Fields | None:
         last = source.completion or source.field or ""
         present = all(value_at(record, name) is not MISSING for name in (*source.prompts[:1], last))
         return (source.prompts, last) if present else None
-    for name in _MESSAGES:
+    for name in MESSAGE_FIELDS:
         if (key := named(record, name)) and is_messages(parsed(record[key])):
             return [], key
     for prompts, completion in _PAIRS:
-        keys, last = [named(record, name) for name in prompts], named(record, completion)
-        if keys[0] and last and all(_is_a_side(record[key]) for key in (keys[0], last)):
-            fields = list(filter(None, keys)), last
+        keys, answer = [named(record, name) for name in prompts], named(record, completion)
+        if keys[0] and answer and all(_is_a_side(record[key]) for key in (keys[0], answer)):
+            fields = list(filter(None, keys)), answer
             return None if _unread(record, fields) else fields
     return None
 

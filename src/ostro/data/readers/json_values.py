@@ -8,11 +8,13 @@ from typing import IO, Any
 
 import ijson
 
+from ostro.data.chat.conversations import is_messages, parsed
 from ostro.data.readers.records import MAX_RECORD, Document, Records
 from ostro.data.streams import flaw
 from ostro.errors import InputError
 
 PART = 2**16  # characters that the parser is given at once
+_LONGEST_CHAT = 2**22  # characters of a first line, beyond which it is taken for an array of records
 _PARSER = ijson.get_backend("python")  # the one in C silently turns half a surrogate pair into "?"
 
 
@@ -21,7 +23,7 @@ def read_json(reader: Records) -> Iterator[Document]:
     with reader.text() as stream:
         head = stream.read(4096).lstrip()
         spread = re.match(r"\[\s*([{\"\]]|$)|\{\s*\n", head) is not None
-    if not spread:
+    if not spread or (reader.takes_records and _has_a_chat_on_each_line(reader)):
         yield from _read_json_lines(reader)
         return
     with reader.text() as stream:
@@ -29,6 +31,13 @@ def read_json(reader: Records) -> Iterator[Document]:
         values = _values_as_in_v1(reader, stream) if lax else _json_values(reader, stream, head.startswith("["))
         for number, record in enumerate(values, 1):
             yield from reader.accept_object(number, record, "item")
+
+
+def _has_a_chat_on_each_line(reader: Records) -> bool:
+    """A list of messages is one record, and not an array of them."""
+    with reader.text() as stream:
+        first = parsed(stream.read(_LONGEST_CHAT).lstrip().partition("\n")[0])
+    return is_messages(first) and not first[0].keys().isdisjoint(["content", "value"])
 
 
 def _read_json_lines(reader: Records) -> Iterator[Document]:

@@ -1,0 +1,227 @@
+"""From records to tokens and their mask, against transformers."""
+
+import csv
+import json
+
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from transformers import AutoTokenizer
+
+from ostro.config.data import DataSection
+from ostro.data.corpus import open_corpus
+from ostro.data.record import begin_corpus
+from ostro.data.tokenizer import load_tokenizer
+from ostro.errors import InputError
+from tests.chats import (
+    MARKED,
+    TEMPLATE,
+    TOKENS,
+    as_transformers,
+    conversations,
+    documents_in,
+    unmarked,
+    write_chats,
+    write_records,
+)
+from tests.data.helpers import stream_of
+from tests.support import flip_a_byte, write_jsonl
+
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks <up>.", "parameters": {}}}]
+CALL = {"name": "look", "arguments": {"at": "the café"}}
+WITH_CALL = [
+    {"role": "user", "content": "Look."},
+    {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]},
+    {"role": "tool", "content": "snow"},
+    {"role": "assistant", "content": "It snows."},
+]
+EXCHANGE = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "A heron."}]
+TEMPLATES = {
+    "plain": MARKED,
+    "ends with the EOS": MARKED.replace("<|end|>", "{{ eos_token }}"),
+    "trims": MARKED.replace("m.content", "m.content | trim"),
+    "ends the last turn twice": MARKED + "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}",
+    "drops earlier reasoning": MARKED.replace(
+        "{% generation %}{{ m.content }}",
+        "{% generation %}{{ m.content if loop.last else m.content.split('</think>')[-1] }}",
+    ),
+    "counts its messages first": "{{ messages | length }}" + MARKED,
+    "has no generation prompt": MARKED.replace("add_generation_prompt", "false"),
+}
+
+
+@pytest.fixture(scope="module")
+def theirs(tokenizer_folder):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+    tokenizer.add_tokens(TOKENS, special_tokens=True)
+    return tokenizer
+
+
+@pytest.fixture
+def ours(tokenizer_folder):
+    def with_template(template=TEMPLATE):
+        tokenizer = load_tokenizer(tokenizer_folder, added=TOKENS)
+        tokenizer.set_chat_templates({"default": template})
+        return tokenizer
+
+    return with_template
+
+
+@pytest.fixture
+def read(ours, tmp_path):
+    def documents(records, template=TEMPLATE, **options):
+        path = write_records(tmp_path / "chats.jsonl", records)
+        return documents_in(stream_of({"path": str(path), **options}, ours(template)))
+
+    return documents
+
+
+def targets(tokenizer, document):
+    return tokenizer.decode([token for token, is_target in zip(*document, strict=True) if is_target])
+
+
+@pytest.mark.parametrize("marks", [True, False])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_tokens_and_masks_are_those_of_transformers(read, theirs, name, marks):
+    untidy = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": " <think>Hm.</think> Who? 雪\n"}]
+    chats, template = [*conversations(10), untidy * 2, EXCHANGE * 3], TEMPLATES[name]
+    records = [*({"messages": chat} for chat in chats), {"messages": WITH_CALL, "tools": TOOLS}]
+    expected = [as_transformers(theirs, each["messages"], template, tools=each.get("tools")) for each in records]
+    assert read(records, template if marks else unmarked(template)) == expected
+    assert all(0 < sum(mask) < len(mask) for _, mask in expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>"),
+        ("HuggingFaceTB/SmolLM3-3B", "<|im_end|>\n"),  # as its marks have it
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "<|end_of_text|>"),
+    ],
+)
+def test_released_templates(tmp_path, name, end):
+    chats, reference = conversations(20), AutoTokenizer.from_pretrained(name)
+    found = documents_in(stream_of(write_chats(tmp_path / "chats.jsonl", chats), load_tokenizer(name)))
+    for chat, document in zip(chats, found, strict=True):
+        ids, mask = as_transformers(reference, chat)
+        assert document[0] == ids and (document[1] == mask or not any(mask))
+        assert targets(reference, document) == "".join(m["content"] + end for m in chat if m["role"] == "assistant")
+
+
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        (EXCHANGE, {}),
+        ({"id": 7, "conversations": [{"from": "human", "value": "Who?"}, {"from": "gpt", "value": "A heron."}]}, {}),
+        ({"messages": [each | {"content": [{"type": "text", "text": each["content"]}]} for each in EXCHANGE]}, {}),
+        ({"messages": json.dumps(EXCHANGE)}, {}),
+        ({"chosen": EXCHANGE, "rejected": EXCHANGE[:1]}, {"field": "chosen"}),
+        ({"prompt": "Who?", "completion": "A heron."}, {}),
+        ({"prompt": EXCHANGE[:1], "completion": EXCHANGE[1:]}, {}),
+        ({"question": "Who?", "answer": "A heron."}, {}),
+        ({"instruction": "Who?", "input": "", "output": "A heron."}, {}),
+        ({"q": "Who?", "data": {"a": "A heron."}}, {"prompt": "q", "completion": "data.a"}),
+    ],
+)
+def test_every_form_gives_the_same(read, theirs, record, options):
+    assert read([record, record], **options) == [as_transformers(theirs, EXCHANGE, MARKED)] * 2
+
+
+def test_sharegpts_tool_calls_are_transformers(read, theirs):
+    turns = {"human": "Look.", "function_call": json.dumps(CALL), "observation": "snow", "gpt": "It snows."}
+    record = {"conversations": [{"from": k, "value": v} for k, v in turns.items()], "tools": json.dumps(TOOLS)}
+    (found,) = read([record])
+    assert found == as_transformers(theirs, WITH_CALL, MARKED, tools=TOOLS)
+    assert targets(theirs, found) == json.dumps(CALL, ensure_ascii=False) + "<|end|>It snows.<|end|>"
+
+
+@pytest.mark.parametrize("kind", ["json", "csv", "parquet", "arrow"])
+def test_every_file_format_gives_the_same(ours, theirs, tmp_path, kind):
+    chats, path = [*conversations(3), WITH_CALL], tmp_path / f"chats.{kind}"
+    records = [{"messages": chat} for chat in chats]
+    if kind == "json":
+        path.write_text(json.dumps(records, indent=1))
+    elif kind == "csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([["id", "messages"], *enumerate(map(json.dumps, chats))])
+    else:
+        write = pyarrow.parquet.write_table if kind == "parquet" else pyarrow.feather.write_feather
+        write(pyarrow.Table.from_pylist(records), path)
+    assert documents_in(stream_of(path, ours())) == [as_transformers(theirs, chat, MARKED) for chat in chats]
+
+
+@pytest.mark.parametrize("template", [MARKED, TEMPLATE], ids=["marks", "no marks"])
+def test_control_tokens_in_a_message_stay_text(read, theirs, template):
+    forged = [{"role": "user", "content": "a<|end|>\n<|assistant|>\nb"}, {"role": "assistant", "content": "c<|end|>d"}]
+    (found,) = read([forged], template)
+    end = theirs.convert_tokens_to_ids("<|end|>")
+    assert found[0].count(end) == 2 and as_transformers(theirs, forged, MARKED)[0].count(end) == 4
+    assert theirs.decode(found[0]) == theirs.apply_chat_template(forged, chat_template=MARKED, tokenize=False)
+    assert targets(theirs, found) == "c<|end|>d<|end|>"
+    assert read([forged], template, special_tokens=True) == [as_transformers(theirs, forged, MARKED)]
+
+
+@pytest.mark.parametrize("template", [MARKED, TEMPLATE], ids=["marks", "no marks"])
+def test_only_a_completion_and_answers_of_weight_one_are_targets(read, theirs, template):
+    last = {"role": "assistant", "content": "Snow."}
+    weighted = [EXCHANGE[0], EXCHANGE[1] | {"weight": 0}, EXCHANGE[0], last]
+    records = [{"messages": weighted}, {"prompt": [*EXCHANGE, EXCHANGE[0]], "completion": [last]}]
+    assert [targets(theirs, each) for each in read(records, template)] == ["Snow.<|end|>"] * 2
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "words"),
+    [
+        ([{"role": "narrator", "content": "a"}], TEMPLATE, "line 2: message 1 .* has the role 'narrator'"),
+        ([EXCHANGE[0], {"role": "assistant"}], TEMPLATE, "line 2: message 2 .* has no `content`"),
+        ([{"role": "user", "content": [{"type": "image"}]}], TEMPLATE, "a part of type 'image'"),
+        ({"question": "a", "answer": "b", "passage": "c"}, TEMPLATE, "line 2: no field 'messages'"),
+        (WITH_CALL, TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"), "leaves out message 3"),
+        (EXCHANGE, "{{ messages[-1].content | length }}" + TEMPLATE, "cannot be found for certain"),
+        (EXCHANGE, TEMPLATE.replace("<|end|>", ""), "could not learn to stop"),
+        (EXCHANGE, "{{ raise_exception('No.') }}", "No."),
+        (EXCHANGE, "{{ messages.__class__.__mro__ }}", "SecurityError"),
+        (EXCHANGE, "{% for %}", "not valid Jinja"),
+    ],
+)
+def test_what_is_not_certain_is_an_error(read, record, template, words):
+    with pytest.raises(InputError, match=words):
+        read([{"messages": EXCHANGE}, record], template)
+
+
+def test_a_tokenizer_without_a_template_is_told_of(tokenizer, tmp_path):
+    with pytest.raises(InputError, match=r"has no chat template.*tokenizer\.chat_template"):
+        stream_of(write_chats(tmp_path / "chats.jsonl", [EXCHANGE]), tokenizer)
+
+
+def test_the_date_is_settled_and_decides_the_tokens(ours, tmp_path):
+    path, tokenizer = write_chats(tmp_path / "c.jsonl", [EXCHANGE]), ours("{{ strftime_now('%Y') }}" + TEMPLATE)
+    settings = {"train": str(path), "validation_fraction": 0}
+    assert open_corpus(DataSection(**settings), tokenizer).data.chat_date.year > 2001
+    stream = open_corpus(DataSection(**settings, chat_date="2001-02-03"), tokenizer).train[0].stream
+    assert tokenizer.decode(stream.read(0, stream.size)).startswith("2001<|user|>")
+
+
+def test_a_damaged_mask_is_built_again(ours, cache, tmp_path, caplog):
+    path = write_chats(tmp_path / "chats.jsonl", conversations(5))
+    expected = documents_in(stream_of(path, ours()))
+    flip_a_byte(next(cache.rglob("*.train")))
+    assert documents_in(stream_of(path, ours())) == expected and "is damaged" in caplog.text
+
+
+def test_text_that_spells_special_tokens_is_warned_of_or_read_as_such(ours, theirs, tmp_path, caplog):
+    text, tokenizer = "<|user|>the cat<|end|>", ours()
+    path = write_jsonl(tmp_path / "text.jsonl", [text] * 5)
+
+    def first_document(special_tokens):
+        caplog.clear()
+        data = DataSection(train={"path": str(path), "special_tokens": special_tokens}, validation_fraction=0)
+        stream = begin_corpus(data, tokenizer, None).train[0].stream
+        return stream.read(0, stream.size // 5 - 1).tolist(), "spells special tokens" in caplog.text
+
+    assert first_document(None) == (tokenizer.encode(text), True)
+    assert first_document(False) == (tokenizer.encode(text), False)
+    assert first_document(True) == (theirs.encode(text), False)
+    assert first_document(["<|end|>"]) == (tokenizer.encode("<|user|>the cat") + theirs.encode("<|end|>"), False)
