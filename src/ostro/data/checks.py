@@ -1,0 +1,94 @@
+"""What is told of a new run's data once it is tokenized."""
+
+import logging
+import re
+from collections import Counter
+
+from ostro.data.chat.markers import CLOSE, OPEN, SENTINEL
+from ostro.data.chat.template import ChatTemplate
+from ostro.data.corpus import Corpus, Tokenized
+from ostro.data.packing import Packing
+from ostro.data.reporter import Reporter
+from ostro.data.tokens import TokenStream
+from ostro.errors import InputError
+
+log = logging.getLogger("ostro")
+_SAMPLES, _SAMPLE_TOKENS = 16, 2048  # of each source, in which spelled special tokens are counted
+_FULL_OF = 1 / 5000  # of the sample's tokens, and at least three
+
+
+def check_corpus(corpus: Corpus, reporter: Reporter) -> None:
+    for source in (*corpus.train, *corpus.validation_sources):
+        for remark in source.remarks:
+            log.warning("%s, in %s. Another tokenizer.chat_template may suit it better.", remark, source.name)
+        if source.chat and source.empty:
+            reporter.note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
+        _warn_of_spelled_tokens(source, corpus)
+    if chat := next((source.chat for source in corpus.train if source.chat), None):
+        _check_template(chat.template)
+    _check_packing(corpus, reporter)
+
+
+def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
+    """Decoding leaves out the special tokens that were read as such, so any that it gives were text."""
+    stream, tokenizer = source.stream, corpus.tokenizer
+    if all(file.format == "tokens" for file in source.files):
+        return
+    stride = max(_SAMPLE_TOKENS, stream.size // _SAMPLES)
+    samples = [stream.read(at, min(_SAMPLE_TOKENS, stream.size - at)) for at in range(0, stream.size, stride)]
+    texts = (tokenizer.backend.decode(each[each < tokenizer.size].tolist(), True) for each in samples)
+    found = Counter(token for text in texts for token in tokenizer.special_pattern.findall(text))
+    sampled = sum(map(len, samples))
+    if found.total() >= max(3, sampled * _FULL_OF) and source.source.special_tokens is None:
+        log.warning(
+            "%s spells special tokens, such as %s, %d times in a sample of %s tokens. They are trained on as text, "
+            "in pieces. Set the source's `special_tokens` to true to read them as such, or to false to keep them so.",
+            *(source.name, found.most_common(1)[0][0], found.total(), f"{sampled:,}"),
+        )
+
+
+def _check_template(template: ChatTemplate) -> None:
+    text, backend = template.sample(), template.tokenizer.backend
+    if pieces := sorted({each for each in re.findall(r"<\|[\w-]+\|>", text) if backend.token_to_id(each) is None}):
+        log.warning(
+            "The chat template writes %s, which the tokenizer spells in pieces. To make a token of each, list them in "
+            "tokenizer.add_tokens.",
+            ", ".join(pieces),
+        )
+    marked = re.findall(f"{OPEN}(.*?){CLOSE}", text, re.DOTALL)
+    if marked and not template.tokenizer.special_pattern.search(marked[-1].rpartition(SENTINEL)[2]):
+        log.warning(
+            "No special token ends the chat template's `generation` blocks, so the model will not learn to stop."
+        )
+
+
+def _check_packing(corpus: Corpus, reporter: Reporter) -> None:
+    data = corpus.data
+    for source in corpus.train:
+        if packing := source.packing:
+            _tell_of_long_documents(source.name, source.stream, packing, reporter)
+            reporter.note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
+    for name, stream in corpus.validation.items():
+        if data.packs(stream.is_chat):
+            _tell_of_long_documents(f"the validation set {name}", stream, Packing(stream, data.seq_len), reporter)
+
+
+def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, reporter: Reporter) -> None:
+    if not len(packing.too_long):
+        if not packing.sequences:
+            raise InputError(f"No document of {name} has two tokens, so none has a target. Set data.pack=stream.")
+        return
+    part, span = next(stream.stretches(int(packing.too_long[0]), 1))
+    record = part.record_at(span.start)
+    count = f"{len(packing.too_long):,} of the {packing.documents:,}"
+    facts = f"the first is in {part.origin}{f', record {record}' if record else ''}"
+    facts += f"; data.seq_len={packing.longest - 1} would hold the longest"
+    if not stream.is_chat:
+        reporter.note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({facts}).")
+    elif packing.sequences:
+        log.warning("%s conversations of %s are too long for a sequence, and are left out (%s).", count, name, facts)
+    else:
+        raise InputError(
+            f"Every conversation of {name} is too long for a sequence ({facts}). Raise data.seq_len, or set "
+            "data.pack=stream, which cuts them."
+        )
