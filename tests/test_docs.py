@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -12,13 +13,28 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def run_page(name, folder):
+    script = "\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.S))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
+    (folder / "transcript.txt").write_text(done.stdout + done.stderr)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+@pytest.mark.slow
+def test_the_tutorial_through_all_stages_ends_in_a_model_that_answers_and_stops(tmp_path):
+    done = run_page("stages.md", tmp_path)
+    assert re.search(r"In transformers: <\|user\|>.*<\|assistant\|>[^<]+<\|end\|>\n", done.stdout)
+    assert done.stdout.count("the same logits") == 2 and "<|end|>⟧" in done.stdout
+    first, *_, last = map(float, re.findall(r"Validation loss \(held-out(?:-chat|:ema)\): (.*)", done.stdout))
+    config = json.loads((tmp_path / "chat-model/config.json").read_text())
+    assert last < first and config["max_position_embeddings"] == 512 and "yarn" in str(config)
+
+
 @pytest.mark.slow
 def test_the_tutorial_runs_as_it_is_written(tmp_path):
-    script = "\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S))
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    (tmp_path / "transcript.txt").write_text(done.stdout + done.stderr)
-    assert done.returncode == 0, done.stderr[-3000:]
+    done = run_page("tutorial.md", tmp_path)
     for words in (
         "identical over the 60 steps",
         "failed, as it should",

@@ -73,7 +73,7 @@ class _Auditor:
             return damage
         expected = self._lines.get(checkpoint.step, {}).get("fingerprint")
         if checkpoint.step == run.timeline.origin.step and recipe.fork:
-            expected = run.metadata["lineage"][-1]["fingerprint"]
+            expected = None if "new_tokens" in run.metadata else run.metadata["lineage"][-1]["fingerprint"]
         elif checkpoint.step == 0 and not recipe.model.start_from:
             self.trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
             if problem := self._unlike(checkpoint):

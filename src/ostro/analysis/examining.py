@@ -37,8 +37,9 @@ def odd_documents(trainer: Trainer, step: int, usual: float) -> list[dict[str, A
 def _documents(trainer: Trainer, windows: list[Window], losses: Tensor, usual: float) -> list[dict[str, Any]]:
     documents: list[dict[str, Any]] = []
     for row, window in zip(losses.nan_to_num(torch.inf, torch.inf), windows):
+        scored = trainer.batches.scored(window)
         for file, record, places, tokens in trainer.batches.excerpts(window):
-            if len(targets := row[max(0, places.start - 1) : places.stop - 1]):
+            if len(targets := row[[place - 1 for place in places if scored[place]]]):
                 documents.append(
                     {
                         "file": file,

@@ -35,7 +35,7 @@ def score(trainer: Trainer, step: int, batches: Sequence[int]) -> Score:
     state.loss_scale = scale and max(1.0, scale / HEADROOM)
     for windows in map(trainer.batches.windows, batches):
         total = trainer.world.reduce(trainer.backpropagate(step, windows)).double().sum()
-        losses.append(float(total) / sum(window.targets for window in windows))
+        losses.append(float(total) / max(1, sum(trainer.targets(windows))))
         norms.append(total_norm(compress(trainer.sums.gradient_norms().tolist(), trained)) / trainer.loss_scale)
     state.loss_scale = scale
     return Score(*(fmean(values) if all(map(math.isfinite, values)) else math.inf for values in (losses, norms)))

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.plugin_uses import MODEL_KINDS
@@ -10,6 +11,7 @@ from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.cache_folder import cache_home
 from ostro.data.record import begin_corpus
+from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.model.cost import sequence_cost
 from ostro.plugins import loading
@@ -18,8 +20,9 @@ from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import data_order
 from ostro.setup.forking import fork_point
 from ostro.setup.models import PathLike
+from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.opening import check_paths
-from ostro.setup.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest, with_absolute_paths
+from ostro.setup.resolving import local_hardware, pin_hub_models, resolve_model, resolve_rest, with_absolute_paths
 from ostro.setup.trusting import load_trusted, plugins_for
 
 
@@ -56,13 +59,14 @@ def prepare(recipe: RecipeLike, overrides: Overrides = (), *, trust_code: bool =
 def _prepare(loaded: Recipe) -> Prepared:
     check_paths(loaded)
     parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
-    tokenizer = parent.tokenizer if parent else find_tokenizer(loaded)
+    loaded, tokenizer = starting_tokenizer(pin_hub_models(loaded, parent.recipe) if parent else loaded, parent)
     origin = checkpoint.ledger if checkpoint else Ledger()
     loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
     loaded = resolve_rest(loaded, local_hardware(loaded), origin)
     corpus = begin_corpus(loaded.data, tokenizer, parent.metadata if parent else None, LogReporter())
+    loaded = loaded.with_values({"data": corpus.data.plain()})
     offsets = data_order(loaded, corpus, parent, checkpoint)[0] if parent and checkpoint else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
     epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets).epochs(
@@ -99,6 +103,8 @@ class Passage:
     record: int | None  # the document's first line, or its row or item, from 1
     text: str
     tokens: list[int]
+    targets: list[bool]  # whether the step predicts each of the tokens
+    parts: list[str] | None  # of a conversation: its text, cut so that every second part, from the second, is targets
 
 
 @dataclass(frozen=True)
@@ -122,8 +128,17 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
     with loading.loaded(plugins_for(folder, trust_code, ["reader"])):
         batches, sequences = folder.batches(LogReporter()), []
     for window in batches.windows(step):
-        passages = [
-            Passage(e.file, e.record, folder.tokenizer.decode(e.tokens), e.tokens) for e in batches.excerpts(window)
-        ]
+        scored, is_chat, passages = batches.scored(window), batches.stream_of(window).is_chat, []
+        for file, record, places, tokens in batches.excerpts(window):
+            targets = scored[places].tolist()
+            parts = _parts(folder.tokenizer, tokens, targets) if is_chat else None
+            passages.append(Passage(file, record, folder.tokenizer.decode(tokens), tokens, targets, parts))
         sequences.append(SeenSequence(batches.corpus.train[window.source].name, passages))
     return SeenBatch(step, sequences)
+
+
+def _parts(tokenizer: Tokenizer, tokens: list[int], targets: list[bool]) -> list[str]:
+    """Decoded from the beginning, since some tokenizers drop the space before a first word."""
+    changes = [place for place, pair in enumerate(pairwise([False, *targets])) if pair[0] != pair[1]]
+    text, edges = tokenizer.decode(tokens), [len(tokenizer.decode(tokens[:place])) for place in changes]
+    return [text[start:stop] for start, stop in pairwise([0, *edges, len(text)])]

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 
 from ostro.config.choices import WITHOUT_PLUGINS
 from ostro.config.recipe import TASKS, EvalTask, Plugin
+from ostro.data.chat.conversations import Conversation, Unusable, chat_of
 from ostro.data.streams import flaw
 from ostro.errors import InputError, RunError, if_out_of_memory
 from ostro.model import cost
@@ -58,6 +60,9 @@ def generate(
     model: "PathLike | Scorer",
     prompt: str = "",
     *,
+    chat: str | list[dict[str, Any]] | dict[str, Any] | None = None,
+    system: str | None = None,
+    stream: Callable[[str], None] | None = None,
     max_tokens: int = 128,
     temperature: float = 0.8,
     top_k: int | None = None,
@@ -65,24 +70,37 @@ def generate(
     step: int | None = None,
     trust_code: bool = False,
 ) -> str:
-    """The text that follows `prompt`. At temperature 0 each token is the likeliest.
+    """The text that follows `prompt`, or the assistant's answer to `chat`. Temperature 0 takes the likeliest tokens.
 
-    For many prompts, pass what `load` returns.
+    A `chat` is a user's message, a list of messages, or a record with `messages` and perhaps `tools`. `stream` is
+    called with each piece of the text as it is made. For many prompts, pass what `load` returns.
     """
     if not isinstance(prompt, str):
-        raise InputError(f"The prompt is one string, not a {type(prompt).__name__}.")
+        raise InputError(f"The prompt is one string, not a {type(prompt).__name__}. Give messages as `chat`.")
     if max_tokens < 0 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1):
         raise InputError("max-tokens and temperature cannot be negative, and top-k is at least 1.")
     if problem := flaw(prompt, raw=False):
         raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
+    asked = _asked(prompt, chat, system)
     scorer = load(model, step=step, trust_code=trust_code) if isinstance(model, str | os.PathLike) else model
     from ostro.evals.generation import generate as sample
     from ostro.runtime.determinism import torch_defaults
 
     if scorer is model and step is not None:
         raise InputError("A model that is loaded has its step already. Give the step to `load`.")
-    with if_slow(f"Generating up to {max_tokens} tokens."), torch_defaults():
-        return sample(scorer, prompt, max_tokens, temperature, top_k, seed)
+    with nullcontext() if stream else if_slow(f"Generating up to {max_tokens} tokens."), torch_defaults():
+        return sample(scorer, asked, max_tokens, temperature, top_k, seed, stream)
+
+
+def _asked(prompt: str, chat: Any, system: str | None) -> str | Conversation:
+    if chat is None and system is not None:
+        raise InputError("A system message goes with a chat. Give the user's message as --chat.")
+    if chat is not None and prompt:
+        raise InputError("Give a prompt to go on from, or a chat to answer, not both.")
+    try:
+        return prompt if chat is None else chat_of(chat, system)
+    except Unusable as error:
+        raise InputError(f"The chat cannot be used: {error}.") from None
 
 
 def evaluate(

@@ -15,6 +15,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime.utilisation import gpu_figures
 from ostro.setup.forking import fork_point
 from ostro.setup.models import Trained, open_model
+from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.plugin_checks import check_names
 from ostro.setup.ranks import check_ranks, min_ranks
 from ostro.setup.resolving import Hardware, find_tokenizer, resolve_model, resolve_rest
@@ -75,10 +76,12 @@ def _as_recipe(subject: RecipeLike) -> RecipeLike:
 
 def _vocabulary(recipe: Recipe) -> int | None:
     """Without training or downloading a tokenizer, unless nothing else tells."""
+    if recipe.tokenizer.add_tokens and (recipe.fork or not recipe.tokenizer.train):
+        return starting_tokenizer(recipe, fork_point(recipe)[0] if recipe.fork else None)[1].size
     if recipe.model.vocab_size or recipe.model.start_from:
         return None
     if recipe.tokenizer.train:
-        return recipe.tokenizer.train.vocab_size
+        return recipe.tokenizer.train.vocab_size + len(recipe.tokenizer.add_tokens)
     if recipe.tokenizer.path:
         return find_tokenizer(recipe).size
     if not recipe.model.is_built_in and not recipe.data.train:

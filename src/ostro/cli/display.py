@@ -92,6 +92,20 @@ def showing_log() -> Iterator[None]:
         ours.setLevel(level)
 
 
+class TextStream:
+    """Writes text to standard output as it comes. The bars end first, since they would draw over it."""
+
+    def __init__(self, opening: str) -> None:
+        self.unwritten, self._out = opening, sys.stdout
+
+    def __call__(self, piece: str) -> None:
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, _Plain):
+                handler.end()
+        print(printable(self.unwritten + piece), end="", file=self._out, flush=True)
+        self.unwritten = ""
+
+
 def is_main() -> bool:
     """Under torchrun, one rank speaks."""
     return not under_torchrun() or os.environ.get("RANK") == "0"

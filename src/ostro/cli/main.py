@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import asdict, is_dataclass
 from functools import partial
+from json import loads
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -17,7 +18,7 @@ from typer import Argument, Option
 
 from ostro import __version__, api
 from ostro.cli import render
-from ostro.cli.display import is_main, printable, showing_log
+from ostro.cli.display import TextStream, is_main, printable, showing_log
 from ostro.cli.hints import HintingCommand
 from ostro.errors import InputError, Interrupted, OstroError
 from ostro.files import to_json
@@ -211,6 +212,9 @@ def evaluate(
 def generate(
     model: Model,
     prompt: Annotated[str, Option(help="The text to go on from.")] = "",
+    chat: Annotated[str | None, Option(help="A user's message to answer, through the chat template.")] = None,
+    messages: Annotated[Path | None, Option(help="A JSON file with a whole chat to answer.")] = None,
+    system: Annotated[str | None, Option(help="The chat's system message.")] = None,
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to add.")] = 128,
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, Option(min=1, help="Draw from only this many of the likeliest.")] = None,
@@ -219,22 +223,25 @@ def generate(
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
-    """Sample text from a model."""
+    """Sample text from a model, or its answer to a chat. The text is printed as it is made."""
+    if messages and chat is not None:
+        raise InputError("Give --chat or --messages, not both.")
+    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
+    options |= {"chat": _read_chat(messages) if messages else chat, "system": system, "step": step}
+    stream = None if json or not is_main() else TextStream(prompt)
     _answer(
-        lambda: api.generate(
-            model,
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            seed=seed,
-            step=step,
-            trust_code=trust_code,
-        ),
-        lambda text: [prompt + text],
+        lambda: api.generate(model, prompt, stream=stream, trust_code=trust_code, **options),
+        lambda _: [stream.unwritten if stream else ""],
         json,
         lambda text: {"prompt": prompt, "completion": text, "text": prompt + text},
     )
+
+
+def _read_chat(file: Path) -> Any:
+    try:
+        return loads(file.read_bytes()) or []
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} should hold one chat as JSON, such as a list of messages: {error}.") from None
 
 
 @command()

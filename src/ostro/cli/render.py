@@ -107,8 +107,10 @@ def batch(result: SeenBatch) -> Lines:
     for number, sequence in enumerate(result.sequences, 1):
         yield f"=== Step {result.step}, sequence {number} of {len(result.sequences)}, from {sequence.source}"
         for passage in sequence.documents:
-            yield f"--- {_place(passage.file, passage.record)}"
-            yield passage.text
+            counted = f"; {sum(passage.targets)} of {len(passage.tokens)} tokens are ⟦targets⟧" if passage.parts else ""
+            yield f"--- {_place(passage.file, passage.record)}{counted}"
+            parts = enumerate(passage.parts or [passage.text])
+            yield "".join(f"⟦{part}⟧" if index % 2 else part for index, part in parts)
 
 
 def _place(file: str, record: int | None) -> str:

@@ -40,8 +40,16 @@ IDLE = """early_stopping length_penalty diversity_penalty renormalize_logits rem
 def generation_settings(tokenizer: Tokenizer) -> dict[str, Any]:
     """Those of the model that a tokenizer came with. config.json counts only where there is no file for them."""
     if "generation_config.json" in tokenizer.model_files:
-        return tokenizer.model_config("generation_config.json")
-    return settings_in(tokenizer.model_config("config.json"))
+        return with_end_of_turn(tokenizer.model_config("generation_config.json"), tokenizer)
+    return with_end_of_turn(settings_in(tokenizer.model_config("config.json")), tokenizer)
+
+
+def with_end_of_turn(settings: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """A model that has been trained on conversations also stops at the end of its turn."""
+    ends = as_list(settings.get("eos_token_id"))
+    if tokenizer.end_of_turn_id in (None, *ends):
+        return settings
+    return settings | {"eos_token_id": [*ends, tokenizer.end_of_turn_id]}
 
 
 def settings_in(config: dict[str, Any]) -> dict[str, Any]:

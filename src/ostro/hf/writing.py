@@ -22,7 +22,7 @@ from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
 from ostro.hf.card import carried_notices, model_card
 from ostro.hf.families import Family
-from ostro.hf.generation_config import as_list, generation_settings, settings_in
+from ostro.hf.generation_config import as_list, generation_settings, settings_in, with_end_of_turn
 from ostro.hf.reading import WEIGHT_FILES
 from ostro.hf.tensors import file_tensors
 from ostro.model.weights import WeightSource
@@ -155,7 +155,7 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer | None, model: Architect
         generation["suppress_tokens"] = sorted({*as_list(generation.get("suppress_tokens")), *spare_rows})
     write_json(folder / "generation_config.json", generation)
     # A padding id would have its embedding frozen by some classes, so only generation gets one.
-    return ids(tokenizer.model_config("config.json")) | {"pad_token_id": None}
+    return ids(with_end_of_turn(tokenizer.model_config("config.json"), tokenizer)) | {"pad_token_id": None}
 
 
 def push(folder: Path, repository: str, revision: str | None = None) -> None:

@@ -118,7 +118,7 @@ def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
         return 0
     if model.attention_cap is not None or (device == "cpu" and model.dropout_of("attention")):
         return (8 + element) * model.heads  # the scores
-    return 0 if model.has_plain_attention(length, recipe.data.mask_documents) else element  # the mask
+    return 0 if model.has_plain_attention(length, recipe.data.has_document_masks) else element  # the mask
 
 
 def choose_layout(recipe: Recipe, ranks: int, node: int, device_memory: int) -> ParallelSection:

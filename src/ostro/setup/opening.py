@@ -13,12 +13,12 @@ from ostro.config.data import Source
 from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
+from ostro.data.chat.kinds import kinds_as_before
 from ostro.data.corpus import Corpus, training_sources
 from ostro.data.epochs import layout_of
 from ostro.data.locate import find, is_local
 from ostro.data.record import begin_corpus, pin_revisions, record_of
 from ostro.data.reporter import Silent
-from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
 from ostro.model.implementations import implementation_of
@@ -31,16 +31,15 @@ from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
 from ostro.setup.long_context import note_new_positions
+from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
 from ostro.setup.plugin_checks import check_names, check_training
 from ostro.setup.resolving import (
     check_model,
-    find_tokenizer,
     local_hardware,
     pin_hub_models,
     require_same_shapes,
     resolve_model,
     resolve_rest,
-    same_tokenizer,
 )
 from ostro.setup.resuming import check_against_metrics, has_no_past, refuse_edits, refuse_new_bits
 from ostro.setup.schedule_warnings import warn_of_jump, warn_of_long_warmup
@@ -142,7 +141,7 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     if not parent:
         _check_tokenizer_of(draft.model.start_from)
 
-    tokenizer = _tokenizer(recipe, parent)
+    recipe, tokenizer = starting_tokenizer(recipe, parent)
     recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
     warn_of_long_warmup(recipe)
     start = Path(recipe.model.start_from or "")
@@ -156,8 +155,13 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
+    grown = growth(recipe, tokenizer, parent)
     corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None, LogReporter())
-    metadata = _data_metadata(recipe, corpus) | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
+    had_masks, recipe = recipe.data.has_document_masks, recipe.with_values({"data": corpus.data.plain()})
+    if recipe.data.has_document_masks and not had_masks:  # a source has turned out to hold conversations
+        check_training(recipe, None)
+    note_end_of_turn(corpus)
+    metadata = _data_metadata(recipe, corpus) | grown | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
     metadata |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
     if anew:
         _forget_beginning(run)
@@ -181,21 +185,9 @@ def _check_tokenizer_of(start: str | None) -> None:
         _ = RunFolder(Path(start).parent.parent).tokenizer
 
 
-def _tokenizer(recipe: Recipe, earlier: RunFolder | None) -> Tokenizer:
-    """A run keeps its own copy, so it does not matter what has become of the original."""
-    if earlier is None:
-        return find_tokenizer(recipe)
-    if not same_tokenizer(recipe, earlier):
-        raise InputError(
-            f"The recipe's tokenizer is not the one that {earlier.path} was trained with. "
-            f"Set tokenizer={earlier.path / 'tokenizer'}, or begin a new run in another run_dir."
-        )
-    return earlier.tokenizer
-
-
 def _resume(run: RunFolder, recipe: Recipe) -> None:
     given, recipe = recipe, pin_hub_models(recipe, run.recipe)
-    stored, tokenizer = run.recipe, _tokenizer(recipe, run)
+    stored, (recipe, tokenizer) = run.recipe, resumed_tokenizer(recipe, run)
     if run.metadata["format"] == 1:
         check_against_metrics(run)
     if recipe.fork and stored.fork:
@@ -208,13 +200,15 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
         )
     recipe = resolve_model(recipe, tokenizer.size, stored)
     recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
-    recipe = recipe.with_values({"data": pin_revisions(recipe.data, stored.data).plain()})
+    recipe = recipe.with_values({"data": kinds_as_before(pin_revisions(recipe.data, stored.data), stored.data).plain()})
     changes = differences(stored, recipe)
     refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
     refuse_edits(run, given, recipe)
     if any(change.key == "parallel.tensor" for change in changes):
         check_training(recipe, None)
-    metadata = run.metadata | _data_metadata(recipe, run.reopen_corpus(recipe.data, LogReporter()))
+    corpus = run.reopen_corpus(recipe.data, LogReporter())
+    recipe = recipe.with_values({"data": corpus.data.plain()})  # a new validation set may hold conversations
+    metadata = run.metadata | _data_metadata(recipe, corpus)
 
     if changes:
         log.info("Changed since the last launch: %s.", "; ".join(map(str, changes)))

@@ -44,6 +44,7 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
         try_portably(recipe)
     if not (recipe.model.plugin_parts or optim.groups or foreign):
         return
+    from ostro.model.growing import vocabulary_parameters
     from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
     from ostro.model.weights import skeleton, state_of
     from ostro.optim.foreign_trial import check_optimizer
@@ -65,6 +66,7 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
         try_blocks(recipe)
     if recipe.model.plugin_parts and start:
         ours, theirs = {name: list(each.shape) for name, each in state_of(model).items()}, start.manifest["shapes"]
+        ours |= {name: theirs.get(name) for name in vocabulary_parameters(recipe.model.architecture)}  # may grow
         if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
             raise InputError(
                 f"The plug-ins now give {name} the shape {ours.get(name)}, and in {start.path} it has "

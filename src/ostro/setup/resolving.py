@@ -17,6 +17,7 @@ from ostro.config.timeline import Ledger, Timeline
 from ostro.data.corpus import trained_tokenizer
 from ostro.data.locate import is_local
 from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, load_tokenizer, read_model_files
+from ostro.data.tokenizer_changes import apply_changes, extend_vocabulary
 from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
 from ostro.hf.generation_config import generation_settings
@@ -97,6 +98,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         "eval.tasks": [task(each) for each in recipe.eval.tasks],
         "probes.plugins": [anchored(plugin, always=True) for plugin in recipe.probes.plugins],
     }
+    if template := recipe.tokenizer.template_location:
+        values["tokenizer"]["chat_template"] = anchored(template)
     for key in ("train", "validation"):
         values[f"data.{key}"] = [
             source.plain() | {"path": pattern(source.path), "dataset": anchored(source.dataset)}
@@ -120,23 +123,20 @@ def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
 
 
 def find_tokenizer(recipe: Recipe) -> Tokenizer:
-    section, start = recipe.tokenizer, _start_with_tokenizer(recipe)
+    section, start = recipe.tokenizer, start_with_tokenizer(recipe)
     if section.train:
         tokenizer = trained_tokenizer(section, recipe.data, LogReporter())
     else:
-        tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos)
-    if start and (section.train or section.path) and has_tokenizer(start):
-        theirs = load_tokenizer(start, section.eos, bos=False).backend.get_vocab()
-        if not theirs.items() <= tokenizer.backend.get_vocab().items():
-            raise InputError(
-                f"The recipe's tokenizer is not the one of {start}. Set tokenizer=null to use the model's."
-            )
+        tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos, section.add_tokens)
     tokenizer.adopt_model(read_model_files(find_file(start).parent) if start else {})
+    if start and (section.train or section.path) and has_tokenizer(start):
+        extend_vocabulary(tokenizer, start)
+    apply_changes(tokenizer, section)
     generation_settings(tokenizer)  # a damaged file is told now, and not when the run has ended
     return tokenizer
 
 
-def _start_with_tokenizer(recipe: Recipe) -> str | None:
+def start_with_tokenizer(recipe: Recipe) -> str | None:
     """A checkpoint's tokenizer is its run's."""
     start = recipe.model.start_from
     return str(Path(start).parent.parent) if start and (Path(start) / MANIFEST).exists() else start
@@ -144,8 +144,9 @@ def _start_with_tokenizer(recipe: Recipe) -> str | None:
 
 def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
     """Whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
-    section, theirs, kept = recipe.tokenizer, earlier.recipe.tokenizer, earlier.tokenizer
-    name = section.path or _start_with_tokenizer(recipe) or DEFAULT
+    section, theirs = recipe.tokenizer.without_template(), earlier.recipe.tokenizer.without_template()
+    kept = earlier.tokenizer
+    name = section.path or start_with_tokenizer(recipe) or DEFAULT
     # A file that has only been moved is the same, though the settings beside it may count for more today.
     moved = not section.train and (section.eos, section.bos) == (theirs.eos, theirs.bos)
     if section != theirs and not (moved and _holds_as_written(name, kept)):
@@ -157,7 +158,7 @@ def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
 
 def _reads_as(folder: Path, section: TokenizerSection, kept: Tokenizer) -> bool:
     with suppress(InputError):
-        today = load_tokenizer(folder, section.eos, section.bos)
+        today = load_tokenizer(folder, section.eos, section.bos, section.add_tokens)
         today.adopt_model(kept.model_files)
         return today.digest == kept.digest
     return False
@@ -187,12 +188,13 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
         check_division(architecture, recipe.parallel)
         return recipe.with_values({"model": architecture.plain() | {"from": start}, "data.seq_len": seq_len})
     if start and base:
-        values = base.plain() | changes
+        values = _with_new_rows(base.plain() | changes, recipe, vocabulary)
         _require_usable_weights(base, settle(values | {"window_layers": "all"}), start)
     else:
         preset = PRESETS[section.preset] if section.preset else {}
         values = override(preset, changes)
         values["vocab_size"] = changes.get("vocab_size") or vocabulary or preset.get("vocab_size")
+        values = _with_new_rows(values, recipe, vocabulary) if recipe.fork else values
     if vocabulary and values["vocab_size"] < vocabulary:
         raise InputError(
             f"The model has a vocabulary of {values['vocab_size']:,}, and the tokenizer has {vocabulary:,} "
@@ -211,6 +213,12 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
     check_division(architecture, recipe.parallel)
     model = architecture.plain() | {"preset": section.preset, "from": start}
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
+
+
+def _with_new_rows(values: dict[str, Any], recipe: Recipe, vocabulary: int | None) -> dict[str, Any]:
+    """Weights that exist already grow to hold the tokens that the recipe adds, or that its own tokenizer has."""
+    may_grow = recipe.tokenizer.add_tokens or (recipe.tokenizer.path and recipe.model.start_from)
+    return values | {"vocab_size": max(values["vocab_size"], vocabulary)} if vocabulary and may_grow else values
 
 
 def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
@@ -251,6 +259,7 @@ def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> No
     for key, value in old.plain().items():
         free = any(part in key for part in _SHAPELESS)
         free &= key != "balance" or "bias" not in (old.balance, new.balance)
+        free |= key == "vocab_size" and new.vocab_size > old.vocab_size
         free |= key == "dense_layers" and old.expert_layers == new.expert_layers
         free |= (key == "context" and old.positions == "rope") or (key == "activation" and old.gated == new.gated)
         if not free and value != getattr(new, key):

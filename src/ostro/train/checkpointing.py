@@ -17,6 +17,7 @@ from ostro.runs.restarts import open_corruptions
 from ostro.runs.saver import Saver
 from ostro.setup.models import open_model
 from ostro.train.corruption import Finding, announce_corruption, first_wrong_step, last_sound_step
+from ostro.train.growing import restore_from_parent, with_new_tokens
 from ostro.train.guard import describe_rollback
 from ostro.train.rate_search import Trial, needs_search, search_rate
 from ostro.train.restoring import restore, save
@@ -55,12 +56,13 @@ class CheckpointManager:
         recipe, trainer = self.run.recipe, self.trainer
         with if_slow("Setting up the weights, and saving them."):
             if recipe.fork:
-                restore(trainer, RunFolder(recipe.fork.parent).checkpoints.exactly(recipe.fork.step or 0))
+                restore_from_parent(trainer, self.run, RunFolder(recipe.fork.parent), recipe.fork.step or 0)
                 if not self.run.metadata["lineage"][-1]["same_data"]:
                     trainer.state.guard.forget_history()
             elif recipe.model.start_from:
                 source = open_model(recipe.model.start_from, checked=True, implementation=recipe.model.implementation)
-                trainer.begin(upcycled(source.weights, source.architecture, recipe.model.architecture, recipe.seed))
+                weights = with_new_tokens(source.weights, source.architecture, self.run)
+                trainer.begin(upcycled(weights, source.architecture, recipe.model.architecture, recipe.seed))
             else:
                 trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
             self._cut_journals()

@@ -26,16 +26,16 @@ class PartGradient(NamedTuple):
 def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient]:
     """In passes whose gradients the step then overwrites. Empty if the step has one micro-batch."""
     windows, size = trainer.batches.windows(step), settled(trainer.recipe.train.micro_batch_size)
-    count, all_targets = len(windows) // size, sum(window.targets for window in windows)
+    count, counts = len(windows) // size, trainer.targets(windows)
     parts = min(parts, count)
     trained = [not settings.frozen for _, settings in trainer.optimizer.parameters]
     found = []
     for first, stop in pairwise(count * part // parts for part in range(parts + 1)) if parts > 1 else ():
-        if targets := sum(window.targets for window in windows[first * size : stop * size]):
+        if targets := sum(counts[first * size : stop * size]):
             turns = [(first + index, real) for index, real in trainer.layout.data.turns(stop - first)]
             trainer.backpropagate(step, windows, turns=turns)
             norm = total_norm(compress(trainer.sums.gradient_norms().tolist(), trained)) / trainer.loss_scale
-            found.append(PartGradient(targets, norm * all_targets / targets))
+            found.append(PartGradient(targets, norm * sum(counts) / targets))
     return found
 
 

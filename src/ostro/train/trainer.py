@@ -31,6 +31,8 @@ from ostro.train.guard import Guard, attempt_of, lr_factor
 from ostro.train.prefetch import CHECKSUMS, Prefetcher
 from ostro.train.state import State, StepRecord
 
+NO_TARGETS = "no targets"  # why a step is skipped whose data masks them all
+
 
 class Trainer:
     """Takes a resolved recipe. Its weights are undefined until `begin` or `restore`."""
@@ -87,15 +89,20 @@ class Trainer:
     def kernels(self) -> dict[str, str]:
         """Those of Ostro's own that the run uses in place of the plain ones, which round differently."""
         model, data = self.model.config, self.recipe.data
-        plain = model.has_plain_attention(data.seq_len, data.mask_documents)
+        plain = model.has_plain_attention(data.seq_len, data.has_document_masks)
         blocked = model.takes_blocked_attention(data.seq_len, self.device.type) and not plain
         return {"attention": "blocked"} if blocked else {}
+
+    def targets(self, windows: list[Window]) -> list[int]:
+        """How many each of a step's sequences has. Every rank must call it."""
+        return self._prefetcher.targets(windows)
 
     def step(self) -> StepRecord:
         began, state = time.perf_counter(), self.state
         step = state.step + 1
         scale = self._last_scale = self.loss_scale
         windows, _, own_checksum = self._prefetcher.step(step)
+        counts = self.targets(windows)
         with record_function("forward and backward"):
             losses = (self.passes or self.backpropagate)(step, windows).sum(1, dtype=torch.float64)
             sums = self.world.combine(F.pad(losses, (1, 0), value=own_checksum))
@@ -106,14 +113,15 @@ class Trainer:
         checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()  # the one wait before the update
         row_losses = figures[: len(windows)]
         trained = [not settings.frozen for _, settings in self.optimizer.parameters]
-        loss, norm = _mean(row_losses, windows), total_norm(compress(figures[len(windows) :], trained)) / scale
-        logged = self._logged_values(windows)
+        loss, norm = _mean(row_losses, counts), total_norm(compress(figures[len(windows) :], trained)) / scale
+        logged = self._logged_values(sum(counts))
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
 
         self.guard.begin_step(state.guard, step)
         self.guard.retest(state.guard, step, loss, norm)
         skipped = (
             self.guard.passes_over(state.guard, step)
+            or (None if any(counts) else NO_TARGETS)
             or self._adjust_loss_scale(loss, norm)
             or self.guard.judge(state.guard, step, loss, norm)
         )
@@ -130,8 +138,8 @@ class Trainer:
         record = StepRecord(
             ledger=self.batches.timeline.after(step),
             loss=loss,
-            source_losses=self._by_source(row_losses, windows),
-            targets=sum(window.targets for window in windows),
+            source_losses=self._by_source(row_losses, counts, windows),
+            targets=sum(counts),
             lr=lr,
             grad_norm=norm,
             fingerprint=weights,
@@ -162,7 +170,8 @@ class Trainer:
         the micro-batches to take in place of this rank's own. `observe` is shown each pass's output and losses.
         """
         size = settled(self.recipe.train.micro_batch_size)
-        scale = self.loss_scale / sum(window.targets for window in windows)
+        counts = self.targets(windows)
+        scale = self.loss_scale / max(1, sum(counts))
         losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
         compiled = self.recipe.runtime.compile is True and watcher is None
         count = len(turns) * self.layout.data.size if turns else min(len(windows) // size, limit or len(windows))
@@ -177,7 +186,7 @@ class Trainer:
                 batch = batch.as_dummy()
             if watcher:
                 watcher(batch)
-            self.model.auxiliary.begin_pass(scale, sum(window.targets for window in windows[rows]) if real else 0)
+            self.model.auxiliary.begin_pass(scale, sum(counts[rows]) if real else 0)
             objective = self._objective(scale, watched=watcher is not None)
             seed = derive_seed(self.recipe.seed, "dropout", step, index)
             total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
@@ -215,14 +224,14 @@ class Trainer:
             scale, self.recipe.train.z_loss, workspace, compiled, self._loss_function, self.model.auxiliary
         )
 
-    def _logged_values(self, windows: list[Window]) -> dict[str, float]:
+    def _logged_values(self, targets: int) -> dict[str, float]:
         """On the main rank. A run with nothing to log waits for nothing here."""
         if not (self.model.logs_values or self._loss_function):
             return {}
         if self.model.config.plugin_parts:
             self.layout.buffers.refuse_changes(self.model)
         rows = [row for rank in self.world.gather_on_main(self.model.auxiliary.take_rows(self.device)) for row in rank]
-        return merge_rows(rows, self.sharding.tensor * sum(window.targets for window in windows))
+        return merge_rows(rows, self.sharding.tensor * targets)
 
     def _adjust_loss_scale(self, loss: float, norm: float) -> str | None:
         """In fp16, a gradient that overflows under a scale above 1 is the scale's fault, not the run's."""
@@ -237,13 +246,13 @@ class Trainer:
             state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
         return None
 
-    def _by_source(self, row_losses: list[float], windows: list[Window]) -> dict[str, float]:
+    def _by_source(self, row_losses: list[float], counts: list[int], windows: list[Window]) -> dict[str, float]:
         sources, losses = self.batches.corpus.train, {}
-        for index in sorted({window.source for window in windows}) if len(sources) > 1 else ():
+        for index in sorted({window.source for window in compress(windows, counts)}) if len(sources) > 1 else ():
             rows = [row for row, window in enumerate(windows) if window.source == index]
-            losses[sources[index].name] = _mean([row_losses[row] for row in rows], [windows[row] for row in rows])
+            losses[sources[index].name] = _mean([row_losses[row] for row in rows], [counts[row] for row in rows])
         return losses
 
 
-def _mean(row_losses: list[float], windows: list[Window]) -> float:
-    return sum(row_losses) / sum(window.targets for window in windows)
+def _mean(row_losses: list[float], counts: list[int]) -> float:
+    return sum(row_losses) / max(1, sum(counts))
