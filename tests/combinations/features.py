@@ -5,8 +5,11 @@ A new feature joins every other with one line here. The first choice of each kin
 
 from pathlib import Path
 
+from benchmarks.small_models import small_config
+from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SHAPE = {"model.width": 32, "model.context": 32, "model.init_std": 0.1}
+SHAPE = {"model.width": 32, "model.context": 64, "model.init_std": 0.1}
 EXPERTS = {"model.experts": 4, "model.experts_per_token": 2, "model.expert_width": 16}
 # One update at a thousand times the rate, which the guard must undo.
 SPIKE = {"train.steps": 12, "optim.lr": 2.0, "optim.schedule": [[8, 1e-3], [9, 1], [10, 1e-3]], "optim.warmup_steps": 0}
@@ -21,6 +24,17 @@ def example(name, overrides):
     return {"plugins": [str(EXAMPLES / f"{name}.py")]} | overrides
 
 
+def stock(kind):
+    return lambda _: {"model": {"implementation": "transformers", "config": small_config(kind)}}
+
+
+def text_and_chat(trial):
+    chats = write_chats(trial.folder / "chats.jsonl", [each for each in conversations(80) if len(each) == 2])
+    sources = [{"path": str(path), "weight": 1} for path in (trial.recipe["data"]["train"], chats)]
+    return {"tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": TEMPLATE, "data.train": sources}
+
+
+# A choice is overrides of the tiny recipe, or a function of the `Trial` that gives them.
 FEATURES = {
     "model": {
         "llama": family("llama-2-7b", heads=4, kv_heads=2),
@@ -29,6 +43,8 @@ FEATURES = {
         "gemma3": family("gemma-3-1b", kv_heads=2, head_size=8, window=6, window_layers=[0]),
         "olmo2": family("olmo-2-1b", kv_heads=2),
         "granite": family("granite-3.1-2b", kv_heads=2, logit_divisor=2),
+        "transformers' phi3": stock("phi3"),
+        "transformers' deepseek": stock("deepseek_v3"),
     },
     "experts": {
         "dense": {},
@@ -62,10 +78,17 @@ FEATURES = {
         "pipeline": {"parallel.pipeline": 2},
         "expert": {"parallel.expert": 2},
     },
-    "data": {"text": {}, "document masks": {"data.mask_documents": True}},
+    "data": {
+        "text": {},
+        "document masks": {"data.mask_documents": True},
+        "packed": {"data.pack": "documents"},
+        "chat": text_and_chat,
+    },
+    "averaging": {"last weights": {}, "ema": {"train.ema_decay": 0.8}},
+    "parametrisation": {"standard": {}, "mup": {"model.base_width": 16}},
     "guard": {"calm": {}, "skip": {"guard.skip_steps": [4]}, "rollback": SPIKE},
     # These start from a parent, which has the run's other settings.
-    "start": {"fresh": {}, "fork": {}, "from weights": {}},
+    "start": {"fresh": {}, "fork": {}, "fork with new tokens": {}, "from weights": {}},
 }
 
 # What is refused before launch, and words of the reason. No run of the promise makes all the choices of a line.
@@ -81,4 +104,21 @@ REFUSED = {
     ("portable", "tensor", "own block"): "block quiet",
     ("expert", "dense"): "experts",
     ("tensor", "own loss"): "parallel.tensor",
+}
+NOT_FOR_TRANSFORMERS = {
+    "balance loss": "model.experts",
+    "balance bias": "model.experts",
+    "own attention": "model.attention",
+    "own block": "model.block",
+    "mup": "model.base_width",
+    "portable": "portable",
+    "tensor": "parallel.tensor",
+    "pipeline": "parallel.pipeline",
+    "expert": "parallel.expert",
+}
+REFUSED |= {
+    (model, choice): words
+    for model in FEATURES["model"]
+    if model.startswith("transformers")
+    for choice, words in NOT_FOR_TRANSFORMERS.items()
 }

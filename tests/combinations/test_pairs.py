@@ -32,13 +32,19 @@ def test_a_run_that_drifts_is_noticed(tiny, tmp_path, monkeypatch):
         Trial(tiny, plainest([]), tmp_path, {}).check_resume()
 
 
-def plainest(choices, despite=None):
-    return completed(choices, FEATURES, REFUSED.keys() - {despite}, lambda _, kind: kind)
+def plainest(choices):
+    """With the plain choice of every other kind, or else the first that does not make a second refusal."""
+    others = REFUSED.keys() - {tuple(choices)}
+    return completed(choices, FEATURES, others, first) or completed(choices, FEATURES, [], first)
+
+
+def first(_, kind):
+    return kind
 
 
 @pytest.mark.parametrize("line", REFUSED, ids=", ".join)
 def test_what_cannot_work_is_refused_before_launch(tiny, tmp_path, line):
-    trial = Trial(tiny, plainest(list(line), despite=line), tmp_path, {})
+    trial = Trial(tiny, plainest(list(line)), tmp_path, {})
     with pytest.raises(InputError) as refusal:
         trial.train("run", trial.ranks)
     assert REFUSED[line] in str(refusal.value)

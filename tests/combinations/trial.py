@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,9 @@ from tests.ranks import on_ranks
 from tests.support import bits, events
 
 PARENT_STEPS = 2
-COMMON = {"train.steps": 5, "train.batch_size": 6, "optim.lr": 2e-3, "eval.max_tokens": 64, "eval.sample_tokens": 2}
+NEW_TOKENS = [f"<new {number}>" for number in range(30)]  # more than any model has spare rows
+COMMON = {"train.steps": 5, "train.batch_size": 6, "optim.lr": 2e-3, "data.seq_len": 48}
+COMMON |= {"eval.max_tokens": 96, "eval.sample_tokens": 2}
 WATCHED = {"probes.every": 3, "eval.every": 3, "guard.crosscheck_every": 4}
 ALONE = {"parallel.shard": "none", "parallel.offload": False, "parallel.activation_checkpointing": "none"}
 ALONE |= {f"parallel.{key}": 1 for key in ("replicas", "tensor", "pipeline", "expert")}
@@ -46,10 +49,11 @@ class Trial:
             or (self.has("tensor", "pipeline") and not self.has("portable"))
         )
 
-    @property
+    @cached_property
     def settings(self):
         merged = COMMON | {"plugins": []}
-        for overrides in map(CHOICES.get, self.choices):
+        for choice in map(CHOICES.get, self.choices):
+            overrides = choice(self) if callable(choice) else choice
             merged |= overrides | {"plugins": merged["plugins"] + overrides.get("plugins", [])}
         return merged | self.changes
 
@@ -58,8 +62,11 @@ class Trial:
         if name != "parent" and not self.has("fresh"):
             if not parent.exists():
                 self.train("parent", changes=ALONE, stop_at=PARENT_STEPS)
-            settings |= {"fork.from" if self.has("fork") else "model.from": str(parent), "data.seed": 5}
-        on_ranks(ranks, train_as_rank, self.recipe, settings | (changes or {}), Request(stop_at=stop_at))
+            settings |= {"model.from" if self.has("from weights") else "fork.from": str(parent), "data.seed": 5}
+            if self.has("fork with new tokens"):
+                settings["tokenizer.add_tokens"] = [*settings.get("tokenizer.add_tokens", []), *NEW_TOKENS]
+        recipe = self.recipe | {"model": settings.pop("model", self.recipe["model"])}
+        on_ranks(ranks, train_as_rank, recipe, settings | (changes or {}), Request(stop_at=stop_at))
         return RunFolder(self.folder / name)
 
     def check(self):
@@ -94,7 +101,7 @@ class Trial:
         loss, other = (api.evaluate(each.path, data=text, limit=3, nproc=1)["loss"] for each in (run, unbroken))
         assert math.isfinite(loss) and loss == other
         try:
-            (exported,) = api.export(run.path, self.folder / "export")
+            (exported,) = api.export(run.path, self.folder / "export", ema=self.has("ema"))
         except InputError:
             assert not self.has_a_stock_class and not (self.folder / "export").exists()
         else:
