@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
     parser.add_argument("--widths", nargs="+", type=int)
-    parser.add_argument("--powers", nargs="+", type=int, default=range(-9, -3), help="the rates, as powers of 2")
+    parser.add_argument("--powers", nargs="+", type=int, default=range(-11, -5), help="the rates, as powers of 2")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     {"coordinates": coordinates, "transfer": transfer}[options.check](options)

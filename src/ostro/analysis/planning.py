@@ -14,6 +14,7 @@ from ostro.parallel.division import check_division, stages_of
 from ostro.parallel.memory import FITS, Memory, choose_layout, memory_per_rank
 from ostro.runs.retention import ANCHORS_KEPT
 from ostro.runtime.utilisation import gpu_figures
+from ostro.setup.context_checks import check_context
 
 WORTH_CHANGING = 0.97  # of the time
 
@@ -57,6 +58,7 @@ class Plan:
     stages: list[int]  # the layers in each
     reduce: str = "ordered"
     replicas: int = 1
+    context: int = 1
     nodes: int = 1
     accumulation: int = 1  # a rank's passes in a step
     idle_ranks: int = 0  # that never have a micro-batch
@@ -107,6 +109,7 @@ def plan_run(recipe: Recipe, origin: Ledger, cluster: Cluster) -> Plan:
         stages=[len(layers) for layers in stages_of(model, length, layout.pipeline)],
         reduce=layout.reduce,
         replicas=layout.replicas,
+        context=layout.context,
         nodes=-(-cluster.ranks // cluster.gpus_per_node),
         accumulation=passes,
         idle_ranks=max(0, data_ranks - micro_batches) * layout.ranks_per_model,
@@ -133,7 +136,7 @@ def _estimate(recipe: Recipe, origin: Ledger, cluster: Cluster) -> _Estimate:
 
 def _step_seconds(recipe: Recipe, layout: ParallelSection, cluster: Cluster, batch_size: int) -> dict[str, float]:
     model, length, size = recipe.model, recipe.data.seq_len, settled(recipe.train.micro_batch_size)
-    speed = layout.tensor * gpu_figures(cluster.gpu)[0] * cluster.utilisation / size
+    speed = layout.tensor * layout.context * gpu_figures(cluster.gpu)[0] * cluster.utilisation / size
     stages = [[cost.block_flops(model, n, length) for n in each] for each in stages_of(model, length, layout.pipeline)]
     repeated = [sum(flops[: layout.recomputed_blocks(len(flops))]) / 3 / speed for flops in stages]
     useful = [sum(flops) / speed for flops in stages]
@@ -184,8 +187,8 @@ def _token_bytes(recipe: Recipe, tokens: int) -> int:
 def _recommend(recipe: Recipe, origin: Ledger, cluster: Cluster, present: _Estimate) -> list[str] | None:
     """The fastest that fits, among the layouts that keep the promise if any of them fits."""
     room = FITS * gpu_figures(cluster.gpu)[1]
-    for divided in (False, True):
-        tried = [(_estimate(each, origin, cluster), each) for each in _candidates(recipe, cluster, divided)]
+    for divided, context in _tiers(recipe):
+        tried = [(_estimate(each, origin, cluster), each) for each in _candidates(recipe, cluster, divided, context)]
         if fitting := [pair for pair in tried if pair[0].memory.total <= room]:
             least = min(estimate.total_hours for estimate, _ in fitting)
             if present.memory.total <= room and least >= WORTH_CHANGING * present.total_hours:
@@ -199,21 +202,30 @@ def _recommend(recipe: Recipe, origin: Ledger, cluster: Cluster, present: _Estim
     return [] if present.memory.total <= room else None
 
 
-def _candidates(recipe: Recipe, cluster: Cluster, divided: bool) -> Iterator[Recipe]:
+def _tiers(recipe: Recipe) -> Iterator[tuple[bool, int]]:
+    """Whether the weights are divided, and among how many ranks a sequence is: more only if nothing else fits."""
+    most = math.gcd(recipe.model.heads, recipe.data.seq_len) if recipe.runtime.arithmetic == "native" else 1
+    more = [ways for ways in range(recipe.parallel.context + 1, most + 1) if most % ways == 0]
+    for context in (recipe.parallel.context, *more):
+        yield from ((False, context), (True, context))
+
+
+def _candidates(recipe: Recipe, cluster: Cluster, divided: bool, context: int) -> Iterator[Recipe]:
     """The simpler and the nearer to the recipe come first."""
     size, common = settled(recipe.train.micro_batch_size), math.gcd(*recipe.train.batch_sizes)
     sizes = [each for each in range(size, 0, -1) if common % each == 0]
     powers = [2**n for n in range(5)] if divided else [1]
     for pipeline, tensor in product(powers, powers):
-        ways = {"tensor": tensor, "pipeline": pipeline}
+        ways = {"tensor": tensor, "pipeline": pipeline, "context": context}
         if (
             divided == (tensor * pipeline == 1)
             or tensor > cluster.gpus_per_node
-            or cluster.ranks % (tensor * pipeline * recipe.parallel.expert)
+            or cluster.ranks % (tensor * pipeline * context * recipe.parallel.expert)
         ):
             continue
         try:
             check_division(recipe.model, ParallelSection(**ways))
+            check_context(recipe.model, recipe.data.seq_len, ParallelSection(**ways))
         except InputError:
             continue
         reducers = dict.fromkeys([recipe.parallel.reduce.replace("native", "exact"), "exact", "ordered"])

@@ -10,6 +10,7 @@ from ostro.config.architecture import Architecture
 from ostro.model.auxiliary import add_loss, log_routing
 from ostro.model.expert_kernels import mix
 from ostro.model.parameters import declare, linear
+from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
 
 
 class Scores(nn.Module):
@@ -38,6 +39,7 @@ class Router(nn.Module):
     """Top-k routing in fp32. No token is dropped, and its experts depend on no other token."""
 
     bias: Tensor | None
+    sequence: SequenceShard = WHOLE_SEQUENCE
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
@@ -69,7 +71,7 @@ class Router(nn.Module):
         """Both losses are of this micro-batch alone, so they do not depend on the ranks."""
         shares = _shares(scores).flatten(0, -2)
         if self.balance_weight:
-            relative_load = load.float() * (len(load) / (len(shares) * self.top_k.k))
+            relative_load = self.sequence.averaged(load.float()) * (len(load) / (len(shares) * self.top_k.k))
             add_loss(self.balance_weight * (relative_load * shares.mean(0)).sum(), "balance_loss")
         if self.z_weight:
             add_loss(self.z_weight * logits.logsumexp(-1).square().mean(), "router_z_loss")

@@ -20,6 +20,7 @@ from ostro.model.experts import MixtureOfExperts
 from ostro.model.loss import Objective, Workspace, chunked_loss, chunked_score, head_logits
 from ostro.model.parameters import declare, linear
 from ostro.model.plugin_modules import LAYER, at_layer, plugin_module
+from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
 from ostro.seeds import derive_seed
 
 
@@ -168,6 +169,8 @@ class Transformer(nn.Module):
     within documents and positions restart with each.
     """
 
+    sequence: SequenceShard = WHOLE_SEQUENCE
+
     def __init__(self, config: Architecture, precision: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config, self.precision = config, precision
@@ -193,16 +196,16 @@ class Transformer(nn.Module):
         seed: int | None = None,
         workspace: Workspace | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The last hidden states [B, T, D] and the head's weight [V, D]."""
+        """The last hidden states [B, T, D] of this rank's tokens, and the head's weight [V, D]."""
         if self.step is not None:
             set_current_step(self.step)
         positions = positions_of(ids, starts, cache)
         _seed_dropout(ids.device, seed, "embedding")
-        x, table = self.embedding(ids, positions, workspace or Workspace())
+        x, table = self.embedding(self.sequence.own(ids), self.sequence.own(positions), workspace or Workspace())
         flex_rows = len(ids) if self.flex_attention and self.training else 0
         autocast = self.block_precision != self.precision
         with torch.autocast(ids.device.type, self.precision, cache_enabled=False) if autocast else nullcontext():
-            for layer, context in enumerate(contexts(self.config, positions, starts, cache, flex_rows)):
+            for layer, context in enumerate(contexts(self.config, positions, starts, cache, flex_rows, self.sequence)):
                 _seed_dropout(ids.device, seed, layer)
                 x = self.blocks[layer](x, context)
         x = self.auxiliary.attach(*collecting(self.norm, x), self.norm if self.config.plugin_parts else None)

@@ -1,0 +1,158 @@
+"""Context parallelism, as in DeepSpeed-Ulysses (Jacobs et al. 2023): each of C ranks has a stretch of every sequence.
+
+Only attention looks across tokens. For it the ranks trade their T / C tokens of all heads for all tokens of H / C
+heads, so every kernel and mask serves as it is, and the ranks have equal work. To the reducers each stretch is a
+micro-batch of its own, so the weights are sharded over these ranks too.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ostro.config.data import IGNORED
+from ostro.model.attention import Attend, AttentionMask, KVCache
+from ostro.model.auxiliary import Auxiliary, Emitted
+from ostro.model.experts import Router
+from ostro.model.loss import Objective
+from ostro.model.sequence import SequenceShard
+from ostro.model.transformer import Transformer
+from ostro.parallel.mesh import Mesh
+from ostro.parallel.stage import ModelStage
+from ostro.seeds import derive_seed
+
+
+class SplitSequence(SequenceShard):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.ways, self.rank = group, group.size(), group.rank()
+        self.is_split = True
+
+    def own(self, values: Tensor) -> Tensor:
+        return values.chunk(self.ways, 1)[self.rank].contiguous() if self.is_split else values
+
+    def averaged(self, counts: Tensor) -> Tensor:
+        total = counts.clone()
+        dist.all_reduce(total, group=self.group)  # of whole numbers, which add in any order
+        return total / self.ways
+
+    def joined(self, values: Tensor) -> Tensor:
+        """From [..., T / C] to [..., T]."""
+        stretches = [torch.empty_like(values) for _ in range(self.ways)]
+        dist.all_gather(stretches, values, self.group)
+        return torch.cat(stretches, -1)
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """From [B, T / C, H, head] to [B, T, H / C, head]. Key heads are repeated until the ranks can share them."""
+        copies = self.ways // math.gcd(self.ways, x.shape[2])
+        x = x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3)
+        outgoing = x.unflatten(2, (self.ways, -1)).movedim(2, 0)
+        return _Trade.apply(outgoing, self.group).movedim(0, 1).flatten(1, 2)
+
+    def by_token(self, x: Tensor) -> Tensor:
+        """And back."""
+        outgoing = x.unflatten(1, (self.ways, -1)).movedim(1, 0)
+        return _Trade.apply(outgoing, self.group).movedim(0, 2).flatten(2, 3)
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        self.is_split = False
+        try:
+            yield
+        finally:
+            self.is_split = True
+
+
+class _Trade(torch.autograd.Function):
+    """Sends row i of [C, ...] to rank i, and returns what has come from each. It is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _all_to_all(outgoing, group)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None]:
+        return _all_to_all(outer[0], ctx.group), None
+
+
+def _all_to_all(outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
+    incoming = outgoing.new_empty(outgoing.shape)
+    dist.all_to_all_single(incoming, outgoing.contiguous(), group=group)
+    return incoming
+
+
+class _SplitAttend(Attend):
+    """It takes and gives this rank's tokens of all heads, so that hooks see what they do on every other module."""
+
+    def __init__(self, attend: Attend, sequence: SplitSequence) -> None:
+        nn.Module.__init__(self)
+        vars(self).update(vars(attend))
+        self.sequence = sequence
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
+        if not self.sequence.is_split:
+            return super().forward(q, k, v, mask)
+        by_head = self.sequence.by_head
+        return self.sequence.by_token(super().forward(by_head(q), by_head(k), by_head(v), mask))
+
+    def largest_scores(self, q: Tensor, k: Tensor, mask: AttentionMask) -> Tensor:
+        by_head = self.sequence.by_head
+        return self.sequence.by_token(super().largest_scores(by_head(q), by_head(k), mask))
+
+
+class _SplitAuxiliary(Auxiliary):
+    """A micro-batch's auxiliary loss is the mean of its stretches'."""
+
+    def __init__(self, ways: int) -> None:
+        super().__init__()
+        self._ways = ways
+
+    def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0) -> Tensor:
+        shares = [each._replace(value=each.value / self._ways) if each.is_loss else each for each in emitted]
+        return super().attach(x, shares, plugin, layer)
+
+
+class ContextStage(ModelStage):
+    """Takes whole sequences and gives whole results, as any other model does."""
+
+    sequence: SplitSequence
+
+    def __init__(self, model: Transformer, mesh: Mesh, layers: range) -> None:
+        super().__init__(model, mesh, layers)
+        self.sequence = SplitSequence(mesh.context)
+        self.auxiliary = _SplitAuxiliary(self.sequence.ways)
+        for name, module in list(self.named_modules(remove_duplicate=False)):
+            if type(module) is Attend:
+                self.set_submodule(name, _SplitAttend(module, self.sequence))
+            elif isinstance(module, Router):
+                module.sequence = self.sequence
+
+    def loss(
+        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """One rank reports all of a sequence's losses, so that they are added in one order on any number of ranks."""
+        if seed is not None:  # or every stretch would have the same dropout masks
+            seed = derive_seed(seed, "stretch", self.sequence.rank)
+        total, each = super().loss(ids, self.sequence.own(targets), starts, objective, seed)
+        each = self.sequence.joined(each)
+        return total, torch.zeros_like(each) if self.sequence.rank else each
+
+    def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """At any length: it is padded on the right, where causal attention never looks."""
+        length, padding = ids.shape[1], (0, -ids.shape[1] % self.sequence.ways)
+        targets = self.sequence.own(F.pad(targets, padding, value=IGNORED))
+        own = super().score(F.pad(ids, padding), targets, None if starts is None else F.pad(starts, padding))
+        losses, likeliest = self.sequence.joined(torch.stack(own))[..., :length]
+        return losses, likeliest.bool()
+
+    def forward(
+        self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
+    ) -> Tensor:
+        """Generation adds a token at a time, so every rank computes all of it."""
+        with self.sequence.whole():
+            return super().forward(ids, starts, cache, last_only)
