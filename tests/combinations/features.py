@@ -62,6 +62,8 @@ FEATURES = {
         "muon": {"optim.name": "muon"},
         "own optimizer": example("lion", {"optim.name": "lion"}),
     },
+    "parameterisation": {"standard": {}, "mup": {"model.base_width": 16}},
+    "average": {"no average": {}, "ema": {"train.ema_decay": 0.8}},
     "precision": {
         "fp32": {},
         "bf16": {"train.precision": "bf16"},
@@ -77,6 +79,7 @@ FEATURES = {
         "tensor": {"parallel.tensor": 2},
         "pipeline": {"parallel.pipeline": 2},
         "expert": {"parallel.expert": 2},
+        "context": {"parallel.context": 2, "parallel.shard": "full"},
     },
     "data": {
         "text": {},
@@ -102,6 +105,8 @@ REFUSED = {
     ("portable", "tensor", "olmo2"): "norm over all heads",
     ("portable", "tensor", "own attention"): "attention gated",
     ("portable", "tensor", "own block"): "block quiet",
+    ("portable", "context"): "parallel.context",
+    ("mup", "own optimizer"): "model.base_width",
     ("expert", "dense"): "experts",
     ("tensor", "own loss"): "parallel.tensor",
 }

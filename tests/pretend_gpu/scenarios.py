@@ -9,6 +9,7 @@ SCENARIOS = {
     "fp16": {"train.precision": "fp16", "train.loss_scale": 1024},
     "uncompiled": LLAMA | {"runtime.compile": False, "data.mask_documents": True, "train.precision": "fp32"},
     "muon": LLAMA | {"optim.name": "muon"},
+    "averaged": LLAMA | {"train.ema_decay": 0.9, "model.base_width": 16},
     "documents": LLAMA | {"data.mask_documents": True},
     "gemma": GEMMA | {"model.context": 272, "data.seq_len": 272, "train.z_loss": 1e-4},  # three tiles of keys
 }

@@ -1,9 +1,11 @@
 """The bytes that a rank sends in a step, on paper. Ranks lie on the nodes in order, as torchrun places them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ostro.config.architecture import Architecture
 from ostro.config.recipe import ParallelSection, Recipe, settled
 from ostro.model import cost
 
@@ -39,14 +41,25 @@ class _Group:
 
 def traffic(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
     """For a layout with nothing left `auto`, when each rank runs so many passes."""
-    yield from _of_data_parallelism(recipe, layout, ranks // layout.ranks_per_model, node, passes)
+    yield from _of_data_parallelism(recipe, layout, ranks // layout.model_parts, node, passes)
     element = 4 if recipe.train.precision == "fp32" else 2
-    hidden = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len * recipe.model.width
+    tokens = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len // layout.context
+    hidden = tokens * recipe.model.width
     all_reduces = 4 * recipe.model.layers / layout.pipeline
     yield _Group(layout.tensor, 1, node).ring(2 * all_reduces * hidden * element, hides="nothing")
     if layout.pipeline > 1:
         stages = _Group(layout.pipeline, ranks // layout.pipeline, node)
         yield stages.ring(2 * 4 * hidden, hides="passes")
+    if layout.context > 1:
+        yield _of_context(recipe.model, layout, node, tokens * element)
+
+
+def _of_context(model: Architecture, layout: ParallelSection, node: int, size: int) -> Traffic:
+    """Queries, keys, values and outputs, in each direction and in a recomputation. `size` is that of one feature."""
+    heads = 2 * model.heads // layout.tensor + 2 * math.lcm(model.kv_heads // layout.tensor, layout.context)
+    layers = -(-model.layers // layout.pipeline)
+    trades = 2 * layers + layout.recomputed_blocks(layers)
+    return _Group(layout.context, layout.tensor, node).all_to_all(trades * heads * model.head_size * size, "nothing")
 
 
 def _of_experts(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
@@ -69,13 +82,13 @@ def _of_experts(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, 
 def _divided_experts(recipe: Recipe, layout: ParallelSection) -> float:
     """The parameters of one stage's and tensor rank's experts, if they are apart from the rest."""
     total = sum(cost.expert_parameters(recipe.model, layer) for layer in range(recipe.model.layers))
-    return total / layout.ranks_per_model if layout.expert > 1 else 0
+    return total / layout.model_parts if layout.expert > 1 else 0
 
 
 def _of_data_parallelism(
     recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int
 ) -> Iterator[Traffic]:
-    model, ways, apart = recipe.model, layout.ranks_per_model, _divided_experts(recipe, layout)
+    model, ways, apart = recipe.model, layout.model_parts, _divided_experts(recipe, layout)
     if apart:
         yield from _of_experts(recipe, layout, ranks, node, passes)
     everything = cost.parameters(model) / ways - apart

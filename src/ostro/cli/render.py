@@ -132,7 +132,7 @@ def planned(plan: Plan) -> Lines:
     total = memory.pop("total")
     sent, disk = ({key: _bytes(size) for key, size in each.items()} for each in (plan.bytes_per_step, plan.disk))
     shares = {cause: hours / plan.hours for cause, hours in plan.hours_by_cause.items()}
-    ways = {"replicas": plan.replicas, "tensor": plan.tensor}
+    ways = {"replicas": plan.replicas, "tensor": plan.tensor, "context": plan.context}
     layout = [f"shard: {plan.shard}", f"reduce: {plan.reduce}", *(f"{key}: {n}" for key, n in ways.items() if n > 1)]
     rows = [
         ["parameters", f"{plan.parameters:,} ({plan.non_embedding_parameters:,} without embeddings)"],

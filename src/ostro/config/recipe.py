@@ -416,6 +416,8 @@ class ParallelSection(Section):
     """Stages that the layers are divided into, with as nearly equal FLOPs as can be."""
     expert: Count = 1
     """Ranks that divide each layer's experts among them."""
+    context: Count = 1
+    """Ranks that divide each sequence among them, and attention by head."""
 
     @model_validator(mode="after")
     def _needs_sharding(self) -> Self:
@@ -426,6 +428,11 @@ class ParallelSection(Section):
     @property
     def ranks_per_model(self) -> int:
         """The ranks that one micro-batch passes through."""
+        return self.model_parts * self.context
+
+    @property
+    def model_parts(self) -> int:
+        """The ranks among which the weights are divided before any sharding."""
         return self.tensor * self.pipeline
 
     def recomputed_blocks(self, layers: int) -> int:

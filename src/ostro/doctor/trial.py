@@ -12,6 +12,7 @@ from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.files import to_json
+from ostro.setup.ranks import min_ranks
 
 STEPS = 6
 
@@ -29,7 +30,7 @@ class Trial:
     @property
     def other_ranks(self) -> int:
         """One fewer needs hardly more memory, and divides both the rows and the micro-batches anew."""
-        step = self.recipe["parallel"]["replicas"]
+        step = min_ranks(Recipe.model_validate(self.recipe))
         return self.ranks - step or 2 * step
 
     @property

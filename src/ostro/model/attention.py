@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ostro.config.architecture import Architecture, Rope, RopeScaling, yarn_gain
 from ostro.model.arithmetic import arithmetic
 from ostro.model.blocked import BlockedMask
+from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
 
 if TYPE_CHECKING:
     from ostro.model.flex import FlexMask
@@ -53,11 +54,19 @@ def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KVCache] | None
 
 
 def contexts(
-    config: Architecture, positions: Tensor, starts: Tensor | None, cache: list[KVCache] | None, flex_rows: int = 0
+    config: Architecture,
+    positions: Tensor,
+    starts: Tensor | None,
+    cache: list[KVCache] | None,
+    flex_rows: int = 0,
+    sequence: SequenceShard = WHOLE_SEQUENCE,
 ) -> list[Context]:
-    """With `flex_rows`, the size of the batch, flex attention does what the plain fused kernel cannot."""
-    ropes = [config.rope_of(layer) for layer in range(config.layers)]
-    rotations = {rope: rotation_at(config, positions, rope) if rope else None for rope in dict.fromkeys(ropes)}
+    """With `flex_rows`, the size of the batch, flex attention does what the plain fused kernel cannot.
+
+    Rotations are those of the `sequence`'s own tokens, and masks those of all.
+    """
+    ropes, own = [config.rope_of(layer) for layer in range(config.layers)], sequence.own(positions)
+    rotations = {rope: rotation_at(config, own, rope) if rope else None for rope in dict.fromkeys(ropes)}
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0
     masks = {window: _allowed(config, positions, past, window, starts, flex_rows) for window in set(windows)}

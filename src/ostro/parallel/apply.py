@@ -114,15 +114,17 @@ def _model_parallel(
     specs: dict[str, ParameterSpec],
     buffers: Buffers,
 ) -> Layout:
+    from ostro.parallel.context import ContextStage
     from ostro.parallel.mesh import Mesh
     from ostro.parallel.model_parallel import ModelParallel  # importing DTensor, like FSDP, takes over a second
     from ostro.parallel.stage import ModelStage
 
     mesh = Mesh(world, device.type, settings)
+    (rows, length), kind = micro_batch, ContextStage if settings.context > 1 else ModelStage
     with torch.device("meta"):
-        stage = ModelStage(model, mesh, stages_of(model.config, micro_batch[1], settings.pipeline)[mesh.stage])
-    inner = _with_experts(stage, mesh.data, device, settings, compiled, mesh.sharding, buffers)
-    return ModelParallel(stage, inner, world, specs, micro_batch)
+        stage = kind(model, mesh, stages_of(model.config, length, settings.pipeline)[mesh.stage])
+    inner = _with_experts(stage, mesh.holders, device, settings, compiled, mesh.sharding, buffers)
+    return ModelParallel(stage, inner, world, specs, (rows, length // settings.context))
 
 
 def _with_experts(

@@ -1,5 +1,6 @@
 """The memory that a rank needs, on paper."""
 
+import math
 from dataclasses import dataclass
 
 from ostro.config.architecture import Architecture
@@ -32,7 +33,7 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
     """On the fullest rank, for a resolved recipe."""
     settings = recipe.parallel
     stages = stages_of(recipe.model, recipe.data.seq_len, settings.pipeline)
-    each = [_on_stage(recipe, ranks // settings.ranks_per_model, shard, stages, index) for index in range(len(stages))]
+    each = [_on_stage(recipe, ranks // settings.model_parts, shard, stages, index) for index in range(len(stages))]
     return max(each, key=lambda memory: memory.total)
 
 
@@ -78,8 +79,8 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     working += 8 * experts if recipe.parallel.reduce == "ordered" and ranks > recipe.parallel.expert else 0
     working += 4 * (experts - own_experts) if recipe.parallel.reduce == "exact" else 0
 
-    size, turns = settled(recipe.train.micro_batch_size), -(-recipe.train.batch_size // ranks)
-    tokens, turns = size * recipe.data.seq_len, -(-turns // size)
+    size, stretches = settled(recipe.train.micro_batch_size), recipe.parallel.context
+    tokens, turns = size * recipe.data.seq_len // stretches, -(-recipe.train.batch_size * stretches // (ranks * size))
     activations = min(turns, len(stages) - stage) * tokens * _kept_per_token(recipe, model, layers, element)
     activations += ((not first) + (not last)) * turns * tokens * 4 * model.width  # the schedule's buffers
     logits = last * min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
@@ -102,7 +103,9 @@ def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: i
         if recipe.runtime.device == "cuda":  # grouped matmuls also keep their inputs, some of them in fp32
             routed += model.experts_per_token * (model.width + 4 * model.expert_width)
         routed += pairs * model.width if recipe.parallel.expert > 1 else 0
-    projections = 2 * (model.heads + model.kv_heads) * model.head_size + (4 if model.gated else 2) * hidden + routed
+    stretches = recipe.parallel.context  # whose ranks repeat key heads, and keep attention's output in both layouts
+    heads = (2 if stretches == 1 else 3) * model.heads + 2 * math.lcm(model.kv_heads, stretches)
+    projections = heads * model.head_size + (4 if model.gated else 2) * hidden + routed
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
     per_token += _kept_per_pair(recipe, model, element) * recipe.data.seq_len
     recomputed = recipe.parallel.recomputed_blocks(layers)
@@ -118,7 +121,8 @@ def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
         return 0
     if model.attention_cap is not None or (device == "cpu" and model.dropout_of("attention")):
         return (8 + element) * model.heads  # the scores
-    return 0 if model.has_plain_attention(length, recipe.data.has_document_masks) else element  # the mask
+    whole_mask = element * recipe.parallel.context  # each rank has that of all the queries
+    return 0 if model.has_plain_attention(length, recipe.data.has_document_masks) else whole_mask
 
 
 def choose_layout(recipe: Recipe, ranks: int, node: int, device_memory: int) -> ParallelSection:
@@ -127,7 +131,7 @@ def choose_layout(recipe: Recipe, ranks: int, node: int, device_memory: int) -> 
     settings = recipe.parallel
     if settings.shard != "auto":
         return settings
-    data_ranks, in_node = ranks // settings.ranks_per_model, max(1, node // settings.tensor)
+    data_ranks, in_node = ranks // settings.model_parts, max(1, node // settings.tensor)
     replicas = [settings.replicas]
     if settings.reduce == "exact" and settings.replicas == 1:
         replicas = [data_ranks // size for size in range(in_node, data_ranks, in_node) if data_ranks % size == 0] + [1]

@@ -1,4 +1,7 @@
-"""The ranks as one mesh: stages x copies x shards x tensor ranks. Neighbours, who talk the most, come last."""
+"""The ranks as one mesh: stages x copies x shards x tensor ranks. Neighbours, who talk the most, come last.
+
+Ranks that divide a sequence hold the same part of the model, so they lie side by side among the copies and shards.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -13,19 +16,27 @@ from ostro.runtime.world import TIMEOUT, World
 
 class Mesh:
     def __init__(self, world: World, device: str, settings: ParallelSection) -> None:
-        data_ranks = world.size // settings.ranks_per_model
-        shape = settings.pipeline, settings.replicas, data_ranks // settings.replicas, settings.tensor
+        holders = world.size // settings.model_parts
+        shape = settings.pipeline, settings.replicas, holders // settings.replicas, settings.tensor
         whole = init_device_mesh(device, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))
         self.tensor, self.pipeline = whole["tensor"], whole["pipeline"]
         self.sharding = whole["copy", "shard"] if settings.replicas > 1 else whole["shard"]
         self.stage = self.pipeline.get_local_rank()
         self.is_first, self.is_last = self.stage == 0, self.stage == settings.pipeline - 1
 
-        group = own_group(whole.mesh.flatten(1, 2).movedim(1, -1))
-        # The ranks that hold the same part of the model, and share out the micro-batches.
-        self.data = replace(world, rank=group.rank(), size=data_ranks, host=group, patient=group, group=group)
+        ranks = whole.mesh.flatten(1, 2)
+        self.holders = _world_of(world, ranks.movedim(1, -1))  # of the same part of the model, who sum its gradients
+        self.data = self.holders  # those of them that share out the micro-batches
+        if settings.context > 1:
+            ranks = ranks.unflatten(1, (-1, settings.context))
+            self.data, self.context = _world_of(world, ranks.movedim(1, -1)), own_group(ranks.movedim(2, -1))
         # The first and the last stage, if this rank is in one of the two.
         self.ends = own_group(whole.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
+
+
+def _world_of(world: World, ranks: Tensor) -> World:
+    group = own_group(ranks)
+    return replace(world, rank=group.rank(), size=group.size(), host=group, patient=group, group=group)
 
 
 def own_group(ranks: Tensor) -> Any:

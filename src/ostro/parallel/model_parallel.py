@@ -1,4 +1,4 @@
-"""Tensor and pipeline parallelism as a layout: any data-parallel layout of each part, seen as one model."""
+"""Tensor, pipeline and context parallelism as a layout: any data-parallel layout of each part, seen as one model."""
 
 import torch.distributed as dist
 from torch import Tensor
@@ -26,7 +26,7 @@ class ModelParallel(Layout):
     ) -> None:
         super().__init__(model, world, inner.device)
         self.specs, self._split_outputs = specs, model.split_outputs
-        self.data, self._inner, self._mesh = inner.world, inner, model.mesh
+        self.data, self._inner, self._mesh = model.mesh.data, inner, model.mesh
         self._tensor_rank, self._ways = model.mesh.tensor.get_local_rank(), model.mesh.tensor.size()
         self._pipeline = Pipeline(model, self.device, micro_batch) if model.mesh.pipeline.size() > 1 else None
         held, nothing = {shard.name: shard for shard in inner.shards}, inner.shards[0].weight.new_empty(0)
@@ -61,7 +61,8 @@ class ModelParallel(Layout):
         self.end_step()
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
-        self._inner.begin_step(micro_batches, loss_scale)
+        stretches = self._inner.world.size // self.data.size  # of a sequence, each with a gradient of its own
+        self._inner.begin_step(micro_batches * stretches, loss_scale)
 
     def begin_backward(self) -> None:
         self._inner.begin_backward()

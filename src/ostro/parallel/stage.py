@@ -109,7 +109,7 @@ class ModelStage(Transformer):
         """A pass with no gradients, of any shape, through one stage after another."""
         mesh, group = self.mesh, self.mesh.pipeline.get_group()
         if not mesh.is_first:
-            self.receive(arriving := torch.empty(*ids.shape, self.config.width, device=ids.device))
+            self.receive(arriving := torch.empty(*self.sequence.own(ids).shape, self.config.width, device=ids.device))
             dist.recv(arriving, group=group, group_src=mesh.stage - 1)
         x, weight = self._trunk(ids, starts, cache)
         if not mesh.is_last:

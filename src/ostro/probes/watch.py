@@ -35,7 +35,7 @@ class Probes:
         for plugin in settings.plugins:
             _load_plugin(plugin, layout.device if layout else None)
         self.settings, self.world, self._tally = settings, world, Tally()
-        self._layout, self._modules = layout, working_modules(model)
+        self._layout, self._modules, self._sequence = layout, working_modules(model), model.sequence
         modules = layout.modules if layout else list(self._modules)  # this rank may have only some of them
         parameters = layout.specs if layout else dict(model.named_parameters())
         self._activations = _select("activations", settings.activations, modules)
@@ -79,8 +79,9 @@ class Probes:
         return records
 
     def _expect(self, batch: Batch) -> None:
-        real, self._seen, self._shape = batch.real, set(), batch.targets.shape
-        self._real = None if real.all() else torch.from_numpy(real).flatten()
+        real = self._sequence.own(torch.from_numpy(batch.real))
+        self._seen, self._shape = set(), real.shape
+        self._real = None if real.all() else real.flatten()
 
     def _on_output(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if name in self._seen:

@@ -52,7 +52,7 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
             yield f"kernels: Ostro's {name} was {used[0]} against {used[1]}, which round differently"
     if one.get("device") == "cuda" and one.get("offload") != other.get("offload"):
         yield f"device: offload, which moves the update to the CPU, was {one['offload']} against {other.get('offload')}"
-    sizes = ("replicas", "tensor", "pipeline")
+    sizes = ("replicas", "tensor", "pipeline", "context")
     layouts: list[dict[str, Any]] = [
         {key: launch.get(key) for key in ("processes", "shard", "reduce")} | {key: launch.get(key, 1) for key in sizes}
         for launch in (one, other)
@@ -63,7 +63,7 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
 
 def _orders_sums(layout: dict[str, Any]) -> bool:
     has_native_sums = layout["reduce"] == "native" or (layout["replicas"] > 1 and layout["reduce"] != "exact")
-    return has_native_sums or layout["tensor"] * layout["pipeline"] > 1
+    return has_native_sums or layout["tensor"] * layout["pipeline"] * layout["context"] > 1
 
 
 def _on_ranks(launch: dict[str, Any], key: str) -> str:

@@ -22,6 +22,7 @@ from ostro.model.transformer import make_block
 from ostro.parallel.splits import slice_parameters, split_regions
 from ostro.plugins.options import bound, takes
 from ostro.runtime.determinism import torch_defaults
+from ostro.setup.context_trial import check_stretches
 
 log = logging.getLogger("ostro")
 MAX_LENGTH = 128
@@ -47,6 +48,8 @@ def try_blocks(recipe: Recipe) -> None:
             rotates = rotates or _rotates(block, config, layer, length)
             if recipe.parallel.tensor > 1:
                 _check_splits(block, config, layer, length, recipe.parallel.tensor)
+            if recipe.parallel.context > 1:
+                check_stretches(block, recipe, layer, length, parts)
     for kind in config.plugin_parts.keys() - used:
         raise InputError(f"No block uses model.{kind}. Have yours build it with `extend.make_{kind}`, or leave it out.")
     if not is_causal:

@@ -204,7 +204,7 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
     changes = differences(stored, recipe)
     refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
     refuse_edits(run, given, recipe)
-    if any(change.key == "parallel.tensor" for change in changes):
+    if any(change.key in ("parallel.tensor", "parallel.context") for change in changes):
         check_training(recipe, None)
     corpus = run.reopen_corpus(recipe.data, LogReporter())
     recipe = recipe.with_values({"data": corpus.data.plain()})  # a new validation set may hold conversations

@@ -41,7 +41,8 @@ def check_ranks(recipe: Recipe, ranks: int) -> None:
     if ranks < 1:
         raise InputError(f"The number of processes must be at least 1, not {ranks}.")
     if ranks % (least := min_ranks(recipe)):
-        factors = {key: getattr(recipe.parallel, key) for key in ("replicas", "expert", "tensor", "pipeline")}
+        keys = "replicas", "expert", "context", "tensor", "pipeline"
+        factors = {key: getattr(recipe.parallel, key) for key in keys}
         product = " x ".join(f"parallel.{key} ({ways})" for key, ways in factors.items() if ways > 1)
         nearest = sorted({max(1, ranks // least) * least, (ranks // least + 1) * least})
         raise InputError(f"{product} must divide the {ranks} process(es). Use {' or '.join(map(str, nearest))}.")

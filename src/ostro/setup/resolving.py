@@ -29,6 +29,7 @@ from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
+from ostro.setup.context_checks import check_context
 from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
 
@@ -211,6 +212,7 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
 
         architecture = architecture.model_copy(update={"counts": measure(architecture, seq_len)})
     check_division(architecture, recipe.parallel)
+    check_context(architecture, seq_len, recipe.parallel)
     model = architecture.plain() | {"preset": section.preset, "from": start}
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
 

@@ -20,7 +20,7 @@ from ostro.train.result import TrainResult
 from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
-_WAYS = ("replicas", "tensor", "pipeline", "expert")
+_WAYS = ("replicas", "tensor", "pipeline", "expert", "context")
 
 
 def check_memory(recipe: Recipe, world: World) -> None:

@@ -76,7 +76,7 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     ranks = trainer.world.gather(facts | {"device": str(device)})
     layout = {
         key: getattr(trainer.sharding, key)
-        for key in ("shard", "reduce", "replicas", "offload", "tensor", "pipeline", "expert")
+        for key in ("shard", "reduce", "replicas", "offload", "tensor", "pipeline", "expert", "context")
     }
     layout |= {"device": device.type, "processes": trainer.world.size, "threads": trainer.recipe.runtime.threads}
     if patched := patched_by_script():
