@@ -79,6 +79,7 @@ FEATURES = {
         "tensor": {"parallel.tensor": 2},
         "pipeline": {"parallel.pipeline": 2},
         "expert": {"parallel.expert": 2},
+        "context": {"parallel.context": 2},
         "context": {"parallel.context": 2, "parallel.shard": "full"},
     },
     "data": {
@@ -120,6 +121,7 @@ NOT_FOR_TRANSFORMERS = {
     "tensor": "parallel.tensor",
     "pipeline": "parallel.pipeline",
     "expert": "parallel.expert",
+    "context": "parallel.context",
 }
 REFUSED |= {
     (model, choice): words
