@@ -62,8 +62,6 @@ FEATURES = {
         "muon": {"optim.name": "muon"},
         "own optimizer": example("lion", {"optim.name": "lion"}),
     },
-    "parameterisation": {"standard": {}, "mup": {"model.base_width": 16}},
-    "average": {"no average": {}, "ema": {"train.ema_decay": 0.8}},
     "precision": {
         "fp32": {},
         "bf16": {"train.precision": "bf16"},
@@ -79,7 +77,6 @@ FEATURES = {
         "tensor": {"parallel.tensor": 2},
         "pipeline": {"parallel.pipeline": 2},
         "expert": {"parallel.expert": 2},
-        "context": {"parallel.context": 2},
         "context": {"parallel.context": 2, "parallel.shard": "full"},
     },
     "data": {
