@@ -81,7 +81,25 @@ def on_one_rank(kind: str, folder: Path) -> str:
         gaps = abs((line["loss"] + line.get("aux_loss", 0)) / loss - 1), abs(line["grad_norm"] / norm - 1)
         if not (gaps[0] <= LOSS_TOLERANCE and gaps[1] <= NORM_TOLERANCE):
             return f"WRONG: step {line['step']} is off by {gaps[0]:.1e} in loss and {gaps[1]:.1e} in gradient norm"
+    if ours.stock and ours.stock.findings and ours.stock.findings.masks_documents and mixes_documents(reference):
+        return "WRONG: it is taken to mask documents"
+    replayed = api.replay(run.path, 2, nproc=1)
+    if not replayed.reproduced or replayed.first_non_finite:
+        return f"WRONG: a replay {f'blames {replayed.first_non_finite}' if replayed.reproduced else 'has other bits'}"
     return PASSED
+
+
+@torch.no_grad()
+def mixes_documents(model: Any) -> bool:
+    """With weights so large that any path from one document to the next shows in the logits."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
+    ids = torch.randint(3, 300, (2, 1, 16), generator=generator)
+    ids[1, :, 7:] = ids[0, :, 7:]
+    positions = torch.cat([torch.arange(7), torch.arange(9)])[None]
+    one, other = (model.eval()(row, position_ids=positions, use_cache=False).logits[:, 7:] for row in ids)
+    return bool((one - other).abs().max() > 1e-4 * one.abs().max())
 
 
 def unlike_its_own_scheme(ours: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from ostro import api
 from ostro.runs.folder import RunFolder
@@ -52,7 +53,7 @@ def test_other_settings_keep_the_bits_too(recipe_of, tmp_path):
     longrope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 1e4}
     varying = {"rope_parameters": longrope, "original_max_position_embeddings": 12, "resid_pdrop": 0.1}
     cases = [
-        (recipe_of("gpt_oss"), {"train.precision": "bf16", "parallel.reduce": "exact"}),
+        (recipe_of("gpt_oss"), {"train.precision": "bf16", "parallel.reduce": "exact", "train.ema_decay": 0.9}),
         (recipe_of("qwen3_next"), {"train.precision": "bf16", "parallel.reduce": "ordered", "optim.name": "muon"}),
         (recipe_of("mixtral", router_jitter_noise=0.1), {"train.precision": "fp16", "train.z_loss": 1e-3}),
         (recipe_of("phi3", **varying), {"data.mask_documents": True, "parallel.reduce": "exact"}),
@@ -91,3 +92,27 @@ def test_probes_leave_the_bits_and_a_step_replays(recipe_of, run_of, tmp_path):
     assert bits(run) == bits(run_of("qwen3_next"))[:2]
     assert {"blocks.3.mlp.experts", "model.norm"} <= list(run.probes)[-1]["activation"].keys()
     assert api.replay(run.path, 2, nproc=1).reproduced
+
+
+def test_the_moving_average_is_exported_as_the_stock_class(recipe_of, run_of, tmp_path):
+    settings = {"train.ema_decay": 0.5, "checkpoint.every": 1, "checkpoint.keep": 3}
+    run = train_on(1, recipe_of("deepseek_v3"), tmp_path / "run", settings, stop_at=2)
+    assert bits(run) == bits(run_of("deepseek_v3"))[:2]
+    options = {"first": {"step": 1}, "second": {"step": 2}, "ema": {"ema": True}}
+    for name, option in options.items():
+        api.export(run.path, tmp_path / name, verify=False, **option)
+    first, second, ema = (load_file(tmp_path / name / "model.safetensors") for name in options)
+    assert all(torch.allclose(ema[name], (first[name] + 2 * second[name]) / 3, atol=1e-7) for name in ema)
+    assert not torch.allclose(ema["lm_head.weight"], second["lm_head.weight"], atol=1e-7)
+
+
+def test_a_replay_names_the_module_that_is_not_finite(recipe_of, tmp_path):
+    """Falcon changes its modules' outputs in place."""
+    api.export(train_on(1, recipe_of("falcon"), tmp_path / "sound", stop_at=1).path, tmp_path / "model", verify=False)
+    weights = load_file(tmp_path / "model/model.safetensors")
+    weights["transformer.h.2.mlp.dense_h_to_4h.weight"][:] = 3e38
+    save_file(weights, tmp_path / "model/model.safetensors")
+    recipe = recipe_of("falcon") | {"model": {"implementation": "transformers", "from": str(tmp_path / "model")}}
+    with pytest.raises(api.RunError):
+        train_on(1, recipe, tmp_path / "run")
+    assert api.replay(tmp_path / "run", 1, nproc=1).first_non_finite == "blocks.2.mlp.dense_h_to_4h"

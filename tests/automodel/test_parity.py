@@ -2,14 +2,17 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.plain_loop import load, own_loss, plain_steps
 from benchmarks.survey import PASSED, survey, text_only_types
 from ostro import api
+from ostro.config.data import IGNORED
 from ostro.model.weights import initial_weights
 from ostro.runtime.world import World
 from ostro.train.process import open_trainer
 from tests.automodel.recipes import FAMILIES
+from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
 from tests.ranks import train_on
 
 LOSS, GRADIENT = 1e-6, 1e-4  # relative
@@ -78,18 +81,25 @@ def test_the_loss_is_the_models_own_whatever_follows_its_head(recipe_of, tmp_pat
         assert line["loss"] == pytest.approx(loss, rel=LOSS) and line["grad_norm"] == pytest.approx(norm, rel=GRADIENT)
 
 
-def test_masked_documents_get_the_loss_that_they_would_alone(recipe_of, tmp_path):
-    run = train_on(1, recipe_of("phi3"), tmp_path / "run", {"train.steps": 1, "data.mask_documents": True})
+@pytest.mark.parametrize("data", ["masked text", "conversations"])
+def test_documents_get_the_loss_that_they_would_alone(recipe_of, tmp_path, data):
+    settings = {"data.mask_documents": True}
+    if data == "conversations":
+        chats = write_chats(tmp_path / "chats.jsonl", [each for each in conversations(40) if len(each) == 2])
+        settings = {"data.train": str(chats), "tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": TEMPLATE}
+    recipe = recipe_of("phi3", max_position_embeddings=128, initializer_range=0.1)
+    run = train_on(1, recipe, tmp_path / "run", settings | {"train.steps": 1, "data.seq_len": 128})
     reference, batch = first_weights(run, tmp_path / "first"), run.batches().read(run.batches().windows(1))
     inputs, targets, starts = map(torch.from_numpy, (batch.inputs, batch.targets, batch.starts))
     starts[:, 0] = True
     cuts = starts.flatten().nonzero()[1:, 0]
     documents = zip(inputs.flatten().tensor_split(cuts), targets.flatten().tensor_split(cuts))
     with torch.no_grad():
-        apart = sum(len(ids) * own_loss(reference, ids[None], wanted[None]) for ids, wanted in documents)
+        alone = [F.cross_entropy(reference(ids[None]).logits[0], wanted, reduction="sum") for ids, wanted in documents]
         together = own_loss(reference, inputs, targets)
-    assert next(iter(run.metrics))["loss"] == pytest.approx(float(apart) / inputs.numel(), rel=LOSS)
-    assert next(iter(run.metrics))["loss"] != pytest.approx(float(together), rel=10 * LOSS)
+    (line,) = run.metrics
+    assert line["loss"] == pytest.approx(float(sum(alone) / (targets != IGNORED).sum()), rel=LOSS)
+    assert line["loss"] != pytest.approx(float(together), rel=100 * LOSS)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

@@ -5,11 +5,13 @@ import json
 import pytest
 
 from benchmarks.small_models import small_config
+from benchmarks.survey import mixes_documents
 from ostro import api
 from ostro.config.loader import load_recipe
 from ostro.runs.folder import RunFolder
 from ostro.setup.resolving import resolve_model
 from tests.automodel.test_weights import stock
+from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
 from tests.ranks import train_on
 
 
@@ -39,11 +41,16 @@ def refused(recipe, tmp_path, overrides, words):
         ("phi3", {"parallel.pipeline": 2}, "parallel.pipeline cannot divide"),
         ("gpt_oss", {"parallel.expert": 2}, "parallel.expert"),
         ("qwen3_next", {"data.mask_documents": True}, "Qwen3NextForCausalLM would ignore data.mask_documents"),
+        ("lfm2", {"data.pack": "documents"}, "the masks between packed documents.*data.pack=stream"),
+        ("phi3", {"parallel.context": 2}, "parallel.context cannot divide"),
         ("bert", {"model.config.is_decoder": False}, "BertLMHeadModel: it is not causal.*is_decoder=true"),
         ("opt", {"model.config.layerdrop": 0.1}, "ranks would skip different layers"),
         ("gpt_oss", {"runtime.compile": True}, "cannot be compiled as whole graphs"),
         ("phi3", {"runtime.arithmetic": "portable"}, "portable does not cover"),
         ("phi3", {"model.layers": 3}, "model.layers has no effect"),
+        ("phi3", {"model.base_width": 16}, "model.base_width has no effect"),
+        ("phi3", {"model.rope_scaling": {"kind": "yarn", "factor": 2}}, "model.rope_scaling has no effect"),
+        ("phi3", {"model.config.rope_parameters.rope_thta": 5}, "rope_parameters.rope_thta is no key"),
         ("phi3", {"model.preset": "gpt2-small"}, "model.preset names one of Ostro's own"),
         ("phi3", {"model.config.hiden_size": 64}, "hiden_size is no key of Phi3Config.*hidden_size"),
         ("phi3", {"model.config.attn_implementation": "someone/kernel"}, "is sdpa or eager"),
@@ -55,6 +62,23 @@ def refused(recipe, tmp_path, overrides, words):
 )
 def test_a_recipe_is_refused_by_name(recipe_of, tmp_path, kind, overrides, words):
     refused(recipe_of(kind), tmp_path, overrides, words)
+
+
+@pytest.mark.parametrize("key", ["data.train", "data.validation"])
+def test_conversations_are_not_packed_for_a_model_that_would_mix_them(recipe_of, tmp_path, key):
+    chats = write_chats(tmp_path / "chats.jsonl", [each for each in conversations(40) if len(each) == 2])
+    settings = {
+        key: str(chats),
+        "tokenizer.add_tokens": TOKENS,
+        "tokenizer.chat_template": TEMPLATE,
+        "data.seq_len": 64,
+    }
+    refused(recipe_of("lfm2"), tmp_path, settings, "Set data.pack=stream")
+    assert train_on(1, recipe_of("lfm2"), tmp_path / "run", settings | {"data.pack": "stream"}, 1).last_step() == 1
+
+
+def test_the_survey_would_see_documents_that_are_mixed():
+    assert mixes_documents(stock("lfm2")) and not mixes_documents(stock("phi3"))
 
 
 def test_a_family_that_ostro_lacks_is_offered_transformers(tiny, tmp_path, folder):
@@ -109,3 +133,11 @@ def test_transformers_takes_the_place_of_a_shipped_recipes_model(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(small_config("phi3") | {"max_position_embeddings": 1024}))
     overrides = {"model.config": str(tmp_path / "config.json"), "model.implementation": "transformers"}
     assert resolve_model(load_recipe("quickstart", overrides), 301).model.stock.class_name == "Phi3ForCausalLM"
+
+
+def test_a_fork_may_lengthen_the_context_and_keeps_its_shapes(run_of, tmp_path):
+    fork = {"fork": {"from": str(run_of("phi3").path)}, "train": {"steps": 11}}
+    refused(fork, tmp_path, {"model.config.num_hidden_layers": 3}, "blocks.3.* the shape None")
+    refused(fork, tmp_path, {"model.config.rms_norm_epsilon": 0.1}, "Did you mean rms_norm_eps")
+    run = train_on(1, fork, tmp_path / "longer", {"data.seq_len": 80, "model.config.max_position_embeddings": 80})
+    assert run.last_step() == 11 and run.recipe.model.context == 80

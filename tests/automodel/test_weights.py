@@ -96,6 +96,21 @@ def test_a_run_starts_at_the_weights_of_a_folder_and_writes_them_as_it_found_the
     assert exported.architecture == "DeepseekV3ForCausalLM" and exported.max_abs_diff < 1e-5
 
 
+@pytest.mark.parametrize(("start", "added"), [("model.from", 1), ("model.from", 21), ("fork.from", 21)])
+def test_new_tokens_get_rows_within_the_vocabulary_or_beyond_it(tiny, run_of, tmp_path, start, added):
+    parent, name = run_of("phi3"), "lm_head.weight"
+    settings = {start: str(parent.path), "tokenizer.add_tokens": [f"<{n}>" for n in range(added)], "train.steps": 11}
+    recipe = {key: tiny[key] for key in tiny if key not in ("model", "train")}
+    first = 10 if start == "fork.from" else 0
+    run = train_on(1, recipe, tmp_path / "run", settings, stop_at=first + 1)
+    api.export(parent.path, tmp_path / "old", verify=False)
+    api.export(run.path, tmp_path / "new", step=first, verify=False)
+    old, new = (load(tmp_path / each).get_parameter(name) for each in ("old", "new"))
+    assert len(new) == max(320, 301 + added) and torch.equal(new[:301], old[:301])
+    assert torch.allclose(new[301 : 301 + added], old[:301].mean(0), atol=1e-7)
+    assert train_on(1, recipe, tmp_path / "run", settings, stop_at=first + 2).last_step() == min(11, first + 2)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -1,24 +1,21 @@
 """Reads `model.config`: a config.json, with any changes, as plain values that a recipe can hold."""
 
-import inspect
 import json
 import math
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, modeling_rope_utils
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from ostro.automodel.stock import CAUSAL_TYPES, FLOAT_TAG, REFUSED, Values, config_class, refusal, stock_config
-from ostro.config.differences import flatten
-from ostro.errors import InputError, nearest
+from ostro.automodel.stock import CAUSAL_TYPES, FLOAT_TAG, REFUSED, Values, config_class, refusal
+from ostro.errors import InputError
 from ostro.files import read_json
 from ostro.hub import fetch
 
 # These name code to fetch, or say how some weights were stored or how a model is to be called.
-DROPPED = ("auto_map", "custom_pipelines", "dtype", "torch_dtype", "architectures", "transformers_version")
-DROPPED_TOO = ("return_dict", "output_attentions", "output_hidden_states", "gradient_checkpointing")
+DROPPED = {"auto_map", "custom_pipelines", "dtype", "torch_dtype", "architectures", "transformers_version"}
+DROPPED |= {"return_dict", "output_attentions", "output_hidden_states", "gradient_checkpointing"}
 KERNELS = {"attn_implementation": ("sdpa", "eager"), "experts_implementation": ("grouped_mm", "eager")}
 OTHER_MODALITIES = ("vision_config", "audio_config", "text_config", "audio_encoder_config", "audio_encoder")
 
@@ -54,7 +51,7 @@ def _cleaned(value: Any) -> Any:
             str(key): _cleaned(each)
             for key, each in value.items()
             if (key == FLOAT_TAG or not str(key).startswith("_"))
-            and key not in (*DROPPED, *DROPPED_TOO)
+            and key not in DROPPED
             and (key not in KERNELS or each in KERNELS[key])
         }
     if isinstance(value, float) and not math.isfinite(value):
@@ -62,17 +59,11 @@ def _cleaned(value: Any) -> Any:
     return list(map(_cleaned, value)) if isinstance(value, list | tuple) else value
 
 
-def with_changes(base: Values, changes: Values, checked: bool) -> Values:
-    """transformers takes any key in silence, so unless they have been `checked`, those that it never reads are told."""
+def with_changes(base: Values, changes: Values) -> Values:
     for key, choices in KERNELS.items():
         if changes.get(key, choices[0]) not in choices:
             raise InputError(f"model.config.{key} is {' or '.join(choices)}, not {changes[key]}.")
-    values = text_model(_merged(base, changes))
-    if not checked:
-        added = [key for key in changes if key in values and key not in base and key not in KERNELS]
-        _refuse_unread(added, values)
-        _refuse_overruled(added if base else [], values)
-    return values
+    return text_model(_merged(base, changes))
 
 
 def _merged(old: Any, new: Any) -> Any:
@@ -84,28 +75,3 @@ def _merged(old: Any, new: Any) -> Any:
         with suppress(ValueError):
             return json.loads(new.lower() if new in ("True", "False") else new)
     return new
-
-
-def _refuse_unread(keys: list[str], values: Values) -> None:
-    kind = config_class(values)
-    classes = [*kind.__mro__[:-1], MODEL_FOR_CAUSAL_LM_MAPPING[kind]]
-    modules = {sys.modules[each.__module__] for each in classes} | {modeling_rope_utils}
-    sources = [inspect.getsource(module) for module in modules if module.__name__.startswith("transformers")]
-    for key in keys:
-        spellings = f'"{key}"', f".{key}\n", f".{key} ", f".{key},", f".{key})", f" {key}: "
-        if not any(each in source for source in sources for each in spellings):
-            known = stock_config(values).to_dict().keys() - {key}
-            raise InputError(
-                f"model.config.{key} is no key of {kind.__name__}, and would have no effect. "
-                f"Did you mean {nearest(key, known)}?"
-            )
-
-
-def _refuse_overruled(keys: list[str], values: Values) -> None:
-    """Such as `rope_theta`, beside a `rope_parameters` that has one."""
-    for key in keys:
-        config = stock_config(values)
-        found = {name.rpartition(".")[2]: (name, value) for name, value in flatten(config.to_dict()).items()}
-        name, value = found.get(key, (key, values[key]))
-        if name != key and value != values[key] and not hasattr(config, key):
-            raise InputError(f"model.config.{key} is overruled by the config's own {name}. Set model.config.{name}.")

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ostro.automodel.experts import is_experts, stacks_of
+from ostro.automodel.idle_keys import idle_keys
 from ostro.automodel.model import AutoModel
 from ostro.automodel.sample import fill, thin_out
 from ostro.automodel.stock import explaining
@@ -67,8 +68,8 @@ class _Count:
             block.register_forward_pre_hook(partial(self._mark, layer, -1))
             block.register_forward_hook(partial(self._mark, layer, 1))
             for experts in filter(is_experts, block.modules()):
-                experts.forward = partial(self._route, layer, experts)  # type: ignore[method-assign]
-        ids = torch.randint(len(model.embedding.weight), (1, length), device=device)
+                experts.forward = partial(self._route, layer, experts)
+        ids = torch.randint(len(model.get_parameter("embedding.weight")), (1, length), device=device)
         with torch.no_grad(), self.counter, _AnswersNo():
             model.run(ids)
         in_blocks, tables = [_size(block) for block in model.blocks], _table_parameters(model)
@@ -81,6 +82,7 @@ class _Count:
                 table_parameters=tables,
                 idle_parameters=sum(self.idle[first] for first in firsts),
                 outer_flops=3 * (self._so_far() - sum(self.by_layer)),
+                idle_keys=list(idle_keys(model.values)),
             ),
         )
 

@@ -11,6 +11,7 @@ from ostro.config.architecture import Architecture
 from ostro.config.measured import Findings
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
+from ostro.model.implementations import check_document_masks
 from ostro.runtime.devices import DTYPES
 
 log = logging.getLogger("ostro")
@@ -33,11 +34,7 @@ def for_training(recipe: Recipe) -> Architecture:
     with trying(config, recipe.data.seq_len) as trial:
         model, losses = trial.model, LossTrial(trial)
         trial.try_forward()
-        if recipe.data.mask_documents and not model.findings.masks_documents:
-            raise InputError(
-                f"{model.name} would ignore data.mask_documents: a document's tokens still depend on those before it, "
-                "as they do through a recurrent or convolutional layer. Set data.mask_documents=false."
-            )
+        check_document_masks(_with_findings(config, model.findings), recipe.data)
         losses.choose_loss()
         trial.note(unused=losses.unused())
         if recipe.runtime.compile is True:

@@ -143,7 +143,7 @@ class AutoModel(Transformer):
         if self.step is not None:
             set_current_step(self.step)
         if starts is not None and not self.findings.masks_documents:
-            raise InputError(f"{self.name} cannot keep documents apart. Set data.mask_documents=false.")
+            raise InputError(f"{self.name} cannot mask documents. Set data.mask_documents=false and data.pack=stream.")
         if starts is not None:  # transformers masks between documents whose positions restart
             arguments["position_ids"] = positions_of(ids, starts, None)
         self._place_derived(ids.device)

@@ -4,11 +4,13 @@ from typing import Any
 
 from ostro.automodel.configs import read_values, text_model, with_changes
 from ostro.automodel.counting import measure
+from ostro.automodel.idle_keys import idle_keys, keys_of
 from ostro.automodel.model import AutoModel
 from ostro.automodel.stock import Values, build_stock, paths_in, stock_config
 from ostro.config.architecture import Architecture, settle
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
+from ostro.model.growing import vocabulary_parameters
 from ostro.model.weights import state_of
 
 USUAL_LENGTH = 1024
@@ -30,7 +32,8 @@ def resolve(
     section = recipe.model
     if section.preset:
         raise InputError("model.preset names one of Ostro's own models. With transformers' class, give model.config.")
-    values = _with_vocabulary(_values(recipe, start), section.vocab_size, None if start else vocabulary)
+    values = _values(recipe, start)
+    values = _with_vocabulary(values, _vocabulary(recipe, values, vocabulary))
     model = _described(values, recipe.data.seq_len)
     _refuse_idle_keys(recipe, model, earlier)
     if old := earlier.model if earlier and recipe.fork else start:
@@ -54,22 +57,40 @@ def resolve(
 
 
 def _values(recipe: Recipe, start: Architecture | None) -> Values:
-    given, is_resolved = recipe.model.config, recipe.model.counts is not None
+    given = recipe.model.config
     changes = {"path": given} if isinstance(given, str) else dict(given or {})
     path = changes.pop("path", None)
     if start and path:
         raise InputError("model.from brings its own config. Leave out that, or the file in model.config.")
-    if start and isinstance(start.config, dict):
-        return with_changes(start.config, changes, is_resolved)
-    if not given:
+    if not (start or given):
         raise InputError("model.implementation=transformers needs model.from, or model.config for fresh weights.")
-    values = with_changes(read_values(str(path)) if path else {}, changes, is_resolved and not path)
-    return {key: value for key, value in values.items() if key != "quantization_config"}  # of weights that go unused
+    if start and isinstance(start.config, dict):
+        values = with_changes(start.config, changes)
+    else:
+        values = with_changes(read_values(str(path)) if path else {}, changes)
+        values.pop("quantization_config", None)  # of weights that go unused
+    # A resolved recipe spells out its whole config, with whatever the file had.
+    from_file = recipe.model.stock.idle_keys if recipe.model.stock else []
+    for key, reason in idle_keys(values).items() if changes else ():
+        if key in keys_of(changes) and key not in from_file:
+            raise InputError(f"model.config.{key} {reason}")
+    return values
 
 
-def _with_vocabulary(values: Values, asked: int, tokens: int | None) -> Values:
-    """A config that states no vocabulary follows the tokenizer. Special ids beyond a new one are dropped."""
-    size = asked or values.get("vocab_size") or (tokens if tokens and tokens > 1 else None)
+def _vocabulary(recipe: Recipe, values: Values, tokens: int | None) -> int | None:
+    """A config that states none follows the tokenizer, and weights grow to hold the tokens that a recipe adds."""
+    section, tokens = recipe.model, tokens if tokens != 1 else None  # which stands for a tokenizer not yet read
+    stated = section.vocab_size or values.get("vocab_size")
+    if section.stock:  # a resolved recipe has it twice, and either may have been raised
+        stated = max(section.vocab_size, values.get("vocab_size") or 0)
+    if not (section.start_from or recipe.fork):
+        return stated or tokens
+    may_grow = recipe.tokenizer.add_tokens or (recipe.tokenizer.path and section.start_from)
+    return tokens if may_grow and tokens and tokens > (stated or stock_config(values).vocab_size) else stated
+
+
+def _with_vocabulary(values: Values, size: int | None) -> Values:
+    """Special ids beyond a new one are dropped."""
     if size is None or size == values.get("vocab_size"):
         return values
     config = stock_config(values)
@@ -116,6 +137,8 @@ def _require_same_shapes(old: Architecture, new: Architecture) -> None:
     if old.config == new.config:
         return
     theirs, ours = ({name: tuple(t.shape) for name, t in state_of(AutoModel(each)).items()} for each in (old, new))
+    for table in vocabulary_parameters(old) if new.vocab_size > old.vocab_size else ():
+        theirs[table] = (new.vocab_size, *theirs[table][1:])
     if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
         raise InputError(
             f"model.config gives {name} the shape {ours.get(name)}, and in the weights to start from it has "

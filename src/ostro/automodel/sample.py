@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from ostro.automodel.model import AutoModel
 from ostro.automodel.weights import fresh_weights, unit_of
+from ostro.errors import InputError
 from ostro.model.parameters import assign
 from ostro.model.weights import read_like, state_of
+from ostro.runtime import machine
 
 NOISE = 0.02
+HEADROOM = 2  # times the weights: for the gradients of the tables, and copies in low precision
 
 
 def thin_out(model: AutoModel) -> list[int]:
@@ -51,12 +54,18 @@ def fill(model: AutoModel, firsts: list[int]) -> None:
     """With fresh weights and some noise, since a gate that starts at zero would hide what lies behind it."""
     source, generator = fresh_weights(model, seed=0), torch.Generator().manual_seed(0)
     wanted = {"", *(f"blocks.{layer}" for layer in firsts)}
-    for name, like in state_of(model).items():
-        if unit_of(name) in wanted:
-            values = read_like(source, name, like).to(like.dtype)
-            if isinstance(like, nn.Parameter) and not name.startswith(("embedding.", "head.")) and _is_flat(values):
-                values = values + NOISE * torch.randn(values.shape, generator=generator)
-            assign(model, {name: values})
+    state = {name: like for name, like in state_of(model).items() if unit_of(name) in wanted}
+    needed = HEADROOM * sum(like.nbytes for like in state.values())
+    if needed > machine.memory("cpu"):
+        raise InputError(
+            f"Ostro tries {model.name} on the host, with its tables and one layer of each kind. That takes about "
+            f"{needed / 1e9:.0f} GB, and this machine has {machine.memory('cpu') / 1e9:.0f}. Use a larger one."
+        )
+    for name, like in state.items():
+        values = read_like(source, name, like).to(like.dtype)
+        if isinstance(like, nn.Parameter) and not name.startswith(("embedding.", "head.")) and _is_flat(values):
+            values = values + NOISE * torch.randn(values.shape, generator=generator)
+        assign(model, {name: values})
 
 
 def _is_flat(values: Tensor) -> bool:

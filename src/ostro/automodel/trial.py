@@ -76,12 +76,27 @@ class Trial:
 
     def _check_causal(self) -> None:
         changed = torch.cat([self.ids[:, : self.cut], self.other[:, self.cut :]], 1)
-        for training in (False, True):
-            if not _agree(*(self.logits(ids, training)[:, : self.cut] for ids in (self.ids, changed))):
-                reason = "it is not causal, as a token's logits depend on later tokens"
-                if getattr(self.model.stock.config, "is_decoder", None) is False:
-                    reason += ". To train it as a decoder, set model.config.is_decoder=true"
-                raise refusal(self.model.name, reason)
+        pairs = ([self.logits(ids, mode)[:, : self.cut] for ids in (self.ids, changed)] for mode in (False, True))
+        if not all(_agree(*pair) for pair in pairs) or self._reach(slice(self.cut))[self.cut :].any():
+            reason = "it is not causal, as a token's logits depend on later tokens"
+            if getattr(self.model.stock.config, "is_decoder", None) is False:
+                reason += ". To train it as a decoder, set model.config.is_decoder=true"
+            raise refusal(self.model.name, reason)
+
+    @torch.enable_grad()
+    def _reach(self, places: slice, starts: Tensor | None = None) -> Tensor:
+        """Which tokens the logits at some places have a gradient for. Fresh weights can make a leak far smaller than
+        the rounding of the logits, but not zero."""
+        offset = torch.zeros(self.ids.shape[1], 1, requires_grad=True)
+
+        def shift(_: object, __: object, embedded: Tensor) -> Tensor:
+            if embedded.shape[:2] != self.ids.shape:
+                return embedded
+            return embedded + offset * torch.linspace(-1, 1, embedded.shape[2])
+
+        with self.model.embedding.register_forward_hook(shift):
+            total = self.logits(self.ids, True, starts=starts)[:, places].square().sum()
+        return torch.autograd.grad(total, offset, materialize_grads=True)[0][:, 0] != 0
 
     def _masks_documents(self) -> bool:
         """Whether a document that follows another gets the logits that it would alone."""
@@ -89,7 +104,8 @@ class Trial:
         starts = (torch.arange(self.ids.shape[1]) == self.cut).expand_as(self.ids)
         with suppress(Exception):  # it may take no positions
             packed, alone = self.logits(self.ids, False, starts=starts), self.logits(self.ids[:, self.cut :], False)
-            return _agree(packed[:, self.cut :], alone)
+            leaks = self._reach(slice(self.cut, None), starts)[: self.cut].any()
+            return _agree(packed[:, self.cut :], alone) and not leaks
         return False
 
     def _cache_argument(self) -> str | None:

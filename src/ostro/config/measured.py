@@ -31,5 +31,7 @@ class StockCounts(Section):
     """Those of the experts that a token does not pass through."""
     outer_flops: Natural
     """The FLOPs outside the blocks on one sequence, forward and backward."""
+    idle_keys: list[str] = []
+    """Those of its config that have no effect."""
     findings: Findings | None = None
     """What a trial on the host has shown, once there has been one."""

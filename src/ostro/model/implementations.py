@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from ostro.config.architecture import Architecture
+from ostro.config.data import DataSection
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, install_command, require
 
@@ -70,3 +71,20 @@ def transformers_implementation() -> Implementation:
 def implementation_of(config: Architecture) -> Implementation | None:
     """None for Ostro's own."""
     return None if config.is_built_in else transformers_implementation()
+
+
+def check_document_masks(config: Architecture, data: DataSection) -> None:
+    """Once the model has been tried, and again when it is known which sources hold conversations."""
+    stock = config.stock
+    if not (stock and stock.findings) or stock.findings.masks_documents:
+        return
+    if data.mask_documents:
+        what, fix = "data.mask_documents", "data.mask_documents=false"
+    elif any(data.packs(source.chat) for source in (*data.train, *data.validation)):
+        what, fix = "the masks between packed documents", "data.pack=stream"
+    else:
+        return
+    raise InputError(
+        f"{stock.class_name} would ignore {what}: a document's tokens still depend on those before it, as they do "
+        f"through a recurrent or convolutional layer. Set {fix}."
+    )
