@@ -106,7 +106,11 @@ def _addmm_into_fp32(total: Tensor, left: Tensor, right: Tensor, _: torch.dtype,
     return torch.addmm(total, left.float(), right.float(), **options)
 
 
-_CUDA_ONLY = {aten.addmm.dtype_out: _addmm_into_fp32}
+def _histogram_of_integers(values: Tensor, *arguments: Any) -> Tensor:
+    return torch.histc(values.float(), *arguments).to(values.dtype)
+
+
+_CUDA_ONLY = {aten.addmm.dtype_out: _addmm_into_fp32, aten.histc.default: _histogram_of_integers}
 
 
 def _compute(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -27,7 +27,7 @@ class Findings:
 
     step: int
     trouble: Trouble | None  # as the record has it
-    has_own_code: bool  # a plug-in, or a script's patch
+    has_own_code: bool  # a plug-in, a class of transformers, or a script's patch
     recorded: Score
     changes: dict[int, str]  # what the recipe changes at a step, in words
     mismatch: Mismatch | None = None

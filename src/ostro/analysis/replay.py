@@ -214,7 +214,8 @@ def _other_batches(trouble: Trouble, start: int, step: int) -> list[int]:
 
 
 def _has_own_code(run: RunFolder) -> bool:
-    return bool(run.recipe.plugins) or any(event.get("patched") for event in run.events)
+    is_foreign = bool(run.recipe.plugins) or not run.recipe.model.is_built_in
+    return is_foreign or any(event.get("patched") for event in run.events)
 
 
 def _changes(run: RunFolder) -> dict[int, str]:

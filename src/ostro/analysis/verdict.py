@@ -51,7 +51,7 @@ def _other_bits(found: Findings, mismatch: Mismatch, experiments: Experiments | 
     evidence.append(f"The bits differ from step {step} on, though the recipe, the tokens and the set-up are the same.")
     if experiments and experiments.fingerprint_at(step) != mismatch.fingerprint:
         if found.has_own_code:
-            summary = "Two replays disagree with each other, as they do if a plug-in keeps state of its own."
+            summary = "Two replays disagree with each other, as they do if a model or a plug-in keeps state of its own."
             return Verdict("unknown", False, step, summary, evidence)
         summary = "Two replays disagree with each other, so this machine may be at fault. Run `ostro doctor` on it."
         return Verdict("hardware", False, step, summary, evidence)

@@ -21,10 +21,9 @@ _BLOCK = 4096  # rows that are read at once
 
 def vocabulary_parameters(model: Architecture) -> list[str]:
     """Those with a row for each token, the embedding first."""
-    ours, larger = (
-        parameter_shapes(model),
-        parameter_shapes(model.model_copy(update={"vocab_size": model.vocab_size + 1})),
-    )
+    more = {"vocab_size": model.vocab_size + 1}
+    stock = {"config": model.config | more} if isinstance(model.config, dict) else {}
+    ours, larger = parameter_shapes(model), parameter_shapes(model.model_copy(update=more | stock))
     return sorted((name for name in ours if ours[name] != larger[name]), key=lambda name: "head" in name)
 
 

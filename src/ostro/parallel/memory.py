@@ -60,6 +60,8 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     outer = first * (table + (model.positions == "learned") * model.context * model.width)
     outer += last * cost.last_norm_parameters(model)
     outer += (last and not (first and model.tie_embeddings)) * table
+    if model.stock:
+        outer = cost.parameters(model) - sum(blocks)
     if ranks == recipe.parallel.replicas:
         shard = "none"
     ways = 1 if shard == "none" else ranks // recipe.parallel.replicas
@@ -84,6 +86,8 @@ def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage
     activations = min(turns, len(stages) - stage) * tokens * _kept_per_token(recipe, model, layers, element)
     activations += ((not first) + (not last)) * turns * tokens * 4 * model.width  # the schedule's buffers
     logits = last * min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
+    if model.stock and model.stock.findings and not model.stock.findings.chunked_loss:
+        logits = 2 * tokens * model.vocab_size  # and their gradient
     widened = 4 * (element == 2) + 4 * (model.logit_cap is not None)
     activations += logits * (element + (recipe.runtime.compile is not True) * widened)
     working += 4 * held if recipe.parallel.reduce == "exact" else 0  # the integers are twice the gradients' size

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ostro.model.transformer import Transformer, working_modules
@@ -21,6 +22,7 @@ class NonFiniteTracer:
         self._modules = working_modules(model)
         self._depth = list(model.blocks).index(model.layers[0])  # of this rank's stage in a pipeline
         self._calls = 0  # within the micro-batch; every micro-batch makes the same calls in the same order
+        self._given_bad: set[str] = set()  # the modules whose outputs' gradients are not finite
         self._first: tuple[int, str, str] | None = None
 
     @contextmanager
@@ -28,12 +30,11 @@ class NonFiniteTracer:
         with ExitStack() as hooks:
             for name, module in self._modules.items():
                 hooks.enter_context(module.register_forward_hook(partial(self._forward, name)))
-                if name != "embedding":  # whose inputs have no gradient
-                    hooks.enter_context(module.register_full_backward_hook(partial(self._backward, name)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
             yield
 
     def next_micro_batch(self) -> None:
-        self._calls = 0
+        self._calls, self._given_bad = 0, set()
 
     def first(self, world: World) -> tuple[str, str] | None:
         """The module and the direction, over all ranks."""
@@ -45,12 +46,32 @@ class NonFiniteTracer:
         *_, name, direction = min(found)
         return name, direction
 
+    def _enter(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """A view has the module's own part of an input's gradient. Under a module's backward hook, torch would not
+        let an output be changed in place."""
+
+        def watched(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+                value = value.view_as(value)
+                value.register_hook(partial(self._backward, name))
+            return value
+
+        return tuple(map(watched, args)), {key: watched(value) for key, value in kwargs.items()}
+
     def _forward(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         # A bad input that no module put out was made by the enclosing module, as a gate's product is.
         self._note(_finite(output), name if _finite(inputs) else name.rpartition(".")[0] or name, "forward")
+        for each in output if isinstance(output, tuple) else (output,):
+            if isinstance(each, Tensor) and each.requires_grad:
+                each.register_hook(partial(self._given, name))
 
-    def _backward(self, name: str, module: nn.Module, d_inputs: Any, d_outputs: Any) -> None:
-        self._note(_finite(d_inputs), name if _finite(d_outputs) else name.rpartition(".")[0] or "head", "backward")
+    def _given(self, name: str, d_output: Tensor) -> None:
+        if not _finite(d_output):
+            self._given_bad.add(name)
+
+    def _backward(self, name: str, d_input: Tensor) -> None:
+        at_fault = name.rpartition(".")[0] or "head" if name in self._given_bad else name
+        self._note(_finite(d_input), at_fault, "backward")
 
     def _note(self, finite: bool, name: str, direction: str) -> None:
         self._calls += 1

@@ -80,6 +80,8 @@ def note_new_positions(recipe: Recipe, parent: RunFolder) -> None:
     """For a fork whose sequences are longer than any that its rotary positions were made for."""
     model, length, known = recipe.model, recipe.data.seq_len, _length_of(parent)
     changed = (model.rope_base, model.rope_scaling) != (parent.recipe.model.rope_base, parent.recipe.model.rope_scaling)
+    if not model.is_built_in:  # whose positions are set in its own config
+        return
     if length > known and not changed and model.positions == "rope" and length > _reach(model.rope_scaling):
         log.warning(
             "The weights have learned %d positions, and this fork has %d with the same rotary frequencies. To stretch "

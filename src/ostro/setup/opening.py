@@ -21,7 +21,7 @@ from ostro.data.record import begin_corpus, pin_revisions, record_of
 from ostro.data.reporter import Silent
 from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
-from ostro.model.implementations import implementation_of
+from ostro.model.implementations import check_document_masks, implementation_of
 from ostro.plugins.code import read_code
 from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter
@@ -160,6 +160,7 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     had_masks, recipe = recipe.data.has_document_masks, recipe.with_values({"data": corpus.data.plain()})
     if recipe.data.has_document_masks and not had_masks:  # a source has turned out to hold conversations
         check_training(recipe, None)
+    check_document_masks(recipe.model, recipe.data)
     note_end_of_turn(corpus)
     metadata = _data_metadata(recipe, corpus) | grown | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
     metadata |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
@@ -208,6 +209,7 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
         check_training(recipe, None)
     corpus = run.reopen_corpus(recipe.data, LogReporter())
     recipe = recipe.with_values({"data": corpus.data.plain()})  # a new validation set may hold conversations
+    check_document_masks(recipe.model, recipe.data)
     metadata = run.metadata | _data_metadata(recipe, corpus)
 
     if changes:

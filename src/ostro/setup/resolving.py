@@ -256,6 +256,8 @@ def _require_usable_weights(old: Architecture, new: Architecture, origin: str) -
 
 
 def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:
+    if not new.is_built_in:  # whose own tensors have been compared
+        return
     if new.experts and not old.experts:
         raise InputError(f"{origin} is dense, and a fork keeps its parent's shapes. Upcycle it with model.from.")
     for key, value in old.plain().items():
