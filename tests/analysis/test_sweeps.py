@@ -81,6 +81,7 @@ def test_the_one_seed_that_survived_does_not_win():
     assert result.best == {"optim.lr": "1"} and result.groups[1].failures == 2
     assert result.groups[1].differences["v"].mean == pytest.approx(-1.1)
     assert "Lower, but with fewer seeds that finished: optim.lr=2." in result.notes
+    assert not any("do not tell" in note for note in result.notes)
 
 
 @pytest.fixture(scope="module")

@@ -138,7 +138,7 @@ def _verdict(groups: list[SeedGroup], name: str, finished: bool) -> Iterator[str
         yield f"It is not stable: its runs had {best.rollbacks} rollback(s), and {best.failures} failed."
     if best.seeds == 1 and rest:
         yield "One seed cannot tell a difference from chance. Sweep over several, as with seed=0,1,2."
-    elif close := [each for each in rest if name not in each.differences or not each.differences[name].is_clear]:
+    elif close := [each for each in rest if each.failures <= best.failures and not _is_clear(each, name)]:
         yield f"These seeds do not tell it from: {_some_of(close)}."
     if lower := [each for each in rest if each.mean < best.mean]:
         yield f"Lower, but with fewer seeds that finished: {_some_of(lower)}."
@@ -146,6 +146,10 @@ def _verdict(groups: list[SeedGroup], name: str, finished: bool) -> Iterator[str
         rivals = [each for each in rest if other in each.differences and each.seeds == best.seeds]
         if lower := [each for each in rivals if each.differences[other].mean < 0]:
             yield f"On {other}, the best is {label_of(min(lower, key=lambda each: each.validation[other]).settings)}."
+
+
+def _is_clear(group: SeedGroup, name: str) -> bool:
+    return name in group.differences and group.differences[name].is_clear
 
 
 def _some_of(groups: list[SeedGroup]) -> str:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ostro.analysis.scaling import ScalingLaw
     from ostro.analysis.status import RunStatus, Status
     from ostro.analysis.stretches import Audit
+    from ostro.analysis.tracing import Match, Trace, TracedText
     from ostro.api.auditing import audit
     from ostro.api.checkup import doctor
     from ostro.api.corpora import Prepared, SeenBatch, batch, prepare
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ostro.api.slurm import SlurmJob, launch_slurm
     from ostro.api.studies import report, scaling
     from ostro.api.sweeps import sweep
+    from ostro.api.tracing import trace
     from ostro.api.training import train
     from ostro.api.verifying import Verification, verify
     from ostro.config.loader import load_recipe
@@ -47,6 +49,7 @@ __all__ = [
     "Exported",
     "InputError",
     "Interrupted",
+    "Match",
     "OstroError",
     "Plan",
     "Prepared",
@@ -60,6 +63,8 @@ __all__ = [
     "SlurmJob",
     "Status",
     "Sweep",
+    "Trace",
+    "TracedText",
     "TrainResult",
     "Verification",
     "audit",
@@ -80,6 +85,7 @@ __all__ = [
     "scaling",
     "status",
     "sweep",
+    "trace",
     "train",
     "verify",
 ]
@@ -92,6 +98,7 @@ _MODULES = {
     "analysis.replay": ("Replay",),
     "analysis.scaling": ("ScalingLaw",),
     "analysis.status": ("RunStatus", "Status"),
+    "analysis.tracing": ("Match", "Trace", "TracedText"),
     "analysis.stretches": ("Audit",),
     "api.auditing": ("audit",),
     "api.checkup": ("doctor",),
@@ -104,6 +111,7 @@ _MODULES = {
     "api.slurm": ("SlurmJob", "launch_slurm"),
     "api.studies": ("report", "scaling"),
     "api.sweeps": ("sweep",),
+    "api.tracing": ("trace",),
     "api.training": ("train",),
     "api.verifying": ("Verification", "verify"),
     "config.loader": ("load_recipe",),

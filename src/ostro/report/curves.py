@@ -81,6 +81,8 @@ def read_history(timeline: Timeline, metrics: Iterable[Record], evals: Iterable[
     """`began` is the time that a fork's ancestors took."""
     rows, sources, measured = [], defaultdict(list), defaultdict(list)
     for line in metrics:
+        if line.get("targets") == 0:  # its loss of 0 is no measurement
+            line = line | {"loss": None, "grad_norm": None}
         rows.append([line[key] for key in (*_TOTALS, *_PLOTTED)])
         for name, loss in line.get("source_losses", {}).items():
             sources[name].append((line["step"], loss))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ostro.config.differences import flatten
+from ostro.config.differences import flatten, shown
 from ostro.config.yaml_text import dump_yaml
 from ostro.files import digest
 from ostro.model import cost
@@ -38,7 +38,7 @@ def write_report(
     names = {path: str(path.relative_to(root)) for path in paths}
     recipes = [flatten(run.recipe.plain()) for run in runs]
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "run_dir")
-    rows = [[key, *(str(recipe.get(key)) for recipe in recipes)] for key in keys]
+    differing = [key for key in keys if len({str(recipe.get(key)) for recipe in recipes}) > 1]
     members: dict[str, list[int]] = defaultdict(list)
     for index, run in enumerate(runs):
         members[(bands or {}).get(run.path) or _but_for_seeds(run)].append(index)
@@ -53,7 +53,7 @@ def write_report(
     data = {
         "runs": [described[index] for index in range(len(runs))],
         "bands": drawn,
-        "differences": [row for row in rows if len(set(row[1:])) > 1],
+        "differences": [[key, *(shown(key, recipe.get(key)) for recipe in recipes)] for key in differing],
         "sweep": sweep,
     }
     write_page(out, ["curves.js", "details.js", "sweep.js", "report.js"], data)
@@ -77,12 +77,16 @@ def _band_name(names: list[str]) -> str:
     return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} other seeds"
 
 
-def _describe(run: RunFolder, name: str, shown: dict[Path, str]) -> tuple[dict[str, Any], History]:
+def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict[str, Any], History]:
     lineage, inherited, began = lineage_of(run), [], 0.0
     for ancestor in lineage.ancestors:
         past = _history_until_fork(ancestor, began)
         began, place = past.axes.time[-1], ancestor.run.path.resolve()
-        about = {"name": shown.get(place, place.name), "shown": place in shown, "fork": past.axes.at([ancestor.step])}
+        about = {
+            "name": on_page.get(place, place.name),
+            "shown": place in on_page,
+            "fork": past.axes.at([ancestor.step]),
+        }
         inherited.append(about | past.plotted())
     events, results = list(run.events), list(run.evals)
     history = read_history(run.timeline, run.metrics, results, began)
@@ -211,7 +215,7 @@ def _most_telling(events: list[Record]) -> list[Record]:
 def _details(event: Record) -> str:
     if event["event"] == "start":
         return f"{event['processes']} process(es) on {event['hardware']}, shard: {event['shard']}"
-    shown = {key: value for key, value in flatten(event).items() if key not in ("event", "step", "time") and value}
+    told = {key: value for key, value in flatten(event).items() if key not in ("event", "step", "time") and value}
     return ", ".join(
-        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in shown.items()
+        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in told.items()
     )

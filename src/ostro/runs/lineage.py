@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,7 @@ class Ancestor:
 
     def metrics(self) -> Iterator[Record]:
         """Those of its steps up to the fork, as they were then. One that it has since given up has an `abandoned`."""
-        given_up = {
-            line["step"]: line | {"abandoned": True}
-            for line in sorted(self.run.abandoned, key=lambda line: line["attempt"])
-            if line["attempt"] <= self.attempt and line["step"] <= self.step
-        }
+        given_up = dict(self._given_up)
         for line in self.run.metrics:
             if line["step"] > self.step or line.get("attempt", 0) > self.attempt:
                 break
@@ -30,12 +27,25 @@ class Ancestor:
             yield line
         yield from (given_up[step] for step in sorted(given_up))
 
+    def metrics_at(self, step: int) -> Record | None:
+        """One of those, without reading the others."""
+        line = self.run.metrics.at(step)
+        return line if line and line.get("attempt", 0) <= self.attempt else self._given_up.get(step)
+
+    @cached_property
+    def _given_up(self) -> dict[int, Record]:
+        return {
+            line["step"]: line | {"abandoned": True}
+            for line in sorted(self.run.abandoned, key=lambda line: line["attempt"])
+            if line["attempt"] <= self.attempt and line["step"] <= self.step
+        }
+
     def fingerprint(self) -> str | None:
         """Of its weights at the fork."""
         if self.step == self.run.timeline.origin.step:
             starts = (event for event in self.run.events if event["event"] == "start" and event["step"] == self.step)
             return next((event.get("fingerprint") for event in starts), None)
-        return next((line["fingerprint"] for line in self.metrics() if line["step"] == self.step), None)
+        return (self.metrics_at(self.step) or {}).get("fingerprint")
 
 
 @dataclass(frozen=True)

@@ -103,13 +103,15 @@ function charts() {
 
 function showCurves() {
   const [grid, all] = [element("div", "grid"), charts()];
-  const redraw = () => all.forEach(({ place, traces, height, yaxis }) => {
+  const redraw = () => all.forEach(({ place, title, traces, height, yaxis }) => {
     const drawn = [...traces(), ...runs.flatMap(marks)];
+    const range = several && !yaxis && !view.log ? rangeOfTheCalm(drawn) : undefined;
+    place.previousSibling.textContent = range ? `${title}, with the top cut off` : title;
     draw(place, drawn, {
       height: height ?? 200,
       showlegend: Boolean(height),
       xaxis: { title: { text: AXES[view.axis] }, type: view.log ? "log" : "linear", exponentformat: view.axis === "flops" ? "power" : "SI" },
-      yaxis: withTicks(yaxis ?? { type: view.log ? "log" : "linear" }, drawn),
+      yaxis: withTicks(yaxis ?? { type: view.log ? "log" : "linear", range }, drawn),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     });
   });
@@ -119,6 +121,17 @@ function showCurves() {
   main.append(heading("Training", ...seeds, axis, control(["linear", "log"], (index) => (view.log = index === 1))), grid);
   for (const chart of all) chart.place = card(grid, chart.title, chart.height ? "wide" : "");
   redraw();
+}
+
+// One band that has diverged would flatten all the others.
+function rangeOfTheCalm(traces) {
+  const values = (some) => some.filter((trace) => !trace.yaxis).flatMap((trace) => trace.y).filter((value) => value !== null);
+  const ofBands = bands.map((_, index) => values(traces.filter((trace) => trace.legendgroup === `${index}`))).filter((each) => each.length);
+  const tops = ofBands.map((each) => each.reduce((a, b) => Math.max(a, b))).sort((one, other) => one - other);
+  const calm = tops.filter((top) => top <= 3 * tops[Math.floor((tops.length - 1) / 2)]);
+  if (!calm.length || calm.length === tops.length) return undefined;
+  const [low, high] = [ofBands.flat().reduce((a, b) => Math.min(a, b)), calm.at(-1)];
+  return [low - 0.05 * (high - low), high + 0.15 * (high - low)];
 }
 
 // A log axis gets ticks at 1, 2 and 5 only where there is room for them, and they would not be too few.

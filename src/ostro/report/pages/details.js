@@ -13,7 +13,9 @@ function showHeatMap(grid, { title, rows, steps, values, across = "step" }) {
     colorbar: { thickness: 8, outlinewidth: 0, ...(log ? { tickvals: ticks.map(Math.log10), ticktext: ticks } : { exponentformat: "e" }) },
     ...(known.some(Boolean) ? {} : { zmin: 0, zmax: 1 }),
   };
-  draw(card(grid, title), [trace], { height: 170 + 3 * rows.length, xaxis: { showgrid: false, exponentformat: "SI", tickvals: steps.length > 4 ? undefined : steps }, yaxis: { showgrid: false } });
+  const tickvals = steps.length > (across === "step" ? 4 : 16) ? undefined : steps;
+  const xaxis = { title: { text: across, standoff: 4 }, showgrid: false, exponentformat: "SI", tickvals };
+  draw(card(grid, title), [trace], { height: 185 + 3 * rows.length, xaxis, yaxis: { showgrid: false } });
 }
 
 // A bin is a float's sign, exponent and two mantissa bits. The axis counts octaves up from 2^SMALLEST, on either side.

@@ -29,7 +29,7 @@ else if (several) showRuns();
 else showRun(runs[0]);
 if (several && !data.sweep) showDifferences();
 showCurves();
-if (several && data.sweep) showDifferences();
+if (data.sweep && data.differences.some(([key]) => !data.sweep.runs[0].includes(key))) showDifferences();
 const details = element("div");
 if (several) main.append(heading("One run in detail", menu(runs.map((run) => run.name), (index) => showDetails(details, runs[index]))));
 main.append(details);

@@ -37,7 +37,7 @@ function sweepAxis({ key, values, numbers }) {
 }
 
 function showSweep({ name, notes, errors, runs: rows, groups, sets, plots }) {
-  const tableCard = ([header, ...body]) => element("div", "card scroll", table(header, body));
+  const tableCard = ([header, ...body]) => element("div", "card scroll tall", table(header, body));
   const grid = element("div", "grid halves");
   main.append(element("h1", "", `${name}: a sweep of ${rows.length - 1} runs`), ...notes.map((note) => element("p", "", note)));
   if (plots.length && sets.length) {
