@@ -37,6 +37,7 @@ def test_every_command_in_words_and_in_json(ostro, recipe_file, corpus, tmp_path
         ),
         (("train", run, *one), "Validation loss", "step fingerprint"),
         (("batch", run, "--step", 2), "train.jsonl, record", "sequences"),
+        (("trace", run, "--text", "the cat"), "first trained on at step 1", "matches items documents"),
         (evaluation, "bits_per_byte", "loss perplexity bits_per_byte protocol step tokens flops"),
         ((*evaluation, "--all-checkpoints"), "bits_per_byte", "checkpoints"),
         (("generate", run, "--prompt", "the cat", "--max-tokens", 3), "the cat", "text"),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ostro.config.differences import differences
+from ostro.config.differences import differences, shown
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from ostro.runs.launches import changing_bits, launch_of, odd_ranks, setup_differences
@@ -76,4 +76,4 @@ def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
         yield "data: the training files differ"
     for change in changing_bits(differences(one.recipe, other.recipe), one.recipe, other.recipe):
         kind = {"runtime.threads": "threads", "runtime.device": "device"}.get(change.key, "recipe")
-        yield f"{kind}: {change.key} is {change.old} against {change.new}"
+        yield f"{kind}: {change.key} is {shown(change.key, change.old)} against {shown(change.key, change.new)}"

@@ -17,7 +17,7 @@ import typer
 from typer import Argument, Option
 
 from ostro import __version__, api
-from ostro.cli import render
+from ostro.cli import render, traces
 from ostro.cli.display import TextStream, is_main, printable, showing_log
 from ostro.cli.hints import HintingCommand
 from ostro.errors import InputError, Interrupted, OstroError
@@ -154,6 +154,24 @@ def batch(
 ) -> None:
     """Print the text that a step saw."""
     _answer(lambda: api.batch(run, step, trust_code=trust_code), render.batch, json)
+
+
+@command()
+def trace(
+    run: Run,
+    text: Annotated[list[str] | None, Option(help="The text to find. It may be given several times.")] = None,
+    file: Annotated[
+        str | None, Option(help="A file of texts, such as a benchmark; in plain text, a line each.")
+    ] = None,
+    field: Annotated[str | None, Option(help="The field or column of --file that holds the texts.")] = None,
+    limit: Annotated[int, Option(min=1, help="The most matches to list for each text.")] = 10_000,
+    trust_code: TrustCode = False,
+    json: Json = False,
+) -> None:
+    """Find the steps that trained on a text, in a run and in those that it was forked from."""
+    options: dict[str, Any] = {"file": file, "field": field, "limit": limit, "trust_code": trust_code}
+    if not _answer(lambda: api.trace(run, text or None, **options), traces.in_words, json).complete:
+        raise typer.Exit(1)
 
 
 @command()

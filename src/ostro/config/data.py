@@ -3,10 +3,11 @@
 import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from ostro.config.choices import ReaderChoice
 from ostro.config.fields import Amount, BelowOne, Count, Natural, Section, Stages
+from ostro.config.yaml_text import MAX_BYTES
 
 IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
 Format = str  # the name of a reader
@@ -140,6 +141,21 @@ Sources = Annotated[
 ]
 
 
+class Excluded(Section):
+    file: str
+    """A training file: its path, or enough of the end of it to tell it from the others."""
+    record: Count | Annotated[list[Count], Field(min_length=1)] | Literal["all"]
+    """The document's record, as `ostro trace` and `ostro batch` give it; or a list of them, or `all`."""
+
+
+def _fits_a_recipe(listed: list[Excluded]) -> list[Excluded]:
+    """A run must be able to read its resolved recipe back."""
+    records = sum(len(each.record) if isinstance(each.record, list) else 1 for each in listed)
+    if sum(len(each.file.encode()) + 32 for each in listed) + 20 * records > 0.8 * MAX_BYTES:
+        raise ValueError("is too long. A recipe has room for about 10,000 records, in one list for each file")
+    return listed
+
+
 class DataSection(Section):
     train: Sources = []
     """The training text: a path, a source, or a list of them."""
@@ -155,6 +171,8 @@ class DataSection(Section):
     """Cut sequences from a `stream`, or fill them with whole `documents`. Default: the latter for conversations."""
     chat_date: datetime.date | None = None
     """Today's date, for a chat template that asks. Default: the day that the run begins, which is then kept."""
+    exclude: Annotated[list[Excluded], AfterValidator(_fits_a_recipe)] = []
+    """Documents to take out of the loss. Every token stays where it was in the batches."""
     seed: Natural | None = None
     """Decides the order of the data. Default: `seed`."""
 

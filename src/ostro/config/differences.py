@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 from typing import Any
 
 from ostro.config.recipe import Recipe
@@ -45,7 +46,21 @@ class Difference:
         if fnmatchcase(self.key, "plugins.*.sha256"):
             old, new = (str(each)[:12] for each in (self.old, self.new))
             return f"{self.key.removesuffix('.sha256')}: its code, with the sha256 {old} -> {new}"
-        return f"{self.key}: {self.old} -> {self.new}"
+        return f"{self.key}: {shown(self.key, self.old)} -> {shown(self.key, self.new)}"
+
+
+def shown(key: str, value: Any) -> str:
+    return _some_documents(value) if key == "data.exclude" else str(value)
+
+
+def _some_documents(listed: list[dict[str, Any]]) -> str:
+    """There may be thousands."""
+    named = [
+        f"{PurePosixPath(each['file']).name} {record}"
+        for each in listed
+        for record in (each["record"] if isinstance(each["record"], list) else [each["record"]])
+    ]
+    return (", ".join(named[:3]) or "none") + (f" and {len(named) - 3:,} more" if named[3:] else "")
 
 
 def differences(old: Recipe, new: Recipe) -> list[Difference]:
@@ -58,7 +73,7 @@ def differences(old: Recipe, new: Recipe) -> list[Difference]:
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys. Lists of plain values stay whole."""
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+    if isinstance(value, list) and value and key != "data.exclude" and all(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {key: value}

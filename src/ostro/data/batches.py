@@ -114,17 +114,18 @@ class TrainingBatches:
         self.packings = [source.packing for source in corpus.train]
         # Whether a window may have fewer targets than places, so that only its tokens tell how many.
         self.masks_targets = any(self.packings) or any(stream.is_chat for stream in self.streams)
+        self.masks_targets |= bool(corpus.exclusions.edges)
         self._sizes = [source.sequences(data.seq_len) for source in corpus.train]
         self.mixture = mixture_of(data, timeline, self._sizes, offsets)
-        self._orders = (order or Order.plain(len(self.streams))).sources
+        self.orders = (order or Order.plain(len(self.streams))).sources
         self._inherited_streams = [
             [_joined(stream, epoch.stretches) for epoch in source.inherited]
-            for stream, source in zip(self.streams, self._orders)
+            for stream, source in zip(self.streams, self.orders)
         ]
 
     def windows(self, step: int) -> list[Window]:
         sources, draws = self.mixture.draws(self.timeline.sequences(step)).T
-        table = np.array([(order.label, order.until, stream.size) for order, stream in zip(self._orders, self.streams)])
+        table = np.array([(order.label, order.until, stream.size) for order, stream in zip(self.orders, self.streams)])
         labels, untils, tokens = table[sources].T
         packed = np.array([packing is not None for packing in self.packings])[sources]
         own = (draws >= untils) & ~packed
@@ -135,10 +136,10 @@ class TrainingBatches:
         for source in set(sources[~own].tolist()):
             rows = np.flatnonzero(~own & (sources == source)).tolist()
             if packing := self.packings[source]:
-                found.update(zip(rows, packing.windows(self.seed, self._orders[source].label, source, draws[rows])))
+                found.update(zip(rows, packing.windows(self.seed, self.orders[source].label, source, draws[rows])))
             else:
                 span = range(draws[rows[0]], draws[rows[-1]] + 1)
-                found.update(zip(rows, self._orders[source].inherited_windows(source, span)))
+                found.update(zip(rows, self.orders[source].inherited_windows(source, span)))
         return [found[row] for row in range(len(sources))]
 
     def stream_of(self, window: Window) -> TokenStream:
@@ -148,7 +149,10 @@ class TrainingBatches:
 
     def read(self, windows: Sequence[Window]) -> Batch:
         rows = [window._replace(source=row) for row, window in enumerate(windows)]
-        return read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
+        batch = read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
+        for targets, window in zip(batch.targets, windows) if self.corpus.exclusions.edges else ():
+            targets[: window.targets][self.corpus.exclusions.in_window(self.stream_of(window), window)] = IGNORED
+        return batch
 
     def epochs(self, step: int) -> list[float]:
         """How often each source has been read through by the end of a step."""

@@ -13,6 +13,7 @@ from ostro.data.cache_v1 import take_over
 from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.chat.kinds import with_kinds
 from ostro.data.chat.template import ChatTemplate
+from ostro.data.exclusions import Exclusions
 from ostro.data.foreign import map_tokens
 from ostro.data.listing import some_of
 from ostro.data.locate import STDLIB, File
@@ -70,6 +71,7 @@ class Corpus:
     validation: dict[str, TokenStream]
     validation_sources: list[Tokenized] = field(default_factory=list)  # none where documents are held out
     data: DataSection = field(default_factory=DataSection)  # with each source's kind and the date settled
+    exclusions: Exclusions = field(default_factory=Exclusions)
 
     def identity(self) -> list[dict[str, Any]]:
         """What the training data is, with no regard to where it lies."""

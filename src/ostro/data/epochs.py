@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from ostro.data.corpus import Tokenized
-from ostro.data.order import Ints, permute_all, windows_in
+from ostro.data.order import Ints, permute_all, unpermute_all, windows_in
 from ostro.progress import Progress
 
 MAX_BLOCKS = 1024
@@ -112,6 +112,39 @@ class OpenEpoch(BaseModel):
         """Their starts in the closed stream, and their targets."""
         return self._cut(self._places(draws))
 
+    def windows_with(self, targets: Ints) -> Ints:
+        """The numbers of the windows, in the order of their cuts, with these places of the closed stream as targets.
+
+        Places and numbers both count on past the ends, as the stream goes round.
+        """
+        starts, lengths, ends = self._edges
+        laps, places = np.divmod(targets, ends[-1])
+        extent = np.searchsorted(ends, places, side="right")
+        at_first = laps * self.tokens + starts[extent] + places - ends[extent] + lengths[extent]
+        laps, passed = np.divmod(at_first - self.offset - 1, self.tokens)
+        return laps * windows_in(self.tokens, self.seq_len) + passed // self.seq_len
+
+    def targets_of(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Where each such window's targets start and stop in the closed stream."""
+        laps, numbers = np.divmod(numbers, windows_in(self.tokens, self.seq_len))
+        firsts = numbers * self.seq_len
+        first_targets = laps * self.tokens + self.offset + firsts + 1
+        stops = first_targets + np.minimum(self.seq_len, self.tokens - firsts)
+        return self._kept_before(first_targets), self._kept_before(stops)
+
+    def draws_of(self, numbers: Ints) -> Ints:
+        """At which each such window is read. Negative for those that have been read already."""
+        size = windows_in(self.tokens, self.seq_len)
+        places = numbers % size
+        for key, read in self.shuffles:
+            places[places >= 0] = unpermute_all(places[places >= 0], size, key) - read
+            size -= read
+        blocks = places // self._block_size
+        for block in set(blocks[places >= 0].tolist()) if self.blocks else ():
+            rows = blocks == block
+            places[rows] = self.blocks[block] + np.searchsorted(self._recently_filled(block), places[rows])
+        return places
+
     @property
     def _unread(self) -> int:
         return windows_in(self.tokens, self.seq_len) - sum(read for _, read in self.shuffles)
@@ -142,10 +175,7 @@ class OpenEpoch(BaseModel):
         for key, read in reversed(self.shuffles):
             size += read
             places = permute_all(places + read, size, key)
-        firsts = places * self.seq_len
-        first_targets = self.offset + firsts + 1
-        starts = self._kept_before(first_targets)
-        stops = self._kept_before(first_targets + np.minimum(self.seq_len, self.tokens - firsts))
+        starts, stops = self.targets_of(places)
         return (starts - 1) % self._edges[2][-1], stops - starts
 
     def _kept_before(self, places: Ints) -> Ints:

@@ -1,6 +1,7 @@
 """Which tokens make sequence i of a run: a function of (seed, i), with no state and no tables."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from ostro.seeds import derive_seed
 
 Ints = NDArray[np.int64]
+_Network = Callable[[Any, Any, Any], Any]
 _MASK = 2**64 - 1
 _FEW = 8  # indices that Python shuffles faster than NumPy does
 
@@ -37,41 +39,59 @@ class Window(NamedTuple):
         return self.documents or (Span(self.start, self.targets + 1),)
 
 
-def _feistel(index: Any, half: Any, key: Any) -> Any:
+def ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """Every number of each range, end to end, after which range each is of."""
+    counts = (stops - starts).clip(0)
+    which = np.arange(len(counts)).repeat(counts)
+    return which, np.arange(len(which)) + (starts - counts.cumsum() + counts)[which]
+
+
+def _feistel(index: Any, half: Any, key: Any, turns: range = range(1, 7)) -> Any:
     """A bijection on the numbers of 2 * `half` bits, for Python's integers and for arrays of uint64."""
     low = (1 << half) - 1
     left, right = index >> half, index & low
-    for turn in range(1, 7):
+    for turn in turns:
         mixed = (right + key * turn) * 0x9E3779B97F4A7C15 & _MASK
         mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
         left, right = right, left ^ mixed >> 32 & low
     return left << half | right
 
 
+def _feistel_undone(index: Any, half: Any, key: Any) -> Any:
+    def swapped(number: Any) -> Any:
+        return (number & (1 << half) - 1) << half | number >> half
+
+    return swapped(_feistel(swapped(index), half, key, range(6, 0, -1)))
+
+
 def _half_bits(size: int) -> int:
     return ((size - 1).bit_length() + 1) // 2
 
 
-def permute(index: int, size: int, key: int) -> int:
+def permute(index: int, size: int, key: int, network: _Network = _feistel) -> int:
     """A keyed shuffle of range(size): a Feistel network, applied again until it lands inside."""
     half = _half_bits(size)
-    while (index := _feistel(index, half, key)) >= size:
+    while (index := network(index, half, key)) >= size:
         pass
     return index
 
 
-def permute_all(indices: ArrayLike, sizes: ArrayLike, keys: ArrayLike) -> Ints:
+def permute_all(indices: ArrayLike, sizes: ArrayLike, keys: ArrayLike, network: _Network = _feistel) -> Ints:
     """`permute` for an array of indices, with one size and key for all or one for each."""
     distinct, which = np.unique(sizes, return_inverse=True)
-    halves = np.array([_half_bits(size) for size in distinct.tolist()])[which]
+    halves = np.array([_half_bits(size) for size in distinct.tolist()], np.int64)[which]
     index, size, key, half = np.broadcast_arrays(*(np.asarray(a, np.uint64) for a in (indices, sizes, keys, halves)))
     found, outside = index.copy(), np.arange(len(index))
     while len(outside) > _FEW:
-        found[outside] = _feistel(found[outside], half[outside], key[outside])
+        found[outside] = network(found[outside], half[outside], key[outside])
         outside = outside[found[outside] >= size[outside]]
     for at in outside:
-        found[at] = permute(int(found[at]), int(size[at]), int(key[at]))
+        found[at] = permute(int(found[at]), int(size[at]), int(key[at]), network)
     return found.astype(np.int64)
+
+
+def unpermute_all(indices: ArrayLike, sizes: ArrayLike, keys: ArrayLike) -> Ints:
+    return permute_all(indices, sizes, keys, _feistel_undone)
 
 
 def windows_in(tokens: int, seq_len: int) -> int:
@@ -139,6 +159,15 @@ class Mixture:
             found[rows, 1] = np.arange(count, count + len(rows))
         return found
 
+    def positions(self, source: int, draws: Ints) -> Ints:
+        """`draws` backwards, for sequences that a source does give."""
+        before = [self.counts(first)[source] for first, _ in self._phases]
+        phases, found = np.searchsorted(before, draws, side="right") - 1, np.empty_like(draws)
+        for phase in set(phases.tolist()):
+            first, weights = self._phases[phase]
+            found[phases == phase] = first + _indices(draws[phases == phase] - before[phase], source, weights)
+        return found
+
 
 def _as_integers(weights: list[float]) -> list[int]:
     fractions = [Fraction(str(weight)) for weight in weights]  # 0.1 as written, not as a float
@@ -171,3 +200,14 @@ def _receivers(indices: range, weights: list[int]) -> Ints:
     found[to_first] = _receivers(range(before, after), weights[:half])
     found[~to_first] = half + _receivers(range(indices.start - before, indices.stop - after), weights[half:])
     return found
+
+
+def _indices(draws: Any, source: int, weights: list[int]) -> Any:
+    """`_receivers` backwards. In Python's integers, since weights may have any number of digits."""
+    if len(weights) == 1:
+        return draws.astype(object)
+    half = len(weights) // 2
+    share, whole = sum(weights[:half]), sum(weights)
+    if source < half:
+        return ((_indices(draws, source, weights[:half]) + 1) * whole - 1) // share
+    return _indices(draws, source - half, weights[half:]) * whole // (whole - share)

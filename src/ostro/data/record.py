@@ -11,6 +11,7 @@ from ostro.data.cache_v1 import is_read_as_in_v1
 from ostro.data.chat.kinds import with_kinds
 from ostro.data.checks import check_corpus
 from ostro.data.corpus import Corpus, Tokenized, open_files
+from ostro.data.exclusions import find_exclusions
 from ostro.data.hashes import content_hash
 from ostro.data.hub_datasets import commit_of, is_on_hub
 from ostro.data.listing import some_of
@@ -37,7 +38,7 @@ def begin_corpus(
         log.warning("%s has been edited since the parent run read it.", some_of(edited))
     corpus = open_files(with_kinds(data, files, tokenizer, reporter), files, tokenizer, reporter)
     check_corpus(corpus, reporter)
-    return corpus
+    return replace(corpus, exclusions=find_exclusions(data.exclude, corpus.train, reporter))
 
 
 def record_of(corpus: Corpus) -> Record:
@@ -45,6 +46,7 @@ def record_of(corpus: Corpus) -> Record:
     return {
         "data": corpus.identity(),
         **({"packed": packed} if any(packed) else {}),
+        **({"excluded_files": corpus.exclusions.files} if corpus.exclusions.files else {}),
         "data_rules": 1 if corpus.train[0].files[0].as_in_v1 else RULES,
         "data_files": {
             "train": [_source_record(each) for each in corpus.train],
@@ -104,7 +106,8 @@ def reopen_corpus(
         )
     if relist and rules == 1 and (difference := _how_a_new_run_differs(data, corpus, files)):
         log.warning("%s goes on with its data as Ostro 0.1 read it. A new run %s", run, difference)
-    return corpus
+    excluded = find_exclusions(data.exclude, corpus.train, Silent(), record.get("excluded_files"))
+    return replace(corpus, exclusions=excluded)
 
 
 def _origin(source: Source) -> str:

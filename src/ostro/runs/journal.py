@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import zlib
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -70,6 +71,22 @@ class Journal:
     def tail_from(self, step: int) -> list[Record]:
         """Likewise, from a step on or from somewhat before it."""
         return self._tail(lambda records: bool(records) and records[0]["step"] <= step)
+
+    def at(self, step: int) -> Record | None:
+        """A step's first undamaged record, by bisection, in a journal that has its steps in order."""
+        if not self.path.exists():
+            return None
+        with self.path.open("rb") as file:
+
+            def first_from(place: int) -> Record:
+                file.seek(place)
+                if place:
+                    file.readline()
+                return next(filter(None, map(self._record, file)), {"step": step + 1})
+
+            places = range(file.seek(0, os.SEEK_END))
+            found = first_from(bisect_left(places, step, key=lambda place: first_from(place)["step"]))
+        return found if found["step"] == step else None
 
     def _tail(self, are_enough: Callable[[list[Record]], bool]) -> list[Record]:
         if not self.path.exists():

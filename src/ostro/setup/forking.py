@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ostro.config.choices import is_plugin
-from ostro.config.differences import differences
+from ostro.config.differences import Difference, differences
 from ostro.config.recipe import Recipe
 from ostro.data.corpus import Corpus
 from ostro.errors import InputError, RunError
@@ -62,7 +62,7 @@ def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: C
         "step": checkpoint.step,
         "fingerprint": checkpoint.manifest["fingerprint"],
         "changes": [*(str(change) for change in changes if not change.key.startswith("fork")), *other_text],
-        "same_data": not other_text and not any(change.key.startswith("data.") for change in changes),
+        "same_data": not other_text and not any(map(_reorders_data, changes)),
     }
     log.info("Forking %s.", describe_link(link))
     for earlier in reversed(parent.metadata["lineage"]):
@@ -74,3 +74,8 @@ def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: C
         "draw_offsets": offsets,
         "order": order.model_dump(mode="json") if order else None,
     }
+
+
+def _reorders_data(change: Difference) -> bool:
+    """With other exclusions the guard keeps its history, so that they are the only difference."""
+    return change.key.startswith("data.") and not change.key.startswith("data.exclude")

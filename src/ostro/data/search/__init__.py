@@ -1,0 +1,1 @@
+"""Finds texts in token files, however they were tokenized there."""
