@@ -84,6 +84,7 @@ FEATURES = {
         "document masks": {"data.mask_documents": True},
         "packed": {"data.pack": "documents"},
         "chat": text_and_chat,
+        "exclusions": {"data.exclude": [{"file": "train.jsonl", "record": list(range(1, 300, 3))}]},
     },
     "averaging": {"last weights": {}, "ema": {"train.ema_decay": 0.8}},
     "parametrisation": {"standard": {}, "mup": {"model.base_width": 16}},
@@ -105,6 +106,7 @@ REFUSED = {
     ("portable", "tensor", "own block"): "block quiet",
     ("portable", "context"): "parallel.context",
     ("mup", "own optimizer"): "model.base_width",
+    ("own optimizer", "fork with new tokens"): "cannot grow",
     ("expert", "dense"): "experts",
     ("tensor", "own loss"): "parallel.tensor",
 }

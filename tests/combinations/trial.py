@@ -62,7 +62,11 @@ class Trial:
         if name != "parent" and not self.has("fresh"):
             if not parent.exists():
                 self.train("parent", changes=ALONE, stop_at=PARENT_STEPS)
-            settings |= {"model.from" if self.has("from weights") else "fork.from": str(parent), "data.seed": 5}
+            settings["data.seed"] = 5
+            if self.has("from weights"):
+                settings |= {"model.from": str(parent), "model.preset": None}
+            else:
+                settings["fork.from"] = str(parent)
             if self.has("fork with new tokens"):
                 settings["tokenizer.add_tokens"] = [*settings.get("tokenizer.add_tokens", []), *NEW_TOKENS]
         recipe = self.recipe | {"model": settings.pop("model", self.recipe["model"])}
@@ -71,6 +75,7 @@ class Trial:
 
     def check(self):
         run, alone = self.check_resume()
+        assert bool(run.recipe.model.start_from or run.recipe.fork) != self.has("fresh")
         if self.has("rollback"):
             assert events(run, "rollback")
         assert len({line["fingerprint"] for line in run.metrics}) > 1

@@ -197,3 +197,9 @@ def test_a_preset_that_loses_to_an_earlier_shape_is_told(caplog):
 def test_paths_may_be_path_objects(tmp_path):
     recipe = load_recipe({"run_dir": tmp_path}, {"data.train": [tmp_path / "a.txt"]})
     assert (recipe.run_dir, recipe.data.train[0].path) == (str(tmp_path), str(tmp_path / "a.txt"))
+
+
+def test_a_preset_among_the_overrides_does_not_silently_replace_the_weights_that_they_name():
+    with pytest.raises(InputError, match=r"model\.from and model\.preset"):
+        load_recipe("quickstart", ["model.from=runs/a", "model.preset=pythia-70m"])
+    assert load_recipe("quickstart", ["model.from=runs/a", "model.preset=null"]).model.start_from

@@ -210,13 +210,15 @@ def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
     if isinstance(overrides, str):
         raise InputError(f"Overrides are a list or a dictionary, such as [{overrides!r}].")
     pairs = _with_plain_paths(overrides).items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
-    seen = set()
+    seen: dict[str, Any] = {}
     for key, value in sorted(pairs, key=lambda pair: pair[0] not in _FIRST_OVERRIDES):
         if key in seen:
             raise InputError(f"The overrides give {key} twice. Keep one of the two.")
         if key == "extends" or key.count(".") >= MAX_DEPTH:
             raise InputError(f"{key} cannot be an override. Write it in a recipe file.")
-        seen.add(key)
+        if key == "model.preset" and value and seen.get("model.from"):
+            raise InputError("The overrides give model.from and model.preset, which are two models. Keep one of them.")
+        seen[key] = value
         for part in reversed(key.split(".")):
             value = {part: value}
         yield from _sized(_Layer(value, {key: "overrides"}))
