@@ -136,6 +136,13 @@ def test_an_overflow_is_named_if_fp32_is_sound_and_the_rate_if_it_is_not(train, 
     assert verdict_at(run, run.metrics.last()["step"]).cause == "learning rate"
 
 
+def test_an_absurd_rate_is_named_though_it_leaves_the_loss_of_a_new_model(train, tmp_path):
+    with pytest.raises(RunError, match="diverged"):
+        train(overrides=BASE | {"optim": {"lr": 1e6, "warmup_steps": 3}})
+    result = api.replay(tmp_path / "run", 2, nproc=1)
+    assert result.loss == pytest.approx(math.log(301)) and result.verdict.cause == "learning rate"
+
+
 def test_a_flipped_weight_is_the_hardware(tiny, tmp_path):
     fault = flipped_weight(0, 4, 1000.0, tmp_path / "once")
     settings = {"guard.enabled": False, "guard.crosscheck_every": 0, "parallel.shard": "none"}

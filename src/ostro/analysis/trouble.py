@@ -26,6 +26,11 @@ class Trouble:
     peak_lr: float  # around the onset
 
     @property
+    def loss(self) -> float:
+        """To be shown: the level of a short past has an allowance for chance in it."""
+        return min(self.level or math.inf, median(line["loss"] for line in self.healthy[-WINDOW:]))
+
+    @property
     def norm(self) -> float:
         return median(line["grad_norm"] for line in self.healthy[-RECENT:])
 

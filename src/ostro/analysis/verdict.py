@@ -83,7 +83,7 @@ class _Inquiry:
             if math.isfinite(sum(this)) and this.loss <= level + self.trouble.margin and not self._harm(this, others):
                 return self._overflow_of_fp16()
         if harm := self._harm(this, others):
-            self.evidence.append(f"The weights are harmed: on other batches {_worse_by(harm)} than it was.")
+            self.evidence.append(f"The weights are harmed: on other batches {_worse_by(harm)}.")
             return self._harmed_weights(harm)
         if found.step in found.odd_batches:
             self.evidence.append("The weights are sound on other batches, and earlier weights fail on this one too.")
@@ -96,9 +96,9 @@ class _Inquiry:
     def _harm(self, this: Score, others: Score | None) -> float:
         """The loss that the weights have gained on the other batches, if that is a fair part of the step's excess."""
         healthy, level = self.found.healthy_other_batches, self.trouble.level
-        if others is None or healthy is None or level is None or math.isinf(healthy.loss):
+        if others is None or healthy is None or level is None or math.isinf(sum(healthy)):
             return 0.0
-        harm = others.loss - healthy.loss
+        harm = _loss_gained(others, healthy)
         return harm if harm > min(max(abs(this.loss - level) / 3, MIN_HARM), PLAIN_HARM) else 0.0
 
     def _overflow_of_fp16(self) -> Verdict:
@@ -147,7 +147,7 @@ class _Inquiry:
         if score is None:
             return False
         self._note(f"rerun {change}, other batches", score)
-        cured = score.loss - self.found.healthy_other_batches.loss < min(harm / 3, PLAIN_HARM)
+        cured = _loss_gained(score, self.found.healthy_other_batches) < min(harm / 3, PLAIN_HARM)
         outcome = "stay sound" if cured else "are harmed all the same"
         self.evidence.append(f"Rerun from step {self.experiments.start} {change}, the weights {outcome}.")
         return cured
@@ -175,7 +175,7 @@ def _observations(found: Findings, trouble: Trouble) -> list[str]:
     if trouble.healthy:
         lines[0] = (
             f"At step {found.step} {trouble.symptom}: the loss is {found.recorded.loss:.3g} and the gradient norm "
-            f"{found.recorded.grad_norm:.3g}, against {trouble.level:.3g} and {trouble.norm:.3g} before step "
+            f"{found.recorded.grad_norm:.3g}, against {trouble.loss:.3g} and {trouble.norm:.3g} before step "
             f"{trouble.onset}."
         )
         if trouble.peak_lr >= RATE_RISE * trouble.lr:
@@ -196,6 +196,11 @@ def _observations(found: Findings, trouble: Trouble) -> list[str]:
     return lines
 
 
+def _loss_gained(score: Score, healthy: Score) -> float:
+    """Weights so large that a norm overflows put out zeros, whose loss is that of a new model. The gradient tells."""
+    return score.loss - healthy.loss if math.isfinite(score.grad_norm) else math.inf
+
+
 def _steps(steps: list[int]) -> str:
     if len(steps) == 1:
         return f"the batch of step {steps[0]}"
@@ -203,4 +208,4 @@ def _steps(steps: list[int]) -> str:
 
 
 def _worse_by(harm: float) -> str:
-    return f"the loss is {harm:.3g} higher" if math.isfinite(harm) else "the loss is not finite, and so worse"
+    return f"the loss is {harm:.3g} higher than it was" if math.isfinite(harm) else "they are not finite either"

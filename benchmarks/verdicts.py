@@ -1,0 +1,148 @@
+"""Ten provoked failures of five causes: does `replay` name each cause, and the step at which it began?
+
+The step that is replayed is the one at which the guard gave up, or else the first that it skipped from a given step
+on, or else the one with the highest loss from there on.
+"""
+
+import base64
+import json
+import random
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.common import show
+from ostro import api
+from ostro.runs.folder import RunFolder
+from ostro.train.guard import Diverged
+from ostro.train.trainer import Trainer
+
+STDLIB = "builtin:python-stdlib"
+RECIPE = {
+    "extends": "llama-tiny",
+    "tokenizer": {"train": {"vocab_size": 512}},
+    "model": {"layers": 2, "width": 32, "heads": 2, "context": 32},
+    "data": {"seq_len": 32},
+    "train": {"steps": 200, "batch_size": 16, "micro_batch_size": 16},
+    "optim": {"lr": 0.01, "warmup_steps": 20, "schedule": "constant"},
+    "guard": {"max_rollbacks": 0, "crosscheck_every": 0},  # or the hardware's faults would be caught in the run
+    "checkpoint": {"every": 25, "keep": 10},
+    "probes": {"every": 50},
+    "eval": {"every": 0, "max_tokens": 1024, "sample_tokens": 0},
+    "trackers": {"report": False, "tensorboard": False},
+    "runtime": {"threads": 1},
+}
+
+
+class Failure(NamedTuple):
+    name: str
+    cause: str
+    from_step: int  # at which the fault is planted; for one that is there all along, at which the search begins
+    settings: dict[str, Any]
+    fault: Callable[[Trainer], None] | None = None  # strikes just before that step
+
+
+def write_texts(path: Path, texts: list[str]) -> str:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return str(path)
+
+
+def rescaled(parent: str, folder: Path) -> str:
+    """The same function, with attention's values 65,536 times as large."""
+    api.export(parent, folder, verify=False)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.layers.1.self_attn.v_proj.weight"] *= 2.0**16
+    weights["model.layers.1.self_attn.o_proj.weight"] /= 2.0**16
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def flip_an_exponent_bit_of_a_moment(trainer: Trainer) -> None:
+    place = next(index for index, shard in enumerate(trainer.layout.shards) if shard.name == "norm.weight")
+    trainer.optimizer.state["first_moment"][place].view(torch.int32)[5] ^= 1 << 30
+
+
+def zero_a_stretch_of_weights(trainer: Trainer) -> None:
+    embedding = trainer.layout.shards[0].weight
+    embedding[: len(embedding) // 2] = 0
+    trainer.layout.publish()
+
+
+def failures(folder: Path) -> Iterator[Failure]:
+    draw, parent = random.Random(1), str(folder / "parent")
+    api.train(RECIPE, {"run_dir": parent}, nproc=1)
+    blobs = write_texts(folder / "blobs.jsonl", [base64.b64encode(draw.randbytes(300)).decode() for _ in range(200)])
+    greek = ["".join(draw.choices("αβγδεζηθικλμνξοπρστυφχψω ", k=300)) for _ in range(200)]
+    words = ["".join(draw.sample("BDFGHJKQ", 4)) * 40 for _ in range(400)]
+
+    muon = {"name": "muon", "lr": 2.0, "warmup_steps": 0, "schedule": [[1, 0.002], [100, 0.005], [200, 1]]}
+    yield Failure("Muon's rate climbs", "learning rate", 101, {"optim": muon})
+    fork = {"fork.from": parent, "train.steps": 240}
+    yield Failure("a fork at 50 times the rate", "learning rate", 201, fork | {"optim.lr": 0.5})
+    gpt2 = {"model.preset": "gpt2-small", "optim": {"lr": 8.0, "warmup_steps": 200, "clip_norm": 0}}
+    yield Failure("GPT-2 warms up to 8", "learning rate", 1, gpt2)
+
+    phases = [{"path": STDLIB, "weight": 1}, {"path": blobs, "weight": [[0, 150], [3, 165], [0, 200]]}]
+    yield Failure("15 steps of mostly base64", "data", 151, {"data.train": phases})
+    rare = [{"path": STDLIB, "weight": 300}, {"path": write_texts(folder / "greek.jsonl", greek), "weight": 1}]
+    small = {"train": {"batch_size": 2, "micro_batch_size": 2, "steps": 300}, "optim.lr": 0.003}
+    yield Failure("a rare source in Greek", "data", 100, small | {"data.train": rare})
+
+    groups = [{"match": f"*.attention.{name}", "lr_factor": 1000} for name in "qk"]
+    repeats = {"data.train": write_texts(folder / "words.jsonl", words), "train.steps": 150}
+    api.train(RECIPE, repeats | {"run_dir": str(folder / "copier")}, nproc=1)
+    slowly = {"optim": {"groups": groups, "warmup_from": "fork", "warmup_steps": 40}, "train.steps": 200}
+    fork = {"fork.from": str(folder / "copier")}
+    yield Failure("queries and keys warm up too far", "attention logits", 151, repeats | fork | slowly)
+
+    loud = {"model.from": rescaled(parent, folder / "loud"), "tokenizer": None, "train.precision": "fp16"}
+    yield Failure("values too large for fp16", "overflow", 1, loud)
+    growing = {"train": {"precision": "fp16", "loss_scale": 1024, "loss_scale_growth_steps": 8, "steps": 100}}
+    yield Failure("the loss scale outgrows fp16", "overflow", 1, growing)
+
+    yield Failure("a bit flips in Adam's state", "hardware", 140, {}, flip_an_exponent_bit_of_a_moment)
+    yield Failure("half of the embedding is zeroed", "hardware", 170, {}, zero_a_stretch_of_weights)
+
+
+@contextmanager
+def striking(fault: Callable[[Trainer], None], step: int) -> Iterator[None]:
+    take_step = Trainer.step
+
+    def faulty(trainer: Trainer) -> Any:
+        if trainer.state.step + 1 == step:
+            fault(trainer)
+        return take_step(trainer)
+
+    with patch.object(Trainer, "step", faulty):
+        yield
+
+
+def provoke(failure: Failure, run: RunFolder) -> int:
+    """Returns the step to replay."""
+    with suppress(Diverged), striking(failure.fault, failure.from_step) if failure.fault else nullcontext():
+        api.train(RECIPE, failure.settings | {"run_dir": str(run.path)}, nproc=1)
+    lines = [line for line in run.metrics if line["step"] >= failure.from_step]
+    if any(event["event"] == "failure" for event in run.events):
+        return lines[-1]["step"]
+    return next((line for line in lines if "skipped" in line), max(lines, key=lambda line: line["loss"] or 0))["step"]
+
+
+def main() -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, failure in enumerate(failures(Path(scratch))):
+            run = RunFolder(f"{scratch}/{number}")
+            step = provoke(failure, run)
+            verdict = api.replay(run.path, step, nproc=1).verdict
+            rows.append([*failure[:3], step, verdict.cause, str(verdict.confident), verdict.began_at])
+    show(["failure", "cause", "from step", "replayed", "verdict", "confident", "began at"], *rows)
+
+
+if __name__ == "__main__":
+    main()
