@@ -34,10 +34,18 @@ WATCHED = ["blocks.0.attention", "blocks.0.mlp", "blocks.1.attention", "blocks.1
 
 def train(options: argparse.Namespace, kind: str, width: int, lr: float, changes: dict[str, Any]) -> RunFolder:
     kind = "control" if width == BASE_WIDTH else kind  # they are the same model there
-    folder = options.folder / f"{options.check}-{options.optimizer}-{kind}-{width}-{lr:g}-{options.seed}"
+    folder = (
+        options.folder
+        / f"{options.check}-{options.optimizer}-{kind}-{width}-{lr:g}-{options.init_std:g}-{options.seed}"
+    )
     settings = {"run_dir": str(folder), "data.train": options.train, "data.validation": options.validation}
     settings |= {"model.width": width, "model.heads": width // HEAD_SIZE, "model.base_width": KINDS[kind]}
-    settings |= {"optim.name": options.optimizer, "optim.lr": lr, "seed": options.seed}
+    settings |= {
+        "optim.name": options.optimizer,
+        "optim.lr": lr,
+        "model.init_std": options.init_std,
+        "seed": options.seed,
+    }
     if not (RunFolder(folder).exists() and RunFolder(folder).status() == "finish"):
         api.train(RECIPE, settings | changes, nproc=1)
     return RunFolder(folder)
@@ -85,6 +93,7 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
     parser.add_argument("--widths", nargs="+", type=int)
     parser.add_argument("--powers", nargs="+", type=int, default=range(-11, -5), help="the rates, as powers of 2")
+    parser.add_argument("--init-std", type=float, default=0.02)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     {"coordinates": coordinates, "transfer": transfer}[options.check](options)

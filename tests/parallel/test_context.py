@@ -9,6 +9,7 @@ from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
+from tests.automodel.recipes import model_of
 from tests.combinations.features import EXPERTS, example
 from tests.parallel.test_model_parallel import FAMILIES, SHAPE, assert_as_one_process, first_steps, leaves, lives
 from tests.ranks import on_ranks
@@ -66,7 +67,7 @@ def two_steps_of(world, tiny, folder, models, layout):
 
 @pytest.mark.slow
 def test_long_sequences_plug_ins_and_logged_values_follow_the_single_process(tiny, tmp_path):
-    models = RARER_MODELS | {"mixture": MIXTURE | {"model.balance": "bias"}}
+    models = RARER_MODELS | {"mixture": MIXTURE, "biased": FAMILIES["llama"] | EXPERTS | {"model.balance": "bias"}}
     two_steps_of(World(), tiny, tmp_path / "alone", models, {})
     on_ranks(2, two_steps_of, tiny, tmp_path / "divided", models, TWO)
     for name in models:
@@ -177,6 +178,12 @@ def test_what_cannot_be_divided_is_refused(tiny, tmp_path, settings, nproc, word
     with pytest.raises(InputError, match=words):
         api.train(tiny, {"parallel.context": 2, "run_dir": str(tmp_path / "run")} | settings, nproc=nproc)
     assert not RunFolder(tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_class_of_transformers_is_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"parallel\.context cannot divide a model of transformers"):
+        api.train(tiny | model_of("phi3"), {"parallel.context": 2, "run_dir": str(tmp_path / "run")})
 
 
 ATTENTION = """

@@ -115,6 +115,7 @@ def test_a_fork_goes_on_with_the_ema_or_begins_or_drops_it(averaged, train):
     np.testing.assert_allclose(last_ema(again), average_of(again, [5, 6]), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_rollback_takes_the_abandoned_steps_out_of_the_ema(train):
     settings = UNSTABLE | {"train.ema_decay": 0.97, "checkpoint": {"every": 1, "keep": 100}}
     run = train("run", settings)
@@ -153,6 +154,7 @@ def test_the_mean_is_that_of_the_exports_of_its_checkpoints(averaged, tmp_path):
     assert "the mean of steps 4, 5, 6" in card and "loss" not in card
 
 
+@pytest.mark.slow
 def test_averages_are_exported_from_a_mirror(train, tmp_path, cache):
     url = f"file://{tmp_path}/store"
     run = train("run", AVERAGED | {"checkpoint": {"every": 2, "mirror": url}})
@@ -163,11 +165,13 @@ def test_averages_are_exported_from_a_mirror(train, tmp_path, cache):
 
 def test_an_average_that_cannot_be_had_is_refused(averaged, train, tmp_path, caplog):
     run, out = train("run", {"checkpoint": {"every": 1, "keep": 2, "permanent": 2}}), tmp_path / "out"
-    assert saved_steps(run) == [0, 2, 4, 5, 6]
+    fork = train("fork", {"fork.from": str(run.path), "fork.step": 5})
+    assert saved_steps(run) == [0, 2, 4, 5, 6] and saved_steps(fork) == [5, 6]
     api.export(run.path, tmp_path / "published", average=4, verify=False)
     assert any(each.levelno == logging.WARNING and "unevenly" in each.message for each in caplog.records)
     for model, options, words in [
-        (run.path, {"average": 5}, r"has 4 checkpoint\(s\) of trained weights"),
+        (run.path, {"average": 5}, r"has 4 checkpoint\(s\) after its start"),
+        (fork.path, {"average": 2}, r"has 1 checkpoint\(s\) after its start"),
         (run.path, {"average": 0}, "at least 1"),
         (run.path, {"ema": True}, "without train.ema_decay"),
         (averaged.path, {"ema": True, "step": 0}, "before its first update"),

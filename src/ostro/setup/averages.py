@@ -73,11 +73,11 @@ def mean_of(model: PathLike, last: Model, count: int) -> Mean:
         raise InputError(f"--average takes the mean of a run's checkpoints, and {model} is not a run.")
     if is_url(model):
         download_up_to(str(model), last.checkpoint.step, count)
-    first = 0 if last.run.recipe.model.start_from else 1  # random weights are of no use to a mean
-    usable = [each for each in last.run.checkpoints.all() if first <= each.step <= last.checkpoint.step]
+    start = last.run.timeline.origin.step  # whose weights are random, or have yet to learn what this run teaches
+    usable = [each for each in last.run.checkpoints.all() if start < each.step <= last.checkpoint.step]
     if len(usable) < count:
         raise InputError(
-            f"{model} has {len(usable)} checkpoint(s) of trained weights up to step {last.checkpoint.step}, too few "
+            f"{model} has {len(usable)} checkpoint(s) after its start and up to step {last.checkpoint.step}, too few "
             f"for --average {count}. Lower that. A run keeps more with checkpoint.keep or checkpoint.permanent."
         )
     members = usable[-count:]
