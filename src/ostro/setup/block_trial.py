@@ -16,6 +16,7 @@ from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.attention import contexts, positions_of
 from ostro.model.auxiliary import collecting, set_current_step
+from ostro.model.experts import Experts
 from ostro.model.parameters import specs_of
 from ostro.model.plugin_modules import construct_seeded, kinds_in, seeded
 from ostro.model.transformer import make_block
@@ -158,6 +159,8 @@ def _check_splits(block: nn.Module, config: Architecture, layer: int, length: in
         if not any(kind == "block" or f"{name}.".startswith(f"{kind}.") for name in regions) or "" in regions:
             raise InputError(f"{label}, which declares no split. Declare one with `extend.declare`, {advice}.")
     for name, spec in specs.items():
+        if isinstance(block.get_submodule(name.rpartition(".")[0]), Experts):  # of which each rank takes whole ones
+            continue
         region = next((region for region in regions if name.startswith(f"{region}.")), None)
         if bool(region) != bool(spec.split) and name != f"{region}.{regions.get(region or '')}.bias":
             problem = "declares no split" if region else "is split, but no projection after it is split by its inputs"
