@@ -70,17 +70,18 @@ def pretend_steps(run: RunFolder, last: int) -> None:
         run.metrics.append(*(line | {"step": step} for step in range(first, min(first + 10_000, last + 1))))
 
 
-def timed_trace(run: str, text: str | None, file: str | None) -> tuple[float, int]:
-    """Seconds of the whole call, and its matches."""
+def timed_trace(run: str, text: str | None, file: str | None) -> tuple[float, int, int]:
+    """Seconds of the whole call, its matches, and the peak MB. `ru_maxrss` would count the parent process's too."""
     trace, began = api.trace, time.perf_counter()
     result = trace(run, text, file=file)
-    return time.perf_counter() - began, sum(item.matches for item in result.items)
+    seconds, peak = time.perf_counter() - began, Path("/proc/self/status").read_text().partition("VmHWM:")[2]
+    return seconds, sum(item.matches for item in result.items), int(peak.split()[0]) // 1024
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sample", type=Path, help="JSON Lines with a `text` field")
-    parser.add_argument("--shards", type=int, default=16, help="of 2^26 tokens, in the larger corpus")
+    parser.add_argument("--shards", type=int, default=12, help="of 2^26 tokens, in the larger corpus")
     options = parser.parse_args()
     texts = [json.loads(line)["text"] for line in options.sample.read_bytes().splitlines()]
     lines = [line for text in texts[-RARE:] for line in text.replace(". ", ".\n").split("\n") if len(line) >= 40]
@@ -89,9 +90,10 @@ def main() -> None:
         (folder / "items.txt").write_text("\n".join(lines))
 
         def measure(run: RunFolder, tokens: int, label: str, text: str | None, file: str | None = None) -> None:
-            outcome = run_function("benchmarks.trace:timed_trace", str(run.path), text, file)
-            seconds, matches = outcome.result
-            figures = [matches, seconds, round(tokens / seconds / 1e6), round(outcome.peak_mb)]
+            os.sync()
+            tries = [run_function("benchmarks.trace:timed_trace", str(run.path), text, file) for _ in range(2)]
+            seconds, matches, peak = min(each.result for each in tries)
+            figures = [matches, seconds, round(tokens / seconds / 1e6), peak]
             rows.append([label, tokens, run.last_step(), *figures])
 
         small, large = (begin_run(folder, texts, shards) for shards in (2, options.shards))

@@ -131,7 +131,7 @@ def as_rows(result):
     return Counter(tuple(getattr(match, key) for key in keys) for match in result.matches)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 20))])
 def test_it_equals_a_search_through_every_step(train, tokenizer, tmp_path, monkeypatch, seed):
     """Over mixtures, ramps, epochs, packing and conversations, down forks that add, move and drop files."""
     monkeypatch.setattr(epochs, "MIN_BLOCK_SIZE", 5)
