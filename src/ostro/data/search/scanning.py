@@ -15,7 +15,7 @@ from ostro.data.search.sieve import Sieve
 from ostro.data.search.spelling import Spelling, has_symbol
 from ostro.data.tokens import Column, FileSpan
 
-CHUNK = 2**17  # tokens, which stay in a core's cache
+CHUNK = 2**19  # tokens
 MAX_HITS = 2**16  # that are gathered before they are handed on
 
 
