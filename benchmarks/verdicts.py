@@ -1,4 +1,4 @@
-"""Ten provoked failures of five causes: does `replay` name each cause, and the step at which it began?
+"""Sets of ten provoked failures, of five causes: does `replay` name each cause, and the step at which it began?
 
 The step that is replayed is the one at which the guard gave up, or else the first that it skipped from a given step
 on, or else the one with the highest loss from there on.
@@ -10,6 +10,7 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -38,6 +39,7 @@ RECIPE = {
     "trackers": {"report": False, "tensorboard": False},
     "runtime": {"threads": 1},
 }
+FP16 = {"tokenizer": None, "train.precision": "fp16"}
 
 
 class Failure(NamedTuple):
@@ -53,12 +55,12 @@ def write_texts(path: Path, texts: list[str]) -> str:
     return str(path)
 
 
-def rescaled(parent: str, folder: Path) -> str:
-    """The same function, with attention's values 65,536 times as large."""
+def rescaled(parent: str, folder: Path, larger: str, smaller: str) -> str:
+    """The same function, with one matrix of the last layer 65,536 times as large and another as much smaller."""
     api.export(parent, folder, verify=False)
     weights = load_file(folder / "model.safetensors")
-    weights["model.layers.1.self_attn.v_proj.weight"] *= 2.0**16
-    weights["model.layers.1.self_attn.o_proj.weight"] /= 2.0**16
+    weights[f"model.layers.1.{larger}_proj.weight"] *= 2.0**16
+    weights[f"model.layers.1.{smaller}_proj.weight"] /= 2.0**16
     save_file(weights, folder / "model.safetensors")
     return str(folder)
 
@@ -74,7 +76,17 @@ def zero_a_stretch_of_weights(trainer: Trainer) -> None:
     trainer.layout.publish()
 
 
-def failures(folder: Path) -> Iterator[Failure]:
+def lose_the_second_moments(trainer: Trainer) -> None:
+    for moment in trainer.optimizer.state["second_moment"]:
+        moment.zero_()
+
+
+def write_a_nan(trainer: Trainer) -> None:
+    trainer.layout.shards[7].weight.view(-1)[3] = torch.nan
+    trainer.layout.publish()
+
+
+def first_set(folder: Path) -> Iterator[Failure]:
     draw, parent = random.Random(1), str(folder / "parent")
     api.train(RECIPE, {"run_dir": parent}, nproc=1)
     blobs = write_texts(folder / "blobs.jsonl", [base64.b64encode(draw.randbytes(300)).decode() for _ in range(200)])
@@ -101,13 +113,47 @@ def failures(folder: Path) -> Iterator[Failure]:
     fork = {"fork.from": str(folder / "copier")}
     yield Failure("queries and keys warm up too far", "attention logits", 151, repeats | fork | slowly)
 
-    loud = {"model.from": rescaled(parent, folder / "loud"), "tokenizer": None, "train.precision": "fp16"}
+    loud = FP16 | {"model.from": rescaled(parent, folder / "loud", "self_attn.v", "self_attn.o")}
     yield Failure("values too large for fp16", "overflow", 1, loud)
     growing = {"train": {"precision": "fp16", "loss_scale": 1024, "loss_scale_growth_steps": 8, "steps": 100}}
     yield Failure("the loss scale outgrows fp16", "overflow", 1, growing)
 
     yield Failure("a bit flips in Adam's state", "hardware", 140, {}, flip_an_exponent_bit_of_a_moment)
     yield Failure("half of the embedding is zeroed", "hardware", 170, {}, zero_a_stretch_of_weights)
+
+
+def second_set(folder: Path) -> Iterator[Failure]:
+    """It forks from the runs that the first set leaves."""
+    draw, parent = random.Random(2), str(folder / "parent")
+    fork = {"fork.from": parent, "train.steps": 240}
+
+    yield Failure("a rate of 30 with no warm-up", "learning rate", 1, {"optim": {"lr": 30, "warmup_steps": 0}})
+    spike = {"lr": 1.0, "warmup_steps": 10, "schedule": [[1, 0.01], [60, 0.01], [61, 1], [63, 1], [64, 0.01]]}
+    yield Failure("three steps at 100 times the rate", "learning rate", 61, {"optim": spike, "train.steps": 80})
+    muon = {"name": "muon", "lr": 1.5, "warmup_from": "fork", "warmup_steps": 40}
+    yield Failure("a fork warms Muon up to 1.5", "learning rate", 201, fork | {"optim": muon})
+
+    def for_a_while(name: str, texts: list[str], first: int, last: int) -> dict[str, Any]:
+        sources = [STDLIB, write_texts(folder / name, texts)]
+        weights = [[[on, first - 1], [1 - on, last], [on, 100]] for on in (1, 0)]
+        return {"data.train": [{"path": a, "weight": b} for a, b in zip(sources, weights)], "train.steps": 100}
+
+    yield Failure("20 steps of one character", "data", 61, for_a_while("rules.jsonl", ["~" * 500] * 100, 61, 80))
+    digits = [",".join(str(draw.randrange(10**6)) for _ in range(60)) for _ in range(100)]
+    in_bf16 = for_a_while("digits.jsonl", digits, 71, 78) | {"train.precision": "bf16"}
+    yield Failure("8 steps of numbers, in bf16", "data", 71, in_bf16)
+
+    copier = {"fork.from": str(folder / "copier"), "data.train": str(folder / "words.jsonl"), "train.steps": 180}
+    keys = {"optim.groups": [{"match": "*.attention.k", "lr_factor": 2000}]}
+    yield Failure("keys alone at 2,000 times the rate", "attention logits", 151, copier | keys)
+
+    gated = {"model.from": rescaled(parent, folder / "gated", "mlp.up", "mlp.down"), "train.steps": 20}
+    yield Failure("an MLP too large for fp16", "overflow", 1, FP16 | gated)
+    steep = {"model.from": rescaled(parent, folder / "steep", "self_attn.o", "self_attn.v"), "train.steps": 5}
+    yield Failure("a gradient too large for fp16", "overflow", 1, FP16 | steep)
+
+    yield Failure("Adam's second moments are lost", "hardware", 210, fork, lose_the_second_moments)
+    yield Failure("a weight turns to NaN", "hardware", 215, fork, write_a_nan)
 
 
 @contextmanager
@@ -136,7 +182,7 @@ def provoke(failure: Failure, run: RunFolder) -> int:
 def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for number, failure in enumerate(failures(Path(scratch))):
+        for number, failure in enumerate(chain(first_set(Path(scratch)), second_set(Path(scratch)))):
             run = RunFolder(f"{scratch}/{number}")
             step = provoke(failure, run)
             verdict = api.replay(run.path, step, nproc=1).verdict

@@ -116,7 +116,9 @@ def test_growing_logits_are_told_from_the_rate_of_the_rest(train, tmp_path):
     settings = BASE | {"data.train": str(repeats), "model.layers": 1, "train.steps": 100}  # text that needs attention
     groups = [{"match": f"*.attention.{name}", "lr_factor": 300} for name in "qk"]
     fork = {"fork.from": str(train("parent", settings).path), "optim.groups": groups, "train.steps": 110}
-    verdict = verdict_at(train(overrides=settings | fork), 106)
+    result = api.replay(train(overrides=settings | fork).path, 106, nproc=1)
+    verdict, weights = result.verdict, [each for each in result.unusual_parameters if each["kind"] == "weight"]
+    assert weights and all(each["usual"] < 1 < each["value"] for each in weights)  # not those after step 101
     assert verdict.cause == "attention logits" and verdict.began_at == 102
     assert any("optim.groups" in line for line in verdict.evidence)
 

@@ -165,10 +165,12 @@ class _Replayer:
                 if current == step:
                     found.first_non_finite, documents = examine(trainer, step)
                 is_probed = current == step or 0 <= last_usual - current < BASELINE_STEPS
+                # A probe has the weights after its step, and the last healthy step's update may be what did the harm.
+                weights = _probe_weights(trainer, probes) if is_probed and current < step else {}
                 with probed(trainer, probes, current) if is_probed else nullcontext():
                     record = trainer.step()
                 if is_probed:
-                    usual.append(probes.collect() | {"loss_scale": record.loss_scale})
+                    usual.append(probes.collect() | weights | {"loss_scale": record.loss_scale})
                 if found.mismatch is None and not _repeats(record, self.recorded.get(current)):
                     found.mismatch = _mismatch(self.run, trainer, self.recorded[current], record)
                 lines[current] = record.line()
@@ -263,6 +265,12 @@ def _every_probe(settings: ProbesSection) -> ProbesSection:
 
     patterns = {key: widened(getattr(settings, key)) for key in ("activations", "gradients", "parameters")}
     return ProbesSection(**settings.plain() | patterns | {"micro_batches": 2**31})
+
+
+def _probe_weights(trainer: Trainer, probes: Probes) -> Record:
+    for shard in filter(probes.watches, trainer.layout.shards):
+        probes.observe_parameter(shard, {"weight": shard.weight})
+    return probes.collect()
 
 
 def _mismatch(run: RunFolder, trainer: Trainer, line: Record, record: StepRecord) -> Mismatch:
