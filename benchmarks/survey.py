@@ -17,7 +17,7 @@ import transformers
 from benchmarks.plain_loop import load, plain_steps
 from benchmarks.small_models import small_config
 from ostro import api
-from ostro.automodel.configs import OTHER_MODALITIES
+from ostro.automodel.configs import OTHER_MODALITIES, text_model
 from ostro.automodel.stock import CAUSAL_TYPES, build_stock
 from ostro.errors import InputError
 from ostro.model import cost
@@ -61,7 +61,7 @@ def recipe_for(kind: str, folder: Path) -> dict[str, Any]:
 def on_one_rank(kind: str, folder: Path) -> str:
     run, export = RunFolder(folder / kind / "run"), folder / kind / "export"
     try:
-        if build_stock(small_config(kind)).num_parameters() > MAX_PARAMETERS:
+        if build_stock(text_model(small_config(kind))).num_parameters() > MAX_PARAMETERS:
             return "not tried: its small config is not small"
         api.train(recipe_for(kind, folder), nproc=1)
     except InputError as error:

@@ -14,6 +14,7 @@ from ostro.model.growing import vocabulary_parameters
 from ostro.model.weights import state_of
 
 USUAL_LENGTH = 1024
+SHORT_LENGTH = 16  # for a model that is only opened, of which only the parameters matter
 UNLIMITED_CONTEXT = 2048  # for a model whose config states none
 _FREE = ("implementation", "config", "counts", "vocab_size")
 
@@ -21,7 +22,7 @@ _FREE = ("implementation", "config", "counts", "vocab_size")
 def read_config(values: Values, origin: str) -> Architecture:
     try:
         model = _described(text_model(values), 0)
-        return model.model_copy(update={"counts": measure(model, min(USUAL_LENGTH, model.context))})
+        return model.model_copy(update={"counts": measure(model, min(SHORT_LENGTH, model.context))})
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 
