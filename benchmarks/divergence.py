@@ -1,9 +1,8 @@
 """A rate that warms up to far too much ruins a run with the guard off. With the guard's defaults, how near does the
 run end to a healthy one? And is the guard quiet on healthy runs?
 
-`rescue` has three runs that differ only in the keys shown, `rates` has other rates and warm-ups, `quiet` has five
-seeds of the healthy one, and `llama-tiny` five of that recipe. With `--keep FOLDER` the runs stay there, and a second
-call goes on with them.
+`rescue` has runs that differ only in the keys shown, `quiet` has five seeds of the healthy one, and `llama-tiny` five
+of that recipe. With `--keep FOLDER` the runs stay there, and a second call goes on with them.
 """
 
 import argparse
@@ -34,14 +33,7 @@ PARTS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
             "healthy": {"optim.lr": 0.01},
             "guard-off": {"optim.lr": 3.0, "guard.enabled": False},
             "guard-on": {"optim.lr": 3.0},
-        },
-    ),
-    "rates": (
-        SMALL,
-        {
             "rate-30": {"optim.lr": 30.0},
-            "short-warmup": {"optim.lr": 1.0, "optim.warmup_steps": 100},
-            "rate-0.3": {"optim.lr": 0.3},
         },
     ),
     "quiet": (SMALL, {f"healthy-{seed}": {"optim.lr": 0.01, "seed": seed} for seed in range(5)}),

@@ -55,6 +55,13 @@ def write_texts(path: Path, texts: list[str]) -> str:
     return str(path)
 
 
+def for_a_while(path: Path, texts: list[str], first: int, last: int) -> dict[str, Any]:
+    """The settings of a run that has only these texts in some of its 100 steps."""
+    sources = [STDLIB, write_texts(path, texts)]
+    weights = [[[on, first - 1], [1 - on, last], [on, 100]] for on in (1, 0)]
+    return {"data.train": [{"path": a, "weight": b} for a, b in zip(sources, weights)], "train.steps": 100}
+
+
 def rescaled(parent: str, folder: Path, larger: str, smaller: str) -> str:
     """The same function, with one matrix of the last layer 65,536 times as large and another as much smaller."""
     api.export(parent, folder, verify=False)
@@ -83,6 +90,17 @@ def lose_the_second_moments(trainer: Trainer) -> None:
 
 def write_a_nan(trainer: Trainer) -> None:
     trainer.layout.shards[7].weight.view(-1)[3] = torch.nan
+    trainer.layout.publish()
+
+
+def flip_the_last_norms_signs(trainer: Trainer) -> None:
+    next(shard for shard in trainer.layout.shards if shard.name == "norm.weight").weight[:16].neg_()
+    trainer.layout.publish()
+
+
+def swap_two_pages(trainer: Trainer) -> None:
+    pages = trainer.layout.shards[0].weight.view(-1, 1024)
+    pages[[0, 8]] = pages[[8, 0]]
     trainer.layout.publish()
 
 
@@ -133,14 +151,10 @@ def second_set(folder: Path) -> Iterator[Failure]:
     muon = {"name": "muon", "lr": 1.5, "warmup_from": "fork", "warmup_steps": 40}
     yield Failure("a fork warms Muon up to 1.5", "learning rate", 201, fork | {"optim": muon})
 
-    def for_a_while(name: str, texts: list[str], first: int, last: int) -> dict[str, Any]:
-        sources = [STDLIB, write_texts(folder / name, texts)]
-        weights = [[[on, first - 1], [1 - on, last], [on, 100]] for on in (1, 0)]
-        return {"data.train": [{"path": a, "weight": b} for a, b in zip(sources, weights)], "train.steps": 100}
-
-    yield Failure("20 steps of one character", "data", 61, for_a_while("rules.jsonl", ["~" * 500] * 100, 61, 80))
+    tildes = for_a_while(folder / "rules.jsonl", ["~" * 500] * 100, 61, 80)
+    yield Failure("20 steps of one character", "data", 61, tildes)
     digits = [",".join(str(draw.randrange(10**6)) for _ in range(60)) for _ in range(100)]
-    in_bf16 = for_a_while("digits.jsonl", digits, 71, 78) | {"train.precision": "bf16"}
+    in_bf16 = for_a_while(folder / "digits.jsonl", digits, 71, 78) | {"train.precision": "bf16"}
     yield Failure("8 steps of numbers, in bf16", "data", 71, in_bf16)
 
     copier = {"fork.from": str(folder / "copier"), "data.train": str(folder / "words.jsonl"), "train.steps": 180}
@@ -154,6 +168,38 @@ def second_set(folder: Path) -> Iterator[Failure]:
 
     yield Failure("Adam's second moments are lost", "hardware", 210, fork, lose_the_second_moments)
     yield Failure("a weight turns to NaN", "hardware", 215, fork, write_a_nan)
+
+
+def third_set(folder: Path) -> Iterator[Failure]:
+    """It forks from the runs that the first set leaves."""
+    draw, parent = random.Random(3), str(folder / "parent")
+    fork = {"fork.from": parent, "train.steps": 230}
+
+    yield Failure("a rate of 3e4, for 3e-4", "learning rate", 1, {"optim.lr": 3e4})
+    fast = {"optim.groups": [{"match": "*.mlp", "lr_factor": 300}]}
+    yield Failure("the MLPs at 300 times the rate", "learning rate", 201, fork | fast)
+    cycle = {"lr": 2.0, "warmup_steps": 0, "schedule": [[1, 0.004], [50, 0.004], [90, 1]]}
+    gemma = {"model.preset": "gemma-2-2b", "model.kv_heads": 1, "optim": cycle, "train.steps": 90}
+    yield Failure("Gemma's rate climbs to 2", "learning rate", 51, gemma)
+
+    hanzi = ["".join(chr(draw.randrange(0x4E00, 0x9FFF)) for _ in range(150)) for _ in range(100)]
+    yield Failure("3 steps of random Chinese", "data", 81, for_a_while(folder / "hanzi.jsonl", hanzi, 81, 83))
+    genes = ["".join(draw.choices("ACGT", k=400)) for _ in range(100)]
+    under_muon = for_a_while(folder / "genes.jsonl", genes, 56, 85) | {"optim.name": "muon"}
+    yield Failure("30 steps of DNA, under Muon", "data", 56, under_muon)
+
+    copier = {"fork.from": str(folder / "copier"), "data.train": str(folder / "words.jsonl"), "train.steps": 175}
+    groups = [{"match": f"*.attention.{name}", "lr_factor": 150, "weight_decay": 0} for name in "qk"]
+    undecayed = copier | {"optim.groups": groups}
+    yield Failure("queries and keys at 150 times the rate, with no decay", "attention logits", 151, undecayed)
+
+    keys = {"model.from": rescaled(parent, folder / "keys", "self_attn.k", "self_attn.q"), "train.steps": 8}
+    yield Failure("keys too large for fp16", "overflow", 1, FP16 | keys)
+    scaled = {"train": {"precision": "fp16", "loss_scale": 2**28, "steps": 210}}
+    yield Failure("a fork into fp16 at a scale of 2^28", "overflow", 201, {"fork.from": parent} | scaled)
+
+    yield Failure("signs flip in the last norm", "hardware", 207, fork, flip_the_last_norms_signs)
+    yield Failure("two pages of the embedding change places", "hardware", 222, fork, swap_two_pages)
 
 
 @contextmanager
@@ -182,7 +228,7 @@ def provoke(failure: Failure, run: RunFolder) -> int:
 def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for number, failure in enumerate(chain(first_set(Path(scratch)), second_set(Path(scratch)))):
+        for number, failure in enumerate(chain(*(each(Path(scratch)) for each in (first_set, second_set, third_set)))):
             run = RunFolder(f"{scratch}/{number}")
             step = provoke(failure, run)
             verdict = api.replay(run.path, step, nproc=1).verdict

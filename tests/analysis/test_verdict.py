@@ -84,6 +84,16 @@ def test_a_healthy_step_has_no_verdict(failed):
     assert (verdict.cause, verdict.began_at, verdict.experiments) == ("none", None, [])
 
 
+def test_a_record_that_two_replays_contradict_is_the_hardware_and_other_tokens_are_the_data(train):
+    run = train()
+    lines = list(run.metrics)
+    for key, cause in (("fingerprint", "hardware"), ("tokens_checksum", "data")):
+        lines[2][key] = "0" * len(lines[2][key])
+        run.metrics.path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        verdict = verdict_at(run, 5)
+        assert (verdict.cause, verdict.confident, verdict.began_at) == (cause, True, 3)
+
+
 def test_without_experiments_no_cause_is_named(failed, monkeypatch):
     quick = api.replay(failed(RATE_RISES).path, 70, nproc=1, quick=True)
     assert (quick.verdict.cause, quick.checkpoint, quick.notes) == ("unknown", 60, [])
@@ -145,6 +155,7 @@ def test_an_absurd_rate_is_named_though_it_leaves_the_loss_of_a_new_model(train,
     assert result.loss == pytest.approx(math.log(301)) and result.verdict.cause == "learning rate"
 
 
+@pytest.mark.slow
 def test_a_flipped_weight_is_the_hardware(tiny, tmp_path):
     fault = flipped_weight(0, 4, 1000.0, tmp_path / "once")
     settings = {"guard.enabled": False, "guard.crosscheck_every": 0, "parallel.shard": "none"}
@@ -153,6 +164,7 @@ def test_a_flipped_weight_is_the_hardware(tiny, tmp_path):
     assert (verdict.cause, verdict.confident, verdict.began_at) == ("hardware", True, 4)
 
 
+@pytest.mark.slow
 def test_two_ranks_reach_the_same_verdict(failed):
     run = failed(RATE_RISES | {"train.micro_batch_size": 4, "parallel.shard": "full"})
     one, two = (on_ranks(ranks, replay_step, str(run.path), 70, None, run.recipe.plain()) for ranks in (1, 2))
