@@ -140,7 +140,8 @@ def tuning(folder: str, *paths: str) -> None:
         asked += [messages_in(record)[:1] for record in records[-3:]]
     recipe = {"run_dir": str(root / "run"), "model": {"from": "HuggingFaceTB/SmolLM2-135M"}, "data": data}
     recipe |= {"tokenizer": {"add_tokens": TOKENS, "chat_template": TEMPLATE}, "eval": {"sample_tokens": 0}}
-    recipe |= {"train": {"steps": 36, "batch_size": 2}, "optim": {"lr": 3e-4, "warmup_steps": 4}}
+    groups = [{"match": "embedding.tokens", "lr_factor": 5}]  # so that the new rows have time to move
+    recipe |= {"train": {"steps": 36, "batch_size": 2}, "optim": {"lr": 3e-4, "warmup_steps": 4, "groups": groups}}
     result = api.train(recipe | QUIET, {"runtime.time_limit_minutes": 3}, nproc=1)
     if not result.finished:
         sys.exit(f"Stopped at step {result.step}. Run this again.")

@@ -7,7 +7,8 @@ import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from transformers import AutoTokenizer
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ostro.config.data import DataSection
 from ostro.data.corpus import open_corpus
@@ -26,7 +27,7 @@ from tests.chats import (
     write_records,
 )
 from tests.data.helpers import stream_of
-from tests.support import flip_a_byte, write_jsonl
+from tests.support import documents, flip_a_byte, write_jsonl
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks <up>.", "parameters": {}}}]
 CALL = {"name": "look", "arguments": {"at": "the café"}}
@@ -70,11 +71,11 @@ def ours(tokenizer_folder):
 
 @pytest.fixture
 def read(ours, tmp_path):
-    def documents(records, template=TEMPLATE, **options):
+    def read_back(records, template=TEMPLATE, **options):
         path = write_records(tmp_path / "chats.jsonl", records)
         return documents_in(stream_of({"path": str(path), **options}, ours(template)))
 
-    return documents
+    return read_back
 
 
 def targets(tokenizer, document):
@@ -90,6 +91,18 @@ def test_tokens_and_masks_are_those_of_transformers(read, theirs, name, marks):
     expected = [as_transformers(theirs, each["messages"], template, tools=each.get("tools")) for each in records]
     assert read(records, template if marks else unmarked(template)) == expected
     assert all(0 < sum(mask) < len(mask) for _, mask in expected)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_a_tokenizer_that_adds_and_strips_spaces(tmp_path, scheme):
+    backend, chats = tokenizers.Tokenizer(tokenizers.models.BPE()), conversations(10)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.train_from_iterator([*documents(30), "\n"], tokenizers.trainers.BpeTrainer(show_progress=False))
+    backend.add_special_tokens(["</s>", *(tokenizers.AddedToken(each, rstrip=each == "<|user|>") for each in TOKENS)])
+    reference = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE)
+    reference.save_pretrained(tmp_path / "spaces")
+    stream = stream_of(write_chats(tmp_path / "chats.jsonl", chats), load_tokenizer(tmp_path / "spaces"))
+    assert documents_in(stream) == [as_transformers(reference, chat, MARKED) for chat in chats]
 
 
 @pytest.mark.slow
@@ -166,9 +179,10 @@ def test_control_tokens_in_a_message_stay_text(read, theirs, template):
 @pytest.mark.parametrize("template", [MARKED, TEMPLATE], ids=["marks", "no marks"])
 def test_only_a_completion_and_answers_of_weight_one_are_targets(read, theirs, template):
     last = {"role": "assistant", "content": "Snow."}
-    weighted = [EXCHANGE[0], EXCHANGE[1] | {"weight": 0}, EXCHANGE[0], last]
-    records = [{"messages": weighted}, {"prompt": [*EXCHANGE, EXCHANGE[0]], "completion": [last]}]
-    assert [targets(theirs, each) for each in read(records, template)] == ["Snow.<|end|>"] * 2
+    flags = [{"weight": 0}, {"train": False}, {"masked": True}]
+    records = [{"messages": [EXCHANGE[0], EXCHANGE[1] | flag, EXCHANGE[0], last]} for flag in flags]
+    records += [{"prompt": [*EXCHANGE, EXCHANGE[0]], "completion": [last]}]
+    assert [targets(theirs, each) for each in read(records, template)] == ["Snow.<|end|>"] * 4
 
 
 @pytest.mark.parametrize(

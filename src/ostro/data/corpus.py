@@ -31,7 +31,7 @@ from ostro.files import digest
 __all__ = ["HELD_OUT", "Corpus", "Tokenized", "open_corpus", "open_files", "trained_tokenizer", "training_sources"]
 
 HELD_OUT = "held-out"
-HELD_OUT_CHAT = "held-out-chat"  # where text is held out too
+HELD_OUT_CHAT = "held-out-chat"
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer, repo
     train = [replace(each, packed_to=data.seq_len) if data.packs(each.stream.is_chat) else each for each in train]
     validation = {each.name: each.stream for each in scored}
     parts = [part for each in train for part in each.held.parts]
-    kinds = [part for part in parts if not part.mask], [part for part in parts if part.mask]
-    held = dict(zip((HELD_OUT, HELD_OUT_CHAT), map(TokenStream, filter(None, kinds))))
+    kinds = {HELD_OUT: [each for each in parts if not each.mask], HELD_OUT_CHAT: [each for each in parts if each.mask]}
+    held = {name: TokenStream(own) for name, own in kinds.items() if own}
     return Corpus(tokenizer, train, held or validation, scored, data)
 
 

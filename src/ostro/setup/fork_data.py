@@ -75,7 +75,7 @@ def data_order(
     if recipe.data.seq_len != seq_len:
         cause = f"Sequences of {recipe.data.seq_len:,} tokens are cut anew, and cannot avoid the parent's {seq_len:,}"
     elif any(packed) or any(past.packed):
-        cause = "A packed source goes on only with the same files, data.seed and data.pack, and otherwise begins anew"
+        cause = "A packed source begins anew unless its files, chat template, data.seed and data.pack are the same"
     else:
         cause = "Files that were edited, listed again, or are read or held out in another way count as new"
     for name, share in repeated.items():

@@ -15,6 +15,7 @@ _ROLES = (
     | dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant")
     | dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
 )
+_NO_TARGET = {"train": False, "loss": False, "masked": True}  # other trainers' ways to say `weight: 0`
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one thing, of which templates read two
 
 
@@ -134,6 +135,8 @@ def _message(given: Any, name: str) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     if rest.get("weight", 1) not in (0, 1):
         raise Unusable(f"{name} has the weight {rest['weight']!r}, and only 0 and 1 have a meaning")
+    if any(rest.get(key) == off for key, off in _NO_TARGET.items()):
+        rest["weight"] = 0
     if reasoning := next(filter(None, map(rest.get, _REASONING)), None):
         rest = {"thinking": reasoning} | rest | {"reasoning_content": reasoning}
     message = {"role": role, "content": _text_of(content, f"the content of {name}")} | rest
