@@ -77,6 +77,7 @@ def _as_recipe(subject: RecipeLike) -> RecipeLike:
 def _vocabulary(recipe: Recipe) -> int | None:
     """Without training or downloading a tokenizer, unless nothing else tells."""
     if recipe.tokenizer.add_tokens and (recipe.fork or not recipe.tokenizer.train):
+        recipe = recipe.with_values({"tokenizer.chat_template": None})
         return starting_tokenizer(recipe, fork_point(recipe)[0] if recipe.fork else None)[1].size
     if recipe.model.vocab_size or recipe.model.start_from:
         return None
