@@ -138,7 +138,8 @@ def run_under_torchrun(work: Callable[["World"], Any], ranks: int | Choose | Non
 @contextmanager
 def _exiting_if_another_fails(store: "dist.Store", rank: int) -> Iterator[None]:
     """gloo waits out its whole timeout for a peer that has already failed to reach it, and cannot be interrupted."""
-    connected, own = threading.Event(), store.clone()  # a connection that gloo does not hold
+    connected = threading.Event()
+    own = store.clone()  # type: ignore[attr-defined]  # a connection that gloo does not hold
 
     def watch() -> None:
         with suppress(RuntimeError):  # the store's host has gone, which gloo notices too
