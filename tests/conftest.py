@@ -7,6 +7,10 @@ from tests.support import documents, write_jsonl
 
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 is a server of the tests' own, with dummy keys
+if hasattr(os, "SCHED_BATCH"):
+    # With more ranks than cores, gloo's thread wakes, takes the core from the holder of a lock, and spins on that lock.
+    # Under this policy, which children inherit, a thread that wakes takes no core.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 PLUGIN_HEADER = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\nfrom ostro import extend\n"
 
 
