@@ -1,5 +1,7 @@
 """Context parallelism, against the single process."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,7 @@ from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
 from tests.automodel.recipes import model_of
-from tests.combinations.features import EXPERTS, example
+from tests.combinations.features import EXPERTS, example, text_and_chat
 from tests.parallel.test_model_parallel import FAMILIES, SHAPE, assert_as_one_process, first_steps, leaves, lives
 from tests.ranks import on_ranks
 from tests.support import bits
@@ -40,7 +42,9 @@ LAYOUTS = {
 
 
 def test_a_step_is_the_single_processs(tiny, tmp_path):
-    assert_as_one_process(tiny, tmp_path, MODELS, 2, TWO | {"shard": "full"})
+    chat = FAMILIES["llama"] | text_and_chat(SimpleNamespace(folder=tmp_path, recipe=tiny))
+    chat |= {"data.seq_len": 64, "model.context": 64}  # packed, with only some tokens as targets
+    assert_as_one_process(tiny, tmp_path, MODELS | {"chat": chat}, 2, TWO | {"shard": "full"})
 
 
 @pytest.mark.slow
