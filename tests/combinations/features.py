@@ -63,7 +63,7 @@ FEATURES = {
         "own optimizer": example("lion", {"optim.name": "lion"}),
     },
     "precision": {
-        "fp32": {},
+        "fp32": {"train.precision": "fp32"},
         "bf16": {"train.precision": "bf16"},
         "fp16": {"train.precision": "fp16", "train.loss_scale": 256},
     },

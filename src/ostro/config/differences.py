@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
+from ostro.config.data import Source
 from ostro.config.recipe import Recipe
 
 # These never reach the weights. Paths are among them because the files' contents are compared instead.
@@ -41,6 +42,12 @@ class Difference:
     @property
     def changes_bits(self) -> bool:
         return not any(fnmatchcase(self.key, pattern) for pattern in _HARMLESS)
+
+    @property
+    def is_a_sources_default(self) -> bool:
+        """Of a source that only one side has, whose other keys say more."""
+        field = Source.model_fields.get(self.key.rpartition(".")[2]) if self.key.startswith("data.train.") else None
+        return field is not None and (self.old, self.new) in ((None, field.default), (field.default, None))
 
     def __str__(self) -> str:
         if fnmatchcase(self.key, "plugins.*.sha256"):

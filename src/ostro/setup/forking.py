@@ -56,12 +56,13 @@ def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: C
             f"The optimizer {names[1]} cannot go on with the state of {names[0]}. Use model.from for its weights."
         )
     changes = [change for change in differences(parent.recipe, recipe) if change.changes_bits]
+    told = [change for change in changes if not change.key.startswith("fork") and not change.is_a_sources_default]
     other_text = list(data_changes(corpus, parent))
     link: dict[str, Any] = {
         "run": str(parent.path),
         "step": checkpoint.step,
         "fingerprint": checkpoint.manifest["fingerprint"],
-        "changes": [*(str(change) for change in changes if not change.key.startswith("fork")), *other_text],
+        "changes": [*map(str, told), *other_text],
         "same_data": not other_text and not any(map(_reorders_data, changes)),
     }
     log.info("Forking %s.", describe_link(link))
