@@ -2,6 +2,7 @@
 
 import pytest
 
+from ostro import api
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from tests.combinations.covering import all_pairs, completed, covering, pairs_of
@@ -46,6 +47,6 @@ def first(_, kind):
 def test_what_cannot_work_is_refused_before_launch(tiny, tmp_path, line):
     trial = Trial(tiny, plainest(list(line)), tmp_path, {})
     with pytest.raises(InputError) as refusal:
-        trial.train("run", trial.ranks)
+        api.train(*trial.recipe_of("run"), nproc=trial.ranks)
     assert REFUSED[line] in str(refusal.value)
     assert not RunFolder(tmp_path / "run").checkpoints.all()

@@ -57,7 +57,8 @@ class Trial:
             merged |= overrides | {"plugins": merged["plugins"] + overrides.get("plugins", [])}
         return merged | self.changes
 
-    def train(self, name, ranks=1, changes=None, stop_at=None):
+    def recipe_of(self, name):
+        """With its overrides. It trains the parent, if there is one."""
         settings, parent = self.settings | {"run_dir": str(self.folder / name)}, self.folder / "parent"
         if name != "parent" and not self.has("fresh"):
             if not parent.exists():
@@ -69,7 +70,10 @@ class Trial:
                 settings["fork.from"] = str(parent)
             if self.has("fork with new tokens"):
                 settings["tokenizer.add_tokens"] = [*settings.get("tokenizer.add_tokens", []), *NEW_TOKENS]
-        recipe = self.recipe | {"model": settings.pop("model", self.recipe["model"])}
+        return self.recipe | {"model": settings.pop("model", self.recipe["model"])}, settings
+
+    def train(self, name, ranks=1, changes=None, stop_at=None):
+        recipe, settings = self.recipe_of(name)
         on_ranks(ranks, train_as_rank, recipe, settings | (changes or {}), Request(stop_at=stop_at))
         return RunFolder(self.folder / name)
 
