@@ -19,7 +19,7 @@ from ostro.model.auxiliary import collecting, set_current_step
 from ostro.model.experts import Experts
 from ostro.model.parameters import specs_of
 from ostro.model.plugin_modules import construct_seeded, kinds_in, seeded
-from ostro.model.transformer import make_block
+from ostro.model.transformer import Attention, Norm, make_block
 from ostro.parallel.splits import slice_parameters, split_regions
 from ostro.plugins.options import bound, takes
 from ostro.runtime.determinism import torch_defaults
@@ -175,8 +175,16 @@ def _check_splits(block: nn.Module, config: Architecture, layer: int, length: in
         for hook in hooks:
             hook.remove()
         for name, given in inputs.items():
-            if change := _split_changes(block.get_submodule(name), regions[name], given, ways):
+            if change := _obstacle(block.get_submodule(name), regions[name], given, ways):
                 raise InputError(f"parallel.tensor cannot divide a block's {name}: {change}. Mend that, {advice}.")
+
+
+def _obstacle(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
+    if not (isinstance(region, Attention) and region.norms_span_heads):
+        return _split_changes(region, last, inputs, ways)
+    # The ranks exchange for such a norm, which a trial on one process cannot imitate.
+    is_built_in = type(region) is Attention and isinstance(region.q_norm, Norm)
+    return None if is_built_in else "model.qk_norm=all_heads is divided only in the built-in attention and norms"
 
 
 def _split_changes(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
