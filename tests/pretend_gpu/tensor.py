@@ -131,7 +131,7 @@ def _compute(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     if makes_gpu and asked is not None:
         kwargs["device"] = CPU
     with _drawing_on_the_device() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
-        result = _CUDA_ONLY.get(operator, operator)(*_mapped(_held, args), **kwargs)
+        result = _CUDA_ONLY.get(operator, operator)(*_mapped(_held, args), **kwargs)  # type: ignore[operator]
     for tensor in written:
         _follow_shape(tensor)
     given = {id(_held(tensor)): tensor for tensor in written}
