@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Flags [B or 1, 1, T, keys], the same for flex or blocked attention, or None for plain causal attention.
 AttentionMask: TypeAlias = "Tensor | FlexMask | BlockedMask | None"
 PROBED_QUERIES = 512  # at a time
+MAX_PORTABLE_DENSE = 512  # tokens; longer masks are blocked under the portable arithmetic, on any device
 
 
 class KVCache:
@@ -69,7 +70,7 @@ def contexts(
     rotations = {rope: rotation_at(config, own, rope) if rope else None for rope in dict.fromkeys(ropes)}
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0
-    masks = {window: _allowed(config, positions, past, window, starts, flex_rows) for window in set(windows)}
+    masks = {window: _mask(config, positions, past, window, starts, flex_rows) for window in set(windows)}
     return [
         Context(
             rotations[ropes[layer]],
@@ -81,13 +82,13 @@ def contexts(
     ]
 
 
-def _allowed(
+def _mask(
     config: Architecture, positions: Tensor, past: int, window: int | None, starts: Tensor | None, flex_rows: int
 ) -> AttentionMask:
     length = past + positions.shape[1]
     causal = not past and starts is None and (window or length) >= length
     blocked = config.takes_blocked_attention(positions.shape[1], positions.device.type)
-    blocked |= arithmetic().is_portable and positions.shape[1] > 512
+    blocked |= arithmetic().is_portable and positions.shape[1] > MAX_PORTABLE_DENSE
     if causal and not ((flex_rows or blocked) and config.attention_cap):
         return None
     # A token's position is also the distance to its document's start.
@@ -113,9 +114,9 @@ def rotation_at(config: Architecture, positions: Tensor, rope: Rope | None = Non
     if scaling is not None:
         kept = torch.zeros_like(frequencies)
         if scaling.kind == "llama3":
-            turns = scaling.original_context / (2 * math.pi / frequencies)
+            rotations = scaling.original_context / (2 * math.pi / frequencies)
             span = scaling.high_freq_factor - scaling.low_freq_factor
-            kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+            kept = ((rotations - scaling.low_freq_factor) / span).clamp(0, 1)
         elif scaling.kind == "yarn":
             first, last = _yarn_ramp(scaling, base, size)
             kept = 1 - ((torch.arange(size // 2, device=positions.device) - first) / (last - first)).clamp(0, 1)
@@ -130,8 +131,8 @@ def rotation_at(config: Architecture, positions: Tensor, rope: Rope | None = Non
 def _yarn_ramp(scaling: RopeScaling, base: float, size: int) -> tuple[float, float]:
     """The last pair of elements whose frequency is kept, and the first whose frequency is slowed fully."""
     first, last = (
-        size * math.log(scaling.original_context / (2 * math.pi * turns)) / (2 * math.log(base))
-        for turns in (scaling.beta_fast, scaling.beta_slow)
+        size * math.log(scaling.original_context / (2 * math.pi * rotations)) / (2 * math.log(base))
+        for rotations in (scaling.beta_fast, scaling.beta_slow)
     )
     if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
@@ -169,7 +170,7 @@ class Attend(nn.Module):
             weights = F.dropout(self.scores(q, k, mask).softmax(-1), dropout).to(v.dtype)
             return (weights @ _for_each_query_head(v, q)).transpose(1, 2)
         if q.is_cuda and (mask is not None or q.dtype == torch.float32):
-            # Of the fused kernels only flash takes grouped heads, and it takes neither a mask nor fp32.
+            # Of the fused kernels only flash takes grouped-query attention (GQA), and it takes neither a mask nor fp32.
             k, v = (_for_each_query_head(shared, q).transpose(1, 2) for shared in (k, v))
         # No casts here: the fused kernels accumulate in fp32, and fp32 inputs would turn flash off.
         return F.scaled_dot_product_attention(

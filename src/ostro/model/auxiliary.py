@@ -19,8 +19,6 @@ Row = tuple[str, bool, int, float]  # a name, whether it is summed, a count of t
 LoadRow = tuple[int, list[int]]  # a layer, and the tokens that each of its experts was sent
 _LOAD, _ENTROPY = "experts/load", "experts/entropy"
 _emitted: list[Emitted] = []
-
-
 _step = [torch.zeros((), device="cpu")]
 
 

@@ -47,11 +47,13 @@ def block_parameters(config: Architecture, layer: int = 0) -> int:
     if config.counts:
         return config.counts.layer_parameters[layer]
     hidden = _plain_mlp_width(config, layer)
-    biases = (
-        config.qkv_bias * (config.heads + 2 * config.kv_heads) * config.head_size
-        + config.out_bias * config.width
-        + config.mlp_bias * ((1 + config.gated) * hidden + config.width if hidden else 0)
-    )
+    biases = 0
+    if config.qkv_bias:
+        biases += (config.heads + 2 * config.kv_heads) * config.head_size
+    if config.out_bias:
+        biases += config.width
+    if config.mlp_bias and hidden:
+        biases += (2 if config.gated else 1) * hidden + config.width
     normalised = 2 * config.width * [config.pre_norms, config.post_norms].count(True)
     if config.qk_norm:
         normalised += (config.heads + config.kv_heads if config.qk_norm == "all_heads" else 2) * config.head_size
@@ -107,13 +109,13 @@ def head_flops(config: Architecture, length: int) -> int:
 
 
 def weight_flops(config: Architecture, length: int) -> int:
-    """Products with weights, head included."""
+    """Matmuls with weights, head included."""
     blocks = sum(_block_weight_flops(config, layer, length) for layer in range(config.layers))
     return blocks + head_flops(config, length)
 
 
 def _layer_attention_flops(config: Architecture, layer: int, length: int) -> int:
-    """Two products for each allowed pair and query head. Sharing keys and values saves none."""
+    """Two dot products for each allowed pair and query head. Sharing keys and values saves none."""
     return 12 * attended_pairs(length, config.window_of(layer)) * config.heads * config.head_size
 
 

@@ -96,9 +96,10 @@ class Experts(nn.Module):
         self.held = range(config.experts)  # under tensor parallelism, this rank's
         self.names = ("gate", "up", "down") if config.gated else ("up", "down")
         for name in self.names:
-            rows, columns, std = config.expert_width, config.width, config.matrix_std
-            if name == "down":
-                rows, columns, std = columns, rows, config.residual_std
+            rows, columns = (
+                (config.width, config.expert_width) if name == "down" else (config.expert_width, config.width)
+            )
+            std = config.residual_std if name == "down" else config.matrix_std
             self.register_parameter(name, nn.Parameter(torch.empty(config.experts * rows, columns)))
             declare(self, name, std=std, split="outputs", stacked=config.experts)
 

@@ -20,8 +20,8 @@ from ostro.model.arithmetic import arithmetic
 from ostro.model.auxiliary import Auxiliary, collecting
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
-CPU_TILE = 1024  # rows of the head in one product; such a tile of logits stays in the cache
-PAD_TO = 128  # matrix products want aligned rows, on a CPU as on a GPU
+CPU_TILE = 1024  # rows of the head in one matmul; such a tile of logits stays in the cache
+PAD_TO = 128  # matmuls want aligned rows, on a CPU as on a GPU
 
 
 class Workspace:
@@ -128,7 +128,7 @@ def chunked_score(
     x, (wanted, held) = x[scored], vocab.find(targets[scored][:, None])
     found = x.new_empty(len(x), 4)
     for rows in chunks.over(x):
-        values = chunks.widened(chunks.product(x[rows].to(precision)))
+        values = chunks.widened(chunks.raw_logits(x[rows].to(precision)))
         best = values.argmax(1, keepdim=True)
         peak, chosen = values.gather(1, best), values.gather(1, wanted[rows])
         normaliser = peak - torch.log_softmax(values, 1, out=values).gather(1, best)
@@ -163,7 +163,7 @@ class _Chunks:
     def buffer(self, name: str, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.workspace.take(name, (rows, self.padded), dtype, self.weight.device)
 
-    def product(self, x: Tensor) -> Tensor:
+    def raw_logits(self, x: Tensor) -> Tensor:
         raw = self.buffer("logits", len(x), x.dtype)
         tile = CPU_TILE if x.is_cpu else len(self.weight)
         for rows, columns in zip(self.weight.split(tile), raw[:, : len(self.weight)].split(tile, 1)):
@@ -195,7 +195,7 @@ class _Chunks:
         d_logits.scatter_(1, wanted, d_logits.gather(1, wanted) - held.float())
         if slope is not None:
             d_logits.mul_(slope)
-        if raw.dtype == torch.float32:  # scaling the products' small factors instead saves a pass
+        if raw.dtype == torch.float32:  # scaling the matmuls' small factors instead saves a pass
             return normaliser, chosen, scale
         raw.copy_(d_logits.mul_(scale))  # the fp16 loss scale is part of `scale`, and must come before the cast
         return normaliser, chosen, None
@@ -304,7 +304,7 @@ class _Loss(torch.autograd.Function):
             differentiate = chunks.differentiate_compiled
         for rows in chunks.over(x):
             inputs, scale = x[rows].to(chunks.weight.dtype), scored[rows] * objective.scale
-            raw = chunks.product(inputs)
+            raw = chunks.raw_logits(inputs)
             normalisers[rows], chosen[rows], factor = differentiate(raw, targets[rows], scale, z_loss)
             d_x[rows] = chunks.backward(raw, factor, inputs, d_weight)
         ctx.gradients = chunks.vocab.summed(d_x), d_weight[: len(weight)]

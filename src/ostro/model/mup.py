@@ -1,13 +1,11 @@
 """muP's multipliers, folded into the weights, so that a stock class computes the same logits."""
 
 import math
-from collections.abc import Callable
 
 from torch import Tensor
 
 from ostro.config.architecture import Architecture
-
-Source = Callable[[str, range], Tensor]
+from ostro.model.weights import WeightSource
 
 
 def table_factor(config: Architecture) -> float:
@@ -20,7 +18,7 @@ def last_norm_factor(config: Architecture) -> float:
     return 1 / config.width_ratio / (table_factor(config) if config.tie_embeddings else 1.0)
 
 
-def folded(config: Architecture, weights: Source) -> Source:
+def folded(config: Architecture, weights: WeightSource) -> WeightSource:
     """The weights of `config.without_mup`."""
     query = "q_norm" if config.qk_norm else "q"
     factors = {f"blocks.{layer}.attention.{query}": config.query_factor for layer in range(config.layers)}

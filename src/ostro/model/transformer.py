@@ -54,29 +54,31 @@ def _optional_norm(wanted: bool, config: Architecture, size: int) -> nn.Module:
     return make_norm(config, size) if wanted else nn.Identity()
 
 
-def _reading(config: Architecture, outputs: int, bias: bool) -> nn.Linear:
-    """A projection out of the residual stream."""
+def _input_projection(config: Architecture, outputs: int, bias: bool) -> nn.Linear:
+    """Reads the residual stream. Tensor parallelism divides it by its outputs."""
     return linear(config.width, outputs, bias=bias, std=config.matrix_std, split="outputs")
 
 
-def _writing(config: Architecture, inputs: int, bias: bool) -> nn.Linear:
-    """A projection into the residual stream."""
+def _output_projection(config: Architecture, inputs: int, bias: bool) -> nn.Linear:
+    """Writes to the residual stream. Tensor parallelism divides it by its inputs."""
     return linear(inputs, config.width, bias=bias, std=config.residual_std, split="inputs")
 
 
 class Attention(nn.Module):
+    """Multi-head attention, or with fewer `kv_heads` grouped-query attention (GQA)."""
+
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.head_size = size = config.head_size
-        self.q = _reading(config, config.heads * size, config.qkv_bias)
-        self.k = _reading(config, config.kv_heads * size, config.qkv_bias)
-        self.v = _reading(config, config.kv_heads * size, config.qkv_bias)
+        self.q = _input_projection(config, config.heads * size, config.qkv_bias)
+        self.k = _input_projection(config, config.kv_heads * size, config.qkv_bias)
+        self.v = _input_projection(config, config.kv_heads * size, config.qkv_bias)
         self.norms_span_heads = config.qk_norm == "all_heads"
         q_size, k_size = (heads * size if self.norms_span_heads else size for heads in (config.heads, config.kv_heads))
         self.q_norm = _optional_norm(bool(config.qk_norm), config, q_size)
         self.k_norm = _optional_norm(bool(config.qk_norm), config, k_size)
         self.attend = Attend(config)
-        self.out = _writing(config, config.heads * size, config.out_bias)
+        self.out = _output_projection(config, config.heads * size, config.out_bias)
         for norm in (self.q_norm, self.k_norm):
             for name, _ in norm.named_parameters():
                 declare(norm, name, split="shared")
@@ -103,10 +105,10 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.gate = _reading(config, config.mlp_width, config.mlp_bias) if config.gated else None
-        self.up = _reading(config, config.mlp_width, config.mlp_bias)
+        self.gate = _input_projection(config, config.mlp_width, config.mlp_bias) if config.gated else None
+        self.up = _input_projection(config, config.mlp_width, config.mlp_bias)
         self.activation = Activation(config.activation)
-        self.down = _writing(config, config.mlp_width, config.mlp_bias)
+        self.down = _output_projection(config, config.mlp_width, config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:

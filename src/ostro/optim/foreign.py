@@ -1,7 +1,5 @@
 """Runs any `torch.optim.Optimizer` on shards. Each parameter is gathered whole on one rank, and updated there."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, nn
 
@@ -59,7 +57,8 @@ class ForeignOptimizer(Optimizer):
         for name, instance in self._instances.items():
             with seeded(derive_seed(self.seed, "optimizer", name, number), self._device):
                 instance.step(lr)
-        _drop_gradients(self._weights.values())
+        for weight in self._weights.values():
+            weight.grad = None
         self._wholes.scatter(
             {index: weight.detach() for index, weight in self._weights.items()},
             [shard.weight for shard, _ in self.parameters],
@@ -67,8 +66,3 @@ class ForeignOptimizer(Optimizer):
 
     def other_state(self) -> dict[str, Tensor]:
         return {name: state_as_bytes(instance) for name, instance in self._instances.items()}
-
-
-def _drop_gradients(weights: Iterable[Tensor]) -> None:
-    for weight in weights:
-        weight.grad = None

@@ -35,8 +35,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 class Muon(AdamW):
     """A matrix's momentum is its first moment, and it has no second.
 
-    Its update is scaled to a fixed root mean square (Liu et al. 2025), so one rate and one decay serve
-    both optimizers at any width.
+    Its update is scaled to a fixed root mean square (Liu et al. 2025), so one learning rate and one weight decay
+    serve both optimizers at any width.
     """
 
     def __init__(self, parameters: list[Parameter], optim: OptimSection, world: World) -> None:

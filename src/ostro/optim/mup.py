@@ -8,7 +8,7 @@ from ostro.optim.groups import Settings
 
 
 def for_width(settings: Settings, spec: ParameterSpec, model: Architecture, optimizer: str) -> Settings:
-    """The decay rises as the rate falls, so that a step takes the same share off a weight."""
+    """The weight decay rises as the learning rate falls, so that a step takes the same share off a weight."""
     if spec.role == "matrix" and optimizer == "muon":
         divisor = math.sqrt(model.width_ratio)  # Muon's own factor makes the singular values grow by this
     elif spec.role == "matrix" or (spec.role == "other" and spec.shape[1:] == (model.width,)):  # such as a router

@@ -19,7 +19,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def learning_rate(optim: OptimSection, steps: int, step: int) -> float:
-    """The rate of a step, counted from 1. Warm-up ends on the peak, and the last step has the final rate."""
+    """That of a step, counted from 1. Warm-up ends on the peak, and the last step has the final value."""
     warmup, start = settled(optim.warmup_steps), settled(optim.warmup_from)
     peak = optim.lr * _own_share(optim, steps, step)
     steps, step = steps - start, step - start

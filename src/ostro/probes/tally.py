@@ -34,7 +34,7 @@ class Tally:
             _merge(self._cells, (kind, name, statistic), cells, torch.maximum)
 
     def finish(self, world: World) -> dict[str, Any]:
-        """On the leader, kind -> name -> statistic -> its record. Histograms are also summed over layers, as `*`."""
+        """On the main rank: kind -> name -> statistic -> its record. Histograms are also summed over layers, as `*`."""
         mine = [
             [key, {label: [how, total.tolist(), weight] for label, (how, total, weight) in cells.items()}]
             for key, cells in self._cells.items()

@@ -24,10 +24,8 @@ from ostro.probes.statistics import STATISTICS
 from ostro.probes.tally import Tally
 from ostro.runtime.world import World
 
-ROUTERS = {
-    "blocks.*.mlp.router": ["expert_load"],
-    "blocks.*.mlp.router.scores": ["router_entropy"],
-}  # with any other activations
+# Watched whenever any activations are.
+ROUTERS = {"blocks.*.mlp.router": ["expert_load"], "blocks.*.mlp.router.scores": ["router_entropy"]}
 
 
 class Probes:
@@ -70,7 +68,7 @@ class Probes:
             )
 
     def collect(self) -> dict[str, Any]:
-        """All that was seen since the last call, merged over the ranks, on the leader."""
+        """All that was seen since the last call, merged over the ranks, on the main rank."""
         records = self._tally.finish(self.world)
         for name, update in records.get("update", {}).items():
             if "moments" in update:

@@ -1,1 +1,1 @@
-"""The loop, the step, the optimizer and the guard."""
+"""The loop, the step, the divergence guard, checkpointing and the callbacks."""

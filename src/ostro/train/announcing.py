@@ -20,7 +20,7 @@ from ostro.train.result import TrainResult
 from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
-_WAYS = ("replicas", "tensor", "pipeline", "expert", "context")
+_PARALLEL_DEGREES = ("replicas", "tensor", "pipeline", "expert", "context")
 
 
 def check_memory(recipe: Recipe, world: World) -> None:
@@ -61,7 +61,7 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
         f"{launch['hardware']}, {recipe.train.precision}{', compiled' if recipe.runtime.compile else ''}; "
         f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
         f"; reduce: {launch['reduce']}"
-        f"{''.join(f'; {key}: {launch[key]}' for key in _WAYS if launch[key] > 1)}."
+        f"{''.join(f'; {key}: {launch[key]}' for key in _PARALLEL_DEGREES if launch[key] > 1)}."
     )
     if previous and run.metadata["lineage"]:  # a fork that has just begun has said so
         log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.metadata["lineage"][::-1])))
@@ -104,7 +104,8 @@ def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSErr
         message = f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the command again."
     elif isinstance(error, Diverged):
         first_bad = trainer.state.step - max(0, trainer.state.guard.strikes - 1)
-        message += " In fp16 the cause may be an overflow, which bf16 avoids." * (trainer.state.loss_scale is not None)
+        if trainer.state.loss_scale is not None:
+            message += " In fp16 the cause may be an overflow, which bf16 avoids."
         message += f"\nTo see what happened: ostro replay {shlex.quote(str(run.path))} --step {first_bad}"
     if trainer.world.is_main:
         with suppress(OSError):

@@ -86,8 +86,8 @@ class CheckpointManager:
         save(self.trainer, self._saver)
         self._saved_at = time.monotonic()
 
-    def finish(self, patience: float | None = None) -> None:
-        self._saver.wait(patience)
+    def finish(self, timeout: float | None = None) -> None:
+        self._saver.wait(timeout)
 
     def roll_back(self, record: StepRecord, confirm: bool) -> None:
         """Restore any checkpoint at or before the anchor: from an earlier one, the loop arrives at the anchor again.

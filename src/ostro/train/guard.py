@@ -12,7 +12,7 @@ from ostro.train.state import GuardState, Rollback
 
 MIN_HISTORY = 8
 STALLED = "stalled loss"
-BACKOFF = 0.5  # of the rate under `lr_factor: auto`, unless a search finds a better factor
+BACKOFF = 0.5  # of the learning rate under `lr_factor: auto`, unless a search finds a better factor
 MAX_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer what was asked for
 
 
@@ -112,12 +112,12 @@ class Guard:
         factor = self._factor(state, tries)
         lower_rate_failed = tries > 0 and state.rollbacks[-1].lr_factor < 1
         if self._has_risen(state) or (self._chooses_rate and factor < 1 and not lower_rate_failed):
-            passed_from = step + 1 - state.strikes  # no data is given up while the rate may explain it
+            passed_from = step + 1 - state.strikes  # no data is given up while the learning rate may explain it
         plan = Rollback(diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=factor)
         if obstacle := self._obstacle([*state.rollbacks, plan], tries):
             advice = "Lower optim.lr or lengthen optim.warmup_steps"
             if not self._chooses_rate:
-                advice += ", or let the guard lower the rate (guard.enabled=true guard.lr_factor=auto)"
+                advice += ", or let the guard lower it (guard.enabled=true guard.lr_factor=auto)"
             elif symptom == STALLED:
                 advice += ", or set guard.stall_margin=0 if the loss is meant to rise"
             raise Diverged(
@@ -127,7 +127,7 @@ class Guard:
         return plan
 
     def _factor(self, state: GuardState, tries: int) -> float:
-        """The rate is at fault if the loss rose, or if a divergence recurs and the last one's batch was sound."""
+        """The learning rate is at fault if the loss rose, or if a divergence recurs after one whose batch was sound."""
         if self.settings.lr_factor != "auto":
             return self.settings.lr_factor
         recurs = tries > 0 and state.bad_batch_at != state.rollbacks[-1].diverged_at

@@ -6,11 +6,10 @@ and the step for a large one. Each part's gradient is summed by the run's own re
 
 import math
 from collections.abc import Iterable
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ostro.config.recipe import settled
-from ostro.parallel.sums import total_norm
 from ostro.runs.journal import Record
 from ostro.train.trainer import Trainer
 
@@ -28,13 +27,14 @@ def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient
     windows, size = trainer.batches.windows(step), settled(trainer.recipe.train.micro_batch_size)
     count, counts = len(windows) // size, trainer.targets(windows)
     parts = min(parts, count)
-    trained = [not settings.frozen for _, settings in trainer.optimizer.parameters]
+    if parts < 2:
+        return []
     found = []
-    for first, stop in pairwise(count * part // parts for part in range(parts + 1)) if parts > 1 else ():
+    for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
         if targets := sum(counts[first * size : stop * size]):
             turns = [(first + index, real) for index, real in trainer.layout.data.turns(stop - first)]
             trainer.backpropagate(step, windows, turns=turns)
-            norm = total_norm(compress(trainer.sums.gradient_norms().tolist(), trained)) / trainer.loss_scale
+            norm = trainer.gradient_norm(trainer.sums.gradient_norms().tolist())
             found.append(PartGradient(targets, norm * sum(counts) / targets))
     return found
 

@@ -48,8 +48,9 @@ def run_rank(
         ):
             prober = Prober(run, trainer)
             callbacks: list[Callback] = [prober, *_users_callbacks(trainer, audiences), Recorder(run, trainer)]
-            callbacks += [Profiler(run, trainer, stop_at)] if profile else []
-            callbacks += [Pulse(trainer)]
+            if profile:
+                callbacks.append(Profiler(run, trainer, stop_at))
+            callbacks.append(Pulse(trainer))
             return _train_on_record(run, trainer, Evaluator(run, trainer, prober), Callbacks(callbacks), stopper)
 
 

@@ -1,7 +1,8 @@
-"""Finds a rollback's learning rate by trial, where the run has not yet been healthy at its peak rate.
+"""Finds a rollback's learning rate by trial, where the run has not yet been healthy at the peak.
 
-A rate that still climbs passes its best value long before the loss rises, so the divergence does not tell how far to go
-down. A trial is judged by its losses alone, which every rank has exactly, so the choice is a function of the recipe.
+A learning rate that still climbs passes its best value long before the loss rises, so the divergence does not tell how
+far to go down. A trial is judged by its losses alone, which every rank has exactly, so the choice is a function of the
+recipe.
 """
 
 import logging
@@ -50,7 +51,7 @@ def search_rate(trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollba
         restore(trainer, checkpoint, [each.model_dump() for each in (*earlier, tried)])
         trials.append(trial := _try(trainer, tried.lr_factor, end))
         outcome = f"a loss of {trial.loss:.3f}" if math.isfinite(trial.loss) else f"diverged at step {trial.last_step}"
-        log.info("With the rate times %.3g: %s.", trial.lr_factor, outcome)
+        log.info("With the learning rate times %.3g: %s.", trial.lr_factor, outcome)
         if trial.loss > min(each.loss for each in trials) + PAST_THE_BEST:
             break
     if (chosen := best_trial(trials)) is None:  # so the rate may not be the cause
@@ -61,13 +62,13 @@ def search_rate(trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollba
 
 
 def best_trial(trials: list[Trial]) -> Trial | None:
-    """That with the highest rate, of those that are about as good as any."""
+    """That with the highest learning rate, of those that are about as good as any."""
     lowest = min(each.loss for each in trials)
     return max(each for each in trials if each.loss <= lowest + AS_GOOD) if math.isfinite(lowest) else None
 
 
 def share_reached(optim: OptimSection, step: int) -> float:
-    """The highest rate up to a step, as a share of the peak."""
+    """The highest learning rate up to a step, as a share of the peak."""
     done, warmup = max(0, step - settled(optim.warmup_from)), settled(optim.warmup_steps)
     share = min(1.0, done / warmup) if warmup else 1.0
     if isinstance(points := optim.schedule, list) and (peak := max(value for _, value in points)):
@@ -77,7 +78,7 @@ def share_reached(optim: OptimSection, step: int) -> float:
 
 
 def _try(trainer: Trainer, factor: float, end: int) -> Trial:
-    progress = Progress(f"trying the rate times {factor:.3g}", end, trainer.state.step, quiet=True)
+    progress = Progress(f"trying the learning rate times {factor:.3g}", end, trainer.state.step, quiet=True)
     while trainer.state.step < end:
         if trainer.step().diverged:
             return Trial(factor, trainer.state.step, math.inf)

@@ -72,8 +72,8 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     own["arithmetic"] = arithmetic_fingerprint(device, trainer.model.precision)
     if not trainer.recipe.model.is_built_in:
         own["versions"]["transformers"] = version("transformers")
-    facts = {key: own[key] for key in ("host", "hardware", "arithmetic")}
-    ranks = trainer.world.gather(facts | {"device": str(device)})
+    device_setup = {key: own[key] for key in ("host", "hardware", "arithmetic")}
+    ranks = trainer.world.gather(device_setup | {"device": str(device)})
     layout = {
         key: getattr(trainer.sharding, key)
         for key in ("shard", "reduce", "replicas", "offload", "tensor", "pipeline", "expert", "context")

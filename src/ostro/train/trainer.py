@@ -41,10 +41,8 @@ class Trainer:
         self.recipe, self.batches, self.world = recipe, batches, world
         self.device, self.steps = world.device(recipe.runtime.device), settled(recipe.train.steps)
         self.sharding, size = choose_sharding(recipe, world), settled(recipe.train.micro_batch_size)
-        model, compiled = (
-            skeleton(recipe.model.architecture, DTYPES[recipe.train.precision]),
-            recipe.runtime.compile is True,
-        )
+        model = skeleton(recipe.model.architecture, DTYPES[recipe.train.precision])
+        compiled = recipe.runtime.compile is True
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
         self.model = self.layout.model.eval()  # but for the length of `backpropagate`
         self.optimizer = build_optimizer(recipe, self.layout)
@@ -97,7 +95,13 @@ class Trainer:
         """How many each of a step's sequences has. Every rank must call it."""
         return self._prefetcher.targets(windows)
 
+    def gradient_norm(self, norms: list[float]) -> float:
+        """From each parameter's: without the frozen ones, and without the loss scale."""
+        trained = [not settings.frozen for _, settings in self.optimizer.parameters]
+        return total_norm(compress(norms, trained)) / self.loss_scale
+
     def step(self) -> StepRecord:
+        """The forward and backward passes, the guard's verdict, and the update."""
         began, state = time.perf_counter(), self.state
         step = state.step + 1
         scale = self._last_scale = self.loss_scale
@@ -112,8 +116,8 @@ class Trainer:
             self._prefetcher.read_ahead(step + 1)  # now that the host has only to wait
         checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()  # the one wait before the update
         row_losses = figures[: len(windows)]
-        trained = [not settings.frozen for _, settings in self.optimizer.parameters]
-        loss, norm = _mean(row_losses, counts), total_norm(compress(figures[len(windows) :], trained)) / scale
+        loss = _mean(row_losses, counts)
+        norm = self.gradient_norm(figures[len(windows) :])
         logged = self._logged_values(sum(counts))
         lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
 
@@ -126,14 +130,9 @@ class Trainer:
             or self.guard.judge(state.guard, step, loss, norm)
         )
         if not skipped:
-            state.updates += 1
-            clip = self.recipe.optim.clip_norm
-            with record_function("update"):
-                self.optimizer.update(state.updates, lr, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / scale)
-                self.layout.publish()
-                if self.ema:
-                    self.ema.update(state)
-        state.step, weights = step, self.fingerprint()  # which waits for a GPU, so that the step's time is whole
+            self._update(lr, norm, scale)
+        fingerprint = self.fingerprint()  # which waits for a GPU, so that the step's time is whole
+        state.step = step
 
         record = StepRecord(
             ledger=self.batches.timeline.after(step),
@@ -142,7 +141,7 @@ class Trainer:
             targets=sum(counts),
             lr=lr,
             grad_norm=norm,
-            fingerprint=weights,
+            fingerprint=fingerprint,
             tokens_checksum=f"{int(checksum) // self.sharding.ranks_per_model % CHECKSUMS:08x}",
             tokens_per_second=len(windows) * self.recipe.data.seq_len / (time.perf_counter() - began),
             loss_scale=scale if self._scales_loss else None,
@@ -164,7 +163,7 @@ class Trainer:
         turns: list[tuple[int, bool]] | None = None,
         observe: Callable[[Tensor, Tensor], None] | None = None,
     ) -> Tensor:
-        """Sum a step's gradient into the shards. Returns this rank's losses [batch, T], zero elsewhere.
+        """Gradient accumulation over a step's micro-batches. Returns this rank's losses [batch, T], zero elsewhere.
 
         With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see. `turns` are
         the micro-batches to take in place of this rank's own. `observe` is shown each pass's output and losses.
@@ -209,6 +208,17 @@ class Trainer:
         self._prefetcher.close()
         self.layout.close()
 
+    def _update(self, lr: float, norm: float, loss_scale: float) -> None:
+        """Gradient clipping and the loss scale are one factor, which the optimizer applies."""
+        clip = self.recipe.optim.clip_norm
+        clipping = min(1.0, clip / (norm + 1e-6)) if clip else 1.0
+        self.state.updates += 1
+        with record_function("update"):
+            self.optimizer.update(self.state.updates, lr, clipping / loss_scale)
+            self.layout.publish()
+            if self.ema:
+                self.ema.update(self.state)
+
     def _tell_step(self, step: int) -> None:
         if self.recipe.plugins:
             self.model.step = step
@@ -247,8 +257,11 @@ class Trainer:
         return None
 
     def _by_source(self, row_losses: list[float], counts: list[int], windows: list[Window]) -> dict[str, float]:
-        sources, losses = self.batches.corpus.train, {}
-        for index in sorted({window.source for window in compress(windows, counts)}) if len(sources) > 1 else ():
+        sources = self.batches.corpus.train
+        if len(sources) == 1:
+            return {}
+        losses = {}
+        for index in sorted({window.source for window in compress(windows, counts)}):
             rows = [row for row, window in enumerate(windows) if window.source == index]
             losses[sources[index].name] = _mean([row_losses[row] for row in rows], [counts[row] for row in rows])
         return losses
