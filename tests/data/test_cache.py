@@ -19,6 +19,7 @@ from ostro import api
 from ostro.config.data import DataSection
 from ostro.data import build, long_documents
 from ostro.data.corpus import open_corpus
+from ostro.data.record import begin_corpus
 from ostro.data.reporter import Silent
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from ostro.errors import InputError
@@ -368,6 +369,12 @@ def test_a_hugging_face_data_set_by_configuration_and_split(tmp_path, tokenizer)
     assert tokens_of(source, tokenizer) == expected(["b-test", "more"], tokenizer)
     with pytest.raises(InputError, match="nowhere"):
         opened(source | {"split": "nowhere"}, tokenizer)
+
+    both = [{"dataset": str(folder), "config": name} for name in "ab"]
+    data = DataSection(train=both, validation_fraction=0, exclude=[{"file": "b/train/00000", "record": 1}])
+    corpus = begin_corpus(data, tokenizer, None)
+    parts = [source.stream.parts[0] for source in corpus.train]
+    assert [corpus.exclusions.in_part(part, part.span).any() for part in parts] == [False, True]
 
 
 def test_a_validation_file_in_the_training_folder_is_not_trained_on(corpus, tokenizer):

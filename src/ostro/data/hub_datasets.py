@@ -53,7 +53,9 @@ def dataset_files(source: Source, reporter: Reporter) -> dict[str, Path]:
             with suppress(OSError):
                 write_sealed(memo, {"files": list(map(str, files))})
     reporter.note(f"Reading the {split} split of {source.dataset}" + (f" at {commit[:12]}." if commit else "."))
-    return {f"{source.dataset}/{split}/{number:05}": path for number, path in enumerate(files)}
+    # data.exclude and `trace` go by these names, so two configurations must not share them.
+    folder = "/".join(filter(None, [source.dataset, source.config, split]))
+    return {f"{folder}/{number:05}": path for number, path in enumerate(files)}
 
 
 def _load(source: Source, split: str, revision: str | None) -> list[Path]:
