@@ -196,6 +196,12 @@ def test_a_benchmark_is_reported_item_by_item(parent, tmp_path):
             api.trace(parent.path, text, **options)
 
 
+def test_matches_that_cannot_be_excluded_are_noted(train, tokenizer, tmp_path):
+    file = write_tokens(tmp_path / "ids.bin", [0, *tokenizer.encode("the cat sees")] * 20)
+    result = api.trace(train(overrides=QUICK | {"data.train": str(file), "train.steps": 1}).path, "cat")
+    assert result.matches and not result.exclude and "no table of documents" in result.notes[0]
+
+
 def test_steps_that_cannot_be_searched_are_a_failure(train, tmp_path):
     old = write_jsonl(tmp_path / "old.jsonl", numbered(3, "n"))
     first = train("first", QUICK | {"data.train": str(old), "train.steps": 2})

@@ -80,6 +80,14 @@ def test_every_kind_of_tokenizer_finds_parts_of_words_and_no_text_in_a_special_t
     assert records_with(stream, "cat</s>", tokenizer) == {2}
 
 
+def test_a_text_that_begins_with_a_line_break_is_found_though_the_tokenizer_puts_a_space_before_it(tmp_path):
+    tokenizer = Tokenizer(backend_of("fallback"), "</s>")
+    texts = ["the\ncat", "the cat", "the \ncat", "the\u3000cat"]
+    stream = stream_of(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer)
+    for text in ("\ncat", " \ncat", " cat", "\u3000cat", "the\n"):
+        assert records_with(stream, text, tokenizer) == {n for n, each in enumerate(texts, 1) if text in each}, text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small", "FacebookAI/xlm-roberta-base"])
 def test_published_tokenizers_find_what_a_search_of_the_text_does(name, tmp_path):

@@ -8,6 +8,7 @@ from itertools import groupby
 from ostro.analysis.tracing import Search, Stint, Trace, TracedText
 from ostro.config.data import Source
 from ostro.data.batches import TrainingBatches
+from ostro.data.listing import some_of
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
 from ostro.data.streams import flaw
@@ -129,6 +130,11 @@ def _notes(run: RunFolder, search: Search) -> Iterator[str]:
         yield f"The weights began as those of {start}. What they were trained on before that was not searched."
     if common := sum(found.count > search.limit or len(found.documents) == search.limit for found in search.findings):
         yield f"Of {common:,} text(s), only {search.limit:,} matches and documents are listed. For more, raise --limit."
+    if without_table := {each.file for found in search.findings for each in found.documents if not each.record}:
+        yield (
+            f"There is no table of documents in {some_of(sorted(without_table))}, so `exclude` leaves out the matches "
+            "there. Only `record: all` can exclude them."
+        )
     if search.with_unknown:
         yield (
             f"{len(search.with_unknown):,} text(s) have characters that the tokenizer does not know, which match any "

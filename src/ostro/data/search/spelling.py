@@ -68,10 +68,17 @@ def has_symbol(pattern: bytes) -> bool:
 
 def _without_added_spaces(pattern: bytes, text: str) -> bytes:
     """Many tokenizers mark the start of a text, or the end of a word, with a space of their own."""
-    before = len(pattern) - len(pattern.lstrip(b" ")) - (len(text) - len(text.lstrip()))
-    pattern = pattern[max(0, before) :]
-    after = len(pattern) - len(pattern.rstrip(b" ")) - (len(text) - len(text.rstrip()))
-    return pattern[: len(pattern) - max(0, after)]
+    spelled = pattern.decode(errors="surrogateescape")
+    while spelled.startswith(" ") and _leading_spaces(spelled) > _leading_spaces(text):
+        spelled = spelled[1:]
+    while spelled.endswith(" ") and _leading_spaces(spelled[::-1]) > _leading_spaces(text[::-1]):
+        spelled = spelled[:-1]
+    return spelled.encode(errors="surrogateescape")
+
+
+def _leading_spaces(text: str) -> int:
+    """Of any kind, since a tokenizer may turn a line break into a space, or keep it."""
+    return len(text) - len(text.lstrip())
 
 
 def _pieces_of(backend: Any) -> list[bytes]:
