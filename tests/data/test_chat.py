@@ -239,3 +239,33 @@ def test_text_that_spells_special_tokens_is_warned_of_or_read_as_such(ours, thei
     assert first_document(False) == (tokenizer.encode(text), False)
     assert first_document(True) == (theirs.encode(text), False)
     assert first_document(["<|end|>"]) == (tokenizer.encode("<|user|>the cat") + theirs.encode("<|end|>"), False)
+
+
+def test_a_template_that_parts_a_message_at_a_special_token(read, theirs):
+    """As Qwen3's does at </think>."""
+    template = MARKED.replace(
+        "{% generation %}{{ m.content }}",
+        "{% generation %}{{ m.content.split('<|tool|>') | map('trim') | join('<|tool|>') }}",
+    )
+    chat = [EXCHANGE[0], {"role": "assistant", "content": "Hm.\n<|tool|>\nA heron."}]
+    for each in (template, unmarked(template)):
+        assert read([chat], each, special_tokens=["<|tool|>"]) == [as_transformers(theirs, chat, template)]
+        with pytest.raises(InputError, match="list it in the source's `special_tokens`"):
+            read([chat], each)
+
+
+def test_a_field_of_the_prompt_that_no_record_has_is_an_error(read, theirs):
+    records = [{"q": "Who?", "a": "A heron."}, {"q": "Who?", "passage": "It waded.", "a": "A heron."}]
+    prompts = [theirs.decode(ids) for ids, _ in read(records, prompt=["q", "passage"], completion="a")]
+    assert ["It waded." in prompt for prompt in prompts] == [False, True]
+    with pytest.raises(InputError, match="has the field 'pasage'"):
+        read(records, prompt=["q", "pasage"], completion="a")
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_reasoning_and_options_that_the_template_does_not_use_are_warned_of(ours, tmp_path, caplog, is_used):
+    template = TEMPLATE.replace("{% if true %}", "{% if true %}{{ m.reasoning_content if think }}")
+    path = write_chats(tmp_path / "chats.jsonl", [[EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": "Hm."}]])
+    data = DataSection(train={"path": str(path), "template_options": {"think": True}}, seq_len=64)
+    begin_corpus(data, ours(template if is_used else TEMPLATE), None)
+    assert ("`reasoning_content`" not in caplog.text) == ("does not use 'think'" not in caplog.text) == is_used

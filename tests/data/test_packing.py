@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from ostro import api
 from ostro.config.data import IGNORED
 from ostro.data.packing import Packing
+from tests.data.test_continuation import write_tokens
 from tests.support import bits, documents, write_jsonl
 
 PACKED = {"data.pack": "documents", "data.seq_len": 48}
@@ -78,6 +79,12 @@ def test_documents_that_are_too_long_are_told(tiny, caplog):
     caplog.set_level("INFO", "ostro")
     api.prepare(tiny, PACKED | {"data.seq_len": 16})
     assert "of the 300 documents of train are too long for a sequence, and are cut into pieces" in caplog.text
+
+
+def test_packing_llmcs_documents_is_warned_of(tiny, tmp_path, caplog):
+    file = write_tokens(tmp_path / "ids.bin", [0, 5, 6, 7] * 40)
+    api.prepare(tiny, PACKED | {"data.train": str(file)})
+    assert "will not learn to stop" in caplog.text
 
 
 def records(run, steps, source):

@@ -23,10 +23,19 @@ def check_corpus(corpus: Corpus, reporter: Reporter) -> None:
             log.warning("%s, in %s. Another tokenizer.chat_template may suit it better.", remark, source.name)
         if source.chat and source.empty:
             reporter.note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
+        _warn_of_unused_options(source)
         _warn_of_spelled_tokens(source, corpus)
     if chat := next((source.chat for source in corpus.train if source.chat), None):
         _check_template(chat.template)
     _check_packing(corpus, reporter)
+
+
+def _warn_of_unused_options(source: Tokenized) -> None:
+    for name in source.source.template_options or ():
+        if source.chat and not source.chat.template.reads(name, {}):
+            log.warning(
+                "The chat template does not use %r, which is in the `template_options` of %s.", name, source.name
+            )
 
 
 def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
@@ -68,6 +77,12 @@ def _check_packing(corpus: Corpus, reporter: Reporter) -> None:
         if packing := source.packing:
             _tell_of_long_documents(source.name, source.stream, packing, reporter)
             reporter.note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
+            if any(part.delimiter is not None and not part.delimiter_ends for part in source.stream.parts):
+                log.warning(
+                    "llm.c's documents have their delimiter before them, so packed ones never predict it, and the "
+                    "model will not learn to stop from %s. Set data.pack=stream.",
+                    source.name,
+                )
     for name, stream in corpus.validation.items():
         if data.packs(stream.is_chat):
             _tell_of_long_documents(f"the validation set {name}", stream, Packing(stream, data.seq_len), reporter)

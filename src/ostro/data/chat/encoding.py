@@ -7,7 +7,7 @@ renamed before the text is tokenized, to names that a copy of the tokenizer know
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -24,6 +24,7 @@ from ostro.errors import InputError
 from ostro.files import digest
 
 _AS_CONTENT = "The chat template does not write tool calls, so each is written as JSON in the assistant's content"
+_NO_REASONING = "The chat template does not write a message's `reasoning_content`, so it is left out"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class ChatEncoder:
                 "The chat template ends the assistant's turns with no special token, so a model could not learn to "
                 "stop. If it has such a token, add it to tokenizer.add_tokens; or write {{ eos_token }} after each."
             )
-        parts = list(map(self._with_aliases, rendered_parts(self.template, chat)))
+        parts = rendered_parts(self.template, chat)
+        self._refuse_misled_template(chat, "".join(parts))
+        parts = list(map(self._with_aliases, parts))
         edges = list(accumulate(map(len, parts)))
         targets = [(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
         return Rendered("".join(parts), targets, conversation, remarks)
@@ -80,13 +83,15 @@ class ChatEncoder:
         return self.encode_batch([Rendered(text, [], conversation, [])])[0][0]
 
     def _prepared(self, chat: Conversation) -> tuple[Conversation, list[str]]:
-        chat = Conversation(*self._marked([chat.messages, chat.variables]))
-        unread = [name for name in ("tools", "documents") if name in chat.variables]
+        """The conversation as the template is to see it, and remarks on what the template cannot do with it."""
+        chat = Conversation(*_map_strings(self._marked, [chat.messages, chat.variables]))
         remarks = [
             f"The chat template has no place for `{name}`, so they are left out"
-            for name in unread
-            if not self.template.reads(name, chat.variables)
+            for name in ("tools", "documents")
+            if name in chat.variables and not self.template.reads(name, chat.variables)
         ]
+        if any(message.get("reasoning_content") for message in chat.messages) and not self.template.writes_reasoning:
+            remarks.append(_NO_REASONING)
         if any(message.get("tool_calls") for message in chat.messages):
             if (has_tools := "tools" in chat.variables) not in self._writes_calls:
                 self._writes_calls[has_tools] = self.template.writes_tool_calls(has_tools)
@@ -94,20 +99,28 @@ class ChatEncoder:
                 return replace(chat, messages=list(map(_calls_as_content, chat.messages))), [*remarks, _AS_CONTENT]
         return chat, remarks
 
-    def _marked(self, value: Any) -> Any:
-        """With a marker before each special token that is spelled. A template sees nothing but JSON's types."""
-        if isinstance(value, dict):
-            return {self._marked(key): self._marked(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self._marked, value))
-        if value is None or isinstance(value, int | float):
-            return value
-        if MARK in (text := str(value)):
+    def _marked(self, text: str) -> str:
+        """With a marker before each special token that is to stay text, or that could pass for the end of a turn."""
+        if MARK in text:
             raise Unusable(f"it has the number {MARK}, which Ostro keeps for finding the targets")
-        return self.tokenizer.special_pattern.sub(LITERAL + r"\g<0>", text)
+
+        def marked(match: re.Match[str]) -> str:
+            is_control = match[0] in self.special and match[0] != self.template.end_of_turn
+            return match[0] if is_control else LITERAL + match[0]
+
+        return self.tokenizer.special_pattern.sub(marked, text)
+
+    def _refuse_misled_template(self, chat: Conversation, text: str) -> None:
+        """A template that looks for a token in a message, as many do for </think>, may stumble on its marker."""
+        unmarked = Conversation(*_map_strings(_unmarked, [chat.messages, chat.variables]))
+        if unmarked != chat and _unmarked(text) != self.template.render_plain(unmarked.messages, unmarked.variables):
+            raise Unusable(
+                "the chat template acts on a special token that a message spells, so that token cannot stay text; "
+                "list it in the source's `special_tokens`"
+            )
 
     def _with_aliases(self, text: str) -> str:
-        return self.tokenizer.special_pattern.sub(self._alias, text).replace(LITERAL, "")
+        return _unmarked(self.tokenizer.special_pattern.sub(self._alias, text))
 
     def _alias(self, match: re.Match[str]) -> str:
         token = match[0]
@@ -133,6 +146,21 @@ class ChatEncoder:
         )
         aliases = {each.content: index for index, each in backend.get_added_tokens_decoder().items()}
         return backend, {aliases[_alias_of(index)]: index for index in specials}
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """Any value that JSON has no type for, such as a date, becomes a string too."""
+    if isinstance(value, dict):
+        return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(change, item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    return change(str(value))
+
+
+def _unmarked(text: str) -> str:
+    return text.replace(LITERAL, "")
 
 
 def _alias_of(index: int) -> str:

@@ -1,6 +1,6 @@
 """Finds the targets in a rendered conversation: for certain, or not at all.
 
-Special tokens that a message spells are marked as literal, so any other is the template's own.
+An end-of-turn token that a message spells is marked as literal, so any other is the template's own.
 """
 
 import re

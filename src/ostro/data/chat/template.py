@@ -84,8 +84,16 @@ class ChatTemplate:
             return SENTINEL in self.render(messages, {"tools": tools})
         return True
 
+    @cached_property
+    def writes_reasoning(self) -> bool:
+        """In the last turn. Many templates drop that of earlier turns on purpose."""
+        answer = {"role": "assistant", "content": "So.", "reasoning_content": SENTINEL, "thinking": SENTINEL}
+        with suppress(Unusable):
+            return SENTINEL in self.render([_QUESTION, answer], {})
+        return True
+
     def reads(self, variable: str, variables: dict[str, Any]) -> bool:
-        return variable in self._text_for(variables)
+        return variable in re.findall(r"\w+", self._text_for(variables))
 
     def _text_for(self, variables: dict[str, Any]) -> str:
         return self.texts["tool_use" if variables.get("tools") and "tool_use" in self.texts else "default"]

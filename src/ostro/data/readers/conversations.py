@@ -44,6 +44,15 @@ class ChatReader(Reader):
         super().__init__(file, source)
         self.encoder = encoder
         self._fields: Fields | None = None
+        self._unseen_prompts = set(source.prompts)
+
+    def __iter__(self) -> Iterator[Document]:
+        yield from super().__iter__()
+        if self._fields and self._unseen_prompts:  # a prompt's later fields may be absent, but not from every record
+            raise InputError(
+                f"No record of {self.file.name} has the field {min(self._unseen_prompts)!r}, which the source's "
+                "`prompt` names. Correct the name, or leave it out."
+            )
 
     @property
     def header_names(self) -> list[str]:
@@ -98,6 +107,7 @@ class ChatReader(Reader):
         if not prompts:
             return conversation_of(messages_of(values[last], f"the field {last!r}"), extras)
         asked = {name: values[name] for name in prompts if values[name] is not MISSING}
+        self._unseen_prompts -= asked.keys()
         return conversation_of(exchange_of(asked, last, values[last]), extras)
 
 
