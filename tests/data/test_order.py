@@ -10,9 +10,10 @@ from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import open_corpus
-from ostro.data.order import Mixture, cut_windows, permute, permute_all, window_of
+from ostro.data.order import Mixture, cut_windows, permute, permute_all
 from ostro.errors import InputError
 from ostro.seeds import derive_seed
+from tests.data.helpers import window_of
 from tests.support import documents, events, write_jsonl
 
 

@@ -74,7 +74,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Stint:
+class RunSegment:
     """A run's own steps, as far as they led to the weights in question."""
 
     run: str
@@ -86,7 +86,7 @@ class Stint:
 class _Place(NamedTuple):
     """Where some of a token file lies in a stream."""
 
-    stint: Stint
+    segment: RunSegment
     order: InverseOrder
     part: FileSpan
     shift: int  # from the file's places to the stream's
@@ -105,6 +105,7 @@ class Finding:
     _latest_kept: float = math.inf
 
     def needs(self, step: int, whole: bool) -> bool:
+        """Whether a match at this step would be listed, or could be the first."""
         first = self.first_whole_step if whole else self.first_step
         return step <= self._latest_kept or first is None or step < first
 
@@ -124,23 +125,25 @@ class Finding:
 
 class Search:
     def __init__(self, texts: list[str], limit: int) -> None:
-        self.texts, self.limit = texts, limit
+        self.texts = texts
+        self.limit = limit
         self.findings = [Finding(limit) for _ in texts]
         self.unrecorded: dict[str, int] = {}  # by run: a matching step of which it is not known whether it was skipped
         self.with_unknown: set[int] = set()  # texts that the tokenizer cannot spell in full
         self._metrics_at = lru_cache(2**12)(lambda metrics_at, step: metrics_at(step))
 
-    def run(self, stints: list[Stint]) -> None:
+    def run(self, segments: list[RunSegment]) -> None:
         """A token file is scanned once, however many of the runs and their sources read it."""
         places: dict[tuple[str, Column], list[_Place]] = defaultdict(list)
         scanners: dict[str, Scanner] = {}
-        for stint in stints:
-            tokenizer = stint.batches.corpus.tokenizer
+        for segment in segments:
+            tokenizer = segment.batches.corpus.tokenizer
             if tokenizer.digest not in scanners:
                 scanners[tokenizer.digest] = self._scanner(tokenizer)
-            for place in _places_of(stint):
+            for place in _places_of(segment):
                 places[tokenizer.digest, place.part.tokens].append(place)
-        progress, done = Progress("searching", sum(column.count for _, column in places), quiet=True), 0
+        progress = Progress("searching", sum(column.count for _, column in places), quiet=True)
+        done = 0
 
         def advance(tokens: int) -> None:
             nonlocal done
@@ -165,35 +168,37 @@ class Search:
         texts, starts, stops, records = (each[inside] for each in hits)
         if not len(texts):
             return
-        facts = np.stack([texts, records, stops - starts], 1)
+        occurrences = np.stack([texts, records, stops - starts], 1)
         starts, stops = starts.clip(part.span.start), stops.clip(max=part.span.stop)  # the rest may be held out
         for text, record in dict.fromkeys(zip(texts.tolist(), records.tolist())):
             if len(documents := self.findings[text].documents) < self.limit:
                 documents.add(Document(part.origin, record or None))
         for sightings in place.order.sightings(starts + place.shift, stops + place.shift):
-            self._note(sightings, facts[sightings.which], place)
+            self._note(sightings, occurrences[sightings.which], place)
 
-    def _note(self, sightings: Sightings, facts: Ints, place: _Place) -> None:
-        """`facts` are the text, the record and the count of tokens of each one's occurrence."""
+    def _note(self, sightings: Sightings, occurrences: Ints, place: _Place) -> None:
+        """`occurrences` has a row for each sighting: the text, the record, and the length in tokens."""
         _, steps, rows, *edges = sightings
-        stint, part = place.stint, place.part
-        table = np.column_stack([facts, steps, rows, *(edge - place.shift for edge in edges)])
+        segment = place.segment
+        part = place.part
+        table = np.column_stack([occurrences, steps, rows, *(edge - place.shift for edge in edges)])
         for text, record, length, step, row, start, first_target, stop in table[np.lexsort((rows, steps))].tolist():
-            finding, whole = self.findings[text], stop - start == length
+            finding = self.findings[text]
+            whole = stop - start == length
             finding.count += 1
             if not finding.needs(step, whole):
                 continue
-            if (metrics := self._metrics_at(stint.metrics_at, step)) is None:
-                self.unrecorded.setdefault(stint.run, step)
-            excluded = bool(stint.batches.corpus.exclusions.in_part(part, range(start, start + 1))[0])
+            if (metrics := self._metrics_at(segment.metrics_at, step)) is None:
+                self.unrecorded.setdefault(segment.run, step)
+            excluded = bool(segment.batches.corpus.exclusions.in_part(part, range(start, start + 1))[0])
             targets = int(part.mask.read(first_target, stop).sum()) if part.mask else stop - first_target
             match = Match(
                 step=step,
                 file=part.origin,
                 record=record or None,
                 item=text,
-                run=stint.run,
-                source=stint.batches.corpus.train[place.order.source].name,
+                run=segment.run,
+                source=segment.batches.corpus.train[place.order.source].name,
                 sequence=row + 1,
                 tokens=stop - start,
                 targets=0 if excluded else targets,
@@ -204,8 +209,8 @@ class Search:
             finding.add(match)
 
 
-def _places_of(stint: Stint) -> Iterator[_Place]:
-    for order in inverse_orders(stint.batches, stint.last_step):
+def _places_of(segment: RunSegment) -> Iterator[_Place]:
+    for order in inverse_orders(segment.batches, segment.last_step):
         parts = order.stream.parts
         for part, edge in zip(parts, accumulate((len(part.span) for part in parts), initial=0)):
-            yield _Place(stint, order, part, edge - part.span.start)
+            yield _Place(segment, order, part, edge - part.span.start)

@@ -69,19 +69,18 @@ def _prepare(loaded: Recipe) -> Prepared:
     loaded = loaded.with_values({"data": corpus.data.plain()})
     offsets = data_order(loaded, corpus, parent, checkpoint)[0] if parent and checkpoint else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
-    epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets).epochs(
-        settled(loaded.train.steps)
-    )
+    batches = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets)
+    epochs = batches.epochs(settled(loaded.train.steps))
     sources = [
         PreparedSource(
-            each.name,
-            len(each.files),
-            each.fields,
-            each.stream.documents,
-            each.stream.size,
-            seen,
-            each.skipped,
-            each.empty,
+            name=each.name,
+            files=len(each.files),
+            fields=each.fields,
+            documents=each.stream.documents,
+            tokens=each.stream.size,
+            epochs=seen,
+            skipped=each.skipped,
+            empty=each.empty,
         )
         for each, seen in zip(corpus.train, epochs)
     ]
@@ -126,9 +125,12 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
     if not first <= step <= last:
         raise InputError(f"{run} has the steps {first} to {last}, and no step {step}.")
     with loading.loaded(plugins_for(folder, trust_code, ["reader"])):
-        batches, sequences = folder.batches(LogReporter()), []
+        batches = folder.batches(LogReporter())
+        sequences = []
     for window in batches.windows(step):
-        scored, is_chat, passages = batches.scored(window), batches.stream_of(window).is_chat, []
+        scored = batches.scored(window)
+        is_chat = batches.stream_of(window).is_chat
+        passages = []
         for file, record, places, tokens in batches.excerpts(window):
             targets = scored[places].tolist()
             parts = _parts(folder.tokenizer, tokens, targets) if is_chat else None
@@ -140,5 +142,6 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
 def _parts(tokenizer: Tokenizer, tokens: list[int], targets: list[bool]) -> list[str]:
     """Decoded from the beginning, since some tokenizers drop the space before a first word."""
     changes = [place for place, pair in enumerate(pairwise([False, *targets])) if pair[0] != pair[1]]
-    text, edges = tokenizer.decode(tokens), [len(tokenizer.decode(tokens[:place])) for place in changes]
+    text = tokenizer.decode(tokens)
+    edges = [len(tokenizer.decode(tokens[:place])) for place in changes]
     return [text[start:stop] for start, stop in pairwise([0, *edges, len(text)])]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from ostro.analysis.tracing import Search, Stint, Trace, TracedText
+from ostro.analysis.tracing import RunSegment, Search, Trace, TracedText
 from ostro.config.data import Source
 from ostro.data.batches import TrainingBatches
 from ostro.data.listing import some_of
@@ -38,10 +38,11 @@ def trace(
     """
     if limit < 1:
         raise InputError(f"The limit is the number of matches to list for each text, at least 1 and not {limit}.")
-    folder, items = RunFolder.existing(os.fspath(run)), _items(text, file, field)
-    stints, gaps = _stints(folder, trust_code)
+    folder = RunFolder.existing(os.fspath(run))
+    items = _items(text, file, field)
+    segments, gaps = _segments(folder, trust_code)
     search = Search([item.text for item in items], limit)
-    search.run(stints)
+    search.run(segments)
     items = [
         replace(
             item,
@@ -61,7 +62,7 @@ def trace(
         items=items,
         documents=documents,
         exclude=[{"file": name, "record": [document.record for document in each]} for name, each in by_file],
-        last_step=stints[-1].last_step,
+        last_step=segments[-1].last_step,
         complete=not gaps,
         notes=[*gaps, *_notes(folder, search)],
     )
@@ -97,11 +98,13 @@ def _items_in(source: Source) -> list[TracedText]:
     return items
 
 
-def _stints(run: RunFolder, trust_code: bool) -> tuple[list[Stint], list[str]]:
+def _segments(run: RunFolder, trust_code: bool) -> tuple[list[RunSegment], list[str]]:
     """The oldest first, and what could not be searched."""
     last = max([run.last_step(), *(checkpoint.step for checkpoint in run.checkpoints.all())])
-    own = Stint(str(run.path), _batches(run, trust_code), last, run.metrics.at)
-    lineage, stints, gaps = lineage_of(run), [], []
+    own = RunSegment(str(run.path), _batches(run, trust_code), last, run.metrics.at)
+    lineage = lineage_of(run)
+    segments = []
+    gaps = []
     if lost := lineage.lost:
         gaps.append(
             f"Steps 1 to {lost['step']:,} were not searched: {lost['run']} has been moved, removed or replaced."
@@ -109,10 +112,11 @@ def _stints(run: RunFolder, trust_code: bool) -> tuple[list[Stint], list[str]]:
     for each in lineage.ancestors:
         if (first := each.run.timeline.origin.step + 1) <= each.step:
             try:
-                stints.append(Stint(str(each.run.path), _batches(each.run, trust_code), each.step, each.metrics_at))
+                batches = _batches(each.run, trust_code)
+                segments.append(RunSegment(str(each.run.path), batches, each.step, each.metrics_at))
             except OstroError as error:
                 gaps.append(f"Steps {first:,} to {each.step:,}, of {each.run.path}, were not searched. {error}")
-    return [*stints, own], gaps
+    return [*segments, own], gaps
 
 
 class _OnlyProgress(LogReporter):
@@ -128,7 +132,7 @@ def _batches(run: RunFolder, trust_code: bool) -> TrainingBatches:
 def _notes(run: RunFolder, search: Search) -> Iterator[str]:
     if start := run.recipe.model.start_from:
         yield f"The weights began as those of {start}. What they were trained on before that was not searched."
-    if common := sum(found.count > search.limit or len(found.documents) == search.limit for found in search.findings):
+    if common := sum(1 for each in search.findings if each.count > search.limit or len(each.documents) == search.limit):
         yield f"Of {common:,} text(s), only {search.limit:,} matches and documents are listed. For more, raise --limit."
     if without_table := {each.file for found in search.findings for each in found.documents if not each.record}:
         yield (

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ostro.api import Match, Trace
 
 MAX_ROWS = 200
+MAX_CHARACTERS = 40  # of an item's text
 MAX_EXCLUDED = 20  # documents that are worth spelling out in an override
 
 
@@ -46,21 +47,26 @@ def _of_one_text(result: Trace) -> Lines:
 def _of_items(result: Trace) -> Lines:
     firsts = {match.item: match for match in reversed(result.matches) if match.trained}
     seen = sorted((item.first_step, number) for number, item in enumerate(result.items) if item.first_step)
-    several_files, rows = len({item.file for item in result.items}) > 1, []
+    several_files = len({item.file for item in result.items}) > 1
+    rows = []
     for step, number in seen:
-        item, first = result.items[number], firsts.get(number)
+        item = result.items[number]
+        first = firsts.get(number)
         name = _place(item.file, item.record) if item.file and several_files else str(item.record or number + 1)
-        place, text = _place(first.file, first.record) if first else "-", " ".join(item.text.split())
-        rows.append(
-            [name, step, item.first_whole_step or "-", item.matches, place, text[:40] + "..." * (len(text) > 40)]
-        )
+        place = _place(first.file, first.record) if first else "-"
+        rows.append([name, step, item.first_whole_step or "-", item.matches, place, _beginning(item.text)])
     if rows:
         yield from _rows(["item", "first step", "first whole", "matches", "first document", "text"], rows)
     yield f"{len(seen):,} of {len(result.items):,} items were trained on in {_searched(result)}."
-    if in_parts := sum(bool(item.first_step and not item.first_whole_step) for item in result.items):
+    if in_parts := sum(1 for item in result.items if item.first_step and not item.first_whole_step):
         yield f"{in_parts:,} of those crossed a sequence's edge, and no step had all of them."
-    if others := sum(bool(item.documents and not item.first_step) for item in result.items):
+    if others := sum(1 for item in result.items if item.documents and not item.first_step):
         yield f"{others:,} more are in training documents that were not reached, or were skipped or excluded."
+
+
+def _beginning(text: str) -> str:
+    line = " ".join(text.split())
+    return f"{line[:MAX_CHARACTERS]}..." if len(line) > MAX_CHARACTERS else line
 
 
 def _searched(result: Trace) -> str:
@@ -69,7 +75,7 @@ def _searched(result: Trace) -> str:
 
 def _rows(header: list[str], rows: list[list[object]]) -> Lines:
     yield from table([header, *rows[:MAX_ROWS]])
-    yield f"  and {len(rows) - MAX_ROWS:,} more, which --json lists\n" if rows[MAX_ROWS:] else ""
+    yield f"  and {len(rows) - MAX_ROWS:,} more, which --json lists\n" if len(rows) > MAX_ROWS else ""
 
 
 def _flags(match: Match) -> str:

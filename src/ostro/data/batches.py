@@ -46,11 +46,13 @@ class Excerpt(NamedTuple):
 
 def read_batch(streams: Sequence[TokenStream], windows: Sequence[Window], data: DataSection, corpus: Corpus) -> Batch:
     shape = len(windows), data.seq_len
-    inputs, targets = np.full(shape, corpus.tokenizer.eos_id, np.int64), np.full(shape, IGNORED, np.int64)
+    inputs = np.full(shape, corpus.tokenizer.eos_id, np.int64)
+    targets = np.full(shape, IGNORED, np.int64)
     is_packed = any(window.documents for window in windows)
     starts = np.zeros(shape, np.bool_) if data.has_document_masks or is_packed else None
     for row, window in enumerate(windows):
-        stream, count = streams[window.source], window.targets
+        stream = streams[window.source]
+        count = window.targets
         tokens = _checked_tokens(stream, window, corpus.tokenizer.size)
         inputs[row, :count], targets[row, :count] = tokens[:-1], tokens[1:]
         if stream.is_chat:
@@ -74,7 +76,7 @@ def _checked_tokens(stream: TokenStream, window: Window, vocabulary: int) -> NDA
                 f"{next(stream.stretches(span.start, 1))[0].origin} holds token ids beyond the tokenizer's "
                 f"{vocabulary:,}. Set `tokenizer` to the one that made the file."
             )
-    return np.concatenate(found) if found[1:] else found[0]
+    return np.concatenate(found) if len(found) > 1 else found[0]
 
 
 def phase_starts(data: DataSection) -> list[int]:
@@ -109,7 +111,10 @@ class TrainingBatches:
         order: Order | None = None,
     ) -> None:
         """A fork has `offsets` to its sources' draws, and the `order` in which it finishes its parent's epochs."""
-        self.corpus, self.data, self.timeline, self.seed = corpus, data, timeline, seed
+        self.corpus = corpus
+        self.data = data
+        self.timeline = timeline
+        self.seed = seed
         self.streams = [source.stream for source in corpus.train]
         self.packings = [source.packing for source in corpus.train]
         # Whether a window may have fewer targets than places, so that only its tokens tell how many.
@@ -128,7 +133,7 @@ class TrainingBatches:
         table = np.array([(order.label, order.until, stream.size) for order, stream in zip(self.orders, self.streams)])
         labels, untils, tokens = table[sources].T
         packed = np.array([packing is not None for packing in self.packings])[sources]
-        own = (draws >= untils) & ~packed
+        own = (draws >= untils) & ~packed  # rows that are cut from the source's own epochs, not from a parent's
         starts, targets = cut_windows(self.seed, labels[own], tokens[own], self.data.seq_len, draws[own])
         found = dict(
             zip(np.flatnonzero(own).tolist(), map(Window, sources[own].tolist(), starts.tolist(), targets.tolist()))
@@ -150,8 +155,9 @@ class TrainingBatches:
     def read(self, windows: Sequence[Window]) -> Batch:
         rows = [window._replace(source=row) for row, window in enumerate(windows)]
         batch = read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
-        for targets, window in zip(batch.targets, windows) if self.corpus.exclusions.edges else ():
-            targets[: window.targets][self.corpus.exclusions.in_window(self.stream_of(window), window)] = IGNORED
+        if (exclusions := self.corpus.exclusions).edges:
+            for targets, window in zip(batch.targets, windows):
+                targets[: window.targets][exclusions.in_window(self.stream_of(window), window)] = IGNORED
         return batch
 
     def epochs(self, step: int) -> list[float]:
@@ -164,7 +170,9 @@ class TrainingBatches:
         return np.append(False, self.read([window]).targets[0, : window.targets] != IGNORED)
 
     def excerpts(self, window: Window) -> list[Excerpt]:
-        found, passed, stream = [], 0, self.stream_of(window)
+        found = []
+        passed = 0
+        stream = self.stream_of(window)
         for part, span in (stretch for each in window.spans for stretch in stream.stretches(*each)):
             edges = sorted({span.start, *part.beginnings(span), span.stop})
             for start, stop in pairwise(edges):

@@ -29,7 +29,7 @@ SHARD_CHARACTERS = 2**28
 SHARD_DOCUMENTS = 2**20
 BATCH_CHARACTERS = 2**22
 BATCH_PIECES = 2**13
-_SYNCED_FROM = 2**20  # tokens; smaller shards are quicker to check and rebuild than to sync
+_MIN_SYNCED_TOKENS = 2**20  # tokens; smaller shards are quicker to check and rebuild than to sync
 
 
 class _Piece(NamedTuple):
@@ -80,7 +80,9 @@ def build(entries: list[CacheEntry], tokenizer: Tokenizer, reporter: Reporter) -
 
 def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callable[[], bool]) -> None:
     """Tokenize one shard's documents again. Any thread of any rank may call this; the first does the work."""
-    shard, file, tokenizer = entry.shard_path(number, split), entry.file, entry.tokenizer
+    shard = entry.shard_path(number, split)
+    file = entry.file
+    tokenizer = entry.tokenizer
     counts = [sum(documents for _, documents in each.values()) for each in entry.index.shards]
     try:
         with building(token_folder(tokenizer), entry.key, Silent()), ExitStack() as files:
@@ -89,7 +91,8 @@ def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callab
             log.warning("%s in the token cache is damaged. Building it again from %s.", shard, file.name)
             if file_digest(file.path) != file.digest:
                 raise RunError(f"{file.name} has changed. Put the old file back.")
-            reader, reading = reader_of(file, entry.source, entry.chat), _reading(entry)
+            reader = reader_of(file, entry.source, entry.chat)
+            reading = _reading(entry)
             documents = islice(reader, sum(counts[:number]), sum(counts[: number + 1]))
             wanted = (piece for each in documents for piece in _pieces(entry, each, reading) if piece.split == split)
             writer = _ShardWriter(entry, number, split, entry.key, tokenizer, files)
@@ -131,7 +134,9 @@ def _items(
 ) -> Iterator[_Piece | _ShardEnd]:
     passed = 0
     for entry in entries:
-        reader, characters, documents = reader_of(entry.file, entry.source, entry.chat), 0, 0
+        reader = reader_of(entry.file, entry.source, entry.chat)
+        characters = 0
+        documents = 0
         for document in islice(reader, entry.index.documents, None):
             for piece in _pieces(entry, document, tokenizer):
                 yield piece
@@ -148,13 +153,15 @@ def _items(
 
 
 def _batches(items: Iterable[_Piece | _ShardEnd]) -> Iterator[list[_Piece | _ShardEnd]]:
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     for item in items:
         batch.append(item)
         characters += len(item.text) if isinstance(item, _Piece) else 0
         if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_PIECES:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     yield batch
 
 
@@ -172,7 +179,8 @@ def _tokenized(
     with ThreadPoolExecutor(1) as pool:
         ahead = pool.submit(encode, [])
         for batch in _batches(items):
-            ready, ahead = ahead, pool.submit(encode, batch)
+            ready = ahead
+            ahead = pool.submit(encode, batch)
             yield from ready.result()
         yield from ahead.result()
 
@@ -183,14 +191,16 @@ class _ShardWriter:
     ) -> None:
         self.entry = entry
         self.path = entry.shard_path(number, split)
-        self.checksums, self.seed = entry.checksums_path(number, split), entry.checksum_seed(number, split)
+        self.checksums = entry.checksums_path(number, split)
+        self.seed = entry.checksum_seed(number, split)
         # Named for the lock's owner, so that a build overwrites what its killed predecessor left.
         self.scratch = Path(f"{self.path}.{owner}.tmp")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.scratch.unlink(missing_ok=True)
         files.callback(self.scratch.unlink, missing_ok=True)
         self.file = files.enter_context(self.scratch.open("wb", 2**20))
-        self.code, self.count = "H" if entry.dtype == "<u2" else "I", 0
+        self.code = "H" if entry.dtype == "<u2" else "I"
+        self.count = 0
         self.starts, self.records = array("q"), array("q")
         self.mask = bytearray()
         # A conversation has only what its template writes.
@@ -212,7 +222,7 @@ class _ShardWriter:
         self.file.write(self.starts + self.records)
         self.file.write(self.mask)
         self.file.close()
-        if self.count >= _SYNCED_FROM:
+        if self.count >= _MIN_SYNCED_TOKENS:
             sync(self.scratch)
         write_checksums(self.scratch, self.checksums, self.seed)
         self.scratch.replace(self.path)
@@ -228,7 +238,10 @@ def _publish(end: _ShardEnd, writers: dict[str, _ShardWriter]) -> None:
     if writers:
         index.shards.append({split: writers.pop(split).close() for split in sorted(writers)})
     if (reader := end.finished) is not None:
-        index.complete, index.text_field = True, reader.field
-        index.skipped, index.empty, index.first_problem = reader.skipped, reader.empty, reader.first_problem
+        index.complete = True
+        index.text_field = reader.field
+        index.skipped = reader.skipped
+        index.empty = reader.empty
+        index.first_problem = reader.first_problem
         index.remarks = reader.remarks
     end.entry.save(durable=False)  # an unreadable index only means building again

@@ -25,7 +25,7 @@ from ostro.data.locate import File
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import Column, FileSpan
-from ostro.errors import InputError, RunError
+from ostro.errors import InputError
 from ostro.files import digest
 from ostro.plugins import registry
 
@@ -78,15 +78,14 @@ def token_folder(tokenizer: Tokenizer, version: int = FORMAT) -> Path:
     return cache_home() / f"tokens-v{version}" / tokenizer.digest[:16]
 
 
-def _name_damage(entry: "CacheEntry", number: int, split: str, is_damaged: Callable[[], bool]) -> None:
-    raise RunError(f"{entry.shard_path(number, split)} in the token cache is damaged. Delete it.")
-
-
 class CacheEntry:
     def __init__(
         self, file: File, source: Source, tokenizer: Tokenizer, held_share: float, chat: ChatEncoder | None = None
     ) -> None:
-        self.file, self.source, self.tokenizer, self.held_share = file, source, tokenizer, held_share
+        self.file = file
+        self.source = source
+        self.tokenizer = tokenizer
+        self.held_share = held_share
         self.chat = chat
         self.key_v1 = digest([reading_key(file, source), held_share, *([chat.digest] if chat else [])])[:32]
         # Ostro 0.1 read files that are refused now, and their tokens must not reach a new run.
@@ -136,14 +135,16 @@ class CacheEntry:
     def shard_size(self, tokens: int, documents: int) -> int:
         return self.table_offset(tokens) + 16 * documents + (tokens if self.chat else 0)
 
-    def parts(self, split: str, rebuild: Rebuild = _name_damage) -> list[FileSpan]:
+    def parts(self, split: str, rebuild: Rebuild) -> list[FileSpan]:
         numbers = [number for number, shard in enumerate(self.index.shards) if split in shard]
         return [self._part(number, split, rebuild) for number in numbers]
 
     def _part(self, number: int, split: str, rebuild: Rebuild) -> FileSpan:
         tokens, documents = self.index.shards[number][split]
-        path, table = self.shard_path(number, split), self.table_offset(tokens)
-        version, checked = file_version(path), None
+        path = self.shard_path(number, split)
+        table = self.table_offset(tokens)
+        version = file_version(path)
+        checked = None
         if self.index.format == FORMAT:  # a read-only cache of format 1 cannot be given checksums
             checked = ChecksummedFile(
                 path,

@@ -87,7 +87,8 @@ def _add_checksums(entry: CacheEntry, index: Index) -> None:
 def _looks_sound(entry: CacheEntry, number: int, split: str) -> bool:
     """What can be told without checksums: ids in range, and an EOS at the end of each document and nowhere else."""
     count, documents = entry.index.shards[number][split]
-    path, tokenizer = entry.shard_path(number, split), entry.tokenizer
+    path = entry.shard_path(number, split)
+    tokenizer = entry.tokenizer
     starts, records = np.fromfile(path, "<i8", offset=entry.table_offset(count)).reshape(2, documents)
     ends = np.append(starts[1:], count) - 1
     expected = np.union1d(starts, ends) if tokenizer.bos_id == tokenizer.eos_id else ends

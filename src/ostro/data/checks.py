@@ -1,4 +1,4 @@
-"""What is told of a new run's data once it is tokenized."""
+"""Warnings and notes on a new run's data, once it is tokenized."""
 
 import logging
 import re
@@ -13,8 +13,9 @@ from ostro.data.tokens import TokenStream
 from ostro.errors import InputError
 
 log = logging.getLogger("ostro")
-_SAMPLES, _SAMPLE_TOKENS = 16, 2048  # of each source, in which spelled special tokens are counted
-_FULL_OF = 1 / 5000  # of the sample's tokens, and at least three
+_SAMPLES = 16  # of each source, in which spelled special tokens are counted
+_SAMPLE_TOKENS = 2048
+_MIN_SPELLED_SHARE = 1 / 5000  # of the sampled tokens, for a warning
 
 
 def check_corpus(corpus: Corpus, reporter: Reporter) -> None:
@@ -40,7 +41,8 @@ def _warn_of_unused_options(source: Tokenized) -> None:
 
 def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
     """Decoding leaves out the special tokens that were read as such, so any that it gives were text."""
-    stream, tokenizer = source.stream, corpus.tokenizer
+    stream = source.stream
+    tokenizer = corpus.tokenizer
     if all(file.format == "tokens" for file in source.files):
         return
     stride = max(_SAMPLE_TOKENS, stream.size // _SAMPLES)
@@ -48,7 +50,7 @@ def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
     texts = (tokenizer.backend.decode(each[each < tokenizer.size].tolist(), True) for each in samples)
     found = Counter(token for text in texts for token in tokenizer.special_pattern.findall(text))
     sampled = sum(map(len, samples))
-    if found.total() >= max(3, sampled * _FULL_OF) and source.source.special_tokens is None:
+    if found.total() >= max(3, sampled * _MIN_SPELLED_SHARE) and source.source.special_tokens is None:
         log.warning(
             "%s spells special tokens, such as %s, %d times in a sample of %s tokens. They are trained on as text, "
             "in pieces. Set the source's `special_tokens` to true to read them as such, or to false to keep them so.",
@@ -57,7 +59,8 @@ def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
 
 
 def _check_template(template: ChatTemplate) -> None:
-    text, backend = template.sample(), template.tokenizer.backend
+    text = template.sample()
+    backend = template.tokenizer.backend
     if pieces := sorted({each for each in re.findall(r"<\|[\w-]+\|>", text) if backend.token_to_id(each) is None}):
         log.warning(
             "The chat template writes %s, which the tokenizer spells in pieces. To make a token of each, list them in "
@@ -96,14 +99,14 @@ def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, re
     part, span = next(stream.stretches(int(packing.too_long[0]), 1))
     record = part.record_at(span.start)
     count = f"{len(packing.too_long):,} of the {packing.documents:,}"
-    facts = f"the first is in {part.origin}{f', record {record}' if record else ''}"
-    facts += f"; data.seq_len={packing.longest - 1} would hold the longest"
+    first = f"{part.origin}, record {record}" if record else part.origin
+    details = f"the first is in {first}; data.seq_len={packing.longest - 1} would hold the longest"
     if not stream.is_chat:
-        reporter.note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({facts}).")
+        reporter.note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({details}).")
     elif packing.sequences:
-        log.warning("%s conversations of %s are too long for a sequence, and are left out (%s).", count, name, facts)
+        log.warning("%s conversations of %s are too long for a sequence, and are left out (%s).", count, name, details)
     else:
         raise InputError(
-            f"Every conversation of {name} is too long for a sequence ({facts}). Raise data.seq_len, or set "
+            f"Every conversation of {name} is too long for a sequence ({details}). Raise data.seq_len, or set "
             "data.pack=stream, which cuts them."
         )

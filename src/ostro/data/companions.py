@@ -39,7 +39,8 @@ def matching(folder: Path, patterns: list[str]) -> list[Path]:
 
 def read_files(folder: Path, patterns: list[str], strict: bool = False) -> Files:
     """A link to an unrelated file is never followed, since a copy may be published. `strict` refuses one."""
-    paths, files = matching(folder, patterns), {}
+    paths = matching(folder, patterns)
+    files = {}
     for path in paths:
         target = path.resolve()
         in_hub_cache = "blobs" in target.parts and re.fullmatch(r"[0-9a-f]{40,}", target.name)

@@ -68,11 +68,14 @@ def continue_order(
     parent: Reading, order: Order, draws: list[int], fork: Reading, step: int, edited: dict[str, str]
 ) -> Continuation:
     """`draws` are the parent's at `step`. `edited` maps a file to the one that had its name in the parent."""
-    twins = _twins(parent, fork)
+    twins = find_twins(parent, fork)
     begun = [_open_epochs(parent, index, source, draws[index]) for index, source in enumerate(order.sources)]
     history = _Pool([*(epoch for epochs in begun for epoch in epochs), *order.dormant])
     pool = _Pool([*(e for index, epochs in enumerate(begun) if index not in twins for e in epochs), *order.dormant])
-    sources, firsts, repeated, seen = [], [], [], dict(order.seen)
+    sources = []
+    firsts = []
+    repeated = []
+    seen = dict(order.seen)
     for index, (layout, twin) in enumerate(zip(fork.layouts, twins)):
         if twin is not None:
             sources.append(order.sources[twin])
@@ -97,8 +100,8 @@ def continue_order(
     return Continuation(Order(sources=sources, dormant=list(pool.rest(read_anew)), seen=seen), firsts, repeated)
 
 
-def _twins(parent: Reading, fork: Reading) -> list[int | None]:
-    """For each of the fork's sources, the parent's that it is in every way."""
+def find_twins(parent: Reading, fork: Reading) -> list[int | None]:
+    """For each of the fork's sources, the parent's source with the same files, seed and sequence length."""
     free = list(range(len(parent.layouts))) if (parent.seed, parent.seq_len) == (fork.seed, fork.seq_len) else []
     twins = []
     for layout in fork.layouts:
@@ -122,7 +125,8 @@ def _open_epochs(run: Reading, index: int, source: SourceOrder, draws: int) -> l
 
 
 def _epoch_over(extents: list[Extent], run: Reading, label: int, number: int, read: int) -> OpenEpoch:
-    placed, tokens = [], 0
+    placed = []
+    tokens = 0
     for extent in extents:
         placed.append(extent._replace(place=tokens))
         tokens += extent.length
@@ -183,7 +187,8 @@ class _Pool:
     def claim(self, layout: list[Extent], seq_len: int) -> tuple[list[OpenEpoch], list[Extent]]:
         """The epochs that the layout goes on with, and the parts of it that are in none."""
         pairs: dict[int, list[tuple[Extent, Extent]]] = defaultdict(list)
-        fresh, waiting = [], layout[::-1]
+        fresh = []
+        waiting = layout[::-1]
         while waiting:
             wanted = waiting.pop()
             free = self.free[wanted.file]
@@ -207,7 +212,8 @@ class _Pool:
         """What nobody has claimed, but for some files."""
         extents = defaultdict(list)
         for file, entries in self.free.items():
-            for index, extent in entries if file not in but else ():
-                extents[index].append(extent)
+            if file not in but:
+                for index, extent in entries:
+                    extents[index].append(extent)
         for index in sorted(extents):
             yield self.epochs[index].changed(extents=sorted(extents[index], key=lambda extent: extent.place))

@@ -14,8 +14,8 @@ from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.chat.kinds import with_kinds
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.exclusions import Exclusions
-from ostro.data.foreign import map_tokens
-from ostro.data.listing import some_of
+from ostro.data.external_tokens import map_tokens
+from ostro.data.listing import GLOB_SIGNS, some_of
 from ostro.data.locate import STDLIB, File
 from ostro.data.order import windows_in
 from ostro.data.packing import Packing
@@ -119,14 +119,14 @@ def _open_all(
 
 def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEncoder | None:
     special = special_in(source, tokenizer) if source.special_tokens else []
-    return (
-        ChatEncoder(ChatTemplate(tokenizer, data.chat_date, source.template_options), special) if source.chat else None
-    )
+    if not source.chat:
+        return None
+    return ChatEncoder(ChatTemplate(tokenizer, data.chat_date, source.template_options), special)
 
 
 def _name_of(source: Source) -> str:
     parts = PurePosixPath(source.location.removeprefix("builtin:")).parts
-    plain = [part for part in parts if not any(sign in part for sign in "*?[")]
+    plain = [part for part in parts if not any(sign in part for sign in GLOB_SIGNS)]
     return (plain[-1].partition(".")[0] if plain else "") or "data"
 
 
@@ -151,7 +151,8 @@ def _open(
         else:
             train.append(map_tokens(file, tokenizer.start_id, source.dtype, tokenizer.eos_id))
     indexes = [entry.index for entry in entries.values()]
-    skipped, empty = sum(index.skipped for index in indexes), sum(index.empty for index in indexes)
+    skipped = sum(index.skipped for index in indexes)
+    empty = sum(index.empty for index in indexes)
     if skipped:
         first = next(index.first_problem for index in indexes if index.first_problem)
         reporter.note(f"Skipped {skipped:,} broken record(s) in {name}. The first: {first}.")
@@ -168,7 +169,7 @@ def _open(
     _refuse_mixed_guesses(source, list(entries.values()))
     took = f"the field {' or '.join(map(repr, fields))} of " if fields else ""
     took = f"conversations ({' or '.join(fields)}) from " if chat else took
-    reporter.note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], most=3)}.")
+    reporter.note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], limit=3)}.")
     remarks = sorted({remark for index in indexes for remark in index.remarks})
     return Tokenized(name, source, *streams, files, skipped, empty, fields, chat, remarks)
 

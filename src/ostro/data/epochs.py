@@ -53,7 +53,8 @@ def layout_of(source: Tokenized) -> list[Extent]:
     wholes: Counter[str] = Counter()
     for part in source.stream.parts:
         wholes[part.origin] += part.tokens.count
-    extents, place = [], 0
+    extents = []
+    place = 0
     passed: Counter[str] = Counter()
     for name, parts in groupby(source.stream.parts, lambda part: part.origin):
         length = sum(len(part.span) for part in parts)
@@ -94,7 +95,8 @@ class OpenEpoch(BaseModel):
         """Ready to be read. With gaps, that takes one pass over the unread windows, to count the empty ones."""
         if sum(extent.length for extent in self.extents) == self.tokens:
             return self
-        blocks, count = [0], math.ceil(self._unread / self._block_size)
+        blocks = [0]
+        count = math.ceil(self._unread / self._block_size)
         progress = Progress("finding the text that the parent has not seen", count, quiet=True)
         for block in range(count):
             blocks.append(blocks[-1] + len(self._filled(block)))
@@ -139,8 +141,10 @@ class OpenEpoch(BaseModel):
         for key, read in self.shuffles:
             places[places >= 0] = unpermute_all(places[places >= 0], size, key) - read
             size -= read
+        if not self.blocks:
+            return places
         blocks = places // self._block_size
-        for block in set(blocks[places >= 0].tolist()) if self.blocks else ():
+        for block in set(blocks[places >= 0].tolist()):
             rows = blocks == block
             places[rows] = self.blocks[block] + np.searchsorted(self._recently_filled(block), places[rows])
         return places
@@ -157,7 +161,8 @@ class OpenEpoch(BaseModel):
         """Among the unread windows, of which the empty ones are passed over."""
         if not self.blocks:
             return draws
-        places, blocks = np.empty_like(draws), np.searchsorted(self.blocks, draws, side="right") - 1
+        places = np.empty_like(draws)
+        blocks = np.searchsorted(self.blocks, draws, side="right") - 1
         for block in set(blocks.tolist()):
             places[blocks == block] = self._recently_filled(block)[draws[blocks == block] - self.blocks[block]]
         return places

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from ostro.data.corpus import Tokenized
 
 # For each name in data.exclude: the source, and the place among its files. It is on record, so the files may move.
-Files = dict[str, list[list[int]]]
-_AT_ONCE = 2**20  # record numbers
+FilePlaces = dict[str, list[list[int]]]
+_RECORDS_AT_ONCE = 2**20  # record numbers
 
 
 @dataclass(frozen=True)
 class Exclusions:
-    files: Files = field(default_factory=dict)
+    files: FilePlaces = field(default_factory=dict)
     # By the user's file and the token file: the start and the stop of each document, in rising order.
     edges: dict[tuple[str, Path], Ints] = field(default_factory=dict)
 
@@ -38,20 +38,23 @@ class Exclusions:
         return np.searchsorted(edges, np.arange(span.start, span.stop), "right") % 2 == 1
 
     def in_window(self, stream: TokenStream, window: Window) -> NDArray[np.bool_]:
-        """Whether each of its targets is."""
+        """Whether each of the window's targets is excluded."""
         found = [self.in_part(*stretch) for span in window.spans for stretch in stream.stretches(*span)]
         return np.concatenate(found)[1:]
 
 
 def find_exclusions(
-    listed: list[Excluded], sources: list["Tokenized"], reporter: Reporter, on_record: Files | None = None
+    listed: list[Excluded], sources: list["Tokenized"], reporter: Reporter, on_record: FilePlaces | None = None
 ) -> Exclusions:
+    if not listed:
+        return Exclusions()
     files = _files_of(listed, sources) if on_record is None else on_record
     wanted: dict[str, list[Excluded]] = defaultdict(list)
     for each in listed:
         for source, place in files[each.file]:
             wanted[sources[source].files[place].name].append(each)
-    trained, held = (_parts_by_file([getattr(each, kind) for each in sources]) for kind in ("stream", "held"))
+    trained = _parts_by_file([source.stream for source in sources])
+    held = _parts_by_file([source.held for source in sources])
     spans: dict[tuple[str, Path], list[Ints]] = defaultdict(list)
     for name, entries in wanted.items():
         records = None if any(each.record == "all" for each in entries) else _numbers(entries)
@@ -64,10 +67,10 @@ def find_exclusions(
     return Exclusions(files, edges_by_file)
 
 
-def _files_of(listed: list[Excluded], sources: list["Tokenized"]) -> Files:
+def _files_of(listed: list[Excluded], sources: list["Tokenized"]) -> FilePlaces:
     """By the end of their paths, and never from the current folder, so that a recipe means the same anywhere."""
     by_ending: dict[tuple[str, ...], dict[tuple[int, int], str]] = defaultdict(dict)
-    for number, source in enumerate(sources if listed else ()):
+    for number, source in enumerate(sources):
         for place, file in enumerate(source.files):
             parts = _parts(file.name)
             for first in range(len(parts)):
@@ -127,13 +130,14 @@ def _places(part: FileSpan, records: Ints) -> Iterator[tuple[int, int]]:
     if part.records is None:
         yield from ((record - 1, record) for record in records[records <= part.starts.count].tolist())
         return
-    for first in range(0, part.records.count, _AT_ONCE):
-        numbers = part.records.read(first, min(first + _AT_ONCE, part.records.count))
+    for first in range(0, part.records.count, _RECORDS_AT_ONCE):
+        numbers = part.records.read(first, min(first + _RECORDS_AT_ONCE, part.records.count))
         places = np.flatnonzero(np.isin(numbers, records))
         yield from zip((first + places).tolist(), numbers[places].tolist())
 
 
 def _check_rest(name: str, records: Ints, found: list[Ints], held: list[FileSpan], reporter: Reporter) -> None:
+    """A record that is not among the training documents must be among the held-out ones."""
     rest = np.setdiff1d(records, np.concatenate([records[:0], *found]))
     held_out = np.concatenate([rest[:0], *(_documents(part, rest)[0] for part in held)])
     if len(unknown := np.setdiff1d(rest, held_out)):

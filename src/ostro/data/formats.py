@@ -51,7 +51,7 @@ _POINTERS = {
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data. Run `git lfs pull` in its folder",
     b"/annex/objects/": "a git-annex pointer, not the data. Run `git annex get` in its folder",
 }
-_FIRST_LINE = 2**24  # characters
+_MAX_FIRST_LINE = 2**24  # characters
 
 
 def extension(name: str) -> str:
@@ -75,7 +75,8 @@ def format_of(path: Path, name: str, source: Source) -> Format:
         content = path.read_bytes()
         if pointer := next((what for start, what in _POINTERS.items() if content.startswith(start)), None):
             raise InputError(f"{name} is {pointer}.")
-    named, chosen = format_by_name(path.name), source.format and name_of(source.format)
+    named = format_by_name(path.name)
+    chosen = source.format and name_of(source.format)
     kind = chosen or ("tokens" if source.dtype else named)
     if kind and is_plugin("reader", kind):
         return kind
@@ -142,7 +143,7 @@ def _first_line(path: Path, encoding: str | None) -> str:
     with suppress(*UNPACKING_ERRORS, UnicodeError), open_text(path, encoding) as (stream, _):
         line, ended, _rest = stream.read(4096).lstrip().partition("\n")
         if line.startswith(("{", "[")):
-            return line if ended else line + stream.readline(_FIRST_LINE)
+            return line if ended else line + stream.readline(_MAX_FIRST_LINE)
     return ""
 
 

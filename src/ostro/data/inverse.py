@@ -66,7 +66,8 @@ def inverse_orders(batches: TrainingBatches, last_step: int) -> Iterator[Inverse
     ends = (batches.timeline.origin, batches.timeline.after(last_step))
     counts = zip(*(batches.mixture.counts(ledger.sequences) for ledger in ends))
     for source, (order, packing, (first, stop)) in enumerate(zip(batches.orders, batches.packings, counts)):
-        draws, stream = range(first, stop), batches.streams[source]
+        draws = range(first, stop)
+        stream = batches.streams[source]
         if packing:
             unpacking = _Unpacking(packing, batches.seed, order.label, draws)
             yield InverseOrder(source, stream, batches, draws, unpacking.drawn)
@@ -94,8 +95,10 @@ def _epochs_of(draws: range, size: int) -> range:
 
 
 def _in_own_epochs(batches: TrainingBatches, source: int, draws: range, starts: Ints, stops: Ints) -> Iterator[_Drawn]:
-    tokens, seq_len = batches.streams[source].size, batches.data.seq_len
-    count, whole = windows_in(tokens, seq_len), [Extent("", tokens, 0, tokens, 0)]
+    tokens = batches.streams[source].size
+    seq_len = batches.data.seq_len
+    count = windows_in(tokens, seq_len)
+    whole = [Extent("", tokens, 0, tokens, 0)]
     for number in _epochs_of(draws, count):
         offset, key = epoch_keys(batches.seed, batches.orders[source].label, number)
         epoch = OpenEpoch(

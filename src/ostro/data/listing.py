@@ -79,7 +79,7 @@ def _read(name: str) -> bytes:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
 
 
-def some_of(names: list[str], listing: Listing | None = None, most: int = 5) -> str:
+def some_of(names: list[str], listing: Listing | None = None, limit: int = 5) -> str:
     """A few names, for a message."""
-    shown = ["/".join(listing.parts(name)) if listing else name for name in names[:most]]
-    return ", ".join(shown) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    shown = ["/".join(listing.parts(name)) if listing else name for name in names[:limit]]
+    return ", ".join(shown) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -64,7 +64,8 @@ def find(source: Source, reporter: Reporter, use: Use | None = None, as_in_v1: b
 
 def locate(source: Source, reporter: Reporter, use: Use = "train", as_in_v1: bool = False) -> list[File]:
     """`use` chooses among the splits of a folder."""
-    files, found = list[File](), find(source, reporter, use, as_in_v1)
+    files: list[File] = []
+    found = find(source, reporter, use, as_in_v1)
     advance = reporter.task("hashing files", len(found))
     for name, path in found.items():
         try:

@@ -21,7 +21,9 @@ def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, in
     A later piece begins with the end of the one before, whose tokens are dropped, so that a tokenizer
     which marks the start of a text (as SentencePiece does) cannot mark a cut.
     """
-    text, drop, cut_from = "", 0, PIECE
+    text = ""
+    drop = 0
+    cut_from = PIECE
     for part in parts:
         for start in range(0, len(part), PIECE):
             text += part[start : start + PIECE]
@@ -31,7 +33,9 @@ def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, in
                 cut_from = len(text)
                 continue
             yield text[: found[0]], drop
-            text, drop, cut_from = text[found[0] - _MARGIN :], found[1], PIECE
+            text = text[found[0] - _MARGIN :]
+            drop = found[1]
+            cut_from = PIECE
     yield text, drop
 
 

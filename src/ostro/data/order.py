@@ -40,18 +40,18 @@ class Window(NamedTuple):
 
 
 def ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """Every number of each range, end to end, after which range each is of."""
+    """The numbers of all the ranges, end to end, as two arrays: the index of each one's range, and the number."""
     counts = (stops - starts).clip(0)
     which = np.arange(len(counts)).repeat(counts)
     return which, np.arange(len(which)) + (starts - counts.cumsum() + counts)[which]
 
 
-def _feistel(index: Any, half: Any, key: Any, turns: range = range(1, 7)) -> Any:
+def _feistel(index: Any, half: Any, key: Any, rounds: range = range(1, 7)) -> Any:
     """A bijection on the numbers of 2 * `half` bits, for Python's integers and for arrays of uint64."""
     low = (1 << half) - 1
     left, right = index >> half, index & low
-    for turn in turns:
-        mixed = (right + key * turn) * 0x9E3779B97F4A7C15 & _MASK
+    for number in rounds:
+        mixed = (right + key * number) * 0x9E3779B97F4A7C15 & _MASK
         mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
         left, right = right, left ^ mixed >> 32 & low
     return left << half | right
@@ -81,7 +81,8 @@ def permute_all(indices: ArrayLike, sizes: ArrayLike, keys: ArrayLike, network: 
     distinct, which = np.unique(sizes, return_inverse=True)
     halves = np.array([_half_bits(size) for size in distinct.tolist()], np.int64)[which]
     index, size, key, half = np.broadcast_arrays(*(np.asarray(a, np.uint64) for a in (indices, sizes, keys, halves)))
-    found, outside = index.copy(), np.arange(len(index))
+    found = index.copy()
+    outside = np.arange(len(index))
     while len(outside) > _FEW:
         found[outside] = network(found[outside], half[outside], key[outside])
         outside = outside[found[outside] >= size[outside]]
@@ -116,12 +117,6 @@ def cut_windows(seed: int, sources: Ints, tokens: Ints, seq_len: int, draws: Int
     offsets, keys = np.array([known[pair] for pair in pairs], np.int64).reshape(-1, 2).T
     firsts = permute_all(places, counts, keys) * seq_len
     return (offsets % tokens + firsts) % tokens, np.minimum(seq_len, tokens - firsts)
-
-
-def window_of(seed: int, source: int, tokens: int, seq_len: int, draw: int) -> Window:
-    """A source's `draw`-th window."""
-    starts, targets = cut_windows(seed, np.array([source]), np.array([tokens]), seq_len, np.array([draw]))
-    return Window(source, starts.item(), targets.item())
 
 
 class Mixture:
@@ -162,7 +157,8 @@ class Mixture:
     def positions(self, source: int, draws: Ints) -> Ints:
         """`draws` backwards, for sequences that a source does give."""
         before = [self.counts(first)[source] for first, _ in self._phases]
-        phases, found = np.searchsorted(before, draws, side="right") - 1, np.empty_like(draws)
+        phases = np.searchsorted(before, draws, side="right") - 1
+        found = np.empty_like(draws)
         for phase in set(phases.tolist()):
             first, weights = self._phases[phase]
             found[phases == phase] = first + _indices(draws[phases == phase] - before[phase], source, weights)
@@ -182,7 +178,8 @@ def _to_first_half(count: int, weights: list[int]) -> int:
 def _deal(count: int, weights: list[int]) -> list[int]:
     if len(weights) == 1:
         return [count]
-    half, first = len(weights) // 2, _to_first_half(count, weights)
+    half = len(weights) // 2
+    first = _to_first_half(count, weights)
     return _deal(first, weights[:half]) + _deal(count - first, weights[half:])
 
 

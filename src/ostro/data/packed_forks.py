@@ -6,13 +6,13 @@ every way. Any other begins a new epoch, and the share of it that has been seen 
 
 from dataclasses import dataclass, replace
 
-from ostro.data.continuation import Continuation, Order, Reading, SourceOrder, continue_order
+from ostro.data.continuation import Continuation, Order, Reading, SourceOrder, continue_order, find_twins
 from ostro.data.epochs import Extent
 from ostro.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Past:
+class ParentState:
     """The parent at the step of the fork. Each list has an item for each source."""
 
     reading: Reading
@@ -23,10 +23,10 @@ class Past:
 
 
 def continue_with_packing(
-    past: Past, fork: Reading, packed: list[bool], step: int, edited: dict[str, str]
+    past: ParentState, fork: Reading, packed: list[bool], step: int, edited: dict[str, str]
 ) -> Continuation:
     """`continue_order` for the sources that are streams, with the packed ones in their places."""
-    twins = _twins(past, fork, packed)
+    twins = _packed_twins(past, fork, packed)
     were_streams = [index for index, is_packed in enumerate(past.packed) if not is_packed]
     are_streams = [index for index, is_packed in enumerate(packed) if not is_packed]
     ended = [index for index, is_packed in enumerate(past.packed) if is_packed and index not in twins.values()]
@@ -52,23 +52,19 @@ def continue_with_packing(
     return Continuation(streams.order.model_copy(update={"sources": sources}), draws, repeated)
 
 
-def _twins(past: Past, fork: Reading, packed: list[bool]) -> dict[int, int]:
-    """From the fork's packed sources to the parent's that they are in every way."""
-    twins: dict[int, int] = {}
-    if (past.reading.seed, past.reading.seq_len) != (fork.seed, fork.seq_len):
-        return twins
-    for index, layout in enumerate(fork.layouts):
-        for twin, theirs in enumerate(past.reading.layouts):
-            if packed[index] and past.packed[twin] and layout == theirs and twin not in twins.values():
-                twins.setdefault(index, twin)
-    return twins
+def _packed_twins(past: ParentState, fork: Reading, packed: list[bool]) -> dict[int, int]:
+    """`find_twins` among the packed sources, from the fork's to the parent's."""
+    theirs = [index for index, is_packed in enumerate(past.packed) if is_packed]
+    ours = [index for index, is_packed in enumerate(packed) if is_packed]
+    twins = find_twins(_only(past.reading, theirs), _only(fork, ours))
+    return {index: theirs[twin] for index, twin in zip(ours, twins) if twin is not None}
 
 
 def _only(reading: Reading, sources: list[int]) -> Reading:
     return replace(reading, layouts=[reading.layouts[index] for index in sources])
 
 
-def _seen(past: Past, sources: list[int]) -> dict[str, float]:
+def _seen(past: ParentState, sources: list[int]) -> dict[str, float]:
     """By file: the share that was on record as seen, together with what these sources have read."""
     seen = dict(past.order.seen)
     for index in sources:

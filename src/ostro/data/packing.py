@@ -14,7 +14,7 @@ import numpy as np
 from ostro.data.order import Ints, Span, Window, epoch_keys, permute_all
 from ostro.data.tokens import TokenStream
 
-_TRIED_PAIRS = 64  # for the end of a sequence, before the best so far is taken
+_MAX_TRIED_PAIRS = 64  # for the end of a sequence, before the best so far is taken
 
 
 class Packing:
@@ -54,7 +54,8 @@ class Packing:
         counts = self.edges[numbers + 1] - self.edges[numbers]
         slots = np.concatenate([self.slots[self.edges[number] : self.edges[number + 1]] for number in numbers])
         group = np.searchsorted(self.groups, slots, side="right") - 1
-        first, lengths = self.groups[group], self.lengths[group]
+        first = self.groups[group]
+        lengths = self.lengths[group]
         items = first + permute_all(slots - first, self.groups[group + 1] - first, deals.repeat(counts) ^ lengths)
         spans = list(map(Span, self.starts[items].tolist(), lengths.tolist()))
         rows = (tuple(spans[start:stop]) for start, stop in pairwise([0, *counts.cumsum().tolist()]))
@@ -71,7 +72,8 @@ def _in_pieces(starts: Ints, lengths: Ints, seq_len: int) -> tuple[Ints, Ints]:
 def _plan(lengths: list[int], counts: list[int], room: int) -> tuple[Ints, Ints]:
     """The slots of all sequences, end to end, and the edges between the sequences."""
     unused = dict(zip(lengths, np.cumsum([0, *counts]).tolist()))  # the first such slot of each length
-    slots, sizes = [np.empty(0, np.int64)], [np.zeros(1, np.int64)]
+    slots = [np.empty(0, np.int64)]
+    sizes = [np.zeros(1, np.int64)]
     for pattern, repeats in _patterns(dict(zip(lengths, counts)), room):
         firsts: list[int] = []
         for length, count in pattern.items():
@@ -95,7 +97,9 @@ def _patterns(left: dict[int, int], room: int) -> Iterator[tuple[Counter[int], i
             del available[bisect_left(available, length)]
 
     while available:
-        pattern, free, chosen = Counter[int](), room, [(available[-1], 1)]
+        pattern: Counter[int] = Counter()
+        free = room
+        chosen = [(available[-1], 1)]
         while chosen:
             for length, count in chosen:
                 take(length, count)
@@ -118,7 +122,7 @@ def _next_items(available: list[int], left: dict[int, int], free: int) -> list[t
         return [(longest, min(left[longest], (free - 1) // longest - 1))]
     best, filled = [(longest, 1)], longest
     top = bisect_right(available, free - available[0])
-    for first in reversed(available[max(0, top - _TRIED_PAIRS) : top]):
+    for first in reversed(available[max(0, top - _MAX_TRIED_PAIRS) : top]):
         if filled == free:
             break
         second = available[bisect_right(available, free - first) - 1]

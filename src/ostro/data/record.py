@@ -88,7 +88,8 @@ def reopen_corpus(
 
     Without `relist`, the files on record are taken for as long as their sizes and times are the same.
     """
-    reporter, rules = reporter or Silent(), record.get("data_rules", 1)
+    reporter = reporter or Silent()
+    rules = record.get("data_rules", 1)
     if rules not in (1, RULES):
         raise InputError(f"{run} chose its data by rules that this Ostro does not know. Upgrade Ostro to open it.")
     files = None if relist else _files_on_record(data, record)
@@ -161,7 +162,8 @@ def _hashed_whole(files: SourceFiles, record: Record, reporter: Reporter) -> Sou
             raise InputError(f"Cannot read {error.filename or file.name}: {error.strerror}.") from None
 
     mapped = [file for each in files.train for file in each if file.format == "tokens"]
-    advance, hashed = reporter.task("hashing token files", len(mapped)), {}
+    advance = reporter.task("hashing token files", len(mapped))
+    hashed = {}
     pool = ThreadPoolExecutor(_HASHING_THREADS)
     try:
         for file, content in zip(mapped, pool.map(whole_digest, mapped)):

@@ -121,7 +121,8 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any], report
     copy.parent.mkdir(exist_ok=True)
     partial = _hash_file(copy).with_suffix(".part")
     advance = reporter.task(f"downloading {copy.name}", details.get("size") or 0)
-    waits, furthest = iter(RETRY_WAITS), 0
+    waits = iter(RETRY_WAITS)
+    furthest = 0
     while True:
         try:
             _transfer(system, remote, partial, details, advance)
@@ -130,7 +131,8 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any], report
             if isinstance(error, OSError) and _is_local_failure(error, partial):
                 raise
             if partial.exists() and partial.stat().st_size > furthest:
-                waits, furthest = iter(RETRY_WAITS), partial.stat().st_size
+                waits = iter(RETRY_WAITS)
+                furthest = partial.stat().st_size
             status = getattr(error, "status", None)
             refused = isinstance(error, FileNotFoundError | PermissionError) or status in (401, 403, 404)
             if refused or (wait := next(waits, None)) is None:
@@ -158,8 +160,10 @@ def _transfer(system: Any, remote: str, partial: Path, details: dict[str, Any], 
 def _get_rest(system: Any, url: str, file: BinaryIO, details: dict[str, Any], advance: Callable[[int], None]) -> None:
     from fsspec.callbacks import Callback
 
-    size, version = details.get("size") or 0, details.get("ETag") or details.get("Last-Modified")
-    headers, kept = dict(system.kwargs.get("headers", {})), file.tell()
+    size = details.get("size") or 0
+    version = details.get("ETag") or details.get("Last-Modified")
+    headers = dict(system.kwargs.get("headers", {}))
+    kept = file.tell()
     if size:
         headers["Accept-Encoding"] = "identity"  # as when the size was asked for, so that ranges count the same bytes
     if 0 < kept < size:

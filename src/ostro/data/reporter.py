@@ -1,4 +1,4 @@
-"""How preparing data tells of its progress."""
+"""Progress and notes from data preparation."""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -37,7 +37,8 @@ def list_files(data: DataSection, reporter: Reporter, as_in_v1: bool = False) ->
 
 def _tell_of_overlap(train: list[list[File]], reporter: Reporter) -> None:
     """It may be meant, to give some text more weight, or to read two fields."""
-    earlier, again = set[str](), list[str]()
+    earlier: set[str] = set()
+    again: list[str] = []
     for files in train:
         again += [file.name for file in files if file.size and file.digest in earlier]
         earlier.update(file.digest for file in files)

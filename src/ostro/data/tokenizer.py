@@ -47,7 +47,9 @@ class Tokenizer:
         for key, token in (("eos", eos), ("bos", bos)):
             if token is not None and backend.token_to_id(token) is None:
                 raise InputError(f"tokenizer.{key} is {token!r}, which is not in the tokenizer's vocabulary.")
-        self.backend, self.eos, self.bos = backend, eos, bos
+        self.backend = backend
+        self.eos = eos
+        self.bos = bos
         self.eos_id: int = backend.token_to_id(eos)
         self.bos_id: int | None = None if bos is None else backend.token_to_id(bos)
         self.suffix: list[int] = []  # what transformers would add after a text
@@ -142,7 +144,8 @@ class Tokenizer:
         """A copy for `encode` alone, to which text that spells one of these special tokens is that token."""
         if not special:
             return self
-        tree, reader = json.loads(self.backend.to_str()), copy.copy(self)
+        tree = json.loads(self.backend.to_str())
+        reader = copy.copy(self)
         for token in tree["added_tokens"]:
             token["special"] &= token["content"] not in special
         reader.backend = tokenizers.Tokenizer.from_str(json.dumps(tree))
@@ -154,7 +157,8 @@ class Tokenizer:
         _add_special(self.backend, tokens)
         self._length = max(self.backend.get_vocab().values()) + 1
         self._forget()
-        ids, config = set(map(self.backend.token_to_id, tokens)), self.model_config("config.json")
+        ids = set(map(self.backend.token_to_id, tokens))
+        config = self.model_config("config.json")
         changed = {"config.json": config | {"vocab_size": self._length}} if max(ids, default=0) >= self.size else {}
         generation = self.model_config("generation_config.json")
         if ids.intersection(suppressed := generation.get("suppress_tokens") or ()):  # rows that used to be spare
@@ -266,7 +270,9 @@ def load_tokenizer(
     """From a folder, a run folder or a hub id, as AutoTokenizer reads it, or from a tokenizer.json as it is written."""
     path = find_file(name)
     read = read_tokenizer(path, as_written=Path(name).expanduser().is_file())
-    backend, first, last = read.backend, next(iter(read.before), None), next(reversed(read.after), None)
+    backend = read.backend
+    first = next(iter(read.before), None)
+    last = next(reversed(read.after), None)
     usual = next((token for token in _USUAL_EOS if backend.token_to_id(token) is not None), None)
     eos = eos or _declared(path.parent, "eos", read) or last or usual
     _add_special(backend, added)  # here, since the EOS or the BOS may be among them
@@ -322,7 +328,8 @@ def _declared(folder: Path, kind: str, read: LoadedTokenizer) -> str | None:
 
 def train_bpe(texts: Iterable[str], vocab_size: int, eos: str | None, bos: bool | str | None) -> Tokenizer:
     """A byte-level BPE like GPT-2's, which can spell any text."""
-    eos, bos_text = eos or END_OF_TEXT, "<|startoftext|>" if bos is True else bos or None
+    eos = eos or END_OF_TEXT
+    bos_text = "<|startoftext|>" if bos is True else bos or None
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

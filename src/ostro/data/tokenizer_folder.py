@@ -62,13 +62,7 @@ def read_tokenizer(path: Path, as_written: bool) -> LoadedTokenizer:
         return LoadedTokenizer(backend, {}, *_added_around(backend))
     try:
         return _read(backend, path.parent, as_written)
-    except (
-        TypeError,
-        AttributeError,
-        KeyError,
-        ValueError,
-        OverflowError,
-    ) as error:  # wherever a value is of the wrong kind
+    except (TypeError, AttributeError, KeyError, ValueError, OverflowError) as error:  # a value of the wrong type
         raise InputError(
             f"The tokenizer's settings in {path.parent} are not as transformers writes them "
             f"({type(error).__name__}: {error}). Fetch them again, or save them with save_pretrained."
@@ -175,7 +169,8 @@ def _with_only(declared: list[Any], backend: Any) -> Any:
 
 def _add_tokens(backend: Any, declared: list[Any], named: list[Any]) -> None:
     present = backend.get_added_tokens_decoder().values()
-    same, special = set(map(repr, present)), {token.content for token in named}
+    same = set(map(repr, present))
+    special = {token.content for token in named}
     new = [token for token in declared if repr(token) not in same]
     known = {token.content for token in (*present, *new)}
     new += [token for token in named if token.content not in known]

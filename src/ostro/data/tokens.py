@@ -14,7 +14,7 @@ from ostro.data.integrity import CheckedFile
 from ostro.data.mapping import mapped
 from ostro.errors import RunError
 
-_SCANNED = 2**24  # tokens at a time, where a file has no table of its documents
+_SCAN_CHUNK = 2**24  # tokens at a time, where a file has no table of its documents
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class FileSpan:
     def all_beginnings(self) -> NDArray[np.int64]:
         """`beginnings` of the whole span, without a Python object for each."""
         if self.starts is None:
-            chunks = (self.span[first : first + _SCANNED] for first in range(0, len(self.span), _SCANNED))
+            chunks = (self.span[first : first + _SCAN_CHUNK] for first in range(0, len(self.span), _SCAN_CHUNK))
             return np.concatenate([np.array(self.beginnings(chunk), np.int64) for chunk in chunks])
         table = self.starts.read(self._begun_before(self.span.start), self._begun_before(self.span.stop))
         return table.astype(np.int64) // self.start_unit
@@ -141,7 +141,8 @@ class TokenStream:
             index = bisect.bisect_right(self._edges, start) - 1
             span = self.parts[index].span[start - self._edges[index] :][:length]
             yield self.parts[index], span
-            start, length = start + len(span), length - len(span)
+            start = start + len(span)
+            length = length - len(span)
 
     def read(self, start: int, length: int) -> NDArray[np.int64]:
         found = [part.tokens.read(span.start, span.stop) for part, span in self.stretches(start, length)]
@@ -160,7 +161,8 @@ class TokenStream:
 
     def beginnings(self, start: int, length: int) -> list[int]:
         """Where documents begin, counted from `start`."""
-        places, passed = [], 0
+        places = []
+        passed = 0
         for part, span in self.stretches(start, length):
             places += [passed + place - span.start for place in part.beginnings(span)]
             passed += len(span)

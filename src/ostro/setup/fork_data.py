@@ -13,7 +13,7 @@ from ostro.data.continuation import Order, Reading
 from ostro.data.corpus import Corpus
 from ostro.data.epochs import Extent, layout_of
 from ostro.data.order import windows_in
-from ostro.data.packed_forks import Past, continue_with_packing
+from ostro.data.packed_forks import ParentState, continue_with_packing
 from ostro.errors import InputError, OstroError
 from ostro.model.cost import sequence_cost
 from ostro.runs.checkpoint import Checkpoint
@@ -52,7 +52,9 @@ def data_order(
     recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint
 ) -> tuple[list[int] | None, Order | None, dict[str, float]]:
     """The offsets to the fork's draws, its order, and the share of each source that it cannot help repeating."""
-    old, new, position = parent.metadata["data"], corpus.identity(), checkpoint.ledger.sequences
+    old = parent.metadata["data"]
+    new = corpus.identity()
+    position = checkpoint.ledger.sequences
     if not position:
         return None, None, {}
     warn_of_repeats(parent)
@@ -68,7 +70,7 @@ def data_order(
             share = min(1.0, drawn / size)
             order = order.model_copy(update={"seen": order.seen | dict.fromkeys(source["files"].values(), share)})
     packed = [source.packing is not None for source in corpus.train]
-    past = Past(theirs, order, draws, sizes, [count is not None for count in packed_before])
+    past = ParentState(theirs, order, draws, sizes, [count is not None for count in packed_before])
     result = continue_with_packing(past, ours, packed, checkpoint.step, _edited(old, new))
 
     repeated = {source.name: share for source, share in zip(corpus.train, result.repeated) if share}
@@ -129,7 +131,8 @@ def _parents_layouts(parent: RunFolder, new: Identity, layouts: list[list[Extent
 
 
 def _end_to_end(source: dict[str, Any], sizes: dict[str, int]) -> list[Extent]:
-    extents, place = [], 0
+    extents = []
+    place = 0
     for file in source["files"].values():
         if size := sizes.get(file):
             extents.append(Extent(file, size, 0, size, place))

@@ -36,7 +36,8 @@ def starting_tokenizer(recipe: Recipe, parent: RunFolder | None) -> tuple[Recipe
 def resumed_tokenizer(recipe: Recipe, run: RunFolder) -> tuple[Recipe, Tokenizer]:
     """A run keeps its own copy, so it does not matter what has become of the original."""
     _require_same_origin(recipe, run)
-    section, theirs = _pinned(recipe.tokenizer, run), run.recipe.tokenizer
+    section = _pinned(recipe.tokenizer, run)
+    theirs = run.recipe.tokenizer
     inherits = recipe.fork and set(section.add_tokens) <= set(theirs.add_tokens)
     if section.chat_template:
         is_same = _is_known(section, theirs) or named_templates(section) == run.tokenizer.chat_templates
@@ -75,9 +76,11 @@ def _is_known(section: TokenizerSection, theirs: TokenizerSection) -> bool:
 
 def growth(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> dict[str, Any]:
     """The metadata of a run that makes rows for its weights: by id, each new token with the pieces that spelled it."""
-    section, start = recipe.tokenizer, start_with_tokenizer(recipe)
+    section = recipe.tokenizer
+    start = start_with_tokenizer(recipe)
     if parent:
-        rows, old = parent.recipe.model.vocab_size, parent.tokenizer.backend
+        rows = parent.recipe.model.vocab_size
+        old = parent.tokenizer.backend
     elif start:
         rows = open_model(recipe.model.start_from or "", checked=True).architecture.vocab_size
         old = backend_of(start) if (section.add_tokens or section.path) and has_tokenizer(start) else None

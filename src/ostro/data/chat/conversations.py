@@ -63,7 +63,8 @@ def is_messages(value: Any) -> bool:
 
 def conversation_of(messages: list[Message], extras: dict[str, Any]) -> Conversation:
     """`extras` are a record's `system`, `tools`, `documents` and `chat_template_kwargs`, where it has them."""
-    system, variables = extras.get("system"), parsed(extras.get("chat_template_kwargs")) or {}
+    system = extras.get("system")
+    variables = parsed(extras.get("chat_template_kwargs")) or {}
     if system and not (messages and messages[0]["role"] == "system"):
         messages = [{"role": "system", "content": _text_of(system, "the field 'system'")}, *messages]
     if not isinstance(variables, dict):
@@ -125,7 +126,8 @@ def _message(given: Any, name: str) -> Message:
     key = next((key for key in ("content", "value") if own.get(key) is not None), None)
     rest = {k: value for k, value in given.items() if value is not None}
     rest = {k: value for k, value in rest.items() if k.lower() not in ("role", "from", "content", "value")}
-    role, content = _ROLES[written], own[key] if key else ""
+    role = _ROLES[written]
+    content = own[key] if key else ""
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if written in ("function_call", "tool_call"):
         calls, content = content, ""
@@ -159,7 +161,8 @@ def _text_of(content: Any, name: str) -> str:
 
 def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
     """In transformers' form, where the arguments are an object and not JSON text."""
-    listed, calls = parsed(value), []
+    listed = parsed(value)
+    calls = []
     for call in map(parsed, listed if isinstance(listed, list) else [listed]):
         outer = call if isinstance(call, dict) and "function" in call else {"type": "function", "function": call}
         function = outer["function"]

@@ -41,7 +41,9 @@ class Rendered:
 class ChatEncoder:
     def __init__(self, template: ChatTemplate, special: Collection[str] = ()) -> None:
         """`special` are the tokens that are read as such in messages too."""
-        self.template, self.tokenizer, self.special = template, template.tokenizer, special
+        self.template = template
+        self.tokenizer = template.tokenizer
+        self.special = special
         self._writes_calls: dict[bool, bool] = {}  # with tools and without, which may choose the template
 
     @property

@@ -34,12 +34,10 @@ def kinds_as_before(data: DataSection, earlier: DataSection) -> DataSection:
         return source.model_copy(update={"chat": True}) if was_chat else source
 
     train = [kept(source, earlier.train[index : index + 1]) for index, source in enumerate(data.train)]
-    validation = [
-        kept(
-            source, [old for old in earlier.validation if (old.location, old.field) == (source.location, source.field)]
-        )
-        for source in data.validation
-    ]
+    validation = []
+    for source in data.validation:
+        same = [old for old in earlier.validation if (old.location, old.field) == (source.location, source.field)]
+        validation.append(kept(source, same))
     return data.model_copy(
         update={"train": train, "validation": validation, "chat_date": data.chat_date or earlier.chat_date}
     )

@@ -38,7 +38,8 @@ def _refuse_dropped_messages(template: ChatTemplate, chat: Conversation) -> None
 
 
 def _by_marks(chat: Conversation, text: str) -> list[str]:
-    parts, wanted = re.split(f"{OPEN}|{CLOSE}", text), [is_trained(chat.messages[index]) for index in chat.answers]
+    parts = re.split(f"{OPEN}|{CLOSE}", text)
+    wanted = [is_trained(chat.messages[index]) for index in chat.answers]
     if re.findall(f"{OPEN}|{CLOSE}", text) != [OPEN, CLOSE] * (len(parts) // 2) or not any(parts[1::2]):
         raise Unusable("the chat template's `generation` blocks are nested, or enclose none of it")
     if all(wanted):
@@ -52,7 +53,8 @@ def _by_marks(chat: Conversation, text: str) -> list[str]:
 
 def _turn(template: ChatTemplate, chat: Conversation, index: int, text: str) -> tuple[int, int]:
     """From where the model would begin to write, to the end of its end-of-turn token."""
-    message, prompt = chat.messages[index], None
+    message = chat.messages[index]
+    prompt = None
     with suppress(Unusable):
         prompt = template.render(chat.messages[:index], chat.variables, prompt=True)
     if prompt and text.startswith(prompt) and not message.get("tool_calls"):

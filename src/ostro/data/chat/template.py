@@ -21,7 +21,8 @@ class ChatTemplate:
         self, tokenizer: Tokenizer, date: datetime.date | None = None, options: dict[str, Any] | None = None
     ) -> None:
         """`date` is today's, for a template that asks. `options` are variables of its own, such as enable_thinking."""
-        self.tokenizer, self.texts = tokenizer, tokenizer.chat_templates
+        self.tokenizer = tokenizer
+        self.texts = tokenizer.chat_templates
         if "default" not in self.texts:
             raise InputError(
                 "The tokenizer has no chat template, which conversations need. Set the recipe's "

@@ -63,7 +63,8 @@ def _text_path(reader: Records, schema: Any) -> list[str]:
     """The text's column, and the fields within it."""
     texts = [column.name for column in schema if "string" in str(column.type) and not column.type.num_fields]
     level = _example(schema)
-    field, path = reader.choose_field(schema.names, texts, "row 1", level), []
+    field = reader.choose_field(schema.names, texts, "row 1", level)
+    path = []
     while (last := named(level, field)) is None:
         outer, _, field = field.partition(".")
         path.append(named(level, outer) or outer)

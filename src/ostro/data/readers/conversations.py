@@ -97,7 +97,8 @@ class ChatReader(Reader):
             self.choose_field(list(record), [], place, record)
         prompts, last = fields
         if self._fields is None or len(prompts) > len(self._fields[0]):
-            self._fields, self.field = fields, ", ".join([*prompts, last])
+            self._fields = fields
+            self.field = ", ".join([*prompts, last])
         values = {name: value_at(record, name) for name in (*prompts, last)}
         if absent := [name for name in (*prompts[:1], last) if values[name] is MISSING]:
             raise Unusable(f"no field {absent[0]!r} among {listed(record)}")
@@ -121,7 +122,8 @@ def fields_in(record: dict[str, Any], source: Source) -> Fields | None:
         if (key := named(record, name)) and is_messages(parsed(record[key])):
             return [], key
     for prompts, completion in _PAIRS:
-        keys, answer = [named(record, name) for name in prompts], named(record, completion)
+        keys = [named(record, name) for name in prompts]
+        answer = named(record, completion)
         if keys[0] and answer and all(_is_a_side(record[key]) for key in (keys[0], answer)):
             fields = list(filter(None, keys)), answer
             return None if _unread(record, fields) else fields

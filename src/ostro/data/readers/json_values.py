@@ -14,7 +14,7 @@ from ostro.data.streams import flaw
 from ostro.errors import InputError
 
 PART = 2**16  # characters that the parser is given at once
-_LONGEST_CHAT = 2**22  # characters of a first line, beyond which it is taken for an array of records
+_MAX_CHAT_LINE = 2**22  # characters of a first line, beyond which it is taken for an array of records
 _PARSER = ijson.get_backend("python")  # the one in C silently turns half a surrogate pair into "?"
 
 
@@ -36,7 +36,7 @@ def read_json(reader: Records) -> Iterator[Document]:
 def _has_a_chat_on_each_line(reader: Records) -> bool:
     """A list of messages is one record, and not an array of them."""
     with reader.text() as stream:
-        first = parsed(stream.read(_LONGEST_CHAT).lstrip().partition("\n")[0])
+        first = parsed(stream.read(_MAX_CHAT_LINE).lstrip().partition("\n")[0])
     return is_messages(first) and not first[0].keys().isdisjoint(["content", "value"])
 
 
@@ -55,7 +55,9 @@ def _read_json_lines(reader: Records) -> Iterator[Document]:
 
 def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[Any]:
     """The items of an array, or values that follow one another, with only one in memory."""
-    values, line, pending = ijson.sendable_list(), 1, 0
+    values = ijson.sendable_list()
+    line = 1
+    pending = 0
     parser = _PARSER.items_coro(values, "item" if in_array else "", multiple_values=True, use_float=True)
     try:
         for part in iter(lambda: stream.readline(PART), ""):
@@ -81,7 +83,9 @@ def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[A
 
 def _values_as_in_v1(reader: Records, stream: IO[str]) -> Iterator[Any]:
     """Ostro 0.1 let NaN and stray commas pass, and the runs that it began must still get their documents."""
-    text, decoder, value = stream.read(), json.JSONDecoder(), re.compile(r"[^\s,\[\]]")
+    text = stream.read()
+    decoder = json.JSONDecoder()
+    value = re.compile(r"[^\s,\[\]]")
     end = 0
     while found := value.search(text, end):
         try:

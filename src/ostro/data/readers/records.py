@@ -36,13 +36,15 @@ class Records:
     takes_records = False  # whether it needs all of a row's columns, and not only the text's
 
     def __init__(self, file: File, source: Source) -> None:
-        self.file, self.source = file, source
+        self.file = file
+        self.source = source
         self.field: str | None = source.field
         self.skipped = self.empty = 0
         self.spaced = False  # a table in which a space follows each delimiter
         self.first_problem: str | None = None
         self.remarks: list[str] = []
-        self._line, self._guessed = 0, False
+        self._line = 0
+        self._guessed = False
         self._raw: io.BufferedReader | None = None
 
     @property
@@ -95,7 +97,9 @@ class Records:
             found = "null" if value is None else f"of type {type(value).__name__}"
             self.reject(f"{unit} {number}", f"the field {self.field!r} is {found}, not text")
         elif problem := flaw(value, raw):
-            self.reject(f"{unit} {number + raw * value.count(chr(10), 0, problem[0])}", problem[1])
+            position, cause = problem
+            lines_before = value.count("\n", 0, position) if raw else 0
+            self.reject(f"{unit} {number + lines_before}", cause)
         elif not value:
             self.empty += 1
         else:

@@ -16,7 +16,8 @@ def read_table(reader: Records) -> Iterator[Document]:
     if not "".join(head).strip():
         return
     above, delimiter, names = _find_header(reader, head)
-    column, width = names.index(reader.field or ""), len(names)
+    column = names.index(reader.field or "")
+    width = len(names)
     lines = (line for _, line in islice(reader.lines(), above + 1, None))
     quoting: Any = csv.QUOTE_NONE if reader.source.quoted is False else csv.QUOTE_MINIMAL
     reader.spaced = width > 1 and all(name.startswith(" ") for name in names[1:])

@@ -15,7 +15,9 @@ def read_text(reader: Records) -> Iterator[Document]:
     first = length = 0
     for number, line in chain(reader.lines(), [(0, "\n")]):
         if not line.isspace():
-            first, length = (first, length + len(line)) if held else (number, len(line))
+            if not held:
+                first, length = number, 0
+            length += len(line)
             reader.limit(first, length)
             held.append(line)
         if held and (line.isspace() or reader.source.split_by == "line"):
@@ -30,11 +32,13 @@ def _read_whole(reader: Records) -> Iterator[Document]:
         with reader.text() as stream:
             yield from iter(lambda: stream.read(PART), "")
 
-    line, blank = 1, True
+    line = 1
+    blank = True
     for part in parts():
         if problem := flaw(part):
             reader.reject(f"line {line + part.count(chr(10), 0, problem[0])}", problem[1])
             return
-        line, blank = line + part.count("\n"), blank and part.isspace()
+        line = line + part.count("\n")
+        blank = blank and part.isspace()
     if not blank:
         yield Document(1, parts())

@@ -41,7 +41,8 @@ class Patterns:
 
 class _Index:
     def __init__(self, patterns: list[bytes], numbers: list[int], width: int) -> None:
-        self.patterns, self.width = patterns, width
+        self.patterns = patterns
+        self.width = width
         sharing = np.zeros(2**_BITS, np.uint32)
         for number in numbers:
             sharing[self._keys_at_every_byte(patterns[number]) >> _SHIFT] += 1
@@ -52,7 +53,8 @@ class _Index:
             offsets.append([first + width * int(shared[first::width].argmin()) for first in range(width)])
             keys.append(own[offsets[-1]])
         order = np.argsort(np.ravel(keys))
-        self._keys, self._offsets = np.ravel(keys)[order], np.ravel(offsets)[order]
+        self._keys = np.ravel(keys)[order]
+        self._offsets = np.ravel(offsets)[order]
         self._numbers = np.repeat(numbers, width)[order]
         self._may_be_key = np.zeros(2**_BITS, np.bool_)
         self._may_be_key[self._keys >> _SHIFT] = True

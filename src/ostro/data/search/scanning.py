@@ -44,7 +44,8 @@ class Scanner:
 
     def scan(self, part: FileSpan, advance: Callable[[int], None]) -> Iterator[Hits]:
         """All of the part's token file, in order. `advance` is told of the tokens that are passed."""
-        count, size = part.tokens.count, max(CHUNK, 4 * self._reach)
+        count = part.tokens.count
+        size = max(CHUNK, 4 * self._reach)
         found: list[Ints] = []
         gathered = 0
         for first in range(0, count, size):
@@ -57,7 +58,8 @@ class Scanner:
             if gathered and (gathered >= MAX_HITS or first + size >= count):
                 starts, stops, texts, records = np.concatenate(found).T
                 yield Hits(texts, starts, stops, records)
-                found, gathered = [], 0
+                found = []
+                gathered = 0
 
     def _find(self, tokens: NDArray[Any]) -> Ints:
         """[occurrences, 3]: the start, the stop and the text."""
@@ -74,7 +76,7 @@ class Scanner:
         return np.stack([places[firsts], places[lasts] + 1, self._texts[numbers]], 1)[unbroken]
 
     def _worth_spelling(self, tokens: NDArray[Any]) -> Ints | None:
-        """None for all."""
+        """The places of the tokens that may be part of a text. None stands for all."""
         if not self._sieves:
             return None
         found = np.sort(np.concatenate([sieve.candidates(tokens) for sieve in self._sieves]))

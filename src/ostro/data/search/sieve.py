@@ -31,7 +31,8 @@ class _Cover(NamedTuple):
 
 class Sieve:
     def __init__(self, pattern: bytes, spelling: Spelling) -> None:
-        self._length, self._vocabulary = min(len(pattern), MAX_BYTES), len(spelling.pieces)
+        self._length = min(len(pattern), MAX_BYTES)
+        self._vocabulary = len(spelling.pieces)
         self._covers = [cover for cover in _covers(pattern[:MAX_BYTES], spelling) if len(cover.ids)]
         self._until_next_count = 0.0
 
@@ -83,7 +84,8 @@ def _look_up(table: NDArray[np.bool_], tokens: NDArray[Any]) -> NDArray[np.bool_
 
 
 def _covers(pattern: bytes, spelling: Spelling) -> Iterator[_Cover]:
-    length, longest = len(pattern), max(map(len, spelling.pieces))
+    length = len(pattern)
+    longest = max(map(len, spelling.pieces))
     yield _Cover(0, length, spelling.those_that("match_substring", pattern))
     for size in range(1, min(length - 1, longest) + 1):
         yield _Cover(0, size, spelling.those_that("ends_with", pattern[:size]))

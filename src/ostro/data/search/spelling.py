@@ -82,7 +82,8 @@ def _leading_spaces(text: str) -> int:
 
 
 def _pieces_of(backend: Any) -> list[bytes]:
-    stages, added = repr([backend.pre_tokenizer, backend.decoder]), backend.get_added_tokens_decoder()
+    stages = repr([backend.pre_tokenizer, backend.decoder])
+    added = backend.get_added_tokens_decoder()
     names = [backend.id_to_token(index) or "" for index in range(max(backend.get_vocab().values()) + 1)]
     if "ByteLevel(" in stages:
         pieces = [name.translate(_BYTE_OF).encode("latin-1", "replace") for name in names]
