@@ -29,7 +29,7 @@ SHARD_CHARACTERS = 2**28
 SHARD_DOCUMENTS = 2**20
 BATCH_CHARACTERS = 2**22
 BATCH_PIECES = 2**13
-_MIN_SYNCED_TOKENS = 2**20  # tokens; smaller shards are quicker to check and rebuild than to sync
+_MIN_SYNCED_TOKENS = 2**20  # smaller shards are quicker to check and rebuild than to sync
 
 
 class _Piece(NamedTuple):

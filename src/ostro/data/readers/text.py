@@ -38,7 +38,7 @@ def _read_whole(reader: Records) -> Iterator[Document]:
         if problem := flaw(part):
             reader.reject(f"line {line + part.count(chr(10), 0, problem[0])}", problem[1])
             return
-        line = line + part.count("\n")
+        line += part.count("\n")
         blank = blank and part.isspace()
     if not blank:
         yield Document(1, parts())
