@@ -1,11 +1,8 @@
 """What the tests of the data package share."""
 
-import numpy as np
-
 from ostro.config.data import DataSection, Source
 from ostro.data.corpus import open_corpus
 from ostro.data.locate import locate
-from ostro.data.order import Window, cut_windows
 from ostro.data.readers import Reader
 from ostro.data.reporter import Silent
 
@@ -28,12 +25,6 @@ def read_source(path, use="train", **options):
 def stream_of(source, tokenizer):
     source = source if isinstance(source, dict) else str(source)
     return open_corpus(DataSection(train=source, validation_fraction=0), tokenizer).train[0].stream
-
-
-def window_of(seed, source, tokens, seq_len, draw):
-    """A source's `draw`-th window."""
-    starts, targets = cut_windows(seed, np.array([source]), np.array([tokens]), seq_len, np.array([draw]))
-    return Window(source, starts.item(), targets.item())
 
 
 def everything_in(corpus):

@@ -14,7 +14,7 @@ from ostro.data.batches import TrainingBatches
 from ostro.data.continuation import Order, Reading, continue_order
 from ostro.data.corpus import open_corpus
 from ostro.data.epochs import Extent, layout_of
-from tests.data.helpers import window_of
+from tests.data.test_order import window_of
 from tests.support import documents, targets_of, write_jsonl
 
 

@@ -10,10 +10,9 @@ from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import open_corpus
-from ostro.data.order import Mixture, cut_windows, permute, permute_all
+from ostro.data.order import Mixture, Window, cut_windows, permute, permute_all
 from ostro.errors import InputError
 from ostro.seeds import derive_seed
-from tests.data.helpers import window_of
 from tests.support import documents, events, write_jsonl
 
 
@@ -62,6 +61,12 @@ def test_windows_cut_together_are_those_cut_one_by_one():
     sources, tokens, draws = np.array(rows).T
     assert list(zip(*cut_windows(7, sources, tokens, 64, draws))) == list(one_by_one(7)) != list(one_by_one(8))
     assert permute_all(range(1000), 1000, 2**63 - 1).tolist() == [permute(n, 1000, 2**63 - 1) for n in range(1000)]
+
+
+def window_of(seed, source, tokens, seq_len, draw):
+    """A source's `draw`-th window."""
+    starts, targets = cut_windows(seed, np.array([source]), np.array([tokens]), seq_len, np.array([draw]))
+    return Window(source, starts.item(), targets.item())
 
 
 def test_each_epoch_has_new_cuts_and_a_new_order():
