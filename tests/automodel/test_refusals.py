@@ -48,6 +48,9 @@ def refused(recipe, tmp_path, overrides, words):
         ("gpt_oss", {"runtime.compile": True}, "cannot be compiled as whole graphs"),
         ("phi3", {"runtime.arithmetic": "portable"}, "portable does not cover"),
         ("phi3", {"model.layers": 3}, "model.layers has no effect"),
+        ("phi3", {"model.config.resid_pdrop": 0.1, "model.dropout": 0}, "model.dropout has no effect"),
+        ("phi3", {"model.qk_norm": False}, "model.qk_norm has no effect"),
+        ("phi3", {"model.config.layers": 3}, "layers is no key of Phi3Config"),
         ("phi3", {"model.base_width": 16}, "model.base_width has no effect"),
         ("phi3", {"model.rope_scaling": {"kind": "yarn", "factor": 2}}, "model.rope_scaling has no effect"),
         ("phi3", {"model.config.rope_parameters.rope_thta": 5}, "rope_parameters.rope_thta is no key"),
@@ -102,6 +105,30 @@ def test_a_change_to_a_config_takes_effect_or_is_refused(tiny, tmp_path, folder)
     refused(recipe, tmp_path, {"model.config.rope_theta": 5e5}, "Set model.config.rope_parameters.rope_theta")
     starting = tiny | {"model": {"implementation": "transformers", "from": model}}
     refused(starting, tmp_path, {"model.config.intermediate_size": 8}, "gate_up_proj.weight the shape")
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_file", "change", "words"),
+    [
+        ("deepseek_v3", {"rope_scaling": YARN}, {"rope_parameters": {"rope_theta": 5e5}}, "config's own rope_scaling"),
+        ("deepseek_v3", {"rope_parameters": {"rope_theta": 5e5}}, {"rope_scaling": YARN}, "would replace"),
+        ("mixtral", {"num_experts": 8}, {"num_local_experts": 4}, "MixtralConfig takes 8"),
+        ("qwen2", {"use_sliding_window": False}, {"sliding_window": 8}, "Qwen2Config takes None"),
+    ],
+)
+def test_a_change_that_other_keys_of_the_file_would_undo_is_refused(tiny, tmp_path, kind, in_file, change, words):
+    (tmp_path / "config.json").write_text(json.dumps(small_config(kind) | in_file))
+    model = {"implementation": "transformers", "config": {"path": str(tmp_path / "config.json")} | change}
+    refused(tiny | {"model": model}, tmp_path, {}, words)
+
+
+def test_a_fork_may_change_the_rope_base_of_a_config_in_the_older_spelling(recipe_of):
+    parent = resolve_model(load_recipe(recipe_of("phi3", rope_theta=1e4)), 301)
+    fork = parent.with_values({"model.config.rope_parameters": {"rope_theta": 5e5}})
+    assert resolve_model(fork, 301, parent).model.config["rope_parameters"] == {"rope_theta": 5e5}
 
 
 def test_code_in_a_folder_is_never_run(tiny, tmp_path, folder):

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -16,30 +17,58 @@ from ostro.errors import nearest
 ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 
 
-def keys_of(values: Values) -> list[str]:
-    """With those inside RoPE's sections, which no class of their own checks."""
-    return [*values, *flatten({key: values[key] for key in ROPE_SECTIONS if isinstance(values.get(key), dict)})]
+def changed_keys(old: Values, new: Values) -> set[str]:
+    before = _with_rope_keys(old)
+    return {key for key, value in _with_rope_keys(new).items() if key not in before or before[key] != value}
 
 
 def idle_keys(values: Values) -> dict[str, str]:
     """Each with the reason, and what to do."""
-    config, words = stock_config(values), _words_of(config_class(values))
-    settled, idle = flatten(config.to_dict()), {}
+    config = stock_config(values)
+    known = _keys_read_by(config_class(values))
+    settled = flatten(config.to_dict())
     own = settled.keys() | config.attribute_map.keys()
     nested = {leaf: name for name in settled if (leaf := name.rpartition(".")[2]) not in own}
-    for key in keys_of(values):
-        if key.rpartition(".")[2] not in words and key not in KERNELS:
+    idle = {}
+    for key in _with_rope_keys(values):
+        if key.rpartition(".")[2] not in known and key not in KERNELS:
             guess = nearest(key, settled.keys() - {key})
             idle[key] = f"is no key of {type(config).__name__}, and would have no effect. Did you mean {guess}?"
         elif key in nested and settled[nested[key]] != values[key]:
             idle[key] = f"is overruled by the config's own {nested[key]}. Set model.config.{nested[key]}."
+    newer = flatten(values.get("rope_parameters") or {}, "rope_parameters")
+    if values.get("rope_scaling") and any(settled.get(key) != value for key, value in newer.items()):
+        idle["rope_parameters"] = "is overruled by the config's own rope_scaling. Make the change there."
+        idle["rope_scaling"] = "would replace the config's own rope_parameters. Make the change there."
     return idle
 
 
+def overruled_keys(values: Values) -> dict[str, str]:
+    """Those for which the class takes another value, because it derives one or has the key under two names."""
+    config = stock_config(values)
+    settled = config.to_dict()
+    overruled = {}
+    for key, value in values.items():
+        taken = settled.get(config.attribute_map.get(key, key), value)
+        if isinstance(value, int | float | str) and taken != value:
+            overruled[key] = f"would have no effect: by its other keys, {type(config).__name__} takes {taken}."
+    return overruled
+
+
+def _with_rope_keys(values: Values) -> Values:
+    """Also those inside RoPE's sections, which no class of their own checks."""
+    return values | flatten({key: values[key] for key in ROPE_SECTIONS if isinstance(values.get(key), dict)})
+
+
 @cache
-def _words_of(kind: Any) -> set[str]:
-    """The attributes, fields and strings in the source of a config's class and of its model."""
-    classes = [*kind.__mro__[:-1], MODEL_FOR_CAUSAL_LM_MAPPING[kind]]
-    modules = {sys.modules[each.__module__] for each in classes} | {modeling_rope_utils}
-    source = "".join(inspect.getsource(module) for module in modules if module.__name__.startswith("transformers"))
-    return set(re.findall(r"""(?<=[."'])\w+|(?<= )\w+(?=: )""", source))
+def _keys_read_by(kind: Any) -> set[str]:
+    """From the source: the fields and attributes of a config's class, what its model reads of it, and any string."""
+    of_config = _source_of(kind.__mro__[:-1])
+    of_model = _source_of([MODEL_FOR_CAUSAL_LM_MAPPING[kind]]) + inspect.getsource(modeling_rope_utils)
+    fields = re.findall(r"(?<=self\.)\w+|(?<=^    )\w+(?=: )", of_config, re.MULTILINE)
+    return {*fields, *re.findall(r"""(?<=config\.)\w+|(?<=["'])\w+(?=["'])""", of_config + of_model)}
+
+
+def _source_of(classes: Iterable[type]) -> str:
+    modules = {each.__module__ for each in classes if each.__module__.startswith("transformers")}
+    return "".join(inspect.getsource(sys.modules[name]) for name in modules)

@@ -1,10 +1,10 @@
 """From the `model` section as written to an architecture, whose sizes only describe transformers' config."""
 
-from typing import Any
+from collections.abc import Collection
 
 from ostro.automodel.configs import read_values, text_model, with_changes
 from ostro.automodel.counting import measure
-from ostro.automodel.idle_keys import idle_keys, keys_of
+from ostro.automodel.idle_keys import changed_keys, idle_keys, overruled_keys
 from ostro.automodel.model import AutoModel
 from ostro.automodel.stock import Values, build_stock, paths_in, stock_config
 from ostro.config.architecture import Architecture, settle
@@ -17,6 +17,17 @@ USUAL_LENGTH = 1024
 SHORT_LENGTH = 16  # for a model that is only opened, of which only the parameters matter
 UNLIMITED_CONTEXT = 2048  # for a model whose config states none
 _FREE = ("implementation", "config", "counts", "vocab_size")
+_DESCRIBED = (
+    "context",
+    "layers",
+    "width",
+    "heads",
+    "kv_heads",
+    "head_size",
+    "mlp_width",
+    "positions",
+    "tie_embeddings",
+)
 
 
 def read_config(values: Values, origin: str) -> Architecture:
@@ -33,10 +44,10 @@ def resolve(
     section = recipe.model
     if section.preset:
         raise InputError("model.preset names one of Ostro's own models. With transformers' class, give model.config.")
-    values = _values(recipe, start)
+    values = _values(recipe, start, earlier)
     values = _with_vocabulary(values, _vocabulary(recipe, values, vocabulary))
     model = _described(values, recipe.data.seq_len)
-    _refuse_idle_keys(recipe, model, earlier)
+    _refuse_ostros_keys(recipe, model, earlier)
     if old := earlier.model if earlier and recipe.fork else start:
         _require_same_shapes(old, model)
     if vocabulary and model.vocab_size < vocabulary:
@@ -57,7 +68,7 @@ def resolve(
     return model.model_copy(update={"counts": counts}), length
 
 
-def _values(recipe: Recipe, start: Architecture | None) -> Values:
+def _values(recipe: Recipe, start: Architecture | None, earlier: Recipe | None) -> Values:
     given = recipe.model.config
     changes = {"path": given} if isinstance(given, str) else dict(given or {})
     path = changes.pop("path", None)
@@ -66,16 +77,28 @@ def _values(recipe: Recipe, start: Architecture | None) -> Values:
     if not (start or given):
         raise InputError("model.implementation=transformers needs model.from, or model.config for fresh weights.")
     if start and isinstance(start.config, dict):
-        values = with_changes(start.config, changes)
+        base = start.config
+        values = with_changes(base, changes)
     else:
-        values = with_changes(read_values(str(path)) if path else {}, changes)
+        base = read_values(str(path)) if path else {}
+        values = with_changes(base, changes)
         values.pop("quantization_config", None)  # of weights that go unused
-    # A resolved recipe spells out its whole config, with whatever the file had.
-    from_file = recipe.model.stock.idle_keys if recipe.model.stock else []
-    for key, reason in idle_keys(values).items() if changes else ():
-        if key in keys_of(changes) and key not in from_file:
-            raise InputError(f"model.config.{key} {reason}")
+    if not recipe.model.stock:
+        _refuse_idle_changes(base, values)
+    elif earlier and isinstance(earlier.model.config, dict):  # a resolved recipe spells out its whole config
+        _refuse_idle_changes(earlier.model.config, values)
+    else:
+        _refuse_idle_changes(base, values, from_file=recipe.model.stock.idle_keys)
     return values
+
+
+def _refuse_idle_changes(base: Values, values: Values, from_file: Collection[str] = ()) -> None:
+    if not (changed := changed_keys(base, values).difference(from_file)):
+        return
+    overruled = overruled_keys(values) if base else {}  # a whole config may state what its class derives
+    for key, reason in (overruled | idle_keys(values)).items():
+        if key in changed:
+            raise InputError(f"model.config.{key} {reason}")
 
 
 def _vocabulary(recipe: Recipe, values: Values, tokens: int | None) -> int | None:
@@ -147,12 +170,18 @@ def _require_same_shapes(old: Architecture, new: Architecture) -> None:
         )
 
 
-def _refuse_idle_keys(recipe: Recipe, model: Architecture, earlier: Recipe | None) -> None:
-    """A resolved recipe has all the keys, as they were derived."""
-    described: list[dict[str, Any]] = [model.plain(), earlier.model.plain() if earlier else model.plain()]
+def _refuse_ostros_keys(recipe: Recipe, model: Architecture, earlier: Recipe | None) -> None:
+    """A resolved recipe has them all, most at their defaults. In any other, they must be true of the model."""
+    described = [model.plain(), earlier.model.plain()] if earlier else [model.plain()]
     for key, value in recipe.model.changes().items():
-        if key not in _FREE and all(value != each[key] for each in described):
+        may_stand = recipe.model.stock or key in _DESCRIBED or ("dropout" in key and not _has_dropout(model))
+        if key not in _FREE and not (may_stand and any(value == each[key] for each in described)):
             raise InputError(
                 f"model.{key} has no effect with model.implementation=transformers. Leave it out, and change "
                 "transformers' own keys, as in model.config.num_hidden_layers=4."
             )
+
+
+def _has_dropout(model: Architecture) -> bool:
+    assert isinstance(model.config, dict)
+    return any("drop" in key and value for key, value in stock_config(model.config).to_dict().items())
