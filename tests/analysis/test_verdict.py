@@ -11,6 +11,7 @@ from ostro.analysis.trouble import find_trouble
 from ostro.cli import render
 from ostro.errors import RunError
 from ostro.runs.folder import RunFolder
+from ostro.train.trainer import NO_TARGETS
 from tests.faults import flipped_weight, launched
 from tests.ranks import on_ranks, train_on
 from tests.support import LLAMA, write_jsonl
@@ -46,6 +47,12 @@ def test_the_onset_is_where_the_loss_left_its_course(seed):
 def test_a_loss_that_has_settled_on_other_data_is_no_trouble():
     lines = lines_of([3.0] * 100 + [4.0] * 100)
     assert find_trouble(lines, [1]).onset == 101 and find_trouble(lines, [1, 101]) is None
+
+
+def test_a_step_with_no_targets_sets_no_level_for_the_loss():
+    lines = lines_of([3.0] * 40)
+    lines[0] |= {"loss": 0.0, "grad_norm": 0.0, "skipped": NO_TARGETS}
+    assert find_trouble(lines, [1]) is None
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +125,13 @@ def test_bad_data_is_named_with_its_documents_even_once_it_has_passed(failed, wi
         assert (verdict.cause, verdict.confident, verdict.began_at) == ("data", True, 61)
         assert {each["file"].rpartition("/")[2] for each in verdict.documents} == {"noise.jsonl"}
         assert any(each["experiment"].startswith(experiment) for each in verdict.experiments)
+
+
+def test_the_documents_at_fault_are_not_those_of_a_step_that_was_skipped(failed, with_noise):
+    run = failed(with_noise | {"guard.skip_steps": [61]})
+    for step in (62, 67):
+        verdict = verdict_at(run, step)
+        assert verdict.cause == "data" and {each["step"] for each in verdict.documents} == {62}
 
 
 def test_growing_logits_are_told_from_the_rate_of_the_rest(train, tmp_path):

@@ -43,8 +43,8 @@ class Findings:
     healthy_other_batches: Score | None = None
     healthy_this_batch: Score | None = None
     odd_batches: dict[int, Score] = field(default_factory=dict)  # by step, from the onset on
-    odd_documents: list[dict[str, Any]] = field(default_factory=list)  # of the first of those
     learned_from: list[int] = field(default_factory=list)  # those of them that were not skipped
+    odd_documents: dict[int, list[dict[str, Any]]] = field(default_factory=dict)  # of the first of those, and of `step`
 
 
 class Experiments(Protocol):

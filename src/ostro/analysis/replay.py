@@ -11,7 +11,7 @@ from ostro.analysis.comparison import tokens_differ, unexplained
 from ostro.analysis.examining import examine, odd_documents
 from ostro.analysis.experiments import Reruns, Weights, score
 from ostro.analysis.findings import Findings, Mismatch, Score
-from ostro.analysis.trouble import Trouble, find_trouble, value_of
+from ostro.analysis.trouble import NO_TARGETS, Trouble, find_trouble, value_of
 from ostro.analysis.verdict import NEAR_ONSET, Verdict, verdict_of
 from ostro.config.recipe import ProbesSection, Recipe
 from ostro.data.batches import phase_starts
@@ -195,16 +195,17 @@ class _Replayer:
         """Under healthy weights. Those between the onset and the step matter only if the trouble began with one."""
         found = self.found
         found.healthy_step = trainer.state.step
-        for step in range(found.healthy_step + 1, self.step + 1):
+        steps = range(found.healthy_step + 1, self.step + 1)
+        skipped = {step: self.recorded.get(step, {}).get("skipped") for step in steps}
+        for step in (step for step in steps if skipped[step] != NO_TARGETS):
             if step < trouble.onset + NEAR_ONSET or found.odd_batches or step == self.step:
                 found.healthy_this_batch = own = score(trainer, self.step, [step])
                 if abs(own.loss - others.loss) > trouble.margin or own.grad_norm > ODD_NORM * others.grad_norm:
                     found.odd_batches[step] = own
-        found.learned_from = [
-            step for step in found.odd_batches if step < self.step and not self.recorded.get(step, {}).get("skipped")
-        ]
-        if found.odd_batches:
-            found.odd_documents = odd_documents(trainer, min(found.odd_batches), others.loss)
+        found.learned_from = [step for step in found.odd_batches if step < self.step and not skipped[step]]
+        for step in (*found.learned_from[:1], self.step):
+            if step in found.odd_batches:
+                found.odd_documents[step] = odd_documents(trainer, step, others.loss)
 
 
 def _other_batches(trouble: Trouble, start: int, step: int) -> list[int]:

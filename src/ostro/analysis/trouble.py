@@ -13,7 +13,8 @@ RECENT = 64  # healthy steps that the noise and the usual gradient norm are take
 MIN_PAST = 8
 ASSUMED_NOISE = 0.15  # of one step's loss, where there are too few to measure it
 NORM_FACTOR = 10
-PASSED_OVER = ("listed in guard.skip_steps", "passed over after a rollback")
+NO_TARGETS = "no targets"  # such a step's loss of 0 is no measurement
+PASSED_OVER = ("listed in guard.skip_steps", "passed over after a rollback", NO_TARGETS)
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class _Inquiry:
         if found.step in found.odd_batches:
             self.evidence.append("The weights are sound on other batches, and earlier weights fail on this one too.")
             summary = f"The batch of step {found.step} is unlike the rest. The weights are unharmed."
-            return self._verdict("data", math.isfinite(sum(this)), summary)
+            return self._verdict("data", math.isfinite(sum(this)), summary, bad_step=found.step)
         if found.out_of_range and found.first_non_finite:
             return self._verdict("overflow", False, f"A value outgrows its precision in {found.first_non_finite[0]}.")
         return self._unknown()
@@ -120,7 +120,7 @@ class _Inquiry:
 
         if odd and self._cures(f"without {_steps(odd)}", experiments.rerun_without(odd), harm):
             summary = f"Learning from {_steps(odd)} harmed the weights. Fork from before that, with guard.skip_steps."
-            return self._verdict("data", True, summary)
+            return self._verdict("data", True, summary, bad_step=odd[0])
         if logits_grew and self._cures("with queries and keys frozen", experiments.rerun_with_logits_held(), harm):
             summary = (
                 "The attention logits grew until the model failed. Use model.qk_norm or model.attention_cap, or lower "
@@ -159,8 +159,8 @@ class _Inquiry:
             return self._verdict("unknown", False, "The run has no healthy past to compare this step with.")
         return self._verdict("unknown", False, "No experiment singles out the data, the rate or the attention.")
 
-    def _verdict(self, cause: Cause, confident: bool, summary: str) -> Verdict:
-        documents = self.found.odd_documents if cause == "data" else []
+    def _verdict(self, cause: Cause, confident: bool, summary: str, bad_step: int | None = None) -> Verdict:
+        documents = [] if bad_step is None else self.found.odd_documents[bad_step]
         confident = confident and self.found.mismatch is None
         return Verdict(cause, confident, self.trouble.onset, summary, self.evidence, self.scores, documents)
 
