@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ostro import api
+from ostro.analysis.points import points_of_runs
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from tests.report.test_report import in_browser
@@ -73,6 +74,13 @@ def test_a_row_of_totals_is_no_run(tmp_path):
     (tmp_path / "a.csv").write_text("\n".join(["parameters,tokens,loss", *lines]))
     with pytest.raises(InputError, match="line 83: this row is the total"):
         api.scaling(tmp_path / "a.csv")
+
+
+def test_runs_that_were_scored_on_other_text_are_fitted_with_a_warning(train, caplog):
+    runs = [train(str(tokens), {"train.steps": 1, "eval.max_tokens": tokens}) for tokens in (64, 128)]
+    points_of_runs(runs[:1] * 2, non_embedding=False)
+    assert "different validation texts" not in caplog.text
+    assert len(points_of_runs(runs, non_embedding=False)) == 2 and "2 different validation texts" in caplog.text
 
 
 def test_a_sweep_resumes_survives_a_failure_and_tabulates(tiny, train, tmp_path):

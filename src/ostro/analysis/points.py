@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ostro.analysis.scaling import Point
+from ostro.analysis.sweep_results import scored_text_hash
 from ostro.data.streams import open_text
 from ostro.errors import InputError
 from ostro.model import cost
 from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
 
 log = logging.getLogger("ostro")
 COLUMNS = ("parameters", "tokens", "loss")
@@ -19,8 +21,12 @@ COLUMNS = ("parameters", "tokens", "loss")
 
 def final_loss(run: RunFolder) -> float | None:
     """On the first validation set, if the run has finished."""
+    return _final_validation(run).get("loss")
+
+
+def _final_validation(run: RunFolder) -> Record:
     ends = (line for line in run.evals if line["task"] == "validation" and line["step"] == run.recipe.train.steps)
-    return next((line["loss"] for line in ends), None) if run.status() == "finish" else None
+    return next(ends, {}) if run.status() == "finish" else {}
 
 
 def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
@@ -28,12 +34,17 @@ def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
     points, count = [], cost.active_non_embedding_parameters if non_embedding else cost.active_parameters
     if len({run.metadata["tokenizer"] for run in runs}) > 1:
         raise InputError("These runs have different tokenizers, so their losses cannot be compared.")
+    texts = set()
     for run in runs:
-        if (loss := final_loss(run)) is None:
+        final = _final_validation(run)
+        if final.get("loss") is None:
             log.warning("Leaving out %s, which has not finished with a validation loss.", run.path)
         else:
             tokens = run.timeline.after(run.recipe.train.steps or 0).tokens
-            points.append(Point(count(run.recipe.model), tokens, loss, run.path.name))
+            points.append(Point(count(run.recipe.model), tokens, final["loss"], run.path.name))
+            texts.add(scored_text_hash(run, final["name"]))
+    if len(texts) > 1:
+        log.warning("These runs were scored on %d different validation texts, which biases the fit.", len(texts))
     return points
 
 

@@ -60,12 +60,12 @@ def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> Swep
         return found
     ends = [line for line in run.evals if line["task"] == "validation" and line["step"] == status.steps]
     losses = {line["name"]: line["loss"] for line in ends if line["loss"] is not None}
-    scored = {name: _scored(run, name) for name in losses}
+    scored = {name: scored_text_hash(run, name) for name in losses}
     return replace(found, loss=ends[0]["loss"] if ends else None, validation=losses, scored=scored)
 
 
-def _scored(run: RunFolder, name: str) -> str:
-    """Documents that are held out go with the training data."""
+def scored_text_hash(run: RunFolder, name: str) -> str:
+    """Equal for runs whose losses on a validation set can be compared. Held-out documents go with the training data."""
     if run.recipe.data.validation:
         text = run.metadata.get("scored_text", {}).get(f"validation ({name})")
     else:
