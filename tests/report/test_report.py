@@ -112,6 +112,13 @@ def test_abandoned_steps_beyond_the_record_are_in_their_place(train):
     assert shown["marks"]["rollback"]["time"][0] > shown["curves"]["loss"]["time"][-1]
 
 
+def test_the_gradient_noise_scale_has_a_chart(train):
+    run = train(overrides={"probes.every": 2, "probes.noise_scale": True})
+    scales = [line["gradient_noise"]["model"]["noise_scale"]["smoothed"] for line in run.probes]
+    (shown,) = data_of(Path(api.report(run.path)))["runs"]
+    assert shown["evaluations"]["Gradient noise scale: tokens, smoothed"]["y"] == list(filter(None, scales)) != []
+
+
 def test_the_map_of_gradients_leaves_the_loss_scale_out():
     lines = [
         {"step": step, "phase": "train", "loss_scale": scale, "activation_gradient": {"blocks.0": {"moments": moments}}}

@@ -89,7 +89,7 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
         }
         inherited.append(about | past.plotted())
     events, results = list(run.events), list(run.evals)
-    history = read_history(run.timeline, run.metrics, results, began)
+    history = read_history(run.timeline, run.metrics, [*results, *_noise_scales(run)], began)
     abandoned: dict[int, list[tuple[int, float]]] = defaultdict(list)
     for line in run.abandoned:
         abandoned[line["attempt"]].append((line["step"], line["loss"]))
@@ -111,6 +111,14 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
             {"last launch": launches[-1] if launches else None, "lineage": run.metadata["lineage"]}
         ),
     }, history
+
+
+def _noise_scales(run: RunFolder) -> Iterator[Record]:
+    """In the form of evaluations, so that they get a chart as those do."""
+    for line in run.probes if run.recipe.probes.noise_scale else ():
+        if "gradient_noise" in line:
+            tokens = line["gradient_noise"]["model"]["noise_scale"]["smoothed"]
+            yield {"task": "probe", "name": "Gradient noise scale", "step": line["step"], "tokens, smoothed": tokens}
 
 
 def _history_until_fork(ancestor: Ancestor, began: float) -> History:
