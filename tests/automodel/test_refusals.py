@@ -115,8 +115,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
     [
         ("deepseek_v3", {"rope_scaling": YARN}, {"rope_parameters": {"rope_theta": 5e5}}, "config's own rope_scaling"),
         ("deepseek_v3", {"rope_parameters": {"rope_theta": 5e5}}, {"rope_scaling": YARN}, "would replace"),
-        ("mixtral", {"num_experts": 8}, {"num_local_experts": 4}, "MixtralConfig takes 8"),
-        ("qwen2", {"use_sliding_window": False}, {"sliding_window": 8}, "Qwen2Config takes None"),
+        ("qwen3_moe", {"num_local_experts": 8}, {"num_experts": 4}, "takes num_local_experts=8"),
+        ("qwen2", {"use_sliding_window": False}, {"sliding_window": 8}, "Qwen2Config takes sliding_window=None"),
     ],
 )
 def test_a_change_that_other_keys_of_the_file_would_undo_is_refused(tiny, tmp_path, kind, in_file, change, words):

@@ -49,9 +49,10 @@ def overruled_keys(values: Values) -> dict[str, str]:
     settled = config.to_dict()
     overruled = {}
     for key, value in values.items():
-        taken = settled.get(config.attribute_map.get(key, key), value)
+        name = config.attribute_map.get(key, key)
+        taken = settled.get(name, value)
         if isinstance(value, int | float | str) and taken != value:
-            overruled[key] = f"would have no effect: by its other keys, {type(config).__name__} takes {taken}."
+            overruled[key] = f"would have no effect: by its other keys, {type(config).__name__} takes {name}={taken}."
     return overruled
 
 
