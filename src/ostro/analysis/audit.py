@@ -31,7 +31,8 @@ def audit_stretches(
 ) -> tuple[list[list[int]], list[Finding]]:
     """Side by side, each rank takes some stretches alone. Otherwise the ranks take each together."""
     stretches = world.broadcast(stretches)  # under torchrun each rank has drawn a sample of its own
-    run, recipe = RunFolder(folder), Recipe.model_validate(trusted)
+    run = RunFolder(folder)
+    recipe = Recipe.model_validate(trusted)
     team = World(local_rank=world.local_rank, local_size=world.local_size) if side_by_side else world
     own = [Stretch(*each) for each in (stretches[world.rank :: world.size] if side_by_side else stretches)]
     with loaded(recipe.plugins, RunError), open_trainer(recipe, run.batches(LogReporter()), team) as trainer:
@@ -47,10 +48,12 @@ class _Auditor:
         self._lines = {line["step"]: line for line in run.metrics}
         self._saved = {each.step: each for each in run.checkpoints.all()}
         self._launch = describe_launch(trainer)
-        self._progress, self._done = Progress("auditing", steps, quiet=True), 0
+        self._progress = Progress("auditing", steps, quiet=True)
+        self._done = 0
 
     def check(self, stretch: Stretch) -> Finding:
-        first, steps = self.run.checkpoints.at(stretch.checkpoint), range(stretch.checkpoint + 1, stretch.last + 1)
+        first = self.run.checkpoints.at(stretch.checkpoint)
+        steps = range(stretch.checkpoint + 1, stretch.last + 1)
         lines = [self._lines[step] for step in steps if step in self._lines]
         if problem := self._begin(first, lines):
             return Finding(0, first.step, problem)

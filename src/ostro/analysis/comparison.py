@@ -24,7 +24,8 @@ class Comparison:
 
 def compare_runs(one: RunFolder, other: RunFolder) -> Comparison:
     first, second = ({line["step"]: [line[key] for key in COMPARED] for line in run.metrics} for run in (one, other))
-    shared, ends = sorted(first.keys() & second.keys()), (max(first, default=0), max(second, default=0))
+    shared = sorted(first.keys() & second.keys())
+    ends = (max(first, default=0), max(second, default=0))
     if not shared:
         raise InputError(f"{one.path} and {other.path} have no step in common to compare.")
     step = next((step for step in shared if first[step] != second[step]), None)

@@ -14,10 +14,13 @@ from ostro.train.trainer import Trainer
 
 def examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[dict[str, Any]]]:
     """An eager pass over the step: what went non-finite first, and the documents with the highest loss."""
-    tracer, windows, shards = (NonFiniteTracer(trainer.model), trainer.batches.windows(step), trainer.layout.shards)
+    tracer = NonFiniteTracer(trainer.model)
+    windows = trainer.batches.windows(step)
+    shards = trainer.layout.shards
     with tracer.attached():
         losses = trainer.backpropagate(step, windows, watcher=lambda _: tracer.next_micro_batch())
-    losses, culprit = trainer.world.reduce(losses), tracer.first(trainer.world)
+    losses = trainer.world.reduce(losses)
+    culprit = tracer.first(trainer.world)
     if not losses.isfinite().all() and (culprit is None or culprit[1] == "backward"):
         culprit = "head", "forward"
     norms = trainer.sums.gradient_norms().tolist()

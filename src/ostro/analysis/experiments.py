@@ -29,7 +29,8 @@ HEADROOM = 64  # by which the loss scale is lowered, so that an odd batch's grad
 
 def score(trainer: Trainer, step: int, batches: Sequence[int]) -> Score:
     """Of the trainer's weights on the batches of some steps, in passes that are otherwise those of `step`."""
-    state, scale = trainer.state, trainer.state.loss_scale
+    state = trainer.state
+    scale = trainer.state.loss_scale
     trained = [not settings.frozen for _, settings in trainer.optimizer.parameters]
     losses, norms = [], []
     state.loss_scale = scale and max(1.0, scale / HEADROOM)

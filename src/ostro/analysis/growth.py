@@ -62,7 +62,8 @@ def _largest(seen: Record, usual: list[Record], pattern: str, key: str) -> Growt
         values = [(_moment(line, "activation", name, key), name) for name in names]
         return max((pair for pair in values if pair[0] is not None and math.isfinite(pair[0])), default=None)
 
-    now, earlier = peak(seen), [found[0] for found in map(peak, usual) if found]
+    now = peak(seen)
+    earlier = [found[0] for found in map(peak, usual) if found]
     return Growth(now[1], now[0], median(earlier)) if now and earlier else None
 
 

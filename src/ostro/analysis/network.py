@@ -64,7 +64,8 @@ def _of_context(model: Architecture, layout: ParallelSection, node: int, size: i
 
 def _of_experts(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
     """Tokens go to their experts and back, in both directions. Each peer's micro-batch is then summed by itself."""
-    model, element = recipe.model, 4 if recipe.train.precision == "fp32" else 2
+    model = recipe.model
+    element = 4 if recipe.train.precision == "fp32" else 2
     copies = _Group(ranks // layout.expert, layout.tensor, node)
     tokens = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len
     rows = tokens * model.experts_per_token * len(model.expert_layers) / layout.ranks_per_model
@@ -88,7 +89,9 @@ def _divided_experts(recipe: Recipe, layout: ParallelSection) -> float:
 def _of_data_parallelism(
     recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int
 ) -> Iterator[Traffic]:
-    model, ways, apart = recipe.model, layout.model_parts, _divided_experts(recipe, layout)
+    model = recipe.model
+    ways = layout.model_parts
+    apart = _divided_experts(recipe, layout)
     if apart:
         yield from _of_experts(recipe, layout, ranks, node, passes)
     everything = cost.parameters(model) / ways - apart

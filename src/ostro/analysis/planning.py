@@ -80,11 +80,14 @@ class _Estimate:
 
 
 def plan_run(recipe: Recipe, origin: Ledger, cluster: Cluster) -> Plan:
-    model, length = recipe.model, recipe.data.seq_len
+    model = recipe.model
+    length = recipe.data.seq_len
     per_sequence = cost.sequence_cost(model, length)
     end = Timeline(recipe.train, per_sequence, origin).after(settled(recipe.train.steps))
-    estimate, data_ranks = _estimate(recipe, origin, cluster), cluster.ranks // recipe.parallel.ranks_per_model
-    layout, micro_batches = estimate.layout, recipe.train.batch_size // settled(recipe.train.micro_batch_size)
+    estimate = _estimate(recipe, origin, cluster)
+    data_ranks = cluster.ranks // recipe.parallel.ranks_per_model
+    layout = estimate.layout
+    micro_batches = recipe.train.batch_size // settled(recipe.train.micro_batch_size)
     passes = -(-micro_batches // data_ranks)
     inside, between, _ = zip(*traffic(recipe, layout, cluster.ranks, cluster.gpus_per_node, passes))
     return Plan(
@@ -126,7 +129,9 @@ def plan_run(recipe: Recipe, origin: Ledger, cluster: Cluster) -> Plan:
 def _estimate(recipe: Recipe, origin: Ledger, cluster: Cluster) -> _Estimate:
     layout = choose_layout(recipe, cluster.ranks, cluster.gpus_per_node, gpu_figures(cluster.gpu)[1])
     memory = memory_per_rank(recipe.model_copy(update={"parallel": layout}), cluster.ranks, layout.shard)
-    hours, start, last = dict[str, float](), origin.step, settled(recipe.train.steps)
+    hours = dict[str, float]()
+    start = origin.step
+    last = settled(recipe.train.steps)
     for batch_size, until in [*(recipe.train.batch_ramp or ()), (recipe.train.batch_size, last)]:
         steps, start = max(0, min(until, last) - start), max(start, until)
         for cause, seconds in _step_seconds(recipe, layout, cluster, batch_size).items():
@@ -135,14 +140,17 @@ def _estimate(recipe: Recipe, origin: Ledger, cluster: Cluster) -> _Estimate:
 
 
 def _step_seconds(recipe: Recipe, layout: ParallelSection, cluster: Cluster, batch_size: int) -> dict[str, float]:
-    model, length, size = recipe.model, recipe.data.seq_len, settled(recipe.train.micro_batch_size)
+    model = recipe.model
+    length = recipe.data.seq_len
+    size = settled(recipe.train.micro_batch_size)
     speed = layout.tensor * layout.context * gpu_figures(cluster.gpu)[0] * cluster.utilisation / size
     stages = [[cost.block_flops(model, n, length) for n in each] for each in stages_of(model, length, layout.pipeline)]
     repeated = [sum(flops[: layout.recomputed_blocks(len(flops))]) / 3 / speed for flops in stages]
     useful = [sum(flops) / speed for flops in stages]
     useful[-1] += cost.head_flops(model, length) / speed
     share = batch_size / size / (cluster.ranks // layout.ranks_per_model)  # of the micro-batches, for each rank
-    passes, slowest = math.ceil(share), max(map(sum, zip(useful, repeated)))
+    passes = math.ceil(share)
+    slowest = max(map(sum, zip(useful, repeated)))
     seconds = {"compute": share * sum(useful) / len(stages), "recomputation": share * sum(repeated) / len(stages)}
     seconds["idle"] = max(0.0, passes * slowest - sum(seconds.values()))
     seconds["bubble"] = (len(stages) - 1) * slowest
@@ -158,9 +166,11 @@ def _step_seconds(recipe: Recipe, layout: ParallelSection, cluster: Cluster, bat
 
 def _checkpoint_bytes(recipe: Recipe, origin: Ledger) -> int:
     """At the most: the first, the permanent ones, the recent ones, the anchors, and one that is being written."""
-    policy, last = recipe.checkpoint, settled(recipe.train.steps)
+    policy = recipe.checkpoint
+    last = settled(recipe.train.steps)
     alone = memory_per_rank(recipe.model_copy(update={"parallel": ParallelSection()}), 1, "none")
-    whole, permanent = alone.weights + alone.optimizer, _times_due(policy.permanent, origin.step, last)
+    whole = alone.weights + alone.optimizer
+    permanent = _times_due(policy.permanent, origin.step, last)
     anchors = min(ANCHORS_KEPT, _times_due(recipe.guard.anchor_every, origin.step, last)) if recipe.guard.enabled else 0
     recent = min(policy.keep + anchors + 1, 1 + anchors + _times_due(policy.every, origin.step, last))
     if policy.every_minutes:
@@ -212,7 +222,8 @@ def _tiers(recipe: Recipe) -> Iterator[tuple[bool, int]]:
 
 def _candidates(recipe: Recipe, cluster: Cluster, divided: bool, context: int) -> Iterator[Recipe]:
     """The simpler and the nearer to the recipe come first."""
-    size, common = settled(recipe.train.micro_batch_size), math.gcd(*recipe.train.batch_sizes)
+    size = settled(recipe.train.micro_batch_size)
+    common = math.gcd(*recipe.train.batch_sizes)
     sizes = [each for each in range(size, 0, -1) if common % each == 0]
     powers = [2**n for n in range(5)] if divided else [1]
     for pipeline, tensor in product(powers, powers):

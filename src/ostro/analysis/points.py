@@ -31,7 +31,8 @@ def _final_validation(run: RunFolder) -> Record:
 
 def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
     """Only a run's end counts: before it, the schedule has not done its work. Only active parameters count."""
-    points, count = [], cost.active_non_embedding_parameters if non_embedding else cost.active_parameters
+    points = []
+    count = cost.active_non_embedding_parameters if non_embedding else cost.active_parameters
     if len({run.metadata["tokenizer"] for run in runs}) > 1:
         raise InputError("These runs have different tokenizers, so their losses cannot be compared.")
     texts = set()
@@ -79,7 +80,8 @@ def _refuse_total(points: list[Point], path: Path) -> None:
 def _point(names: list[str], row: list[str], path: Path, line: int) -> Point:
     if any(row[len(names) :]):
         raise InputError(f"{path}, line {line}: {len(row)} cells where the header has {len(names)}.")
-    cells, numbers = dict(zip(names, row)), []
+    cells = dict(zip(names, row))
+    numbers = []
     for name in COLUMNS:
         try:
             numbers.append(float(cells.get(name, "")))

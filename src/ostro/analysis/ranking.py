@@ -112,7 +112,8 @@ def _by_seed(runs: list[SweptRun], name: str) -> dict[tuple[str | None, ...], fl
 
 def _group(runs: list[SweptRun], best: list[SweptRun], shared: list[str]) -> SeedGroup:
     sets = list(dict.fromkeys(name for run in runs for name in run.validation))
-    losses, differences = _losses(runs, (shared or sets)[0]), {}
+    losses = _losses(runs, (shared or sets)[0])
+    differences = {}
     for name in shared if runs is not best else ():
         ours, theirs = _by_seed(runs, name), _by_seed(best, name)
         if seeds := [seed for seed in ours if seed in theirs]:

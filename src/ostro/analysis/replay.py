@@ -79,7 +79,8 @@ class _Replayer:
         own = Score(*(value_of(self.recorded[step], key) for key in Score._fields))
         self.found = Findings(step, self.trouble, _has_own_code(run), own, _changes(run))
 
-        history, origin = _rollbacks(run), run.timeline.origin.step
+        history = _rollbacks(run)
+        origin = run.timeline.origin.step
         # Later rollbacks replaced everything after their anchors, checkpoints included.
         self.latest = min([step - 1, *(each.anchor for each in history[self.attempt :])])
         onset = self.trouble.onset if self.trouble else step
@@ -108,7 +109,8 @@ class _Replayer:
         return find_trouble([lines[step] for step in sorted(lines)], phase_starts(self.run.recipe.data))
 
     def replay(self, settings: ProbesSection) -> Replay:
-        found, until = self.found, min(self.start, self.latest)
+        found = self.found
+        until = min(self.start, self.latest)
         usual = [line for line in self._probes_on_record() if line["step"] <= until][-BASELINE_PROBES:]
         record, seen, documents = self._pass(_every_probe(settings), usual)
         observed = [growth.attention_logits(seen, usual), growth.residual_stream(seen, usual)]
@@ -149,7 +151,9 @@ class _Replayer:
 
     def _pass(self, settings: ProbesSection, usual: list[Record]) -> tuple[StepRecord, Record, list[dict[str, Any]]]:
         """From the checkpoint to the step. Adds to the findings, and the probes of healthy steps to `usual`."""
-        found, step, lines = self.found, self.step, dict(self.recorded)
+        found = self.found
+        step = self.step
+        lines = dict(self.recorded)
         # A probe's activations are those of the weights before its step.
         last_usual = step - 1
         if self.trouble:
@@ -182,7 +186,8 @@ class _Replayer:
 
     def _score_weights(self, trainer: Trainer, trouble: Trouble) -> None:
         """Before each step."""
-        found, done = self.found, trainer.state.step
+        found = self.found
+        done = trainer.state.step
         if done == self.step - 1:
             found.other_batches = score(trainer, self.step, self.reruns.other_batches)
         if trouble.healthy and done in (self.start, self.last_healthy):
@@ -275,7 +280,8 @@ def _probe_weights(trainer: Trainer, probes: Probes) -> Record:
 
 
 def _mismatch(run: RunFolder, trainer: Trainer, line: Record, record: StepRecord) -> Mismatch:
-    launches, lines = [launch_of(run, record.step), describe_launch(trainer)], [line, record.line()]
+    launches = [launch_of(run, record.step), describe_launch(trainer)]
+    lines = [line, record.line()]
     changes = list(setup_differences(*launches))
     if tokens_differ(lines):
         changes.insert(0, "the data: its tokens are not those that it had, so a token file or the cache changed")

@@ -56,11 +56,13 @@ def fit_law(points: list[Point], budget: float | None = None) -> ScalingLaw:
     places, place_of = np.unique(logs[:, :2], axis=0, return_inverse=True)
     _check_support(places)
     centre = logs.mean(0)  # fitted about the data's middle, where the constants are least entangled
-    data, draw = logs - centre, np.random.default_rng(0)
+    data = logs - centre
+    draw = np.random.default_rng(0)
     starts = product(np.log([0.1, 0.6]), np.log([0.05, 0.3]), np.log([0.05, 0.3]), (0.2, 0.7), (0.2, 0.7))
     best = min((_descend(np.array(start), data) for start in starts), key=lambda found: found.cost).x
     counts = draw.multinomial(len(places), np.full(len(places), 1 / len(places)), RESAMPLES)
-    resampled, progress = list[Array](), Progress("resampling", RESAMPLES, quiet=True)
+    resampled = list[Array]()
+    progress = Progress("resampling", RESAMPLES, quiet=True)
     for drawn in counts:
         resampled.append(_descend(best, data.repeat(drawn[place_of.ravel()], 0)).x)
         progress.update(len(resampled))

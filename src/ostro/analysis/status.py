@@ -51,7 +51,9 @@ def status_of(run: RunFolder) -> RunStatus:
 
 
 def _status_of(run: RunFolder) -> RunStatus:
-    events, recent, steps = list(run.events.undamaged()), run.metrics.tail(RECENT_STEPS), run.recipe.train.steps or 0
+    events = list(run.events.undamaged())
+    recent = run.metrics.tail(RECENT_STEPS)
+    steps = run.recipe.train.steps or 0
     step = recent[-1]["step"] if recent else run.metadata["origin"]["step"]
     state, detail = _state(run, [event for event in events if event["event"] in STATUSES])
     if state in ("stopped", "failed") and open_corruptions(run):
@@ -73,7 +75,8 @@ def _status_of(run: RunFolder) -> RunStatus:
 
 
 def _state(run: RunFolder, launches: list[Record]) -> tuple[str, str | None]:
-    last, beats = launches[-1] if launches else {"event": "none"}, read_beats(run.path)
+    last = launches[-1] if launches else {"event": "none"}
+    beats = read_beats(run.path)
     if last["event"] == "finish" and last["step"] == run.recipe.train.steps:
         return "finished", None
     # Not every file system shows one machine's locks to another.

@@ -47,7 +47,8 @@ def sample_of(stretches: list[Stretch], count: int | None) -> list[Stretch]:
 
 
 def summarize(run: RunFolder, stretches: list[Stretch], chosen: list[Stretch], findings: list[Finding]) -> Audit:
-    origin, notes = run.timeline.origin.step, []
+    origin = run.timeline.origin.step
+    notes = []
     failures = [(each.differing_step, each.problem) for each in findings if each.differing_step is not None]
     recorded = [line["step"] for line in run.metrics]
     if missing := set(range(origin + 1, stretches[-1].last + 1)).difference(recorded):

@@ -32,7 +32,8 @@ class SweptRun:
 
 
 def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
-    run, failure = sweep.run(name), sweep.failure(name)
+    run = sweep.run(name)
+    failure = sweep.failure(name)
     if not run.exists():
         state = "running" if is_being_opened(run) else "failed" if failure else "waiting"
         return SweptRun(settings, str(run.path), state, None, error=failure)
@@ -43,7 +44,8 @@ def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
 
 
 def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> SweptRun:
-    status, reasons = status_of(run), Counter(line.get("skipped") for line in run.metrics.undamaged())
+    status = status_of(run)
+    reasons = Counter(line.get("skipped") for line in run.metrics.undamaged())
     found = SweptRun(
         settings,
         str(run.path),
@@ -75,7 +77,8 @@ def scored_text_hash(run: RunFolder, name: str) -> str:
 
 def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
     """The finished runs, as `scaling` reads them."""
-    sets, text = list(dict.fromkeys(name for run in runs for name in run.validation)), io.StringIO()
+    sets = list(dict.fromkeys(name for run in runs for name in run.validation))
+    text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     header = [*runs[0].settings, "parameters", "tokens", "flops", "loss", "skips", "rollbacks"]
     writer.writerow(map(_as_text, [*header, *(f"validation ({name})" for name in sets)]))

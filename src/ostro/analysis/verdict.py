@@ -11,8 +11,10 @@ from ostro.analysis.findings import Experiments, Findings, Mismatch, Score
 from ostro.analysis.trouble import MIN_PAST, Trouble
 
 Cause = Literal["data", "learning rate", "attention logits", "overflow", "hardware", "unknown", "none"]
-MIN_HARM, PLAIN_HARM = 0.1, 0.5  # nats that weights have lost on the other batches
-LARGE_LOGIT, LOGIT_GROWTH = 100, 5
+MIN_HARM = 0.1
+PLAIN_HARM = 0.5  # nats that weights have lost on the other batches
+LARGE_LOGIT = 100
+LOGIT_GROWTH = 5
 RATE_RISE = 1.5
 SHRUNK = 0.7  # of the weights' norm
 NEAR_ONSET = 3  # steps
@@ -39,7 +41,8 @@ def verdict_of(found: Findings, experiments: Experiments | None) -> Verdict:
 
 
 def _other_bits(found: Findings, mismatch: Mismatch, experiments: Experiments | None) -> Verdict:
-    step, evidence = mismatch.step, []
+    step = mismatch.step
+    evidence = []
     if found.trouble:
         evidence.append(f"On record, {found.trouble.symptom} at step {found.step}. In the replay it is not.")
     if mismatch.kind == "tokens":
@@ -74,7 +77,9 @@ class _Inquiry:
         self._note("healthy weights, other batches", found.healthy_other_batches)
 
     def verdict(self) -> Verdict:
-        found, this, others = self.found, self.found.recorded, self.found.other_batches
+        found = self.found
+        this = self.found.recorded
+        others = self.found.other_batches
         if self.experiments and (wide := self.experiments.in_fp32()):
             self._note("these weights in fp32, this batch", wide[0])
             self._note("these weights in fp32, other batches", wide[1])
@@ -95,7 +100,8 @@ class _Inquiry:
 
     def _harm(self, this: Score, others: Score | None) -> float:
         """The loss that the weights have gained on the other batches, if that is a fair part of the step's excess."""
-        healthy, level = self.found.healthy_other_batches, self.trouble.level
+        healthy = self.found.healthy_other_batches
+        level = self.trouble.level
         if others is None or healthy is None or level is None or math.isinf(sum(healthy)):
             return 0.0
         harm = _loss_gained(others, healthy)

@@ -32,7 +32,8 @@ def read_values(path: str) -> Values:
 
 def text_model(values: Values) -> Values:
     """Of a model with other modalities, the text part, where that is what AutoModelForCausalLM takes."""
-    kind, values = config_class(values), _cleaned(values)
+    kind = config_class(values)
+    values = _cleaned(values)
     if values["model_type"] in REFUSED:
         raise refusal(values["model_type"], REFUSED[values["model_type"]])
     text = kind.sub_configs.get("text_config")

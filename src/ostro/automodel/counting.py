@@ -52,11 +52,15 @@ class _Count:
     """Attention counts the pairs that its mask allows, and experts those that a token is sent to."""
 
     def __init__(self, config: Architecture) -> None:
-        self.model, self.counter = AutoModel(config).eval(), FlopCounterMode(display=False)
-        self.apart, self.idle, self.by_layer = 0, [0] * len(self.model.blocks), [0] * len(self.model.blocks)
+        self.model = AutoModel(config).eval()
+        self.counter = FlopCounterMode(display=False)
+        self.apart = 0
+        self.idle = [0] * len(self.model.blocks)
+        self.by_layer = [0] * len(self.model.blocks)
 
     def of(self, length: int, device: str) -> Counts:
-        model, firsts = self.model, thin_out(self.model)
+        model = self.model
+        firsts = thin_out(self.model)
         if device != "meta":
             fill(model, firsts)
         model.requires_grad_(False)
@@ -72,7 +76,8 @@ class _Count:
         ids = torch.randint(len(model.get_parameter("embedding.weight")), (1, length), device=device)
         with torch.no_grad(), self.counter, _AnswersNo():
             model.run(ids)
-        in_blocks, tables = [_size(block) for block in model.blocks], _table_parameters(model)
+        in_blocks = [_size(block) for block in model.blocks]
+        tables = _table_parameters(model)
         return Counts(
             layer_parameters=in_blocks,
             layer_flops=[3 * self.by_layer[first] for first in firsts],  # going backward takes twice the matmuls

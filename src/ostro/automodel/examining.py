@@ -32,7 +32,8 @@ def for_training(recipe: Recipe) -> Architecture:
     config = recipe.model.architecture
     _check_on_paper(AutoModel(config), recipe)
     with trying(config, recipe.data.seq_len) as trial:
-        model, losses = trial.model, LossTrial(trial)
+        model = trial.model
+        losses = LossTrial(trial)
         trial.try_forward()
         check_document_masks(_with_findings(config, model.findings), recipe.data)
         losses.choose_loss()
@@ -71,7 +72,8 @@ def _check_compiles(model: AutoModel) -> None:
 
 
 def _tell(model: AutoModel) -> None:
-    findings, config = model.findings, model.stock.config
+    findings = model.findings
+    config = model.stock.config
     loss = "Ostro's chunked loss" if findings.chunked_loss else "the loss on its own logits"
     log.info("transformers' %s, with %s%s.", model.name, loss, " and its aux_loss" if findings.auxiliary_loss else "")
     if getattr(config, "router_aux_loss_coef", 0) and not findings.auxiliary_loss:

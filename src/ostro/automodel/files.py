@@ -61,7 +61,8 @@ class FolderWeights:
 
     def __init__(self, folder: Path, model: AutoModel) -> None:
         refuse_quantised(read_json(folder / "config.json"), folder)
-        self._stock, self._stored = build_stock(model.values), list_tensors(folder)
+        self._stock = build_stock(model.values)
+        self._stored = list_tensors(folder)
         self._origins: dict[str, _Origin] = {}
         self._converted = lru_cache(maxsize=1)(lambda name: self._convert(self._origins[name], self._read))
         shapes: dict[str, torch.Size] = {}
@@ -71,7 +72,9 @@ class FolderWeights:
                 made = self._convert(origin, lambda key: torch.empty(self._stored[key][1], device="meta"))
             self._origins |= dict.fromkeys(made, origin)
             shapes |= {name: tensor.shape for name, tensor in made.items()}
-        state, self._names, dtypes = self._stock.state_dict(keep_vars=True), dict[str, str](), set()
+        state = self._stock.state_dict(keep_vars=True)
+        self._names = dict[str, str]()
+        dtypes = set()
         for ours in state_of(model):
             name = model.stock_name(ours)
             present = [each for each, tensor in state.items() if tensor is state[name] and each in shapes]
@@ -107,7 +110,9 @@ class FolderWeights:
             return file.get_tensor(key)
 
     def _match(self, folder: Path) -> list[_Origin]:
-        stock, state, rules = self._stock, self._stock.state_dict(), get_model_conversion_mapping(self._stock)
+        stock = self._stock
+        state = self._stock.state_dict()
+        rules = get_model_conversion_mapping(self._stock)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
@@ -141,7 +146,8 @@ class FolderWeights:
 
 def as_in_files(model: AutoModel, weights: WeightSource) -> FileTensors:
     """In the layout that `save_pretrained` writes, which is that of the family's released models."""
-    stock, units = build_stock(model.values), by_unit(state_of(model))
+    stock = build_stock(model.values)
+    units = by_unit(state_of(model))
     state = stock.state_dict()
 
     def reverted(unit: str, read: Callable[[str, Tensor], Tensor]) -> dict[str, Tensor]:

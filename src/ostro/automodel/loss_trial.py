@@ -22,12 +22,15 @@ ON_LOGITS: dict[str, Any] = {"chunked_loss": False, "logit_scale": 1.0, "logit_c
 
 class LossTrial:
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.model, self.ids = trial, trial.model, trial.ids
+        self.trial = trial
+        self.model = trial.model
+        self.ids = trial.ids
         self.targets = torch.cat([self.ids[:, 1:], torch.full((len(self.ids), 1), IGNORED)], 1)
 
     @torch.no_grad()
     def choose_loss(self) -> None:
-        own, adds_terms = self._own_losses(), bool(self._other_terms())  # however small they are
+        own = self._own_losses()
+        adds_terms = bool(self._other_terms())  # however small they are
         for way in filter(None, [self._after_the_head(adds_terms), ON_LOGITS]):
             self.trial.note(**way, auxiliary_loss=adds_terms)
             with suppress(Exception):
@@ -50,7 +53,9 @@ class LossTrial:
 
     def _own_losses(self) -> list[float]:
         """Most classes shift the labels, and some take them shifted."""
-        stock, stand_in, losses = self.model.stock, self.model.stock.loss_function, []
+        stock = self.model.stock
+        stand_in = self.model.stock.loss_function
+        losses = []
         stock.loss_function = self.model.own_loss_function
         for labels in (self.ids, self.targets):
             with seeded(0):
@@ -60,14 +65,16 @@ class LossTrial:
 
     def _other_terms(self, head: Callable[[Tensor], Tensor] | None = None) -> Tensor | None:
         """The model's loss without its cross-entropy, or None if that cannot be taken out."""
-        model, losses = self.model.train(), []
+        model = self.model.train()
+        losses = []
         for labels in (self.ids, self.trial.other):
             with seeded(0), model.head_as(head) if head else nullcontext():
                 losses.append(model.run(self.ids, labels=labels).output.loss)
         return losses[0] if torch.equal(*losses) else None
 
     def _our_loss(self) -> float:
-        model, count = self.model.train(), int((self.targets != IGNORED).sum())
+        model = self.model.train()
+        count = int((self.targets != IGNORED).sum())
         model.auxiliary.clear()
         model.auxiliary.begin_pass(1 / count, count)
         with seeded(0), torch.enable_grad():
@@ -88,7 +95,8 @@ class LossTrial:
             with self.model.head_as(lambda _: raw.clone()):
                 logits = self.trial.logits(self.ids, training=True)
                 as_in_evaluation = torch.equal(logits, self.trial.logits(self.ids, training=False))
-            scale, top = float(f"{float(logits[0, 0, 0]) * 2**20:.7g}"), float(logits[0, 0, 1])
+            scale = float(f"{float(logits[0, 0, 0]) * 2**20:.7g}")
+            top = float(logits[0, 0, 1])
             cap = float(f"{top:.7g}") if top < 2**20 else None
             expected = raw * scale if cap is None else cap * torch.tanh(raw * scale / cap)
             needs_logits = adds_terms and self._other_terms(lambda _: raw) != self._other_terms(lambda _: raw / 2)

@@ -20,7 +20,8 @@ def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
 
 def logits_loss(logits: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     """As `chunked_loss`, from logits [B, T, V]."""
-    logits, scored = logits.float(), targets != IGNORED
+    logits = logits.float()
+    scored = targets != IGNORED
     losses = each = cross_entropies(logits, targets)
     if objective.function:
         losses = _plugins_losses(logits, targets, objective).where(scored, 0)
@@ -45,7 +46,9 @@ def _plugins_losses(logits: Tensor, targets: Tensor, objective: Objective) -> Te
 
 def unused_by(total: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
     """Those that the backward pass would not reach."""
-    seen, waiting, reached = set(), [total.grad_fn], set()
+    seen = set()
+    waiting = [total.grad_fn]
+    reached = set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:

@@ -42,12 +42,18 @@ class AutoModel(Transformer):
     def __init__(self, config: Architecture, precision: torch.dtype = torch.float32) -> None:
         nn.Module.__init__(self)
         assert isinstance(config.config, dict)
-        self.config, self.precision, self.values = config, precision, config.config
+        self.config = config
+        self.precision = precision
+        self.values = config.config
         self.findings = (config.stock and config.stock.findings) or Findings()
-        self.flex_attention, self.block_precision, self.step = False, torch.float32, None
-        self.auxiliary, self.logs_values = Auxiliary(), self.findings.auxiliary_loss
+        self.flex_attention = False
+        self.block_precision = torch.float32
+        self.step = None
+        self.auxiliary = Auxiliary()
+        self.logs_values = self.findings.auxiliary_loss
         vars(self)["stock"] = stock = build_stock(self.values)  # no submodule, so that its parts keep their names
-        self.name, self.paths = type(stock).__name__, paths_in(stock)
+        self.name = type(stock).__name__
+        self.paths = paths_in(stock)
         self._derived = _take_out_derived(stock)
         self._derived_on = torch.device("meta")
         self._adopt_modules()
@@ -66,7 +72,8 @@ class AutoModel(Transformer):
 
     def _adopt_modules(self) -> None:
         """A module that has two names goes by the first."""
-        stock, parts = self.stock, {ours: path for ours, path in self.paths._asdict().items() if path}
+        stock = self.stock
+        parts = {ours: path for ours, path in self.paths._asdict().items() if path}
         modules = {ours: stock.get_submodule(path) for ours, path in parts.items()}
         for name, module in [*modules.items(), *stock.named_children()]:
             if modules.setdefault(name, module) is not module:
@@ -147,7 +154,9 @@ class AutoModel(Transformer):
         if starts is not None:  # transformers masks between documents whose positions restart
             arguments["position_ids"] = positions_of(ids, starts, None)
         self._place_derived(ids.device)
-        self._ran, self._used, given = [], [], list[Tensor]()
+        self._ran = []
+        self._used = []
+        given = list[Tensor]()
         lowered = self.precision != torch.float32
 
         def take(x: Tensor) -> Tensor:
@@ -187,7 +196,8 @@ class AutoModel(Transformer):
 
     def _continue(self, ids: Tensor, cache: KVCache, arguments: dict[str, Any]) -> Tensor:
         """Ostro's cache holds the tokens so far, and stands for transformers' own."""
-        so_far, argument = cache.extend(ids, ids)[0], self.findings.cache
+        so_far = cache.extend(ids, ids)[0]
+        argument = self.findings.cache
         if argument is None:
             return self.run(so_far, **arguments).output.logits[:, -ids.shape[1] :]
         output = self.run(ids, None, False, **arguments | {"use_cache": True, argument: self._caches.get(cache)}).output

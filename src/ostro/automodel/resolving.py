@@ -103,7 +103,8 @@ def _refuse_idle_changes(base: Values, values: Values, from_file: Collection[str
 
 def _vocabulary(recipe: Recipe, values: Values, tokens: int | None) -> int | None:
     """A config that states none follows the tokenizer, and weights grow to hold the tokens that a recipe adds."""
-    section, tokens = recipe.model, tokens if tokens != 1 else None  # which stands for a tokenizer not yet read
+    section = recipe.model
+    tokens = tokens if tokens != 1 else None  # which stands for a tokenizer not yet read
     stated = section.vocab_size or values.get("vocab_size")
     if section.stock:  # a resolved recipe has it twice, and either may have been raised
         stated = max(section.vocab_size, values.get("vocab_size") or 0)
@@ -126,7 +127,9 @@ def _with_vocabulary(values: Values, size: int | None) -> Values:
 def _described(values: Values, length: int) -> Architecture:
     """The sizes serve reports and estimates. The model is built from `config` alone."""
     stock = build_stock(values)
-    config, paths, table = stock.config, paths_in(stock), stock.get_input_embeddings().weight
+    config = stock.config
+    paths = paths_in(stock)
+    table = stock.get_input_embeddings().weight
 
     plain = config.to_dict()  # an attribute that differs among the layers would raise
 
@@ -135,7 +138,8 @@ def _described(values: Values, length: int) -> Architecture:
         return next((each for each in found if type(each) is int and each > 0), default)
 
     width, heads = size(table.shape[1], "hidden_size"), size(1, "num_attention_heads")
-    kv_heads, head_size = size(heads, "num_key_value_heads"), size(max(1, width // heads), "head_dim")
+    kv_heads = size(heads, "num_key_value_heads")
+    head_size = size(max(1, width // heads), "head_dim")
     rope = str(plain.get("rope_parameters") or "")
     return settle(
         {

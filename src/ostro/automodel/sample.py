@@ -21,7 +21,8 @@ def thin_out(model: AutoModel) -> list[int]:
     """Returns, for each block, the first of its kind. The others now pass the stream on as it is."""
     types = getattr(model.stock.config, "layer_types", None) or ()
     kinds = [(types[layer : layer + 1], _build_of(block, layer)) for layer, block in enumerate(model.blocks)]
-    firsts, outputs = list(map(kinds.index, kinds)), dict[int, Any]()
+    firsts = list(map(kinds.index, kinds))
+    outputs = dict[int, Any]()
 
     def keep(layer: int, _: nn.Module, __: object, output: Any) -> None:
         outputs[layer] = output
@@ -52,7 +53,8 @@ def _is_number(key: str, value: object, layer: int) -> bool:
 
 def fill(model: AutoModel, firsts: list[int]) -> None:
     """With fresh weights and some noise, since a gate that starts at zero would hide what lies behind it."""
-    source, generator = fresh_weights(model, seed=0), torch.Generator().manual_seed(0)
+    source = fresh_weights(model, seed=0)
+    generator = torch.Generator().manual_seed(0)
     wanted = {"", *(f"blocks.{layer}" for layer in firsts)}
     state = {name: like for name, like in state_of(model).items() if unit_of(name) in wanted}
     needed = HEADROOM * sum(like.nbytes for like in state.values())

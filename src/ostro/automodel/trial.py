@@ -18,7 +18,8 @@ from ostro.model.weights import state_of
 from ostro.progress import if_slow
 from ostro.runtime.determinism import repeatable
 
-MAX_LENGTH, MIN_LENGTH = 128, 8
+MAX_LENGTH = 128
+MIN_LENGTH = 8
 TOLERANCE = 1e-4  # of the logits' spread; rounding alone gives about a hundredth of it
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -39,7 +40,8 @@ class Trial:
     """One block of each kind, with fresh weights, on two rows of random tokens."""
 
     def __init__(self, model: AutoModel, length: int) -> None:
-        self.model, self.vocabulary = model, model.config.vocab_size
+        self.model = model
+        self.vocabulary = model.config.vocab_size
         fill(model, thin_out(model))
         model.requires_grad_()
         model.findings = Findings()
@@ -62,7 +64,8 @@ class Trial:
 
     def _check_state_stays(self) -> None:
         """What a pass left behind would depend on which micro-batches a rank had."""
-        model, name = self.model, self.model.name
+        model = self.model
+        name = self.model.name
         before = _checksums(model)
         first = self.logits(self.ids, training=False)
         if first.shape != (*self.ids.shape, self.vocabulary) or not first.isfinite().all():

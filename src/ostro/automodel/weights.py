@@ -26,7 +26,9 @@ def by_unit(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def fresh_weights(model: AutoModel, seed: int) -> WeightSource:
-    stock, units, buffers = build_stock(model.values), by_unit(state_of(model)), dict(model.named_buffers())
+    stock = build_stock(model.values)
+    units = by_unit(state_of(model))
+    buffers = dict(model.named_buffers())
     drawn: dict[str, Tensor] = {}  # of one unit, and the buffers so far, which are asked for last
 
     @lru_cache(maxsize=1)

@@ -34,7 +34,8 @@ def _all_to_all(world: World, places: Tensor) -> Exchange:
 
 def _all_gather(world: World, places: Tensor) -> Exchange:
     expected = _message(torch.arange(world.size, device=places.device)[:, None], places[0])
-    mine, everyone = expected[world.rank].clone(), torch.full_like(expected, -1)
+    mine = expected[world.rank].clone()
+    everyone = torch.full_like(expected, -1)
     return lambda: dist.all_gather(list(everyone), mine, world.group), everyone, expected
 
 
@@ -50,7 +51,8 @@ def check_collective(name: str, world: World, device: torch.device, ranks: list[
     if world.size == 1:
         return Check(name, "skipped", "There is one rank.", "To test the network, use --nproc or torchrun.")
     places = torch.arange(ELEMENTS[device.type] // world.size * world.size, device=device).view(world.size, -1)
-    times, errors = [], 0
+    times = []
+    errors = 0
     for _ in range(REPEATS):
         exchange, result, expected = COLLECTIVES[name](world, places)
         world.barrier()

@@ -56,7 +56,8 @@ def on_other_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
 
 def check_hardware(world: World, recipe: Recipe) -> list[Check]:
     """With the device, the precision, the threads and the kernels that the recipe trains with."""
-    device, threads = world.device(recipe.runtime.device), settled(recipe.runtime.threads)
+    device = world.device(recipe.runtime.device)
+    threads = settled(recipe.runtime.threads)
     with repeatable(device, threads):
         ranks = describe_ranks(world, device, threads)
         results = measure_ranks(world, device, DTYPES[recipe.train.precision])

@@ -43,7 +43,8 @@ def check_arithmetic(ranks: list[RankInfo], results: list[Measurement]) -> Check
         worst = max(result.error for result in results)
         measured = f"Every kernel repeats its bits, and a matmul is within {worst:.1f} epsilon of fp64's."
         return Check("arithmetic", "passed", measured, figures=figures)
-    findings, advice = [], TEST_THE_DEVICE
+    findings = []
+    advice = TEST_THE_DEVICE
     if wrong:
         errors = listed(f"{results[rank].error:.3g} epsilon on {ranks[rank]}" for rank in wrong)
         findings.append(f"A matmul is off fp64's by {errors}.")

@@ -79,7 +79,8 @@ def check_run(trial: Trial, name: str) -> Check:
 def _advice(trial: Trial, name: str) -> str:
     if name != REPEAT and not compare_runs(*(RunFolder(trial.run_dir(run)) for run in (REFERENCE, REPEAT))).identical:
         return "Even a plain repeat differs. Mend that first."
-    recipe, advice = Recipe.model_validate(trial.recipe), []
+    recipe = Recipe.model_validate(trial.recipe)
+    advice = []
     if recipe.plugins:
         advice.append(
             f"Look at {', '.join(each.path for each in recipe.plugins)} first: it must keep no counter or other state "

@@ -25,7 +25,8 @@ def score_conversations(task: EvalTask, source: Source, files: list[File], score
     """One that is longer than the window is counted and left out, as in training."""
     encoder = ChatEncoder(ChatTemplate(scorer.tokenizer))
     rendered = islice(_rendered(source, files, encoder), task.limit)
-    nats, counts = 0.0, dict.fromkeys(("items", "targets", "too_long"), 0)
+    nats = 0.0
+    counts = dict.fromkeys(("items", "targets", "too_long"), 0)
     while some := list(islice(rendered, CONVERSATIONS_AT_ONCE)):
         fitting = [_batch(*each) for each in encoder.encode_batch(some) if len(each[0]) <= scorer.window + 1]
         for loss, targets, _ in scorer.score_batches(task.label, [1] * len(fitting), fitting.__getitem__).tolist():
@@ -38,7 +39,8 @@ def score_conversations(task: EvalTask, source: Source, files: list[File], score
     if counts["too_long"]:
         log.warning("%d conversation(s) are longer than the window, and are left out.", counts["too_long"])
     date = f"; the template's date is {encoder.template.date}" if encoder.template.date else ""
-    protocol, loss = f"each conversation alone; the assistant's turns are scored{date}", nats / counts["targets"]
+    protocol = f"each conversation alone; the assistant's turns are scored{date}"
+    loss = nats / counts["targets"]
     return {"protocol": protocol, "loss": loss, "perplexity": perplexity(loss), **counts}
 
 

@@ -61,7 +61,8 @@ def generate(
 
     `stream` is given the same text in pieces, each as soon as no later token can change it.
     """
-    tokenizer, own = scorer.tokenizer, generation_settings(scorer.tokenizer)
+    tokenizer = scorer.tokenizer
+    own = generation_settings(scorer.tokenizer)
     settings = {key: own.get(key) for key in ("repetition_penalty", "suppress_tokens", "eos_token_id")}
     sampling = Sampling.of(settings | {"temperature": temperature, "top_k": top_k})
     ends = {tokenizer.eos_id, *sampling.eos_token_id}
@@ -70,7 +71,9 @@ def generate(
     else:
         ids, end_of_turn = _chat_prompt(scorer, prompt)
         ends |= end_of_turn
-    shown, new, sent = ids if prompt else [], list[int](), 0
+    shown = ids if prompt else []
+    new = list[int]()
+    sent = 0
     # A model may have more rows than its tokenizer has tokens; those are never drawn.
     for token in islice(sample_tokens(scorer, ids, sampling, seed, tokenizer.size), max_tokens):
         if token in ends:
@@ -120,11 +123,14 @@ def sample_tokens(scorer: Scorer, prompt: list[int], sampling: Sampling, seed: i
     When the window is full, its later half is read again and generation goes on from there.
     """
     scorer.check_ids(prompt)
-    ids, generator = list(prompt), torch.Generator().manual_seed(seed)
-    first, cache = max(0, len(ids) - scorer.window), _new_cache(scorer)
+    ids = list(prompt)
+    generator = torch.Generator().manual_seed(seed)
+    first = max(0, len(ids) - scorer.window)
+    cache = _new_cache(scorer)
     while True:
         if len(ids) - first > scorer.window:
-            first, cache = len(ids) - (scorer.window + 1) // 2, _new_cache(scorer)
+            first = len(ids) - (scorer.window + 1) // 2
+            cache = _new_cache(scorer)
         unread = ids[first + (cache[0].length if cache else 0) :]
         logits = scorer.model(torch.tensor([unread], device=scorer.device), cache=cache, last_only=True)[0, 0]
         ids.append(scorer.world.broadcast_json(_draw(logits[:rows].cpu(), ids, sampling, generator)))

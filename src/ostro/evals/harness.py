@@ -68,7 +68,8 @@ class OstroLM(TemplateLM):
         return self.scorer.rolling_log_likelihoods(documents, "lm-eval", start=self.prefix_token_id)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        texts, progress = list[str](), Progress("lm-eval", len(requests), quiet=True)
+        texts = list[str]()
+        progress = Progress("lm-eval", len(requests), quiet=True)
         own = generation_settings(self.scorer.tokenizer)
         for seed, (prompt, options) in enumerate(request.args for request in requests):
             texts.append(self._generate(seed, prompt, read_options(options, own, self.scorer.window)))
@@ -84,7 +85,8 @@ class OstroLM(TemplateLM):
             raise InputError(f"The task's max_length leaves no room after a prompt of {len(ids)} tokens. Raise it.")
         if scorer.model.config.positions == "rope":  # transformers goes on past the window
             scorer = replace(scorer, window=max(scorer.window, len(ids) + length))
-        stops, new = [*options.until, tokenizer.eos], list[int]()
+        stops = [*options.until, tokenizer.eos]
+        new = list[int]()
         # lm-eval looks for each stop in the last few tokens alone.
         lookbacks = {stop: len(tokenizer.encode_prompt(stop)) + 2 for stop in stops}
         rows = scorer.model.config.vocab_size if scorer.spare_rows else tokenizer.size
@@ -159,7 +161,8 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
 def _as_the_only_process() -> Iterator[None]:
     """lm-eval gives results only where LOCAL_RANK is 0. It also seeds the global generators, which makes every
     rank build the same requests, but must not outlast it."""
-    rank, states = os.environ.pop("LOCAL_RANK", None), (random.getstate(), np.random.get_state())
+    rank = os.environ.pop("LOCAL_RANK", None)
+    states = (random.getstate(), np.random.get_state())
     try:
         yield
     finally:

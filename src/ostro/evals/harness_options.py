@@ -10,7 +10,8 @@ from ostro.hf.generation_config import IDLE, NEUTRAL, as_list
 _LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # the first that is given counts
 _OBEYED = {"until", "do_sample", "max_length", *_LENGTHS, *Sampling.model_fields}
 _ONLY_IN_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
-USUAL_LENGTH, USUAL_TOP_K = 256, 50
+USUAL_LENGTH = 256
+USUAL_TOP_K = 50
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,8 @@ class Scorer:
         watcher: Callable[[Batch], None] | None = None,
     ) -> Tensor:
         """For each row of each batch: its summed loss, its targets, and those that were the likeliest token."""
-        edges, progress = np.cumsum([0, *sizes]), Progress(label, len(sizes), quiet=True)
+        edges = np.cumsum([0, *sizes])
+        progress = Progress(label, len(sizes), quiet=True)
         totals = torch.zeros(int(edges[-1]), 3, dtype=torch.float64, device=self.device)
         for index, real in self.world.turns(len(sizes)):
             batch = batch_at(index) if real else batch_at(index).as_dummy()
@@ -110,7 +111,8 @@ class Scorer:
         return totals
 
     def _windows(self, start: int, document: list[int], stride: int | None) -> Iterator[Request]:
-        tokens, done = [start, *document], 0
+        tokens = [start, *document]
+        done = 0
         while done < len(document):
             end = min(len(document), done + (stride if stride and done else self.window))
             yield Request(tokens[max(0, end - self.window) : end + 1], end - done)
@@ -131,5 +133,6 @@ def _padded(group: list[Request]) -> Batch:
     inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
     for row, (tokens, scored) in enumerate(group):
         length = len(tokens) - 1
-        inputs[row, :length], targets[row, length - scored : length] = (tokens[:-1], tokens[len(tokens) - scored :])
+        inputs[row, :length] = tokens[:-1]
+        targets[row, length - scored : length] = tokens[len(tokens) - scored :]
     return Batch(inputs, targets, None)

@@ -69,7 +69,8 @@ def _texts(task: EvalTask, source: Source, files: list[File]) -> Callable[[], It
 
 def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, as_lm_eval: bool = False) -> Result:
     """Score the second text of each pair, and count words and bytes in the first."""
-    nats, counts = 0.0, dict.fromkeys(("items", "targets", "words", "bytes"), 0)
+    nats = 0.0
+    counts = dict.fromkeys(("items", "targets", "words", "bytes"), 0)
     start = harness_tokens.start_token(scorer.tokenizer) if as_lm_eval else None
     while some := list(islice(texts, DOCUMENTS_AT_ONCE)):
         if as_lm_eval:

@@ -13,7 +13,8 @@ from ostro.evals.scoring import Scorer, perplexity
 def validate(
     scorer: Scorer, recipe: Recipe, corpus: Corpus, name: str, watcher: Callable[[Batch], None] | None = None
 ) -> dict[str, Any]:
-    stream, tokenizer = corpus.validation[name], corpus.tokenizer
+    stream = corpus.validation[name]
+    tokenizer = corpus.tokenizer
     is_packed = recipe.data.packs(stream.is_chat)
     cut = packed_validation_windows if is_packed else validation_windows
     windows = cut(stream, recipe.data.seq_len, recipe.eval.max_tokens)

@@ -23,7 +23,9 @@ _IDLE += [*generation_config.NEUTRAL, *generation_config.IDLE]
 
 class Config:
     def __init__(self, values: dict[str, Any], origin: str) -> None:
-        self._values, self._origin, self._taken = values, origin, set[str]()
+        self._values = values
+        self._origin = origin
+        self._taken = set[str]()
 
     def take(self, key: str, default: Any = _REQUIRED) -> Any:
         """A key with no default is a size or a factor. Any other is of its default's kind, or null."""
@@ -89,10 +91,8 @@ class Config:
         if kind == "yarn":
             scaling |= {key: self.take(key, usual) or usual for key, usual in (("beta_fast", 32.0), ("beta_slow", 1.0))}
             scaling["truncate"] = bool(self.take("truncate", True))
-            gain, slopes = (
-                self.take("attention_factor", None),
-                [self.take(f"mscale{end}", 0.0) for end in ("", "_all_dim")],
-            )
+            gain = self.take("attention_factor", None)
+            slopes = [self.take(f"mscale{end}", 0.0) for end in ("", "_all_dim")]
             if gain is None and all(slopes):
                 gain = yarn_gain(scaling["factor"], slopes[0]) / yarn_gain(scaling["factor"], slopes[1])
             scaling["attention_factor"] = gain

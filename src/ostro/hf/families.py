@@ -112,7 +112,8 @@ def _write_rotary(model: Architecture) -> Values:
 
 
 def _read_neox(config: Config) -> Values:
-    bias, hidden_dropout = config.take("attention_bias", True), config.take("hidden_dropout", 0.0)
+    bias = config.take("attention_bias", True)
+    hidden_dropout = config.take("hidden_dropout", 0.0)
     return (
         _read_rotary(config, 2048, config.rope(0.25, neox=True))
         | _dropouts(hidden_dropout, config.take("attention_dropout", 0.0), hidden_dropout)
@@ -296,7 +297,8 @@ def _write_olmo3(model: Architecture) -> Values:
 def _read_smollm3(config: Config) -> Values:
     config.take("max_window_layers", None)  # which the released config has, and the class ignores
     values = _read_llama_like(config, 32768, 4, bias=config.take("attention_bias", False))
-    layers, interval = range(int(values["layers"])), config.take("no_rope_layer_interval", 4) or 4
+    layers = range(int(values["layers"]))
+    interval = config.take("no_rope_layer_interval", 4) or 4
     # In spite of its name, the list has 1 where RoPE is used.
     rotates = config.whole_numbers("no_rope_layers") or [(layer + 1) % interval for layer in layers]
     if len(rotates) < len(layers):
@@ -380,7 +382,8 @@ def _write_olmoe(model: Architecture) -> Values:
 
 
 def _read_qwen_experts(config: Config, experts: int, per_token: int, width: int) -> Values:
-    step, dense = config.take("decoder_sparse_step", 1) or 1, config.whole_numbers("mlp_only_layers")
+    step = config.take("decoder_sparse_step", 1) or 1
+    dense = config.whole_numbers("mlp_only_layers")
     layers = range(int(config.take("num_hidden_layers")))
     return _read_experts(config, experts, per_token) | {
         "expert_width": config.take("moe_intermediate_size", width),

@@ -28,7 +28,8 @@ def read_golden(path: Path, model: Architecture) -> list[Trace]:
 def _parse(line: str, model: Architecture, place: str) -> Trace:
     try:
         record = json.loads(line)
-        tokens, logits = list(record["tokens"]), torch.tensor(record["logits"], dtype=torch.float32)
+        tokens = list(record["tokens"])
+        logits = torch.tensor(record["logits"], dtype=torch.float32)
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(
             f"{place}: expected JSON with `tokens` and `logits` ({type(error).__name__}: {error})."

@@ -31,12 +31,14 @@ class StoredWeights:
     """A `WeightSource`. The files' names and shapes are checked against the config at once."""
 
     def __init__(self, folder: Path, family: Family, model: Architecture) -> None:
-        naming, shapes = NAMINGS[family.naming], parameter_shapes(model)
+        naming = NAMINGS[family.naming]
+        shapes = parameter_shapes(model)
         stored = list_tensors(folder)
         if any(key.endswith(".experts.gate_up_proj") for key in stored):
             naming = naming.in_memory
         self._found: dict[str, list[tuple[Path, str, Place]]] = {name: [] for name in shapes}
-        dtypes, heads = set(), [f"{naming.module('head')}.weight", "lm_head.weight"]
+        dtypes = set()
+        heads = [f"{naming.module('head')}.weight", "lm_head.weight"]
         for name, place in places(naming, shapes, model.heads).items():
             spellings = [name, name.removeprefix(f"{naming.body}."), *heads * (place.ours == ["head"])]
             if (
@@ -93,7 +95,8 @@ def list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:
             f"{folder} has an {ADAPTER}, and Ostro applies no adapter. Merge it with PEFT's merge_and_unload, "
             "or remove that file to use the weights without it."
         )
-    index, names = folder / WEIGHT_FILES[2], {WEIGHT_FILES[0]}
+    index = folder / WEIGHT_FILES[2]
+    names = {WEIGHT_FILES[0]}
     if not (folder / WEIGHT_FILES[0]).exists():
         if not index.exists():
             raise InputError(

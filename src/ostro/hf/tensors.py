@@ -142,7 +142,8 @@ class Place(NamedTuple):
     stacked: bool = False  # the groups are experts, along a first dimension of their own
 
     def shape(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-        rows, rest = len(self.rows) * len(self.ours), shapes[self.ours[0]][1:]
+        rows = len(self.rows) * len(self.ours)
+        rest = shapes[self.ours[0]][1:]
         shape = (self.groups, rows // self.groups, *rest) if self.stacked else (rows, *rest)
         return shape[::-1] if self.transposed else shape
 

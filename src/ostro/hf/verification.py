@@ -21,7 +21,8 @@ from ostro.model.mup import last_norm_factor
 from ostro.model.transformer import Transformer
 
 # Rounding alone takes a right Pythia to 1e-5. Against a live model the sub-blocks are the sharp test.
-MAX_KL_LIVE, MAX_KL_GOLDEN = 1e-3, 1e-5
+MAX_KL_LIVE = 1e-3
+MAX_KL_GOLDEN = 1e-5
 MIN_TOLERANCE = 1e-5  # relative error of a sub-block
 NOISE_FACTOR = 10  # times what rounding its input does to a sub-block, which large attention scores make large
 NEAR_TIE = 1e-4  # relative; between experts whose scores are this close, rounding may decide
@@ -53,7 +54,8 @@ class Agreement:
 
 @contextmanager
 def quiet(transformers: Any) -> Iterator[None]:
-    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    verbosity = transformers.logging.get_verbosity()
+    bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -74,7 +76,8 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         ).eval()
     if not family.naming:  # Ostro runs the same class, so it has no sub-blocks of its own to compare
         return [Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0]) for tokens in inputs]
-    naming, outputs = NAMINGS[family.naming].in_memory, dict[str, Tensor]()
+    naming = NAMINGS[family.naming].in_memory
+    outputs = dict[str, Tensor]()
     choices: dict[str, Tensor] = {}
 
     def keep(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
@@ -125,7 +128,8 @@ def compare(model: Transformer, traces: list[Trace]) -> Agreement:
 
 def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ours: Tensor) -> Tensor:
     """A token takes the reference's experts where, by our own scores, they are as good as ours but for rounding."""
-    scores, theirs = arguments[0], theirs[None].sort(-1).values
+    scores = arguments[0]
+    theirs = theirs[None].sort(-1).values
     if theirs.shape != ours.shape or theirs.max() >= scores.shape[-1]:
         return ours
     mine, other = (scores.gather(-1, chosen).sort(-1).values for chosen in (ours, theirs))
@@ -154,10 +158,12 @@ def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, compariso
 
     def note(name: str, error: float, noise: float = 0.0) -> None:
         if not error <= comparison.errors.get(name, -1.0):
-            comparison.errors[name], comparison.tolerances[name] = (error, max(MIN_TOLERANCE, NOISE_FACTOR * noise))
+            comparison.errors[name] = error
+            comparison.tolerances[name] = max(MIN_TOLERANCE, NOISE_FACTOR * noise)
 
     def swap(name: str, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
-        theirs, noise = trace.outputs[name], 0.0
+        theirs = trace.outputs[name]
+        noise = 0.0
         if name == "embedding":
             note(name, _relative_error(output[0], theirs))
             return theirs, output[1]

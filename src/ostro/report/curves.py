@@ -79,7 +79,9 @@ class History:
 
 def read_history(timeline: Timeline, metrics: Iterable[Record], evals: Iterable[Record], began: float) -> History:
     """`began` is the time that a fork's ancestors took."""
-    rows, sources, measured = [], defaultdict(list), defaultdict(list)
+    rows = []
+    sources = defaultdict(list)
+    measured = defaultdict(list)
     for line in metrics:
         if line.get("targets") == 0:  # its loss of 0 is no measurement
             line = line | {"loss": None, "grad_norm": None}

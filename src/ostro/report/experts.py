@@ -33,5 +33,6 @@ def _last_loads(probes: Iterable[Record]) -> list[dict[str, Any]]:
     if not loads:
         return []
     values = [[round(count * len(load) / max(1, sum(load)), 3) for count in load] for load in loads.values()]
-    title, rows = f"Each expert's load over the mean, at step {step:,}", [f"layer {layer}" for layer in loads]
+    title = f"Each expert's load over the mean, at step {step:,}"
+    rows = [f"layer {layer}" for layer in loads]
     return [{"title": title, "rows": rows, "across": "expert", "steps": list(range(len(values[0]))), "values": values}]

@@ -62,7 +62,8 @@ def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
         frames[phase].append(_frame(line))
         counts[phase] += 1
         if len(frames[phase]) > MAX_FRAMES:
-            frames[phase], spacing[phase] = frames[phase][::2], 2 * spacing[phase]
+            frames[phase] = frames[phase][::2]
+            spacing[phase] = 2 * spacing[phase]
     phase = "train" if counts["train"] else "validation"
     return {
         "maps": [heat_map(title, rows) for title, rows in maps[phase].items()],

@@ -10,12 +10,16 @@ from typing import Any
 from ostro.bins import BINS, bin_edge
 
 SMALLEST = 2.0**-14  # sizes below this have no place on the axis, and are told as one share
-_PER_SIGN, _FIRST_NON_FINITE = BINS // 2, BINS // 2 - 4
+_PER_SIGN = BINS // 2
+_FIRST_NON_FINITE = BINS // 2 - 4
 
 
 def densities(bins: list[int], counts: list[int]) -> dict[str, Any]:
     """For each bin that is drawn, its share of all values for each octave of its width."""
-    total, drawn, near_zero, non_finite = sum(counts) or 1, {}, 0, 0
+    total = sum(counts) or 1
+    drawn = {}
+    near_zero = 0
+    non_finite = 0
     for index, count in zip(bins, counts):
         size = index % _PER_SIGN
         if size >= _FIRST_NON_FINITE:

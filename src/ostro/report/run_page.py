@@ -42,7 +42,8 @@ def write_report(
     members: dict[str, list[int]] = defaultdict(list)
     for index, run in enumerate(runs):
         members[(bands or {}).get(run.path) or _but_for_seeds(run)].append(index)
-    described, drawn = {}, []
+    described = {}
+    drawn = []
     for indices in members.values():
         histories = []
         for index in indices:
@@ -78,22 +79,27 @@ def _band_name(names: list[str]) -> str:
 
 
 def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict[str, Any], History]:
-    lineage, inherited, began = lineage_of(run), [], 0.0
+    lineage = lineage_of(run)
+    inherited = []
+    began = 0.0
     for ancestor in lineage.ancestors:
         past = _history_until_fork(ancestor, began)
-        began, place = past.axes.time[-1], ancestor.run.path.resolve()
+        began = past.axes.time[-1]
+        place = ancestor.run.path.resolve()
         about = {
             "name": on_page.get(place, place.name),
             "shown": place in on_page,
             "fork": past.axes.at([ancestor.step]),
         }
         inherited.append(about | past.plotted())
-    events, results = list(run.events), list(run.evals)
+    events = list(run.events)
+    results = list(run.evals)
     history = read_history(run.timeline, run.metrics, [*results, *_noise_scales(run)], began)
     abandoned: dict[int, list[tuple[int, float]]] = defaultdict(list)
     for line in run.abandoned:
         abandoned[line["attempt"]].append((line["step"], line["loss"]))
-    launches, steps = [event for event in events if event["event"] == "start"], history.totals["step"]
+    launches = [event for event in events if event["event"] == "start"]
+    steps = history.totals["step"]
     return {
         "name": name,
         "state": _state(run, events, int(steps[-1]) if len(steps) else run.timeline.origin.step, lineage),
@@ -144,7 +150,8 @@ def _count(number: int, noun: str) -> str:
 
 def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) -> dict[str, Any]:
     ends = [event for event in events if event["event"] in STATUSES]
-    last, place = ends[-1] if ends else {"event": "none"}, f"step {step:,} of {run.recipe.train.steps:,}"
+    last = ends[-1] if ends else {"event": "none"}
+    place = f"step {step:,} of {run.recipe.train.steps:,}"
     if last["event"] == "start":
         quiet = time.time() - (run.metrics if run.metrics.path.exists() else run.events).path.stat().st_mtime
         mood = "Training" if quiet < 600 else "Silent"
