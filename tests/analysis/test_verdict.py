@@ -25,7 +25,7 @@ BASE = LLAMA | {
     "probes.every": 0,
     "eval.sample_tokens": 0,
 }
-RATE_RISES = {"optim": {"lr": 1.0, "warmup_steps": 0, "schedule": [[1, 0.01], [55, 0.01], [65, 1]]}}
+LR_RISES = {"optim": {"lr": 1.0, "warmup_steps": 0, "schedule": [[1, 0.01], [55, 0.01], [65, 1]]}}
 
 
 def lines_of(losses, **others):
@@ -72,8 +72,8 @@ def verdict_at(run, step, **options):
     return api.replay(run.path, step, nproc=1, **options).verdict
 
 
-def test_a_rate_that_rose_too_far_is_named_and_no_document_is_blamed(failed):
-    run = failed(RATE_RISES)
+def test_a_learning_rate_that_rose_too_far_is_named_and_no_document_is_blamed(failed):
+    run = failed(LR_RISES)
     before = {path: path.stat().st_mtime_ns for path in run.path.rglob("*")}
     result = api.replay(run.path, 70, nproc=1)
     verdict, text = result.verdict, "\n".join(render.replayed(result))
@@ -87,7 +87,7 @@ def test_a_rate_that_rose_too_far_is_named_and_no_document_is_blamed(failed):
 
 
 def test_a_healthy_step_has_no_verdict(failed):
-    verdict = verdict_at(failed(RATE_RISES), 52)
+    verdict = verdict_at(failed(LR_RISES), 52)
     assert (verdict.cause, verdict.began_at, verdict.experiments) == ("none", None, [])
 
 
@@ -102,10 +102,10 @@ def test_a_record_that_two_replays_contradict_is_the_hardware_and_other_tokens_a
 
 
 def test_without_experiments_no_cause_is_named(failed, monkeypatch):
-    quick = api.replay(failed(RATE_RISES).path, 70, nproc=1, quick=True)
+    quick = api.replay(failed(LR_RISES).path, 70, nproc=1, quick=True)
     assert (quick.verdict.cause, quick.checkpoint, quick.notes) == ("unknown", 60, [])
     monkeypatch.setattr(replaying, "MAX_DETOUR", 5)
-    far = api.replay(failed(RATE_RISES).path, 70, nproc=1)
+    far = api.replay(failed(LR_RISES).path, 70, nproc=1)
     assert far.verdict == quick.verdict and "no experiments" in far.notes[0]
 
 
@@ -134,7 +134,7 @@ def test_the_documents_at_fault_are_not_those_of_a_step_that_was_skipped(failed,
         assert verdict.cause == "data" and {each["step"] for each in verdict.documents} == {62}
 
 
-def test_growing_logits_are_told_from_the_rate_of_the_rest(train, tmp_path):
+def test_growing_logits_are_told_from_the_learning_rate_of_the_rest(train, tmp_path):
     draw = random.Random(0)
     repeats = write_jsonl(tmp_path / "repeats.jsonl", ["".join(draw.sample("QWXZJK", 3)) * 30 for _ in range(200)])
     settings = BASE | {"data.train": str(repeats), "model.layers": 1, "train.steps": 100}  # text that needs attention
@@ -147,13 +147,13 @@ def test_growing_logits_are_told_from_the_rate_of_the_rest(train, tmp_path):
     assert any("optim.groups" in line for line in verdict.evidence)
 
 
-def test_too_much_weight_decay_is_not_taken_for_the_rate(train, failed):
-    fork = {"fork": {"from": str(failed(RATE_RISES).path), "step": 50}, "optim.weight_decay": 20}
+def test_too_much_weight_decay_is_not_taken_for_the_learning_rate(train, failed):
+    fork = {"fork": {"from": str(failed(LR_RISES).path), "step": 50}, "optim.weight_decay": 20}
     verdict = verdict_at(train(overrides=BASE | fork), 60)
     assert verdict.cause == "unknown" and "weight_decay" in verdict.summary
 
 
-def test_an_overflow_is_named_if_fp32_is_sound_and_the_rate_if_it_is_not(train, tmp_path):
+def test_an_overflow_is_named_if_fp32_is_sound_and_the_learning_rate_if_it_is_not(train, tmp_path):
     verdict = verdict_at(train("scaled", {"train.precision": "fp16", "train.loss_scale": 2**40}), 2)
     assert (verdict.cause, verdict.confident) == ("overflow", True)
     with pytest.raises(RunError, match="diverged"):
@@ -162,7 +162,7 @@ def test_an_overflow_is_named_if_fp32_is_sound_and_the_rate_if_it_is_not(train, 
     assert verdict_at(run, run.metrics.last()["step"]).cause == "learning rate"
 
 
-def test_an_absurd_rate_is_named_though_it_leaves_the_loss_of_a_new_model(train, tmp_path):
+def test_an_absurd_learning_rate_is_named_though_it_leaves_the_loss_of_a_new_model(train, tmp_path):
     with pytest.raises(RunError, match="diverged"):
         train(overrides=BASE | {"optim": {"lr": 1e6, "warmup_steps": 3}})
     result = api.replay(tmp_path / "run", 2, nproc=1)
@@ -180,7 +180,7 @@ def test_a_flipped_weight_is_the_hardware(tiny, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_reach_the_same_verdict(failed):
-    run = failed(RATE_RISES | {"train.micro_batch_size": 4, "parallel.shard": "full"})
+    run = failed(LR_RISES | {"train.micro_batch_size": 4, "parallel.shard": "full"})
     one, two = (on_ranks(ranks, replay_step, str(run.path), 70, None, run.recipe.plain()) for ranks in (1, 2))
     assert two[0]["verdict"] == two[1]["verdict"] and one[0]["verdict"]["cause"] == "learning rate"
     assert two[0]["verdict"]["experiments"] == one[0]["verdict"]["experiments"]
@@ -189,6 +189,6 @@ def test_two_ranks_reach_the_same_verdict(failed):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"parallel.tensor": 2, "model.kv_heads": 2}, {"parallel.pipeline": 2}])
 def test_a_divided_model_gets_a_verdict(train, layout):
-    run = train(overrides=BASE | RATE_RISES | layout | {"train.micro_batch_size": 4}, ranks=2)
+    run = train(overrides=BASE | LR_RISES | layout | {"train.micro_batch_size": 4}, ranks=2)
     result, _ = on_ranks(2, replay_step, str(run.path), 70, None, run.recipe.plain())
     assert result["reproduced"] and result["verdict"]["cause"] == "learning rate"

@@ -71,7 +71,7 @@ def test_training_ends_by_writing_a_report_that_tells_the_runs_story(train):
     assert all(
         words in shown["state"]["words"] for words in ("Finished all 90", "which the totals leave out", "resumed once")
     )
-    assert {"Update over weight", "Largest attention logit"} <= {each["title"] for each in shown["inside"]["maps"]}
+    assert {"Update over weight", "Largest attention logit"} <= {each["title"] for each in shown["probes"]["maps"]}
     assert "measured float32 matrix product" in shown["figures"][-1][2]
 
 

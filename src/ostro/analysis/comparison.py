@@ -69,11 +69,10 @@ def _causes(one: RunFolder, other: RunFolder, lines: list[dict[str, Any]]) -> It
 
 
 def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
+    files, other_files = ([source["digest"] for source in run.metadata["data"]] for run in (one, other))
     if one.metadata["tokenizer"] != other.metadata["tokenizer"]:
         yield "data: the tokenizers differ"
-    elif [source["digest"] for source in one.metadata["data"]] != [
-        source["digest"] for source in other.metadata["data"]
-    ]:
+    elif files != other_files:
         yield "data: the training files differ"
     for change in changing_bits(differences(one.recipe, other.recipe), one.recipe, other.recipe):
         kind = {"runtime.threads": "threads", "runtime.device": "device"}.get(change.key, "recipe")

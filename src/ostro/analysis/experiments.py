@@ -74,11 +74,11 @@ class Reruns:
         changes = [Rollback(diverged_at=step, anchor=self.start, passed_from=step, lr_factor=1) for step in steps]
         return self._rerun("without the odd batches", changes)
 
-    def rerun_with_rate(self, factor: float) -> Score:
+    def rerun_with_lr(self, factor: float) -> Score:
         change = Rollback(diverged_at=0, anchor=self.start, passed_from=1, lr_factor=factor)
-        return self._rerun("at a lower rate", [change])
+        return self._rerun("at a lower learning rate", [change])
 
-    def rerun_with_logits_held(self) -> Score | None:
+    def rerun_with_qk_frozen(self) -> Score | None:
         if not any(map(QUERIES_AND_KEYS.fullmatch, self.checkpoint.manifest["shapes"])):
             return None
         return self._rerun("with queries and keys frozen", [], QUERIES_AND_KEYS)

@@ -22,7 +22,7 @@ class Mismatch(NamedTuple):
 
 
 @dataclass
-class Findings:
+class ReplayFindings:
     """The other batches are a few of the healthy past, and are the same ones in every experiment."""
 
     step: int
@@ -54,9 +54,9 @@ class Experiments(Protocol):
 
     def rerun_without(self, steps: list[int]) -> Score: ...
 
-    def rerun_with_rate(self, factor: float) -> Score: ...
+    def rerun_with_lr(self, factor: float) -> Score: ...
 
-    def rerun_with_logits_held(self) -> Score | None:
+    def rerun_with_qk_frozen(self) -> Score | None:
         """None if the model has no queries and keys that are known by name."""
 
     def in_fp32(self) -> tuple[Score, Score] | None:

@@ -40,7 +40,7 @@ class _Group:
 
 
 def traffic(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
-    """For a layout with nothing left `auto`, when each rank runs so many passes."""
+    """For a layout with nothing left `auto`, and `passes` gradient accumulation steps on each rank."""
     yield from _of_data_parallelism(recipe, layout, ranks // layout.model_parts, node, passes)
     element = 4 if recipe.train.precision == "fp32" else 2
     tokens = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len // layout.context
@@ -118,6 +118,5 @@ def _of_data_parallelism(
         yield copies.ring(2 * 4 * everything / size, hides="last pass" if size > 1 else "nothing")
     if recipe.optim.name != "adamw":  # whole parameters go to their owners, and the results to all who hold them
         updated = blocks if recipe.optim.name == "muon" else everything
-        yield _Group(ranks, layout.tensor, node).all_to_all(
-            4 * updated * (1 / size + (size > 1) / ranks), hides="nothing"
-        )
+        share = 1 / size + 1 / ranks if size > 1 else 1
+        yield _Group(ranks, layout.tensor, node).all_to_all(4 * updated * share, hides="nothing")

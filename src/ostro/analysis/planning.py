@@ -52,7 +52,7 @@ class Plan:
     memory_per_rank: dict[str, int]
     gpu: str
     gpu_memory: int
-    utilisation: float  # of the GPU's dense bf16 peak, while it computes
+    utilisation: float  # MFU: the share of the GPU's dense bf16 peak, while it computes
     hours: float
     tensor: int
     stages: list[int]  # the layers in each
@@ -60,7 +60,7 @@ class Plan:
     replicas: int = 1
     context: int = 1
     nodes: int = 1
-    accumulation: int = 1  # a rank's passes in a step
+    accumulation: int = 1  # gradient accumulation steps: a rank's micro-batches in a step
     idle_ranks: int = 0  # that never have a micro-batch
     hours_by_cause: dict[str, float] = field(default_factory=dict)  # compute, recomputation, idle, bubble, network
     bytes_per_step: dict[str, int] = field(default_factory=dict)  # that a rank sends: inside_node, between_nodes
@@ -214,8 +214,8 @@ def _recommend(recipe: Recipe, origin: Ledger, cluster: Cluster, present: _Estim
 
 def _tiers(recipe: Recipe) -> Iterator[tuple[bool, int]]:
     """Whether the weights are divided, and among how many ranks a sequence is: more only if nothing else fits."""
-    most = math.gcd(recipe.model.heads, recipe.data.seq_len) if recipe.runtime.arithmetic == "native" else 1
-    more = [ways for ways in range(recipe.parallel.context + 1, most + 1) if most % ways == 0]
+    max_context = math.gcd(recipe.model.heads, recipe.data.seq_len) if recipe.runtime.arithmetic == "native" else 1
+    more = [ways for ways in range(recipe.parallel.context + 1, max_context + 1) if max_context % ways == 0]
     for context in (recipe.parallel.context, *more):
         yield from ((False, context), (True, context))
 
@@ -229,7 +229,7 @@ def _candidates(recipe: Recipe, cluster: Cluster, divided: bool, context: int) -
     for pipeline, tensor in product(powers, powers):
         ways = {"tensor": tensor, "pipeline": pipeline, "context": context}
         if (
-            divided == (tensor * pipeline == 1)
+            (divided and tensor * pipeline == 1)
             or tensor > cluster.gpus_per_node
             or cluster.ranks % (tensor * pipeline * context * recipe.parallel.expert)
         ):

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from ostro.analysis import growth
+from ostro.analysis.batch_inspection import inspect_batch, odd_documents
 from ostro.analysis.comparison import tokens_differ, unexplained
-from ostro.analysis.examining import examine, odd_documents
 from ostro.analysis.experiments import Reruns, Weights, score
-from ostro.analysis.findings import Findings, Mismatch, Score
+from ostro.analysis.findings import Mismatch, ReplayFindings, Score
 from ostro.analysis.trouble import NO_TARGETS, Trouble, find_trouble, value_of
 from ostro.analysis.verdict import NEAR_ONSET, Verdict, verdict_of
 from ostro.config.recipe import ProbesSection, Recipe
@@ -68,7 +68,7 @@ def replay_step(
     recipe = Recipe.model_validate(trusted)
     with loaded(recipe.plugins, RunError):
         result = _Replayer(world, RunFolder(folder), step, attempt, quick).replay(recipe.probes)
-    return world.broadcast(asdict(result))  # only the leader has the probes
+    return world.broadcast(asdict(result))  # only the main rank has the probes
 
 
 class _Replayer:
@@ -77,7 +77,7 @@ class _Replayer:
         self.attempt, self.recorded = _recorded(run, step, attempt)
         self.trouble = self._trouble_in(self.recorded)
         own = Score(*(value_of(self.recorded[step], key) for key in Score._fields))
-        self.found = Findings(step, self.trouble, _has_own_code(run), own, _changes(run))
+        self.found = ReplayFindings(step, self.trouble, _has_own_code(run), own, _changes(run))
 
         history = _rollbacks(run)
         origin = run.timeline.origin.step
@@ -167,7 +167,7 @@ class _Replayer:
                 if self.trouble:
                     self._score_weights(trainer, self.trouble)
                 if current == step:
-                    found.first_non_finite, documents = examine(trainer, step)
+                    found.first_non_finite, documents = inspect_batch(trainer, step)
                 is_probed = current == step or 0 <= last_usual - current < BASELINE_STEPS
                 # A probe has the weights after its step, and the last healthy step's update may be what did the harm.
                 weights = _probe_weights(trainer, probes) if is_probed and current < step else {}
@@ -283,17 +283,17 @@ def _mismatch(run: RunFolder, trainer: Trainer, line: Record, record: StepRecord
     launches = [launch_of(run, record.step), describe_launch(trainer)]
     lines = [line, record.line()]
     changes = list(setup_differences(*launches))
-    if tokens_differ(lines):
+    if other_tokens := tokens_differ(lines):
         changes.insert(0, "the data: its tokens are not those that it had, so a token file or the cache changed")
     reason = f"That may be because of: {'; '.join(changes)}" if changes else unexplained(launches, lines)
-    if tokens_differ(lines):
+    if other_tokens:
         return Mismatch(record.step, "tokens", reason, record.fingerprint)
     is_on_record = "arithmetic" in launches[0] and "tokens_checksum" in line
     kind: Literal["unexplained", "set-up"] = "unexplained" if is_on_record and not changes else "set-up"
     return Mismatch(record.step, kind, reason, record.fingerprint)
 
 
-def _notes(run: RunFolder, record: StepRecord, found: Findings, collapsed: list[dict[str, Any]]) -> Iterator[str]:
+def _notes(run: RunFolder, record: StepRecord, found: ReplayFindings, collapsed: list[dict[str, Any]]) -> Iterator[str]:
     for line in run.abandoned:
         if line["step"] == record.step and line["attempt"] < record.attempt and line.get("skipped") != record.skipped:
             outcome = f"was skipped: {line['skipped']}" if line.get("skipped") else "was taken"

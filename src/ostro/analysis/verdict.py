@@ -7,15 +7,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ostro.analysis.findings import Experiments, Findings, Mismatch, Score
+from ostro.analysis.findings import Experiments, Mismatch, ReplayFindings, Score
 from ostro.analysis.trouble import MIN_PAST, Trouble
 
 Cause = Literal["data", "learning rate", "attention logits", "overflow", "hardware", "unknown", "none"]
-MIN_HARM = 0.1
-PLAIN_HARM = 0.5  # nats that weights have lost on the other batches
+MIN_HARM = 0.1  # nats that weights have lost on the other batches
+PLAIN_HARM = 0.5  # counts however high the step's own loss is
 LARGE_LOGIT = 100
-LOGIT_GROWTH = 5
-RATE_RISE = 1.5
+LOGIT_GROWTH = 5  # times the healthy value
+LR_RISE = 1.5  # times the healthy median
 SHRUNK = 0.7  # of the weights' norm
 NEAR_ONSET = 3  # steps
 
@@ -31,7 +31,7 @@ class Verdict:
     documents: list[dict[str, Any]] = field(default_factory=list)  # at fault: step, file, record, loss, targets, text
 
 
-def verdict_of(found: Findings, experiments: Experiments | None) -> Verdict:
+def verdict_of(found: ReplayFindings, experiments: Experiments | None) -> Verdict:
     """With no `experiments` it rests on what has been found so far."""
     if found.mismatch and not (found.trouble and found.trouble_recurs):
         return _other_bits(found, found.mismatch, experiments)
@@ -40,7 +40,7 @@ def verdict_of(found: Findings, experiments: Experiments | None) -> Verdict:
     return _Inquiry(found, found.trouble, experiments).verdict()
 
 
-def _other_bits(found: Findings, mismatch: Mismatch, experiments: Experiments | None) -> Verdict:
+def _other_bits(found: ReplayFindings, mismatch: Mismatch, experiments: Experiments | None) -> Verdict:
     step = mismatch.step
     evidence = []
     if found.trouble:
@@ -67,7 +67,7 @@ def _other_bits(found: Findings, mismatch: Mismatch, experiments: Experiments | 
 class _Inquiry:
     """First: are the weights harmed, or is it only this batch? If they are, what must change for them not to be?"""
 
-    def __init__(self, found: Findings, trouble: Trouble, experiments: Experiments | None) -> None:
+    def __init__(self, found: ReplayFindings, trouble: Trouble, experiments: Experiments | None) -> None:
         self.found, self.trouble, self.experiments = found, trouble, experiments
         self.evidence = _observations(found, trouble)
         self.scores: list[dict[str, Any]] = []
@@ -122,30 +122,30 @@ class _Inquiry:
         logits_grew = bool(found.logits and found.logits.value >= max(LARGE_LOGIT, LOGIT_GROWTH * found.logits.usual))
         if experiments is None:
             return self._unknown()
-        rate_rose = trouble.peak_lr >= RATE_RISE * trouble.lr
+        lr_rose = trouble.peak_lr >= LR_RISE * trouble.lr
 
         if odd and self._cures(f"without {_steps(odd)}", experiments.rerun_without(odd), harm):
             summary = f"Learning from {_steps(odd)} harmed the weights. Fork from before that, with guard.skip_steps."
             return self._verdict("data", True, summary, bad_step=odd[0])
-        if logits_grew and self._cures("with queries and keys frozen", experiments.rerun_with_logits_held(), harm):
+        if logits_grew and self._cures("with queries and keys frozen", experiments.rerun_with_qk_frozen(), harm):
             summary = (
                 "The attention logits grew until the model failed. Use model.qk_norm or model.attention_cap, or lower "
                 "the learning rate of the queries and keys."
             )
-            return self._verdict("attention logits", not rate_rose, summary)
+            return self._verdict("attention logits", not lr_rose, summary)
         if found.weights_ratio is not None and found.weights_ratio < SHRUNK:
             summary = "The weights have shrunk, as they do if optim.weight_decay times the learning rate is too large."
             return self._verdict("unknown", False, summary)
-        # With no healthy past, nothing says how far the rate is too high.
+        # With no healthy past, nothing says how far the learning rate is too high.
         factor = 0.1 * min(1.0, trouble.lr / trouble.peak_lr) if trouble.lr and trouble.peak_lr else 0.1
         for lower in (factor, factor / 1e2, factor / 1e5) if len(trouble.healthy) < MIN_PAST else (factor,):
-            score = experiments.rerun_with_rate(lower)
+            score = experiments.rerun_with_lr(lower)
             if self._cures(f"with the learning rate times {lower:.2g}", score, harm):
-                # A low enough rate avoids any harm that comes through the updates, so that alone proves little.
+                # A low enough learning rate avoids any harm from the updates, so that alone proves little.
                 assert found.healthy_other_batches is not None
                 holds = score.loss <= found.healthy_other_batches.loss + MIN_HARM / 2
                 summary = "The updates are too large. Lower optim.lr, or lengthen optim.warmup_steps."
-                return self._verdict("learning rate", rate_rose and holds and not (odd or found.has_own_code), summary)
+                return self._verdict("learning rate", lr_rose and holds and not (odd or found.has_own_code), summary)
         return self._unknown()
 
     def _cures(self, change: str, score: Score | None, harm: float) -> bool:
@@ -163,7 +163,7 @@ class _Inquiry:
             return self._verdict("unknown", False, "Without the experiments, nothing here names a cause.")
         if not self.trouble.healthy:
             return self._verdict("unknown", False, "The run has no healthy past to compare this step with.")
-        return self._verdict("unknown", False, "No experiment singles out the data, the rate or the attention.")
+        return self._verdict("unknown", False, "No experiment singles out the data, the learning rate or attention.")
 
     def _verdict(self, cause: Cause, confident: bool, summary: str, bad_step: int | None = None) -> Verdict:
         documents = [] if bad_step is None else self.found.odd_documents[bad_step]
@@ -175,7 +175,7 @@ class _Inquiry:
             self.scores.append({"experiment": experiment, **score._asdict()})
 
 
-def _observations(found: Findings, trouble: Trouble) -> list[str]:
+def _observations(found: ReplayFindings, trouble: Trouble) -> list[str]:
     """What differs from the healthy past, whatever the cause."""
     lines = [f"At step {found.step} {trouble.symptom}."]
     if trouble.healthy:
@@ -184,7 +184,7 @@ def _observations(found: Findings, trouble: Trouble) -> list[str]:
             f"{found.recorded.grad_norm:.3g}, against {trouble.loss:.3g} and {trouble.norm:.3g} before step "
             f"{trouble.onset}."
         )
-        if trouble.peak_lr >= RATE_RISE * trouble.lr:
+        if trouble.peak_lr >= LR_RISE * trouble.lr:
             lines.append(f"The learning rate had risen to {trouble.peak_lr:.3g}, from a median of {trouble.lr:.3g}.")
     lines += [change for step, change in found.changes.items() if abs(step - trouble.onset) <= 4 * NEAR_ONSET]
     for what, growth in (("largest attention logit", found.logits), ("residual stream's RMS", found.residual)):

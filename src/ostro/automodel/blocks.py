@@ -10,7 +10,7 @@ class Arguments:
     """All that a layer is given beside the stream. It is no tuple, so that FSDP neither copies nor hooks its items."""
 
     def __init__(self, stream: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.stream, self.args, self.kwargs = stream, args, kwargs  # the first is the stream's name, if it had one
+        self.stream, self.args, self.kwargs = stream, args, kwargs  # `stream` is its keyword, if it was passed by one
 
 
 @cache

@@ -13,8 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ostro.automodel.experts import is_experts, stacks_of
 from ostro.automodel.idle_keys import idle_keys
 from ostro.automodel.model import AutoModel
-from ostro.automodel.sample import fill, thin_out
 from ostro.automodel.stock import explaining
+from ostro.automodel.thinning import fill, thin_out
 from ostro.config.architecture import Architecture, Counts
 from ostro.config.measured import StockCounts
 from ostro.model.cost import attended_pairs
@@ -34,9 +34,9 @@ def _measure(values: str, length: int) -> Counts:
     config = Architecture(implementation="transformers", config=json.loads(values))
     with torch_defaults(), seeded(0), explaining(f"This {json.loads(values)['model_type']} fails on {length} tokens"):
         try:
-            return _Count(config).of(length, "meta")
+            return _Counter(config).of(length, "meta")
         except Exception:  # such as a router, whose shapes depend on values; a real mistake fails again
-            return _Count(config).of(length, "cpu")
+            return _Counter(config).of(length, "cpu")
 
 
 class _AnswersNo(DispatchMode):
@@ -48,15 +48,15 @@ class _AnswersNo(DispatchMode):
         return func(*args, **kwargs or {})
 
 
-class _Count:
+class _Counter:
     """Attention counts the pairs that its mask allows, and experts those that a token is sent to."""
 
     def __init__(self, config: Architecture) -> None:
         self.model = AutoModel(config).eval()
         self.counter = FlopCounterMode(display=False)
-        self.apart = 0
-        self.idle = [0] * len(self.model.blocks)
-        self.by_layer = [0] * len(self.model.blocks)
+        self.other_flops = 0  # of attention and experts, which the counter does not see
+        self.idle_parameters = [0] * len(self.model.blocks)  # of the experts that a token is not sent to
+        self.layer_flops = [0] * len(self.model.blocks)
 
     def of(self, length: int, device: str) -> Counts:
         model = self.model
@@ -80,22 +80,22 @@ class _Count:
         tables = _table_parameters(model)
         return Counts(
             layer_parameters=in_blocks,
-            layer_flops=[3 * self.by_layer[first] for first in firsts],  # going backward takes twice the matmuls
+            layer_flops=[3 * self.layer_flops[first] for first in firsts],  # going backward takes twice the matmuls
             norm_parameters=_size(model) - sum(in_blocks) - tables,
             stock=StockCounts(
                 class_name=model.name,
                 table_parameters=tables,
-                idle_parameters=sum(self.idle[first] for first in firsts),
-                outer_flops=3 * (self._so_far() - sum(self.by_layer)),
+                idle_parameters=sum(self.idle_parameters[first] for first in firsts),
+                outer_flops=3 * (self._flops_so_far() - sum(self.layer_flops)),
                 idle_keys=list(idle_keys(model.values)),
             ),
         )
 
-    def _so_far(self) -> int:
-        return self.counter.get_total_flops() + self.apart
+    def _flops_so_far(self) -> int:
+        return self.counter.get_total_flops() + self.other_flops
 
     def _mark(self, layer: int, sign: int, *_: object) -> None:
-        self.by_layer[layer] += sign * self._so_far()
+        self.layer_flops[layer] += sign * self._flops_so_far()
 
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
@@ -103,15 +103,15 @@ class _Count:
         """On tensors [B, H, T, head]."""
         queries, keys = query.shape[2], key.shape[2]
         pairs = attended_pairs(queries, options.get("sliding_window")) if queries == keys else queries * keys
-        self.apart += 2 * pairs * math.prod(query.shape[:2]) * (query.shape[3] + value.shape[3])
+        self.other_flops += 2 * pairs * math.prod(query.shape[:2]) * (query.shape[3] + value.shape[3])
         return query.new_zeros(len(query), queries, query.shape[1], value.shape[3]), None
 
     def _route(self, layer: int, experts: Any, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
         chosen = next(each for each in (*args, *kwargs.values()) if not each.is_floating_point())  # [tokens, k]
         count = len(stacks_of(experts)[0])
-        self.apart += 2 * chosen.numel() * sum(stack.numel() for stack in stacks_of(experts)) // count
+        self.other_flops += 2 * chosen.numel() * sum(stack.numel() for stack in stacks_of(experts)) // count
         own = sum(parameter.numel() for parameter in experts.parameters(recurse=False))
-        self.idle[layer] += own * max(0, count - chosen.shape[-1]) // count
+        self.idle_parameters[layer] += own * max(0, count - chosen.shape[-1]) // count
         return torch.zeros_like(x)
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from ostro.automodel.examining import for_inference as for_inference
-from ostro.automodel.examining import for_training as for_training
+from ostro.automodel.checks import for_inference as for_inference
+from ostro.automodel.checks import for_training as for_training
 from ostro.automodel.files import FolderWeights, as_in_files
 from ostro.automodel.model import AutoModel
 from ostro.automodel.resolving import read_config as read_config

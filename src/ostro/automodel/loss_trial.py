@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ostro.automodel.forward_trial import ForwardTrial
 from ostro.automodel.losses import unused_by
 from ostro.automodel.model import in_general
 from ostro.automodel.stock import refusal
-from ostro.automodel.trial import Trial
 from ostro.config.data import IGNORED
 from ostro.model.auxiliary import merge_rows
 from ostro.model.loss import Objective
@@ -21,7 +21,7 @@ ON_LOGITS: dict[str, Any] = {"chunked_loss": False, "logit_scale": 1.0, "logit_c
 
 
 class LossTrial:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: ForwardTrial) -> None:
         self.trial = trial
         self.model = trial.model
         self.ids = trial.ids

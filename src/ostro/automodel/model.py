@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ostro.automodel.blocks import as_block
 from ostro.automodel.experts import choose_kernel, is_experts
-from ostro.automodel.initial import draw
+from ostro.automodel.initialisation import draw
 from ostro.automodel.losses import cross_entropies, logits_loss, unused_by, with_zero_gradients
 from ostro.automodel.stock import Stock, build_stock, paths_in, refusal
 from ostro.config.architecture import Architecture

@@ -104,7 +104,7 @@ def _refuse_idle_changes(base: Values, values: Values, from_file: Collection[str
 def _vocabulary(recipe: Recipe, values: Values, tokens: int | None) -> int | None:
     """A config that states none follows the tokenizer, and weights grow to hold the tokens that a recipe adds."""
     section = recipe.model
-    tokens = tokens if tokens != 1 else None  # which stands for a tokenizer not yet read
+    tokens = tokens if tokens != 1 else None  # 1 stands for a tokenizer not yet read
     stated = section.vocab_size or values.get("vocab_size")
     if section.stock:  # a resolved recipe has it twice, and either may have been raised
         stated = max(section.vocab_size, values.get("vocab_size") or 0)

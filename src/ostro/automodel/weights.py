@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ostro.automodel.initial import draw
+from ostro.automodel.initialisation import draw
 from ostro.automodel.model import AutoModel
 from ostro.automodel.stock import build_stock
 from ostro.model.weights import WeightSource, state_of

@@ -34,8 +34,10 @@ def describe_ranks(world: World, device: torch.device, threads: int) -> list[Ran
         shares_device = world.local_size > torch.cuda.device_count()
     else:
         shares_device = world.local_size * threads > machine.cores()
-    facts = environment(device)
-    mine = RankInfo(world.rank, facts["host"], str(device), facts["hardware"], facts["versions"], shares_device)
+    metadata = environment(device)
+    mine = RankInfo(
+        world.rank, metadata["host"], str(device), metadata["hardware"], metadata["versions"], shares_device
+    )
     return [RankInfo(**each) for each in world.gather(asdict(mine))]
 
 

@@ -36,20 +36,20 @@ def on_all_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
     if trial.recipe["runtime"]["compile"]:
         log.info("The first step compiles, which can take a minute or two.")
     _run(world, trial, train, REFERENCE, [trial.last_step])
-    with _hushed(logging.WARNING, "Training them again."):
+    with _silenced(logging.WARNING, "Training them again."):
         _run(world, trial, train, REPEAT, [trial.last_step])
     yield _judged(world, trial, REPEAT)
 
     if trial.resume_step == trial.first_step:
         yield Check(RESUME, "skipped", "The recipe has only one step.", "Raise train.steps.")
         return
-    with _hushed(logging.WARNING, f"Training them with a save and a resume at step {trial.resume_step}."):
+    with _silenced(logging.WARNING, f"Training them with a save and a resume at step {trial.resume_step}."):
         _run(world, trial, train, RESUME, [trial.resume_step, trial.last_step])
     yield _judged(world, trial, RESUME)
 
 
 def on_other_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
-    with _hushed(logging.WARNING, f"Training them on {count_ranks(world.size)}."):
+    with _silenced(logging.WARNING, f"Training them on {count_ranks(world.size)}."):
         _run(world, trial, train, RANK_COUNT, [trial.last_step])
     yield _judged(world, trial, RANK_COUNT)
 
@@ -75,7 +75,7 @@ def _run(world: World, trial: Trial, train: Train, name: str, stops: list[int]) 
     run = RunFolder(trial.run_dir(name))
     for stop in stops:
         try:
-            with _hushed(logging.INFO):
+            with _silenced(logging.INFO):
                 ending = train(world, trial.recipe, {"run_dir": str(run.path)}, stop_at=stop)
         except Diverged as error:  # its last line points to the scratch folder, which is about to go
             raise RunError(f"The recipe diverges in its first steps. {str(error).splitlines()[0]}") from None
@@ -92,7 +92,7 @@ def _judged(world: World, trial: Trial, name: str) -> Check:
 
 
 @contextmanager
-def _hushed(level: int, instead: str | None = None) -> Iterator[None]:
+def _silenced(level: int, instead: str | None = None) -> Iterator[None]:
     """The runs' progress would count towards steps that never come, and their warnings are the first run's again."""
     if instead:
         log.info("%s", instead)

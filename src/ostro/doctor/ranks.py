@@ -75,12 +75,12 @@ def check_speed(ranks: list[RankInfo], flops: list[float], precision: str) -> Ch
     usual = statistics.median_high(flops)  # of two ranks, the faster
     slow = [each for each in ranks if flops[each.rank] * SLOW < usual]
     figures = {"flops_per_second": flops}
-    measured = f"{_rate(usual)} a rank in {precision}"
+    measured = f"{_speed(usual)} a rank in {precision}"
     if not slow:
-        spread = f", from {_rate(min(flops))} to {_rate(max(flops))}" if len(ranks) > 1 else ""
+        spread = f", from {_speed(min(flops))} to {_speed(max(flops))}" if len(ranks) > 1 else ""
         return Check("matmul speed", "passed", f"{measured}{spread}.", figures=figures)
     slow.sort(key=lambda each: flops[each.rank])
-    measured += f", but only {listed(f'{_rate(flops[each.rank])} on {each}' for each in slow)}."
+    measured += f", but only {listed(f'{_speed(flops[each.rank])} on {each}' for each in slow)}."
     gross = any(
         flops[each.rank] * GROSSLY_SLOW[each.device.partition(":")[0]] < usual and not each.shares_device
         for each in slow
@@ -99,5 +99,5 @@ def _outvoted(values: Sequence[str]) -> list[int]:
     return [rank for rank, value in enumerate(values) if value != usual or 2 * votes <= len(values)]
 
 
-def _rate(flops: float) -> str:
+def _speed(flops: float) -> str:
     return f"{flops / 1e12:.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:.1f} GFLOP/s"

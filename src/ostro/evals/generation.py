@@ -1,4 +1,4 @@
-"""Sampling, with a key-value cache."""
+"""Sampling, with a KV cache."""
 
 import logging
 import re

@@ -122,9 +122,8 @@ def _wikitext(task: EvalTask) -> Evaluate:
 
 def _lambada(task: EvalTask) -> Evaluate:
     read = _texts(task, *_located(task, "EleutherAI/lambada_openai", "default"))
-    passages = [line for text, whole in read() for line in (text.split("\n") if whole else [text]) if line][
-        : task.limit
-    ]
+    lines = (line for text, whole in read() for line in (text.split("\n") if whole else [text]))
+    passages = list(islice(filter(None, lines), task.limit))
     if lone := next((text for text in passages if not text.rpartition(" ")[0].strip()), None):
         raise InputError(f"{task.label}: a passage needs a context and a last word, but one is {lone[:60]!r}.")
 

@@ -9,11 +9,11 @@ from ostro.data.companions import CARD_MARK, front_matter
 _NOTICES = "notices carried over"
 
 
-def model_card(class_name: str, facts: dict[str, Any], base_card: bytes, notices: Iterable[str]) -> str:
-    """Facts stand in an indented code block, one to a line, where a user's text cannot become markup."""
+def model_card(class_name: str, metadata: dict[str, Any], base_card: bytes, notices: Iterable[str]) -> str:
+    """The metadata stands in an indented code block, one to a line, where a user's text cannot become markup."""
     if listed := ", ".join(notices):
-        facts = facts | {_NOTICES: listed}
-    lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in facts.items()]
+        metadata = metadata | {_NOTICES: listed}
+    lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in metadata.items()]
     block = "\n".join(f"    {_printable(line)}" for line in lines)
     return (
         f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{_licence(base_card)}"

@@ -493,7 +493,7 @@ FAMILIES = {
 }
 
 
-OFFER = "To train transformers' own class instead, set model.implementation=transformers."
+_OFFER = "To train transformers' own class instead, set model.implementation=transformers."
 
 
 def open_config(values: Values, origin: str, implementation: str | None = None) -> tuple[Family, Architecture]:
@@ -502,7 +502,7 @@ def open_config(values: Values, origin: str, implementation: str | None = None) 
         try:
             return read_config(values, origin)
         except InputError as error:
-            raise InputError(f"{error} {OFFER}" if implementation else str(error)) from None
+            raise InputError(f"{error} {_OFFER}" if implementation else str(error)) from None
     model = transformers_implementation().read_config(values, origin)
     return family_of(model), model
 

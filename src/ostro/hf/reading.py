@@ -40,10 +40,9 @@ class StoredWeights:
         dtypes = set()
         heads = [f"{naming.module('head')}.weight", "lm_head.weight"]
         for name, place in places(naming, shapes, model.heads).items():
-            spellings = [name, name.removeprefix(f"{naming.body}."), *heads * (place.ours == ["head"])]
-            if (
-                place.ours == ["embedding.tokens"] and model.tie_embeddings
-            ):  # either of a tied pair may be the one saved
+            spellings = [name, name.removeprefix(f"{naming.body}.")]
+            is_tied = place.ours == ["embedding.tokens"] and model.tie_embeddings
+            if place.ours == ["head"] or is_tied:  # either of a tied pair may be the one saved
                 spellings += heads
             key = next((spelling for spelling in spellings if spelling in stored), None)
             if key is None:

@@ -168,9 +168,8 @@ def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> di
     held: dict[str, list[str]] = {}
     for name in shapes:
         module, _, kind = name.rpartition(".") if name.endswith((".weight", ".bias")) else (name, "", "weight")
-        held.setdefault(naming.module(name) if ".experts." in name else f"{naming.module(module)}.{kind}", []).append(
-            name
-        )
+        theirs = naming.module(name) if ".experts." in name else f"{naming.module(module)}.{kind}"
+        held.setdefault(theirs, []).append(name)
     found = {}
     for theirs, ours in held.items():
         mixture, of_experts, _ = ours[0].partition(".experts.")

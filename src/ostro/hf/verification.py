@@ -113,17 +113,17 @@ def _first(output: Any) -> Tensor:
 
 @torch.no_grad()
 def compare(model: Transformer, traces: list[Trace]) -> Agreement:
-    comparison = Agreement()
+    agreement = Agreement()
     for trace in traces:
         ids = torch.tensor([trace.tokens])
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 if name in trace.choices:
                     hooks.enter_context(module.register_forward_hook(partial(_settle_ties, trace.choices[name])))
-            _compare_logits(model(ids)[0], trace.logits, comparison)
+            _compare_logits(model(ids)[0], trace.logits, agreement)
             if trace.outputs and model.config.is_built_in:
-                _compare_sub_blocks(model, ids, trace, comparison)
-    return comparison
+                _compare_sub_blocks(model, ids, trace, agreement)
+    return agreement
 
 
 def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ours: Tensor) -> Tensor:
@@ -136,15 +136,15 @@ def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ou
     return theirs.where(((mine - other).abs() <= NEAR_TIE * mine.abs()).all(-1, keepdim=True), ours)
 
 
-def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Agreement) -> None:
+def _compare_logits(ours: Tensor, theirs: Tensor, agreement: Agreement) -> None:
     """In float64: in fp32 the rounding of the KL itself is near 1e-6."""
     rows = max(1, 2**22 // ours.shape[1])
     for mine, other in zip(ours.split(rows), theirs[:, : ours.shape[1]].split(rows)):
         mine, other = mine.double(), other.double()
         log_p, log_q = other.log_softmax(1), mine.log_softmax(1)
-        comparison.kl += (log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0).nan_to_num(torch.inf, torch.inf).tolist()
-        comparison.max_abs_diff = max(comparison.max_abs_diff, float((mine - other).abs().nan_to_num(torch.inf).max()))
-        comparison.agreeing += int((mine.argmax(1) == other.argmax(1)).sum())
+        agreement.kl += (log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0).nan_to_num(torch.inf, torch.inf).tolist()
+        agreement.max_abs_diff = max(agreement.max_abs_diff, float((mine - other).abs().nan_to_num(torch.inf).max()))
+        agreement.agreeing += int((mine.argmax(1) == other.argmax(1)).sum())
 
 
 def _relative_error(ours: Tensor, theirs: Tensor) -> float:
@@ -153,17 +153,16 @@ def _relative_error(ours: Tensor, theirs: Tensor) -> float:
     return float(((ours - theirs).norm(dim=-1) / sizes.clamp(min=float(sizes.median()) or 1e-30)).max())
 
 
-def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, comparison: Agreement) -> None:
+def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, agreement: Agreement) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def note(name: str, error: float, noise: float = 0.0) -> None:
-        if not error <= comparison.errors.get(name, -1.0):
-            comparison.errors[name] = error
-            comparison.tolerances[name] = max(MIN_TOLERANCE, NOISE_FACTOR * noise)
+        if not error <= agreement.errors.get(name, -1.0):
+            agreement.errors[name] = error
+            agreement.tolerances[name] = max(MIN_TOLERANCE, NOISE_FACTOR * noise)
 
     def swap(name: str, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
         theirs = trace.outputs[name]
-        noise = 0.0
         if name == "embedding":
             note(name, _relative_error(output[0], theirs))
             return theirs, output[1]

@@ -16,7 +16,6 @@ from torch import Tensor
 from ostro.config.architecture import Architecture
 from ostro.data import companions
 from ostro.data.companions import CARD, NOTICES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
-from ostro.data.companions import CARD_MARK as CARD_MARK
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
@@ -40,7 +39,7 @@ def write_model(
     model: Architecture,
     weights: WeightSource,
     tokenizer: Tokenizer | None,
-    facts: dict[str, Any],
+    metadata: dict[str, Any],
     dtype: torch.dtype = torch.float32,
     carried: Sequence[Path] = (),
     original: Files | None = None,
@@ -61,7 +60,7 @@ def write_model(
         ids = _write_original(staging, original) if original else _write_tokenizer(staging, tokenizer, model)
         config = family.config_of(model, ids) | {"torch_dtype": str(dtype).removeprefix("torch.")}
         write_json(staging / "config.json", config)
-        write_text(staging / CARD, model_card(family.class_name, facts, base.get(CARD, b""), notices))
+        write_text(staging / CARD, model_card(family.class_name, metadata, base.get(CARD, b""), notices))
         for file in carried:
             shutil.copyfile(file, staging / file.name)
         _move_in(staging, out, stale)

@@ -86,7 +86,8 @@ def _activation_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
                     title = _TITLES.get((kind, part, statistic, key))
                     shown = () if part == "attention.attend" and statistic in _SHOWN else _SHOWN.get(statistic, values)
                     if not title and key in shown:
-                        title = f"{part or 'block'}: {statistic} {key}" + " of the gradient" * (kind != "activation")
+                        of_what = "" if kind == "activation" else " of the gradient"
+                        title = f"{part or 'block'}: {statistic} {key}{of_what}"
                     if title and not isinstance(value, list):
                         yield title, layer, value / scale_in(line, kind) if value and key == "rms" else value
 

@@ -109,7 +109,7 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
         "abandoned": [history.axes.series(*zip(*points)) for points in abandoned.values()],
         "marks": _marks(events, history.axes),
         "events": [[e["step"], e["time"], e["event"], _details(e)] for e in _most_telling(events)],
-        "inside": heat_maps_of(run.probes),
+        "probes": heat_maps_of(run.probes),
         "experts": expert_maps(run.metrics, run.probes) if run.recipe.model.experts else [],
         "samples": [[line["step"], line["text"]] for line in results if line["task"] == "sample"][-5:],
         "recipe": dump_yaml(run.recipe.plain()),
@@ -166,9 +166,13 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
     skips = len({event["step"] for event in events if event["event"] == "skip"})
     lost = [event["flops_lost"] for event in events if event["event"] == "rollback"]
     overflows = len({event["step"] for event in events if event["event"] == "loss scale" and event["skipped"]})
-    story = [f"It skipped {_count(skips, 'step')}."] * bool(skips)
-    story += [f"The fp16 loss scale overflowed in {_count(overflows, 'step')}, with no update."] * bool(overflows)
-    story = story or ["No step was skipped."]
+    story = []
+    if skips:
+        story.append(f"It skipped {_count(skips, 'step')}.")
+    if overflows:
+        story.append(f"The fp16 loss scale overflowed in {_count(overflows, 'step')}, with no update.")
+    if not story:
+        story.append("No step was skipped.")
     if lost:
         story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
     if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
@@ -201,7 +205,7 @@ def _figures(run: RunFolder, history: History, launches: list[Record]) -> list[l
     per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
     validation = [pair for pair in history.measures["evaluations"].items() if pair[0].startswith("validation (")]
     return [
-        ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} steps" * (len(recent) > 1)],
+        ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} steps" if len(recent) > 1 else ""],
         *([label, f"{losses[-1]:.3f}", f"at step {steps[-1]:,.0f}"] for label, (steps, losses) in validation),
         *figures,
         ["tokens", f"{columns['tokens'][-1]:,.0f}", f"{columns['flops'][-1]:.3g} FLOPs"],

@@ -75,9 +75,9 @@ function showDetails(parent, run) {
     return parent.lastChild;
   };
   const inside = section("Inside the model");
-  if (run.inside.frames.length) showHistograms(inside, run.inside.frames);
-  run.inside.maps.forEach((map) => showHeatMap(inside, map));
-  if (!run.inside.maps.length && !run.inside.frames.length) inside.append(element("p", "note wide", "No probes yet: see probes.every."));
+  if (run.probes.frames.length) showHistograms(inside, run.probes.frames);
+  run.probes.maps.forEach((map) => showHeatMap(inside, map));
+  if (!run.probes.maps.length && !run.probes.frames.length) inside.append(element("p", "note wide", "No probes yet: see probes.every."));
   if (run.experts.length) {
     const experts = section("Experts");
     run.experts.forEach((map) => showHeatMap(experts, map));

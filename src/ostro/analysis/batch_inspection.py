@@ -12,7 +12,7 @@ from ostro.probes.non_finite import NonFiniteTracer
 from ostro.train.trainer import Trainer
 
 
-def examine(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[dict[str, Any]]]:
+def inspect_batch(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[dict[str, Any]]]:
     """An eager pass over the step: what went non-finite first, and the documents with the highest loss."""
     tracer = NonFiniteTracer(trainer.model)
     windows = trainer.batches.windows(step)

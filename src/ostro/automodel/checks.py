@@ -3,10 +3,10 @@
 import logging
 
 from ostro.automodel.files import refuse_quantised
+from ostro.automodel.forward_trial import trying
 from ostro.automodel.loss_trial import LossTrial
 from ostro.automodel.model import AutoModel
 from ostro.automodel.stock import explaining, refusal
-from ostro.automodel.trial import trying
 from ostro.config.architecture import Architecture
 from ostro.config.measured import Findings
 from ostro.config.recipe import Recipe

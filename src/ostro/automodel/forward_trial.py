@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ostro.automodel.model import AutoModel
-from ostro.automodel.sample import fill, thin_out
 from ostro.automodel.stock import explaining, refusal
+from ostro.automodel.thinning import fill, thin_out
 from ostro.config.architecture import Architecture
 from ostro.config.measured import Findings
 from ostro.model.attention import KVCache
@@ -25,7 +25,7 @@ CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 @contextmanager
-def trying(config: Architecture, length: int) -> Iterator["Trial"]:
+def trying(config: Architecture, length: int) -> Iterator["ForwardTrial"]:
     """On one thread, since what is found here decides the bits."""
     model = AutoModel(config)
     with (
@@ -33,10 +33,10 @@ def trying(config: Architecture, length: int) -> Iterator["Trial"]:
         repeatable(torch.device("cpu"), 1),
         explaining(f"A trial of {model.name} failed"),
     ):
-        yield Trial(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
+        yield ForwardTrial(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
 
 
-class Trial:
+class ForwardTrial:
     """One block of each kind, with fresh weights, on two rows of random tokens."""
 
     def __init__(self, model: AutoModel, length: int) -> None:
