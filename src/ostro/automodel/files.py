@@ -128,7 +128,7 @@ class FolderWeights:
                     raise InputError(f"{folder} holds {name} twice: as {next(iter(origin.keys))} and as {key}.")
                 origin.keys[key] = pattern
                 continue
-            ignored = stock._keys_to_ignore_on_load_unexpected or ()  # such as DeepSeek's layer for a second token
+            ignored = stock._keys_to_ignore_on_load_unexpected or ()  # such as DeepSeek's multi-token prediction
             is_known = name in derived or f"{stock.base_model_prefix}.{name}" in derived or OLD_BUFFERS.fullmatch(key)
             if not (is_known or any(re.search(each, name) for each in ignored)):
                 raise InputError(f"{folder} holds {key}, for which its config has no place.")
