@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from ostro import api
 from ostro.runs.folder import RunFolder
 from tests.automodel.recipes import FAMILIES, train_each
+from tests.automodel.test_weights import stock
 from tests.ranks import on_ranks, train_on
 from tests.support import bits, events
 
@@ -108,10 +109,9 @@ def test_the_moving_average_is_exported_as_the_stock_class(recipe_of, run_of, tm
 
 def test_a_replay_names_the_module_that_is_not_finite(recipe_of, tmp_path):
     """Falcon changes its modules' outputs in place."""
-    api.export(train_on(1, recipe_of("falcon"), tmp_path / "sound", stop_at=1).path, tmp_path / "model", verify=False)
-    weights = load_file(tmp_path / "model/model.safetensors")
-    weights["transformer.h.2.mlp.dense_h_to_4h.weight"][:] = 3e38
-    save_file(weights, tmp_path / "model/model.safetensors")
+    model = stock("falcon")
+    model.transformer.h[2].mlp.dense_h_to_4h.weight.data.fill_(3e38)
+    model.save_pretrained(tmp_path / "model")
     recipe = recipe_of("falcon") | {"model": {"implementation": "transformers", "from": str(tmp_path / "model")}}
     with pytest.raises(api.RunError):
         train_on(1, recipe, tmp_path / "run")

@@ -25,7 +25,7 @@ def changed_keys(old: Values, new: Values) -> set[str]:
 def idle_keys(values: Values) -> dict[str, str]:
     """Each with the reason, and what to do."""
     config = stock_config(values)
-    known = _keys_read_by(config_class(values))
+    known = _keys_read_by(config_class(values)) | config.attribute_map.keys()
     settled = flatten(config.to_dict())
     own = settled.keys() | config.attribute_map.keys()
     nested = {leaf: name for name in settled if (leaf := name.rpartition(".")[2]) not in own}
@@ -63,11 +63,14 @@ def _with_rope_keys(values: Values) -> Values:
 
 @cache
 def _keys_read_by(kind: Any) -> set[str]:
-    """From the source: the fields and attributes of a config's class, what its model reads of it, and any string."""
+    """From the source: the fields and attributes of a config's class, what its model reads of it, and quoted words.
+
+    A dictionary's keys do not count: in a config's class they name modules, for parallelism.
+    """
     of_config = _source_of(kind.__mro__[:-1])
     of_model = _source_of([MODEL_FOR_CAUSAL_LM_MAPPING[kind]]) + inspect.getsource(modeling_rope_utils)
     fields = re.findall(r"(?<=self\.)\w+|(?<=^    )\w+(?=: )", of_config, re.MULTILINE)
-    return {*fields, *re.findall(r"""(?<=config\.)\w+|(?<=["'])\w+(?=["'])""", of_config + of_model)}
+    return {*fields, *re.findall(r"""(?<=config\.)\w+|(?<=["'])\w+(?=["'](?!:))""", of_config + of_model)}
 
 
 def _source_of(classes: Iterable[type]) -> str:
