@@ -71,7 +71,7 @@ def test_training_ends_by_writing_a_report_that_tells_the_runs_story(train):
     assert all(
         words in shown["state"]["words"] for words in ("Finished all 90", "which the totals leave out", "resumed once")
     )
-    assert {"Update over weight", "Largest attention logit"} <= {each["title"] for each in shown["inside"]["maps"]}
+    assert {"Update over weight", "Largest attention logit"} <= {each["title"] for each in shown["probes"]["maps"]}
     assert "measured float32 matrix product" in shown["figures"][-1][2]
 
 
@@ -110,6 +110,13 @@ def test_abandoned_steps_beyond_the_record_are_in_their_place(train):
     (shown,) = data_of(Path(api.report(run.path)))["runs"]
     assert shown["marks"]["rollback"]["tokens"][0] == run.timeline.after(rollback["step"]).tokens
     assert shown["marks"]["rollback"]["time"][0] > shown["curves"]["loss"]["time"][-1]
+
+
+def test_the_gradient_noise_scale_has_a_chart(train):
+    run = train(overrides={"probes.every": 2, "probes.noise_scale": True})
+    scales = [line["gradient_noise"]["model"]["noise_scale"]["smoothed"] for line in run.probes]
+    (shown,) = data_of(Path(api.report(run.path)))["runs"]
+    assert shown["evaluations"]["Gradient noise scale: tokens, smoothed"]["y"] == list(filter(None, scales)) != []
 
 
 def test_the_map_of_gradients_leaves_the_loss_scale_out():

@@ -24,7 +24,8 @@ class Comparison:
 
 def compare_runs(one: RunFolder, other: RunFolder) -> Comparison:
     first, second = ({line["step"]: [line[key] for key in COMPARED] for line in run.metrics} for run in (one, other))
-    shared, ends = sorted(first.keys() & second.keys()), (max(first, default=0), max(second, default=0))
+    shared = sorted(first.keys() & second.keys())
+    ends = (max(first, default=0), max(second, default=0))
     if not shared:
         raise InputError(f"{one.path} and {other.path} have no step in common to compare.")
     step = next((step for step in shared if first[step] != second[step]), None)
@@ -68,11 +69,10 @@ def _causes(one: RunFolder, other: RunFolder, lines: list[dict[str, Any]]) -> It
 
 
 def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
+    files, other_files = ([source["digest"] for source in run.metadata["data"]] for run in (one, other))
     if one.metadata["tokenizer"] != other.metadata["tokenizer"]:
         yield "data: the tokenizers differ"
-    elif [source["digest"] for source in one.metadata["data"]] != [
-        source["digest"] for source in other.metadata["data"]
-    ]:
+    elif files != other_files:
         yield "data: the training files differ"
     for change in changing_bits(differences(one.recipe, other.recipe), one.recipe, other.recipe):
         kind = {"runtime.threads": "threads", "runtime.device": "device"}.get(change.key, "recipe")

@@ -22,7 +22,7 @@ class Mismatch(NamedTuple):
 
 
 @dataclass
-class Findings:
+class ReplayFindings:
     """The other batches are a few of the healthy past, and are the same ones in every experiment."""
 
     step: int
@@ -43,8 +43,8 @@ class Findings:
     healthy_other_batches: Score | None = None
     healthy_this_batch: Score | None = None
     odd_batches: dict[int, Score] = field(default_factory=dict)  # by step, from the onset on
-    odd_documents: list[dict[str, Any]] = field(default_factory=list)  # of the first of those
     learned_from: list[int] = field(default_factory=list)  # those of them that were not skipped
+    odd_documents: dict[int, list[dict[str, Any]]] = field(default_factory=dict)  # of the first of those, and of `step`
 
 
 class Experiments(Protocol):
@@ -54,9 +54,9 @@ class Experiments(Protocol):
 
     def rerun_without(self, steps: list[int]) -> Score: ...
 
-    def rerun_with_rate(self, factor: float) -> Score: ...
+    def rerun_with_lr(self, factor: float) -> Score: ...
 
-    def rerun_with_logits_held(self) -> Score | None:
+    def rerun_with_qk_frozen(self) -> Score | None:
         """None if the model has no queries and keys that are known by name."""
 
     def in_fp32(self) -> tuple[Score, Score] | None:

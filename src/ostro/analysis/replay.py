@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from ostro.analysis import growth
+from ostro.analysis.batch_inspection import inspect_batch, odd_documents
 from ostro.analysis.comparison import tokens_differ, unexplained
-from ostro.analysis.examining import examine, odd_documents
 from ostro.analysis.experiments import Reruns, Weights, score
-from ostro.analysis.findings import Findings, Mismatch, Score
-from ostro.analysis.trouble import Trouble, find_trouble, value_of
+from ostro.analysis.findings import Mismatch, ReplayFindings, Score
+from ostro.analysis.trouble import NO_TARGETS, Trouble, find_trouble, value_of
 from ostro.analysis.verdict import NEAR_ONSET, Verdict, verdict_of
 from ostro.config.recipe import ProbesSection, Recipe
 from ostro.data.batches import phase_starts
@@ -68,7 +68,7 @@ def replay_step(
     recipe = Recipe.model_validate(trusted)
     with loaded(recipe.plugins, RunError):
         result = _Replayer(world, RunFolder(folder), step, attempt, quick).replay(recipe.probes)
-    return world.broadcast(asdict(result))  # only the leader has the probes
+    return world.broadcast(asdict(result))  # only the main rank has the probes
 
 
 class _Replayer:
@@ -77,9 +77,10 @@ class _Replayer:
         self.attempt, self.recorded = _recorded(run, step, attempt)
         self.trouble = self._trouble_in(self.recorded)
         own = Score(*(value_of(self.recorded[step], key) for key in Score._fields))
-        self.found = Findings(step, self.trouble, _has_own_code(run), own, _changes(run))
+        self.found = ReplayFindings(step, self.trouble, _has_own_code(run), own, _changes(run))
 
-        history, origin = _rollbacks(run), run.timeline.origin.step
+        history = _rollbacks(run)
+        origin = run.timeline.origin.step
         # Later rollbacks replaced everything after their anchors, checkpoints included.
         self.latest = min([step - 1, *(each.anchor for each in history[self.attempt :])])
         onset = self.trouble.onset if self.trouble else step
@@ -108,7 +109,8 @@ class _Replayer:
         return find_trouble([lines[step] for step in sorted(lines)], phase_starts(self.run.recipe.data))
 
     def replay(self, settings: ProbesSection) -> Replay:
-        found, until = self.found, min(self.start, self.latest)
+        found = self.found
+        until = min(self.start, self.latest)
         usual = [line for line in self._probes_on_record() if line["step"] <= until][-BASELINE_PROBES:]
         record, seen, documents = self._pass(_every_probe(settings), usual)
         observed = [growth.attention_logits(seen, usual), growth.residual_stream(seen, usual)]
@@ -149,7 +151,9 @@ class _Replayer:
 
     def _pass(self, settings: ProbesSection, usual: list[Record]) -> tuple[StepRecord, Record, list[dict[str, Any]]]:
         """From the checkpoint to the step. Adds to the findings, and the probes of healthy steps to `usual`."""
-        found, step, lines = self.found, self.step, dict(self.recorded)
+        found = self.found
+        step = self.step
+        lines = dict(self.recorded)
         # A probe's activations are those of the weights before its step.
         last_usual = step - 1
         if self.trouble:
@@ -163,7 +167,7 @@ class _Replayer:
                 if self.trouble:
                     self._score_weights(trainer, self.trouble)
                 if current == step:
-                    found.first_non_finite, documents = examine(trainer, step)
+                    found.first_non_finite, documents = inspect_batch(trainer, step)
                 is_probed = current == step or 0 <= last_usual - current < BASELINE_STEPS
                 # A probe has the weights after its step, and the last healthy step's update may be what did the harm.
                 weights = _probe_weights(trainer, probes) if is_probed and current < step else {}
@@ -182,7 +186,8 @@ class _Replayer:
 
     def _score_weights(self, trainer: Trainer, trouble: Trouble) -> None:
         """Before each step."""
-        found, done = self.found, trainer.state.step
+        found = self.found
+        done = trainer.state.step
         if done == self.step - 1:
             found.other_batches = score(trainer, self.step, self.reruns.other_batches)
         if trouble.healthy and done in (self.start, self.last_healthy):
@@ -195,16 +200,17 @@ class _Replayer:
         """Under healthy weights. Those between the onset and the step matter only if the trouble began with one."""
         found = self.found
         found.healthy_step = trainer.state.step
-        for step in range(found.healthy_step + 1, self.step + 1):
+        steps = range(found.healthy_step + 1, self.step + 1)
+        skipped = {step: self.recorded.get(step, {}).get("skipped") for step in steps}
+        for step in (step for step in steps if skipped[step] != NO_TARGETS):
             if step < trouble.onset + NEAR_ONSET or found.odd_batches or step == self.step:
                 found.healthy_this_batch = own = score(trainer, self.step, [step])
                 if abs(own.loss - others.loss) > trouble.margin or own.grad_norm > ODD_NORM * others.grad_norm:
                     found.odd_batches[step] = own
-        found.learned_from = [
-            step for step in found.odd_batches if step < self.step and not self.recorded.get(step, {}).get("skipped")
-        ]
-        if found.odd_batches:
-            found.odd_documents = odd_documents(trainer, min(found.odd_batches), others.loss)
+        found.learned_from = [step for step in found.odd_batches if step < self.step and not skipped[step]]
+        for step in (*found.learned_from[:1], self.step):
+            if step in found.odd_batches:
+                found.odd_documents[step] = odd_documents(trainer, step, others.loss)
 
 
 def _other_batches(trouble: Trouble, start: int, step: int) -> list[int]:
@@ -274,19 +280,20 @@ def _probe_weights(trainer: Trainer, probes: Probes) -> Record:
 
 
 def _mismatch(run: RunFolder, trainer: Trainer, line: Record, record: StepRecord) -> Mismatch:
-    launches, lines = [launch_of(run, record.step), describe_launch(trainer)], [line, record.line()]
+    launches = [launch_of(run, record.step), describe_launch(trainer)]
+    lines = [line, record.line()]
     changes = list(setup_differences(*launches))
-    if tokens_differ(lines):
+    if other_tokens := tokens_differ(lines):
         changes.insert(0, "the data: its tokens are not those that it had, so a token file or the cache changed")
     reason = f"That may be because of: {'; '.join(changes)}" if changes else unexplained(launches, lines)
-    if tokens_differ(lines):
+    if other_tokens:
         return Mismatch(record.step, "tokens", reason, record.fingerprint)
     is_on_record = "arithmetic" in launches[0] and "tokens_checksum" in line
     kind: Literal["unexplained", "set-up"] = "unexplained" if is_on_record and not changes else "set-up"
     return Mismatch(record.step, kind, reason, record.fingerprint)
 
 
-def _notes(run: RunFolder, record: StepRecord, found: Findings, collapsed: list[dict[str, Any]]) -> Iterator[str]:
+def _notes(run: RunFolder, record: StepRecord, found: ReplayFindings, collapsed: list[dict[str, Any]]) -> Iterator[str]:
     for line in run.abandoned:
         if line["step"] == record.step and line["attempt"] < record.attempt and line.get("skipped") != record.skipped:
             outcome = f"was skipped: {line['skipped']}" if line.get("skipped") else "was taken"

@@ -32,7 +32,8 @@ class SweptRun:
 
 
 def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
-    run, failure = sweep.run(name), sweep.failure(name)
+    run = sweep.run(name)
+    failure = sweep.failure(name)
     if not run.exists():
         state = "running" if is_being_opened(run) else "failed" if failure else "waiting"
         return SweptRun(settings, str(run.path), state, None, error=failure)
@@ -43,7 +44,8 @@ def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
 
 
 def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> SweptRun:
-    status, reasons = status_of(run), Counter(line.get("skipped") for line in run.metrics.undamaged())
+    status = status_of(run)
+    reasons = Counter(line.get("skipped") for line in run.metrics.undamaged())
     found = SweptRun(
         settings,
         str(run.path),
@@ -60,12 +62,12 @@ def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> Swep
         return found
     ends = [line for line in run.evals if line["task"] == "validation" and line["step"] == status.steps]
     losses = {line["name"]: line["loss"] for line in ends if line["loss"] is not None}
-    scored = {name: _scored(run, name) for name in losses}
+    scored = {name: scored_text_hash(run, name) for name in losses}
     return replace(found, loss=ends[0]["loss"] if ends else None, validation=losses, scored=scored)
 
 
-def _scored(run: RunFolder, name: str) -> str:
-    """Documents that are held out go with the training data."""
+def scored_text_hash(run: RunFolder, name: str) -> str:
+    """Equal for runs whose losses on a validation set can be compared. Held-out documents go with the training data."""
     if run.recipe.data.validation:
         text = run.metadata.get("scored_text", {}).get(f"validation ({name})")
     else:
@@ -75,7 +77,8 @@ def _scored(run: RunFolder, name: str) -> str:
 
 def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
     """The finished runs, as `scaling` reads them."""
-    sets, text = list(dict.fromkeys(name for run in runs for name in run.validation)), io.StringIO()
+    sets = list(dict.fromkeys(name for run in runs for name in run.validation))
+    text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     header = [*runs[0].settings, "parameters", "tokens", "flops", "loss", "skips", "rollbacks"]
     writer.writerow(map(_as_text, [*header, *(f"validation ({name})" for name in sets)]))

@@ -43,7 +43,8 @@ def check_arithmetic(ranks: list[RankInfo], results: list[Measurement]) -> Check
         worst = max(result.error for result in results)
         measured = f"Every kernel repeats its bits, and a matmul is within {worst:.1f} epsilon of fp64's."
         return Check("arithmetic", "passed", measured, figures=figures)
-    findings, advice = [], TEST_THE_DEVICE
+    findings = []
+    advice = TEST_THE_DEVICE
     if wrong:
         errors = listed(f"{results[rank].error:.3g} epsilon on {ranks[rank]}" for rank in wrong)
         findings.append(f"A matmul is off fp64's by {errors}.")
@@ -74,12 +75,12 @@ def check_speed(ranks: list[RankInfo], flops: list[float], precision: str) -> Ch
     usual = statistics.median_high(flops)  # of two ranks, the faster
     slow = [each for each in ranks if flops[each.rank] * SLOW < usual]
     figures = {"flops_per_second": flops}
-    measured = f"{_rate(usual)} a rank in {precision}"
+    measured = f"{_speed(usual)} a rank in {precision}"
     if not slow:
-        spread = f", from {_rate(min(flops))} to {_rate(max(flops))}" if len(ranks) > 1 else ""
+        spread = f", from {_speed(min(flops))} to {_speed(max(flops))}" if len(ranks) > 1 else ""
         return Check("matmul speed", "passed", f"{measured}{spread}.", figures=figures)
     slow.sort(key=lambda each: flops[each.rank])
-    measured += f", but only {listed(f'{_rate(flops[each.rank])} on {each}' for each in slow)}."
+    measured += f", but only {listed(f'{_speed(flops[each.rank])} on {each}' for each in slow)}."
     gross = any(
         flops[each.rank] * GROSSLY_SLOW[each.device.partition(":")[0]] < usual and not each.shares_device
         for each in slow
@@ -98,5 +99,5 @@ def _outvoted(values: Sequence[str]) -> list[int]:
     return [rank for rank, value in enumerate(values) if value != usual or 2 * votes <= len(values)]
 
 
-def _rate(flops: float) -> str:
+def _speed(flops: float) -> str:
     return f"{flops / 1e12:.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:.1f} GFLOP/s"

@@ -69,7 +69,8 @@ def _texts(task: EvalTask, source: Source, files: list[File]) -> Callable[[], It
 
 def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, as_lm_eval: bool = False) -> Result:
     """Score the second text of each pair, and count words and bytes in the first."""
-    nats, counts = 0.0, dict.fromkeys(("items", "targets", "words", "bytes"), 0)
+    nats = 0.0
+    counts = dict.fromkeys(("items", "targets", "words", "bytes"), 0)
     start = harness_tokens.start_token(scorer.tokenizer) if as_lm_eval else None
     while some := list(islice(texts, DOCUMENTS_AT_ONCE)):
         if as_lm_eval:
@@ -121,9 +122,8 @@ def _wikitext(task: EvalTask) -> Evaluate:
 
 def _lambada(task: EvalTask) -> Evaluate:
     read = _texts(task, *_located(task, "EleutherAI/lambada_openai", "default"))
-    passages = [line for text, whole in read() for line in (text.split("\n") if whole else [text]) if line][
-        : task.limit
-    ]
+    lines = (line for text, whole in read() for line in (text.split("\n") if whole else [text]))
+    passages = list(islice(filter(None, lines), task.limit))
     if lone := next((text for text in passages if not text.rpartition(" ")[0].strip()), None):
         raise InputError(f"{task.label}: a passage needs a context and a last word, but one is {lone[:60]!r}.")
 

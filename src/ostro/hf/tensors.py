@@ -142,7 +142,8 @@ class Place(NamedTuple):
     stacked: bool = False  # the groups are experts, along a first dimension of their own
 
     def shape(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-        rows, rest = len(self.rows) * len(self.ours), shapes[self.ours[0]][1:]
+        rows = len(self.rows) * len(self.ours)
+        rest = shapes[self.ours[0]][1:]
         shape = (self.groups, rows // self.groups, *rest) if self.stacked else (rows, *rest)
         return shape[::-1] if self.transposed else shape
 
@@ -167,9 +168,8 @@ def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> di
     held: dict[str, list[str]] = {}
     for name in shapes:
         module, _, kind = name.rpartition(".") if name.endswith((".weight", ".bias")) else (name, "", "weight")
-        held.setdefault(naming.module(name) if ".experts." in name else f"{naming.module(module)}.{kind}", []).append(
-            name
-        )
+        theirs = naming.module(name) if ".experts." in name else f"{naming.module(module)}.{kind}"
+        held.setdefault(theirs, []).append(name)
     found = {}
     for theirs, ours in held.items():
         mixture, of_experts, _ = ours[0].partition(".experts.")

@@ -21,7 +21,8 @@ from ostro.model.mup import last_norm_factor
 from ostro.model.transformer import Transformer
 
 # Rounding alone takes a right Pythia to 1e-5. Against a live model the sub-blocks are the sharp test.
-MAX_KL_LIVE, MAX_KL_GOLDEN = 1e-3, 1e-5
+MAX_KL_LIVE = 1e-3
+MAX_KL_GOLDEN = 1e-5
 MIN_TOLERANCE = 1e-5  # relative error of a sub-block
 NOISE_FACTOR = 10  # times what rounding its input does to a sub-block, which large attention scores make large
 NEAR_TIE = 1e-4  # relative; between experts whose scores are this close, rounding may decide
@@ -53,7 +54,8 @@ class Agreement:
 
 @contextmanager
 def quiet(transformers: Any) -> Iterator[None]:
-    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    verbosity = transformers.logging.get_verbosity()
+    bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -74,7 +76,8 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         ).eval()
     if not family.naming:  # Ostro runs the same class, so it has no sub-blocks of its own to compare
         return [Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0]) for tokens in inputs]
-    naming, outputs = NAMINGS[family.naming].in_memory, dict[str, Tensor]()
+    naming = NAMINGS[family.naming].in_memory
+    outputs = dict[str, Tensor]()
     choices: dict[str, Tensor] = {}
 
     def keep(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
@@ -110,37 +113,38 @@ def _first(output: Any) -> Tensor:
 
 @torch.no_grad()
 def compare(model: Transformer, traces: list[Trace]) -> Agreement:
-    comparison = Agreement()
+    agreement = Agreement()
     for trace in traces:
         ids = torch.tensor([trace.tokens])
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 if name in trace.choices:
                     hooks.enter_context(module.register_forward_hook(partial(_settle_ties, trace.choices[name])))
-            _compare_logits(model(ids)[0], trace.logits, comparison)
+            _compare_logits(model(ids)[0], trace.logits, agreement)
             if trace.outputs and model.config.is_built_in:
-                _compare_sub_blocks(model, ids, trace, comparison)
-    return comparison
+                _compare_sub_blocks(model, ids, trace, agreement)
+    return agreement
 
 
 def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ours: Tensor) -> Tensor:
     """A token takes the reference's experts where, by our own scores, they are as good as ours but for rounding."""
-    scores, theirs = arguments[0], theirs[None].sort(-1).values
+    scores = arguments[0]
+    theirs = theirs[None].sort(-1).values
     if theirs.shape != ours.shape or theirs.max() >= scores.shape[-1]:
         return ours
     mine, other = (scores.gather(-1, chosen).sort(-1).values for chosen in (ours, theirs))
     return theirs.where(((mine - other).abs() <= NEAR_TIE * mine.abs()).all(-1, keepdim=True), ours)
 
 
-def _compare_logits(ours: Tensor, theirs: Tensor, comparison: Agreement) -> None:
+def _compare_logits(ours: Tensor, theirs: Tensor, agreement: Agreement) -> None:
     """In float64: in fp32 the rounding of the KL itself is near 1e-6."""
     rows = max(1, 2**22 // ours.shape[1])
     for mine, other in zip(ours.split(rows), theirs[:, : ours.shape[1]].split(rows)):
         mine, other = mine.double(), other.double()
         log_p, log_q = other.log_softmax(1), mine.log_softmax(1)
-        comparison.kl += (log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0).nan_to_num(torch.inf, torch.inf).tolist()
-        comparison.max_abs_diff = max(comparison.max_abs_diff, float((mine - other).abs().nan_to_num(torch.inf).max()))
-        comparison.agreeing += int((mine.argmax(1) == other.argmax(1)).sum())
+        agreement.kl += (log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0).nan_to_num(torch.inf, torch.inf).tolist()
+        agreement.max_abs_diff = max(agreement.max_abs_diff, float((mine - other).abs().nan_to_num(torch.inf).max()))
+        agreement.agreeing += int((mine.argmax(1) == other.argmax(1)).sum())
 
 
 def _relative_error(ours: Tensor, theirs: Tensor) -> float:
@@ -149,15 +153,16 @@ def _relative_error(ours: Tensor, theirs: Tensor) -> float:
     return float(((ours - theirs).norm(dim=-1) / sizes.clamp(min=float(sizes.median()) or 1e-30)).max())
 
 
-def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, comparison: Agreement) -> None:
+def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, agreement: Agreement) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def note(name: str, error: float, noise: float = 0.0) -> None:
-        if not error <= comparison.errors.get(name, -1.0):
-            comparison.errors[name], comparison.tolerances[name] = (error, max(MIN_TOLERANCE, NOISE_FACTOR * noise))
+        if not error <= agreement.errors.get(name, -1.0):
+            agreement.errors[name] = error
+            agreement.tolerances[name] = max(MIN_TOLERANCE, NOISE_FACTOR * noise)
 
     def swap(name: str, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
-        theirs, noise = trace.outputs[name], 0.0
+        theirs = trace.outputs[name]
         if name == "embedding":
             note(name, _relative_error(output[0], theirs))
             return theirs, output[1]

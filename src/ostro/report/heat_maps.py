@@ -62,7 +62,8 @@ def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
         frames[phase].append(_frame(line))
         counts[phase] += 1
         if len(frames[phase]) > MAX_FRAMES:
-            frames[phase], spacing[phase] = frames[phase][::2], 2 * spacing[phase]
+            frames[phase] = frames[phase][::2]
+            spacing[phase] = 2 * spacing[phase]
     phase = "train" if counts["train"] else "validation"
     return {
         "maps": [heat_map(title, rows) for title, rows in maps[phase].items()],
@@ -85,7 +86,8 @@ def _activation_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
                     title = _TITLES.get((kind, part, statistic, key))
                     shown = () if part == "attention.attend" and statistic in _SHOWN else _SHOWN.get(statistic, values)
                     if not title and key in shown:
-                        title = f"{part or 'block'}: {statistic} {key}" + " of the gradient" * (kind != "activation")
+                        of_what = "" if kind == "activation" else " of the gradient"
+                        title = f"{part or 'block'}: {statistic} {key}{of_what}"
                     if title and not isinstance(value, list):
                         yield title, layer, value / scale_in(line, kind) if value and key == "rms" else value
 

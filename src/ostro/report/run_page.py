@@ -42,7 +42,8 @@ def write_report(
     members: dict[str, list[int]] = defaultdict(list)
     for index, run in enumerate(runs):
         members[(bands or {}).get(run.path) or _but_for_seeds(run)].append(index)
-    described, drawn = {}, []
+    described = {}
+    drawn = []
     for indices in members.values():
         histories = []
         for index in indices:
@@ -78,22 +79,27 @@ def _band_name(names: list[str]) -> str:
 
 
 def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict[str, Any], History]:
-    lineage, inherited, began = lineage_of(run), [], 0.0
+    lineage = lineage_of(run)
+    inherited = []
+    began = 0.0
     for ancestor in lineage.ancestors:
         past = _history_until_fork(ancestor, began)
-        began, place = past.axes.time[-1], ancestor.run.path.resolve()
+        began = past.axes.time[-1]
+        place = ancestor.run.path.resolve()
         about = {
             "name": on_page.get(place, place.name),
             "shown": place in on_page,
             "fork": past.axes.at([ancestor.step]),
         }
         inherited.append(about | past.plotted())
-    events, results = list(run.events), list(run.evals)
-    history = read_history(run.timeline, run.metrics, results, began)
+    events = list(run.events)
+    results = list(run.evals)
+    history = read_history(run.timeline, run.metrics, [*results, *_noise_scales(run)], began)
     abandoned: dict[int, list[tuple[int, float]]] = defaultdict(list)
     for line in run.abandoned:
         abandoned[line["attempt"]].append((line["step"], line["loss"]))
-    launches, steps = [event for event in events if event["event"] == "start"], history.totals["step"]
+    launches = [event for event in events if event["event"] == "start"]
+    steps = history.totals["step"]
     return {
         "name": name,
         "state": _state(run, events, int(steps[-1]) if len(steps) else run.timeline.origin.step, lineage),
@@ -103,7 +109,7 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
         "abandoned": [history.axes.series(*zip(*points)) for points in abandoned.values()],
         "marks": _marks(events, history.axes),
         "events": [[e["step"], e["time"], e["event"], _details(e)] for e in _most_telling(events)],
-        "inside": heat_maps_of(run.probes),
+        "probes": heat_maps_of(run.probes),
         "experts": expert_maps(run.metrics, run.probes) if run.recipe.model.experts else [],
         "samples": [[line["step"], line["text"]] for line in results if line["task"] == "sample"][-5:],
         "recipe": dump_yaml(run.recipe.plain()),
@@ -111,6 +117,14 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
             {"last launch": launches[-1] if launches else None, "lineage": run.metadata["lineage"]}
         ),
     }, history
+
+
+def _noise_scales(run: RunFolder) -> Iterator[Record]:
+    """In the form of evaluations, so that they get a chart as those do."""
+    for line in run.probes if run.recipe.probes.noise_scale else ():
+        if "gradient_noise" in line:
+            tokens = line["gradient_noise"]["model"]["noise_scale"]["smoothed"]
+            yield {"task": "probe", "name": "Gradient noise scale", "step": line["step"], "tokens, smoothed": tokens}
 
 
 def _history_until_fork(ancestor: Ancestor, began: float) -> History:
@@ -136,7 +150,8 @@ def _count(number: int, noun: str) -> str:
 
 def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) -> dict[str, Any]:
     ends = [event for event in events if event["event"] in STATUSES]
-    last, place = ends[-1] if ends else {"event": "none"}, f"step {step:,} of {run.recipe.train.steps:,}"
+    last = ends[-1] if ends else {"event": "none"}
+    place = f"step {step:,} of {run.recipe.train.steps:,}"
     if last["event"] == "start":
         quiet = time.time() - (run.metrics if run.metrics.path.exists() else run.events).path.stat().st_mtime
         mood = "Training" if quiet < 600 else "Silent"
@@ -151,9 +166,13 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
     skips = len({event["step"] for event in events if event["event"] == "skip"})
     lost = [event["flops_lost"] for event in events if event["event"] == "rollback"]
     overflows = len({event["step"] for event in events if event["event"] == "loss scale" and event["skipped"]})
-    story = [f"It skipped {_count(skips, 'step')}."] * bool(skips)
-    story += [f"The fp16 loss scale overflowed in {_count(overflows, 'step')}, with no update."] * bool(overflows)
-    story = story or ["No step was skipped."]
+    story = []
+    if skips:
+        story.append(f"It skipped {_count(skips, 'step')}.")
+    if overflows:
+        story.append(f"The fp16 loss scale overflowed in {_count(overflows, 'step')}, with no update.")
+    if not story:
+        story.append("No step was skipped.")
     if lost:
         story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
     if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
@@ -186,7 +205,7 @@ def _figures(run: RunFolder, history: History, launches: list[Record]) -> list[l
     per_token = run.timeline.per_sequence.flops / run.timeline.per_sequence.tokens
     validation = [pair for pair in history.measures["evaluations"].items() if pair[0].startswith("validation (")]
     return [
-        ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} steps" * (len(recent) > 1)],
+        ["training loss", f"{recent.mean():.3f}", f"mean of the last {len(recent):,} steps" if len(recent) > 1 else ""],
         *([label, f"{losses[-1]:.3f}", f"at step {steps[-1]:,.0f}"] for label, (steps, losses) in validation),
         *figures,
         ["tokens", f"{columns['tokens'][-1]:,.0f}", f"{columns['flops'][-1]:.3g} FLOPs"],

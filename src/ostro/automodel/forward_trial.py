@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ostro.automodel.model import AutoModel
-from ostro.automodel.sample import fill, thin_out
 from ostro.automodel.stock import explaining, refusal
+from ostro.automodel.thinning import fill, thin_out
 from ostro.config.architecture import Architecture
 from ostro.config.measured import Findings
 from ostro.model.attention import KVCache
@@ -18,13 +18,14 @@ from ostro.model.weights import state_of
 from ostro.progress import if_slow
 from ostro.runtime.determinism import repeatable
 
-MAX_LENGTH, MIN_LENGTH = 128, 8
+MAX_LENGTH = 128
+MIN_LENGTH = 8
 TOLERANCE = 1e-4  # of the logits' spread; rounding alone gives about a hundredth of it
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 @contextmanager
-def trying(config: Architecture, length: int) -> Iterator["Trial"]:
+def trying(config: Architecture, length: int) -> Iterator["ForwardTrial"]:
     """On one thread, since what is found here decides the bits."""
     model = AutoModel(config)
     with (
@@ -32,14 +33,15 @@ def trying(config: Architecture, length: int) -> Iterator["Trial"]:
         repeatable(torch.device("cpu"), 1),
         explaining(f"A trial of {model.name} failed"),
     ):
-        yield Trial(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
+        yield ForwardTrial(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
 
 
-class Trial:
+class ForwardTrial:
     """One block of each kind, with fresh weights, on two rows of random tokens."""
 
     def __init__(self, model: AutoModel, length: int) -> None:
-        self.model, self.vocabulary = model, model.config.vocab_size
+        self.model = model
+        self.vocabulary = model.config.vocab_size
         fill(model, thin_out(model))
         model.requires_grad_()
         model.findings = Findings()
@@ -62,7 +64,8 @@ class Trial:
 
     def _check_state_stays(self) -> None:
         """What a pass left behind would depend on which micro-batches a rank had."""
-        model, name = self.model, self.model.name
+        model = self.model
+        name = self.model.name
         before = _checksums(model)
         first = self.logits(self.ids, training=False)
         if first.shape != (*self.ids.shape, self.vocabulary) or not first.isfinite().all():
