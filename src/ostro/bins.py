@@ -5,7 +5,8 @@ That makes four bins an octave, with no range to choose, so histograms merge by 
 
 import struct
 
-BINS, DROPPED_BITS = 2048, 21
+BINS = 2048
+DROPPED_BITS = 21
 
 
 def bin_edge(index: int) -> float:

@@ -68,17 +68,23 @@ class Progress:
 
     def __init__(self, task: str, total: int, done: int = 0, quiet: bool = False) -> None:
         """A quiet task says nothing unless it takes a while."""
-        self.task, self.total, self._quiet = task, total, quiet
-        self._first, self._began = done, time.monotonic()
-        self._told, self._announced = -math.inf, self._began if quiet else -math.inf
+        self.task = task
+        self.total = total
+        self._quiet = quiet
+        self._first = done
+        self._began = time.monotonic()
+        self._told = -math.inf
+        self._announced = self._began if quiet else -math.inf
 
     def update(self, done: int, detail: str = "") -> None:
         activity.mark()
-        now, over = time.monotonic(), done >= self.total
+        now = time.monotonic()
+        over = done >= self.total
         if (now - self._told < 0.2 and not over) or (self._quiet and now - self._began < 1):
             return
         level = logging.INFO if (over and not self._quiet) or now - self._announced >= 10 else logging.DEBUG
-        self._told, self._announced = now, now if level == logging.INFO else self._announced
+        self._told = now
+        self._announced = now if level == logging.INFO else self._announced
         text = detail or f"{done / max(self.total, 1):.0%}"
         if self._first < done < self.total:
             text += f"  {clock((now - self._began) * (self.total - done) / (done - self._first))} left"

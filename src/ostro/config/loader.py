@@ -92,7 +92,8 @@ def load_with_own_values(
         layers = _expand(_Layer(_with_plain_paths(recipe), {"": "the recipe"}), Path(), [], [])
     else:
         path = _find(os.fspath(recipe), Path())
-        name, layers = path.stem, _read(path, [], [])
+        name = path.stem
+        layers = _read(path, [], [])
         if path.name in _RUN_RECIPES and _is_run(path.parent):  # which may have been moved
             layers[-1].values["run_dir"] = str(path.parent)
     layers += _override_layers(overrides)
@@ -177,7 +178,8 @@ def _with_plugins_found(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _expand(layer: _Layer, folder: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
     """The layers that this one extends, in order, and then itself."""
-    bases, asker = layer.values.pop("extends", None) or [], chain[-1] if chain else None
+    bases = layer.values.pop("extends", None) or []
+    asker = chain[-1] if chain else None
     layers = []
     for base in bases if isinstance(bases, list) else [bases]:
         if not isinstance(base, str):
@@ -275,7 +277,8 @@ def _note_overruled_preset(layers: list[_Layer]) -> None:
     """A preset only fills in what the recipe leaves open, which may surprise whoever names it last."""
     places = [index for index, layer in enumerate(layers) if _section(layer, "model").get("preset")]
     if places:
-        until, after = _section(_flatten(layers[: places[-1] + 1]), "model"), _flatten(layers[places[-1] :])
+        until = _section(_flatten(layers[: places[-1] + 1]), "model")
+        after = _flatten(layers[places[-1] :])
         if {"layers", "width"} <= until.keys() - _section(after, "model").keys():
             kept = ", ".join(key for key in until if key not in _section(after, "model"))
             log.warning("The recipe's model keys win over model.preset=%s: %s.", until["preset"], kept)

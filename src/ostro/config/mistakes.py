@@ -62,7 +62,8 @@ def _origin_of(key: str, origins: dict[str, str]) -> str:
 
 
 def _complaint(key: str, details: list[ErrorDetails]) -> str:
-    kind, value = details[0]["type"], details[0]["input"]
+    kind = details[0]["type"]
+    value = details[0]["input"]
     if kind == "extra_forbidden":
         return f"unknown key {key}. Did you mean {_nearest_key(key)}?"
     if kind == "missing":

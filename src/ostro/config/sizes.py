@@ -8,7 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 from ostro.config.fields import Count
 from ostro.errors import InputError
 
-WIDTH_PER_LAYER, HEAD_SIZE, TOKENS_PER_PARAMETER = 64, 64, 20
+WIDTH_PER_LAYER = 64
+HEAD_SIZE = 64
+TOKENS_PER_PARAMETER = 20
 TUNED_WIDTH, TUNED_LR = 128, 0.01
 
 

@@ -28,7 +28,9 @@ class Timeline:
     origin: Ledger  # where the run began: zeros, or the parent's totals for a fork
 
     def after(self, step: int) -> Ledger:
-        count, cost, origin = (self._drawn(step) - self._drawn(self.origin.step), self.per_sequence, self.origin)
+        count = self._drawn(step) - self._drawn(self.origin.step)
+        cost = self.per_sequence
+        origin = self.origin
         return Ledger(
             step,
             origin.sequences + count,

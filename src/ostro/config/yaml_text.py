@@ -80,8 +80,10 @@ def _plain(node: Any, path: tuple[str, ...], lines: Lines, origin: str, line: in
 
 
 def dump_yaml(value: Any) -> str:
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style, writer.width = False, 4096
+    writer = YAML(typ="safe", pure=True)
+    text = io.StringIO()
+    writer.default_flow_style = False
+    writer.width = 4096
     writer.representer.sort_base_mapping_type_on_output = False
     writer.dump(value, text)
     return text.getvalue()

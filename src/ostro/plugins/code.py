@@ -73,10 +73,12 @@ def _folder_of(plugin: Plugin, missing_ok: bool = False) -> Path | None:
 def _read(plugin: Plugin, folder: Path | None) -> Code:
     """A module brings its whole package. A file brings the modules beside it that it imports."""
     assert folder is not None
-    module, files = _module_of(plugin), dict[str, bytes]()
+    module = _module_of(plugin)
+    files = dict[str, bytes]()
     if plugin.is_path and "." in module:
         raise InputError(f"Python cannot import the plug-in {plugin.path}. Leave the dots out of its name.")
-    waiting, seen = [module.partition(".")[0]], set()
+    waiting = [module.partition(".")[0]]
+    seen = set()
     while waiting:
         seen.add(top := waiting.pop())
         for path in sorted((folder / top).rglob("*.py")) if _is_package(folder, top) else [folder / f"{top}.py"]:

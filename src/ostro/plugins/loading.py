@@ -32,7 +32,8 @@ _loaded = [_InForce([], set(), set())]  # innermost last
 def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) -> Iterator[None]:
     """Run the plug-ins, with what they register in force. An error in their code becomes a `failure`."""
     codes = list(map(read_code, plugins))
-    hashes, sources = [code.sha256 for code in codes], _Sources(codes)
+    hashes = [code.sha256 for code in codes]
+    sources = _Sources(codes)
     with ExitStack() as stack:
         if hashes != _loaded[-1].hashes:
             stack.enter_context(sources.importable())

@@ -33,7 +33,8 @@ class Journal:
 
     def __init__(self, path: Path, keys: Iterable[str] = ()) -> None:
         """Every record has a `step`, and these `keys`."""
-        self.path, self._keys = path, frozenset(keys)
+        self.path = path
+        self._keys = frozenset(keys)
         self.on_append: Callable[[Record], None] | None = None
         self.on_cut: Callable[[int], None] | None = None
 
@@ -92,7 +93,8 @@ class Journal:
         if not self.path.exists():
             return []
         with self.path.open("rb") as file:
-            size, length = file.seek(0, os.SEEK_END), 2**12
+            size = file.seek(0, os.SEEK_END)
+            length = 2**12
             while True:
                 start = file.seek(max(0, size - length))
                 lines = file.read(size - start).split(b"\n")[1 if start else 0 : -1]

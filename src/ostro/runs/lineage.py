@@ -68,7 +68,8 @@ def lineage_of(run: RunFolder) -> Lineage:
 
 def _parent(child: RunFolder, link: dict[str, Any]) -> Ancestor | None:
     """Where it was, or where it would be had the two been moved together. It is known by its weights."""
-    was, attempt = Path(link["run"]), len(child.metadata["inherited_rollbacks"])
+    was = Path(link["run"])
+    attempt = len(child.metadata["inherited_rollbacks"])
     nearby = [folder / was.name for folder in child.path.absolute().parents[:2]]
     for run in map(RunFolder, [was, *nearby]):
         try:

@@ -19,7 +19,8 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    handler, ours = _LogFile(path, encoding="utf-8", errors="backslashreplace"), logging.getLogger("ostro")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    ours = logging.getLogger("ostro")
     formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
     formatter.converter = time.gmtime
     handler.setFormatter(formatter)

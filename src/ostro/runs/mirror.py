@@ -41,7 +41,8 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
     try:
         store = Store(recipe.checkpoint.mirror)
         with if_slow(f"Looking for the run in {store.url}."):
-            identity, steps = store.read(IDENTITY), remote.whole_steps(store)
+            identity = store.read(IDENTITY)
+            steps = remote.whole_steps(store)
             is_taken = bool(steps) or store.read(run_json.NAME) is not None
             events = store.read(run.events.path.name) or b""
     except StoreError as error:
@@ -95,7 +96,9 @@ class _Mirror:
     """Whenever it stops, the store holds a run that resumes: its journals reach as far as its checkpoints do."""
 
     def __init__(self, run: RunFolder, url: str) -> None:
-        self.run, self.url, self.staging = run, url, run.path / STAGING
+        self.run = run
+        self.url = url
+        self.staging = run.path / STAGING
         self.ending = threading.Event()
         self.abandoned = self.is_current = False
         self.heard = time.monotonic()
@@ -103,15 +106,19 @@ class _Mirror:
         self._sent: dict[str, tuple[int, int]] = {}  # the size and the time of each record when it was uploaded
 
     def work(self) -> None:
-        mirrored, failures, last_tries = None, 0, LAST_TRIES
+        mirrored = None
+        failures = 0
+        last_tries = LAST_TRIES
         while last_tries and not self.abandoned:
-            is_last, now = self.ending.is_set(), self._local_manifests()
+            is_last = self.ending.is_set()
+            now = self._local_manifests()
             try:
                 if now and (now != mirrored or is_last):
                     self._update()
                     if failures:
                         log.info("The mirror %s is up to date again.", self.url)
-                    mirrored, failures = now, 0
+                    mirrored = now
+                    failures = 0
                 if is_last:
                     self.is_current = True
                     return
@@ -197,7 +204,8 @@ class _Mirror:
         files = [path for folder in remote.FOLDERS for path in sorted((self.run.path / folder).rglob("[!.]*"))]
         changed = {}
         for path in filter(Path.is_file, [*files, *(self.run.path / name for name in remote.RECORDS)]):
-            name, found = path.relative_to(self.run.path).as_posix(), path.stat()
+            name = path.relative_to(self.run.path).as_posix()
+            found = path.stat()
             if self._sent.get(name) != (found.st_size, found.st_mtime_ns):
                 (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, self.staging / name)
@@ -212,12 +220,14 @@ class _Mirror:
             return []
         copy = self.staging / self.run.metrics.path.name
         lines = RunFolder(self.staging if copy.exists() else self.run.path).metrics.tail_from(min(doubtful))
-        recorded, last = {line["step"]: line["fingerprint"] for line in lines}, lines[-1]["step"] if lines else -1
+        recorded = {line["step"]: line["fingerprint"] for line in lines}
+        last = lines[-1]["step"] if lines else -1
         saved = {step: _entry(self._manifests[step], "fingerprint") for step in doubtful}
         return [step for step in doubtful if step > last or recorded.get(step, saved[step]) != saved[step]]
 
     def _upload_checkpoint(self, store: Store, checkpoint: Checkpoint, there: set[str]) -> None:
-        folder, files = name_of(checkpoint.step), checkpoint.manifest["files"]
+        folder = name_of(checkpoint.step)
+        files = checkpoint.manifest["files"]
         earlier = _entry(self._manifests.get(checkpoint.step), "files") or {}
         lacking = [name for name in files if name not in there or earlier.get(name) != files[name]]
         if lacking:

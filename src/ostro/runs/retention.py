@@ -25,7 +25,8 @@ def recent(steps: list[int], recipe: Recipe) -> set[int]:
 
 def prune(checkpoints: Checkpoints, recipe: Recipe, protected: set[int], newest: int) -> None:
     """To be called once the checkpoint of step `newest` is whole."""
-    policy, steps = recipe.checkpoint, [each.step for each in checkpoints.all() if each.step <= newest]
+    policy = recipe.checkpoint
+    steps = [each.step for each in checkpoints.all() if each.step <= newest]
     kept = protected | recent(steps, recipe)
     for step in steps:
         try:

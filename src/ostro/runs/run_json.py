@@ -54,7 +54,8 @@ def _read(path: Path) -> dict[str, Any]:
         record = read_json(path)
     except InputError as error:
         raise Unreadable(str(error).rstrip(".")) from None
-    claimed, version = record.pop("sha256", None), record.get("format")
+    claimed = record.pop("sha256", None)
+    version = record.get("format")
     if claimed is not None or version == FORMAT:
         if claimed != digest(record):
             raise Unreadable(f"{path} has been edited or damaged: it does not match its hash")

@@ -32,7 +32,9 @@ class Saver:
     """One save at a time. A failed save is raised by the next call, and costs no older checkpoint."""
 
     def __init__(self, checkpoints: Checkpoints, world: World, on_saved: Callable[[int], None]) -> None:
-        self.checkpoints, self.world, self.on_saved = checkpoints, world.for_another_thread(), on_saved
+        self.checkpoints = checkpoints
+        self.world = world.for_another_thread()
+        self.on_saved = on_saved
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
@@ -68,7 +70,8 @@ class Saver:
 
     def _write(self, target: Checkpoint, snapshot: Slots, header: dict[str, Any]) -> None:
         staging = target.path.with_name(f".{target.path.name}.tmp")
-        files, problem = {}, None
+        files = {}
+        problem = None
         for slot, tensors in snapshot.items():
             path = staging / f"{slot}-{self.world.rank:05}.safetensors"
             if problem := _write_file(path, tensors):

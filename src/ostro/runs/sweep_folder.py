@@ -56,7 +56,8 @@ class SweepFolder:
 
     def failure(self, name: str) -> str | None:
         """Why its last launch failed, unless the run has been trained since."""
-        note, events = self.failures / name, self.run(name).events.path
+        note = self.failures / name
+        events = self.run(name).events.path
         if not note.is_file() or (events.exists() and events.stat().st_mtime_ns > note.stat().st_mtime_ns):
             return None
         return note.read_text(errors="replace") or f"Its job was refused. The reason is in {self.path / 'logs'}."

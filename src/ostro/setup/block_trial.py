@@ -36,9 +36,13 @@ def layer_kinds(config: Architecture) -> list[Hashable]:
 
 
 def try_blocks(recipe: Recipe) -> None:
-    config, length, kinds = recipe.model.architecture, min(MAX_LENGTH, recipe.data.seq_len), layer_kinds(recipe.model)
+    config = recipe.model.architecture
+    length = min(MAX_LENGTH, recipe.data.seq_len)
+    kinds = layer_kinds(recipe.model)
     parts = " and ".join(f"the {kind} {name_of(choice)}" for kind, choice in config.plugin_parts.items())
-    used, is_causal, rotates = {"norm"}, True, config.positions != "rope"
+    used = {"norm"}
+    is_causal = True
+    rotates = config.positions != "rope"
     set_current_step(1)
     with torch_defaults(), seeded(0):
         for layer in map(kinds.index, dict.fromkeys(kinds)):
@@ -65,7 +69,8 @@ def _trial_block(config: Architecture, layer: int, parts: str) -> nn.Module:
         named = ((key, value) for each in block.named_modules() for key, value in _attributes(*each))
         return block, {key: repr(value) for key, value in named}
 
-    other, (block, own) = plain_values(1)[1], plain_values(0)
+    other = plain_values(1)[1]
+    block, own = plain_values(0)
     if drawn := [key for key in own if own[key] != other.get(key)]:
         raise InputError(f"With {parts}, {drawn[0]} is random, but is no tensor and is not saved. Make it a buffer.")
     for parameter in block.parameters():  # a gate that starts at zero would hide what lies behind it
@@ -95,7 +100,8 @@ def _check_weights_stay(block: nn.Module, config: Architecture, layer: int, leng
 
 def _check_reach(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> bool:
     """Returns whether it is causal."""
-    config, half = recipe.model.architecture, length // 2
+    config = recipe.model.architecture
+    half = length // 2
     starts = (torch.arange(length) == half).expand(2, -1)
     if recipe.data.has_document_masks and _reach(block, config, layer, length, starts, slice(half, None))[:half].any():
         raise InputError(_ignores(parts, "data.mask_documents"))
@@ -108,7 +114,8 @@ def _check_reach(block: nn.Module, recipe: Recipe, layer: int, length: int, part
 @torch.no_grad()
 def _rotates(block: nn.Module, config: Architecture, layer: int, length: int) -> bool:
     """By the context, or by the recipe's base and a rotation of its own."""
-    x, outputs = torch.randn(2, length, config.width), []
+    x = torch.randn(2, length, config.width)
+    outputs = []
     for base in (config.rope_base, 3.0):
         changed = config.model_copy(update={"rope_base": base})
         twin = construct_seeded(partial(make_block, changed, layer), 0).eval()
@@ -153,7 +160,9 @@ def _reach(
 
 
 def _check_splits(block: nn.Module, config: Architecture, layer: int, length: int, ways: int) -> None:
-    regions, specs, advice = split_regions(block), specs_of(block), "or use parallel.shard or parallel.pipeline instead"
+    regions = split_regions(block)
+    specs = specs_of(block)
+    advice = "or use parallel.shard or parallel.pipeline instead"
     for kind in config.plugin_parts.keys() - {"norm"}:
         label = f"parallel.tensor cannot divide the {kind} {name_of(config.plugin_parts[kind])}"
         if not any(kind == "block" or f"{name}.".startswith(f"{kind}.") for name in regions) or "" in regions:
@@ -192,7 +201,8 @@ def _split_changes(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: 
     whole, emitted = collecting(region.train(False), *inputs)
     if emitted:
         return "it adds a loss or logs a value, of which each rank would have only a part"
-    parts, terms = [copy.deepcopy(region) for _ in range(ways)], list[Tensor]()
+    parts = [copy.deepcopy(region) for _ in range(ways)]
+    terms = list[Tensor]()
     for index, part in enumerate(parts):
         slice_parameters(part, ways, index)
     bias = getattr(region, last).bias

@@ -55,7 +55,9 @@ def check_stretches(block: nn.Module, recipe: Recipe, layer: int, length: int, p
 
 class _Trial:
     def __init__(self, block: nn.Module, recipe: Recipe, layer: int, length: int) -> None:
-        self.block, self.config, self.layer = block, recipe.model.architecture, layer
+        self.block = block
+        self.config = recipe.model.architecture
+        self.layer = layer
         self.ways = recipe.parallel.context * recipe.parallel.tensor
         self.x = torch.randn(2, length, self.config.width)
         self.calls: list[_Call] = []
@@ -76,7 +78,8 @@ class _Trial:
             raise _Undividable("it adds a loss that is no mean over the tokens")
 
     def _whole(self) -> tuple[Tensor, Tensor]:
-        context, self.calls = self._context(WHOLE_SEQUENCE), []
+        context = self._context(WHOLE_SEQUENCE)
+        self.calls = []
 
         def record(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
             if mask is not None and mask is not context.mask:
@@ -93,7 +96,8 @@ class _Trial:
             return self._run(self.x, context)
 
     def _half(self, half: _Half) -> tuple[Tensor, Tensor]:
-        context, calls = self._context(half), iter(self.calls)
+        context = self._context(half)
+        calls = iter(self.calls)
 
         def recall(_: Attend, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
             call = next(calls)

@@ -61,7 +61,8 @@ class _CountedAttention(TorchFunctionMode):
 
     def __init__(self, window: int | None) -> None:
         super().__init__()
-        self.window, self.flops = window, 0
+        self.window = window
+        self.flops = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self.fused if func is F.scaled_dot_product_attention else func)(*args, **kwargs or {})
@@ -92,7 +93,8 @@ class _CountedAttention(TorchFunctionMode):
 
 
 def _forward_flops(block: nn.Module, config: Architecture, layer: int, length: int) -> int:
-    attention, x = _CountedAttention(config.window_of(layer)), torch.randn(1, length, config.width)
+    attention = _CountedAttention(config.window_of(layer))
+    x = torch.randn(1, length, config.width)
     routed = 0
     for module in block.modules():
         if isinstance(module, Attend):

@@ -43,7 +43,8 @@ def download_model(url: str, step: int | None = None, slot: str | None = WEIGHTS
 def download_up_to(url: str, last: int, count: int) -> None:
     """Leave the weights of a run's `count` checkpoints up to a step as the newest of its copy."""
     with _opened(root := _parted(url)[0]) as store:
-        run, steps = RunFolder(place_of(root)), [step for step in remote.whole_steps(store) if step <= last][-count:]
+        run = RunFolder(place_of(root))
+        steps = [step for step in remote.whole_steps(store) if step <= last][-count:]
         remote.download_checkpoints(store, run, steps, WEIGHTS)
         for checkpoint in run.checkpoints.all():  # from an earlier download, and since pruned or rolled back
             if checkpoint.step < last and checkpoint.step not in steps:
@@ -52,7 +53,9 @@ def download_up_to(url: str, last: int, count: int) -> None:
 
 def fetch_origin(key: str, section: dict[str, Any], run_dir: Path) -> Path:
     """The copy of a recipe's `fork.from` or `model.from`. A run that has begun needs it no more, and keeps its name."""
-    url, run, step = section["from"], RunFolder(run_dir), str(section.get("step"))
+    url = section["from"]
+    run = RunFolder(run_dir)
+    step = str(section.get("step"))
     if run.checkpoints.all():
         earlier = (run.recipe.plain()[key] or {}).get("from") or ""
         if place_of(_parted(url)[0]).name in Path(earlier).parts:

@@ -22,7 +22,8 @@ def trained_length(source: Model) -> int:
 
 
 def _length_of(run: RunFolder) -> int:
-    recipe, inherited = run.recipe, run.window
+    recipe = run.recipe
+    inherited = run.window
     if (start := recipe.model.start_from) and (Path(start) / MANIFEST).exists():
         with suppress(OstroError):  # the run of that checkpoint may be gone
             if not run.checkpoints.holds(Path(start)):
@@ -34,7 +35,8 @@ def _length_of(run: RunFolder) -> int:
 
 def with_yarn(recipe: Recipe, earlier: Recipe | None) -> Recipe:
     """Fill in what a `yarn` scaling leaves out, from the weights that the run starts from and from its length."""
-    scaling, length = recipe.model.rope_scaling, recipe.data.seq_len
+    scaling = recipe.model.rope_scaling
+    length = recipe.data.seq_len
     if not (scaling and scaling.kind == "yarn" and (recipe.fork or recipe.model.start_from)):
         return recipe
     original = scaling.original_context
@@ -78,7 +80,9 @@ def _refuse_other_positions(model: Architecture) -> None:
 
 def note_new_positions(recipe: Recipe, parent: RunFolder) -> None:
     """For a fork whose sequences are longer than any that its rotary positions were made for."""
-    model, length, known = recipe.model, recipe.data.seq_len, _length_of(parent)
+    model = recipe.model
+    length = recipe.data.seq_len
+    known = _length_of(parent)
     changed = (model.rope_base, model.rope_scaling) != (parent.recipe.model.rope_base, parent.recipe.model.rope_scaling)
     if not model.is_built_in:  # whose positions are set in its own config
         return

@@ -183,7 +183,8 @@ def whole_checkpoints(model: PathLike) -> list[Trained]:
     """Those of a run whose weights are whole, oldest first. The others are named in the log."""
     if is_url(model):
         model = download_model(str(model), every_step=True)
-    run, whole = RunFolder.existing(os.fspath(model)), []
+    run = RunFolder.existing(os.fspath(model))
+    whole = []
     checkpoints = run.checkpoints.all()
     progress = Progress("checking checkpoints", len(checkpoints), quiet=True)
     for done, checkpoint in enumerate(checkpoints, 1):

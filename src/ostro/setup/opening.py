@@ -135,7 +135,8 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
     check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
-    earlier, origin = parent.recipe if parent else None, checkpoint.ledger if checkpoint else Ledger()
+    earlier = parent.recipe if parent else None
+    origin = checkpoint.ledger if checkpoint else Ledger()
     recipe = pin_hub_models(recipe, earlier)
     draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
     if not parent:
@@ -157,7 +158,8 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
     grown = growth(recipe, tokenizer, parent)
     corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None, LogReporter())
-    had_masks, recipe = recipe.data.has_document_masks, recipe.with_values({"data": corpus.data.plain()})
+    had_masks = recipe.data.has_document_masks
+    recipe = recipe.with_values({"data": corpus.data.plain()})
     if recipe.data.has_document_masks and not had_masks:  # a source has turned out to hold conversations
         check_training(recipe, None)
     check_document_masks(recipe.model, recipe.data)
@@ -187,8 +189,10 @@ def _check_tokenizer_of(start: str | None) -> None:
 
 
 def _resume(run: RunFolder, recipe: Recipe) -> None:
-    given, recipe = recipe, pin_hub_models(recipe, run.recipe)
-    stored, (recipe, tokenizer) = run.recipe, resumed_tokenizer(recipe, run)
+    given = recipe
+    recipe = pin_hub_models(recipe, run.recipe)
+    stored = run.recipe
+    recipe, tokenizer = resumed_tokenizer(recipe, run)
     if run.metadata["format"] == 1:
         check_against_metrics(run)
     if recipe.fork and stored.fork:

@@ -34,7 +34,9 @@ def check_names(recipe: Recipe) -> None:
 def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
     """For a resolved recipe, and the checkpoint that its weights come from."""
     check_portable(recipe)
-    optim, steps, foreign = recipe.optim, settled(recipe.train.steps), is_plugin("optimizer", recipe.optim.name)
+    optim = recipe.optim
+    steps = settled(recipe.train.steps)
+    foreign = is_plugin("optimizer", recipe.optim.name)
     if is_plugin("schedule", optim.schedule):
         for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
             learning_rate(optim, steps, step)
@@ -65,7 +67,8 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
     if recipe.model.plugin_parts:
         try_blocks(recipe)
     if recipe.model.plugin_parts and start:
-        ours, theirs = {name: list(each.shape) for name, each in state_of(model).items()}, start.manifest["shapes"]
+        ours = {name: list(each.shape) for name, each in state_of(model).items()}
+        theirs = start.manifest["shapes"]
         ours |= {name: theirs.get(name) for name in vocabulary_parameters(recipe.model.architecture)}  # may grow
         if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
             raise InputError(

@@ -19,7 +19,8 @@ def check_portable(recipe: Recipe) -> None:
     """For a recipe as written, whose `auto` settings pass, or for a resolved one."""
     if recipe.runtime.arithmetic != "portable":
         return
-    parallel, problems = recipe.parallel, []
+    parallel = recipe.parallel
+    problems = []
     if recipe.runtime.compile is True:
         problems.append("The compiler chooses kernels for the machine. Set runtime.compile=false.")
     if recipe.train.precision not in ("auto", "fp32"):

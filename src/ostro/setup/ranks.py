@@ -21,7 +21,8 @@ SHARING_TIMEOUT = 10  # seconds for a network file system to show a new file
 
 def processes_for(recipe: Recipe, nproc: int | None) -> int:
     """As asked, or else enough to fill the cores or the GPUs."""
-    on_gpu, least = recipe.runtime.device == "cuda", min_ranks(recipe)
+    on_gpu = recipe.runtime.device == "cuda"
+    least = min_ranks(recipe)
     room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
     if on_gpu and not room:
         raise InputError("This run needs a GPU, and torch sees none here.")

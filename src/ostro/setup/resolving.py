@@ -113,7 +113,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
 
 def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
     """Give the hub's model and tokenizer their commits, or those of the run that this one goes on from."""
-    values, section = dict[str, Any](), recipe.tokenizer
+    values = dict[str, Any]()
+    section = recipe.tokenizer
     if start := recipe.model.start_from:
         values["model.from"] = pin(start, "model", earlier.model.start_from if earlier else None)
     is_default = not (section.path or section.train or start)
@@ -124,7 +125,8 @@ def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
 
 
 def find_tokenizer(recipe: Recipe) -> Tokenizer:
-    section, start = recipe.tokenizer, start_with_tokenizer(recipe)
+    section = recipe.tokenizer
+    start = start_with_tokenizer(recipe)
     if section.train:
         tokenizer = trained_tokenizer(section, recipe.data, LogReporter())
     else:
@@ -145,7 +147,8 @@ def start_with_tokenizer(recipe: Recipe) -> str | None:
 
 def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
     """Whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
-    section, theirs = recipe.tokenizer.without_template(), earlier.recipe.tokenizer.without_template()
+    section = recipe.tokenizer.without_template()
+    theirs = earlier.recipe.tokenizer.without_template()
     kept = earlier.tokenizer
     name = section.path or start_with_tokenizer(recipe) or DEFAULT
     # A file that has only been moved is the same, though the settings beside it may count for more today.
@@ -174,7 +177,10 @@ def _holds_as_written(name: str, kept: Tokenizer) -> bool:
 def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
     """Settle the architecture and the sequence length. `earlier` is the run that this one goes on from."""
     recipe = with_yarn(recipe, earlier)
-    section, changes, start, base = recipe.model, recipe.model.changes(), recipe.model.start_from, None
+    section = recipe.model
+    changes = recipe.model.changes()
+    start = recipe.model.start_from
+    base = None
     if start:
         pinned = earlier.model.start_from if earlier else None
         if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
@@ -225,7 +231,8 @@ def _with_new_rows(values: dict[str, Any], recipe: Recipe, vocabulary: int | Non
 
 def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
     """Under RoPE, the context that a fork has inherited follows its sequences."""
-    context, rope = values["context"], values.get("positions") == "rope"
+    context = values["context"]
+    rope = values.get("positions") == "rope"
     chosen = earlier is not None and context != earlier.model.context < seq_len
     if rope and recipe.fork and not chosen:
         return seq_len
@@ -298,7 +305,8 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
     if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
         micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
-    cores, busy = machine.cores(), recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
+    cores = machine.cores()
+    busy = recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
     most_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(most_processes, busy))
     compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native" and recipe.model.is_built_in)
@@ -337,9 +345,11 @@ def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
     model, length = recipe.model, recipe.data.seq_len
     if hardware.device == "cuda":
         # Rounded, so that cards of one kind agree whatever their drivers reserve.
-        budget, ways = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE, 8
+        budget = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE
+        ways = 8
     else:
-        budget, ways = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width), 2
+        budget = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width)
+        ways = 2
     most = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
     common = math.gcd(*recipe.train.batch_sizes)
     return max(size for size in range(1, int(most) + 1) if common % size == 0)

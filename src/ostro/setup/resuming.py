@@ -75,7 +75,8 @@ def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
     for recipe in wanted:
         differing = {change.key for change in differences(edited, recipe)}
         edits = [edit for edit in edits if edit.key in differing]
-    file, shown = run.path / "recipe.yaml", "; ".join(map(str, edits))
+    file = run.path / "recipe.yaml"
+    shown = "; ".join(map(str, edits))
     if changing_bits(edits, run.recipe):
         raise InputError(f"{file} has been edited ({shown}). Undo that, or delete the file: run.json has the original.")
     if edits and wanted:
@@ -84,7 +85,10 @@ def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
 
 def check_against_metrics(run: RunFolder) -> None:
     """Format 1 has no copy of its recipe, so only its steps can tell of an edit."""
-    optim, steps, timeline, done = run.recipe.optim, settled(run.recipe.train.steps), run.timeline, _last_kept(run)
+    optim = run.recipe.optim
+    steps = settled(run.recipe.train.steps)
+    timeline = run.timeline
+    done = _last_kept(run)
     for line in run.metrics.undamaged():
         if line["step"] > done:
             return

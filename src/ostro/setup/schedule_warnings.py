@@ -13,7 +13,8 @@ JUMP = 1.5  # a rise by this factor in one step is no part of a schedule
 
 
 def warn_of_long_warmup(recipe: Recipe) -> None:
-    optim, steps = recipe.optim, settled(recipe.train.steps)
+    optim = recipe.optim
+    steps = settled(recipe.train.steps)
     end = settled(optim.warmup_from) + settled(optim.warmup_steps)
     if end > steps or (end == steps and optim.schedule != "constant"):
         log.warning(

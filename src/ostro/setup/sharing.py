@@ -77,7 +77,8 @@ def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> Recipe:
     with suppress(InputError):  # which its own launch will tell
         if (run := RunFolder(recipe.run_dir or "")).has_begun():
             return run.recipe
-    is_known, key = recipe.model.vocab_size or recipe.model.start_from, repr(recipe.tokenizer)
+    is_known = recipe.model.vocab_size or recipe.model.start_from
+    key = repr(recipe.tokenizer)
     if not is_known and key not in vocabularies:
         vocabularies[key] = _vocabulary(recipe)
     with loaded(recipe.plugins):

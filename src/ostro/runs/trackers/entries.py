@@ -58,10 +58,12 @@ def from_evaluation(line: Record) -> Entry:
 
 def from_probes(line: Record) -> Entry:
     """Of each tensor's moments only the telling ones, or a large model would have thousands of charts."""
-    entry, phase = Entry(line["step"]), "" if line["phase"] == "train" else f"validation_{line['name']}_"
+    entry = Entry(line["step"])
+    phase = "" if line["phase"] == "train" else f"validation_{line['name']}_"
     for kind, tensors in line.items():
         for name, statistics in tensors.items() if isinstance(tensors, dict) else ():
-            tag, shown = f"{phase}{kind}/{name}", dict(statistics)
+            tag = f"{phase}{kind}/{name}"
+            shown = dict(statistics)
             if histogram := shown.pop("histogram", None):
                 entry.histograms[tag] = _in_rising_order(histogram["bins"], histogram["counts"])
             if moments := shown.pop("moments", None):

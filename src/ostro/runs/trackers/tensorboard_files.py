@@ -42,7 +42,8 @@ class TensorBoard(Tracker):
         for tag, text in entry.texts.items():
             value = event.summary.value.add(tag=tag, metadata={"plugin_data": {"plugin_name": "text"}})
             code_block = textwrap.indent("\n".join(text.splitlines()), "    ")  # it is shown as Markdown
-            value.tensor.dtype, value.tensor.string_val[:] = "DT_STRING", [code_block.encode()]
+            value.tensor.dtype = "DT_STRING"
+            value.tensor.string_val[:] = [code_block.encode()]
         self._write(event, entry.step)
         for tag, loss in entry.scalars.items():
             if tag.startswith("validation/") and tag.endswith("/loss"):

@@ -45,7 +45,8 @@ class _Trackers:
 @contextmanager
 def tracking(run: RunFolder) -> Iterator[None]:
     """Feed the recipe's trackers with whatever is appended to, or cut from, the run's journals."""
-    trackers, settings = _Trackers(), run.recipe.trackers
+    trackers = _Trackers()
+    settings = run.recipe.trackers
 
     def tensorboard() -> Any:
         from ostro.runs.trackers.tensorboard_files import TensorBoard

@@ -20,7 +20,8 @@ FINISH_TIMEOUT = 120.0  # seconds for the last uploads; `wandb sync` can send wh
 
 class WandB(Tracker):
     def __init__(self, run: RunFolder) -> None:
-        self.run, self._path = run, run.path / "wandb" / "sent.json"
+        self.run = run
+        self._path = run.path / "wandb" / "sent.json"
         fresh: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "last": {}}
         self._sent = fresh | (read_json(self._path) if self._path.exists() else {})
         self._remote: Any = None
@@ -43,15 +44,20 @@ class WandB(Tracker):
         self._early = []
 
     def close(self) -> None:
-        remote, self._remote, self._early = self._remote, None, []
+        remote = self._remote
+        self._remote = None
+        self._early = []
         if remote is not None:
             remote.finish()
 
     def _open(self, attempt: int) -> None:
-        settings, early, name = self.run.recipe.trackers.wandb, self._early, self.run.path.name
+        settings = self.run.recipe.trackers.wandb
+        early = self._early
+        name = self.run.path.name
         assert settings is not None
         self.close()
-        self._attempt, self._early = attempt, early
+        self._attempt = attempt
+        self._early = early
         self._remote = wandb.init(
             project=settings.project,
             entity=settings.entity,
