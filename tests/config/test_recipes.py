@@ -203,3 +203,8 @@ def test_a_preset_among_the_overrides_does_not_silently_replace_the_weights_that
     with pytest.raises(InputError, match=r"model\.from and model\.preset"):
         load_recipe("quickstart", ["model.from=runs/a", "model.preset=pythia-70m"])
     assert load_recipe("quickstart", ["model.from=runs/a", "model.preset=null"]).model.start_from
+
+
+def test_a_preset_replaces_the_resolved_model_of_an_earlier_release():
+    (path,) = (Path(__file__).parents[1] / "release/format-1").rglob("recipe.yaml")
+    assert load_recipe(path, ["model.preset=pythia-70m"]).model.changes() == {}

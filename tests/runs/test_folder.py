@@ -125,7 +125,7 @@ def test_a_run_of_format_1_is_held_to_its_metrics_and_then_to_format_2(old_run, 
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("{}"), lambda path: path.write_text("")])
-def test_a_lost_run_json_is_mended_or_named_and_the_checkpoints_stay_usable(run, whole, caplog, harm):
+def test_a_lost_run_json_is_mended_or_named_and_the_checkpoints_stay_usable(run, whole, train, caplog, harm):
     harm(run.path / "run.json")
     api.train(run.path, nproc=1)
     assert "run.backup.json in its place" in caplog.text and bits(run) == bits(whole)
@@ -134,6 +134,7 @@ def test_a_lost_run_json_is_mended_or_named_and_the_checkpoints_stay_usable(run,
     with pytest.raises(InputError, match=r"run/run\.json.*Restore it"):
         api.train(run.path, nproc=1)
     assert api.load(run.path).model.config.layers == api.load(run.checkpoints.at(2).path).model.config.layers == 1
+    assert train("continued", {"model.from": str(run.path)}, stop_at=0).recipe.model.layers == 1
 
 
 def test_blank_lines_are_harmless_and_an_empty_record_is_named(run, whole):

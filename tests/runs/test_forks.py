@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from ostro import api
+from ostro.config.loader import load_recipe
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from tests.ranks import train_on
@@ -176,3 +177,36 @@ def test_a_fork_of_a_decayed_run_is_warned_and_can_warm_up_again(train, caplog):
         train("no fork", {"optim.warmup_from": "fork"})
     with pytest.raises(InputError, match="the fork starts at step 6"):
         train("late", longer | {"optim.warmup_from": 7})
+
+
+def test_a_cool_down_that_inherits_a_longer_decay_than_it_lasts_is_warned_of(train, caplog):
+    stable = {"optim.schedule": "wsd", "train.steps": 100}
+    cooled = stable | {"fork.from": str(train("parent", stable, stop_at=16).path), "train.steps": 18}
+    train("meant", cooled | {"optim.decay_steps": 2}, stop_at=16)
+    assert "drops" not in caplog.text
+    train("inherited", cooled, stop_at=16)
+    assert "drops from 0.003" in caplog.text and "optim.decay_steps=2" in caplog.text
+
+
+def test_a_fork_may_start_where_its_parents_schedule_begins(trained, train):
+    settings = {"optim.warmup_from": "fork", "optim.warmup_steps": 0}
+    first = train("first", settings | {"fork.from": str(trained.path)}, stop_at=4)
+    assert train("second", settings | {"fork.from": str(first.path)}, stop_at=5).metrics.last()["step"] == 5
+
+
+def test_a_fork_is_not_given_two_steps_to_start_from(trained, train):
+    with pytest.raises(InputError, match=r"checkpoint of step 4, but fork\.step is 2"):
+        train("fork", {"fork.from": str(trained.checkpoints.at(4).path), "fork.step": 2})
+
+
+def test_the_command_that_continued_other_weights_also_forks_that_run(trained, tiny, tmp_path):
+    recipe = tiny | {"model": {"norm_eps": 0.1}}
+    start = {"model.from": str(trained.path)}
+    parent = train_on(1, recipe, tmp_path / "parent", start, stop_at=0)
+    fork = train_on(1, recipe, tmp_path / "fork", start | {"fork.from": str(parent.path)}, stop_at=0)
+    assert fork.recipe.model == parent.recipe.model
+
+
+def test_the_preset_of_a_forks_parent_is_not_said_to_be_overruled(trained, caplog):
+    load_recipe({"model": {"preset": "gpt2-small"}}, {"fork.from": trained.path})
+    assert not caplog.text

@@ -1,6 +1,8 @@
 """A fork that raises the length and turns on YaRN."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
@@ -74,3 +76,27 @@ def test_what_yarn_cannot_find_is_refused(short, trained, train, tmp_path):
     linear = extend(short, tmp_path / "linear", "model.rope_scaling={kind: linear, factor: 2}")
     with pytest.raises(InputError, match="linear scaling, which YaRN would replace"):
         extend(linear, tmp_path / "both", "data.seq_len=64", "model.rope_scaling=yarn")
+    with pytest.raises(InputError, match="linear scaling, which YaRN would replace"):
+        extend(linear, tmp_path / "both", "data.seq_len=64", "model.rope_scaling={kind: yarn, factor: 4}")
+
+
+def test_a_factor_may_follow_the_kind_and_the_context_follows_an_imported_models_length(short, train):
+    settings = {"model.from": str(short.path), "model.rope_scaling": "yarn", "model.rope_scaling.factor": 8}
+    assert scaling_of(train("run", settings | {"data.seq_len": 40}, stop_at=0)) == (40, 8, 16)
+
+
+def test_a_continued_run_remembers_the_length_that_its_weights_have_learned(short, train, tmp_path):
+    source = shutil.copytree(short.path, tmp_path / "source")
+    continued = train("continued", {"model.from": str(source), "data.seq_len": 8, "train.steps": 1})
+    shutil.rmtree(source)
+    fork = extend(continued, tmp_path / "fork", stop_at=1)
+    assert (continued.window, fork.window, fork.recipe.model.context) == (16, 16, 32)
+    assert scaling_of(extend(fork, tmp_path / "long", "data.seq_len=64", "model.rope_scaling=yarn")) == (64, 4, 16)
+
+
+def test_a_resolved_recipe_that_would_undo_the_scaling_of_other_weights_is_warned_of(short, train, tmp_path, caplog):
+    long = extend(short, tmp_path / "long", "data.seq_len=64", "model.rope_scaling=yarn", stop_at=2)
+    continued = train("continued", {"model.from": str(short.path)}, stop_at=0)
+    assert "overrule" not in caplog.text
+    api.train(continued.path, [f"model.from={long.path}", f"run_dir={tmp_path / 'other'}"], nproc=1, stop_at=0)
+    assert re.search(r"overrule .*model\.rope_scaling", caplog.text)

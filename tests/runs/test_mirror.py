@@ -166,6 +166,22 @@ def test_no_run_writes_over_anothers_mirror(train, tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file()} == before
 
 
+def test_a_fork_or_a_repeat_of_a_mirrored_run_is_not_restored_from_its_mirror(train, tmp_path):
+    overrides = SETTINGS | {"checkpoint.mirror": f"file://{tmp_path}/store"}
+    parent = train("parent", overrides, stop_at=1)
+    for name, fork in (("fork", {"fork.from": parent.path}), ("repeat", {})):
+        run = train_on(1, parent.path, tmp_path / name, fork, stop_at=1)
+        assert run.recipe.checkpoint.mirror is None and not events(run, "restored from mirror")
+    with pytest.raises(InputError, match="holds another run"):
+        train("written", overrides | {"fork.from": str(parent.path)})
+    assert not (tmp_path / "written").exists()
+
+
+def test_a_mirror_in_a_folder_does_not_move_with_the_current_one(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert train("run", {"checkpoint.mirror": "store"}, stop_at=0).recipe.checkpoint.mirror == str(tmp_path / "store")
+
+
 def test_steps_that_a_rollback_gave_up_leave_the_mirror(recipe_file, tmp_path):
     copy = RunFolder(tmp_path / "store")
 

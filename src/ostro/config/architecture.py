@@ -17,6 +17,11 @@ EXPERT_SHAPES = ("experts", "expert_width", "dense_layers", "shared_expert_width
 ROUTING = (
     "experts_per_token", "router", "router_renormalise", "router_z_loss", "balance", "balance_weight", "balance_rate",
 )  # fmt: skip
+# These mark a resolved recipe. Every release has written them all, and no one does by hand.
+RESOLVED_KEYS = {
+    "vocab_size", "context", "layers", "width", "heads", "kv_heads", "head_size", "mlp_width", "query_scalar",
+    "rope_fraction", "parallel_residual", "scale_by_inverse_layer", "window_layers", "init_std",
+}  # fmt: skip
 
 
 def is_gated(activation: str) -> bool:

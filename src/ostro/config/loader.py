@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ostro.config.architecture import Architecture
+from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.choices import WITHOUT_PLUGINS, is_plugin
 from ostro.config.data import path_as_section
 from ostro.config.fields import Section
@@ -56,8 +56,6 @@ _LEFT_IDLE = {
     **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16")},
 }
 _FIRST_OVERRIDES = ("fork.from", "size", "model.from", "model.implementation")  # which undo others
-_ALWAYS_RESOLVED = {key for key, field in Architecture.model_fields.items() if field.default is not None}
-_ALWAYS_RESOLVED -= {"implementation"}  # which earlier releases did not write
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
 
@@ -67,6 +65,7 @@ class _Layer:
     values: dict[str, Any]
     origins: dict[str, str]  # dotted key -> where it was written
     is_size: bool = False  # what a `size` stands for
+    run: Path | None = None  # the run folder whose resolved recipe this is
 
 
 def shipped_recipes() -> list[str]:
@@ -94,7 +93,7 @@ def load_with_own_values(
         path = _find(os.fspath(recipe), Path())
         name = path.stem
         layers = _read(path, [], [])
-        if path.name in _RUN_RECIPES and _is_run(path.parent):  # which may have been moved
+        if layers[-1].run:  # which may have been moved
             layers[-1].values["run_dir"] = str(path.parent)
     layers += _override_layers(overrides)
     own = _flatten(layers).values
@@ -106,10 +105,12 @@ def load_with_own_values(
             for layer in layers:
                 if _section(layer, key).get("from") == url:
                     layer.values[key] = layer.values[key] | {"from": copy}
-    fork = _flatten(layers).values.get("fork")
-    if isinstance(fork, dict) and isinstance(fork.get("from"), str):
-        layers = [*_inherited(folder, Path(fork["from"]).expanduser()), *layers]
     _note_overruled_preset(layers)
+    _drop_others_mirrors(layers, folder)
+    if isinstance(parent := _section(_flatten(layers), "fork").get("from"), str):
+        inherited = _inherited(folder, Path(parent).expanduser())
+        _drop_others_mirrors(inherited, folder)
+        layers = [*inherited, *_without_withdrawn_model(layers)]
     if base_width := _section(_flatten(layers), "model").get("base_width"):
         layers = [_Layer(under_mup(each.values, base_width), {}) if each.is_size else each for each in layers]
     merged = _flatten(layers)
@@ -123,6 +124,11 @@ def load_with_own_values(
 
 def _is_run(folder: Path) -> bool:
     return (folder / "run.json").exists() or any(folder.glob("checkpoints/step-*/manifest.json"))
+
+
+def _run_of(recipe: Path) -> Path | None:
+    """The run folder, if the file is a run's resolved recipe."""
+    return recipe.parent if recipe.name in _RUN_RECIPES and _is_run(recipe.parent) else None
 
 
 def _find(name: str, folder: Path, asker: Path | None = None) -> Path:
@@ -148,7 +154,7 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
     if path.name == "run.json" and "origin" in (record := read_json(path)):
         if not isinstance(record.get("recipe"), dict):
             raise InputError(f"{path.with_name('recipe.yaml')} is missing, and this run has no other copy. Restore it.")
-        return [_Layer(_with_plugins_found(record["recipe"], path), {"": str(path)})]
+        return [_Layer(_with_plugins_found(record["recipe"], path), {"": str(path)}, run=_run_of(path))]
     try:
         values, lines = read_yaml(path)
     except InputError as error:
@@ -159,7 +165,8 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
         raise InputError(f"{path} should hold keys and values, such as `data: {{train: corpus.txt}}`.")
     # A section whose keys have all been commented out says nothing.
     values = {key: value for key, value in values.items() if value is not None or key not in _PLAIN_SECTIONS}
-    layer = _Layer(_with_plugins_found(values, path), {key: f"{path}, line {line}" for key, line in lines.items()})
+    origins = {key: f"{path}, line {line}" for key, line in lines.items()}
+    layer = _Layer(_with_plugins_found(values, path), origins, run=_run_of(path))
     return _expand(layer, path.parent, [*chain, path.resolve()], seen)
 
 
@@ -167,7 +174,7 @@ def _with_plugins_found(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """A run has copies of its plug-ins. Another recipe's may lie beside it, if they are not in the current folder."""
 
     def found(plugin: Any) -> Any:
-        if isinstance(plugin, dict | str) and path.name in _RUN_RECIPES and _is_run(path.parent):
+        if isinstance(plugin, dict | str) and _run_of(path):
             return path_as_section(plugin) | {"copies": str(path.parent.absolute() / "plugins")}
         is_beside = isinstance(plugin, str) and plugin.endswith(".py") and (path.parent / plugin).is_file()
         return str(path.parent / plugin) if is_beside and not Path(plugin).exists() else plugin
@@ -197,15 +204,30 @@ def _sized(layer: _Layer) -> list[_Layer]:
 
 def _inherited(own: Path, parent: Path) -> list[_Layer]:
     """A fork starts from its parent's recipe. Once begun it has its own, whatever becomes of the parent."""
-    for folder in [own] * (own / "checkpoints").exists() + [parent, parent.parent.parent]:
+    begun = [own] if (own / "checkpoints").exists() else []
+    for folder in (*begun, parent, parent.parent.parent):  # the parent may be named by one of its checkpoints
         files = [folder / name for name in _RUN_RECIPES if (folder / name).is_file()]
         if files and _is_run(folder):
             layers = _read(files[0], [], [])
             layers[-1].values.pop("fork", None)
-            if folder != own:  # a mirror holds one run
-                _section(layers[-1], "checkpoint").pop("mirror", None)
             return layers
     return []
+
+
+def _drop_others_mirrors(layers: list[_Layer], run_dir: Path) -> None:
+    """A mirror holds one run. A new run_dir with the same mirror would be restored from it, and not trained."""
+    for layer in layers:
+        if layer.run and layer.run.resolve() != run_dir.resolve():
+            _section(layer, "checkpoint").pop("mirror", None)
+
+
+def _without_withdrawn_model(layers: list[_Layer]) -> list[_Layer]:
+    """The model keys that a `model.from` withdraws must not overrule those of a fork's parent."""
+    first = next((index for index, layer in enumerate(layers) if _section(layer, "model").get("from")), 0)
+    if not first:
+        return layers
+    before = _flatten(layers[:first])
+    return [_Layer(_without_own_model(before), before.origins), *layers[first:]]
 
 
 def _override_layers(overrides: Overrides) -> Iterable[_Layer]:
@@ -289,6 +311,8 @@ def _merge(old: Any, new: Any, key: str) -> Any:
         old = path_as_section(old)
     if key in _NAME_SHORTHANDS and isinstance(new, dict) and isinstance(old, str):
         old = {"name": old}
+    if key == "model.rope_scaling" and isinstance(old, str):
+        old = {"kind": old}
     if not isinstance(new, dict) or key in _REPLACED_WHOLE:
         return new
     if key in ("data.train", "data.validation") and isinstance(old, dict) and all(map(str.isdigit, new)):
@@ -320,7 +344,9 @@ def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
     """A step belongs to its run and an option to its plug-in. A resolved model leaves a preset nothing to decide."""
     if key in _NAME_SHORTHANDS and isinstance(old, dict):
         return new.get("name", old.get("name")) != old.get("name")
-    if key == "model" and isinstance(old, dict) and old.keys() >= _ALWAYS_RESOLVED:
+    if key == "model.rope_scaling" and isinstance(old, dict):  # YaRN finds its own settings
+        return new.get("kind") == "yarn" and old.get("kind", "yarn") != "yarn"
+    if key == "model" and isinstance(old, dict) and old.keys() >= RESOLVED_KEYS:
         return new.get("preset") not in (None, old.get("preset"))
     return key == "fork" and isinstance(old, dict) and "from" in old and new.get("from", old["from"]) != old["from"]
 

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -138,7 +138,17 @@ class RunFolder:
     @property
     def window(self) -> int:
         """The length that the weights have been trained on. Imported ones are taken to know their whole context."""
-        return self.recipe.model.context if self.recipe.model.start_from else self.recipe.data.seq_len
+        model = self.recipe.model
+        if not model.start_from:
+            return self.recipe.data.seq_len
+        return min(model.context, max(self.recipe.data.seq_len, self.start_length or model.context))
+
+    @property
+    def start_length(self) -> int | None:
+        """The length that the weights of `model.from` had been trained on, if they were a run's."""
+        with suppress(run_json.Unreadable):  # the weights are to stay usable
+            return self.metadata.get("start_length")
+        return None
 
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
         corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.metadata, str(self.path), reporter, relist=False)

@@ -49,7 +49,8 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
         if not run.has_begun():
             log.warning("%s. The run begins here, and will not write over one that the mirror may hold.", error)
         return
-    is_ours = identity is not None and (identity == _identity(run) or not run.has_begun())
+    is_parents = identity in _parents_identities(recipe)
+    is_ours = identity is not None and (identity == _identity(run) or not (run.has_begun() or is_parents))
     if is_taken and not is_ours:
         raise InputError(f"{store.url} holds another run than {run.path}. Set another checkpoint.mirror or run_dir.")
     saved = [each.step for each in run.checkpoints.all()]
@@ -257,6 +258,14 @@ class _Mirror:
 
 def _identity(run: RunFolder) -> bytes | None:
     return (run.path / IDENTITY).read_bytes() if (run.path / IDENTITY).exists() else None
+
+
+def _parents_identities(recipe: Recipe) -> list[bytes | None]:
+    """`fork.from` is a run or one of its checkpoints."""
+    if not recipe.fork:
+        return []
+    parent = Path(recipe.fork.parent)
+    return [_identity(RunFolder(folder)) for folder in (parent, parent.parent.parent)]
 
 
 def _entry(manifest: bytes | None, key: str) -> Any:

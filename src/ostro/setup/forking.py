@@ -23,7 +23,10 @@ def named_point(recipe: Recipe) -> tuple[Path, int | None]:
     assert recipe.fork is not None
     path, step = Path(recipe.fork.parent), recipe.fork.step
     if path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdigit():
-        return path.parent.parent, Checkpoint(path).step if step is None else step
+        named = Checkpoint(path).step
+        if step not in (None, named):
+            raise InputError(f"fork.from is the checkpoint of step {named}, but fork.step is {step}. Leave that out.")
+        return path.parent.parent, named
     return path, step
 
 
@@ -69,12 +72,13 @@ def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: C
     for earlier in reversed(parent.metadata["lineage"]):
         log.info("That is a fork of %s.", describe_link(earlier))
     offsets, order, repeated = data_order(recipe, corpus, parent, checkpoint)
-    return {
+    metadata = {
         "lineage": [*parent.metadata["lineage"], link | ({"repeated": repeated} if repeated else {})],
         "inherited_rollbacks": checkpoint.manifest["state"]["guard"]["rollbacks"],
         "draw_offsets": offsets,
         "order": order.model_dump(mode="json") if order else None,
     }
+    return metadata | ({"start_length": parent.start_length} if parent.start_length else {})
 
 
 def _reorders_data(change: Difference) -> bool:

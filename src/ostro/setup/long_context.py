@@ -8,6 +8,7 @@ from pathlib import Path
 from ostro.config.architecture import Architecture, RopeScaling
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, OstroError
+from ostro.runs import run_json
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.setup.forking import named_point
@@ -24,11 +25,13 @@ def trained_length(source: Model) -> int:
 def _length_of(run: RunFolder) -> int:
     recipe = run.recipe
     inherited = run.window
-    if (start := recipe.model.start_from) and (Path(start) / MANIFEST).exists():
-        with suppress(OstroError):  # the run of that checkpoint may be gone
+    if not run.start_length and (start := recipe.model.start_from) and (Path(start) / MANIFEST).exists():
+        with suppress(OstroError):  # earlier releases kept no record of it, and that run may be gone
             if not run.checkpoints.holds(Path(start)):
                 inherited = trained_length(open_model(start, checked=True))
-    changes = [change for link in run.metadata["lineage"] for change in link["changes"]]
+    changes = []
+    with suppress(run_json.Unreadable):  # the weights are to stay usable
+        changes = [change for link in run.metadata["lineage"] for change in link["changes"]]
     parents = [int(found[1]) for change in changes if (found := re.match(r"data\.seq_len: (\d+) ->", change))]
     return min(recipe.model.context, max(recipe.data.seq_len, inherited, *parents))
 
@@ -80,13 +83,13 @@ def _refuse_other_positions(model: Architecture) -> None:
 
 def note_new_positions(recipe: Recipe, parent: RunFolder) -> None:
     """For a fork whose sequences are longer than any that its rotary positions were made for."""
-    model = recipe.model
+    model, before = recipe.model, parent.recipe.model
+    if not model.is_built_in or model.positions != "rope":  # a transformers model has its positions in its own config
+        return
     length = recipe.data.seq_len
     known = _length_of(parent)
-    changed = (model.rope_base, model.rope_scaling) != (parent.recipe.model.rope_base, parent.recipe.model.rope_scaling)
-    if not model.is_built_in:  # whose positions are set in its own config
-        return
-    if length > known and not changed and model.positions == "rope" and length > _reach(model.rope_scaling):
+    is_unchanged = (model.rope_base, model.rope_scaling) == (before.rope_base, before.rope_scaling)
+    if is_unchanged and length > max(known, _scaled_context(model.rope_scaling)):
         log.warning(
             "The weights have learned %d positions, and this fork has %d with the same rotary frequencies. To stretch "
             "them, add model.rope_scaling=yarn, in a new run_dir.",
@@ -94,5 +97,5 @@ def note_new_positions(recipe: Recipe, parent: RunFolder) -> None:
         )
 
 
-def _reach(scaling: RopeScaling | None) -> float:
+def _scaled_context(scaling: RopeScaling | None) -> float:
     return scaling.factor * scaling.original_context if scaling and scaling.kind != "linear" else 0

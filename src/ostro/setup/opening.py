@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.data import Source
 from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
@@ -26,11 +26,11 @@ from ostro.plugins.code import read_code
 from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter
 from ostro.runs import retention
-from ostro.runs.checkpoint import MANIFEST, Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
-from ostro.setup.long_context import note_new_positions
+from ostro.setup.long_context import note_new_positions, trained_length
+from ostro.setup.models import Model, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
 from ostro.setup.plugin_checks import check_names, check_training
 from ostro.setup.resolving import (
@@ -42,7 +42,7 @@ from ostro.setup.resolving import (
     resolve_rest,
 )
 from ostro.setup.resuming import check_against_metrics, has_no_past, refuse_edits, refuse_new_bits
-from ostro.setup.schedule_warnings import warn_of_jump, warn_of_long_warmup
+from ostro.setup.schedule_warnings import warn_of_forks_schedule, warn_of_long_warmup
 from ostro.setup.scored_text import note_new_text, scored_text
 from ostro.setup.trusting import note_as_trusted
 
@@ -117,41 +117,30 @@ def _launches(run: RunFolder) -> int:
 
 
 def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
-    names = (
-        "recipe.yaml",
-        "run.json",
-        "metrics.jsonl",
-        "checkpoints",
-        "tokenizer",
-        *(["plugins"] if recipe.plugins else []),
-    )
-    foreign = [name for name in names if (run.path / name).exists()]
-    if run.checkpoints.all() and not anew:
-        raise InputError(
-            f"{run.path} has checkpoints, but its run.json and recipe.yaml are missing. Restore them, or choose "
-            "another run_dir."
-        )
-    if foreign and not run.exists():
-        raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
+    if not anew:
+        _refuse_to_overwrite(run, recipe)
     check_paths(recipe)
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
     earlier = parent.recipe if parent else None
     origin = checkpoint.ledger if checkpoint else Ledger()
     recipe = pin_hub_models(recipe, earlier)
     draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
-    if not parent:
-        _check_tokenizer_of(draft.model.start_from)
+    start = None
+    if draft.model.start_from and not parent:
+        start = open_model(draft.model.start_from, checked=True, implementation=draft.model.implementation)
+        _warn_of_overruled_model(recipe, start)
+    if isinstance(start, Trained):
+        _ = start.tokenizer  # which must be the one that these weights were trained with
 
     recipe, tokenizer = starting_tokenizer(recipe, parent)
     recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
     warn_of_long_warmup(recipe)
-    start = Path(recipe.model.start_from or "")
     if other := implementation_of(recipe.model):
         recipe = recipe.with_values({"model.counts": other.for_training(recipe).plain()["counts"]})
-    check_training(recipe, checkpoint or (Checkpoint(start) if (start / MANIFEST).exists() else None))
+    check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
     if parent and checkpoint:
         refuse_edits(parent)
-        warn_of_jump(recipe, parent.recipe, checkpoint)
+        warn_of_forks_schedule(recipe, parent.recipe, checkpoint)
         note_new_positions(recipe, parent)
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
@@ -166,26 +155,44 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     note_end_of_turn(corpus)
     metadata = _data_metadata(recipe, corpus) | grown | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
     metadata |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
+    if isinstance(start, Trained):
+        metadata["start_length"] = trained_length(start)
     if anew:
         _forget_beginning(run)
     run.write(recipe, metadata)  # first, so that whatever fails below, the folder is known to be a run's
     tokenizer.save(run.path / "tokenizer")
     run.write(recipe, metadata | {"tokenizer_files": run.tokenizer_files()})
 
-    if recipe.model.start_from and not parent:
-        log.info(
-            "The compute that went into %s is not counted: tokens and FLOPs start from zero.", recipe.model.start_from
-        )
+    if start:
+        log.info("The compute that went into %s is not counted: tokens and FLOPs start from zero.", start.name)
     try:
         family_of(recipe.model.architecture)
     except InputError as error:
         log.warning("This model can be trained but not exported. %s", error)
 
 
-def _check_tokenizer_of(start: str | None) -> None:
-    """Weights from another run bring its tokenizer, which must be the one that they were trained with."""
-    if start and (Path(start) / MANIFEST).exists():
-        _ = RunFolder(Path(start).parent.parent).tokenizer
+def _refuse_to_overwrite(run: RunFolder, recipe: Recipe) -> None:
+    if run.checkpoints.all():
+        raise InputError(
+            f"{run.path} has checkpoints, but its run.json and recipe.yaml are missing. Restore them, or choose "
+            "another run_dir."
+        )
+    names = ["recipe.yaml", "run.json", "metrics.jsonl", "checkpoints", "tokenizer"]
+    if recipe.plugins:
+        names.append("plugins")
+    foreign = [name for name in names if (run.path / name).exists()]
+    if foreign and not run.exists():
+        raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
+
+
+def _warn_of_overruled_model(recipe: Recipe, start: Model) -> None:
+    """A resolved recipe has every key of its model, so with another `model.from` it leaves the weights none."""
+    given = recipe.model.changes()
+    if not (given.keys() >= RESOLVED_KEYS and start.architecture.is_built_in):
+        return
+    own = start.architecture.plain()
+    if keys := [f"model.{key}" for key, value in given.items() if key != "counts" and value != own[key]]:
+        log.warning("These keys of the recipe overrule the settings of %s: %s.", start.name, ", ".join(keys))
 
 
 def _resume(run: RunFolder, recipe: Recipe) -> None:

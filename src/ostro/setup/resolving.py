@@ -20,6 +20,7 @@ from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, l
 from ostro.data.tokenizer_changes import apply_changes, extend_vocabulary
 from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
+from ostro.files import is_url
 from ostro.hf.generation_config import generation_settings
 from ostro.hub import on_disk, pin
 from ostro.model import cost
@@ -106,6 +107,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
             source.plain() | {"path": pattern(source.path), "dataset": anchored(source.dataset)}
             for source in getattr(recipe.data, key)
         ]
+    if (mirror := recipe.checkpoint.mirror) and not is_url(mirror):
+        values["checkpoint.mirror"] = anchored(mirror, always=True)
     if recipe.fork:
         values["fork.from"] = anchored(recipe.fork.parent, always=True)
     return recipe.with_values(values)
@@ -230,11 +233,14 @@ def _with_new_rows(values: dict[str, Any], recipe: Recipe, vocabulary: int | Non
 
 
 def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
-    """Under RoPE, the context that a fork has inherited follows its sequences."""
+    """Under RoPE, a context that was inherited follows the sequences of a fork, or of a run with YaRN."""
     context = values["context"]
     rope = values.get("positions") == "rope"
     chosen = earlier is not None and context != earlier.model.context < seq_len
-    if rope and recipe.fork and not chosen:
+    scaling = recipe.model.rope_scaling
+    has_yarn = scaling is not None and scaling.kind == "yarn"
+    follows = not chosen if recipe.fork else has_yarn and not recipe.model.context
+    if rope and follows:
         return seq_len
     if rope or not (recipe.fork or recipe.model.start_from):
         advice = f"Set model.context={seq_len}, or lower data.seq_len."
