@@ -8,7 +8,7 @@ from ostro import extend
 
 @extend.attention("gated")
 class GatedAttention(extend.Attention):
-    """The subclass keeps RoPE, grouped heads, windows and document masks."""
+    """The subclass keeps RoPE, GQA, sliding windows and document masks."""
 
     def __init__(self, config):
         super().__init__(config)

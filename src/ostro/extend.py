@@ -58,7 +58,7 @@ def optimizer(name: str) -> Callable[[T], T]:
 
 
 def schedule(name: str) -> Callable[[T], T]:
-    """For `optim.schedule`: a function from `(step, steps, **options)` to the share of the peak rate."""
+    """For `optim.schedule`: a function from `(step, steps, **options)` to the share of the peak learning rate."""
     return register("schedule", name)
 
 

@@ -84,7 +84,8 @@ class Progress:
             return
         level = logging.INFO if (over and not self._quiet) or now - self._announced >= 10 else logging.DEBUG
         self._told = now
-        self._announced = now if level == logging.INFO else self._announced
+        if level == logging.INFO:
+            self._announced = now
         text = detail or f"{done / max(self.total, 1):.0%}"
         if self._first < done < self.total:
             text += f"  {clock((now - self._began) * (self.total - done) / (done - self._first))} left"

@@ -46,6 +46,8 @@ def test_scientific_notation_gives_numbers(load):
         ("seed: 1\noptim:\n  warmup_step: 3", ["line 3", "optim.warmup_step", "optim.warmup_steps?"]),
         ("train: {lr: 0.1}", ["train.lr", "optim.lr?"]),
         ("optim: {learning_rate: 0.1}", ["optim.lr?"]),
+        ("train: {gradient_accumulation_steps: 4}", ["train.micro_batch_size?"]),
+        ("train: {gradient_checkpointing: true}", ["parallel.activation_checkpointing?"]),
         ("seq_len: 8", ["data.seq_len?"]),
         ("seed: 1\nseed: 2", ["line 2", "seed", "duplicate"]),
         ("data: {train: [a.txt, {path: b.txt, wieght: 2}]}", ["data.train.1.wieght", "data.train.weight?"]),
@@ -105,6 +107,21 @@ def test_a_recipe_saved_on_windows_loads(load, encoding):
 
 def test_every_key_is_described():
     assert [key for key, field in schema_keys() if not field.description] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "key"),
+    [
+        ("gradient accumulation", "train.micro_batch_size"),
+        ("mixed precision", "train.precision"),
+        ("gradient clipping", "optim.clip_norm"),
+        ("gqa", "model.kv_heads"),
+        ("fsdp", "parallel.shard"),
+        ("loss spike", "guard.enabled"),
+    ],
+)
+def test_a_key_is_found_by_the_usual_word_for_it(words, key):
+    assert words in dict(schema_keys())[key].description.lower()
 
 
 def test_a_mistake_is_told_without_importing_torch():

@@ -4,6 +4,7 @@ import math
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from ostro import api
 from ostro.api.training import Request, train_as_rank
 from ostro.runs.folder import RunFolder
 from tests.ranks import on_ranks, train_on
-from tests.support import bits
+from tests.support import bits, events
 
 FOLDER = Path(__file__).parents[2] / "examples"
 EXAMPLES = {
@@ -29,6 +30,7 @@ EXAMPLES = {
 }
 STEPS, LR, WARMUP = 4, 3e-3, 2
 COMMON = {"train.steps": STEPS, "probes.every": 2, "optim.schedule": "constant", "model.qkv_bias": False}
+COMMON |= {"checkpoint.every": 2}
 
 pytestmark = pytest.mark.xdist_group("examples")
 
@@ -48,11 +50,12 @@ def train_all(world, recipe, folder, shards):
 
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
-    """Each example on one rank, and begun on one and finished on three."""
+    """Each example on one rank, and a copy that has lost its last checkpoint and is resumed from step 2 on three."""
     folder = tmp_path_factory.mktemp("examples")
     for name in EXAMPLES:
-        train_on(1, tiny, folder / name, settings_of(name))
-        train_on(1, tiny, folder / f"{name}-full", settings_of(name), stop_at=2)
+        run = train_on(1, tiny, folder / name, settings_of(name))
+        killed = RunFolder(shutil.copytree(run.path, folder / f"{name}-full"))
+        shutil.rmtree(killed.checkpoints.at(STEPS).path)
     on_ranks(3, train_all, tiny, folder, ["full"])
     return lambda name: RunFolder(folder / name)
 
@@ -69,6 +72,7 @@ def test_every_example_is_tested_is_short_and_shows_a_command_that_loads(monkeyp
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_one_hash_on_any_ranks_and_sharding_and_across_a_resume(runs, name):
     assert bits(runs(f"{name}-full")) == bits(runs(name)) and list(runs(f"{name}-full").evals) == list(runs(name).evals)
+    assert [(each["step"], each["processes"]) for each in events(runs(f"{name}-full"), "start")] == [(0, 1), (2, 3)]
     assert api.replay(runs(name).path, STEPS, nproc=1).reproduced
     assert (bits(runs(name))[-1]["fingerprint"] == bits(runs("callback"))[-1]["fingerprint"]) == (name == "callback")
 

@@ -95,23 +95,23 @@ class Architecture(Section):
     vocab_size: Natural = 0
     """Rows of the embedding. 0 follows the tokenizer."""
     context: Natural = 0
-    """The longest sequence that the model takes. 0 follows `data.seq_len`."""
+    """Context length: the longest sequence that the model takes. 0 follows `data.seq_len`."""
     layers: Count = 12
-    """Number of blocks."""
+    """Depth: the number of transformer blocks."""
     width: Count = 768
-    """Size of the residual stream."""
+    """Hidden size (d_model): the size of the residual stream."""
     heads: Count = 12
-    """Query heads."""
+    """Attention heads, counted by their queries."""
     kv_heads: Natural = 0
-    """Key and value heads, shared by groups of query heads. 0 is one for each."""
+    """Key and value heads. Fewer than `heads` is grouped-query attention (GQA), and 1 is MQA. 0 is `heads`."""
     head_size: Natural = 0
-    """Size of a head. 0 is width / heads."""
+    """Head dimension. 0 is width / heads."""
     mlp_width: Natural = 0
-    """Hidden units of an MLP. 0 is 4 x width, or two thirds of that if gated, for equal parameters."""
+    """Intermediate size of an MLP (FFN). 0 is 4 x width, or two thirds of that if gated, for equal parameters."""
     activation: Activation = "gelu_tanh"
-    """The MLP's activation. Names with `glu` are gated; `liglu` is also called bilinear."""
+    """The MLP's activation. Names with `glu` are gated, such as SwiGLU; `liglu` is also called bilinear."""
     experts: Natural = 0
-    """Makes each MLP a mixture of this many experts (MoE), which have no biases. 0 is a dense model."""
+    """Makes each MLP a mixture of experts (MoE) with this many, which have no biases. 0 is a dense model."""
     experts_per_token: Count = 2
     """The k of top-k routing."""
     expert_width: Natural = 0
@@ -127,21 +127,21 @@ class Architecture(Section):
     router_renormalise: bool = True
     """Divide a token's k scores by their sum."""
     router_z_loss: Amount = 0.0
-    """Weight of the router's squared log-normaliser, averaged over the layers."""
+    """Weight of the router z-loss, its squared log-normaliser, averaged over the layers."""
     balance: Literal["loss", "bias", "none"] = "loss"
-    """Load balancing: by an auxiliary loss, by a bias on the choice of experts (DeepSeek's), or not at all."""
+    """Load balancing: by an auxiliary loss, by a bias on the choice (DeepSeek's loss-free way), or not at all."""
     balance_weight: Positive = 0.01
     """Weight of the balancing loss, which is averaged over the layers, and is 1 when the load is even."""
     balance_rate: Positive = 1e-3
     """How far each update moves the balancing bias."""
     positions: Literal["learned", "rope"] = "learned"
-    """A learned table of positions, or rotary embeddings."""
+    """Position embeddings: a learned table, or rotary (RoPE)."""
     rope_base: Positive = 10000.0
-    """Base of the rotary frequencies."""
+    """Base of the RoPE frequencies (theta)."""
     rope_fraction: Annotated[Positive, Field(le=1)] = 1.0
-    """Share of each head that is rotated."""
+    """Share of each head that is rotated (partial rotary)."""
     rope_scaling: ScalingOrKind | None = None
-    """Stretches the rotary frequencies for a longer context. In a fork, `yarn` alone will do."""
+    """Context extension: YaRN, Llama 3's or linear position interpolation. In a fork, `yarn` alone will do."""
     rope_local_base: Positive | None = None
     """Gives the local layers a base of their own, and leaves `rope_scaling` to the others."""
     rope_layers: Literal["all"] | list[Natural] | MostLayers = "all"
@@ -151,11 +151,11 @@ class Architecture(Section):
     norm_eps: Positive = 1e-5
     """Added to the variance in every norm."""
     pre_norms: bool = True
-    """Normalise the input of attention and of the MLP."""
+    """Pre-norm: normalise the input of attention and of the MLP."""
     post_norms: bool = False
-    """Also normalise the output of attention and of the MLP."""
+    """Normalise the output of attention and of the MLP. With `pre_norms` that is a sandwich norm."""
     qk_norm: bool | Literal["all_heads"] = False
-    """Normalise queries and keys: `true` for each head apart, or `all_heads` together, as in OLMo."""
+    """QK-norm: normalise queries and keys, `true` for each head apart, or `all_heads` together, as in OLMo."""
     parallel_residual: bool = False
     """Attention and MLP read the same input, as in GPT-NeoX."""
     qkv_bias: bool = True
@@ -165,7 +165,7 @@ class Architecture(Section):
     mlp_bias: bool = True
     """Biases in the MLP."""
     tie_embeddings: bool = True
-    """The head uses the embedding's weight."""
+    """Weight tying: the LM head uses the embedding's weight."""
     scale_embeddings: bool = False
     """Multiply embeddings by the square root of the width."""
     embedding_multiplier: Positive = 1.0
@@ -181,11 +181,11 @@ class Architecture(Section):
     scale_by_inverse_layer: bool = False
     """Also divide scores by the layer's number, counted from 1."""
     attention_cap: Positive | None = None
-    """Soft cap on attention scores: cap x tanh(score / cap)."""
+    """Soft-capping of attention scores: cap x tanh(score / cap)."""
     logit_cap: Positive | None = None
-    """Soft cap on the final logits."""
+    """Soft-capping of the final logits."""
     window: Count | None = None
-    """A local layer sees this many tokens, its own included."""
+    """Sliding window attention: a local layer sees this many tokens, its own included."""
     window_layers: Literal["all", "alternate"] | list[Natural] | MostLayers = "all"
     """The local layers: all, 0, 2, 4 and so on, a list, or `{all_but_every: N}`."""
     dropout: BelowOne = 0.0
@@ -195,7 +195,7 @@ class Architecture(Section):
     embedding_dropout: BelowOne | None = None
     """Dropout on embeddings."""
     init_std: Positive = 0.02
-    """Deviation of initial weights. Projections into the residual stream get it over sqrt(2 x layers)."""
+    """Standard deviation of initial weights. Projections into the residual stream get it over sqrt(2 x layers)."""
     base_width: Count | None = None
     """Turns on muP: `optim.lr` and `init_std` are those of a model of this width, and carry over to `width`."""
     base_head_size: Count | None = None
@@ -381,6 +381,7 @@ def _check_experts(model: Architecture) -> None:
 
 
 def _refuse_idle(model: Architecture, keys: Iterable[str], why: str) -> None:
+    """A key that has been changed must have an effect."""
     for key in keys:
         if getattr(model, key) != Architecture.model_fields[key].default:
             raise InputError(f"model.{key} has no effect {why}.")

@@ -82,7 +82,7 @@ class Source(Section):
     name: str | None = None
     """What logs and metrics call this source. Default: taken from its path."""
     weight: Amount | Stages[Amount] | None = None
-    """Relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
+    """Mixture weight: relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
     format: ReaderChoice | None = None
     """`text`, `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `tokens` or a plug-in's. Default: by extension."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
@@ -90,7 +90,7 @@ class Source(Section):
     field: str | None = None
     """The field or column that holds the text, or the list of messages. Default: the obvious one."""
     chat: bool | None = None
-    """Whether the records are conversations. Default: by the first record."""
+    """Whether the records are conversations, for supervised fine-tuning (SFT). Default: by the first record."""
     prompt: str | list[str] | None = None
     """Conversations: the field that holds the user's turn, or several, which are joined by blank lines."""
     completion: str | None = None
@@ -164,17 +164,17 @@ class DataSection(Section):
     validation_fraction: BelowOne = 0.01
     """Share of the documents that is held out when `validation` is not given."""
     seq_len: Natural = 0
-    """Tokens in a sequence. 0 is 1024, or the model's context if that is shorter."""
+    """Sequence length, in tokens. 0 is 1024, or the model's context if that is shorter."""
     mask_documents: bool = False
-    """Attention stays within a document, and positions restart with each."""
+    """Document masking: attention stays within a document, and positions restart with each."""
     pack: Literal["stream", "documents"] | None = None
-    """Cut sequences from a `stream`, or fill them with whole `documents`. Default: the latter for conversations."""
+    """Sequence packing: cut from a `stream`, or fill with whole `documents`. Default: the latter for chat."""
     chat_date: datetime.date | None = None
     """Today's date, for a chat template that asks. Default: the day that the run begins, which is then kept."""
     exclude: Annotated[list[Excluded], AfterValidator(_fits_a_recipe)] = []
     """Documents to take out of the loss. Every token stays where it was in the batches."""
     seed: Natural | None = None
-    """Decides the order of the data. Default: `seed`."""
+    """Decides how the data is shuffled. Default: `seed`."""
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:

@@ -31,6 +31,7 @@ _HARMLESS = (
     "runtime.stall_minutes",
     "guard.crosscheck_every",
 )
+_EXCLUDE = "data.exclude"  # may list thousands of documents, so it is compared whole and shown in part
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,10 @@ class Difference:
 
 
 def shown(key: str, value: Any) -> str:
-    return _some_documents(value) if key == "data.exclude" else str(value)
+    return _some_documents(value) if key == _EXCLUDE else str(value)
 
 
 def _some_documents(listed: list[dict[str, Any]]) -> str:
-    """There may be thousands."""
     named = [
         f"{PurePosixPath(each['file']).name} {record}"
         for each in listed
@@ -80,7 +80,7 @@ def differences(old: Recipe, new: Recipe) -> list[Difference]:
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys. Lists of plain values stay whole."""
-    if isinstance(value, list) and value and key != "data.exclude" and all(isinstance(item, dict) for item in value):
+    if isinstance(value, list) and value and key != _EXCLUDE and all(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {key: value}

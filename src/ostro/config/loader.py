@@ -38,16 +38,15 @@ _ALTERNATIVES = {
     "data.train": {"path", "dataset"},
     "data.validation": {"path", "dataset"},
 }
-_PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Section)} - {
-    "tokenizer"
-}
+_PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Section)}
+_PLAIN_SECTIONS -= {"tokenizer"}
 _PATH_SHORTHANDS = {"tokenizer", "model.config", "data.train", "data.validation"}
 _NAME_SHORTHANDS = {
     *(f"model.{kind}" for kind in ("mlp", "attention", "norm", "block")),
     *("optim.schedule", "train.loss", "callbacks", "trackers.custom", "data.train.format", "data.validation.format"),
 }
 # A choice withdraws the earlier keys that it leaves without effect.
-_OTHER = "a plug-in's"
+_OTHER = "a plug-in's"  # or a list of points
 _LEFT_IDLE = {
     ("optim.name", "adamw"): {"muon_momentum", "muon_rms"},
     ("optim.name", _OTHER): {"muon_momentum", "muon_rms", "betas", "eps"},
@@ -336,7 +335,7 @@ def _merge(old: Any, new: Any, key: str) -> Any:
 def _left_idle(key: str, old: Any, new: Any) -> set[str]:
     kind = {"optim.name": "optimizer", "optim.schedule": "schedule"}.get(key)
     is_other = kind is not None and (not isinstance(new, str) or is_plugin(kind, new))
-    idle = _LEFT_IDLE.get((key, _OTHER if is_other else new), set()) if is_other or isinstance(new, str) else set()
+    idle = _LEFT_IDLE.get((key, _OTHER if is_other else str(new)), set())
     return idle | {"options"} if kind == "optimizer" and old not in (None, new) else idle
 
 

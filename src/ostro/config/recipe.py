@@ -58,7 +58,7 @@ class ModelSection(Architecture):
     preset: str | None = None
     """A released architecture to start from; the other keys override it."""
     start_from: str | None = Field(None, alias="from")
-    """Go on from the weights of a run, a checkpoint, a Hugging Face folder or a hub id."""
+    """Continued pretraining or fine-tuning: the weights of a run, a checkpoint, a Hugging Face folder or a hub id."""
 
     @field_validator("preset")
     @classmethod
@@ -90,19 +90,19 @@ class TrainSection(Section):
     flops: Count | None = None
     """Train until this many FLOPs are reached, in place of `steps`."""
     batch_size: Count = 8
-    """Sequences in a step, over all ranks."""
+    """Global batch size: sequences in a step, over all ranks."""
     batch_ramp: Stages[Count] | None = None
-    """Other batch sizes for the first steps, as `[[batch_size, until_step], ...]`."""
+    """Batch size warm-up: other batch sizes for the first steps, as `[[batch_size, until_step], ...]`."""
     micro_batch_size: Auto | Count = "auto"
-    """Sequences in one forward pass. It divides the batch size, and is part of what decides the bits."""
+    """Sequences in one forward pass. Gradient accumulation makes up the batch size. The bits depend on it."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Precision of matrix products. `auto` is bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
+    """Mixed precision: the dtype of matmuls. `auto` is bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
     loss_scale: Positive = 65536.0
-    """fp16: the first loss scale. It halves on an overflow."""
+    """fp16: the first scale of dynamic loss scaling. It halves on an overflow."""
     loss_scale_growth_steps: Count = 2000
     """fp16: the loss scale doubles after this many steps with no overflow."""
     z_loss: Amount = 0.0
-    """Weight of the squared log-normaliser in the objective. The logged loss leaves it out."""
+    """Weight of the z-loss, the squared log-normaliser, in the objective. The logged loss leaves it out."""
     loss: LossChoice | None = None
     """A plug-in's loss to train on in place of the cross-entropy. It is logged as `objective`."""
     ema_decay: Annotated[Positive, Field(lt=1)] | None = None
@@ -135,7 +135,7 @@ class ParameterGroup(Section):
     weight_decay: Amount | None = None
     """Their weight decay. Default: `optim.weight_decay` for matrices and embeddings, and 0 for the rest."""
     frozen: bool | None = None
-    """Never update them, and leave them out of the gradient norm."""
+    """Freeze them: no update, and no part in the gradient norm."""
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -165,25 +165,25 @@ class OptimSection(Section):
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Decay rates of Adam's first and second moments."""
     eps: Positive = 1e-8
-    """Added to the root of the second moment."""
+    """Adam's epsilon, which is added to the root of the second moment."""
     muon_momentum: BelowOne = 0.95
     """muon: decay rate of the matrices' momentum."""
     muon_rms: Positive = 0.2
-    """muon: a matrix's update has this root mean square, times the rate. AdamW's has about 0.2."""
+    """muon: a matrix's update has this root mean square, times the learning rate. AdamW's has about 0.2."""
     weight_decay: Amount = 0.1
-    """Decoupled decay of matrices and embeddings. Norms and biases have none."""
+    """Decoupled weight decay of matrices and embeddings. Norms and biases have none."""
     clip_norm: Amount | None = 1.0
-    """The gradient is scaled down to this norm. 0 or null turns clipping off."""
+    """Gradient clipping: the gradient is scaled down to this global norm. 0 or null turns it off."""
     schedule: ScheduleChoice | Points = "cosine"
     """`cosine`, `linear`, `constant`, `wsd`, `1-sqrt`, a plug-in's, or points `[[step, share of the peak], ...]`."""
     warmup_steps: Auto | Natural = "auto"
-    """Steps of linear warm-up. `auto` is a twentieth of the run, at most 2000, and none for points."""
+    """Steps of linear learning rate warm-up. `auto` is a twentieth of the run, at most 2000, and none for points."""
     warmup_from: Literal["fork"] | Natural = 0
     """The step after which the schedule begins, warm-up first. `fork` is the step that a fork starts from."""
     decay_steps: Auto | Natural = "auto"
-    """wsd and 1-sqrt: the last steps, over which the rate decays. `auto` is a fifth of the run."""
+    """wsd and 1-sqrt: the last steps, over which the learning rate decays (cool-down). `auto` is a fifth of the run."""
     final_lr_fraction: Share = 0.1
-    """The rate at the last step, as a share of the peak."""
+    """The minimum learning rate, reached at the last step, as a share of the peak."""
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
@@ -360,7 +360,7 @@ class TrackersSection(Section):
 
 class GuardSection(Section):
     enabled: bool = True
-    """Skip bad steps and roll back divergences. When off, a non-finite step ends the run."""
+    """Skip the steps of a loss spike, and roll back divergences. When off, a non-finite step ends the run."""
     history: Annotated[Count, Field(ge=8)] = 64
     """Recent steps that a step is judged against."""
     sigmas: Positive = 8.0
@@ -376,13 +376,13 @@ class GuardSection(Section):
     anchor_every: Count = 500
     """Steps between the checkpoints that a rollback goes back to."""
     lr_factor: Auto | Annotated[Positive, Field(le=1)] = "auto"
-    """Each rollback multiplies the rate by this, from its anchor on. `auto` finds a factor if the rate is at fault."""
+    """Each rollback multiplies the learning rate by this, from its anchor on. `auto` searches, if that is at fault."""
     stall_margin: Amount = 0.5
     """With `lr_factor: auto`, a loss this many nats above its best for `history` steps is a divergence. 0 is never."""
     max_rollbacks: Natural = 3
     """The run stops after this many rollbacks that each bought under `anchor_every` more steps."""
     crosscheck_every: Natural = 200
-    """Steps between checks for silent data corruption, in which ranks repeat each other's passes. 0 turns all off."""
+    """Steps between checks for silent data corruption (SDC), in which ranks repeat passes. 0 turns all off."""
     skip_steps: list[Count | tuple[Count, Count]] = []
     """Steps, or `[first, last]` ranges, whose data is never learned from, even with the guard off."""
 
@@ -401,23 +401,23 @@ class GuardSection(Section):
 
 class ParallelSection(Section):
     shard: Literal["auto", "none", "optimizer", "full"] = "auto"
-    """What is divided among ranks: nothing, gradients and optimizer state, or the weights too."""
+    """What is sharded: nothing (DDP), gradients and optimizer state (ZeRO-2), or the weights too (FSDP, ZeRO-3)."""
     reduce: Literal["auto", "exact", "ordered", "native"] = "auto"
-    """How gradients are summed: as integers, in the order of the micro-batches, or giving up the same bits."""
+    """The gradient all-reduce: as integers, in the order of the micro-batches, or not bitwise reproducible."""
     replicas: Count = 1
-    """Hybrid sharding: this many groups of ranks each hold one sharded copy. `shard: auto` may raise it from 1."""
+    """Hybrid sharding (HSDP): this many groups of ranks each hold one sharded copy. `shard: auto` may raise a 1."""
     offload: bool = False
-    """Keep the sharded weights, gradients and optimizer state in host memory."""
+    """CPU offload: keep the sharded weights, gradients and optimizer state in host memory."""
     activation_checkpointing: Literal["none", "all"] | Natural = "none"
-    """Blocks whose activations are recomputed in the backward pass: none, all, or how many of each stage."""
+    """Gradient checkpointing: blocks recomputed in the backward pass. None, all, or how many of each stage."""
     tensor: Count = 1
-    """Ranks that divide each layer: attention by head, the MLP by hidden unit, the head by vocabulary."""
+    """Tensor parallelism (TP): ranks that divide attention by head, the MLP by unit, the LM head by vocabulary."""
     pipeline: Count = 1
-    """Stages that the layers are divided into, with as nearly equal FLOPs as can be."""
+    """Pipeline parallelism (PP): stages that the layers are divided into, with as nearly equal FLOPs as can be."""
     expert: Count = 1
-    """Ranks that divide each layer's experts among them."""
+    """Expert parallelism (EP): ranks that divide each layer's experts among them."""
     context: Count = 1
-    """Ranks that divide each sequence among them, and attention by head."""
+    """Context parallelism (CP): ranks that divide each sequence among them, and attention by head."""
 
     @model_validator(mode="after")
     def _needs_sharding(self) -> Self:
@@ -446,22 +446,22 @@ class RuntimeSection(Section):
     threads: Auto | Count = "auto"
     """Threads in each process. On a CPU the bits depend on it, so `auto` ignores the number of ranks."""
     compile: Auto | bool = "auto"
-    """Compile the blocks. `auto` does on a GPU."""
+    """Compile the blocks with `torch.compile`. `auto` does on a GPU."""
     arithmetic: Literal["native", "portable"] = "native"
-    """`portable` gives the same bits on any hardware, threads and torch version, and is slower."""
+    """`portable` is bitwise reproducible on any hardware, threads and torch version, and is slower."""
     time_limit_minutes: Positive | None = None
     """Save and exit this long after each launch."""
     stall_minutes: Auto | Amount = "auto"
-    """End a launch that makes no progress for this long. `auto` is 10 minutes, or 20 steps if longer. 0 is never."""
+    """Hang timeout: end a launch with no progress for this long. `auto` is 10, or 20 steps if longer. 0 is never."""
 
 
 class Recipe(Section):
     run_dir: str | None = None
     """The run's folder, shared by all machines. Default: runs/ and the recipe's name."""
     fork: ForkSection | None = None
-    """Start from the whole state of another run."""
+    """Branch from another run's checkpoint, with its optimizer state, step and place in the data."""
     seed: Natural = 0
-    """Decides the initial weights, the order of the data and dropout."""
+    """The random seed: decides the initial weights, the order of the data and dropout."""
     plugins: list[Annotated[Plugin, BeforeValidator(path_as_section, json_schema_input_type=str | Plugin)]] = []
     """Your own code, which registers parts with `ostro.extend`. It is executed, hashed and copied into the run."""
     callbacks: list[CallbackChoice] = []
@@ -475,7 +475,7 @@ class Recipe(Section):
     train: TrainSection = TrainSection()
     """Length, batches and precision."""
     optim: OptimSection = OptimSection()
-    """The optimizer and its schedule."""
+    """The optimizer and its learning rate schedule."""
     checkpoint: CheckpointSection = CheckpointSection()
     """When to save, and what to keep."""
     eval: EvalSection = EvalSection()
@@ -483,11 +483,11 @@ class Recipe(Section):
     probes: ProbesSection = ProbesSection()
     """Statistics from inside the model."""
     trackers: TrackersSection = TrackersSection()
-    """Where else the run's record is shown."""
+    """Experiment tracking: TensorBoard, W&B and the HTML report."""
     guard: GuardSection = GuardSection()
-    """What to do about bad steps."""
+    """What to do about loss spikes, divergence and faulty hardware."""
     parallel: ParallelSection = ParallelSection()
-    """How the work is divided."""
+    """Distributed training: data parallelism, sharding and model parallelism."""
     runtime: RuntimeSection = RuntimeSection()
     """Where and how it runs."""
 

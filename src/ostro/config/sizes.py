@@ -37,7 +37,7 @@ def settings_for(size: Any) -> dict[str, Any]:
 
 
 def under_mup(settings: dict[str, Any], base_width: Any) -> dict[str, Any]:
-    """A size's settings with the rate of the base width, from which muP carries it to the model's."""
+    """A size's settings with the learning rate of the base width, from which muP carries it to the model's."""
     try:
         return settings | {"optim": settings["optim"] | {"lr": _lr_at(TypeAdapter(Count).validate_python(base_width))}}
     except ValidationError:  # which the recipe's own validation tells

@@ -35,7 +35,10 @@ def parse_yaml(content: bytes | str, origin: str) -> tuple[Any, Lines]:
     try:
         depth = 0
         for event in YAML(pure=True).parse(content):
-            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if isinstance(event, CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, CollectionEndEvent):
+                depth -= 1
             if getattr(event, "tag", None):
                 raise InputError(f"{origin}, line {event.start_mark.line + 1}: a recipe takes no `!` tags. Use quotes.")
             if depth > MAX_DEPTH:

@@ -80,8 +80,9 @@ def _read(plugin: Plugin, folder: Path | None) -> Code:
     waiting = [module.partition(".")[0]]
     seen = set()
     while waiting:
-        seen.add(top := waiting.pop())
-        for path in sorted((folder / top).rglob("*.py")) if _is_package(folder, top) else [folder / f"{top}.py"]:
+        top = waiting.pop()
+        seen.add(top)
+        for path in _source_files(folder, top):
             try:
                 text = files[path.relative_to(folder).as_posix()] = path.read_bytes()
             except OSError as error:
@@ -91,7 +92,8 @@ def _read(plugin: Plugin, folder: Path | None) -> Code:
                     continue
                 if line:
                     raise InputError(f"{path}, line {line}: import {name} at the top, so that a loaded model keeps it.")
-                waiting += [name] if name not in {*seen, *waiting} else []
+                if name not in seen and name not in waiting:
+                    waiting.append(name)
     return Code(module, folder, dict(sorted(files.items())))
 
 
@@ -103,8 +105,10 @@ def _is_helper(folder: Path, name: str) -> bool:
     return (folder / name).is_dir() and not (library and library.origin) and any((folder / name).rglob("*.py"))
 
 
-def _is_package(folder: Path, name: str) -> bool:
-    return (folder / name).is_dir() and not (folder / f"{name}.py").is_file()
+def _source_files(folder: Path, name: str) -> list[Path]:
+    module = folder / f"{name}.py"
+    is_package = (folder / name).is_dir() and not module.is_file()
+    return sorted((folder / name).rglob("*.py")) if is_package else [module]
 
 
 def _imports(text: bytes) -> Iterator[tuple[str, int | None]]:

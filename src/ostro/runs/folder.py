@@ -187,8 +187,9 @@ class RunFolder:
 
     def last_step(self) -> int:
         """The last on record, or the one that the run begins from."""
-        lines = self.metrics.tail(1)
-        return lines[0]["step"] if lines else self.metadata["origin"]["step"] if self.exists() else 0
+        if lines := self.metrics.tail(1):
+            return lines[0]["step"]
+        return self.metadata["origin"]["step"] if self.exists() else 0
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ _SET_UP = {
 
 
 def changing_bits(changes: list[Difference], *recipes: Recipe) -> list[Difference]:
-    """Those of the differences between some recipes that do."""
+    """Those of the differences between some recipes that change the bits."""
     portable = all(recipe.runtime.arithmetic == "portable" for recipe in recipes)
     return [change for change in changes if change.changes_bits and not (portable and change.key in _SET_UP)]
 
@@ -67,7 +67,7 @@ def _orders_sums(layout: dict[str, Any]) -> bool:
 
 
 def _on_ranks(launch: dict[str, Any], key: str) -> str:
-    """The values that the ranks had. A start event without ranks has the leader's, if any."""
+    """The values that the ranks had. A start event without ranks has the main rank's, if any."""
     return " and ".join(sorted({rank[key] for rank in launch.get("ranks", [launch]) if key in rank}))
 
 

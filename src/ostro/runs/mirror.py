@@ -26,8 +26,8 @@ from ostro.runs.store import Store, StoreError
 log = logging.getLogger("ostro")
 POLL_SECONDS = 0.5
 RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 60.0)  # seconds; the last repeats
-LAST_TRIES = 3  # once training has ended
-LAST_SILENCE = 600.0  # seconds that one file may then take
+MAX_LAST_TRIES = 3  # once training has ended
+UPLOAD_TIMEOUT = 600.0  # seconds that one file may then take
 STAGING = ".mirror.tmp"
 
 
@@ -86,7 +86,7 @@ def mirroring(run: RunFolder) -> Iterator[None]:
         mirror.ending.set()
         mirror.heard = time.monotonic()
         with if_slow(f"Waiting for the uploads to {mirror.url}."):
-            while thread.is_alive() and not mirror.abandoned and time.monotonic() - mirror.heard < LAST_SILENCE:
+            while thread.is_alive() and not mirror.abandoned and time.monotonic() - mirror.heard < UPLOAD_TIMEOUT:
                 thread.join(0.1)
         mirror.abandoned = True
         if not mirror.is_current:
@@ -109,7 +109,7 @@ class _Mirror:
     def work(self) -> None:
         mirrored = None
         failures = 0
-        last_tries = LAST_TRIES
+        last_tries = MAX_LAST_TRIES
         while last_tries and not self.abandoned:
             is_last = self.ending.is_set()
             now = self._local_manifests()
@@ -130,8 +130,10 @@ class _Mirror:
             if is_last:
                 last_tries -= 1
                 time.sleep(RETRY_WAITS[0])
+            elif failures:
+                self.ending.wait(RETRY_WAITS[min(failures, len(RETRY_WAITS)) - 1])
             else:
-                self.ending.wait(RETRY_WAITS[min(failures, len(RETRY_WAITS)) - 1] if failures else POLL_SECONDS)
+                self.ending.wait(POLL_SECONDS)
 
     def _report(self, error: Exception) -> None:
         log.warning("The mirror is behind, and is being retried. Training goes on. %s", error)

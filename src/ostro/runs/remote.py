@@ -1,6 +1,5 @@
 """Reads a run that lies in a store, laid out as its folder is. A checkpoint counts once it has its manifest."""
 
-import logging
 import re
 import shutil
 from collections.abc import Iterable
@@ -13,7 +12,6 @@ from ostro.runs.checkpoint import MANIFEST, OWN_FILE, Checkpoint, Damaged
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store
 
-log = logging.getLogger("ostro")
 IDENTITY = ".mirror-id"  # the same in a run folder and in its mirror, so that no run writes over another's
 JOURNALS = ("metrics.jsonl", "evals.jsonl", "probes.jsonl", "abandoned.jsonl", "events.jsonl")
 RECORDS = (*JOURNALS, "recipe.yaml", run_json.BACKUP, run_json.NAME)  # in the order in which they are copied
@@ -70,11 +68,7 @@ def download_checkpoints(store: Store, run: RunFolder, steps: Iterable[int], slo
             for done, name in enumerate(names, 1):
                 store.download(f"{name_of(step)}/{name}", staging.path / name)
                 progress.update(done)
-            if target.path.exists():
-                retention.delete(target)
-            for file in list(target.path.iterdir()) if target.path.exists() else ():  # a user's
-                file.rename(staging.path / file.name)
-            staging.path.replace(target.path)
+            retention.replace(target, staging.path)
         finally:
             shutil.rmtree(staging.path.parent, ignore_errors=True)
 

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 from ostro.config.fields import is_due
 from ostro.config.recipe import Recipe
@@ -52,6 +53,16 @@ def delete(checkpoint: Checkpoint) -> None:
     else:
         for file in ours:
             file.unlink()
+
+
+def replace(target: Checkpoint, staging: Path) -> None:
+    """Give a whole checkpoint its name, in place of any earlier one of that step. A user's files there are kept."""
+    if target.path.exists():
+        delete(target)
+    if target.path.exists():
+        for file in list(target.path.iterdir()):
+            file.rename(staging / file.name)
+    staging.replace(target.path)
 
 
 def set_aside(checkpoint: Checkpoint) -> None:

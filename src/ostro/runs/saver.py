@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background: each rank its own rows, then the leader the manifest."""
+"""Writes checkpoints in the background: each rank its own rows, then the main rank the manifest."""
 
 import shutil
 import threading
@@ -14,8 +14,8 @@ from torch import Tensor
 from ostro.errors import RunError
 from ostro.files import file_digest, share_like_folder, sync
 from ostro.progress import SAVE, activity
+from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint, Checkpoints, write_manifest
-from ostro.runs.retention import delete
 from ostro.runtime.world import World
 
 
@@ -62,10 +62,10 @@ class Saver:
         if failure is not None:
             raise failure
 
-    def wait(self, patience: float | None = None) -> None:
+    def wait(self, timeout: float | None = None) -> None:
         if self._thread is not None:
             with activity.waiting(SAVE):
-                self._thread.join(patience)
+                self._thread.join(timeout)
         self.check()
 
     def _write(self, target: Checkpoint, snapshot: Slots, header: dict[str, Any]) -> None:
@@ -113,12 +113,7 @@ def _publish(staging: Path, target: Checkpoint, manifest: dict[str, Any]) -> str
     try:
         write_manifest(staging, manifest)
         sync(staging)
-        if target.path.exists():  # the weights alone, or a user's files, from an earlier pass over this step
-            delete(target)
-        if target.path.exists():
-            for file in list(target.path.iterdir()):
-                file.rename(staging / file.name)
-        staging.replace(target.path)
+        retention.replace(target, staging)
         sync(target.path.parent)
     except OSError as error:
         return f"cannot write {staging} ({error}). Make room, and run the same command to resume"

@@ -52,10 +52,9 @@ class Ema(Trained):
     @property
     def weights(self) -> "WeightSource":
         average, last = self.checkpoint.source(EMA), self.checkpoint.source()
-        held = {
-            name for file in self.checkpoint.manifest["files"].values() if file["slot"] == EMA for name in file["rows"]
-        }
-        return lambda name, rows: (average if name in held else last)(name, rows)  # buffers are not averaged
+        files = [file for file in self.checkpoint.manifest["files"].values() if file["slot"] == EMA]
+        averaged = {name for file in files for name in file["rows"]}  # buffers are not
+        return lambda name, rows: average(name, rows) if name in averaged else last(name, rows)
 
     @property
     def averaged(self) -> str:

@@ -23,7 +23,7 @@ from ostro.model.transformer import Attention, Norm, make_block
 from ostro.parallel.splits import slice_parameters, split_regions
 from ostro.plugins.options import bound, takes
 from ostro.runtime.determinism import torch_defaults
-from ostro.setup.context_trial import check_stretches
+from ostro.setup.context_trial import check_context_parallel
 
 log = logging.getLogger("ostro")
 MAX_LENGTH = 128
@@ -54,8 +54,8 @@ def try_blocks(recipe: Recipe) -> None:
             if recipe.parallel.tensor > 1:
                 _check_splits(block, config, layer, length, recipe.parallel.tensor)
             if recipe.parallel.context > 1:
-                check_stretches(block, recipe, layer, length, parts)
-    for kind in config.plugin_parts.keys() - used:
+                check_context_parallel(block, recipe, layer, length, parts)
+    if kind := min(config.plugin_parts.keys() - used, default=None):
         raise InputError(f"No block uses model.{kind}. Have yours build it with `extend.make_{kind}`, or leave it out.")
     if not is_causal:
         log.warning("With %s, a token's output depends on later tokens. The loss may be too good to be true.", parts)
@@ -99,7 +99,7 @@ def _check_weights_stay(block: nn.Module, config: Architecture, layer: int, leng
 
 
 def _check_reach(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> bool:
-    """Returns whether it is causal."""
+    """Refuses a block that ignores the document masks or the sliding window. Returns whether it is causal."""
     config = recipe.model.architecture
     half = length // 2
     starts = (torch.arange(length) == half).expand(2, -1)

@@ -39,7 +39,7 @@ class _Undividable(Exception):
 
 
 @torch.no_grad()
-def check_stretches(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> None:
+def check_context_parallel(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> None:
     """Computes what two ranks would, with attention's results taken from a pass over the whole sequence."""
     trial = _Trial(block, recipe, layer, length - length % 2)
     try:

@@ -20,7 +20,7 @@ _NOT_NEEDED = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".par
 
 def place_of(url: str) -> Path:
     """Where the copy lies, whether or not it has been made."""
-    root, step = _parted(url)
+    root, step = _run_and_step(url)
     name = re.sub(r"[^\w-]", "_", PurePosixPath(root).name)
     folder = cache_home() / "remote" / f"{name}-{digest(root)[:16]}"
     return folder if step is None else folder / remote.name_of(step)
@@ -28,7 +28,7 @@ def place_of(url: str) -> Path:
 
 def download_model(url: str, step: int | None = None, slot: str | None = WEIGHTS, every_step: bool = False) -> Path:
     """Of a run, only the records and one slot of a checkpoint are fetched: `step`'s, or the newest that is whole."""
-    root, named = _parted(url)
+    root, named = _run_and_step(url)
     with _opened(root) as store:
         names = store.files(depth=1)
         if run_json.NAME in names:
@@ -42,7 +42,7 @@ def download_model(url: str, step: int | None = None, slot: str | None = WEIGHTS
 
 def download_up_to(url: str, last: int, count: int) -> None:
     """Leave the weights of a run's `count` checkpoints up to a step as the newest of its copy."""
-    with _opened(root := _parted(url)[0]) as store:
+    with _opened(root := _run_and_step(url)[0]) as store:
         run = RunFolder(place_of(root))
         steps = [step for step in remote.whole_steps(store) if step <= last][-count:]
         remote.download_checkpoints(store, run, steps, WEIGHTS)
@@ -58,7 +58,7 @@ def fetch_origin(key: str, section: dict[str, Any], run_dir: Path) -> Path:
     step = str(section.get("step"))
     if run.checkpoints.all():
         earlier = (run.recipe.plain()[key] or {}).get("from") or ""
-        if place_of(_parted(url)[0]).name in Path(earlier).parts:
+        if place_of(_run_and_step(url)[0]).name in Path(earlier).parts:
             return Path(earlier)
     return download_model(url, int(step) if step.isdigit() else None, None if key == "fork" else WEIGHTS)
 
@@ -103,7 +103,7 @@ def _download_folder(store: Store, folder: Path) -> None:
     write_json(memo, versions)
 
 
-def _parted(url: str) -> tuple[str, int | None]:
+def _run_and_step(url: str) -> tuple[str, int | None]:
     """The run's URL and the step, if it is a checkpoint's."""
     match = re.fullmatch(r"(.*)/checkpoints/step-(\d+)", url.rstrip("/"))
     return (match[1], int(match[2])) if match else (url.rstrip("/"), None)

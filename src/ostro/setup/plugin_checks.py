@@ -21,8 +21,8 @@ def check_names(recipe: Recipe) -> None:
     check_portable(recipe)
     if recipe.model.base_width and is_plugin("optimizer", recipe.optim.name):
         raise InputError(
-            f"model.base_width has muP's rates for adamw and muon, and knows none for {recipe.optim.name}. Leave it "
-            "out, and scale the rates with optim.groups."
+            f"model.base_width has muP's learning rates for adamw and muon, and knows none for {recipe.optim.name}. "
+            "Leave it out, and scale them with optim.groups."
         )
     if recipe.train.loss and recipe.parallel.tensor > 1:
         raise InputError(

@@ -30,7 +30,7 @@ def check_portable(recipe: Recipe) -> None:
     if parallel.reduce == "ordered" and parallel.replicas > 1:
         problems.append("parallel.replicas adds in an order that depends on the ranks. Set parallel.reduce=exact.")
     if parallel.context > 1:
-        problems.append("parallel.context rounds each stretch's gradient apart. Use parallel.tensor or pipeline.")
+        problems.append("parallel.context rounds each rank's gradient apart. Use parallel.tensor or pipeline.")
     for part in _rounded_when_divided(recipe) if parallel.tensor > 1 else ():
         problems.append(f"parallel.tensor cannot divide {part} exactly. Use parallel.shard or parallel.pipeline.")
     if problems:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ostro.runtime.world import World
 
 log = logging.getLogger("ostro")
-MAX_SHARING = 4  # processes on one GPU
+MAX_RANKS_PER_GPU = 4
 SHARING_TIMEOUT = 10  # seconds for a network file system to show a new file
 
 
@@ -52,7 +52,7 @@ def check_ranks(recipe: Recipe, ranks: int) -> None:
 def check_gpus(recipe: Recipe, local_ranks: int) -> None:
     """Processes that share a card talk over gloo, which cannot carry a divided model's tensors."""
     if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
-        if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_SHARING * gpus:
+        if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_RANKS_PER_GPU * gpus:
             raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
         log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
 

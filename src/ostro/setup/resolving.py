@@ -40,7 +40,7 @@ MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
 # A micro-batch's tokens x layers x width, which its activations are proportional to.
 CPU_MICRO_BATCH = 2**24
 GPU_MICRO_BATCH_PER_BYTE = 1 / 256
-# Keys that can change while the weights stay what they are.
+# Parts of the names of keys that can change while the weights stay what they are.
 _SHAPELESS = (
     "dropout",
     "rope_",
@@ -313,8 +313,8 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
         micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
     cores = machine.cores()
     busy = recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
-    most_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
-    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(most_processes, busy))
+    max_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
+    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(max_processes, busy))
     compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native" and recipe.model.is_built_in)
     reduce = choose("parallel.reduce", automatic_reduce(recipe, hardware.device, micro, compiled))
     if reduce == "exact" and recipe.optim.eps < MIN_EPS:
@@ -356,6 +356,6 @@ def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
     else:
         budget = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width)
         ways = 2
-    most = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
+    largest = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
     common = math.gcd(*recipe.train.batch_sizes)
-    return max(size for size in range(1, int(most) + 1) if common % size == 0)
+    return max(size for size in range(1, int(largest) + 1) if common % size == 0)

@@ -13,6 +13,7 @@ from ostro.optim.schedules import learning_rate
 from ostro.plugins import registry
 from ostro.runs.folder import RunFolder
 from ostro.runs.launches import changing_bits
+from ostro.runs.restarts import saved_step
 from ostro.runtime.portable import VERSION
 
 log = logging.getLogger("ostro")
@@ -62,9 +63,8 @@ def _refuse_other_arithmetic(run: RunFolder) -> None:
 def _trains_with_the_same_code(stored: Recipe, recipe: Recipe) -> bool:
     """Then any other plug-in only watches. The recipe's must be loaded."""
     uses = [use for use in plugin_uses(recipe) if use.kind in TRAINING_KINDS]
-    return {registry.find(use.kind, name_of(use.choice)).sha256 for use in uses} <= {
-        each.sha256 for each in stored.plugins
-    }
+    hashes = {registry.find(use.kind, name_of(use.choice)).sha256 for use in uses}
+    return hashes <= {each.sha256 for each in stored.plugins}
 
 
 def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
@@ -94,7 +94,7 @@ def check_against_metrics(run: RunFolder) -> None:
             return
         ledger = timeline.after(line["step"])
         expected: dict[str, float] = {"tokens": ledger.tokens, "flops": ledger.flops}
-        if "attempt" not in line:  # a rollback may lower the rate
+        if "attempt" not in line:  # a rollback may lower the learning rate
             expected["lr"] = learning_rate(optim, steps, line["step"])
         for key, value in expected.items():
             if not math.isclose(line.get(key, value), value):
@@ -114,7 +114,8 @@ def has_no_past(run: RunFolder) -> bool:
 
 
 def _last_kept(run: RunFolder) -> int:
-    return max((checkpoint.step for checkpoint in run.checkpoints.all()), default=run.timeline.origin.step)
+    step = saved_step(run)
+    return run.timeline.origin.step if step is None else step
 
 
 def _skipped(recipe: Recipe, steps: range) -> set[int]:
@@ -127,19 +128,19 @@ def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
     if new < done:
         raise InputError(f"{run.path} is already at step {done}, so train.steps cannot be {new}.")
 
-    def rates(step: int) -> tuple[float, float]:
+    def learning_rates(step: int) -> tuple[float, float]:
         return learning_rate(run.recipe.optim, old, step), learning_rate(recipe.optim, new, step)
 
-    parted = next(
-        (step for step in range(settled(recipe.optim.warmup_from) + 1, done + 1) if len(set(rates(step))) > 1), None
-    )
+    past = range(settled(recipe.optim.warmup_from) + 1, done + 1)
+    parted = next((step for step in past if len(set(learning_rates(step))) > 1), None)
     if parted is None:
         log.info("The run now ends at step %d. The learning rates so far are those that it would have had.", new)
         return
     fork = ["ostro", "train", str(run.path), f"run_dir={run.path}-{new}", f"fork.from={run.path}", f"train.steps={new}"]
+    actual, wanted = learning_rates(done)
     raise InputError(
         f"train.steps: {old} -> {new} reshapes the {recipe.optim.schedule} schedule from step {parted} on, and the "
-        f"run is at step {done}, where the rate was {rates(done)[0]:.3g} and would have been {rates(done)[1]:.3g}. "
+        f"run is at step {done}, where the learning rate was {actual:.3g} and would have been {wanted:.3g}. "
         "To go on along the new schedule, fork (add fork.step=N to start from an earlier checkpoint):\n"
         f"  {shlex.join(fork)}"
     )

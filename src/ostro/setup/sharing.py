@@ -15,7 +15,7 @@ from ostro.setup.ranks import micro_batches, min_ranks
 from ostro.setup.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest
 
 log = logging.getLogger("ostro")
-ROOMY = 0.7  # of a device's memory: the estimate is on paper, and nobody asked for a close fit
+MAX_MEMORY_SHARE = 0.7  # of a device's: the need is only an estimate, and nobody asked for a close fit
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Sharing:
     processes: list[int]  # of each run
 
     def local_ranks(self, job: int, run: int) -> range:
-        """Which choose the GPUs."""
+        """Those of one run in one job's slot. They choose its GPUs."""
         first = job * max(self.processes)
         return range(first, first + self.processes[run])
 
@@ -68,8 +68,9 @@ def _fits(run: Recipe, processes: int, jobs: int) -> bool:
     layout = choose_layout(run, processes, processes, there if run.runtime.device == "cuda" else there // processes)
     needed = memory_per_rank(run.model_copy(update={"parallel": layout}), processes, layout.shard)
     if run.runtime.device != "cuda":
-        return jobs * processes * needed.total <= ROOMY * there
-    return needed.total <= ROOMY * there and jobs * processes * needed.offloaded <= ROOMY * machine.memory("cpu")
+        return jobs * processes * needed.total <= MAX_MEMORY_SHARE * there
+    fits_the_host = jobs * processes * needed.offloaded <= MAX_MEMORY_SHARE * machine.memory("cpu")
+    return fits_the_host and needed.total <= MAX_MEMORY_SHARE * there
 
 
 def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> Recipe:

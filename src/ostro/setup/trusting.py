@@ -37,9 +37,11 @@ def load_trusted(
     adopted = [each for each in _plugins_of_start(loaded) if Path(each.path).name not in names]
     if adopted and not trust_code and not all(map(_is_trusted, adopted)):
         raise InputError(f"The model of {loaded.model.start_from} needs the code in {adopted[0].copies}. {_ADVICE}")
-    is_a_runs = not (trains and may_be_a_run) and isinstance(recipe, str | os.PathLike) and _is_of_a_run(Path(recipe))
-    if not trust_code and (loaded.fork or is_a_runs or not trains):
-        may_be_inherited = is_a_runs or (loaded.fork and isinstance(recipe, Recipe))
+    is_from_a_run = (
+        not (trains and may_be_a_run) and isinstance(recipe, str | os.PathLike) and _is_of_a_run(Path(recipe))
+    )
+    if not trust_code and (loaded.fork or is_from_a_run or not trains):
+        may_be_inherited = is_from_a_run or (loaded.fork and isinstance(recipe, Recipe))
         loaded = _screened(loaded, needs, [] if may_be_inherited else _texts_in(own), watches=trains)
     return loaded.with_values({"plugins": [_pinned(each).plain() for each in (*adopted, *loaded.plugins)]})
 

@@ -78,9 +78,11 @@ def _in_rising_order(bins: list[int], counts: list[int]) -> Histogram:
     edges, filled = list[float](), list[int]()
     finite = [(sorted((bin_edge(n), bin_edge(n + 1))), count) for n, count in zip(bins, counts) if n % 1024 < 1019]
     for (low, high), count in sorted(finite):
-        if not edges or edges[-1] < low:
-            filled += [0] * bool(edges)
+        if not edges:
             edges.append(low)
+        elif edges[-1] < low:
+            edges.append(low)
+            filled.append(0)
         edges.append(high)
         filled.append(count)
     return edges, filled

@@ -86,5 +86,5 @@ class WandB(Tracker):
         if entry.step < last or (entry.step == last and name in names):
             return
         self._remote.log(values | entry.texts | {"step": entry.step})
-        self._sent["last"][str(self._attempt)] = entry.step, [*names * (entry.step == last), name]
+        self._sent["last"][str(self._attempt)] = entry.step, [*names, name] if entry.step == last else [name]
         write_json(self._path, self._sent, durable=False)
