@@ -207,6 +207,9 @@ def test_the_command_that_continued_other_weights_also_forks_that_run(trained, t
     assert fork.recipe.model == parent.recipe.model
 
 
-def test_the_preset_of_a_forks_parent_is_not_said_to_be_overruled(trained, caplog):
-    load_recipe({"model": {"preset": "gpt2-small"}}, {"fork.from": trained.path})
+def test_the_preset_of_a_forks_parent_is_not_said_to_be_overruled(train, caplog):
+    preset = {"model.preset": "gpt2-small"}
+    parent = train("parent", preset, stop_at=0)
+    caplog.clear()
+    load_recipe({}, preset | {"fork.from": parent.path})
     assert not caplog.text

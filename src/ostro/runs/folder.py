@@ -1,11 +1,12 @@
 """The run folder: its recipe, its metadata, its journals, its lock and its logs."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,10 @@ class RunFolder:
 
     def edited_recipe(self) -> Recipe | None:
         """What recipe.yaml says, if that is not what is on record."""
-        found = self._recipe_file() if (self.path / "recipe.yaml").exists() else self.recipe
+        file = self.path / "recipe.yaml"
+        if not file.exists() or file.read_bytes() == _recipe_text(self.recipe).encode():  # parsing is slow
+            return None
+        found = self._recipe_file()
         return None if found.plain() == self.recipe.plain() else found
 
     def _recipe_file(self) -> Recipe:
@@ -163,8 +167,7 @@ class RunFolder:
         """The backup marks the folder as a run's, and the change counts once run.json has it."""
         record = metadata | {"recipe": recipe.plain()}
         run_json.write(self.path / run_json.BACKUP, record)
-        header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
-        write_text(self.path / "recipe.yaml", header + dump_yaml(recipe.plain()))
+        write_text(self.path / "recipe.yaml", _recipe_text(recipe))
         run_json.write(self.path / run_json.NAME, record)
         for cached in ("_record", "metadata", "recipe", "tokenizer"):
             self.__dict__.pop(cached, None)
@@ -217,6 +220,16 @@ class RunFolder:
 def describe_link(link: dict[str, Any]) -> str:
     """One entry of a fork's lineage, in words."""
     return f"{link['run']} at step {link['step']:,}, with {'; '.join(link['changes']) or 'no change'}"
+
+
+def _recipe_text(recipe: Recipe) -> str:
+    header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
+    return header + _json_as_yaml(json.dumps(recipe.plain()))
+
+
+@lru_cache(maxsize=8)  # a launch needs the same text several times
+def _json_as_yaml(text: str) -> str:
+    return dump_yaml(json.loads(text))
 
 
 def _edited_tokenizer(path: Path) -> InputError:
