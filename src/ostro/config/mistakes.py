@@ -62,7 +62,8 @@ def _origin_of(key: str, origins: dict[str, str]) -> str:
 
 
 def _complaint(key: str, details: list[ErrorDetails]) -> str:
-    kind, value = details[0]["type"], details[0]["input"]
+    kind = details[0]["type"]
+    value = details[0]["input"]
     if kind == "extra_forbidden":
         return f"unknown key {key}. Did you mean {_nearest_key(key)}?"
     if kind == "missing":
@@ -99,6 +100,23 @@ def _nearest_key(key: str) -> str:
 # What other trainers call the same thing.
 _USUAL_NAMES = {
     "learning_rate": "lr",
+    "min_lr": "final_lr_fraction",
+    "lr_scheduler_type": "schedule",
+    "gradient_accumulation_steps": "micro_batch_size",
+    "per_device_train_batch_size": "micro_batch_size",
+    "global_batch_size": "batch_size",
+    "gradient_checkpointing": "activation_checkpointing",
+    "mixed_precision": "precision",
+    "fsdp": "shard",
+    "output_dir": "run_dir",
+    "n_layer": "layers",
+    "num_hidden_layers": "layers",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+    "intermediate_size": "mlp_width",
+    "rope_theta": "rope_base",
+    "sliding_window": "window",
+    "grad_clip": "clip_norm",
     "n_embd": "width",
     "hidden_size": "width",
     "d_model": "width",

@@ -8,7 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 from ostro.config.fields import Count
 from ostro.errors import InputError
 
-WIDTH_PER_LAYER, HEAD_SIZE, TOKENS_PER_PARAMETER = 64, 64, 20
+WIDTH_PER_LAYER = 64
+HEAD_SIZE = 64
+TOKENS_PER_PARAMETER = 20
 TUNED_WIDTH, TUNED_LR = 128, 0.01
 
 
@@ -35,7 +37,7 @@ def settings_for(size: Any) -> dict[str, Any]:
 
 
 def under_mup(settings: dict[str, Any], base_width: Any) -> dict[str, Any]:
-    """A size's settings with the rate of the base width, from which muP carries it to the model's."""
+    """A size's settings with the learning rate of the base width, from which muP carries it to the model's."""
     try:
         return settings | {"optim": settings["optim"] | {"lr": _lr_at(TypeAdapter(Count).validate_python(base_width))}}
     except ValidationError:  # which the recipe's own validation tells

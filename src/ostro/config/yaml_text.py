@@ -35,7 +35,10 @@ def parse_yaml(content: bytes | str, origin: str) -> tuple[Any, Lines]:
     try:
         depth = 0
         for event in YAML(pure=True).parse(content):
-            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if isinstance(event, CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, CollectionEndEvent):
+                depth -= 1
             if getattr(event, "tag", None):
                 raise InputError(f"{origin}, line {event.start_mark.line + 1}: a recipe takes no `!` tags. Use quotes.")
             if depth > MAX_DEPTH:
@@ -80,8 +83,10 @@ def _plain(node: Any, path: tuple[str, ...], lines: Lines, origin: str, line: in
 
 
 def dump_yaml(value: Any) -> str:
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style, writer.width = False, 4096
+    writer = YAML(typ="safe", pure=True)
+    text = io.StringIO()
+    writer.default_flow_style = False
+    writer.width = 4096
     writer.representer.sort_base_mapping_type_on_output = False
     writer.dump(value, text)
     return text.getvalue()

@@ -1,11 +1,12 @@
 """The run folder: its recipe, its metadata, its journals, its lock and its logs."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,10 @@ class RunFolder:
 
     def edited_recipe(self) -> Recipe | None:
         """What recipe.yaml says, if that is not what is on record."""
-        found = self._recipe_file() if (self.path / "recipe.yaml").exists() else self.recipe
+        file = self.path / "recipe.yaml"
+        if not file.exists() or file.read_bytes() == _recipe_text(self.recipe).encode():  # parsing is slow
+            return None
+        found = self._recipe_file()
         return None if found.plain() == self.recipe.plain() else found
 
     def _recipe_file(self) -> Recipe:
@@ -138,7 +142,17 @@ class RunFolder:
     @property
     def window(self) -> int:
         """The length that the weights have been trained on. Imported ones are taken to know their whole context."""
-        return self.recipe.model.context if self.recipe.model.start_from else self.recipe.data.seq_len
+        model = self.recipe.model
+        if not model.start_from:
+            return self.recipe.data.seq_len
+        return min(model.context, max(self.recipe.data.seq_len, self.start_length or model.context))
+
+    @property
+    def start_length(self) -> int | None:
+        """The length that the weights of `model.from` had been trained on, if they were a run's."""
+        with suppress(run_json.Unreadable):  # the weights are to stay usable
+            return self.metadata.get("start_length")
+        return None
 
     def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
         corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.metadata, str(self.path), reporter, relist=False)
@@ -153,8 +167,7 @@ class RunFolder:
         """The backup marks the folder as a run's, and the change counts once run.json has it."""
         record = metadata | {"recipe": recipe.plain()}
         run_json.write(self.path / run_json.BACKUP, record)
-        header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
-        write_text(self.path / "recipe.yaml", header + dump_yaml(recipe.plain()))
+        write_text(self.path / "recipe.yaml", _recipe_text(recipe))
         run_json.write(self.path / run_json.NAME, record)
         for cached in ("_record", "metadata", "recipe", "tokenizer"):
             self.__dict__.pop(cached, None)
@@ -177,8 +190,9 @@ class RunFolder:
 
     def last_step(self) -> int:
         """The last on record, or the one that the run begins from."""
-        lines = self.metrics.tail(1)
-        return lines[0]["step"] if lines else self.metadata["origin"]["step"] if self.exists() else 0
+        if lines := self.metrics.tail(1):
+            return lines[0]["step"]
+        return self.metadata["origin"]["step"] if self.exists() else 0
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -206,6 +220,16 @@ class RunFolder:
 def describe_link(link: dict[str, Any]) -> str:
     """One entry of a fork's lineage, in words."""
     return f"{link['run']} at step {link['step']:,}, with {'; '.join(link['changes']) or 'no change'}"
+
+
+def _recipe_text(recipe: Recipe) -> str:
+    header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
+    return header + _json_as_yaml(json.dumps(recipe.plain()))
+
+
+@lru_cache(maxsize=8)  # a launch needs the same text several times
+def _json_as_yaml(text: str) -> str:
+    return dump_yaml(json.loads(text))
 
 
 def _edited_tokenizer(path: Path) -> InputError:

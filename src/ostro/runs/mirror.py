@@ -26,8 +26,8 @@ from ostro.runs.store import Store, StoreError
 log = logging.getLogger("ostro")
 POLL_SECONDS = 0.5
 RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 60.0)  # seconds; the last repeats
-LAST_TRIES = 3  # once training has ended
-LAST_SILENCE = 600.0  # seconds that one file may then take
+MAX_LAST_TRIES = 3  # once training has ended
+UPLOAD_TIMEOUT = 600.0  # seconds that one file may then take
 STAGING = ".mirror.tmp"
 
 
@@ -41,14 +41,16 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
     try:
         store = Store(recipe.checkpoint.mirror)
         with if_slow(f"Looking for the run in {store.url}."):
-            identity, steps = store.read(IDENTITY), remote.whole_steps(store)
+            identity = store.read(IDENTITY)
+            steps = remote.whole_steps(store)
             is_taken = bool(steps) or store.read(run_json.NAME) is not None
             events = store.read(run.events.path.name) or b""
     except StoreError as error:
         if not run.has_begun():
             log.warning("%s. The run begins here, and will not write over one that the mirror may hold.", error)
         return
-    is_ours = identity is not None and (identity == _identity(run) or not run.has_begun())
+    is_parents = identity in _parents_identities(recipe)
+    is_ours = identity is not None and (identity == _identity(run) or not (run.has_begun() or is_parents))
     if is_taken and not is_ours:
         raise InputError(f"{store.url} holds another run than {run.path}. Set another checkpoint.mirror or run_dir.")
     saved = [each.step for each in run.checkpoints.all()]
@@ -84,7 +86,7 @@ def mirroring(run: RunFolder) -> Iterator[None]:
         mirror.ending.set()
         mirror.heard = time.monotonic()
         with if_slow(f"Waiting for the uploads to {mirror.url}."):
-            while thread.is_alive() and not mirror.abandoned and time.monotonic() - mirror.heard < LAST_SILENCE:
+            while thread.is_alive() and not mirror.abandoned and time.monotonic() - mirror.heard < UPLOAD_TIMEOUT:
                 thread.join(0.1)
         mirror.abandoned = True
         if not mirror.is_current:
@@ -95,7 +97,9 @@ class _Mirror:
     """Whenever it stops, the store holds a run that resumes: its journals reach as far as its checkpoints do."""
 
     def __init__(self, run: RunFolder, url: str) -> None:
-        self.run, self.url, self.staging = run, url, run.path / STAGING
+        self.run = run
+        self.url = url
+        self.staging = run.path / STAGING
         self.ending = threading.Event()
         self.abandoned = self.is_current = False
         self.heard = time.monotonic()
@@ -103,15 +107,19 @@ class _Mirror:
         self._sent: dict[str, tuple[int, int]] = {}  # the size and the time of each record when it was uploaded
 
     def work(self) -> None:
-        mirrored, failures, last_tries = None, 0, LAST_TRIES
+        mirrored = None
+        failures = 0
+        last_tries = MAX_LAST_TRIES
         while last_tries and not self.abandoned:
-            is_last, now = self.ending.is_set(), self._local_manifests()
+            is_last = self.ending.is_set()
+            now = self._local_manifests()
             try:
                 if now and (now != mirrored or is_last):
                     self._update()
                     if failures:
                         log.info("The mirror %s is up to date again.", self.url)
-                    mirrored, failures = now, 0
+                    mirrored = now
+                    failures = 0
                 if is_last:
                     self.is_current = True
                     return
@@ -122,8 +130,10 @@ class _Mirror:
             if is_last:
                 last_tries -= 1
                 time.sleep(RETRY_WAITS[0])
+            elif failures:
+                self.ending.wait(RETRY_WAITS[min(failures, len(RETRY_WAITS)) - 1])
             else:
-                self.ending.wait(RETRY_WAITS[min(failures, len(RETRY_WAITS)) - 1] if failures else POLL_SECONDS)
+                self.ending.wait(POLL_SECONDS)
 
     def _report(self, error: Exception) -> None:
         log.warning("The mirror is behind, and is being retried. Training goes on. %s", error)
@@ -197,7 +207,8 @@ class _Mirror:
         files = [path for folder in remote.FOLDERS for path in sorted((self.run.path / folder).rglob("[!.]*"))]
         changed = {}
         for path in filter(Path.is_file, [*files, *(self.run.path / name for name in remote.RECORDS)]):
-            name, found = path.relative_to(self.run.path).as_posix(), path.stat()
+            name = path.relative_to(self.run.path).as_posix()
+            found = path.stat()
             if self._sent.get(name) != (found.st_size, found.st_mtime_ns):
                 (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, self.staging / name)
@@ -212,12 +223,14 @@ class _Mirror:
             return []
         copy = self.staging / self.run.metrics.path.name
         lines = RunFolder(self.staging if copy.exists() else self.run.path).metrics.tail_from(min(doubtful))
-        recorded, last = {line["step"]: line["fingerprint"] for line in lines}, lines[-1]["step"] if lines else -1
+        recorded = {line["step"]: line["fingerprint"] for line in lines}
+        last = lines[-1]["step"] if lines else -1
         saved = {step: _entry(self._manifests[step], "fingerprint") for step in doubtful}
         return [step for step in doubtful if step > last or recorded.get(step, saved[step]) != saved[step]]
 
     def _upload_checkpoint(self, store: Store, checkpoint: Checkpoint, there: set[str]) -> None:
-        folder, files = name_of(checkpoint.step), checkpoint.manifest["files"]
+        folder = name_of(checkpoint.step)
+        files = checkpoint.manifest["files"]
         earlier = _entry(self._manifests.get(checkpoint.step), "files") or {}
         lacking = [name for name in files if name not in there or earlier.get(name) != files[name]]
         if lacking:
@@ -247,6 +260,14 @@ class _Mirror:
 
 def _identity(run: RunFolder) -> bytes | None:
     return (run.path / IDENTITY).read_bytes() if (run.path / IDENTITY).exists() else None
+
+
+def _parents_identities(recipe: Recipe) -> list[bytes | None]:
+    """`fork.from` is a run or one of its checkpoints."""
+    if not recipe.fork:
+        return []
+    parent = Path(recipe.fork.parent)
+    return [_identity(RunFolder(folder)) for folder in (parent, parent.parent.parent)]
 
 
 def _entry(manifest: bytes | None, key: str) -> Any:

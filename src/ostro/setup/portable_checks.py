@@ -19,7 +19,8 @@ def check_portable(recipe: Recipe) -> None:
     """For a recipe as written, whose `auto` settings pass, or for a resolved one."""
     if recipe.runtime.arithmetic != "portable":
         return
-    parallel, problems = recipe.parallel, []
+    parallel = recipe.parallel
+    problems = []
     if recipe.runtime.compile is True:
         problems.append("The compiler chooses kernels for the machine. Set runtime.compile=false.")
     if recipe.train.precision not in ("auto", "fp32"):
@@ -29,7 +30,7 @@ def check_portable(recipe: Recipe) -> None:
     if parallel.reduce == "ordered" and parallel.replicas > 1:
         problems.append("parallel.replicas adds in an order that depends on the ranks. Set parallel.reduce=exact.")
     if parallel.context > 1:
-        problems.append("parallel.context rounds each stretch's gradient apart. Use parallel.tensor or pipeline.")
+        problems.append("parallel.context rounds each rank's gradient apart. Use parallel.tensor or pipeline.")
     for part in _rounded_when_divided(recipe) if parallel.tensor > 1 else ():
         problems.append(f"parallel.tensor cannot divide {part} exactly. Use parallel.shard or parallel.pipeline.")
     if problems:

@@ -20,6 +20,7 @@ from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, l
 from ostro.data.tokenizer_changes import apply_changes, extend_vocabulary
 from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
+from ostro.files import is_url
 from ostro.hf.generation_config import generation_settings
 from ostro.hub import on_disk, pin
 from ostro.model import cost
@@ -39,7 +40,7 @@ MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
 # A micro-batch's tokens x layers x width, which its activations are proportional to.
 CPU_MICRO_BATCH = 2**24
 GPU_MICRO_BATCH_PER_BYTE = 1 / 256
-# Keys that can change while the weights stay what they are.
+# Parts of the names of keys that can change while the weights stay what they are.
 _SHAPELESS = (
     "dropout",
     "rope_",
@@ -106,6 +107,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
             source.plain() | {"path": pattern(source.path), "dataset": anchored(source.dataset)}
             for source in getattr(recipe.data, key)
         ]
+    if (mirror := recipe.checkpoint.mirror) and not is_url(mirror):
+        values["checkpoint.mirror"] = anchored(mirror, always=True)
     if recipe.fork:
         values["fork.from"] = anchored(recipe.fork.parent, always=True)
     return recipe.with_values(values)
@@ -113,7 +116,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
 
 def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
     """Give the hub's model and tokenizer their commits, or those of the run that this one goes on from."""
-    values, section = dict[str, Any](), recipe.tokenizer
+    values = dict[str, Any]()
+    section = recipe.tokenizer
     if start := recipe.model.start_from:
         values["model.from"] = pin(start, "model", earlier.model.start_from if earlier else None)
     is_default = not (section.path or section.train or start)
@@ -124,7 +128,8 @@ def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
 
 
 def find_tokenizer(recipe: Recipe) -> Tokenizer:
-    section, start = recipe.tokenizer, start_with_tokenizer(recipe)
+    section = recipe.tokenizer
+    start = start_with_tokenizer(recipe)
     if section.train:
         tokenizer = trained_tokenizer(section, recipe.data, LogReporter())
     else:
@@ -145,7 +150,8 @@ def start_with_tokenizer(recipe: Recipe) -> str | None:
 
 def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
     """Whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
-    section, theirs = recipe.tokenizer.without_template(), earlier.recipe.tokenizer.without_template()
+    section = recipe.tokenizer.without_template()
+    theirs = earlier.recipe.tokenizer.without_template()
     kept = earlier.tokenizer
     name = section.path or start_with_tokenizer(recipe) or DEFAULT
     # A file that has only been moved is the same, though the settings beside it may count for more today.
@@ -174,7 +180,10 @@ def _holds_as_written(name: str, kept: Tokenizer) -> bool:
 def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
     """Settle the architecture and the sequence length. `earlier` is the run that this one goes on from."""
     recipe = with_yarn(recipe, earlier)
-    section, changes, start, base = recipe.model, recipe.model.changes(), recipe.model.start_from, None
+    section = recipe.model
+    changes = recipe.model.changes()
+    start = recipe.model.start_from
+    base = None
     if start:
         pinned = earlier.model.start_from if earlier else None
         if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
@@ -224,10 +233,14 @@ def _with_new_rows(values: dict[str, Any], recipe: Recipe, vocabulary: int | Non
 
 
 def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
-    """Under RoPE, the context that a fork has inherited follows its sequences."""
-    context, rope = values["context"], values.get("positions") == "rope"
+    """Under RoPE, a context that was inherited follows the sequences of a fork, or of a run with YaRN."""
+    context = values["context"]
+    rope = values.get("positions") == "rope"
     chosen = earlier is not None and context != earlier.model.context < seq_len
-    if rope and recipe.fork and not chosen:
+    scaling = recipe.model.rope_scaling
+    has_yarn = scaling is not None and scaling.kind == "yarn"
+    follows = not chosen if recipe.fork else has_yarn and not recipe.model.context
+    if rope and follows:
         return seq_len
     if rope or not (recipe.fork or recipe.model.start_from):
         advice = f"Set model.context={seq_len}, or lower data.seq_len."
@@ -298,9 +311,10 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
     micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
     if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
         micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
-    cores, busy = machine.cores(), recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
-    most_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
-    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(most_processes, busy))
+    cores = machine.cores()
+    busy = recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
+    max_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
+    choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(max_processes, busy))
     compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native" and recipe.model.is_built_in)
     reduce = choose("parallel.reduce", automatic_reduce(recipe, hardware.device, micro, compiled))
     if reduce == "exact" and recipe.optim.eps < MIN_EPS:
@@ -337,9 +351,11 @@ def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
     model, length = recipe.model, recipe.data.seq_len
     if hardware.device == "cuda":
         # Rounded, so that cards of one kind agree whatever their drivers reserve.
-        budget, ways = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE, 8
+        budget = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE
+        ways = 8
     else:
-        budget, ways = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width), 2
-    most = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
+        budget = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width)
+        ways = 2
+    largest = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
     common = math.gcd(*recipe.train.batch_sizes)
-    return max(size for size in range(1, int(most) + 1) if common % size == 0)
+    return max(size for size in range(1, int(largest) + 1) if common % size == 0)

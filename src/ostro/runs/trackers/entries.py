@@ -58,10 +58,12 @@ def from_evaluation(line: Record) -> Entry:
 
 def from_probes(line: Record) -> Entry:
     """Of each tensor's moments only the telling ones, or a large model would have thousands of charts."""
-    entry, phase = Entry(line["step"]), "" if line["phase"] == "train" else f"validation_{line['name']}_"
+    entry = Entry(line["step"])
+    phase = "" if line["phase"] == "train" else f"validation_{line['name']}_"
     for kind, tensors in line.items():
         for name, statistics in tensors.items() if isinstance(tensors, dict) else ():
-            tag, shown = f"{phase}{kind}/{name}", dict(statistics)
+            tag = f"{phase}{kind}/{name}"
+            shown = dict(statistics)
             if histogram := shown.pop("histogram", None):
                 entry.histograms[tag] = _in_rising_order(histogram["bins"], histogram["counts"])
             if moments := shown.pop("moments", None):
@@ -76,9 +78,11 @@ def _in_rising_order(bins: list[int], counts: list[int]) -> Histogram:
     edges, filled = list[float](), list[int]()
     finite = [(sorted((bin_edge(n), bin_edge(n + 1))), count) for n, count in zip(bins, counts) if n % 1024 < 1019]
     for (low, high), count in sorted(finite):
-        if not edges or edges[-1] < low:
-            filled += [0] * bool(edges)
+        if not edges:
             edges.append(low)
+        elif edges[-1] < low:
+            edges.append(low)
+            filled.append(0)
         edges.append(high)
         filled.append(count)
     return edges, filled
