@@ -13,7 +13,15 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
 from tests.automodel.recipes import model_of
 from tests.combinations.features import EXPERTS, example, text_and_chat
-from tests.parallel.test_model_parallel import FAMILIES, SHAPE, assert_as_one_process, first_steps, leaves, lives
+from tests.parallel.test_model_parallel import (
+    FAMILIES,
+    SHAPE,
+    assert_as_one_process,
+    assert_lives_follow,
+    first_steps,
+    leaves,
+    lives,
+)
 from tests.ranks import on_ranks
 from tests.support import bits
 from tests.train.test_step import trainer_of
@@ -41,10 +49,24 @@ LAYOUTS = {
 }
 
 
-def test_a_step_is_the_single_processs(tiny, tmp_path):
+ALIASED = """
+@extend.attention("aliased")
+class Aliased(extend.Attention):
+    def __init__(self, config):
+        super().__init__(config)
+        self.mixers = [self.attend]  # a second way to the module, which torch does not know of
+
+    def forward(self, x, context):
+        q, k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q, self.k, self.v))
+        return self.out(self.mixers[0](q, k, v, context.mask).flatten(2))
+"""
+
+
+def test_a_step_is_the_single_processs(tiny, tmp_path, plugin):
     chat = FAMILIES["llama"] | text_and_chat(SimpleNamespace(folder=tmp_path, recipe=tiny))
     chat |= {"data.seq_len": 64, "model.context": 64}  # packed, with only some tokens as targets
-    assert_as_one_process(tiny, tmp_path, MODELS | {"chat": chat}, 2, TWO | {"shard": "full"})
+    aliased = plugin(ALIASED) | {"model.attention": "aliased"}
+    assert_as_one_process(tiny, tmp_path, MODELS | {"chat": chat, "aliased": aliased}, 2, TWO | {"shard": "full"})
 
 
 @pytest.mark.slow
@@ -107,12 +129,7 @@ def test_a_run_repeats_resumes_is_watched_and_trades_checkpoints(tiny, train, tm
     assert all(on_ranks(2, lives, tiny, tmp_path, settings | {"parallel": TWO}))
     whole = RunFolder(tmp_path / "whole")
     assert bits(RunFolder(tmp_path / "resumed")) == bits(whole) != bits(alone)
-    for run in (whole, train("left", settings), RunFolder(tmp_path / "taken over")):
-        for key in ("loss", "grad_norm"):
-            assert [m[key] for m in run.metrics] == pytest.approx([m[key] for m in alone.metrics], rel=1e-5)
-    for ours, theirs in zip(whole.evals, alone.evals, strict=True):
-        assert (ours.get("text"), ours.get("targets")) == (theirs.get("text"), theirs.get("targets"))
-        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-5)
+    assert_lives_follow(alone, whole, train("left", settings), RunFolder(tmp_path / "taken over"))
     for ours, theirs in zip(map(leaves, whole.probes), map(leaves, alone.probes), strict=True):
         assert ours.keys() == theirs.keys() and any(key[1].endswith("attend") for key in ours if key[1:])
         for key in (key for key in theirs if key[-1] in ("count", "norm", "dead")):

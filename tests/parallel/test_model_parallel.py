@@ -114,6 +114,16 @@ def lives(world, tiny, folder, settings):
     return replay_step(world, str(folder / "whole"), 3, None, RunFolder(folder / "whole").recipe.plain())["reproduced"]
 
 
+def assert_lives_follow(alone, whole, *others):
+    """To rounding. Of the runs that `lives` makes, only the whole one is evaluated as the single process's is."""
+    for run in (whole, *others):
+        for key in ("loss", "grad_norm"):
+            assert [m[key] for m in run.metrics] == pytest.approx([m[key] for m in alone.metrics], rel=1e-5)
+    for ours, theirs in zip(whole.evals, alone.evals, strict=True):
+        assert (ours.get("text"), ours.get("targets")) == (theirs.get("text"), theirs.get("targets"))
+        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-5)
+
+
 @pytest.mark.parametrize("layout", every_layout(quick=["pipeline"]))
 def test_a_layout_repeats_resumes_is_watched_and_trades_checkpoints(tiny, train, tmp_path, layout):
     ranks, parallel = (LAYOUTS | RARER)[layout]
@@ -129,12 +139,7 @@ def test_a_layout_repeats_resumes_is_watched_and_trades_checkpoints(tiny, train,
     if "tensor" in parallel:  # a pipeline alone can have the single process's very bits
         assert bits(whole) != bits(alone)
 
-    for run in (whole, train("left", settings), RunFolder(tmp_path / "taken over")):
-        for key in ("loss", "grad_norm"):
-            assert [m[key] for m in run.metrics] == pytest.approx([m[key] for m in alone.metrics], rel=1e-5)
-    for ours, theirs in zip(whole.evals, alone.evals, strict=True):
-        assert (ours.get("text"), ours.get("targets")) == (theirs.get("text"), theirs.get("targets"))
-        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-5)
+    assert_lives_follow(alone, whole, train("left", settings), RunFolder(tmp_path / "taken over"))
     ours, theirs = (leaves(run.probes.last()) for run in (whole, alone))
     assert ours.keys() == theirs.keys()
     for key in (key for key in theirs if key[-1] in ("count", "norm", "dead")):

@@ -89,10 +89,7 @@ def _all_to_all(outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
 class _SplitAttend(Attend):
     """It takes and gives this rank's tokens of all heads, so that hooks see what they do on every other module."""
 
-    def __init__(self, attend: Attend, sequence: SplitSequence) -> None:
-        nn.Module.__init__(self)
-        vars(self).update(vars(attend))
-        self.sequence = sequence
+    sequence: SplitSequence
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
         if not self.sequence.is_split:
@@ -126,10 +123,10 @@ class ContextStage(ModelStage):
         super().__init__(model, mesh, layers)
         self.sequence = SplitSequence(mesh.context)
         self.auxiliary = _SplitAuxiliary(self.sequence.ways)
-        for name, module in list(self.named_modules(remove_duplicate=False)):
+        for module in self.modules():
             if type(module) is Attend:
-                self.set_submodule(name, _SplitAttend(module, self.sequence))
-            elif isinstance(module, Router):
+                module.__class__ = _SplitAttend  # in place, since a plug-in may also hold it in a list or a closure
+            if isinstance(module, _SplitAttend | Router):
                 module.sequence = self.sequence
 
     def loss(
