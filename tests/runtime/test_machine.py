@@ -1,3 +1,7 @@
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from ostro.runtime import machine
@@ -24,3 +28,15 @@ def test_memory_is_within_the_cgroups_limit(case, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}".strip() + "\n")
     assert machine.memory("cpu") == (expected or physical) and physical > 2**28
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the batch policy")
+def test_only_more_ranks_than_cores_get_the_batch_policy():
+    def policy_for(ranks):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        machine.schedule_for(ranks)
+        return os.sched_getscheduler(0)
+
+    with ThreadPoolExecutor(1) as pool:  # a policy is a thread's own
+        policies = list(pool.map(policy_for, [machine.cores(), machine.cores() + 1]))
+    assert policies == [os.SCHED_OTHER, os.SCHED_BATCH]

@@ -22,6 +22,18 @@ def cores() -> int:
         return count
 
 
+def schedule_for(local_ranks: int) -> None:
+    """Call it before any thread starts, since they inherit the policy.
+
+    With more ranks than cores, gloo's thread wakes, preempts the holder of a lock, and spins on that lock. Under
+    Linux's batch policy a thread that wakes preempts none.
+    """
+    if sys.platform == "linux" and local_ranks > cores():
+        with suppress(OSError):  # a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def cpu_facts() -> dict[str, str]:
     """What Linux says of the first core, and elsewhere nothing."""
     try:

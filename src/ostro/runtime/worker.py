@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from ostro.errors import LESS_MEMORY, InputError, OstroError, RunError, if_out_of_memory
 from ostro.files import to_json
+from ostro.runtime import machine
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -212,6 +213,7 @@ def _listen_until_launcher_exits(relay: _Relay, store: Path) -> None:
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
+    machine.schedule_for(order["size"])
     _relays.append(relay := _Relay(os.fdopen(os.dup(1), "w")))
     threading.Thread(target=_listen_until_launcher_exits, args=[relay, Path(order["store"])], daemon=True).start()
     os.dup2(2, 1)  # whatever a library prints stays out of the pipe
