@@ -9,6 +9,7 @@ import pytest
 
 from ostro.cli.main import main
 from ostro.train.trainer import Trainer
+from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
 from tests.support import write_jsonl
 
 
@@ -117,7 +118,15 @@ def test_a_misplaced_flag_or_argument_gets_the_likely_fix(ostro, trained):
     assert "model comes first" in ostro("export", "my-model", trained.path, status=2)
 
 
+def test_a_run_on_conversations_ends_with_the_command_for_a_chat(ostro, train, tmp_path):
+    chats = write_chats(tmp_path / "chats.jsonl", conversations(20))
+    settings = {"tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": TEMPLATE, "data.train": str(chats)}
+    run = train(overrides=settings | {"data.seq_len": 96, "train.steps": 1}, stop_at=0)
+    assert '--chat "..."' in ostro("train", run.path, "--nproc", 1)
+
+
 def test_a_model_that_cannot_fit_is_refused_before_it_is_built(ostro, recipe_file):
     errors = ostro("train", recipe_file, "model.width=65536", "model.layers=1000", "--nproc", 1, status=2)
     assert "Choose a smaller model" in errors
-    assert "Finished" in ostro("train", recipe_file, "--nproc", 1)
+    output = ostro("train", recipe_file, "--nproc", 1)
+    assert "Finished" in output and '--prompt "..."' in output

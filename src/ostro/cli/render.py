@@ -69,10 +69,16 @@ def trained(result: TrainResult) -> Lines:
     yield "\nTry next:"
     if result.report:
         yield f"  open {shlex.quote(_short(result.report))} in a browser"
-    yield f'  ostro generate {run} --prompt "..."'
+    yield f'  ostro generate {run} {"--chat" if _trains_on_chats(result) else "--prompt"} "..."'
     yield f"  ostro export {run} {shlex.quote(Path(result.run_dir).name + '-model')}"
     if Path(result.run_dir).name == "quickstart":
         yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
+
+
+def _trains_on_chats(result: TrainResult) -> bool:
+    from ostro.runs.folder import RunFolder  # which the other commands need not wait for
+
+    return any(source.chat for source in RunFolder(result.run_dir).recipe.data.train)
 
 
 def diagnosed(result: Diagnosis) -> Lines:
