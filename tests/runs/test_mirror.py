@@ -92,7 +92,7 @@ def test_a_model_a_fork_and_an_export_may_be_urls(train, url, unbroken, corpus, 
     (exported,) = api.export(url, f"{url}-model", verify=False)
     assert exported.path == f"{url}-model" and api.generate(exported.path, "the") == text
     files = Store(exported.path).files()
-    Store(exported.path).upload(corpus, "left-over.json")
+    Store(exported.path).upload(corpus, "vocab.json")
     api.export(url, exported.path, step=3, verify=False)
     assert Store(exported.path).files() == files and api.generate(exported.path, "the") != text
     starts = [{"model.from": each, "train.steps": 2} for each in (url, str(unbroken.path))]

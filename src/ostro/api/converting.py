@@ -49,9 +49,12 @@ def write_folder(
 
 
 def results_by_step(source: Model) -> Results:
+    if not isinstance(source, Trained):
+        return {}
     results: Results = {}
-    for line in filter(source.describes, source.run.evals) if isinstance(source, Trained) else ():
-        figures = {f"{line['name']} {key}": f"{line[key]:.4f}" for key in ("loss", "accuracy") if line.get(key)}
+    for line in filter(source.describes, source.run.evals):
+        keys = [key for key in ("loss", "accuracy") if line.get(key) is not None]
+        figures = {f"{line['name']} {key}": f"{line[key]:.4f}" for key in keys}
         results.setdefault(line["step"], {}).update(figures)
     return results
 

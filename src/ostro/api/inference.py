@@ -1,5 +1,6 @@
 """`load`, `generate` and `evaluate`: using a model that is not being trained."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -14,8 +15,10 @@ from ostro.config.recipe import TASKS, EvalTask, Plugin
 from ostro.data.chat.conversations import Conversation, Unusable, chat_of
 from ostro.data.streams import flaw
 from ostro.errors import InputError, RunError, if_out_of_memory
+from ostro.files import is_url
 from ostro.model import cost
 from ostro.plugins.loading import loaded
+from ostro.plugins.patches import patched_by_script
 from ostro.progress import if_slow
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from ostro.evals.scoring import Scorer
     from ostro.runtime.world import World
 
+log = logging.getLogger("ostro")
 MAX_CPU_PROCESSES = 8
 _OWN_COPY = "Each process holds the whole model in fp32; with CUDA_VISIBLE_DEVICES empty, it does so on the CPU."
 
@@ -44,6 +48,18 @@ def _scorer(source: Model, world: "World") -> "Scorer":
     return Scorer(model, tokenizer, world, device, source.window, spare_rows=isinstance(source, Published))
 
 
+def _warn_of_missing_patches(source: Model) -> None:
+    if not isinstance(source, Trained):
+        return
+    patched = {name for event in source.run.events.undamaged() for name in event.get("patched", ())}
+    if missing := [name for name in patched.difference(patched_by_script()) if name.startswith("ostro.model")]:
+        log.warning(
+            "%s was trained by a script that replaced %s. This process has not, so it computes another model.",
+            source.run.path,
+            min(missing),
+        )
+
+
 @if_out_of_memory(_OWN_COPY)
 def load(model: PathLike, *, step: int | None = None, trust_code: bool = False) -> "Scorer":
     """A model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the whole."""
@@ -51,6 +67,7 @@ def load(model: PathLike, *, step: int | None = None, trust_code: bool = False) 
     from ostro.runtime.determinism import torch_defaults
     from ostro.runtime.world import World
 
+    _warn_of_missing_patches(source)
     with loaded(source.plugins(trust_code)), torch_defaults():
         return _scorer(source, World())
 
@@ -137,15 +154,17 @@ def _task(model: PathLike, task: str, data: PathLike | None, options: dict[str, 
         raise InputError(f"{task} is a file, not a task. Give it as `data`, or as lm-eval:{task} if it is a task file.")
     try:
         values = {"task": task, "data": data and os.fspath(data), **options}
-        return EvalTask.model_validate(values, context=None if _has_plugins(model) else WITHOUT_PLUGINS)
+        return EvalTask.model_validate(values, context=None if _may_have_plugins(model) else WITHOUT_PLUGINS)
     except ValidationError as error:
         first = error.errors()[0]
         subject = first["loc"][0] if first["loc"] else "The evaluation"
         raise InputError(f"{subject} {first['msg'].removeprefix('Value error, ').removeprefix('Input ')}.") from None
 
 
-def _has_plugins(model: PathLike) -> bool:
-    return any((folder / "plugins").is_dir() for folder in (Path(model), Path(model).parent.parent))
+def _may_have_plugins(model: PathLike) -> bool:
+    """Of a run or a checkpoint that has not been opened yet. One behind a URL may have some."""
+    path = Path(model).expanduser()
+    return is_url(model) or any((folder / "plugins").is_dir() for folder in (path, path.parent.parent))
 
 
 def _evaluate(
@@ -187,6 +206,7 @@ def evaluate_as_rank(
             sources.append(Trained(first.run, first.run.checkpoints.at(step)))
         else:
             sources.append(open_model(name, step, checked=True))
+    _warn_of_missing_patches(first)
     with loaded([Plugin(**each) for each in plugins], RunError):
         run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)
         with repeatable(world.device(_device()), threads):

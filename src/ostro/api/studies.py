@@ -68,11 +68,12 @@ def scaling(
 
     if flops is not None and not 0 < flops < math.inf:
         raise InputError(f"The budget is a positive number of FLOPs, such as 1e21, not {flops}.")
-    folders = [source for source in sources if Path(source).is_dir()]
+    paths = [Path(source).expanduser() for source in sources]
+    folders = [path for path in paths if path.is_dir()]
     if non_embedding and not folders:
         raise InputError("A CSV file's parameters are taken as they are; only runs can leave embeddings out.")
     points = points_of_runs(_runs_in(folders), non_embedding) if folders else []
-    points += [point for source in sources if source not in folders for point in points_of_table(Path(source))]
+    points += [point for path in paths if path not in folders for point in points_of_table(path)]
     law = fit_law(points, flops)
     if out is None:
         return law

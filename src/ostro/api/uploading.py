@@ -4,25 +4,27 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from ostro.data.companions import CARD, is_export
+from ostro.data.companions import CARD, NOTICES, is_export
 from ostro.errors import InputError
+from ostro.hf.card import carried_notices
+from ostro.hf.writing import LOADED_FILES
 from ostro.runs.store import Store
 
 log = logging.getLogger("ostro")
-LAST = "config.json"  # without which nothing takes the folder for a model
+CONFIG = "config.json"  # removed first and uploaded last: without it nothing takes the folder for a model
 
 
 @contextmanager
 def uploaded_to(url: str, several: bool) -> Iterator[Path]:
-    """Yield a local folder to write an export in, or `several` under. Each replaces an earlier one whole."""
+    """Yield a local folder to write an export in, or `several` under. Each replaces an earlier export."""
     store = Store(url)
     with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:
         folder = Path(scratch, "export")
         if not several:
             _earlier_files(store, Path(scratch))  # so that a refusal comes before the work
-        elif LAST in store.files(depth=1):
+        elif CONFIG in store.files(depth=1):
             raise InputError(f"{url} is the export of one model, which would stay. Choose another URL.")
         yield folder
         for each in sorted(folder.glob("step-*")) if several else [folder]:
@@ -30,12 +32,16 @@ def uploaded_to(url: str, several: bool) -> Iterator[Path]:
 
 
 def _earlier_files(store: Store, scratch: Path) -> list[str]:
-    names = store.files()
+    """Those of an earlier export. As in a local folder, a user's own are not among them."""
+    if not (names := store.files()):
+        return []
     if CARD in names:
         store.download(CARD, scratch / CARD)
-    if names and not (CARD in names and is_export(scratch)):
+    if CARD not in names or not is_export(scratch):
         raise InputError(f"{store.url} holds files that are no export of Ostro's, such as {names[0]}. Choose another.")
-    return names
+    notices = [name for name in carried_notices((scratch / CARD).read_text("utf-8", "replace")) if name in NOTICES]
+    patterns = [f"/{pattern}" for pattern in (*LOADED_FILES, CONFIG, *notices)]
+    return [name for name in names if any(map(PurePosixPath("/", name).match, patterns))]
 
 
 def _upload(folder: Path, store: Store, scratch: Path) -> None:
@@ -44,7 +50,7 @@ def _upload(folder: Path, store: Store, scratch: Path) -> None:
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     log.info("Uploading to %s.", store.url)
     for name in earlier:
-        if name == LAST or name not in names:
+        if name == CONFIG or name not in names:
             store.delete(name)
-    for name in sorted(names, key=lambda name: (name != CARD, name == LAST)):
+    for name in sorted(names, key=lambda name: (name != CARD, name == CONFIG)):
         store.upload(folder / name, name)

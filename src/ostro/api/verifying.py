@@ -25,6 +25,7 @@ from ostro.model import cost
 from ostro.model.weights import WeightSource, build_model
 from ostro.plugins.loading import loaded
 from ostro.runtime import machine
+from ostro.runtime.determinism import torch_defaults
 from ostro.setup.models import Model, PathLike, Published, Trained, open_model
 
 log = logging.getLogger("ostro")
@@ -51,6 +52,7 @@ class Verification:
 
 
 @if_out_of_memory("Both models are held in fp32, one after the other. Lower --tokens, or use a larger machine.")
+@torch_defaults()
 def verify(
     model: PathLike,
     *,
@@ -155,7 +157,9 @@ def _golden_prompts(source: Model) -> dict[str, list[int]]:
     }
 
 
+@torch_defaults()
 def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | None:
+    """The largest difference from transformers' logits, or None where the check cannot be made."""
     tokens = _built_in_tokens(source, source)
     if source.architecture.positions == "learned":  # the export has only the positions that were trained
         tokens = tokens[: trained_length(source)]
