@@ -48,7 +48,7 @@ def test_the_check_notices_a_product_in_bf16():
     ids=str,
 )
 def test_other_cpus_keep_torchs_default(monkeypatch, facts):
-    monkeypatch.setattr("ostro.runtime.machine.cpu_facts", lambda: facts)
+    monkeypatch.setattr("ostro.runtime.machine.cpu_info", lambda: facts)
     assert not matmul.onednn_is_faster.__wrapped__()
 
 

@@ -11,7 +11,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.launches import launch_of
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
-from ostro.runtime.worker import under_torchrun
+from ostro.runtime.worker import rank_counts
 from ostro.setup.models import PathLike
 from ostro.setup.portable_checks import for_this_machine
 from ostro.setup.ranks import check_gpus, check_ranks, min_ranks, processes_for
@@ -37,9 +37,9 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
     if side_by_side:
         room = machine.gpus() if recipe.runtime.device == "cuda" else machine.cores() // settled(recipe.runtime.threads)
         usual = max(1, min(room, len(chosen)))
-    processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else usual if nproc is None else nproc
+    processes, local_processes = rank_counts(usual if nproc is None else nproc)
     check_ranks(recipe, processes)
-    check_gpus(recipe, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
+    check_gpus(recipe, local_processes)
 
     order = {"folder": str(folder.path), "stretches": chosen, "trusted": recipe.plain(), "side_by_side": side_by_side}
     with if_slow(f"Recomputing {sum(each.last - each.checkpoint for each in chosen):,} steps."):

@@ -41,11 +41,9 @@ def doctor(
     with ExitStack() as cleanup, on_stop_signals(_interrupt):
 
         def prepare_on_main(world: "World") -> dict[str, Any]:
-            plan = (
-                asdict(_prepare(recipe, overrides, trust_code, world.size, world.local_size, cleanup))
-                if world.is_main
-                else None
-            )
+            plan = None
+            if world.is_main:
+                plan = asdict(_prepare(recipe, overrides, trust_code, world.size, world.local_size, cleanup))
             world.barrier()  # tokenizing may outlast the timeout of other collectives
             return world.broadcast_json(plan)
 
@@ -83,7 +81,8 @@ def _prepare(
         loaded = loaded.with_values({"data.train": str(write_corpus(folder))})
     draft = RunFolder(folder / "draft")
     with draft.claimed(), opened(draft, for_trial(loaded, draft.path)):
-        resolved, first = draft.recipe.model_copy(update={"plugins": draft.plugins}), draft.timeline.origin.step
+        resolved = draft.recipe.model_copy(update={"plugins": draft.plugins})
+        first = draft.timeline.origin.step
     ranks = processes_for(resolved, ranks)
     check_gpus(resolved, local_ranks or ranks)
     return Trial(str(folder), resolved.plain(), first, min(first + STEPS, settled(resolved.train.steps)), ranks)

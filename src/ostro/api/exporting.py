@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ostro.api.converting import results_by_step, write_folder
+from ostro.api.hf_folder import results_by_step, write_folder
 from ostro.api.uploading import uploaded_to
 from ostro.api.verifying import check_export
 from ostro.config.architecture import Architecture
@@ -96,10 +96,11 @@ def export(
     folders = [target / f"step-{each.totals['step']:08}" if all_checkpoints else target for each in sources]
     if all_checkpoints:
         _check_parent(target, folders)
-    exported, results = [], results_by_step(sources[0])
+    exported = []
+    results = results_by_step(sources[0])
     for source, folder in zip(sources, folders):
         at = source.totals["step"]
-        chosen = DTYPES[dtype] if dtype else source.weights.dtype if isinstance(source, Published) else torch.float32
+        chosen = DTYPES[dtype] if dtype else _stored_dtype(source)
         log.info("Writing %s.", folder)
         write_folder(source, folder, chosen, results=results)
         difference = check_export(_as_rounded(source, chosen), folder, chosen) if verify else None
@@ -110,6 +111,10 @@ def export(
     if push:
         writing.push(Path(exported[-1].path), push)
     return exported
+
+
+def _stored_dtype(source: Model) -> torch.dtype:
+    return source.weights.dtype if isinstance(source, Published) else torch.float32
 
 
 def _as_rounded(source: Model, dtype: torch.dtype) -> Model:

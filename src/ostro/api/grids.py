@@ -41,7 +41,8 @@ class Grid:
         if others := {file.parent.name for file in self.folder.path.glob("*/run.json")} - names.keys():
             log.warning(
                 "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.",
-                *(self.folder.path, len(others)),
+                self.folder.path,
+                len(others),
             )
         self.folder.write_grid(names)
 
@@ -88,7 +89,8 @@ def _by_label(recipes: Recipes) -> dict[str, RecipeLike]:
 
 def _values(text: str) -> list[str]:
     """Split at commas that are outside brackets and quotes."""
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text, re.DOTALL):
         if token == "," and not depth:
             values.append("")

@@ -16,12 +16,12 @@ from ostro.hf import writing
 from ostro.model import cost
 from ostro.model.mup import folded
 from ostro.runs.folder import RunFolder
-from ostro.setup.long_context import trained_length as trained_length
+from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained
 
 log = logging.getLogger("ostro")
 Results = dict[int, dict[str, str]]  # a run's evaluations, as its card shows them at each step
-FILES_SHOWN = 12
+MAX_FILE_NAMES = 12  # on a card
 
 
 def write_folder(
@@ -35,17 +35,21 @@ def write_folder(
     """`context` defaults to the length that the model was trained at."""
     if isinstance(source, Published) and folder.exists() and folder.samefile(source.folder):
         raise InputError(f"{folder} is the model that is being exported. Choose another folder.")
-    original = source.small_files if isinstance(source, Published) else None
-    if original and not any(name.startswith(("tokenizer", "vocab")) for name in original):
-        log.info("%s has no tokenizer, so its export has none.", source.name)
-    tokenizer = source.tokenizer if isinstance(source, Trained) else None
-    start = source.run.recipe.model.start_from if isinstance(source, Trained) else None
-    if start and tokenizer and not tokenizer.model_files and "/checkpoints/step-" not in start:
-        log.warning("This run kept no templates, generation settings or licence of %s. Copy any from there.", start)
+    if isinstance(source, Published):
+        original = source.small_files
+        tokenizer = None
+        if original and not any(name.startswith(("tokenizer", "vocab")) for name in original):
+            log.info("%s has no tokenizer, so its export has none.", source.name)
+    else:
+        original = None
+        tokenizer = source.tokenizer
+        start = source.run.recipe.model.start_from
+        if start and not source.tokenizer.model_files and "/checkpoints/step-" not in start:
+            log.warning("This run kept no templates, generation settings or licence of %s. Copy any from there.", start)
     model = source.architecture.without_mup.model_copy(update={"context": context or trained_length(source)})
-    facts = _facts(source, model, results_by_step(source) if results is None else results)
+    metadata = _card_metadata(source, model, results_by_step(source) if results is None else results)
     weights = folded(source.architecture, source.weights)
-    writing.write_model(folder, source.family, model, weights, tokenizer, facts, dtype, original=original)
+    writing.write_model(folder, source.family, model, weights, tokenizer, metadata, dtype, original=original)
 
 
 def results_by_step(source: Model) -> Results:
@@ -63,36 +67,36 @@ def tokenizer_of(source: Model) -> Tokenizer | None:
     return source.tokenizer if isinstance(source, Trained) or has_tokenizer(source.name) else None
 
 
-def _facts(source: Model, model: Architecture, results: Results) -> dict[str, Any]:
-    facts: dict[str, Any] = {
+def _card_metadata(source: Model, model: Architecture, results: Results) -> dict[str, Any]:
+    metadata: dict[str, Any] = {
         "parameters": cost.parameters(model),
         **({"active parameters": cost.active_parameters(model)} if model.experts else {}),
         "exported with": f"Ostro {__version__}",
     }
     if not isinstance(source, Trained):
-        return facts | {"converted from": Path(source.name).name}
-    recipe, step = source.run.recipe, source.checkpoint.step
-    facts |= source.totals | {"fingerprint": source.checkpoint.manifest["fingerprint"], "seed": recipe.seed}
+        return metadata | {"converted from": Path(source.name).name}
+    recipe = source.run.recipe
+    step = source.checkpoint.step
+    metadata |= source.totals | {"fingerprint": source.checkpoint.manifest["fingerprint"], "seed": recipe.seed}
     if source.averaged:
-        facts["weights"] = f"{source.averaged}; the fingerprint is that of step {step} itself"
-    facts["data"] = ", ".join(Path(each.location).name for each in recipe.data.train)
-    facts["files"] = _file_names(source.run)
-    facts["batch"] = f"{recipe.train.batch_size} x {recipe.data.seq_len} tokens, {recipe.train.precision}"
-    facts["optimizer"] = (
-        f"{recipe.optim.name}, rate {recipe.optim.lr:g}, {recipe.optim.schedule} over {recipe.train.steps} steps"
-    )
+        metadata["weights"] = f"{source.averaged}; the fingerprint is that of step {step} itself"
+    metadata["data"] = ", ".join(Path(each.location).name for each in recipe.data.train)
+    metadata["files"] = _file_names(source.run)
+    metadata["batch"] = f"{recipe.train.batch_size} x {recipe.data.seq_len} tokens, {recipe.train.precision}"
+    schedule = f"{recipe.optim.schedule} over {recipe.train.steps} steps"
+    metadata["optimizer"] = f"{recipe.optim.name}, learning rate {recipe.optim.lr:g}, {schedule}"
     if recipe.model.start_from:
-        facts["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
+        metadata["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
     for number, link in enumerate(source.run.metadata["lineage"], 1):
-        facts |= _fork_facts(f"fork {number}", link)
-    return facts | results.get(step, {})
+        metadata |= _fork_metadata(f"fork {number}", link)
+    return metadata | results.get(step, {})
 
 
-def _fork_facts(label: str, link: dict[str, Any]) -> dict[str, str]:
+def _fork_metadata(label: str, link: dict[str, Any]) -> dict[str, str]:
     """A card is published, so it names files and runs without the folders that they lie in."""
     parent = RunFolder(link["run"])
     changes = [re.sub(r"(?<![\w.])/[^>]*/", "", change) for change in link["changes"]]
-    facts = {
+    metadata = {
         f"{label} from": f"{parent.path.name} at step {link['step']}, fingerprint {link['fingerprint']}",
         f"{label} changes": "; ".join(changes) or "none in the recipe",
     }
@@ -100,11 +104,11 @@ def _fork_facts(label: str, link: dict[str, Any]) -> dict[str, str]:
         names = "not on record here, as that run is gone"
         with suppress(OstroError):
             names = _file_names(parent)
-        facts[f"{label} data"] = f"not as its parent's, whose files are {names}"
-    return facts
+        metadata[f"{label} data"] = f"not as its parent's, whose files are {names}"
+    return metadata
 
 
 def _file_names(run: RunFolder) -> str:
     names = [Path(name).name for source in run.metadata["data"] for name in source["files"]]
-    more = f" and {len(names) - FILES_SHOWN:,} more" if len(names) > FILES_SHOWN else ""
-    return ", ".join(names[:FILES_SHOWN]) + more
+    more = f" and {len(names) - MAX_FILE_NAMES:,} more" if len(names) > MAX_FILE_NAMES else ""
+    return ", ".join(names[:MAX_FILE_NAMES]) + more

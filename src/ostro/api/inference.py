@@ -41,7 +41,8 @@ def _scorer(source: Model, world: "World") -> "Scorer":
     from ostro.evals.scoring import Scorer
     from ostro.model.weights import build_model
 
-    tokenizer, device = source.tokenizer, world.device(_device())
+    tokenizer = source.tokenizer
+    device = world.device(_device())
     model = build_model(source.architecture, source.weights, device)
     if source.architecture.plugin_parts:
         model.step = source.totals["step"]
@@ -98,7 +99,7 @@ def generate(
         raise InputError("max-tokens and temperature cannot be negative, and top-k is at least 1.")
     if problem := flaw(prompt, raw=False):
         raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
-    asked = _asked(prompt, chat, system)
+    asked = _prompt_or_chat(prompt, chat, system)
     scorer = load(model, step=step, trust_code=trust_code) if isinstance(model, str | os.PathLike) else model
     from ostro.evals.generation import generate as sample
     from ostro.runtime.determinism import torch_defaults
@@ -109,7 +110,7 @@ def generate(
         return sample(scorer, asked, max_tokens, temperature, top_k, seed, stream)
 
 
-def _asked(prompt: str, chat: Any, system: str | None) -> str | Conversation:
+def _prompt_or_chat(prompt: str, chat: Any, system: str | None) -> str | Conversation:
     if chat is None and system is not None:
         raise InputError("A system message goes with a chat. Give the user's message as --chat.")
     if chat is not None and prompt:
@@ -173,7 +174,9 @@ def _evaluate(
     """As in training, the threads of a process ignore the number of processes, so the bits do too."""
     if not steps:
         raise InputError(f"{model} has no whole checkpoint.")
-    source, device, cores = open_model(model, steps[0]), _device(), machine.cores()
+    source = open_model(model, steps[0])
+    device = _device()
+    cores = machine.cores()
     threads = cores // min(cores, MAX_CPU_PROCESSES)
     fitting = machine.memory("cpu") // (12 * cost.parameters(source.architecture) + 2**30)
     usual = machine.gpus() if device == "cuda" else max(1, min(cores // threads, fitting))
@@ -200,7 +203,8 @@ def evaluate_as_rank(
     from ostro.evals.tasks import prepare_task
     from ostro.runtime.determinism import repeatable
 
-    sources = [first := open_model(*models[0], checked=True)]
+    first = open_model(*models[0], checked=True)
+    sources = [first]
     for name, step in models[1:]:  # a run's checkpoints share its recipe and its tokenizer, which are read once
         if isinstance(first, Trained) and name == models[0][0] and step is not None:
             sources.append(Trained(first.run, first.run.checkpoints.at(step)))
@@ -208,6 +212,6 @@ def evaluate_as_rank(
             sources.append(open_model(name, step, checked=True))
     _warn_of_missing_patches(first)
     with loaded([Plugin(**each) for each in plugins], RunError):
-        run_task = prepare_task(EvalTask(**task), sources[0].window, sources[0].architecture.context)
+        run_task = prepare_task(EvalTask(**task), first.window, first.architecture.context)
         with repeatable(world.device(_device()), threads):
             return [source.totals | run_task(_scorer(source, world)) for source in sources]

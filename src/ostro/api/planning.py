@@ -60,18 +60,17 @@ def plan(
 def _as_recipe(subject: RecipeLike) -> RecipeLike:
     if isinstance(subject, Mapping | Recipe):
         return subject
-    name, path = os.fspath(subject), Path(subject).expanduser()
+    name = os.fspath(subject)
+    path = Path(subject).expanduser()
     is_yaml = path.suffix.lower() in (".yaml", ".yml") or (path.is_file() and path.suffix.lower() != ".json")
     if is_yaml or name in shipped_recipes() or RunFolder(path).exists():
         return subject
     if name in PRESETS and not path.exists():
         return {"model": {"preset": name}}
     model = open_model(name)
-    return (
-        model.run.recipe.model_copy(update={"plugins": model.run.plugins})
-        if isinstance(model, Trained)
-        else {"model": model.architecture.plain()}
-    )
+    if isinstance(model, Trained):
+        return model.run.recipe.model_copy(update={"plugins": model.run.plugins})
+    return {"model": model.architecture.plain()}
 
 
 def _vocabulary(recipe: Recipe) -> int | None:
@@ -85,6 +84,6 @@ def _vocabulary(recipe: Recipe) -> int | None:
         return recipe.tokenizer.train.vocab_size + len(recipe.tokenizer.add_tokens)
     if recipe.tokenizer.path:
         return find_tokenizer(recipe).size
-    if not recipe.model.is_built_in and not recipe.data.train:
+    if not recipe.data.train and (recipe.model.preset or not recipe.model.is_built_in):
         return None
-    return None if recipe.model.preset and not recipe.data.train else PRESETS["gpt2-small"]["vocab_size"]
+    return PRESETS["gpt2-small"]["vocab_size"]

@@ -9,7 +9,7 @@ from ostro.config.plugin_uses import TRAINING_KINDS
 from ostro.progress import if_slow
 from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import launch_or_join
-from ostro.runtime.worker import under_torchrun
+from ostro.runtime.worker import rank_counts
 from ostro.setup.models import PathLike
 from ostro.setup.portable_checks import for_this_machine
 from ostro.setup.ranks import check_gpus, check_ranks, processes_for
@@ -41,9 +41,9 @@ def replay(
     recipe = trusted_recipe(folder, trust_code, TRAINING_KINDS)
     here = for_this_machine(folder.recipe)
     order = {"folder": str(folder.path), "step": step, "attempt": attempt, "trusted": recipe.plain(), "quick": quick}
-    processes = int(os.environ["WORLD_SIZE"]) if under_torchrun() else processes_for(here, nproc)
+    processes, local_processes = rank_counts(processes_for(here, nproc))
     check_ranks(folder.recipe, processes)
-    check_gpus(here, int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else processes)
+    check_gpus(here, local_processes)
     with if_slow(f"Replaying step {step} from a checkpoint before it."):
         result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)
     from ostro.analysis.replay import Replay

@@ -30,11 +30,11 @@ def obstacle_to_requeue(run: RunFolder, job: str, outcome: str) -> str | None:
 
 
 def main(folder: str, job: str, outcome: str) -> None:
-    obstacle = obstacle_to_requeue(RunFolder(folder), job, outcome)
-    print(
-        f"Not requeueing: {obstacle}." if obstacle else f"Requeueing job {job}, which has {outcome}.", file=sys.stderr
-    )
-    sys.exit(1 if obstacle else 0)
+    if obstacle := obstacle_to_requeue(RunFolder(folder), job, outcome):
+        print(f"Not requeueing: {obstacle}.", file=sys.stderr)
+        sys.exit(1)
+    print(f"Requeueing job {job}, which has {outcome}.", file=sys.stderr)
+    sys.exit(0)
 
 
 if __name__ == "__main__":

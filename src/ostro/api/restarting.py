@@ -38,9 +38,9 @@ class LocalRestarts:
             try:
                 return attempt(local_ranks)
             except RunError as error:
-                if len(self._restarts) == self.allowed or (error.after_signal):
+                if len(self._restarts) == self.allowed or error.after_signal:
                     raise
-                self._take_note(error, local_ranks)
+                self._note_failure(error, local_ranks)
                 local_ranks = self._local_ranks()
                 obstacle = restarts.obstacle_to_restart(self.run, self._restarts, len(local_ranks))
                 if obstacle or not local_ranks:
@@ -50,12 +50,12 @@ class LocalRestarts:
                 count = f"{len(self._restarts)} of {self.allowed}"
                 log.warning("%s\nRestart %s, on %d process(es).", error, count, len(local_ranks))
 
-    def _take_note(self, error: RunError, local_ranks: list[int]) -> None:
+    def _note_failure(self, error: RunError, local_ranks: list[int]) -> None:
         rank = error.rank if isinstance(error, RankFailure) else None
         self._blamed.append(None if rank is None else local_ranks[rank])
         if restarts.last_failure(self.run).get("cause") == "corruption":
-            undecided = any(not event["decided"] for event in restarts.open_corruptions(self.run))
-            self._wanted = max(self._asked, REFEREES * min_ranks(self.run.recipe)) if undecided else self._wanted
+            if any(not event["decided"] for event in restarts.open_corruptions(self.run)):
+                self._wanted = max(self._asked, REFEREES * min_ranks(self.run.recipe))
         elif rank is not None and self._blamed[-MAX_BLAMES:] == [local_ranks[rank]] * MAX_BLAMES:
             self._dropped.add(local_ranks[rank])
             if self._local_ranks():
@@ -65,7 +65,8 @@ class LocalRestarts:
 
     def _local_ranks(self) -> list[int]:
         """A spare GPU takes the place of one that is left out. A CPU run only shrinks, as far as it can."""
-        recipe, host = self.run.recipe, os.uname().nodename
+        recipe = self.run.recipe
+        host = os.uname().nodename
         faulty = restarts.faulty_devices(self.run) if self.allowed else set()
         left_out = self._dropped | {device.local_rank for device in faulty if device.host == host}
         least = min_ranks(recipe)
@@ -83,7 +84,8 @@ def torchrun_restarts() -> bool:
 
 def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
     """Of torchrun's ranks, those that train. As nodes come and go, a few may be too many for the layout."""
-    faulty, least = restarts.faulty_devices(RunFolder(recipe.run_dir or "")), min_ranks(recipe)
+    faulty = restarts.faulty_devices(RunFolder(recipe.run_dir or ""))
+    least = min_ranks(recipe)
     sound = [rank for rank, device in enumerate(devices) if device not in faulty]
     if len(sound) < len(devices):
         names = ", ".join(f"local rank {each.local_rank} on {each.host}" for each in devices if each in faulty)
@@ -95,11 +97,11 @@ def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
 
 def note_torchruns_restart(run: RunFolder, processes: int) -> None:
     """torchrun restarts after any failure, so a restart that would be in vain ends here, before any work."""
-    if not int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) or not run.has_begun():
+    count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    if not count or not run.has_begun():
         return
     job = os.environ["TORCHELASTIC_RUN_ID"]
     earlier = [event for event in run.events.undamaged() if event["event"] == "restart" and event["job"] == job]
-    earlier = earlier[-int(os.environ["TORCHELASTIC_RESTART_COUNT"]) :]
-    if obstacle := restarts.obstacle_to_restart(run, earlier, processes):
+    if obstacle := restarts.obstacle_to_restart(run, earlier[-count:], processes):
         raise RunError(f"Not restarting: {obstacle}. {restarts.last_failure(run).get('error', '')}".strip())
     restarts.record_restart(run, processes, job)

@@ -61,7 +61,8 @@ class SideBySide:
         recipe = point.recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
         self._current.name = point.name
         try:
-            arguments, ranks = {"recipe": recipe, "began": self.began}, self.sharing.local_ranks(job, index)
+            arguments = {"recipe": recipe, "began": self.began}
+            ranks = self.sharing.local_ranks(job, index)
             return TrainResult(**launch_workers(_train_rank, arguments, ranks, started=started))
         finally:
             self._current.name = None

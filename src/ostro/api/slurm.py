@@ -29,7 +29,7 @@ from ostro.setup.trusting import load_trusted
 
 log = logging.getLogger("ostro")
 FOLDER = "slurm"  # in the run folder: what a job reads, which later edits do not reach
-SAVE_SECONDS = 600  # that torchrun gives its workers after a signal
+SAVE_TIMEOUT = 600  # seconds that torchrun gives its workers after a signal
 GPU_THREADS = 4  # that `threads: auto` gives a process with a GPU
 _WHOLE_NODES = ["--exclusive", "--mem=0"]
 _SCRIPT = r"""#!/bin/bash
@@ -48,7 +48,7 @@ rm -f "${mistake_variable}"
 # SIGUSR1 has the ranks save and exit. torchrun, which would die of it, ignores it.
 trap 'scancel --signal=USR1 "$job" || true' USR1
 main=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={save_seconds}
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={save_timeout}
 srun --kill-on-bad-exit=1 bash -c 'trap "" USR1; exec "$@"' torchrun "$python" -m torch.distributed.run \
     --nnodes {nodes} --nproc-per-node {nproc} --max-restarts "$restarts" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "{endpoint}:$((20000 + SLURM_JOB_ID % 10000))" \
@@ -139,15 +139,18 @@ def launch_slurm(
     if jobs is not None and (jobs < 1 or not sweep):
         raise InputError("--jobs is how many runs of a --sweep go at a time, and at least 1.")
     grid, recipes = _runs(recipe, overrides, sweep, trust_code)
-    on_gpu, minutes = recipes[0].runtime.device != "cpu", _minutes(time)
+    on_gpu = recipes[0].runtime.device != "cpu"
+    minutes = _minutes(time)
     if any((each.runtime.device != "cpu") != on_gpu for each in recipes):
         raise InputError("An array's tasks get the same resources. Launch the runs on GPUs and those on CPUs apart.")
     _check_runs(recipes, nodes, nproc, gpu if on_gpu and not force else None)
     home = (grid.folder.path if grid else Path(recipes[0].run_dir or "")).expanduser().absolute()
     options = [f"--nodes={nodes}", "--ntasks-per-node=1", f"--time={time}", "--requeue", "--open-mode=append"]
-    options += [f"--gpus-per-node={nproc}"] if on_gpu else []
+    if on_gpu:
+        options.append(f"--gpus-per-node={nproc}")
     options += _part_of_a_node(recipes, nproc) if grid and nodes == 1 else _WHOLE_NODES
-    options += [f"--array=0-{len(recipes) - 1}" + (f"%{jobs}" if jobs else "")] if grid else []
+    if grid:
+        options.append(f"--array=0-{len(recipes) - 1}" + (f"%{jobs}" if jobs else ""))
     directives = _directives(home, "%A_%a" if grid else "%j", options, sbatch)
 
     path = local_path(out or home / ("sweep.sbatch" if grid else "train.sbatch"), "The script").absolute()
@@ -164,7 +167,7 @@ def launch_slurm(
             restarts=restarts,
             task=_task(home, grid, frozen),
             mistake_variable=MISTAKE_FILE,
-            save_seconds=SAVE_SECONDS,
+            save_timeout=SAVE_TIMEOUT,
             nodes=nodes,
             nproc=nproc,
             endpoint="$main" if nodes > 1 else "localhost",
@@ -223,7 +226,8 @@ def _directives(home: Path, log_name: str, options: list[str], sbatch: Sequence[
         raise InputError("The script has to know the time and the nodes. Give them as --time and --nodes.")
     if any(re.match(r"(--array|-a)=", option) for option in sbatch):
         raise InputError("An array's tasks are the runs of a --sweep, and --jobs says how many go at a time.")
-    name, output = re.sub(r"[^\w.-]", "_", home.name), f"{str(home).replace('%', '%%')}/logs/slurm-{log_name}.out"
+    name = re.sub(r"[^\w.-]", "_", home.name)
+    output = f"{str(home).replace('%', '%%')}/logs/slurm-{log_name}.out"
     options = [f"--job-name={name}", *options, f"--output={output}", *sbatch]
     return "\n".join("#SBATCH " + re.sub(r"=(.*[\s#'].*)", r'="\1"', option, count=1) for option in options)
 
@@ -250,7 +254,8 @@ def _for_a_job(recipe: Recipe, minutes: float, on_gpu: bool) -> Recipe:
 
 def _freeze(recipe: Recipe) -> Path:
     """A copy of the recipe and its plug-ins, named by its content, so that a job in the queue keeps its own."""
-    folder, plugins = Path(recipe.run_dir or "") / FOLDER, []
+    folder = Path(recipe.run_dir or "") / FOLDER
+    plugins = []
     for plugin in recipe.plugins:
         copies = folder / f"plugins-{str(plugin.sha256)[:12]}"
         read_code(plugin).copy_to(copies)

@@ -61,7 +61,8 @@ def _sweep(grid: Grid, nproc: int | None, jobs: int | None) -> Sweep:
             check_ranks(point.recipe, nproc)
     sharing = _sharing(grid, nproc, jobs)
     grid.record()
-    tally, began = _Tally(grid), time.time()  # a time limit is the whole sweep's
+    tally = _Tally(grid)
+    began = time.time()  # a time limit is the whole sweep's
     if sharing:
         log.info("Training %d runs at a time, on up to %d process(es) each.", sharing.jobs, max(sharing.processes))
         SideBySide(grid.points, sharing, began).run(tally.attend)
@@ -93,7 +94,8 @@ class _Tally:
 
     def attend(self, index: int, train: Callable[[], TrainResult]) -> bool:
         """Whether the sweep is to go on, which it does after a callback has stopped a run."""
-        point, folder = self.grid.points[index], self.grid.folder
+        point = self.grid.points[index]
+        folder = self.grid.folder
         log.info("Run %d of %d: %s", index + 1, len(self.grid.points), label_of(point.settings))
         folder.forget_failure(point.name)
         try:

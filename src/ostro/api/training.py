@@ -180,10 +180,13 @@ def train_rank(
     from ostro.report.run_page import write_own_report  # these import torch, which a launcher does without
     from ostro.train.rank import run_rank
 
-    run, audience = RunFolder(folder), in_launcher(ask_launcher) if asks_launcher else audience
+    run = RunFolder(folder)
+    audience = in_launcher(ask_launcher) if asks_launcher else audience
 
     def endings() -> int:
-        return sum(event["event"] in STATUSES[1:] for event in run.events.undamaged()) if world.is_main else 0
+        if not world.is_main:
+            return 0
+        return sum(1 for event in run.events.undamaged() if event["event"] in STATUSES[1:])
 
     def report_if_ended() -> None:
         activity.wait_for(SAVE)
@@ -245,7 +248,8 @@ def _report_after_failure(run: RunFolder) -> Iterator[None]:
         from ostro.report.run_page import write_own_report
 
         with suppress(OSError):
-            page, last = run.path / "report.html", run.last_status_event()
+            page = run.path / "report.html"
+            last = run.last_status_event()
             is_stale = not page.exists() or page.stat().st_mtime_ns < run.events.path.stat().st_mtime_ns
             if last and last != before and is_stale:
                 write_own_report(run)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ostro.api.converting import tokenizer_of, trained_length, write_folder
+from ostro.api.hf_folder import tokenizer_of, write_folder
 from ostro.config.data import Source
 from ostro.data.locate import locate
 from ostro.data.readers import Reader
@@ -26,10 +26,12 @@ from ostro.model.weights import WeightSource, build_model
 from ostro.plugins.loading import loaded
 from ostro.runtime import machine
 from ostro.runtime.determinism import torch_defaults
+from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, PathLike, Published, Trained, open_model
 
 log = logging.getLogger("ostro")
-USUAL_LENGTH, PAST_THE_WINDOW = 512, 64
+DEFAULT_LENGTH = 512
+PAST_THE_WINDOW = 64  # tokens
 _TEXT = (
     "The keeper of the lighthouse wrote down the wind every hour, and after thirty years the ledgers filled a "
     "room. Nobody read them until a student came, in 1974, to ask why the herring had gone.\n\n"
@@ -86,12 +88,15 @@ def verify(
         if len({getattr(each.architecture, key) for each in (source, reference)}) > 1:
             raise InputError(f"The two models cannot be compared: their {key} differs.")
     ids = _built_in_tokens(source, reference, tokens)
-    ids = _tokens_of(Source(path=os.fspath(data), field=field), source.tokenizer, len(ids)) if data else ids
+    if data:
+        ids = _tokens_of(Source(path=os.fspath(data), field=field), source.tokenizer, len(ids))
     prompts = _golden_prompts(source) if write_golden else {}
     with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:
-        if isinstance(reference, Trained):
-            write_folder(reference, Path(scratch) / "export", context=reference.architecture.context)
-        folder = reference.folder if isinstance(reference, Published) else Path(scratch) / "export"
+        if isinstance(reference, Published):
+            folder = reference.folder
+        else:
+            folder = Path(scratch) / "export"
+            write_folder(reference, folder, context=reference.architecture.context)
         trace, *short = verification.trace_reference(folder, reference.family, [ids, *prompts.values()])
     if golden_target:
         golden_files.write_golden(golden_target, list(prompts), short)
@@ -131,8 +136,10 @@ def _built_in_tokens(source: Model, reference: Model, length: int | None = None)
     if length is not None and not 0 < length <= context:
         raise InputError(f"The input can have 1 to {context} tokens, not {length}.")
     windows = [model.window + PAST_THE_WINDOW for model in models if model.window and model.window < context]
-    length = length or min(context, max([USUAL_LENGTH, *windows]))
-    tokenizer, draw, size = tokenizer_of(source), random.Random(0), source.architecture.vocab_size
+    length = length or min(context, max([DEFAULT_LENGTH, *windows]))
+    tokenizer = tokenizer_of(source)
+    draw = random.Random(0)
+    size = source.architecture.vocab_size
     text = [token for token in tokenizer.prefix + tokenizer.encode(_TEXT) if token < size] if tokenizer else []
     return (text + [draw.randrange(size) for _ in range(length)])[:length]
 
@@ -177,7 +184,8 @@ def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | Non
     if 6 * cost.parameters(model) + 4 * per_token * len(tokens) > 0.7 * machine.memory("cpu"):
         log.info("Not verified: the reference would not fit in this machine's memory.")
         return None
-    traces, weights = verification.trace_reference(folder, source.family, [tokens]), source.weights
+    traces = verification.trace_reference(folder, source.family, [tokens])
+    weights = source.weights
     result = _judge(source, lambda name, rows: weights(name, rows).to(dtype), traces, str(folder))
     if not result.passed:
         raise RunError(

@@ -79,7 +79,8 @@ class _Live(_Plain):
 
 @contextmanager
 def showing_log() -> Iterator[None]:
-    handler, ours = _Live() if sys.stderr.isatty() and is_main() else _Plain(), logging.getLogger("ostro")
+    handler = _Live() if sys.stderr.isatty() and is_main() else _Plain()
+    ours = logging.getLogger("ostro")
     level = ours.level
     logging.getLogger().addHandler(handler)
     ours.setLevel(logging.DEBUG if is_main() else logging.CRITICAL)
@@ -96,7 +97,8 @@ class TextStream:
     """Writes text to standard output as it comes. The bars end first, since they would draw over it."""
 
     def __init__(self, opening: str) -> None:
-        self.unwritten, self._out = opening, sys.stdout
+        self.unwritten = opening
+        self._out = sys.stdout
 
     def __call__(self, piece: str) -> None:
         for handler in logging.getLogger().handlers:

@@ -7,9 +7,8 @@ from typer.core import TyperCommand
 
 class HintingCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if not any(
-            each.name == "trust_code" for each in self.params
-        ):  # it runs no plug-in, so there is nothing to allow
+        runs_plugins = any(each.name == "trust_code" for each in self.params)
+        if not runs_plugins:  # so there is nothing to allow, and the flag is harmless
             args = [each for each in args if each != "--trust-code"]
         try:
             return super().parse_args(ctx, args)

@@ -136,9 +136,8 @@ def doctor(
     if recipe and "=" in recipe and not Path(recipe).exists():
         overrides = [recipe, *(overrides or ())]
         recipe = None
-    if not _answer(
-        lambda: api.doctor(recipe, overrides or (), nproc=nproc, trust_code=trust_code), render.diagnosed, json
-    ).passed:
+    options: dict[str, Any] = {"nproc": nproc, "trust_code": trust_code}
+    if not _answer(lambda: api.doctor(recipe, overrides or (), **options), render.diagnosed, json).passed:
         _fail_together()
 
 
@@ -180,7 +179,7 @@ def plan(
     overrides: Overrides = None,
     nproc: Annotated[int | None, Option(min=1, help="Ranks, over all machines. Default: the fewest.")] = None,
     gpu: Annotated[str, Option(help="The kind of GPU.")] = "h100",
-    utilisation: Annotated[float, Option(help="The share of its peak that you expect.")] = 0.4,
+    utilisation: Annotated[float, Option(help="The MFU that you expect: the share of its peak FLOP/s.")] = 0.4,
     gpus_per_node: Annotated[int, Option(min=1, help="GPUs in each machine.")] = 8,
     bandwidth: Annotated[float, Option(help="Gb/s that each GPU can send to other machines.")] = 400,
     node_bandwidth: Annotated[float, Option(help="Gb/s that each GPU can send inside its machine.")] = 3600,
@@ -301,13 +300,8 @@ def verify(
 ) -> None:
     """Check that Ostro computes what transformers does."""
     options: dict[str, Any] = {"against": against, "golden": golden, "write_golden": write_golden, "data": data}
-    if not _answer(
-        lambda: api.verify(
-            model, field=field, tokens=tokens, step=step, max_kl=max_kl, trust_code=trust_code, **options
-        ),
-        render.verified,
-        json,
-    ).passed:
+    options |= {"field": field, "tokens": tokens, "step": step, "max_kl": max_kl, "trust_code": trust_code}
+    if not _answer(lambda: api.verify(model, **options), render.verified, json).passed:
         raise typer.Exit(1)
 
 
@@ -329,11 +323,8 @@ def replay(
     json: Json = False,
 ) -> None:
     """Rerun one step, and say what went wrong with it."""
-    if not _answer(
-        lambda: api.replay(run, step, attempt=attempt, nproc=nproc, trust_code=trust_code, quick=quick),
-        render.replayed,
-        json,
-    ).reproduced:
+    options: dict[str, Any] = {"attempt": attempt, "nproc": nproc, "trust_code": trust_code, "quick": quick}
+    if not _answer(lambda: api.replay(run, step, **options), render.replayed, json).reproduced:
         raise typer.Exit(1)
 
 

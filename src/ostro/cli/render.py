@@ -130,7 +130,9 @@ def _bytes(size: int) -> str:
 def _duration(hours: float) -> str:
     if hours >= 72:
         return f"{hours / 24:,.1f} days"
-    return f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.0f} minutes" if hours >= 2 / 60 else "under 2 minutes"
+    if hours >= 1:
+        return f"{hours:.1f} hours"
+    return f"{60 * hours:.0f} minutes" if hours >= 2 / 60 else "under 2 minutes"
 
 
 def planned(plan: Plan) -> Lines:
@@ -146,7 +148,7 @@ def planned(plan: Plan) -> Lines:
         ["FLOPs per token", f"{plan.flops_per_token:,} at {plan.seq_len:,} tokens a sequence"],
         ["run", f"{plan.steps:,} steps, {plan.tokens:,} tokens, {plan.flops:.4g} FLOPs"],
         ["layout", f"{plan.ranks} x {plan.gpu} on {plan.nodes} node(s); " + ", ".join(layout)],
-        *[["layers in each stage", ", ".join(map(str, plan.stages))]] * (len(plan.stages) > 1),
+        *([["layers in each stage", ", ".join(map(str, plan.stages))]] if len(plan.stages) > 1 else []),
         [
             "micro-batch",
             f"{plan.micro_batch_size} sequence(s) in {plan.precision}, {plan.accumulation} for a rank in a step",
@@ -180,12 +182,12 @@ def evaluated(results: list[dict[str, Any]]) -> Lines:
 
 def exported(results: list[Exported]) -> Lines:
     for each in results:
-        verdict = (
-            "" if each.max_abs_diff is None else f" transformers gives the same logits to {each.max_abs_diff:.1e}."
-        )
-        origin = "" if each.step is None else f" from step {each.step}"
-        origin += f" ({each.averaged})" if each.averaged else ""
-        yield f"Wrote {each.path}, a {each.architecture}{origin}.{verdict}"
+        step = "" if each.step is None else f" from step {each.step}"
+        average = f" ({each.averaged})" if each.averaged else ""
+        line = f"Wrote {each.path}, a {each.architecture}{step}{average}."
+        if each.max_abs_diff is not None:
+            line += f" transformers gives the same logits to {each.max_abs_diff:.1e}."
+        yield line
 
 
 def verified(result: Verification) -> Lines:
@@ -210,11 +212,8 @@ def verified(result: Verification) -> Lines:
 
 def compared(result: Comparison) -> Lines:
     if result.identical:
-        lengths = (
-            ""
-            if len(set(result.last_steps)) == 1
-            else " that both have (they end at steps {} and {})".format(*result.last_steps)
-        )
+        one_end, other_end = result.last_steps
+        lengths = "" if one_end == other_end else f" that both have (they end at steps {one_end} and {other_end})"
         yield f"The runs are identical over the {result.steps_compared:,} steps{lengths}."
         return
     yield f"The runs part at step {result.first_differing_step}:"
@@ -226,9 +225,8 @@ def compared(result: Comparison) -> Lines:
 def replayed(result: Replay) -> Lines:
     verdict = "the same bits as recorded" if result.reproduced else "NOT the bits that were recorded"
     yield f"Step {result.step}, attempt {result.attempt}, rerun from step {result.checkpoint}: {verdict}."
-    yield f"Loss {result.loss:.4f}, gradient norm {result.grad_norm:.4g}" + (
-        f"; skipped: {result.skipped}." if result.skipped else "."
-    )
+    skipped = f"; skipped: {result.skipped}" if result.skipped else ""
+    yield f"Loss {result.loss:.4f}, gradient norm {result.grad_norm:.4g}{skipped}."
     yield from result.notes
     if result.first_non_finite:
         yield f"First non-finite: {result.first_non_finite}, in the {result.direction} pass."
@@ -251,8 +249,10 @@ def _verdict(verdict: Verdict) -> Lines:
     if verdict.cause == "none":
         yield f"\nVerdict: no trouble. {verdict.summary}"
         return
-    certainty = "" if verdict.cause == "unknown" else " (confident)" if verdict.confident else " (likely)"
-    yield f"\nVerdict: {verdict.cause}{certainty}. The trouble began at step {verdict.began_at}."
+    cause: str = verdict.cause
+    if cause != "unknown":
+        cause += " (confident)" if verdict.confident else " (likely)"
+    yield f"\nVerdict: {cause}. The trouble began at step {verdict.began_at}."
     yield verdict.summary
     yield from (f"  - {line}" for line in verdict.evidence)
     if verdict.experiments:
@@ -276,11 +276,9 @@ def status(result: Status) -> Lines:
     rows = [["run", "state", "step", "loss", "time left", "checkpoint", "interventions"]]
     for run in result.runs:
         left = _duration(run.seconds_left / 3600) if run.seconds_left else "-"
-        figures = ["-" if each is None else _cell(each) for each in (run.steps, run.loss, run.checkpoint)]
+        steps, loss, saved = ("-" if each is None else _cell(each) for each in (run.steps, run.loss, run.checkpoint))
         events = ", ".join(f"{count} x {kind}" for kind, count in run.interventions.items()) or "-"
-        rows.append(
-            [_short(run.run_dir), run.state, f"{run.step:,}/{figures[0]}", figures[1], left, figures[2], events]
-        )
+        rows.append([_short(run.run_dir), run.state, f"{run.step:,}/{steps}", loss, left, saved, events])
     yield from table(rows)
     for run in result.runs:
         if run.detail and run.state in ("failed", "stalled"):
@@ -290,7 +288,8 @@ def status(result: Status) -> Lines:
 def swept(result: Sweep) -> Lines:
     from ostro.analysis.sweep_tables import group_table, run_table
 
-    yield from table(run_table(result)) if result.runs else ()
+    if result.runs:
+        yield from table(run_table(result))
     if result.groups:
         yield "\nOver seeds:"
         yield from table(group_table(result))

@@ -1,1 +1,1 @@
-"""Processes, sharding and ordered sums, applied to a model from outside."""
+"""DDP, FSDP, model parallelism and the gradient reducers, applied to a model from outside."""

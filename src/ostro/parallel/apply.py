@@ -42,11 +42,14 @@ class _TunedForward:
         self.plugin = block if model.config.plugin_parts else None
         self.eager: Callable[..., Tensor] = block.forward
         experts = [module for module in block.modules() if isinstance(module, Experts)]
-        for module in experts if compiled else ():  # their shapes follow the routing, and their bits must not
-            module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
+        if compiled:
+            for module in experts:  # their shapes follow the routing, and their bits must not
+                module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
         whole_graph = self.plugin is None and not experts  # a user's code may need graph breaks
         self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=whole_graph) if compiled else self.eager
-        self.auxiliary, self.recomputed, self.use_compiled = model.auxiliary, recomputed, False
+        self.auxiliary = model.auxiliary
+        self.recomputed = recomputed
+        self.use_compiled = False
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         forward = self.compiled if self.use_compiled else self.eager
@@ -94,7 +97,9 @@ def parallelize(
 
     `settings.shard` must not be `auto`. A pipeline needs to know a micro-batch's rows and length.
     """
-    specs, buffers, modules = specs_of(model), Buffers(model, world, device), list(working_modules(model))
+    specs = specs_of(model)
+    buffers = Buffers(model, world, device)
+    modules = list(working_modules(model))
     model.requires_grad_()  # what is frozen is left out by the optimizer, so that every layout treats it alike
     if settings.ranks_per_model == 1:
         layout = _with_experts(model, world, device, settings, compiled, None, buffers)
@@ -120,7 +125,8 @@ def _model_parallel(
     from ostro.parallel.stage import ModelStage
 
     mesh = Mesh(world, device.type, settings)
-    (rows, length), kind = micro_batch, ContextStage if settings.context > 1 else ModelStage
+    rows, length = micro_batch
+    kind = ContextStage if settings.context > 1 else ModelStage
     with torch.device("meta"):
         stage = kind(model, mesh, stages_of(model.config, length, settings.pipeline)[mesh.stage])
     inner = _with_experts(stage, mesh.holders, device, settings, compiled, mesh.sharding, buffers)
@@ -138,7 +144,8 @@ def _with_experts(
 ) -> Layout:
     if not model.config.experts:
         return _data_parallel(model, world, device, settings, compiled, mesh)
-    names, divided = [name for name, _ in model.named_parameters()], []
+    names = [name for name, _ in model.named_parameters()]
+    divided = []
     if settings.expert > 1:
         from ostro.parallel.expert import divide_experts, expert_groups
 

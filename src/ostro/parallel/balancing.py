@@ -8,7 +8,8 @@ from ostro.parallel.buffers import Buffers
 
 def move_biases(model: Transformer, buffers: Buffers) -> None:
     """By the last step's loads, which are integers, and so the same on any ranks. Every rank must call it."""
-    config, own = model.config, model.auxiliary.take_loads()
+    config = model.config
+    own = model.auxiliary.take_loads()
     none = torch.zeros(config.experts, dtype=torch.long, device=buffers.device)  # for another stage's layer
     loads = buffers.world.reduce(torch.stack([own.get(layer, none) for layer in config.expert_layers]))
     moves = (loads.sum(1, keepdim=True) - config.experts * loads).sign().float() * config.balance_rate

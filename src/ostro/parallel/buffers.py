@@ -33,7 +33,9 @@ class Buffers:
         hashes = {name: hashlib.sha256(_bytes(value).numpy().data).hexdigest() for name, value in self.on_host.items()}
         self.checksum = sum(derive_seed("buffer", *pair) for pair in hashes.items())
         self.tensors = self.tensors | {name: value.to(self.device) for name, value in values.items()}
-        for name, own in model.named_buffers() if self.tensors else ():
+        if not self.tensors:
+            return
+        for name, own in model.named_buffers():
             if own.is_meta:
                 assign(model, {name: self.tensors[name].clone()})
             else:
@@ -43,7 +45,8 @@ class Buffers:
         """What a pass wrote would depend on which micro-batches a rank had, and on recomputation."""
         if not self.tensors:
             return
-        own, unchanged = dict(model.named_buffers()), torch.zeros((), dtype=torch.bool, device=self.device)
+        own = dict(model.named_buffers())
+        unchanged = torch.zeros((), dtype=torch.bool, device=self.device)
         flags = [_differs(own[name], kept) if name in own else unchanged for name, kept in self.tensors.items()]
         changed = self.world.reduce(torch.stack(flags).int(), "max").tolist()
         if name := next((name for name, flag in zip(self.tensors, changed) if flag), None):

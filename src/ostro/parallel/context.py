@@ -29,7 +29,9 @@ from ostro.seeds import derive_seed
 
 class SplitSequence(SequenceShard):
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.ways, self.rank = group, group.size(), group.rank()
+        self.group = group
+        self.ways = group.size()
+        self.rank = group.rank()
         self.is_split = True
 
     def own(self, values: Tensor) -> Tensor:
@@ -47,16 +49,16 @@ class SplitSequence(SequenceShard):
         return torch.cat(stretches, -1)
 
     def by_head(self, x: Tensor) -> Tensor:
-        """From [B, T / C, H, head] to [B, T, H / C, head]. Key heads are repeated until the ranks can share them."""
+        """From [B, T / C, H, head] to [B, T, H / C, head]. KV heads are repeated until the ranks can share them."""
         copies = self.ways // math.gcd(self.ways, x.shape[2])
         x = x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3)
         outgoing = x.unflatten(2, (self.ways, -1)).movedim(2, 0)
-        return _Trade.apply(outgoing, self.group).movedim(0, 1).flatten(1, 2)
+        return _AllToAll.apply(outgoing, self.group).movedim(0, 1).flatten(1, 2)
 
     def by_token(self, x: Tensor) -> Tensor:
-        """And back."""
+        """The inverse of `by_head`."""
         outgoing = x.unflatten(1, (self.ways, -1)).movedim(1, 0)
-        return _Trade.apply(outgoing, self.group).movedim(0, 2).flatten(2, 3)
+        return _AllToAll.apply(outgoing, self.group).movedim(0, 2).flatten(2, 3)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -67,7 +69,7 @@ class SplitSequence(SequenceShard):
             self.is_split = True
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """Sends row i of [C, ...] to rank i, and returns what has come from each. It is its own transpose."""
 
     @staticmethod
@@ -137,11 +139,12 @@ class ContextStage(ModelStage):
             seed = derive_seed(seed, "stretch", self.sequence.rank)
         total, each = super().loss(ids, self.sequence.own(targets), starts, objective, seed)
         each = self.sequence.joined(each)
-        return total, torch.zeros_like(each) if self.sequence.rank else each
+        return total, each if self.sequence.rank == 0 else torch.zeros_like(each)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """At any length: it is padded on the right, where causal attention never looks."""
-        length, padding = ids.shape[1], (0, -ids.shape[1] % self.sequence.ways)
+        length = ids.shape[1]
+        padding = (0, -ids.shape[1] % self.sequence.ways)
         targets = self.sequence.own(F.pad(targets, padding, value=IGNORED))
         own = super().score(F.pad(ids, padding), targets, None if starts is None else F.pad(starts, padding))
         losses, likeliest = self.sequence.joined(torch.stack(own))[..., :length]

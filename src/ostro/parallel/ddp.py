@@ -18,7 +18,8 @@ from ostro.torch_private import each
 class DDP(Layout):
     def __init__(self, model: Transformer, world: World, device: torch.device, reducer: Reducer) -> None:
         super().__init__(model, world, device)
-        self._reducer, self._workspace = reducer, Workspace()
+        self._reducer = reducer
+        self._workspace = Workspace()
         in_blocks = [f"blocks.{name}" for name, _ in model.blocks.named_parameters()]
         masters = {name: torch.empty(parameter.shape, device=device) for name, parameter in model.named_parameters()}
         lowered = {name: masters[name].to(model.block_precision) for name in in_blocks}
@@ -29,7 +30,8 @@ class DDP(Layout):
         groups = [list(block.parameters()) for block in model.layers]
         groups += [[parameter] for name, parameter in named.items() if name not in lowered]
         self._buckets = [reducer.bucket(group, device) for group in groups if group]
-        gradients, self._hooks = {}, []
+        gradients = {}
+        self._hooks = []
         for bucket in self._buckets:
             for index, parameter in enumerate(bucket.parameters):
                 gradients[parameter] = bucket.gradients[index]

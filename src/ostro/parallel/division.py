@@ -56,8 +56,8 @@ def _check_expert_ranks(model: Architecture, settings: ParallelSection) -> None:
 
 
 def check_division(model: Architecture, settings: ParallelSection) -> None:
-    for key in () if model.is_built_in else ("tensor", "pipeline", "expert", "context"):
-        if getattr(settings, key, 1) > 1:
+    for key in ("tensor", "pipeline", "expert", "context"):
+        if getattr(settings, key) > 1 and not model.is_built_in:
             raise InputError(f"parallel.{key} cannot divide a model of transformers. Use parallel.shard instead.")
     sizes = split_sizes(model)
     uneven = [f"model.{key} ({size})" for key, size in sizes.items() if size % settings.tensor]

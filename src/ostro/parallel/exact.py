@@ -46,7 +46,8 @@ class ExactReducer(Reducer):
 
     def __init__(self, world: World, compiled: bool) -> None:
         super().__init__(world)
-        self._compiled, self._exchange = compiled, AllToAll()
+        self._compiled = compiled
+        self._exchange = AllToAll()
         self._shard_group: dist.ProcessGroup | None = None
         self._copies, self._copy_group = world.size, world.group
         self._arriving: ExactBucket | None = None  # whose last micro-batches are under way
@@ -55,11 +56,13 @@ class ExactReducer(Reducer):
     def divide(self, shards: dist.ProcessGroup, copies: dist.ProcessGroup | None) -> None:
         """For a sharded model, before any bucket is made."""
         self._shard_group = shards if shards.size() > 1 else None
-        self._copies, self._copy_group = copies.size() if copies else 1, copies
+        self._copies = copies.size() if copies else 1
+        self._copy_group = copies
 
     def bucket(self, parameters: list[nn.Parameter], device: torch.device) -> Bucket:
         group = self._shard_group
-        return ExactBucket(parameters, device, *((group.size(), group.rank()) if group else (1, 0)))
+        shards, shard = (group.size(), group.rank()) if group else (1, 0)
+        return ExactBucket(parameters, device, shards, shard)
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
         super().begin_step(micro_batches, loss_scale)
@@ -85,8 +88,9 @@ class ExactReducer(Reducer):
             self._send(bucket, gradients if is_real else [torch.zeros_like(each) for each in gradients])
             self._arriving = bucket if self.is_last and self._copies > 1 else None
             return
-        for total, gradient in zip(bucket.total.split(bucket.sizes), gradients) if is_real else ():
-            self._add(total, gradient.reshape(1, -1))
+        if is_real:
+            for total, gradient in zip(bucket.total.split(bucket.sizes), gradients):
+                self._add(total, gradient.reshape(1, -1))
         if self.is_last:
             self._sum_copies(bucket)  # while the pass goes on
 
@@ -140,7 +144,8 @@ class ExactReducer(Reducer):
                     some.add_(_on_grid(values, self._steps_per_unit))
         else:
             factor = torch.full((), self._steps_per_unit, device=total.device)
-            (_fused() if self._compiled else _add_on_grid)(total, terms, factor)
+            add = _fused() if self._compiled else _add_on_grid
+            add(total, terms, factor)
 
 
 def _on_grid(values: Tensor, steps_per_unit: Tensor | float) -> Tensor:

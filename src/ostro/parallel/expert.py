@@ -5,7 +5,6 @@ the micro-batches. So the bits are those of one process.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -36,8 +35,8 @@ def expert_groups(world: World, settings: ParallelSection) -> ExpertGroups:
     if world.size % (settings.expert * settings.ranks_per_model):
         raise InputError(f"parallel.expert ({settings.expert}) must divide the ranks that share out the micro-batches.")
     ranks = torch.arange(world.size).view(settings.pipeline, settings.expert, -1, settings.tensor)
-    peers, group = own_group(ranks.movedim(1, -1)), own_group(ranks.movedim(2, -1))
-    copies = replace(world, rank=group.rank(), size=group.size(), host=group, patient=group, group=group)
+    peers = own_group(ranks.movedim(1, -1))
+    copies = world.within(own_group(ranks.movedim(2, -1)))
     return ExpertGroups(peers, copies)
 
 
@@ -70,8 +69,10 @@ class DividedExperts:
         reducer: Reducer,
     ) -> None:
         self._peers, self._copies = groups
-        self._reducer, self._activation = reducer, module.activation
-        self._experts, self._ways = len(module.held), self._peers.size()
+        self._reducer = reducer
+        self._activation = module.activation
+        self._experts = len(module.held)
+        self._ways = self._peers.size()
         self._sharded = settings.shard != "none"
         self._matrices: list[nn.Parameter] = []  # in the precision of the passes
         self._places: list[slice] = []  # of each shard in its matrix
@@ -106,7 +107,9 @@ class DividedExperts:
             _Exchange.apply(pairs[: sum(sent)], sent, received, self._peers).split(received)
             for pairs in (dispatch(x, routes), sort_pairs(weights, routes))
         )
-        matrices, count, outputs = _Lend.apply(x, self), len(self._matrices), []
+        matrices = _Lend.apply(x, self)
+        count = len(self._matrices)
+        outputs = []
         for peer, load in enumerate(loads[1]):
             experts = torch.arange(len(load)).repeat_interleave(load).to(x.device)
             own = [each.to(x.dtype).unflatten(0, (len(load), -1)) for each in matrices[peer * count :][:count]]
@@ -144,7 +147,9 @@ class DividedExperts:
         works = []
         for shard, matrix, place in zip(self.shards, self._matrices, self._places):
             matrix.detach()[place].copy_(shard.weight)
-            for copy in range(self._copies.size) if self._sharded and self._copies.size > 1 else ():
+            if not self._sharded or self._copies.size == 1:
+                continue
+            for copy in range(self._copies.size):
                 part = matrix.detach()[self._slice_of(len(matrix), copy)]
                 works.append(dist.broadcast(part, group=self._copies.group, group_src=copy, async_op=True))
         for work in works:

@@ -58,7 +58,8 @@ class FSDP(Layout):
         self._keeps_weights = settings.shard == "optimizer"
         self._units = cast(list[FSDPModule], [*model.layers, model])
         shard_model(model, device.type, ranks, settings, mesh)
-        self._reducer, self._has_own_sum = reducer, False
+        self._reducer = reducer
+        self._has_own_sum = False
         for unit in self._units:
             if reduce_scatter := reducer.reduce_scatter():
                 unit.set_custom_reduce_scatter(cast(Any, reduce_scatter))
@@ -71,7 +72,8 @@ class FSDP(Layout):
         self._parameters = cast(list[DTensor], list(model.parameters()))
         self.shards = []
         for name, parameter in model.named_parameters():
-            each, weight = -(-len(parameter) // ranks), cast(DTensor, parameter.detach()).to_local()
+            each = -(-len(parameter) // ranks)
+            weight = cast(DTensor, parameter.detach()).to_local()
             rows = range(len(parameter))[world.rank % ranks * each :][:each]
             counted = rows if world.rank < ranks else rows[:0]
             self.shards.append(Shard(name, tuple(parameter.shape), rows, weight, torch.empty(0), counted))
@@ -83,7 +85,8 @@ class FSDP(Layout):
 
     def begin_backward(self) -> None:
         self._reducer.begin_backward()
-        root, last = self._units[-1], self._reducer.is_last
+        root = self._units[-1]
+        last = self._reducer.is_last
         if self._reducer.is_first or self._has_own_sum:  # whose result replaces the gradient
             for parameter in self._parameters:
                 parameter.grad = None

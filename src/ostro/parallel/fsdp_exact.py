@@ -34,10 +34,13 @@ class ExactFSDP(FSDP):
         # The root's parameters have been gathered by the time that its embedding runs.
         units: dict[nn.Module, list[str]] = {block: [names[p] for p in block.parameters()] for block in model.layers}
         units[model.embedding] = [name for name in names.values() if not name.startswith("blocks.")]
-        self._buckets, self._hooks, self._summed = [], [], dict[str, Tensor]()
+        self._buckets = []
+        self._hooks = []
+        self._summed = dict[str, Tensor]()
         for module, members in units.items():
             if members:
-                self._buckets.append(bucket := reducer.bucket(list(map(model.get_parameter, members)), device))
+                bucket = reducer.bucket(list(map(model.get_parameter, members)), device)
+                self._buckets.append(bucket)
                 self._summed |= zip(members, bucket.gradients)
                 self._hooks.append(module.register_forward_pre_hook(partial(self._on_gathered, bucket, members)))
 

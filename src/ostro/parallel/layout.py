@@ -94,7 +94,8 @@ class Layout(ABC):
 
     def whole(self, shard: Shard, tensor: Tensor) -> Tensor:
         """All of a tensor that lies in shards, on the host of every rank."""
-        whole, rows = torch.zeros(shard.shape), self.whole_rows(shard, tensor)
+        whole = torch.zeros(shard.shape)
+        rows = self.whole_rows(shard, tensor)
         if len(rows):
             whole[shard.counted.start : shard.counted.stop] = rows.cpu()
         return self.world.reduce(whole)

@@ -47,67 +47,103 @@ def _slice_of(model: Architecture, ways: int) -> Architecture:
 
 
 def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage: int) -> Memory:
-    model, element = _slice_of(recipe.model, recipe.parallel.tensor), 4 if recipe.train.precision == "fp32" else 2
-    layers, first, last = len(stages[stage]), stage == 0, stage == len(stages) - 1
-    # Experts that are divided among ranks are no part of their block's layout.
-    apart = {
-        layer: cost.expert_parameters(model, layer) if recipe.parallel.expert > 1 else 0 for layer in stages[stage]
-    }
-    blocks = [cost.block_parameters(model, layer) - apart[layer] for layer in apart]
-    matrices = sum(cost.block_matrix_parameters(model, layer) - cost.router_parameters(model, layer) for layer in apart)
-    block, table = max(blocks), model.vocab_size * model.width
-    # The embedding, the last norm and the head are always fp32, and gathered throughout.
-    outer = first * (table + (model.positions == "learned") * model.context * model.width)
-    outer += last * cost.last_norm_parameters(model)
-    outer += (last and not (first and model.tie_embeddings)) * table
+    settings = recipe.parallel
+    model = _slice_of(recipe.model, settings.tensor)
+    layers = stages[stage]
+    if ranks == settings.replicas:
+        shard = "none"
+    ways = 1 if shard == "none" else ranks // settings.replicas
+
+    # Counts of parameters. Experts that are divided among ranks are no part of their block's layout.
+    apart = [cost.expert_parameters(model, layer) if settings.expert > 1 else 0 for layer in layers]
+    blocks = [cost.block_parameters(model, layer) - count for layer, count in zip(layers, apart)]
     if model.stock:
         outer = cost.parameters(model) - sum(blocks)
-    if ranks == recipe.parallel.replicas:
-        shard = "none"
-    ways = 1 if shard == "none" else ranks // recipe.parallel.replicas
-    experts = sum(apart.values()) // recipe.parallel.expert
-    own_experts = experts if shard == "none" else sum(apart.values()) // ranks
+    else:
+        outer = _outer_parameters(model, is_first=stage == 0, is_last=stage == len(stages) - 1)
+    experts = sum(apart) // settings.expert
+    own_experts = experts if shard == "none" else sum(apart) // ranks
     held = -(-(outer + sum(blocks)) // ways) + own_experts
-    under_muon = (matrices - sum(apart.values())) // ways + own_experts if recipe.optim.name == "muon" else 0
-    stored = 4 if model.plugin_parts or model.stock else element  # an element of the weights that a block computes with
-    working = {
-        "none": (stored == 2) * 2 * sum(blocks),
-        "optimizer": 4 * outer + stored * sum(blocks),
-        "full": 4 * outer + stored * 2 * block,
-    }[shard]
-    working += 4 * outer + (ranks > 1) * 2 * 4 * max(outer, block)
-    # A rank computes with all of its experts and sums all their gradients, and a pass has one from each peer.
-    working += stored * (experts + max(apart.values())) + 4 * (experts - own_experts)
-    working += 8 * experts if recipe.parallel.reduce == "ordered" and ranks > recipe.parallel.expert else 0
-    working += 4 * (experts - own_experts) if recipe.parallel.reduce == "exact" else 0
 
-    size, stretches = settled(recipe.train.micro_batch_size), recipe.parallel.context
-    tokens, turns = size * recipe.data.seq_len // stretches, -(-recipe.train.batch_size * stretches // (ranks * size))
-    activations = min(turns, len(stages) - stage) * tokens * _kept_per_token(recipe, model, layers, element)
-    activations += ((not first) + (not last)) * turns * tokens * 4 * model.width  # the schedule's buffers
-    logits = last * min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
+    optimizer = (12 if recipe.train.ema_decay else 8) * held
+    if recipe.optim.name == "muon":  # which keeps one moment of a matrix, where AdamW keeps two
+        matrices = sum(cost.block_matrix_parameters(model, n) - cost.router_parameters(model, n) for n in layers)
+        optimizer -= 4 * ((matrices - sum(apart)) // ways + own_experts)
+
+    stored = 4 if model.plugin_parts or model.stock else _element_size(recipe)  # bytes of a block's weight in a pass
+    working = {
+        "none": 0 if stored == 4 else stored * sum(blocks),
+        "optimizer": 4 * outer + stored * sum(blocks),
+        "full": 4 * outer + stored * 2 * max(blocks),
+    }[shard]
+    working += 4 * outer  # a pass's gradients
+    if ranks > 1:  # one unit's, going out and coming in
+        working += 2 * 4 * max(outer, *blocks)
+    # A rank computes with all of its experts and sums all their gradients, and a pass has one from each peer.
+    working += stored * (experts + max(apart)) + 4 * (experts - own_experts)
+    if settings.reduce == "ordered" and ranks > settings.expert:
+        working += 8 * experts
+    if settings.reduce == "exact":  # the integers are twice the gradients' size
+        working += 4 * (held + experts - own_experts)
+    is_offloaded = settings.offload and recipe.runtime.device == "cuda"
+    if is_offloaded and settings.reduce != "native":  # the running sum stays on the GPU
+        working += 4 * held
+    if recipe.probes.every and recipe.probes.parameters and not is_offloaded:  # a copy, to see an update
+        working += 4 * held
+
+    state = 4 * held, 4 * held, optimizer
+    activations = _activations(recipe, model, ranks, stages, stage)
+    return Memory(*state, working, activations, sum(state) if is_offloaded else 0)
+
+
+def _element_size(recipe: Recipe) -> int:
+    return 4 if recipe.train.precision == "fp32" else 2
+
+
+def _outer_parameters(model: Architecture, is_first: bool, is_last: bool) -> int:
+    """A stage's share of the embedding, the last norm and the head, which are always fp32, and gathered throughout."""
+    table = model.vocab_size * model.width
+    count = 0
+    if is_first:
+        count += table + (model.context * model.width if model.positions == "learned" else 0)
+    if is_last:
+        count += cost.last_norm_parameters(model) + (0 if is_first and model.tie_embeddings else table)
+    return count
+
+
+def _activations(recipe: Recipe, model: Architecture, ranks: int, stages: list[range], stage: int) -> int:
+    element = _element_size(recipe)
+    size = settled(recipe.train.micro_batch_size)
+    tokens = size * recipe.data.seq_len // recipe.parallel.context
+    accumulation = -(-recipe.train.batch_size * recipe.parallel.context // (ranks * size))
+    in_flight = min(accumulation, len(stages) - stage)
+    kept = in_flight * tokens * _kept_per_token(recipe, model, len(stages[stage]), element)
+    neighbours = sum(1 for other in (stage - 1, stage + 1) if 0 <= other < len(stages))
+    receive_buffers = neighbours * accumulation * tokens * 4 * model.width
+
+    logits = 0
     if model.stock and model.stock.findings and not model.stock.findings.chunked_loss:
         logits = 2 * tokens * model.vocab_size  # and their gradient
-    widened = 4 * (element == 2) + 4 * (model.logit_cap is not None)
-    activations += logits * (element + (recipe.runtime.compile is not True) * widened)
-    working += 4 * held if recipe.parallel.reduce == "exact" else 0  # the integers are twice the gradients' size
-    state = 4 * held, 4 * held, (12 if recipe.train.ema_decay else 8) * held - 4 * under_muon
-    offloaded = recipe.parallel.offload and recipe.runtime.device == "cuda"
-    working += 4 * held if offloaded and recipe.parallel.reduce != "native" else 0  # the running sum stays on the GPU
-    working += 4 * held * bool(recipe.probes.every and recipe.probes.parameters and not offloaded)  # to see an update
-    return Memory(*state, working, activations, offloaded * sum(state))
+    elif stage == len(stages) - 1:
+        logits = min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
+    per_logit = element
+    if recipe.runtime.compile is not True:  # an eager loss has an fp32 copy, and a soft cap's slope
+        per_logit += (4 if element == 2 else 0) + (0 if model.logit_cap is None else 4)
+    return kept + receive_buffers + logits * per_logit
 
 
 def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: int) -> int:
-    hidden, routed = model.mlp_width, 0
+    hidden = model.mlp_width
+    routed = 0
     if model.experts:
         pairs = -(-model.experts_per_token // recipe.parallel.tensor)
         hidden = model.shared_expert_width
         routed = pairs * (2 if model.gated else 1) * model.expert_width + 8 * model.experts
         if recipe.runtime.device == "cuda":  # grouped matmuls also keep their inputs, some of them in fp32
             routed += model.experts_per_token * (model.width + 4 * model.expert_width)
-        routed += pairs * model.width if recipe.parallel.expert > 1 else 0
-    stretches = recipe.parallel.context  # whose ranks repeat key heads, and keep attention's output in both layouts
+        if recipe.parallel.expert > 1:
+            routed += pairs * model.width
+    stretches = recipe.parallel.context  # whose ranks repeat KV heads, and keep attention's output in both layouts
     heads = (2 if stretches == 1 else 3) * model.heads + 2 * math.lcm(model.kv_heads, stretches)
     projections = heads * model.head_size + (4 if model.gated else 2) * hidden + routed
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
@@ -118,7 +154,8 @@ def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: i
 
 def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
     """What attention keeps for each query and key: nothing in the fused, flex and blocked kernels."""
-    device, length = recipe.runtime.device, recipe.data.seq_len
+    device = recipe.runtime.device
+    length = recipe.data.seq_len
     if model.takes_flex_attention(recipe.runtime.compile is True, device):
         return 0
     if model.takes_blocked_attention(length, device):
@@ -135,7 +172,8 @@ def choose_layout(recipe: Recipe, ranks: int, node: int, device_memory: int) -> 
     settings = recipe.parallel
     if settings.shard != "auto":
         return settings
-    data_ranks, in_node = ranks // settings.model_parts, max(1, node // settings.tensor)
+    data_ranks = ranks // settings.model_parts
+    in_node = max(1, node // settings.tensor)
     replicas = [settings.replicas]
     if settings.reduce == "exact" and settings.replicas == 1:
         replicas = [data_ranks // size for size in range(in_node, data_ranks, in_node) if data_ranks % size == 0] + [1]

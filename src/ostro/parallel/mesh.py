@@ -3,7 +3,6 @@
 Ranks that divide a sequence hold the same part of the model, so they lie side by side among the copies and shards.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -25,20 +24,17 @@ class Mesh:
         self.is_first, self.is_last = self.stage == 0, self.stage == settings.pipeline - 1
 
         ranks = whole.mesh.flatten(1, 2)
-        self.holders = _world_of(world, ranks.movedim(1, -1))  # of the same part of the model, who sum its gradients
+        # The ranks that hold the same part of the model, and sum its gradients.
+        self.holders = world.within(own_group(ranks.movedim(1, -1)))
         self.data = self.holders  # those of them that share out the micro-batches
         if settings.context > 1:
             ranks = ranks.unflatten(1, (-1, settings.context))
-            self.data, self.context = _world_of(world, ranks.movedim(1, -1)), own_group(ranks.movedim(2, -1))
+            self.data = world.within(own_group(ranks.movedim(1, -1)))
+            self.context = own_group(ranks.movedim(2, -1))
         # The first and the last stage, if this rank is in one of the two.
         self.ends = own_group(whole.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
 
 
-def _world_of(world: World, ranks: Tensor) -> World:
-    group = own_group(ranks)
-    return replace(world, rank=group.rank(), size=group.size(), host=group, patient=group, group=group)
-
-
 def own_group(ranks: Tensor) -> Any:
-    """Make a group of each row of ranks."""
+    """Make a group of each row of ranks, and return this rank's."""
     return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist(), timeout=TIMEOUT)[0]

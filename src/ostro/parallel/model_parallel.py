@@ -25,11 +25,15 @@ class ModelParallel(Layout):
         micro_batch: tuple[int, int],
     ) -> None:
         super().__init__(model, world, inner.device)
-        self.specs, self._split_outputs = specs, model.split_outputs
-        self.data, self._inner, self._mesh = model.mesh.data, inner, model.mesh
+        self.specs = specs
+        self._split_outputs = model.split_outputs
+        self.data = model.mesh.data
+        self._inner = inner
+        self._mesh = model.mesh
         self._tensor_rank, self._ways = model.mesh.tensor.get_local_rank(), model.mesh.tensor.size()
         self._pipeline = Pipeline(model, self.device, micro_batch) if model.mesh.pipeline.size() > 1 else None
-        held, nothing = {shard.name: shard for shard in inner.shards}, inner.shards[0].weight.new_empty(0)
+        held = {shard.name: shard for shard in inner.shards}
+        nothing = inner.shards[0].weight.new_empty(0)
         absent = range(0), nothing, nothing, range(0)
         self.shards = [
             self._placed(held[name], spec) if name in held else Shard(name, spec.shape, *absent)
@@ -56,8 +60,11 @@ class ModelParallel(Layout):
             return
         self.begin_step(micro_batches, loss_scale)
         turns = self.data.turns(micro_batches)
-        for some in [[turn] for turn in turns] if watched else [turns]:
-            self._pipeline.run(some, self.begin_backward, forward)
+        if watched:
+            for turn in turns:
+                self._pipeline.run([turn], self.begin_backward, forward)
+        else:
+            self._pipeline.run(turns, self.begin_backward, forward)
         self.end_step()
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:

@@ -21,7 +21,10 @@ class _Stage(nn.Module):
 
 class Pipeline:
     def __init__(self, model: ModelStage, device: torch.device, micro_batch: tuple[int, int]) -> None:
-        self.model, self.device, self.micro_batch, self._stage = model, device, micro_batch, _Stage()
+        self.model = model
+        self.device = device
+        self.micro_batch = micro_batch
+        self._stage = _Stage()
         self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
         self._connect()
         self._tied = TiedTable(model, device) if model.config.tie_embeddings and arithmetic().is_portable else None
@@ -29,7 +32,8 @@ class Pipeline:
     def _connect(self) -> None:
         """NCCL connects a group, and each pair in it, at their first message, and blocks until all of them join.
         In the middle of a schedule, where ranks reach theirs in different orders, that could deadlock."""
-        mesh, token = self.model.mesh, torch.zeros(1, device=self.device)
+        mesh = self.model.mesh
+        token = torch.zeros(1, device=self.device)
         group = mesh.pipeline.get_group()
         dist.all_reduce(token, group=group)
         for direction in (1, -1):
@@ -39,7 +43,7 @@ class Pipeline:
                 dist.send(token, group=group, group_dst=mesh.stage + direction)
 
     def run(self, turns: list[tuple[int, bool]], begin_backward: Callable[[], None], forward: Forward) -> None:
-        """A forward and a backward pass for each turn."""
+        """A forward and a backward pass for each (micro-batch, whether it is real)."""
         waiting = iter(turns)
 
         def stage_forward(x: Tensor) -> Tensor:
@@ -50,9 +54,10 @@ class Pipeline:
 
         self._stage.forward = stage_forward
         # Each stage reads its own tokens, so the schedule hands out only placeholders.
-        tickets = torch.zeros(len(turns), device=self.device)
+        placeholders = torch.zeros(len(turns), device=self.device)
+        inputs = [placeholders] if self.model.mesh.is_first else []
         try:
-            self._schedule(len(turns)).step(*[tickets] * self.model.mesh.is_first, target=tickets, return_outputs=False)
+            self._schedule(len(turns)).step(*inputs, target=placeholders, return_outputs=False)
         except RuntimeError as error:
             raise error.__cause__ or error from None  # the schedule wraps what a stage raises
         if self._tied:
@@ -61,7 +66,8 @@ class Pipeline:
     def _schedule(self, count: int) -> Schedule1F1B | ScheduleGPipe:
         """Shapes are stated, since inferring them runs a pass, and sends pickles."""
         if count not in self._schedules:
-            mesh, stages = self.model.mesh, self.model.mesh.pipeline.size()
+            mesh = self.model.mesh
+            stages = self.model.mesh.pipeline.size()
             hidden = torch.empty(*self.micro_batch, self.model.config.width, device="meta", requires_grad=True)
             inputs = torch.empty(1, device="meta") if mesh.is_first else hidden
             outputs = torch.empty((), device="meta", requires_grad=True) if mesh.is_last else hidden

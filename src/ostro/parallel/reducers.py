@@ -40,16 +40,20 @@ class Reducer(ABC):
     """DDP hands it each gradient with `take`, and then calls `finish`. FSDP uses its `reduce_scatter`."""
 
     def __init__(self, world: World) -> None:
-        self.world, self._left, self.is_first = world, 0, True
+        self.world = world
+        self._left = 0
+        self.is_first = True
 
     def bucket(self, parameters: list[nn.Parameter], device: torch.device) -> Bucket:
         return Bucket(parameters, device, self.world.size)
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
-        self._micro_batches, self._passes = micro_batches, 0
+        self._micro_batches = micro_batches
+        self._passes = 0
 
     def begin_backward(self) -> None:
-        self.is_first, self._left = self._passes == 0, self._micro_batches - self._passes * self.world.size
+        self.is_first = self._passes == 0
+        self._left = self._micro_batches - self._passes * self.world.size
         self._passes += 1
 
     @property

@@ -11,7 +11,8 @@ from torch import Tensor
 CPU_STACK = 2**18  # elements, which stay in a core's cache
 # On a GPU each operator costs the host more than the device, so tensors of one shape make a fixed number of stacks,
 # whatever the depth. That bounds the temporaries too, and the embedding's stacks are views and not copies.
-GPU_STACKS, MIN_GPU_STACK = 3, 2**21
+GPU_STACKS = 3
+MIN_GPU_STACK = 2**21
 
 
 class Piece(NamedTuple):
@@ -50,7 +51,8 @@ def stacks_of(tensors: Sequence[Tensor], rows: Sequence[range]) -> list[Stack]:
             by_shape[(0 if tensor.is_cpu else len(tensor), *tensor.shape[1:])].append(Piece(index, wanted))
     stacks = []
     for (_, *row_shape), wholes in by_shape.items():
-        width, total = math.prod(row_shape), sum(len(whole.rows) for whole in wholes)
+        width = math.prod(row_shape)
+        total = sum(len(whole.rows) for whole in wholes)
         if tensors[0].is_cpu:
             height = max(1, CPU_STACK // width)
         else:

@@ -14,9 +14,9 @@ from ostro.model.attention import Context, KVCache
 from ostro.model.loss import WHOLE, Objective, chunked_loss, chunked_score, head_logits
 from ostro.model.transformer import Transformer
 from ostro.parallel.mesh import Mesh
-from ostro.parallel.spanning import split_across_heads_and_experts
 from ostro.parallel.splits import slice_parameters
 from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_modules
+from ostro.parallel.tensor_norms_and_experts import split_across_heads_and_experts
 
 
 class _Elsewhere(nn.Identity):
@@ -31,7 +31,8 @@ class _Arrival(nn.Identity):
 
     def __init__(self, tokens: nn.Parameter | None) -> None:
         super().__init__()
-        self.tokens, self.waiting = tokens, list[Tensor]()
+        self.tokens = tokens
+        self.waiting = list[Tensor]()
 
     def forward(self, *_: object) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         return self.waiting.pop(), self.tokens
@@ -59,7 +60,8 @@ class ModelStage(Transformer):
             self.add_module("embedding", _Arrival(self.embedding.tokens if tied else None))
         if not mesh.is_last:
             self.add_module("norm", nn.Identity())
-            self.head, self.logit_divisor = None, 1.0
+            self.head = None
+            self.logit_divisor = 1.0
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -107,10 +109,12 @@ class ModelStage(Transformer):
         shape: tuple[int, ...],
     ) -> Tensor:
         """A pass with no gradients, of any shape, through one stage after another."""
-        mesh, group = self.mesh, self.mesh.pipeline.get_group()
+        mesh = self.mesh
+        group = self.mesh.pipeline.get_group()
         if not mesh.is_first:
-            self.receive(arriving := torch.empty(*self.sequence.own(ids).shape, self.config.width, device=ids.device))
+            arriving = torch.empty(*self.sequence.own(ids).shape, self.config.width, device=ids.device)
             dist.recv(arriving, group=group, group_src=mesh.stage - 1)
+            self.receive(arriving)
         x, weight = self._trunk(ids, starts, cache)
         if not mesh.is_last:
             dist.send(x, group=group, group_dst=mesh.stage + 1)

@@ -16,8 +16,8 @@ from ostro.model.arithmetic import arithmetic
 from ostro.model.embedding import Embedding, look_up
 from ostro.model.loss import VocabShard, Workspace
 from ostro.parallel.division import share
-from ostro.parallel.exact_splits import split_exactly
 from ostro.parallel.splits import split_regions
+from ostro.parallel.tensor_portable import split_exactly
 
 
 def gathered(part: Tensor, mesh: DeviceMesh, dimension: int) -> Tensor:
@@ -34,7 +34,8 @@ def _local(spread: DTensor) -> Tensor:
 
 class SplitVocabulary(VocabShard):
     def __init__(self, vocabulary: int, mesh: DeviceMesh) -> None:
-        self.mesh, self.shares = mesh, [share(vocabulary, mesh.size(), rank) for rank in range(mesh.size())]
+        self.mesh = mesh
+        self.shares = [share(vocabulary, mesh.size(), rank) for rank in range(mesh.size())]
         self.rows = self.shares[mesh.get_local_rank()]
 
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +72,9 @@ class _SummedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.weight, self.bias, self.mesh = linear.weight, linear.bias, mesh
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self.mesh = mesh
 
     def forward(self, x: Tensor) -> Tensor:
         y = _summed(F.linear(x, self.weight), self.mesh)

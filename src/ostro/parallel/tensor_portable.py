@@ -20,7 +20,9 @@ from ostro.runtime.portable.sums import ALONE, Peers
 
 class _TensorPeers(Peers):
     def __init__(self, mesh: DeviceMesh) -> None:
-        self.ways, self.index, self.group = mesh.size(), mesh.get_local_rank(), mesh.get_group()
+        self.ways = mesh.size()
+        self.index = mesh.get_local_rank()
+        self.group = mesh.get_group()
 
     def largest(self, values: Tensor) -> Tensor:
         return self._combined(values, dist.ReduceOp.MAX)

@@ -16,7 +16,8 @@ from ostro.parallel.stage import ModelStage
 
 class TiedTable:
     def __init__(self, model: ModelStage, device: torch.device) -> None:
-        self.mesh, self._sending = model.mesh, deque[tuple[Any, Tensor]]()
+        self.mesh = model.mesh
+        self._sending = deque[tuple[Any, Tensor]]()
         if self.mesh.is_first or self.mesh.is_last:
             model.embedding.register_forward_hook(self._watch)
             self.exchange(torch.zeros(1, device=device))  # NCCL's first message between two ranks blocks

@@ -35,5 +35,5 @@ def environment(device: torch.device) -> dict[str, Any]:
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = machine.cpu_facts().get("model name") or platform.processor() or platform.machine()
+    name = machine.cpu_info().get("model name") or platform.processor() or platform.machine()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

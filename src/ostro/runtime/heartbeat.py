@@ -68,15 +68,18 @@ def clear_beats(run_dir: Path) -> None:
 @contextmanager
 def beating(run_dir: Path, rank: int, minutes: float | str) -> Iterator[None]:
     """Keep this rank's file up to date, from a thread that watches the one that calls."""
-    path, watched = run_dir / FOLDER / f"rank-{rank:05}.json", threading.get_ident()
+    path = run_dir / FOLDER / f"rank-{rank:05}.json"
+    watched = threading.get_ident()
     ended = threading.Event()
     activity.begin_launch()
 
     def work() -> None:
-        marks, progressed = -1, 0.0
+        marks = -1
+        progressed = 0.0
         while True:
             if marks != activity.marks:
-                marks, progressed = activity.marks, time.time()
+                marks = activity.marks
+                progressed = time.time()
             with suppress(OSError):  # a full disk is reported by the writes that matter
                 write_text(path, json.dumps(asdict(_beat(rank, watched, progressed, minutes))), durable=False)
             if ended.wait(interval_for(minutes)):
@@ -99,7 +102,8 @@ def _beat(rank: int, watched: int, progressed: float, minutes: float | str) -> B
         thread: [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(top)]
         for thread, top in sys._current_frames().items()
     }
-    own, waiting_for = places.get(watched, []), activity.waiting_for
+    own = places.get(watched, [])
+    waiting_for = activity.waiting_for
     if any(file.endswith(_COMPILER) for stack in places.values() for file, _, _ in stack):
         waiting_for = "the compiler"
     elif any(file == "<frozen importlib._bootstrap>" for file, _, _ in own):

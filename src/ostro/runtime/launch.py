@@ -160,7 +160,10 @@ def _send(worker: subprocess.Popen[str], message: Message) -> None:
 
 class _Supervisor:
     def __init__(self, workers: list[subprocess.Popen[str]], messages: queue.SimpleQueue[tuple[int, Message]]) -> None:
-        self.workers, self.messages, self.running, self.result = workers, messages, len(workers), None
+        self.workers = workers
+        self.messages = messages
+        self.running = len(workers)
+        self.result = None
 
     def run(self, answer: Callable[[Message, Exchange], Message] | None) -> Any:
         question = self._next_question()

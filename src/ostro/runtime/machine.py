@@ -8,6 +8,7 @@ from pathlib import Path
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MEMORY_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # the file, by controller
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
@@ -34,7 +35,7 @@ def schedule_for(local_ranks: int) -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def cpu_facts() -> dict[str, str]:
+def cpu_info() -> dict[str, str]:
     """What Linux says of the first core, and elsewhere nothing."""
     try:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
@@ -62,12 +63,16 @@ def memory(device: str) -> int:
 
 def _memory_limits() -> Iterator[int]:
     """Those of this process's cgroup, of version 2 or 1, and of all above it."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+    if not OWN_CGROUPS.exists():
+        return
+    for line in OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        name, own = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers), Path(path.lstrip("/"))
-        for group in (own, *own.parents) if name else ():
+        if controllers not in _MEMORY_LIMITS:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
             with suppress(OSError, ValueError):  # none is set: the file is absent, or says "max"
-                yield int((CGROUPS / controllers / group / str(name)).read_text())
+                yield int((CGROUPS / controllers / group / _MEMORY_LIMITS[controllers]).read_text())
 
 
 def best_precision(device: str) -> str:

@@ -1,4 +1,4 @@
-"""Chooses the library for a CPU's fp32 matrix products.
+"""Chooses the library for a CPU's fp32 matmuls.
 
 torch's default, MKL, is slow on AMD's CPUs with AVX-512. The only public way to oneDNN is to allow it bf16. It
 takes that up only on a CPU with AMX, and otherwise computes in fp32, which is checked before it is chosen.
@@ -24,17 +24,18 @@ def _allowing(precision: str) -> Iterator[None]:
 
 
 def keeps_every_bit() -> bool:
-    """Whether a product with the identity gives back numbers that need all of fp32's digits."""
-    numbers, identity = 1 + torch.arange(512 * 512).view(512, 512) * 2.0**-23, torch.eye(512)
+    """Whether a matmul with the identity gives back numbers that need all of fp32's digits."""
+    numbers = 1 + torch.arange(512 * 512).view(512, 512) * 2.0**-23
+    identity = torch.eye(512)
     return all(torch.equal(product.float(), numbers) for product in (numbers @ identity, identity @ numbers))
 
 
 @cache
 def onednn_is_faster() -> bool:
     """Decided by the kind of CPU and never by timing, since the library decides the bits."""
-    facts = machine.cpu_facts()
-    flags = facts.get("flags", "").split()
-    if facts.get("vendor_id") != "AuthenticAMD" or "avx512f" not in flags or "amx_tile" in flags:
+    info = machine.cpu_info()
+    flags = info.get("flags", "").split()
+    if info.get("vendor_id") != "AuthenticAMD" or "avx512f" not in flags or "amx_tile" in flags:
         return False
     with _allowing("bf16"):
         return keeps_every_bit()

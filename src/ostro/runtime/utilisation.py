@@ -1,5 +1,5 @@
-"""Peaks to measure speed against. Utilisation is a run's FLOPs a second over the peak, which counts
-neither recomputation nor the masked half of attention."""
+"""Peaks to measure MFU (model FLOPs utilisation) against: a run's FLOP/s over the peak. A run's FLOPs count neither
+recomputation nor the masked half of attention."""
 
 import time
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,7 @@ def gpu_figures(gpu: str) -> tuple[float, int]:
 
 
 def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict[str, Any]:
-    """One process's peak: the data sheet's where that applies, and otherwise a measured matrix product's."""
+    """One process's peak: the data sheet's where that applies, and otherwise a measured matmul's."""
     import torch
 
     from ostro.runtime.portable.scope import natively
@@ -37,15 +37,18 @@ def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict
     known = next((name for name in GPUS if name in words and not {"pcie", "nvl"} & set(words)), None)
     if known and dtype != torch.float32:
         return {"peak_flops": GPUS[known][0], "peak_source": f"the data sheet's dense bf16 peak of the {known}"}
-    size, best = 128, 0.0
-    while True:  # double the size for as long as a product is quick
-        matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
+    size = 128
+    best = 0.0
+    while True:  # double the size for as long as a matmul is quick
+        matrix = torch.ones(size, size, dtype=dtype, device=device)
+        times = []
         for _ in range(3):
             with natively():
                 began = time.perf_counter()
                 float((matrix @ matrix)[0, 0])  # waits for a GPU
                 times.append(time.perf_counter() - began)
-        best, size = max(best, 2 * size**3 / min(times)), 2 * size
+        best = max(best, 2 * size**3 / min(times))
+        size = 2 * size
         if min(times) > 0.003 or size > 8192:
             return {"peak_flops": best, "peak_source": f"a measured {str(dtype).removeprefix('torch.')} matrix product"}
 

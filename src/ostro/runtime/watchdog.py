@@ -51,7 +51,8 @@ class Watchdog:
             yield
 
     def _watch(self, listener: socket.socket, on_hang: OnHang) -> None:
-        interval, looked = heartbeat.interval_for(self.minutes), time.monotonic()
+        interval = heartbeat.interval_for(self.minutes)
+        looked = time.monotonic()
         while True:
             if select.select([listener], [], [], interval)[0]:
                 numbers = listener.recv(256)
@@ -100,7 +101,8 @@ class Watchdog:
         frozen = [beat for beat in beats if self._silent[beat.rank] > 4 * interval]
         busy = [beat for beat in beats if not beat.in_collective] or beats
         stuck = frozen or [beat for beat in busy if beat.passes == min(each.passes for each in busy)]
-        first, is_named = stuck[0], len(stuck) < len(beats) or len(beats) == 1
+        first = stuck[0]
+        is_named = len(stuck) < len(beats) or len(beats) == 1
         who = f"Rank {first.rank} on {first.host}" + (f" (like {len(stuck) - 1} more)" if stuck[1:] else "")
         state = "has stopped answering. It was last at" if frozen else "is stuck at"
         where = "".join(f"  {line}\n" for line in first.stack)

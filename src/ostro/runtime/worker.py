@@ -43,6 +43,13 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def rank_counts(processes: int) -> tuple[int, int]:
+    """The ranks in all and on this machine: those that torchrun has started, or else so many local `processes`."""
+    if under_torchrun():
+        return int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    return processes, processes
+
+
 def _let_rank_0_speak_first(error: Exception, rank: int) -> None:
     """An explained failure is often the same on every rank, and is then no one rank's."""
     if rank and isinstance(error, OstroError):
@@ -76,7 +83,8 @@ def _generation() -> str:
         name = store.get(f"ostro/answer/{own}").decode()
         store.set(f"ostro/{name}/told/{rank}", "")
         return name
-    waiting, deadline = list(range(1, size)), time.monotonic() + START_TIMEOUT
+    waiting = list(range(1, size))
+    deadline = time.monotonic() + START_TIMEOUT
     while waiting := [other for other in waiting if not store.check([f"ostro/{own}/told/{other}"])]:
         if time.monotonic() > deadline:
             raise RunError(f"Rank {waiting[0]} has not started.")
@@ -177,7 +185,8 @@ class _Relay(logging.Handler):
 
     def __init__(self, pipe: TextIO) -> None:
         super().__init__()
-        self.pipe, self.sending = pipe, threading.Lock()
+        self.pipe = pipe
+        self.sending = threading.Lock()
         self.replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def send(self, **message: Any) -> None:
@@ -214,7 +223,8 @@ def _listen_until_launcher_exits(relay: _Relay, store: Path) -> None:
 def main() -> None:
     order = json.loads(sys.stdin.readline())
     machine.schedule_for(order["size"])
-    _relays.append(relay := _Relay(os.fdopen(os.dup(1), "w")))
+    relay = _Relay(os.fdopen(os.dup(1), "w"))
+    _relays.append(relay)
     threading.Thread(target=_listen_until_launcher_exits, args=[relay, Path(order["store"])], daemon=True).start()
     os.dup2(2, 1)  # whatever a library prints stays out of the pipe
     logging.captureWarnings(True)
@@ -230,7 +240,8 @@ def main() -> None:
             world.barrier()
     except Exception as error:
         _let_rank_0_speak_first(error, order["rank"])
-        status, explained = getattr(error, "exit_status", 1), isinstance(error, OstroError)
+        status = getattr(error, "exit_status", 1)
+        explained = isinstance(error, OstroError)
         relay.send(kind="error", text=_describe(error, order["rank"]), status=status, explained=explained)
         threading.Event().wait()  # keep the sockets open, or the others would report a lost peer
     if order["rank"] == 0:

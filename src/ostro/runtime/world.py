@@ -29,7 +29,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     host: dist.ProcessGroup | None = None  # gloo, for small values
-    patient: dist.ProcessGroup | None = None  # gloo, for barriers
+    barrier_group: dist.ProcessGroup | None = None  # gloo, with a long timeout
     group: dist.ProcessGroup | None = None  # for tensors on the device; None is all ranks
 
     @property
@@ -37,9 +37,9 @@ class World:
         return self.rank == 0
 
     def device(self, kind: str) -> torch.device:
-        return (
-            torch.device("cuda", self.local_rank % torch.cuda.device_count()) if kind == "cuda" else torch.device("cpu")
-        )
+        if kind != "cuda":
+            return torch.device("cpu")
+        return torch.device("cuda", self.local_rank % torch.cuda.device_count())
 
     def reduce(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
         """Combine over ranks, on the host. Sums are exact for integers, and where one rank fills each slot."""
@@ -65,7 +65,7 @@ class World:
         return list(map(_decoded, everyone))
 
     def gather_on_main(self, value: Any) -> list[Any]:
-        """The same on the leader, and an empty list on the others."""
+        """The same on the main rank, and an empty list on the others."""
         if self.size == 1:
             return self.gather(value)
         mine = self._encoded(value)
@@ -74,14 +74,14 @@ class World:
         return list(map(_decoded, everyone))
 
     def broadcast(self, value: Any) -> Any:
-        """The leader's JSON value, with any number that is not finite kept."""
+        """The main rank's JSON value, with any number that is not finite kept."""
         text = self._encoded(value if self.is_main else None)
         if self.size > 1:
             dist.broadcast(text, group=self.host, group_src=0)
         return _decoded(text)
 
     def broadcast_json(self, value: Any = None) -> Any:
-        """The leader's value, as it would be read from a JSON file."""
+        """The main rank's value, as it would be read from a JSON file."""
         return self.broadcast(json.loads(to_json(value)) if self.is_main else None)
 
     def _encoded(self, value: Any) -> Tensor:
@@ -92,16 +92,20 @@ class World:
 
     def barrier(self) -> None:
         if self.size > 1:
-            dist.all_reduce(torch.zeros(1), group=self.patient)
+            dist.all_reduce(torch.zeros(1), group=self.barrier_group)
 
     def turns(self, count: int) -> list[tuple[int, bool]]:
-        """This rank's (item, whether it is real) in each round over `count` items.
+        """This rank's (item, whether it is real) in each pass over `count` items, as in gradient accumulation.
 
-        Item m goes to rank m mod W. A rank with nothing left repeats the last item as a filler,
+        Item m goes to rank m mod W. A rank with nothing left repeats the last item as a dummy,
         because a sharded model needs every rank in every pass.
         """
         items = range(self.rank, count + self.rank, self.size)
         return [(min(item, count - 1), item < count) for item in items]
+
+    def within(self, group: dist.ProcessGroup) -> "World":
+        """Some of the ranks, this one among them, as a world of their own."""
+        return replace(self, rank=group.rank(), size=group.size(), host=group, barrier_group=group, group=group)
 
     def for_another_thread(self) -> "World":
         """The same ranks with a group of their own, so that two threads' collectives cannot cross."""
@@ -112,8 +116,15 @@ def _decoded(text: Tensor) -> Any:
     return json.loads(text.numpy().tobytes())
 
 
-def _host_group(size: int, patience: timedelta) -> Any:
-    return dist.new_group(backend="gloo", timeout=patience) if size > 1 else None
+def _host_group(size: int, timeout: timedelta) -> Any:
+    return dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
+
+
+def _backend(local_size: int) -> str:
+    if not torch.cuda.is_available():
+        return "gloo"  # which, with a GPU, a mesh might swap for NCCL
+    own_gpus = torch.cuda.device_count() >= local_size  # NCCL refuses two ranks on one card
+    return "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "cpu:gloo,cuda:gloo"
 
 
 @contextmanager
@@ -121,10 +132,7 @@ def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
     """Be one of `size` ranks for a while. NCCL connects on first use, so a CPU run never starts it."""
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    own_gpus = torch.cuda.device_count() >= local_size  # NCCL refuses two ranks on one card
-    backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "cpu:gloo,cuda:gloo"
-    backend = backend if torch.cuda.is_available() else "gloo"  # with a GPU, a mesh may swap a plain "gloo" for NCCL
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    dist.init_process_group(_backend(local_size), store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     # No `finally`: after a failure the peers may be gone, and a farewell would hang.
     yield World(rank, size, local_rank, local_size, _host_group(size, TIMEOUT), _host_group(size, BARRIER_TIMEOUT))
     dist.destroy_process_group()

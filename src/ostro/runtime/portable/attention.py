@@ -70,9 +70,11 @@ def scaled_dot_product_attention(
     if not q.dim() == k.dim() == v.dim() <= 4:
         raise refusal(f"scaled_dot_product_attention on tensors of {q.dim()}, {k.dim()} and {v.dim()} dimensions")
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    settings, added = _Settings(scale, None, dropout_p, 0 if is_causal else None, None, attn_mask), 4 - q.dim()
+    settings = _Settings(scale, None, dropout_p, 0 if is_causal else None, None, attn_mask)
+    added = 4 - q.dim()
     q, k, v = (each[(None,) * added] for each in (q, k, v))
-    rows, key_heads = max(len(q), len(k), len(v)), max(k.shape[1], v.shape[1])
+    rows = max(len(q), len(k), len(v))
+    key_heads = max(k.shape[1], v.shape[1])
     q = q.expand(rows, max(q.shape[1], key_heads), -1, -1)
     k, v = (each.expand(rows, key_heads, -1, -1) for each in (k, v))
     return _attend(q, k, v, settings)[(0,) * added]
@@ -108,14 +110,17 @@ class _Scores:
     """The scores of queries [B, key heads, group, T, head] and keys [B, key heads, keys, head], a tile at a time."""
 
     def __init__(self, q: Tensor, k: Tensor, settings: _Settings, key: int) -> None:
-        self.settings, self.key, self.shape = settings, key, (*q.shape[:4], k.shape[2])
+        self.settings = settings
+        self.key = key
+        self.shape = (*q.shape[:4], k.shape[2])
         self.scaled = q * settings.scale
         left, right = factor_bits(q.shape[4])
         self.q, self.k = on_grid(self.scaled, 4, left), on_grid(k, 3, right)
         self.places = torch.arange(max(self.shape[3:]) + (settings.past or 0), device=q.device)
 
     def tiles(self) -> Iterator[_Tile]:
-        (rows, heads, group, length, keys), settings = self.shape, self.settings
+        rows, heads, group, length, keys = self.shape
+        settings = self.settings
         earliest = [0] * length if settings.first is None else settings.first.amin(0).tolist()
         for start in range(0, length, QUERIES):
             stop = min(start + QUERIES, length)
@@ -128,7 +133,8 @@ class _Scores:
 
     def of(self, tile: _Tile) -> tuple[Tensor, Tensor | None]:
         """The masked scores, and the tanh of a soft cap."""
-        scores, tanh = (tile.of_queries(self.q) @ tile.of_keys(self.k).mT).float(), None
+        scores = (tile.of_queries(self.q) @ tile.of_keys(self.k).mT).float()
+        tanh = None
         if (cap := self.settings.cap) is not None:
             tanh = functions.tanh(functions.divide(scores, cap))
             scores = tanh * cap
@@ -136,7 +142,8 @@ class _Scores:
         return scores, tanh
 
     def _mask(self, scores: Tensor, tile: _Tile) -> None:
-        settings, keys = self.settings, self.places[tile.keys]
+        settings = self.settings
+        keys = self.places[tile.keys]
         if settings.past is not None:
             near = max(0, settings.past + tile.queries.start - tile.keys.start)
             scores[..., near:].masked_fill_(keys[near:] > self.places[tile.queries, None] + settings.past, -math.inf)
@@ -154,7 +161,8 @@ class _Scores:
 
     def kept(self, tile: _Tile) -> Tensor:
         """Dropout's flags, from each weight's row, head in the whole model, query and key."""
-        (rows, heads, group, _, keys), device = self.shape, self.q.device
+        rows, heads, group, _, keys = self.shape
+        device = self.q.device
         numbers = (torch.arange(heads * group, device=device) + self.settings.share * heads * group).view(heads, group)
         streams = torch.arange(rows, device=device)[tile.rows, None, None] * 2**32 + numbers[tile.heads]
         starts = draws.mixed(streams.mul_(draws.STRIDE).add_(self.key))[..., None, None]
@@ -169,9 +177,11 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: _Settings, key: int) -> Tensor:
         with natively():
             grouped = q.unflatten(1, (k.shape[1], -1))
-            scores, values = _Scores(grouped, k, settings, key), on_grid(v, 2, VALUE_BITS)
+            scores = _Scores(grouped, k, settings, key)
+            values = on_grid(v, 2, VALUE_BITS)
             result = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
-            out, (peaks, shares) = result.unflatten(1, grouped.shape[1:3]), q.new_empty(2, *grouped.shape[:4], 1)
+            out = result.unflatten(1, grouped.shape[1:3])
+            peaks, shares = q.new_empty(2, *grouped.shape[:4], 1)
             for tile in scores.tiles():
                 raw, _ = scores.of(tile)
                 peak = raw.amax(3, keepdim=True).clamp_(min=torch.finfo(raw.dtype).min)  # a query may see no key
@@ -192,22 +202,28 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, out, peaks, shares), settings = ctx.saved_tensors, ctx.settings
+        q, k, v, out, peaks, shares = ctx.saved_tensors
+        settings = ctx.settings
         with natively():
             q, out, d_out = (each.unflatten(1, (k.shape[1], -1)) for each in (q, out, outer[0]))
-            scores, expected = _Scores(q, k, settings, ctx.key), narrowed(total(d_out * out, [4]))
+            scores = _Scores(q, k, settings, ctx.key)
+            expected = narrowed(total(d_out * out, [4]))
             if settings.dropout:
                 d_out = d_out * survivor_factor(settings.dropout)
             by_size, by_key, by_query = map(factor_bits, (v.shape[3], k.shape[2], q.shape[2] * QUERIES))
-            d_outs, values, keys = on_grid(d_out, 4, by_size[0]), on_grid(v, 3, by_size[1]), on_grid(k, 2, by_key[1])
+            d_outs = on_grid(d_out, 4, by_size[0])
+            values = on_grid(v, 3, by_size[1])
+            keys = on_grid(k, 2, by_key[1])
             d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
             for tile in scores.tiles():
                 raw, tanh = scores.of(tile)
                 weights = functions.exp(raw.sub_(tile.of_queries(peaks))).mul_(tile.of_queries(shares))
-                d_scores, used = (tile.of_queries(d_outs) @ tile.of_keys(values).mT).float(), weights
+                d_scores = (tile.of_queries(d_outs) @ tile.of_keys(values).mT).float()
+                used = weights
                 if settings.dropout:
                     kept = scores.kept(tile).float()
-                    d_scores, used = d_scores.mul_(kept), weights * kept
+                    d_scores = d_scores.mul_(kept)
+                    used = weights * kept
                 d_scores.sub_(tile.of_queries(expected)).mul_(weights)
                 if tanh is not None:
                     d_scores.mul_(1 - tanh.mul_(tanh))

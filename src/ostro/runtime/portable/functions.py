@@ -15,7 +15,8 @@ from ostro.runtime.portable.scope import refusal
 
 CPU_TILE = 2**18  # elements, so that a function's temporaries stay in the cache. It does not decide the bits.
 
-LN2, LOG2E = 0.6931471805599453, 1.4426950408889634
+LN2 = 0.6931471805599453
+LOG2E = 1.4426950408889634
 LN2_PARTS_32 = 45426 / 2**16, 49087 / 2**35  # of 16 bits each, whose products with an exponent are exact
 LN2_PARTS_64 = 2977044471 / 2**32, 1.9082149292705877e-10
 HALF_PI_PARTS = 13176794 / 2**23, 10625384 / 2**47, 5.390302858158119e-15
@@ -40,8 +41,10 @@ ATANH = [1 / n for n in range(1, 24, 2)]
 SIN = [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)]
 COS = [(-1) ** n / math.factorial(2 * n) for n in range(10)]
 ERF = [(-1) ** n * 1.1283791670955126 / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
-ROOT_HALF, NORMAL_PEAK = math.sqrt(0.5), 0.3989422804014327
-GELU_LINEAR, GELU_CUBIC = 4 * NORMAL_PEAK, 4 * NORMAL_PEAK * 0.044715
+ROOT_HALF = math.sqrt(0.5)
+NORMAL_PEAK = 0.3989422804014327
+GELU_LINEAR = 4 * NORMAL_PEAK
+GELU_CUBIC = 4 * NORMAL_PEAK * 0.044715
 
 
 def tiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -93,12 +96,14 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 def _exp_parts(x: Tensor) -> tuple[Tensor, Tensor]:
     """exp(x) as (1 + fraction) x a power of two. Beyond the normal range that power is 0 or infinity."""
     if x.dtype == torch.float32:
-        rest, shift = x.clamp(-88.0, 89.0), 1.5 * 2**23 + 127
+        rest = x.clamp(-88.0, 89.0)
+        shift = 1.5 * 2**23 + 127
         biased = (rest * LOG2E).add_(shift)
         count = biased - shift
         rest.sub_(count, alpha=LN2_PARTS_32[0]).sub_(count, alpha=LN2_PARTS_32[1])
         return polynomial(rest, EXPM1_32).mul_(rest), biased.view(torch.int32).mul_(2**23).view(torch.float32)
-    rest, shift = x.clamp(-709.0, 710.0), 1.5 * 2**52 + 1023
+    rest = x.clamp(-709.0, 710.0)
+    shift = 1.5 * 2**52 + 1023
     biased = (rest * LOG2E).add_(shift)
     count = biased - shift
     rest.sub_(count * LN2_PARTS_64[0]).sub_(count * LN2_PARTS_64[1])
@@ -140,7 +145,8 @@ def log(x: Tensor) -> Tensor:
     wide = x.double()
     mantissa, exponent = wide.frexp()
     is_low = mantissa < ROOT_HALF
-    mantissa, count = torch.where(is_low, mantissa * 2, mantissa), (exponent - is_low.int()).double()
+    mantissa = torch.where(is_low, mantissa * 2, mantissa)
+    count = (exponent - is_low.int()).double()
     ratio = (mantissa - 1).div_(mantissa + 1)
     result = polynomial(ratio * ratio, ATANH).mul_(ratio).mul_(2).add_(count.mul_(LN2))
     result = result.where(wide < math.inf, wide).masked_fill_(wide == 0, -math.inf)
@@ -175,9 +181,11 @@ def rsqrt(x: Tensor) -> Tensor:
 
 def _sine(x: Tensor, quarter_turns: int) -> Tensor:
     """Of x plus so many right angles. Above 2^29 the angle's remainder loses digits, in the same way everywhere."""
-    rest, shift = x.to(torch.float64, copy=True), 1.5 * 2**52
+    rest = x.to(torch.float64, copy=True)
+    shift = 1.5 * 2**52
     biased = (rest * (2 / math.pi)).add_(shift)
-    count, quadrant = biased - shift, biased.view(torch.int64) + quarter_turns
+    count = biased - shift
+    quadrant = biased.view(torch.int64) + quarter_turns
     for part in HALF_PI_PARTS:
         rest.sub_(count * part)
     square = rest.clamp_(-1.0, 1.0) * rest

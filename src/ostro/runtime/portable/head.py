@@ -45,13 +45,17 @@ class PortableHead:
         self, x: Tensor, weight: Tensor, targets: Tensor, cap: float | None, vocab: VocabShard
     ) -> tuple[Tensor, Tensor]:
         with natively():
-            scored, chunks = targets != IGNORED, _Chunks(weight, cap, Workspace(), vocab)
+            scored = targets != IGNORED
+            chunks = _Chunks(weight, cap, Workspace(), vocab)
             x, wanted = x[scored], targets[scored]
-            losses, hits = x.new_empty(len(x)), scored.new_empty(len(x))
+            losses = x.new_empty(len(x))
+            hits = scored.new_empty(len(x))
             for rows in _stretches(len(x), TOKENS):
                 logits, peak = chunks.logits(x[rows])
-                chosen, (place, held) = chunks.chosen(logits, wanted[rows]), vocab.find(wanted[rows])
-                peaks, own_hits = vocab.of_each(peak), vocab.of_each(((logits.argmax(0) == place) & held).float())
+                chosen = chunks.chosen(logits, wanted[rows])
+                place, held = vocab.find(wanted[rows])
+                peaks = vocab.of_each(peak)
+                own_hits = vocab.of_each(((logits.argmax(0) == place) & held).float())
                 hits[rows] = own_hits.gather(0, peaks.argmax(0, keepdim=True))[0] > 0
                 losses[rows] = self.rounded(chunks.exponentiate(logits, peak)[1] - chosen)
             each = x.new_zeros(targets.shape).masked_scatter_(scored, losses)
@@ -78,7 +82,9 @@ class _Chunks:
 
     def logits(self, x: Tensor, slopes: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """This shard's logits, and each token's largest. `slopes` is filled with the soft cap's derivative."""
-        inputs, logits, peaks = on_grid(x, 1, self.bits[0]).T, self.buffer("logits", len(x)), []
+        inputs = on_grid(x, 1, self.bits[0]).T
+        logits = self.buffer("logits", len(x))
+        peaks = []
         for tile in self.tiles:
             values = logits[tile].copy_(exact_product(snapped(self.weight[tile], self.by_row[tile]), inputs))
             if self.cap is not None:
@@ -96,7 +102,8 @@ class _Chunks:
     def exponentiate(self, logits: Tensor, own_peak: Tensor) -> tuple[Tensor, Tensor]:
         """Leave exp(logit - peak) in their place. Returns their sums and the log-normalisers, in fp64."""
         peak = self.vocab.of_each(own_peak).amax(0)
-        sums, shift = torch.zeros_like(peak, dtype=torch.float64), 2.0**TOTAL_BITS
+        sums = torch.zeros_like(peak, dtype=torch.float64)
+        shift = 2.0**TOTAL_BITS
         for tile in _stretches(len(logits), max(1, functions.CPU_TILE // len(peak))) if peak.is_cpu else self.tiles:
             values = functions.exp_(logits[tile].sub_(peak))
             sums += (values * shift).round_().sum(0, dtype=torch.float64)
@@ -109,19 +116,24 @@ class _Chunks:
         """Add to `d_weight`, and return the log-normalisers, the targets' logits and the gradient of `x`."""
         slopes = None if self.cap is None else self.buffer("slope", len(x))
         values, peak = self.logits(x, slopes)
-        chosen, (sums, normalisers) = self.chosen(values, targets), self.exponentiate(values, peak)
+        chosen = self.chosen(values, targets)
+        sums, normalisers = self.exponentiate(values, peak)
         mass = normalisers * (2 * objective.z_loss) + 1  # of the probabilities, in the gradient
         place, held = self.vocab.find(targets[None])
         values.scatter_(0, place, (values.gather(0, place) - (sums / mass).where(held, 0)).float())
 
-        factor, scale = (mass / sums).float(), ((targets != IGNORED) * objective.scale)[:, None]
-        by_token, bits = rounder(exponents(mass.abs() + 1), GRADIENT_BITS), factor_bits(len(x))
-        inputs, d_x = on_grid(x * scale, 0, bits[1]), x.new_zeros(x.T.shape, dtype=torch.float64)
+        factor = (mass / sums).float()
+        scale = ((targets != IGNORED) * objective.scale)[:, None]
+        by_token = rounder(exponents(mass.abs() + 1), GRADIENT_BITS)
+        bits = factor_bits(len(x))
+        inputs = on_grid(x * scale, 0, bits[1])
+        d_x = x.new_zeros(x.T.shape, dtype=torch.float64)
         for tile in self.tiles:
             d_logits = values[tile].mul_(factor)
             if slopes is not None:
                 d_logits.mul_(slopes[tile])
-            wide, by_row = d_logits.double(), rounder(exponents(d_logits.abs_().amax(1, keepdim=True)), bits[0])
+            wide = d_logits.double()
+            by_row = rounder(exponents(d_logits.abs_().amax(1, keepdim=True)), bits[0])
             d_weight[tile] += exact_product((wide + by_row).sub_(by_row), inputs).float()
             d_x.addmm_(snapped(self.weight[tile], by_column).T, wide.add_(by_token).sub_(by_token))
         return normalisers, chosen, narrowed(self.vocab.summed(d_x)).T.mul_(scale).contiguous()
@@ -133,7 +145,8 @@ class _Loss(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, cap: float | None, objective: Objective, vocab: VocabShard
     ) -> tuple[Tensor, Tensor]:
         with natively():
-            chunks, scored = _Chunks(weight, cap, objective.workspace, vocab), targets != IGNORED
+            chunks = _Chunks(weight, cap, objective.workspace, vocab)
+            scored = targets != IGNORED
             by_column = rounder(vocab.of_each(peak_exponents(weight, 0)).amax(0), WEIGHT_BITS)
             d_weight = objective.workspace.take("head gradient", weight.shape, weight.dtype, x.device).zero_()
             found = [

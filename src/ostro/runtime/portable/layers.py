@@ -49,7 +49,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        (d_y,), (x, weight), wanted = outer, ctx.saved_tensors, ctx.needs_input_grad
+        (d_y,) = outer
+        x, weight = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
         with natively():
             d_x = product(d_y, weight, ctx.outputs) if wanted[0] else None
             d_weight = matmul(d_y.T, x) if wanted[1] else None
@@ -100,20 +102,24 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
         with natively():
-            x = x - _row_means(x) if centred else x
+            if centred:
+                x = x - _row_means(x)
             factor = functions.rsqrt(_row_means(x * x).add_(eps))
             normal = x * factor
             y = normal.clone() if weight is None else normal * weight
             if bias is not None:
                 y.add_(bias)
         ctx.save_for_backward(normal, factor, weight)
-        ctx.centred, ctx.peers = centred, _ROW_PEERS.get()
+        ctx.centred = centred
+        ctx.peers = _ROW_PEERS.get()
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        (d_y,), (normal, factor, weight), wanted = outer, ctx.saved_tensors, ctx.needs_input_grad
+        (d_y,) = outer
+        normal, factor, weight = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
 
         def over_rows(terms: Tensor) -> Tensor:
             sums = narrowed(total(terms, [0], ctx.peers))[0]
@@ -154,10 +160,11 @@ def conv1d(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Tensor:
-    """As a matrix product with the shifted inputs."""
+    """As a matmul with the shifted inputs."""
     if x.dim() == 2:
         return conv1d(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    x, taps = F.pad(x, (padding[0], padding[0])), weight.shape[2]
+    x = F.pad(x, (padding[0], padding[0]))
+    taps = weight.shape[2]
     span = x.shape[2] - dilation[0] * (taps - 1)
     shifted = torch.stack([x[..., tap * dilation[0] :][..., : span : stride[0]] for tap in range(taps)], 2)
     columns = shifted.unflatten(1, (groups, -1)).permute(1, 2, 3, 0, 4)  # [groups, channels, taps, B, T]

@@ -33,7 +33,8 @@ WIDE = frozenset({torch.float32, torch.float64})
 
 
 class Portable(Arithmetic):
-    version, head = VERSION, PortableHead()
+    version = VERSION
+    head = PortableHead()
 
     def cos(self, x: float) -> float:
         return scalars.cos(x)
@@ -65,7 +66,9 @@ def arithmetic_of(recipe: Recipe) -> AbstractContextManager[None]:
 
 def adapt(model: nn.Module, share: int = 0) -> None:
     """Give a model the attention of the arithmetic in force. `share` is the number of this rank's part of the heads."""
-    for module in model.modules() if arithmetic().is_portable else ():
+    if not arithmetic().is_portable:
+        return
+    for module in model.modules():
         if isinstance(module, Attend):
             vars(module).setdefault("_attend", PortableAttend(module, share))
 

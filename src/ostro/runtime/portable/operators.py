@@ -131,7 +131,8 @@ def _over(reduce: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., Tensor
     """A reduction with torch's arguments, from one that keeps its dimensions and may widen its result."""
 
     def reduction(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
-        wide, dtype = torch.atleast_1d(x if x.is_floating_point() else x.double()), dtype or x.dtype
+        wide = torch.atleast_1d(x if x.is_floating_point() else x.double())
+        dtype = dtype or x.dtype
         dims = [dim] if isinstance(dim, int) else list(dim or range(wide.dim()))
         result = narrowed(reduce(wide, dims), dtype)
         return result if keepdim and x.dim() else result.squeeze(dims)
@@ -215,7 +216,8 @@ def _class_weights(x: Tensor, targets: Tensor, weight: Tensor | None, ignored: i
 
 def _nll_loss(x: Tensor, targets: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
     places, weights = _class_weights(x, targets, weight, ignored)
-    losses, count = (x.gather(-1, places)[..., 0] * -weights).where(targets != ignored, 0), _over(total)(weights)
+    losses = (x.gather(-1, places)[..., 0] * -weights).where(targets != ignored, 0)
+    count = _over(total)(weights)
     return _reduced(losses, reduction, count), count
 
 
@@ -256,8 +258,8 @@ def _mv(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _index_add(x: Tensor, dim: int, index: Tensor, terms: Tensor, *, alpha: float = 1) -> Tensor:
-    moved, width = x.movedim(dim, 0), x.numel() // max(1, x.shape[dim])
-    result = moved.clone(memory_format=torch.contiguous_format)
+    width = x.numel() // max(1, x.shape[dim])
+    result = x.movedim(dim, 0).clone(memory_format=torch.contiguous_format)
     rows = _times(terms, alpha).movedim(dim, 0).reshape(index.numel(), width)
     add_rows(result.view(len(result), width), index.flatten(), rows)
     return result.movedim(0, dim)
@@ -474,7 +476,7 @@ FORMS: dict[str, Callable[..., Any]] = {
     "nll_loss_backward": _nll_loss_backward,
     "mse_loss": _mse_loss,
     "mse_loss_backward": _mse_loss_backward,
-    # Matrix products
+    # Matmuls
     "mm": _mm,
     "bmm": _mm,
     "mv": _mv,

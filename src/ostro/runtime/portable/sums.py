@@ -1,4 +1,4 @@
-"""Exact sums and matrix products.
+"""Exact sums and matmuls.
 
 The terms are rounded to a grid, a power of two taken from the largest of them, that is just coarse enough for every
 partial sum to fit in fp64's 53 bits. No order of additions, fused or not, on any number of threads or ranks, can then
@@ -17,13 +17,15 @@ DIGITS = 53
 MAX_TERM_BITS = 50  # of one term; `snapped` needs some room above it
 MAX_DEPTH = 4096  # terms in one exact product of `matmul`, which leaves each factor 20 bits or more
 # These keep a CPU's fp64 copies in memory that the allocator reuses. They do not decide the bits.
-CPU_PIECE, CPU_SIDE = 2**21, 1024
+CPU_PIECE = 2**21
+CPU_SIDE = 1024
 
 
 class Peers:
     """The ranks among which the terms of a sum are divided equally. This one is alone; a subclass has company."""
 
-    ways, index = 1, 0
+    ways = 1
+    index = 0
 
     def largest(self, values: Tensor) -> Tensor:
         return values
