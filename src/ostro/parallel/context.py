@@ -29,7 +29,9 @@ from ostro.seeds import derive_seed
 
 class SplitSequence(SequenceShard):
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.ways, self.rank = group, group.size(), group.rank()
+        self.group = group
+        self.ways = group.size()
+        self.rank = group.rank()
         self.is_split = True
 
     def own(self, values: Tensor) -> Tensor:
@@ -47,16 +49,16 @@ class SplitSequence(SequenceShard):
         return torch.cat(stretches, -1)
 
     def by_head(self, x: Tensor) -> Tensor:
-        """From [B, T / C, H, head] to [B, T, H / C, head]. Key heads are repeated until the ranks can share them."""
+        """From [B, T / C, H, head] to [B, T, H / C, head]. KV heads are repeated until the ranks can share them."""
         copies = self.ways // math.gcd(self.ways, x.shape[2])
         x = x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3)
         outgoing = x.unflatten(2, (self.ways, -1)).movedim(2, 0)
-        return _Trade.apply(outgoing, self.group).movedim(0, 1).flatten(1, 2)
+        return _AllToAll.apply(outgoing, self.group).movedim(0, 1).flatten(1, 2)
 
     def by_token(self, x: Tensor) -> Tensor:
-        """And back."""
+        """The inverse of `by_head`."""
         outgoing = x.unflatten(1, (self.ways, -1)).movedim(1, 0)
-        return _Trade.apply(outgoing, self.group).movedim(0, 2).flatten(2, 3)
+        return _AllToAll.apply(outgoing, self.group).movedim(0, 2).flatten(2, 3)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -67,7 +69,7 @@ class SplitSequence(SequenceShard):
             self.is_split = True
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """Sends row i of [C, ...] to rank i, and returns what has come from each. It is its own transpose."""
 
     @staticmethod
@@ -89,10 +91,7 @@ def _all_to_all(outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
 class _SplitAttend(Attend):
     """It takes and gives this rank's tokens of all heads, so that hooks see what they do on every other module."""
 
-    def __init__(self, attend: Attend, sequence: SplitSequence) -> None:
-        nn.Module.__init__(self)
-        vars(self).update(vars(attend))
-        self.sequence = sequence
+    sequence: SplitSequence
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
         if not self.sequence.is_split:
@@ -126,10 +125,10 @@ class ContextStage(ModelStage):
         super().__init__(model, mesh, layers)
         self.sequence = SplitSequence(mesh.context)
         self.auxiliary = _SplitAuxiliary(self.sequence.ways)
-        for name, module in list(self.named_modules(remove_duplicate=False)):
+        for module in self.modules():
             if type(module) is Attend:
-                self.set_submodule(name, _SplitAttend(module, self.sequence))
-            elif isinstance(module, Router):
+                module.__class__ = _SplitAttend  # in place, since a plug-in may also hold it in a list or a closure
+            if isinstance(module, _SplitAttend | Router):
                 module.sequence = self.sequence
 
     def loss(
@@ -140,11 +139,12 @@ class ContextStage(ModelStage):
             seed = derive_seed(seed, "stretch", self.sequence.rank)
         total, each = super().loss(ids, self.sequence.own(targets), starts, objective, seed)
         each = self.sequence.joined(each)
-        return total, torch.zeros_like(each) if self.sequence.rank else each
+        return total, each if self.sequence.rank == 0 else torch.zeros_like(each)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """At any length: it is padded on the right, where causal attention never looks."""
-        length, padding = ids.shape[1], (0, -ids.shape[1] % self.sequence.ways)
+        length = ids.shape[1]
+        padding = (0, -ids.shape[1] % self.sequence.ways)
         targets = self.sequence.own(F.pad(targets, padding, value=IGNORED))
         own = super().score(F.pad(ids, padding), targets, None if starts is None else F.pad(starts, padding))
         losses, likeliest = self.sequence.joined(torch.stack(own))[..., :length]
