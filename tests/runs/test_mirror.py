@@ -114,6 +114,16 @@ def test_an_upload_that_was_cut_short_and_a_damaged_one_are_passed_over(train, u
     assert saved_steps(copy)[-1] == 12 and not any(each.damage() for each in copy.checkpoints.all())
 
 
+def test_a_damaged_checkpoint_is_fetched_from_the_mirror(train, unbroken, tmp_path):
+    overrides = SETTINGS | {"checkpoint.mirror": f"file://{tmp_path}/store"}
+    run = train("run", overrides, stop_at=7)
+    for checkpoint in run.checkpoints.all()[1:]:
+        flip_a_byte(checkpoint.path / "weights-00000.safetensors")
+    train("run", overrides, ranks=2, stop_at=8)
+    assert events(run, "start")[-1]["step"] == 7 and 3 in saved_steps(RunFolder(tmp_path / "store"))
+    assert bits(run) == bits(unbroken)[:8] and not any(each.damage() for each in run.checkpoints.all())
+
+
 class Outage(extend.Callback):
     """The store is out of reach from step 2, and if it comes back, that is at step 8."""
 
@@ -155,6 +165,9 @@ def test_no_run_writes_over_anothers_mirror(train, tmp_path, monkeypatch):
     train("second", SETTINGS, stop_at=1)
     with pytest.raises(InputError, match="holds another run"):
         train("second", overrides)
+    with pytest.raises(InputError, match=r"is the mirror of .*first"):
+        train("repeat", overrides)
+    shutil.rmtree(tmp_path / "first")
     with pytest.raises(InputError, match="would change its bits"):
         train("third", overrides | {"seed": 1})
 

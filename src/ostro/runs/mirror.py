@@ -16,7 +16,7 @@ from ostro.config.fields import is_due
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, OstroError
 from ostro.files import is_url, write_text
-from ostro.progress import if_slow
+from ostro.progress import SAVE, activity, if_slow
 from ostro.runs import remote, retention, run_json
 from ostro.runs.checkpoint import MANIFEST, Checkpoint, Damaged
 from ostro.runs.folder import RunFolder
@@ -43,7 +43,7 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
         with if_slow(f"Looking for the run in {store.url}."):
             identity = store.read(IDENTITY)
             steps = remote.whole_steps(store)
-            is_taken = bool(steps) or store.read(run_json.NAME) is not None
+            record = store.read(run_json.NAME)
             events = store.read(run.events.path.name) or b""
     except StoreError as error:
         if not run.has_begun():
@@ -51,8 +51,14 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
         return
     is_parents = identity in _parents_identities(recipe)
     is_ours = identity is not None and (identity == _identity(run) or not (run.has_begun() or is_parents))
-    if is_taken and not is_ours:
+    if (steps or record is not None) and not is_ours:
         raise InputError(f"{store.url} holds another run than {run.path}. Set another checkpoint.mirror or run_dir.")
+    owner = None if run.has_begun() else _folder_on_record(record)
+    if owner and owner.has_begun() and _identity(owner) == identity:  # so it is not lost, and this is a second run
+        raise InputError(
+            f"{store.url} is the mirror of {owner.path}. To train {run.path} as a run of its own, set another "
+            "checkpoint.mirror, or null."
+        )
     saved = [each.step for each in run.checkpoints.all()]
     own_events = run.events.path.read_bytes() if run.events.path.exists() else b""
     if is_ours and not steps and not run.has_begun():  # its first upload was cut short
@@ -66,6 +72,26 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
     remote.download_checkpoints(store, run, [step for step in steps if step in wanted])
     run.events.cut_after(None)
     run.record_event("restored from mirror", steps[-1], mirror=store.url)
+
+
+def mend_from_mirror(run: RunFolder, step: int) -> bool:
+    """Put the mirror's copy in place of a damaged checkpoint. False if it has none of these weights."""
+    if not run.recipe.checkpoint.mirror:
+        return False
+    try:
+        store = Store(run.recipe.checkpoint.mirror)
+        saved = _entry(store.read(f"{name_of(step)}/{MANIFEST}"), "fingerprint")
+        line = run.metrics.at(step)
+        if saved is None or store.read(IDENTITY) != _identity(run) or (line and line["fingerprint"] != saved):
+            return False
+        with activity.waiting(SAVE):
+            remote.download_checkpoints(store, run, [step])
+    except StoreError as error:
+        log.warning("The mirror's checkpoint of step %d could not be fetched. %s", step, error)
+        return False
+    log.info("Fetched the checkpoint of step %d from %s.", step, store.url)
+    run.record_event("restored from mirror", step, mirror=store.url)
+    return True
 
 
 @contextmanager
@@ -262,6 +288,12 @@ def _identity(run: RunFolder) -> bytes | None:
     return (run.path / IDENTITY).read_bytes() if (run.path / IDENTITY).exists() else None
 
 
+def _folder_on_record(record: bytes | None) -> RunFolder | None:
+    """Where the run lay whose run.json this is."""
+    path = (_entry(record, "recipe") or {}).get("run_dir")
+    return RunFolder(path) if path else None
+
+
 def _parents_identities(recipe: Recipe) -> list[bytes | None]:
     """`fork.from` is a run or one of its checkpoints."""
     if not recipe.fork:
@@ -270,9 +302,9 @@ def _parents_identities(recipe: Recipe) -> list[bytes | None]:
     return [_identity(RunFolder(folder)) for folder in (parent, parent.parent.parent)]
 
 
-def _entry(manifest: bytes | None, key: str) -> Any:
+def _entry(content: bytes | None, key: str) -> Any:
     with suppress(ValueError, KeyError, TypeError):
-        return json.loads(manifest or b"")[key]
+        return json.loads(content or b"")[key]
     return None
 
 

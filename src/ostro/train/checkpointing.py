@@ -12,6 +12,7 @@ from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
+from ostro.runs.mirror import mend_from_mirror
 from ostro.runs.provenance import refuse_foreign
 from ostro.runs.restarts import open_corruptions
 from ostro.runs.saver import Saver
@@ -173,9 +174,18 @@ class CheckpointManager:
             for journal in self.run.step_journals:
                 journal.cut_after(self.trainer.state.step)
 
-    def _go_back(self, up_to: int | None) -> None:
+    def _newest_whole(self, up_to: int | None) -> tuple[Checkpoint | None, list[tuple[Checkpoint, str]]]:
+        """With the damaged ones that come after it."""
         damaged: list[tuple[Checkpoint, str]] = []
         found = self.run.checkpoints.newest_whole(up_to, self.world, on_damage=lambda *pair: damaged.append(pair))
+        return found, damaged
+
+    def _go_back(self, up_to: int | None) -> None:
+        found, damaged = self._newest_whole(up_to)
+        if damaged:
+            mended = [mend_from_mirror(self.run, each.step) for each, _ in damaged if self.world.is_main]
+            if self.world.broadcast_json(any(mended)):
+                found, damaged = self._newest_whole(up_to)
         if found is None:
             reason = f": {damaged[0][1]}" if damaged else ""
             raise RunError(
