@@ -34,7 +34,8 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
             yield f"arithmetic: version {one['portable']} of the portable arithmetic against {other['portable']}"
         return
     for package, version in one.get("versions", {}).items():
-        if version != (theirs := other.get("versions", {}).get(package)):
+        # A release of Ostro keeps a run's bits, unless its `kernels` or its `arithmetic` below say otherwise.
+        if version != (theirs := other.get("versions", {}).get(package)) and package != "ostro":
             yield f"versions: {package} {version} against {theirs}"
     kinds = [_on_ranks(launch, "hardware") for launch in (one, other)]
     if kinds[0] != kinds[1]:
@@ -57,7 +58,8 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
         {key: launch.get(key) for key in ("processes", "shard", "reduce")} | {key: launch.get(key, 1) for key in sizes}
         for launch in (one, other)
     ]
-    if layouts[0] != layouts[1] and any(map(_orders_sums, layouts)):
+    has_other_reducer = layouts[0]["reduce"] != layouts[1]["reduce"]
+    if has_other_reducer or (layouts[0] != layouts[1] and any(map(_orders_sums, layouts))):
         yield f"layout: the order of sums depends on it, and it was {layouts[0]} against {layouts[1]}"
 
 
