@@ -203,6 +203,15 @@ def test_imported_weights_withdraw_the_model_that_was_to_be_trained():
     assert load_recipe(recipe, ["model.from=c/d"]).model.window == 8
 
 
+def test_a_mixture_that_imported_weights_withdraw_is_told(caplog):
+    load_recipe("quickstart", ["model.from=a/b"])
+    assert not caplog.text
+    load_recipe(
+        {"extends": "quickstart", "model": {"experts": 4, "router_z_loss": 0.1}}, ["model.from=a/b", "model.experts=4"]
+    )
+    assert "have no effect: model.router_z_loss. To keep one" in caplog.text
+
+
 def test_a_preset_that_loses_to_an_earlier_shape_is_told(caplog):
     load_recipe("llama-tiny")
     load_recipe("quickstart", ["model.preset=gpt2-small", "model.layers=3"])

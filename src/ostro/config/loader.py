@@ -9,11 +9,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ostro.config.architecture import RESOLVED_KEYS
-from ostro.config.choices import WITHOUT_PLUGINS, is_plugin
+from ostro.config.architecture import EXPERT_SHAPES, RESOLVED_KEYS, ROUTING
+from ostro.config.choices import BUILT_IN, WITHOUT_PLUGINS, is_plugin
 from ostro.config.data import path_as_section
 from ostro.config.fields import Section
 from ostro.config.mistakes import describe_mistakes
+from ostro.config.plugin_uses import MODEL_KINDS
 from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for, under_mup
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
@@ -105,6 +106,7 @@ def load_with_own_values(
                 if _section(layer, key).get("from") == url:
                     layer.values[key] = layer.values[key] | {"from": copy}
     _note_overruled_preset(layers)
+    _note_withdrawn_choices(layers)
     _drop_others_mirrors(layers, folder)
     if isinstance(parent := _section(_flatten(layers), "fork").get("from"), str):
         inherited = _inherited(folder, Path(parent).expanduser())
@@ -303,6 +305,23 @@ def _note_overruled_preset(layers: list[_Layer]) -> None:
         if {"layers", "width"} <= until.keys() - _section(after, "model").keys():
             kept = ", ".join(key for key in until if key not in _section(after, "model"))
             log.warning("The recipe's model keys win over model.preset=%s: %s.", until["preset"], kept)
+
+
+def _note_withdrawn_choices(layers: list[_Layer]) -> None:
+    """Whoever gives `model.from` expects the weights' sizes, but may well mean to keep a mixture or a plug-in."""
+    first = next((index for index, layer in enumerate(layers) if _section(layer, "model").get("from")), 0)
+    earlier = _section(_flatten(layers[:first]), "model")
+    kept = _section(_flatten(layers), "model")
+    lost = [
+        key for key in (*EXPERT_SHAPES, *ROUTING, *MODEL_KINDS, "base_width") if earlier.get(key) and key not in kept
+    ]
+    lost = [key for key in lost if key != "norm" or earlier[key] not in BUILT_IN["norm"]]
+    if lost and not earlier.keys() >= RESOLVED_KEYS:
+        log.warning(
+            "model.from brings its own architecture, so these keys of the recipe have no effect: %s. To keep one, "
+            "give it beside model.from.",
+            ", ".join(f"model.{key}" for key in lost),
+        )
 
 
 def _merge(old: Any, new: Any, key: str) -> Any:
