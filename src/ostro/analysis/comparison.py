@@ -73,7 +73,9 @@ def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
     if one.metadata["tokenizer"] != other.metadata["tokenizer"]:
         yield "data: the tokenizers differ"
     elif files != other_files:
-        yield "data: the training files differ"
+        has_chats = all(any(source.chat for source in run.recipe.data.train) for run in (one, other))
+        has_other_template = has_chats and one.tokenizer.chat_templates != other.tokenizer.chat_templates
+        yield "data: the chat templates differ" if has_other_template else "data: the training files differ"
     for change in changing_bits(differences(one.recipe, other.recipe), one.recipe, other.recipe):
         kind = {"runtime.threads": "threads", "runtime.device": "device"}.get(change.key, "recipe")
         yield f"{kind}: {change.key} is {shown(change.key, change.old)} against {shown(change.key, change.new)}"

@@ -46,7 +46,7 @@ def _cell(value: Any) -> str:
     return "unknown" if value is None else str(value)
 
 
-def _short(path: str) -> str:
+def short_path(path: str) -> str:
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
 
 
@@ -55,7 +55,7 @@ def _indented(text: str) -> Lines:
 
 
 def trained(result: TrainResult) -> Lines:
-    run = shlex.quote(_short(result.run_dir))
+    run = shlex.quote(short_path(result.run_dir))
     if not result.finished:
         yield f"Saved at step {result.step} of {result.steps} ({result.reason}). To go on: ostro train {run}"
         return
@@ -68,7 +68,7 @@ def trained(result: TrainResult) -> Lines:
         yield from _indented(result.sample)
     yield "\nTry next:"
     if result.report:
-        yield f"  open {shlex.quote(_short(result.report))} in a browser"
+        yield f"  open {shlex.quote(short_path(result.report))} in a browser"
     yield f'  ostro generate {run} {"--chat" if _trains_on_chats(result) else "--prompt"} "..."'
     yield f"  ostro export {run} {shlex.quote(Path(result.run_dir).name + '-model')}"
     if Path(result.run_dir).name == "quickstart":
@@ -114,13 +114,13 @@ def batch(result: SeenBatch) -> Lines:
         yield f"=== Step {result.step}, sequence {number} of {len(result.sequences)}, from {sequence.source}"
         for passage in sequence.documents:
             counted = f"; {sum(passage.targets)} of {len(passage.tokens)} tokens are ⟦targets⟧" if passage.parts else ""
-            yield f"--- {_place(passage.file, passage.record)}{counted}"
+            yield f"--- {place_in(passage.file, passage.record)}{counted}"
             parts = enumerate(passage.parts or [passage.text])
             yield "".join(f"⟦{part}⟧" if index % 2 else part for index, part in parts)
 
 
-def _place(file: str, record: int | None) -> str:
-    return _short(file) + ("" if record is None else f", record {record}")
+def place_in(file: str, record: int | None) -> str:
+    return short_path(file) + ("" if record is None else f", record {record}")
 
 
 def _bytes(size: int) -> str:
@@ -241,7 +241,7 @@ def replayed(result: Replay) -> Lines:
         documents = result.documents
         yield "\nDocuments with the highest loss:"
     for each in documents:
-        yield f"  {_place(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
+        yield f"  {place_in(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
         yield f"    {each['text'][:200]!r}"
 
 
@@ -278,11 +278,11 @@ def status(result: Status) -> Lines:
         left = _duration(run.seconds_left / 3600) if run.seconds_left else "-"
         steps, loss, saved = ("-" if each is None else _cell(each) for each in (run.steps, run.loss, run.checkpoint))
         events = ", ".join(f"{count} x {kind}" for kind, count in run.interventions.items()) or "-"
-        rows.append([_short(run.run_dir), run.state, f"{run.step:,}/{steps}", loss, left, saved, events])
+        rows.append([short_path(run.run_dir), run.state, f"{run.step:,}/{steps}", loss, left, saved, events])
     yield from table(rows)
     for run in result.runs:
         if run.detail and run.state in ("failed", "stalled"):
-            yield f"\n{_short(run.run_dir)}: {run.detail}"
+            yield f"\n{short_path(run.run_dir)}: {run.detail}"
 
 
 def swept(result: Sweep) -> Lines:
@@ -298,7 +298,7 @@ def swept(result: Sweep) -> Lines:
     yield from result.notes
     if not result.finished:
         yield "Not all runs have ended. The command that began the sweep goes on with it."
-    yield f"To see the curves: ostro report {shlex.quote(_short(result.folder))}"
+    yield f"To see the curves: ostro report {shlex.quote(short_path(result.folder))}"
 
 
 def fitted(law: ScalingLaw) -> Lines:
@@ -319,7 +319,7 @@ def slurm(job: SlurmJob) -> Lines:
     if job.job_id:
         yield f"Submitted {job.script} as job {job.job_id}."
     else:
-        yield f"Wrote {job.script}. To submit it: sbatch {shlex.quote(_short(job.script))}"
+        yield f"Wrote {job.script}. To submit it: sbatch {shlex.quote(short_path(job.script))}"
     if job.runs:
-        folder = shlex.quote(_short(str(Path(job.runs[0]).parent)))
+        folder = shlex.quote(short_path(str(Path(job.runs[0]).parent)))
         yield f"It is an array of {len(job.runs):,} runs. To see how they stand: ostro sweep {folder}"

@@ -6,7 +6,7 @@ import json
 import shlex
 from typing import TYPE_CHECKING
 
-from ostro.cli.render import Lines, _place, _short, table
+from ostro.cli.render import Lines, place_in, short_path, table
 
 if TYPE_CHECKING:
     from ostro.api import Match, Trace
@@ -23,13 +23,15 @@ def in_words(result: Trace) -> Lines:
     if 0 < len(result.documents) <= MAX_EXCLUDED and all(document.record for document in result.documents):
         listed = json.dumps(result.exclude, ensure_ascii=False)
         yield f"To make those the excluded documents of a fork: {shlex.quote(f'data.exclude={listed}')}"
+        if any(match.run != result.run for match in result.matches):
+            yield "Some are from a run that this one was forked from. Leave out the files that the fork does not read."
 
 
 def _of_one_text(result: Trace) -> Lines:
     (item,) = result.items
-    rows = [[match.step, match.sequence, _place(match.file, match.record), _flags(match)] for match in result.matches]
+    rows = [[match.step, match.sequence, place_in(match.file, match.record), _flags(match)] for match in result.matches]
     if any(match.run != result.run for match in result.matches):
-        rows = [[*row[:3], _short(match.run), row[3]] for row, match in zip(rows, result.matches)]
+        rows = [[*row[:3], short_path(match.run), row[3]] for row, match in zip(rows, result.matches)]
         yield from _rows(["step", "sequence", "document", "run", ""], rows)
     elif rows:
         yield from _rows(["step", "sequence", "document", ""], rows)
@@ -39,7 +41,7 @@ def _of_one_text(result: Trace) -> Lines:
         yield f"{item.matches:,} match(es) in {_searched(result)}. It was first trained on at step {first}."
     elif item.documents:
         yield f"It was not trained on in {_searched(result)}. It is in {item.documents:,} training document(s):"
-        yield from (f"  {_place(each.file, each.record)}" for each in result.documents[:MAX_EXCLUDED])
+        yield from (f"  {place_in(each.file, each.record)}" for each in result.documents[:MAX_EXCLUDED])
     else:
         yield f"It was not trained on in {_searched(result)}: no document there has exactly that text."
 
@@ -52,8 +54,8 @@ def _of_items(result: Trace) -> Lines:
     for step, number in seen:
         item = result.items[number]
         first = firsts.get(number)
-        name = _place(item.file, item.record) if item.file and several_files else str(item.record or number + 1)
-        place = _place(first.file, first.record) if first else "-"
+        name = place_in(item.file, item.record) if item.file and several_files else str(item.record or number + 1)
+        place = place_in(first.file, first.record) if first else "-"
         rows.append([name, step, item.first_whole_step or "-", item.matches, place, _beginning(item.text)])
     if rows:
         yield from _rows(["item", "first step", "first whole", "matches", "first document", "text"], rows)

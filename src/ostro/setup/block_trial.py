@@ -127,7 +127,10 @@ def _rotates(block: nn.Module, config: Architecture, layer: int, length: int) ->
 
 
 def _ignores(parts: str, key: str) -> str:
-    return f"With {parts}, tokens see past {key}. Pass `context.mask` to `extend.Attend`, or leave that key out."
+    return (
+        f"With {parts}, tokens see past {key}. Mix tokens only in an attention or a block, under its `context.mask` "
+        "as `extend.Attend` does, or leave that key out."
+    )
 
 
 def _run(block: nn.Module, config: Architecture, layer: int, x: Tensor, starts: Tensor | None) -> Tensor:

@@ -144,7 +144,7 @@ class Records:
             wanted = f"there is no field {self.field!r}" if self.field else "no field is plainly the text"
             raise InputError(
                 f"{self.file.name}, {place}: {wanted}. The fields are {listed(_paths(sample))}. "
-                "Name the right one: data.train.field=NAME in a recipe, or --field NAME to eval and verify. "
+                "Name the right one: data.train.field=NAME in a recipe, or --field NAME to eval, trace and verify. "
                 "To train on conversations, name the source's `prompt` and `completion`, or set its `chat: true`."
             )
         self.field = found
