@@ -48,6 +48,23 @@ def test_an_overrides_text_becomes_the_options_type(tiny, plugin, tmp_path):
     overrides = ["optim.schedule.level=0.5", "optim.schedule.anything=3", f"run_dir={tmp_path / 'run'}"]
     api.train(tiny | plugin(SCHEDULE) | {"optim": {"schedule": "flat", "lr": 0.01}}, overrides, nproc=1, stop_at=1)
     assert RunFolder(tmp_path / "run").metrics.last()["lr"] == 0.015
+    written = {"optim": {"schedule": {"name": "flat", "level": 0.5, "anything": 3}, "lr": 0.01}}
+    assert api.train(tiny | plugin(SCHEDULE) | written, overrides[2:], nproc=1, stop_at=2).step == 2
+
+
+def test_text_within_an_option_becomes_a_number_too(tiny, plugin, tmp_path):
+    code = "@extend.schedule('by')\ndef by(step, steps, shares={'x': 1.0}):\n    return shares['x'] * 2"
+    overrides = ["optim.schedule.shares.x=2", f"run_dir={tmp_path / 'run'}"]
+    api.train(tiny | plugin(code) | {"optim": {"schedule": "by", "lr": 0.01}}, overrides, nproc=1, stop_at=1)
+    assert RunFolder(tmp_path / "run").metrics.last()["lr"] == 0.04
+
+
+def test_a_sweep_keeps_the_code_that_it_began_with(tiny, plugin, tmp_path):
+    edits_itself = f"def flat(step, steps):\n    open({str(tmp_path / 'ideas.py')!r}, 'a').write('#')\n    return 1"
+    recipe = tiny | plugin(f"@extend.schedule('flat')\n{edits_itself}") | {"optim": {"schedule": "flat"}}
+    result = api.sweep(recipe, ["seed=0,1", "train.steps=1", f"run_dir={tmp_path / 'sweep'}"], nproc=1, jobs=1)
+    assert [run.state for run in result.runs] == ["finished"] * 2
+    assert len({RunFolder(run.run_dir).recipe.plugins[0].sha256 for run in result.runs}) == 1
 
 
 @pytest.mark.parametrize("code", ["x = (", "x = 1 / 0", "@extend.mlp\nclass A: ...", "extend.optimizer('adamw')"])

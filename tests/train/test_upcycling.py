@@ -6,6 +6,7 @@ import torch
 from ostro import api
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
+from tests.plugins.test_examples import FOLDER
 from tests.support import LLAMA, bits
 
 DENSE = LLAMA | {"model.init_std": 0.2, "train.steps": 2}
@@ -21,6 +22,13 @@ def test_an_upcycled_model_begins_as_the_dense_one(train, more):
     assert mixture[0]["grad_norm"] != pytest.approx(dense[0]["grad_norm"], rel=1e-3)
     if more:
         assert bits(train("spread", settings | {"parallel.expert": 2, "parallel.shard": "full"}, ranks=2)) == mixture
+
+
+def test_a_model_with_a_plugins_attention_is_upcycled(train):
+    gated = {"plugins": [str(FOLDER / "gated_attention.py")], "model.attention": "gated"}
+    start = {"model.from": str(train("dense", DENSE | gated).path), "train.steps": 1}
+    dense = bits(train("on", start))
+    assert bits(train("mixture", start | {"model.experts": 4}))[0]["loss"] == pytest.approx(dense[0]["loss"], abs=1e-5)
 
 
 def test_what_cannot_be_upcycled_is_refused(train, trained):

@@ -19,7 +19,7 @@ from ostro.config.yaml_text import dump_yaml
 from ostro.errors import InputError, RunError
 from ostro.files import digest, local_path, write_text
 from ostro.plugins import loading
-from ostro.plugins.code import read_code
+from ostro.plugins.code import with_copies_in
 from ostro.setup.models import PathLike
 from ostro.setup.opening import check_paths
 from ostro.setup.plugin_checks import check_names
@@ -255,12 +255,7 @@ def _for_a_job(recipe: Recipe, minutes: float, on_gpu: bool) -> Recipe:
 def _freeze(recipe: Recipe) -> Path:
     """A copy of the recipe and its plug-ins, named by its content, so that a job in the queue keeps its own."""
     folder = Path(recipe.run_dir or "") / FOLDER
-    plugins = []
-    for plugin in recipe.plugins:
-        copies = folder / f"plugins-{str(plugin.sha256)[:12]}"
-        read_code(plugin).copy_to(copies)
-        plugins.append(plugin.plain() | {"copies": str(copies)})
-    values = recipe.with_values({"plugins": plugins}).model_dump(mode="json", by_alias=True, exclude_unset=True)
+    values = with_copies_in(folder, recipe).model_dump(mode="json", by_alias=True, exclude_unset=True)
     path = folder / f"recipe-{digest(values)[:12]}.yaml"
     write_text(path, dump_yaml(values))
     return path

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from ostro.analysis.ranking import Sweep, label_of, ranked, read_sweep
@@ -14,6 +15,7 @@ from ostro.api.grids import Grid, Recipes, expand
 from ostro.api.side_by_side import SideBySide
 from ostro.api.training import Request, launch_training
 from ostro.errors import InputError, RunError
+from ostro.plugins.code import with_copies_in
 from ostro.plugins.patches import patched_by_script
 from ostro.runs.sweep_folder import SweepFolder
 from ostro.runtime.launch import interruptible
@@ -61,14 +63,15 @@ def _sweep(grid: Grid, nproc: int | None, jobs: int | None) -> Sweep:
             check_ranks(point.recipe, nproc)
     sharing = _sharing(grid, nproc, jobs)
     grid.record()
+    points = [replace(point, recipe=with_copies_in(grid.folder.path, point.recipe)) for point in grid.points]
     tally = _Tally(grid)
     began = time.time()  # a time limit is the whole sweep's
     if sharing:
         log.info("Training %d runs at a time, on up to %d process(es) each.", sharing.jobs, max(sharing.processes))
-        SideBySide(grid.points, sharing, began).run(tally.attend)
+        SideBySide(points, sharing, began).run(tally.attend)
     else:
         request = Request(nproc, trust_code=True, began=began)
-        for index, point in enumerate(grid.points):
+        for index, point in enumerate(points):
             if not tally.attend(index, partial(launch_training, point.recipe, (), request)):
                 break
     return tally.result()

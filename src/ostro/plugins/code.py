@@ -10,7 +10,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from ostro.config.recipe import Plugin
+from ostro.config.recipe import Plugin, Recipe
 from ostro.errors import InputError
 from ostro.files import digest, replacing
 
@@ -49,6 +49,16 @@ def read_code(plugin: Plugin) -> Code:
             f"The copy of the plug-in {plugin.path} in {plugin.copies} has been edited, damaged or removed. Restore it."
         )
     raise InputError(f"The plug-in {plugin.path} does not have the recipe's sha256. Remove that to take it as it is.")
+
+
+def with_copies_in(folder: Path, recipe: Recipe) -> Recipe:
+    """Copy a recipe's pinned plug-ins, so that a run that has yet to begin is safe from edits to them."""
+    plugins = []
+    for plugin in recipe.plugins:
+        copies = folder.absolute() / f"plugins-{str(plugin.sha256)[:12]}"
+        read_code(plugin).copy_to(copies)
+        plugins.append(plugin.plain() | {"copies": str(copies)})
+    return recipe.with_values({"plugins": plugins})
 
 
 def _module_of(plugin: Plugin) -> str:

@@ -39,6 +39,17 @@ def bound(kind: str, choice: Choice, key: str = "") -> partial[Any]:
     return partial(function, **_validated(kind, name, function, options_of(choice), key or name))
 
 
+def typed_options(kind: str, choice: Choice) -> dict[str, Any]:
+    """As a recipe can hold them: those that become other objects, such as paths, stay as they were written."""
+
+    def plain(written: Any, typed: Any) -> Any:
+        if isinstance(written, dict) and isinstance(typed, dict):
+            return {name: plain(value, typed.get(name)) for name, value in written.items()}
+        return typed if isinstance(written, str) and type(typed) in (bool, int, float) else written
+
+    return plain(options_of(choice), bound(kind, choice).keywords)
+
+
 def takes(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
@@ -97,6 +108,8 @@ def _type_of_default(parameter: _Parameter | None) -> Any:
 
 
 def _value(key: str, value: Any, wanted: Any) -> Any:
+    if wanted in (Any, dict) and isinstance(value, dict):
+        return {name: _value(f"{key}.{name}", item, Any) for name, item in value.items()}
     if wanted is Any and isinstance(value, str):  # an override's value is text until its type is known
         with suppress(InputError):
             if isinstance(parsed := parse_yaml(value, key)[0], bool | int | float):

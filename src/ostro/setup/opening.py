@@ -14,11 +14,12 @@ from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
 from ostro.data.chat.kinds import kinds_as_before
-from ostro.data.corpus import Corpus, training_sources
+from ostro.data.corpus import Corpus
 from ostro.data.epochs import layout_of
 from ostro.data.locate import find, is_local
 from ostro.data.record import begin_corpus, pin_revisions, record_of
 from ostro.data.reporter import Silent
+from ostro.data.sources import training_sources
 from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
 from ostro.model.implementations import check_document_masks, implementation_of
@@ -32,7 +33,7 @@ from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
 from ostro.setup.long_context import note_new_positions, trained_length
 from ostro.setup.models import Model, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
-from ostro.setup.plugin_checks import check_names, check_training
+from ostro.setup.plugin_checks import check_names, check_training, with_typed_options
 from ostro.setup.resolving import (
     check_model,
     local_hardware,
@@ -60,6 +61,7 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
     note_as_trusted(recipe)
     with loaded(recipe.plugins), _naming_failed_writes():
         check_names(recipe)
+        recipe = with_typed_options(recipe)
         codes = list(map(read_code, recipe.plugins))
         recipe = recipe.with_values({"plugins": [each.plain() | {"copies": None} for each in recipe.plugins]})
         anew = _begins_anew(run, recipe)

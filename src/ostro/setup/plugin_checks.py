@@ -1,13 +1,15 @@
 """Refuses before the launch what a recipe's plug-ins and parameter groups cannot do. Its plug-ins must be loaded."""
 
 import logging
+from typing import Any
 
 from ostro.config.choices import is_plugin, name_of
-from ostro.config.plugin_uses import plugin_uses
+from ostro.config.data import Source
+from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
 from ostro.config.recipe import Recipe, settled
 from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
-from ostro.plugins.options import bound
+from ostro.plugins.options import bound, typed_options
 from ostro.runs.checkpoint import Checkpoint
 from ostro.setup.portable_checks import check_portable
 
@@ -29,6 +31,26 @@ def check_names(recipe: Recipe) -> None:
             f"The loss {name_of(recipe.train.loss)} needs the logits of the whole vocabulary, which parallel.tensor "
             "divides. Use parallel.shard or parallel.pipeline instead."
         )
+
+
+def with_typed_options(recipe: Recipe) -> Recipe:
+    """An override's value is text. The resolved recipe has the number or the flag that a plug-in takes it for."""
+    values: dict[str, Any] = {}
+    for kind, choice, key in plugin_uses(recipe):
+        if kind in TRAINING_KINDS and kind != "reader" and isinstance(choice, dict):
+            options = typed_options(kind, choice)
+            values[key] = options if kind == "optimizer" else choice | options
+    for use in ("train", "validation"):
+        sources = getattr(recipe.data, use)
+        if any(isinstance(source.format, dict) for source in sources):
+            values[f"data.{use}"] = [_with_typed_reader(source) for source in sources]
+    return recipe.with_values(values)
+
+
+def _with_typed_reader(source: Source) -> dict[str, Any]:
+    if not isinstance(source.format, dict):
+        return source.plain()
+    return source.plain() | {"format": source.format | typed_options("reader", source.format)}
 
 
 def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
@@ -70,7 +92,9 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
         ours = {name: list(each.shape) for name, each in state_of(model).items()}
         theirs = start.manifest["shapes"]
         ours |= {name: theirs.get(name) for name in vocabulary_parameters(recipe.model.architecture)}  # may grow
-        if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+        # A mixture is built in, and may be upcycled from the start's MLPs.
+        names = [name for name in ours | theirs if not (recipe.model.experts and ".mlp." in name)]
+        if name := next((name for name in names if ours.get(name) != theirs.get(name)), None):
             raise InputError(
                 f"The plug-ins now give {name} the shape {ours.get(name)}, and in {start.path} it has "
                 f"{theirs.get(name)}. Go back to the code that this was trained with, or begin a new run."

@@ -14,9 +14,9 @@ from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
 from ostro.config.reducing import GRID_BITS, MIN_EPS, automatic_reduce
 from ostro.config.timeline import Ledger, Timeline
-from ostro.data.corpus import trained_tokenizer
 from ostro.data.locate import is_local
 from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, load_tokenizer, read_model_files
+from ostro.data.tokenizer_cache import trained_tokenizer
 from ostro.data.tokenizer_changes import apply_changes, extend_vocabulary
 from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
