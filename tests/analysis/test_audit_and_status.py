@@ -141,3 +141,10 @@ def test_the_end_of_a_journal_is_read_past_long_damaged_and_unfinished_lines(tmp
     flip_a_byte(journal.path, -100)
     journal.path.write_bytes(journal.path.read_bytes() + b'{"step": 100')
     assert [line["step"] for line in journal.tail(3)] == [96, 97, 98] and len(journal.tail(500)) == 99
+
+
+def test_another_reducer_after_a_resume_is_not_taken_for_a_fault(train):
+    train(overrides={"parallel.reduce": "ordered"}, stop_at=2)
+    run = train(overrides={"parallel.reduce": "exact"}, stop_at=3)
+    replay = api.replay(run.path, 2, nproc=1)
+    assert not replay.reproduced and "the order of sums depends on it" in " ".join(replay.notes)

@@ -97,6 +97,15 @@ def test_a_resume_refuses_another_template_or_other_tokens(train, chat):
             train(overrides=chat | {f"tokenizer.{key}": value})
 
 
+def test_a_fork_and_a_comparison_name_another_template(train, chat, caplog):
+    caplog.set_level("INFO", "ostro")
+    parent = train(overrides=chat, stop_at=1)
+    other = chat | {"tokenizer.chat_template": "x" + TEMPLATE, "fork": {"from": str(parent.path), "step": 0}}
+    fork = train("fork", other, stop_at=1)
+    assert "the chat template has changed" in caplog.text
+    assert "the chat templates differ" in str(api.compare(parent.path, fork.path))
+
+
 def test_conversations_that_are_too_long_are_told_and_never_cut(tiny, chat, caplog):
     api.prepare(tiny, chat | {"data.seq_len": 40})
     assert "of the 60 conversations of chats are too long for a sequence, and are left out" in caplog.text

@@ -312,10 +312,9 @@ def _note_withdrawn_choices(layers: list[_Layer]) -> None:
     first = next((index for index, layer in enumerate(layers) if _section(layer, "model").get("from")), 0)
     earlier = _section(_flatten(layers[:first]), "model")
     kept = _section(_flatten(layers), "model")
-    lost = [
-        key for key in (*EXPERT_SHAPES, *ROUTING, *MODEL_KINDS, "base_width") if earlier.get(key) and key not in kept
-    ]
-    lost = [key for key in lost if key != "norm" or earlier[key] not in BUILT_IN["norm"]]
+    choices = (*EXPERT_SHAPES, *ROUTING, *MODEL_KINDS, "base_width")
+    given = [key for key in choices if earlier.get(key) and earlier[key] not in BUILT_IN.get(key, ())]
+    lost = [key for key in given if key not in kept]
     if lost and not earlier.keys() >= RESOLVED_KEYS:
         log.warning(
             "model.from brings its own architecture, so these keys of the recipe have no effect: %s. To keep one, "

@@ -40,13 +40,11 @@ def data_changes(corpus: Corpus, parent: RunFolder) -> Iterator[str]:
         if names:
             more = f" and {len(names) - 3:,} more" if names[3:] else ""
             yield f"training files {verb}: {', '.join(PurePosixPath(name).name for name in names[:3])}{more}"
+    has_chats = any(source.chat for source in corpus.train)
     if sorted(_digests(old)) == sorted(_digests(new)):
         yield "the sources are listed in another order"
-    elif (
-        any(source.chat for source in corpus.train)
-        and corpus.tokenizer.chat_templates != parent.tokenizer.chat_templates
-    ):
-        yield "the chat template is another"
+    elif has_chats and corpus.tokenizer.chat_templates != parent.tokenizer.chat_templates:
+        yield "the chat template has changed"
     elif not any(groups.values()):
         yield "the training files are grouped, ordered, read or held out differently"
     if (then := sum(each["tokens"] for each in old)) != (now := sum(each["tokens"] for each in new)):
