@@ -21,7 +21,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=RUNS, action="append")
     parser.add_argument("overrides", nargs="*", help="KEY=VALUE, for every run")
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     for name in options.only or RUNS:
         with tempfile.TemporaryDirectory() as folder:
             run_ostro("train", *RUNS[name], *options.overrides, f"run_dir={folder}/run")

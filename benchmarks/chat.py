@@ -59,7 +59,8 @@ def stream_of(path: str, tokenizer: str) -> TokenStream:
 
 
 def mask_between(reference: Any, text: str, header: str, end: str) -> list[int]:
-    inside, stop = np.zeros(len(text), np.bool_), 0
+    inside = np.zeros(len(text), np.bool_)
+    stop = 0
     while (start := text.find(header, stop)) >= 0:
         stop = text.index(end, start + len(header)) + len(end)
         inside[start + len(header) : stop] = True
@@ -73,10 +74,14 @@ def parity(*paths: str) -> None:
     for name, edges in TEMPLATES.items():
         reference = AutoTokenizer.from_pretrained(name)
         for path in paths:
-            stream, records, tokens, masks = stream_of(path, name), records_in(path), 0, 0
+            stream = stream_of(path, name)
+            records = records_in(path)
+            tokens = 0
+            masks = 0
             spans = pairwise([*stream.document_starts().tolist(), stream.size])
             for record, (start, stop) in zip(records, spans, strict=True):
-                messages, tools = messages_in(record), json.loads(record.get("tools", "[]")) or None
+                messages = messages_in(record)
+                tools = json.loads(record.get("tools", "[]")) or None
                 theirs: Any = reference.apply_chat_template(
                     messages, tools, return_dict=True, return_assistant_tokens_mask=not edges
                 )
@@ -93,7 +98,8 @@ class Lengths:
     is_chat = True
 
     def __init__(self, lengths: np.ndarray) -> None:
-        self.size, self.starts = int(lengths.sum()), lengths.cumsum() - lengths
+        self.size = int(lengths.sum())
+        self.starts = lengths.cumsum() - lengths
 
     def document_starts(self) -> np.ndarray:
         return self.starts
@@ -129,11 +135,13 @@ def tuning(folder: str, *paths: str) -> None:
     """The last ten records of each file are held out. The same command resumes."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    root, asked = Path(folder), []
+    root = Path(folder)
+    asked = []
     data: Record = {"train": [], "validation": [], "seq_len": 192}
     root.mkdir(exist_ok=True)
     for path in paths:
-        records, name = records_in(path), Path(path).stem
+        records = records_in(path)
+        name = Path(path).stem
         for use, some in (("train", records[:-10]), ("validation", records[-10:])):
             (file := root / f"{name}-{use}.json").write_text(json.dumps(some))
             data[use].append({"path": str(file), "name": name, "weight": 1 if use == "train" else None})

@@ -22,7 +22,8 @@ class Outcome:
 
 
 def run_python(*arguments: object, python: str = sys.executable, **environment: str) -> Outcome:
-    began, command = time.perf_counter(), [python, *map(str, arguments)]
+    began = time.perf_counter()
+    command = [python, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         output = process.stdout.read() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)

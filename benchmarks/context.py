@@ -60,7 +60,8 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=16384)
     length = parser.parse_args().length
     with tempfile.TemporaryDirectory() as scratch:
-        folder, files = f"{scratch}/run", {ranks: Path(scratch, f"{ranks}.safetensors") for ranks in (1, 2)}
+        folder = f"{scratch}/run"
+        files = {ranks: Path(scratch, f"{ranks}.safetensors") for ranks in (1, 2)}
         settings = SETTINGS | {"run_dir": folder, "data.seq_len": length, "model.context": length}
         api.train("llama-tiny", settings, nproc=1, stop_at=0)
         one, two = (

@@ -28,7 +28,8 @@ from ostro.runtime.machine import cores
 
 def write_corpus(sample: Path, path: Path, megabytes: int) -> None:
     """The sample's documents, numbered and repeated."""
-    texts, size = [json.loads(line)["text"] for line in sample.read_bytes().splitlines()], 0
+    texts = [json.loads(line)["text"] for line in sample.read_bytes().splitlines()]
+    size = 0
     with path.open("w") as file:
         for number, text in enumerate(cycle(texts)):
             if (size := size + len(text.encode())) > megabytes * 10**6:
@@ -39,7 +40,8 @@ def write_corpus(sample: Path, path: Path, megabytes: int) -> None:
 def library_alone(path: str) -> float:
     """Only the library's fastest call is timed: no reading, no lists of ids, no writing."""
     texts = [json.loads(line)["text"] for line in Path(path).read_bytes().splitlines()]
-    backend, began = load_tokenizer(DEFAULT).backend, time.perf_counter()
+    backend = load_tokenizer(DEFAULT).backend
+    began = time.perf_counter()
     for start in range(0, len(texts), 2000):
         backend.encode_batch_fast(texts[start : start + 2000], add_special_tokens=False)
     return time.perf_counter() - began
@@ -48,7 +50,8 @@ def library_alone(path: str) -> float:
 def datasets_map(path: str, processes: int) -> float:
     import datasets
 
-    tokenizer, began = load_tokenizer(DEFAULT), time.perf_counter()
+    tokenizer = load_tokenizer(DEFAULT)
+    began = time.perf_counter()
     with tempfile.TemporaryDirectory() as cache:
         table = datasets.load_dataset("json", data_files=path, split="train", cache_dir=cache)
         table.map(
@@ -65,11 +68,14 @@ def sparse_cache(folder: str, seq_len: int, mask_documents: bool = False) -> tup
     stand_in = Path(folder, "huge.txt")
     stand_in.write_text("stands for a corpus of 10^11 tokens")
     data = {"train": str(stand_in), "seq_len": seq_len, "validation_fraction": 0, "mask_documents": mask_documents}
-    recipe, tokenizer = load_recipe({"data": data, "train": {"batch_size": 512}}), load_tokenizer(DEFAULT)
+    recipe = load_recipe({"data": data, "train": {"batch_size": 512}})
+    tokenizer = load_tokenizer(DEFAULT)
     entry = CacheEntry(locate(recipe.data.train[0], Silent())[0], recipe.data.train[0], tokenizer, 0.0)
     entry.folder.mkdir(parents=True, exist_ok=True)
-    tokens, table = SHARD_CHARACTERS // 4, np.array([0, 1], "<i8").tobytes()
-    entry.index.shards, entry.index.complete = [{"train": [tokens, 1]}] * -(-(10**11) // tokens), True
+    tokens = SHARD_CHARACTERS // 4
+    table = np.array([0, 1], "<i8").tobytes()
+    entry.index.shards = [{"train": [tokens, 1]}] * -(-(10**11) // tokens)
+    entry.index.complete = True
     for number in range(len(entry.index.shards)):
         with entry.shard_path(number, "train").open("wb") as file:
             file.seek(entry.table_offset(tokens))
@@ -80,10 +86,12 @@ def sparse_cache(folder: str, seq_len: int, mask_documents: bool = False) -> tup
         checksums.tofile(entry.checksums_path(number, "train"))
     entry.save(durable=False)
 
-    began, timeline = time.perf_counter(), Timeline(recipe.train, Ledger(sequences=1), Ledger())
+    began = time.perf_counter()
+    timeline = Timeline(recipe.train, Ledger(sequences=1), Ledger())
     batches = TrainingBatches(open_corpus(recipe.data, tokenizer), recipe.data, timeline, 0)
     batches.read(batches.windows(123_456_789))
-    first, began = time.perf_counter() - began, time.perf_counter()
+    first = time.perf_counter() - began
+    began = time.perf_counter()
     read = sum(batches.read(batches.windows(step)).inputs.size for step in range(1, 41))
     return first, read / (time.perf_counter() - began)
 

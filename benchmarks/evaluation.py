@@ -41,8 +41,10 @@ def reference(task_file: str, limit: int, batch_size: int) -> dict[str, Any]:
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    model, name = HFLM(MODEL, device="cpu", dtype="float32", batch_size=batch_size), Path(task_file).stem
-    manager, began = TaskManager(include_path=str(Path(task_file).parent), include_defaults=False), time.perf_counter()
+    model = HFLM(MODEL, device="cpu", dtype="float32", batch_size=batch_size)
+    name = Path(task_file).stem
+    manager = TaskManager(include_path=str(Path(task_file).parent), include_defaults=False)
+    began = time.perf_counter()
     output = lm_eval.simple_evaluate(model, tasks=[name], task_manager=manager, limit=limit, bootstrap_iters=0)
     return {"seconds": time.perf_counter() - began} | output["results"][name]
 
@@ -53,7 +55,8 @@ def ours(data: str, limit: int) -> dict[str, Any]:
     from ostro.config.recipe import EvalTask
     from ostro.evals.tasks import prepare_task
 
-    scorer, began = api.load(MODEL), time.perf_counter()
+    scorer = api.load(MODEL)
+    began = time.perf_counter()
     result = prepare_task(EvalTask(task="lambada", data=data, limit=limit), scorer.window, scorer.window)(scorer)
     return {"seconds": time.perf_counter() - began} | result
 
@@ -67,7 +70,8 @@ def published(data: Path, _: Path) -> None:
 
 def speed(data: Path, scratch: Path) -> None:
     file = data / "lambada_test.jsonl"
-    task, job = str(lambada_task(scratch, file)), "benchmarks.evaluation:reference"
+    task = str(lambada_task(scratch, file))
+    job = "benchmarks.evaluation:reference"
     trials = {size: run_function(job, task, 64, size).result["seconds"] for size in (4, 8, 16, 32)}
     best = min(trials, key=lambda size: trials[size])
     theirs, mine = (

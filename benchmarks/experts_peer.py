@@ -19,7 +19,8 @@ def train(config: dict[str, Any], shape: dict[str, Any], experts: str, compiled:
     settings = AutoConfig.for_model(**config, use_cache=False, output_router_logits=True)  # for the balancing loss
     model = AutoModelForCausalLM.from_config(settings, attn_implementation="sdpa", experts_implementation=experts)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1, fused=True)
-    forward, seconds = torch.compile(model) if compiled else model, []
+    forward = torch.compile(model) if compiled else model
+    seconds = []
     for ids in torch.randint(config["vocab_size"], (shape["steps"], shape["batch_size"], shape["seq_len"])):
         began = time.perf_counter()
         forward(input_ids=ids, labels=ids).loss.backward()

@@ -38,7 +38,8 @@ class _ForkedWorker:
         os.close(their_input)
         os.close(their_output)
         self.stdin, self.stdout = os.fdopen(own_output, "w"), os.fdopen(own_input)
-        self._status, self._ended = 0, threading.Event()
+        self._status = 0
+        self._ended = threading.Event()
         threading.Thread(target=self._reap, daemon=True).start()
 
     def _reap(self) -> None:

@@ -111,7 +111,8 @@ def train(bench: Bench) -> None:
     run = RunFolder(bench.folder / "run")
     command = ["train", "gpt2-small", *bench.overrides(f"run_dir={run.path}"), "--nproc", "1"]
     bench.python("-m", "ostro", *command, "--stop-at", str(STEPS))
-    recipe, lines = run.recipe, list(run.metrics)
+    recipe = run.recipe
+    lines = list(run.metrics)
     if recipe.runtime.device != "cuda":
         raise PartFailed(f"failed: the run chose {recipe.runtime.device}")
     ours = median(line["tokens_per_second"] for line in lines[WARM_UP:])
@@ -187,7 +188,8 @@ def _meet_device(bench: Bench) -> None:
 
 
 def main() -> None:
-    options, failed = _options(), []
+    options = _options()
+    failed = []
     end = time.monotonic() + 60 * options.minutes
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options.text, options.pretend, Path(folder), end)

@@ -86,8 +86,10 @@ def transformers_loop(folder: str, steps: int) -> dict[str, Any]:
     from transformers import AutoModelForCausalLM
 
     run = RunFolder(folder)
-    recipe, batches = run.recipe, run.batches()
-    shape, size = recipe.model.architecture, settled(recipe.train.micro_batch_size)
+    recipe = run.recipe
+    batches = run.batches()
+    shape = recipe.model.architecture
+    size = settled(recipe.train.micro_batch_size)
     config = transformers_config(shape.plain() | {"vocab_size": -(-shape.vocab_size // PAD_TO) * PAD_TO})
     config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = shape.dropout
     config.scale_attn_by_inverse_layer_idx = shape.scale_by_inverse_layer
@@ -106,7 +108,8 @@ def transformers_loop(folder: str, steps: int) -> dict[str, Any]:
     for step in range(1, steps + 1):
         inputs, targets, _ = on_device(batches.read(batches.windows(step)), GPU)
         torch.cuda.synchronize()
-        began, total = time.perf_counter(), torch.zeros((), device=GPU)
+        began = time.perf_counter()
+        total = torch.zeros((), device=GPU)
         for micro_batch in zip(inputs.split(size), targets.split(size)):
             loss = loss_of(*micro_batch) * (size / len(inputs))
             loss.backward()
@@ -145,7 +148,8 @@ def attention(rows: int, length: int, heads: int, kv_heads: int, head_size: int,
 
 
 def _seconds(attend: Callable[..., Tensor], inputs: list[Tensor], calls: int) -> float:
-    upstream, rounds = torch.randn_like(inputs[0]), []
+    upstream = torch.randn_like(inputs[0])
+    rounds = []
     for _ in range(WARM_UP + 3):
         torch.cuda.synchronize()
         began = time.perf_counter()

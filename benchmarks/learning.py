@@ -28,8 +28,10 @@ def main() -> None:
         paths = {"run_dir": f"{scratch}/run", "data.train": options.train, "data.validation": options.validation}
         result = api.train(RECIPE, paths)
         run = RunFolder(result.run_dir)
-        corpus, recipe = run.batches().corpus, run.recipe
-    train, (held,) = corpus.train[0].stream, corpus.validation.values()
+        corpus = run.batches().corpus
+        recipe = run.recipe
+    train = corpus.train[0].stream
+    (held,) = corpus.validation.values()
     windows = validation_windows(held, recipe.data.seq_len, recipe.eval.max_tokens)
     targets = np.concatenate([held.read(window.start + 1, window.targets) for window in windows])
     counts = np.bincount(train.read(0, train.size), minlength=corpus.tokenizer.size)

@@ -55,7 +55,8 @@ def coordinates(options: argparse.Namespace) -> None:
     """The root mean square of some outputs in step 10, and of the logits after it."""
     import torch
 
-    widths, probes = options.widths or [64, 128, 256, 512], {name: ["moments"] for name in WATCHED}
+    widths = options.widths or [64, 128, 256, 512]
+    probes = {name: ["moments"] for name in WATCHED}
     for kind in KINDS:
         sizes: dict[str, list[float]] = {name: [] for name in [*WATCHED, "logits"]}
         for width in widths:

@@ -24,7 +24,8 @@ def count(layers: int) -> dict[str, Any]:
 
     with trainer_for("gpt2-small", [*OFFLINE, *SHORT, f"model.layers={layers}"]) as trainer:
         trainer.step()  # which also makes the optimizer's lists
-        passes, backpropagate = Counts(), trainer.backpropagate
+        passes = Counts()
+        backpropagate = trainer.backpropagate
 
         def counted_apart(*arguments: Any) -> Any:
             with passes:

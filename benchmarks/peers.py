@@ -44,7 +44,8 @@ def transformers_trainer(shape: Shape, steps: int, compiled: bool) -> list[float
     from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     _set_up(shape)
-    rows, times = [{"input_ids": ids, "labels": ids} for ids in _random_ids(shape, steps)], [time.perf_counter()]
+    rows = [{"input_ids": ids, "labels": ids} for ids in _random_ids(shape, steps)]
+    times = [time.perf_counter()]
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -89,7 +90,9 @@ def litgpt_pretrain(shape: Shape, steps: int, compiled: bool) -> list[float]:
         parallel_residual=False,
         **llama if shape["positions"] == "rope" else {},
     )
-    batches, fabric, model = _random_ids(shape, steps), Fabric(accelerator="cpu", precision="32-true"), GPT(config)
+    batches = _random_ids(shape, steps)
+    fabric = Fabric(accelerator="cpu", precision="32-true")
+    model = GPT(config)
     model.transformer.wte.weight = model.lm_head.weight
     model = fabric.setup(torch.compile(model) if compiled else model)
     optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True))

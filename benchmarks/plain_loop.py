@@ -42,7 +42,8 @@ def own_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
 
 def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tuple[float, float]]:
     """The loss and the gradient norm of each step that a run has taken. The gradients are there until the next."""
-    named, batches = dict(model.train().named_parameters()), run.batches()
+    named = dict(model.train().named_parameters())
+    batches = run.batches()
     decaying = [name for name, each in named.items() if each.dim() > 1 and "bias" not in name.rpartition(".")[2]]
     groups = [
         {"params": [named[name] for name in decaying], "weight_decay": weight_decay},
@@ -51,7 +52,8 @@ def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tup
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=run.recipe.optim.eps)
     size = settled(run.recipe.train.micro_batch_size)
     for line in run.metrics:
-        batch, total = batches.read(batches.windows(line["step"])), 0.0
+        batch = batches.read(batches.windows(line["step"]))
+        total = 0.0
         inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
         for some, wanted in zip(inputs.split(size), targets.split(size)):
             loss = own_loss(model, some, wanted) * (wanted != IGNORED).sum() / (targets != IGNORED).sum()

@@ -66,7 +66,8 @@ def defaults(rounds: int = 15) -> None:
             pairs = [(seconds(trainer.step), seconds(probed_step)) for _ in range(rounds)]
             state = GuardState()
             judging = seconds(lambda: [trainer.guard.judge(state, step, 3.0, 1.0) for step in range(2, 1002)]) / 1000
-    step, every = median(one for one, _ in pairs), ProbesSection().every
+    step = median(one for one, _ in pairs)
+    every = ProbesSection().every
     assert isinstance(every, int)
     probing = median(other - one for one, other in pairs) / every
     rows = [

@@ -90,7 +90,8 @@ def bytes_between_hosts(world: World, folder: str, rounds: int) -> list[list[Any
 def time_between_hosts(world: World, folder: str, rounds: int) -> list[list[Any]]:
     """The link is slowed until `native`'s bytes take a tenth of its step."""
     trainers = [trainer_for(world, folder, {"shard": "none", "reduce": each}, 16, MICRO_BATCH) for each in REDUCERS]
-    before, seconds = int(SENT.read_text()), timed(trainers[0])
+    before = int(SENT.read_text())
+    seconds = timed(trainers[0])
     rate = world.broadcast(round(8 * (int(SENT.read_text()) - before) / (seconds / 9)))
     limit = ["tbf", "rate", f"{rate}bit", "burst", "64kb", "latency", "1s"]
     subprocess.run(["tc", "qdisc", "add", "dev", WIRE, "root", *limit], check=True)
@@ -145,7 +146,8 @@ def main() -> None:
         be_a_rank(*json.loads(options.rank))
         return
     with tempfile.TemporaryDirectory() as scratch:
-        folder, times = f"{scratch}/run", ["native, s/step", "exact/native", "ordered/native"]
+        folder = f"{scratch}/run"
+        times = ["native, s/step", "exact/native", "ordered/native"]
         api.train("llama-tiny", {"run_dir": folder, "runtime.device": "cpu"}, nproc=1, stop_at=0)
         if "loopback" in options.parts:
             order = {"folder": folder, "rounds": options.rounds}

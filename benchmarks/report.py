@@ -16,7 +16,9 @@ GPT2_DEPTH = {"model": {"preset": "gpt2-small", "layers": 12, "width": 32}, "pro
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run = RunFolder(api.train("llama-tiny", GPT2_DEPTH | {"run_dir": f"{scratch}/run"}, nproc=1).run_dir)
-        (line,), (probes,), draw = run.metrics, run.probes, random.Random(0)
+        (line,) = run.metrics
+        (probes,) = run.probes
+        draw = random.Random(0)
         run.metrics.append(
             *(
                 line

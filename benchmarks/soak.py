@@ -57,7 +57,10 @@ def _launcher(recipe: Path, overrides: list[str], nproc: int) -> None:
 
 class Soak:
     def __init__(self, recipe: Path, overrides: list[str], run: RunFolder, draw: random.Random) -> None:
-        self.recipe, self.overrides, self.run, self.draw = recipe, overrides, run, draw
+        self.recipe = recipe
+        self.overrides = overrides
+        self.run = run
+        self.draw = draw
         self.struck: Counter[str] = Counter()
         self.in_saves = 0
         self.launcher = self._launch()
@@ -123,11 +126,15 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def soak(folder: Path, faults: int, seed: int) -> str:
     _CONTEXT.set_forkserver_preload(PRELOAD)
-    recipe, draw, last = folder / "soak.yaml", random.Random(seed), STEPS_PER_FAULT * faults
+    recipe = folder / "soak.yaml"
+    draw = random.Random(seed)
+    last = STEPS_PER_FAULT * faults
     recipe.write_text(RECIPE)
-    common, run = [f"seed={seed}", f"train.steps={last + 60}"], RunFolder(folder / "struck")
+    common = [f"seed={seed}", f"train.steps={last + 60}"]
+    run = RunFolder(folder / "struck")
     unbroken = api.train(recipe, [*common, f"run_dir={folder / 'whole'}", "runtime.stall_minutes=auto"], nproc=1)
-    whole, began = RunFolder(unbroken.run_dir), time.monotonic()
+    whole = RunFolder(unbroken.run_dir)
+    began = time.monotonic()
     struck = Soak(recipe, [*common, f"run_dir={run.path}", f"checkpoint.mirror=file://{folder}/mirror"], run, draw)
     try:
         for first in range(0, last, STEPS_PER_FAULT):

@@ -59,7 +59,8 @@ def recipe_for(kind: str, folder: Path) -> dict[str, Any]:
 
 
 def on_one_rank(kind: str, folder: Path) -> str:
-    run, export = RunFolder(folder / kind / "run"), folder / kind / "export"
+    run = RunFolder(folder / kind / "run")
+    export = folder / kind / "export"
     try:
         if build_stock(text_model(small_config(kind))).num_parameters() > MAX_PARAMETERS:
             return "not tried: its small config is not small"
@@ -68,7 +69,8 @@ def on_one_rank(kind: str, folder: Path) -> str:
         reason = str(error).partition(": ")[2] if str(error).startswith("Ostro cannot") else str(error)
         return f"WRONG: refused too late: {error}" if run.has_begun() else f"refused: {reason}"
     api.export(run.path, export, step=0, verify=False)
-    reference, ours = load(export), run.recipe.model.architecture
+    reference = load(export)
+    ours = run.recipe.model.architecture
     if cost.parameters(ours) != reference.num_parameters():
         return "WRONG: its count of parameters"
     saved, read = open_model(run.path, 0).weights, open_model(export, implementation="transformers").weights
@@ -152,7 +154,8 @@ def main() -> None:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     logging.getLogger("ostro").setLevel(logging.ERROR)
-    kinds, groups = (options.types or text_only_types())[options.part[0] - 1 :: options.part[1]], defaultdict(list)
+    kinds = (options.types or text_only_types())[options.part[0] - 1 :: options.part[1]]
+    groups = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         for kind, outcome in survey(kinds, Path(folder)).items():
             groups[outcome].append(kind)

@@ -30,7 +30,8 @@ STEPS = 10**6
 
 def write_cache(stand_in: Path, texts: list[str], shards: int) -> int:
     """Returns the count of tokens."""
-    tokenizer, source = load_tokenizer(DEFAULT), Source(path=str(stand_in))
+    tokenizer = load_tokenizer(DEFAULT)
+    source = Source(path=str(stand_in))
     stand_in.write_text(f"stands for {shards} shards")
     entry = CacheEntry(locate(source, Silent())[0], source, tokenizer, 0.0)
     entry.folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +39,8 @@ def write_cache(stand_in: Path, texts: list[str], shards: int) -> int:
     usual = documents[:-RARE] * (SHARD // sum(map(len, documents[:-RARE])))
     for number in range(shards):
         own = usual + documents[-RARE:] if number == shards - 1 else usual
-        edges, path = np.cumsum([0, *map(len, own)]), entry.shard_path(number, "train")
+        edges = np.cumsum([0, *map(len, own)])
+        path = entry.shard_path(number, "train")
         with path.open("wb") as file:
             file.writelines(each.tobytes() for each in own)
             file.seek(entry.table_offset(int(edges[-1])))
@@ -72,9 +74,11 @@ def pretend_steps(run: RunFolder, last: int) -> None:
 
 def timed_trace(run: str, text: str | None, file: str | None) -> tuple[float, int, int]:
     """Seconds of the whole call, its matches, and the peak MB. `ru_maxrss` would count the parent process's too."""
-    trace, began = api.trace, time.perf_counter()
+    trace = api.trace
+    began = time.perf_counter()
     result = trace(run, text, file=file)
-    seconds, peak = time.perf_counter() - began, Path("/proc/self/status").read_text().partition("VmHWM:")[2]
+    seconds = time.perf_counter() - began
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2]
     return seconds, sum(item.matches for item in result.items), int(peak.split()[0]) // 1024
 
 
@@ -86,7 +90,9 @@ def main() -> None:
     texts = [json.loads(line)["text"] for line in options.sample.read_bytes().splitlines()]
     lines = [line for text in texts[-RARE:] for line in text.replace(". ", ".\n").split("\n") if len(line) >= 40]
     with tempfile.TemporaryDirectory() as name:
-        os.environ["OSTRO_CACHE"], folder, rows = name, Path(name), []
+        os.environ["OSTRO_CACHE"] = name
+        folder = Path(name)
+        rows = []
         (folder / "items.txt").write_text("\n".join(lines))
 
         def measure(run: RunFolder, tokens: int, label: str, text: str | None, file: str | None = None) -> None:

@@ -67,7 +67,8 @@ def ostro(work: Workload, processes: int | None = None, compiled: bool = False) 
         chosen = []
         if processes:
             chosen = [f"train.micro_batch_size={work.batch_size // processes}", f"runtime.threads={CORES // processes}"]
-        outcome, run = run_ostro("train", folder, *chosen), RunFolder(f"{folder}/run")
+        outcome = run_ostro("train", folder, *chosen)
+        run = RunFolder(f"{folder}/run")
         speeds = [line["tokens_per_second"] for line in run.metrics]
         return Sample(median(speeds[1:]), next(iter(run.events))["processes"] * outcome.peak_mb)
 
@@ -98,7 +99,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--by-hand", action="store_true", help="also Ostro in settings other than its own choice")
     options = parser.parse_args()
-    work, peaks = WORKLOADS[options.workload], []
+    work = WORKLOADS[options.workload]
+    peaks = []
     running = contenders(work, options.peers)
     if not options.by_hand:
         running = {key: measure for key, measure in running.items() if key[0] != BY_HAND}
@@ -113,7 +115,9 @@ def main() -> None:
         fastest = {key[0]: key for key in sorted(speeds, key=speeds.__getitem__)}
         running = {key: running[key] for key in running if speeds[key] >= CLOSE * speeds[fastest[key[0]]]}
 
-    peak, ours, rows = median(peaks), samples[DEFAULT], list[list[Any]]()
+    peak = median(peaks)
+    ours = samples[DEFAULT]
+    rows = list[list[Any]]()
     flops = cost.sequence_cost(work.model, work.seq_len).flops / work.seq_len
     for key, found in samples.items():
         speed, memory = (median(column) for column in zip(*found))

@@ -105,7 +105,8 @@ def swap_two_pages(trainer: Trainer) -> None:
 
 
 def first_set(folder: Path) -> Iterator[Failure]:
-    draw, parent = random.Random(1), str(folder / "parent")
+    draw = random.Random(1)
+    parent = str(folder / "parent")
     api.train(RECIPE, {"run_dir": parent}, nproc=1)
     blobs = write_texts(folder / "blobs.jsonl", [base64.b64encode(draw.randbytes(300)).decode() for _ in range(200)])
     greek = ["".join(draw.choices("αβγδεζηθικλμνξοπρστυφχψω ", k=300)) for _ in range(200)]
@@ -142,7 +143,8 @@ def first_set(folder: Path) -> Iterator[Failure]:
 
 def second_set(folder: Path) -> Iterator[Failure]:
     """It forks from the runs that the first set leaves."""
-    draw, parent = random.Random(2), str(folder / "parent")
+    draw = random.Random(2)
+    parent = str(folder / "parent")
     fork = {"fork.from": parent, "train.steps": 240}
 
     yield Failure("a rate of 30 with no warm-up", "learning rate", 1, {"optim": {"lr": 30, "warmup_steps": 0}})
@@ -172,7 +174,8 @@ def second_set(folder: Path) -> Iterator[Failure]:
 
 def third_set(folder: Path) -> Iterator[Failure]:
     """It forks from the runs that the first set leaves."""
-    draw, parent = random.Random(3), str(folder / "parent")
+    draw = random.Random(3)
+    parent = str(folder / "parent")
     fork = {"fork.from": parent, "train.steps": 230}
 
     yield Failure("a rate of 3e4, for 3e-4", "learning rate", 1, {"optim.lr": 3e4})

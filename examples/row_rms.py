@@ -21,7 +21,8 @@ class RowRMS(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
-                state, beta = self.state[weight], group["beta"]
+                state = self.state[weight]
+                beta = group["beta"]
                 squares = weight.grad.square().mean(-1, keepdim=True)
                 state["count"] = state.get("count", 0) + 1
                 state["squares"] = beta * state.get("squares", 0) + (1 - beta) * squares

@@ -31,7 +31,8 @@ class RankFailure(RunError):
 
     def __init__(self, message: str, rank: int | None = None, cause: str = "crash") -> None:
         super().__init__(message)
-        self.rank, self.cause = rank, cause
+        self.rank = rank
+        self.cause = cause
 
 
 class Interrupted(KeyboardInterrupt):

@@ -121,7 +121,8 @@ def warnings_as_logs() -> Iterator[None]:
     def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
         logging.getLogger("py.warnings").warning("%s:%d: %s: %s", filename, lineno, category.__name__, message)
 
-    previous, warnings.showwarning = warnings.showwarning, cast(Any, show)
+    previous = warnings.showwarning
+    warnings.showwarning = cast(Any, show)
     try:
         yield
     finally:

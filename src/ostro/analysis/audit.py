@@ -44,7 +44,9 @@ def audit_stretches(
 
 class _Auditor:
     def __init__(self, run: RunFolder, trainer: Trainer, steps: int) -> None:
-        self.run, self.trainer, self.world = run, trainer, trainer.world
+        self.run = run
+        self.trainer = trainer
+        self.world = trainer.world
         self._lines = {line["step"]: line for line in run.metrics}
         self._saved = {each.step: each for each in run.checkpoints.all()}
         self._launch = describe_launch(trainer)
@@ -71,7 +73,8 @@ class _Auditor:
 
     def _begin(self, checkpoint: Checkpoint, lines: list[Record]) -> str | None:
         """Restore a stretch's first checkpoint, which must be what the record or the recipe says that it is."""
-        run, recipe = self.run, self.trainer.recipe
+        run = self.run
+        recipe = self.trainer.recipe
         if damage := checkpoint.damage(self.world):
             return damage
         expected = self._lines.get(checkpoint.step, {}).get("fingerprint")

@@ -24,7 +24,8 @@ def furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list[
         for name, statistics in seen.get(kind, {}).items():
             earlier = [rms for line in usual if (rms := _moment(line, kind, name, "rms")) and math.isfinite(rms)]
             if earlier and "moments" in statistics:
-                value, typical = _moment(seen, kind, name, "rms"), median(earlier)
+                value = _moment(seen, kind, name, "rms")
+                typical = median(earlier)
                 distance = abs(math.log(value / typical)) if 0 < value < math.inf else math.inf
                 found.append((distance, {"name": name, "kind": kind, "value": value, "usual": typical}))
     finite = [pair for pair in found if math.isfinite(pair[0])]  # what is not finite has been named already

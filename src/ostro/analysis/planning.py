@@ -185,7 +185,8 @@ def _times_due(cadence: int | list[tuple[int, int]], start: int, last: int) -> i
     count = 0
     for every, until in stages:
         stop = max(start, min(until, last))
-        count, start = count + (stop // every - start // every if every else 0), stop
+        count = count + (stop // every - start // every if every else 0)
+        start = stop
     return count
 
 

@@ -73,7 +73,10 @@ def replay_step(
 
 class _Replayer:
     def __init__(self, world: World, run: RunFolder, step: int, attempt: int | None, quick: bool) -> None:
-        self.world, self.run, self.step, self.quick = world, run, step, quick
+        self.world = world
+        self.run = run
+        self.step = step
+        self.quick = quick
         self.attempt, self.recorded = _recorded(run, step, attempt)
         self.trouble = self._trouble_in(self.recorded)
         own = Score(*(value_of(self.recorded[step], key) for key in Score._fields))

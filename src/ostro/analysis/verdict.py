@@ -68,7 +68,9 @@ class _Inquiry:
     """First: are the weights harmed, or is it only this batch? If they are, what must change for them not to be?"""
 
     def __init__(self, found: ReplayFindings, trouble: Trouble, experiments: Experiments | None) -> None:
-        self.found, self.trouble, self.experiments = found, trouble, experiments
+        self.found = found
+        self.trouble = trouble
+        self.experiments = experiments
         self.evidence = _observations(found, trouble)
         self.scores: list[dict[str, Any]] = []
         self._note(f"these weights, this batch (step {found.step})", found.recorded)

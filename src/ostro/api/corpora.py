@@ -121,7 +121,8 @@ class SeenBatch:
 def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
     """The text that a step of a run saw, or will see."""
     folder = RunFolder.existing(os.fspath(run))
-    first, last = folder.timeline.origin.step + 1, settled(folder.recipe.train.steps)
+    first = folder.timeline.origin.step + 1
+    last = settled(folder.recipe.train.steps)
     if not first <= step <= last:
         raise InputError(f"{run} has the steps {first} to {last}, and no step {step}.")
     with loading.loaded(plugins_for(folder, trust_code, ["reader"])):

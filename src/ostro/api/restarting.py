@@ -24,7 +24,8 @@ class LocalRestarts:
     """Ranks are known by their local rank, which chooses their GPU, and which stays as others are left out."""
 
     def __init__(self, run: RunFolder, processes: int, allowed: int) -> None:
-        self.run, self.allowed = run, allowed
+        self.run = run
+        self.allowed = allowed
         self._wanted = self._asked = processes
         self._blamed: list[int | None] = []
         self._dropped: set[int] = set()

@@ -25,7 +25,9 @@ Attend = Callable[[int, Callable[[], TrainResult]], bool]  # a point's index and
 
 class SideBySide:
     def __init__(self, points: list[GridPoint], sharing: Sharing, began: float) -> None:
-        self.points, self.sharing, self.began = points, sharing, began
+        self.points = points
+        self.sharing = sharing
+        self.began = began
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._workers: dict[int, list[subprocess.Popen[str]]] = {}  # by job
         self._current = threading.local()
@@ -85,7 +87,8 @@ class SideBySide:
 
         def name_it(record: logging.LogRecord) -> bool:
             if name := getattr(self._current, "name", None):
-                record.msg, record.args = f"[{name}] {record.getMessage()}", ()
+                record.msg = f"[{name}] {record.getMessage()}"
+                record.args = ()
                 if progress := getattr(record, "progress", None):
                     progress["task"] = f"[{name}] {progress['task']}"
             return True

@@ -101,7 +101,8 @@ class _Counter:
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
     ) -> tuple[Tensor, None]:
         """On tensors [B, H, T, head]."""
-        queries, keys = query.shape[2], key.shape[2]
+        queries = query.shape[2]
+        keys = key.shape[2]
         pairs = attended_pairs(queries, options.get("sliding_window")) if queries == keys else queries * keys
         self.other_flops += 2 * pairs * math.prod(query.shape[:2]) * (query.shape[3] + value.shape[3])
         return query.new_zeros(len(query), queries, query.shape[1], value.shape[3]), None

@@ -37,7 +37,8 @@ class _Lowered:
     """Autocast knows nothing of grouped matmuls, which run in the precision of their weights."""
 
     def __init__(self, experts: nn.Module, precision: torch.dtype) -> None:
-        self._experts, self._precision = experts, precision
+        self._experts = experts
+        self._precision = precision
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._experts, name)

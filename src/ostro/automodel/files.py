@@ -121,7 +121,8 @@ class FolderWeights:
         for key in sorted(self._stored, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, stock.base_model_prefix, state)
             if name not in state and key in state:
-                name, pattern = key, None
+                name = key
+                pattern = None
             if name in state:
                 origin = origins.setdefault(name, _Origin(name, by_pattern.get(pattern), {}))
                 if origin.keys and not (origin.converter and pattern):

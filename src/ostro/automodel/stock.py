@@ -87,7 +87,8 @@ def paths_in(stock: Stock) -> Paths:
     names = {module: name for name, module in stock.named_modules()}
     lists = [module for module in names if isinstance(module, nn.ModuleList) and len(module)]
     with explaining(f"{type(stock).__name__} does not name its embedding and its head"):
-        embedding, head = stock.get_input_embeddings(), stock.get_output_embeddings()
+        embedding = stock.get_input_embeddings()
+        head = stock.get_output_embeddings()
     if not lists or embedding not in names or not isinstance(getattr(embedding, "weight", None), nn.Parameter):
         raise refusal(type(stock).__name__, "it is not one token embedding and a list of layers")
     blocks = max(lists, key=lambda each: sum(parameter.numel() for parameter in each.parameters()))

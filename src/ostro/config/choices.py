@@ -38,7 +38,8 @@ def check_name(kind: str, choice: Choice, info: ValidationInfo) -> Choice:
     """A plug-in's name and options are checked once its code has been loaded."""
     if isinstance(choice, dict) and not isinstance(choice.get("name"), str):
         raise ValueError("should have a `name` beside its options")
-    name, options = name_of(choice), options_of(choice)
+    name = name_of(choice)
+    options = options_of(choice)
     if name in BUILT_IN[kind] and options:
         raise ValueError(f"gives options to {name}, which takes none")
     if name not in BUILT_IN[kind] and info.context == WITHOUT_PLUGINS:

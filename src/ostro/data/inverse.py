@@ -52,7 +52,8 @@ class InverseOrder:
         """An epoch at a time. A stretch's last token does not count as the first input of a sequence, unless it is
         all of the stretch."""
         for which, draws, firsts, ends in self.drawn(starts, stops):
-            low, high = np.maximum(starts[which], firsts), np.minimum(stops[which], ends)
+            low = np.maximum(starts[which], firsts)
+            high = np.minimum(stops[which], ends)
             first_targets = np.maximum(low, firsts + 1)
             holds = (first_targets < high) | ((low == starts[which]) & (high == stops[which]))
             kept = holds & (self.draws.start <= draws) & (draws < self.draws.stop)
@@ -142,7 +143,8 @@ class _Unpacking:
         which, places = ranges(np.searchsorted(item_stops, starts, "right"), np.searchsorted(item_starts, stops))
         items = by_place[places]
         group = np.searchsorted(packing.groups, items, "right") - 1
-        firsts, sizes = packing.groups[group], np.diff(packing.groups)[group]
+        firsts = packing.groups[group]
+        sizes = np.diff(packing.groups)[group]
         for epoch in _epochs_of(self.draws, packing.sequences):
             deal, shuffle = epoch_keys(self.seed, self.label, epoch)
             slots = firsts + unpermute_all(items - firsts, sizes, deal ^ packing.lengths[group])

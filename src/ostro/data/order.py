@@ -144,7 +144,8 @@ class Mixture:
         found = np.empty((len(positions), 2), np.int64)
         ends = [first for first, _ in self._phases[1:]] + [positions.stop]
         for (first, weights), end in zip(self._phases, ends):
-            start, stop = max(first, positions.start), min(end, positions.stop)
+            start = max(first, positions.start)
+            stop = min(end, positions.stop)
             if start < stop:
                 found[start - positions.start : stop - positions.start, 0] = _receivers(
                     range(start - first, stop - first), weights

@@ -120,12 +120,14 @@ def _next_items(available: list[int], left: dict[int, int], free: int) -> list[t
     longest = available[fitting - 1]
     if free > 2 * longest:
         return [(longest, min(left[longest], (free - 1) // longest - 1))]
-    best, filled = [(longest, 1)], longest
+    best = [(longest, 1)]
+    filled = longest
     top = bisect_right(available, free - available[0])
     for first in reversed(available[max(0, top - _MAX_TRIED_PAIRS) : top]):
         if filled == free:
             break
         second = available[bisect_right(available, free - first) - 1]
         if first + second > filled and (first != second or left[first] > 1):
-            best, filled = [(first, 1), (second, 1)], first + second
+            best = [(first, 1), (second, 1)]
+            filled = first + second
     return best

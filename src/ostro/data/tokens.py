@@ -56,7 +56,8 @@ class Column:
             values = self.array()  # bisect, because NumPy would copy a table that is not aligned
             first = bisect.bisect_left(values, low)
             last = bisect.bisect_left(values, high, first)
-            start, stop = max(first - 1, 0), min(last + 1, self.count)
+            start = max(first - 1, 0)
+            stop = min(last + 1, self.count)
             around = self.read(start, stop).tolist()
             if (bisect.bisect_left(around, low), bisect.bisect_left(around, high)) == (first - start, last - start):
                 return first, around[first - start : last - start]

@@ -77,7 +77,8 @@ class OstroLM(TemplateLM):
         return texts
 
     def _generate(self, seed: int, prompt: str, options: GenerationOptions) -> str:
-        scorer, tokenizer = self.scorer, self.scorer.tokenizer
+        scorer = self.scorer
+        tokenizer = self.scorer.tokenizer
         has_bos = tokenizer.named_bos is not None and prompt.startswith(tokenizer.named_bos)
         ids = self.tok_encode(prompt, not has_bos)[-options.prompt_room :] or [self.prefix_token_id]
         length = options.new_tokens if options.max_length is None else options.max_length - len(ids)

@@ -130,7 +130,8 @@ def _grouped(longest_first: list[Request], budget: int) -> Iterator[list[Request
 def _padded(group: list[Request]) -> Batch:
     """Padded on the right, where causal attention never looks."""
     shape = len(group), max(1, len(group[0].tokens) - 1)
-    inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+    inputs = np.zeros(shape, np.int64)
+    targets = np.full(shape, IGNORED, np.int64)
     for row, (tokens, scored) in enumerate(group):
         length = len(tokens) - 1
         inputs[row, :length] = tokens[:-1]

@@ -34,15 +34,20 @@ class Config:
             raise InputError(f"{self._origin} has no {key}.")
         value = self._values.get(key, default)
         if default is _REQUIRED:
-            fits, kind = type(value) in (int, float) and value > 0, "a number above 0"
+            fits = type(value) in (int, float) and value > 0
+            kind = "a number above 0"
         elif isinstance(default, bool):
-            fits, kind = isinstance(value, bool | None), "true or false"
+            fits = isinstance(value, bool | None)
+            kind = "true or false"
         elif isinstance(default, int) and default > 0:
-            fits, kind = value is None or (type(value) is int and value > 0), "a whole number above 0"
+            fits = value is None or (type(value) is int and value > 0)
+            kind = "a whole number above 0"
         elif isinstance(default, int | float):
-            fits, kind = value is None or type(value) in (int, float), "a number"
+            fits = value is None or type(value) in (int, float)
+            kind = "a number"
         else:
-            fits, kind = value is None or default is None or isinstance(value, type(default)), type(default).__name__
+            fits = value is None or default is None or isinstance(value, type(default))
+            kind = type(default).__name__
         if not fits:
             raise InputError(f"{self._origin} has {key} = {repr(value)[:80]}, where {kind} belongs.")
         return value

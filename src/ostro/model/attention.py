@@ -66,7 +66,8 @@ def contexts(
 
     Rotations are those of the `sequence`'s own tokens, and masks those of all.
     """
-    ropes, own = [config.rope_of(layer) for layer in range(config.layers)], sequence.own(positions)
+    ropes = [config.rope_of(layer) for layer in range(config.layers)]
+    own = sequence.own(positions)
     rotations = {rope: rotation_at(config, own, rope) if rope else None for rope in dict.fromkeys(ropes)}
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0
@@ -135,8 +136,10 @@ def _yarn_ramp(scaling: RopeScaling, base: float, size: int) -> tuple[float, flo
         for rotations in (scaling.beta_fast, scaling.beta_slow)
     )
     if scaling.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, size - 1)
     return float(first), last + 0.001 if first == last else last
 
 
@@ -153,7 +156,8 @@ class Attend(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.scale, self.cap = config.attention_scale, config.attention_cap
-        self.dropout, self.may_autocast = config.dropout_of("attention"), bool(config.plugin_parts)
+        self.dropout = config.dropout_of("attention")
+        self.may_autocast = bool(config.plugin_parts)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
         if not (self.may_autocast and torch.is_autocast_enabled(q.device.type)):

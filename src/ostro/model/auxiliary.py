@@ -72,7 +72,8 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gradient: float, *others: Tensor) -> Tensor:
-        ctx.gradient, ctx.others = gradient, [(other.shape, other.dtype, other.device) for other in others]
+        ctx.gradient = gradient
+        ctx.others = [(other.shape, other.dtype, other.device) for other in others]
         return x.clone()  # a view could not be changed in place by the next block
 
     @staticmethod
@@ -94,7 +95,8 @@ class Auxiliary:
 
     def begin_pass(self, scale: float, targets: int) -> None:
         """`scale` is that of one target's loss. A dummy micro-batch has no targets, and so adds nothing."""
-        self._scale, self._targets = scale, targets
+        self._scale = scale
+        self._targets = targets
 
     def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0) -> Tensor:
         """To a module's output. A plug-in's parameter that the pass did not use gets a zero gradient, without which
@@ -120,11 +122,13 @@ class Auxiliary:
             self._kept.append((name, summed, self._targets, mean.detach()))
 
     def take_loads(self) -> dict[int, Tensor]:
-        loads, self.loads = self.loads, {}
+        loads = self.loads
+        self.loads = {}
         return loads
 
     def take_rows(self, device: torch.device) -> list[Row | LoadRow]:
-        kept, self._kept = self._kept, []
+        kept = self._kept
+        self._kept = []
         if not kept:
             return []
         means = torch.stack([value.to(device) for *_, value in kept])
@@ -144,7 +148,8 @@ def merge_rows(rows: Iterable[Row | LoadRow], targets: int) -> dict[str, float]:
             by_name[row[0]].append(row)
     merged = {}
     for name, own in sorted(by_name.items()):
-        terms, weight = [row[3] for row in own], targets if own[0][1] else sum(row[2] for row in own)
+        terms = [row[3] for row in own]
+        weight = targets if own[0][1] else sum(row[2] for row in own)
         merged[name] = math.fsum(terms) / weight if all(map(math.isfinite, terms)) else math.nan
     for layer, parts in sorted(loads.items()):
         load = [sum(counts) for counts in zip(*parts)]

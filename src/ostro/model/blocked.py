@@ -28,7 +28,10 @@ class _Block:
     """Some queries of one row. Heads that share keys are stacked: [key heads, group x queries, ...]."""
 
     def __init__(self, row: int, queries: slice, first: Tensor, key_shape: torch.Size) -> None:
-        self.row, self.queries, self.first, self.key_heads = row, queries, first[row, queries], key_shape[2]
+        self.row = row
+        self.queries = queries
+        self.first = first[row, queries]
+        self.key_heads = key_shape[2]
         self.last = torch.arange(queries.start, queries.stop) + (key_shape[1] - first.shape[1])
 
     def of(self, x: Tensor) -> Tensor:
@@ -76,7 +79,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: float, cap: 
         total, mixed = torch.zeros_like(peak), torch.zeros_like(queries)
         for keys in block.tiles():
             scores = block.mask(_scores(queries, block.tile_of(k, keys), cap), keys)
-            earlier, peak = peak, torch.maximum(peak, scores.amax(2, keepdim=True))
+            earlier = peak
+            peak = torch.maximum(peak, scores.amax(2, keepdim=True))
             weights, fading = scores.sub_(peak).exp_(), (earlier - peak).exp_()
             total.mul_(fading).add_(weights.sum(2, keepdim=True))
             mixed.mul_(fading).add_(weights @ block.tile_of(v, keys))
@@ -98,8 +102,11 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_q, d_k, d_v = _backward_outputs(d_out, q, k, v)
     for block in _blocks(first, k):
-        queries, d_mixed, normaliser = block.of(q) * scale, block.of(d_out), block.of(normalisers)
-        expected, d_queries = (d_mixed * block.of(out)).sum(2, keepdim=True), torch.zeros_like(queries)
+        queries = block.of(q) * scale
+        d_mixed = block.of(d_out)
+        normaliser = block.of(normalisers)
+        expected = (d_mixed * block.of(out)).sum(2, keepdim=True)
+        d_queries = torch.zeros_like(queries)
         for keys in block.tiles():
             scores = _scores(queries, block.tile_of(k, keys), cap)
             d_scores = (d_mixed @ block.tile_of(v, keys).mT).sub_(expected)

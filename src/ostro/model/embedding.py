@@ -49,7 +49,9 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.ids, ctx.shape, ctx.workspace = ids, table.shape, workspace
+        ctx.ids = ids
+        ctx.shape = table.shape
+        ctx.workspace = workspace
         return F.embedding(ids, table), table.view_as(table)
 
     @staticmethod

@@ -55,7 +55,8 @@ def takes_grouped_matmuls(x: Tensor, hidden: int) -> bool:
 def grouped(x: Tensor, weights: Tensor, routes: Routes, matrices: Sequence[Tensor], activation: str) -> Tensor:
     # The kernel leaves the rows past the last expert's undefined, in both directions.
     is_here = (torch.arange(len(weights), device=x.device) < routes.ends[-1])[:, None]
-    rows, ends = dispatch(x, routes).where(is_here, 0), routes.ends.int()
+    rows = dispatch(x, routes).where(is_here, 0)
+    ends = routes.ends.int()
     hidden = _hidden([F.grouped_mm(rows, matrix.mT, offs=ends) for matrix in matrices[:-1]], activation)
     outputs = F.grouped_mm((hidden * weights.where(is_here, 0)).to(x.dtype), matrices[-1].mT, offs=ends)
     return combine(outputs.where(is_here, 0), routes)
@@ -73,7 +74,8 @@ def _padded(counts: list[int], tokens: Tensor, weights: Tensor) -> list[tuple[Te
     """
     lengths = [n + -n % max(MIN_PADDED, 2 ** (n.bit_length() - 4)) if n > MIN_PADDED else n for n in counts]
     starts, padded_starts = (np.cumsum([0, *each[:-1]]) for each in (counts, lengths))
-    within, limits = np.arange(sum(lengths)) - padded_starts.repeat(lengths), np.repeat(counts, lengths)
+    within = np.arange(sum(lengths)) - padded_starts.repeat(lengths)
+    limits = np.repeat(counts, lengths)
     pairs = torch.from_numpy(starts.repeat(lengths) + np.minimum(within, limits - 1)).to(tokens.device)
     is_real = torch.from_numpy(within < limits).to(tokens.device)[:, None]
     return list(zip(tokens[pairs].split(lengths), weights[pairs].where(is_real, 0).split(lengths)))
@@ -85,9 +87,11 @@ class _OneByOne(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, routes: Routes, activation: str, *matrices: Tensor) -> Tensor:
         ctx.counts = [stop - start for start, stop in pairwise([0, *routes.ends.tolist()])]
-        ctx.activation, ctx.inputs = activation, len(matrices) - 1
+        ctx.activation = activation
+        ctx.inputs = len(matrices) - 1
         ctx.padded = _padded(ctx.counts, routes.tokens, weights)
-        total, kept = torch.zeros_like(x, dtype=torch.float32), []
+        total = torch.zeros_like(x, dtype=torch.float32)
+        kept = []
         for count, (tokens, shares), *inputs, down in zip(ctx.counts, ctx.padded, *(each.mT for each in matrices)):
             if count:
                 rows = x.index_select(0, tokens)
@@ -101,8 +105,10 @@ class _OneByOne(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, *saved = ctx.saved_tensors
-        matrices, kept = saved[: ctx.inputs + 1], iter(saved[ctx.inputs + 1 :])
-        d_x, d_weights = torch.zeros_like(x, dtype=torch.float32), []
+        matrices = saved[: ctx.inputs + 1]
+        kept = iter(saved[ctx.inputs + 1 :])
+        d_x = torch.zeros_like(x, dtype=torch.float32)
+        d_weights = []
         d_matrices = [torch.empty_like(matrix) for matrix in matrices]
         experts = zip(ctx.counts, ctx.padded, zip(*matrices), zip(*d_matrices))
         for count, (tokens, shares), (*inputs, down), (*d_inputs, d_down) in experts:
@@ -114,7 +120,8 @@ class _OneByOne(torch.autograd.Function):
             projections = [each.detach().requires_grad_() for each in islice(kept, ctx.inputs)]
             with torch.enable_grad():
                 graph = _hidden(projections, ctx.activation)
-            hidden, d_weighted = graph.detach(), (d_outputs @ down).float()
+            hidden = graph.detach()
+            d_weighted = (d_outputs @ down).float()
             d_weights.append((d_weighted * hidden).sum(1, keepdim=True)[:count])
             d_projections = torch.autograd.grad(graph, projections, d_weighted.mul_(shares).to(x.dtype))
             torch.mm(d_outputs.T, (hidden * shares).to(x.dtype), out=d_down)

@@ -105,7 +105,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum of each token's experts."""
-        weights, chosen = gates.gather(-1, chosen).flatten(0, -2), chosen.flatten(0, -2) - self.held.start
+        weights = gates.gather(-1, chosen).flatten(0, -2)
+        chosen = chosen.flatten(0, -2) - self.held.start
         chosen = chosen.where((chosen >= 0) & (chosen < len(self.held)), len(self.held))
         device = x.device.type
         if not torch.is_autocast_enabled(device):

@@ -35,7 +35,8 @@ class Workspace:
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
 
     def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        size, held = math.prod(shape), self._buffers.get((name, dtype))
+        size = math.prod(shape)
+        held = self._buffers.get((name, dtype))
         if held is None or held.numel() < size:
             held = self._buffers[name, dtype] = torch.empty(size, dtype=dtype, device=device)
         return held[:size].view(shape)
@@ -124,8 +125,10 @@ def chunked_score(
     """The head runs only where there is a target."""
     if head := arithmetic().head:
         return head.score(x, weight, targets, cap, vocab)
-    chunks, scored = _Chunks(weight, precision, cap, Workspace(), vocab), targets != IGNORED
-    x, (wanted, held) = x[scored], vocab.find(targets[scored][:, None])
+    chunks = _Chunks(weight, precision, cap, Workspace(), vocab)
+    scored = targets != IGNORED
+    x = x[scored]
+    wanted, held = vocab.find(targets[scored][:, None])
     found = x.new_empty(len(x), 4)
     for rows in chunks.over(x):
         values = chunks.widened(chunks.raw_logits(x[rows].to(precision)))
@@ -148,8 +151,12 @@ class _Chunks:
     def __init__(
         self, weight: Tensor, precision: torch.dtype, cap: float | None, workspace: Workspace, vocab: VocabShard
     ) -> None:
-        self.vocabulary, self.cap, self.workspace, self.weight = len(weight), cap, workspace, weight
-        self.vocab, self.padded = vocab, -(-len(weight) // PAD_TO) * PAD_TO
+        self.vocabulary = len(weight)
+        self.cap = cap
+        self.workspace = workspace
+        self.weight = weight
+        self.vocab = vocab
+        self.padded = -(-len(weight) // PAD_TO) * PAD_TO
         if precision != weight.dtype:
             self.weight = workspace.take("head", (self.padded, weight.shape[1]), precision, weight.device)
             self.weight[: len(weight)] = weight
@@ -185,8 +192,11 @@ class _Chunks:
 
         Returns the log-normalisers, the targets' logits, and a factor that the gradient's rows still lack.
         """
-        values, (wanted, held) = self.widened(raw), self.vocab.find(targets)
-        chosen, peak, slope = values.gather(1, wanted).where(held, 0), values.amax(1, True), self._cap_slope(values)
+        values = self.widened(raw)
+        wanted, held = self.vocab.find(targets)
+        chosen = values.gather(1, wanted).where(held, 0)
+        peak = values.amax(1, True)
+        slope = self._cap_slope(values)
         d_logits = torch.softmax(values, 1, out=values)
         own = peak - d_logits.amax(1, True).log()  # from the one probability that cannot underflow
         normaliser, chosen = _over_shards(self.vocab, own, chosen)
@@ -219,7 +229,8 @@ class _Chunks:
         with torch.enable_grad():
             leaf = raw[:, : self.vocabulary].detach().requires_grad_()
             logits = _capped(leaf, self.cap)
-            normaliser, chosen = logits.logsumexp(1, keepdim=True), logits.detach().gather(1, wanted)
+            normaliser = logits.logsumexp(1, keepdim=True)
+            chosen = logits.detach().gather(1, wanted)
             losses, emitted = collecting(objective.function, logits, wanted[:, 0])
             is_sound = isinstance(losses, Tensor) and losses.shape == (len(raw),) and losses.requires_grad
             if any(each.is_loss for each in emitted):
@@ -247,7 +258,8 @@ class _Chunks:
 
     def backward(self, d_logits: Tensor, factor: Tensor | None, x: Tensor, d_weight: Tensor) -> Tensor:
         """Add the weight's gradient to `d_weight`, and return that of `x`."""
-        d_logits, x = d_logits[:, : len(self.weight)], x if factor is None else x * factor
+        d_logits = d_logits[:, : len(self.weight)]
+        x = x if factor is None else x * factor
         if x.dtype == torch.float32:
             d_weight.addmm_(d_logits.T, x)
         elif x.is_cuda:
@@ -275,7 +287,8 @@ def _differentiate(
     z_loss: float,
     vocab: VocabShard,
 ) -> tuple[Tensor, Tensor]:
-    columns, capped = torch.arange(raw.shape[1], device=raw.device), _capped(raw, cap)
+    columns = torch.arange(raw.shape[1], device=raw.device)
+    capped = _capped(raw, cap)
     values = capped.masked_fill(columns >= vocabulary, -math.inf)
     peak = values.amax(1, keepdim=True)  # spelt out like this, the compiler finds the peak and the sum in one pass
     normaliser, chosen = _over_shards(vocab, peak + (values - peak).exp().sum(1, keepdim=True).log(), chosen)
@@ -294,8 +307,11 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, chunks: _Chunks, objective: Objective
     ) -> tuple[Tensor, Tensor]:
-        targets, z_loss = targets[:, None], objective.z_loss
-        scored, (normalisers, chosen), d_x = targets != IGNORED, x.new_empty(2, len(x), 1), torch.empty_like(x)
+        targets = targets[:, None]
+        z_loss = objective.z_loss
+        scored = targets != IGNORED
+        normalisers, chosen = x.new_empty(2, len(x), 1)
+        d_x = torch.empty_like(x)
         d_weight = objective.workspace.take("head gradient", chunks.weight.shape, weight.dtype, x.device).zero_()
         differentiate: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = chunks.differentiate
         if objective.function:
@@ -303,7 +319,8 @@ class _Loss(torch.autograd.Function):
         elif objective.compiled:
             differentiate = chunks.differentiate_compiled
         for rows in chunks.over(x):
-            inputs, scale = x[rows].to(chunks.weight.dtype), scored[rows] * objective.scale
+            inputs = x[rows].to(chunks.weight.dtype)
+            scale = scored[rows] * objective.scale
             raw = chunks.raw_logits(inputs)
             normalisers[rows], chosen[rows], factor = differentiate(raw, targets[rows], scale, z_loss)
             d_x[rows] = chunks.backward(raw, factor, inputs, d_weight)

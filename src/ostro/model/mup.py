@@ -25,7 +25,8 @@ def folded(config: Architecture, weights: WeightSource) -> WeightSource:
     factors |= {"norm": last_norm_factor(config), "embedding.tokens": table_factor(config)}
 
     def read(name: str, rows: range) -> Tensor:
-        module, values = name.removesuffix(".weight").removesuffix(".bias"), weights(name, rows)
+        module = name.removesuffix(".weight").removesuffix(".bias")
+        values = weights(name, rows)
         if (factor := factors.get(module, 1)) == 1:
             return values
         if config.norm == "rms_offset" and module.endswith("norm"):  # whose gain is 1 + w

@@ -63,7 +63,8 @@ def declare(
     if role not in (None, "matrix", "table", "other") or split not in (None, "outputs", "inputs", "shared"):
         raise ValueError("a role is matrix, table or other, and a split is outputs, inputs or shared")
     path, _, leaf = name.rpartition(".")
-    owner, parameter = module.get_submodule(path), module.get_parameter(name)
+    owner = module.get_submodule(path)
+    parameter = module.get_parameter(name)
     given: dict[str, Any] = {"role": role, "decays": decays, "split": split, "stacked": stacked}
     changes = {key: each for key, each in given.items() if each is not None}
     if std is not None or value is not None:
@@ -99,14 +100,16 @@ def linear(inputs: int, outputs: int, *, bias: bool = False, std: float, split: 
 def specs_of(model: nn.Module) -> dict[str, ParameterSpec]:
     specs = {}
     for name, parameter in model.named_parameters():
-        declared, shape = declaration_of(model, name), tuple(parameter.shape)
+        declared = declaration_of(model, name)
+        shape = tuple(parameter.shape)
         role: Role = "matrix" if len(shape) == 2 and min(shape) > 1 and name.startswith("blocks.") else "other"
         if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding):
             role = "table"
         if declared.role == "matrix" and len(shape) != 2:
             raise InputError(f"{name} is declared a matrix, and has the shape {shape}.")
         decays = len(shape) > 1 if declared.decays is None else declared.decays
-        frozen, stacked = not parameter.requires_grad, declared.stacked or 1
+        frozen = not parameter.requires_grad
+        stacked = declared.stacked or 1
         if declared.stacked and (len(shape) != 2 or stacked < 1 or shape[0] % stacked):
             raise InputError(f"{name} is declared a stack of {stacked} matrices, and has the shape {shape}.")
         specs[name] = ParameterSpec(shape, declared.role or role, decays, declared.split, frozen, stacked)

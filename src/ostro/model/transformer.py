@@ -175,7 +175,8 @@ class Transformer(nn.Module):
 
     def __init__(self, config: Architecture, precision: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.config, self.precision = config, precision
+        self.config = config
+        self.precision = precision
         self.flex_attention = False  # in training, whose shapes are fixed; whoever compiles the model may turn it on
         self.embedding = Embedding(config)
         self.blocks = nn.ModuleList(make_block(config, layer) for layer in range(config.layers))
@@ -186,7 +187,8 @@ class Transformer(nn.Module):
         if not tied:
             declare(self, "head", std=config.init_std, role="table", split="outputs")
         self.logit_divisor = config.logit_divisor * config.width_ratio
-        self.auxiliary, self.logs_values = Auxiliary(), bool(config.plugin_parts or config.experts)
+        self.auxiliary = Auxiliary()
+        self.logs_values = bool(config.plugin_parts or config.experts)
         self.step: int | None = None  # for a plug-in's code to read
         self.block_precision = torch.float32 if config.plugin_parts else precision  # of their weights
 

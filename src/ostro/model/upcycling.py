@@ -11,7 +11,8 @@ def upcycled(weights: WeightSource, old: Architecture, new: Architecture, seed: 
     """The weights of `new` from those of `old`. Routers are drawn afresh, and shared experts start silent."""
     if not new.experts:
         return weights
-    stored, fresh = state_of(skeleton(old)), initial_weights(new, seed)
+    stored = state_of(skeleton(old))
+    fresh = initial_weights(new, seed)
 
     def read(name: str, rows: range) -> Tensor:
         if name in stored:

@@ -62,11 +62,13 @@ def initial_weights(config: Architecture, seed: int) -> WeightSource:
     if other := implementation_of(config):
         return other.initial_weights(config, seed)
     model = skeleton(config)
-    constructors, buffers = constructors_in(model), dict(model.named_buffers())
+    constructors = constructors_in(model)
+    buffers = dict(model.named_buffers())
 
     @lru_cache(maxsize=1)
     def constructed(owner: str) -> dict[str, Tensor]:
-        module, own = construct_seeded(constructors[owner], derive_seed(seed, "module", owner)), {}
+        module = construct_seeded(constructors[owner], derive_seed(seed, "module", owner))
+        own = {}
         for name, tensor in state_of(module).items():
             as_declared = declaration_of(module, name).filled_with
             if as_declared is None or not torch.equal(as_declared, tensor):
@@ -79,7 +81,8 @@ def initial_weights(config: Architecture, seed: int) -> WeightSource:
             return constructed(owner)[name][rows.start : rows.stop]
         if name in buffers:  # a built-in module's, which starts at zero
             return torch.zeros(len(rows), *buffers[name].shape[1:], dtype=buffers[name].dtype)
-        declared, row_shape = declaration_of(model, name), model.get_parameter(name).shape[1:]
+        declared = declaration_of(model, name)
+        row_shape = model.get_parameter(name).shape[1:]
         if declared.std is None:
             return torch.full((len(rows), *row_shape), declared.value or 0.0)
         return _normal(seed, name, rows, math.prod(row_shape), declared.std).view(len(rows), *row_shape)
@@ -91,7 +94,8 @@ def _normal(seed: int, name: str, rows: range, width: int, std: float) -> Tensor
     values = np.empty((len(rows), width), np.float32)
     for first in range(rows.start - rows.start % ROWS_PER_DRAW, rows.stop, ROWS_PER_DRAW):
         generator = np.random.Generator(np.random.Philox(key=derive_seed(seed, name, first)))
-        start, stop = max(first, rows.start), min(first + ROWS_PER_DRAW, rows.stop)
+        start = max(first, rows.start)
+        stop = min(first + ROWS_PER_DRAW, rows.stop)
         # Drawn in float64 and then rounded, which hides the last-bit differences between C libraries.
         block = generator.standard_normal((stop - first, width))
         values[start - rows.start : stop - rows.start] = block[start - first :] * std

@@ -50,7 +50,8 @@ class AdamW(Optimizer):
         kernel = partial(fused_adamw_, beta1=beta1, beta2=beta2, eps=self.optim.eps, amsgrad=False, maximize=False)
         all_gradients = [shard.gradient for shard, _ in self.parameters]
         for group in self._groups:
-            gradients, state = group.stack.parts(all_gradients), group.state
+            gradients = group.stack.parts(all_gradients)
+            state = group.state
             if group.ragged:
                 gradients, *state = ([_in_whole_vectors(tensors)] for tensors in (gradients, *state))
             weights, first, second = state

@@ -11,7 +11,8 @@ from ostro.parallel.layout import Layout
 
 
 def build_optimizer(recipe: Recipe, layout: Layout) -> Optimizer:
-    optim, settings = recipe.optim, settings_of(layout.specs, recipe.optim)
+    optim = recipe.optim
+    settings = settings_of(layout.specs, recipe.optim)
     if recipe.model.base_width:
         settings = {
             name: for_width(each, layout.specs[name], recipe.model, optim.name) for name, each in settings.items()

@@ -25,7 +25,9 @@ class ForeignOptimizer(Optimizer):
 
     def __init__(self, parameters: list[Parameter], optim: OptimSection, world: World, seed: int) -> None:
         super().__init__(parameters)
-        self.optim, self.seed, self._device = optim, seed, parameters[0].shard.weight.device
+        self.optim = optim
+        self.seed = seed
+        self._device = parameters[0].shard.weight.device
         together = couples_parameters(optim, {len(shard.shape) for shard, _ in parameters})
         self._wholes = WholeParameters([shard for shard, _ in parameters], world, on_one_rank=together)
         owned = self._wholes.owned

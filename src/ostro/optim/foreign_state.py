@@ -19,7 +19,9 @@ _TORCHS_OWN = ("defaults", "state", "param_groups")
 
 def state_as_bytes(instance: Instance) -> Tensor:
     """Its `state_dict`, and whatever of the same kinds it keeps in attributes, which that leaves out."""
-    optimizer, encoder, attributes = instance.optimizer, _Encoder(list(instance.parameters)), []
+    optimizer = instance.optimizer
+    encoder = _Encoder(list(instance.parameters))
+    attributes = []
     for key, value in vars(optimizer).items():
         if key not in _TORCHS_OWN and not key.endswith("_hooks"):
             with suppress(InputError):  # such as a wrapped optimizer; the trial tells if it was needed
@@ -30,7 +32,8 @@ def state_as_bytes(instance: Instance) -> Tensor:
 
 def load_state(instance: Instance, stored: Tensor, device: torch.device) -> None:
     """A setting with which this instance was made, unlike the saved one, is a fork's, and stays."""
-    optimizer, tensors = instance.optimizer, load(stored.numpy().tobytes())
+    optimizer = instance.optimizer
+    tensors = load(stored.numpy().tobytes())
     decode = _Decoder(list(instance.parameters), tensors, device).decode
     tree, attributes, first_settings = json.loads(tensors["tree"].numpy().tobytes())
     state_dict, first_settings = decode(tree), decode(first_settings)
@@ -58,7 +61,8 @@ class _Encoder:
     """To JSON values, with the tensors apart. A parameter is only referred to."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.places, self.tensors = {id(each): place for place, each in enumerate(parameters)}, dict[str, Tensor]()
+        self.places = {id(each): place for place, each in enumerate(parameters)}
+        self.tensors = dict[str, Tensor]()
 
     def encode(self, value: Any) -> Any:
         if id(value) in self.places:
@@ -89,7 +93,9 @@ class _Encoder:
 
 class _Decoder:
     def __init__(self, parameters: Sequence[Tensor], tensors: dict[str, Tensor], device: torch.device) -> None:
-        self.parameters, self.tensors, self.device = parameters, tensors, device
+        self.parameters = parameters
+        self.tensors = tensors
+        self.device = device
 
     def decode(self, tree: Any) -> Any:
         if not isinstance(tree, dict):

@@ -53,7 +53,8 @@ def check_optimizer(optim: OptimSection, dimensions: set[int]) -> None:
 def _trained(
     optim: OptimSection, dimensions: set[int], together: bool, resume_at: int | None = None, decay: float = 1
 ) -> Tensor:
-    draw, settings = torch.Generator().manual_seed(0), Settings(optim.weight_decay)
+    draw = torch.Generator().manual_seed(0)
+    settings = Settings(optim.weight_decay)
     shapes = [(rows, *(4, 3, 2, 2, 2, 2, 2)[: each - 1]) for each in sorted(dimensions) for rows in (6, 3)]
     weights = [nn.Parameter(torch.randn(shape, generator=draw)) for shape in shapes]
     slopes = [10.0 ** (1 - index % 4) * torch.randn(shape, generator=draw) for index, shape in enumerate(shapes)]
@@ -66,7 +67,8 @@ def _trained(
     running = instances()
     for step in range(STEPS):
         if step == resume_at:
-            stored, running = list(map(state_as_bytes, running)), instances()
+            stored = list(map(state_as_bytes, running))
+            running = instances()
             for instance, state in zip(running, stored):
                 load_state(instance, state, torch.device("cpu"))
         for weight, slope in zip(weights, slopes):

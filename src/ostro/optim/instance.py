@@ -24,7 +24,8 @@ class Instance:
     """It is made from a plain list of parameters. The groups that it forms are then divided by their settings."""
 
     def __init__(self, optim: OptimSection, parameters: dict[nn.Parameter, Settings]) -> None:
-        self.parameters, given = parameters, {"lr": optim.lr}
+        self.parameters = parameters
+        given = {"lr": optim.lr}
         if takes_weight_decay(optim):
             given["weight_decay"] = max(settings.weight_decay for settings in parameters.values())
         self.optimizer = bound("optimizer", optim.optimizer, "optim.options")(list(parameters), **given)
@@ -33,7 +34,8 @@ class Instance:
         for group in self.optimizer.param_groups if arithmetic().is_portable else ():
             if group.get("foreach", False) is None:  # torch would choose by the device, between different formulas
                 group["foreach"] = False
-        groups, self._lr_factors = list[dict[str, Any]](), list[float]()
+        groups = list[dict[str, Any]]()
+        self._lr_factors = list[float]()
         for group in self.optimizer.param_groups:
             own_factor = float(group.get("lr", optim.lr)) / optim.lr if optim.lr else 1.0
             kinds = [(parameters[each].lr_factor, parameters[each].weight_decay) for each in group["params"]]

@@ -14,7 +14,8 @@ from ostro.optim.whole_parameters import WholeParameters
 from ostro.runtime.world import World
 
 # A quintic that is steep at zero. It leaves singular values between about 0.7 and 1.2, which is as good as 1.
-NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

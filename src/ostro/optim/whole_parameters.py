@@ -40,7 +40,8 @@ class WholeParameters:
     """Parameters are known by their places in the list of shards."""
 
     def __init__(self, shards: list[Shard], world: World, on_one_rank: bool = False) -> None:
-        self.world, self._wholes = world, list[_Whole]()
+        self.world = world
+        self._wholes = list[_Whole]()
         load = [0] * world.size
         for shard, places in zip(shards, zip(*world.gather(list(map(_place_of, shards))))):
             holders = {rank: _Place(*place) for rank, place in enumerate(places) if place}
@@ -93,20 +94,23 @@ class WholeParameters:
         group: _Group = {}
         sizes = [0] * self.world.size
         for index, whole in enumerate(self._wholes):
-            group[index], shape = whole, whole.shard.shape
+            group[index] = whole
+            shape = whole.shard.shape
             sizes[whole.owner] += math.prod(shape)
             for rank, (top, bottom, left, right) in whole.holders.items():
                 sizes[rank] += (bottom - top) * (right - (left or 0) if right else math.prod(shape[1:]))
             if max(sizes) >= ELEMENTS_AT_ONCE or index == len(self._wholes) - 1:
                 yield group
-                group, sizes = {}, [0] * self.world.size
+                group = {}
+                sizes = [0] * self.world.size
 
     def _exchange(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> None:
         """Send tensors to ranks, and fill others from ranks. Between two ranks the order is kept."""
         (sent, sent_sizes), (filled, filled_sizes) = self._by_rank(outgoing), self._by_rank(incoming)
         if self.world.size > 1:
             nothing = self._wholes[0].shard.weight.new_empty(0)
-            flat, received = torch.cat([nothing, *(t.flatten() for t in sent)]), nothing.new_empty(sum(filled_sizes))
+            flat = torch.cat([nothing, *(t.flatten() for t in sent)])
+            received = nothing.new_empty(sum(filled_sizes))
             dist.all_to_all_single(received, flat, filled_sizes, sent_sizes)
             sent = list(received.split([tensor.numel() for tensor in filled]))
         for tensor, values in zip(filled, sent):

@@ -105,7 +105,9 @@ def parallelize(
         layout = _with_experts(model, world, device, settings, compiled, None, buffers)
     else:
         layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs, buffers)
-    layout.specs, layout.buffers, layout.modules = specs, buffers, modules
+    layout.specs = specs
+    layout.buffers = buffers
+    layout.modules = modules
     return layout
 
 

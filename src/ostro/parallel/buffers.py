@@ -17,7 +17,8 @@ class Buffers:
     """Every rank has all of them, on its device."""
 
     def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
-        self.world, self.device = world, device
+        self.world = world
+        self.device = device
         self.tensors = dict(model.named_buffers())
         self.on_host: dict[str, Tensor] = {}
         self.checksum = 0

@@ -53,7 +53,9 @@ class Layout(ABC):
     modules: list[str]
 
     def __init__(self, model: Transformer, world: World, device: torch.device) -> None:
-        self.model, self.world, self.device = model, world, device
+        self.model = model
+        self.world = world
+        self.device = device
         self.data = world  # the ranks that share out the micro-batches
 
     def run(self, micro_batches: int, forward: Forward, watched: bool = False, loss_scale: float = 1.0) -> None:

@@ -30,7 +30,8 @@ class ModelParallel(Layout):
         self.data = model.mesh.data
         self._inner = inner
         self._mesh = model.mesh
-        self._tensor_rank, self._ways = model.mesh.tensor.get_local_rank(), model.mesh.tensor.size()
+        self._tensor_rank = model.mesh.tensor.get_local_rank()
+        self._ways = model.mesh.tensor.size()
         self._pipeline = Pipeline(model, self.device, micro_batch) if model.mesh.pipeline.size() > 1 else None
         held = {shard.name: shard for shard in inner.shards}
         nothing = inner.shards[0].weight.new_empty(0)

@@ -45,7 +45,8 @@ class ModelStage(Transformer):
         """Takes over the model's modules."""
         nn.Module.__init__(self)
         vars(self).update(vars(model))
-        self.mesh, self.vocab = mesh, WHOLE
+        self.mesh = mesh
+        self.vocab = WHOLE
         self.split_outputs: set[str] = set()
         if mesh.tensor.size() > 1:
             self.embedding = SplitEmbedding(self.config)

@@ -20,7 +20,8 @@ class ParameterSums:
     """Each rank goes over the rows that it counts, in stacks."""
 
     def __init__(self, shards: list[Shard], world: World) -> None:
-        self.shards, self.world = shards, world
+        self.shards = shards
+        self.world = world
         self._device = shards[0].weight.device
         self._stacks = stacks_of([shard.weight for shard in shards], [shard.counted_places for shard in shards])
         self._heights = [stack.rows for stack in self._stacks]

@@ -13,7 +13,8 @@ from ostro.parallel.division import share
 
 def split_across_heads_and_experts(model: nn.Module, mesh: DeviceMesh) -> None:
     """A norm sees every rank's heads, and gives back its own. A rank runs its own experts on every token."""
-    ways, rank = mesh.size(), mesh.get_local_rank()
+    ways = mesh.size()
+    rank = mesh.get_local_rank()
 
     def for_a_part(spread: DTensor) -> Tensor:
         return spread.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])

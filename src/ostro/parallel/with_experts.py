@@ -15,7 +15,9 @@ class WithExperts(Layout):
     def __init__(self, inner: Layout, divided: list["DividedExperts"], buffers: Buffers, names: list[str]) -> None:
         """`names` are all the parameters, in the model's order."""
         super().__init__(inner.model, inner.world, inner.device)
-        self._inner, self._divided, self.buffers = inner, divided, buffers
+        self._inner = inner
+        self._divided = divided
+        self.buffers = buffers
         shards = {shard.name: shard for part in (inner.shards, *(each.shards for each in divided)) for shard in part}
         self.shards = [shards[name] for name in names]
 

@@ -34,7 +34,8 @@ class NonFiniteTracer:
             yield
 
     def next_micro_batch(self) -> None:
-        self._calls, self._given_bad = 0, set()
+        self._calls = 0
+        self._given_bad = set()
 
     def first(self, world: World) -> tuple[str, str] | None:
         """The module and the direction, over all ranks."""

@@ -139,7 +139,8 @@ _LOW_PRECISIONS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch
 
 
 def _finish_range(merged: Merged) -> dict[str, Any]:
-    peak, record = float(merged["peak"]), {"non_finite": merged["non_finite"]}
+    peak = float(merged["peak"])
+    record = {"non_finite": merged["non_finite"]}
     for name, limits in _LOW_PRECISIONS.items():
         record[f"{name}_headroom"] = np.array(math.log2(limits.max) - math.log2(peak) if peak else math.inf)
         record[f"{name}_underflow"] = merged[f"{name}_small"] / merged["count"]

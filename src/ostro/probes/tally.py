@@ -64,5 +64,6 @@ def _merge(into: dict[Key, Cells], key: Key, cells: Cells, maximum: Any) -> None
     for label, (how, total, weight) in cells.items():
         if label in held:
             _, earlier, earlier_weight = held[label]
-            total, weight = (maximum(earlier, total) if how == "max" else earlier + total, earlier_weight + weight)
+            total = maximum(earlier, total) if how == "max" else earlier + total
+            weight = earlier_weight + weight
         held[label] = how, total, weight

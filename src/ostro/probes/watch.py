@@ -32,8 +32,12 @@ class Probes:
     def __init__(self, model: Transformer, settings: ProbesSection, world: World, layout: Layout | None = None) -> None:
         for plugin in settings.plugins:
             _load_plugin(plugin, layout.device if layout else None)
-        self.settings, self.world, self._tally = settings, world, Tally()
-        self._layout, self._modules, self._sequence = layout, working_modules(model), model.sequence
+        self.settings = settings
+        self.world = world
+        self._tally = Tally()
+        self._layout = layout
+        self._modules = working_modules(model)
+        self._sequence = model.sequence
         modules = layout.modules if layout else list(self._modules)  # this rank may have only some of them
         parameters = layout.specs if layout else dict(model.named_parameters())
         self._activations = _select("activations", settings.activations, modules)
@@ -78,7 +82,8 @@ class Probes:
 
     def _expect(self, batch: Batch) -> None:
         real = self._sequence.own(torch.from_numpy(batch.real))
-        self._seen, self._shape = set(), real.shape
+        self._seen = set()
+        self._shape = real.shape
         self._real = None if real.all() else real.flatten()
 
     def _on_output(self, name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -114,7 +119,8 @@ def _load_plugin(path: str, device: torch.device | None) -> None:
     """Its statistics are tried out at once, rather than hundreds of steps into the run."""
     if not Path(path).is_file():
         raise InputError(f"probes.plugins names {path}, which is not a file.")
-    known, tally = dict(STATISTICS), Tally()
+    known = dict(STATISTICS)
+    tally = Tally()
     try:
         with refusing_patches(path):
             runpy.run_path(path)

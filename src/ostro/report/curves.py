@@ -28,7 +28,8 @@ def thinned(values: Floats) -> NDArray[np.intp]:
         return np.arange(len(values))
     size = -(-len(values) // BUCKETS)
     rows = np.pad(values, (0, -len(values) % size), mode="edge").reshape(-1, size)
-    lowest, highest = np.nan_to_num(rows, nan=np.inf).argmin(1), np.nan_to_num(rows, nan=-np.inf).argmax(1)
+    lowest = np.nan_to_num(rows, nan=np.inf).argmin(1)
+    highest = np.nan_to_num(rows, nan=-np.inf).argmax(1)
     picks = np.stack([lowest, highest, np.isnan(rows).argmax(1)]) + np.arange(len(rows)) * size
     return np.unique(np.append(picks, [0, len(values) - 1]).clip(max=len(values) - 1))
 

@@ -21,7 +21,8 @@ def expert_maps(metrics: Iterable[Record], probes: Iterable[Record]) -> list[dic
 
 
 def _last_loads(probes: Iterable[Record]) -> list[dict[str, Any]]:
-    step, loads = 0, dict[int, list[int]]()
+    step = 0
+    loads = dict[int, list[int]]()
     for line in probes:
         found = {
             int(match[1]): statistics["expert_load"]["tokens"]
@@ -29,7 +30,8 @@ def _last_loads(probes: Iterable[Record]) -> list[dict[str, Any]]:
             if "expert_load" in statistics and (match := re.fullmatch(r"blocks\.(\d+)\.mlp\.router", name))
         }
         if found:
-            step, loads = line["step"], dict(sorted(found.items()))
+            step = line["step"]
+            loads = dict(sorted(found.items()))
     if not loads:
         return []
     values = [[round(count * len(load) / max(1, sum(load)), 3) for count in load] for load in loads.values()]

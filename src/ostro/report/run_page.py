@@ -158,11 +158,14 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
         words = f"At {place}; the last step was written {clock(quiet)} before this page."
         words += "" if quiet < 600 else " The run may have been killed."
     elif last["event"] == "failure":
-        mood, words = "Failed", f"Failed at {place}. {last['error']}"
+        mood = "Failed"
+        words = f"Failed at {place}. {last['error']}"
     elif last["event"] == "finish":
-        mood, words = "Finished", f"Finished all {step:,} steps."
+        mood = "Finished"
+        words = f"Finished all {step:,} steps."
     else:
-        mood, words = "Stopped", f"Saved and stopped at {place} ({last.get('reason', 'not begun')}). It can be resumed."
+        mood = "Stopped"
+        words = f"Saved and stopped at {place} ({last.get('reason', 'not begun')}). It can be resumed."
     skips = len({event["step"] for event in events if event["event"] == "skip"})
     lost = [event["flops_lost"] for event in events if event["event"] == "rollback"]
     overflows = len({event["step"] for event in events if event["event"] == "loss scale" and event["skipped"]})

@@ -107,7 +107,8 @@ class RunFolder:
         except run_json.Unreadable:  # which has been said, and the weights are to stay usable
             return load_tokenizer(folder)
         if "tokenizer_files" in metadata:
-            then, now = metadata["tokenizer_files"], self.tokenizer_files()
+            then = metadata["tokenizer_files"]
+            now = self.tokenizer_files()
             if changed := sorted(name for name in then | now if then.get(name) != now.get(name)):
                 raise _edited_tokenizer(folder / changed[0])
             return load_tokenizer(folder)

@@ -58,7 +58,8 @@ class Saver:
         self._thread.start()
 
     def check(self) -> None:
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         if failure is not None:
             raise failure
 

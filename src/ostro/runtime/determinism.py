@@ -98,7 +98,8 @@ def _flushes_denormals() -> bool:
 
 @contextmanager
 def _deterministic_algorithms(wanted: bool) -> Iterator[None]:
-    was, warned = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    was = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
     if not (wanted or was):  # setting it imports the compiler
         yield
         return

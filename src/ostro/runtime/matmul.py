@@ -16,7 +16,8 @@ from ostro.runtime import machine
 @contextmanager
 def _allowing(precision: str) -> Iterator[None]:
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    previous, settings.fp32_precision = settings.fp32_precision, precision
+    previous = settings.fp32_precision
+    settings.fp32_precision = precision
     try:
         yield
     finally:

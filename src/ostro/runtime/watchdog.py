@@ -29,7 +29,9 @@ class Watchdog:
     """Reads the ranks' heartbeats. It compares counts and not clocks, which differ among machines."""
 
     def __init__(self, run_dir: Path, minutes: float | str, leniency: float = 1) -> None:
-        self.run_dir, self.minutes, self.leniency = run_dir, minutes, leniency
+        self.run_dir = run_dir
+        self.minutes = minutes
+        self.leniency = leniency
         self.signalled = False
         self._quiet = 0.0  # seconds since any rank made progress
         self._beats: dict[int, Beat] = {}

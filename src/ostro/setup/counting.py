@@ -77,7 +77,8 @@ class _CountedAttention(TorchFunctionMode):
         is_causal: bool = False,
         **_: object,
     ) -> Tensor:
-        queries, keys = query.shape[-2], key.shape[-2]
+        queries = query.shape[-2]
+        keys = key.shape[-2]
         pairs = attended_pairs(queries, None) if is_causal and queries == keys else queries * keys
         if isinstance(attn_mask, Tensor):  # which the meta device cannot count
             allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -1e4

@@ -25,7 +25,8 @@ Identity = list[dict[str, Any]]  # as `Corpus.identity` gives it
 
 def data_changes(corpus: Corpus, parent: RunFolder) -> Iterator[str]:
     """What a comparison of the recipes does not show. Files go by their last names, since model cards have these."""
-    old, new = parent.metadata["data"], corpus.identity()
+    old = parent.metadata["data"]
+    new = corpus.identity()
     if _digests(old) == _digests(new):
         return
     before, after = _files(old), _files(new)

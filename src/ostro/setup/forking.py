@@ -21,7 +21,8 @@ NO_PARENT: dict[str, Any] = {"lineage": [], "inherited_rollbacks": [], "draw_off
 def named_point(recipe: Recipe) -> tuple[Path, int | None]:
     """The parent and the step, whether `fork.from` is a run or one of its checkpoints."""
     assert recipe.fork is not None
-    path, step = Path(recipe.fork.parent), recipe.fork.step
+    path = Path(recipe.fork.parent)
+    step = recipe.fork.step
     if path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdigit():
         named = Checkpoint(path).step
         if step not in (None, named):

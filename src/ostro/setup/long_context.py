@@ -63,10 +63,12 @@ def _original_context(recipe: Recipe, earlier: Recipe | None) -> int:
         return kept.original_context
     if recipe.fork:
         parent = RunFolder.existing(named_point(recipe)[0])
-        model, length = parent.recipe.model.architecture, _length_of(parent)
+        model = parent.recipe.model.architecture
+        length = _length_of(parent)
     else:
         source = open_model(recipe.model.start_from or "")
-        model, length = source.architecture, trained_length(source)
+        model = source.architecture
+        length = trained_length(source)
     _refuse_other_positions(model)
     return model.rope_scaling.original_context if model.rope_scaling else length
 
@@ -83,7 +85,8 @@ def _refuse_other_positions(model: Architecture) -> None:
 
 def note_new_positions(recipe: Recipe, parent: RunFolder) -> None:
     """For a fork whose sequences are longer than any that its rotary positions were made for."""
-    model, before = recipe.model, parent.recipe.model
+    model = recipe.model
+    before = parent.recipe.model
     if not model.is_built_in or model.positions != "rope":  # a transformers model has its positions in its own config
         return
     length = recipe.data.seq_len

@@ -187,7 +187,8 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
     if start:
         pinned = earlier.model.start_from if earlier else None
         if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
-            start, base = pinned, earlier.model.architecture
+            start = pinned
+            base = earlier.model.architecture
         else:
             source = open_model(start, implementation=section.implementation)
             start, base = source.name, source.architecture
@@ -348,7 +349,8 @@ def _warmup_start(recipe: Recipe, origin: Ledger) -> int:
 
 def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
     """The largest that fits a budget and still leaves micro-batches for a few processes to share."""
-    model, length = recipe.model, recipe.data.seq_len
+    model = recipe.model
+    length = recipe.data.seq_len
     if hardware.device == "cuda":
         # Rounded, so that cards of one kind agree whatever their drivers reserve.
         budget = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE

@@ -28,7 +28,8 @@ def check_memory(recipe: Recipe, world: World) -> None:
     if recipe.runtime.device != "cpu":
         return
     shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard
-    each, there = memory_per_rank(recipe, world.size, shard), machine.memory("cpu")
+    each = memory_per_rank(recipe, world.size, shard)
+    there = machine.memory("cpu")
     state, total = world.local_size * (each.weights + each.gradients + each.optimizer), world.local_size * each.total
     if state > there:
         raise InputError(
@@ -40,7 +41,9 @@ def check_memory(recipe: Recipe, world: World) -> None:
 
 
 def announce_start(run: RunFolder, trainer: Trainer) -> None:
-    recipe, step, launch = run.recipe, trainer.state.step, describe_launch(trainer)
+    recipe = run.recipe
+    step = trainer.state.step
+    launch = describe_launch(trainer)
     fingerprint = trainer.fingerprint()
     peak = peak_of(launch["hardware"], trainer.device, trainer.model.precision)  # on all ranks at once, as they train
     if not trainer.world.is_main:
@@ -71,15 +74,18 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
 
 def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool) -> TrainResult:
     """A launch that had nothing to do leaves no event, unless the one before it died too soon to."""
-    step, finished = trainer.state.step, reason == "finished"
-    ledger, fingerprint = trainer.batches.timeline.after(step), trainer.fingerprint()
+    step = trainer.state.step
+    finished = reason == "finished"
+    ledger = trainer.batches.timeline.after(step)
+    fingerprint = trainer.fingerprint()
     last, results = None, []
     if trainer.world.is_main:
         if run.status() in ("start", "failure"):
             run.record_event("finish" if finished else "stop", step, reason=reason)
         elif finished:
             log.info("This run had finished already. To train anew, choose another run_dir.")
-        last, results = run.metrics.last(), list(run.evals)
+        last = run.metrics.last()
+        results = list(run.evals)
     return TrainResult(
         run_dir=str(run.path),
         step=step,

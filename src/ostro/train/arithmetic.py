@@ -47,7 +47,8 @@ def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
         optimizer.update(1, lr=0.01, gradient_factor=1e-8)  # or it would be only a sign
         sums = ParameterSums(layout.shards, World())
         results += [sums.gradient_norms().tolist(), sums.fingerprint()]
-    found, version = hashlib.sha256(repr(results).encode()).hexdigest()[:16], arithmetic().version
+    found = hashlib.sha256(repr(results).encode()).hexdigest()[:16]
+    version = arithmetic().version
     if version is not None and found != PORTABLE[version]:
         raise RunError(
             f"The portable arithmetic gave {found} for a fixed computation on {device}, and must give "

@@ -30,7 +30,9 @@ log = logging.getLogger("ostro")
 
 class CheckpointManager:
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
-        self.run, self.trainer, self.world = run, trainer, trainer.world
+        self.run = run
+        self.trainer = trainer
+        self.world = trainer.world
         self._saver = Saver(run.checkpoints, self.world, self._prune)
         self._saved_at = time.monotonic()
 
@@ -54,7 +56,8 @@ class CheckpointManager:
 
     def begin(self) -> None:
         """Set up the first weights, and save them, so that a run with steps on record always has a checkpoint."""
-        recipe, trainer = self.run.recipe, self.trainer
+        recipe = self.run.recipe
+        trainer = self.trainer
         with if_slow("Setting up the weights, and saving them."):
             if recipe.fork:
                 restore_from_parent(trainer, self.run, RunFolder(recipe.fork.parent), recipe.fork.step or 0)
@@ -100,7 +103,9 @@ class CheckpointManager:
         state = self.trainer.state.guard
         rollbacks = [*state.rollbacks, self.trainer.guard.plan_rollback(state, record.step, record.skipped)]
         self.finish()
-        plan, attempt, run = rollbacks[-1], len(rollbacks), self.run
+        plan = rollbacks[-1]
+        attempt = len(rollbacks)
+        run = self.run
         trials: list[Trial] = []
         if needs_search(self.trainer, plan) and (start := run.checkpoints.newest_whole(plan.anchor, self.world)):
             plan, trials = search_rate(self.trainer, start, rollbacks)
@@ -119,7 +124,8 @@ class CheckpointManager:
 
     def _confirm_divergence(self, step: int) -> None:
         """One wrong update may be its cause, so the steps that led to it must repeat. They end in the same state."""
-        run, state = self.run, self.trainer.state
+        run = self.run
+        state = self.trainer.state
         self.finish()
         onset = self.trainer.guard.onset(state.guard, step)
         before = max(run.timeline.origin.step, onset - 1 - run.recipe.guard.lookback)
@@ -139,7 +145,8 @@ class CheckpointManager:
 
     def _note_gap(self) -> None:
         """The metrics are on disk before their checkpoint is, so steps that are missing have been lost since."""
-        run, step = self.run, self.trainer.state.step
+        run = self.run
+        step = self.trainer.state.step
         missing = set(range(run.timeline.origin.step + 1, step + 1)) - {
             line["step"] for line in run.metrics.undamaged()
         }
@@ -159,7 +166,8 @@ class CheckpointManager:
         retention.prune(self.run.checkpoints, self.run.recipe, protected, newest)
 
     def _set_aside_records(self, anchor: int) -> None:
-        run, known = self.run, {(line["step"], line["attempt"]) for line in self.run.abandoned}
+        run = self.run
+        known = {(line["step"], line["attempt"]) for line in self.run.abandoned}
         lines: dict[int, Record] = {
             line["step"]: {"attempt": 0} | line for line in run.metrics if line["step"] > anchor
         }

@@ -63,10 +63,12 @@ def last_sound_step(run: RunFolder, trainer: Trainer, corruptions: list[Record])
     A cross-check that passed proves nothing of the steps around it, since a fault may come and go. The trainer's
     state is lost. Every rank must call it.
     """
-    since, world = _first_step_with(run, corruptions), trainer.world
+    since = _first_step_with(run, corruptions)
+    world = trainer.world
     lines = {line["step"]: line for line in run.metrics.undamaged()}
     for step in world.broadcast_json([each.step for each in reversed(run.checkpoints.all()) if each.step > since]):
-        checkpoint, steps = run.checkpoints.at(step), range(step + 1, step + CLEAN_STEPS + 1)
+        checkpoint = run.checkpoints.at(step)
+        steps = range(step + 1, step + CLEAN_STEPS + 1)
         usable = world.broadcast_json(all(each in lines for each in steps)) and not checkpoint.damage(world)
         if usable and not checkpoint.weights_only and not first_wrong_step(run, trainer, checkpoint, steps, lines):
             return step

@@ -34,7 +34,10 @@ class CrossCheck:
     """
 
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
-        self.run, self.trainer, self.world, self.data = run, trainer, trainer.world, trainer.layout.data
+        self.run = run
+        self.trainer = trainer
+        self.world = trainer.world
+        self.data = trainer.layout.data
         self._teams = self.data.size // trainer.sharding.expert  # ranks that divide the experts lie so far apart
         self._team = self.data.rank % self._teams
         self._team_of = self.world.gather(self._team)  # by rank
@@ -44,7 +47,8 @@ class CrossCheck:
         self.enabled = bool(self._every) and self._ranks_are_alike()
 
     def step(self) -> StepRecord:
-        trainer, step = self.trainer, self.trainer.state.step + 1
+        trainer = self.trainer
+        step = self.trainer.state.step + 1
         at_an_end = self._teams > 1 and (self._is_first or step == trainer.steps)
         due = self.enabled and (at_an_end or is_due(self._every, step))
         self._is_first = False
@@ -74,7 +78,8 @@ class CrossCheck:
 
     def _confirm(self, step: int, windows: list[Window]) -> None:
         """A skipped step left the weights as they were. Its own passes come last, to leave its gradients too."""
-        first_losses, first_norms = self._losses, self._norms()
+        first_losses = self._losses
+        first_norms = self._norms()
         self._compare_replicas(step)
         results: Results = defaultdict(list)
         self._repeat(step, windows, results, shift=1)
@@ -140,7 +145,8 @@ class CrossCheck:
 
     @contextmanager
     def _loss_scale(self, scale: float | None) -> Iterator[None]:
-        state, now = self.trainer.state, self.trainer.state.loss_scale
+        state = self.trainer.state
+        now = self.trainer.state.loss_scale
         state.loss_scale = scale
         try:
             yield

@@ -20,7 +20,8 @@ class MovingAverage:
     """
 
     def __init__(self, layout: Layout, decay: float) -> None:
-        self.layout, self.decay = layout, decay
+        self.layout = layout
+        self.decay = decay
         self._weights = [shard.weight for shard in layout.shards]
         self.tensors = [torch.zeros_like(weight) for weight in self._weights]
         stacks = stacks_of(self._weights, [range(len(weight)) for weight in self._weights])

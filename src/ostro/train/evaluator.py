@@ -22,7 +22,10 @@ OF_EMA = ":ema"  # ends the name of a result of the averaged weights
 
 class Evaluator:
     def __init__(self, run: RunFolder, trainer: Trainer, prober: Prober) -> None:
-        self.run, self.trainer, self.recipe, self.corpus = run, trainer, run.recipe, trainer.batches.corpus
+        self.run = run
+        self.trainer = trainer
+        self.recipe = run.recipe
+        self.corpus = trainer.batches.corpus
         self._scorer = Scorer(trainer.model, run.tokenizer, trainer.layout.data, trainer.device, run.window)
         self._tasks = [
             (task, prepare_task(task, run.window, self.recipe.model.context)) for task in self.recipe.eval.tasks
@@ -32,8 +35,10 @@ class Evaluator:
     def due(self, done: Container[tuple[str, str]] = ()) -> Iterator[dict[str, Any]]:
         """The lines of whatever is due at the trainer's step, but for the (task, name) pairs that are `done`."""
         totals = self.trainer.batches.timeline.after(self.trainer.state.step).totals()
-        settings, step = self.recipe.eval, self.trainer.state.step
-        last, probing = step == self.trainer.steps, is_due(self.recipe.probes.validation_every, step)
+        settings = self.recipe.eval
+        step = self.trainer.state.step
+        last = step == self.trainer.steps
+        probing = is_due(self.recipe.probes.validation_every, step)
         sets = list(self.corpus.validation) if last or probing or is_due(settings.every, step) else []
         tasks = [
             (task, evaluate)
@@ -51,7 +56,8 @@ class Evaluator:
         for result in self._of_the_ema(sets, tasks, done):
             yield totals | result | {"name": result["name"] + OF_EMA, "weights": EMA}
         if last and settings.sample_tokens and ("sample", "sample") not in done:
-            prompt, protocol = settings.sample_prompt, f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
+            prompt = settings.sample_prompt
+            protocol = f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
             text = generate(
                 self._scorer, prompt, settings.sample_tokens, SAMPLE_TEMPERATURE, SAMPLE_TOP_K, self.recipe.seed
             )

@@ -34,14 +34,13 @@ def with_new_tokens(weights: WeightSource, old: Architecture, run: RunFolder) ->
 
 def restore_from_parent(trainer: Trainer, run: RunFolder, parent: RunFolder, step: int) -> None:
     """Weights that have grown have no fingerprint on record. Their files were checked when the fork was opened."""
-    checkpoint, old = parent.checkpoints.exactly(step), parent.recipe.model.architecture
+    checkpoint = parent.checkpoints.exactly(step)
+    old = parent.recipe.model.architecture
     if "new_tokens" not in run.metadata:
         restore(trainer, checkpoint)
         return
-    state, saved = (
-        State.model_validate(checkpoint.manifest["state"]),
-        _GrownCheckpoint(checkpoint, old, _new_tokens(run)),
-    )
+    state = State.model_validate(checkpoint.manifest["state"])
+    saved = _GrownCheckpoint(checkpoint, old, _new_tokens(run))
     trainer.restore(state, with_new_tokens(checkpoint.source(), old, run), saved)
 
 

@@ -23,7 +23,9 @@ class Diverged(RunError):
 class Guard:
     def __init__(self, settings: GuardSection, steps: range, fresh_starts: list[int]) -> None:
         """`fresh_starts` are the steps at which the data changes on purpose."""
-        self.settings, self.steps, self.fresh_starts = settings, steps, fresh_starts
+        self.settings = settings
+        self.steps = steps
+        self.fresh_starts = fresh_starts
         self._chooses_rate = settings.enabled and settings.lr_factor == "auto"
         self._watches_level = self._chooses_rate and settings.stall_margin > 0
 
@@ -34,7 +36,8 @@ class Guard:
     def retest(self, state: GuardState, step: int, loss: float, norm: float) -> None:
         """After a rollback, earlier weights meet the batch that ended the last attempt. Is it as bad for them?"""
         if self._chooses_rate and any(each.diverged_at == step for each in state.rollbacks):
-            margin, losses = self.settings.loss_margin, state.losses
+            margin = self.settings.loss_margin
+            losses = state.losses
             is_outlying = bool(losses) and loss > max(self._ceiling(losses, margin), losses[-1] + margin)
             state.bad_batch_at = step if is_outlying or not math.isfinite(loss + norm) else 0
 
@@ -54,12 +57,14 @@ class Guard:
         if self.settings.enabled and loss > self._loss_ceiling(state):
             state.strikes += 1
             return "outlying loss"
-        log_norm, recent = arithmetic().log(max(norm, 1e-30)), self.settings.history
+        log_norm = arithmetic().log(max(norm, 1e-30))
+        recent = self.settings.history
         margin = arithmetic().log(self.settings.norm_factor)
         outlying = len(state.log_norms) >= recent // 2 and log_norm > self._ceiling(state.log_norms, margin)
         # A norm that is as large on the next batch too is the weights' doing, and only an update can mend those.
         skips = outlying and not state.norm_was_outlying and self.settings.enabled
-        state.strikes, state.norm_was_outlying = 0, outlying
+        state.strikes = 0
+        state.norm_was_outlying = outlying
         state.losses, state.log_norms = [*state.losses, loss][-recent:], [*state.log_norms, log_norm][-recent:]
         if self._watches_level:
             follow_level(self.settings, state, step)
@@ -103,7 +108,8 @@ class Guard:
 
     def plan_rollback(self, state: GuardState, step: int, symptom: str | None) -> Rollback:
         """The way back from a divergence. Raises `Diverged` where there is none."""
-        settings, first_bad = self.settings, self.onset(state, step)
+        settings = self.settings
+        first_bad = self.onset(state, step)
         tries = self._tries([*(each.diverged_at for each in state.rollbacks), step])
         # Each try reaches further back, in steps that were learned from: the harm may be older than it looked.
         learned = (each for each in range(first_bad - 1, self.steps[0] - 1, -1) if not self.passes_over(state, each))

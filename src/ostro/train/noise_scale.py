@@ -24,8 +24,10 @@ class PartGradient(NamedTuple):
 
 def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient]:
     """In passes whose gradients the step then overwrites. Empty if the step has one micro-batch."""
-    windows, size = trainer.batches.windows(step), settled(trainer.recipe.train.micro_batch_size)
-    count, counts = len(windows) // size, trainer.targets(windows)
+    windows = trainer.batches.windows(step)
+    size = settled(trainer.recipe.train.micro_batch_size)
+    count = len(windows) // size
+    counts = trainer.targets(windows)
     parts = min(parts, count)
     if parts < 2:
         return []

@@ -24,7 +24,9 @@ class Prefetcher:
     """It remembers by what was asked for, so it has no state that a resume or a rollback could spoil."""
 
     def __init__(self, batches: TrainingBatches, micro_batch_size: int, world: World) -> None:
-        self.batches, self.size, self.world = batches, micro_batch_size, world
+        self.batches = batches
+        self.size = micro_batch_size
+        self.world = world
         self._thread = ThreadPoolExecutor(1, "prefetch")
         self._ahead: dict[int, Future[StepData]] = {}
         self._current: StepData | None = None
@@ -63,7 +65,9 @@ class Prefetcher:
         self._thread.shutdown(cancel_futures=True)
 
     def _read(self, step: int) -> StepData:
-        windows, micro_batches, checksum = self.batches.windows(step), {}, 0
+        windows = self.batches.windows(step)
+        micro_batches = {}
+        checksum = 0
         for index, real in self.world.turns(len(windows) // self.size):
             own = tuple(windows[index * self.size : (index + 1) * self.size])
             micro_batches[own] = self.batches.read(own)

@@ -18,7 +18,8 @@ def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iter
     """A trainer, in a process that is set up as its recipe says."""
     recipe = for_this_machine(recipe)
     device = world.device(recipe.runtime.device)
-    threads, any_operator = settled(recipe.runtime.threads), not recipe.model.is_built_in
+    threads = settled(recipe.runtime.threads)
+    any_operator = not recipe.model.is_built_in
     with repeatable(device, threads, any_operator), process_group_for(world, recipe.parallel.offload):
         if device.type == "cuda":
             gc.collect()  # an earlier run's model, as in a sweep

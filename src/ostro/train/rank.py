@@ -64,7 +64,8 @@ def _users_callbacks(trainer: Trainer, given: Sequence[Audience]) -> list[Callba
 def _train_on_record(
     run: RunFolder, trainer: Trainer, evaluator: Evaluator, callbacks: Callback, stopper: Stopper
 ) -> TrainResult:
-    checkpoints, world = CheckpointManager(run, trainer), trainer.world
+    checkpoints = CheckpointManager(run, trainer)
+    world = trainer.world
     try:
         reason = train(trainer, checkpoints, evaluator, callbacks, stopper)
         if reason == "finished":

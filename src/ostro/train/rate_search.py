@@ -69,7 +69,8 @@ def best_trial(trials: list[Trial]) -> Trial | None:
 
 def share_reached(optim: OptimSection, step: int) -> float:
     """The highest learning rate up to a step, as a share of the peak."""
-    done, warmup = max(0, step - settled(optim.warmup_from)), settled(optim.warmup_steps)
+    done = max(0, step - settled(optim.warmup_from))
+    warmup = settled(optim.warmup_steps)
     share = min(1.0, done / warmup) if warmup else 1.0
     if isinstance(points := optim.schedule, list) and (peak := max(value for _, value in points)):
         so_far = [arithmetic().interpolate(step, points), *(value for at, value in points if at <= step)]

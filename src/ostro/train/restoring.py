@@ -36,7 +36,9 @@ def tensors_to_save(trainer: Trainer) -> Slots:
 
 
 def save(trainer: Trainer, saver: Saver) -> None:
-    state, layout, slots = trainer.state, trainer.layout, tensors_to_save(trainer)
+    state = trainer.state
+    layout = trainer.layout
+    slots = tensors_to_save(trainer)
     shapes = {shard.name: shard.shape for shard in layout.shards}
     header = {
         "ledger": asdict(trainer.batches.timeline.after(state.step)),
@@ -68,7 +70,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, rollbacks: Sequence[dict[s
 
 def describe_launch(trainer: Trainer) -> dict[str, Any]:
     """What decides the bits besides the recipe and the data. Every rank must call it."""
-    device, own = trainer.device, environment(trainer.device)
+    device = trainer.device
+    own = environment(trainer.device)
     own["arithmetic"] = arithmetic_fingerprint(device, trainer.model.precision)
     if not trainer.recipe.model.is_built_in:
         own["versions"]["transformers"] = version("transformers")

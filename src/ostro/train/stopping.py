@@ -12,7 +12,9 @@ log = logging.getLogger("ostro")
 
 class Stopper:
     def __init__(self, stop_at: int | None, began: float, minutes: float | None) -> None:
-        self.stop_at, self.deadline, self.signalled = stop_at, minutes and began + 60 * minutes, False
+        self.stop_at = stop_at
+        self.deadline = minutes and began + 60 * minutes
+        self.signalled = False
 
     def on_signal(self, number: int) -> None:
         if self.signalled and number == signal.SIGINT:

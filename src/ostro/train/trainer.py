@@ -38,9 +38,13 @@ class Trainer:
     """Takes a resolved recipe. Its weights are undefined until `begin` or `restore`."""
 
     def __init__(self, recipe: Recipe, batches: TrainingBatches, world: World) -> None:
-        self.recipe, self.batches, self.world = recipe, batches, world
-        self.device, self.steps = world.device(recipe.runtime.device), settled(recipe.train.steps)
-        self.sharding, size = choose_sharding(recipe, world), settled(recipe.train.micro_batch_size)
+        self.recipe = recipe
+        self.batches = batches
+        self.world = world
+        self.device = world.device(recipe.runtime.device)
+        self.steps = settled(recipe.train.steps)
+        self.sharding = choose_sharding(recipe, world)
+        size = settled(recipe.train.micro_batch_size)
         model = skeleton(recipe.model.architecture, DTYPES[recipe.train.precision])
         compiled = recipe.runtime.compile is True
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
@@ -50,7 +54,8 @@ class Trainer:
         self.sums = ParameterSums(self.layout.shards, world)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
-        self.state, self._last_scale = State(), 1.0
+        self.state = State()
+        self._last_scale = 1.0
         self._prefetcher = Prefetcher(batches, size, self.layout.data)
         self.passes: Callable[[int, list[Window]], Tensor] | None = None  # a step's, in place of `backpropagate`
         self._scales_loss = recipe.train.precision == "fp16"
@@ -102,7 +107,8 @@ class Trainer:
 
     def step(self) -> StepRecord:
         """The forward and backward passes, the guard's verdict, and the update."""
-        began, state = time.perf_counter(), self.state
+        began = time.perf_counter()
+        state = self.state
         step = state.step + 1
         scale = self._last_scale = self.loss_scale
         windows, _, own_checksum = self._prefetcher.step(step)
@@ -250,10 +256,12 @@ class Trainer:
             return None
         state.steps_at_scale += 1
         if not math.isfinite(norm) and state.loss_scale > 1:
-            state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
+            state.loss_scale = state.loss_scale / 2
+            state.steps_at_scale = 0
             return "loss scale overflow"
         if math.isfinite(norm) and state.steps_at_scale >= self.recipe.train.loss_scale_growth_steps:
-            state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
+            state.loss_scale = state.loss_scale * 2
+            state.steps_at_scale = 0
         return None
 
     def _by_source(self, row_losses: list[float], counts: list[int], windows: list[Window]) -> dict[str, float]:

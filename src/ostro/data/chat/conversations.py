@@ -130,7 +130,8 @@ def _message(given: Any, name: str) -> Message:
     content = own[key] if key else ""
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if written in ("function_call", "tool_call"):
-        calls, content = content, ""
+        calls = content
+        content = ""
     elif key is None and not calls:
         raise Unusable(f"{name} has no `content` or `value`")
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):

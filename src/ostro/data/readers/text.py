@@ -16,7 +16,8 @@ def read_text(reader: Records) -> Iterator[Document]:
     for number, line in chain(reader.lines(), [(0, "\n")]):
         if not line.isspace():
             if not held:
-                first, length = number, 0
+                first = number
+                length = 0
             length += len(line)
             reader.limit(first, length)
             held.append(line)

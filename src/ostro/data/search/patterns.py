@@ -66,7 +66,8 @@ class _Index:
         keys = _keys(words[:-1], words[1:])
         pairs = np.flatnonzero(self._may_be_key.take((keys >> _SHIFT).view(np.int64)))
         which, entries = ranges(*(np.searchsorted(self._keys, keys[pairs], side) for side in ("left", "right")))
-        numbers, places = self._numbers[entries], pairs[which] * self.width - self._offsets[entries]
+        numbers = self._numbers[entries]
+        places = pairs[which] * self.width - self._offsets[entries]
         octets = np.frombuffer(content, np.uint8)
         for offset in range(_COMPARED):
             agrees = octets.take(places + offset, mode="clip") == self._heads[numbers * _COMPARED + offset]

@@ -75,7 +75,8 @@ def from_probes(line: Record) -> Entry:
 
 def _in_rising_order(bins: list[int], counts: list[int]) -> Histogram:
     """Bins of infinities and NaNs are left out, and gaps become empty bins."""
-    edges, filled = list[float](), list[int]()
+    edges = list[float]()
+    filled = list[int]()
     finite = [(sorted((bin_edge(n), bin_edge(n + 1))), count) for n, count in zip(bins, counts) if n % 1024 < 1019]
     for (low, high), count in sorted(finite):
         if not edges:

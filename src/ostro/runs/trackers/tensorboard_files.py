@@ -62,7 +62,8 @@ class TensorBoard(Tracker):
             path.unlink()
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is not None:
             file.close()
 

@@ -41,7 +41,8 @@ class PortableAttend:
     """Stands in for an `Attend` module's computation, on tensors [B, T, H, head]."""
 
     def __init__(self, module: Attend, share: int) -> None:
-        self.module, self.share = module, share
+        self.module = module
+        self.share = share
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
         module = self.module
@@ -196,7 +197,8 @@ class _Attention(torch.autograd.Function):
             if settings.dropout:
                 out.mul_(survivor_factor(settings.dropout))
         ctx.save_for_backward(q, k, v, result, peaks, shares)
-        ctx.settings, ctx.key = settings, key
+        ctx.settings = settings
+        ctx.key = key
         return result
 
     @staticmethod
@@ -214,7 +216,9 @@ class _Attention(torch.autograd.Function):
             d_outs = on_grid(d_out, 4, by_size[0])
             values = on_grid(v, 3, by_size[1])
             keys = on_grid(k, 2, by_key[1])
-            d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+            d_q = torch.empty_like(q)
+            d_k = torch.zeros_like(k)
+            d_v = torch.zeros_like(v)
             for tile in scores.tiles():
                 raw, tanh = scores.of(tile)
                 weights = functions.exp(raw.sub_(tile.of_queries(peaks))).mul_(tile.of_queries(shares))

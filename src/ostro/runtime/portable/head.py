@@ -72,7 +72,10 @@ def _stretches(length: int, size: int) -> Iterator[slice]:
 
 class _Chunks:
     def __init__(self, weight: Tensor, cap: float | None, workspace: Workspace, vocab: VocabShard) -> None:
-        self.weight, self.cap, self.workspace, self.vocab = weight, cap, workspace, vocab
+        self.weight = weight
+        self.cap = cap
+        self.workspace = workspace
+        self.vocab = vocab
         self.tiles = list(_stretches(len(weight), TILE[weight.device.type]))
         self.bits = factor_bits(weight.shape[1])
         self.by_row = rounder(peak_exponents(weight, 1), self.bits[1])

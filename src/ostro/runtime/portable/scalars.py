@@ -9,7 +9,9 @@ from itertools import pairwise
 
 def cos(x: float) -> float:
     """For angles of up to a turn, by the series in exact fractions."""
-    square, term, total = Fraction(x) ** 2, Fraction(1), Fraction(1)
+    square = Fraction(x) ** 2
+    term = Fraction(1)
+    total = Fraction(1)
     for n in range(2, 50, 2):
         term *= -square / (n * (n - 1))
         total += term

@@ -53,7 +53,8 @@ class LocalAudience:
 
     def _on_step(self, event: Message, fetch: Fetch) -> Message:
         record = StepRecord(**event["value"] | {"ledger": Ledger(**event["value"]["ledger"])})
-        step, states = Step(record, fetch), {}
+        step = Step(record, fetch)
+        states = {}
         for name, callback in self.callbacks.items():
             step.state = event["states"].get(name, {})
             callback.on_step(step)

@@ -25,7 +25,9 @@ class Step:
     """A step that has just been taken. Its line has yet to be written."""
 
     def __init__(self, record: StepRecord, fetch: Fetch) -> None:
-        self.record, self.fetch, self.wants_stop = record, fetch, False
+        self.record = record
+        self.fetch = fetch
+        self.wants_stop = False
         self.step = record.step
         self.loss = record.loss
         self.lr = record.lr

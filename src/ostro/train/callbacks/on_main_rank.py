@@ -18,14 +18,17 @@ from ostro.train.trainer import Trainer
 class OnMainRank(Callback):
     def __init__(self, trainer: Trainer, audiences: list[Audience]) -> None:
         """Other ranks have no audiences."""
-        self.trainer, self.world, self.audiences = trainer, trainer.world, audiences
+        self.trainer = trainer
+        self.world = trainer.world
+        self.audiences = audiences
         if any(use.kind in TRAINING_KINDS for use in plugin_uses(trainer.recipe)):
             self.audiences = [partial(_only_watching, audience) for audience in audiences]
         self._early: list[dict[str, Any]] | None = []  # evaluations that a resume made up for, before the start
 
     def on_start(self, launch: Launch) -> None:
         self._tell("on_start", asdict(launch) | {"run_dir": str(launch.run_dir)})
-        early, self._early = self._early, None
+        early = self._early
+        self._early = None
         for result in early or ():
             self.on_evaluation(result)
 

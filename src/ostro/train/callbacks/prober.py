@@ -17,7 +17,8 @@ from ostro.train.trainer import Trainer
 
 class Prober(Callback):
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
-        self.run, self.trainer = run, trainer
+        self.run = run
+        self.trainer = trainer
         self._probes = Probes(trainer.model, run.recipe.probes, trainer.world, trainer.layout)
         self._around_step = ExitStack()
         self._parts: list[PartGradient] = []

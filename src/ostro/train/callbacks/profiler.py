@@ -18,7 +18,10 @@ class Profiler(Callback):
     """A launch that is too short for the warm-up has its last steps traced."""
 
     def __init__(self, run: RunFolder, trainer: Trainer, stop_at: int | None) -> None:
-        self.run, self.trainer, self._stop_at, self._on_gpu = run, trainer, stop_at, trainer.device.type == "cuda"
+        self.run = run
+        self.trainer = trainer
+        self._stop_at = stop_at
+        self._on_gpu = trainer.device.type == "cuda"
         self._tracing: profile | None = None
 
     def on_start(self, launch: Launch) -> None:
@@ -40,7 +43,8 @@ class Profiler(Callback):
         self._write()
 
     def _write(self) -> None:
-        tracing, self._tracing = self._tracing, None
+        tracing = self._tracing
+        self._tracing = None
         if tracing is None:
             return
         tracing.stop()
@@ -59,5 +63,6 @@ class Profiler(Callback):
             for event in tracing.key_averages()
             if not event.is_user_annotation and event.device_type.name == self.trainer.device.type.upper()
         }
-        longest, total = sorted(times.items(), key=lambda pair: -pair[1])[:MAX_SHOWN], sum(times.values()) or 1
+        longest = sorted(times.items(), key=lambda pair: -pair[1])[:MAX_SHOWN]
+        total = sum(times.values()) or 1
         return [f"{time / total:7.1%} {time / 1e3:10.1f} ms  {name[:90]}" for name, time in longest]

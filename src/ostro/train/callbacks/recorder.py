@@ -16,7 +16,8 @@ log = logging.getLogger("ostro")
 
 class Recorder(Callback):
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
-        self.run, self.trainer = run, trainer
+        self.run = run
+        self.trainer = trainer
 
     def on_start(self, launch: Launch) -> None:
         announce_start(self.run, self.trainer)
