@@ -135,6 +135,7 @@ def test_a_lost_run_json_is_mended_or_named_and_the_checkpoints_stay_usable(run,
         api.train(run.path, nproc=1)
     assert api.load(run.path).model.config.layers == api.load(run.checkpoints.at(2).path).model.config.layers == 1
     assert train("continued", {"model.from": str(run.path)}, stop_at=0).recipe.model.layers == 1
+    assert api.export(run.path, run.path.with_name("export"), verify=False)
 
 
 def test_blank_lines_are_harmless_and_an_empty_record_is_named(run, whole):

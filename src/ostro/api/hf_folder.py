@@ -15,6 +15,7 @@ from ostro.errors import InputError, OstroError
 from ostro.hf import writing
 from ostro.model import cost
 from ostro.model.mup import folded
+from ostro.runs import run_json
 from ostro.runs.folder import RunFolder
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained
@@ -81,14 +82,16 @@ def _card_metadata(source: Model, model: Architecture, results: Results) -> dict
     if source.averaged:
         metadata["weights"] = f"{source.averaged}; the fingerprint is that of step {step} itself"
     metadata["data"] = ", ".join(Path(each.location).name for each in recipe.data.train)
-    metadata["files"] = _file_names(source.run)
+    with suppress(run_json.Unreadable):  # the weights are to stay usable
+        metadata["files"] = _file_names(source.run)
     metadata["batch"] = f"{recipe.train.batch_size} x {recipe.data.seq_len} tokens, {recipe.train.precision}"
     schedule = f"{recipe.optim.schedule} over {recipe.train.steps} steps"
     metadata["optimizer"] = f"{recipe.optim.name}, learning rate {recipe.optim.lr:g}, {schedule}"
     if recipe.model.start_from:
         metadata["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
-    for number, link in enumerate(source.run.metadata["lineage"], 1):
-        metadata |= _fork_metadata(f"fork {number}", link)
+    with suppress(run_json.Unreadable):
+        for number, link in enumerate(source.run.metadata["lineage"], 1):
+            metadata |= _fork_metadata(f"fork {number}", link)
     return metadata | results.get(step, {})
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ostro.config.data import IGNORED
 from ostro.errors import InputError
 from ostro.model.auxiliary import collecting
+from ostro.model.graph import leaves_of
 from ostro.model.loss import Objective
 
 
@@ -46,16 +47,7 @@ def _plugins_losses(logits: Tensor, targets: Tensor, objective: Objective) -> Te
 
 def unused_by(total: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
     """Those that the backward pass would not reach."""
-    seen = set()
-    waiting = [total.grad_fn]
-    reached = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if not node.next_functions:
-                reached.add(id(getattr(node, "variable", None)))
+    reached = {id(leaf) for _, leaf in leaves_of(total)}
     return [parameter for parameter in parameters if id(parameter) not in reached]
 
 

@@ -62,7 +62,7 @@ class Scorer:
         edges = np.cumsum([0, *sizes])
         progress = Progress(label, len(sizes), quiet=True)
         totals = torch.zeros(int(edges[-1]), 3, dtype=torch.float64, device=self.device)
-        for index, real in self.world.turns(len(sizes)):
+        for index, real in self.world.accumulation_steps(len(sizes)):
             batch = batch_at(index) if real else batch_at(index).as_dummy()
             if watcher:
                 watcher(batch)

@@ -61,7 +61,7 @@ class Layout(ABC):
     def run(self, micro_batches: int, forward: Forward, watched: bool = False, loss_scale: float = 1.0) -> None:
         """A step's passes. If they are `watched` by hooks, each ends before the next begins."""
         self.begin_step(micro_batches, loss_scale)
-        for micro_batch, real in self.data.turns(micro_batches):
+        for micro_batch, real in self.data.accumulation_steps(micro_batches):
             self.begin_backward()
             forward(micro_batch, real).backward()
         self.end_step()

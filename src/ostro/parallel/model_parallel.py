@@ -60,12 +60,12 @@ class ModelParallel(Layout):
             super().run(micro_batches, forward, watched, loss_scale)
             return
         self.begin_step(micro_batches, loss_scale)
-        turns = self.data.turns(micro_batches)
+        assigned = self.data.accumulation_steps(micro_batches)
         if watched:
-            for turn in turns:
-                self._pipeline.run([turn], self.begin_backward, forward)
+            for one in assigned:
+                self._pipeline.run([one], self.begin_backward, forward)
         else:
-            self._pipeline.run(turns, self.begin_backward, forward)
+            self._pipeline.run(assigned, self.begin_backward, forward)
         self.end_step()
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:

@@ -42,9 +42,9 @@ class Pipeline:
             if 0 <= mesh.stage + direction < group.size():
                 dist.send(token, group=group, group_dst=mesh.stage + direction)
 
-    def run(self, turns: list[tuple[int, bool]], begin_backward: Callable[[], None], forward: Forward) -> None:
+    def run(self, assigned: list[tuple[int, bool]], begin_backward: Callable[[], None], forward: Forward) -> None:
         """A forward and a backward pass for each (micro-batch, whether it is real)."""
-        waiting = iter(turns)
+        waiting = iter(assigned)
 
         def stage_forward(x: Tensor) -> Tensor:
             self.model.receive(x)
@@ -54,10 +54,10 @@ class Pipeline:
 
         self._stage.forward = stage_forward
         # Each stage reads its own tokens, so the schedule hands out only placeholders.
-        placeholders = torch.zeros(len(turns), device=self.device)
+        placeholders = torch.zeros(len(assigned), device=self.device)
         inputs = [placeholders] if self.model.mesh.is_first else []
         try:
-            self._schedule(len(turns)).step(*inputs, target=placeholders, return_outputs=False)
+            self._schedule(len(assigned)).step(*inputs, target=placeholders, return_outputs=False)
         except RuntimeError as error:
             raise error.__cause__ or error from None  # the schedule wraps what a stage raises
         if self._tied:

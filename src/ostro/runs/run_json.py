@@ -32,8 +32,8 @@ def read(folder: Path) -> dict[str, Any]:
             record = _read(folder / BACKUP)
         except Unreadable:
             raise Unreadable(
-                f"{error}. Restore it to resume or fork this run. Its checkpoints can still be evaluated, "
-                "and model.from starts a new run from them."
+                f"{error}. Restore it to resume or fork this run. Its checkpoints can still be evaluated and "
+                "exported, and model.from starts a new run from them."
             ) from None
         log.warning("%s. Using %s in its place.", error, BACKUP)
         return record

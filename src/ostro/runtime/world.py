@@ -94,7 +94,7 @@ class World:
         if self.size > 1:
             dist.all_reduce(torch.zeros(1), group=self.barrier_group)
 
-    def turns(self, count: int) -> list[tuple[int, bool]]:
+    def accumulation_steps(self, count: int) -> list[tuple[int, bool]]:
         """This rank's (item, whether it is real) in each pass over `count` items, as in gradient accumulation.
 
         Item m goes to rank m mod W. A rank with nothing left repeats the last item as a dummy,

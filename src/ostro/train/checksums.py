@@ -1,12 +1,13 @@
 """A checksum of each pass that this rank makes: of its losses, and of every gradient before any sum."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+
+from ostro.model.graph import leaves_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,7 +31,7 @@ class PassChecksums:
         terms = [checksum(output), checksum(losses).to(output.device)]
         self._passes.append(terms)
         output.register_hook(partial(self._begin_backward, terms))  # a pipeline has several passes under way
-        for leaf in _leaves(output):
+        for leaf, _ in leaves_of(output):
             if leaf not in self._hooks:
                 self._hooks[leaf] = leaf.register_prehook(self._take)
 
@@ -47,15 +48,3 @@ class PassChecksums:
     def _take(self, gradients: tuple[Tensor | None, ...]) -> None:
         terms = self._in_backward
         terms.extend([checksum(each).to(terms[0].device) for each in gradients if each is not None])
-
-
-def _leaves(output: Tensor) -> Iterator[Node]:
-    waiting: list[Node | None] = [output.grad_fn]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node

@@ -103,16 +103,17 @@ class CrossCheck:
         """Make the passes of the team that is `shift` further on, or its first few, and add everyone's `results`."""
         count = len(windows) // settled(self.trainer.recipe.train.micro_batch_size)
         other = replace(self.data, rank=self.data.rank - self._team + (self._team + shift) % self._teams)
-        turns = other.turns(count)[:limit] if shift else None  # a step's own passes must go the usual way
+        # A step's own passes must go the usual way.
+        assigned = other.accumulation_steps(count)[:limit] if shift else None
         checksums = PassChecksums()
-        losses = self.trainer.backpropagate(step, windows, turns=turns, observe=checksums.observe)
+        losses = self.trainer.backpropagate(step, windows, assigned=assigned, observe=checksums.observe)
         by_rank = self.world.gather(checksums.collect())
         members = defaultdict(list)
         for team, found in zip(self._team_of, by_rank):
             members[team].append(found)
         for team, found in members.items():
-            for turn, result in enumerate(zip(*found)):
-                results[(team + shift) % self._teams, turn].append((team, result))
+            for index, result in enumerate(zip(*found)):
+                results[(team + shift) % self._teams, index].append((team, result))
         return losses
 
     def _decide(self, step: int, windows: list[Window], results: Results, limit: int | None = None) -> NoReturn:

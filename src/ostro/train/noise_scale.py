@@ -34,8 +34,8 @@ def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient
     found = []
     for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
         if targets := sum(counts[first * size : stop * size]):
-            turns = [(first + index, real) for index, real in trainer.layout.data.turns(stop - first)]
-            trainer.backpropagate(step, windows, turns=turns)
+            assigned = [(first + index, real) for index, real in trainer.layout.data.accumulation_steps(stop - first)]
+            trainer.backpropagate(step, windows, assigned=assigned)
             norm = trainer.gradient_norm(trainer.sums.gradient_norms().tolist())
             found.append(PartGradient(targets, norm * sum(counts) / targets))
     return found

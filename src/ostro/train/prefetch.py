@@ -54,7 +54,7 @@ class Prefetcher:
             return [window.targets for window in windows]
         if windows != self._counted[0]:
             counts = torch.zeros(len(windows), dtype=torch.int64)
-            for index, real in self.world.turns(len(windows) // self.size):
+            for index, real in self.world.accumulation_steps(len(windows) // self.size):
                 if real:
                     rows = slice(index * self.size, (index + 1) * self.size)
                     counts[rows] = torch.from_numpy((self.micro_batch(windows[rows]).targets != IGNORED).sum(1))
@@ -68,7 +68,7 @@ class Prefetcher:
         windows = self.batches.windows(step)
         micro_batches = {}
         checksum = 0
-        for index, real in self.world.turns(len(windows) // self.size):
+        for index, real in self.world.accumulation_steps(len(windows) // self.size):
             own = tuple(windows[index * self.size : (index + 1) * self.size])
             micro_batches[own] = self.batches.read(own)
             if real:

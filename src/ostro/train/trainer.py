@@ -166,25 +166,27 @@ class Trainer:
         windows: list[Window],
         limit: int | None = None,
         watcher: Callable[[Batch], None] | None = None,
-        turns: list[tuple[int, bool]] | None = None,
+        assigned: list[tuple[int, bool]] | None = None,
         observe: Callable[[Tensor, Tensor], None] | None = None,
     ) -> Tensor:
         """Gradient accumulation over a step's micro-batches. Returns this rank's losses [batch, T], zero elsewhere.
 
-        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see. `turns` are
-        the micro-batches to take in place of this rank's own. `observe` is shown each pass's output and losses.
+        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see. It takes
+        any `assigned` micro-batches in place of this rank's own. `observe` is shown each pass's output and losses.
         """
         size = settled(self.recipe.train.micro_batch_size)
         counts = self.targets(windows)
         scale = self.loss_scale / max(1, sum(counts))
         losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
         compiled = self.recipe.runtime.compile is True and watcher is None
-        count = len(turns) * self.layout.data.size if turns else min(len(windows) // size, limit or len(windows))
-        other_turns = iter(turns or ())
+        count = min(len(windows) // size, limit or len(windows))
+        if assigned:
+            count = len(assigned) * self.layout.data.size
+        waiting = iter(assigned or ())
 
         def forward(index: int, real: bool) -> Tensor:
-            if turns is not None:
-                index, real = next(other_turns)
+            if assigned is not None:
+                index, real = next(waiting)
             rows = slice(index * size, (index + 1) * size)
             batch = self._prefetcher.micro_batch(windows[rows])
             if not real:
