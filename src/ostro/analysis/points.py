@@ -72,9 +72,10 @@ def points_of_table(path: Path) -> list[Point]:
 def _refuse_total(points: list[Point], path: Path) -> None:
     """A spreadsheet's row of sums would pass for the largest run."""
     parameters, tokens = sum(point.parameters for point in points), sum(point.tokens for point in points)
-    for point in points if len(points) > 2 else ():
-        if math.isclose(2 * point.parameters, parameters) and math.isclose(2 * point.tokens, tokens):
-            raise InputError(f"{path}, {point.label}: this row is the total of the others, and no run. Remove it.")
+    if len(points) > 2:
+        for point in points:
+            if math.isclose(2 * point.parameters, parameters) and math.isclose(2 * point.tokens, tokens):
+                raise InputError(f"{path}, {point.label}: this row is the total of the others, and no run. Remove it.")
 
 
 def _point(names: list[str], row: list[str], path: Path, line: int) -> Point:

@@ -114,10 +114,11 @@ def _group(runs: list[SweptRun], best: list[SweptRun], shared: list[str]) -> See
     sets = list(dict.fromkeys(name for run in runs for name in run.validation))
     losses = _losses(runs, (shared or sets)[0])
     differences = {}
-    for name in shared if runs is not best else ():
-        ours, theirs = _by_seed(runs, name), _by_seed(best, name)
-        if seeds := [seed for seed in ours if seed in theirs]:
-            differences[name] = paired_difference([ours[seed] for seed in seeds], [theirs[seed] for seed in seeds])
+    if runs is not best:
+        for name in shared:
+            ours, theirs = _by_seed(runs, name), _by_seed(best, name)
+            if seeds := [seed for seed in ours if seed in theirs]:
+                differences[name] = paired_difference([ours[seed] for seed in seeds], [theirs[seed] for seed in seeds])
     return SeedGroup(
         settings=without_seeds(runs[0].settings),
         seeds=len(losses),

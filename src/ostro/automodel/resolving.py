@@ -165,8 +165,9 @@ def _require_same_shapes(old: Architecture, new: Architecture) -> None:
     if old.config == new.config:
         return
     theirs, ours = ({name: tuple(t.shape) for name, t in state_of(AutoModel(each)).items()} for each in (old, new))
-    for table in vocabulary_parameters(old) if new.vocab_size > old.vocab_size else ():
-        theirs[table] = (new.vocab_size, *theirs[table][1:])
+    if new.vocab_size > old.vocab_size:
+        for table in vocabulary_parameters(old):
+            theirs[table] = (new.vocab_size, *theirs[table][1:])
     if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
         raise InputError(
             f"model.config gives {name} the shape {ours.get(name)}, and in the weights to start from it has "

@@ -31,9 +31,10 @@ class Instance:
         self.optimizer = bound("optimizer", optim.optimizer, "optim.options")(list(parameters), **given)
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise InputError(f"The optimizer {optim.name} should be a torch.optim.Optimizer.")
-        for group in self.optimizer.param_groups if arithmetic().is_portable else ():
-            if group.get("foreach", False) is None:  # torch would choose by the device, between different formulas
-                group["foreach"] = False
+        if arithmetic().is_portable:
+            for group in self.optimizer.param_groups:
+                if group.get("foreach", False) is None:  # torch would choose by the device, between different formulas
+                    group["foreach"] = False
         groups = list[dict[str, Any]]()
         self._lr_factors = list[float]()
         for group in self.optimizer.param_groups:

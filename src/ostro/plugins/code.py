@@ -97,13 +97,16 @@ def _read(plugin: Plugin, folder: Path | None) -> Code:
                 text = files[path.relative_to(folder).as_posix()] = path.read_bytes()
             except OSError as error:
                 raise InputError(f"Cannot read the plug-in {path}: {error.strerror}.") from None
-            for name, line in _imports(text) if plugin.is_path else ():
-                if name in _NEVER_COPIED or not _is_helper(folder, name):
-                    continue
-                if line:
-                    raise InputError(f"{path}, line {line}: import {name} at the top, so that a loaded model keeps it.")
-                if name not in seen and name not in waiting:
-                    waiting.append(name)
+            if plugin.is_path:
+                for name, line in _imports(text):
+                    if name in _NEVER_COPIED or not _is_helper(folder, name):
+                        continue
+                    if line:
+                        raise InputError(
+                            f"{path}, line {line}: import {name} at the top, so that a loaded model keeps it."
+                        )
+                    if name not in seen and name not in waiting:
+                        waiting.append(name)
     return Code(module, folder, dict(sorted(files.items())))
 
 

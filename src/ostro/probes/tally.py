@@ -22,16 +22,17 @@ class Tally:
         self._cells: dict[Key, Cells] = {}
 
     def add(self, kind: str, name: str, statistics: list[str], x: Tensor) -> None:
-        for statistic in statistics if x.numel() else ():
-            cells: Cells = {}
-            with natively():
-                parts = STATISTICS[statistic].measure(x)
-            for label, part in parts.items():
-                value = part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
-                value = value.double() if value.is_floating_point() else value.long()
-                weight = part.weight if isinstance(part, Mean) else 0
-                cells[label] = ("max" if isinstance(part, Max) else "sum", value * (weight or 1), weight)
-            _merge(self._cells, (kind, name, statistic), cells, torch.maximum)
+        if x.numel():
+            for statistic in statistics:
+                cells: Cells = {}
+                with natively():
+                    parts = STATISTICS[statistic].measure(x)
+                for label, part in parts.items():
+                    value = part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
+                    value = value.double() if value.is_floating_point() else value.long()
+                    weight = part.weight if isinstance(part, Mean) else 0
+                    cells[label] = ("max" if isinstance(part, Max) else "sum", value * (weight or 1), weight)
+                _merge(self._cells, (kind, name, statistic), cells, torch.maximum)
 
     def finish(self, world: World) -> dict[str, Any]:
         """On the main rank: kind -> name -> statistic -> its record. Histograms are also summed over layers, as `*`."""

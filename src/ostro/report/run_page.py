@@ -121,10 +121,16 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
 
 def _noise_scales(run: RunFolder) -> Iterator[Record]:
     """In the form of evaluations, so that they get a chart as those do."""
-    for line in run.probes if run.recipe.probes.noise_scale else ():
-        if "gradient_noise" in line:
-            tokens = line["gradient_noise"]["model"]["noise_scale"]["smoothed"]
-            yield {"task": "probe", "name": "Gradient noise scale", "step": line["step"], "tokens, smoothed": tokens}
+    if run.recipe.probes.noise_scale:
+        for line in run.probes:
+            if "gradient_noise" in line:
+                tokens = line["gradient_noise"]["model"]["noise_scale"]["smoothed"]
+                yield {
+                    "task": "probe",
+                    "name": "Gradient noise scale",
+                    "step": line["step"],
+                    "tokens, smoothed": tokens,
+                }
 
 
 def _history_until_fork(ancestor: Ancestor, began: float) -> History:

@@ -31,8 +31,9 @@ def check_portable(recipe: Recipe) -> None:
         problems.append("parallel.replicas adds in an order that depends on the ranks. Set parallel.reduce=exact.")
     if parallel.context > 1:
         problems.append("parallel.context rounds each rank's gradient apart. Use parallel.tensor or pipeline.")
-    for part in _rounded_when_divided(recipe) if parallel.tensor > 1 else ():
-        problems.append(f"parallel.tensor cannot divide {part} exactly. Use parallel.shard or parallel.pipeline.")
+    if parallel.tensor > 1:
+        for part in _rounded_when_divided(recipe):
+            problems.append(f"parallel.tensor cannot divide {part} exactly. Use parallel.shard or parallel.pipeline.")
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems)
         raise InputError(f"runtime.arithmetic=portable cannot keep the same bits with this recipe:{listed}")

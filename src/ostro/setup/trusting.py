@@ -152,9 +152,10 @@ def _without(recipe: Recipe, plugins: bool, files: list[str]) -> Recipe:
     values: dict[str, Any] = {"eval.tasks": [each.plain() for each in tasks], "probes.plugins": kept}
     if plugins:
         values |= {"plugins": [], "callbacks": [], "trackers.custom": []}
-    for key in ("activations", "gradients", "parameters") if plugins or kept != recipe.probes.plugins else ():
-        patterns = getattr(recipe.probes, key).items()
-        values[f"probes.{key}"] = {
-            pattern: [name for name in names if name in BUILT_IN["statistic"]] for pattern, names in patterns
-        }
+    if plugins or kept != recipe.probes.plugins:
+        for key in ("activations", "gradients", "parameters"):
+            patterns = getattr(recipe.probes, key).items()
+            values[f"probes.{key}"] = {
+                pattern: [name for name in names if name in BUILT_IN["statistic"]] for pattern, names in patterns
+            }
     return recipe.with_values(values)

@@ -28,8 +28,9 @@ def tensors_to_save(trainer: Trainer) -> Slots:
     for slot, tensors in sharded.items():
         counted = [(shard, layout.whole_rows(shard, tensor)) for shard, tensor in zip(layout.shards, tensors)]
         slots[slot] = {shard.name: Rows(rows, shard.counted.start) for shard, rows in counted if len(rows)}
-    for name, buffer in layout.buffers.tensors.items() if trainer.world.is_main else ():
-        slots[WEIGHTS][name] = Rows(torch.atleast_1d(buffer), must_be_finite=False)
+    if trainer.world.is_main:
+        for name, buffer in layout.buffers.tensors.items():
+            slots[WEIGHTS][name] = Rows(torch.atleast_1d(buffer), must_be_finite=False)
     if state.updates:
         slots[SLOT] = {name: Rows(tensor) for name, tensor in trainer.optimizer.other_state().items()}
     return slots

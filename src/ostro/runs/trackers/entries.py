@@ -61,15 +61,16 @@ def from_probes(line: Record) -> Entry:
     entry = Entry(line["step"])
     phase = "" if line["phase"] == "train" else f"validation_{line['name']}_"
     for kind, tensors in line.items():
-        for name, statistics in tensors.items() if isinstance(tensors, dict) else ():
-            tag = f"{phase}{kind}/{name}"
-            shown = dict(statistics)
-            if histogram := shown.pop("histogram", None):
-                entry.histograms[tag] = _in_rising_order(histogram["bins"], histogram["counts"])
-            if moments := shown.pop("moments", None):
-                telling = ("rms", "max") if kind == "activation" else ("ratio",) if kind == "update" else ("rms",)
-                shown |= {key: moments[key] for key in telling}
-            entry.scalars |= _numbers(shown, tag)
+        if isinstance(tensors, dict):
+            for name, statistics in tensors.items():
+                tag = f"{phase}{kind}/{name}"
+                shown = dict(statistics)
+                if histogram := shown.pop("histogram", None):
+                    entry.histograms[tag] = _in_rising_order(histogram["bins"], histogram["counts"])
+                if moments := shown.pop("moments", None):
+                    telling = ("rms", "max") if kind == "activation" else ("ratio",) if kind == "update" else ("rms",)
+                    shown |= {key: moments[key] for key in telling}
+                entry.scalars |= _numbers(shown, tag)
     return entry
 
 
