@@ -16,6 +16,7 @@ from ostro.config.presets import PRESETS
 from ostro.errors import InputError, RunError
 from ostro.model import cost
 from ostro.parallel.division import stages_of
+from ostro.plugins.loading import loaded
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
 from tests.ranks import on_ranks
@@ -62,8 +63,10 @@ def first_steps(world, tiny, folder, models, layout):
     for name, settings in models.items():
         overrides = SHAPE | settings | {"parallel": layout, "run_dir": str(folder / name)}
         train_as_rank(world, tiny, overrides, Request(stop_at=0))
-        trainer = trainer_of(RunFolder(folder / name), world)
-        start, record = trainer.fingerprint(), trainer.step()
+        run = RunFolder(folder / name)
+        with loaded(run.plugins):
+            trainer = trainer_of(run, world)
+            start, record = trainer.fingerprint(), trainer.step()
         held = [shard for shard in trainer.layout.shards if shard.rows]
         parts = [(s.name, s.rows, s.columns, s.counted, s.gradient.numpy(), s.weight.numpy()) for s in held]
         found[name] = start, record, parts
