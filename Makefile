@@ -14,10 +14,10 @@ quickstart: .venv/.base  ## Train a small model on text that every machine has
 setup: .venv/.dev  ## Install Ostro, its extras and its development tools into .venv
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: .venv/.dev .triton/.done  ## Compilation, the pretend GPU, released weights, two hosts, Slurm, S3, the tutorial, and 6 GB of Gemma
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

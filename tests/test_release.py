@@ -22,8 +22,6 @@ ROOT = Path(__file__).parents[1]
 OTHER_KERNEL = "long-window"  # attention in blocks rounds differently from the released whole matrix
 SAME_BITS = [name for name in begin_runs.SCENARIOS if name != OTHER_KERNEL]
 
-pytestmark = pytest.mark.xdist_group("release")
-
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):

@@ -32,8 +32,6 @@ STEPS, LR, WARMUP = 4, 3e-3, 2
 COMMON = {"train.steps": STEPS, "probes.every": 2, "optim.schedule": "constant", "model.qkv_bias": False}
 COMMON |= {"checkpoint.every": 2}
 
-pytestmark = pytest.mark.xdist_group("examples")
-
 
 def settings_of(name):
     return COMMON | EXAMPLES[name] | {"plugins": [str(FOLDER / f"{name}.py")]}
