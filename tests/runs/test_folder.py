@@ -216,8 +216,9 @@ def test_a_flipped_byte_is_harmless_mended_or_named(run, whole, caplog, name, se
     assert results[1:] == (list(whole.evals), list(whole.probes)) or "Changed since the last launch" in caplog.text
 
 
-def test_a_flipped_digit_of_a_loss_is_named(run):
-    flip_a_byte(run.metrics.path, run.metrics.path.read_bytes().index(b'"loss": ') + 12)
+@pytest.mark.parametrize(("key", "offset"), [(b'"loss": ', 12), (b'"crc": ', 2)])
+def test_a_flipped_digit_of_a_loss_or_letter_of_the_checksums_key_is_named(run, key, offset):
+    flip_a_byte(run.metrics.path, run.metrics.path.read_bytes().index(key) + offset)
     with pytest.raises(InputError, match=r"metrics\.jsonl, line 1, is damaged"):
         api.compare(run.path, run.path)
 

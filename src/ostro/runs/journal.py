@@ -134,7 +134,7 @@ class Journal:
 
     def _record(self, line: bytes) -> Record | None:
         line = line.rstrip().removeprefix(b"\xef\xbb\xbf")
-        if line[-_CRC_LENGTH:].startswith(_CRC_KEY) and not _is_sealed(line):
+        if _has_wrong_checksum(line):
             return None
         try:
             record = from_json(line)
@@ -162,6 +162,13 @@ class Journal:
 
 def _ending(body: bytes) -> bytes:
     return b'%b%08x"}' % (_CRC_KEY, zlib.crc32(_SPEED.sub(b"", body)))
+
+
+def _has_wrong_checksum(line: bytes) -> bool:
+    """A line that has none agrees with its right ending in neither the key nor the value."""
+    found = line[-_CRC_LENGTH:]
+    right = _ending(line[:-_CRC_LENGTH])
+    return found != right and (found.startswith(_CRC_KEY) or found.endswith(right[len(_CRC_KEY) :]))
 
 
 def _is_sealed(line: bytes) -> bool:
