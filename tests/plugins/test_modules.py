@@ -169,6 +169,7 @@ class Mine(nn.Module):
     def forward(self, x):
         return x.cumsum(1) if self.layer else x
 """
+HALVING = "class Halving(nn.Linear):\n    def forward(self, x): return F.linear(x, self.weight / 2, self.bias)\n"
 TENSOR = {"parallel.tensor": 2}
 REFUSED = {
     "no split": (ATTENTION.format(True), TENSOR, "cannot divide the attention mine, which declares no split"),
@@ -181,6 +182,11 @@ REFUSED = {
         mlp("return self.down(self.up(x).softmax(-1) * 99)"),
         TENSOR,
         "sum of its parts is not the whole",
+    ),
+    "its own linear": (
+        HALVING + mlp("return super().forward(x)", "self.down.__class__ = Halving"),
+        TENSOR,
+        "`down` has a",
     ),
     "a loss on a part": (mlp("extend.add_loss(x.sum()); return super().forward(x)"), TENSOR, "only a part"),
     "documents": (ATTENTION.format(True), {"data.mask_documents": True}, "see past data.mask_documents"),

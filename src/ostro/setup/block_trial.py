@@ -201,6 +201,8 @@ def _obstacle(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) 
 
 def _split_changes(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
     """Computes what the ranks would: each its own part, with the last projection's outputs summed."""
+    if type(getattr(region, last)).forward is not nn.Linear.forward:
+        return f"`{last}` has a forward of its own, and the ranks compute their last projection as a plain nn.Linear"
     whole, emitted = collecting(region.train(False), *inputs)
     if emitted:
         return "it adds a loss or logs a value, of which each rank would have only a part"
