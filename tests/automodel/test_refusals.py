@@ -51,6 +51,8 @@ def refused(recipe, tmp_path, overrides, words):
         ("phi3", {"model.config.resid_pdrop": 0.1, "model.dropout": 0}, "model.dropout has no effect"),
         ("phi3", {"model.qk_norm": False}, "model.qk_norm has no effect"),
         ("phi3", {"model.config.layers": 3}, "layers is no key of Phi3Config"),
+        ("llama", {"model.config.sliding_window": 8}, "sliding_window is no key of LlamaConfig"),
+        ("llama", {"model.config.num_heads": 2}, "num_heads is no key of LlamaConfig"),
         ("phi3", {"model.base_width": 16}, "model.base_width has no effect"),
         ("phi3", {"model.rope_scaling": {"kind": "yarn", "factor": 2}}, "model.rope_scaling has no effect"),
         ("phi3", {"model.config.rope_parameters.rope_thta": 5}, "rope_parameters.rope_thta is no key"),
@@ -129,6 +131,14 @@ def test_a_fork_may_change_the_rope_base_of_a_config_in_the_older_spelling(recip
     parent = resolve_model(load_recipe(recipe_of("phi3", rope_theta=1e4)), 301)
     fork = parent.with_values({"model.config.rope_parameters": {"rope_theta": 5e5}})
     assert resolve_model(fork, 301, parent).model.config["rope_parameters"] == {"rope_theta": 5e5}
+
+
+def test_a_fork_turns_dropout_off_by_the_configs_own_key(recipe_of):
+    parent = resolve_model(load_recipe(recipe_of("phi3", resid_pdrop=0.1)), 301)
+    assert parent.model.dropout == 0.1
+    with pytest.raises(api.InputError, match=r"model\.dropout has no effect"):
+        resolve_model(parent.with_values({"model.dropout": 0}), 301, parent)
+    assert resolve_model(parent.with_values({"model.config.resid_pdrop": 0.0}), 301, parent).model.dropout == 0
 
 
 def test_code_in_a_folder_is_never_run(tiny, tmp_path, folder):

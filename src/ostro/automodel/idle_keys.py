@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, modeling_rope_utils
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, modeling_rope_utils
 
 from ostro.automodel.configs import KERNELS
 from ostro.automodel.stock import Values, config_class, stock_config
@@ -65,14 +65,16 @@ def _with_rope_keys(values: Values) -> Values:
 def _keys_read_by(kind: Any) -> set[str]:
     """From the source: the fields and attributes of a config's class, what its model reads of it, and quoted words.
 
-    A dictionary's keys do not count: in a config's class they name modules, for parallelism.
+    A dictionary's keys do not count: in a config's class they name modules, for parallelism. Nor does the source of the
+    bases that all configs share, which mentions keys that only some models have.
     """
-    of_config = _source_of(kind.__mro__[:-1])
+    of_config = _source_of(kind.__mro__)
     of_model = _source_of([MODEL_FOR_CAUSAL_LM_MAPPING[kind]]) + inspect.getsource(modeling_rope_utils)
     fields = re.findall(r"(?<=self\.)\w+|(?<=^    )\w+(?=: )", of_config, re.MULTILINE)
-    return {*fields, *re.findall(r"""(?<=config\.)\w+|(?<=["'])\w+(?=["'](?!:))""", of_config + of_model)}
+    read = re.findall(r"""(?<=config\.)\w+|(?<=["'])\w+(?=["'](?!:))""", of_config + of_model)
+    return {*fields, *read, *dir(PreTrainedConfig())}
 
 
 def _source_of(classes: Iterable[type]) -> str:
-    modules = {each.__module__ for each in classes if each.__module__.startswith("transformers")}
+    modules = {each.__module__ for each in classes if each.__module__.startswith("transformers.models.")}
     return "".join(inspect.getsource(sys.modules[name]) for name in modules)

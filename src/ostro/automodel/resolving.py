@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from torch import nn
+
 from ostro.automodel.configs import read_values, text_model, with_changes
 from ostro.automodel.counting import measure
 from ostro.automodel.idle_keys import changed_keys, idle_keys, overruled_keys
@@ -155,8 +157,19 @@ def _described(values: Values, length: int) -> Architecture:
             "mlp_width": size(4 * width, "intermediate_size", "ffn_dim", "n_inner"),
             "positions": "rope" if rope and "dynamic" not in rope and head_size % 2 == 0 else "learned",
             "tie_embeddings": getattr(stock.get_output_embeddings(), "weight", None) is table,
+            "dropout": _highest_dropout(stock),
         }
     )
+
+
+def _highest_dropout(stock: nn.Module) -> float:
+    """From the modules, since a config also has rates for heads that a language model lacks."""
+    rates = [0.0]
+    for module in stock.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or (name == "p" and isinstance(module, nn.Dropout))):
+                rates.append(value)
+    return max(rate for rate in rates if rate < 1)
 
 
 def _require_same_shapes(old: Architecture, new: Architecture) -> None:
@@ -179,14 +192,9 @@ def _refuse_ostros_keys(recipe: Recipe, model: Architecture, earlier: Recipe | N
     """A resolved recipe has them all, most at their defaults. In any other, they must be true of the model."""
     described = [model.plain(), earlier.model.plain()] if earlier else [model.plain()]
     for key, value in recipe.model.changes().items():
-        may_stand = recipe.model.stock or key in _DESCRIBED or ("dropout" in key and not _has_dropout(model))
+        may_stand = recipe.model.stock or key in _DESCRIBED or ("dropout" in key and not model.dropout)
         if key not in _FREE and not (may_stand and any(value == each[key] for each in described)):
             raise InputError(
                 f"model.{key} has no effect with model.implementation=transformers. Leave it out, and change "
                 "transformers' own keys, as in model.config.num_hidden_layers=4."
             )
-
-
-def _has_dropout(model: Architecture) -> bool:
-    assert isinstance(model.config, dict)
-    return any("drop" in key and value for key, value in stock_config(model.config).to_dict().items())
