@@ -92,6 +92,11 @@ def test_a_sweep_resumes_survives_a_failure_and_tabulates(tiny, train, tmp_path)
     (group,), losses = result.groups, [run.loss for run in result.runs[:2]]
     assert (group.mean, group.deviation) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
     assert len((tmp_path / "grid/sweep.csv").read_text().splitlines()) == 3
+    for pattern in "*", "*/":  # as a shell expands them
+        assert api.report(*(tmp_path / "grid").glob(pattern), out=tmp_path / "grid").endswith("report.html")
+    (tmp_path / "grid/notes").mkdir()
+    with pytest.raises(InputError, match="notes is not a run folder"):
+        api.report(*(tmp_path / "grid").iterdir(), out=tmp_path)
     before = list(RunFolder(result.runs[0].run_dir).events)
     assert api.sweep(tiny, grid, nproc=1) == result and list(RunFolder(result.runs[0].run_dir).events) == before
 
@@ -102,9 +107,9 @@ def test_a_sweep_at_fixed_budgets_feeds_a_fit(few_resamples, tiny, tmp_path):
     result = api.sweep(tiny, grid, nproc=1)
     assert all(1 <= run.flops / float(run.settings["train.flops"]) < 1.6 for run in result.runs)
     from_runs, from_table = api.scaling(tmp_path / "grid"), api.scaling(tmp_path / "grid/sweep.csv")
-    assert (
-        api.scaling(*(tmp_path / "grid").iterdir(), out=tmp_path).points == 9 and (tmp_path / "scaling.html").exists()
-    )
+    for non_embedding in False, True:  # the table has the total parameters, and must not count beside the runs
+        assert api.scaling(*(tmp_path / "grid").iterdir(), non_embedding=non_embedding, out=tmp_path).points == 9
+    assert (tmp_path / "scaling.html").exists()
     RunFolder(result.runs[0].run_dir).record_event("failure", 9, error="diverged")
     assert api.scaling(tmp_path / "grid").points == 8
     assert (from_runs.points, from_table.points, from_runs.reliable) == (9, 9, False)

@@ -86,7 +86,7 @@ def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
         if run.loss:
             figures = [run.parameters, run.tokens, run.flops, run.loss, run.skips, run.rollbacks]
             writer.writerow([*map(_as_text, run.settings.values()), *figures, *map(run.validation.get, sets)])
-    write_text(sweep.path / "sweep.csv", text.getvalue())
+    write_text(sweep.table, text.getvalue())
 
 
 def _as_text(cell: str) -> str:

@@ -17,12 +17,18 @@ if TYPE_CHECKING:
     from ostro.analysis.scaling import ScalingLaw
 
 
-def _runs_in(paths: Sequence[PathLike]) -> list[RunFolder]:
-    """Run folders, or folders of them such as a sweep's."""
-    if any(isinstance(path, list | tuple) for path in paths):
+def _paths(sources: Sequence[PathLike]) -> list[Path]:
+    """Without what `runs/sweep/*` brings along beside the runs."""
+    if any(isinstance(source, list | tuple) for source in sources):
         raise InputError("Give each run as an argument of its own, as in report(*runs).")
+    paths = [Path(source).expanduser() for source in sources]
+    return [path for path in paths if not SweepFolder(path.parent).is_bookkeeping(path, paths)] or paths
+
+
+def _runs_in(paths: Sequence[Path]) -> list[RunFolder]:
+    """Run folders, or folders of them such as a sweep's."""
     runs = []
-    for path in (Path(each).expanduser() for each in paths):
+    for path in paths:
         within = [] if RunFolder(path).exists() else list(map(RunFolder, sorted(path.glob("*/"))))
         if SweepFolder(path).exists() and not any(run.exists() for run in within):
             raise InputError(f"No run of the sweep in {path} has begun yet.")
@@ -43,7 +49,7 @@ def report(*runs: PathLike, out: PathLike | None = None) -> str:
     from ostro.analysis.sweep_tables import section_of
     from ostro.report.run_page import write_report
 
-    folders = _runs_in(runs)
+    folders = _runs_in(_paths(runs))
     path = _page(out or (runs[0] if len(runs) == 1 else "."), "report.html")
     if len(runs) == 1 and (sweep := SweepFolder(runs[0])).exists():
         result = read_sweep(sweep)
@@ -68,7 +74,7 @@ def scaling(
 
     if flops is not None and not 0 < flops < math.inf:
         raise InputError(f"The budget is a positive number of FLOPs, such as 1e21, not {flops}.")
-    paths = [Path(source).expanduser() for source in sources]
+    paths = _paths(sources)
     folders = [path for path in paths if path.is_dir()]
     if non_embedding and not folders:
         raise InputError("A CSV file's parameters are taken as they are; only runs can leave embeddings out.")

@@ -1,6 +1,7 @@
 """A sweep's folder: a run folder for each point of the grid, the grid itself, and why launches have failed."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -12,6 +13,7 @@ from ostro.runs.folder import RunFolder
 Settings = dict[str, str]  # the swept keys, with their values as they were typed
 RECIPE = "recipe"  # the key of a sweep over recipes
 SEEDS = ("seed", "data.seed")  # runs that differ only in these repeat one experiment
+_OWN = ("sweep.json", "sweep.sbatch", "failures", "logs", "plugins-*", "*.html")  # beside the runs and the table
 
 
 class _Grid(BaseModel):
@@ -22,6 +24,7 @@ class SweepFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.failures = self.path / "failures"
+        self.table = self.path / "sweep.csv"
         self._record = self.path / "sweep.json"
 
     def exists(self) -> bool:
@@ -43,6 +46,12 @@ class SweepFolder:
             write_json(self._record, {"runs": runs})
         except OSError as error:
             raise InputError(f"Cannot write the sweep's folder {self.path}: {error.strerror}. Set run_dir.") from None
+
+    def is_bookkeeping(self, path: Path, listed: Collection[Path]) -> bool:
+        """Whether an entry of this folder is no run. Where all of them are listed, the table only repeats the runs."""
+        if path == self.table:
+            return self._record in listed
+        return self.exists() and any(map(path.match, _OWN)) and not RunFolder(path).exists()
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / name)
