@@ -18,6 +18,7 @@ SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
 SlurmUser=root
+FirstJobId={first_job}
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
@@ -59,7 +60,10 @@ def cluster():
             stack.callback(daemon.terminate)
 
         host, ports = socket.gethostname().partition(".")[0], [free_port(), free_port()]
-        (folder / "slurm.conf").write_text(CONFIGURATION.format(host=host, ports=ports, folder=folder))
+        # A job's id picks the port of its rendezvous, and the clusters of pytest's workers share one host.
+        first_job = 1 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+        configuration = CONFIGURATION.format(host=host, ports=ports, folder=folder, first_job=first_job)
+        (folder / "slurm.conf").write_text(configuration)
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("SLURM_CONF", str(folder / "slurm.conf"))
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
