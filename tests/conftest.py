@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from tests.support import documents, write_jsonl
+from tests.support import documents, tiny_recipe, write_corpus
 
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 is a server of the tests' own, with dummy keys
@@ -37,9 +37,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("corpus")
-    write_jsonl(folder / "validation.jsonl", documents(13, seed=1))
-    return write_jsonl(folder / "train.jsonl", documents(300))
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
 
 
 @pytest.fixture(scope="session")
@@ -60,17 +58,7 @@ def tokenizer(tokenizer_folder):
 
 @pytest.fixture(scope="session")
 def tiny(corpus, tokenizer_folder):
-    """A recipe that takes milliseconds a step. Its 5 micro-batches suit no number of ranks but one."""
-    return {
-        "tokenizer": str(tokenizer_folder),
-        "model": {"layers": 2, "width": 16, "heads": 2},
-        "data": {"train": str(corpus), "validation": str(corpus.with_name("validation.jsonl")), "seq_len": 16},
-        "train": {"steps": 6, "batch_size": 10, "micro_batch_size": 2},
-        "optim": {"lr": 3e-3, "warmup_steps": 2},
-        "eval": {"sample_tokens": 4, "max_tokens": 512},
-        "trackers": {"tensorboard": False, "report": False},
-        "runtime": {"device": "cpu", "threads": 1},
-    }
+    return tiny_recipe(corpus, tokenizer_folder)
 
 
 @pytest.fixture

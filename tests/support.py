@@ -26,6 +26,25 @@ def write_jsonl(path, texts, field="text"):
     return path
 
 
+def write_corpus(folder):
+    write_jsonl(folder / "validation.jsonl", documents(13, seed=1))
+    return write_jsonl(folder / "train.jsonl", documents(300))
+
+
+def tiny_recipe(corpus, tokenizer_folder):
+    """A recipe that takes milliseconds a step. Its 5 micro-batches suit no number of ranks but one."""
+    return {
+        "tokenizer": str(tokenizer_folder),
+        "model": {"layers": 2, "width": 16, "heads": 2},
+        "data": {"train": str(corpus), "validation": str(corpus.with_name("validation.jsonl")), "seq_len": 16},
+        "train": {"steps": 6, "batch_size": 10, "micro_batch_size": 2},
+        "optim": {"lr": 3e-3, "warmup_steps": 2},
+        "eval": {"sample_tokens": 4, "max_tokens": 512},
+        "trackers": {"tensorboard": False, "report": False},
+        "runtime": {"device": "cpu", "threads": 1},
+    }
+
+
 def bits(run):
     """All that must repeat, step by step."""
     lines = [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in run.metrics]

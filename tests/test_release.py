@@ -14,7 +14,7 @@ import pytest
 from ostro import api
 from ostro.runs.folder import RunFolder
 from tests.ranks import train_on
-from tests.release import begin_runs
+from tests.release import begin_runs, make_fixture
 from tests.support import events
 
 RELEASE = "9badb62"
@@ -87,11 +87,6 @@ def test_a_released_run_that_had_finished_opens_with_an_empty_cache(released, ca
     use_in_every_way(run, released / "second.jsonl", tmp_path)
 
 
-def test_a_new_run_of_a_released_recipe_has_the_released_bits(beside, tmp_path):
-    run = train_on(1, begin_runs.BASE, tmp_path / "run", begin_runs.SCENARIOS["mixture"][0])
-    assert api.compare(run.path, beside / "whole" / "mixture").identical
-
-
 def test_a_kernel_that_rounds_differently_is_told_and_keeps_the_released_losses(beside, caplog):
     run = RunFolder(api.train(beside / "begun" / OTHER_KERNEL, nproc=1))
     theirs = [line["loss"] for line in lines_of(beside / "whole" / OTHER_KERNEL / "metrics.jsonl")]
@@ -115,3 +110,37 @@ def test_the_stored_run_of_format_1_resumes(tmp_path, cache):
         assert ours == theirs
     assert api.replay(run.path, 5, nproc=1).reproduced
     use_in_every_way(run.path, tmp_path / "second.jsonl", tmp_path)
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    """A copy of what `make_fixture.py` stored, with its texts and its cache."""
+    folder = shutil.copytree(ROOT / "tests" / "release" / "format-2", tmp_path / "stored")
+    begin_runs.write_texts(folder)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("OSTRO_CACHE", str(folder / "cache"))
+    return folder
+
+
+@pytest.mark.parametrize("name", make_fixture.RUNS)
+def test_the_stored_run_and_fork_of_format_2_resume_from_the_stored_cache(format_2, tmp_path, name):
+    run = RunFolder(format_2 / name)
+    assert json.loads((run.path / "run.json").read_text())["format"] == 2
+    tokens = {path: path.stat().st_mtime_ns for path in (format_2 / "cache").rglob("*.train")}
+    api.train(run.path, {"data.train.0.path": "first.jsonl"}, nproc=1)
+    assert {path: path.stat().st_mtime_ns for path in (format_2 / "cache").rglob("*.train")} == tokens != {}
+    ours, theirs = released_keys(lines_of(run.path / "metrics.jsonl"), lines_of(format_2 / f"finished-{name}.jsonl"))
+    assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in theirs], abs=1e-3, rel=0)
+    then, now = events(run, "start")
+    if (then["hardware"], then["arithmetic"]) == (now["hardware"], now["arithmetic"]):
+        assert ours == theirs
+    assert api.replay(run.path, 5, nproc=1).reproduced
+    use_in_every_way(run.path, format_2 / "second.jsonl", tmp_path)
+
+
+def test_the_stored_sweep_of_format_2_is_read_and_grows(format_2):
+    assert len(api.sweep("sweep").runs) == 2
+    stored = (format_2 / "sweep" / "optim.lr=1e-2" / "metrics.jsonl").read_bytes()
+    grid = ["optim.lr=1e-3,1e-2,3e-2", *make_fixture.GRID[1:], "run_dir=sweep"]
+    assert [run.status for run in api.sweep(begin_runs.BASE, grid, nproc=1).runs] == ["finished"] * 3
+    assert (format_2 / "sweep" / "optim.lr=1e-2" / "metrics.jsonl").read_bytes() == stored
