@@ -142,5 +142,5 @@ def test_the_stored_sweep_of_format_2_is_read_and_grows(format_2):
     assert len(api.sweep("sweep").runs) == 2
     stored = (format_2 / "sweep" / "optim.lr=1e-2" / "metrics.jsonl").read_bytes()
     grid = ["optim.lr=1e-3,1e-2,3e-2", *make_fixture.GRID[1:], "run_dir=sweep"]
-    assert [run.status for run in api.sweep(begin_runs.BASE, grid, nproc=1).runs] == ["finished"] * 3
+    assert [run.state for run in api.sweep(begin_runs.BASE, grid, nproc=1).runs] == ["finished"] * 3
     assert (format_2 / "sweep" / "optim.lr=1e-2" / "metrics.jsonl").read_bytes() == stored
