@@ -28,11 +28,11 @@ lint: .venv/.dev
 docs: .venv/.base  ## Regenerate the recipe reference and the JSON schema
 	$(BIN)/python -m ostro.config.reference
 
-bench: .venv/.base .venv-peers/.done  ## Ostro against its peers, on WORKLOAD: mini, gpt2-small or smollm2
-	$(BIN)/python -m benchmarks.training $(WORKLOAD)
+bench: .venv/.base .venv-peers/.done  ## Ostro against its peers, on WORKLOAD: mini, gpt2-small, smollm2 or mixture
+	$(BIN)/python -m benchmarks.speed $(WORKLOAD) --peers .venv-peers/bin/python
 
 gpu: .venv/.dev  ## The tests that need a GPU, and its benchmark on TEXT; PRETEND=1 needs no GPU
-	PATH=$(BIN):$$PATH benchmarks/gpu.sh "$(TEXT)" $(if $(PRETEND),--pretend)
+	PATH=$(BIN):$$PATH benchmarks/gpu.sh --text "$(TEXT)" $(if $(PRETEND),--pretend)
 
 gpu-packages: | $(BIN)/python  ## What a PyTorch image with no network usually lacks, for benchmarks/gpu.sh
 	$(BIN)/pip install --quiet --constraint constraints.txt --upgrade --target .gpu-packages \

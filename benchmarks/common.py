@@ -11,8 +11,6 @@ from typing import Any
 
 from ostro.cli import render
 
-WARM_UP = 2  # steps on a GPU that are not timed: the first compiles, and the second may still allocate
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -51,20 +49,3 @@ def run_function(job: str, *arguments: Any, python: str = sys.executable, **envi
 
 def show(*rows: Sequence[Any]) -> None:
     print("\n".join(render.table(rows)), flush=True)
-
-
-def matrix_product_peak(device: str, threads: int = 2) -> float:
-    """FLOP/s of the best of several large products of random numbers: in fp32 on a CPU, and in bf16 on a GPU."""
-    import torch
-
-    torch.set_num_threads(threads)
-    size, dtype, count = (8192, torch.bfloat16, 20) if device == "cuda" else (2048, torch.float32, 1)
-    left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
-    times = []
-    for _ in range(12):
-        began = time.perf_counter()
-        for _ in range(count):
-            torch.mm(left, right, out=out)
-        float(out[0, 0])  # waits for a GPU
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 * count / min(times)

@@ -53,7 +53,9 @@ def train(job: Job) -> list[float]:
         torch.set_float32_matmul_precision("medium")
     vocabulary = job["model"]["vocab_size"]
     with torch.device(device):
-        model, loss_of = {"transformers": _transformers, "litgpt": _litgpt}[job["peer"]](job, -(-vocabulary // 128) * 128)
+        model, loss_of = {"transformers": _transformers, "litgpt": _litgpt}[job["peer"]](
+            job, -(-vocabulary // 128) * 128
+        )
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4, weight_decay=0.1, fused=True)
 
     def forward(ids: Tensor) -> Tensor:

@@ -30,4 +30,4 @@ fi
 
 PYTHONHOME="$folder/armroot/usr" PYTHONPATH="$folder/armsite:src:." exec "$folder/qemu/usr/bin/qemu-aarch64-static" \
     -cpu neoverse-n1 -L "$folder/armroot" "$folder/armroot/usr/bin/python3.11" \
-    -m tests.runtime.portable.pinned --steps 2 "$@"
+    -m tests.ops.portable.pinned --steps 2 "$@"

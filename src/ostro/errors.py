@@ -88,3 +88,7 @@ def install_command(extra: str) -> str:
     packages = [package.strip() for package, _, marker in requirements if f"'{extra}'" in marker]
     installer = ["uv", "pip"] if (ostro.read_text("INSTALLER") or "").strip() == "uv" else ["pip"]
     return shlex.join([*installer, "install", *packages])
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -20,6 +20,14 @@ each = SimpleNamespace(
 # What `torch.optim.AdamW(fused=True)` calls. The public way to it imports the compiler, which takes seconds.
 fused_adamw_: Callable[..., None] = torch._fused_adamw_
 
+# The FP8 matmul.
+scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
+
+
+def mark_unbacked(tensor: torch.Tensor, dimension: int, shape_id: str, hint: int) -> None:
+    """Hide a size from the compiler, but for its equality to others of this `shape_id`. It tunes for the hint."""
+    torch._dynamo.decorators.mark_unbacked(tensor, dimension, shape_id=shape_id, hint_override=hint)
+
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """Sees every operator below autograd, in this thread and in its backward passes."""

@@ -16,10 +16,10 @@ from ostro.cli import render
 from ostro.cli.main import _recipes_and_grid
 from ostro.config.yaml_text import dump_yaml
 from ostro.errors import InputError
+from ostro.ops.plan import Hardware
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.setup import sharing
-from ostro.setup.resolving import Hardware
 from tests.report.test_report import HOSTILE, data_of, in_browser
 from tests.slurm import cluster, slurm
 from tests.support import bits, documents, events, wait_until, write_jsonl
@@ -179,7 +179,7 @@ def test_recipes_are_told_from_keys(recipe_file):
 def test_runs_share_eight_gpus_as_their_memory_allows(tiny, monkeypatch, overrides, runs, nproc, jobs, expected):
     monkeypatch.setattr(machine, "gpus", lambda: 8)
     monkeypatch.setattr(machine, "memory", lambda _: 80 * 2**30)
-    monkeypatch.setattr(sharing, "local_hardware", lambda _: Hardware("cuda", "bf16", 80 * 2**30))
+    monkeypatch.setattr(sharing, "local_hardware", lambda _: Hardware("cuda", 80 * 2**30))
     recipes = [api.load_recipe(tiny, {"runtime.device": "cuda"} | overrides)] * runs
     found = sharing.share_out(recipes, nproc, jobs)
     assert (found and (found.jobs, *set(found.processes))) == expected

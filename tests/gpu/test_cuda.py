@@ -9,12 +9,17 @@ import torch.nn.functional as F
 from ostro import api
 from ostro.hf.families import family_of
 from ostro.model.weights import initial_weights
-from ostro.optim.muon import orthogonalise
+from ostro.ops.check import examine
+from ostro.ops.plan import BACKENDS, runnable
+from ostro.ops.update import Compiled, Fused
 from ostro.runs.folder import RunFolder
+from ostro.runtime.determinism import repeatable
 from ostro.runtime.devices import on_device
 from ostro.runtime.world import World
+from ostro.setup.tuning import local_hardware
 from ostro.train.process import open_trainer
 from tests.models import load_theirs, their_gradients
+from tests.ops.test_kernels import planned
 from tests.support import bits, start_ostro
 from tests.train.test_step import updated_whole_and_in_shards
 
@@ -32,6 +37,8 @@ BUSY = {
     "gpt2": {"model.dropout": 0.1},
     "llama": FAMILIES["llama"] | {"optim.name": "muon", "data.mask_documents": True},
     "gemma": FAMILIES["gemma"] | {"train.z_loss": 1e-4},
+    "experts": FAMILIES["llama"] | {"model.experts": 8, "model.expert_width": 128, "parallel.reduce": "exact"},
+    "fp8": FAMILIES["llama"] | {"train.precision": "fp8", "parallel.reduce": "exact"},
 }
 
 
@@ -87,15 +94,19 @@ def test_a_run_repeats_in_a_process_that_compiles_anew_and_across_a_resume(train
     monkeypatch.undo()
     whole = train("whole", settings)
     assert other.wait() == 0, other.stderr.read()
-    assert whole.recipe.train.precision == "bf16"
+    assert whole.recipe.train.precision == settings.get("train.precision", "bf16")
     assert bits(RunFolder(stopped.path)) == bits(whole) != bits(train("seeded", settings | {"seed": 1}))
     assert api.replay(whole.path, 3, nproc=1).reproduced
 
 
-@pytest.mark.parametrize(("family", "shard"), [("gpt2", "none"), ("llama", "full"), ("gemma", "optimizer")])
-def test_two_ranks_give_the_bits_of_one(train, family, shard):
+LAYOUTS = [("gpt2", "shard", "none"), ("llama", "shard", "full"), ("gemma", "shard", "optimizer")]
+LAYOUTS += [("experts", "shard", "full"), ("experts", "expert", 2), ("fp8", "shard", "full")]
+
+
+@pytest.mark.parametrize(("family", "key", "value"), LAYOUTS)
+def test_two_ranks_give_the_bits_of_one(train, family, key, value):
     settings = CUDA | BUSY[family]
-    alone, together = train("alone", settings), train("together", settings | {"parallel.shard": shard}, ranks=2)
+    alone, together = train("alone", settings), train("together", settings | {f"parallel.{key}": value}, ranks=2)
     assert bits(together) == bits(alone) and list(together.evals) == list(alone.evals)
 
 
@@ -148,13 +159,42 @@ def test_a_step_waits_for_the_gpu_only_for_the_guard_and_the_fingerprint(train):
     assert len(waits) == 2, waits
 
 
-def test_the_update_does_not_depend_on_where_shards_begin():
-    assert torch.equal(*updated_whole_and_in_shards("cuda"))
+FULL_SIZE = {
+    "gpt2": ("gpt2-small", {"model.dropout": 0}),
+    "fp8": ("llama-1b", {"train.precision": "fp8"}),
+    "window": ("llama-1b", {"model.window": 1024, "model.attention_cap": 50, "model.head_size": 128}),
+    "experts": ("olmoe-1b-7b", {"data.mask_documents": True}),
+}
 
 
-def test_orthogonalising_in_bf16_is_close_to_fp32():
+@pytest.mark.parametrize("operation", BACKENDS)
+@pytest.mark.parametrize("shapes", FULL_SIZE)
+def test_every_back_end_that_runs_here_passes_its_check_at_full_size(shapes, operation):
+    recipe, device = planned(FULL_SIZE[shapes][0], None, FULL_SIZE[shapes][1]), torch.device("cuda", 0)
+    torch.compiler.reset()
+    with repeatable(device, 1):
+        names = set(runnable(operation, recipe, local_hardware(recipe))) - {"reference"}
+        assert {name: examine(operation, name, recipe, device).fault for name in names} == dict.fromkeys(names)
+
+
+def test_fp8_follows_bf16(train):
+    fp8, wide = (train(name, CUDA | BUSY["fp8"] | {"train.precision": name}) for name in ("fp8", "bf16"))
+    assert [m["loss"] for m in fp8.metrics] == pytest.approx([m["loss"] for m in wide.metrics], rel=0.01)
+    assert bits(fp8) != bits(wide)
+
+
+@pytest.mark.parametrize("kernel", [Fused, Compiled])
+def test_the_update_does_not_depend_on_where_shards_begin(kernel):
+    assert torch.equal(*updated_whole_and_in_shards("cuda", kernel))
+
+
+@pytest.mark.parametrize("kernel", [Fused, Compiled])
+def test_orthogonalising_in_bf16_is_close_to_fp32(kernel):
     matrix = torch.randn(256, 768, generator=torch.Generator().manual_seed(0))
-    ours, exact = orthogonalise(matrix.cuda()), orthogonalise(matrix)
+    ours, exact = (
+        kernel.orthogonalise(matrix.cuda()[None], torch.bfloat16)[0],
+        Fused.orthogonalise(matrix[None], torch.float32)[0],
+    )
     assert (
         relative_gap({0: ours}, {0: exact})
         < 0.05

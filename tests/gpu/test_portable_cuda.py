@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from ostro.runtime.portable import functions, sums
-from tests.runtime.portable.pinned import PINNED, STEPS, train_all
-from tests.runtime.portable.test_primitives import FUNCTIONS, awkward, inputs
+from ostro.ops.portable import functions, sums
+from tests.ops.portable.pinned import PINNED, STEPS, train_all
+from tests.ops.portable.test_primitives import FUNCTIONS, awkward, inputs
 from tests.support import bits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -8,11 +8,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from ostro.config.architecture import override, settle
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError
-from ostro.model import cost, expert_kernels
+from ostro.model import cost
 from ostro.model.auxiliary import collecting
 from ostro.model.experts import Router, TopK
 from ostro.model.loss import Objective
 from ostro.model.weights import build_model, initial_weights
+from ostro.ops.grouped_matmul import mix
+from ostro.ops.kernels import load_backend
 from tests.models import random_ids
 
 SMALL = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 301, "context": 32}
@@ -23,10 +25,9 @@ def small(preset="olmoe-1b-7b", **changes):
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "relu2"])
-@pytest.mark.parametrize("grouped", [False, True])
-def test_both_kernels_give_every_experts_weighted_sum_and_its_gradients(monkeypatch, grouped, activation):
+@pytest.mark.parametrize("kernel", ["reference", "loop", "torch"])
+def test_the_kernels_give_every_experts_weighted_sum_and_its_gradients(kernel, activation):
     """Expert 3 gets no token, and a choice of 5 is of an expert that lies elsewhere."""
-    monkeypatch.setattr(expert_kernels, "takes_grouped_matmuls", lambda *_: grouped)
     torch.manual_seed(0)
     chosen = torch.tensor([0, 1, 2, 4, 5])[torch.rand(40, 5).argsort()[:, :3]].sort().values
     shapes = [(40, 16), (40, 3), *[(5, 8, 16)] * (2 if activation == "swiglu" else 1), (5, 16, 8)]
@@ -36,7 +37,10 @@ def test_both_kernels_give_every_experts_weighted_sum_and_its_gradients(monkeypa
     expected = torch.einsum(
         "nef,edf,ne->nd", hidden, matrices[-1], torch.zeros(40, 6).scatter(1, chosen, weights)[:, :5]
     )
-    found, outer = expert_kernels.mix(x, weights, chosen, matrices, activation), torch.randn(40, 16)
+    found, outer = (
+        mix(load_backend("grouped_matmul", kernel), x, weights, chosen, matrices, activation),
+        torch.randn(40, 16),
+    )
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, leaves, outer) for each in (found, expected)))
 

@@ -11,11 +11,12 @@ from ostro.config.architecture import override, settle
 from ostro.config.data import IGNORED
 from ostro.config.presets import PRESETS
 from ostro.model import cost
-from ostro.model import loss as chunked
 from ostro.model.attention import Attend, KVCache, contexts, positions_of, rotation_at
 from ostro.model.loss import Objective
 from ostro.model.transformer import MLP
 from ostro.model.weights import build_model, initial_weights, parameter_shapes
+from ostro.ops import cross_entropy as chunked
+from ostro.ops.kernels import PLAIN, Kernels, load_backend, use_kernels
 from tests.models import random_ids
 
 FAMILIES = ["gpt2-small", "pythia-70m", "llama-3.2-1b", "mistral-7b-v0.1", "qwen2.5-7b", "qwen3-0.6b", "gemma-2-27b"]
@@ -74,8 +75,8 @@ def test_the_chunked_loss_equals_autograd_on_all_the_logits(preset, z_loss, monk
 
 
 def test_a_hopeless_target_has_a_finite_loss():
-    x, weight = torch.tensor([[[500.0]]]), torch.tensor([[1.0], [-1.0]])
-    assert chunked.chunked_loss(x, weight, torch.tensor([[1]]), torch.float32, None, Objective(1))[0] == 1000
+    x, weight = torch.tensor([[500.0]]), torch.tensor([[1.0], [-1.0]])
+    assert chunked.CHUNKED.loss(x, weight, torch.tensor([1]), chunked.Head(torch.float32))[0] == 1000
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -175,6 +176,10 @@ def test_counts_equal_torchs(preset):
     assert cost.parameters(config) == sum(parameter.numel() for parameter in model.parameters())
 
 
+def flex_kernels():
+    return Kernels(load_backend("attention", "flex"))
+
+
 @pytest.mark.parametrize("window", [None, 1, 128, 200])
 def test_flex_attentions_tiles_are_those_that_torch_finds_from_the_whole_mask(window):
     from torch.nn.attention.flex_attention import create_block_mask, create_mask
@@ -182,11 +187,12 @@ def test_flex_attentions_tiles_are_those_that_torch_finds_from_the_whole_mask(wi
     config = small("llama-2-7b", window=window, attention_dropout=0.1)  # under which the flags are formed whole
     starts = random_ids(3, 640, vocabulary=300) == 0
     positions = positions_of(starts.long(), starts, None)
-    flags, tiles = (contexts(config, positions, starts, None, rows)[0].mask for rows in (0, 3))
-    assert torch.equal(create_mask(tiles.mask.mask_mod, 3, 1, 640, 640, "cpu"), flags)
+    flags, mask = (contexts(config, positions, starts, None, kernels, 3)[0].mask for kernels in (PLAIN, flex_kernels()))
+    tiles = mask.tiles[0]
+    assert torch.equal(create_mask(tiles.mask_mod, 3, 1, 640, 640, "cpu"), flags)
     theirs = create_block_mask(lambda row, _, query, key: flags[row, 0, query, key], 3, 1, 640, 640, "cpu")
-    assert torch.equal(tiles.mask.to_dense(), theirs.to_dense()) and not tiles.mask.to_dense().all()
-    assert torch.equal(tiles.mask.full_kv_num_blocks, theirs.full_kv_num_blocks)
+    assert torch.equal(tiles.to_dense(), theirs.to_dense()) and not tiles.to_dense().all()
+    assert torch.equal(tiles.full_kv_num_blocks, theirs.full_kv_num_blocks)
 
 
 @pytest.mark.slow
@@ -195,7 +201,7 @@ def test_flex_attention_gives_the_dense_paths_logits():
     ids, starts = random_ids(2, 300), random_ids(2, 300, vocabulary=100) == 0
     with torch.no_grad():
         dense, unmasked = model(ids, starts), model(ids)
-        model.flex_attention = True
+        use_kernels(model, flex_kernels())
         flex = model.train()(ids, starts)
     assert 0 < (flex - dense).abs().max() < 1e-4 < (flex - unmasked).abs().max()
 
@@ -206,11 +212,11 @@ def test_the_compiled_loss_equals_the_eager_one(really, cap, z_loss):
     x, weight = torch.randn(2, 301, 8, generator=torch.Generator().manual_seed(0)).requires_grad_()
     targets = random_ids(1, 301).where(torch.arange(301) % 5 > 0, IGNORED)
 
-    def results(objective):
-        total, each = chunked.chunked_loss(x[None], weight, targets, torch.float32, cap, objective)
+    def results(kernel, z_loss):
+        total, each = kernel.loss(x, weight, targets[0], chunked.Head(torch.float32, cap, scale=0.25, z_loss=z_loss))
         return total, each, *torch.autograd.grad(total, (x, weight))
 
     with torch.compiler.set_stance("default" if really else "force_eager"):
-        compiled = results(Objective(0.25, z_loss, compiled=True))
-    torch.testing.assert_close(compiled, results(Objective(0.25, z_loss)))
-    assert not torch.allclose(compiled[2], results(Objective(0.25, z_loss + 0.01))[2], atol=1e-4)
+        compiled = results(chunked.COMPILED, z_loss)
+    torch.testing.assert_close(compiled, results(chunked.CHUNKED, z_loss))
+    assert not torch.allclose(compiled[2], results(chunked.CHUNKED, z_loss + 0.01)[2], atol=1e-4)

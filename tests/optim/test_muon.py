@@ -3,10 +3,11 @@ import pytest
 import torch
 
 from ostro.config.recipe import OptimSection
+from ostro.ops.update import Compiled, Fused
 from ostro.optim import whole_parameters
 from ostro.optim.groups import Settings
 from ostro.optim.interface import Parameter
-from ostro.optim.muon import Muon, orthogonalise
+from ostro.optim.muon import Muon
 from ostro.parallel.layout import Shard
 from ostro.runtime.world import World
 from tests.ranks import on_ranks
@@ -21,7 +22,12 @@ def random(*shape, seed=0):
 
 @pytest.mark.parametrize("shape", [(24, 96), (96, 24)])
 @pytest.mark.parametrize("scale", [1e-36, 1e-26, 1e-12, 1, 1e12, 1e30])
-def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape, scale):
+@pytest.mark.parametrize("kernel", [Fused, Compiled])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(kernel, shape, scale):
+    def orthogonalise(matrix):
+        """Beside another, of which it must know nothing."""
+        return kernel.orthogonalise(torch.stack([matrix, random(*shape, seed=1)]), torch.float32)[0]
+
     matrix = random(*shape)
     u, _, vt = np.linalg.svd(matrix.numpy(), full_matrices=False)
     core = u.T @ orthogonalise(matrix * scale).numpy() @ vt.T
@@ -73,7 +79,7 @@ def transposed_in_small_groups(world):
     parts = [whole[span.start : span.stop].clone() for whole, span in zip(wholes, spans)]
     shards = [Shard("w", tuple(w.shape), span, part, part, True) for w, span, part in zip(wholes, spans, parts)]
     results = whole_parameters.WholeParameters(shards, world).apply(
-        parts.__getitem__, lambda _, m: seen.append(len(m)) or m.T
+        parts.__getitem__, lambda _, batch: [seen.append(len(m)) or m.T for m in batch]
     )
     assert [n for n, part in results if torch.equal(part, wholes[n].T[spans[n]])] == [n for n in range(4) if spans[n]]
     return seen

@@ -12,10 +12,12 @@ from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger
 from ostro.errors import InputError
 from ostro.model.transformer import MLP
+from ostro.ops.plan import Hardware
 from ostro.parallel.memory import choose_layout
 from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
-from ostro.setup.resolving import Hardware, resolve_model, resolve_rest
+from ostro.setup.kernels import with_plan
+from ostro.setup.resolving import resolve_model, resolve_rest
 from ostro.train.trainer import Trainer
 from tests.plugins.test_examples import FOLDER
 from tests.ranks import on_ranks
@@ -154,7 +156,8 @@ def test_a_nan_or_an_overflow_in_one_micro_batch_skips_the_step_on_every_layout(
 
 def resolved(overrides, device="cuda"):
     recipe = resolve_model(load_recipe({"model": {"preset": "llama-3.1-8b"}}, overrides), None)
-    return resolve_rest(recipe, Hardware(device, "bf16", 80 * 2**30), Ledger())
+    hardware = Hardware(device, 80 * 2**30)
+    return with_plan(resolve_rest(recipe, hardware, Ledger()), hardware)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostro import api, extend
 from ostro.errors import InputError
-from ostro.model import loss
+from ostro.ops.plan import CHUNK_LOGITS
 from ostro.runs.folder import RunFolder
 from tests.plugins.test_examples import FOLDER
 from tests.support import bits, documents
@@ -121,7 +121,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_a_loss_of_ones_own_sees_chunks_and_matches_the_built_in_one(train, plugin, monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 8 * 301)
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 8 * 301)
     settings = {"model.logit_cap": 3, "train.z_loss": 0.01, "eval.sample_tokens": 0}
     code = "extend.loss('same')(lambda logits, targets: F.cross_entropy(logits, targets, reduction='none'))"
     with Largest() as largest:

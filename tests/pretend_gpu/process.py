@@ -25,10 +25,7 @@ def install() -> None:
     cuda_api.install()
     eager.install()
     sharding.install()
-    # Ostro looks for a driver before it asks torch, and this file is there on any Linux.
-    from ostro.runtime import machine
-
-    machine._GPU_DRIVERS = ("/dev/null",)  # type: ignore[assignment]
+    _install_driver()
     if str(_STARTUP) not in sys.path:
         sys.path.insert(0, str(_STARTUP))  # which Ostro's launcher passes on to its ranks
         os.environ["PYTHONPATH"] = search_path()
@@ -42,6 +39,14 @@ def install_compiler(cache: Path) -> None:
     from tests.pretend_gpu import codegen
 
     codegen.install()
+    _install_driver()
+
+
+def _install_driver() -> None:
+    """Ostro looks for a driver before it asks torch, and this file is there on any Linux."""
+    from ostro.runtime import machine
+
+    machine._GPU_DRIVERS = ("/dev/null",)  # type: ignore[assignment]
 
 
 def installed() -> bool:

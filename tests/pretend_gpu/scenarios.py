@@ -8,6 +8,7 @@ SCENARIOS = {
     "gpt2": {"model.dropout": 0.1, "model.scale_by_inverse_layer": True},
     "fp16": {"train.precision": "fp16", "train.loss_scale": 1024},
     "uncompiled": LLAMA | {"runtime.compile": False, "data.mask_documents": True, "train.precision": "fp32"},
+    "fp8": LLAMA | {"train.precision": "fp8", "parallel.reduce": "exact"},
     "muon": LLAMA | {"optim.name": "muon"},
     "averaged": LLAMA | {"train.ema_decay": 0.9, "model.base_width": 16},
     "documents": LLAMA | {"data.mask_documents": True},

@@ -1,6 +1,7 @@
 """What Inductor and Triton make of a step's compiled parts for an H100."""
 
 import re
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -9,8 +10,11 @@ import torch
 from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World
+from ostro.setup.kernels import with_plan
+from ostro.setup.tuning import local_hardware
 from ostro.train.trainer import Trainer
 from tests.pretend_gpu.scenarios import SCENARIOS
+from tests.support import LLAMA
 
 pytestmark = pytest.mark.slow
 
@@ -29,31 +33,40 @@ def graphs_of_two_steps(folder, settings):
     from tests.pretend_gpu.codegen import building
 
     run = RunFolder(folder)
-    recipe, batches = run.recipe.with_values(settings), run.batches()
+    recipe = run.recipe.with_values(settings | {"runtime.kernels": "auto"})
+    recipe, batches = with_plan(recipe, local_hardware(recipe)), run.batches()
     with repeatable(torch.device("cuda", 0), 1), building() as graphs:
         with closing(Trainer(recipe, batches, World())) as trainer:
             for step in (1, 2):
                 trainer.backpropagate(step, batches.windows(step))
+                trainer.sums.gradient_norms()
+                trainer.optimizer.update(step, 1e-3 * step, 1 / step)
         return graphs
 
 
-@pytest.mark.parametrize("scenario", COMPILED)
-def test_the_blocks_and_the_loss_build_once_and_have_no_atomics(in_compiler, train, scenario):
-    settings = SCENARIOS[scenario]
-    # No optimizer is compiled, and Muon needs tensors with values to set itself up.
-    run = train(overrides=settings | SIZES | {"train.batch_size": 4, "optim.name": "adamw"}, stop_at=0)
+MIXTURE = LLAMA | {"model.experts": 4, "model.expert_width": 64, "parallel.reduce": "exact"}
+
+
+@pytest.mark.parametrize("scenario", [*COMPILED, "mixture"])
+def test_a_steps_compiled_parts_build_once_and_have_no_atomics(in_compiler, train, scenario):
+    settings = SCENARIOS.get(scenario, MIXTURE)
+    # Muon needs tensors with values to set itself up.
+    plain = {"train.batch_size": 4, "optim.name": "adamw", "runtime.compile": False}
+    run = train(overrides=settings | SIZES | plain, stop_at=0)
     on_gpu = {key: settings.get(key, value) for key, value in AS_ON_A_GPU.items()}
     graphs = in_compiler(graphs_of_two_steps, run.path, on_gpu)
-    # One graph each for all layers, micro-batches and steps.
-    assert sorted((graph.function, graph.backward) for graph in graphs) == [
-        ("_differentiate", False),
-        ("forward", False),
-        ("forward", True),
-    ]
-    assert all(graph.kernels and all(size for _, _, size in graph.kernels) for graph in graphs)
-    assert with_atomics(graphs) == []
-    if scenario in ("documents", "gemma"):
-        assert any("flex_attention_backward" in name for graph in graphs for name, _, _ in graph.kernels)
+    # One graph each for all layers, parameters, micro-batches and steps. AdamW has one with a copy and one without.
+    expected = {"forward": 2, "_differentiate": 1, "_row_norms": 1, "_adamw": 2}
+    expected |= {"_add_with_row_peaks": 2} if settings.get("parallel.reduce") == "exact" else {}
+    found = Counter(graph.function for graph in graphs)
+    if scenario == "mixture":  # whose block is cut around the experts
+        expected |= {"forward": found["forward"], "_weighted": 2, "_sum_rows": 1}
+    assert found == expected
+    passes = [graph for graph in graphs if graph.function in ("_row_norms", "_adamw", "_add_with_row_peaks")]
+    assert {len(graph.kernels) for graph in passes} == {1}
+    kernels = [kernel for graph in graphs for kernel in graph.kernels]
+    assert all(size for _, _, size in kernels) and with_atomics(graphs) == []
+    assert any("flex_attention_backward" in name for name, _, _ in kernels) == (scenario != "gpt2")
 
 
 def graphs_of_a_scatter(*lengths):

@@ -5,7 +5,7 @@ import pytest
 from ostro.analysis.replay import replay_step
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
-from tests.runtime.portable.pinned import pinned_after, train_all
+from tests.ops.portable.pinned import pinned_after, train_all
 
 pytestmark = pytest.mark.slow
 

@@ -106,7 +106,7 @@ def test_a_run_with_probes_and_evaluations_resumes_with_the_same_bits(train_on_g
 
 
 def train_in_small_stacks(world, *arguments):
-    with patch("ostro.parallel.stacks.MIN_GPU_STACK", 1):
+    with patch("ostro.ops.stacks.MIN_GPU_STACK", 1):
         return train_counting(world, *arguments)
 
 

@@ -16,6 +16,7 @@ from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.hf.families import family_of
 from ostro.model.loss import Objective
 from ostro.model.weights import build_model, initial_weights, skeleton
+from ostro.ops.update import Compiled, Fused, Update
 from ostro.optim.adamw import AdamW
 from ostro.optim.groups import Settings
 from ostro.optim.interface import Parameter
@@ -138,14 +139,14 @@ def test_decay_shrinks_each_matrix_once_and_nothing_else(train):
         assert (shard.weight == torch.tensor(0.95 if len(shard.shape) == 2 else 1.0)).all()
 
 
-def updated_whole_and_in_shards(device):
+def updated_whole_and_in_shards(device, kernel=Fused):
     generator, draw = torch.Generator().manual_seed(0), random.Random(0)
     weight, gradient = torch.randn(2, 30001, 1, generator=generator).to(device)
     for edges in ([0, 30001], sorted({0, 30001, *draw.sample(range(30001), 200)})):
         spans = [range(*pair) for pair in pairwise(edges)]
         parts = [[tensor[span.start : span.stop].clone() for tensor in (weight, gradient)] for span in spans]
         shards = [Shard("w", (30001, 1), span, *part, span) for span, part in zip(spans, parts)]
-        optimizer = AdamW([Parameter(shard, Settings(0.1)) for shard in shards], OptimSection())
+        optimizer = AdamW([Parameter(shard, Settings(0.1)) for shard in shards], OptimSection(), kernel)
         for number in (1, 2, 3):
             optimizer.update(number, 0.1, 0.37 * number)
         yield torch.cat([updated for updated, _ in parts]) - weight
@@ -155,8 +156,15 @@ def test_the_update_does_not_depend_on_where_shards_begin(monkeypatch):
     whole, sharded = updated_whole_and_in_shards(CPU)
     assert torch.equal(whole, sharded) and whole.all()
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # where the kernel is known to need the padding
-        monkeypatch.setattr("ostro.optim.adamw.LANES", 1)
+        monkeypatch.setattr("ostro.ops.update.LANES", 1)
         assert not torch.equal(*updated_whole_and_in_shards(CPU))
+
+
+@pytest.mark.parametrize("kernel", [Update, pytest.param(Compiled, marks=pytest.mark.slow)])
+def test_the_other_updates_do_not_either_and_agree_with_torchs(kernel):
+    whole, sharded = updated_whole_and_in_shards(CPU, kernel)
+    assert torch.equal(whole, sharded)
+    torch.testing.assert_close(whole, next(updated_whole_and_in_shards(CPU)), atol=1e-6, rtol=1e-5)
 
 
 def test_torchs_private_operations_are_the_public_ones():

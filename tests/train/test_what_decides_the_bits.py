@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ostro import api
 from ostro.api.training import Request, train_as_rank
 from ostro.files import file_digest
-from ostro.model import activations
+from ostro.ops import activations
 from ostro.runs.checkpoint import write_manifest
 from ostro.runs.folder import RunFolder
 from tests.ranks import on_ranks

@@ -22,8 +22,9 @@ from ostro.setup.forking import fork_point
 from ostro.setup.models import PathLike
 from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.opening import check_paths
-from ostro.setup.resolving import local_hardware, pin_hub_models, resolve_model, resolve_rest, with_absolute_paths
+from ostro.setup.resolving import pin_hub_models, resolve_model, resolve_rest, with_absolute_paths
 from ostro.setup.trusting import load_trusted, plugins_for
+from ostro.setup.tuning import local_hardware
 
 
 @dataclass(frozen=True)

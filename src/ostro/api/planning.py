@@ -10,16 +10,19 @@ from ostro.config.plugin_uses import MODEL_KINDS
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
+from ostro.ops.plan import Hardware
 from ostro.plugins.loading import loaded
 from ostro.runs.folder import RunFolder
 from ostro.runtime.utilisation import gpu_figures
 from ostro.setup.forking import fork_point
+from ostro.setup.kernels import with_plan
 from ostro.setup.models import Trained, open_model
 from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.plugin_checks import check_names
 from ostro.setup.ranks import check_ranks, min_ranks
-from ostro.setup.resolving import Hardware, find_tokenizer, resolve_model, resolve_rest
+from ostro.setup.resolving import find_tokenizer, resolve_model, resolve_rest
 from ostro.setup.trusting import load_trusted
+from ostro.setup.tuning import local_hardware
 
 if TYPE_CHECKING:
     from ostro.analysis.planning import Plan
@@ -51,10 +54,10 @@ def plan(
     origin = fork_point(recipe)[1].ledger if recipe.fork else Ledger()
     from ostro.analysis.planning import Cluster, plan_run
 
-    precision = "fp32" if recipe.runtime.device == "cpu" else "bf16"
-    hardware = Hardware("cpu" if recipe.runtime.device == "cpu" else "cuda", precision, gpu_figures(gpu)[1])
+    memory = gpu_figures(gpu)[1]
+    hardware = local_hardware(recipe) if recipe.runtime.device == "cpu" else Hardware("cuda", memory, (9, 0))
     cluster = Cluster(nproc, gpu, utilisation, gpus_per_node, bandwidth, node_bandwidth)
-    return plan_run(resolve_rest(recipe, hardware, origin), origin, cluster)
+    return plan_run(with_plan(resolve_rest(recipe, hardware, origin), hardware), origin, cluster)
 
 
 def _as_recipe(subject: RecipeLike) -> RecipeLike:

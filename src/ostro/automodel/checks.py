@@ -1,6 +1,8 @@
 """Refuses what a model cannot do, and records in its architecture how the rest is done."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
 from ostro.automodel.files import refuse_quantised
 from ostro.automodel.forward_trial import trying
@@ -12,7 +14,7 @@ from ostro.config.measured import Findings
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.implementations import check_document_masks
-from ostro.runtime.devices import DTYPES
+from ostro.ops.kernels import compute_dtype
 
 log = logging.getLogger("ostro")
 INFERENCE_LENGTH = 16
@@ -41,11 +43,21 @@ def for_training(recipe: Recipe) -> Architecture:
         if recipe.runtime.compile is True:
             _check_compiles(model)
         if recipe.runtime.device == "cpu":
-            model.precision = DTYPES[recipe.train.precision]
+            model.precision = compute_dtype(recipe.train.precision)
         with explaining(f"A trial of {model.name} failed with train.precision={recipe.train.precision}"):
             losses.try_backward()
     _tell(model)
     return _with_findings(config, model.findings)
+
+
+def run_compiled(recipe: Recipe, wrap: Callable[[Any], Any]) -> None:
+    """Run each kind of layer forward and backward, with its `forward` wrapped. The recipe has the model's findings."""
+    config = recipe.model.architecture
+    _check_compiles(AutoModel(config))
+    with trying(config, recipe.data.seq_len) as trial:
+        for block in trial.model.layers:
+            block.forward = wrap(block.forward)
+        LossTrial(trial).try_backward()
 
 
 def _with_findings(config: Architecture, findings: Findings) -> Architecture:

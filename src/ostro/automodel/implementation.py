@@ -6,6 +6,7 @@ import torch
 
 from ostro.automodel.checks import for_inference as for_inference
 from ostro.automodel.checks import for_training as for_training
+from ostro.automodel.checks import run_compiled as run_compiled
 from ostro.automodel.files import FolderWeights, as_in_files
 from ostro.automodel.model import AutoModel
 from ostro.automodel.resolving import read_config as read_config

@@ -25,9 +25,10 @@ from ostro.config.measured import Findings
 from ostro.errors import InputError
 from ostro.model.attention import KVCache, positions_of
 from ostro.model.auxiliary import Auxiliary, Emitted, set_current_step
-from ostro.model.loss import Objective, chunked_loss, chunked_score
+from ostro.model.loss import Objective, head_loss
 from ostro.model.parameters import assign, declare
 from ostro.model.transformer import Transformer, generator_of
+from ostro.ops.cross_entropy import Head
 
 
 class Pass(NamedTuple):
@@ -46,7 +47,6 @@ class AutoModel(Transformer):
         self.precision = precision
         self.values = config.config
         self.findings = (config.stock and config.stock.findings) or Findings()
-        self.flex_attention = False
         self.block_precision = torch.float32
         self.step = None
         self.auxiliary = Auxiliary()
@@ -134,7 +134,8 @@ class AutoModel(Transformer):
         if hidden is None:
             total, each = logits_loss(output.logits, targets, objective)
         else:
-            total, each = chunked_loss(hidden, self._head.weight, targets, self.precision, self._cap, objective)
+            kernel = self.kernels.cross_entropy
+            total, each = head_loss(kernel, hidden, self._head.weight, targets, self.head_settings, objective)
         if labels:  # with `_no_loss` for its cross-entropy, the model's loss is its other terms
             total = self.auxiliary.attach(total, [Emitted("aux_loss", output.loss.float().reshape(()), True)], None)
         return total, each, parameters
@@ -142,7 +143,7 @@ class AutoModel(Transformer):
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         output, hidden, _ = self.run(ids, starts, self.findings.chunked_loss)
         if hidden is not None:
-            return chunked_score(hidden, self._head.weight, targets, self.precision, self._cap)
+            return self.kernels.any_shape.cross_entropy.score(hidden, self._head.weight, targets, self.head_settings)
         return cross_entropies(output.logits, targets), (output.logits.argmax(2) == targets) & (targets != IGNORED)
 
     def run(self, ids: Tensor, starts: Tensor | None = None, headless: bool = False, **arguments: Any) -> Pass:
@@ -187,8 +188,8 @@ class AutoModel(Transformer):
         return self.get_submodule("head")
 
     @property
-    def _cap(self) -> float | None:
-        return self.findings.logit_cap
+    def head_settings(self) -> Head:
+        return Head(self.precision, self.findings.logit_cap)
 
     def _on_block(self, block: nn.Module, _: object) -> None:
         self._ran.append(block)

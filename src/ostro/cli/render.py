@@ -86,7 +86,7 @@ def diagnosed(result: Diagnosis) -> Lines:
     for check in result.checks:
         status = check.status.replace("failed", "FAILED")
         lead = f"  {status:7}  {check.name:{width}}  "
-        for text in filter(None, (check.measured, check.advice)):
+        for text in filter(None, (*check.measured.splitlines(), check.advice)):
             lines = textwrap.wrap(text, 120 - len(lead), break_long_words=False, break_on_hyphens=False)
             for line in lines:
                 yield lead + line

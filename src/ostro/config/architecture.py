@@ -272,19 +272,6 @@ class Architecture(Section):
         dense = self.dense_layers if isinstance(self.dense_layers, list) else range(self.dense_layers)
         return [layer for layer in range(self.layers) if self.experts and layer not in dense]
 
-    def takes_flex_attention(self, compiled: bool, device: str) -> bool:
-        """Its kernel has a backward pass on a GPU only, no dropout, and no room for tiny heads."""
-        return compiled and device == "cuda" and self.head_size >= 16 and not self.dropout_of("attention")
-
-    def takes_blocked_attention(self, length: int, device: str) -> bool:
-        """In place of a whole matrix of flags or scores, which up to this length is small. It has no dropout."""
-        return device == "cpu" and length > 512 and not self.dropout_of("attention")
-
-    def has_plain_attention(self, length: int, masks_documents: bool) -> bool:
-        """Whether every layer is only causal, which the fused kernel does without a mask."""
-        windowed = any((self.window_of(layer) or length) < length for layer in range(self.layers))
-        return not (windowed or masks_documents or self.attention_cap)
-
     def dropout_of(self, place: Literal["attention", "embedding"]) -> float:
         rate = self.attention_dropout if place == "attention" else self.embedding_dropout
         return self.dropout if rate is None else rate

@@ -15,7 +15,7 @@ from ostro.config.data import path_as_section
 from ostro.config.fields import Section
 from ostro.config.mistakes import describe_mistakes
 from ostro.config.plugin_uses import MODEL_KINDS
-from ostro.config.recipe import Recipe
+from ostro.config.recipe import OPERATIONS, Recipe
 from ostro.config.sizes import settings_for, under_mup
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
@@ -53,8 +53,13 @@ _LEFT_IDLE = {
     ("optim.name", _OTHER): {"muon_momentum", "muon_rms", "betas", "eps"},
     **{("optim.schedule", name): {"final_lr_fraction", "decay_steps"} for name in ("constant", _OTHER)},
     **{("optim.schedule", name): {"decay_steps"} for name in ("cosine", "linear")},
-    **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16")},
+    **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16", "fp8")},
 }
+# A resolved recipe's kernels were chosen for these, so a later value of one withdraws them.
+_DECIDE_KERNELS = (
+    "model", "data.train", "data.seq_len", "data.mask_documents", "data.pack", "train.precision", "runtime.device",
+    "runtime.compile", "runtime.arithmetic", "runtime.kernels",
+)  # fmt: skip
 _FIRST_OVERRIDES = ("fork.from", "size", "model.from", "model.implementation")  # which undo others
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
@@ -211,6 +216,7 @@ def _inherited(own: Path, parent: Path) -> list[_Layer]:
         if files and _is_run(folder):
             layers = _read(files[0], [], [])
             layers[-1].values.pop("fork", None)
+            layers[-1].values = _without_kernels(layers[-1])  # `setup.kernels` keeps those that still suit
             return layers
     return []
 
@@ -274,6 +280,8 @@ def _flatten(layers: list[_Layer]) -> _Layer:
         if _is_transformers(layer) and not _is_transformers(merged):  # whose class replaces the architecture so far
             kept = {key: value for key, value in _section(merged, "model").items() if key in ("from", "config")}
             merged.values = merged.values | {"model": {key: value for key, value in kept.items() if value}}
+        if _has_whole_plan(merged) and any(_sets(layer, key) for key in _DECIDE_KERNELS):
+            merged.values = _without_kernels(merged)
         merged.values = _merge(merged.values, layer.values, "")
         merged.origins |= layer.origins
     return merged
@@ -281,6 +289,20 @@ def _flatten(layers: list[_Layer]) -> _Layer:
 
 def _section(layer: _Layer, name: str) -> dict[str, Any]:
     return found if isinstance(found := layer.values.get(name), dict) else {}
+
+
+def _sets(layer: _Layer, key: str) -> bool:
+    section, _, name = key.partition(".")
+    return name in _section(layer, section) if name else section in layer.values
+
+
+def _has_whole_plan(layer: _Layer) -> bool:
+    kernels = _section(layer, "runtime").get("kernels")
+    return isinstance(kernels, dict) and kernels.keys() >= set(OPERATIONS)
+
+
+def _without_kernels(layer: _Layer) -> dict[str, Any]:
+    return layer.values | {"runtime": {k: v for k, v in _section(layer, "runtime").items() if k != "kernels"}}
 
 
 def _is_transformers(layer: _Layer) -> bool:

@@ -1,7 +1,7 @@
 """The recipe: everything that decides a run."""
 
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -32,6 +32,8 @@ from ostro.errors import InputError, nearest
 
 Auto = Literal["auto"]
 TASKS = BUILT_IN["task"]
+Operation = Literal["attention", "linear", "cross_entropy", "grouped_matmul", "gradient_sum", "update"]
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
 
 class Plugin(Section):
@@ -95,8 +97,8 @@ class TrainSection(Section):
     """Batch size warm-up: other batch sizes for the first steps, as `[[batch_size, until_step], ...]`."""
     micro_batch_size: Auto | Count = "auto"
     """Sequences in one forward pass. Gradient accumulation makes up the batch size. The bits depend on it."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Mixed precision: the dtype of matmuls. `auto` is bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """Mixed precision: the dtype of matmuls. `auto` is bf16 where the device has it and a step gains by it."""
     loss_scale: Positive = 65536.0
     """fp16: the first scale of dynamic loss scaling. It halves on an overflow."""
     loss_scale_growth_steps: Count = 2000
@@ -113,7 +115,7 @@ class TrainSection(Section):
         if sum(budget is not None for budget in (self.steps, self.tokens, self.flops)) > 1:
             raise ValueError("should have only one of `steps`, `tokens` and `flops`")
         for key in ("loss_scale", "loss_scale_growth_steps"):
-            self.refuse_idle(key, self.precision in ("fp32", "bf16"), "`precision: fp16`")
+            self.refuse_idle(key, self.precision not in ("auto", "fp16"), "`precision: fp16`")
         for size in self.batch_sizes:
             if self.micro_batch_size != "auto" and size % self.micro_batch_size:
                 raise ValueError(
@@ -446,7 +448,9 @@ class RuntimeSection(Section):
     threads: Auto | Count = "auto"
     """Threads in each process. On a CPU the bits depend on it, so `auto` ignores the number of ranks."""
     compile: Auto | bool = "auto"
-    """Compile the blocks with `torch.compile`. `auto` does on a GPU."""
+    """Compile the blocks with `torch.compile`. `auto` does where they can be, and a step gains by it."""
+    kernels: Literal["auto", "reference"] | dict[Operation, str] = "auto"
+    """How each operation is computed: the fastest way, the plainest, or back ends by name, as `{attention: flex}`."""
     arithmetic: Literal["native", "portable"] = "native"
     """`portable` is bitwise reproducible on any hardware, threads and torch version, and is slower."""
     time_limit_minutes: Positive | None = None

@@ -11,13 +11,14 @@ from ostro.config.recipe import Recipe, settled
 from ostro.doctor.checks import Check, count_ranks
 from ostro.doctor.collectives import COLLECTIVES, check_collective
 from ostro.doctor.devices import describe_ranks, measure_ranks
+from ostro.doctor.kernels import check_kernels
 from ostro.doctor.ranks import check_agreement, check_arithmetic, check_setup, check_speed
 from ostro.doctor.reproducibility import RANK_COUNT, REFERENCE, REPEAT, RESUME, check_run
 from ostro.doctor.trial import Trial
 from ostro.errors import RunError
+from ostro.ops.kernels import compute_dtype
 from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
-from ostro.runtime.devices import DTYPES
 from ostro.runtime.world import World
 from ostro.train.guard import Diverged
 
@@ -27,10 +28,14 @@ Train = Callable[..., dict[str, Any]]  # (world, recipe, overrides, stop_at=) ->
 
 def on_all_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
     log.info("Testing the devices and the collectives of %s.", count_ranks(world.size))
-    for check in check_hardware(world, Recipe.model_validate(trial.recipe)):
+    recipe = Recipe.model_validate(trial.recipe)
+    for check in check_hardware(world, recipe):
         if check.status == "failed":  # told at once, since training on such hardware may crash
             log.warning("The %s check failed. %s", check.name, check.measured)
         yield check
+    with repeatable(world.device(recipe.runtime.device), settled(recipe.runtime.threads)):
+        kernels = check_kernels(world, recipe)
+    yield kernels
 
     log.info("Training steps %d to %d.", trial.first_step + 1, trial.last_step)
     if trial.recipe["runtime"]["compile"]:
@@ -60,7 +65,7 @@ def check_hardware(world: World, recipe: Recipe) -> list[Check]:
     threads = settled(recipe.runtime.threads)
     with repeatable(device, threads):
         ranks = describe_ranks(world, device, threads)
-        results = measure_ranks(world, device, DTYPES[recipe.train.precision])
+        results = measure_ranks(world, device, compute_dtype(recipe.train.precision))
         return [
             check_setup(ranks),
             check_arithmetic(ranks, results),

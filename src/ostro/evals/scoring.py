@@ -15,8 +15,8 @@ from ostro.config.data import IGNORED
 from ostro.data.batches import Batch
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
-from ostro.model.arithmetic import arithmetic
 from ostro.model.transformer import Transformer
+from ostro.ops.arithmetic import arithmetic
 from ostro.progress import Progress
 from ostro.runtime.devices import on_device
 from ostro.runtime.world import World

@@ -1,24 +1,17 @@
 """Attention masks, rotary positions (RoPE), the KV cache, and attention itself."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ostro.config.architecture import Architecture, Rope, RopeScaling, yarn_gain
-from ostro.model.arithmetic import arithmetic
-from ostro.model.blocked import BlockedMask
 from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
+from ostro.ops.attention import AttentionMask, Mask, Settings, dense_mask, scores
+from ostro.ops.kernels import PLAIN, Computing, Kernels
 
-if TYPE_CHECKING:
-    from ostro.model.flex import FlexMask
-
-# Flags [B or 1, 1, T, keys], the same for flex or blocked attention, or None for plain causal attention.
-AttentionMask: TypeAlias = "Tensor | FlexMask | BlockedMask | None"
 PROBED_QUERIES = 512  # at a time
-MAX_PORTABLE_DENSE = 512  # tokens; longer masks are blocked under the portable arithmetic, on any device
 
 
 class KVCache:
@@ -59,10 +52,11 @@ def contexts(
     positions: Tensor,
     starts: Tensor | None,
     cache: list[KVCache] | None,
-    flex_rows: int = 0,
+    kernels: Kernels = PLAIN,
+    rows: int = 1,
     sequence: SequenceShard = WHOLE_SEQUENCE,
 ) -> list[Context]:
-    """With `flex_rows`, the size of the batch, flex attention does what the plain fused kernel cannot.
+    """Return each layer's context, for a batch of so many rows.
 
     Rotations are those of the `sequence`'s own tokens, and masks those of all.
     """
@@ -71,7 +65,8 @@ def contexts(
     rotations = {rope: rotation_at(config, own, rope) if rope else None for rope in dict.fromkeys(ropes)}
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0
-    masks = {window: _mask(config, positions, past, window, starts, flex_rows) for window in set(windows)}
+    prepare, settings = kernels.attention.prepare, settings_of(config)
+    masks = {window: prepare(mask_of(positions, past, window, starts), rows, settings) for window in set(windows)}
     return [
         Context(
             rotations[ropes[layer]],
@@ -83,28 +78,15 @@ def contexts(
     ]
 
 
-def _mask(
-    config: Architecture, positions: Tensor, past: int, window: int | None, starts: Tensor | None, flex_rows: int
-) -> AttentionMask:
-    length = past + positions.shape[1]
-    causal = not past and starts is None and (window or length) >= length
-    blocked = config.takes_blocked_attention(positions.shape[1], positions.device.type)
-    blocked |= arithmetic().is_portable and positions.shape[1] > MAX_PORTABLE_DENSE
-    if causal and not ((flex_rows or blocked) and config.attention_cap):
-        return None
+def mask_of(positions: Tensor, past: int, window: int | None, starts: Tensor | None) -> Mask:
+    keys = past + positions.shape[1]
     # A token's position is also the distance to its document's start.
-    first = torch.arange(past, length, device=positions.device) - positions.clamp(max=(window or length) - 1)
-    if flex_rows:
-        from ostro.model.flex import flex_mask  # which imports the compiler
-
-        return flex_mask(first.expand(flex_rows, -1).contiguous())
-    return BlockedMask(first) if blocked else _flags(first, length)
+    first = torch.arange(past, keys, device=positions.device) - positions.clamp(max=(window or keys) - 1)
+    return Mask(first, keys, window if window and window < keys else None, starts is not None)
 
 
-def _flags(first: Tensor, length: int) -> Tensor:
-    """From the first key that each of the last queries sees [B or 1, T]."""
-    keys = torch.arange(length, device=first.device)
-    return ((keys >= first[:, :, None]) & (keys <= keys[length - first.shape[1] :, None]))[:, None]
+def settings_of(config: Architecture) -> Settings:
+    return Settings(config.attention_scale, config.attention_cap, config.dropout_of("attention"))
 
 
 def rotation_at(config: Architecture, positions: Tensor, rope: Rope | None = None) -> tuple[Tensor, Tensor]:
@@ -150,13 +132,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
 
-class Attend(nn.Module):
+class Attend(Computing):
     """softmax(q k) v on tensors [B, T, H, head]. Scores and softmax are fp32 on every path."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.scale, self.cap = config.attention_scale, config.attention_cap
-        self.dropout = config.dropout_of("attention")
+        self.scale, self.cap, self.dropout, self.share = settings_of(config)
         self.may_autocast = bool(config.plugin_parts)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
@@ -167,37 +148,12 @@ class Attend(nn.Module):
             return self._attend(q.to(low), k.to(low), v.to(low), mask)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
-        if mask is not None and not isinstance(mask, Tensor):
-            return mask.attend(q, k, v, self.scale, self.cap)
-        dropout = self.dropout if self.training else 0.0
-        if self.cap is not None:  # the fused kernel cannot cap
-            weights = F.dropout(self.scores(q, k, mask).softmax(-1), dropout).to(v.dtype)
-            return (weights @ _for_each_query_head(v, q)).transpose(1, 2)
-        if q.is_cuda and (mask is not None or q.dtype == torch.float32):
-            # Of the fused kernels only flash takes grouped-query attention (GQA), and it takes neither a mask nor fp32.
-            k, v = (_for_each_query_head(shared, q).transpose(1, 2) for shared in (k, v))
-        # No casts here: the fused kernels accumulate in fp32, and fp32 inputs would turn flash off.
-        return F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=mask,
-            dropout_p=dropout,
-            is_causal=mask is None,
-            scale=self.scale,
-            enable_gqa=q.shape[2] != k.shape[2],
-        ).transpose(1, 2)
+        settings = Settings(self.scale, self.cap, self.dropout if self.training else 0.0, self.share)
+        return self.kernels.attention.attend(q, k, v, mask, settings)
 
     def scores(self, q: Tensor, k: Tensor, mask: AttentionMask) -> Tensor:
-        """What goes into the softmax [B, H, T, keys]."""
-        scores = q.transpose(1, 2).float() @ _for_each_query_head(k, q).float().mT * self.scale
-        if self.cap is not None:
-            scores = self.cap * torch.tanh(scores / self.cap)
-        if mask is None:
-            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-        elif not isinstance(mask, Tensor):
-            mask = _flags(mask.first, k.shape[1])
-        return scores.masked_fill(~mask, -math.inf)
+        """Return what goes into the softmax [B, H, T, keys]."""
+        return scores(q, k, mask, Settings(self.scale, self.cap))
 
     def largest_scores(self, q: Tensor, k: Tensor, mask: AttentionMask) -> Tensor:
         """For each query and head [B, T, H]. A few queries and one key head at a time bound the memory."""
@@ -209,11 +165,7 @@ class Attend(nn.Module):
                 flags = mask[:, :, rows, :seen]
             else:
                 first = q.new_zeros(1, q.shape[1], dtype=torch.long) if mask is None else mask.first
-                flags = _flags(first[:, rows], seen)
+                flags = dense_mask(first[:, rows], seen)
             groups = zip(q[:, rows].chunk(k.shape[2], 2), k[:, :seen].split(1, 2))
             found.append(torch.cat([self.scores(queries, keys, flags).amax(-1) for queries, keys in groups], 1).mT)
         return torch.cat(found, 1)
-
-
-def _for_each_query_head(shared: Tensor, q: Tensor) -> Tensor:
-    return shared.transpose(1, 2).repeat_interleave(q.shape[2] // shared.shape[2], 1)

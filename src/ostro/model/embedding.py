@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
-from ostro.model.loss import Workspace
 from ostro.model.parameters import declare
+from ostro.ops.cross_entropy import Workspace
 
 
 class Embedding(nn.Module):

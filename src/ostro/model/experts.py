@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
 from ostro.model.auxiliary import add_loss, log_routing
-from ostro.model.expert_kernels import mix
 from ostro.model.parameters import declare, linear
 from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
+from ostro.ops.grouped_matmul import mix
+from ostro.ops.kernels import Computing
 
 
 class Scores(nn.Module):
@@ -87,7 +88,7 @@ def entropy(shares: Tensor) -> Tensor:
     return -(shares * shares.clamp(min=1e-30).log()).sum(-1)
 
 
-class Experts(nn.Module):
+class Experts(Computing):
     """Their matrices lie one above another, so that a range of rows can express any shard of them."""
 
     def __init__(self, config: Architecture) -> None:
@@ -116,7 +117,7 @@ class Experts(nn.Module):
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         matrices = [getattr(self, name).to(x.dtype).unflatten(0, (len(self.held), -1)) for name in self.names]
-        return mix(x, weights, chosen, matrices, self.activation)
+        return mix(self.kernels.grouped_matmul, x, weights, chosen, matrices, self.activation)
 
 
 class MixtureOfExperts(nn.Module):

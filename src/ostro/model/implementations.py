@@ -46,6 +46,9 @@ class Implementation(Protocol):
     def for_training(self, recipe: Recipe) -> Architecture:
         """Refuse what cannot be trained, and record how the rest is."""
 
+    def run_compiled(self, recipe: Recipe, wrap: Callable[[Any], Any]) -> None:
+        """Run a pass on the host with each layer's `forward` wrapped, and raise if the layers cannot be compiled."""
+
     def for_inference(self, config: Architecture) -> Architecture:
         """Likewise, for scoring and generation."""
 

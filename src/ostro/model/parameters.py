@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ostro.errors import InputError
+from ostro.ops.kernels import Linear
 
 Role = Literal["matrix", "table", "other"]
 Split = Literal["outputs", "inputs", "shared"]
@@ -89,8 +90,8 @@ def forget_values(module: nn.Module) -> None:
 
 
 def linear(inputs: int, outputs: int, *, bias: bool = False, std: float, split: Split | None = None) -> nn.Linear:
-    """A declared `nn.Linear`, whose bias starts at zero."""
-    layer = nn.Linear(inputs, outputs, bias=bias)
+    """Make a declared `nn.Linear` that computes with the run's kernels. Its bias starts at zero."""
+    layer = Linear(inputs, outputs, bias=bias)
     declare(layer, "weight", std=std, split=split)
     if bias:
         declare(layer, "bias", value=0.0, split=None if split == "inputs" else split)

@@ -12,15 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
-from ostro.model.activations import Activation
 from ostro.model.attention import Attend, Context, KVCache, contexts, positions_of, rotate
 from ostro.model.auxiliary import Auxiliary, collecting, set_current_step
 from ostro.model.embedding import Embedding
 from ostro.model.experts import MixtureOfExperts
-from ostro.model.loss import Objective, Workspace, chunked_loss, chunked_score, head_logits
+from ostro.model.loss import Objective, head_loss
 from ostro.model.parameters import declare, linear
 from ostro.model.plugin_modules import LAYER, at_layer, plugin_module
 from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
+from ostro.ops.activations import Activation
+from ostro.ops.cross_entropy import Head, Workspace, head_logits
+from ostro.ops.kernels import Computing, project_all
 from ostro.seeds import derive_seed
 
 
@@ -88,7 +90,7 @@ class Attention(nn.Module):
 
     def heads(self, x: Tensor, context: Context) -> Tensor:
         """What each head has gathered [B, T, H, head]."""
-        q, k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q, self.k, self.v))
+        q, k, v = (each.unflatten(-1, (-1, self.head_size)) for each in project_all(x, (self.q, self.k, self.v)))
         if self.norms_span_heads:
             q, k = self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
         else:
@@ -113,7 +115,8 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+        gate, up = project_all(x, (self.gate, self.up))
+        return self.down(self.activation(gate) * up)
 
 
 def make_attention(config: Architecture) -> nn.Module:
@@ -164,7 +167,7 @@ def make_block(config: Architecture, layer: int) -> nn.Module:
         return plugin_module("block", config) if config.block else Block(config)
 
 
-class Transformer(nn.Module):
+class Transformer(Computing):
     """Built on the meta device, and then given its weights: see `ostro.model.weights`.
 
     `starts` [B, T], where it is taken, marks the first token of each document; attention then stays
@@ -177,7 +180,6 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.precision = precision
-        self.flex_attention = False  # in training, whose shapes are fixed; whoever compiles the model may turn it on
         self.embedding = Embedding(config)
         self.blocks = nn.ModuleList(make_block(config, layer) for layer in range(config.layers))
         with at_layer(config.layers):
@@ -206,10 +208,10 @@ class Transformer(nn.Module):
         positions = positions_of(ids, starts, cache)
         _seed_dropout(ids.device, seed, "embedding")
         x, table = self.embedding(self.sequence.own(ids), self.sequence.own(positions), workspace or Workspace())
-        flex_rows = len(ids) if self.flex_attention and self.training else 0
         autocast = self.block_precision != self.precision
         with torch.autocast(ids.device.type, self.precision, cache_enabled=False) if autocast else nullcontext():
-            for layer, context in enumerate(contexts(self.config, positions, starts, cache, flex_rows, self.sequence)):
+            places = contexts(self.config, positions, starts, cache, self.kernels, len(ids), self.sequence)
+            for layer, context in enumerate(places):
                 _seed_dropout(ids.device, seed, layer)
                 x = self.blocks[layer](x, context)
         x = self.auxiliary.attach(*collecting(self.norm, x), self.norm if self.config.plugin_parts else None)
@@ -229,12 +231,16 @@ class Transformer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The scalar to call `backward` on, and each target's cross-entropy [B, T]."""
         x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
-        return chunked_loss(x, weight, targets, self.precision, self.config.logit_cap, objective)
+        return head_loss(self.kernels.cross_entropy, x, weight, targets, self.head_settings, objective)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each target's cross-entropy [B, T], and whether it was the likeliest token. Needs `no_grad`."""
         x, weight = self._trunk(ids, starts)
-        return chunked_score(x, weight, targets, self.precision, self.config.logit_cap)
+        return self.kernels.any_shape.cross_entropy.score(x, weight, targets, self.head_settings)
+
+    @property
+    def head_settings(self) -> Head:
+        return Head(self.precision, self.config.logit_cap)
 
     @property
     def layers(self) -> list[nn.Module]:

@@ -18,8 +18,9 @@ def build_optimizer(recipe: Recipe, layout: Layout) -> Optimizer:
             name: for_width(each, layout.specs[name], recipe.model, optim.name) for name, each in settings.items()
         }
     parameters = [Parameter(shard, settings[shard.name]) for shard in layout.shards]
+    kernel = layout.model.planned.update
     if optim.name == "adamw":
-        return AdamW(parameters, optim)
+        return AdamW(parameters, optim, kernel)
     if optim.name == "muon":
-        return Muon(parameters, optim, layout.world)
+        return Muon(parameters, optim, layout.world, kernel, layout.model.precision)
     return ForeignOptimizer(parameters, optim, layout.world, recipe.seed)

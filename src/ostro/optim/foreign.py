@@ -50,7 +50,7 @@ class ForeignOptimizer(Optimizer):
             if saved:
                 load_state(self._instances[name], saved.whole(SLOT, name), self._device)
 
-    def update(self, number: int, lr: float, gradient_factor: float) -> None:
+    def update(self, number: int, lr: float, gradient_factor: float) -> dict[str, Tensor]:
         def gradient(index: int) -> Tensor:
             return self.parameters[index].shard.gradient * gradient_factor
 
@@ -65,6 +65,7 @@ class ForeignOptimizer(Optimizer):
             {index: weight.detach() for index, weight in self._weights.items()},
             [shard.weight for shard, _ in self.parameters],
         )
+        return {}
 
     def other_state(self) -> dict[str, Tensor]:
         return {name: state_as_bytes(instance) for name, instance in self._instances.items()}

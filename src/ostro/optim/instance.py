@@ -9,7 +9,7 @@ from torch import nn
 
 from ostro.config.recipe import OptimSection
 from ostro.errors import InputError
-from ostro.model.arithmetic import arithmetic
+from ostro.ops.arithmetic import arithmetic
 from ostro.optim.groups import Settings
 from ostro.plugins.options import bound
 

@@ -30,8 +30,11 @@ class Optimizer(ABC):
         self.state: dict[str, list[Tensor]] = {}
 
     @abstractmethod
-    def update(self, number: int, lr: float, gradient_factor: float) -> None:
-        """Apply update `number`, counted from 1, to the shards' gradients times a factor."""
+    def update(self, number: int, lr: float, gradient_factor: float) -> dict[str, Tensor]:
+        """Apply update `number`, counted from 1, to the shards' gradients times a factor.
+
+        Returns the fingerprint's row sums of the shards whose copies it has written in the same pass, if any.
+        """
 
     def other_state(self) -> dict[str, Tensor]:
         """State of any other shape, each tensor from the one rank that holds it."""

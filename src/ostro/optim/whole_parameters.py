@@ -2,7 +2,8 @@
 divided."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -37,15 +38,20 @@ _Group = dict[int, _Whole]
 
 
 class WholeParameters:
-    """Parameters are known by their places in the list of shards."""
+    """Parameters are known by their places in the list of shards. Neighbours may form batches, with one owner each."""
 
-    def __init__(self, shards: list[Shard], world: World, on_one_rank: bool = False) -> None:
+    def __init__(
+        self, shards: list[Shard], world: World, on_one_rank: bool = False, batch_sizes: list[int] | None = None
+    ) -> None:
         self.world = world
+        edges = accumulate(batch_sizes or [1] * len(shards), initial=0)
+        self._batches = {start: range(start, stop) for start, stop in pairwise(edges)}
         self._wholes = list[_Whole]()
         load = [0] * world.size
         for shard, places in zip(shards, zip(*world.gather(list(map(_place_of, shards))))):
             holders = {rank: _Place(*place) for rank, place in enumerate(places) if place}
-            owner = 0 if on_one_rank else min(holders, key=load.__getitem__)
+            if len(self._wholes) in self._batches:
+                owner = 0 if on_one_rank else min(holders, key=load.__getitem__)
             load[owner] += math.prod(shard.shape) * min(shard.shape)
             lacking = {place: rank for rank, place in holders.items() if place != holders.get(owner)}
             self._wholes.append(_Whole(shard, owner, holders, {rank: place for place, rank in lacking.items()}))
@@ -53,13 +59,19 @@ class WholeParameters:
         self._groups = list(self._in_groups())
 
     def apply(
-        self, part: Callable[[int], Tensor], function: Callable[[int, Tensor], Tensor]
+        self, part: Callable[[int], Tensor], function: Callable[[int, list[Tensor]], Sequence[Tensor]]
     ) -> Iterator[tuple[int, Tensor]]:
-        """Given this rank's part of each parameter, yield its part of the function's result."""
+        """Given this rank's part of each parameter, yield its part of the function's result.
+
+        The function is given each batch's first place and its whole parameters.
+        """
         for group in self._groups:
             parts = self._parts(group, part)
             wholes = self._gather(group, parts)
-            self._scatter(group, {index: function(index, wholes.pop(index)) for index in list(wholes)}, parts)
+            for first in sorted(wholes.keys() & self._batches.keys()):
+                batch = self._batches[first]
+                wholes |= zip(batch, function(first, [wholes[index] for index in batch]))
+            self._scatter(group, wholes, parts)
             yield from parts.items()
 
     def gather(self, part: Callable[[int], Tensor]) -> Iterator[tuple[int, Tensor]]:
@@ -99,7 +111,7 @@ class WholeParameters:
             sizes[whole.owner] += math.prod(shape)
             for rank, (top, bottom, left, right) in whole.holders.items():
                 sizes[rank] += (bottom - top) * (right - (left or 0) if right else math.prod(shape[1:]))
-            if max(sizes) >= ELEMENTS_AT_ONCE or index == len(self._wholes) - 1:
+            if (max(sizes) >= ELEMENTS_AT_ONCE and index + 1 in self._batches) or index == len(self._wholes) - 1:
                 yield group
                 group = {}
                 sizes = [0] * self.world.size

@@ -15,6 +15,8 @@ from ostro.model.experts import Experts
 from ostro.model.parameters import ParameterSpec, specs_of
 from ostro.model.plugin_modules import seeded_beside_torch
 from ostro.model.transformer import Transformer, generator_of, working_modules
+from ostro.ops.compiling import start_afresh
+from ostro.ops.kernels import PLAIN, Kernels, use_kernels
 from ostro.parallel.buffers import Buffers
 from ostro.parallel.ddp import DDP
 from ostro.parallel.division import stages_of
@@ -43,7 +45,9 @@ class _TunedForward:
         self.eager: Callable[..., Tensor] = block.forward
         experts = [module for module in block.modules() if isinstance(module, Experts)]
         if compiled:
-            for module in experts:  # their shapes follow the routing, and their bits must not
+            # Experts compile graphs of their own. The block's is cut around them whether or not their tokens travel
+            # to other ranks, since where a graph is cut decides its bits.
+            for module in experts:
                 module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
         whole_graph = self.plugin is None and not experts  # a user's code may need graph breaks
         self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=whole_graph) if compiled else self.eager
@@ -92,6 +96,7 @@ def parallelize(
     settings: ParallelSection,
     compiled: bool = False,
     micro_batch: tuple[int, int] = (1, 1),
+    kernels: Kernels = PLAIN,
 ) -> Layout:
     """Changes `model` in place. Train the layout's `model`, whose weights are left for `Layout.load` to fill.
 
@@ -101,10 +106,12 @@ def parallelize(
     buffers = Buffers(model, world, device)
     modules = list(working_modules(model))
     model.requires_grad_()  # what is frozen is left out by the optimizer, so that every layout treats it alike
+    model.planned = kernels  # for the reducers; its modules get them once they have been divided
     if settings.ranks_per_model == 1:
         layout = _with_experts(model, world, device, settings, compiled, None, buffers)
     else:
         layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs, buffers)
+    use_kernels(layout.model, kernels)
     layout.specs = specs
     layout.buffers = buffers
     layout.modules = modules
@@ -152,7 +159,7 @@ def _with_experts(
         from ostro.parallel.expert import divide_experts, expert_groups
 
         groups = expert_groups(buffers.world, settings)
-        divided = divide_experts(model, groups, device, settings, partial(_reducer_for, settings, compiled=compiled))
+        divided = divide_experts(model, groups, device, settings, partial(_reducer_for, settings, model))
     return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
 
 
@@ -166,11 +173,10 @@ def _data_parallel(
 ) -> Layout:
     recomputed = settings.recomputed_blocks(len(model.layers))
     if compiled:
-        torch.compiler.reset()  # all models share one `forward`, of which torch keeps only a few variants
-    model.flex_attention = model.config.takes_flex_attention(compiled, device.type)
+        start_afresh(graphs=8 * model.config.layers)
     for layer, block in enumerate(model.layers):
         block.forward = _TunedForward(block, model, compiled, layer < recomputed)
-    reducer = _reducer_for(settings, world, compiled)
+    reducer = _reducer_for(settings, model, world)
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
         return DDP(model, world, device, reducer)
     from ostro.parallel.fsdp import FSDP
@@ -181,9 +187,10 @@ def _data_parallel(
     return FSDP(model, world, device, settings, reducer, mesh)
 
 
-def _reducer_for(settings: ParallelSection, world: World, compiled: bool) -> Reducer:
+def _reducer_for(settings: ParallelSection, model: Transformer, world: World) -> Reducer:
     """One rank adds in order by itself, and FSDP follows a hybrid's ordered exchange with a stock all-reduce."""
+    kernel = model.planned.gradient_sum
     if settings.reduce == "exact":
-        return ExactReducer(world, compiled)
+        return ExactReducer(world, kernel)
     ordered = settings.reduce != "native" and settings.replicas == 1 and world.size > 1
-    return OrderedReducer(world) if ordered else NativeReducer(world)
+    return (OrderedReducer if ordered else NativeReducer)(world, kernel)

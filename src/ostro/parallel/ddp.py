@@ -1,18 +1,20 @@
 """`shard: none`, and any single process: each rank holds the whole model."""
 
+from collections import defaultdict
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ostro.model.loss import Workspace
 from ostro.model.parameters import assign
 from ostro.model.transformer import Transformer
+from ostro.ops.cross_entropy import Workspace
 from ostro.parallel.division import share
 from ostro.parallel.layout import Layout, Shard
 from ostro.parallel.reducers import Bucket, Reducer
 from ostro.runtime.world import World
-from ostro.torch_private import each
+
+ALIGNMENT = 256  # elements. A matmul's kernel, and so its bits, may depend on where its operands begin.
 
 
 class DDP(Layout):
@@ -22,13 +24,12 @@ class DDP(Layout):
         self._workspace = Workspace()
         in_blocks = [f"blocks.{name}" for name, _ in model.blocks.named_parameters()]
         masters = {name: torch.empty(parameter.shape, device=device) for name, parameter in model.named_parameters()}
-        lowered = {name: masters[name].to(model.block_precision) for name in in_blocks}
+        lowered = _lowered({name: masters[name] for name in in_blocks}, model.block_precision)
         assign(model, masters | lowered)
-        self._copies = [(low, masters[name]) for name, low in lowered.items() if low is not masters[name]]
 
         named = dict(model.named_parameters())
         groups = [list(block.parameters()) for block in model.layers]
-        groups += [[parameter] for name, parameter in named.items() if name not in lowered]
+        groups += [[parameter] for name, parameter in named.items() if not name.startswith("blocks.")]
         self._buckets = [reducer.bucket(group, device) for group in groups if group]
         gradients = {}
         self._hooks = []
@@ -38,7 +39,9 @@ class DDP(Layout):
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._take, bucket, index)))
         counted = _counted_rows(masters, in_blocks, world)
         self.shards = [
-            Shard(name, tuple(p.shape), range(len(p)), masters[name], gradients[p], counted[name])
+            Shard(
+                name, tuple(p.shape), range(len(p)), masters[name], gradients[p], counted[name], copy=lowered.get(name)
+            )
             for name, p in named.items()
         ]
 
@@ -54,16 +57,25 @@ class DDP(Layout):
     def end_step(self) -> None:
         self._reducer.finish(self._buckets)
 
-    def publish(self) -> None:
-        if self._copies:
-            each.copy_(*zip(*self._copies))
-
     def close(self) -> None:
         for hook in self._hooks:  # they close a cycle that the garbage collector cannot see through
             hook.remove()
 
     def _take(self, bucket: Bucket, index: int, _: Tensor) -> None:
         self._reducer.take(bucket, index)
+
+
+def _lowered(weights: dict[str, Tensor], precision: torch.dtype) -> dict[str, Tensor]:
+    """Make room for copies in a lower precision. A module's matrices are neighbours, for one matmul to read."""
+    copies: dict[str, Tensor] = {}
+    by_module = defaultdict(list)
+    for name in sorted(weights, key=lambda name: -weights[name].dim()) if precision != torch.float32 else ():
+        by_module[name.rsplit(".", 2)[0]].append(name)
+    for names in by_module.values():
+        sizes = [-(-weights[name].numel() // ALIGNMENT) * ALIGNMENT for name in names]
+        parts = weights[names[0]].new_empty(sum(sizes), dtype=precision).split(sizes)
+        copies |= {name: part[: weights[name].numel()].view_as(weights[name]) for name, part in zip(names, parts)}
+    return copies
 
 
 def _counted_rows(weights: dict[str, Tensor], in_blocks: list[str], world: World) -> dict[str, range]:

@@ -4,8 +4,7 @@ Integers add in any order, so any rank may take any micro-batch, and the stock c
 """
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -13,12 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.reducing import GRID_BITS, RANGE_BITS
+from ostro.ops.gradient_sum import CPU_CHUNK, GradientSum, peaks_of
 from ostro.parallel.all_to_all import AllToAll
 from ostro.parallel.reducers import Bucket, Reducer
-from ostro.parallel.sums import peaks_of
 from ostro.runtime.world import World
-
-CPU_CHUNK = 2**16  # elements, whose temporaries stay in a core's cache
 
 
 class ExactBucket(Bucket):
@@ -44,9 +41,8 @@ class ExactReducer(Reducer):
     """A rank that holds whole parameters adds its own micro-batches. The ranks that share a copy exchange each
     micro-batch, in the precision that it was computed in. Copies are summed once a step."""
 
-    def __init__(self, world: World, compiled: bool) -> None:
-        super().__init__(world)
-        self._compiled = compiled
+    def __init__(self, world: World, kernel: GradientSum) -> None:
+        super().__init__(world, kernel)
         self._exchange = AllToAll()
         self._shard_group: dist.ProcessGroup | None = None
         self._copies, self._copy_group = world.size, world.group
@@ -81,16 +77,16 @@ class ExactReducer(Reducer):
             bucket.total.zero_()
             bucket.peaks.zero_()
         is_real = self.world.rank < self.real_ranks
-        if is_real:
-            torch.maximum(bucket.peaks, peaks_of(gradients).float(), out=bucket.peaks)
         if self._shard_group:
+            if is_real:
+                torch.maximum(bucket.peaks, peaks_of(gradients).float(), out=bucket.peaks)
             self._sum_what_has_arrived()
             self._send(bucket, gradients if is_real else [torch.zeros_like(each) for each in gradients])
             self._arriving = bucket if self.is_last and self._copies > 1 else None
             return
         if is_real:
-            for total, gradient in zip(bucket.total.split(bucket.sizes), gradients):
-                self._add(total, gradient.reshape(1, -1))
+            peaks = self.kernel.add_and_find_peaks(bucket.total.split(bucket.sizes), gradients, self._steps_per_unit)
+            torch.maximum(bucket.peaks, peaks, out=bucket.peaks)
         if self.is_last:
             self._sum_copies(bucket)  # while the pass goes on
 
@@ -137,26 +133,4 @@ class ExactReducer(Reducer):
             self._summing.append(dist.all_reduce(bucket.total, group=self._copy_group, async_op=True))
 
     def _add(self, total: Tensor, terms: Tensor) -> None:
-        terms = terms.view(-1, len(total))
-        if total.is_cpu:
-            for term in terms:
-                for some, values in zip(total.split(CPU_CHUNK), term.split(CPU_CHUNK)):
-                    some.add_(_on_grid(values, self._steps_per_unit))
-        else:
-            factor = torch.full((), self._steps_per_unit, device=total.device)
-            add = _fused() if self._compiled else _add_on_grid
-            add(total, terms, factor)
-
-
-def _on_grid(values: Tensor, steps_per_unit: Tensor | float) -> Tensor:
-    return (values.float() * steps_per_unit).round_().long()
-
-
-def _add_on_grid(total: Tensor, terms: Tensor, steps_per_unit: Tensor) -> None:
-    total.add_(_on_grid(terms, steps_per_unit).sum(0))
-
-
-@cache
-def _fused() -> Callable[[Tensor, Tensor, Tensor], None]:
-    """One kernel, with the same integers."""
-    return torch.compile(_add_on_grid, dynamic=True)
+        self.kernel.add_on_grid(total, terms.view(-1, len(total)), self._steps_per_unit)

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ostro.config.recipe import ParallelSection
 from ostro.errors import InputError
-from ostro.model.expert_kernels import combine, dispatch, mix, routes_of, sort_pairs
 from ostro.model.experts import Experts
 from ostro.model.transformer import Transformer
+from ostro.ops.grouped_matmul import combine, dispatch, mix, routes_of, sort_pairs
 from ostro.parallel.division import share
 from ostro.parallel.layout import Shard
 from ostro.parallel.mesh import own_group
@@ -70,7 +70,7 @@ class DividedExperts:
     ) -> None:
         self._peers, self._copies = groups
         self._reducer = reducer
-        self._activation = module.activation
+        self._module = module
         self._experts = len(module.held)
         self._ways = self._peers.size()
         self._sharded = settings.shard != "none"
@@ -113,7 +113,8 @@ class DividedExperts:
         for peer, load in enumerate(loads[1]):
             experts = torch.arange(len(load)).repeat_interleave(load).to(x.device)
             own = [each.to(x.dtype).unflatten(0, (len(load), -1)) for each in matrices[peer * count :][:count]]
-            outputs.append(mix(rows[peer], shares[peer], experts[:, None], own, self._activation))
+            kernel, activation = self._module.kernels.grouped_matmul, self._module.activation
+            outputs.append(mix(kernel, rows[peer], shares[peer], experts[:, None], own, activation))
         returned = _Exchange.apply(torch.cat(outputs), received, sent, self._peers)
         if elsewhere := chosen.numel() - len(returned):  # pairs whose experts are another tensor rank's
             returned = F.pad(returned, (0, 0, 0, elsewhere))
@@ -143,7 +144,7 @@ class DividedExperts:
         for shard, gradient, place in zip(self.shards, self._bucket.gradients, self._places):
             shard.gradient = gradient[place].to(shard.weight.device)
 
-    def publish(self) -> None:
+    def distribute(self) -> None:
         works = []
         for shard, matrix, place in zip(self.shards, self._matrices, self._places):
             matrix.detach()[place].copy_(shard.weight)

@@ -102,6 +102,6 @@ class FSDP(Layout):
         for shard, parameter in zip(self.shards, self._parameters):
             shard.gradient = cast(DTensor, parameter.grad).to_local()
 
-    def publish(self) -> None:
+    def distribute(self) -> None:
         for unit in self._units:
             unit.reshard()  # drops gathered weights that a forward pass left behind

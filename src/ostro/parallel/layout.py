@@ -1,18 +1,19 @@
 """What the trainer sees of any way of dividing a model: this rank's rows of each parameter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ostro.model.loss import Workspace
 from ostro.model.parameters import ParameterSpec
 from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource
+from ostro.ops.cross_entropy import Workspace
 from ostro.parallel.buffers import Buffers
 from ostro.runtime.world import World
+from ostro.torch_private import each
 
 Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
 
@@ -28,6 +29,7 @@ class Shard:
     gradient: Tensor  # the last step's sum
     counted: range  # of its rows; of the ranks that hold an element, exactly one counts, probes and saves it
     columns: range | None = None  # None is all
+    copy: Tensor | None = None  # of the weight, which the passes use, if the layout keeps one in a lower precision
 
     def part_of(self, source: WeightSource) -> Tensor:
         rows = source(self.name, self.rows)
@@ -76,9 +78,15 @@ class Layout(ABC):
     def end_step(self) -> None:
         """Afterwards every shard has its summed gradient."""
 
-    @abstractmethod
-    def publish(self) -> None:
-        """Make the model compute with the shards' weights, after they have changed."""
+    def publish(self, copied: Container[str] = ()) -> None:
+        """Make the model compute with the shards' weights, after they have changed. Some may be `copied` already."""
+        stale = [shard for shard in self.shards if shard.copy is not None and shard.name not in copied]
+        if stale:
+            each.copy_([shard.copy for shard in stale], [shard.weight for shard in stale])
+        self.distribute()
+
+    def distribute(self) -> None:  # noqa: B027
+        """Bring the shards' new weights to the other ranks that compute with them."""
 
     def close(self) -> None:  # noqa: B027
         """No more passes will be run."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ostro.config.architecture import Architecture
 from ostro.config.recipe import ParallelSection, Recipe, settled
 from ostro.model import cost
-from ostro.model.loss import CHUNK_LOGITS
+from ostro.ops.plan import CHUNK_LOGITS, has_plain_attention, plan_of
 from ostro.parallel.division import split_sizes, stages_of
 
 COMFORTABLE = 0.4  # of a device's memory, for all that is not activations
@@ -35,6 +35,18 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
     stages = stages_of(recipe.model, recipe.data.seq_len, settings.pipeline)
     each = [_on_stage(recipe, ranks // settings.model_parts, shard, stages, index) for index in range(len(stages))]
     return max(each, key=lambda memory: memory.total)
+
+
+def activations_of_one_sequence(recipe: Recipe) -> int:
+    """Estimate what a pass keeps for each sequence, on the fullest rank and with nothing recomputed.
+
+    It ignores the keys that change no bit, since the size of a micro-batch follows from it.
+    """
+    kept = {key: getattr(recipe.parallel, key) for key in ("tensor", "pipeline", "context")}
+    plain = recipe.model_copy(update={"parallel": ParallelSection(**kept)})
+    model = _slice_of(recipe.model, recipe.parallel.tensor)
+    # A first stage has fewer layers, and as many more micro-batches under way.
+    return recipe.data.seq_len // kept["context"] * _kept_per_token(plain, model, model.layers, _element_size(recipe))
 
 
 def _slice_of(model: Architecture, ways: int) -> Architecture:
@@ -127,7 +139,7 @@ def _activations(recipe: Recipe, model: Architecture, ranks: int, stages: list[r
     elif stage == len(stages) - 1:
         logits = min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
     per_logit = element
-    if recipe.runtime.compile is not True:  # an eager loss has an fp32 copy, and a soft cap's slope
+    if plan_of(recipe)["cross_entropy"] != "compiled":  # which has no fp32 copy, nor a soft cap's slope
         per_logit += (4 if element == 2 else 0) + (0 if model.logit_cap is None else 4)
     return kept + receive_buffers + logits * per_logit
 
@@ -153,17 +165,15 @@ def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: i
 
 
 def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
-    """What attention keeps for each query and key: nothing in the fused, flex and blocked kernels."""
+    """What attention keeps for each query and key: nothing, unless SDPA needs a mask or cannot be used."""
     device = recipe.runtime.device
-    length = recipe.data.seq_len
-    if model.takes_flex_attention(recipe.runtime.compile is True, device):
+    kernel = plan_of(recipe)["attention"]
+    if kernel not in ("sdpa", "reference"):
         return 0
-    if model.takes_blocked_attention(length, device):
-        return 0
-    if model.attention_cap is not None or (device == "cpu" and model.dropout_of("attention")):
+    if kernel == "reference" or model.attention_cap is not None or (device == "cpu" and model.dropout_of("attention")):
         return (8 + element) * model.heads  # the scores
     whole_mask = element * recipe.parallel.context  # each rank has that of all the queries
-    return 0 if model.has_plain_attention(length, recipe.data.has_document_masks) else whole_mask
+    return 0 if has_plain_attention(recipe) else whole_mask
 
 
 def choose_layout(recipe: Recipe, ranks: int, node: int, device_memory: int) -> ParallelSection:

@@ -3,8 +3,8 @@
 import torch.distributed as dist
 from torch import Tensor
 
-from ostro.model.loss import Workspace
 from ostro.model.parameters import ParameterSpec
+from ostro.ops.cross_entropy import Workspace
 from ostro.parallel.division import share
 from ostro.parallel.layout import Forward, Layout, Shard
 from ostro.parallel.pipeline import Pipeline
@@ -84,8 +84,8 @@ class ModelParallel(Layout):
             if shard.rows and self._pipeline and shard.name == TABLE and self.model.config.tie_embeddings:
                 dist.all_reduce(shard.gradient, group=self._mesh.ends)
 
-    def publish(self) -> None:
-        self._inner.publish()
+    def distribute(self) -> None:
+        self._inner.distribute()
 
     def close(self) -> None:
         self._inner.close()

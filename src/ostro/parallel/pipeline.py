@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from ostro.model.arithmetic import arithmetic
+from ostro.ops.arithmetic import arithmetic
 from ostro.parallel.layout import Forward
 from ostro.parallel.stage import ModelStage
 from ostro.parallel.tied_table import TiedTable

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ostro.ops.gradient_sum import GradientSum
 from ostro.parallel.all_to_all import AllToAll
 from ostro.runtime.world import World
 
@@ -39,8 +40,9 @@ class ReduceScatter(Protocol):
 class Reducer(ABC):
     """DDP hands it each gradient with `take`, and then calls `finish`. FSDP uses its `reduce_scatter`."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, kernel: GradientSum) -> None:
         self.world = world
+        self.kernel = kernel
         self._left = 0
         self.is_first = True
 
@@ -65,6 +67,12 @@ class Reducer(ABC):
         """In a step's last pass, the ranks past the last micro-batch run a dummy."""
         return min(self._left, self.world.size)
 
+    def _accumulate(self, total: Tensor, term: Tensor, is_first: bool) -> None:
+        if is_first:
+            total.copy_(term)
+        else:
+            self.kernel.add(total, term)
+
     @abstractmethod
     def take(self, bucket: Bucket, index: int) -> None:
         """A parameter of the bucket has this pass's gradient, which must be gone from it when the pass ends."""
@@ -84,7 +92,7 @@ class NativeReducer(Reducer):
     def take(self, bucket: Bucket, index: int) -> None:
         parameter = bucket.parameters[index]
         assert parameter.grad is not None
-        _accumulate(bucket.gradients[index], parameter.grad, self.is_first)
+        self._accumulate(bucket.gradients[index], parameter.grad, self.is_first)
         parameter.grad = None
 
     def finish(self, buckets: list[Bucket]) -> None:
@@ -98,8 +106,8 @@ class NativeReducer(Reducer):
 class OrderedReducer(Reducer):
     """Each rank adds up its own slice of every micro-batch's gradient, in the order of the micro-batches."""
 
-    def __init__(self, world: World) -> None:
-        super().__init__(world)
+    def __init__(self, world: World, kernel: GradientSum) -> None:
+        super().__init__(world, kernel)
         self.exchange = AllToAll()
 
     def take(self, bucket: Bucket, index: int) -> None:
@@ -127,7 +135,7 @@ class OrderedReducer(Reducer):
 
         def add(incoming: Tensor) -> None:
             for rank, part in enumerate(incoming.view(-1, len(total))[:real_ranks]):
-                _accumulate(total, part, is_first and rank == 0)
+                self._accumulate(total, part, is_first and rank == 0)
 
         self.exchange.send(outgoing, group, add)
 
@@ -152,13 +160,6 @@ class _OrderedReduceScatter:
         # On a GPU this runs on a stream of FSDP's own, so draining does not hold the backward pass up.
         if self.reducer.is_last or not output_tensor.is_cpu:
             self.reducer.exchange.drain()
-
-
-def _accumulate(total: Tensor, term: Tensor, is_first: bool) -> None:
-    if is_first:
-        total.copy_(term)
-    else:
-        total.add_(term)
 
 
 def _wait(works: list[dist.Work]) -> None:

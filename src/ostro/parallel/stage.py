@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ostro.model.attention import Context, KVCache
-from ostro.model.loss import WHOLE, Objective, chunked_loss, chunked_score, head_logits
+from ostro.model.loss import Objective, head_loss
 from ostro.model.transformer import Transformer
+from ostro.ops.cross_entropy import WHOLE, Head, head_logits
 from ostro.parallel.mesh import Mesh
 from ostro.parallel.splits import slice_parameters
 from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_modules
@@ -65,6 +66,10 @@ class ModelStage(Transformer):
             self.logit_divisor = 1.0
 
     @property
+    def head_settings(self) -> Head:
+        return Head(self.precision, self.config.logit_cap, self.vocab)
+
+    @property
     def layers(self) -> list[nn.Module]:
         return [block for block in self.blocks if not isinstance(block, _Elsewhere)]
 
@@ -80,12 +85,12 @@ class ModelStage(Transformer):
         x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
         if not self.mesh.is_last:
             return x, x.new_zeros(targets.shape)
-        total, each = chunked_loss(x, weight, targets, self.precision, self.config.logit_cap, objective, self.vocab)
+        total, each = head_loss(self.kernels.cross_entropy, x, weight, targets, self.head_settings, objective)
         return total, torch.zeros_like(each) if self.mesh.tensor.get_local_rank() else each
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         def finish(x: Tensor, weight: Tensor) -> Tensor:
-            return torch.stack(chunked_score(x, weight, targets, self.precision, self.config.logit_cap, self.vocab))
+            return torch.stack(self.kernels.any_shape.cross_entropy.score(x, weight, targets, self.head_settings))
 
         losses, likeliest = self._relay(ids, starts, None, finish, (2, *targets.shape))
         return losses, likeliest.bool()

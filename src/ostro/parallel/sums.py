@@ -8,18 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ostro.model.arithmetic import arithmetic
+from ostro.ops.arithmetic import arithmetic
+from ostro.ops.gradient_sum import peaks_of
+from ostro.ops.stacks import stacks_of
+from ostro.ops.update import Update, row_sums
 from ostro.parallel.layout import Shard
-from ostro.parallel.stacks import stacks_of
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
-from ostro.torch_private import each
 
 
 class ParameterSums:
     """Each rank goes over the rows that it counts, in stacks."""
 
-    def __init__(self, shards: list[Shard], world: World) -> None:
+    def __init__(self, shards: list[Shard], world: World, kernel: type[Update] = Update) -> None:
+        self.kernel = kernel
         self.shards = shards
         self.world = world
         self._device = shards[0].weight.device
@@ -44,34 +46,43 @@ class ParameterSums:
         """Each parameter's gradient norm; infinite if any element is not finite.
 
         Squares are rounded to integers against a power of two taken from the parameter's largest element,
-        and as large as an int64 sum allows.
+        and as large as an int64 sum allows. A kernel may first reduce each row to its norm, which saves a pass.
         """
         gradients = [shard.gradient for shard in self.shards]
-        peaks = self.world.combine(self._peaks().nan_to_num(math.inf, math.inf), "max")
+        counted = [self.shards[index].counted_part(gradients[index]) for index in self._order]
+        if by_rows := self.kernel.norms_by_rows and bool(counted):
+            counted = list(map(self.kernel.row_norms, counted))
+        own = self._by_shard(peaks_of(counted)) if counted else torch.zeros(len(self.shards), device=self._device)
+        peaks = self.world.combine(own.nan_to_num(math.inf, math.inf), "max")
         powers = self._room - peaks.nan_to_num(posinf=0).frexp()[1]
         scales = ((powers.clamp(max=126) + 127) << 23).view(torch.float32)  # 2 to those powers, exactly
 
-        row_sums = [self._edges[:1]]  # a zero
-        for stack, scale in zip(self._stacks, scales[self._shard_of_row, None].split(self._heights)):
-            row_sums.append((stack.matrix(gradients) * scale).square_().round_().sum(1, dtype=torch.int64))
-        totals = self._by_shard(torch.cat(row_sums).cumsum(0)[self._edges].diff())  # exact even where it wraps
+        matrices = [torch.cat(counted)[:, None]] if by_rows else (stack.matrix(gradients) for stack in self._stacks)
+        row_scales = scales[self._shard_of_row, None]
+        squares = [self._edges[:1]]  # a zero
+        for matrix, scale in zip(matrices, [row_scales] if by_rows else row_scales.split(self._heights)):
+            squares.append((matrix * scale).square_().round_().sum(1, dtype=torch.int64))
+        totals = self._by_shard(torch.cat(squares).cumsum(0)[self._edges].diff())  # exact even where it wraps
         return (self.world.combine(totals).double().sqrt() / scales).where(peaks.isfinite(), math.inf)
 
-    def fingerprint(self, buffers: int = 0, weights: list[Tensor] | None = None) -> str:
+    def fingerprint(
+        self, buffers: int = 0, weights: list[Tensor] | None = None, known: dict[str, Tensor] | None = None
+    ) -> str:
         """A checksum of all weights: each row's bits, summed, times an odd number drawn from (name, row).
 
-        The checksum of the `buffers` is added. Other `weights` may stand in for the shards' own.
+        The checksum of the `buffers` is added. Other `weights` may stand in for the shards' own. `known` are
+        the row sums that an update has just found, by name.
         """
         weights = weights or [shard.weight for shard in self.shards]
-        row_sums = [stack.matrix(weights).view(torch.int32).sum(1, dtype=torch.int64) for stack in self._stacks]
-        total = (torch.cat([self._edges[:0], *row_sums]) * self._multipliers).sum()  # wraps, on purpose
+        if known:
+            sums = [
+                shard.counted_part(known[shard.name] if shard.name in known else self.kernel.row_sums(shard.weight))
+                for shard in map(self.shards.__getitem__, self._order)
+            ]
+        else:
+            sums = [row_sums(stack.matrix(weights)) for stack in self._stacks]
+        total = (torch.cat([self._edges[:0], *sums]) * self._multipliers).sum()  # wraps, on purpose
         return f"{(int(self.world.combine(total)) + buffers) % 2**64:016x}"
-
-    def _peaks(self) -> Tensor:
-        gradients = [self.shards[index].counted_part(self.shards[index].gradient) for index in self._order]
-        if not gradients:
-            return torch.zeros(len(self.shards), device=self._device)
-        return self._by_shard(peaks_of(gradients))
 
     def _by_shard(self, values: Tensor) -> Tensor:
         """From a value for each counted shard to one for every shard, with zero for the others."""
@@ -79,13 +90,6 @@ class ParameterSums:
 
     def _on_device(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self._device)
-
-
-def peaks_of(tensors: list[Tensor]) -> Tensor:
-    """The largest magnitude in each; NaN if it has one."""
-    if tensors[0].is_cpu:  # where the norm's kernel takes ten times as long
-        return torch.stack([extreme for tensor in tensors for extreme in tensor.aminmax()]).abs().view(-1, 2).amax(1)
-    return torch.stack(each.norm(tensors, math.inf))
 
 
 def total_norm(norms: Iterable[float]) -> float:

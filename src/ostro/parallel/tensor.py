@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ostro.model.arithmetic import arithmetic
 from ostro.model.embedding import Embedding, look_up
-from ostro.model.loss import VocabShard, Workspace
+from ostro.ops.arithmetic import arithmetic
+from ostro.ops.cross_entropy import VocabShard, Workspace
+from ostro.ops.kernels import Computing
 from ostro.parallel.division import share
 from ostro.parallel.splits import split_regions
 from ostro.parallel.tensor_portable import split_exactly
@@ -67,7 +68,7 @@ class SplitEmbedding(Embedding):
         return self.vocab.summed(x.where(held[..., None], 0)), table
 
 
-class _SummedLinear(nn.Module):
+class _SummedLinear(Computing):
     """A projection of this rank's features, summed over the ranks. The bias is added once."""
 
     def __init__(self, linear: nn.Linear, mesh: DeviceMesh) -> None:
@@ -77,7 +78,7 @@ class _SummedLinear(nn.Module):
         self.mesh = mesh
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _summed(F.linear(x, self.weight), self.mesh)
+        y = _summed(self.kernels.linear(x, [self.weight], None), self.mesh)
         return y if self.bias is None else y + self.bias
 
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ostro.model.attention import Attend
 from ostro.model.parameters import declaration_of
 from ostro.model.transformer import Norm
-from ostro.runtime.portable import layers
-from ostro.runtime.portable.mode import adapt
-from ostro.runtime.portable.scope import refusal
-from ostro.runtime.portable.sums import ALONE, Peers
+from ostro.ops.portable import layers
+from ostro.ops.portable.scope import refusal
+from ostro.ops.portable.sums import ALONE, Peers
 
 
 class _TensorPeers(Peers):
@@ -49,9 +49,10 @@ class _DividedLinear(nn.Module):
 def split_exactly(region: nn.Module, mesh: DeviceMesh) -> None:
     """The region's input must reach its output only through its projections, which sum its gradient."""
     peers = _TensorPeers(mesh)
-    adapt(region, peers.index)
     for name, module in list(region.named_modules()):
         splits = {declaration_of(module, leaf).split for leaf, _ in module.named_parameters(recurse=False)}
+        if isinstance(module, Attend):
+            module.share = peers.index
         if isinstance(module, nn.Linear) and splits & {"inputs", "outputs"}:
             region.set_submodule(name, _DividedLinear(module, peers))
         elif isinstance(module, Norm) and splits == {"shared"}:

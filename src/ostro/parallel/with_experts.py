@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ostro.model.loss import Workspace
+from ostro.ops.cross_entropy import Workspace
 from ostro.parallel.balancing import move_biases
 from ostro.parallel.buffers import Buffers
 from ostro.parallel.layout import Layout
@@ -34,10 +34,10 @@ class WithExperts(Layout):
         for experts in self._divided:
             experts.end_step()
 
-    def publish(self) -> None:
-        self._inner.publish()
+    def distribute(self) -> None:
+        self._inner.distribute()
         for experts in self._divided:
-            experts.publish()
+            experts.distribute()
         if self.model.config.balance == "bias":
             move_biases(self.model, self.buffers)
 

@@ -10,7 +10,8 @@ from typing import Any
 from ostro.errors import InputError
 
 _OSTROS = (
-    *(f"ostro.model.{name}" for name in ("activations", "attention", "embedding", "loss", "transformer", "weights")),
+    *(f"ostro.model.{name}" for name in ("attention", "embedding", "loss", "transformer", "weights")),
+    *(f"ostro.ops.{name}" for name in ("activations", "attention", "cross_entropy", "kernels", "linear", "update")),
     *(f"ostro.optim.{name}" for name in ("adamw", "muon", "schedules")),
 )
 _TORCHS = ("torch.nn.functional", "torch.nn.modules.linear")

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ostro.ops.portable.scope import natively
 from ostro.probes.statistics import STATISTICS, Max, Mean, Merged
-from ostro.runtime.portable.scope import natively
 from ostro.runtime.world import World
 
 Key = tuple[str, str, str]  # kind of tensor, module or parameter, statistic

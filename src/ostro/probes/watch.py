@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from ostro.config.recipe import ProbesSection
 from ostro.data.batches import Batch
 from ostro.errors import InputError, nearest
-from ostro.model.attention import Attend, AttentionMask
+from ostro.model.attention import Attend
 from ostro.model.experts import TopK
 from ostro.model.transformer import Transformer, working_modules
+from ostro.ops.attention import AttentionMask
 from ostro.parallel.layout import Layout, Shard
 from ostro.plugins.patches import refusing_patches
 from ostro.probes.statistics import STATISTICS

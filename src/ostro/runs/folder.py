@@ -29,6 +29,7 @@ from ostro.runs import lock, run_json
 from ostro.runs.checkpoint import Checkpoints
 from ostro.runs.journal import Journal
 from ostro.runs.log_file import logging_to
+from ostro.runs.migrate import with_kernels
 
 log = logging.getLogger("ostro")
 STATUSES = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
@@ -78,7 +79,7 @@ class RunFolder:
         """As it is on record. recipe.yaml is a copy for people, and counts only where there is no other."""
         try:
             if "recipe" in self._record:
-                return Recipe.model_validate(self._record["recipe"])
+                return with_kernels(Recipe.model_validate(self._record["recipe"]), self._record["format"])
         except run_json.Unreadable as error:
             log.warning("%s", error)
         except ValueError as error:
@@ -95,9 +96,12 @@ class RunFolder:
 
     def _recipe_file(self) -> Recipe:
         try:
-            return Recipe.model_validate(read_yaml(self.path / "recipe.yaml")[0])
+            recipe = Recipe.model_validate(read_yaml(self.path / "recipe.yaml")[0])
         except ValueError as error:
             raise InputError(f"{self.path / 'recipe.yaml'} has been edited and is not valid: {error}") from None
+        with suppress(run_json.Unreadable):
+            return with_kernels(recipe, self._record["format"])
+        return with_kernels(recipe, run_json.FORMAT)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -34,7 +34,7 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
             yield f"arithmetic: version {one['portable']} of the portable arithmetic against {other['portable']}"
         return
     for package, version in one.get("versions", {}).items():
-        # A release of Ostro keeps a run's bits, unless its `kernels` or its `arithmetic` below say otherwise.
+        # A release of Ostro keeps a run's bits, unless its `arithmetic` below says otherwise.
         if version != (theirs := other.get("versions", {}).get(package)) and package != "ostro":
             yield f"versions: {package} {version} against {theirs}"
     kinds = [_on_ranks(launch, "hardware") for launch in (one, other)]
@@ -46,11 +46,6 @@ def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[st
             f"arithmetic: a fixed computation gave {results[0]} against {results[1]}, as it may under another driver, "
             "release of Ostro, or setting such as MKL_CBWR"
         )
-    kernels = [launch.get("kernels", {}) for launch in (one, other)]
-    for name in sorted(kernels[0] | kernels[1]):
-        used = [each.get(name, "plain") for each in kernels]
-        if used[0] != used[1]:
-            yield f"kernels: Ostro's {name} was {used[0]} against {used[1]}, which round differently"
     if one.get("device") == "cuda" and one.get("offload") != other.get("offload"):
         yield f"device: offload, which moves the update to the CPU, was {one['offload']} against {other.get('offload')}"
     sizes = ("replicas", "tensor", "pipeline", "context")

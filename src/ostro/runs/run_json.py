@@ -9,7 +9,7 @@ from ostro.errors import InputError
 from ostro.files import check_format, digest, read_json, to_json, write_json
 
 log = logging.getLogger("ostro")
-FORMAT = 2  # format 1 has no recipe, no hash and no backup
+FORMAT = 3  # format 2 has no kernels in its recipe, and format 1 no recipe, no hash and no backup
 NAME = "run.json"
 BACKUP = "run.backup.json"
 _FORMAT_1_KEYS = {"tokenizer", "data", "origin", "lineage", "inherited_rollbacks", "draw_offsets"}
@@ -42,7 +42,7 @@ def read(folder: Path) -> dict[str, Any]:
 def is_whole(folder: Path) -> bool:
     """Whether both copies are of today's format and sound."""
     try:
-        return _read(folder / NAME) == _read(folder / BACKUP)
+        return (record := _read(folder / NAME))["format"] == FORMAT and record == _read(folder / BACKUP)
     except Unreadable:
         return False
 
@@ -56,11 +56,11 @@ def _read(path: Path) -> dict[str, Any]:
         raise Unreadable(str(error).rstrip(".")) from None
     claimed = record.pop("sha256", None)
     version = record.get("format")
-    if claimed is not None or version == FORMAT:
+    if claimed is not None or version in (2, FORMAT):
         if claimed != digest(record):
             raise Unreadable(f"{path} has been edited or damaged: it does not match its hash")
     elif not isinstance(version, int) or (version == 1 and not record.keys() >= _FORMAT_1_KEYS):
         raise Unreadable(f"{path} has been edited or damaged: it lacks keys that every run has")
-    if version != 1:
+    if version not in (1, 2):
         check_format(record, FORMAT, path)
     return record

@@ -18,6 +18,9 @@ from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint, Checkpoints, write_manifest
 from ostro.runtime.world import World
 
+# Bytes. Where the host's own cores train, a copy would raise the peak memory by half and save little time.
+MAX_HOST_COPY = 2**26
+
 
 class Rows(NamedTuple):
     values: Tensor
@@ -39,10 +42,12 @@ class Saver:
         self._failure: Exception | None = None
 
     def save(self, step: int, tensors: Slots, header: dict[str, Any]) -> None:
-        """Copy this rank's tensors, and return while they are written."""
+        """Copy this rank's tensors, and return while they are written. Large ones on the host are written at once."""
         self.wait()
+        values = [each.values for named in tensors.values() for each in named.values()]
+        in_place = all(each.is_cpu for each in values) and sum(each.nbytes for each in values) > MAX_HOST_COPY
         snapshot = {
-            slot: {name: each._replace(values=each.values.to("cpu", copy=True)) for name, each in named.items()}
+            slot: {name: each._replace(values=each.values.to("cpu", copy=not in_place)) for name, each in named.items()}
             for slot, named in tensors.items()
             if named
         }
@@ -56,6 +61,8 @@ class Saver:
 
         self._thread = threading.Thread(target=work, daemon=True)
         self._thread.start()
+        if in_place:
+            self.wait()
 
     def check(self) -> None:
         failure = self._failure

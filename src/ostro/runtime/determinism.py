@@ -37,7 +37,7 @@ def repeatable(device: torch.device, threads: int, any_operator: bool = False) -
             torch.cuda.set_device(device)
             stack.enter_context(torch.random.fork_rng([device]))
         else:
-            _keep_freed_memory()
+            stack.enter_context(_keeping_freed_memory())
             stack.enter_context(torch.random.fork_rng([]))
             stack.enter_context(fastest_matmuls())
         yield
@@ -111,10 +111,14 @@ def _deterministic_algorithms(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(was, warn_only=warned)
 
 
-def _keep_freed_memory() -> None:
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
     """Left alone, glibc returns activations to the kernel after each pass and faults them in again."""
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    if libc:
         libc.mallopt(mmap_threshold, 32 * 2**20)
         libc.mallopt(trim_threshold, 2**30)
+    yield
+    if libc:
+        libc.malloc_trim(0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ostro import __version__
 from ostro.data.batches import Batch
-from ostro.model.arithmetic import arithmetic
+from ostro.ops.arithmetic import arithmetic
 from ostro.runtime import machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -75,9 +75,8 @@ def _memory_limits() -> Iterator[int]:
                 yield int((CGROUPS / controllers / group / _MEMORY_LIMITS[controllers]).read_text())
 
 
-def best_precision(device: str) -> str:
-    if device == "cpu":
-        return "fp32"
+def capability() -> tuple[int, int] | None:
+    """Return the compute capability of the first GPU, unless it is AMD's."""
     import torch
 
-    return "bf16" if torch.version.hip or torch.cuda.get_device_capability(0)[0] >= 8 else "fp16"
+    return None if torch.version.hip else torch.cuda.get_device_capability(0)

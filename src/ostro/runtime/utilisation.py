@@ -31,7 +31,7 @@ def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict
     """One process's peak: the data sheet's where that applies, and otherwise a measured matmul's."""
     import torch
 
-    from ostro.runtime.portable.scope import natively
+    from ostro.ops.portable.scope import natively
 
     words = hardware.lower().replace("-", " ").split()
     known = next((name for name in GPUS if name in words and not {"pcie", "nvl"} & set(words)), None)

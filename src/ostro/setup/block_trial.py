@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from ostro.model.experts import Experts
 from ostro.model.parameters import specs_of
 from ostro.model.plugin_modules import construct_seeded, kinds_in, seeded
 from ostro.model.transformer import Attention, Norm, make_block
+from ostro.ops.kernels import Linear, compute_dtype
 from ostro.parallel.splits import slice_parameters, split_regions
 from ostro.plugins.options import bound, takes
 from ostro.runtime.determinism import torch_defaults
@@ -61,6 +62,24 @@ def try_blocks(recipe: Recipe) -> None:
         log.warning("With %s, a token's output depends on later tokens. The loss may be too good to be true.", parts)
     if not rotates and length > 1:
         log.warning("With %s, model.positions=rope has no effect. Apply `extend.rotate(x, *context.rotation)`.", parts)
+
+
+def run_each_kind(recipe: Recipe, wrap: Callable[[Any], Any] = lambda forward: forward) -> None:
+    """Run each kind of block forward and backward in the recipe's precision, with its `forward` wrapped."""
+    config, dtype = recipe.model.architecture, compute_dtype(recipe.train.precision)
+    kinds, length = layer_kinds(config), min(MAX_LENGTH, recipe.data.seq_len)
+    starts = (torch.arange(length) == length // 2).expand(2, -1) if recipe.data.has_document_masks else None
+    with torch_defaults(), seeded(0):
+        for layer in map(kinds.index, dict.fromkeys(kinds)):
+            block = construct_seeded(partial(make_block, config, layer), 0)
+            for experts in (module for module in block.modules() if isinstance(module, Experts)):
+                experts.forward = lambda x, gates, _: x * gates[..., :1].to(x.dtype)  # type: ignore[method-assign, assignment]
+            block.forward = wrap(block.forward)
+            with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+                output = _run(
+                    block, config, layer, torch.randn(2, length, config.width, requires_grad=True).clone(), starts
+                )
+            output.float().sum().backward()
 
 
 def _trial_block(config: Architecture, layer: int, parts: str) -> nn.Module:
@@ -201,7 +220,7 @@ def _obstacle(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) 
 
 def _split_changes(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
     """Computes what the ranks would: each its own part, with the last projection's outputs summed."""
-    if type(getattr(region, last)).forward is not nn.Linear.forward:
+    if type(getattr(region, last)).forward not in (nn.Linear.forward, Linear.forward):
         return f"`{last}` has a forward of its own, and the ranks compute their last projection as a plain nn.Linear"
     whole, emitted = collecting(region.train(False), *inputs)
     if emitted:

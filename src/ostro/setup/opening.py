@@ -22,7 +22,8 @@ from ostro.data.reporter import Silent
 from ostro.data.sources import training_sources
 from ostro.errors import InputError, RunError, require
 from ostro.hf.families import family_of
-from ostro.model.implementations import check_document_masks, implementation_of
+from ostro.model.implementations import check_document_masks
+from ostro.ops.plan import plan_of
 from ostro.plugins.code import read_code
 from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter
@@ -30,13 +31,13 @@ from ostro.runs import retention
 from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
+from ostro.setup.kernels import require_own_kernels, with_checked_plan, with_plan
 from ostro.setup.long_context import note_new_positions, trained_length
 from ostro.setup.models import Model, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
 from ostro.setup.plugin_checks import check_names, check_training, with_typed_options
 from ostro.setup.resolving import (
     check_model,
-    local_hardware,
     pin_hub_models,
     require_same_shapes,
     resolve_model,
@@ -45,7 +46,9 @@ from ostro.setup.resolving import (
 from ostro.setup.resuming import check_against_metrics, has_no_past, refuse_edits, refuse_new_bits
 from ostro.setup.schedule_warnings import warn_of_forks_schedule, warn_of_long_warmup
 from ostro.setup.scored_text import note_new_text, scored_text
+from ostro.setup.trial_of_auto import resolve_with_trials
 from ostro.setup.trusting import note_as_trusted
+from ostro.setup.tuning import local_hardware
 
 log = logging.getLogger("ostro")
 
@@ -135,10 +138,8 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         _ = start.tokenizer  # which must be the one that these weights were trained with
 
     recipe, tokenizer = starting_tokenizer(recipe, parent)
-    recipe = resolve_rest(resolve_model(recipe, tokenizer.size, earlier or draft), local_hardware(recipe), origin)
+    recipe = resolve_with_trials(resolve_model(recipe, tokenizer.size, earlier or draft), origin)
     warn_of_long_warmup(recipe)
-    if other := implementation_of(recipe.model):
-        recipe = recipe.with_values({"model.counts": other.for_training(recipe).plain()["counts"]})
     check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
     if parent and checkpoint:
         refuse_edits(parent)
@@ -154,6 +155,7 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     if recipe.data.has_document_masks and not had_masks:  # a source has turned out to hold conversations
         check_training(recipe, None)
     check_document_masks(recipe.model, recipe.data)
+    recipe = with_checked_plan(recipe, earlier)
     note_end_of_turn(corpus)
     metadata = _data_metadata(recipe, corpus) | grown | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
     metadata |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
@@ -215,8 +217,14 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
     recipe = resolve_model(recipe, tokenizer.size, stored)
     recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
     recipe = recipe.with_values({"data": kinds_as_before(pin_revisions(recipe.data, stored.data), stored.data).plain()})
+    unplanned = recipe
+    kept = plan_of(stored) if recipe.runtime.compile == stored.runtime.compile else None
+    recipe = with_plan(recipe, local_hardware(recipe), kept)
     changes = differences(stored, recipe)
     refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
+    if plan_of(recipe) != plan_of(stored):  # before the first step
+        recipe = with_checked_plan(unplanned, stored)
+    require_own_kernels(recipe)
     refuse_edits(run, given, recipe)
     if any(change.key in ("parallel.tensor", "parallel.context") for change in changes):
         check_training(recipe, None)

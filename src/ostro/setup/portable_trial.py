@@ -14,11 +14,12 @@ from ostro.model.parameters import specs_of
 from ostro.model.plugin_modules import construct_seeded, seeded
 from ostro.model.transformer import make_block
 from ostro.model.weights import skeleton
+from ostro.ops.kernels import portable_kernels, use_kernels
+from ostro.ops.portable.mode import portable
+from ostro.ops.portable.scope import NotPortable
 from ostro.optim.foreign_trial import couples_parameters
 from ostro.plugins.options import bound
 from ostro.runtime.determinism import torch_defaults
-from ostro.runtime.portable.mode import adapt, portable
-from ostro.runtime.portable.scope import NotPortable
 
 MAX_LENGTH = 32
 
@@ -38,9 +39,9 @@ def _try_block(recipe: Recipe) -> None:
     config = recipe.model.architecture
     if config.plugin_parts:
         block = construct_seeded(partial(make_block, config, 0), 0)
-        adapt(block)
+        use_kernels(block, portable_kernels())
         x = torch.randn(2, min(MAX_LENGTH, recipe.data.seq_len), config.width, requires_grad=True)
-        context = contexts(config, positions_of(x[..., 0], None, None), None, None)[0]
+        context = contexts(config, positions_of(x[..., 0], None, None), None, None, portable_kernels())[0]
         output, emitted = collecting(block, x.clone(), context)
         _differentiate([output, *(each.value for each in emitted)])
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ostro.config.recipe import Recipe, settled
-from ostro.errors import InputError
+from ostro.errors import LESS_MEMORY, InputError
+from ostro.model import cost
+from ostro.parallel.memory import memory_per_rank
 from ostro.runtime import machine
 
 if TYPE_CHECKING:
@@ -55,6 +57,23 @@ def check_gpus(recipe: Recipe, local_ranks: int) -> None:
         if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_RANKS_PER_GPU * gpus:
             raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
         log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
+
+
+def check_memory(recipe: Recipe, ranks: int, local_ranks: int, warns: bool = False) -> None:
+    """A GPU that runs out raises an error, but on a host the system ends the process without a word."""
+    if recipe.runtime.device != "cpu":
+        return
+    shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard
+    each = memory_per_rank(recipe, ranks, shard)
+    there = machine.memory("cpu")
+    state, total = local_ranks * (each.weights + each.gradients + each.optimizer), local_ranks * each.total
+    if state > there:
+        raise InputError(
+            f"The weights, gradients and moments of {cost.parameters(recipe.model):,} parameters need {state >> 30:,} "
+            f"GiB here, and the machine has {there >> 30}. Choose a smaller model, or shard it over more machines."
+        )
+    if total > there and warns:
+        log.warning(f"This may need {total >> 30} GiB, and the machine has {there >> 30}. {LESS_MEMORY}")
 
 
 def check_shared(folder: Path, world: "World") -> None:

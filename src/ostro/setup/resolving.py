@@ -2,9 +2,7 @@
 
 import glob
 import logging
-import math
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +23,21 @@ from ostro.hf.generation_config import generation_settings
 from ostro.hub import on_disk, pin
 from ostro.model import cost
 from ostro.model.implementations import implementation_of
+from ostro.ops.plan import Hardware
 from ostro.parallel.division import check_division
 from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
+from ostro.setup import tuning
 from ostro.setup.context_checks import check_context
+from ostro.setup.kernels import with_plan
 from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
 
 log = logging.getLogger("ostro")
 THREADED_WIDTH = 256  # from which two threads beat two processes, whose gradients must be exchanged
 MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
-# A micro-batch's tokens x layers x width, which its activations are proportional to.
-CPU_MICRO_BATCH = 2**24
-GPU_MICRO_BATCH_PER_BYTE = 1 / 256
 # Parts of the names of keys that can change while the weights stay what they are.
 _SHAPELESS = (
     "dropout",
@@ -59,20 +57,6 @@ _SHAPELESS = (
     "router",
     "balance",
 )
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: str
-    precision: str
-    memory: int
-
-
-def local_hardware(recipe: Recipe) -> Hardware:
-    device = "cpu" if recipe.runtime.device == "cpu" or not machine.gpus() else "cuda"
-    if recipe.runtime.device == "cuda" and device == "cpu":
-        raise InputError("runtime.device is cuda, but torch sees no GPU here.")
-    return Hardware(device, machine.best_precision(device), machine.memory(device))
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
@@ -287,7 +271,7 @@ def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> No
 
 
 def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Recipe | None = None) -> Recipe:
-    """Settle every `auto` but `parallel.shard`. A resumed run keeps what it chose at its start."""
+    """Settle every `auto` but `parallel.shard` and `runtime.kernels`. A resumed run keeps its choices."""
 
     def choose(key: str, automatic: Any) -> Any:
         section, name = key.split(".")
@@ -307,16 +291,18 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
         raise InputError(f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps.")
     values: dict[str, Any] = {"train.steps": steps, "train.tokens": None, "train.flops": None}
     on_gpu = choose("runtime.device", hardware.device) == "cuda"
+    choose("train.precision", tuning.precision(recipe, hardware))
+    compiled = choose("runtime.compile", tuning.compiles(recipe, hardware))
+    draft = with_plan(recipe.with_values(values | {"train.micro_batch_size": 1}), hardware)
     if recipe.runtime.arithmetic == "portable":  # what decides the bits is chosen as on a CPU
-        hardware = Hardware("cpu", "fp32", hardware.memory)
-    micro = choose("train.micro_batch_size", _micro_batch_size(recipe, hardware))
+        hardware = Hardware("cpu", hardware.memory)
+    micro = choose("train.micro_batch_size", tuning.micro_batch_size(draft, hardware))
     if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
-        micro = values["train.micro_batch_size"] = _micro_batch_size(recipe, hardware)
+        micro = values["train.micro_batch_size"] = tuning.micro_batch_size(draft, hardware)
     cores = machine.cores()
     busy = recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
     max_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(max_processes, busy))
-    compiled = choose("runtime.compile", on_gpu and recipe.runtime.arithmetic == "native" and recipe.model.is_built_in)
     reduce = choose("parallel.reduce", automatic_reduce(recipe, hardware.device, micro, compiled))
     if reduce == "exact" and recipe.optim.eps < MIN_EPS:
         raise InputError(
@@ -330,7 +316,6 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
         )
     if earlier and recipe.guard.lr_factor == "auto":  # a run keeps the rules that it began under
         values["guard.lr_factor"] = earlier.guard.lr_factor
-    choose("train.precision", hardware.precision)
     start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
     choose("optim.warmup_steps", 0 if isinstance(recipe.optim.schedule, list) else min(2000, (steps - start) // 20))
     if recipe.optim.holds_the_peak:
@@ -345,19 +330,3 @@ def _warmup_start(recipe: Recipe, origin: Ledger) -> int:
     if start != "fork" and start > origin.step:
         raise InputError(f"optim.warmup_from is {start}, but the fork starts at step {origin.step}. Set it to `fork`.")
     return origin.step if start == "fork" else start
-
-
-def _micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
-    """The largest that fits a budget and still leaves micro-batches for a few processes to share."""
-    model = recipe.model
-    length = recipe.data.seq_len
-    if hardware.device == "cuda":
-        # Rounded, so that cards of one kind agree whatever their drivers reserve.
-        budget = 2 ** round(math.log2(hardware.memory)) * GPU_MICRO_BATCH_PER_BYTE
-        ways = 8
-    else:
-        budget = min(CPU_MICRO_BATCH, 2048 * model.layers * model.width)
-        ways = 2
-    largest = max(1, min(budget // (length * model.layers * model.width), recipe.train.batch_size // ways))
-    common = math.gcd(*recipe.train.batch_sizes)
-    return max(size for size in range(1, int(largest) + 1) if common % size == 0)

@@ -7,18 +7,19 @@ import shlex
 from ostro.config.choices import name_of
 from ostro.config.differences import Difference, differences
 from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import OPERATIONS, Recipe, settled
 from ostro.errors import InputError
+from ostro.ops.portable import VERSION
 from ostro.optim.schedules import learning_rate
 from ostro.plugins import registry
 from ostro.runs.folder import RunFolder
 from ostro.runs.launches import changing_bits
 from ostro.runs.restarts import saved_step
-from ostro.runtime.portable import VERSION
 
 log = logging.getLogger("ostro")
 _LENGTH = {"train.steps", "optim.decay_steps"}
 _FREE_BEFORE_A_STEP = {"train.micro_batch_size", "runtime.threads", "runtime.compile"}
+_FREE_BEFORE_A_STEP |= {f"runtime.kernels.{operation}" for operation in OPERATIONS}
 
 
 def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -> None:

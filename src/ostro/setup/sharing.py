@@ -8,11 +8,14 @@ from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger
 from ostro.errors import InputError
+from ostro.parallel.memory import choose_layout, memory_per_rank
 from ostro.plugins.loading import loaded
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
+from ostro.setup.kernels import with_plan
 from ostro.setup.ranks import micro_batches, min_ranks
-from ostro.setup.resolving import find_tokenizer, local_hardware, resolve_model, resolve_rest
+from ostro.setup.resolving import find_tokenizer, resolve_model, resolve_rest
+from ostro.setup.tuning import local_hardware
 
 log = logging.getLogger("ostro")
 MAX_MEMORY_SHARE = 0.7  # of a device's: the need is only an estimate, and nobody asked for a close fit
@@ -62,8 +65,6 @@ def _processes(run: Recipe, room: int) -> int:
 
 
 def _fits(run: Recipe, processes: int, jobs: int) -> bool:
-    from ostro.parallel.memory import choose_layout, memory_per_rank  # which imports torch
-
     there = machine.memory(run.runtime.device)
     layout = choose_layout(run, processes, processes, there if run.runtime.device == "cuda" else there // processes)
     needed = memory_per_rank(run.model_copy(update={"parallel": layout}), processes, layout.shard)
@@ -85,7 +86,8 @@ def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> Recipe:
     with loaded(recipe.plugins):
         recipe = resolve_model(recipe, None if is_known else vocabularies[key])
     recipe = recipe.with_values({"optim.warmup_from": 0})  # which would need a fork's parent
-    return resolve_rest(recipe, local_hardware(recipe), Ledger())
+    hardware = local_hardware(recipe)
+    return with_plan(resolve_rest(recipe, hardware, Ledger()), hardware)
 
 
 def _vocabulary(recipe: Recipe) -> int:

@@ -4,15 +4,11 @@ import logging
 import shlex
 from contextlib import suppress
 
-from ostro.config.recipe import Recipe
-from ostro.errors import LESS_MEMORY, InputError, OstroError, RankFailure, RunError
+from ostro.errors import OstroError, RankFailure, RunError
 from ostro.model import cost
-from ostro.parallel.memory import memory_per_rank
 from ostro.runs.folder import RunFolder, describe_link
 from ostro.runs.launches import launch_of, odd_ranks, setup_differences
-from ostro.runtime import machine
 from ostro.runtime.utilisation import peak_of
-from ostro.runtime.world import World
 from ostro.train.failures import cause_of
 from ostro.train.guard import Diverged
 from ostro.train.restoring import describe_launch
@@ -21,23 +17,6 @@ from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
 _PARALLEL_DEGREES = ("replicas", "tensor", "pipeline", "expert", "context")
-
-
-def check_memory(recipe: Recipe, world: World) -> None:
-    """A GPU that runs out raises an error, but on a host the system ends the process without a word."""
-    if recipe.runtime.device != "cpu":
-        return
-    shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard
-    each = memory_per_rank(recipe, world.size, shard)
-    there = machine.memory("cpu")
-    state, total = world.local_size * (each.weights + each.gradients + each.optimizer), world.local_size * each.total
-    if state > there:
-        raise InputError(
-            f"The weights, gradients and moments of {cost.parameters(recipe.model):,} parameters need {state >> 30:,} "
-            f"GiB here, and the machine has {there >> 30}. Choose a smaller model, or shard it over more machines."
-        )
-    if total > there and world.is_main:
-        log.warning(f"This may need {total >> 30} GiB, and the machine has {there >> 30}. {LESS_MEMORY}")
 
 
 def announce_start(run: RunFolder, trainer: Trainer) -> None:
@@ -64,7 +43,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
         f"{launch['hardware']}, {recipe.train.precision}{', compiled' if recipe.runtime.compile else ''}; "
         f"{trainer.world.size} process(es) of {recipe.runtime.threads} thread(s); shard: {launch['shard']}"
         f"; reduce: {launch['reduce']}"
-        f"{''.join(f'; {key}: {launch[key]}' for key in _PARALLEL_DEGREES if launch[key] > 1)}."
+        f"{''.join(f'; {key}: {launch[key]}' for key in _PARALLEL_DEGREES if launch[key] > 1)}.\n"
+        f"Kernels: {', '.join(f'{operation} {name}' for operation, name in launch['kernels'].items())}."
     )
     if previous and run.metadata["lineage"]:  # a fork that has just begun has said so
         log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.metadata["lineage"][::-1])))

@@ -12,16 +12,16 @@ from ostro.config.architecture import override, settle
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.errors import RunError
-from ostro.model.arithmetic import arithmetic
 from ostro.model.loss import Objective
 from ostro.model.transformer import Transformer
 from ostro.model.weights import initial_weights, skeleton
+from ostro.ops.arithmetic import arithmetic
+from ostro.ops.kernels import PLAIN, portable_kernels
 from ostro.optim.adamw import AdamW
 from ostro.optim.groups import settings_of
 from ostro.optim.interface import Parameter
 from ostro.parallel.apply import parallelize
 from ostro.parallel.sums import ParameterSums
-from ostro.runtime.portable.mode import adapt
 from ostro.runtime.world import World
 
 # Frozen, since the result is compared with what earlier launches recorded.
@@ -34,11 +34,13 @@ PORTABLE = {1: "50fc18e818a70eed"}  # what each version of the portable arithmet
 def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
     """Of one eager training step of two tiny models, in this process alone."""
     tokens = torch.from_numpy(np.arange(2 * 65).reshape(2, 65) * 37 % SHAPE["vocab_size"]).to(device)
+    kernels = portable_kernels() if arithmetic().is_portable else PLAIN
     results = []
     for family in FAMILIES:
         config = settle(override(PRESETS[family], SHAPE))
-        layout = parallelize(skeleton(config, precision), World(), device, ParallelSection(shard="none"))
-        adapt(layout.model)
+        layout = parallelize(
+            skeleton(config, precision), World(), device, ParallelSection(shard="none"), kernels=kernels
+        )
         layout.load(initial_weights(config, seed=0))
         layout.run(1, partial(_loss, layout.model, tokens))
         layout.close()

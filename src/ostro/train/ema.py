@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
+from ostro.ops.stacks import stacks_of
 from ostro.optim.interface import Saved
 from ostro.parallel.layout import Layout
-from ostro.parallel.stacks import stacks_of
 from ostro.runs.checkpoint import EMA
 from ostro.torch_private import each
 from ostro.train.state import State

@@ -6,7 +6,7 @@ from statistics import median
 
 from ostro.config.recipe import GuardSection
 from ostro.errors import RunError
-from ostro.model.arithmetic import arithmetic
+from ostro.ops.arithmetic import arithmetic
 from ostro.train.stall import follow_level, has_stalled, window_of
 from ostro.train.state import GuardState, Rollback
 

@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 
 from ostro.config.recipe import Recipe, settled
 from ostro.data.batches import TrainingBatches
+from ostro.ops.portable.mode import arithmetic_of
 from ostro.runtime.determinism import repeatable
-from ostro.runtime.portable.mode import adapt, arithmetic_of
 from ostro.runtime.world import World, process_group_for
 from ostro.setup.portable_checks import for_this_machine
 from ostro.train.trainer import Trainer
@@ -24,5 +24,4 @@ def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iter
         if device.type == "cuda":
             gc.collect()  # an earlier run's model, as in a sweep
         with arithmetic_of(recipe), closing(Trainer(recipe, batches, world)) as trainer:
-            adapt(trainer.model)
             yield trainer

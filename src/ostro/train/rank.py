@@ -10,7 +10,8 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.trackers.tracking import tracking
 from ostro.runtime.launch import on_stop_signals
 from ostro.runtime.world import World
-from ostro.train.announcing import announce_end, announce_failure, check_memory
+from ostro.setup.ranks import check_memory
+from ostro.train.announcing import announce_end, announce_failure
 from ostro.train.callbacks.audience import Audience, LocalAudience
 from ostro.train.callbacks.interface import Callback, Callbacks
 from ostro.train.callbacks.on_main_rank import OnMainRank
@@ -40,7 +41,7 @@ def run_rank(
         batches = run.batches(None if world.is_main else LogReporter())  # a machine with its own cache fills it here
         with if_slow("Waiting for the other ranks to open the data.", 10):
             world.barrier()
-        check_memory(run.recipe, world)
+        check_memory(run.recipe, world.size, world.local_size, warns=world.is_main)
         with (
             on_stop_signals(stopper.on_signal),
             open_trainer(run.recipe, batches, world) as trainer,

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from ostro.config.recipe import OptimSection, settled
-from ostro.model.arithmetic import arithmetic
+from ostro.ops.arithmetic import arithmetic
 from ostro.progress import Progress
 from ostro.runs.checkpoint import Checkpoint
 from ostro.train.restoring import restore

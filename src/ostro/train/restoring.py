@@ -85,4 +85,4 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     layout |= {"device": device.type, "processes": trainer.world.size, "threads": trainer.recipe.runtime.threads}
     if patched := patched_by_script():
         own["patched"] = patched
-    return own | layout | {"kernels": trainer.kernels(), "ranks": ranks}
+    return own | layout | {"kernels": trainer.recipe.runtime.kernels, "ranks": ranks}

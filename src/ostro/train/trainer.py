@@ -14,8 +14,9 @@ from ostro.config.recipe import Recipe, settled
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.data.order import Window
 from ostro.model.auxiliary import merge_rows
-from ostro.model.loss import Objective, Workspace
+from ostro.model.loss import Objective
 from ostro.model.weights import WeightSource, skeleton
+from ostro.ops.kernels import compute_dtype
 from ostro.optim.build import build_optimizer
 from ostro.optim.interface import Saved
 from ostro.optim.schedules import learning_rate
@@ -23,9 +24,10 @@ from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_bloc
 from ostro.parallel.sums import ParameterSums, total_norm
 from ostro.plugins.options import bound
 from ostro.progress import activity
-from ostro.runtime.devices import DTYPES, on_device
+from ostro.runtime.devices import on_device
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
+from ostro.setup.kernels import kernels_of
 from ostro.train.ema import MovingAverage
 from ostro.train.guard import Guard, attempt_of, lr_factor
 from ostro.train.prefetch import CHECKSUMS, Prefetcher
@@ -45,13 +47,15 @@ class Trainer:
         self.steps = settled(recipe.train.steps)
         self.sharding = choose_sharding(recipe, world)
         size = settled(recipe.train.micro_batch_size)
-        model = skeleton(recipe.model.architecture, DTYPES[recipe.train.precision])
+        model = skeleton(recipe.model.architecture, compute_dtype(recipe.train.precision))
         compiled = recipe.runtime.compile is True
-        self.layout = parallelize(model, world, self.device, self.sharding, compiled, (size, recipe.data.seq_len))
+        kernels = kernels_of(recipe)
+        shape = size, recipe.data.seq_len
+        self.layout = parallelize(model, world, self.device, self.sharding, compiled, shape, kernels)
         self.model = self.layout.model.eval()  # but for the length of `backpropagate`
         self.optimizer = build_optimizer(recipe, self.layout)
         self.ema = MovingAverage(self.layout, recipe.train.ema_decay) if recipe.train.ema_decay else None
-        self.sums = ParameterSums(self.layout.shards, world)
+        self.sums = ParameterSums(self.layout.shards, world, kernels.update)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state = State()
@@ -80,21 +84,14 @@ class Trainer:
     def loss_scale(self) -> float:
         return self.state.loss_scale or 1.0
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, row_sums: dict[str, Tensor] | None = None) -> str:
         with record_function("fingerprint"):
-            return self.sums.fingerprint(self.layout.buffers.checksum)
+            return self.sums.fingerprint(self.layout.buffers.checksum, known=row_sums)
 
     def whole(self, kind: str, name: str) -> Tensor:
         """A copy of a parameter's "weight" or "gradient", on the host. Every rank must call it."""
         shard = next(shard for shard in self.layout.shards if shard.name == name)
         return self.layout.whole(shard, shard.weight if kind == "weight" else shard.gradient / self._last_scale)
-
-    def kernels(self) -> dict[str, str]:
-        """Those of Ostro's own that the run uses in place of the plain ones, which round differently."""
-        model, data = self.model.config, self.recipe.data
-        plain = model.has_plain_attention(data.seq_len, data.has_document_masks)
-        blocked = model.takes_blocked_attention(data.seq_len, self.device.type) and not plain
-        return {"attention": "blocked"} if blocked else {}
 
     def targets(self, windows: list[Window]) -> list[int]:
         """How many each of a step's sequences has. Every rank must call it."""
@@ -135,9 +132,8 @@ class Trainer:
             or self._adjust_loss_scale(loss, norm)
             or self.guard.judge(state.guard, step, loss, norm)
         )
-        if not skipped:
-            self._update(lr, norm, scale)
-        fingerprint = self.fingerprint()  # which waits for a GPU, so that the step's time is whole
+        row_sums = None if skipped else self._update(lr, norm, scale)
+        fingerprint = self.fingerprint(row_sums)  # which waits for a GPU, so that the step's time is whole
         state.step = step
 
         record = StepRecord(
@@ -194,7 +190,8 @@ class Trainer:
             if watcher:
                 watcher(batch)
             self.model.auxiliary.begin_pass(scale, sum(counts[rows]) if real else 0)
-            objective = self._objective(scale, watched=watcher is not None)
+            workspace, z_loss = self.layout.workspace(), self.recipe.train.z_loss
+            objective = Objective(scale, z_loss, workspace, self._loss_function, self.model.auxiliary)
             seed = derive_seed(self.recipe.seed, "dropout", step, index)
             total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
             if observe:
@@ -216,31 +213,21 @@ class Trainer:
         self._prefetcher.close()
         self.layout.close()
 
-    def _update(self, lr: float, norm: float, loss_scale: float) -> None:
+    def _update(self, lr: float, norm: float, loss_scale: float) -> dict[str, Tensor]:
         """Gradient clipping and the loss scale are one factor, which the optimizer applies."""
         clip = self.recipe.optim.clip_norm
         clipping = min(1.0, clip / (norm + 1e-6)) if clip else 1.0
         self.state.updates += 1
         with record_function("update"):
-            self.optimizer.update(self.state.updates, lr, clipping / loss_scale)
-            self.layout.publish()
+            row_sums = self.optimizer.update(self.state.updates, lr, clipping / loss_scale)
+            self.layout.publish(copied=row_sums)
             if self.ema:
                 self.ema.update(self.state)
+        return row_sums
 
     def _tell_step(self, step: int) -> None:
         if self.recipe.plugins:
             self.model.step = step
-
-    def _objective(self, scale: float, watched: bool) -> Objective:
-        # On a CPU torch's own softmax is the faster, unless there is a cast or a cap to fuse with it.
-        plain = self.device.type == "cpu" and self.model.precision == torch.float32 and not self.model.config.logit_cap
-        fused = self.recipe.runtime.compile is True and not plain
-        # The eager loss has larger buffers than the fused one, which are not to outlast a probe.
-        workspace = Workspace() if fused and watched else self.layout.workspace()
-        compiled = fused and not watched
-        return Objective(
-            scale, self.recipe.train.z_loss, workspace, compiled, self._loss_function, self.model.auxiliary
-        )
 
     def _logged_values(self, targets: int) -> dict[str, float]:
         """On the main rank. A run with nothing to log waits for nothing here."""

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
 from ostro.errors import InputError, nearest
+from ostro.ops.portable.scope import natively
 from ostro.plugins.loading import shared_values
-from ostro.runtime.portable.scope import natively
 from ostro.train.callbacks.audience import Audience, Message
 from ostro.train.callbacks.interface import Callback, Fetch, Launch, Step
 from ostro.train.trainer import Trainer

@@ -1,0 +1,59 @@
+"""How kernels meet `torch.compile`."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from ostro.torch_private import mark_unbacked
+
+
+def start_afresh(graphs: int) -> None:
+    """Forget earlier models, and allow a function so many graphs. Past its limit torch would run it uncompiled."""
+    torch.compiler.reset()
+    torch.compiler.config.recompile_limit = max(graphs, 16)
+
+
+@cache
+def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+    """Compile a function on first use, since importing the compiler takes seconds."""
+    return torch.compile(function, dynamic=dynamic, fullgraph=True)
+
+
+def build_something() -> None:
+    """Raise whatever keeps the compiler from working on this host."""
+    compiled(_doubled)(torch.ones(64))
+
+
+def _doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+def traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that it raises unless it is one graph, forward and backward. No code is built."""
+    return torch.compile(function, backend="aot_eager", dynamic=False, fullgraph=True)
+
+
+def call_for_any_shape(function: Callable[..., Any], *arguments: Any, fixed_width: bool = False) -> Any:
+    """Call a function of matrices with equally many rows, compiled once for all their shapes.
+
+    The compiler is not shown their sizes. So it cannot choose tiles by them, and a row's bits do not depend on how
+    many rows this rank has, or on which matrix came first.
+    """
+
+    def hidden(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.dim() != 2:
+            return value
+        alias = value.view_as(value) if value.requires_grad else value.detach()  # the marks stay on a tensor
+        mark_unbacked(alias, 0, shape_id="rows", hint=4096)
+        if not fixed_width:
+            mark_unbacked(alias, 1, shape_id="columns", hint=1024)
+        return alias
+
+    return compiled(function)(*map(hidden, arguments))
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """View a tensor as a matrix with the same rows."""
+    return tensor if tensor.dim() == 2 else tensor.view(len(tensor), -1)

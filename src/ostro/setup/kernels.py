@@ -1,0 +1,118 @@
+"""Resolves `runtime.kernels`: takes the table's back ends in turn, until one passes its check against the reference."""
+
+import gc
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+from ostro.config.recipe import OPERATIONS, Recipe, settled
+from ostro.errors import InputError, RankFailure, RunError
+from ostro.ops.plan import BACKENDS, Hardware, Plan, candidates, lacking, plan_of, runnable
+from ostro.progress import if_slow
+from ostro.runtime import machine
+from ostro.runtime.launch import launch_workers
+from ostro.setup.tuning import local_hardware
+
+if TYPE_CHECKING:
+    from ostro.ops.kernels import Kernels
+
+log = logging.getLogger("ostro")
+Choices = dict[str, list[str]]  # for each operation, the back ends to try
+
+
+def _named(recipe: Recipe, hardware: Hardware) -> Plan:
+    given = recipe.runtime.kernels
+    if given == "reference":
+        return {operation: runnable(operation, recipe, hardware)[-1] for operation in OPERATIONS}
+    return {operation: name for operation, name in given.items() if name != "auto"} if isinstance(given, dict) else {}
+
+
+def with_plan(recipe: Recipe, hardware: Hardware, kept: Plan | None = None) -> Recipe:
+    """Fill in the table's first choices, unchecked. That will do for an estimate."""
+    first = {operation: candidates(operation, recipe, hardware)[0] for operation in OPERATIONS}
+    return recipe.with_values({"runtime.kernels": first | (kept or {}) | _named(recipe, hardware)})
+
+
+def with_checked_plan(recipe: Recipe, parent: Recipe | None = None) -> Recipe:
+    """Resolve the kernels of a run that begins. A fork keeps its parent's, unless the table now has others for it."""
+    hardware = local_hardware(recipe)
+    named = _named(recipe, hardware)
+    require_runnable(named, recipe, "Leave it out, or set runtime.kernels=auto.")
+    choices: Choices = {operation: candidates(operation, recipe, hardware) for operation in OPERATIONS}
+    for operation, name in plan_of(parent).items() if parent and _inherits_kernels(recipe) else ():
+        assert parent is not None
+        if choices[operation] == candidates(operation, parent, hardware) and not lacking(
+            operation, name, recipe, hardware
+        ):
+            choices[operation] = list(dict.fromkeys([name, *choices[operation]]))
+    choices |= {operation: [name] for operation, name in named.items()}
+    plan = {}
+    for operation, faults in _faults(recipe, choices).items():
+        for name, fault in zip(choices[operation], faults):
+            if len(faults) == len(choices[operation]) and name == choices[operation][-1]:
+                raise InputError(f"The {operation} kernel {name} {fault}. Choose another in runtime.kernels.")
+            log.warning("The %s kernel %s %s, so the run takes the next.", operation, name, fault)
+        plan[operation] = choices[operation][len(faults)]
+    return recipe.with_values({"runtime.kernels": plan})
+
+
+def _inherits_kernels(recipe: Recipe) -> bool:
+    return recipe.runtime.kernels != "auto" or "kernels" not in recipe.runtime.model_fields_set
+
+
+def require_runnable(plan: Plan, recipe: Recipe, advice: str) -> None:
+    hardware = local_hardware(recipe)
+    for operation, name in plan.items():
+        if need := lacking(operation, name, recipe, hardware):
+            raise InputError(f"runtime.kernels.{operation}={name} needs {need}. {advice}")
+
+
+def require_own_kernels(recipe: Recipe) -> None:
+    advice = "The run's bits depend on it. Go on where that is so, or in a fork, which takes the kernels that are here."
+    require_runnable(plan_of(recipe), recipe, advice)
+
+
+def kernels_of(recipe: Recipe) -> "Kernels":
+    """Load a resolved recipe's kernels, or say what this machine lacks."""
+    from ostro.ops.kernels import load  # which imports torch
+
+    require_own_kernels(recipe)
+    return load(plan_of(recipe))
+
+
+def _faults(recipe: Recipe, choices: Choices) -> dict[str, list[str]]:
+    if recipe.runtime.arithmetic == "portable" or (
+        recipe.runtime.device == "cpu" and all(BACKENDS[key][names[0]].is_plain for key, names in choices.items())
+    ):
+        return {operation: [] for operation in choices}
+    arguments = {"recipe": recipe.plain(), "choices": choices}
+    with if_slow("Checking the kernels against their references."):
+        if recipe.runtime.device == "cpu" or machine.gpus() == 1 or "RANK" in os.environ:
+            return find_faults(None, **arguments)
+        try:  # a launcher must hold nothing on a card, which its first rank may need all to itself
+            return launch_workers(find_faults, arguments, [0])
+        except RankFailure as failure:
+            raise RunError(f"A kernel crashed in its check. Name others in runtime.kernels. {failure}") from None
+
+
+def find_faults(_: object, recipe: Any, choices: Choices) -> dict[str, list[str]]:
+    """For each operation, say what is wrong with each back end before the first sound one."""
+    import torch
+
+    from ostro.ops.check import examine
+    from ostro.runtime.determinism import repeatable
+    from ostro.runtime.world import World
+
+    resolved = Recipe.model_validate(recipe)
+    device = World().device(resolved.runtime.device)
+    faults: dict[str, list[str]] = {operation: [] for operation in choices}
+    with repeatable(device, settled(resolved.runtime.threads)):
+        for operation, names in choices.items():
+            for name in names:
+                if not (fault := examine(operation, name, resolved, device).fault):
+                    break
+                faults[operation].append(fault)
+        gc.collect()  # the compiler's traces hold on to the tensors
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return faults
