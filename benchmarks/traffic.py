@@ -38,6 +38,8 @@ def count(name: str, folder: str) -> dict[str, float]:
     moved, scheduled, is_quiet = Counter[str](), list[int](), [False]
 
     class Eager(TorchDispatchMode):
+        supports_higher_order_operators = True
+
         @classmethod
         def ignore_compile_internals(cls) -> bool:
             return True

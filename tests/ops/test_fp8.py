@@ -5,7 +5,9 @@ import torch
 
 from ostro import api
 from ostro.api.training import train_as_rank
+from ostro.errors import InputError
 from ostro.ops import linear
+from tests.automodel.recipes import model_of
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits
 
@@ -83,3 +85,8 @@ def test_every_projection_takes_it_under_tensor_parallelism_and_in_plug_ins(tiny
     assert on_ranks(2, projections_in_fp8, tiny, divided) == [2 * 7] * 2
     own = FP8 | plugin(OWN) | {"model.mlp": "own", "run_dir": str(tmp_path / "own")}
     assert on_ranks(1, projections_in_fp8, tiny, own) == [2 * 6]
+
+
+def test_a_class_with_no_projection_to_lower_is_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"no nn\.Linear"):
+        api.train(tiny | model_of("gpt2"), {"train.precision": "fp8", "run_dir": tmp_path / "run"}, nproc=1)

@@ -14,6 +14,8 @@ from ostro.ops import attention, plan
 from ostro.ops.check import examine
 from ostro.ops.kernels import load_backend
 from ostro.ops.plan import BACKENDS, Backend, Hardware, runnable
+from ostro.runs.folder import RunFolder
+from ostro.setup import tuning
 from ostro.setup.kernels import with_plan
 from ostro.setup.resolving import resolve_model, resolve_rest
 from ostro.setup.tuning import local_hardware
@@ -85,7 +87,7 @@ SMALL = {"model": {"preset": "llama-2-7b", "layers": 2, "width": 96, "heads": 6,
 COMMON = {"data.seq_len": 192, "train.batch_size": 2, "train.micro_batch_size": 2, "runtime.compile": True}
 COMMON |= {"runtime.device": "cpu", "train.precision": "bf16"}
 SHAPES = {
-    "plain": {"train.z_loss": 0.01},
+    "plain": {"train.z_loss": 0.01, "optim.name": "muon"},
     "masks": {"model.window": 70, "model.window_layers": [0], "data.mask_documents": True, "model.head_size": 80},
     "caps": {"model.attention_cap": 2, "model.logit_cap": 3, "train.precision": "fp32", "parallel.reduce": "exact"},
     "experts": {"model.experts": 6, "model.expert_width": 80, "model.vocab_size": 4100, "model.head_size": 64},
@@ -164,6 +166,9 @@ def test_a_sound_new_back_end_is_taken_and_kept_and_missed(train, plant, monkeyp
         elsewhere.setitem(BACKENDS["attention"], "new", lacks)
         with pytest.raises(InputError, match="attention=new needs a unicorn"):
             train("stopped")
+        assert bits(train("whole")) == bits(whole)  # which has nothing left to train
+        with pytest.raises(InputError, match="needs a unicorn"):
+            api.replay(whole.path, 2, nproc=1)
         assert train("fork", {"fork.from": str(stopped.path)}).recipe.runtime.kernels["attention"] == "sdpa"
     assert bits(train("stopped")) == bits(whole)
 
@@ -187,6 +192,18 @@ def test_a_resolved_plan_gives_way_to_what_it_was_chosen_for(train, tmp_path):
     assert load_recipe(run.path, {"optim.lr": 1}).runtime.kernels == run.recipe.runtime.kernels
     assert load_recipe(run.path, long).runtime.kernels == "auto"
     assert load_recipe(run.path, {"runtime.kernels.update": "reference"}).runtime.kernels == {"update": "reference"}
+    own = {"runtime": {"kernels": run.recipe.runtime.kernels}}
+    assert load_recipe(own, long).runtime.kernels == run.recipe.runtime.kernels
+
+
+def test_a_sweeps_runs_have_one_precision(tiny, tmp_path, monkeypatch):
+    def precisions(name, widths):
+        runs = api.sweep(tiny, [f"model.width={widths}", "train.steps=1", f"run_dir={tmp_path / name}"], nproc=1).runs
+        return {RunFolder(run.run_dir).recipe.train.precision for run in runs}
+
+    monkeypatch.setattr(tuning, "precision", lambda recipe, _: "bf16" if recipe.model.width > 16 else "fp32")
+    assert precisions("grown", "8,16") == precisions("grown", "32,8,16") == {"fp32"}
+    assert precisions("whole", "32,8,16") == {"bf16"}
 
 
 @pytest.mark.parametrize(

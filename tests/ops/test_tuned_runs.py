@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from ostro import api
 from ostro.ops.plan import cxx_compiler
@@ -101,3 +102,10 @@ def test_a_compiler_that_does_not_work_is_done_without(recipe_file, tmp_path):
     process = start_ostro("train", recipe_file, *large, "--nproc", 1, env=broken)
     log = process.communicate()[1]
     assert process.returncode == 0 and "torch.compile does not work here" in log, log
+
+
+def test_a_compiled_run_in_fp16_that_overflows_is_replayed_in_fp32(train):
+    settings = {"train.precision": "fp16", "train.loss_scale": 2**40, "runtime.compile": True}
+    with torch.compiler.set_stance("force_eager"):
+        run = train(overrides=settings | {"train.steps": 2})
+        assert "overflows fp16" in api.replay(run.path, 2, nproc=1).verdict.summary

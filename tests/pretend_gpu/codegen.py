@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -62,7 +62,22 @@ def _build_graph(function: str, graph: Any, inputs: Any, **options: Any) -> Any:
 
 @cache  # another backend would be a reason to recompile
 def _backend(function: str) -> Any:
-    return partial(compile_fx.compile_fx, inner_compile=partial(_build_graph, function))
+    build = partial(compile_fx.compile_fx, inner_compile=partial(_build_graph, function))
+
+    def backend(graph: Any, inputs: list[Any]) -> Any:
+        """torch hides no size of a fake tensor from the compiler. So meta tensors may stand for the GPU's."""
+        if not any(isinstance(each, Tensor) and each.is_meta for each in inputs):
+            return build(graph, inputs)
+        traced = [node.meta["example_value"] for node in graph.graph.nodes if node.op == "placeholder"]
+        with cast(Any, torch._guards.detect_fake_mode(traced)):
+            build(graph, [_on_gpu(each) if isinstance(each, Tensor) else each for each in traced])
+        return graph
+
+    return backend
+
+
+def _on_gpu(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda:0")
 
 
 def install() -> None:
@@ -98,5 +113,6 @@ def building() -> Iterator[list[Graph]]:
     """Tensors made inside are fake. The list grows by each graph that is compiled."""
     torch.compiler.reset()
     GRAPHS.clear()
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+    # The settings above are this thread's, and gradients are summed within the backward pass.
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), torch.autograd.set_multithreading_enabled(False):
         yield GRAPHS

@@ -28,6 +28,7 @@ def dense_flex_attention(
     block_mask: Any = None,
     scale: float | None = None,
     enable_gqa: bool = False,
+    kernel_options: Any = None,
 ) -> Tensor:
     """As in the kernel, a tile that is not listed is skipped, and the mask is not asked about one listed as full."""
     if enable_gqa:
@@ -48,4 +49,5 @@ def dense_flex_attention(
 
 def install() -> None:
     torch.compile = _uncompiled  # type: ignore[assignment]
+    torch._dynamo.decorators.mark_unbacked = lambda *_, **__: None
     flex.flex_attention = dense_flex_attention  # type: ignore[assignment]

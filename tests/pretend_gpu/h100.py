@@ -25,6 +25,7 @@ ANSWERS = {
     "_exchange_device": 0,
     "_maybe_exchange_device": 0,
     "set_device": None,
+    "empty_cache": None,
     "current_device": 0,
     "device_count": 1,
     "is_available": True,

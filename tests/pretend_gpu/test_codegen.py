@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 import torch
 
+from ostro.ops import gradient_sum, update
 from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World
@@ -39,8 +40,6 @@ def graphs_of_two_steps(folder, settings):
         with closing(Trainer(recipe, batches, World())) as trainer:
             for step in (1, 2):
                 trainer.backpropagate(step, batches.windows(step))
-                trainer.sums.gradient_norms()
-                trainer.optimizer.update(step, 1e-3 * step, 1 / step)
         return graphs
 
 
@@ -55,18 +54,34 @@ def test_a_steps_compiled_parts_build_once_and_have_no_atomics(in_compiler, trai
     run = train(overrides=settings | SIZES | plain, stop_at=0)
     on_gpu = {key: settings.get(key, value) for key, value in AS_ON_A_GPU.items()}
     graphs = in_compiler(graphs_of_two_steps, run.path, on_gpu)
-    # One graph each for all layers, parameters, micro-batches and steps. AdamW has one with a copy and one without.
-    expected = {"forward": 2, "_differentiate": 1, "_row_norms": 1, "_adamw": 2}
-    expected |= {"_add_with_row_peaks": 2} if settings.get("parallel.reduce") == "exact" else {}
-    found = Counter(graph.function for graph in graphs)
-    if scenario == "mixture":  # whose block is cut around the experts
-        expected |= {"forward": found["forward"], "_weighted": 2, "_sum_rows": 1}
-    assert found == expected
-    passes = [graph for graph in graphs if graph.function in ("_row_norms", "_adamw", "_add_with_row_peaks")]
-    assert {len(graph.kernels) for graph in passes} == {1}
+    # One graph each for all layers, micro-batches and steps. A mixture's block is cut around its experts.
+    expected = {"forward": 2, "_differentiate": 1}
+    expected |= {"forward": 6, "_weighted": 2, "_sum_rows": 1} if scenario == "mixture" else {}
+    assert Counter(graph.function for graph in graphs if graph.function != "_add_with_row_peaks") == expected
     kernels = [kernel for graph in graphs for kernel in graph.kernels]
     assert all(size for _, _, size in kernels) and with_atomics(graphs) == []
     assert any("flex_attention_backward" in name for name, _, _ in kernels) == (scenario != "gpt2")
+
+
+def graphs_of_sums_and_updates():
+    from tests.pretend_gpu.codegen import GRAPHS
+
+    GRAPHS.clear()
+    torch.compiler.reset()
+    with repeatable(torch.device("cuda", 0), 1):
+        for number, shape in enumerate([(768, 3072), (50257, 768), (1, 768)], 1):
+            weight, gradient, first, second = (torch.empty(shape, device="meta") for _ in range(4))
+            gradient_sum.COMPILED.add_and_find_peaks([weight.flatten().long()], [gradient.bfloat16()], 2.0**48)
+            update.Compiled.row_norms(gradient)
+            slot = update.Slot(weight, first, second, weight.bfloat16(), (1.0, 0.1))
+            update.Compiled([slot]).adamw([gradient], update.Step(number, 1e-3, 0.5, (0.9, 0.95), 1e-8))
+    return GRAPHS
+
+
+def test_the_exact_sum_is_one_kernel_and_the_update_two_for_each_width(in_compiler):
+    graphs = in_compiler(graphs_of_sums_and_updates)
+    expected = [("_add_with_row_peaks", 1), ("_row_norms", 1), ("_adamw", 1)]
+    assert [(graph.function, len(graph.kernels)) for graph in graphs] == 2 * expected and with_atomics(graphs) == []
 
 
 def graphs_of_a_scatter(*lengths):

@@ -9,6 +9,7 @@ import torch
 
 from ostro import api
 from ostro.api.training import Request, train_as_rank
+from ostro.config.recipe import OPERATIONS
 from ostro.runs.folder import RunFolder
 from ostro.train.trainer import Trainer
 from tests.pretend_gpu.scenarios import SCENARIOS
@@ -74,6 +75,8 @@ def losses(run):
 def test_auto_chooses_bf16_and_the_compiler(whole):
     recipe = whole("gpt2").recipe
     assert recipe.train.precision == "bf16" and recipe.runtime.compile is True
+    tuned = {"attention": "flex", "linear": "fp8", "grouped_matmul": "loop"}
+    assert whole("fp8").recipe.runtime.kernels == dict.fromkeys(OPERATIONS, "compiled") | tuned
 
 
 @pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name != "fp16"])  # all are compared in fp32

@@ -18,6 +18,6 @@ def test_a_run_mixes_no_devices_and_agrees_with_the_cpu(on_gpu, tiny, tmp_path, 
     assert (run.recipe.runtime.device, run.recipe.train.precision, run.recipe.runtime.compile) == (
         "cuda",
         "bf16",
-        False,
+        kind == "phi3",
     )
     assert [line["loss"] for line in run.metrics] == pytest.approx([line["loss"] for line in on_cpu.metrics], rel=1e-2)

@@ -11,13 +11,14 @@ from statistics import fmean
 from torch import Tensor
 
 from ostro.analysis.findings import Score
-from ostro.config.recipe import ParallelSection, Recipe
+from ostro.config.recipe import ParallelSection, Recipe, TrainSection
 from ostro.data.batches import TrainingBatches
 from ostro.parallel.layout import Shard
 from ostro.parallel.sums import total_norm
 from ostro.progress import Progress
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runtime.world import World
+from ostro.setup.kernels import with_plain_kernels
 from ostro.train.process import open_trainer
 from ostro.train.restoring import restore
 from ostro.train.state import Rollback
@@ -86,12 +87,14 @@ class Reruns:
     def in_fp32(self) -> tuple[Score, Score] | None:
         if (weights := self.overflowed) is None:
             return None
+        unscaled = {key: getattr(TrainSection(), key) for key in ("loss_scale", "loss_scale_growth_steps")}
         sections = {
-            "train": self.recipe.train.model_copy(update={"precision": "fp32"}),
+            "train": self.recipe.train.model_copy(update={"precision": "fp32"} | unscaled),
             "parallel": weights.sharding.model_copy(update={"activation_checkpointing": "all"}),  # to fit as fp16 did
-            "runtime": self.recipe.runtime.model_copy(update={"compile": False}),
         }
-        with open_trainer(self.recipe.model_copy(update=sections), self.batches, self.world) as trainer:
+        with open_trainer(
+            with_plain_kernels(self.recipe.model_copy(update=sections)), self.batches, self.world
+        ) as trainer:
             trainer.layout.buffers.replace(weights.buffers, trainer.model)
             _put_back(trainer, list(zip(trainer.layout.shards, weights.shards, strict=True)))
             return score(trainer, self.step, [self.step]), score(trainer, self.step, self.other_batches)

@@ -22,7 +22,7 @@ from ostro.runtime.launch import interruptible
 from ostro.runtime.worker import under_torchrun
 from ostro.setup.opening import check_paths
 from ostro.setup.ranks import check_ranks
-from ostro.setup.sharing import Sharing, share_out
+from ostro.setup.sharing import Sharing, share_out, with_one_precision
 from ostro.train.result import TrainResult
 
 log = logging.getLogger("ostro")
@@ -61,6 +61,8 @@ def _sweep(grid: Grid, nproc: int | None, jobs: int | None) -> Sweep:
         check_paths(point.recipe)
         if nproc is not None:
             check_ranks(point.recipe, nproc)
+    alike = with_one_precision([point.recipe for point in grid.points])
+    grid = replace(grid, points=[replace(point, recipe=recipe) for point, recipe in zip(grid.points, alike)])
     sharing = _sharing(grid, nproc, jobs)
     grid.record()
     points = [replace(point, recipe=with_copies_in(grid.folder.path, point.recipe)) for point in grid.points]

@@ -14,7 +14,7 @@ from ostro.config.measured import Findings
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.implementations import check_document_masks
-from ostro.ops.kernels import compute_dtype
+from ostro.ops.kernels import compute_dtype, foreign_projections
 
 log = logging.getLogger("ostro")
 INFERENCE_LENGTH = 16
@@ -70,6 +70,8 @@ def _check_on_paper(model: AutoModel, recipe: Recipe) -> None:
     refuse_quantised(model.values, recipe.model.start_from)
     if recipe.runtime.arithmetic == "portable":
         raise InputError("runtime.arithmetic=portable does not cover model.implementation=transformers. Leave it out.")
+    if recipe.train.precision == "fp8" and not foreign_projections(model):
+        raise InputError(f"The layers of {model.name} have no nn.Linear to run in FP8. Set train.precision=bf16.")
     for key in ("layerdrop", "decoder_layerdrop"):
         if getattr(model.stock.config, key, 0):
             raise refusal(model.name, f"ranks would skip different layers. Set model.config.{key}=0")

@@ -15,7 +15,7 @@ from ostro.config.data import path_as_section
 from ostro.config.fields import Section
 from ostro.config.mistakes import describe_mistakes
 from ostro.config.plugin_uses import MODEL_KINDS
-from ostro.config.recipe import OPERATIONS, Recipe
+from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for, under_mup
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
@@ -273,15 +273,16 @@ def _parse_override(text: str) -> tuple[str, Any]:
 
 
 def _flatten(layers: list[_Layer]) -> _Layer:
-    merged = _Layer({}, {})
+    merged, has_resolved_plan = _Layer({}, {}), False
     for layer in layers:
         if _section(layer, "model").get("from") and not _section(merged, "model").get("from"):
             merged.values = _without_own_model(merged)
         if _is_transformers(layer) and not _is_transformers(merged):  # whose class replaces the architecture so far
             kept = {key: value for key, value in _section(merged, "model").items() if key in ("from", "config")}
             merged.values = merged.values | {"model": {key: value for key, value in kept.items() if value}}
-        if _has_whole_plan(merged) and any(_sets(layer, key) for key in _DECIDE_KERNELS):
-            merged.values = _without_kernels(merged)
+        if has_resolved_plan and any(_sets(layer, key) for key in _DECIDE_KERNELS):
+            merged.values, has_resolved_plan = _without_kernels(merged), False
+        has_resolved_plan |= _section(layer, "model").keys() >= RESOLVED_KEYS and _sets(layer, "runtime.kernels")
         merged.values = _merge(merged.values, layer.values, "")
         merged.origins |= layer.origins
     return merged
@@ -294,11 +295,6 @@ def _section(layer: _Layer, name: str) -> dict[str, Any]:
 def _sets(layer: _Layer, key: str) -> bool:
     section, _, name = key.partition(".")
     return name in _section(layer, section) if name else section in layer.values
-
-
-def _has_whole_plan(layer: _Layer) -> bool:
-    kernels = _section(layer, "runtime").get("kernels")
-    return isinstance(kernels, dict) and kernels.keys() >= set(OPERATIONS)
 
 
 def _without_kernels(layer: _Layer) -> dict[str, Any]:

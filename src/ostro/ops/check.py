@@ -12,14 +12,15 @@ from torch import Tensor
 from ostro.config.data import IGNORED
 from ostro.config.recipe import Recipe, settled
 from ostro.config.reducing import GRID_BITS
-from ostro.errors import first_line
+from ostro.errors import LESS_MEMORY, RunError, first_line
 from ostro.ops import attention, cross_entropy, gradient_sum, grouped_matmul, linear, update
-from ostro.ops.compiling import compiled
+from ostro.ops.compiling import compiled, start_afresh
 from ostro.ops.kernels import compute_dtype, load_backend
 from ostro.ops.plan import CHUNK_LOGITS, logit_cap
 
 # The distance from the reference, over the reference's norm, that rounding explains.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+NEWTON_SCHULZ = 0.06  # its five steps in bf16 are off by more than one matmul
 AT_ONCE = 64  # queries or tokens in the reference, which would not fit with all
 
 
@@ -51,6 +52,10 @@ class _Inputs:
         generator = self.generator if self.device.type == "cpu" else None
         return torch.randn(shape, generator=generator, device=self.device).mul_(std).to(dtype or self.dtype)
 
+    def as_in_a_block(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Compile it on a GPU, whose libraries may not be traceable. On a CPU that would only take time."""
+        return compiled(function) if self.device.type == "cuda" and self.recipe.runtime.compile else function
+
 
 def is_used(operation: str, recipe: Recipe) -> bool:
     if operation == "grouped_matmul":
@@ -62,6 +67,8 @@ def examine(operation: str, name: str, recipe: Recipe, device: torch.device, tim
     if not is_used(operation, recipe):
         return Verdict(None)
     error, seconds = 0.0, 0.0
+    if recipe.runtime.compile:
+        start_afresh()  # or the verdict would depend on what this process has compiled
     try:
         kernel = load_backend(operation, name)
         for case in _CASES[operation](_Inputs(recipe, device)):
@@ -74,6 +81,8 @@ def examine(operation: str, name: str, recipe: Recipe, device: torch.device, tim
             if not all(each <= case.tolerance for each in errors):
                 return Verdict(f"is off by {error:.1e}, where rounding explains {case.tolerance:.0e}", error)
             seconds += min(_seconds(case, kernel) for _ in range(3)) if timed else 0
+    except torch.OutOfMemoryError as failure:  # which may pass, and must not decide a run's bits
+        raise RunError(f"The {operation} kernel {name} ran out of memory in its check. {LESS_MEMORY}") from failure
     except Exception as failure:  # of a library, a compiler or a driver that Ostro has never met
         return Verdict(f"failed with {first_line(failure)}")
     return Verdict(None, error, seconds if timed else None)
@@ -115,8 +124,11 @@ def _attention(given: _Inputs) -> Iterator[_Case]:
     heads = max(1, model.heads // parallel.tensor // parallel.context)
     kv_heads = math.gcd(heads, math.lcm(model.kv_heads // parallel.tensor, parallel.context) // parallel.context)
     settings = attention.Settings(model.attention_scale, model.attention_cap)
-    q = given.normal(given.rows, length, heads, model.head_size, std=2 / (settings.scale * model.head_size**0.5))
-    k, v = given.normal(2, given.rows, length, kv_heads, model.head_size)
+    # Slices of one projection, with scores that have a deviation of 2.
+    q, k, v = given.normal(given.rows, length, heads + 2 * kv_heads, model.head_size).split(
+        [heads, kv_heads, kv_heads], 2
+    )
+    q.mul_(2 / (settings.scale * model.head_size**0.5))
     d_out = given.normal(*q.shape)
     places = torch.arange(length, device=given.device)[None]
     starts = places.new_zeros(1, 1)
@@ -125,8 +137,7 @@ def _attention(given: _Inputs) -> Iterator[_Case]:
         starts = places // periods * periods
 
     def run(mask: attention.Mask, kernel: attention.Kernel) -> list[Tensor]:
-        # On a GPU a block is one graph, so a library's kernel must be traceable too.
-        attend: Any = compiled(kernel.attend) if q.is_cuda and given.recipe.runtime.compile else kernel.attend
+        attend = given.as_in_a_block(kernel.attend)
         prepared = kernel.prepare(mask, given.rows, settings)
         return _differentiated(lambda *inputs: attend(*inputs, prepared, settings), (q, k, v), d_out)
 
@@ -164,7 +175,10 @@ def _linear(given: _Inputs) -> Iterator[_Case]:
     def run(kernel: linear.Kernel) -> list[Tensor]:
         return _differentiated(lambda x, bias, weights: kernel(x, weights.split(sizes), bias), inputs, d_out)
 
-    yield _Case(run, lambda found: _distances(found, run(reference)), TOLERANCE[given.dtype])
+    def errors(found: Sequence[Tensor]) -> list[float]:
+        return _distances(found, run(reference))
+
+    yield _Case(lambda kernel: run(given.as_in_a_block(kernel)), errors, TOLERANCE[given.dtype])
 
 
 def _cross_entropy(given: _Inputs) -> Iterator[_Case]:
@@ -227,6 +241,7 @@ def _gradient_sum(given: _Inputs) -> Iterator[_Case]:
                 kernel.add(total, term)
             return totals
         totals = [term.new_ones(term.numel(), dtype=torch.int64) for term in terms]
+        kernel.add_on_grid(totals[0], terms[0].view(1, -1).repeat(2, 1), 2.0**GRID_BITS)
         return [*totals, kernel.add_and_find_peaks(totals, terms, 2.0**GRID_BITS)]
 
     def errors(found: Sequence[Tensor]) -> list[float]:
@@ -255,6 +270,13 @@ def _update(given: _Inputs) -> Iterator[_Case]:
         return [*changes, *(each for slot in slots for each in slot[1:3]), kernel.row_norms(gradients[0])]
 
     yield _Case(run, lambda found: _distances(found, run(update.Update)), TOLERANCE[torch.float32])
+    if given.recipe.optim.name == "muon":
+        matrices = given.normal(2, given.model.width, 2 * given.model.width, dtype=torch.float32)
+
+        def orthogonalised(kernel: type[update.Update]) -> list[Tensor]:
+            return [kernel.orthogonalise(matrices, given.dtype)]
+
+        yield _Case(orthogonalised, lambda found: _distances(found, orthogonalised(update.Update)), NEWTON_SCHULZ)
 
 
 _CASES = {

@@ -8,11 +8,18 @@ import torch
 
 from ostro.torch_private import mark_unbacked
 
+MIN_GRAPHS = 64
 
-def start_afresh(graphs: int) -> None:
+
+def start_afresh(graphs: int = 0) -> None:
     """Forget earlier models, and allow a function so many graphs. Past its limit torch would run it uncompiled."""
     torch.compiler.reset()
-    torch.compiler.config.recompile_limit = max(graphs, 16)
+    _allow(max(graphs, MIN_GRAPHS))
+
+
+def _allow(graphs: int) -> None:
+    if torch.compiler.config.recompile_limit < graphs:
+        torch.compiler.config.recompile_limit = graphs
 
 
 @cache
@@ -35,19 +42,21 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, backend="aot_eager", dynamic=False, fullgraph=True)
 
 
-def call_for_any_shape(function: Callable[..., Any], *arguments: Any, fixed_width: bool = False) -> Any:
-    """Call a function of matrices with equally many rows, compiled once for all their shapes.
+def call_for_any_rows(function: Callable[..., Any], *arguments: Any, widths_differ: bool = False) -> Any:
+    """Call a function of matrices with equally many rows, compiled once for all numbers of rows.
 
-    The compiler is not shown their sizes. So it cannot choose tiles by them, and a row's bits do not depend on how
-    many rows this rank has, or on which matrix came first.
+    The compiler is not shown that number. So it cannot choose tiles by it, and a row's bits do not depend on how many
+    rows this rank has, or on which matrix came first. A CPU's one kernel also serves all widths, unless the matrices'
+    `widths_differ`. A GPU has a kernel for each width, without which the compiler cannot fuse a sum over the rows.
     """
+    _allow(MIN_GRAPHS)  # each thread has its own limit, and a GPU's backward pass has a thread of its own
 
     def hidden(value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.dim() != 2:
             return value
         alias = value.view_as(value) if value.requires_grad else value.detach()  # the marks stay on a tensor
         mark_unbacked(alias, 0, shape_id="rows", hint=4096)
-        if not fixed_width:
+        if value.is_cpu and not widths_differ:
             mark_unbacked(alias, 1, shape_id="columns", hint=1024)
         return alias
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ostro.ops.compiling import as_rows, call_for_any_shape, compiled
+from ostro.ops.compiling import as_rows, call_for_any_rows, compiled
 from ostro.torch_private import each
 
 CPU_CHUNK = 2**16  # elements, whose temporaries stay in a core's cache
@@ -64,7 +64,7 @@ class Compiled(GradientSum):
 
     def add(self, total: Tensor, term: Tensor) -> None:
         if total.is_cpu and term.dtype != total.dtype:  # where torch would first make a widened copy
-            call_for_any_shape(_add, as_rows(total), as_rows(term.contiguous()))
+            call_for_any_rows(_add, as_rows(total), as_rows(term.contiguous()))
         else:
             total.add_(term)
 
@@ -76,7 +76,7 @@ class Compiled(GradientSum):
         rows = [as_rows(term.contiguous()) for term in terms]
         return peaks_of(
             [
-                call_for_any_shape(_add_with_row_peaks, total.view(each.shape), each, factor)
+                call_for_any_rows(_add_with_row_peaks, total.view(each.shape), each, factor)
                 for total, each in zip(totals, rows)
             ]
         )

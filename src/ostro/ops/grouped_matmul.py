@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ostro.ops.activations import FUNCTIONS
-from ostro.ops.compiling import call_for_any_shape, compiled
+from ostro.ops.compiling import call_for_any_rows, compiled
 
 MIN_PADDED = 16  # tokens
 
@@ -60,7 +60,7 @@ def grouped(
     weights = weights.where((torch.arange(len(weights), device=x.device) < ends[-1])[:, None], 0)
     rows = dispatch(x, routes, fuses)
     inputs: tuple[Any, ...] = activation, weights, *(matmul(rows, matrix, ends) for matrix in matrices[:-1])
-    hidden = call_for_any_shape(_weighted, *inputs, fixed_width=True) if fuses else _weighted(*inputs)
+    hidden = call_for_any_rows(_weighted, *inputs, widths_differ=True) if fuses else _weighted(*inputs)
     return combine(matmul(hidden, matrices[-1], ends), routes, fuses)
 
 

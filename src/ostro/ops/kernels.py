@@ -88,10 +88,21 @@ def project_all(x: Tensor, layers: Sequence[nn.Module]) -> Sequence[Tensor]:
     return plain[0].kernels.linear(x, weights, bias).split([len(weight) for weight in weights], -1)
 
 
+def foreign_projections(model: nn.Module) -> list[nn.Module]:
+    """List other people's `nn.Linear` in the blocks, but for routers, which go by that name or are narrow gates."""
+    return [
+        module
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear and name.startswith("blocks.") and "router" not in name
+        if not (name.endswith(".gate") and module.out_features < module.in_features)
+    ]
+
+
 def use_kernels(model: nn.Module, kernels: Kernels) -> None:
-    """Hand the kernels to every module that takes them. In FP8 that includes other people's `nn.Linear` in blocks."""
-    for name, module in model.named_modules():
-        if kernels.is_fp8 and type(module) is nn.Linear and name.startswith("blocks."):
+    """Hand the kernels to every module that takes them. In FP8 that includes the `foreign_projections`."""
+    if kernels.is_fp8:
+        for module in foreign_projections(model):
             module.__class__ = Linear
+    for module in model.modules():
         if isinstance(module, Computing):
             module.planned = kernels

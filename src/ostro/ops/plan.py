@@ -115,6 +115,7 @@ FP8 = Need("train.precision=fp8", lambda r, _: r.train.precision == "fp8")
 NOT_FP8 = Need("another precision than fp8", lambda r, _: r.train.precision != "fp8")
 NO_DROPOUT = Need("no attention dropout", lambda r, _: not r.model.dropout_of("attention"))
 NO_DOCUMENTS = Need("no document masks", lambda r, _: not r.data.has_document_masks)
+OFFLOADED = Need("a C++ compiler under parallel.offload", lambda r, _: cxx_compiler() or not r.parallel.offload)
 OWN_MODEL = Need("Ostro's own model", lambda r, _: r.model.is_built_in)
 PORTABLE = Need("runtime.arithmetic=portable", lambda r, _: r.runtime.arithmetic == "portable")
 NATIVE = Need("runtime.arithmetic=native", lambda r, _: r.runtime.arithmetic == "native")
@@ -126,6 +127,12 @@ AVX512 = (
 FLASH = LOW_PRECISION, NO_DROPOUT, NO_DOCUMENTS, OWN_MODEL
 FLEX = GPU, COMPILED, NO_DROPOUT, OWN_MODEL, _head_size(1, 16, 512)
 GROUPED_MM = GPU, Need("a GPU since Ampere", lambda _, h: (h.capability or (8, 0)) >= (8, 0)), BF16, _expert_widths(8)
+
+
+def _may_read_flags(recipe: Recipe) -> bool:
+    """Whether a plug-in is handed a mask that would otherwise be a tensor, which it may pass to SDPA itself."""
+    is_own = recipe.model.attention or recipe.model.block
+    return bool(is_own) and recipe.data.seq_len <= MAX_DENSE and not has_plain_attention(recipe)
 
 
 def _beats_amx(recipe: Recipe, hardware: Hardware) -> bool:
@@ -173,7 +180,7 @@ BACKENDS: dict[str, dict[str, Backend]] = {
                 Need("no attention cap", lambda r, _: not r.model.attention_cap),
                 Need("a sequence length that is a multiple of 64", lambda r, _: r.data.seq_len % 64 == 0),
             ),
-            _beats_amx,
+            lambda r, hardware: _beats_amx(r, hardware) and not _may_read_flags(r),
         ),
         "blocked": Backend(
             "attention_blocked:KERNEL", (CPU, NATIVE, NO_DROPOUT, OWN_MODEL), is_long_and_masked, is_plain=True
@@ -214,7 +221,7 @@ BACKENDS: dict[str, dict[str, Backend]] = {
         "reference": Backend("gradient_sum:REFERENCE", is_plain=True),
     },
     "update": {
-        "compiled": Backend("update:Compiled", (COMPILED,)),
+        "compiled": Backend("update:Compiled", (COMPILED, OFFLOADED)),
         "fused": Backend("update:Fused", is_plain=True),
         "reference": Backend("update:Update", (NATIVE,), is_plain=True),
     },

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ostro.ops.arithmetic import arithmetic
-from ostro.ops.compiling import as_rows, call_for_any_shape
+from ostro.ops.compiling import as_rows, call_for_any_rows
 from ostro.ops.stacks import Stack, stacks_of
 from ostro.torch_private import each, fused_adamw_
 
@@ -81,8 +81,8 @@ class Update:
         """Update the slots. Return their `row_sums` if their copies have been written too, and otherwise None."""
         kinds = list(dict.fromkeys(slot.kind for slot in self.slots))
         table = torch.tensor([self._scalars(step, *kind) for kind in kinds], dtype=torch.float32)
-        if gradients and gradients[0].is_cuda:
-            table = table.pin_memory().to(gradients[0].device, non_blocking=True)
+        device = gradients[0].device if gradients else table.device
+        table = (table.pin_memory() if device.type == "cuda" else table).to(device, non_blocking=True)
         scalars = {kind: row.clone() for kind, row in zip(kinds, table)}
         found = []
         for (weight, first, second, copy, kind), gradient in zip(self.slots, gradients):
@@ -142,7 +142,7 @@ class Compiled(Update):
 
     norms_by_rows = True
     batch_elements = 2**24
-    _call = staticmethod(call_for_any_shape)
+    _call = staticmethod(call_for_any_rows)
 
     @classmethod
     def orthogonalise(cls, matrices: Tensor, precision: torch.dtype) -> Tensor:

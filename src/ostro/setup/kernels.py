@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ostro.config.recipe import OPERATIONS, Recipe, settled
 from ostro.errors import InputError, RankFailure, RunError
@@ -12,9 +12,6 @@ from ostro.progress import if_slow
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_workers
 from ostro.setup.tuning import local_hardware
-
-if TYPE_CHECKING:
-    from ostro.ops.kernels import Kernels
 
 log = logging.getLogger("ostro")
 Choices = dict[str, list[str]]  # for each operation, the back ends to try
@@ -37,7 +34,8 @@ def with_checked_plan(recipe: Recipe, parent: Recipe | None = None) -> Recipe:
     """Resolve the kernels of a run that begins. A fork keeps its parent's, unless the table now has others for it."""
     hardware = local_hardware(recipe)
     named = _named(recipe, hardware)
-    require_runnable(named, recipe, "Leave it out, or set runtime.kernels=auto.")
+    if missing := _missing(named, recipe, "Leave it out, or set runtime.kernels=auto."):
+        raise InputError(missing)
     choices: Choices = {operation: candidates(operation, recipe, hardware) for operation in OPERATIONS}
     for operation, name in plan_of(parent).items() if parent and _inherits_kernels(recipe) else ():
         assert parent is not None
@@ -56,28 +54,28 @@ def with_checked_plan(recipe: Recipe, parent: Recipe | None = None) -> Recipe:
     return recipe.with_values({"runtime.kernels": plan})
 
 
+def with_plain_kernels(recipe: Recipe) -> Recipe:
+    """For work whose bits are not the run's: with no compiler, and with kernels that need nothing of the machine."""
+    eager = recipe.with_values({"runtime.compile": False, "runtime.kernels": "auto"})
+    return with_plan(eager, Hardware(recipe.runtime.device, 0))
+
+
 def _inherits_kernels(recipe: Recipe) -> bool:
     return recipe.runtime.kernels != "auto" or "kernels" not in recipe.runtime.model_fields_set
 
 
-def require_runnable(plan: Plan, recipe: Recipe, advice: str) -> None:
+def _missing(plan: Plan, recipe: Recipe, advice: str) -> str | None:
     hardware = local_hardware(recipe)
     for operation, name in plan.items():
         if need := lacking(operation, name, recipe, hardware):
-            raise InputError(f"runtime.kernels.{operation}={name} needs {need}. {advice}")
+            return f"runtime.kernels.{operation}={name} needs {need}. {advice}"
+    return None
 
 
-def require_own_kernels(recipe: Recipe) -> None:
+def missing_for_kernels(recipe: Recipe) -> str | None:
+    """Say what keeps this machine from training with a resolved recipe's kernels, if anything does."""
     advice = "The run's bits depend on it. Go on where that is so, or in a fork, which takes the kernels that are here."
-    require_runnable(plan_of(recipe), recipe, advice)
-
-
-def kernels_of(recipe: Recipe) -> "Kernels":
-    """Load a resolved recipe's kernels, or say what this machine lacks."""
-    from ostro.ops.kernels import load  # which imports torch
-
-    require_own_kernels(recipe)
-    return load(plan_of(recipe))
+    return _missing(plan_of(recipe), recipe, advice)
 
 
 def _faults(recipe: Recipe, choices: Choices) -> dict[str, list[str]]:

@@ -29,9 +29,10 @@ from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter
 from ostro.runs import retention
 from ostro.runs.folder import RunFolder
+from ostro.runs.restarts import saved_step
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
-from ostro.setup.kernels import require_own_kernels, with_checked_plan, with_plan
+from ostro.setup.kernels import missing_for_kernels, with_checked_plan, with_plan
 from ostro.setup.long_context import note_new_positions, trained_length
 from ostro.setup.models import Model, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
@@ -224,7 +225,8 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
     refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
     if plan_of(recipe) != plan_of(stored):  # before the first step
         recipe = with_checked_plan(unplanned, stored)
-    require_own_kernels(recipe)
+    if saved_step(run) != recipe.train.steps and (missing := missing_for_kernels(recipe)):
+        raise InputError(missing)
     refuse_edits(run, given, recipe)
     if any(change.key in ("parallel.tensor", "parallel.context") for change in changes):
         check_training(recipe, None)

@@ -1,8 +1,9 @@
-"""How a machine's GPUs or cores are shared out among runs that go side by side."""
+"""How a machine's GPUs or cores are shared out among a sweep's runs, and what those must have in common."""
 
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe, settled
@@ -57,6 +58,26 @@ def share_out(recipes: list[Recipe], nproc: int | None, jobs: int | None) -> Sha
             *(jobs, fewest, threads, machine.cores()),
         )
     return Sharing(jobs, [nproc or _processes(run, room // jobs) for run in runs])
+
+
+def with_one_precision(recipes: list[Recipe]) -> list[Recipe]:
+    """Keep `auto` from training a sweep's small runs in fp32 and its large ones in bf16, which would blur a comparison.
+
+    Runs that have begun decide. Otherwise it is bf16, unless other people's models may not take that.
+    """
+    left_open = [each for each in recipes if each.train.precision == "auto" and each.runtime.arithmetic == "native"]
+    if len(left_open) < 2:
+        return recipes
+    vocabularies: dict[str, int] = {}
+    chosen = [_as_resolved(recipe, vocabularies).train.precision for recipe in left_open]
+    if set(chosen) != {"fp32", "bf16"}:
+        return recipes
+    has_begun = [RunFolder(recipe.run_dir or "").has_begun() for recipe in left_open]
+    are_own = all(recipe.model.is_built_in and not recipe.model.plugin_parts for recipe in left_open)
+    precision = next(compress(chosen, has_begun), "bf16" if are_own else "fp32")
+    log.info("All of the sweep's runs train in %s, so that they compare.", precision)
+    waiting = [recipe for recipe, begun in zip(left_open, has_begun) if not begun]
+    return [each.with_values({"train.precision": precision}) if each in waiting else each for each in recipes]
 
 
 def _processes(run: Recipe, room: int) -> int:

@@ -60,15 +60,16 @@ def _tried(resolved: Recipe, given: Recipe, may_widen: bool) -> Recipe:
 
 
 def _try_compiler(recipe: Recipe) -> None:
-    from ostro.ops.compiling import build_something, traced
+    from ostro.ops.compiling import build_something, start_afresh, traced
     from ostro.setup.block_trial import layer_kinds, run_each_kind
 
+    start_afresh()
     if recipe.runtime.device == "cpu":
         _attempt("runtime.compile", False, "torch.compile does not work here", build_something)
     reason = "the blocks do not compile as whole graphs"
     if other := implementation_of(recipe.model):
         _attempt("runtime.compile", False, reason, lambda: other.run_compiled(recipe, traced))
-    elif recipe.model.plugin_parts:
+    elif recipe.model.plugin_parts and recipe.runtime.device == "cpu":  # a GPU gains even by parts of graphs
         if len(set(layer_kinds(recipe.model))) > MAX_KINDS_OF_BLOCK:
             raise _Obstacle("runtime.compile", False, "each layer would be compiled apart.")
         _attempt("runtime.compile", False, reason, lambda: run_each_kind(recipe, traced))

@@ -13,10 +13,12 @@ from torch.profiler import record_function
 from ostro.config.recipe import Recipe, settled
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.data.order import Window
+from ostro.errors import InputError
 from ostro.model.auxiliary import merge_rows
 from ostro.model.loss import Objective
 from ostro.model.weights import WeightSource, skeleton
-from ostro.ops.kernels import compute_dtype
+from ostro.ops.kernels import compute_dtype, load
+from ostro.ops.plan import plan_of
 from ostro.optim.build import build_optimizer
 from ostro.optim.interface import Saved
 from ostro.optim.schedules import learning_rate
@@ -27,7 +29,7 @@ from ostro.progress import activity
 from ostro.runtime.devices import on_device
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
-from ostro.setup.kernels import kernels_of
+from ostro.setup.kernels import missing_for_kernels, with_plain_kernels
 from ostro.train.ema import MovingAverage
 from ostro.train.guard import Guard, attempt_of, lr_factor
 from ostro.train.prefetch import CHECKSUMS, Prefetcher
@@ -49,7 +51,8 @@ class Trainer:
         size = settled(recipe.train.micro_batch_size)
         model = skeleton(recipe.model.architecture, compute_dtype(recipe.train.precision))
         compiled = recipe.runtime.compile is True
-        kernels = kernels_of(recipe)
+        self._lacks = missing_for_kernels(recipe)  # which matters only if it is to take a step
+        kernels = load(plan_of(with_plain_kernels(recipe) if self._lacks else recipe))
         shape = size, recipe.data.seq_len
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, shape, kernels)
         self.model = self.layout.model.eval()  # but for the length of `backpropagate`
@@ -170,6 +173,8 @@ class Trainer:
         With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see. It takes
         any `assigned` micro-batches in place of this rank's own. `observe` is shown each pass's output and losses.
         """
+        if self._lacks:
+            raise InputError(self._lacks)
         size = settled(self.recipe.train.micro_batch_size)
         counts = self.targets(windows)
         scale = self.loss_scale / max(1, sum(counts))
