@@ -74,7 +74,9 @@ CASES = {
             "a probe at every step": {"probes.every": 1},
         },
     ),
-    "quickstart": Case("quickstart", {}, 30, {"compiled": {"runtime.compile": True}, "fp32": PLAIN}),
+    "quickstart": Case(
+        "quickstart", {}, 24, {"bf16, not compiled": {"runtime.compile": False}, "fp32, not compiled": PLAIN}
+    ),
     "sharding": Case("llama-tiny", {"runtime.threads": 1, "parallel.shard": "none"}, 14, SHARDED, nproc=2),
     "long": Case(*_on_cpu(1, 32768, preset="llama-2-7b", layers=2, width=64, heads=2, kv_heads=2), 3, MASKS, nproc=1),
     "gpu-gpt2": Case("gpt2-small", {"model.dropout": 0}, 9, NO_DETERMINISM, PEERS[:1], nproc=1),
@@ -108,7 +110,7 @@ def peer(python: str, job: dict[str, Any]) -> Sample:
 
 def peers_of(case: Case, recipe: Recipe, python: str) -> dict[str, Callable[[], Sample]]:
     """Each on the run's model and batch, in the best precision that the device has, compiled and not."""
-    model, on_gpu = recipe.model, recipe.runtime.device == "cuda"
+    model, on_gpu = recipe.model.architecture, recipe.runtime.device == "cuda"
     has_bf16 = on_gpu or {"avx512_bf16", "amx_bf16"} & set(machine.cpu_info().get("flags", "").split())
     job = {"model": model.plain(), "config": model.config or family_of(model).config_of(model), "steps": case.steps}
     job |= {"device": recipe.runtime.device, "precision": "bf16" if has_bf16 else "fp32", "onednn": onednn_is_faster()}

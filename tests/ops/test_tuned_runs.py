@@ -55,7 +55,7 @@ def test_a_divided_model_follows_one_process(train, key):
 
 @pytest.fixture
 def every_step_is_large(monkeypatch):
-    monkeypatch.setattr(tuning, "MIN_COMPILED_FLOPS", 0)
+    monkeypatch.setattr(tuning, "MIN_TUNED_FLOPS", 0)
     monkeypatch.setattr(tuning, "precision", lambda *_: "bf16")
 
 

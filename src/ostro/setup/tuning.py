@@ -12,12 +12,12 @@ from ostro.ops.plan import Hardware, cxx_compiler
 from ostro.parallel.memory import COMFORTABLE, activations_of_one_sequence
 from ostro.runtime import machine
 
-# On a CPU, the least FLOPs in a step that gain by bf16 and by the compiler. See docs/performance.md.
-MIN_BF16_FLOPS = 5e9
-MIN_COMPILED_FLOPS = 5e10
+MIN_TUNED_FLOPS = (
+    1e10  # in a CPU's step, for bf16 and the compiler. There they halve its time; at 1e9 they gain nothing.
+)
 CPU_MICRO_BATCH = 2**24  # its tokens x layers x width, which its activations are proportional to
 MAX_TOKENS = {"cpu": 2**11, "cuda": 2**15}  # in a micro-batch. More gain nothing, and leave fewer for ranks to share.
-MIN_MICRO_BATCHES = {"cpu": 2, "cuda": 8}
+SHARES = {"cpu": 2, "cuda": 8}  # the fewest micro-batches that a step is cut into
 GPU_SHARE = 0.8  # of its memory, for what can be estimated. The rest is for logits, libraries and fragments.
 STATE_BYTES = 30  # for each parameter: weight, copy, moments, exact sum, a pass's gradient and a probe's copy
 
@@ -40,13 +40,13 @@ def precision(recipe: Recipe, hardware: Hardware) -> str:
     if hardware.device == "cuda":
         return "fp16" if hardware.capability and hardware.capability < (8, 0) else "bf16"
     has_instructions = bool(hardware.cpu_flags & {"avx512_bf16", "amx_bf16"})
-    return "bf16" if has_instructions and _step_flops(recipe) >= MIN_BF16_FLOPS else "fp32"
+    return "bf16" if has_instructions and _step_flops(recipe) >= MIN_TUNED_FLOPS else "fp32"
 
 
 def compiles(recipe: Recipe, hardware: Hardware) -> bool:
     if recipe.runtime.arithmetic == "portable":
         return False
-    return hardware.device == "cuda" or (bool(cxx_compiler()) and _step_flops(recipe) >= MIN_COMPILED_FLOPS)
+    return hardware.device == "cuda" or (bool(cxx_compiler()) and _step_flops(recipe) >= MIN_TUNED_FLOPS)
 
 
 def micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
@@ -58,7 +58,7 @@ def micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
         fitting = int(GPU_SHARE * memory - state) // activations_of_one_sequence(recipe)
     else:
         fitting = CPU_MICRO_BATCH // (length * model.layers * model.width)
-    shared = recipe.train.batch_size // MIN_MICRO_BATCHES[hardware.device]
+    shared = recipe.train.batch_size // SHARES[hardware.device]
     largest = max(1, min(fitting, shared, MAX_TOKENS[hardware.device] // length))
     common = math.gcd(*recipe.train.batch_sizes)
     return max(size for size in range(1, largest + 1) if common % size == 0)
