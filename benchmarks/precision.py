@@ -1,31 +1,29 @@
-"""The quickstart's validation loss in fp32, bf16 and FP8, over three seeds, and the seconds of each whole command."""
+"""The quickstart's validation loss by precision: fp32 over three seeds, and bf16 and FP8 on the first of them."""
 
+import sys
 import tempfile
 
 from benchmarks.common import run_ostro, show
 from ostro.runs.folder import RunFolder
 
-SETTINGS = {
-    "fp32, not compiled": (["train.precision=fp32", "runtime.compile=false"], 3),
-    "bf16": (["train.precision=bf16"], 3),
-    "fp8": (["train.precision=fp8"], 1),
-}
+RUNS = [("fp32", 0), ("fp32", 1), ("fp32", 2), ("bf16", 0), ("fp8", 0)]
 
 
-def main() -> None:
+def main(precisions: list[str]) -> None:
+    """Only the given precisions, if any are."""
     rows, curves = [], {}
-    for name, (overrides, seeds) in SETTINGS.items():
-        for seed in range(seeds):
-            with tempfile.TemporaryDirectory() as folder:
-                done = run_ostro("train", "quickstart", *overrides, f"seed={seed}", f"run_dir={folder}/run")
-                run = RunFolder(f"{folder}/run")
-                validation = [line["loss"] for line in run.evals if line["task"] == "validation"]
-                curves[name, seed] = [line["loss"] for line in run.metrics], validation
-                rows.append([name, seed, validation[-1], round(done.seconds)])
-    show(["", "seed", "validation loss", "seconds"], *rows)
-    for kind, low, wide in zip(("training step", "validation"), curves["fp8", 0], curves["bf16", 0]):
+    for precision, seed in (run for run in RUNS if run[0] in precisions or not precisions):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = f"train.precision={precision}", f"runtime.compile={precision != 'fp32'}".lower(), f"seed={seed}"
+            run_ostro("train", "quickstart", *settings, f"run_dir={folder}/run")
+            run = RunFolder(f"{folder}/run")
+            validation = [line["loss"] for line in run.evals if line["task"] == "validation"]
+            curves[precision] = [line["loss"] for line in run.metrics], validation
+            rows.append([precision, seed, validation[-1]])
+    show(["", "seed", "validation loss"], *rows)
+    for kind, low, wide in zip(("training step", "validation"), curves.get("fp8", ()), curves.get("bf16", ())):
         print(f"FP8 against bf16, at the worst {kind}: {max(abs(a / b - 1) for a, b in zip(low, wide)):.2%}")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

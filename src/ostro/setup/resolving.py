@@ -36,7 +36,7 @@ from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
 
 log = logging.getLogger("ostro")
-THREADED_WIDTH = 256  # from which two threads beat two processes, whose gradients must be exchanged
+THREADED_WIDTH = 256  # from which, or if compiled, two threads beat two processes, whose gradients must be exchanged
 MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
 # Parts of the names of keys that can change while the weights stay what they are.
 _SHAPELESS = (
@@ -301,7 +301,7 @@ def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Re
         micro = values["train.micro_batch_size"] = tuning.micro_batch_size(draft, hardware)
     cores = machine.cores()
     busy = recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
-    max_processes = max(1, cores // 2) if recipe.model.width >= THREADED_WIDTH else cores
+    max_processes = max(1, cores // 2) if compiled or recipe.model.width >= THREADED_WIDTH else cores
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(max_processes, busy))
     reduce = choose("parallel.reduce", automatic_reduce(recipe, hardware.device, micro, compiled))
     if reduce == "exact" and recipe.optim.eps < MIN_EPS:
