@@ -137,6 +137,7 @@ def measure(case: Case, options: argparse.Namespace) -> tuple[Recipe, dict[str, 
     samples = {DEFAULT: [ours[DEFAULT]()]}
     recipe = Recipe.model_validate(samples[DEFAULT][0].outcome["recipe"])
     peers = peers_of(case, recipe, options.peers) if case.peers else {}
+    peers = {label: each for label, each in peers.items() if not (options.no_eager and "eager" in label)}
     for number in range(options.rounds):
         for label, contender in (ours | peers).items():
             if len(samples.setdefault(label, [])) == number:
@@ -173,6 +174,7 @@ def main() -> None:
     parser.add_argument("--text", default="builtin:python-stdlib", help="what `data.train` takes")
     parser.add_argument("--peers", default=sys.executable, help="the Python that has the peers")
     parser.add_argument("--baseline", help="the src folder of another commit, to time with its own defaults")
+    parser.add_argument("--no-eager", action="store_true", help="leave out the peers that are not compiled")
     parser.add_argument("--pretend", action="store_true", help="tiny models and no timings, for the pretend GPU")
     options = parser.parse_args()
     for name in options.cases:

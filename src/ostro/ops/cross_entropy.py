@@ -40,6 +40,9 @@ class Workspace:
             held = self._buffers[name, dtype] = torch.empty(size, dtype=dtype, device=device)
         return held[:size].view(shape)
 
+    def release(self) -> None:
+        self._buffers.clear()
+
 
 class VocabShard:
     """The part of the vocabulary whose rows are at hand. This one is all of it; a subclass has peers."""

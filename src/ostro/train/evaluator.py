@@ -45,6 +45,8 @@ class Evaluator:
             for task, evaluate in self._tasks
             if last or is_due(settings.every if task.every is None else task.every, step)
         ]
+        if sets or tasks:
+            self.trainer.layout.workspace().release()  # scoring has logits of its own
         for name in sets:
             if ("validation", name) not in done:
                 with self.prober.validation(name) if probing else nullcontext() as watcher:
