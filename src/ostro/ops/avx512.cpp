@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <vector>
@@ -15,6 +16,7 @@ using Half = uint16_t;                                // a bf16
 typedef uint32_t __attribute__((may_alias)) Pair;     // two that are neighbours along the summed dimension
 constexpr long LANES = 16, TILE = 64;
 constexpr float LOG2E = 1.44269504089f;
+constexpr Half HOPELESS = 0xf000;  // -1.6e29, which leaves room for arithmetic
 
 __m512 load(const Half* from) {
     return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16);
@@ -236,28 +238,28 @@ void softmax_gradient(Half* logits, long tokens, long tile, long vocabulary, lon
                 for (long c = 0; c < width; c += LANES) visit(part + c, first + c);
             }
         };
-        float* row = scratch<float>(0, padded);
+        // The padding gets a logit whose exponential is zero. The next token's logits are fetched meanwhile.
+        long last = (padded - 1) / tile * tile;
+        Half* tail = logits + last * tokens + token * (padded - last);
+        std::fill(tail + vocabulary - last, tail + padded - last, HOPELESS);
         __m512 peaks = _mm512_set1_ps(-INFINITY), totals = {};
-        auto real = [=](long c) -> __mmask16 { return (1 << std::clamp(vocabulary - c, 0L, LANES)) - 1; };
+        over_row([&](Half* part, long) { peaks = _mm512_max_ps(peaks, load(part)); });
+        float peak = _mm512_reduce_max_ps(peaks), *row = scratch<float>(0, padded);
+        long target = std::max<long>(targets[token], 0), first = target / tile * tile;
+        Half* wanted = logits + first * tokens + token * std::min(tile, padded - first) + target - first;
+        chosen[token] = load(std::array<Half, LANES>{*wanted}.data())[0];
         over_row([&](Half* part, long c) {
-            store(row + c, load(part));
-            peaks = _mm512_mask_max_ps(peaks, real(c), peaks, load(part));
-        });
-        float peak = _mm512_reduce_max_ps(peaks);
-        long target = std::max<long>(targets[token], 0);
-        chosen[token] = row[target];
-        for (long c = 0; c < padded; c += LANES) {
-            __m512 x = _mm512_maskz_mov_ps(real(c), exp2((load(row + c) - peak) * LOG2E));
+            __builtin_prefetch(part + tile);
+            __m512 x = exp2((load(part) - peak) * LOG2E);
             store(row + c, x);
             totals += x;
-        }
+        });
         float total = _mm512_reduce_add_ps(totals), normaliser = normalisers[token] = peak + std::log(total);
         float factor = scales[token] * (1 + 2 * z_loss * normaliser) / total;
-        over_row([&](Half* part, long c) {
-            __mmask16 is_target = c == target / LANES * LANES ? 1 << target % LANES : 0;
-            __m512 x = load(row + c) * factor;
-            store(part, _mm512_mask_sub_ps(x, is_target, x, _mm512_set1_ps(scales[token])));
-        });
+        over_row([&](Half* part, long c) { store(part, load(row + c) * factor); });
+        Half gradient[LANES];
+        store(gradient, _mm512_set1_ps(row[target] * factor - scales[token]));
+        *wanted = gradient[0];
     }
 }
 
