@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from statistics import mean
 
-from benchmarks.common import run_ostro, show
+from benchmarks.common import PLAIN_ARGUMENTS, run_ostro, show
 from ostro.analysis.points import final_loss
 from ostro.runs.folder import RunFolder
 
@@ -25,7 +25,7 @@ def main() -> None:
     rows = []
     for name in options.only or RUNS:
         with tempfile.TemporaryDirectory() as folder:
-            run_ostro("train", *RUNS[name], *options.overrides, f"run_dir={folder}/run")
+            run_ostro("train", *RUNS[name], *PLAIN_ARGUMENTS, *options.overrides, f"run_dir={folder}/run")
             run = RunFolder(f"{folder}/run")
             lines = list(run.metrics)[-LAST_STEPS:]
             loads = [[line[f"experts/{n}/max_load"] for line in lines] for n in run.recipe.model.expert_layers]

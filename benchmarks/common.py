@@ -11,6 +11,10 @@ from typing import Any
 
 from ostro.cli import render
 
+# For runs that are too short to repay compiling, and for studies whose figures are of the plain kernels.
+PLAIN = {"train.precision": "fp32", "runtime.compile": False}
+PLAIN_ARGUMENTS = [f"{key}={value}".lower() for key, value in PLAIN.items()]
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from benchmarks.common import show
+from benchmarks.common import PLAIN, show
 from ostro import api
 from ostro.model.weights import initial_weights
 from ostro.runs.folder import RunFolder
@@ -62,7 +62,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = f"{scratch}/run"
         files = {ranks: Path(scratch, f"{ranks}.safetensors") for ranks in (1, 2)}
-        settings = SETTINGS | {"run_dir": folder, "data.seq_len": length, "model.context": length}
+        settings = SETTINGS | PLAIN | {"run_dir": folder, "data.seq_len": length, "model.context": length}
         api.train("llama-tiny", settings, nproc=1, stop_at=0)
         one, two = (
             launch_workers("benchmarks.context:measure", {"folder": folder, "gradients": str(file)}, range(ranks))

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import show
+from benchmarks.common import PLAIN, show
 from ostro import api
 from ostro.config.recipe import GuardSection
 from ostro.runs.folder import RunFolder
@@ -24,7 +24,7 @@ def cost(folder: Path, steps: int, ranks: int) -> None:
     rows: list[list[object]] = [["shard", "plain step, ms", "checked step, ms", "cost at the default"]]
     for shard in ("none", "full"):
         settings = {"train.batch_size": 4 * ranks, "train.micro_batch_size": 4, "guard.crosscheck_every": 2}
-        overrides = QUIET | settings | {"train.steps": steps, "tokenizer.train": SMALL["tokenizer.train"]}
+        overrides = QUIET | PLAIN | settings | {"train.steps": steps, "tokenizer.train": SMALL["tokenizer.train"]}
         overrides |= {"parallel.shard": shard, "run_dir": str(folder / shard)}
         run = RunFolder(api.train("llama-tiny", overrides, nproc=ranks).run_dir)
         seconds = [4 * ranks * run.recipe.data.seq_len / line["tokens_per_second"] for line in run.metrics]

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from benchmarks.common import show
+from benchmarks.common import PLAIN, show
 from ostro import api
 from ostro.model.weights import initial_weights
 from ostro.runs.folder import RunFolder
@@ -148,7 +148,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = f"{scratch}/run"
         times = ["native, s/step", "exact/native", "ordered/native"]
-        api.train("llama-tiny", {"run_dir": folder, "runtime.device": "cpu"}, nproc=1, stop_at=0)
+        api.train("llama-tiny", PLAIN | {"run_dir": folder, "runtime.device": "cpu"}, nproc=1, stop_at=0)
         if "loopback" in options.parts:
             order = {"folder": folder, "rounds": options.rounds}
             rows = [row for ranks in (1, 2) for row in launch("benchmarks.reducers:on_loopback", order, ranks)]

@@ -11,10 +11,9 @@ from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.common import run_function, show
+from benchmarks.common import PLAIN, run_function, show
 from ostro.config.recipe import Recipe
 from ostro.hf.families import family_of
-from ostro.model import cost
 from ostro.runtime import machine
 from ostro.runtime.matmul import onednn_is_faster
 
@@ -47,7 +46,6 @@ SMALL: Overrides = {"layers": 4, "width": 256, "heads": 4}
 MINI = _on_cpu(8, 256, preset="gpt2-small", vocab_size=50257, context=256, **SMALL)
 LLAMA = _on_cpu(8, 256, preset="llama-2-7b", context=256, **SMALL)
 PEERS = "transformers", "litgpt"
-PLAIN = {"train.precision": "fp32", "runtime.compile": False}
 SHARDED = {f"shard: {shard}": {"parallel.shard": shard} for shard in ("optimizer", "full")}
 MASKS: dict[str, Overrides] = {"a window of 128": {"model.window": 128}, "a soft cap": {"model.attention_cap": 50}}
 MASKS["document masks"] = {"data.mask_documents": True}
@@ -78,7 +76,7 @@ CASES = {
         "quickstart", {}, 24, {"bf16, not compiled": {"runtime.compile": False}, "fp32, not compiled": PLAIN}
     ),
     "sharding": Case("llama-tiny", {"runtime.threads": 1, "parallel.shard": "none"}, 14, SHARDED, nproc=2),
-    "long": Case(*_on_cpu(1, 32768, preset="llama-2-7b", layers=2, width=64, heads=2, kv_heads=2), 3, MASKS, nproc=1),
+    "long": Case(*_on_cpu(1, 16384, preset="llama-2-7b", layers=2, width=64, heads=2, kv_heads=2), 3, MASKS, nproc=1),
     "gpu-gpt2": Case("gpt2-small", {"model.dropout": 0}, 9, NO_DETERMINISM, PEERS[:1], nproc=1),
     "gpu-llama": Case(
         "llama-1b",
@@ -154,17 +152,16 @@ def report(name: str, recipe: Recipe, samples: dict[str, list[Sample]], timed: b
     print(f"micro-batches of {recipe.train.micro_batch_size}, loss {losses[0]:.3f} to {losses[-1]:.3f}")
     print(recipe.runtime.kernels)
     tokens = recipe.train.batch_size * recipe.data.seq_len
-    flops = recipe.train.batch_size * cost.sequence_cost(recipe.model, recipe.data.seq_len).flops
     rows = []
     for label, found in samples.items():
         seconds, memory = median(each.seconds for each in found), median(each.memory for each in found)
         ratios = [theirs.seconds / own.seconds for own, theirs in zip(samples[DEFAULT], found)]
         spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        rows.append([label, len(found), round(tokens / seconds), round(flops / seconds / 1e9), round(memory), spread])
+        rows.append([label, len(found), round(tokens / seconds), round(memory), spread])
         if label != FREE and len({each.outcome.get("fingerprint") for each in found}) > 1:
             raise SystemExit(f"The rounds of {label} ended on different weights.")
     if timed:
-        show(["", "rounds", "tokens/s", "GFLOP/s", "peak MB", "Ostro's speed, x"], *rows)
+        show(["", "rounds", "tokens/s", "peak MB", "Ostro's speed, x"], *rows)
 
 
 def main() -> None:

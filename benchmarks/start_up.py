@@ -6,7 +6,7 @@ import tempfile
 import time
 from statistics import median
 
-from benchmarks.common import run_ostro, run_python, show
+from benchmarks.common import PLAIN_ARGUMENTS, run_ostro, run_python, show
 
 
 def to_first_step(*options: str) -> float:
@@ -18,6 +18,7 @@ def to_first_step(*options: str) -> float:
             "train",
             "quickstart",
             f"run_dir={folder}/run",
+            *PLAIN_ARGUMENTS,
             "--stop-at=1",
             *options,
         ]

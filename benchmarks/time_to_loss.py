@@ -8,7 +8,7 @@ import tempfile
 from statistics import mean, stdev
 from typing import Any
 
-from benchmarks.common import run_ostro, show
+from benchmarks.common import PLAIN_ARGUMENTS, run_ostro, show
 from ostro import api
 from ostro.runs.folder import RunFolder
 
@@ -22,7 +22,7 @@ RECIPES = {
 
 def race(name: str, seed: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        outcome = run_ostro("train", *RECIPES[name], f"seed={seed}", f"run_dir={folder}/run")
+        outcome = run_ostro("train", *RECIPES[name], *PLAIN_ARGUMENTS, f"seed={seed}", f"run_dir={folder}/run")
         lines = list(RunFolder(f"{folder}/run").metrics)
     in_steps = sum(lines[0]["tokens"] / line["tokens_per_second"] for line in lines)
     return [*outcome.result["validation"].values(), outcome.seconds, in_steps, lines[-1]["tokens"], lines[-1]["flops"]]

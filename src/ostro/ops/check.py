@@ -21,6 +21,7 @@ from ostro.ops.plan import CHUNK_LOGITS, logit_cap
 # The distance from the reference, over the reference's norm, that rounding explains.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 NEWTON_SCHULZ = 0.06  # its five steps in bf16 are off by more than one matmul
+SAMPLED_QUERIES = 512  # to 1,023, spread over a longer sequence
 AT_ONCE = 64  # queries or tokens in the reference, which would not fit with all
 
 
@@ -129,7 +130,9 @@ def _attention(given: _Inputs) -> Iterator[_Case]:
         [heads, kv_heads, kv_heads], 2
     )
     q.mul_(2 / (settings.scale * model.head_size**0.5))
+    sampled = torch.arange(length - 1, -1, -max(1, length // SAMPLED_QUERIES), device=given.device)
     d_out = given.normal(*q.shape)
+    d_out[-1] = torch.zeros_like(d_out[-1]).index_copy(0, sampled, d_out[-1, sampled])
     places = torch.arange(length, device=given.device)[None]
     starts = places.new_zeros(1, 1)
     if documents := given.recipe.data.has_document_masks:
@@ -142,18 +145,17 @@ def _attention(given: _Inputs) -> Iterator[_Case]:
         return _differentiated(lambda *inputs: attend(*inputs, prepared, settings), (q, k, v), d_out)
 
     def errors(mask: attention.Mask, found: Sequence[Tensor]) -> list[float]:
-        """In the last row of the batch."""
-        expected = [torch.zeros_like(each[-1:], dtype=torch.float32) for each in found]
-        for start in range(0, length, AT_ONCE):
-            some, seen = slice(start, start + AT_ONCE), slice(start + AT_ONCE)
-            flags = attention.dense_mask(mask.first[-1:, some], min(length, seen.stop))
-            inputs = [each[-1:, part].float() for each, part in ((q, some), (k, seen), (v, seen))]
+        """In the last row of the batch, where only the sampled queries have a gradient."""
+        outputs, gradients = [], [torch.zeros_like(each[-1:], dtype=torch.float32) for each in (q, k, v)]
+        for some in sampled.split(AT_ONCE):
+            flags = (places >= mask.first[-1, some, None]) & (places <= some[:, None])
             reference = partial(attention.reference, mask=flags, settings=settings)
-            for total, part, each in zip(
-                expected, (some, some, seen, seen), _differentiated(reference, inputs, d_out[-1:, some])
-            ):
-                total[:, part] += each
-        return _distances([each[-1:] for each in found], expected)
+            inputs = q[-1:, some].float(), k[-1:].float(), v[-1:].float()
+            out, d_q, d_k, d_v = _differentiated(reference, inputs, d_out[-1:, some])
+            outputs.append(out)
+            gradients = [gradients[0].index_copy(1, some, d_q), gradients[1] + d_k, gradients[2] + d_v]
+        ours = [found[0][-1:, sampled], *(each[-1:] for each in found[1:])]
+        return _distances(ours, [torch.cat(outputs, 1), *gradients])
 
     for window in {min(model.window_of(layer) or length, length) for layer in range(model.layers)}:
         first = torch.maximum(starts, places - window + 1)

@@ -1,4 +1,4 @@
-# A small Llama under AdamW, on the source of Python's standard library: 3 or 4 minutes on 2 cores.
+# A small Llama under AdamW, on the source of Python's standard library: a few minutes on 2 cores.
 tokenizer:
   train: {vocab_size: 4096}
 model:

@@ -1,4 +1,4 @@
-# The modern recipe at size 2, on the source of Python's standard library: 2 or 3 minutes on 2 cores.
+# The modern recipe at size 2, on the source of Python's standard library: a minute or two on 2 cores.
 extends: modern
 size: 2
 tokenizer:
