@@ -169,7 +169,7 @@ class CrossEntropy:
 
     def loss(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
         """Return the scalar to differentiate, and each target's cross-entropy [N]."""
-        total, each = _Loss.apply(x, weight, targets[:, None], head, self)
+        total, each = Loss.apply(x, weight, targets[:, None], head, self)
         return total, each[:, 0]
 
     def score(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
@@ -286,7 +286,9 @@ def _differentiate(
     return normaliser, chosen
 
 
-class _Loss(torch.autograd.Function):
+class Loss(torch.autograd.Function):
+    """Its forward pass forms the gradients, and its backward pass hands them over."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, kernel: CrossEntropy

@@ -108,7 +108,10 @@ def _never(*_: object) -> bool:
 CPU = Need("a CPU", lambda _, hardware: hardware.device == "cpu")
 GPU = Need("a GPU", lambda _, hardware: hardware.device == "cuda")
 HOPPER = _gpu("a Hopper GPU", (9, 0), (9, 0))
-COMPILED = Need("runtime.compile", lambda r, _: r.runtime.compile)
+COMPILED = Need(
+    "runtime.compile, and on a CPU a C++ compiler",
+    lambda r, hardware: r.runtime.compile and (hardware.device == "cuda" or cxx_compiler()),
+)
 BF16 = Need("bf16", lambda r, _: r.train.precision in ("bf16", "fp8"))
 LOW_PRECISION = Need("bf16 or fp16", lambda r, _: r.train.precision != "fp32")
 FP8 = Need("train.precision=fp8", lambda r, _: r.train.precision == "fp8")

@@ -37,20 +37,21 @@ def with_checked_plan(recipe: Recipe, parent: Recipe | None = None) -> Recipe:
     if missing := _missing(named, recipe, "Leave it out, or set runtime.kernels=auto."):
         raise InputError(missing)
     choices: Choices = {operation: candidates(operation, recipe, hardware) for operation in OPERATIONS}
-    for operation, name in plan_of(parent).items() if parent and _inherits_kernels(recipe) else ():
-        assert parent is not None
-        if choices[operation] == candidates(operation, parent, hardware) and not lacking(
-            operation, name, recipe, hardware
-        ):
-            choices[operation] = list(dict.fromkeys([name, *choices[operation]]))
+    asks_anew = recipe.runtime.kernels == "auto" and "kernels" in recipe.runtime.model_fields_set
+    if parent and not asks_anew:
+        for operation, name in plan_of(parent).items():
+            is_same_case = choices[operation] == candidates(operation, parent, hardware)
+            if is_same_case and name in runnable(operation, recipe, hardware):
+                choices[operation] = list(dict.fromkeys([name, *choices[operation]]))
     choices |= {operation: [name] for operation, name in named.items()}
     plan = {}
     for operation, faults in _faults(recipe, choices).items():
-        for name, fault in zip(choices[operation], faults):
-            if len(faults) == len(choices[operation]) and name == choices[operation][-1]:
-                raise InputError(f"The {operation} kernel {name} {fault}. Choose another in runtime.kernels.")
+        names = choices[operation]
+        if len(faults) == len(names):
+            raise InputError(f"The {operation} kernel {names[-1]} {faults[-1]}. Choose another in runtime.kernels.")
+        for name, fault in zip(names, faults):
             log.warning("The %s kernel %s %s, so the run takes the next.", operation, name, fault)
-        plan[operation] = choices[operation][len(faults)]
+        plan[operation] = names[len(faults)]
     return recipe.with_values({"runtime.kernels": plan})
 
 
@@ -58,10 +59,6 @@ def with_plain_kernels(recipe: Recipe) -> Recipe:
     """For work whose bits are not the run's: with no compiler, and with kernels that need nothing of the machine."""
     eager = recipe.with_values({"runtime.compile": False, "runtime.kernels": "auto"})
     return with_plan(eager, Hardware(recipe.runtime.device, 0))
-
-
-def _inherits_kernels(recipe: Recipe) -> bool:
-    return recipe.runtime.kernels != "auto" or "kernels" not in recipe.runtime.model_fields_set
 
 
 def _missing(plan: Plan, recipe: Recipe, advice: str) -> str | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ostro.config.data import IGNORED
-from ostro.ops.cross_entropy import CrossEntropy, Head
+from ostro.ops.cross_entropy import CrossEntropy, Head, Loss
 from ostro.ops.portable import functions
 from ostro.ops.portable.scope import natively
 from ostro.ops.portable.sums import (
@@ -36,7 +36,7 @@ LOSS_BITS = 20  # below the point, as fp32 has for a loss of 8. On one grid, Pyt
 
 class PortableHead(CrossEntropy):
     def loss(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-        return _Loss.apply(x, weight, targets, head)
+        return _Loss.apply(x, weight, targets, head, self)
 
     def score(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
         vocab = head.vocab
@@ -137,9 +137,11 @@ class _Chunks:
         return normalisers, chosen, narrowed(self.vocab.summed(d_x)).T.mul_(scale).contiguous()
 
 
-class _Loss(torch.autograd.Function):
+class _Loss(Loss):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, kernel: CrossEntropy
+    ) -> tuple[Tensor, Tensor]:
         with natively():
             chunks = _Chunks(weight, head)
             scored = targets != IGNORED
@@ -150,18 +152,12 @@ class _Loss(torch.autograd.Function):
                 for rows in _stretches(len(x), TOKENS)
             ]
             normalisers, chosen, d_x = map(torch.cat, zip(*found))
-            each = KERNEL.rounded(normalisers - chosen).where(scored, 0)
+            each = kernel.rounded(normalisers - chosen).where(scored, 0)
             terms = (each + normalisers * normalisers * head.z_loss).where(scored, 0)
             whole = narrowed(total(terms, [0])[0] * head.scale)
         ctx.gradients = d_x, d_weight
         ctx.mark_non_differentiable(each)
         return whole, each
-
-    @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        d_x, d_weight = ctx.gradients
-        del ctx.gradients  # autograd copies a gradient that anyone else still holds
-        return d_x.mul_(outer[0]), d_weight.mul_(outer[0]), None, None
 
 
 KERNEL = PortableHead()
