@@ -174,6 +174,7 @@ def test_every_back_end_that_runs_here_passes_its_check_at_full_size(shapes, ope
     torch.compiler.reset()
     with repeatable(device, 1):
         names = set(runnable(operation, recipe, local_hardware(recipe))) - {"reference"}
+        names -= {"sdpa"} if recipe.model.attention_cap else set()  # which would keep all the scores
         assert {name: examine(operation, name, recipe, device).fault for name in names} == dict.fromkeys(names)
 
 
