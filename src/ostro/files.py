@@ -12,17 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ostro.errors import InputError
-
-
-def is_url(place: object) -> bool:
-    return isinstance(place, str) and re.match(r"[A-Za-z][\w+.:-]+://", place) is not None
+from ostro.urls import redacted
 
 
 def local_path(place: str | os.PathLike[str], what: str) -> Path:
     """Where to write `what`. `Path` would make a folder named `s3:` of a URL, and folds its two slashes into one."""
     if re.match(r"[A-Za-z][\w+.:-]+:/", os.fspath(place)):
         raise InputError(
-            f"{what} is {os.fspath(place)}, a URL, but it has to be on the file system. "
+            f"{what} is {redacted(os.fspath(place))}, a URL, but it has to be on the file system. "
             "Give a local or a mounted path, and upload from there."
         )
     return Path(place).expanduser()

@@ -85,7 +85,7 @@ def test_checkpoints_by_the_clock_and_readable_by_others(train):
 def test_a_save_that_is_held_up_holds_the_step_that_it_is_named_for(train, monkeypatch):
     run, release, write = train(stop_at=0), threading.Event(), saver._write_file
     monkeypatch.setattr(saver, "_write_file", lambda *arguments: release.wait() and write(*arguments))
-    trainer, background = trainer_of(run), Saver(run.checkpoints, World(), lambda step: None)
+    trainer, background = trainer_of(run), Saver(run, World(), lambda step: None)
     trainer.step()
     save(trainer, background)
     later = [trainer.step().fingerprint for _ in range(2)]

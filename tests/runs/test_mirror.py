@@ -1,20 +1,24 @@
 import shutil
 import subprocess
 import sys
+import threading
+import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import fsspec
 import psutil
 import pytest
 
 from ostro import api, extend
-from ostro.errors import InputError
+from ostro.errors import InputError, RunError
 from ostro.runs import mirror, remote
+from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
-from ostro.runs.store import Store, StoreError
+from ostro.runs.store import Store
 from tests.ranks import train_on
-from tests.support import bits, events, flip_a_byte, free_port, saved_steps, wait_until
+from tests.runs import mirror_histories
+from tests.support import bits, events, flip_a_byte, free_port, saved_steps, start_ostro, wait_until
 
 SETTINGS = {"train.steps": 12, "checkpoint.every": 2, "checkpoint.keep": 2, "checkpoint.permanent": 3}
 SETTINGS |= {"checkpoint.permanent_weights_only": True, "model.layers": 1, "eval.sample_tokens": 0}
@@ -139,7 +143,7 @@ class Outage(extend.Callback):
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
-def test_a_failing_store_is_reported_and_retried_and_training_goes_on(recipe_file, unbroken, caplog, comes_back):
+def test_a_failing_store_is_reported_and_retried_and_training_goes_on(recipe_file, unbroken, comes_back):
     run, disk = RunFolder(recipe_file.with_name("run")), recipe_file.with_name("disk")
     disk.with_name("real").mkdir()
     disk.symlink_to("real")
@@ -150,8 +154,9 @@ def test_a_failing_store_is_reported_and_retried_and_training_goes_on(recipe_fil
 
     outage = Outage(run, lambda: point_to(recipe_file), lambda: comes_back and point_to("real"))
     overrides = SETTINGS | {"checkpoint.mirror": f"file://{disk}/run"}
-    assert api.train(recipe_file, overrides, nproc=1, callbacks=[outage]).finished and bits(run) == bits(unbroken)
-    assert len(events(run, "mirror failure")) == 1 and ("is not up to date" in caplog.text) != comes_back
+    with nullcontext() if comes_back else pytest.raises(RunError, match="mirror is not up to date"):
+        api.train(recipe_file, overrides, nproc=1, callbacks=[outage])
+    assert bits(run) == bits(unbroken) and len(events(run, "mirror failure")) == 1
     if not comes_back:
         point_to("real")
         api.train(recipe_file, overrides, nproc=1)
@@ -171,11 +176,9 @@ def test_no_run_writes_over_anothers_mirror(train, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="would change its bits"):
         train("third", overrides | {"seed": 1})
 
-    def unreachable(store):
-        raise StoreError("Cannot list it")
-
-    monkeypatch.setattr(remote, "whole_steps", unreachable)  # at the launch, and only then
-    assert "holds another run" in events(train("fourth", overrides, stop_at=2), "mirror failure")[0]["error"]
+    monkeypatch.setattr(mirror, "_look", lambda *_: None)  # the store is out of reach at the launch, and only then
+    with pytest.raises(InputError, match="holds another run"):
+        train("second", overrides)
     assert {path: path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file()} == before
 
 
@@ -226,10 +229,89 @@ def test_a_slow_store_does_not_hold_steps_up_and_gets_whole_checkpoints(train, t
     )
 
 
-@pytest.mark.parametrize(
-    ("place", "words"), [("nonsense://a/b", "no URL that fsspec knows"), ("file://me:secret@/a", "holds a password")]
-)
-def test_a_mirror_that_cannot_work_is_refused_before_training(train, tmp_path, place, words):
-    with pytest.raises(InputError, match=words):
-        train("run", {"checkpoint.mirror": place})
+def test_a_mirror_that_cannot_work_is_refused_before_training(train, tmp_path):
+    with pytest.raises(InputError, match="no URL that fsspec knows"):
+        train("run", {"checkpoint.mirror": "nonsense://a/b"})
     assert not (tmp_path / "run").exists()
+
+
+def test_no_run_begins_while_the_store_that_may_hold_it_is_away(train, tmp_path, monkeypatch):
+    overrides = SETTINGS | {"checkpoint.mirror": str(tmp_path / "store")}
+    shutil.rmtree(train("run", overrides, stop_at=4).path)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="It may hold this run"):
+        patch.setattr(Store, "_path", lambda *_: 1 / 0)
+        train("run", overrides)
+    assert [event["step"] for event in events(train("run", overrides), "start")] == [0, 4]
+
+
+@pytest.mark.parametrize("place", ["store", "run"])
+@pytest.mark.parametrize("name", ["recipe.yaml", "evals.jsonl", "tokenizer/mine.txt", "checkpoints/mine.pt"])
+def test_a_users_files_are_written_over_neither_in_a_mirror_nor_by_a_restore(train, tmp_path, place, name):
+    overrides = SETTINGS | {"checkpoint.mirror": str(tmp_path / "store")}
+    if place == "run":
+        shutil.rmtree(train("run", overrides, stop_at=0).path)
+    (tmp_path / place / name).parent.mkdir(parents=True)
+    (tmp_path / place / name).write_text("mine")
+    with pytest.raises(InputError, match=name.partition("/")[0]):
+        train("run", overrides)
+    assert (tmp_path / place / name).read_text() == "mine"
+
+
+def test_a_second_writer_ends_the_first(recipe_file, unbroken, tmp_path):
+    overrides, copy = SETTINGS | {"checkpoint.mirror": str(tmp_path / "store")}, RunFolder(tmp_path / "store")
+
+    class Meanwhile(extend.Callback):
+        def before_step(self, step):
+            if step == 6:
+                wait_until(lambda: saved_steps(copy)[-1:] == [4] and not (tmp_path / "run/.mirror.tmp").exists())
+                shutil.copytree(tmp_path / "run", tmp_path / "other")
+                assert start_ostro("train", tmp_path / "other", "--nproc", 1, "--stop-at", 9).wait() == 0
+            if step == 7:
+                wait_until(lambda: " " in (tmp_path / "run/.writer").read_text())
+
+    with pytest.raises(InputError, match="written from another copy"):
+        api.train(recipe_file, overrides, nproc=1, callbacks=[Meanwhile()])
+    assert saved_steps(copy)[-1] == copy.last_step() == 9 and RunFolder(tmp_path / "run").last_step() == 6
+    run = train_on(1, recipe_file, tmp_path / "run", overrides)
+    assert bits(run) == bits(unbroken) and [event["step"] for event in events(run, "start")] == [0, 4, 9]
+
+
+def test_a_copy_that_took_another_way_is_set_aside(train, tmp_path):
+    overrides = SETTINGS | {"checkpoint.mirror": str(tmp_path / "store")}
+    shutil.copytree(train("run", overrides, stop_at=2).path, tmp_path / "other")
+    theirs = train("other", overrides, stop_at=6)
+    own = bits(train("run", SETTINGS | {"guard.skip_steps": [4]}, stop_at=8))
+    run = train("run", overrides, stop_at=6)
+    assert bits(run) == bits(theirs) != own[:6]
+    aside = RunFolder(run.path / "set-aside-1")
+    assert bits(aside) == own and saved_steps(aside) == [6, 8] and api.generate(aside.path, "the")
+
+
+def test_a_long_upload_is_waited_for_and_a_silent_one_is_not(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "UPLOAD_TIMEOUT", 0.5)
+    damage, upload, released = Checkpoint.damage, Store.upload, threading.Event()
+    monkeypatch.setattr(Checkpoint, "damage", lambda *given: time.sleep(0.8) or damage(*given))  # a large one's hashing
+    train("run", {"checkpoint.mirror": str(tmp_path / "store")}, stop_at=0)
+    assert saved_steps(RunFolder(tmp_path / "store")) == [0]
+
+    def silent(store, *given):
+        with store._calling("write"):
+            released.wait(60)
+        upload(store, *given)
+
+    monkeypatch.setattr(Store, "upload", silent)
+    with pytest.raises(RunError, match="stopped answering"):
+        train("run", {"checkpoint.mirror": str(tmp_path / "store")}, stop_at=0)
+    released.set()
+
+
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 40), marks=pytest.mark.slow)], ids=str)
+def test_no_history_of_faults_loses_a_checkpoint(tiny, tmp_path, url, seeds):
+    assert sum(mirror_histories.check(tiny, tmp_path, url, seeds).values()) > len(seeds)
+
+
+def test_the_histories_catch_a_mirror_that_trusts_a_stale_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote.Contents, "supersedes", lambda found, run: found.manifests and not run.checkpoints.all())
+    monkeypatch.setattr(remote.Contents, "standing", lambda *_: [])
+    with pytest.raises(AssertionError, match="lost"):
+        mirror_histories.check(tiny, tmp_path, f"file://{tmp_path}/store", range(40))

@@ -15,15 +15,17 @@ from ostro.api.verifying import check_export
 from ostro.config.architecture import Architecture
 from ostro.data.companions import is_export
 from ostro.errors import InputError
-from ostro.files import is_url, local_path
+from ostro.files import local_path
 from ostro.hf import writing
 from ostro.model.mup import folded
 from ostro.model.weights import WeightSource
 from ostro.runs.checkpoint import EMA
 from ostro.runs.folder import RunFolder
+from ostro.runs.provenance import refuse_suspect
 from ostro.runtime.devices import DTYPES
 from ostro.setup.averages import ema_of, mean_of
 from ostro.setup.models import Model, PathLike, Published, Trained, open_model, whole_checkpoints
+from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
 
@@ -88,6 +90,8 @@ def export(
     sources: Sequence[Model] = whole_checkpoints(model) if all_checkpoints else [open_model(model, step)]
     if not sources:
         raise InputError(f"{model} has no whole checkpoint.")
+    if isinstance(sources[-1], Trained):
+        refuse_suspect(sources[-1].run, sources[-1].checkpoint.step)
     if average is not None:
         sources = [mean_of(model, sources[0], average)]
     if ema:

@@ -15,7 +15,6 @@ from ostro.config.recipe import TASKS, EvalTask, Plugin
 from ostro.data.chat.conversations import Conversation, Unusable, chat_of
 from ostro.data.streams import flaw
 from ostro.errors import InputError, RunError, if_out_of_memory
-from ostro.files import is_url
 from ostro.model import cost
 from ostro.plugins.loading import loaded
 from ostro.plugins.patches import patched_by_script
@@ -23,6 +22,7 @@ from ostro.progress import if_slow
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
 from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, open_model
+from ostro.urls import is_url
 
 if TYPE_CHECKING:
     from ostro.evals.scoring import Scorer

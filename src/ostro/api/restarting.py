@@ -34,7 +34,7 @@ class LocalRestarts:
     def until_done(self, attempt: Callable[[list[int]], Any]) -> Any:
         local_ranks = self._local_ranks()
         if not local_ranks:
-            raise RunError(f"Too few devices are left that have not computed wrongly in {self.run.path}.")
+            raise RunError(f"Too few devices are left that have not computed wrongly in {self.run.path}. Use others.")
         while True:
             try:
                 return attempt(local_ranks)
@@ -68,8 +68,9 @@ class LocalRestarts:
         """A spare GPU takes the place of one that is left out. A CPU run only shrinks, as far as it can."""
         recipe = self.run.recipe
         host = os.uname().nodename
-        faulty = restarts.faulty_devices(self.run) if self.allowed else set()
-        left_out = self._dropped | {device.local_rank for device in faulty if device.host == host}
+        faulty = restarts.faulty_devices(self.run)
+        places = range(max(machine.gpus(), self._wanted + len(faulty)) if faulty else 0)
+        left_out = self._dropped | {at for at in places if Device(host, at, machine.gpu_uuid(at)).is_among(faulty)}
         least = min_ranks(recipe)
         if recipe.runtime.device == "cuda":
             room = max(machine.gpus(), self._asked)
@@ -79,20 +80,18 @@ class LocalRestarts:
         return sound[: len(sound) // least * least]
 
 
-def torchrun_restarts() -> bool:
-    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
-
-
 def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
     """Of torchrun's ranks, those that train. As nodes come and go, a few may be too many for the layout."""
     faulty = restarts.faulty_devices(RunFolder(recipe.run_dir or ""))
     least = min_ranks(recipe)
-    sound = [rank for rank, device in enumerate(devices) if device not in faulty]
+    sound = [rank for rank, device in enumerate(devices) if not device.is_among(faulty)]
     if len(sound) < len(devices):
-        names = ", ".join(f"local rank {each.local_rank} on {each.host}" for each in devices if each in faulty)
+        names = ", ".join(f"local rank {each.local_rank} on {each.host}" for each in devices if each.is_among(faulty))
         if len(sound) < least:
             raise RunError(f"Too few devices are left, without those that have computed wrongly: {names}.")
         log.warning("Leaving out what has computed wrongly in this run: %s.", names)
+    elif not int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        return sound
     return sound[: len(sound) // least * least] or sound
 
 

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ostro.api.restarting import MISTAKE_FILE, LocalRestarts, note_torchruns_restart, sound_ranks, torchrun_restarts
+from ostro.api.restarting import MISTAKE_FILE, LocalRestarts, note_torchruns_restart, sound_ranks
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.errors import InputError, OstroError, RankFailure
 from ostro.plugins.patches import patched_by_script
 from ostro.progress import SAVE, activity
-from ostro.runs.folder import STATUSES, RunFolder
+from ostro.runs.folder import STATUSES, RunFolder, Superseded
 from ostro.runs.mirror import mirroring, restore_from_mirror
-from ostro.runs.restarts import Device
+from ostro.runs.restarts import Device, faulty_devices, open_corruptions
 from ostro.runtime.heartbeat import beating, clear_beats
 from ostro.runtime.launch import interruptible, launch, launch_workers
 from ostro.runtime.watchdog import Watchdog, ending_this_process
@@ -49,9 +49,11 @@ class Request:
     audience: Audience | None = None  # a script's callbacks
     restarts: int = 0
     began: float = field(default_factory=time.time)  # which the time limit counts from
+    recompute_from: int | None = None
 
-    def for_ranks(self, run_dir: Path | str) -> dict[str, Any]:
-        return {"folder": str(run_dir), "stop_at": self.stop_at, "began": self.began, "profile": self.profile}
+    def for_ranks(self, run: RunFolder) -> dict[str, Any]:
+        folder = {"folder": str(run.path), "writer": run.writer}
+        return folder | {"stop_at": self.stop_at, "began": self.began, "profile": self.profile}
 
 
 def train(
@@ -64,6 +66,7 @@ def train(
     restarts: int = 0,
     callbacks: Sequence[Callback] = (),
     trust_code: bool = False,
+    recompute_from: int | None = None,
 ) -> TrainResult:
     """Train a recipe, or resume it if its run folder exists.
 
@@ -71,10 +74,11 @@ def train(
     returns at that step without changing the schedule. `profile` writes a trace of a few steps in the
     run folder. `restarts` is how often to resume after a rank has died, hung or computed wrongly.
     `callbacks` run in this process, whatever `nproc` is. `trust_code` lets a fork run the
-    plug-ins of a parent that is not yours. Ctrl-C saves, and then raises `Interrupted`.
+    plug-ins of a parent that is not yours. After silent corruption, `recompute_from` is a step whose checkpoint you
+    trust. Ctrl-C saves, and then raises `Interrupted`.
     """
     audience = LocalAudience([(type(each).__name__, each) for each in callbacks]) if callbacks else None
-    request = Request(nproc, stop_at, profile, trust_code, audience, restarts)
+    request = Request(nproc, stop_at, profile, trust_code, audience, restarts, recompute_from=recompute_from)
     return interruptible(lambda: launch_training(recipe, overrides, request))
 
 
@@ -88,8 +92,8 @@ def launch_training(recipe: RecipeLike, overrides: Overrides, request: Request) 
     with _opened_run(recipe, overrides, request) as run:
         processes = processes_for(run.recipe, request.nproc)
         judge_ranks(run.recipe, processes, processes)
-        if processes == 1 and not request.restarts:
-            arguments = request.for_ranks(run.path) | {"audience": request.audience, "watches": True}
+        if processes == 1 and not request.restarts and not faulty_devices(run):
+            arguments = request.for_ranks(run) | {"audience": request.audience, "watches": True}
             return TrainResult(**launch(train_rank, arguments, 1))
         if patched := patched_by_script():
             raise InputError(
@@ -102,7 +106,7 @@ def launch_training(recipe: RecipeLike, overrides: Overrides, request: Request) 
 
 def _launch_watched(run: RunFolder, request: Request, local_ranks: list[int]) -> dict[str, Any]:
     answer = partial(serve, request.audience) if request.audience else None
-    arguments = request.for_ranks(run.path) | {"asks_launcher": bool(answer)}
+    arguments = request.for_ranks(run) | {"asks_launcher": bool(answer)}
     try:
         watchdog = Watchdog(run.path, run.recipe.runtime.stall_minutes)
         with _failure_on_record(run):
@@ -115,12 +119,12 @@ def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: Request) -
     if request.restarts:
         raise InputError(f"torchrun does the restarting. Give it --max-restarts {request.restarts}, and not Ostro.")
 
-    def choose(places: list[tuple[str, int]]) -> list[int]:
+    def choose(places: list[Any]) -> list[int]:
         return sound_ranks(load_trusted(recipe, overrides, request.trust_code), [Device(*each) for each in places])
 
     work = partial(train_as_rank, recipe=recipe, overrides=overrides, request=request)
     try:
-        return TrainResult(**run_under_torchrun(work, choose if torchrun_restarts() else None))
+        return TrainResult(**run_under_torchrun(work, choose))
     except InputError:
         if mark := os.environ.get(MISTAKE_FILE):
             Path(mark).touch()
@@ -133,8 +137,9 @@ def train_as_rank(
     """`train` for processes that someone else has started. The main rank prepares while the others wait."""
     request = request or Request()
 
-    def meet(folder: Path | None = None) -> Path:
-        check_shared(shared := Path(world.broadcast(folder and str(folder))), world)
+    def meet(run: RunFolder | None = None) -> RunFolder:
+        shared = RunFolder(*world.broadcast_json(run and [str(run.path), run.writer]))
+        check_shared(shared.path, world)
         return shared
 
     with ExitStack() as stack:
@@ -144,14 +149,15 @@ def train_as_rank(
             run = stack.enter_context(_opened_run(recipe, overrides, replace(request, nproc=world.size), meet))
             judge_ranks(run.recipe, world.size, world.local_size)
             note_torchruns_restart(run, world.size)
-        folder = run.path if world.is_main else meet()
+        else:
+            run = meet()
         world.barrier()
-        return call(train_rank, world, request.for_ranks(folder) | {"audience": request.audience, "watches": True})
+        return call(train_rank, world, request.for_ranks(run) | {"audience": request.audience, "watches": True})
 
 
 @contextmanager
 def _opened_run(
-    recipe: RecipeLike, overrides: Overrides, request: Request, on_claimed: Callable[[Path], object] | None = None
+    recipe: RecipeLike, overrides: Overrides, request: Request, on_claimed: Callable[[RunFolder], object] | None = None
 ) -> Iterator[RunFolder]:
     loaded = with_absolute_paths(load_trusted(recipe, overrides, request.trust_code))
     if request.nproc is not None:
@@ -159,16 +165,19 @@ def _opened_run(
     run = RunFolder(loaded.run_dir or "")
     with run.claimed():
         if on_claimed:
-            on_claimed(run.path)
+            on_claimed(run)
         clear_beats(run.path)
         restore_from_mirror(run, loaded)
         with opened(run, loaded), mirroring(run), _report_after_failure(run), _failure_on_record(run):
+            if request.recompute_from is not None and open_corruptions(run):
+                run.record_event("trusted", run.checkpoints.exactly(request.recompute_from).step)
             yield run
 
 
 def train_rank(
     world: "World",
     folder: str,
+    writer: str,
     stop_at: int | None,
     began: float,
     profile: bool,
@@ -180,7 +189,7 @@ def train_rank(
     from ostro.report.run_page import write_own_report  # these import torch, which a launcher does without
     from ostro.train.rank import run_rank
 
-    run = RunFolder(folder)
+    run = RunFolder(folder, writer)
     audience = in_launcher(ask_launcher) if asks_launcher else audience
 
     def endings() -> int:
@@ -200,8 +209,8 @@ def train_rank(
     ):
         try:
             result = run_rank(world, run, stop_at, began, profile, [audience] if audience and world.is_main else [])
-        except RankFailure:
-            raise  # a hang, which is to end at once
+        except (RankFailure, Superseded):
+            raise  # at once, and with nothing more written
         except OstroError as error:
             report_if_ended()
             if isinstance(error, Diverged | Corrupted):
@@ -247,7 +256,8 @@ def _report_after_failure(run: RunFolder) -> Iterator[None]:
     except Exception:
         from ostro.report.run_page import write_own_report
 
-        with suppress(OSError):
+        with suppress(OSError, Superseded):
+            run.check_writer()
             page = run.path / "report.html"
             last = run.last_status_event()
             is_stale = not page.exists() or page.stat().st_mtime_ns < run.events.path.stat().st_mtime_ns

@@ -108,11 +108,15 @@ def train(
     stop_at: Annotated[int | None, Option(min=0, help="Save and exit at this step; the schedule stays.")] = None,
     profile: Annotated[bool, Option("--profile", help="Write a trace of a few steps in the run folder.")] = False,
     restarts: Annotated[int, Option(min=0, help="Resume so many times after a crash, a hang or corruption.")] = 0,
+    recompute_from: Annotated[
+        int | None, Option(min=0, help="After silent corruption: go back to this step's checkpoint, unchecked.")
+    ] = None,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
     options: dict[str, Any] = {"nproc": nproc, "stop_at": stop_at, "profile": profile, "restarts": restarts}
+    options["recompute_from"] = recompute_from
     _answer(lambda: api.train(recipe, overrides or (), trust_code=trust_code, **options), render.trained, json)
 
 

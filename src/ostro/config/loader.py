@@ -19,7 +19,8 @@ from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for, under_mup
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
-from ostro.files import is_url, local_path, read_json
+from ostro.files import local_path, read_json
+from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
 SHIPPED = Path(__file__).parent / "recipes"

@@ -212,8 +212,8 @@ class OptimSection(Section):
 class CheckpointSection(Section):
     every: Cadence = 500
     """Steps between checkpoints, or `[[every, until_step], ...]`. Step 0 and the last are always saved."""
-    every_minutes: Positive | None = None
-    """Also save when this long has passed since the last checkpoint."""
+    every_minutes: Positive | None = 30.0
+    """Also save when this long has passed since the last checkpoint. null is never."""
     keep: Count = 3
     """Recent checkpoints to keep, beside step 0, the permanent ones and the guard's anchors."""
     permanent: Cadence = 0

@@ -33,6 +33,10 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     write_json(folder / MANIFEST, body | {"sha256": digest(body)})
 
 
+def is_sealed(manifest: dict[str, Any]) -> bool:
+    return manifest.get("sha256") == digest({key: value for key, value in manifest.items() if key != "sha256"})
+
+
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -48,7 +52,7 @@ class Checkpoint:
             manifest = read_json(path)
         except InputError:
             raise Damaged(f"{path} is missing or unreadable") from None
-        if manifest.get("sha256") != digest({k: v for k, v in manifest.items() if k != "sha256"}):
+        if not is_sealed(manifest):
             raise Damaged(f"{path} does not match its hash")
         if manifest.get("format") != 1:
             check_format(manifest, FORMAT, path)

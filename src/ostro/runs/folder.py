@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -33,17 +34,27 @@ from ostro.runs.migrate import with_kernels
 
 log = logging.getLogger("ostro")
 STATUSES = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
+JOURNALS = ("metrics.jsonl", "evals.jsonl", "probes.jsonl", "abandoned.jsonl", "events.jsonl")
+RECORDS = (*JOURNALS, "recipe.yaml", run_json.BACKUP, run_json.NAME)  # in the order in which they are copied
+FOLDERS = ("tokenizer", "plugins")
+WRITER = ".writer"  # names the launch that may write, or else says why none may
+
+
+class Superseded(InputError):
+    """This launch is no longer the one writer of its folder or of its mirror."""
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, writer: str | None = None) -> None:
+        """With the name of the `writer` that has `claimed` it, nothing is written once that claim is lost."""
         self.path = Path(path).expanduser()
+        self.writer = writer
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self.events = Journal(self.path / "events.jsonl", ["event"])
-        self.metrics = Journal(self.path / "metrics.jsonl", ["loss"])
-        self.evals = Journal(self.path / "evals.jsonl", ["task", "name"])
-        self.probes = Journal(self.path / "probes.jsonl", ["phase"])
-        self.abandoned = Journal(self.path / "abandoned.jsonl", ["attempt", "loss"])
+        self.events = Journal(self.path / "events.jsonl", ["event"], self.check_writer)
+        self.metrics = Journal(self.path / "metrics.jsonl", ["loss"], self.check_writer)
+        self.evals = Journal(self.path / "evals.jsonl", ["task", "name"], self.check_writer)
+        self.probes = Journal(self.path / "probes.jsonl", ["phase"], self.check_writer)
+        self.abandoned = Journal(self.path / "abandoned.jsonl", ["attempt", "loss"], self.check_writer)
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
@@ -59,6 +70,18 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         return self.exists() and (bool(self.checkpoints.all()) or self.metrics.path.exists())
+
+    def record_files(self) -> list[str]:
+        """List all that a copy of the run needs beside its checkpoints."""
+        files = [path for folder in FOLDERS for path in sorted((self.path / folder).rglob("[!.]*"))]
+        files += [self.path / name for name in RECORDS]
+        return [path.relative_to(self.path).as_posix() for path in files if path.is_file()]
+
+    def refuse_other_files(self, has_plugins: bool = True) -> None:
+        """Before a run is made here, make sure that it will write over nothing."""
+        names = [*RECORDS, "checkpoints", "report.html", *FOLDERS[: 2 if has_plugins else 1]]
+        if not self.exists() and (found := [name for name in names if (self.path / name).exists()]):
+            raise InputError(f"{self.path} is no run of Ostro's, but has a {found[0]}. Choose another run_dir.")
 
     @property
     def step_journals(self) -> tuple[Journal, ...]:
@@ -170,10 +193,14 @@ class RunFolder:
 
     def write(self, recipe: Recipe, metadata: dict[str, Any]) -> None:
         """The backup marks the folder as a run's, and the change counts once run.json has it."""
+        self.check_writer()
         record = metadata | {"recipe": recipe.plain()}
         run_json.write(self.path / run_json.BACKUP, record)
         write_text(self.path / "recipe.yaml", _recipe_text(recipe))
         run_json.write(self.path / run_json.NAME, record)
+        self.reload()
+
+    def reload(self) -> None:
         for cached in ("_record", "metadata", "recipe", "tokenizer"):
             self.__dict__.pop(cached, None)
 
@@ -206,6 +233,8 @@ class RunFolder:
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
             held = lock.acquire(self.path)
+            self.writer = uuid.uuid4().hex
+            write_text(self.path / WRITER, self.writer, durable=False)
         except Timeout:
             raise InputError(
                 f"Another process is training in {self.path}. Stop it, or choose another run_dir."
@@ -217,9 +246,31 @@ class RunFolder:
             with logging_to(log_file):
                 yield
         finally:
+            with suppress(Superseded, OSError):
+                self.check_writer()
+                (self.path / WRITER).unlink()
+            self.writer = None
             held.release()
             if made and not self.exists():  # a mistake found before the run began leaves nothing behind
                 _remove_quietly(log_file, log_file.parent, self.path / lock.LOCK, *made)
+
+    def check_writer(self) -> None:
+        """A lock is not enough: it goes with a folder that is deleted, and a lease lapses while its holder sleeps."""
+        if self.writer is None:
+            return
+        try:
+            found = (self.path / WRITER).read_text()
+        except (FileNotFoundError, NotADirectoryError):
+            found = ""
+        if found != self.writer:
+            lost = f"{self.path} has been deleted, moved or taken by another launch, so this one writes no more."
+            raise Superseded(found.removeprefix(f"{self.writer} ") if found.startswith(self.writer) else lost)
+
+    def give_up(self, reason: Superseded) -> None:
+        """Have every process of this launch stop before its next write."""
+        with suppress(Superseded):
+            self.check_writer()
+            write_text(self.path / WRITER, f"{self.writer} {reason}", durable=False)
 
 
 def describe_link(link: dict[str, Any]) -> str:

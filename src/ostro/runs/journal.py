@@ -31,14 +31,16 @@ class Journal:
     Blank lines are passed over, and a line with no checksum is taken as it is.
     """
 
-    def __init__(self, path: Path, keys: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path, keys: Iterable[str] = (), before_write: Callable[[], None] = lambda: None) -> None:
         """Every record has a `step`, and these `keys`."""
+        self._before_write = before_write
         self.path = path
         self._keys = frozenset(keys)
         self.on_append: Callable[[Record], None] | None = None
         self.on_cut: Callable[[int], None] | None = None
 
     def append(self, *records: Record) -> None:
+        self._before_write()
         bodies = [to_json(record).encode().removesuffix(b"}") for record in records]
         length = self.path.stat().st_size if self.path.exists() else 0
         try:
@@ -60,7 +62,11 @@ class Journal:
         return starmap(self._parse, self._numbered())
 
     def undamaged(self) -> Iterator[Record]:
-        return filter(None, map(self._record, self._lines()))
+        return self.parse(self._lines())
+
+    def parse(self, lines: Iterable[bytes]) -> Iterator[Record]:
+        """Yield the undamaged records of some lines of such a journal."""
+        return filter(None, map(self._record, lines))
 
     def last(self) -> Record | None:
         return next(starmap(self._parse, deque(self._numbered(), maxlen=1)), None)
@@ -105,6 +111,7 @@ class Journal:
 
     def cut_after(self, step: int | None) -> None:
         """Drop the records from the first one past `step` on, and any unfinished line."""
+        self._before_write()
         length = 0
         for number, line in enumerate(self._lines(), 1):
             if step is not None and line.strip():

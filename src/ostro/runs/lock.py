@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import logging
 import time
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from filelock import BaseFileLock, FileLock, SoftFileLease
 
 from ostro.progress import if_slow
 
-log = logging.getLogger("ostro")
 LOCK = ".lock"
 LEASE = ".lease"
 LEASE_SECONDS = 120.0  # longer than a network file system may take to show a change
@@ -29,13 +27,8 @@ def acquire(folder: Path) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-        lock = SoftFileLease(
-            folder / LEASE,
-            lease_duration=LEASE_SECONDS,
-            on_compromise=lambda _: log.warning(
-                "The lock on %s has lapsed. Make sure that no other job uses it.", folder
-            ),
-        )
+        # A lapse alone does no harm. A job that takes the folder meanwhile stops this one, in `check_writer`.
+        lock = SoftFileLease(folder / LEASE, lease_duration=LEASE_SECONDS, on_compromise=lambda _: None)
         with if_slow(f"{folder} is locked. Waiting {LEASE_SECONDS:g} s to see whether that job is still alive."):
             lock.acquire(timeout=1.5 * LEASE_SECONDS)
     return lock

@@ -1,6 +1,9 @@
-"""`checkpoint.mirror`: keeps a copy of a run in a store, from a thread, and brings it back if the folder is lost."""
+"""`checkpoint.mirror`: keeps a copy of a run in a store, from a thread, and brings it back if the folder is behind.
 
-import json
+A launch first makes sure that the mirror holds nothing that its folder lacks, and then takes the next number in
+`.writers`. It writes only for as long as no later number exists.
+"""
+
 import logging
 import os
 import shutil
@@ -10,79 +13,108 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from ostro.config.fields import is_due
 from ostro.config.recipe import Recipe
-from ostro.errors import InputError, OstroError
-from ostro.files import is_url, write_text
+from ostro.errors import InputError, OstroError, RunError
+from ostro.files import replacing, write_text
 from ostro.progress import SAVE, activity, if_slow
 from ostro.runs import remote, retention, run_json
 from ostro.runs.checkpoint import MANIFEST, Checkpoint, Damaged
-from ostro.runs.folder import RunFolder
-from ostro.runs.remote import IDENTITY, name_of
+from ostro.runs.folder import RunFolder, Superseded
+from ostro.runs.journal import Journal, Record
+from ostro.runs.remote import IDENTITY, WRITERS, Contents, is_off, name_of, without
 from ostro.runs.store import Store, StoreError
+from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
 POLL_SECONDS = 0.5
 RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 60.0)  # seconds; the last repeats
-MAX_LAST_TRIES = 3  # once training has ended
-UPLOAD_TIMEOUT = 600.0  # seconds that one file may then take
+MAX_TRIES = 4  # while no training goes on
+UPLOAD_TIMEOUT = 600.0  # seconds of a store's silence, once training has ended
 STAGING = ".mirror.tmp"
+_SAME_STATE = ("fingerprint", "state")  # of two manifests, whatever ranks saved them
 
 
 def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
-    """If the folder is lost, or is an older copy of the run. Permanent checkpoints stay where they are."""
-    if not recipe.checkpoint.mirror:
+    """Bring a folder that is lost or stale up to its mirror. Permanent checkpoints stay where they are."""
+    if not (url := recipe.checkpoint.mirror):
         return
-    place = recipe.checkpoint.mirror.removeprefix("file://")
-    if not is_url(place) and Path(place).expanduser().resolve() == run.path.resolve():
+    if not is_url(place := url.removeprefix("file://")) and Path(place).expanduser().resolve() == run.path.resolve():
         raise InputError(f"checkpoint.mirror is the run folder itself, {run.path}. Give a URL, or another folder.")
-    try:
-        store = Store(recipe.checkpoint.mirror)
-        with if_slow(f"Looking for the run in {store.url}."):
-            identity = store.read(IDENTITY)
-            steps = remote.whole_steps(store)
-            record = store.read(run_json.NAME)
-            events = store.read(run.events.path.name) or b""
-    except StoreError as error:
-        if not run.has_begun():
-            log.warning("%s. The run begins here, and will not write over one that the mirror may hold.", error)
+    if (found := _look(run, url)) is None:
         return
-    is_parents = identity in _parents_identities(recipe)
-    is_ours = identity is not None and (identity == _identity(run) or not (run.has_begun() or is_parents))
-    if (steps or record is not None) and not is_ours:
-        raise InputError(f"{store.url} holds another run than {run.path}. Set another checkpoint.mirror or run_dir.")
-    owner = None if run.has_begun() else _folder_on_record(record)
-    if owner and owner.has_begun() and _identity(owner) == identity:  # so it is not lost, and this is a second run
-        raise InputError(
-            f"{store.url} is the mirror of {owner.path}. To train {run.path} as a run of its own, set another "
-            "checkpoint.mirror, or null."
-        )
-    saved = [each.step for each in run.checkpoints.all()]
-    own_events = run.events.path.read_bytes() if run.events.path.exists() else b""
-    if is_ours and not steps and not run.has_begun():  # its first upload was cut short
-        write_text(run.path / IDENTITY, (identity or b"").decode())
-    if not steps or (saved and not (steps[-1] > saved[-1] and events.startswith(own_events))):
-        return
+    _refuse_anothers(found, run, recipe)
+    if found.identity and not found.manifests and not run.has_begun():  # its first upload was cut short
+        write_text(run.path / IDENTITY, found.identity.decode())
+    if found.supersedes(run):
+        _restore(found, run, recipe)
+    elif found.news_for(run):
+        _write_events(run, [*found.events, *without(run.events.undamaged(), found.events)])
+
+
+def _look(run: RunFolder, url: str) -> Contents | None:
+    """Read the store. A folder with checkpoints can do without it for now."""
+    for wait in (*RETRY_WAITS[: MAX_TRIES - 1], None):
+        try:
+            with if_slow(f"Looking for the run in {url}."):
+                return Contents(Store(url))
+        except StoreError as error:
+            if run.checkpoints.all():
+                break
+            if wait is None:
+                raise RunError(
+                    f"{error}. It may hold this run, so none is begun. Try again, or set checkpoint.mirror=null."
+                ) from None
+            time.sleep(wait)
+    return None
+
+
+def _refuse_anothers(found: Contents, run: RunFolder, recipe: Recipe) -> None:
+    url = found.store.url
+    if found.identity is None:
+        if name := found.foreign_file():
+            raise InputError(f"{url} holds another run or other files, such as {name}. Set another checkpoint.mirror.")
+    elif found.identity != _identity(run) and (run.has_begun() or found.identity in _parents_identities(recipe)):
+        raise InputError(f"{url} holds another run than {run.path}. Set another checkpoint.mirror or run_dir.")
+    elif not run.has_begun():
+        owner = RunFolder(found.record.get("recipe", {}).get("run_dir") or run.path)
+        if owner.has_begun() and _identity(owner) == found.identity:  # so this is a second run
+            raise InputError(
+                f"{url} is the mirror of {owner.path}. To train {run.path} as a run of its own, set another "
+                "checkpoint.mirror, or null."
+            )
+
+
+def _restore(found: Contents, run: RunFolder, recipe: Recipe) -> None:
+    """What the folder has of its own is set aside. Only its findings of corruption still count."""
+    store, steps = found.store, sorted(found.manifests)
     log.info("Restoring %s from %s, at step %d.", run.path, store.url, steps[-1])
-    remote.download_records(store, run)
+    run.refuse_other_files(bool(recipe.plugins))
+    with remote.downloaded_records(store, run) as theirs:
+        events = list(theirs.events.undamaged())
+        findings = [event for event in without(run.events.undamaged(), events) if event["event"] == "corruption"]
+        _write_events(theirs, events + findings)
+        retention.set_aside(run, [each for each in run.checkpoints.all() if _is_off_or_damaged(theirs, each)])
     rollbacks = [event["rollback"]["anchor"] for event in run.events.undamaged() if event["event"] == "rollback"]
     wanted = retention.recent(steps, recipe) | {steps[0], *rollbacks}
     remote.download_checkpoints(store, run, [step for step in steps if step in wanted])
-    run.events.cut_after(None)
     run.record_event("restored from mirror", steps[-1], mirror=store.url)
 
 
+def _is_off_or_damaged(run: RunFolder, checkpoint: Checkpoint) -> bool:
+    with suppress(Damaged):
+        return is_off(run, checkpoint.manifest)
+    return True
+
+
 def mend_from_mirror(run: RunFolder, step: int) -> bool:
-    """Put the mirror's copy in place of a damaged checkpoint. False if it has none of these weights."""
+    """Put the mirror's copy in place of a damaged checkpoint. Return False if it has none of these weights."""
     if not run.recipe.checkpoint.mirror:
         return False
     try:
         store = Store(run.recipe.checkpoint.mirror)
-        saved = _entry(store.read(f"{name_of(step)}/{MANIFEST}"), "fingerprint")
-        line = run.metrics.at(step)
-        if saved is None or store.read(IDENTITY) != _identity(run) or (line and line["fingerprint"] != saved):
+        saved = remote.stored_manifest(store, step)
+        if not saved or store.read(IDENTITY) != _identity(run) or is_off(run, saved):
             return False
         with activity.waiting(SAVE):
             remote.download_checkpoints(store, run, [step])
@@ -96,11 +128,11 @@ def mend_from_mirror(run: RunFolder, step: int) -> bool:
 
 @contextmanager
 def mirroring(run: RunFolder) -> Iterator[None]:
-    """For the process that holds the run's lock. It watches the folder, so the ranks know nothing of it."""
+    """Upload from the process that holds the run's lock. It watches the folder, so the ranks know nothing of it."""
     if not run.recipe.checkpoint.mirror:
         yield
         return
-    mirror = _Mirror(RunFolder(run.path), run.recipe.checkpoint.mirror)
+    mirror = Mirror(RunFolder(run.path, run.writer), run.recipe.checkpoint.mirror)
     thread = threading.Thread(target=mirror.work, daemon=True)
     thread.start()
     try:
@@ -110,188 +142,236 @@ def mirroring(run: RunFolder) -> Iterator[None]:
         raise
     finally:
         mirror.ending.set()
-        mirror.heard = time.monotonic()
         with if_slow(f"Waiting for the uploads to {mirror.url}."):
-            while thread.is_alive() and not mirror.abandoned and time.monotonic() - mirror.heard < UPLOAD_TIMEOUT:
+            while thread.is_alive() and not mirror.abandoned and mirror.silence() < UPLOAD_TIMEOUT:
                 thread.join(0.1)
         mirror.abandoned = True
-        if not mirror.is_current:
-            log.warning("%s is not up to date. The same command again uploads what it lacks.", mirror.url)
+    run.check_writer()
+    if not mirror.is_current:
+        raise RunError(
+            f"{run.path} is saved, but its mirror is not up to date. The same command again uploads what it lacks. "
+            f"{mirror.failure or f'{mirror.url} has stopped answering.'}"
+        )
 
 
-class _Mirror:
-    """Whenever it stops, the store holds a run that resumes: its journals reach as far as its checkpoints do."""
+class Mirror:
+    """The writer of a mirror. Whenever it stops, the store holds a run that resumes."""
 
     def __init__(self, run: RunFolder, url: str) -> None:
         self.run = run
         self.url = url
-        self.staging = run.path / STAGING
+        self.staged = RunFolder(run.path / STAGING)  # copies of the records, and links to checkpoints' files
         self.ending = threading.Event()
         self.abandoned = self.is_current = False
-        self.heard = time.monotonic()
-        self._manifests: dict[int, bytes | None] = {}  # those in the store
-        self._sent: dict[str, tuple[int, int]] = {}  # the size and the time of each record when it was uploaded
+        self.failure: Exception | None = None
+        self._store: Store | None = None
+        self._found: Contents | None = None
+        self._number = 0  # among the writers
+        self._sent: dict[str | int, tuple[int, int]] = {}  # the version of each record and manifest in the store
+
+    def silence(self) -> float:
+        since = self._store and self._store.silent_since
+        return time.monotonic() - since if since else 0
 
     def work(self) -> None:
-        mirrored = None
-        failures = 0
-        last_tries = MAX_LAST_TRIES
-        while last_tries and not self.abandoned:
+        mirrored, failures, last_tries = None, 0, 0
+        while last_tries < MAX_TRIES and not self.abandoned:
             is_last = self.ending.is_set()
-            now = self._local_manifests()
             try:
-                if now and (now != mirrored or is_last):
-                    self._update()
+                now = _version(self.run.checkpoints.path), sorted(self.run.checkpoints.path.glob("step-*"))
+                if now != mirrored or is_last:
+                    self.update()
                     if failures:
                         log.info("The mirror %s is up to date again.", self.url)
-                    mirrored = now
-                    failures = 0
+                    mirrored, failures = now, 0
                 if is_last:
                     self.is_current = True
                     return
+            except Superseded as error:
+                self.run.give_up(error)
+                return
             except (OstroError, OSError, ValueError) as error:
-                if not failures:
-                    self._report(error)
+                self.failure = error
                 failures += 1
+                if failures == 1:
+                    log.warning("The mirror is behind, and is being retried. Training goes on. %s", error)
+                    with suppress(OSError, Superseded):
+                        self.run.record_event("mirror failure", self.run.last_step(), error=str(error))
             if is_last:
-                last_tries -= 1
-                time.sleep(RETRY_WAITS[0])
-            elif failures:
-                self.ending.wait(RETRY_WAITS[min(failures, len(RETRY_WAITS)) - 1])
+                time.sleep(RETRY_WAITS[min(last_tries, len(RETRY_WAITS) - 1)] * (last_tries + 1 < MAX_TRIES))
+                last_tries += 1
             else:
-                self.ending.wait(POLL_SECONDS)
+                self.ending.wait(RETRY_WAITS[min(failures, len(RETRY_WAITS)) - 1] if failures else POLL_SECONDS)
 
-    def _report(self, error: Exception) -> None:
-        log.warning("The mirror is behind, and is being retried. Training goes on. %s", error)
-        with suppress(OSError):
-            self.run.record_event("mirror failure", self.run.last_step(), error=str(error))
-
-    def _local_manifests(self) -> dict[int, int]:
-        found = {}
-        for checkpoint in self.run.checkpoints.all():
-            with suppress(OSError):  # it has just been pruned
-                found[checkpoint.step] = (checkpoint.path / MANIFEST).stat().st_mtime_ns
-        return found
-
-    def _update(self) -> None:
-        store = Store(self.url)
-        self._claim(store)
-        stored = remote.stored_checkpoints(store)
-        self._manifests = {
-            step: self._manifests.get(step) or store.read(f"{name_of(step)}/{MANIFEST}")
-            for step, files in stored.items()
-            if MANIFEST in files
-        }
-        shutil.rmtree(self.staging, ignore_errors=True)
+    def update(self) -> None:
+        """Bring the store up to the folder. What it holds is read again after a failure, and at the end."""
+        if not self.run.checkpoints.all():
+            return
+        found, self._found = (not self.ending.is_set() and self._found) or self._claim(), None
+        shutil.rmtree(self.staged.path, ignore_errors=True)
         try:
-            local = {each.step: self._hold(each) for each in self.run.checkpoints.all()}
-            records = self._copy_records()  # afterwards, so that they reach as far
-            for step in self._given_up(local):
-                self._delete(store, step, stored.pop(step))
-            for name, version in records.items():
-                self._upload(store, self.staging / name, name)
-                self._sent[name] = version
-            for step, checkpoint in sorted(local.items(), reverse=True):
-                if checkpoint:
-                    self._upload_checkpoint(store, checkpoint, stored.get(step, set()))
+            self._update(found)
         finally:
-            shutil.rmtree(self.staging, ignore_errors=True)
-        policy = self.run.recipe.checkpoint
-        keeps = retention.recent(sorted(self._manifests), self.run.recipe)  # which the folder may have lost
-        keeps.add(self.run.metadata["origin"]["step"])
-        for step in stored.keys() - local.keys() - keeps:
-            if step not in self._manifests or not is_due(policy.permanent, step):
-                self._delete(store, step, stored[step])
+            shutil.rmtree(self.staged.path, ignore_errors=True)
+        self._found = found
 
-    def _claim(self, store: Store) -> None:
+    def _claim(self) -> Contents:
+        self._store = store = Store(self.url)
+        found = Contents(store)
+        self._sent = {name: version for name, version in self._sent.items() if found.identity and isinstance(name, str)}
         if _identity(self.run) is None:
             write_text(self.run.path / IDENTITY, uuid.uuid4().hex)
-        theirs = store.read(IDENTITY)
-        if theirs is None and store.read(run_json.NAME) is None:
-            self._sent.clear()
-            self._upload(store, self.run.path / IDENTITY, IDENTITY)
-        elif theirs != _identity(self.run):
-            raise StoreError(f"{store.url} holds another run, which is left as it is. Set another checkpoint.mirror.")
+        if found.identity != _identity(self.run) and (found.identity or found.foreign_file()):
+            raise Superseded(f"{store.url} holds another run or other files. Set another checkpoint.mirror.")
+        if self._number and found.writers <= self._number:
+            self._number = found.writers or self._take(1)  # the store has been emptied
+        elif self._number or found.news_for(self.run):
+            raise self._taken_over()
+        else:
+            self._number = self._take(found.writers + 1)
+        if found.identity is None:
+            self._writable().upload(self.run.path / IDENTITY, IDENTITY)
+        return found
 
-    def _hold(self, checkpoint: Checkpoint) -> Checkpoint | None:
-        """Links to its files, which outlast its pruning. None if the store has it, or if it is gone or damaged."""
-        held = Checkpoint(self.staging / name_of(checkpoint.step))
+    def _take(self, number: int) -> int:
+        assert self._store is not None
+        if not self._store.create(f"{WRITERS}/{number:08}"):
+            raise self._taken_over()
+        return number
+
+    def _taken_over(self) -> Superseded:
+        return Superseded(
+            f"{self.url} has been written from another copy of {self.run.path}, so this launch ends. If that one has "
+            "stopped, the same command goes on from the further of the two."
+        )
+
+    def _writable(self) -> Store:
+        """Return the store for one change, if this is still its one writer."""
+        assert self._store is not None
+        if self.abandoned:
+            raise StoreError("The launch has ended.")
+        self.run.check_writer()
+        if self._store.read(f"{WRITERS}/{self._number + 1:08}") is not None:
+            raise self._taken_over()
+        return self._store
+
+    def _update(self, found: Contents) -> None:
+        if found.store.read(IDENTITY) is None:
+            raise StoreError(f"{self.url} has been emptied.")
+        versions = {each.step: _version(each.path / MANIFEST) for each in self.run.checkpoints.all()}
+        changed = [step for step in versions if versions[step] != self._sent.get(step)]
+        held = {step: checkpoint for step in changed if (checkpoint := self._hold(step))}
+        records = self._copy_records()  # afterwards, so that they reach as far
+        if not self._clear_the_way(found, held):
+            return
+        for name, version in records.items():
+            self._writable().upload(self.staged.path / name, name)
+            self._sent[name] = version
+        found.events = list(self.staged.events.undamaged())
+        for step, checkpoint in sorted(held.items(), reverse=True):
+            if not is_off(self.staged, checkpoint.manifest) and self._upload(found, checkpoint):
+                self._sent[step] = versions[step]
+        newest = max(versions)
+        if newest not in found.manifests and self.ending.is_set():
+            raise StoreError(f"The checkpoint of step {newest} is damaged, and was not uploaded.")
+        keeps = retention.recent(sorted(found.manifests), self.run.recipe)  # which the folder may have lost
+        keeps |= {self.run.metadata["origin"]["step"], *versions}
+        for step in sorted(found.files.keys() - keeps):
+            if step not in found.manifests or not retention.is_permanent(self.run, step):
+                self._remove(found, step, aside=False)
+
+    def _clear_the_way(self, found: Contents, held: dict[int, Checkpoint]) -> bool:
+        """Remove the checkpoints that the records to come do not bear out. Return False if the store is ahead."""
+        standing, last = set(found.standing(self.staged)), self.staged.last_step()
+        if max(standing, default=0) > last:
+            return False  # as after a damaged checkpoint, until the folder has caught up
+        was_corrupted = any(event["event"] == "recompute" for event in self.staged.events.undamaged())
+        first_new = min(held, default=last)
+        for step in sorted(
+            (step for step in found.manifests if step >= first_new or step not in standing), reverse=True
+        ):
+            manifest = found.manifests[step]
+            is_replaced = step in held and any(held[step].manifest[key] != manifest[key] for key in _SAME_STATE)
+            if is_replaced or is_off(self.staged, manifest) or (was_corrupted and step not in standing):
+                may_be_needed = step in standing or was_corrupted or retention.is_permanent(self.run, step)
+                self._remove(found, step, aside=may_be_needed)
+        return True
+
+    def _hold(self, step: int) -> Checkpoint | None:
+        """Link a checkpoint's files, so that they outlast its pruning. Return None if it is gone or damaged."""
+        source, held = self.run.checkpoints.at(step), self.staged.checkpoints.at(step)
         try:
-            manifest = (checkpoint.path / MANIFEST).read_bytes()
-            if manifest == self._manifests.get(checkpoint.step):
-                return None
             held.path.mkdir(parents=True)
-            (held.path / MANIFEST).write_bytes(manifest)
+            shutil.copyfile(source.path / MANIFEST, held.path / MANIFEST)
             for name in held.manifest["files"]:
-                _link(checkpoint.path / name, held.path / name)
+                _link(source.path / name, held.path / name)
         except (FileNotFoundError, Damaged):
             return None
         return held
 
     def _copy_records(self) -> dict[str, tuple[int, int]]:
-        """Those that have changed. A journal grows while it is uploaded, so it is a copy that goes."""
-        files = [path for folder in remote.FOLDERS for path in sorted((self.run.path / folder).rglob("[!.]*"))]
-        changed = {}
-        for path in filter(Path.is_file, [*files, *(self.run.path / name for name in remote.RECORDS)]):
-            name = path.relative_to(self.run.path).as_posix()
-            found = path.stat()
-            if self._sent.get(name) != (found.st_size, found.st_mtime_ns):
-                (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, self.staging / name)
-                changed[name] = found.st_size, found.st_mtime_ns
-        return changed
+        """Return those that have changed. A journal grows while it is uploaded, so it is a copy that goes.
 
-    def _given_up(self, local: dict[int, Checkpoint | None]) -> list[int]:
-        """The store's checkpoints that are of steps which the run has gone back on, as after a rollback."""
-        doubtful = {step for step in self._manifests if step not in local or local[step]}
-        doubtful.discard(self.run.metadata["origin"]["step"])
-        if not doubtful:
-            return []
-        copy = self.staging / self.run.metrics.path.name
-        lines = RunFolder(self.staging if copy.exists() else self.run.path).metrics.tail_from(min(doubtful))
-        recorded = {line["step"]: line["fingerprint"] for line in lines}
-        last = lines[-1]["step"] if lines else -1
-        saved = {step: _entry(self._manifests[step], "fingerprint") for step in doubtful}
-        return [step for step in doubtful if step > last or recorded.get(step, saved[step]) != saved[step]]
+        The events are copied first and uploaded late: one that gives steps up then comes with metrics that lack them.
+        """
+        names = self.run.record_files()
+        versions = {name: _version(self.run.path / name) for name in names}
+        changed = [name for name in names if versions[name] != self._sent.get(name)]
+        for name in dict.fromkeys(["events.jsonl", "metrics.jsonl", run_json.NAME, run_json.BACKUP, *changed]):
+            (self.staged.path / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in names:
+                shutil.copyfile(self.run.path / name, self.staged.path / name)
+        return {name: versions[name] for name in changed}
 
-    def _upload_checkpoint(self, store: Store, checkpoint: Checkpoint, there: set[str]) -> None:
-        folder = name_of(checkpoint.step)
-        files = checkpoint.manifest["files"]
-        earlier = _entry(self._manifests.get(checkpoint.step), "files") or {}
-        lacking = [name for name in files if name not in there or earlier.get(name) != files[name]]
-        if lacking:
-            if checkpoint.damage():  # which must not take the place of a sound copy
-                return
-            self._manifests.pop(checkpoint.step, None)
-            if MANIFEST in there:
-                store.delete(f"{folder}/{MANIFEST}")
-        for name in [*lacking, MANIFEST]:
-            self._upload(store, checkpoint.path / name, f"{folder}/{name}")
-        self._manifests[checkpoint.step] = (checkpoint.path / MANIFEST).read_bytes()
-        for name in there - {*files, MANIFEST}:
-            store.delete(f"{folder}/{name}")
+    def _upload(self, found: Contents, checkpoint: Checkpoint) -> bool:
+        """Return whether the store now has the checkpoint. What it had stays whole until then."""
+        step, manifest = checkpoint.step, checkpoint.manifest
+        earlier = found.manifests.get(step, {"files": {}})
+        is_saved_anew = step in self._sent  # which may be since the store's copy was damaged too
+        has_other_ranks = any(earlier["files"].get(name, entry) != entry for name, entry in manifest["files"].items())
+        if has_other_ranks and not is_saved_anew and earlier["weights_only"] <= manifest["weights_only"]:
+            return True
+        sound = set() if has_other_ranks or (is_saved_anew and manifest == earlier) else earlier["files"].keys()
+        lacking = sorted(manifest["files"].keys() - (sound & found.files.get(step, set())))
+        if lacking and checkpoint.damage():  # which must not take the place of a sound copy
+            return False
+        if has_other_ranks:
+            self._remove(found, step, aside=True)
+        there = found.files.get(step, set())
+        if lacking or manifest != earlier:
+            for name in [*lacking, MANIFEST]:
+                self._writable().upload(checkpoint.path / name, f"{name_of(step)}/{name}")
+        for name in there - {*manifest["files"], MANIFEST}:
+            self._writable().delete(f"{name_of(step)}/{name}")
+        found.files[step], found.manifests[step] = {*manifest["files"], MANIFEST}, manifest
+        return True
 
-    def _upload(self, store: Store, path: Path, name: str) -> None:
-        if self.abandoned:
-            raise StoreError("The launch has ended.")
-        store.upload(path, name)
-        self.heard = time.monotonic()
+    def _remove(self, found: Contents, step: int, aside: bool) -> None:
+        manifest = found.manifests.pop(step, {})
+        for name in sorted(found.files.pop(step), key=lambda name: name != MANIFEST):
+            if aside:
+                place = f"set-aside/{manifest['fingerprint']}/{name_of(step)}/{name}"
+                self._writable().move(f"{name_of(step)}/{name}", place)
+            else:
+                self._writable().delete(f"{name_of(step)}/{name}")
+        found.store.delete_if_empty(name_of(step))
+        self._sent.pop(step, None)
 
-    def _delete(self, store: Store, step: int, files: set[str]) -> None:
-        self._manifests.pop(step, None)
-        for name in sorted(files, key=lambda name: name != MANIFEST):
-            store.delete(f"{name_of(step)}/{name}")
-        store.delete_if_empty(name_of(step))
+
+def _write_events(run: RunFolder, events: list[Record]) -> None:
+    with replacing(run.events.path) as scratch:
+        Journal(scratch).append(*events)
+
+
+def _version(path: Path) -> tuple[int, int]:
+    with suppress(FileNotFoundError):
+        found = path.stat()
+        return found.st_size, found.st_mtime_ns
+    return 0, 0
 
 
 def _identity(run: RunFolder) -> bytes | None:
     return (run.path / IDENTITY).read_bytes() if (run.path / IDENTITY).exists() else None
-
-
-def _folder_on_record(record: bytes | None) -> RunFolder | None:
-    """Where the run lay whose run.json this is."""
-    path = (_entry(record, "recipe") or {}).get("run_dir")
-    return RunFolder(path) if path else None
 
 
 def _parents_identities(recipe: Recipe) -> list[bytes | None]:
@@ -300,12 +380,6 @@ def _parents_identities(recipe: Recipe) -> list[bytes | None]:
         return []
     parent = Path(recipe.fork.parent)
     return [_identity(RunFolder(folder)) for folder in (parent, parent.parent.parent)]
-
-
-def _entry(content: bytes | None, key: str) -> Any:
-    with suppress(ValueError, KeyError, TypeError):
-        return json.loads(content or b"")[key]
-    return None
 
 
 def _link(source: Path, target: Path) -> None:

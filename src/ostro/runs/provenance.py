@@ -1,18 +1,22 @@
-"""A checkpoint that was copied in from another run is whole by its own hashes. Only the metrics tell it apart."""
-
-import logging
+"""Checkpoints that are whole by their own hashes, and yet not to be trusted: another run's, or a faulty device's."""
 
 from ostro.errors import InputError
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
-from ostro.runs.restarts import open_corruptions
-
-log = logging.getLogger("ostro")
+from ostro.runs.restarts import last_unsuspected_step
 
 
-def warn_if_corrupted(run: RunFolder) -> None:
-    if open_corruptions(run):
-        log.warning("%s has met silent corruption, so its checkpoints may be wrong until it is resumed.", run.path)
+def suspicion(run: RunFolder, step: int) -> str | None:
+    """Say why the weights of a step may be wrong, if they may."""
+    if (sound := last_unsuspected_step(run)) is None or step <= sound:
+        return None
+    return f"{run.path} has met silent corruption, so its weights after step {sound} may be wrong."
+
+
+def refuse_suspect(run: RunFolder, step: int) -> None:
+    """Such weights may be looked at, but not built on or passed on."""
+    if reason := suspicion(run, step):
+        raise InputError(f"{reason} Resume it, which recomputes them, or take an earlier step.")
 
 
 def refuse_foreign(run: RunFolder, checkpoints: list[Checkpoint]) -> None:

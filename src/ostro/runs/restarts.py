@@ -1,5 +1,6 @@
 """Whether a launch that failed is tried again, and which devices are left out."""
 
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -14,12 +15,16 @@ class Device(NamedTuple):
 
     host: str
     local_rank: int
+    uuid: str | None = None  # a GPU's, whose number and whose host's name may change
+
+    def is_among(self, others: Iterable["Device"]) -> bool:
+        return any(each.uuid == self.uuid if each.uuid else each[:2] == self[:2] for each in others)
 
 
 def faulty_devices(run: RunFolder) -> set[Device]:
-    """Those that a cross-check has ever found to compute wrongly in this run."""
+    """Return those that a cross-check has ever found to compute wrongly in this run."""
     named = [event for event in run.events.undamaged() if event["event"] == "corruption" and event["decided"]]
-    return {Device(each["host"], each["local_rank"]) for event in named for each in event["suspects"]}
+    return {Device(each["host"], each["local_rank"], each.get("uuid")) for event in named for each in event["suspects"]}
 
 
 def open_corruptions(run: RunFolder) -> list[Record]:
@@ -27,6 +32,17 @@ def open_corruptions(run: RunFolder) -> list[Record]:
     latest_first = reversed(list(run.events.undamaged()))
     recent = takewhile(lambda event: event["event"] != "recompute", latest_first)
     return [event for event in recent if event["event"] == "corruption"]
+
+
+def last_unsuspected_step(run: RunFolder) -> int | None:
+    """Return the step after which a suspect's machine took part, if any corruption is open."""
+    if not (corruptions := open_corruptions(run)):
+        return None
+    hosts = {each["host"] for event in corruptions for each in event["suspects"]}
+    starts = [event for event in run.events.undamaged() if event["event"] == "start"]
+    if all(event["suspects"] for event in corruptions):
+        starts = [each for each in starts if hosts & {rank.get("host") for rank in each.get("ranks", [each])}]
+    return min((each["step"] for each in starts), default=run.timeline.origin.step)
 
 
 def last_failure(run: RunFolder) -> Record:

@@ -1,14 +1,16 @@
-"""Which checkpoints stay. Ostro deletes only files that it wrote, and only after a newer whole checkpoint."""
+"""Which checkpoints stay. Ostro deletes only files that it wrote, and sets aside what it cannot be sure of."""
 
 import logging
 import shutil
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from ostro.config.fields import is_due
 from ostro.config.recipe import Recipe
 from ostro.files import scratch_name
 from ostro.runs.checkpoint import EMA, MANIFEST, OWN_FILE, WEIGHTS, Checkpoint, Checkpoints, Damaged, write_manifest
+from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
 ANCHORS_KEPT = 2  # a divergence just after an anchor goes back to the one before
@@ -18,26 +20,40 @@ def is_anchor(recipe: Recipe, step: int) -> bool:
     return recipe.guard.enabled and step % recipe.guard.anchor_every == 0
 
 
+def is_permanent(run: RunFolder, step: int) -> bool:
+    """A checkpoint that was once permanent stays so, whatever `checkpoint.permanent` a later launch has."""
+    earlier = [cadence for cadence, last in run.metadata.get("permanent", []) if step <= last]
+    return any(is_due(cadence, step) for cadence in [run.recipe.checkpoint.permanent, *earlier])
+
+
 def recent(steps: list[int], recipe: Recipe) -> set[int]:
-    """Of the steps of some checkpoints, oldest first, those that are kept for a resume or a rollback."""
+    """Of the steps of some checkpoints, oldest first, return those that are kept for a resume or a rollback."""
     anchors = [step for step in steps if is_anchor(recipe, step)]
     return {*steps[-recipe.checkpoint.keep :], *anchors[-ANCHORS_KEPT:]}
 
 
-def prune(checkpoints: Checkpoints, recipe: Recipe, protected: set[int], newest: int) -> None:
-    """To be called once the checkpoint of step `newest` is whole."""
-    policy = recipe.checkpoint
-    steps = [each.step for each in checkpoints.all() if each.step <= newest]
-    kept = protected | recent(steps, recipe)
-    for step in steps:
-        try:
-            if step not in kept and not is_due(policy.permanent, step):
-                delete(checkpoints.at(step))
-            elif step not in kept and policy.permanent_weights_only:
-                with suppress(Damaged):
-                    _drop_optimizer(checkpoints.at(step))
-        except OSError as error:  # the next save tries again
-            log.warning("Cannot prune %s: %s. Training goes on.", checkpoints.at(step).path, error.strerror)
+class Pruner:
+    """Lists the folder once, and then follows the saves, so that each costs the same however many are permanent."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self._undecided = {each.step for each in run.checkpoints.all()}
+
+    def prune(self, protected: set[int], newest: int) -> None:
+        """Call it once the checkpoint of step `newest` is whole."""
+        self._undecided.add(newest)
+        steps = sorted(step for step in self._undecided if step <= newest)
+        for step in sorted(set(steps) - protected - recent(steps, self.run.recipe)):
+            checkpoint = self.run.checkpoints.at(step)
+            try:
+                with suppress(Damaged, FileNotFoundError):  # the user may have taken it away
+                    if not is_permanent(self.run, step):
+                        delete(checkpoint)
+                    elif self.run.recipe.checkpoint.permanent_weights_only:
+                        _drop_optimizer(checkpoint)
+                self._undecided.remove(step)
+            except OSError as error:  # the next save tries again
+                log.warning("Cannot prune %s: %s. Training goes on.", checkpoint.path, error.strerror)
 
 
 def delete(checkpoint: Checkpoint) -> None:
@@ -65,10 +81,25 @@ def replace(target: Checkpoint, staging: Path) -> None:
     staging.replace(target.path)
 
 
-def set_aside(checkpoint: Checkpoint) -> None:
+def mark_damaged(checkpoint: Checkpoint) -> None:
     """Free a damaged checkpoint's name, and keep what is left of it."""
-    names = (checkpoint.path.with_name(f"damaged-{number}-{checkpoint.path.name}") for number in range(1, 10**6))
+    names = (checkpoint.path.with_name(f"damaged-{number}-{checkpoint.path.name}") for number in count(1))
     checkpoint.path.rename(next(name for name in names if not name.exists()))
+
+
+def set_aside(run: RunFolder, checkpoints: list[Checkpoint]) -> None:
+    """Move checkpoints that the run no longer stands on to a run folder of their own, with a copy of its records."""
+    if not checkpoints:
+        return
+    run.check_writer()
+    folder = next(path for path in (run.path / f"set-aside-{number}" for number in count(1)) if not path.exists())
+    (folder / "checkpoints").mkdir(parents=True)
+    for name in run.record_files():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(run.path / name, folder / name)
+    for checkpoint in reversed(checkpoints):
+        shutil.move(checkpoint.path, folder / "checkpoints")
+    log.info("Moved %d checkpoint(s), from step %d on, to %s.", len(checkpoints), checkpoints[0].step, folder)
 
 
 def clear_unfinished(checkpoints: Checkpoints) -> None:

@@ -15,7 +15,8 @@ from ostro.errors import RunError
 from ostro.files import file_digest, share_like_folder, sync
 from ostro.progress import SAVE, activity
 from ostro.runs import retention
-from ostro.runs.checkpoint import Checkpoint, Checkpoints, write_manifest
+from ostro.runs.checkpoint import Checkpoint, write_manifest
+from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
 
 # Bytes. Where the host's own cores train, a copy would raise the peak memory by half and save little time.
@@ -34,8 +35,8 @@ Slots = dict[str, dict[str, Rows]]  # the weights, or a part of the optimizer's 
 class Saver:
     """One save at a time. A failed save is raised by the next call, and costs no older checkpoint."""
 
-    def __init__(self, checkpoints: Checkpoints, world: World, on_saved: Callable[[int], None]) -> None:
-        self.checkpoints = checkpoints
+    def __init__(self, run: RunFolder, world: World, on_saved: Callable[[int], None]) -> None:
+        self.run = run
         self.world = world.for_another_thread()
         self.on_saved = on_saved
         self._thread: threading.Thread | None = None
@@ -44,6 +45,7 @@ class Saver:
     def save(self, step: int, tensors: Slots, header: dict[str, Any]) -> None:
         """Copy this rank's tensors, and return while they are written. Large ones on the host are written at once."""
         self.wait()
+        self.run.check_writer()
         values = [each.values for named in tensors.values() for each in named.values()]
         in_place = all(each.is_cpu for each in values) and sum(each.nbytes for each in values) > MAX_HOST_COPY
         snapshot = {
@@ -55,7 +57,7 @@ class Saver:
 
         def work() -> None:
             try:
-                self._write(self.checkpoints.at(step), snapshot, header)
+                self._write(self.run.checkpoints.at(step), snapshot, header)
             except Exception as error:
                 self._failure = error
 
@@ -90,6 +92,7 @@ class Saver:
                 "rows": {name: [each.first, each.first + len(each.values)] for name, each in tensors.items()},
             }
         reports = self.world.gather_on_main([files, problem])
+        self.run.check_writer()
         problem = next((problem for _, problem in reports if problem), None)
         if self.world.is_main and not problem:
             everyone = {name: entry for files, _ in reports for name, entry in files.items()}

@@ -52,6 +52,15 @@ def gpus() -> int:
     return torch.cuda.device_count()
 
 
+def gpu_uuid(local_rank: int) -> str | None:
+    """Identify the GPU that a local rank takes, if there is any."""
+    if not (count := gpus()):
+        return None
+    import torch
+
+    return str(torch.cuda.get_device_properties(local_rank % count).uuid)
+
+
 def memory(device: str) -> int:
     """Bytes in one GPU, or in the host within the limit of a container or a job."""
     if device == "cuda":

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from ostro.runtime.world import World
 
-Choose = Callable[[list[tuple[str, int]]], list[int]]  # each rank's host and local rank -> some ranks
+Choose = Callable[[list[Any]], list[int]]  # each rank's host, local rank and GPU -> some ranks
 START_TIMEOUT = 1800  # seconds for all ranks to have imported torch
 FAILURE_GRACE = 5  # seconds for a rank that is connecting to fail by itself, once another has
 _groups = itertools.count()  # the process groups that this process has been part of under torchrun
@@ -98,7 +98,8 @@ def _generation() -> str:
 def _members(store: "dist.Store", rank: int, size: int, ranks: int | Choose | None) -> list[int]:
     if not callable(ranks):
         return list(range(ranks or size))
-    store.set(f"place/{rank}", json.dumps([os.uname().nodename, int(os.environ["LOCAL_RANK"])]))
+    local_rank = int(os.environ["LOCAL_RANK"])
+    store.set(f"place/{rank}", json.dumps([os.uname().nodename, local_rank, machine.gpu_uuid(local_rank)]))
     if rank == 0:
         store.set("members", json.dumps(ranks([json.loads(store.get(f"place/{other}")) for other in range(size)])))
     return _await(store, "members")

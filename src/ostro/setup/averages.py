@@ -6,11 +6,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from ostro.errors import InputError, RunError
-from ostro.files import is_url
 from ostro.runs.checkpoint import EMA, WEIGHTS, Checkpoint
 from ostro.runs.provenance import refuse_foreign
 from ostro.setup.downloading import download_model, download_up_to
 from ostro.setup.models import Model, PathLike, Trained
+from ostro.urls import is_url
 
 if TYPE_CHECKING:
     from torch import Tensor

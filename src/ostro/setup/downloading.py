@@ -77,10 +77,11 @@ def _download_run(store: Store, run: RunFolder, step: int | None, slot: str | No
     steps = remote.whole_steps(store)
     if step is not None and step not in steps:
         raise InputError(f"{store.url} has no checkpoint at step {step}. It has: {', '.join(map(str, steps[-12:]))}.")
-    remote.download_records(store, run)
-    for checkpoint in run.checkpoints.all():  # from an earlier download, and perhaps of steps that were rolled back
-        if checkpoint.step not in steps and step is None and (every_step or checkpoint.step > max(steps, default=-1)):
-            retention.delete(checkpoint)
+    with remote.downloaded_records(store, run):
+        for checkpoint in run.checkpoints.all():  # from an earlier download, and perhaps of steps that were rolled back
+            is_gone = checkpoint.step not in steps and step is None
+            if is_gone and (every_step or checkpoint.step > max(steps, default=-1)):
+                retention.delete(checkpoint)
     for wanted in reversed(steps) if step is None else [step]:
         remote.download_checkpoints(store, run, [wanted], slot)
         checkpoint = run.checkpoints.at(wanted)

@@ -11,7 +11,7 @@ from ostro.data.corpus import Corpus
 from ostro.errors import InputError, RunError
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder, describe_link
-from ostro.runs.provenance import refuse_foreign, warn_if_corrupted
+from ostro.runs.provenance import refuse_foreign, refuse_suspect
 from ostro.setup.fork_data import data_changes, data_order
 
 log = logging.getLogger("ostro")
@@ -42,7 +42,7 @@ def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
     if checkpoint.weights_only:
         raise InputError(f"{checkpoint.path} holds weights only. Start from it with model.from instead of a fork.")
     refuse_foreign(parent, [checkpoint])
-    warn_if_corrupted(parent)
+    refuse_suspect(parent, checkpoint.step)
     return parent, checkpoint
 
 

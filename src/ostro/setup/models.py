@@ -13,15 +13,16 @@ from ostro.config.recipe import Plugin
 from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, matching, read_files
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError, RunError
-from ostro.files import is_url, read_json
+from ostro.files import read_json
 from ostro.hf.families import Family, family_of, open_config
 from ostro.hub import fetch
 from ostro.progress import Progress
 from ostro.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint
 from ostro.runs.folder import RunFolder
-from ostro.runs.provenance import refuse_foreign, warn_if_corrupted
+from ostro.runs.provenance import refuse_foreign, suspicion
 from ostro.setup.downloading import download_model
 from ostro.setup.trusting import plugins_for
+from ostro.urls import is_url
 
 if TYPE_CHECKING:
     from ostro.model.implementations import FolderWeights
@@ -152,8 +153,7 @@ def open_model(
     if run.exists():
         if (checkpoint := run.checkpoints.newest_whole(slot=WEIGHTS)) is None:
             raise InputError(f"{model} has no whole checkpoint.")
-        refuse_foreign(run, [checkpoint])
-        warn_if_corrupted(run)
+        _check_origin(run, [checkpoint])
         return Trained(run, checkpoint)
     if step is not None:
         raise InputError(f"A step chooses among a run's checkpoints, and {model} is not a run folder.")
@@ -174,9 +174,14 @@ def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:
     if not checked and (damage := checkpoint.damage(slot=WEIGHTS)):
         raise RunError(f"The checkpoint of step {checkpoint.step} is damaged: {damage}. Choose another step.")
     if not checked:
-        refuse_foreign(run, [checkpoint])
-        warn_if_corrupted(run)
+        _check_origin(run, [checkpoint])
     return Trained(run, checkpoint)
+
+
+def _check_origin(run: RunFolder, checkpoints: list[Checkpoint]) -> None:
+    refuse_foreign(run, checkpoints)
+    if checkpoints and (reason := suspicion(run, checkpoints[-1].step)):
+        log.warning("%s", reason)
 
 
 def whole_checkpoints(model: PathLike) -> list[Trained]:
@@ -193,8 +198,7 @@ def whole_checkpoints(model: PathLike) -> list[Trained]:
         else:
             whole.append(Trained(run, checkpoint))
         progress.update(done)
-    refuse_foreign(run, [each.checkpoint for each in whole])
-    warn_if_corrupted(run)
+    _check_origin(run, [each.checkpoint for each in whole])
     return whole
 
 

@@ -29,6 +29,7 @@ from ostro.plugins.loading import loaded
 from ostro.progress import LogReporter
 from ostro.runs import retention
 from ostro.runs.folder import RunFolder
+from ostro.runs.provenance import refuse_suspect
 from ostro.runs.restarts import saved_step
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
@@ -137,6 +138,7 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         _warn_of_overruled_model(recipe, start)
     if isinstance(start, Trained):
         _ = start.tokenizer  # which must be the one that these weights were trained with
+        refuse_suspect(start.run, start.checkpoint.step)
 
     recipe, tokenizer = starting_tokenizer(recipe, parent)
     recipe = resolve_with_trials(resolve_model(recipe, tokenizer.size, earlier or draft), origin)
@@ -182,12 +184,7 @@ def _refuse_to_overwrite(run: RunFolder, recipe: Recipe) -> None:
             f"{run.path} has checkpoints, but its run.json and recipe.yaml are missing. Restore them, or choose "
             "another run_dir."
         )
-    names = ["recipe.yaml", "run.json", "metrics.jsonl", "checkpoints", "tokenizer"]
-    if recipe.plugins:
-        names.append("plugins")
-    foreign = [name for name in names if (run.path / name).exists()]
-    if foreign and not run.exists():
-        raise InputError(f"{run.path} is no run of Ostro's, but has a {foreign[0]}. Choose another run_dir.")
+    run.refuse_other_files(bool(recipe.plugins))
 
 
 def _warn_of_overruled_model(recipe: Recipe, start: Model) -> None:
@@ -234,6 +231,8 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
     recipe = recipe.with_values({"data": corpus.data.plain()})  # a new validation set may hold conversations
     check_document_masks(recipe.model, recipe.data)
     metadata = run.metadata | _data_metadata(recipe, corpus)
+    if stored.checkpoint.permanent not in (0, recipe.checkpoint.permanent):
+        metadata["permanent"] = [*metadata.get("permanent", []), [stored.checkpoint.permanent, saved_step(run) or 0]]
 
     if changes:
         log.info("Changed since the last launch: %s.", "; ".join(map(str, changes)))

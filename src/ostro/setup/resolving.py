@@ -18,7 +18,6 @@ from ostro.data.tokenizer_cache import trained_tokenizer
 from ostro.data.tokenizer_changes import apply_changes, extend_vocabulary
 from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
-from ostro.files import is_url
 from ostro.hf.generation_config import generation_settings
 from ostro.hub import on_disk, pin
 from ostro.model import cost
@@ -34,6 +33,7 @@ from ostro.setup.context_checks import check_context
 from ostro.setup.kernels import with_plan
 from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
+from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
 THREADED_WIDTH = 256  # from which, or if compiled, two threads beat two processes, whose gradients must be exchanged

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from ostro.errors import OstroError, RankFailure, RunError
 from ostro.model import cost
-from ostro.runs.folder import RunFolder, describe_link
-from ostro.runs.launches import launch_of, odd_ranks, setup_differences
+from ostro.runs.folder import RunFolder, Superseded, describe_link
+from ostro.runs.launches import launch_of, setup_differences
 from ostro.runtime.utilisation import peak_of
 from ostro.train.failures import cause_of
 from ostro.train.guard import Diverged
@@ -30,8 +30,6 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
     if previous := launch_of(run, step):
         for change in setup_differences(previous, launch):
             log.warning("The set-up differs from the last launch's, so the bits may too (%s).", change)
-    if odd := odd_ranks(launch):
-        log.warning("The bits will depend on the ranks, as these compute unlike the rest: %s.", "; ".join(odd[:8]))
     if patched := launch.get("patched"):
         log.warning("This script has replaced %s, which a resume, a replay and an export will not know.", patched[0])
     run.record_event("start", step, fingerprint=fingerprint, **launch, **peak)
@@ -94,7 +92,7 @@ def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSErr
             message += " In fp16 the cause may be an overflow, which bf16 avoids."
         message += f"\nTo see what happened: ostro replay {shlex.quote(str(run.path))} --step {first_bad}"
     if trainer.world.is_main:
-        with suppress(OSError):
+        with suppress(OSError, Superseded):
             run.record_event("failure", trainer.state.step, error=message, **cause_of(error))
     if isinstance(error, RankFailure):
         return error

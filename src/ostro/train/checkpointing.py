@@ -17,7 +17,7 @@ from ostro.runs.provenance import refuse_foreign
 from ostro.runs.restarts import open_corruptions
 from ostro.runs.saver import Saver
 from ostro.setup.models import open_model
-from ostro.train.corruption import Finding, announce_corruption, first_wrong_step, last_sound_step
+from ostro.train.corruption import Finding, announce_corruption, first_wrong_step, last_sound_step, other_setup
 from ostro.train.growing import restore_from_parent, with_new_tokens
 from ostro.train.guard import describe_rollback
 from ostro.train.rate_search import Trial, needs_search, search_rate
@@ -33,7 +33,8 @@ class CheckpointManager:
         self.run = run
         self.trainer = trainer
         self.world = trainer.world
-        self._saver = Saver(run.checkpoints, self.world, self._prune)
+        self._saver = Saver(run, self.world, self._prune)
+        self._pruner: retention.Pruner | None = None
         self._saved_at = time.monotonic()
 
     def resume(self) -> bool:
@@ -46,8 +47,8 @@ class CheckpointManager:
             if self.world.broadcast_json(self.world.is_main and self.run.metrics.last() is not None):
                 raise InputError(f"{self.run.path} has a record of steps but no checkpoints. Choose a new run_dir.")
             return False
-        if corruptions := self.world.broadcast_json(open_corruptions(self.run) if self.world.is_main else None):
-            self._undo(corruptions)
+        if self.world.broadcast_json(self.world.is_main and bool(open_corruptions(self.run))):
+            self._undo()
         else:
             self._go_back(None)
         if self.world.is_main:
@@ -131,14 +132,17 @@ class CheckpointManager:
         before = max(run.timeline.origin.step, onset - 1 - run.recipe.guard.lookback)
         if checkpoint := run.checkpoints.newest_whole(before, self.world):
             lines = {line["step"]: line for line in run.metrics.tail(step - checkpoint.step)}
-            if wrong := first_wrong_step(run, self.trainer, checkpoint, range(checkpoint.step + 1, step + 1), lines):
+            steps = range(checkpoint.step + 1, step + 1)
+            if other_setup(run, self.trainer, steps):  # under which they would differ anyway
+                return
+            if wrong := first_wrong_step(run, self.trainer, checkpoint, steps, lines):
                 announce_corruption(run, self.trainer, Finding(wrong, "a step before a divergence", [], decided=False))
             self.trainer.state = state
 
-    def _undo(self, corruptions: list[Record]) -> None:
+    def _undo(self) -> None:
         """Go back to before the harm. The event comes last, so that a launch that is killed in here does it again."""
         reached = self.run.last_step()
-        self._go_back(self.world.broadcast_json(last_sound_step(self.run, self.trainer, corruptions)))
+        self._go_back(self.world.broadcast_json(last_sound_step(self.run, self.trainer)), keeps_all=True)
         if self.world.is_main:
             self.run.record_event("recompute", self.trainer.state.step, up_to=reached)
         log.warning("Recomputing from step %d, since later steps may have been corrupted.", self.trainer.state.step)
@@ -163,7 +167,8 @@ class CheckpointManager:
     def _prune(self, newest: int) -> None:
         """The first checkpoint and the anchors of past rollbacks stay, for replays."""
         protected = {self.run.timeline.origin.step, *(each.anchor for each in self.trainer.state.guard.rollbacks)}
-        retention.prune(self.run.checkpoints, self.run.recipe, protected, newest)
+        self._pruner = self._pruner or retention.Pruner(self.run)
+        self._pruner.prune(protected, newest)
 
     def _set_aside_records(self, anchor: int) -> None:
         run = self.run
@@ -188,7 +193,9 @@ class CheckpointManager:
         found = self.run.checkpoints.newest_whole(up_to, self.world, on_damage=lambda *pair: damaged.append(pair))
         return found, damaged
 
-    def _go_back(self, up_to: int | None) -> None:
+    def _go_back(self, up_to: int | None, keeps_all: bool = False) -> None:
+        """Later checkpoints are set aside if they are permanent, or if the run `keeps_all`. A replay gives the rest."""
+        self._pruner = None
         found, damaged = self._newest_whole(up_to)
         if damaged:
             mended = [mend_from_mirror(self.run, each.step) for each, _ in damaged if self.world.is_main]
@@ -206,9 +213,12 @@ class CheckpointManager:
         if self.world.is_main:
             for checkpoint, damage in damaged:
                 self.run.record_event("damaged checkpoint", checkpoint.step, damage=damage)
-                retention.set_aside(checkpoint)
-            for checkpoint in reversed(self.run.checkpoints.all()):
-                if up_to is not None and checkpoint.step > up_to:  # of the attempt that is given up
+                retention.mark_damaged(checkpoint)
+            later = [each for each in self.run.checkpoints.all() if up_to is not None and each.step > up_to]
+            kept = [each for each in later if keeps_all or retention.is_permanent(self.run, each.step)]
+            retention.set_aside(self.run, kept)
+            for checkpoint in reversed(later):
+                if checkpoint.path.exists():
                     retention.delete(checkpoint)
         self._cut_journals()
         self.world.barrier()

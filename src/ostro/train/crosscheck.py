@@ -15,7 +15,6 @@ from ostro.config.recipe import settled
 from ostro.data.order import Window
 from ostro.files import digest
 from ostro.runs.folder import RunFolder
-from ostro.runtime.devices import environment
 from ostro.train.checksums import PassChecksums, checksum
 from ostro.train.corruption import Finding, announce_corruption
 from ostro.train.state import StepRecord
@@ -44,7 +43,7 @@ class CrossCheck:
         self._every = trainer.recipe.guard.crosscheck_every
         self._is_first = True
         self._losses = torch.empty(0)  # this rank's, in the last step
-        self.enabled = bool(self._every) and self._ranks_are_alike()
+        self.enabled = bool(self._every)
 
     def step(self) -> StepRecord:
         trainer = self.trainer
@@ -153,14 +152,6 @@ class CrossCheck:
             yield
         finally:
             state.loss_scale = now
-
-    def _ranks_are_alike(self) -> bool:
-        if self.world.size == 1 or self.trainer.recipe.runtime.arithmetic == "portable":
-            return True
-        kinds = sorted(set(self.world.gather(environment(self.trainer.device)["hardware"])))
-        if kinds[1:]:
-            log.warning("Cross-checks are off, since unlike devices give unlike bits: %s.", " and ".join(kinds))
-        return not kinds[1:]
 
 
 def _differ(results: Results) -> bool:

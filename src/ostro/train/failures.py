@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from ostro.errors import RankFailure, RunError
-from ostro.runs.folder import RunFolder
+from ostro.runs.folder import RunFolder, Superseded
 from ostro.train.guard import Diverged
 
 
@@ -22,7 +22,7 @@ def cause_of(error: Exception) -> dict[str, Any]:
 
 def record_failure(run: RunFolder, error: Exception) -> bool:
     """For what the main rank could not record itself. False if it had, or if the launch had not got to its start."""
-    with suppress(OSError):
+    with suppress(OSError, Superseded):
         if (run.last_status_event() or {}).get("event") == "start":
             run.events.cut_after(None)
             run.record_event("failure", run.last_step(), error=str(error), **cause_of(error))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
-from ostro.errors import OstroError, RunError
+from ostro.errors import InputError, OstroError, RunError
 from ostro.plugins.loading import is_a_plugins, loaded
 from ostro.progress import LogReporter, if_slow
 from ostro.runs.folder import RunFolder
+from ostro.runs.launches import odd_ranks
 from ostro.runs.trackers.tracking import tracking
 from ostro.runtime.launch import on_stop_signals
 from ostro.runtime.world import World
@@ -25,6 +26,7 @@ from ostro.train.failures import Corrupted
 from ostro.train.guard import Diverged
 from ostro.train.loop import train
 from ostro.train.process import open_trainer
+from ostro.train.restoring import describe_launch
 from ostro.train.result import TrainResult
 from ostro.train.stopping import Stopper
 from ostro.train.trainer import Trainer
@@ -47,12 +49,21 @@ def run_rank(
             open_trainer(run.recipe, batches, world) as trainer,
             tracking(run) if world.is_main else nullcontext(),
         ):
+            _refuse_unlike_ranks(trainer)
             prober = Prober(run, trainer)
             callbacks: list[Callback] = [prober, *_users_callbacks(trainer, audiences), Recorder(run, trainer)]
             if profile:
                 callbacks.append(Profiler(run, trainer, stop_at))
             callbacks.append(Pulse(trainer))
             return _train_on_record(run, trainer, Evaluator(run, trainer, prober), Callbacks(callbacks), stopper)
+
+
+def _refuse_unlike_ranks(trainer: Trainer) -> None:
+    if trainer.world.size > 1 and (odd := odd_ranks(describe_launch(trainer))):
+        raise InputError(
+            f"The bits would depend on the ranks, as these compute unlike the rest: {'; '.join(odd[:8])}. Use devices "
+            "of one kind, or runtime.arithmetic=portable in a new run."
+        )
 
 
 def _users_callbacks(trainer: Trainer, given: Sequence[Audience]) -> list[Callback]:

@@ -1,0 +1,103 @@
+"""Keeps the secrets in URLs out of all that Ostro writes: passwords, tokens and signed queries.
+
+Where a URL comes in, each secret is replaced by a name such as `hidden-1a2b3c4d5e6f`. Only the environment has the
+secret itself, which a launch's other processes inherit, and it is put back where the URL is opened.
+"""
+
+import hmac
+import os
+import re
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from platformdirs import user_state_path
+
+from ostro.errors import InputError
+
+_SCHEME = r"[A-Za-z][\w+.:-]+://"
+_NAME = r"hidden-([0-9a-f]{12})"
+_VARIABLE = "OSTRO_HIDDEN_"
+_SECRET = re.compile(
+    r"""(?<=://) [^/:@]* : (?!:|\d*/) (?:[^/]*|.*?) (?=@)   # a user and a password
+    | (?:(?<=http://)|(?<=https://)) [^/?#@]+ (?=@)         # a token in their place
+    | (?<=[?#]) (?!hidden-) [\w.%-]+ = .*                   # a query or a fragment with keys
+    """,
+    re.VERBOSE,
+)
+_BARE_QUERY = re.compile(r"(?<=\?)[^=]+$")  # over HTTP, where `?` is no wildcard
+_FLAGS = re.compile(r"(\w+=(true|false|0|1)(&|$))+")  # as in ?download=true
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and re.match(_SCHEME, place) is not None
+
+
+def hide(value: Any) -> Any:
+    """Replace the secrets of a URL, or of those in a JSON value, by names that `reveal` knows."""
+    return _each_url(value, lambda url: _with_secrets_replaced(url, _name_of))
+
+
+def reveal(value: Any) -> Any:
+    """Undo `hide`."""
+
+    def secret(name: re.Match[str]) -> str:
+        if _VARIABLE + name[1] not in os.environ:
+            raise InputError(
+                f"{name.string} had a password or a signature, which Ostro does not store. Give the whole URL again, "
+                "in the recipe or as an override."
+            )
+        return os.environ[_VARIABLE + name[1]]
+
+    return _each_url(value, lambda url: re.sub(_NAME, secret, url))
+
+
+def bare(url: str) -> str:
+    """Return a URL without its secrets, which stays the same when they are renewed."""
+    return re.sub(f"{_NAME}@|[?#]{_NAME}", "", hide(url))
+
+
+def redacted(text: str) -> str:
+    """Remove the secrets from free text, such as a library's error message."""
+    for variable, secret in os.environ.items():
+        if variable.startswith(_VARIABLE):
+            text = text.replace(secret, f"hidden-{variable.removeprefix(_VARIABLE)}")
+    return re.sub(r"\b\w{2,16}://[^\s'\"]+", lambda url: _with_secrets_replaced(url[0], lambda _: "hidden"), text)
+
+
+def _each_url(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_each_url(key, change): _each_url(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_url(item, change) for item in value]
+    return change(value) if is_url(value) else value
+
+
+def _with_secrets_replaced(url: str, name_of: Callable[[str], str]) -> str:
+    def replaced(secret: re.Match[str]) -> str:
+        return secret[0] if re.fullmatch(_NAME, secret[0]) or _FLAGS.fullmatch(secret[0]) else name_of(secret[0])
+
+    links = [_SECRET.sub(replaced, link) for link in re.split(r"::(?=[\w+.-]+://)", url)]  # of fsspec's chain
+    return "::".join(_BARE_QUERY.sub(replaced, link) if link.startswith("http") else link for link in links)
+
+
+def _name_of(secret: str) -> str:
+    """The name is keyed, so that a weak password cannot be guessed from it."""
+    name = hmac.new(_key(), secret.encode(errors="surrogateescape"), "sha256").hexdigest()[:12]
+    os.environ[_VARIABLE + name] = secret
+    return f"hidden-{name}"
+
+
+@cache
+def _key() -> bytes:
+    """Return the user's own key, under which a URL has the same name in every launch."""
+    path, key = user_state_path("ostro") / "url-key", secrets.token_bytes(32)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(key)
+    with suppress(OSError):
+        return path.read_bytes() or key
+    return key
