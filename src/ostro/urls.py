@@ -54,6 +54,11 @@ def reveal(value: Any) -> Any:
     return _each_url(value, lambda url: re.sub(_NAME, secret, url))
 
 
+def known_secrets() -> dict[str, str]:
+    """Return the environment variables that another process needs to `reveal` what this one has hidden."""
+    return {variable: secret for variable, secret in os.environ.items() if variable.startswith(_VARIABLE)}
+
+
 def bare(url: str) -> str:
     """Return a URL without its secrets, which stays the same when they are renewed."""
     return re.sub(f"{_NAME}@|[?#]{_NAME}", "", hide(url))
@@ -61,9 +66,8 @@ def bare(url: str) -> str:
 
 def redacted(text: str) -> str:
     """Remove the secrets from free text, such as a library's error message."""
-    for variable, secret in os.environ.items():
-        if variable.startswith(_VARIABLE):
-            text = text.replace(secret, f"hidden-{variable.removeprefix(_VARIABLE)}")
+    for secret in known_secrets().values():
+        text = text.replace(secret, "hidden") if len(secret) > 7 else text  # a shorter one may be there by chance
     return re.sub(r"\b\w{2,16}://[^\s'\"]+", lambda url: _with_secrets_replaced(url[0], lambda _: "hidden"), text)
 
 
@@ -77,7 +81,11 @@ def _each_url(value: Any, change: Callable[[str], str]) -> Any:
 
 def _with_secrets_replaced(url: str, name_of: Callable[[str], str]) -> str:
     def replaced(secret: re.Match[str]) -> str:
-        return secret[0] if re.fullmatch(_NAME, secret[0]) or _FLAGS.fullmatch(secret[0]) else name_of(secret[0])
+        return (
+            secret[0]
+            if re.fullmatch(f"hidden|{_NAME}", secret[0]) or _FLAGS.fullmatch(secret[0])
+            else name_of(secret[0])
+        )
 
     links = [_SECRET.sub(replaced, link) for link in re.split(r"::(?=[\w+.-]+://)", url)]  # of fsspec's chain
     return "::".join(_BARE_QUERY.sub(replaced, link) if link.startswith("http") else link for link in links)

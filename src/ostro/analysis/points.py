@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ostro.analysis.scaling import Point
-from ostro.analysis.sweep_results import scored_text_hash
+from ostro.analysis.sweep_results import lowered_rate, scored_text_hash
 from ostro.data.streams import open_text
 from ostro.errors import InputError
 from ostro.model import cost
@@ -40,13 +40,19 @@ def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
         final = _final_validation(run)
         if final.get("loss") is None:
             log.warning("Leaving out %s, which has not finished with a validation loss.", run.path)
+        elif reason := lowered_rate(run):
+            log.warning("Leaving out %s. %s", run.path, reason)
         else:
             tokens = run.timeline.after(run.recipe.train.steps or 0).tokens
             points.append(Point(count(run.recipe.model), tokens, final["loss"], run.path.name))
-            texts.add(scored_text_hash(run, final["name"]))
-    if len(texts) > 1:
-        log.warning("These runs were scored on %d different validation texts, which biases the fit.", len(texts))
+            texts.add(scored_text_hash(run, final))
+    _refuse_other_texts(texts)
     return points
+
+
+def _refuse_other_texts(texts: set[str]) -> None:
+    if len(texts) > 1:
+        raise InputError(f"These runs were scored on {len(texts)} different validation texts. Fit those of one.")
 
 
 def points_of_table(path: Path) -> list[Point]:
@@ -65,6 +71,7 @@ def points_of_table(path: Path) -> list[Point]:
                 filled = ((number, row) for number, row in enumerate(rows, above + 2) if "".join(row).strip())
                 points = [_point(names, row, path, number) for number, row in filled]
                 _refuse_total(points, path)
+                _refuse_other_texts({dict(zip(names, row)).get("scored", "") for row in rows} - {""})
                 return points
     raise InputError(f"{path} needs a header with the columns {', '.join(COLUMNS)}.")
 
@@ -82,6 +89,7 @@ def _point(names: list[str], row: list[str], path: Path, line: int) -> Point:
     if any(row[len(names) :]):
         raise InputError(f"{path}, line {line}: {len(row)} cells where the header has {len(names)}.")
     cells = dict(zip(names, row))
+    cells["parameters"] = cells.get("active_parameters") or cells.get("parameters", "")
     numbers = []
     for name in COLUMNS:
         try:

@@ -55,7 +55,7 @@ class TracedText:
     text: str
     file: str | None = None  # that it was read from, with its record there
     record: int | None = None
-    documents: int = 0  # of the training data that have it, whether or not a step has reached them; up to the limit
+    documents: int = 0  # of the training data that have it, whether or not a step has reached them
     matches: int = 0  # including any beyond the limit
     first_step: int | None = None  # that trained on any of it: not skipped, and not excluded
     first_whole_step: int | None = None  # that trained on all of it in one sequence
@@ -94,7 +94,7 @@ class _Place(NamedTuple):
 
 @dataclass
 class Finding:
-    """What is known of one text. It keeps the earliest matches, so its size has a bound."""
+    """What is known of one text. It keeps the earliest matches, and every document."""
 
     limit: int
     matches: list[Match] = field(default_factory=list)
@@ -171,8 +171,7 @@ class Search:
         occurrences = np.stack([texts, records, stops - starts], 1)
         starts, stops = starts.clip(part.span.start), stops.clip(max=part.span.stop)  # the rest may be held out
         for text, record in dict.fromkeys(zip(texts.tolist(), records.tolist())):
-            if len(documents := self.findings[text].documents) < self.limit:
-                documents.add(Document(part.origin, record or None))
+            self.findings[text].documents.add(Document(part.origin, record or None))
         for sightings in place.order.sightings(starts + place.shift, stops + place.shift):
             self._note(sightings, occurrences[sightings.which], place)
 

@@ -14,7 +14,7 @@ from ostro.runtime.launch import launch_or_join
 from ostro.runtime.worker import rank_counts
 from ostro.setup.models import PathLike
 from ostro.setup.portable_checks import for_this_machine
-from ostro.setup.ranks import check_gpus, check_ranks, min_ranks, processes_for
+from ostro.setup.ranks import check_gpus, check_ranks, fitted, min_ranks, processes_for
 from ostro.setup.trusting import trusted_recipe
 
 
@@ -38,7 +38,7 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
         room = machine.gpus() if recipe.runtime.device == "cuda" else machine.cores() // settled(recipe.runtime.threads)
         usual = max(1, min(room, len(chosen)))
     processes, local_processes = rank_counts(usual if nproc is None else nproc)
-    check_ranks(recipe, processes)
+    check_ranks(fitted(recipe, processes), processes)
     check_gpus(recipe, local_processes)
 
     order = {"folder": str(folder.path), "stretches": chosen, "trusted": recipe.plain(), "side_by_side": side_by_side}

@@ -10,12 +10,14 @@ from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.cache_folder import cache_home
+from ostro.data.corpus import Corpus
 from ostro.data.record import begin_corpus
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.model.cost import sequence_cost
 from ostro.plugins import loading
 from ostro.progress import LogReporter
+from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.setup.fork_data import data_order
 from ostro.setup.forking import fork_point
@@ -57,7 +59,8 @@ def prepare(recipe: RecipeLike, overrides: Overrides = (), *, trust_code: bool =
         return _prepare(with_absolute_paths(loaded))
 
 
-def _prepare(loaded: Recipe) -> Prepared:
+def open_data(loaded: Recipe) -> tuple[Recipe, Corpus, tuple[RunFolder, Checkpoint] | None]:
+    """Resolve a new run as far as its data goes. Return that too, and where a fork starts."""
     check_paths(loaded)
     parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
     loaded, tokenizer = starting_tokenizer(pin_hub_models(loaded, parent.recipe) if parent else loaded, parent)
@@ -65,10 +68,16 @@ def _prepare(loaded: Recipe) -> Prepared:
     loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
-    loaded = resolve_rest(loaded, local_hardware(loaded), origin)
+    loaded = resolve_rest(loaded, local_hardware(loaded), origin, parent=parent.recipe if parent else None)
     corpus = begin_corpus(loaded.data, tokenizer, parent.metadata if parent else None, LogReporter())
-    loaded = loaded.with_values({"data": corpus.data.plain()})
-    offsets = data_order(loaded, corpus, parent, checkpoint)[0] if parent and checkpoint else None
+    start = (parent, checkpoint) if parent and checkpoint else None
+    return loaded.with_values({"data": corpus.data.plain()}), corpus, start
+
+
+def _prepare(loaded: Recipe) -> Prepared:
+    loaded, corpus, start = open_data(loaded)
+    origin = start[1].ledger if start else Ledger()
+    offsets = data_order(loaded, corpus, *start)[0] if start else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
     batches = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets)
     epochs = batches.epochs(settled(loaded.train.steps))
@@ -92,7 +101,7 @@ def _prepare(loaded: Recipe) -> Prepared:
         skipped=sum(source.skipped for source in sources),
         sources=sources,
         validation={name: stream.size for name, stream in corpus.validation.items()},
-        vocab_size=tokenizer.size,
+        vocab_size=corpus.tokenizer.size,
         cache=str(cache_home()),
     )
 

@@ -25,7 +25,7 @@ from ostro.runs.provenance import refuse_suspect
 from ostro.runtime.devices import DTYPES
 from ostro.setup.averages import ema_of, mean_of
 from ostro.setup.models import Model, PathLike, Published, Trained, open_model, whole_checkpoints
-from ostro.urls import is_url
+from ostro.urls import hide, is_url
 
 log = logging.getLogger("ostro")
 
@@ -72,10 +72,11 @@ def export(
     `dtype` defaults to that of the source. `push` names a hub repository; each checkpoint becomes a
     revision, and the last also the main one. `verify` checks against transformers, where that is possible.
     """
+    model = hide(model)
     if is_url(out):
         options: dict[str, Any] = {"step": step, "dtype": dtype, "push": push, "verify": verify}
         options |= {"average": average, "ema": ema}
-        with uploaded_to(url := str(out).rstrip("/"), all_checkpoints) as local:
+        with uploaded_to(url := hide(out).rstrip("/"), all_checkpoints) as local:
             written = export(model, local, all_checkpoints=all_checkpoints, **options)
         return [replace(each, path=url + each.path.removeprefix(str(local))) for each in written]
     target = local_path(out, "The export's folder")
@@ -105,9 +106,10 @@ def export(
     for source, folder in zip(sources, folders):
         at = source.totals["step"]
         chosen = DTYPES[dtype] if dtype else _stored_dtype(source)
+        as_rounded = _as_rounded(source, chosen)
         log.info("Writing %s.", folder)
         write_folder(source, folder, chosen, results=results)
-        difference = check_export(_as_rounded(source, chosen), folder, chosen) if verify else None
+        difference = check_export(as_rounded, folder, chosen) if verify else None
         averaged = source.averaged if isinstance(source, Trained) else None
         exported.append(Exported(str(folder), at, source.family.class_name, difference, averaged))
         if push and all_checkpoints:
@@ -126,8 +128,9 @@ def _as_rounded(source: Model, dtype: torch.dtype) -> Model:
     if isinstance(source, Published) or not source.architecture.base_width or dtype == torch.float32:
         return source
     if source.architecture.norm == "rms_offset" and source.architecture.width_ratio > 1:
-        log.warning(
-            "muP makes the last norm's gain small, and this class stores it as 1 + w, which only fp32 keeps well."
+        raise InputError(
+            "muP makes the last norm's gain small, and this class stores it as 1 + w, which only fp32 keeps well. "
+            "Export with --dtype fp32."
         )
     return _Folded(source.run, source.checkpoint, source)
 

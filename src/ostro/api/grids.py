@@ -1,14 +1,17 @@
 """From recipes and `KEY=A,B,C` to the runs of a sweep, with every mistake told before any work."""
 
+import json
 import logging
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 
+from ostro.config.fields import IdleKey
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
@@ -18,6 +21,7 @@ from ostro.runs.sweep_folder import RECIPE, Settings, SweepFolder
 from ostro.setup.plugin_checks import check_names
 from ostro.setup.resolving import check_model
 from ostro.setup.trusting import load_trusted
+from ostro.urls import redacted
 
 log = logging.getLogger("ostro")
 MAX_RUNS = 1000
@@ -39,7 +43,7 @@ class Grid:
     def record(self) -> None:
         names = {point.name: point.settings for point in self.points}
         if others := {file.parent.name for file in self.folder.path.glob("*/run.json")} - names.keys():
-            log.warning(
+            log.info(
                 "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.",
                 self.folder.path,
                 len(others),
@@ -58,18 +62,46 @@ def expand(recipes: Recipes, grid: Overrides, trust_code: bool, may_be_a_run: bo
         raise InputError("To sweep over recipes, name them one after another, as in: ostro sweep a.yaml b.yaml")
     if (count := len(bases) * math.prod(map(len, choices))) > MAX_RUNS:
         raise InputError(f"This grid has {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
-    found = []
+    found: list[tuple[Settings, Recipe]] = []
+    idle_in_all: dict[str, IdleKey] = {}
     for (label, base), overrides in product(bases.items(), product(*choices)):
-        recipe = load_trusted(base, overrides, trust_code, may_be_a_run=may_be_a_run)
-        with loaded(recipe.plugins):
-            check_names(recipe)
-            check_model(recipe)
+        recipe, idle = _without_idle_keys(
+            partial(load_trusted, base, trust_code=trust_code, may_be_a_run=may_be_a_run), overrides
+        )
+        idle_in_all = idle if not found else {key: error for key, error in idle_in_all.items() if key in idle}
         settings = {RECIPE: label} if len(bases) > 1 else {}
-        settings |= dict(each.split("=", 1) for each, options in zip(overrides, choices) if len(options) > 1)
+        settings |= dict(_label(each, options) for each, options in zip(overrides, choices) if len(options) > 1)
         found.append((settings, recipe))
+    if idle_in_all:
+        raise next(iter(idle_in_all.values()))
     is_named = any(each.startswith("run_dir=") for each in grid)
     folder = SweepFolder(f"{found[0][1].run_dir}{'' if is_named else '-sweep'}")
     return Grid(folder, [_point(folder, *each) for each in found])
+
+
+def _without_idle_keys(
+    load: Callable[[Overrides], Recipe], overrides: Sequence[str]
+) -> tuple[Recipe, dict[str, IdleKey]]:
+    """Load one point, with each key that has no effect there at its default. It may have one at other points."""
+    idle: dict[str, IdleKey] = {}
+    while True:
+        kept = [each for each in overrides if each.partition("=")[0] not in idle]
+        try:
+            recipe = load([*kept, *(f"{key}={json.dumps(error.default)}" for key, error in idle.items())])
+            with loaded(recipe.plugins):
+                check_names(recipe)
+                check_model(recipe)
+            return recipe, idle
+        except IdleKey as error:
+            if error.key in idle:
+                raise
+            idle[error.key] = error
+
+
+def _label(override: str, options: list[str]) -> list[str]:
+    """Return the key and the value to show. URLs that differ only in their secrets are numbered."""
+    is_ambiguous = len(set(map(redacted, options))) < len(options)
+    return (redacted(override) + (f"-{options.index(override) + 1}" if is_ambiguous else "")).split("=", 1)
 
 
 def _by_label(recipes: Recipes) -> dict[str, RecipeLike]:

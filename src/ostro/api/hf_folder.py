@@ -19,6 +19,7 @@ from ostro.runs import run_json
 from ostro.runs.folder import RunFolder
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained
+from ostro.urls import bare, redacted
 
 log = logging.getLogger("ostro")
 Results = dict[int, dict[str, str]]  # a run's evaluations, as its card shows them at each step
@@ -81,7 +82,7 @@ def _card_metadata(source: Model, model: Architecture, results: Results) -> dict
     metadata |= source.totals | {"fingerprint": source.checkpoint.manifest["fingerprint"], "seed": recipe.seed}
     if source.averaged:
         metadata["weights"] = f"{source.averaged}; the fingerprint is that of step {step} itself"
-    metadata["data"] = ", ".join(Path(each.location).name for each in recipe.data.train)
+    metadata["data"] = ", ".join(Path(bare(each.location)).name for each in recipe.data.train)
     with suppress(run_json.Unreadable):  # the weights are to stay usable
         metadata["files"] = _file_names(source.run)
     metadata["batch"] = f"{recipe.train.batch_size} x {recipe.data.seq_len} tokens, {recipe.train.precision}"
@@ -98,7 +99,7 @@ def _card_metadata(source: Model, model: Architecture, results: Results) -> dict
 def _fork_metadata(label: str, link: dict[str, Any]) -> dict[str, str]:
     """A card is published, so it names files and runs without the folders that they lie in."""
     parent = RunFolder(link["run"])
-    changes = [re.sub(r"(?<![\w.])/[^>]*/", "", change) for change in link["changes"]]
+    changes = [re.sub(r"(?<![\w.])/[^>]*/|\?\S+", "", redacted(change)) for change in link["changes"]]
     metadata = {
         f"{label} from": f"{parent.path.name} at step {link['step']}, fingerprint {link['fingerprint']}",
         f"{label} changes": "; ".join(changes) or "none in the recipe",
@@ -112,6 +113,6 @@ def _fork_metadata(label: str, link: dict[str, Any]) -> dict[str, str]:
 
 
 def _file_names(run: RunFolder) -> str:
-    names = [Path(name).name for source in run.metadata["data"] for name in source["files"]]
+    names = [Path(bare(name)).name for source in run.metadata["data"] for name in source["files"]]
     more = f" and {len(names) - MAX_FILE_NAMES:,} more" if len(names) > MAX_FILE_NAMES else ""
     return ", ".join(names[:MAX_FILE_NAMES]) + more

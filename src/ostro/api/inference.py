@@ -22,7 +22,7 @@ from ostro.progress import if_slow
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
 from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, open_model
-from ostro.urls import is_url
+from ostro.urls import hide, is_url
 
 if TYPE_CHECKING:
     from ostro.evals.scoring import Scorer
@@ -182,7 +182,7 @@ def _evaluate(
     usual = machine.gpus() if device == "cuda" else max(1, min(cores // threads, fitting))
     if nproc is not None and (nproc < 1 or (device == "cuda" and nproc > usual)):
         raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
-    models = [source.name] if steps == [None] else [os.fspath(model)] * len(steps)
+    models = [source.name] if steps == [None] else [hide(os.fspath(model))] * len(steps)
     if task.is_plugin and isinstance(source, Trained) and not task.options:
         own = [each.options for each in source.run.recipe.eval.tasks if each.task == task.task]
         task = task.model_copy(update={"options": own[0] if own else {}})

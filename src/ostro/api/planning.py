@@ -51,13 +51,15 @@ def plan(
         if recipe.plugins:
             check_names(recipe)
         recipe = resolve_model(recipe, _vocabulary(recipe))
-    origin = fork_point(recipe)[1].ledger if recipe.fork else Ledger()
+    parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
+    origin = checkpoint.ledger if checkpoint else Ledger()
     from ostro.analysis.planning import Cluster, plan_run
 
     memory = gpu_figures(gpu)[1]
     hardware = local_hardware(recipe) if recipe.runtime.device == "cpu" else Hardware("cuda", memory, (9, 0))
     cluster = Cluster(nproc, gpu, utilisation, gpus_per_node, bandwidth, node_bandwidth)
-    return plan_run(with_plan(resolve_rest(recipe, hardware, origin), hardware), origin, cluster)
+    recipe = resolve_rest(recipe, hardware, origin, parent=parent.recipe if parent else None)
+    return plan_run(with_plan(recipe, hardware), origin, cluster)
 
 
 def _as_recipe(subject: RecipeLike) -> RecipeLike:

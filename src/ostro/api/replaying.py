@@ -12,7 +12,7 @@ from ostro.runtime.launch import launch_or_join
 from ostro.runtime.worker import rank_counts
 from ostro.setup.models import PathLike
 from ostro.setup.portable_checks import for_this_machine
-from ostro.setup.ranks import check_gpus, check_ranks, processes_for
+from ostro.setup.ranks import check_gpus, check_ranks, fitted, processes_for
 from ostro.setup.trusting import trusted_recipe
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def replay(
     here = for_this_machine(folder.recipe)
     order = {"folder": str(folder.path), "step": step, "attempt": attempt, "trusted": recipe.plain(), "quick": quick}
     processes, local_processes = rank_counts(processes_for(here, nproc))
-    check_ranks(folder.recipe, processes)
+    check_ranks(fitted(folder.recipe, processes), processes)
     check_gpus(here, local_processes)
     with if_slow(f"Replaying step {step} from a checkpoint before it."):
         result = launch_or_join("ostro.analysis.replay:replay_step", order, processes)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ostro.api.grids import GridPoint
 from ostro.api.training import Request, train_as_rank
+from ostro.config.recipe import Recipe
 from ostro.runtime.launch import launch_workers, on_stop_signals
 from ostro.setup.sharing import Sharing
 from ostro.train.result import TrainResult
@@ -24,8 +25,11 @@ Attend = Callable[[int, Callable[[], TrainResult]], bool]  # a point's index and
 
 
 class SideBySide:
-    def __init__(self, points: list[GridPoint], sharing: Sharing, began: float) -> None:
+    def __init__(
+        self, points: list[GridPoint], recipe_of: Callable[[GridPoint], Recipe], sharing: Sharing, began: float
+    ) -> None:
         self.points = points
+        self.recipe_of = recipe_of
         self.sharing = sharing
         self.began = began
         self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -60,7 +64,7 @@ class SideBySide:
                 self._send(signal.SIGTERM)
 
         point = self.points[index]
-        recipe = point.recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        recipe = self.recipe_of(point).model_dump(mode="json", by_alias=True, exclude_unset=True)
         self._current.name = point.name
         try:
             arguments = {"recipe": recipe, "began": self.began}

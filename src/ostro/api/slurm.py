@@ -13,9 +13,10 @@ from pathlib import Path
 from ostro.api.grids import Grid, Recipes, expand
 from ostro.api.planning import plan
 from ostro.api.restarting import MISTAKE_FILE
+from ostro.api.sweep_checks import pinned_like_its_peers
 from ostro.config.loader import Overrides
 from ostro.config.recipe import Recipe
-from ostro.config.yaml_text import dump_yaml
+from ostro.config.yaml_text import MAX_BYTES, dump_yaml
 from ostro.errors import InputError, RunError
 from ostro.files import digest, local_path, write_text
 from ostro.plugins import loading
@@ -26,6 +27,7 @@ from ostro.setup.plugin_checks import check_names
 from ostro.setup.ranks import check_ranks
 from ostro.setup.resolving import check_model
 from ostro.setup.trusting import load_trusted
+from ostro.urls import redacted
 
 log = logging.getLogger("ostro")
 FOLDER = "slurm"  # in the run folder: what a job reads, which later edits do not reach
@@ -52,7 +54,7 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={save_timeout}
 srun --kill-on-bad-exit=1 bash -c 'trap "" USR1; exec "$@"' torchrun "$python" -m torch.distributed.run \
     --nnodes {nodes} --nproc-per-node {nproc} --max-restarts "$restarts" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "{endpoint}:$((20000 + SLURM_JOB_ID % 10000))" \
-    -m ostro train --json --trust-code -- {recipe} &
+    -m ostro train --json --trust-code -- {recipe} "$@" &
 training=$!
 
 # Ostro saves and exits by itself before the time is up, unless an evaluation or an upload holds it up.
@@ -138,6 +140,8 @@ def launch_slurm(
         raise InputError(f"A job needs at least one node and one process on each, not {nodes} and {nproc}.")
     if jobs is not None and (jobs < 1 or not sweep):
         raise InputError("--jobs is how many runs of a --sweep go at a time, and at least 1.")
+    if any(redacted(line) != line for line in (*setup, *sbatch)):
+        raise InputError("--setup or --sbatch has a URL with a secret. Put it in a file, and `source` that in --setup.")
     grid, recipes = _runs(recipe, overrides, sweep, trust_code)
     on_gpu = recipes[0].runtime.device != "cpu"
     minutes = _minutes(time)
@@ -177,6 +181,8 @@ def launch_slurm(
         write_text(path, script)
     except OSError as error:
         raise InputError(f"Cannot write {error.filename or path}: {error.strerror}.") from None
+    if not submit and any(name in path.read_text() for path in frozen for name in ("?hidden-", "://hidden-")):
+        log.info("The script has no secrets. Add --submit, or give sbatch the whole URLs as overrides after its name.")
     runs = [str(home / point.name) for point in grid.points] if grid else []
     return SlurmJob(str(path), _submit(path) if submit else None, runs)
 
@@ -185,7 +191,7 @@ def _runs(recipe: Recipes, overrides: Overrides, sweep: bool, trust_code: bool) 
     """Their code is screened here, so that the jobs need not do it again."""
     if sweep:
         grid = expand(recipe, overrides, trust_code, may_be_a_run=False)
-        return grid, [point.recipe for point in grid.points]
+        return grid, [pinned_like_its_peers(grid, point) for point in grid.points]
     if not isinstance(recipe, str | os.PathLike | Mapping | Recipe):
         raise InputError("Several recipes make a sweep. Add --sweep.")
     loaded = load_trusted(recipe, overrides, trust_code, may_be_a_run=False)
@@ -257,7 +263,9 @@ def _freeze(recipe: Recipe) -> Path:
     folder = Path(recipe.run_dir or "") / FOLDER
     values = with_copies_in(folder, recipe).model_dump(mode="json", by_alias=True, exclude_unset=True)
     path = folder / f"recipe-{digest(values)[:12]}.yaml"
-    write_text(path, dump_yaml(values))
+    if len((text := dump_yaml(values)).encode()) > MAX_BYTES:
+        raise InputError(f"A job's recipe may have {MAX_BYTES // 1024} KiB. List fewer sources, with patterns.")
+    write_text(path, text)
     return path
 
 

@@ -13,6 +13,7 @@ from ostro.analysis.ranking import Sweep, label_of, ranked, read_sweep
 from ostro.analysis.sweep_results import SweptRun, read_run, write_table
 from ostro.api.grids import Grid, Recipes, expand
 from ostro.api.side_by_side import SideBySide
+from ostro.api.sweep_checks import check_grid, pinned_like_its_peers
 from ostro.api.training import Request, launch_training
 from ostro.errors import InputError, RunError
 from ostro.plugins.code import with_copies_in
@@ -61,20 +62,21 @@ def _sweep(grid: Grid, nproc: int | None, jobs: int | None) -> Sweep:
         check_paths(point.recipe)
         if nproc is not None:
             check_ranks(point.recipe, nproc)
+    check_grid(grid)
     alike = with_one_precision([point.recipe for point in grid.points])
     grid = replace(grid, points=[replace(point, recipe=recipe) for point, recipe in zip(grid.points, alike)])
     sharing = _sharing(grid, nproc, jobs)
     grid.record()
     points = [replace(point, recipe=with_copies_in(grid.folder.path, point.recipe)) for point in grid.points]
-    tally = _Tally(grid)
+    tally, pinned = _Tally(grid), partial(pinned_like_its_peers, grid)
     began = time.time()  # a time limit is the whole sweep's
     if sharing:
         log.info("Training %d runs at a time, on up to %d process(es) each.", sharing.jobs, max(sharing.processes))
-        SideBySide(points, sharing, began).run(tally.attend)
+        SideBySide(points, pinned, sharing, began).run(tally.attend)
     else:
         request = Request(nproc, trust_code=True, began=began)
         for index, point in enumerate(points):
-            if not tally.attend(index, partial(launch_training, point.recipe, (), request)):
+            if not tally.attend(index, partial(launch_training, pinned(point), (), request)):
                 break
     return tally.result()
 

@@ -132,8 +132,8 @@ def _batches(run: RunFolder, trust_code: bool) -> TrainingBatches:
 def _notes(run: RunFolder, search: Search) -> Iterator[str]:
     if start := run.recipe.model.start_from:
         yield f"The weights began as those of {start}. What they were trained on before that was not searched."
-    if common := sum(1 for each in search.findings if each.count > search.limit or len(each.documents) == search.limit):
-        yield f"Of {common:,} text(s), only {search.limit:,} matches and documents are listed. For more, raise --limit."
+    if common := sum(1 for each in search.findings if each.count > search.limit):
+        yield f"Of {common:,} text(s), only {search.limit:,} matches are listed. For more, raise --limit."
     if without_table := {each.file for found in search.findings for each in found.documents if not each.record}:
         yield (
             f"There is no table of documents in {some_of(sorted(without_table))}, so `exclude` leaves out the matches "

@@ -31,6 +31,7 @@ from ostro.train.callbacks.interface import Callback
 from ostro.train.failures import Corrupted, record_failure
 from ostro.train.guard import Diverged
 from ostro.train.result import TrainResult
+from ostro.urls import known_secrets
 
 if TYPE_CHECKING:
     from ostro.runtime.world import World
@@ -139,6 +140,7 @@ def train_as_rank(
 
     def meet(run: RunFolder | None = None) -> RunFolder:
         shared = RunFolder(*world.broadcast_json(run and [str(run.path), run.writer]))
+        os.environ.update(world.broadcast_json(known_secrets()))  # a machine with its own cache downloads too
         check_shared(shared.path, world)
         return shared
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from ostro.data.companions import CARD, NOTICES, is_export
-from ostro.errors import InputError
+from ostro.errors import InputError, OstroError
 from ostro.hf.card import carried_notices
 from ostro.hf.writing import LOADED_FILES
 from ostro.runs.store import Store
@@ -26,7 +26,13 @@ def uploaded_to(url: str, several: bool) -> Iterator[Path]:
             _earlier_files(store, Path(scratch))  # so that a refusal comes before the work
         elif CONFIG in store.files(depth=1):
             raise InputError(f"{url} is the export of one model, which would stay. Choose another URL.")
-        yield folder
+        try:
+            yield folder
+        except OstroError as error:
+            if str(folder) not in str(error):
+                raise
+            words = str(error).replace(" is written", " is made").replace(str(folder), f"the export for {store.url}")
+            raise type(error)(f"Nothing is uploaded: {words}") from None
         for each in sorted(folder.glob("step-*")) if several else [folder]:
             _upload(each, Store(f"{store.url}/{each.name}") if several else store, Path(scratch))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ostro.config.choices import AttentionChoice, BlockChoice, Choice, MLPChoice, NormChoice, is_plugin
-from ostro.config.fields import Amount, BelowOne, Count, Natural, Positive, Section
+from ostro.config.fields import Amount, BelowOne, Count, IdleKey, Natural, Positive, Section
 from ostro.config.measured import StockCounts
 from ostro.errors import InputError
 
@@ -342,7 +342,7 @@ def _check(model: Architecture) -> None:
     if scaling and scaling.kind == "yarn" and (model.rope_base <= 1 or scaling.beta_fast < scaling.beta_slow):
         raise InputError("YaRN needs a model.rope_base above 1, and a beta_fast that is no less than beta_slow.")
     if model.window is None and model.window_layers not in ("all", []):
-        raise InputError("model.window_layers has no effect without model.window. Set that, or window_layers=all.")
+        _refuse_idle(model, ["window_layers"], "without model.window. Set that, or window_layers=all")
     for key in ("window_layers", "rope_layers", "dense_layers"):
         if isinstance(layers := getattr(model, key), list) and max(layers, default=0) >= model.layers:
             raise InputError(f"model.{key} names a layer beyond the last, which is {model.layers - 1}.")
@@ -370,8 +370,8 @@ def _check_experts(model: Architecture) -> None:
 def _refuse_idle(model: Architecture, keys: Iterable[str], why: str) -> None:
     """A key that has been changed must have an effect."""
     for key in keys:
-        if getattr(model, key) != Architecture.model_fields[key].default:
-            raise InputError(f"model.{key} has no effect {why}.")
+        if getattr(model, key) != (default := Architecture.model_fields[key].default):
+            raise IdleKey(f"model.{key} has no effect {why}.", f"model.{key}", default)
 
 
 def override(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
+from ostro.urls import hide
+
 Choice = str | dict[str, Any]
 BUILT_IN: dict[str, tuple[str, ...]] = {
     "mlp": (),
@@ -45,7 +47,7 @@ def check_name(kind: str, choice: Choice, info: ValidationInfo) -> Choice:
     if name not in BUILT_IN[kind] and info.context == WITHOUT_PLUGINS:
         built_in = "".join(f"{each!r}, " for each in BUILT_IN[kind])
         raise ValueError(f"should be {built_in and f'{built_in}or '}a name that a file in `plugins` registers")
-    return choice if options else name
+    return hide(choice) if options else name
 
 
 def named(kind: str) -> tuple[Any, ...]:

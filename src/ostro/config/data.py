@@ -3,11 +3,10 @@
 import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from ostro.config.choices import ReaderChoice
-from ostro.config.fields import Amount, BelowOne, Count, Natural, Section, Stages
-from ostro.config.yaml_text import MAX_BYTES
+from ostro.config.fields import Amount, BelowOne, Count, Natural, Place, Section, Stages
 
 IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
 Format = str  # the name of a reader
@@ -32,7 +31,7 @@ class TokenizerTraining(Section):
 
 
 class TokenizerSection(Section):
-    path: str | None = None
+    path: Place | None = None
     """A hub id, a folder or a tokenizer.json. Default: that of `model.from`, or else GPT-2's."""
     train: TokenizerTraining | None = None
     """Train a byte-level BPE tokenizer on the training data instead."""
@@ -42,7 +41,7 @@ class TokenizerSection(Section):
     """A token that begins every document: its text, true or false. Default: as the tokenizer does."""
     add_tokens: Texts = []
     """New special tokens. The vocabulary of an imported model or of a fork grows to hold them."""
-    chat_template: str | None = None
+    chat_template: Place | None = None
     """A Jinja file, Jinja itself, or a model whose template to take. Default: the tokenizer's own."""
 
     @model_validator(mode="after")
@@ -69,9 +68,9 @@ TokenizerOrPath = Annotated[
 
 
 class Source(Section):
-    path: str | None = None
+    path: Place | None = None
     """A file, a folder, a glob, an fsspec URL, or `builtin:python-stdlib`."""
-    dataset: str | None = None
+    dataset: Place | None = None
     """A Hugging Face data set, in place of `path`."""
     config: str | None = None
     """The data set's configuration."""
@@ -79,7 +78,7 @@ class Source(Section):
     """Which split of a data set, a folder or a glob to read; `all` takes every file. Default: as its use suggests."""
     revision: str | None = None
     """The data set's branch, tag or commit on the hub. The resolved recipe has the commit."""
-    name: str | None = None
+    name: Place | None = None
     """What logs and metrics call this source. Default: taken from its path."""
     weight: Amount | Stages[Amount] | None = None
     """Mixture weight: relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
@@ -142,18 +141,10 @@ Sources = Annotated[
 
 
 class Excluded(Section):
-    file: str
+    file: Place
     """A training file: its path, or enough of the end of it to tell it from the others."""
     record: Count | Annotated[list[Count], Field(min_length=1)] | Literal["all"]
     """The document's record, as `ostro trace` and `ostro batch` give it; or a list of them, or `all`."""
-
-
-def _fits_a_recipe(listed: list[Excluded]) -> list[Excluded]:
-    """A run must be able to read its resolved recipe back."""
-    records = sum(len(each.record) if isinstance(each.record, list) else 1 for each in listed)
-    if sum(len(each.file.encode()) + 32 for each in listed) + 20 * records > 0.8 * MAX_BYTES:
-        raise ValueError("is too long. A recipe has room for about 10,000 records, in one list for each file")
-    return listed
 
 
 class DataSection(Section):
@@ -171,7 +162,7 @@ class DataSection(Section):
     """Sequence packing: cut from a `stream`, or fill with whole `documents`. Default: the latter for chat."""
     chat_date: datetime.date | None = None
     """Today's date, for a chat template that asks. Default: the day that the run begins, which is then kept."""
-    exclude: Annotated[list[Excluded], AfterValidator(_fits_a_recipe)] = []
+    exclude: list[Excluded] = []
     """Documents to take out of the loss. Every token stays where it was in the batches."""
     seed: Natural | None = None
     """Decides how the data is shuffled. Default: `seed`."""

@@ -72,7 +72,9 @@ def _some_documents(listed: list[dict[str, Any]]) -> str:
 
 def differences(old: Recipe, new: Recipe) -> list[Difference]:
     before, after = flatten(old.plain()), flatten(new.plain())
-    keys = [key for key in before | after if not key.startswith("model.counts")]  # which follow from the rest
+    keys = [
+        key for key in before | after if not key.startswith(("model.counts", "pins."))
+    ]  # which follow from the rest
     if old.parallel.reduce == new.parallel.reduce == "exact":
         keys.remove("parallel.replicas")  # like the number of ranks, it is then only a launch's affair
     return [Difference(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]

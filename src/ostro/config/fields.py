@@ -6,7 +6,19 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from ostro.errors import InputError
+from ostro.urls import hide
+
 T = TypeVar("T")
+
+
+class IdleKey(InputError, ValueError):
+    """A key that has been changed, and has no effect."""
+
+    def __init__(self, message: str, key: str = "", default: Any = None) -> None:
+        super().__init__(message)
+        self.key = key
+        self.default = default
 
 
 class Section(BaseModel):
@@ -24,8 +36,8 @@ class Section(BaseModel):
 
     def refuse_idle(self, key: str, idle: bool, needs: str) -> None:
         """A key that has been changed must have an effect."""
-        if idle and getattr(self, key) != type(self).model_fields[key].default:
-            raise ValueError(f"has `{key}`, which has no effect without {needs}")
+        if idle and getattr(self, key) != (default := type(self).model_fields[key].default):
+            raise IdleKey(f"has `{key}`, which has no effect without {needs}", key, default)
 
     def plain(self) -> dict[str, Any]:
         """The section as it is written in YAML."""
@@ -62,6 +74,8 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
 
+Place = Annotated[str, AfterValidator(hide)]  # may be a URL, whose secrets a recipe never holds
+Options = Annotated[dict[str, Any], AfterValidator(hide)]
 Stages = Annotated[list[tuple[T, Count]], AfterValidator(_ascending)]
 Cadence = Natural | Stages[Natural]
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +13,15 @@ from pydantic import ValidationError
 from ostro.config.architecture import EXPERT_SHAPES, RESOLVED_KEYS, ROUTING
 from ostro.config.choices import BUILT_IN, WITHOUT_PLUGINS, is_plugin
 from ostro.config.data import path_as_section
-from ostro.config.fields import Section
+from ostro.config.fields import IdleKey, Section
 from ostro.config.mistakes import describe_mistakes
 from ostro.config.plugin_uses import MODEL_KINDS
 from ostro.config.recipe import Recipe
 from ostro.config.sizes import settings_for, under_mup
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
-from ostro.files import local_path, read_json
-from ostro.urls import is_url
+from ostro.files import digest, local_path, read_json
+from ostro.urls import hide, is_url, redacted
 
 log = logging.getLogger("ostro")
 SHIPPED = Path(__file__).parent / "recipes"
@@ -61,6 +62,15 @@ _DECIDE_KERNELS = (
     "model", "data.train", "data.seq_len", "data.mask_documents", "data.pack", "train.precision", "runtime.device",
     "runtime.compile", "runtime.arithmetic", "runtime.kernels",
 )  # fmt: skip
+# A pin holds until a later layer names another input.
+_PINNED_BY = {
+    "weights": ("model.from", "fork"),
+    "url": ("model.from", "fork.from"),
+    "tokenizer": ("tokenizer", "model.from", "fork", "data"),
+    "data": ("data.train", "data.validation", "fork"),
+}
+# A fork takes these from its parent only where they fit.
+SETTLED_ANEW = ("train.micro_batch_size", "optim.warmup_from", "optim.warmup_steps", "optim.decay_steps")
 _FIRST_OVERRIDES = ("fork.from", "size", "model.from", "model.implementation")  # which undo others
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
@@ -105,28 +115,42 @@ def load_with_own_values(
     own = _flatten(layers).values
     run_dir = own.get("run_dir") or f"runs/{name}"
     folder = local_path(str(run_dir), "run_dir")
-    for key in ("fork", "model"):
-        if fetch and is_url(url := _section(_Layer(own, {}), key).get("from")):
-            copy = str(fetch(key, own[key], folder))
-            for layer in layers:
-                if _section(layer, key).get("from") == url:
-                    layer.values[key] = layer.values[key] | {"from": copy}
+    if fetch:
+        _download_start(layers, folder, fetch)
     _note_overruled_preset(layers)
     _note_withdrawn_choices(layers)
     _drop_others_mirrors(layers, folder)
     if isinstance(parent := _section(_flatten(layers), "fork").get("from"), str):
         inherited = _inherited(folder, Path(parent).expanduser())
         _drop_others_mirrors(inherited, folder)
-        layers = [*inherited, *_without_withdrawn_model(layers)]
+        layers = _of_a_fork(inherited, _without_withdrawn_model(layers))
     if base_width := _section(_flatten(layers), "model").get("base_width"):
         layers = [_Layer(under_mup(each.values, base_width), {}) if each.is_size else each for each in layers]
     merged = _flatten(layers)
-    merged.values["run_dir"] = run_dir
+    merged.values |= {"run_dir": run_dir, "pins": merged.values.get("pins") or {}}
     try:
         context = None if merged.values.get("plugins") else WITHOUT_PLUGINS
         return Recipe.model_validate(merged.values, context=context), own
     except ValidationError as error:
-        raise InputError(describe_mistakes(error, merged.values, merged.origins)) from None
+        words, first = redacted(describe_mistakes(error, merged.values, merged.origins)), error.errors()[0]
+        if isinstance(idle := first.get("ctx", {}).get("error"), IdleKey):
+            raise IdleKey(words, ".".join([*map(str, first["loc"]), idle.key]), idle.default) from None
+        raise InputError(words) from None
+
+
+def _download_start(layers: list[_Layer], folder: Path, fetch: Fetch) -> None:
+    """Put a local copy in place of the URL that a run's first weights come from, and pin the URL."""
+    own = _flatten(layers)
+    key = "fork" if _section(own, "fork").get("from") else "model"
+    url = place = _section(own, key).get("from")
+    if not is_url(place) and (url := _section(own, "pins").get("url")):  # a resolved recipe has the copy's path
+        url += "".join(re.findall(r"/checkpoints/step-\d+$", str(place)))
+    if isinstance(url, str) and is_url(url):
+        copy = str(fetch(key, _section(own, key) | {"from": hide(url)}, folder))
+        for layer in layers:
+            if _section(layer, key).get("from") == place:
+                layer.values[key] = layer.values[key] | {"from": copy}
+        layers.append(_Layer({"pins": {"url": re.sub(r"/checkpoints/step-\d+/?$", "", hide(url))}}, {}))
 
 
 def _is_run(folder: Path) -> bool:
@@ -139,13 +163,15 @@ def _run_of(recipe: Path) -> Path | None:
 
 
 def _find(name: str, folder: Path, asker: Path | None = None) -> Path:
+    if is_url(name):
+        raise InputError(f"A recipe is a local file, and not a URL like {hide(name)}. Download it first.")
     path = folder / Path(name).expanduser()
     for candidate in (path, *(path / file for file in _RUN_RECIPES), SHIPPED / f"{name}.yaml", SHIPPED / name):
         if candidate.is_file():
             return candidate
     shipped = shipped_recipes()
     if "=" in name and not asker:
-        raise InputError(f"The recipe comes before the overrides, as in: quickstart {name}")
+        raise InputError(f"The recipe comes before the overrides, as in: quickstart {redacted(name)}")
     raise InputError(
         f"{f'{asker} extends {name}, but there' if asker else 'There'} is no recipe at {path}. "
         f"Give a YAML file, or a shipped recipe such as {nearest(name, shipped)} ({', '.join(shipped)})."
@@ -163,7 +189,7 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
             raise InputError(f"{path.with_name('recipe.yaml')} is missing, and this run has no other copy. Restore it.")
         return [_Layer(_with_plugins_found(record["recipe"], path), {"": str(path)}, run=_run_of(path))]
     try:
-        values, lines = read_yaml(path)
+        values, lines = read_yaml(path, path.with_name("run.json") if _run_of(path) else None)
     except InputError as error:
         if path.suffix.lower() in (".yaml", ".yml"):
             raise
@@ -217,9 +243,25 @@ def _inherited(own: Path, parent: Path) -> list[_Layer]:
         if files and _is_run(folder):
             layers = _read(files[0], [], [])
             layers[-1].values.pop("fork", None)
+            layers[-1].values.pop("pins", None)
             layers[-1].values = _without_kernels(layers[-1])  # `setup.kernels` keeps those that still suit
             return layers
     return []
+
+
+def _of_a_fork(inherited: list[_Layer], layers: list[_Layer]) -> list[_Layer]:
+    """Put a fork's layers after its parent's, without what is `SETTLED_ANEW`. Their exclusions add up."""
+    is_forking = [bool(_section(layer, "fork").get("from")) for layer in layers]
+    for layer in (*inherited, *layers[: len(layers) - 1 - is_forking[::-1].index(True)]):
+        if layer.run and _section(layer, "fork").get("from") != _section(_flatten(layers), "fork")["from"]:
+            for section, name in (key.split(".") for key in SETTLED_ANEW):
+                _section(layer, section).pop(name, None)
+    theirs, ours = (_section(_flatten(each), "data").get("exclude") for each in (inherited, layers))
+    if not (isinstance(theirs, list) and isinstance(ours, list) and ours):
+        return [*inherited, *layers]
+    known = set(map(digest, theirs))
+    both = [*theirs, *(each for each in ours if digest(each) not in known)]
+    return [*inherited, *layers, _Layer({"data": {"exclude": both}}, {})]
 
 
 def _drop_others_mirrors(layers: list[_Layer], run_dir: Path) -> None:
@@ -267,7 +309,7 @@ def _with_plain_paths(value: Any) -> Any:
 def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals or not key:
-        raise InputError(f"An override is KEY=VALUE, such as optim.lr=1e-3, but this one is {text!r}.")
+        raise InputError(f"An override is KEY=VALUE, such as optim.lr=1e-3, but this one is {redacted(text)!r}.")
     if value.startswith(("[", "{", '"', "'")) or value in ("null", "~"):
         return key, parse_yaml(value, f"The override of {key}")[0]
     return key, value  # text stays text; the schema reads it as a number or a flag where one belongs
@@ -284,7 +326,9 @@ def _flatten(layers: list[_Layer]) -> _Layer:
         if has_resolved_plan and any(_sets(layer, key) for key in _DECIDE_KERNELS):
             merged.values, has_resolved_plan = _without_kernels(merged), False
         has_resolved_plan |= _section(layer, "model").keys() >= RESOLVED_KEYS and _sets(layer, "runtime.kernels")
-        merged.values = _merge(merged.values, layer.values, "")
+        pins = _section(merged, "pins").items()
+        kept = {pin: value for pin, value in pins if not any(_sets(layer, key) for key in _PINNED_BY.get(pin, ()))}
+        merged.values = _merge(merged.values | {"pins": kept}, layer.values, "")
         merged.origins |= layer.origins
     return merged
 

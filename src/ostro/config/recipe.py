@@ -26,7 +26,19 @@ from ostro.config.choices import (
     is_plugin,
 )
 from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection, path_as_section
-from ostro.config.fields import Amount, BelowOne, Cadence, Count, Natural, Positive, Section, Share, Stages
+from ostro.config.fields import (
+    Amount,
+    BelowOne,
+    Cadence,
+    Count,
+    Natural,
+    Options,
+    Place,
+    Positive,
+    Section,
+    Share,
+    Stages,
+)
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError, nearest
 
@@ -50,7 +62,7 @@ class Plugin(Section):
 
 
 class ForkSection(Section):
-    parent: str = Field(alias="from")
+    parent: Place = Field(alias="from")
     """The run to start from. Its recipe fills in whatever this one leaves out."""
     step: Natural | None = None
     """The checkpoint to start from. Default: the last."""
@@ -59,7 +71,7 @@ class ForkSection(Section):
 class ModelSection(Architecture):
     preset: str | None = None
     """A released architecture to start from; the other keys override it."""
-    start_from: str | None = Field(None, alias="from")
+    start_from: Place | None = Field(None, alias="from")
     """Continued pretraining or fine-tuning: the weights of a run, a checkpoint, a Hugging Face folder or a hub id."""
 
     @field_validator("preset")
@@ -158,7 +170,7 @@ Points = Annotated[list[tuple[Natural, Amount]], AfterValidator(_rising)]
 class OptimSection(Section):
     name: OptimizerName = "adamw"
     """`adamw`, a plug-in's, or `muon`, which orthogonalises the blocks' matrices and leaves the rest to AdamW."""
-    options: dict[str, Any] = {}
+    options: Options = {}
     """Arguments of a plug-in's optimizer, beside `lr` and `weight_decay`."""
     groups: list[ParameterGroup] = []
     """Parameter groups with settings of their own. Where several match, the later wins."""
@@ -220,7 +232,7 @@ class CheckpointSection(Section):
     """Steps between checkpoints that are never deleted, or `[[every, until_step], ...]`."""
     permanent_weights_only: bool = False
     """Drop the optimizer's state from a permanent checkpoint once it is no longer recent."""
-    mirror: str | None = None
+    mirror: Place | None = None
     """An fsspec URL, such as `s3://bucket/run`, to keep a copy of the run in. A lost run folder is restored from it."""
 
     @model_validator(mode="after")
@@ -234,7 +246,7 @@ class EvalTask(Section):
     """`perplexity`, `wikitext`, `wikitext-103`, `lambada`, a plug-in's, or `lm-eval:` and a name or a YAML file."""
     name: str | None = None
     """What the results are filed under. Default: the task."""
-    data: str | None = None
+    data: Place | None = None
     """The task's text. Default for wikitext and lambada: the public data set."""
     field: str | None = None
     """The field or column of `data` that holds the text. Default: the obvious one."""
@@ -246,7 +258,7 @@ class EvalTask(Section):
     """The most tokens that the model sees at once. Default: `data.seq_len`, or an imported model's context."""
     stride: Count | None = None
     """perplexity: new tokens scored in each window. Default: the whole window."""
-    options: dict[str, Any] = {}
+    options: Options = {}
     """Arguments of a plug-in's task."""
 
     @model_validator(mode="after")
@@ -459,6 +471,19 @@ class RuntimeSection(Section):
     """Hang timeout: end a launch with no progress for this long. `auto` is 10, or 20 steps if longer. 0 is never."""
 
 
+class PinsSection(Section):
+    """What a run began from. A repeat is refused if one has changed, unless an override replaces it."""
+
+    weights: str | None = None
+    """The hash of the weights of `model.from` or `fork.from`."""
+    url: Place | None = None
+    """The URL that they were downloaded from."""
+    tokenizer: str | None = None
+    """The hash of the tokenizer and its chat templates."""
+    data: str | None = None
+    """The hash of the training files."""
+
+
 class Recipe(Section):
     run_dir: str | None = None
     """The run's folder, shared by all machines. Default: runs/ and the recipe's name."""
@@ -494,6 +519,8 @@ class Recipe(Section):
     """Distributed training: data parallelism, sharding and model parallelism."""
     runtime: RuntimeSection = RuntimeSection()
     """Where and how it runs."""
+    pins: PinsSection = PinsSection()
+    """The contents of the run's inputs, which Ostro writes into the resolved recipe."""
 
     @property
     def data_seed(self) -> int:
@@ -501,12 +528,12 @@ class Recipe(Section):
 
     def with_values(self, values: dict[str, Any]) -> "Recipe":
         """A validated copy with some dotted keys replaced."""
-        tree = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        tree: Any = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
         for key, value in values.items():
             *sections, last = key.split(".")
             node = tree
             for section in sections:
-                node = node.setdefault(section, {})
+                node = node[int(section)] if isinstance(node, list) else node.setdefault(section, {})
             node[last] = value
         try:
             return Recipe.model_validate(tree)

@@ -14,23 +14,26 @@ from ostro.errors import InputError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
-MAX_VALUES = 50_000
+MIN_VALUE_BYTES = 16  # that a value counts for, once aliases are expanded
+EXPANSION = 4  # of the limit on a file, by its aliases
 
 Lines = dict[str, int]
 
 
-def read_yaml(path: Path) -> tuple[Any, Lines]:
+def read_yaml(path: Path, original: Path | None = None) -> tuple[Any, Lines]:
+    """A run's recipe may be larger than others, by twice the size of the `original` that it is a copy of."""
+    limit = MAX_BYTES + (2 * original.stat().st_size if original and original.is_file() else 0)
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over the {MAX_BYTES // 1024} KiB that a recipe may have. Is it data?")
-    return parse_yaml(content, str(path))
+    if len(content) > limit:
+        raise InputError(f"{path} is over the {limit // 1024} KiB that a recipe may have. Is it data?")
+    return parse_yaml(content, str(path), limit)
 
 
-def parse_yaml(content: bytes | str, origin: str) -> tuple[Any, Lines]:
+def parse_yaml(content: bytes | str, origin: str, limit: int = MAX_BYTES) -> tuple[Any, Lines]:
     """The value of a document, and the line of each dotted key in it."""
     try:
         depth = 0
@@ -47,8 +50,7 @@ def parse_yaml(content: bytes | str, origin: str) -> tuple[Any, Lines]:
             document = YAML(pure=True).load(content)
     except (YAMLError, ValueError, TypeError) as error:
         raise InputError(_explain(error, origin)) from None
-    lines: Lines = {}
-    return _plain(document, (), lines, origin), lines
+    return _plain(document, origin, EXPANSION * limit)
 
 
 def _explain(error: Exception, origin: str) -> str:
@@ -63,23 +65,31 @@ def _explain(error: Exception, origin: str) -> str:
     return f"{where}: {problem}. Check the indentation, and quote text that has any of *:#{{}}[] in it."
 
 
-def _plain(node: Any, path: tuple[str, ...], lines: Lines, origin: str, line: int = 1) -> Any:
-    lines[".".join(path)] = line
-    if len(path) > MAX_DEPTH or len(lines) > MAX_VALUES:  # aliases can multiply a small file
-        raise InputError(f"{origin} expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
-    if isinstance(node, dict | list):
-        places = getattr(getattr(node, "lc", None), "data", None) or {}
-        values = {
-            str(key): _plain(item, (*path, str(key)), lines, origin, places.get(key, [line - 1])[0] + 1)
-            for key, item in (node.items() if isinstance(node, dict) else enumerate(node))
-        }
-        return values if isinstance(node, dict) else list(values.values())
-    if isinstance(node, bool | ScalarBoolean):
-        return bool(node)
-    for kind in (int, float):
-        if isinstance(node, kind):
-            return kind(node)
-    return None if node is None else str(node)
+def _plain(document: Any, origin: str, limit: int) -> tuple[Any, Lines]:
+    lines: Lines = {}
+    size = 0
+
+    def convert(node: Any, path: tuple[str, ...], line: int) -> Any:
+        nonlocal size
+        lines[key := ".".join(path)] = line
+        size += max(MIN_VALUE_BYTES, len(key) // EXPANSION + (len(node) if isinstance(node, str) else 0))
+        if len(path) > MAX_DEPTH or size > limit:  # aliases can multiply a small file
+            raise InputError(f"{origin} expands to over {limit // 1024:,} KiB or {MAX_DEPTH} levels.")
+        if isinstance(node, dict | list):
+            places = getattr(getattr(node, "lc", None), "data", None) or {}
+            values = {
+                str(name): convert(item, (*path, str(name)), places.get(name, [line - 1])[0] + 1)
+                for name, item in (node.items() if isinstance(node, dict) else enumerate(node))
+            }
+            return values if isinstance(node, dict) else list(values.values())
+        if isinstance(node, bool | ScalarBoolean):
+            return bool(node)
+        for kind in (int, float):
+            if isinstance(node, kind):
+                return kind(node)
+        return None if node is None else str(node)
+
+    return convert(document, (), 1), lines
 
 
 def dump_yaml(value: Any) -> str:

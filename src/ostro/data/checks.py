@@ -7,9 +7,10 @@ from collections import Counter
 from ostro.data.chat.markers import CLOSE, OPEN, SENTINEL
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.corpus import Corpus, Tokenized
+from ostro.data.locate import File, stem_of
 from ostro.data.packing import Packing
 from ostro.data.reporter import Reporter
-from ostro.data.tokens import TokenStream
+from ostro.data.tokens import FileSpan, TokenStream
 from ostro.errors import InputError
 
 log = logging.getLogger("ostro")
@@ -24,11 +25,28 @@ def check_corpus(corpus: Corpus, reporter: Reporter) -> None:
             log.warning("%s, in %s. Another tokenizer.chat_template may suit it better.", remark, source.name)
         if source.chat and source.empty:
             reporter.note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
+        _refuse_twins(source)
         _warn_of_unused_options(source)
         _warn_of_spelled_tokens(source, corpus)
     if chat := next((source.chat for source in corpus.train if source.chat), None):
         _check_template(chat.template)
     _check_packing(corpus, reporter)
+
+
+def _refuse_twins(source: Tokenized) -> None:
+    """One text under one name in two formats, as a download and its conversion leave it, would be read twice."""
+    alike: dict[object, list[File]] = {}
+    for file in source.files:
+        alike.setdefault(stem_of(file), []).append(file)
+    parts: dict[str, list[FileSpan]] = {}
+    for part in source.stream.parts:
+        parts.setdefault(part.origin, []).append(part)
+    for files in alike.values():
+        streams = {file.name: TokenStream(parts[file.name]) for file in files if files[1:] and file.name in parts}
+        first: dict[bytes, str] = {}
+        for name, stream in streams.items():
+            if (twin := first.setdefault(stream.read(0, min(stream.size, _SAMPLE_TOKENS)).tobytes(), name)) != name:
+                raise InputError(f"{twin} and {name} hold one text in two formats. Choose one, with a pattern.")
 
 
 def _warn_of_unused_options(source: Tokenized) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -55,6 +55,7 @@ class Reading:
     seed: int
     seq_len: int
     layouts: list[list[Extent]]
+    draws: list[int] = field(default_factory=list)  # of a fork: how many it will take from each source
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,10 @@ def continue_order(
             continue
         label = derive_seed("fork", step, index)
         epochs, fresh = pool.claim(layout, fork.seq_len)
+        recut = [place for place, epoch in enumerate(epochs) if epoch.seq_len != fork.seq_len]
+        seen_before = [(epochs[place].seen, extent) for place in recut for extent in epochs[place].extents]
+        for place in recut:
+            epochs[place] = _recut(epochs[place], fork, derive_seed(label, place))
         if fork.seed != parent.seed:
             epochs = [_reshuffled(epoch, derive_seed(fork.seed, label, place)) for place, epoch in enumerate(epochs)]
         shares = []
@@ -93,9 +98,11 @@ def continue_order(
             if shares[-1]:
                 seen[extent.file] = shares[-1]
         tokens = sum(extent.length for extent in layout)
-        repeated.append(sum(share * extent.length for share, extent in zip(shares, fresh)) / tokens)
         sources.append(_source_order(fork, label, epochs, fresh, tokens))
         firsts.append(sources[-1].first)
+        is_short = bool(seen_before) and fork.draws[index] > sources[-1].until - firsts[-1]
+        repeats = [*zip(shares, fresh), *(seen_before if is_short else ())]
+        repeated.append(sum(share * extent.length for share, extent in repeats) / tokens)
     read_anew = {file for file, share in seen.items() if share != order.seen.get(file)}
     return Continuation(Order(sources=sources, dormant=list(pool.rest(read_anew)), seen=seen), firsts, repeated)
 
@@ -140,6 +147,11 @@ def _epoch_over(extents: list[Extent], run: Reading, label: int, number: int, re
         extents=placed,
         stretches=_stretches(extents),
     )
+
+
+def _recut(epoch: OpenEpoch, fork: Reading, label: int) -> OpenEpoch:
+    """Cut an epoch's text to another length, and keep the windows of which it has read nothing."""
+    return _epoch_over(epoch.extents, fork, label, 0, read=0).changed(avoided=epoch, stretches=epoch.stretches)
 
 
 def _reshuffled(epoch: OpenEpoch, key: int) -> OpenEpoch:
@@ -192,7 +204,7 @@ class _Pool:
         while waiting:
             wanted = waiting.pop()
             free = self.free[wanted.file]
-            usable = (entry for entry in free if self.epochs[entry[0]].seq_len == seq_len and entry[1].overlap(wanted))
+            usable = (entry for entry in free if self._goes_on(entry[0], seq_len) and entry[1].overlap(wanted))
             if (entry := next(usable, None)) is None:
                 fresh.append(wanted)
                 continue
@@ -207,6 +219,10 @@ class _Pool:
             theirs, ours = zip(*sorted(pairs[index], key=lambda pair: pair[0].place))
             epochs.append(self.epochs[index].changed(extents=theirs, stretches=_stretches(list(ours))))
         return epochs, fresh
+
+    def _goes_on(self, index: int, seq_len: int) -> bool:
+        """After a whole epoch, no window of another length is unseen."""
+        return self.epochs[index].seq_len == seq_len or not self.epochs[index].number
 
     def rest(self, but: set[str]) -> Iterator[OpenEpoch]:
         """What nobody has claimed, but for some files."""

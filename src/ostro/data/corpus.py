@@ -1,6 +1,7 @@
 """From a recipe's data section to streams of tokens, tokenizing whatever the cache lacks."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -27,6 +28,7 @@ from ostro.data.tokenizer_cache import trained_tokenizer
 from ostro.data.tokens import TokenStream
 from ostro.errors import InputError
 from ostro.files import digest
+from ostro.urls import bare
 
 __all__ = ["HELD_OUT", "Corpus", "Tokenized", "open_corpus", "open_files", "trained_tokenizer", "training_sources"]
 
@@ -72,6 +74,7 @@ class Corpus:
     validation_sources: list[Tokenized] = field(default_factory=list)  # none where documents are held out
     data: DataSection = field(default_factory=DataSection)  # with each source's kind and the date settled
     exclusions: Exclusions = field(default_factory=Exclusions)
+    copies: list[str] = field(default_factory=list)  # the hashes of files that are left out as validation text
 
     def identity(self) -> list[dict[str, Any]]:
         """What the training data is, with no regard to where it lies."""
@@ -112,7 +115,8 @@ def _open_all(
     reporter: Reporter,
 ) -> list[Tokenized]:
     names = [source.name or _name_of(source) for source in sources]
-    names = [f"{name}-{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+    counts = Counter(names)
+    names = [f"{name}-{place}" if counts[name] > 1 else name for place, name in enumerate(names, 1)]
     encoders = [_encoder(source, data, tokenizer) for source in sources]
     return [_open(*each, tokenizer, share, reporter) for each in zip(names, sources, files, encoders)]
 
@@ -125,7 +129,7 @@ def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEnc
 
 
 def _name_of(source: Source) -> str:
-    parts = PurePosixPath(source.location.removeprefix("builtin:")).parts
+    parts = PurePosixPath(bare(source.location).removeprefix("builtin:")).parts
     plain = [part for part in parts if not any(sign in part for sign in GLOB_SIGNS)]
     return (plain[-1].partition(".")[0] if plain else "") or "data"
 

@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from ostro.data.corpus import Tokenized
@@ -75,6 +76,7 @@ class OpenEpoch(BaseModel):
     extents: list[Extent]  # the text that is still its own, in the order of that stream
     stretches: list[tuple[int, int]] = []  # the start and length of that text in the fork's stream
     blocks: list[int] = []  # with gaps: the windows that hold any text, before each block of unread ones and in all
+    avoided: "OpenEpoch | None" = None  # of another length, over that stream. A window with text it has read is empty.
 
     @property
     def seen(self) -> float:
@@ -88,12 +90,15 @@ class OpenEpoch(BaseModel):
 
     def changed(self, **values: object) -> "OpenEpoch":
         """Unlike `model_copy`, this leaves what is cached behind."""
-        kept = {name: getattr(self, name) for name in ("number", "tokens", "seq_len", "offset", "shuffles", "extents")}
+        kept = {
+            name: getattr(self, name)
+            for name in ("number", "tokens", "seq_len", "offset", "shuffles", "extents", "avoided")
+        }
         return OpenEpoch.model_validate(kept | values)
 
     def indexed(self) -> "OpenEpoch":
         """Ready to be read. With gaps, that takes one pass over the unread windows, to count the empty ones."""
-        if sum(extent.length for extent in self.extents) == self.tokens:
+        if sum(extent.length for extent in self.extents) == self.tokens and not self.avoided:
             return self
         blocks = [0]
         count = math.ceil(self._unread / self._block_size)
@@ -136,11 +141,7 @@ class OpenEpoch(BaseModel):
 
     def draws_of(self, numbers: Ints) -> Ints:
         """At which each such window is read. Negative for those that have been read already."""
-        size = windows_in(self.tokens, self.seq_len)
-        places = numbers % size
-        for key, read in self.shuffles:
-            places[places >= 0] = unpermute_all(places[places >= 0], size, key) - read
-            size -= read
+        places = self._among_unread(numbers)
         if not self.blocks:
             return places
         blocks = places // self._block_size
@@ -148,6 +149,26 @@ class OpenEpoch(BaseModel):
             rows = blocks == block
             places[rows] = self.blocks[block] + np.searchsorted(self._recently_filled(block), places[rows])
         return places
+
+    def _among_unread(self, numbers: Ints) -> Ints:
+        """Return each window's place among those that are unread, or a negative number."""
+        size = windows_in(self.tokens, self.seq_len)
+        places = np.where(self._are_avoided(numbers % size), -1, numbers % size)
+        for key, read in self.shuffles:
+            places[places >= 0] = unpermute_all(places[places >= 0], size, key) - read
+            size -= read
+        return places
+
+    def _are_avoided(self, numbers: Ints) -> NDArray[np.bool_]:
+        found = np.zeros(len(numbers), np.bool_)
+        if self.avoided:
+            firsts = self.offset + numbers * self.seq_len + 1
+            lasts = firsts + np.minimum(self.seq_len, self.tokens - numbers * self.seq_len) - 1
+            theirs, their_lasts = self.avoided.windows_with(firsts), self.avoided.windows_with(lasts)
+            while len(rows := np.flatnonzero(~found & (theirs <= their_lasts))):
+                found[rows] = self.avoided._among_unread(theirs[rows]) < 0
+                theirs += 1
+        return found
 
     @property
     def _unread(self) -> int:
@@ -181,7 +202,7 @@ class OpenEpoch(BaseModel):
             size += read
             places = permute_all(places + read, size, key)
         starts, stops = self.targets_of(places)
-        return (starts - 1) % self._edges[2][-1], stops - starts
+        return (starts - 1) % self._edges[2][-1], np.where(self._are_avoided(places), 0, stops - starts)
 
     def _kept_before(self, places: Ints) -> Ints:
         """From places in the first stream to places in the closed one. Both may go round more than once."""

@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ostro.config.data import Excluded
+from ostro.data.leaks import merged
 from ostro.data.listing import some_of
 from ostro.data.order import Ints, Window
 from ostro.data.reporter import Reporter
 from ostro.data.tokens import FileSpan, TokenStream
 from ostro.errors import InputError
+from ostro.urls import bare
 
 if TYPE_CHECKING:
     from ostro.data.corpus import Tokenized
@@ -30,6 +32,7 @@ class Exclusions:
     files: FilePlaces = field(default_factory=dict)
     # By the user's file and the token file: the start and the stop of each document, in rising order.
     edges: dict[tuple[str, Path], Ints] = field(default_factory=dict)
+    leaks: list[Ints] = field(default_factory=list)  # of each source: where its stream has validation text
 
     def in_part(self, part: FileSpan, span: range) -> NDArray[np.bool_]:
         """Whether each of these tokens is excluded."""
@@ -44,15 +47,15 @@ class Exclusions:
 
 
 def find_exclusions(
-    listed: list[Excluded], sources: list["Tokenized"], reporter: Reporter, on_record: FilePlaces | None = None
+    listed: list[Excluded], sources: list["Tokenized"], reporter: Reporter, known: FilePlaces, leaks: list[Ints]
 ) -> Exclusions:
-    if not listed:
-        return Exclusions()
-    files = _files_of(listed, sources) if on_record is None else on_record
+    """Find the tokens of the listed documents, and of each source's `leaks`. Some files' places may be `known`."""
+    files = _files_of([each for each in listed if each.file not in known], sources) | known
+    files = {each.file: files[each.file] for each in listed}
     wanted: dict[str, list[Excluded]] = defaultdict(list)
     for each in listed:
-        for source, place in files[each.file]:
-            wanted[sources[source].files[place].name].append(each)
+        for number, place in files[each.file]:
+            wanted[sources[number].files[place].name].append(each)
     trained = _parts_by_file([source.stream for source in sources])
     held = _parts_by_file([source.held for source in sources])
     spans: dict[tuple[str, Path], list[Ints]] = defaultdict(list)
@@ -63,12 +66,17 @@ def find_exclusions(
             spans[name, part.tokens.path].append(edges)
         if records is not None:
             _check_rest(name, records, [numbers for _, numbers, _ in found], held[name], reporter)
-    edges_by_file = {key: np.unique(np.concatenate(each), axis=0).ravel() for key, each in spans.items()}
-    return Exclusions(files, edges_by_file)
+    for source, its_leaks in zip(sources, leaks):
+        for start, stop in its_leaks.tolist():
+            for part, span in source.stream.stretches(start, stop - start):
+                spans[part.origin, part.tokens.path].append(np.array([[span.start, span.stop]]))
+    return Exclusions(files, {key: merged(each).ravel() for key, each in spans.items()}, leaks)
 
 
 def _files_of(listed: list[Excluded], sources: list["Tokenized"]) -> FilePlaces:
     """By the end of their paths, and never from the current folder, so that a recipe means the same anywhere."""
+    if not listed:
+        return {}
     by_ending: dict[tuple[str, ...], dict[tuple[int, int], str]] = defaultdict(dict)
     for number, source in enumerate(sources):
         for place, file in enumerate(source.files):
@@ -79,7 +87,7 @@ def _files_of(listed: list[Excluded], sources: list["Tokenized"]) -> FilePlaces:
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    return tuple(part for part in PurePosixPath(os.path.normpath(Path(path).expanduser())).parts if part != "..")
+    return tuple(part for part in PurePosixPath(os.path.normpath(Path(bare(path)).expanduser())).parts if part != "..")
 
 
 def _one_file(name: str, found: dict[tuple[int, int], str], sources: list["Tokenized"]) -> list[list[int]]:

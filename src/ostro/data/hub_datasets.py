@@ -12,6 +12,7 @@ from ostro.data.sealed import read_sealed, write_sealed
 from ostro.errors import InputError, require
 from ostro.files import digest
 from ostro.progress import if_slow
+from ostro.urls import redacted
 
 log = logging.getLogger("ostro")
 TIMEOUT = 30  # seconds
@@ -47,8 +48,13 @@ def dataset_files(source: Source, reporter: Reporter) -> dict[str, Path]:
     commit = commit_of(source) if is_on_hub(source) else None
     memo = _memo("files", source.dataset, source.config, split, commit)
     files = [Path(name) for name in (read_sealed(memo) or {"files": []})["files"]]
-    if not (files and all(file.is_file() for file in files)):
+    if not (files and all(file.is_file() and _commits_in(file) <= {commit} for file in files)):
         files = _load(source, split, commit or source.revision)
+        if commit and (others := {name for file in files for name in _commits_in(file)} - {commit}):
+            raise InputError(
+                f"The hub cannot be reached, and the cached copy of {source.dataset} is of the commit {min(others)}, "
+                f"not {commit}. Try again, or set the source's `revision` to that one."
+            )
         if commit:
             with suppress(OSError):
                 write_sealed(memo, {"files": list(map(str, files))})
@@ -56,6 +62,11 @@ def dataset_files(source: Source, reporter: Reporter) -> dict[str, Path]:
     # data.exclude and `trace` go by these names, so two configurations must not share them.
     folder = "/".join(filter(None, [source.dataset, source.config, split]))
     return {f"{folder}/{number:05}": path for number, path in enumerate(files)}
+
+
+def _commits_in(file: Path) -> set[str]:
+    """`datasets` names a cache folder after its commit. Offline it returns the latest one, whatever was asked for."""
+    return set(re.findall("^[0-9a-f]{40}$", file.parent.name))
 
 
 def _load(source: Source, split: str, revision: str | None) -> list[Path]:
@@ -66,7 +77,7 @@ def _load(source: Source, split: str, revision: str | None) -> list[Path]:
                 source.dataset, source.config, split=split, revision=revision, keep_in_memory=False
             )
     except Exception as error:  # the library raises many kinds, and its messages list the valid choices
-        raise InputError(f"Cannot load the data set {source.dataset}: {error}") from None
+        raise InputError(redacted(f"Cannot load the data set {source.dataset}: {error}")) from None
     return [Path(entry["filename"]) for entry in table.cache_files]
 
 

@@ -108,16 +108,19 @@ def _each_once(names: list[str], reporter: Reporter) -> list[str]:
     return [name for name in names if name in kept]
 
 
+def stem_of(file: File) -> PurePosixPath:
+    """Return a file's name without its format and compression. A shard's number is neither."""
+    path = PurePosixPath(file.name)
+    path = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+    return path if path.suffix[1:].isdigit() else path.with_suffix("")
+
+
 def _tell_of_copies(files: list[File], reporter: Reporter) -> None:
     """They may be meant, to give some text more weight."""
     first: dict[str | PurePosixPath, File] = {}
     pairs = []
     for file in files:
-        path = PurePosixPath(file.name)
-        stem = (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).with_suffix("")
-        twins = [first.setdefault(file.digest, file)]
-        if not path.suffix[1:].isdigit():  # a shard's number is no extension
-            twins.append(first.setdefault(stem, file))
+        twins = [first.setdefault(file.digest, file), first.setdefault(stem_of(file), file)]
         pairs += [f"{twin.name} and {file.name}" for twin in twins if twin is not file and file.size][:1]
     if pairs:
         reporter.note(f"These have the same content, or one name in two formats, and both are read: {some_of(pairs)}.")

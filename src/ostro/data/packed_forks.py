@@ -61,7 +61,8 @@ def _packed_twins(past: ParentState, fork: Reading, packed: list[bool]) -> dict[
 
 
 def _only(reading: Reading, sources: list[int]) -> Reading:
-    return replace(reading, layouts=[reading.layouts[index] for index in sources])
+    draws = [reading.draws[index] for index in sources if reading.draws]
+    return replace(reading, layouts=[reading.layouts[index] for index in sources], draws=draws)
 
 
 def _seen(past: ParentState, sources: list[int]) -> dict[str, float]:

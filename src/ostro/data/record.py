@@ -1,31 +1,41 @@
 """What a run keeps on record of its data, and how it finds the same data again."""
 
 import logging
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ostro.config.data import DataSection, Source
 from ostro.data.cache_v1 import is_read_as_in_v1
 from ostro.data.chat.kinds import with_kinds
 from ostro.data.checks import check_corpus
 from ostro.data.corpus import Corpus, Tokenized, open_files
-from ostro.data.exclusions import find_exclusions
+from ostro.data.exclusions import FilePlaces, find_exclusions
 from ostro.data.hashes import content_hash
 from ostro.data.hub_datasets import commit_of, is_on_hub
+from ostro.data.leaks import find_leaks
 from ostro.data.listing import some_of
 from ostro.data.locate import File, file_stamp, with_index
+from ostro.data.order import Ints
 from ostro.data.reporter import Reporter, Silent
 from ostro.data.sources import SourceFiles, list_files
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.files import digest
+from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
 Record = dict[str, Any]  # the data's keys in a run's run.json
 RULES = 2  # by which files and fields are chosen; a run of Ostro 0.1 has none on record, and keeps rules 1
 _HASHING_THREADS = 8
+COPY_SHARE = 0.95  # of a file's tokens
+MAX_LATE_LEAK = 0.25  # of a set. Short documents may recur by chance.
 
 
 def begin_corpus(
@@ -35,10 +45,57 @@ def begin_corpus(
     reporter = reporter or Silent()
     files = _hashed_whole(list_files(data, reporter), parent or {}, reporter)
     if edited := _edited_between_samples(files, parent or {}):
-        log.warning("%s has been edited since the parent run read it.", some_of(edited))
-    corpus = open_files(with_kinds(data, files, tokenizer, reporter), files, tokenizer, reporter)
+        log.info("%s has been edited since the parent run read it.", some_of(edited))
+    data = with_kinds(data, files, tokenizer, reporter)
+    corpus = open_files(data, files, tokenizer, reporter)
+    leaks = _leaks_in(corpus, reporter)
+    if copies := [file for source, spans in zip(corpus.train, leaks) for file in _copies_among(source, spans)]:
+        reporter.note(f"{some_of([file.name for file in copies])} is validation data, and is left out of training.")
+        digests = [file.digest for file in copies]
+        corpus = replace(open_files(data, files.without(digests), tokenizer, Silent()), copies=digests)
+        leaks = _leaks_in(corpus, Silent())
+    for source, spans in zip(corpus.train, leaks):
+        if tokens := int(np.diff(spans).sum()):
+            reporter.note(f"{source.name} has {tokens:,} token(s) of validation text, which are never targets.")
     check_corpus(corpus, reporter)
-    return replace(corpus, exclusions=find_exclusions(data.exclude, corpus.train, reporter))
+    inherited = _inherited_places(corpus, parent or {})
+    return replace(corpus, exclusions=find_exclusions(data.exclude, corpus.train, reporter, inherited, leaks))
+
+
+def _leaks_in(corpus: Corpus, reporter: Reporter) -> list[Ints]:
+    sets = corpus.validation if corpus.validation_sources else {}  # held-out documents are chosen by their text
+    return find_leaks([source.stream for source in corpus.train], sets, reporter).spans
+
+
+def _copies_among(source: Tokenized, leaks: Ints) -> list[File]:
+    """List a source's files that hold nothing but validation text, give or take what stands between its pieces."""
+    sizes, leaked = Counter[str](), Counter[str]()
+    for part in source.stream.parts:
+        sizes[part.origin] += len(part.span)
+    for start, stop in leaks.tolist():
+        for part, span in source.stream.stretches(start, stop - start):
+            leaked[part.origin] += len(span)
+    copies = {name for name, size in sizes.items() if leaked[name] >= COPY_SHARE * size}
+    if copies == sizes.keys():
+        raise InputError(
+            f"All of {source.source.location} is validation data, so none of it can be trained on. Give "
+            "data.validation other text, or leave it out to hold some documents out."
+        )
+    return [file for file in source.files if file.name in copies]
+
+
+def _inherited_places(corpus: Corpus, parent: Record) -> FilePlaces:
+    """Find the files of the parent's exclusions by their content, or else by their names. One may be gone."""
+    places: dict[str, list[list[int]]] = {}
+    for number, source in enumerate(corpus.train):
+        for place, file in enumerate(source.files):
+            for key in (file.digest, file.name):
+                places.setdefault(key, []).append([number, place])
+    theirs = _recorded(parent, "train")
+    files = {
+        name: [theirs[source][place] for source, place in at] for name, at in parent.get("excluded_files", {}).items()
+    }
+    return {name: places.get(each[0].digest) or places.get(each[0].name, []) for name, each in files.items() if each}
 
 
 def record_of(corpus: Corpus) -> Record:
@@ -47,6 +104,8 @@ def record_of(corpus: Corpus) -> Record:
         "data": corpus.identity(),
         **({"packed": packed} if any(packed) else {}),
         **({"excluded_files": corpus.exclusions.files} if corpus.exclusions.files else {}),
+        **({"leaks": leaks} if any(leaks := [each.tolist() for each in corpus.exclusions.leaks]) else {}),
+        **({"copies_of_validation": corpus.copies} if corpus.copies else {}),
         "data_rules": 1 if corpus.train[0].files[0].as_in_v1 else RULES,
         "data_files": {
             "train": [_source_record(each) for each in corpus.train],
@@ -69,8 +128,6 @@ def pin_revisions(data: DataSection, earlier: DataSection | None) -> DataSection
             return source.model_copy(update={"revision": closest.revision})
         if (key := (source.dataset, source.revision)) not in commits:
             commits[key] = commit_of(source)
-            if commits[key] is None:
-                log.warning("The hub does not tell the commit of %s, so the recipe cannot pin it.", source.dataset)
         return source.model_copy(update={"revision": commits[key] or source.revision})
 
     return data.model_copy(update={key: list(map(pinned, getattr(data, key))) for key in ("train", "validation")})
@@ -92,8 +149,11 @@ def reopen_corpus(
     rules = record.get("data_rules", 1)
     if rules not in (1, RULES):
         raise InputError(f"{run} chose its data by rules that this Ostro does not know. Upgrade Ostro to open it.")
+    copies = record.get("copies_of_validation", [])
     files = None if relist else _files_on_record(data, record)
-    files = files or _hashed_whole(list_files(data, reporter, as_in_v1=rules == 1), record, reporter)
+    if files is None:
+        listed = list_files(data, reporter, rules == 1, partial(_own_downloads, record))
+        files = _hashed_whole(listed.without(copies), record, reporter)
     if relist:  # a validation set may be new
         data = with_kinds(data, files, tokenizer, reporter, uses=["validation"])
     corpus = open_files(data, files, tokenizer, reporter)
@@ -107,8 +167,33 @@ def reopen_corpus(
         )
     if relist and rules == 1 and (difference := _how_a_new_run_differs(data, corpus, files)):
         log.warning("%s goes on with its data as Ostro 0.1 read it. A new run %s", run, difference)
-    excluded = find_exclusions(data.exclude, corpus.train, Silent(), record.get("excluded_files"))
-    return replace(corpus, exclusions=excluded)
+    if relist:
+        _refuse_trained_text(corpus, record, run, reporter)
+    leaks = [np.array(each, np.int64).reshape(-1, 2) for each in record.get("leaks", [])]
+    excluded = find_exclusions(data.exclude, corpus.train, Silent(), record.get("excluded_files", {}), leaks)
+    return replace(corpus, exclusions=excluded, copies=copies)
+
+
+def _refuse_trained_text(corpus: Corpus, record: Record, run: str, reporter: Reporter) -> None:
+    """A validation set that comes later cannot be kept out of training any more."""
+    known = {file.digest for files in _recorded(record, "validation") for file in files}
+    new = {each.name: each.stream for each in corpus.validation_sources if {f.digest for f in each.files} - known}
+    if "data_files" in record:
+        for name, share in find_leaks([source.stream for source in corpus.train], new, reporter).shares.items():
+            if share > MAX_LATE_LEAK:
+                raise InputError(f"{share:.0%} of the validation set {name} is training text of {run}. Take another.")
+
+
+def _own_downloads(record: Record, source: Source, use: str) -> list[File] | None:
+    """Return the copies that a run began with, if they are as they were, whatever has become of the originals."""
+    origins = [each["origin"] for each in record.get("data_files", {}).get(use, [])]
+    if not is_url(source.path) or _origin(source) not in origins:
+        return None
+    files = _recorded(record, use)[origins.index(_origin(source))]
+    with suppress(OSError):
+        if all(file_stamp(file.path, file.format) == file.stamp for file in files):
+            return files
+    return None
 
 
 def _origin(source: Source) -> str:

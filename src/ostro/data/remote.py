@@ -18,6 +18,7 @@ from ostro.data.reporter import Reporter
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.errors import InputError
 from ostro.files import digest, sync
+from ostro.urls import bare, hide, redacted, reveal
 
 Choose = Callable[[Listing], list[str]]
 TIMEOUT = 60.0  # seconds of silence; a download may take any time in all
@@ -27,20 +28,24 @@ _HTTP = ("http://", "https://")
 
 
 def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | None = None) -> dict[str, Path]:
-    """Local copies of a file, a glob or a folder, by URL. `choose` picks among its files, and `choice` says how."""
+    """Return local copies of a file, a glob or a folder, by URL without its secrets.
+
+    `choose` picks among its files, and `choice` says how.
+    """
     downloads = cache_home() / "downloads"
     memo = downloads / f"{digest([url, choice])[:32]}.json"
+    whole = reveal(url)
     try:
-        system, path = _file_system(url)
+        system, path = _file_system(whole)
         wanted = _list(system, path, choose)
     except ImportError as error:
         raise InputError(f"{url} needs another package: {error}") from None
     except InputError:
         raise
     except Exception as error:  # each file system has errors of its own
-        problem = f"Cannot open {url}: {type(error).__name__}: {error}"
+        problem = redacted(f"Cannot open {url}: {type(error).__name__}: {error}")
         earlier = (read_sealed(memo) or {}).get("copies") or _copies_of_v1(url, choose)
-        if not earlier:
+        if not earlier or _is_an_answer(error):
             raise InputError(problem) from None
         if damaged := [copy for copy in earlier.values() if not _is_sound(downloads / copy, reporter)]:
             raise InputError(f"{problem}. Its earlier copy, {downloads / damaged[0]}, is damaged or gone.") from None
@@ -48,11 +53,11 @@ def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | N
         return {name: downloads / copy for name, copy in earlier.items()}
     copies = {}
     for remote, details in wanted.items():
-        name = system.unstrip_protocol(remote)
+        name = bare(system.unstrip_protocol(remote))
         # A `.bin` and its `.idx` must land side by side, so both go by the version of the `.bin`.
         owner = remote.removesuffix(".idx") + ".bin" if remote.endswith(".idx") else remote
         version = [str(wanted.get(owner, details).get(key)) for key in _VERSION_KEYS]
-        folder = digest([system.unstrip_protocol(owner), version])[:32]
+        folder = digest([hide(system.unstrip_protocol(owner)), version])[:32]
         copies[name] = f"{folder}/{PurePosixPath(unquote(urlsplit(name).path)).name or 'file'}"
         copy = downloads / copies[name]
         if not _is_sound(copy, reporter):
@@ -64,6 +69,17 @@ def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | N
         with suppress(OSError):  # a read-only cache
             write_sealed(memo, {"copies": copies})
     return {name: downloads / copy for name, copy in copies.items()}
+
+
+def _is_an_answer(error: BaseException) -> bool:
+    """Tell a server that has no such file, or will not give it, from one that cannot be reached."""
+    status = getattr(error, "status", None)
+    if isinstance(status, int):
+        return HTTPStatus.BAD_REQUEST <= status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in (408, 429)
+    cause = error.__cause__
+    if cause and (isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp")):
+        return _is_an_answer(cause)  # over HTTP, fsspec makes a FileNotFoundError of any failure
+    return isinstance(error, FileNotFoundError | PermissionError)
 
 
 def _file_system(url: str) -> tuple[Any, str]:
@@ -79,6 +95,7 @@ def _file_system(url: str) -> tuple[Any, str]:
 
 
 def _list(system: Any, path: str, choose: Choose) -> dict[str, dict[str, Any]]:
+    system.invalidate_cache()
     over_http = path.startswith(_HTTP)  # where `?` starts a query and pages look like folders
     listing = Listing([path], "file", path, system.cat_file)
     if any(sign in (urlsplit(path).path if over_http else path) for sign in GLOB_SIGNS):
@@ -86,7 +103,9 @@ def _list(system: Any, path: str, choose: Choose) -> dict[str, dict[str, Any]]:
         listing = replace(listing, names=matches, kind="glob", root=glob_root(path, matches))
     elif path.endswith("/") if over_http else system.isdir(path):
         listing = replace(listing, names=system.find(path), kind="folder")
-    names = choose(listing)
+    public = {bare(name): name for name in listing.names} if over_http else {}
+    shown = replace(listing, names=list(public), root=bare(listing.root), read=lambda name: listing.read(public[name]))
+    names = [public[name] for name in choose(shown)] if over_http else choose(listing)
     indexes = [name.removesuffix(".bin") + ".idx" for name in names if name.endswith(".bin")]
     details = {name: system.info(name) for name in [*names, *filter(system.exists, indexes)]}
     return {name: entry for name, entry in details.items() if entry["type"] == "file"}
@@ -133,10 +152,9 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any], report
             if partial.exists() and partial.stat().st_size > furthest:
                 waits = iter(RETRY_WAITS)
                 furthest = partial.stat().st_size
-            status = getattr(error, "status", None)
-            refused = isinstance(error, FileNotFoundError | PermissionError) or status in (401, 403, 404)
-            if refused or (wait := next(waits, None)) is None:
-                raise InputError(f"Downloading {remote} failed: {type(error).__name__}: {error}. Try again.") from None
+            if _is_an_answer(error) or (wait := next(waits, None)) is None:
+                problem = f"Downloading {hide(remote)} failed: {type(error).__name__}: {error}. Try again."
+                raise InputError(redacted(problem)) from None
             time.sleep(wait)
     sync(partial)
     partial.replace(copy)

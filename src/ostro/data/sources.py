@@ -1,12 +1,17 @@
 """The files of a recipe's sources, with the validation data kept out of training."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 
 from ostro.config.data import DataSection, Source
 from ostro.data.listing import some_of
 from ostro.data.locate import File, locate
 from ostro.data.reporter import Reporter
+from ostro.data.splits import Use
 from ostro.errors import InputError
+
+Known = Callable[[Source, str], list[File] | None]
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,9 @@ class SourceFiles:
 
     train: list[list[File]]
     validation: list[list[File]]
+
+    def without(self, digests: Container[str]) -> "SourceFiles":
+        return replace(self, train=[[file for file in files if file.digest not in digests] for files in self.train])
 
     def all(self) -> list[File]:
         return [file for files in (*self.train, *self.validation) for file in files]
@@ -26,13 +34,29 @@ def training_sources(data: DataSection) -> list[Source]:
     return data.train
 
 
-def list_files(data: DataSection, reporter: Reporter, as_in_v1: bool = False) -> SourceFiles:
-    validation = [locate(source, reporter, "validation", as_in_v1) for source in data.validation]
+def list_files(
+    data: DataSection, reporter: Reporter, as_in_v1: bool = False, known: Known = lambda *_: None
+) -> SourceFiles:
+    """A source whose files are `known` is not looked at."""
+
+    def located(source: Source, use: Use) -> list[File]:
+        return known(source, use) or locate(source, reporter, use, as_in_v1)
+
+    validation = [located(source, "validation") for source in data.validation]
     taken = {_sameness(file) for files in validation for file in files}
-    train = [locate(source, reporter, "train", as_in_v1) for source in training_sources(data)]
+    train = [located(source, "train") for source in training_sources(data)]
     train = [_without(files, taken, reporter) for files in train]
     _tell_of_overlap(train, reporter)
-    return SourceFiles(train, validation)
+    return SourceFiles(_told_apart(train), validation)
+
+
+def _told_apart(train: list[list[File]]) -> list[list[File]]:
+    """`trace` and data.exclude go by names, and two revisions of a data set, or two queries of a URL, have the same."""
+    contents = Counter(name for name, _ in {(file.name, file.digest) for files in train for file in files})
+    return [
+        [replace(file, name=f"{file.name}@{file.digest[:8]}") if contents[file.name] > 1 else file for file in files]
+        for files in train
+    ]
 
 
 def _tell_of_overlap(train: list[list[File]], reporter: Reporter) -> None:
@@ -54,7 +78,7 @@ def _sameness(file: File) -> str:
 def _without(files: list[File], taken: set[str], reporter: Reporter) -> list[File]:
     """A folder or a glob of training files often has the validation file too, or a copy of it."""
     own = [file for file in files if not taken or _sameness(file) not in taken]
-    if len(own) < len(files):
+    if own and len(own) < len(files):
         names = some_of([file.name for file in files if _sameness(file) in taken])
-        reporter.note(f"{names} is validation data, and is {'left out of training' if own else 'trained on too'}.")
+        reporter.note(f"{names} is validation data, and is left out of training.")
     return own or files

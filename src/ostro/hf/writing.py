@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder, with one file of weights in memory at a time."""
 
+import glob
 import json
 import logging
 import math
@@ -25,6 +26,7 @@ from ostro.hf.generation_config import as_list, generation_settings, settings_in
 from ostro.hf.reading import WEIGHT_FILES
 from ostro.hf.tensors import file_tensors
 from ostro.model.weights import WeightSource
+from ostro.urls import redacted
 
 log = logging.getLogger("ostro")
 FILE_BYTES = 4 * 10**9
@@ -76,12 +78,18 @@ def _check_target(out: Path, notices: Files) -> list[Path]:
         if out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
             raise InputError(f"{out} exists and is not an earlier export. Choose a new or an empty folder.")
         return []
-    ours = [name for name in carried_notices((out / CARD).read_text("utf-8", "replace")) if name in NOTICES]
+    ours = _own_files(out)
     for name, content in notices.items():
-        if name not in ours and (out / name).is_file() and (out / name).read_bytes() != content:
+        if out / name not in ours and (out / name).is_file() and (out / name).read_bytes() != content:
             raise InputError(f"{out / name} is not the export's, and the model's own would replace it. Move it away.")
     log.info("Replacing the earlier export in %s.", out)
-    return companions.matching(out, [*LOADED_FILES, "config.json", *ours])
+    return ours
+
+
+def _own_files(export: Path) -> list[Path]:
+    """List an export's files but for its card. A user's own are not among them."""
+    notices = [name for name in carried_notices((export / CARD).read_text("utf-8", "replace")) if name in NOTICES]
+    return companions.matching(export, [*LOADED_FILES, "config.json", *notices])
 
 
 def _move_in(staging: Path, out: Path, stale: list[Path]) -> None:
@@ -158,17 +166,30 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer | None, model: Architect
 
 
 def push(folder: Path, repository: str, revision: str | None = None) -> None:
-    """Upload an export. A repository that does not exist is made, as a private one.
+    """Upload an export, without any files of the user's. A repository that does not exist is made, as a private one.
 
-    The same commit removes what an earlier model would leave behind. A new branch begins with the main one's files.
+    The same commit removes what an earlier export would leave behind. A new branch begins with the main one's files.
     """
     from huggingface_hub import HfApi
 
     hub = HfApi()
+    names = [glob.escape(path.relative_to(folder).as_posix()) for path in (*_own_files(folder), folder / CARD)]
     try:
-        hub.create_repo(repository, private=True, exist_ok=True)
+        repository = hub.create_repo(repository, private=True, exist_ok=True).repo_id
         if revision:
             hub.create_branch(repository, branch=revision, exist_ok=True)
-        hub.upload_folder(repo_id=repository, folder_path=folder, revision=revision, delete_patterns=LOADED_FILES)
+        there = set(hub.list_repo_files(repository, revision=revision)) - {".gitattributes"}
+        card = hub.hf_hub_download(repository, CARD, revision=revision) if CARD in there else None
+        if there and not (card and companions.is_export(Path(card).parent)):
+            raise InputError(f"{repository} holds files that are no export of Ostro's, such as {min(there)}.")
+        hub.upload_folder(
+            repo_id=repository,
+            folder_path=folder,
+            revision=revision,
+            allow_patterns=names,
+            delete_patterns=LOADED_FILES,
+        )
+    except InputError as error:
+        raise InputError(f"{folder} is written, but not pushed: {error} Choose another repository.") from None
     except Exception as error:  # the hub's errors have no common base across its versions
-        raise RunError(f"{folder} is written, but pushing it to {repository} failed: {error}") from None
+        raise RunError(redacted(f"{folder} is written, but pushing it to {repository} failed: {error}")) from None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ostro.errors import InputError
 from ostro.model.auxiliary import Auxiliary, collecting
+from ostro.model.graph import leaves_of
 from ostro.ops.cross_entropy import Chunks, CrossEntropy, Head, Workspace, capped_logits
 
 
@@ -61,6 +62,11 @@ class _PluginLoss(CrossEntropy):
                 raise InputError(
                     "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the "
                     "logits. With torch's own losses, pass reduction='none'."
+                )
+            if any(each is not leaf for _, each in leaves_of(losses)):
+                raise InputError(
+                    "train.loss uses a tensor that needs a gradient and is not the logits, and would give it none. "
+                    "Detach it, or add that term in its module with extend.add_loss."
                 )
             losses = losses[:, None].where(scored, 0)
             (gradient,) = torch.autograd.grad(((losses + z_loss * normaliser.square()) * scale).sum(), leaf)

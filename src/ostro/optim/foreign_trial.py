@@ -44,9 +44,10 @@ def check_optimizer(optim: OptimSection, dimensions: set[int]) -> None:
             f"The optimizer {optim.name} does not go on after a resume as it would have without one. Keep all that it "
             "remembers in `self.state`, or add it to `state_dict`."
         )
-    if torch.equal(unbroken, decayed):
-        log.warning(
-            "The optimizer %s does not read its groups' `lr` at each step, so the schedule has no effect.", optim.name
+    if torch.equal(unbroken, decayed) and (optim.schedule != "constant" or optim.warmup_steps):
+        raise InputError(
+            f"The optimizer {optim.name} does not read its groups' `lr` at each step, so the schedule has no effect. "
+            "Have it do so, or set optim.schedule=constant and optim.warmup_steps=0."
         )
 
 

@@ -91,12 +91,13 @@ class ExactReducer(Reducer):
             self._sum_copies(bucket)  # while the pass goes on
 
     def finish(self, buckets: list[Bucket]) -> None:
-        """Converting a NaN is undefined, and too large a sum would wrap, so such a parameter's gradient becomes NaN."""
+        """Converting a NaN is undefined, so such a gradient becomes NaN. One whose sum could wrap becomes infinite."""
         own = [bucket for bucket in buckets if isinstance(bucket, ExactBucket)]
         self._sum_what_has_arrived()
         self._exchange.drain()
         peaks = self.world.combine(torch.cat([bucket.peaks for bucket in own]).nan_to_num(math.inf, math.inf), "max")
-        units = torch.full_like(peaks, 1 / self._steps_per_unit).where(peaks < self._limit, math.nan)
+        units = torch.full_like(peaks, 1 / self._steps_per_unit).where(peaks < self._limit, math.inf)
+        units = units.where(peaks < math.inf, math.nan)
         for work in self._summing:
             work.wait()
         self._summing = []

@@ -27,6 +27,24 @@ class Code:
     def sha256(self) -> str:
         return digest([self.module, {name: hashlib.sha256(text).hexdigest() for name, text in self.files.items()}])
 
+    def only_defines(self, others: set[str]) -> bool:
+        """Tell whether importing it leaves some `others` files' modules alone: its own statements only bind names.
+
+        If it imports one of those, it must not call anything to do so.
+        """
+        may_call = others.isdisjoint(self.files)
+
+        def is_harmless(node: ast.stmt) -> bool:
+            if isinstance(node, ast.Assign | ast.AnnAssign):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                calls = any(isinstance(each, ast.Call) for each in ast.walk(node))
+                return all(isinstance(each, ast.Name) for each in targets) and (may_call or not calls)
+            is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+            return is_text or isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef)
+
+        own = [text for name, text in self.files.items() if name not in others]
+        return all(is_harmless(node) for text in own for node in ast.parse(text).body)
+
     def copy_to(self, folder: Path) -> None:
         for name, text in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ from ostro.errors import InputError, OstroError, is_out_of_memory
 from ostro.plugins.code import Code, read_code
 from ostro.plugins.patches import refusing_patches
 from ostro.plugins.registry import Registry, in_force
+from ostro.urls import redacted
 
 
 class _InForce(NamedTuple):
@@ -76,7 +77,7 @@ def is_a_plugins(error: Exception) -> bool:
 def describe_failure(error: Exception) -> str:
     """The user's own lines of its traceback."""
     lines = [*traceback.format_exception_only(error), *traceback.format_list(_own_frames(error)[-5:])]
-    return "".join(lines).rstrip()
+    return redacted("".join(lines).rstrip())
 
 
 def _own_frames(error: Exception) -> list[traceback.FrameSummary]:

@@ -12,6 +12,7 @@ from ostro.config.choices import Choice, name_of, options_of
 from ostro.config.yaml_text import parse_yaml
 from ostro.errors import InputError, nearest
 from ostro.plugins import registry
+from ostro.urls import redacted, reveal
 
 _CONFIG_NAMES = ("config", "cfg", "conf", "c", "args")
 # For each kind, how many leading parameters Ostro fills, and which others it fills by name.
@@ -36,7 +37,7 @@ def bound(kind: str, choice: Choice, key: str = "") -> partial[Any]:
     """What is registered under the choice's name, with its options. `key` is where the recipe has them."""
     name = name_of(choice)
     function = registry.find(kind, name).value
-    return partial(function, **_validated(kind, name, function, options_of(choice), key or name))
+    return partial(function, **_validated(kind, name, function, reveal(options_of(choice)), key or name))
 
 
 def typed_options(kind: str, choice: Choice) -> dict[str, Any]:
@@ -118,4 +119,4 @@ def _value(key: str, value: Any, wanted: Any) -> Any:
         return TypeAdapter(tuple[wanted], config=_RULES).validate_python([value])[0]
     except ValidationError as error:
         wish = error.errors()[0]["msg"].removeprefix("Input ")
-        raise InputError(f"{key}: {value!r} {wish}.") from None
+        raise InputError(redacted(f"{key}: {value!r} {wish}.")) from None

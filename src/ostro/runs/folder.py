@@ -119,7 +119,7 @@ class RunFolder:
 
     def _recipe_file(self) -> Recipe:
         try:
-            recipe = Recipe.model_validate(read_yaml(self.path / "recipe.yaml")[0])
+            recipe = Recipe.model_validate(read_yaml(self.path / "recipe.yaml", self.path / run_json.NAME)[0])
         except ValueError as error:
             raise InputError(f"{self.path / 'recipe.yaml'} has been edited and is not valid: {error}") from None
         with suppress(run_json.Unreadable):
@@ -280,7 +280,10 @@ def describe_link(link: dict[str, Any]) -> str:
 
 def _recipe_text(recipe: Recipe) -> str:
     header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
-    return header + _json_as_yaml(json.dumps(recipe.plain()))
+    values = recipe.plain()
+    for sources in (values["data"]["train"], values["data"]["validation"]):
+        sources[:] = [{key: value for key, value in source.items() if value is not None} for source in sources]
+    return header + _json_as_yaml(json.dumps(values))
 
 
 @lru_cache(maxsize=8)  # a launch needs the same text several times

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ostro.progress import printable, warnings_as_logs
+from ostro.urls import redacted
 
 
 class _LogFile(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return printable(redacted(super().format(record)))
 
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported by the writes that matter."""

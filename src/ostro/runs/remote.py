@@ -94,10 +94,12 @@ class Contents:
 
 
 def is_off(run: RunFolder, manifest: Record) -> bool:
-    """Tell whether a run's metrics end before a checkpoint, or have other weights at its step."""
+    """Tell whether a run's metrics end before a checkpoint, or have other weights or another attempt at its step."""
     step = manifest["ledger"]["step"]
-    line = run.metrics.at(step)
-    return line["fingerprint"] != manifest["fingerprint"] if line else step > run.last_step()
+    if (line := run.metrics.at(step)) is None:
+        return step > run.last_step()
+    is_of_an_earlier_attempt = len(manifest["state"]["guard"]["rollbacks"]) < line.get("attempt", 0)
+    return is_of_an_earlier_attempt or line["fingerprint"] != manifest["fingerprint"]
 
 
 def without(events: Iterable[Record], others: Iterable[Record]) -> list[Record]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ostro.errors import InputError
 from ostro.files import check_format, digest, read_json, to_json, write_json
+from ostro.urls import hide
 
 log = logging.getLogger("ostro")
 FORMAT = 3  # format 2 has no kernels in its recipe, and format 1 no recipe, no hash and no backup
@@ -63,4 +64,4 @@ def _read(path: Path) -> dict[str, Any]:
         raise Unreadable(f"{path} has been edited or damaged: it lacks keys that every run has")
     if version not in (1, 2):
         check_format(record, FORMAT, path)
-    return record
+    return record if version == FORMAT else hide(record)

@@ -1,6 +1,7 @@
 """A sweep's folder: a run folder for each point of the grid, the grid itself, and why launches have failed."""
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -28,12 +29,17 @@ class SweepFolder:
         self._record = self.path / "sweep.json"
 
     def exists(self) -> bool:
-        return self._record.is_file()
+        return self._record.is_file() or (self.table.is_file() and bool(self._named_runs()))
+
+    def _named_runs(self) -> dict[str, Settings]:
+        """Read the grid off the runs' names, where it has no record."""
+        names = sorted(file.parent.name for file in self.path.glob("*=*/run.json"))
+        return {name: dict(re.findall(r"([\w.]+)=(.*?)(?:,(?=[\w.]+=)|$)", name)) for name in names}
 
     def grid(self) -> dict[str, Settings]:
         """The latest, by the names of its run folders."""
         try:
-            runs = _Grid.model_validate(read_json(self._record)).runs
+            runs = _Grid.model_validate(read_json(self._record)).runs if self._record.exists() else self._named_runs()
         except (InputError, ValidationError):
             runs = {}
         if len({tuple(each) for each in runs.values()}) != 1 or any(Path(name).name != name for name in runs):
@@ -41,6 +47,8 @@ class SweepFolder:
         return runs
 
     def write_grid(self, runs: dict[str, Settings]) -> None:
+        if self.table.exists() and not self.exists():
+            raise InputError(f"{self.path} is no sweep of Ostro's, but has a {self.table.name}. Set another run_dir.")
         try:
             self.failures.mkdir(parents=True, exist_ok=True)
             write_json(self._record, {"runs": runs})

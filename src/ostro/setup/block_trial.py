@@ -43,7 +43,7 @@ def try_blocks(recipe: Recipe) -> None:
     parts = " and ".join(f"the {kind} {name_of(choice)}" for kind, choice in config.plugin_parts.items())
     used = {"norm"}
     is_causal = True
-    rotates = config.positions != "rope"
+    rotates = not any(map(config.rope_of, range(config.layers)))
     set_current_step(1)
     with torch_defaults(), seeded(0):
         for layer in map(kinds.index, dict.fromkeys(kinds)):
@@ -59,9 +59,12 @@ def try_blocks(recipe: Recipe) -> None:
     if kind := min(config.plugin_parts.keys() - used, default=None):
         raise InputError(f"No block uses model.{kind}. Have yours build it with `extend.make_{kind}`, or leave it out.")
     if not is_causal:
-        log.warning("With %s, a token's output depends on later tokens. The loss may be too good to be true.", parts)
+        raise InputError(f"With {parts}, a token's output depends on later tokens, which it is to predict. Mask them.")
     if not rotates and length > 1:
-        log.warning("With %s, model.positions=rope has no effect. Apply `extend.rotate(x, *context.rotation)`.", parts)
+        raise InputError(
+            f"With {parts}, model.positions=rope has no effect. Apply `extend.rotate(x, *context.rotation)`, or for a "
+            "model that needs no positions set model.rope_layers=[]."
+        )
 
 
 def run_each_kind(recipe: Recipe, wrap: Callable[[Any], Any] = lambda forward: forward) -> None:

@@ -14,6 +14,7 @@ from ostro.runs import remote, retention, run_json
 from ostro.runs.checkpoint import WEIGHTS
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store, StoreError
+from ostro.urls import bare, hide
 
 _NOT_NEEDED = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".part")  # of a Hugging Face folder
 
@@ -21,8 +22,8 @@ _NOT_NEEDED = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".par
 def place_of(url: str) -> Path:
     """Where the copy lies, whether or not it has been made."""
     root, step = _run_and_step(url)
-    name = re.sub(r"[^\w-]", "_", PurePosixPath(root).name)
-    folder = cache_home() / "remote" / f"{name}-{digest(root)[:16]}"
+    name = re.sub(r"[^\w-]", "_", PurePosixPath(bare(root)).name)
+    folder = cache_home() / "remote" / f"{name}-{digest(bare(root))[:16]}"
     return folder if step is None else folder / remote.name_of(step)
 
 
@@ -106,5 +107,6 @@ def _download_folder(store: Store, folder: Path) -> None:
 
 def _run_and_step(url: str) -> tuple[str, int | None]:
     """The run's URL and the step, if it is a checkpoint's."""
+    url = hide(url)
     match = re.fullmatch(r"(.*)/checkpoints/step-(\d+)", url.rstrip("/"))
     return (match[1], int(match[2])) if match else (url.rstrip("/"), None)

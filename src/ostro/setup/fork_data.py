@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
-from ostro.config.recipe import Recipe
+from ostro.config.recipe import Recipe, settled
 from ostro.config.timeline import Timeline
 from ostro.data.batches import mixture_of
 from ostro.data.continuation import Order, Reading
@@ -66,7 +66,11 @@ def data_order(
     packed_before = parent.metadata.get("packed") or [None] * len(old)
     sizes = [count or windows_in(each["tokens"], seq_len) for each, count in zip(old, packed_before)]
     draws = mixture_of(parent.recipe.data, parent.timeline, sizes, parent.metadata["draw_offsets"]).counts(position)
-    ours = Reading(recipe.data_seed, recipe.data.seq_len, [layout_of(source) for source in corpus.train])
+    timeline = Timeline(recipe.train, sequence_cost(recipe.model, recipe.data.seq_len), checkpoint.ledger)
+    mixture = mixture_of(recipe.data, timeline, [each.sequences(recipe.data.seq_len) for each in corpus.train])
+    dealt, in_all = mixture.counts(position), mixture.counts(timeline.after(settled(recipe.train.steps)).sequences)
+    own = [last - first for first, last in zip(dealt, in_all)]
+    ours = Reading(recipe.data_seed, recipe.data.seq_len, [layout_of(source) for source in corpus.train], own)
     theirs = Reading(parent.recipe.data_seed, seq_len, _parents_layouts(parent, new, ours.layouts))
     order = parent.order or Order.plain(len(old))
     for source, layout, drawn, size in zip(old, theirs.layouts, draws, sizes):
@@ -79,7 +83,7 @@ def data_order(
 
     repeated = {source.name: share for source, share in zip(corpus.train, result.repeated) if share}
     if recipe.data.seq_len != seq_len:
-        cause = f"Sequences of {recipe.data.seq_len:,} tokens are cut anew, and cannot avoid the parent's {seq_len:,}"
+        cause = f"Sequences of {recipe.data.seq_len:,} tokens are cut anew, and too few avoid the parent's {seq_len:,}"
     elif any(packed) or any(past.packed):
         cause = "A packed source begins anew unless its files, chat template, data.seed and data.pack are the same"
     else:
@@ -87,8 +91,6 @@ def data_order(
     for name, share in repeated.items():
         percent = f"{100 * share:.3g}%"
         log.warning("The parent has seen about %s of %s, which this fork may repeat. %s.", percent, name, cause)
-    timeline = Timeline(recipe.train, sequence_cost(recipe.model, recipe.data.seq_len), checkpoint.ledger)
-    dealt = mixture_of(recipe.data, timeline, [each.sequences(ours.seq_len) for each in corpus.train]).counts(position)
     return [draw - count for draw, count in zip(result.draws, dealt)], result.order, repeated
 
 

@@ -1,6 +1,7 @@
 """Where a fork starts, and what it takes from its parent beside the checkpoint."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,8 @@ def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: C
     log.info("Forking %s.", describe_link(link))
     for earlier in reversed(parent.metadata["lineage"]):
         log.info("That is a fork of %s.", describe_link(earlier))
+    if (factor := math.prod(each["lr_factor"] for each in checkpoint.manifest["state"]["guard"]["rollbacks"])) != 1:
+        log.info("The parent's rollbacks multiplied its learning rate by %.3g, and the fork inherits that.", factor)
     offsets, order, repeated = data_order(recipe, corpus, parent, checkpoint)
     metadata = {
         "lineage": [*parent.metadata["lineage"], link | ({"repeated": repeated} if repeated else {})],

@@ -37,6 +37,7 @@ from ostro.setup.kernels import missing_for_kernels, with_checked_plan, with_pla
 from ostro.setup.long_context import note_new_positions, trained_length
 from ostro.setup.models import Model, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
+from ostro.setup.pins import pin_text, pin_weights
 from ostro.setup.plugin_checks import check_names, check_training, with_typed_options
 from ostro.setup.resolving import (
     check_model,
@@ -45,8 +46,15 @@ from ostro.setup.resolving import (
     resolve_model,
     resolve_rest,
 )
-from ostro.setup.resuming import check_against_metrics, has_no_past, refuse_edits, refuse_new_bits
-from ostro.setup.schedule_warnings import warn_of_forks_schedule, warn_of_long_warmup
+from ostro.setup.resuming import (
+    check_against_metrics,
+    has_no_past,
+    note_lost_lines,
+    refuse_edits,
+    refuse_new_bits,
+    without_spelt_defaults,
+)
+from ostro.setup.schedule_warnings import warn_of_long_warmup
 from ostro.setup.scored_text import note_new_text, scored_text
 from ostro.setup.trial_of_auto import resolve_with_trials
 from ostro.setup.trusting import note_as_trusted
@@ -140,13 +148,12 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         _ = start.tokenizer  # which must be the one that these weights were trained with
         refuse_suspect(start.run, start.checkpoint.step)
 
-    recipe, tokenizer = starting_tokenizer(recipe, parent)
-    recipe = resolve_with_trials(resolve_model(recipe, tokenizer.size, earlier or draft), origin)
+    recipe, tokenizer = starting_tokenizer(pin_weights(recipe, start or checkpoint), parent)
+    recipe = resolve_with_trials(resolve_model(recipe, tokenizer.size, earlier or draft), origin, earlier)
     warn_of_long_warmup(recipe)
     check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
     if parent and checkpoint:
         refuse_edits(parent)
-        warn_of_forks_schedule(recipe, parent.recipe, checkpoint)
         note_new_positions(recipe, parent)
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
@@ -154,7 +161,7 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     grown = growth(recipe, tokenizer, parent)
     corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None, LogReporter())
     had_masks = recipe.data.has_document_masks
-    recipe = recipe.with_values({"data": corpus.data.plain()})
+    recipe = pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
     if recipe.data.has_document_masks and not had_masks:  # a source has turned out to hold conversations
         check_training(recipe, None)
     check_document_masks(recipe.model, recipe.data)
@@ -197,10 +204,16 @@ def _warn_of_overruled_model(recipe: Recipe, start: Model) -> None:
         log.warning("These keys of the recipe overrule the settings of %s: %s.", start.name, ", ".join(keys))
 
 
-def _resume(run: RunFolder, recipe: Recipe) -> None:
-    given = recipe
-    recipe = pin_hub_models(recipe, run.recipe)
+def check_resume(run: RunFolder, recipe: Recipe) -> None:
+    """Raise what a resume with this recipe would be refused for, and write nothing."""
+    with loaded(recipe.plugins):
+        if run.has_begun() and not _begins_anew(run, recipe):
+            _resumed_recipe(run, with_typed_options(recipe))
+
+
+def _resumed_recipe(run: RunFolder, recipe: Recipe) -> Recipe:
     stored = run.recipe
+    recipe = pin_hub_models(recipe.with_values({"pins": stored.pins.plain()}), stored)
     recipe, tokenizer = resumed_tokenizer(recipe, run)
     if run.metadata["format"] == 1:
         check_against_metrics(run)
@@ -215,13 +228,16 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
     recipe = resolve_model(recipe, tokenizer.size, stored)
     recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
     recipe = recipe.with_values({"data": kinds_as_before(pin_revisions(recipe.data, stored.data), stored.data).plain()})
-    unplanned = recipe
+    recipe = unplanned = without_spelt_defaults(recipe, run)
     kept = plan_of(stored) if recipe.runtime.compile == stored.runtime.compile else None
     recipe = with_plan(recipe, local_hardware(recipe), kept)
+    refuse_new_bits(run, recipe, [change for change in differences(stored, recipe) if change.changes_bits])
+    return recipe if plan_of(recipe) == plan_of(stored) else with_checked_plan(unplanned, stored)  # before step 1
+
+
+def _resume(run: RunFolder, given: Recipe) -> None:
+    stored, recipe = run.recipe, _resumed_recipe(run, given)
     changes = differences(stored, recipe)
-    refuse_new_bits(run, recipe, [change for change in changes if change.changes_bits])
-    if plan_of(recipe) != plan_of(stored):  # before the first step
-        recipe = with_checked_plan(unplanned, stored)
     if saved_step(run) != recipe.train.steps and (missing := missing_for_kernels(recipe)):
         raise InputError(missing)
     refuse_edits(run, given, recipe)
@@ -240,6 +256,7 @@ def _resume(run: RunFolder, recipe: Recipe) -> None:
         warn_of_long_warmup(recipe)
     warn_of_repeats(run)
     run.events.cut_after(None)
+    note_lost_lines(run)
     note_new_text(run, metadata["scored_text"])
     if changes or metadata != run.metadata or run.needs_mending():
         run.write(recipe, metadata)

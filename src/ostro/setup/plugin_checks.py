@@ -85,7 +85,7 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
     if foreign:
         check_optimizer(optim, {len(spec.shape) for spec in specs.values()})
         if not takes_weight_decay(optim) and any(each.weight_decay for each in settings.values()):
-            log.warning("The optimizer %s takes no weight_decay, so optim.weight_decay has no effect.", optim.name)
+            raise InputError(f"The optimizer {optim.name} takes no weight_decay. Set optim.weight_decay=0.")
     if recipe.model.plugin_parts:
         try_blocks(recipe)
     if recipe.model.plugin_parts and start:

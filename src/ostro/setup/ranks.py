@@ -40,6 +40,14 @@ def min_ranks(recipe: Recipe) -> int:
     return math.lcm(recipe.parallel.replicas, recipe.parallel.expert) * recipe.parallel.ranks_per_model
 
 
+def fitted(recipe: Recipe, ranks: int) -> Recipe:
+    """Lower the degrees that change no bit, so that a run's steps can be taken again on so many ranks."""
+    settings, room = recipe.parallel, max(1, ranks // recipe.parallel.ranks_per_model)
+    keys = ("expert", "replicas") if settings.reduce == "exact" else ("expert",)
+    lowered = settings.model_copy(update={key: math.gcd(getattr(settings, key), room) for key in keys})
+    return recipe.model_copy(update={"parallel": lowered})
+
+
 def check_ranks(recipe: Recipe, ranks: int) -> None:
     if ranks < 1:
         raise InputError(f"The number of processes must be at least 1, not {ranks}.")

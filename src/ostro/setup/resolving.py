@@ -30,6 +30,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.setup import tuning
 from ostro.setup.context_checks import check_context
+from ostro.setup.fork_defaults import with_parents_settings, with_smooth_schedule
 from ostro.setup.kernels import with_plan
 from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
@@ -270,8 +271,18 @@ def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> No
             )
 
 
-def resolve_rest(recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Recipe | None = None) -> Recipe:
-    """Settle every `auto` but `parallel.shard` and `runtime.kernels`. A resumed run keeps its choices."""
+def resolve_rest(
+    recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Recipe | None = None, parent: Recipe | None = None
+) -> Recipe:
+    """Settle every `auto` but `parallel.shard` and `runtime.kernels`.
+
+    A resumed run keeps its `earlier` choices, and a fork that begins keeps those of its `parent` that fit.
+    """
+    if parent:
+        resolved = resolve_rest(with_parents_settings(recipe, parent), hardware, origin)
+        return with_smooth_schedule(resolved, recipe, parent, origin.step)
+    if earlier and "warmup_from" not in recipe.optim.model_fields_set:
+        recipe = recipe.with_values({"optim.warmup_from": earlier.optim.warmup_from})
 
     def choose(key: str, automatic: Any) -> Any:
         section, name = key.split(".")

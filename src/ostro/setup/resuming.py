@@ -3,15 +3,18 @@
 import logging
 import math
 import shlex
+from contextlib import suppress
 
 from ostro.config.choices import name_of
 from ostro.config.differences import Difference, differences
+from ostro.config.fields import is_due
 from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
 from ostro.config.recipe import OPERATIONS, Recipe, settled
-from ostro.errors import InputError
+from ostro.errors import InputError, OstroError
 from ostro.ops.portable import VERSION
 from ostro.optim.schedules import learning_rate
 from ostro.plugins import registry
+from ostro.plugins.code import read_code
 from ostro.runs.folder import RunFolder
 from ostro.runs.launches import changing_bits
 from ostro.runs.restarts import saved_step
@@ -37,7 +40,7 @@ def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -
     if _skipped(run.recipe, past) == _skipped(recipe, past):
         free.add("guard.skip_steps")
     changes = [change for change in changes if not change.key.startswith("parallel.") and change.key not in free]
-    if _trains_with_the_same_code(run.recipe, recipe):
+    if _trains_with_the_same_code(run, recipe):
         changes = [change for change in changes if not change.key.startswith("plugins")]
     if changes and {change.key for change in changes} <= _LENGTH:
         _check_new_length(run, recipe, done)
@@ -61,11 +64,58 @@ def _refuse_other_arithmetic(run: RunFolder) -> None:
             )
 
 
-def _trains_with_the_same_code(stored: Recipe, recipe: Recipe) -> bool:
-    """Then any other plug-in only watches. The recipe's must be loaded."""
+def _trains_with_the_same_code(run: RunFolder, recipe: Recipe) -> bool:
+    """Tell whether the plug-ins that have come, gone or changed only watch. The recipe's must be loaded."""
     uses = [use for use in plugin_uses(recipe) if use.kind in TRAINING_KINDS]
-    hashes = {registry.find(use.kind, name_of(use.choice)).sha256 for use in uses}
-    return hashes <= {each.sha256 for each in stored.plugins}
+    training = {registry.find(use.kind, name_of(use.choice)).sha256 for use in uses}
+    before, now = ({each.sha256: each for each in plugins} for plugins in (run.plugins, recipe.plugins))
+    if not training <= before.keys():
+        return False
+    shared = {name for sha256 in training for name in read_code(now[sha256]).files}
+    changed = [(before | now)[sha256] for sha256 in before.keys() ^ now.keys()]
+    return not training or all(read_code(plugin).only_defines(shared) for plugin in changed)
+
+
+def without_spelt_defaults(recipe: Recipe, run: RunFolder) -> Recipe:
+    """Give a key its value on record, where the two only differ in whether they spell out what it comes to."""
+    changes = [each for each in differences(run.recipe, recipe) if None in (each.old, each.new) and each.changes_bits]
+    meant = _meant(run) if changes else {}
+    same = [each for each in changes if each.key in meant and meant[each.key] in (each.old, each.new)]
+    return recipe.with_values({each.key: each.old for each in same})
+
+
+def _meant(run: RunFolder) -> dict[str, object]:
+    """Return what the keys that may be left out come to in a run."""
+    recipe = run.recipe
+    found: dict[str, object] = {f"model.{at}_dropout": recipe.model.dropout for at in ("attention", "embedding")}
+    found["data.seed"] = recipe.seed
+    if len(kinds := {bool(source.chat) for source in recipe.data.train}) == 1:
+        found["data.pack"] = "documents" if kinds.pop() else "stream"
+    with suppress(OstroError):  # its files have moved
+        for number, source in enumerate(run.batches().corpus.train):
+            own = {"encoding": "utf-8", "special_tokens": False} | ({"split": "train"} if source.source.dataset else {})
+            own |= {"weight": 1} if len(recipe.data.train) == 1 else {}
+            for key, values in (("format", {file.format for file in source.files}), ("field", set(source.fields))):
+                own |= {key: values.pop()} if len(values) == 1 else {}
+            found |= {f"data.train.{number}.{key}": value for key, value in own.items()}
+    return found
+
+
+def note_lost_lines(run: RunFolder) -> None:
+    """Name a journal that ends before a line which the last launch must have written."""
+    starts = [event["step"] for event in run.events if event["event"] == "start"]
+    steps = range(_last_kept(run) - 1, starts[-1] if starts else 2**62, -1)
+    validates = run.recipe.data.validation or run.recipe.data.validation_fraction
+    for journal, cadence in (
+        (run.evals, run.recipe.eval.every if validates else 0),
+        (run.probes, run.recipe.probes.every),
+    ):
+        due = next((step for step in steps if is_due(cadence, step)), None) if cadence else None
+        if due and due > (last := max((line["step"] for line in journal.tail(1)), default=0)):
+            log.warning(
+                "%s has been cut, and is missing its lines after step %d. The weights are sound.", journal.path, last
+            )
+            run.record_event("missing lines", due, file=journal.path.name, after=last)
 
 
 def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:

@@ -18,10 +18,10 @@ log = logging.getLogger("ostro")
 MAX_KINDS_OF_BLOCK = 4  # each of which is compiled apart
 
 
-def resolve_with_trials(recipe: Recipe, origin: Ledger) -> Recipe:
+def resolve_with_trials(recipe: Recipe, origin: Ledger, parent: Recipe | None = None) -> Recipe:
     """Resolve a new run's `auto` settings, and try its model with them."""
     hardware = local_hardware(recipe)
-    resolved = resolve_rest(recipe, hardware, origin)
+    resolved = resolve_rest(recipe, hardware, origin, parent=parent)
     ranks = [int(os.environ.get(name, min_ranks(recipe))) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")]
     check_memory(with_plan(resolved, hardware), ranks[0], ranks[1])  # before a trial runs out of it
     is_lowered = recipe.train.precision == "auto" and resolved.train.precision == "bf16"
@@ -30,7 +30,7 @@ def resolve_with_trials(recipe: Recipe, origin: Ledger) -> Recipe:
     except _Obstacle as obstacle:
         key, value, reason = obstacle.args
         log.info("%s is %s, since %s", key, str(value).lower(), reason)
-        return resolve_with_trials(recipe.with_values({key: value}), origin)
+        return resolve_with_trials(recipe.with_values({key: value}), origin, parent)
     return resolved
 
 

@@ -62,7 +62,7 @@ class CheckpointManager:
         with if_slow("Setting up the weights, and saving them."):
             if recipe.fork:
                 restore_from_parent(trainer, self.run, RunFolder(recipe.fork.parent), recipe.fork.step or 0)
-                if not self.run.metadata["lineage"][-1]["same_data"]:
+                if not self.run.metadata["lineage"][-1]["same_data"] or recipe.optim.warmup_from == recipe.fork.step:
                     trainer.state.guard.forget_history()
             elif recipe.model.start_from:
                 source = open_model(recipe.model.start_from, checked=True, implementation=recipe.model.implementation)

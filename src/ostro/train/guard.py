@@ -12,6 +12,7 @@ from ostro.train.state import GuardState, Rollback
 
 MIN_HISTORY = 8
 STALLED = "stalled loss"
+BEYOND_THE_SUM = "gradient beyond the range of the exact sum"
 BACKOFF = 0.5  # of the learning rate under `lr_factor: auto`, unless a search finds a better factor
 MAX_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer what was asked for
 
@@ -122,7 +123,9 @@ class Guard:
         plan = Rollback(diverged_at=step, anchor=anchor, passed_from=passed_from, lr_factor=factor)
         if obstacle := self._obstacle([*state.rollbacks, plan], tries):
             advice = "Lower optim.lr or lengthen optim.warmup_steps"
-            if not self._chooses_rate:
+            if symptom == BEYOND_THE_SUM:
+                advice = "Scale the loss down, or set parallel.reduce=ordered"
+            elif not self._chooses_rate:
                 advice += ", or let the guard lower it (guard.enabled=true guard.lr_factor=auto)"
             elif symptom == STALLED:
                 advice += ", or set guard.stall_margin=0 if the loss is meant to rise"

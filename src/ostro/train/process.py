@@ -10,13 +10,14 @@ from ostro.ops.portable.mode import arithmetic_of
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World, process_group_for
 from ostro.setup.portable_checks import for_this_machine
+from ostro.setup.ranks import fitted
 from ostro.train.trainer import Trainer
 
 
 @contextmanager
 def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
     """A trainer, in a process that is set up as its recipe says."""
-    recipe = for_this_machine(recipe)
+    recipe = fitted(for_this_machine(recipe), world.size)
     device = world.device(recipe.runtime.device)
     threads = settled(recipe.runtime.threads)
     any_operator = not recipe.model.is_built_in

@@ -31,7 +31,7 @@ from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.setup.kernels import missing_for_kernels, with_plain_kernels
 from ostro.train.ema import MovingAverage
-from ostro.train.guard import Guard, attempt_of, lr_factor
+from ostro.train.guard import BEYOND_THE_SUM, Guard, attempt_of, lr_factor
 from ostro.train.prefetch import CHECKSUMS, Prefetcher
 from ostro.train.state import State, StepRecord
 
@@ -135,6 +135,8 @@ class Trainer:
             or self._adjust_loss_scale(loss, norm)
             or self.guard.judge(state.guard, step, loss, norm)
         )
+        if skipped == "non-finite gradient" and self._exceeds_the_exact_sum():
+            skipped = BEYOND_THE_SUM
         row_sums = None if skipped else self._update(lr, norm, scale)
         fingerprint = self.fingerprint(row_sums)  # which waits for a GPU, so that the step's time is whole
         state.step = step
@@ -229,6 +231,15 @@ class Trainer:
             if self.ema:
                 self.ema.update(self.state)
         return row_sums
+
+    def _exceeds_the_exact_sum(self) -> bool:
+        """Tell whether the gradients were all finite until they were summed."""
+        if self.sharding.reduce != "exact":
+            return False
+        held = [shard.gradient for shard in self.layout.shards if shard.gradient.numel()]
+        kinds = [(bool(each.isinf().any()), bool(each.isnan().all())) for each in held]
+        is_too_large, is_nan = self.world.any(*(any(kind[n] for kind in kinds) for n in (0, 1)))
+        return is_too_large and not is_nan
 
     def _tell_step(self, step: int) -> None:
         if self.recipe.plugins:

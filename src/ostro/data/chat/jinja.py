@@ -8,7 +8,8 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 from ostro.data.chat.markers import CLOSE, OPEN
 from ostro.errors import InputError
@@ -26,6 +27,30 @@ class _Generation(Extension):
 
     def _enclose(self, caller: Macro) -> str:
         return OPEN + caller() + CLOSE
+
+
+class _Dict:
+    """Makes dictionaries. The class itself would hand a template its unbound methods, past the sandbox's checks."""
+
+    def __call__(self, /, *pairs: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*pairs, **items)
+
+    def fromkeys(self, *arguments: Any) -> dict[Any, Any]:
+        return dict.fromkeys(*arguments)
+
+
+class _Namespace(Namespace):
+    """Takes no private names, through which a template could pose as one of Python's protocols."""
+
+    def __init__(self, /, *pairs: Any, **items: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*pairs, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not have the private name {name!r}")
+        Namespace.__setitem__(self, name, value)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -46,6 +71,7 @@ def compiled(text: str) -> Template:
     )
     sandbox.filters["tojson"] = _tojson
     sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals |= {"dict": _Dict(), "namespace": _Namespace}
     del sandbox.filters["random"], sandbox.globals["lipsum"]  # which would give other tokens each time
     try:
         return sandbox.from_string(text)
