@@ -21,13 +21,19 @@ def documents(count, seed=0):
     return [" ".join(" ".join(map(draw.choice, parts)) + "." for _ in range(draw.randint(1, 6))) for _ in range(count)]
 
 
+def unseen_documents(count, seed):
+    """Such as are not among the corpus's, and so keep nothing out of its training."""
+    trained = set(documents(300))
+    return [text for text in documents(3 * count, seed) if text not in trained][:count]
+
+
 def write_jsonl(path, texts, field="text"):
     path.write_text("".join(json.dumps({field: text}) + "\n" for text in texts))
     return path
 
 
 def write_corpus(folder):
-    write_jsonl(folder / "validation.jsonl", documents(13, seed=1))
+    write_jsonl(folder / "validation.jsonl", unseen_documents(13, seed=1))
     return write_jsonl(folder / "train.jsonl", documents(300))
 
 

@@ -76,11 +76,11 @@ def test_a_row_of_totals_is_no_run(tmp_path):
         api.scaling(tmp_path / "a.csv")
 
 
-def test_runs_that_were_scored_on_other_text_are_fitted_with_a_warning(train, caplog):
+def test_runs_that_were_scored_on_other_text_are_not_fitted(train):
     runs = [train(str(tokens), {"train.steps": 1, "eval.max_tokens": tokens}) for tokens in (64, 128)]
     points_of_runs(runs[:1] * 2, non_embedding=False)
-    assert "different validation texts" not in caplog.text
-    assert len(points_of_runs(runs, non_embedding=False)) == 2 and "2 different validation texts" in caplog.text
+    with pytest.raises(InputError, match="2 different validation texts"):
+        points_of_runs(runs, non_embedding=False)
 
 
 def test_a_sweep_resumes_survives_a_failure_and_tabulates(tiny, train, tmp_path):

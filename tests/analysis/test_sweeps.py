@@ -10,12 +10,14 @@ import pytest
 from scipy import stats
 
 from ostro import api
+from ostro.analysis.points import points_of_runs, points_of_table
 from ostro.analysis.ranking import ranked
 from ostro.analysis.sweep_results import SweptRun
 from ostro.cli import render
 from ostro.cli.main import _recipes_and_grid
 from ostro.config.yaml_text import dump_yaml
 from ostro.errors import InputError
+from ostro.model import cost
 from ostro.ops.plan import Hardware
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
@@ -91,10 +93,9 @@ def swept(tiny, tmp_path_factory):
     second = {"path": str(write_jsonl(folder / "b.jsonl", documents(9, seed=2))), "name": HOSTILE}
     base = tiny | {"data": tiny["data"] | {"validation": [tiny["data"]["validation"], second]}, "probes": {"every": 0}}
     (folder / "calm.yaml").write_text(dump_yaml(base))
-    wild = {key: value for key, value in UNSTABLE.items() if key != "train.steps"}
-    (folder / "wild.yaml").write_text(
-        dump_yaml({"extends": "calm.yaml", "train": {"steps": 90, "micro_batch_size": 10}, **wild})
-    )
+    wild = {"optim": {"schedule": [[0, 1], [12, 1], [13, 1e5], [14, 1]]}, "train": {"steps": 20}}
+    wild["guard"] = {"anchor_every": 8, "patience": 2, "lookback": 1}
+    (folder / "wild.yaml").write_text(dump_yaml({"extends": "calm.yaml", **wild}))
     return api.sweep([folder / "calm.yaml", folder / "wild.yaml"], ["seed=0,1", f"run_dir={folder / 'grid'}"], nproc=1)
 
 
@@ -133,13 +134,47 @@ def test_the_sweeps_report_plots_the_key_and_makes_bands_of_seeds(swept, tmp_pat
     assert [band["runs"] for band in by_hand["bands"]] == [[0, 1], [2]] and by_hand["sweep"] is None
 
 
+def test_a_run_whose_rate_was_lowered_has_failed(tiny, tmp_path):
+    unstable = tiny | {key: value for key, value in UNSTABLE.items() if "." not in key}
+    grid = ["train.steps=90", "train.micro_batch_size=10", "optim.lr=1e-4,3", f"run_dir={tmp_path / 'grid'}"]
+    result = api.sweep(unstable, grid, nproc=1)
+    lowered = RunFolder(result.runs[1].run_dir)
+    assert lowered.status() == "finish" and "learning rate times 0.002" in result.runs[1].error
+    assert result.best == {"optim.lr": "1e-4"} and not points_of_runs([lowered], non_embedding=False)
+
+
+def test_a_key_may_be_idle_at_some_points_of_a_grid(tiny, tmp_path):
+    grid = [f"run_dir={tmp_path / 'grid'}", "train.steps=1", "model.balance_weight=0.02", "optim.muon_rms=0.3"]
+    result = api.sweep(tiny, [*grid, "model.mlp_bias=false", "model.experts=0,4", "optim.name=adamw,muon"], nproc=1)
+    recipes = [RunFolder(run.run_dir).recipe for run in result.runs]
+    assert [(each.model.balance_weight == 0.02, each.optim.muon_rms) for each in recipes] == [
+        (mixture, rms) for mixture in (False, True) for rms in (0.2, 0.3)
+    ]
+    sizes = [point.parameters for point in points_of_table(tmp_path / "grid/sweep.csv")]
+    assert sizes == [cost.active_parameters(each.model) for each in recipes] != [run.parameters for run in result.runs]
+    with pytest.raises(InputError, match="muon_rms"):
+        api.sweep(tiny, [*grid, "model.experts=0,4"], nproc=1)
+
+
+def test_runs_that_cannot_be_ranked_are_named_before_any_is_trained(tiny, tmp_path, caplog):
+    caplog.set_level("INFO", "ostro")
+    grid = ["train.steps=1", "data.seq_len=8,16"]
+    assert api.sweep(tiny, [*grid, f"run_dir={tmp_path / 'a'}"], nproc=1).best and "not be ranked" not in caplog.text
+    caplog.clear()
+    assert not api.sweep(tiny, ["train.steps=1", "eval.max_tokens=32,64", f"run_dir={tmp_path / 'b'}"], nproc=1).best
+    assert caplog.text.index("will not be ranked") < caplog.text.index("Run 1 of 2")
+    with pytest.raises(InputError, match="2 different validation texts"):
+        points_of_table(tmp_path / "b/sweep.csv")
+
+
 def test_a_finished_run_of_another_recipe_is_not_passed_off_as_this_ones(tiny, tmp_path):
     grid = [f"run_dir={tmp_path / 'grid'}", "train.steps=1", "seed=0,1"]
     first = api.sweep(tiny, grid, nproc=1)
-    for result in (api.sweep(tiny, [*grid, "optim.lr=0.1"], nproc=1), api.sweep(tmp_path / "grid")):
-        assert [(run.state, run.loss) for run in result.runs] == [("failed", None)] * 2
-        assert "optim.lr" in result.runs[0].error
-    assert api.sweep(tiny, grid, nproc=1) == first
+    with pytest.raises(InputError, match=r"(?s)nothing is trained.*optim\.lr"):
+        api.sweep(tiny, [*grid[:2], "seed=2,0", "optim.lr=0.1"], nproc=1)
+    assert api.sweep(tmp_path / "grid") == api.sweep(tiny, grid, nproc=1) == first
+    (tmp_path / "grid/sweep.json").unlink()
+    assert api.sweep(tmp_path / "grid") == api.sweep(tiny, grid, nproc=1) == first
     shutil.rmtree(first.runs[1].run_dir)
     standing = api.sweep(tmp_path / "grid")
     assert [run.state for run in standing.runs] == ["finished", "waiting"] and not standing.finished

@@ -316,7 +316,6 @@ def test_a_wrong_exclusion_is_refused(tiny, tmp_path, caplog):
         ("./a/web.jsonl", 1, "record 1 .* no document begins"),
         ("ids.bin", 1, "no table"),
         ("a/web.jsonl", None, "record"),
-        ("a/web.jsonl", list(range(1, 12_000)), "too long"),
     ]:
         with pytest.raises(InputError, match=words):
             prepare(file, record)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ostro import api
+from ostro.errors import InputError
 from ostro.model.transformer import MLP
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store
@@ -36,16 +37,15 @@ def test_the_callers_autocast_reaches_neither_verify_nor_export(trained, tmp_pat
     assert verified.passed and max(verified.max_abs_diff, exported.max_abs_diff) < 1e-4
 
 
-def test_a_model_that_was_trained_with_a_patch_warns_where_the_patch_is_missing(train, corpus, caplog):
+def test_a_model_that_was_trained_with_a_patch_is_refused_where_the_patch_is_missing(train, corpus):
     words = "was trained by a script that replaced ostro.model.transformer.MLP.forward"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MLP, "forward", lambda self, x: self.down(self.up(x).sin()))
         run = train(overrides={"train.steps": 1})
         api.load(run.path)
-    assert words not in caplog.text
-    api.load(run.path)
-    api.evaluate_checkpoints(run.path, data=corpus, limit=1, nproc=1)
-    assert caplog.text.count(words) == 2
+    for use in (api.load, lambda path: api.evaluate_checkpoints(path, data=corpus, limit=1, nproc=1)):
+        with pytest.raises(InputError, match=words):
+            use(run.path)
 
 
 def test_a_plug_ins_task_is_found_however_the_run_is_named(train, plugin, tmp_path, monkeypatch):

@@ -212,14 +212,6 @@ def test_a_mixture_that_imported_weights_withdraw_is_told(caplog):
     assert "have no effect: model.router_z_loss. To keep one" in caplog.text
 
 
-def test_a_preset_that_loses_to_an_earlier_shape_is_told(caplog):
-    load_recipe("llama-tiny")
-    load_recipe("quickstart", ["model.preset=gpt2-small", "model.layers=3"])
-    assert not caplog.text
-    load_recipe("quickstart", ["model.preset=gpt2-small"])
-    assert "win over model.preset=gpt2-small: layers" in caplog.text
-
-
 def test_paths_may_be_path_objects(tmp_path):
     recipe = load_recipe({"run_dir": tmp_path}, {"data.train": [tmp_path / "a.txt"]})
     assert (recipe.run_dir, recipe.data.train[0].path) == (str(tmp_path), str(tmp_path / "a.txt"))

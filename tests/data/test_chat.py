@@ -2,6 +2,7 @@
 
 import csv
 import json
+from contextlib import nullcontext
 
 import pyarrow
 import pyarrow.feather
@@ -263,9 +264,10 @@ def test_a_field_of_the_prompt_that_no_record_has_is_an_error(read, theirs):
 
 
 @pytest.mark.parametrize("is_used", [False, True])
-def test_reasoning_and_options_that_the_template_does_not_use_are_warned_of(ours, tmp_path, caplog, is_used):
+def test_reasoning_and_options_that_the_template_does_not_use_are_named(ours, tmp_path, caplog, is_used):
     template = TEMPLATE.replace("{% if true %}", "{% if true %}{{ m.reasoning_content if think }}")
     path = write_chats(tmp_path / "chats.jsonl", [[EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": "Hm."}]])
     data = DataSection(train={"path": str(path), "template_options": {"think": True}}, seq_len=64)
-    begin_corpus(data, ours(template if is_used else TEMPLATE), None)
-    assert ("`reasoning_content`" not in caplog.text) == ("does not use 'think'" not in caplog.text) == is_used
+    with nullcontext() if is_used else pytest.raises(InputError, match="does not use 'think'"):
+        begin_corpus(data, ours(template if is_used else TEMPLATE), None)
+    assert ("`reasoning_content`" not in caplog.text) == is_used

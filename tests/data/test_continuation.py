@@ -138,6 +138,22 @@ def test_text_that_was_cut_anew_stays_counted_as_seen(tmp_path, tokenizer):
         assert run.repeated == [pytest.approx(len(seen) / run.batches.streams[0].size, abs=0.03)]
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_forks_with_other_lengths_first_read_what_no_ancestor_has(tmp_path, tokenizer, monkeypatch, seed):
+    monkeypatch.setattr(epochs, "MIN_BLOCK_SIZE", 5)
+    draw, run, seen = random.Random(seed), None, []
+    files = [write_jsonl(tmp_path / f"{n}.jsonl", [f"{n} {text}" for text in documents(25, n)]) for n in range(5)]
+    for generation, seq_len in enumerate([8, *draw.choices([3, 8, 16, 21], k=2), 32]):
+        sources = dealt_out(files, tmp_path / f"run-{generation}", draw)
+        run = begin(sources, tokenizer, draw.randrange(2), seq_len, parent=run)
+        seen += by_content(run, run.go_on(12))
+        assert run.step > 1
+    for source in range(len(sources)):
+        run.step = 12
+        seen += by_content(run, run.rest_of_epoch(source))
+    assert len(seen) == len(set(seen)) > 1000
+
+
 def test_adding_a_file_to_trillions_of_tokens_needs_no_pass_over_them():
     size, old = 10**13, Extent("old", 10**13, 0, 10**13, 0)
     fork = Reading(0, 4096, [[Extent("new", 4096, 0, 4096, 0), old._replace(place=4096)]])

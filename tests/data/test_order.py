@@ -98,7 +98,7 @@ def test_drawing_one_by_one_agrees_with_counting(seed):
 def test_a_mixture_is_trained_logged_and_shown(train, corpus, tmp_path, tokenizer):
     small = write_jsonl(tmp_path / "small.jsonl", ["first", "", "third"])
     sources = [{"path": str(corpus), "weight": 4}, {"path": str(small), "weight": [[0, 2], [1, 6]]}]
-    sets = [{"path": str(small), "name": "one"}, {"path": str(corpus), "name": "other"}]
+    sets = [{"path": str(write_jsonl(tmp_path / f"{name}.jsonl", [name])), "name": name} for name in ("one", "other")]
     run = train(overrides={"data.train": sources, "data.validation": sets, "data.mask_documents": True})
     lines = list(run.metrics)
     assert [set(line["source_losses"]) for line in lines] == [{"train"}] * 2 + [{"train", "small"}] * 4

@@ -5,13 +5,16 @@ import json
 import shutil
 import threading
 import time
+from contextlib import nullcontext
 
 import fsspec
 import pytest
 
-from ostro.config.data import DataSection
+from ostro.config.data import DataSection, Source
 from ostro.data import remote
+from ostro.data.locate import locate
 from ostro.data.record import begin_corpus, pin_revisions, record_of, reopen_corpus
+from ostro.data.reporter import Silent
 from ostro.errors import InputError
 from tests.data.helpers import everything_in, read_source
 from tests.support import documents, flip_a_byte, wait_until, write_jsonl
@@ -119,16 +122,38 @@ def test_a_remote_folder_is_chosen_from_as_a_local_one(tmp_path, cache):
         assert (read_source(url)[0], read_source(url, "validation")[0]) == (["train.txt"], ["test.txt"])
 
 
-def test_only_a_launch_asks_the_server_and_the_ranks_do_not(server, tokenizer, tmp_path):
+def test_a_run_goes_on_from_its_own_copy_and_does_not_ask_the_server(server, tokenizer, tmp_path):
     data = DataSection(train=f"{server.url}/a.jsonl")
     record = record_of(corpus := begin_corpus(data, tokenizer, None))
     asked, clean = server.requests, everything_in(corpus)
     assert everything_in(reopen_corpus(data, tokenizer, record, "run", relist=False)) == clean
-    assert server.requests == asked
-    reopen_corpus(data, tokenizer, record, "run")
-    assert server.requests > asked
+    server.body = BODY[: len(BODY) // 2]
+    assert everything_in(reopen_corpus(data, tokenizer, record, "run")) == clean and server.requests == asked
+    server.body = BODY
     shutil.rmtree(tmp_path / "cache")  # as on a machine that does not share it
     assert everything_in(reopen_corpus(data, tokenizer, record, "run", relist=False)) == clean
+
+
+@pytest.mark.parametrize("status", [403, 404, 503])
+def test_an_old_copy_stands_in_only_for_a_server_that_gives_no_answer(server, monkeypatch, status):
+    read_source(url := f"{server.url}/a.jsonl")
+    for method in ("do_HEAD", "do_GET"):
+        monkeypatch.setattr(Handler, method, lambda self: self.send_error(status))
+    with nullcontext() if status == 503 else pytest.raises(InputError, match="Cannot open"):
+        assert read_source(url)[0] == TEXTS
+
+
+def test_a_cached_data_set_of_another_commit_is_not_taken_for_the_pinned_one(tmp_path, cache, monkeypatch):
+    import datasets
+
+    def load_the_cached_one(name, config, split, revision, **_):  # as the library does when the hub is away
+        datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path / ("a" * 40))
+        return datasets.load_from_disk(tmp_path / ("a" * 40))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_the_cached_one)
+    with pytest.raises(InputError, match="is of the commit aaaa"):
+        locate(Source(dataset="someone/notes", revision="b" * 40), Silent())
+    assert locate(Source(dataset="someone/notes", revision="a" * 40), Silent())
 
 
 @pytest.fixture

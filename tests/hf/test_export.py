@@ -106,6 +106,30 @@ def test_a_push_removes_what_an_earlier_one_left(base, trained, tmp_path, monkey
     assert list(huggingface_hub.utils.filter_repo_objects(there, allow_patterns=patterns)) == stale
 
 
+def test_a_push_sends_only_the_export_and_replaces_only_an_export(trained, tmp_path, monkeypatch):
+    from unittest.mock import create_autospec
+
+    import huggingface_hub
+
+    monkeypatch.setattr(huggingface_hub, "HfApi", kind := create_autospec(huggingface_hub.HfApi))
+    hub, folder = kind.return_value, tmp_path / "out"
+    api.export(trained.path, folder, verify=False)
+    own = sorted(path.name for path in folder.iterdir())
+    for name in (".env", "notes.txt"):
+        (folder / name).write_text("mine")
+    hub.create_repo.return_value.repo_id, hub.list_repo_files.return_value = "me/model", own
+    hub.hf_hub_download.return_value = str(folder / "README.md")
+    api.export(trained.path, folder, push="model", verify=False)
+    sent, names = hub.upload_folder.call_args.kwargs, sorted(path.name for path in folder.iterdir())
+    assert list(huggingface_hub.utils.filter_repo_objects(names, allow_patterns=sent["allow_patterns"])) == own != names
+    assert sent["repo_id"] == "me/model"
+    (tmp_path / "README.md").write_text("# Someone's model")
+    hub.hf_hub_download.return_value = str(tmp_path / "README.md")
+    with pytest.raises(InputError, match="no export of Ostro's"):
+        api.export(trained.path, folder, push="model", verify=False)
+    assert hub.upload_folder.call_count == 1
+
+
 @pytest.mark.parametrize(
     ("preset", "keys"), [("gpt2-small", ["n_positions", "n_ctx"]), ("llama-3.2-1b", ["max_position_embeddings"])]
 )

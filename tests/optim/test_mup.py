@@ -1,5 +1,7 @@
 """muP: its rules, what they do to the activations, and its export."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -61,7 +63,8 @@ def test_the_export_is_the_stock_class_with_the_same_logits(train, tmp_path, nam
     assert result.architecture == name and result.max_abs_diff < 1e-4
     ids, theirs = random_ids(2, 16), load_theirs(tmp_path / "export")
     torch.testing.assert_close(api.load(run.path).model(ids), theirs(ids).logits, atol=1e-4, rtol=0)
-    assert api.export(run.path, tmp_path / "low", dtype="bf16")[0].max_abs_diff < 1e-4
+    with pytest.raises(InputError, match="only fp32") if run.recipe.model.norm == "rms_offset" else nullcontext():
+        assert api.export(run.path, tmp_path / "low", dtype="bf16")[0].max_abs_diff < 1e-4
     if name == "LlamaForCausalLM":
         assert api.verify(run.path).passed
         edit_json(tmp_path / "export/config.json", {"rope_theta": 3.0})

@@ -18,6 +18,7 @@ from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
 from ostro.setup.kernels import with_plan
 from ostro.setup.resolving import resolve_model, resolve_rest
+from ostro.train.guard import BEYOND_THE_SUM
 from ostro.train.trainer import Trainer
 from tests.plugins.test_examples import FOLDER
 from tests.ranks import on_ranks
@@ -149,9 +150,8 @@ def test_a_nan_or_an_overflow_in_one_micro_batch_skips_the_step_on_every_layout(
     (alone,) = on_ranks(1, train_with_a_fault, tiny, tmp_path, [(fault, {}) for fault in faults])
     layouts = list(zip(faults, [SHARDS[0], SHARDS[1], HYBRID[0], HYBRID[0]]))
     assert on_ranks(4, train_with_a_fault, tiny, tmp_path, layouts)[0] == alone
-    assert [[line.get("skipped") for line in run] for run in alone] == [[None, "non-finite gradient", None]] * 3 + [
-        [None] * 3
-    ]
+    reasons = ["non-finite gradient", "non-finite gradient", BEYOND_THE_SUM, None]
+    assert [[line.get("skipped") for line in run] for run in alone] == [[None, reason, None] for reason in reasons]
 
 
 def resolved(overrides, device="cuda"):

@@ -221,18 +221,29 @@ def test_what_cannot_work_is_refused_by_name(tiny, tmp_path, plugin, case):
     assert RunFolder(tmp_path / "run").metrics.last() is None
 
 
-def test_a_part_that_sees_the_future_is_warned_of(train, plugin, caplog):
+def test_a_part_that_sees_the_future_is_refused(train, plugin):
     train("causal", plugin(ATTENTION.format(True)) | {"model.attention": "mine"}, stop_at=0)
-    assert "later tokens" not in caplog.text
-    train("leaky", plugin(ATTENTION.format(False)) | {"model.attention": "mine"}, stop_at=0)
-    assert "the attention mine, a token's output depends on later tokens" in caplog.text
+    with pytest.raises(InputError, match="the attention mine, a token's output depends on later tokens"):
+        train("leaky", plugin(ATTENTION.format(False)) | {"model.attention": "mine"}, stop_at=0)
 
 
-def test_attention_that_never_applies_rope_is_warned_of(train, plugin, caplog):
+def test_attention_that_never_applies_rope_is_refused_unless_the_model_has_none(train, plugin):
     train("rotated", LLAMA | plugin(SAME) | {"model.attention": "same"}, stop_at=0)
-    assert "rope has no effect" not in caplog.text
-    train("plain", LLAMA | plugin(ATTENTION.format(True)) | {"model.attention": "mine"}, stop_at=0)
-    assert "rope has no effect" in caplog.text
+    plain = LLAMA | plugin(ATTENTION.format(True)) | {"model.attention": "mine"}
+    with pytest.raises(InputError, match=r"rope has no effect.*model\.rope_layers=\[\]"):
+        train("plain", plain, stop_at=0)
+    train("plain", plain | {"model.rope_layers": []}, stop_at=0)
+
+
+def test_a_loss_that_would_drop_a_gradient_is_refused(train, plugin):
+    code = mlp("LEFT['x'] = super().forward(x); return LEFT['x']") + "\nLEFT = {}\n"
+    loss = (
+        "extend.loss('both')(lambda logits, ids: F.cross_entropy(logits, ids, reduction='none') + LEFT['x']{}.mean())"
+    )
+    settings = {"model.mlp": "mine", "train.loss": "both", "train.steps": 1}
+    train("detached", plugin(code + loss.format(".detach()")) | settings)
+    with pytest.raises(InputError, match=r"would give it none.*extend\.add_loss"):
+        train("attached", plugin(code + loss.format("")) | settings)
 
 
 def test_a_module_may_read_the_step_and_draw_from_any_generator(train, plugin):

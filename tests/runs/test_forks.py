@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from ostro import api
-from ostro.config.loader import load_recipe
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from tests.ranks import train_on
@@ -163,29 +162,73 @@ def test_an_old_fork_is_warned_of_only_if_it_repeats_text(train, shards, tmp_pat
         assert ("may repeat text which its parent has seen" in caplog.text) == repeats
 
 
-def test_a_fork_of_a_decayed_run_is_warned_and_can_warm_up_again(train, caplog):
+def test_a_fork_of_a_decayed_run_warms_up_again(train, tmp_path):
     longer = {"fork.from": str(train("parent").path), "train.steps": 60}
-    train("steady", longer | {"optim.lr": 3e-4}, stop_at=6)
     again = longer | {"optim.warmup_from": "fork", "optim.warmup_steps": 3, "train.steps": 11}
     train("warm", again, stop_at=8)
     warm = train("warm", again)
     assert [line["lr"] for line in warm.metrics] == pytest.approx([1e-3, 2e-3, 3e-3, 1.65e-3, 3e-4])
-    assert warm.recipe.optim.warmup_from == 6 and "jumps" not in caplog.text
-    train("cold", longer, stop_at=6)
-    assert "jumps from 0.0003 in the parent's step 6 to 0.00295" in caplog.text
+    assert warm.recipe.optim.warmup_from == 6
+    printed = {"run_dir": tmp_path / "printed"} | longer  # the command that a refused resume suggests
+    for stop_at in (7, 9):
+        api.train(longer["fork.from"], printed, nproc=1, stop_at=stop_at)
+    assert [line["lr"] for line in RunFolder(tmp_path / "printed").metrics] == pytest.approx([1.5e-3, 3e-3, 3e-3], 0.01)
+    assert train("cold", longer | {"optim.warmup_from": 0}, stop_at=7).metrics.last()["lr"] > 2.9e-3
     with pytest.raises(InputError, match="warmup_from is for a fork"):
         train("no fork", {"optim.warmup_from": "fork"})
     with pytest.raises(InputError, match="the fork starts at step 6"):
         train("late", longer | {"optim.warmup_from": 7})
 
 
-def test_a_cool_down_that_inherits_a_longer_decay_than_it_lasts_is_warned_of(train, caplog):
+def test_a_cool_down_decays_over_its_own_steps(train):
     stable = {"optim.schedule": "wsd", "train.steps": 100}
     cooled = stable | {"fork.from": str(train("parent", stable, stop_at=16).path), "train.steps": 18}
-    train("meant", cooled | {"optim.decay_steps": 2}, stop_at=16)
-    assert "drops" not in caplog.text
-    train("inherited", cooled, stop_at=16)
-    assert "drops from 0.003" in caplog.text and "optim.decay_steps=2" in caplog.text
+    train("inherited", cooled, stop_at=17)
+    meant, longer = (train(f"{steps}", cooled | {"optim.decay_steps": steps}) for steps in (2, 10))
+    assert bits(train("inherited", cooled)) == bits(meant) != bits(longer)
+
+
+def test_a_fork_that_warms_up_again_is_not_judged_by_its_parents_losses(train):
+    fork = {"fork.from": str(train("parent").path), "train.steps": 12}
+    runs = train("warm", fork, stop_at=6), train("on", fork | {"optim.warmup_from": 0}, stop_at=6)
+    assert [len(run.checkpoints.at(6).manifest["state"]["guard"]["losses"]) for run in runs] == [0, 6]
+
+
+def test_a_fork_keeps_its_parents_micro_batch_as_far_as_it_divides(train, tmp_path):
+    parent = train("parent", {"train.micro_batch_size": 5}, stop_at=2)
+    for size, expected in ((20, 5), (3, 1)):
+        fork = {"fork.from": parent.path, "run_dir": tmp_path / f"{size}", "train.batch_size": size}
+        for stop_at in (2, 3):
+            api.train(parent.path, fork, nproc=1, stop_at=stop_at)
+        assert RunFolder(fork["run_dir"]).recipe.train.micro_batch_size == expected
+
+
+def test_a_forks_exclusions_add_to_its_parents_whatever_becomes_of_the_files(train, corpus, tmp_path):
+    def excluded(run):
+        return sum(len(edges) // 2 for edges in run.batches().corpus.exclusions.edges.values())
+
+    parent = train("parent", {"data.exclude": [{"file": "train.jsonl", "record": 3}]}, stop_at=1)
+    fork = {"fork.from": str(parent.path)}
+    more = fork | {"data.exclude": [{"file": "train.jsonl", "record": 5}]}
+    train("more", more, stop_at=2)
+    renamed = {"data.train": str(shutil.copy(corpus, tmp_path / "renamed.jsonl"))}
+    other = {"data.train": str(write_jsonl(tmp_path / "other.jsonl", ["something else"] * 9))}
+    changes = {"more": more, "cleared": {"data.exclude": []}, "renamed": renamed, "other": other}
+    assert [excluded(train(name, fork | each, stop_at=3)) for name, each in changes.items()] == [2, 0, 1, 0]
+
+
+def test_a_longer_fork_goes_on_with_unread_text_and_trace_finds_it(train, tmp_path, caplog):
+    text = write_jsonl(tmp_path / "a.jsonl", [f"<{n}> {each}" for n, each in enumerate(documents(300))])
+    parent = train("parent", {"data.train": str(text), "model.context": 32})
+    longer = {"data.train": str(text), "fork.from": str(parent.path), "data.seq_len": 32, "train.steps": 12}
+    fork = train("fork", longer)
+    seen, own = targets_of(parent.batches(), range(1, 7)), targets_of(fork.batches(), range(7, 13))
+    assert len(set(seen + own)) == len(seen + own) and "may repeat" not in caplog.text
+    sequence = api.batch(fork.path, 9).sequences[4]
+    marks = re.findall(r"<\d+>", "".join(each.text for each in sequence.documents))
+    assert marks and [(each.step, each.sequence) for each in api.trace(fork.path, marks[-1]).matches] == [(9, 5)]
+    train("long", longer | {"train.steps": 60}, stop_at=6)
+    assert "may repeat" in caplog.text
 
 
 def test_a_fork_may_start_where_its_parents_schedule_begins(trained, train):
@@ -205,11 +248,3 @@ def test_the_command_that_continued_other_weights_also_forks_that_run(trained, t
     parent = train_on(1, recipe, tmp_path / "parent", start, stop_at=0)
     fork = train_on(1, recipe, tmp_path / "fork", start | {"fork.from": str(parent.path)}, stop_at=0)
     assert fork.recipe.model == parent.recipe.model
-
-
-def test_the_preset_of_a_forks_parent_is_not_said_to_be_overruled(train, caplog):
-    preset = {"model.preset": "gpt2-small"}
-    parent = train("parent", preset, stop_at=0)
-    caplog.clear()
-    load_recipe({}, preset | {"fork.from": parent.path})
-    assert not caplog.text

@@ -1,7 +1,6 @@
 """A fork that raises the length and turns on YaRN."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -35,14 +34,13 @@ def scaling_of(run):
     )
 
 
-def test_one_command_extends_resumes_and_exports(short, tmp_path, caplog):
+def test_one_command_extends_resumes_and_exports(short, tmp_path):
     longer = "data.seq_len=64", "model.rope_scaling=yarn"
     run = extend(short, tmp_path / "long", *longer)
-    assert scaling_of(run) == (64, 4, 16) and "same rotary frequencies" not in caplog.text
+    assert scaling_of(run) == (64, 4, 16)
     extend(short, tmp_path / "stopped", *longer, stop_at=3)
     assert bits(extend(short, tmp_path / "stopped", *longer)) == bits(run)
     assert bits(extend(short, tmp_path / "unscaled", longer[0])) != bits(run)
-    assert "add model.rope_scaling=yarn" in caplog.text
 
     api.export(run.path, tmp_path / "export", verify=False)
     config = json.loads((tmp_path / "export/config.json").read_text())
@@ -92,11 +90,3 @@ def test_a_continued_run_remembers_the_length_that_its_weights_have_learned(shor
     fork = extend(continued, tmp_path / "fork", stop_at=1)
     assert (continued.window, fork.window, fork.recipe.model.context) == (16, 16, 32)
     assert scaling_of(extend(fork, tmp_path / "long", "data.seq_len=64", "model.rope_scaling=yarn")) == (64, 4, 16)
-
-
-def test_a_resolved_recipe_that_would_undo_the_scaling_of_other_weights_is_warned_of(short, train, tmp_path, caplog):
-    long = extend(short, tmp_path / "long", "data.seq_len=64", "model.rope_scaling=yarn", stop_at=2)
-    continued = train("continued", {"model.from": str(short.path)}, stop_at=0)
-    assert "overrule" not in caplog.text
-    api.train(continued.path, [f"model.from={long.path}", f"run_dir={tmp_path / 'other'}"], nproc=1, stop_at=0)
-    assert re.search(r"overrule .*model\.rope_scaling", caplog.text)

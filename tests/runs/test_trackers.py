@@ -5,6 +5,7 @@ import struct
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ostro import api
 from tests.support import bits, events
 from tests.train.test_guard import UNSTABLE
 
@@ -88,6 +89,23 @@ def test_wandb_leaves_the_callers_run_alone_and_bounds_its_wait(train, tmp_path,
     (mine,), (logged,) = (list(folder.glob("wandb/offline-run-*/*.wandb")) for folder in (tmp_path, run.path))
     assert [row.get("mine") for row in wandb_history(mine)] == [1]
     assert [row["step"] for row in wandb_history(logged)] == [1, 2]
+
+
+def test_wandb_gets_what_a_kill_lost_and_a_run_of_its_own_after_a_recompute(train, wandb):
+    settings = {"trackers.wandb.mode": "offline", "checkpoint.every": 2}
+    run = train(overrides=settings, stop_at=2)
+    wandb.teardown()
+    shutil.rmtree(run.path / "wandb")  # as if nothing had arrived, or the folder had been restored from its mirror
+    train(overrides=settings, stop_at=4)
+    run.record_event("corruption", 4, decided=False, suspects=[])
+    api.train(run.path, nproc=1, recompute_from=2)
+    wandb.teardown()
+    (identity,) = (event["id"] for event in run.events if event["event"] == "wandb")
+    found = {
+        file.stem: [row["step"] for row in wandb_history(file) if "train/loss" in row]
+        for file in run.path.glob("wandb/offline-run-*/*.wandb")
+    }
+    assert found == {f"run-{identity}-0": [1, 2, 3, 4], f"run-{identity}-0-1": [1, 2, 3, 4, 5, 6]}
 
 
 def test_wandb_offline_gets_each_step_once(train, wandb):

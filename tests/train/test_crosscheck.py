@@ -4,12 +4,13 @@ import pytest
 
 from ostro import api
 from ostro.api.training import Request, train_as_rank
-from ostro.errors import RunError
+from ostro.errors import InputError, RunError
+from ostro.ops import activations
 from ostro.runs.folder import RunFolder
-from ostro.train import corruption
+from ostro.train import corruption, restoring
 from tests.faults import flipped_weight, launched, wrong_arithmetic
 from tests.ranks import on_ranks, train_on
-from tests.support import bits, events
+from tests.support import bits, events, saved_steps
 
 SETTINGS = {"train.steps": 12, "train.batch_size": 6, "checkpoint.every": 2, "checkpoint.keep": 9, "model.layers": 1}
 SETTINGS |= {"guard.crosscheck_every": 4, "model.dropout": 0.1, "eval.sample_tokens": 0}
@@ -57,8 +58,33 @@ def test_without_restarts_it_stops_and_the_next_launch_recomputes(tiny, tmp_path
     assert "Silent corruption at step 8" in str(error) and "The fault is with rank 1 (cpu on" in str(error)
     assert bits(run)[:4] == clean[:4] and bits(run)[4] != clean[4]
     api.load(run.path)
-    assert "its checkpoints may be wrong" in caplog.text
-    assert bits(train_on(1, tiny, run.path, SETTINGS)) == clean and events(run, "recompute")[0]["step"] == 0
+    assert "its weights after step 0 may be wrong" in caplog.text
+    for start in ({"fork.from": str(run.path), "train.steps": 20}, {"model.from": str(run.path)}):
+        with pytest.raises(InputError, match="may be wrong"):
+            train_on(1, tiny, tmp_path / "heir", SETTINGS | start)
+    with pytest.raises(InputError, match="may be wrong"):
+        api.export(run.path, tmp_path / "export", verify=False)
+    suspect = bits(run)
+    api.train(run.path, nproc=2)
+    assert bits(run) == clean and events(run, "recompute")[0]["step"] == 0 and processes(run) == [3, 1]
+    aside = RunFolder(run.path / "set-aside-1")
+    assert bits(aside) == suspect and saved_steps(aside) == [2, 4, 6]
+
+
+def test_on_another_set_up_it_asks_which_checkpoint_to_trust(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(corruption, "CLEAN_STEPS", 2)
+    settings = SETTINGS | {"model.activation": "relu2", "checkpoint.mirror": str(tmp_path / "store")}
+    run = train("run", settings, stop_at=8)
+    run.record_event("corruption", 8, decided=False, suspects=[])
+    monkeypatch.setitem(activations.FUNCTIONS, "relu2", lambda x: x.relu().square() * 1.001)
+    monkeypatch.setattr(restoring, "arithmetic_fingerprint", lambda *_: "other")
+    with pytest.raises(InputError, match="--recompute-from"):
+        train("run", settings)
+    assert saved_steps(run) == [0, 2, 4, 6, 8] and run.last_step() == 8
+    api.train(run.path, nproc=1, recompute_from=4, stop_at=5)
+    assert saved_steps(run) == saved_steps(RunFolder(tmp_path / "store")) == [0, 2, 4, 5]
+    assert saved_steps(RunFolder(run.path / "set-aside-1")) == [6, 8]
+    assert sorted(path.name[-1] for path in tmp_path.glob("store/set-aside/*/checkpoints/*")) == ["6", "8"]
 
 
 def with_a_short_proof(fault, local_rank):

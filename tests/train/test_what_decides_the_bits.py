@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ostro import api
 from ostro.api.training import Request, train_as_rank
+from ostro.errors import InputError
 from ostro.files import file_digest
 from ostro.ops import activations
 from ostro.runs.checkpoint import write_manifest
@@ -106,12 +107,13 @@ def with_an_odd_rank(world, recipe, overrides):
     train_as_rank(world, recipe, overrides, Request(stop_at=1))
 
 
-def test_every_ranks_device_is_on_record_and_an_odd_one_is_named(tiny, tmp_path):
-    on_ranks(3, with_an_odd_rank, tiny, {"run_dir": str(tmp_path / "run")})
+def test_every_ranks_device_is_on_record_and_an_odd_one_is_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"unlike the rest: rank 2 \("):
+        on_ranks(3, with_an_odd_rank, tiny, {"run_dir": str(tmp_path / "run")})
+    on_ranks(2, with_an_odd_rank, tiny, {"run_dir": str(tmp_path / "run")})
     (start,) = events(RunFolder(tmp_path / "run"), "start")
-    assert [rank["arithmetic"] == start["arithmetic"] for rank in start["ranks"]] == [True, True, False]
-    assert {(rank["device"], rank["host"]) for rank in start["ranks"]} == {("cpu", start["host"])}
-    assert "unlike the rest: rank 2 (" in next((tmp_path / "run/logs").iterdir()).read_text()
+    found = [(rank["device"], rank["host"], rank["arithmetic"]) for rank in start["ranks"]]
+    assert found == [("cpu", start["host"], start["arithmetic"])] * 2
 
 
 def test_a_steps_checksum_is_of_its_tokens_alone(train):

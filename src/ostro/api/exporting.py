@@ -140,6 +140,4 @@ def _check_parent(target: Path, folders: list[Path]) -> None:
     if is_export(target):
         raise InputError(f"{target} is the export of one model, which would stay. Choose a new or an empty folder.")
     if others := sorted(set(target.glob("step-*")) - set(folders)):
-        log.warning(
-            "%s also holds %d step(s) that this export leaves, such as %s.", target, len(others), others[0].name
-        )
+        log.info("%s also holds %d step(s) that this export leaves, such as %s.", target, len(others), others[0].name)

@@ -49,15 +49,14 @@ def _scorer(source: Model, world: "World") -> "Scorer":
     return Scorer(model, tokenizer, world, device, source.window, spare_rows=isinstance(source, Published))
 
 
-def _warn_of_missing_patches(source: Model) -> None:
+def _refuse_missing_patches(source: Model) -> None:
     if not isinstance(source, Trained):
         return
     patched = {name for event in source.run.events.undamaged() for name in event.get("patched", ())}
     if missing := [name for name in patched.difference(patched_by_script()) if name.startswith("ostro.model")]:
-        log.warning(
-            "%s was trained by a script that replaced %s. This process has not, so it computes another model.",
-            source.run.path,
-            min(missing),
+        raise InputError(
+            f"{source.run.path} was trained by a script that replaced {min(missing)}. Replace it here too, or this "
+            "would compute another model."
         )
 
 
@@ -68,7 +67,7 @@ def load(model: PathLike, *, step: int | None = None, trust_code: bool = False) 
     from ostro.runtime.determinism import torch_defaults
     from ostro.runtime.world import World
 
-    _warn_of_missing_patches(source)
+    _refuse_missing_patches(source)
     with loaded(source.plugins(trust_code)), torch_defaults():
         return _scorer(source, World())
 
@@ -210,7 +209,7 @@ def evaluate_as_rank(
             sources.append(Trained(first.run, first.run.checkpoints.at(step)))
         else:
             sources.append(open_model(name, step, checked=True))
-    _warn_of_missing_patches(first)
+    _refuse_missing_patches(first)
     with loaded([Plugin(**each) for each in plugins], RunError):
         run_task = prepare_task(EvalTask(**task), first.window, first.architecture.context)
         with repeatable(world.device(_device()), threads):

@@ -70,7 +70,13 @@ _PINNED_BY = {
     "data": ("data.train", "data.validation", "fork"),
 }
 # A fork takes these from its parent only where they fit.
-SETTLED_ANEW = ("train.micro_batch_size", "optim.warmup_from", "optim.warmup_steps", "optim.decay_steps")
+SETTLED_ANEW = (
+    "train.micro_batch_size",
+    "optim.warmup_from",
+    "optim.warmup_steps",
+    "optim.decay_steps",
+    "tokenizer.chat_template",
+)
 _FIRST_OVERRIDES = ("fork.from", "size", "model.from", "model.implementation")  # which undo others
 # Patterns are a user's whole choice, so they replace earlier ones.
 _REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
@@ -117,7 +123,6 @@ def load_with_own_values(
     folder = local_path(str(run_dir), "run_dir")
     if fetch:
         _download_start(layers, folder, fetch)
-    _note_overruled_preset(layers)
     _note_withdrawn_choices(layers)
     _drop_others_mirrors(layers, folder)
     if isinstance(parent := _section(_flatten(layers), "fork").get("from"), str):
@@ -318,7 +323,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
 def _flatten(layers: list[_Layer]) -> _Layer:
     merged, has_resolved_plan = _Layer({}, {}), False
     for layer in layers:
-        if _section(layer, "model").get("from") and not _section(merged, "model").get("from"):
+        start, model = _section(layer, "model").get("from"), _section(merged, "model")
+        if start and (not model.get("from") or (start != model["from"] and model.keys() >= RESOLVED_KEYS)):
             merged.values = _without_own_model(merged)
         if _is_transformers(layer) and not _is_transformers(merged):  # whose class replaces the architecture so far
             kept = {key: value for key, value in _section(merged, "model").items() if key in ("from", "config")}
@@ -357,17 +363,6 @@ def _without_own_model(earlier: _Layer) -> dict[str, Any]:
     if _section(earlier, "tokenizer").get("train"):
         del values["tokenizer"]
     return values
-
-
-def _note_overruled_preset(layers: list[_Layer]) -> None:
-    """A preset only fills in what the recipe leaves open, which may surprise whoever names it last."""
-    places = [index for index, layer in enumerate(layers) if _section(layer, "model").get("preset")]
-    if places:
-        until = _section(_flatten(layers[: places[-1] + 1]), "model")
-        after = _flatten(layers[places[-1] :])
-        if {"layers", "width"} <= until.keys() - _section(after, "model").keys():
-            kept = ", ".join(key for key in until if key not in _section(after, "model"))
-            log.warning("The recipe's model keys win over model.preset=%s: %s.", until["preset"], kept)
 
 
 def _note_withdrawn_choices(layers: list[_Layer]) -> None:

@@ -26,7 +26,7 @@ def check_corpus(corpus: Corpus, reporter: Reporter) -> None:
         if source.chat and source.empty:
             reporter.note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
         _refuse_twins(source)
-        _warn_of_unused_options(source)
+        _refuse_unused_options(source)
         _warn_of_spelled_tokens(source, corpus)
     if chat := next((source.chat for source in corpus.train if source.chat), None):
         _check_template(chat.template)
@@ -49,11 +49,11 @@ def _refuse_twins(source: Tokenized) -> None:
                 raise InputError(f"{twin} and {name} hold one text in two formats. Choose one, with a pattern.")
 
 
-def _warn_of_unused_options(source: Tokenized) -> None:
+def _refuse_unused_options(source: Tokenized) -> None:
     for name in source.source.template_options or ():
         if source.chat and not source.chat.template.reads(name, {}):
-            log.warning(
-                "The chat template does not use %r, which is in the `template_options` of %s.", name, source.name
+            raise InputError(
+                f"The chat template does not use {name!r}. Take it out of the `template_options` of {source.name}."
             )
 
 

@@ -55,7 +55,7 @@ class Reading:
     seed: int
     seq_len: int
     layouts: list[list[Extent]]
-    draws: list[int] = field(default_factory=list)  # of a fork: how many it will take from each source
+    draws: list[int] = field(default_factory=list)  # of a fork: how many it will take from each source, if known
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def continue_order(
         tokens = sum(extent.length for extent in layout)
         sources.append(_source_order(fork, label, epochs, fresh, tokens))
         firsts.append(sources[-1].first)
-        is_short = bool(seen_before) and fork.draws[index] > sources[-1].until - firsts[-1]
+        is_short = not fork.draws or fork.draws[index] > sources[-1].until - firsts[-1]
         repeats = [*zip(shares, fresh), *(seen_before if is_short else ())]
         repeated.append(sum(share * extent.length for share, extent in repeats) / tokens)
     read_anew = {file for file, share in seen.items() if share != order.seen.get(file)}

@@ -81,7 +81,11 @@ class OpenEpoch(BaseModel):
     @property
     def seen(self) -> float:
         """The share of its text that has been trained on."""
-        return 1.0 if self.number else 1 - self._unread / windows_in(self.tokens, self.seq_len)
+        passed = 1.0 if self.number else 1 - self._unread / windows_in(self.tokens, self.seq_len)
+        if not self.avoided:
+            return passed
+        touched = 1 + (self.seq_len - 1) / self.avoided.seq_len  # of its windows, by one of these
+        return self.avoided.seen + passed * (1 - self.avoided.seen) ** touched
 
     @property
     def left(self) -> int:

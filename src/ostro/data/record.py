@@ -45,7 +45,7 @@ def begin_corpus(
     reporter = reporter or Silent()
     files = _hashed_whole(list_files(data, reporter), parent or {}, reporter)
     if edited := _edited_between_samples(files, parent or {}):
-        log.info("%s has been edited since the parent run read it.", some_of(edited))
+        log.warning("%s has been edited since the parent run read it.", some_of(edited))
     data = with_kinds(data, files, tokenizer, reporter)
     corpus = open_files(data, files, tokenizer, reporter)
     leaks = _leaks_in(corpus, reporter)

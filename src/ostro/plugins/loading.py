@@ -21,25 +21,25 @@ from ostro.urls import redacted
 
 
 class _InForce(NamedTuple):
-    hashes: list[str]
+    codes: dict[str, Code]  # by hash
     paths: set[str]
     names: set[str]  # of top-level modules
 
 
-_loaded = [_InForce([], set(), set())]  # innermost last
+_loaded = [_InForce({}, set(), set())]  # innermost last
 
 
 @contextmanager
 def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) -> Iterator[None]:
     """Run the plug-ins, with what they register in force. An error in their code becomes a `failure`."""
     codes = list(map(read_code, plugins))
-    hashes = [code.sha256 for code in codes]
+    by_hash = {code.sha256: code for code in codes}
     sources = _Sources(codes)
     with ExitStack() as stack:
-        if hashes != _loaded[-1].hashes:
+        if list(by_hash) != list(_loaded[-1].codes):
             stack.enter_context(sources.importable())
             stack.enter_context(in_force(registry := Registry()))
-            _loaded.append(_InForce(hashes, sources.paths, sources.names))
+            _loaded.append(_InForce(by_hash, sources.paths, sources.names))
             stack.callback(_loaded.pop)
             for plugin, code in zip(plugins, codes):
                 registry.loading = code.sha256
@@ -48,6 +48,10 @@ def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) ->
             registry.loading = None
         stack.enter_context(_blaming(failure))
         yield
+
+
+def codes_in_force() -> dict[str, Code]:
+    return _loaded[-1].codes
 
 
 def shared_values() -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ostro.config.architecture import Architecture, RopeScaling
+from ostro.config.architecture import Architecture
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, OstroError
 from ostro.runs import run_json
@@ -81,24 +81,3 @@ def _refuse_other_positions(model: Architecture) -> None:
             f"These weights have {model.rope_scaling.kind} scaling, which YaRN would replace. Raise "
             "model.rope_scaling.factor instead, or give YaRN both its factor and its original_context."
         )
-
-
-def note_new_positions(recipe: Recipe, parent: RunFolder) -> None:
-    """For a fork whose sequences are longer than any that its rotary positions were made for."""
-    model = recipe.model
-    before = parent.recipe.model
-    if not model.is_built_in or model.positions != "rope":  # a transformers model has its positions in its own config
-        return
-    length = recipe.data.seq_len
-    known = _length_of(parent)
-    is_unchanged = (model.rope_base, model.rope_scaling) == (before.rope_base, before.rope_scaling)
-    if is_unchanged and length > max(known, _scaled_context(model.rope_scaling)):
-        log.warning(
-            "The weights have learned %d positions, and this fork has %d with the same rotary frequencies. To stretch "
-            "them, add model.rope_scaling=yarn, in a new run_dir.",
-            *(known, length),
-        )
-
-
-def _scaled_context(scaling: RopeScaling | None) -> float:
-    return scaling.factor * scaling.original_context if scaling and scaling.kind != "linear" else 0

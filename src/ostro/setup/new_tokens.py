@@ -30,7 +30,8 @@ def starting_tokenizer(recipe: Recipe, parent: RunFolder | None) -> tuple[Recipe
     section = section.model_copy(update={"add_tokens": list(dict.fromkeys(theirs.add_tokens + section.add_tokens))})
     tokenizer = RunFolder(parent.path).tokenizer
     apply_changes(tokenizer, section.without_template() if _is_known(section, theirs) else section)
-    return recipe.with_values({"tokenizer": section.plain()}), tokenizer
+    template = section.chat_template or theirs.chat_template
+    return recipe.with_values({"tokenizer": section.plain() | {"chat_template": template}}), tokenizer
 
 
 def resumed_tokenizer(recipe: Recipe, run: RunFolder) -> tuple[Recipe, Tokenizer]:
@@ -39,7 +40,10 @@ def resumed_tokenizer(recipe: Recipe, run: RunFolder) -> tuple[Recipe, Tokenizer
     section = _pinned(recipe.tokenizer, run)
     theirs = run.recipe.tokenizer
     inherits = recipe.fork and set(section.add_tokens) <= set(theirs.add_tokens)
-    if section.chat_template:
+    if recipe.pins.tokenizer or (recipe.fork and not section.chat_template):  # the recipe names none of its own
+        is_same = section.chat_template in (None, theirs.chat_template)
+        section = section.model_copy(update={"chat_template": theirs.chat_template})
+    elif section.chat_template:
         is_same = _is_known(section, theirs) or named_templates(section) == run.tokenizer.chat_templates
     else:
         is_same = not theirs.chat_template

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
-from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.data import Source
 from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
@@ -34,8 +33,8 @@ from ostro.runs.restarts import saved_step
 from ostro.setup.fork_data import warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
 from ostro.setup.kernels import missing_for_kernels, with_checked_plan, with_plan
-from ostro.setup.long_context import note_new_positions, trained_length
-from ostro.setup.models import Model, Trained, open_model
+from ostro.setup.long_context import trained_length
+from ostro.setup.models import Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
 from ostro.setup.pins import pin_text, pin_weights
 from ostro.setup.plugin_checks import check_names, check_training, with_typed_options
@@ -143,7 +142,6 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     start = None
     if draft.model.start_from and not parent:
         start = open_model(draft.model.start_from, checked=True, implementation=draft.model.implementation)
-        _warn_of_overruled_model(recipe, start)
     if isinstance(start, Trained):
         _ = start.tokenizer  # which must be the one that these weights were trained with
         refuse_suspect(start.run, start.checkpoint.step)
@@ -154,7 +152,6 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
     if parent and checkpoint:
         refuse_edits(parent)
-        note_new_positions(recipe, parent)
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
@@ -194,27 +191,17 @@ def _refuse_to_overwrite(run: RunFolder, recipe: Recipe) -> None:
     run.refuse_other_files(bool(recipe.plugins))
 
 
-def _warn_of_overruled_model(recipe: Recipe, start: Model) -> None:
-    """A resolved recipe has every key of its model, so with another `model.from` it leaves the weights none."""
-    given = recipe.model.changes()
-    if not (given.keys() >= RESOLVED_KEYS and start.architecture.is_built_in):
-        return
-    own = start.architecture.plain()
-    if keys := [f"model.{key}" for key, value in given.items() if key != "counts" and value != own[key]]:
-        log.warning("These keys of the recipe overrule the settings of %s: %s.", start.name, ", ".join(keys))
-
-
 def check_resume(run: RunFolder, recipe: Recipe) -> None:
     """Raise what a resume with this recipe would be refused for, and write nothing."""
     with loaded(recipe.plugins):
         if run.has_begun() and not _begins_anew(run, recipe):
-            _resumed_recipe(run, with_typed_options(recipe))
+            run.reopen_corpus(_resumed_recipe(run, with_typed_options(recipe)).data)
 
 
 def _resumed_recipe(run: RunFolder, recipe: Recipe) -> Recipe:
     stored = run.recipe
-    recipe = pin_hub_models(recipe.with_values({"pins": stored.pins.plain()}), stored)
-    recipe, tokenizer = resumed_tokenizer(recipe, run)
+    recipe, tokenizer = resumed_tokenizer(pin_hub_models(recipe, stored), run)
+    recipe = recipe.with_values({"pins": stored.pins.plain()})
     if run.metadata["format"] == 1:
         check_against_metrics(run)
     if recipe.fork and stored.fork:

@@ -6,7 +6,7 @@ from typing import Any
 from ostro.config.choices import is_plugin, name_of
 from ostro.config.data import Source
 from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import OptimSection, Recipe, settled
 from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
 from ostro.plugins.options import bound, typed_options
@@ -84,7 +84,8 @@ def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
         log.info("The group %s has %d parameter(s): %s.", group.match, len(names), ", ".join(in_general(names)[:6]))
     if foreign:
         check_optimizer(optim, {len(spec.shape) for spec in specs.values()})
-        if not takes_weight_decay(optim) and any(each.weight_decay for each in settings.values()):
+        is_chosen = {each.weight_decay for each in settings.values()} - {0, OptimSection().weight_decay}
+        if not takes_weight_decay(optim) and is_chosen:
             raise InputError(f"The optimizer {optim.name} takes no weight_decay. Set optim.weight_decay=0.")
     if recipe.model.plugin_parts:
         try_blocks(recipe)

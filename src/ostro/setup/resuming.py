@@ -15,6 +15,7 @@ from ostro.ops.portable import VERSION
 from ostro.optim.schedules import learning_rate
 from ostro.plugins import registry
 from ostro.plugins.code import read_code
+from ostro.plugins.loading import codes_in_force
 from ostro.runs.folder import RunFolder
 from ostro.runs.launches import changing_bits
 from ostro.runs.restarts import saved_step
@@ -68,12 +69,12 @@ def _trains_with_the_same_code(run: RunFolder, recipe: Recipe) -> bool:
     """Tell whether the plug-ins that have come, gone or changed only watch. The recipe's must be loaded."""
     uses = [use for use in plugin_uses(recipe) if use.kind in TRAINING_KINDS]
     training = {registry.find(use.kind, name_of(use.choice)).sha256 for use in uses}
-    before, now = ({each.sha256: each for each in plugins} for plugins in (run.plugins, recipe.plugins))
-    if not training <= before.keys():
-        return False
-    shared = {name for sha256 in training for name in read_code(now[sha256]).files}
-    changed = [(before | now)[sha256] for sha256 in before.keys() ^ now.keys()]
-    return not training or all(read_code(plugin).only_defines(shared) for plugin in changed)
+    before, now = {str(each.sha256): each for each in run.plugins}, codes_in_force()
+    if not training or not training <= before.keys():
+        return not training
+    shared = {name for sha256 in training for name in now[sha256].files}
+    changed = [now.get(sha256) or read_code(before[sha256]) for sha256 in before.keys() ^ now.keys()]
+    return all(code.only_defines(shared) for code in changed)
 
 
 def without_spelt_defaults(recipe: Recipe, run: RunFolder) -> Recipe:

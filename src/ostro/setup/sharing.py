@@ -52,11 +52,6 @@ def share_out(recipes: list[Recipe], nproc: int | None, jobs: int | None) -> Sha
         return None
     if jobs * fewest > room and on_gpu:
         raise InputError(f"{jobs} jobs of {fewest} process(es) need {jobs * fewest} GPUs, and there are {room}.")
-    if jobs * fewest > room:
-        log.warning(
-            "%d jobs of %d process(es) with %d thread(s) will crowd %d core(s). Lower --jobs, or runtime.threads.",
-            *(jobs, fewest, threads, machine.cores()),
-        )
     return Sharing(jobs, [nproc or _processes(run, room // jobs) for run in runs])
 
 
