@@ -86,7 +86,9 @@ class Store:
                 else:
                     self._make_folder_of(name)
                     self._system.open(self._path(name), "xb").close()
-            except FileExistsError:
+            except OSError:  # stores differ in how they say that it exists
+                if not self._system.exists(self._path(name)):
+                    raise
                 return False
         return True
 

@@ -1,5 +1,6 @@
 """Each rank's heartbeat: a small file that says how far it has come, and where it is now."""
 
+import gc
 import json
 import os
 import shutil
@@ -97,11 +98,22 @@ def beating(run_dir: Path, rank: int, minutes: float | str) -> Iterator[None]:
             path.parent.rmdir()  # the last rank's
 
 
+def _stacks() -> dict[int, list[tuple[str, int, str]]]:
+    """Return each thread's frames. On Python 3.11 a collection in between may let a thread free the frame at hand."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return {
+            thread: [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in traceback.walk_stack(top)]
+            for thread, top in sys._current_frames().items()
+        }
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _beat(rank: int, watched: int, progressed: float, minutes: float | str) -> Beat:
-    places = {
-        thread: [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(top)]
-        for thread, top in sys._current_frames().items()
-    }
+    places = _stacks()
     own = places.get(watched, [])
     waiting_for = activity.waiting_for
     if any(file.endswith(_COMPILER) for stack in places.values() for file, _, _ in stack):
