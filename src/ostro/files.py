@@ -70,6 +70,14 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def refuse_to_overwrite(path: Path, mark: str, advice: str) -> None:
+    """Raise if `path` holds anything but a file of the kind to be written, which has the `mark` early on."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if mark.encode() not in file.read(2**16):
+                raise InputError(f"{path} exists, and is no such file of Ostro's. {advice}")
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     """JSON that any parser reads: NaN and the infinities become null."""
     return json.dumps(_finite(value), indent=indent, default=str)

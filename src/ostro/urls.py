@@ -4,13 +4,16 @@ Where a URL comes in, each secret is replaced by a name such as `hidden-1a2b3c4d
 secret itself, which a launch's other processes inherit, and it is put back where the URL is opened.
 """
 
+import hashlib
 import hmac
+import json
 import os
 import re
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import PurePosixPath
 from typing import Any
 
 from platformdirs import user_state_path
@@ -20,15 +23,13 @@ from ostro.errors import InputError
 _SCHEME = r"[A-Za-z][\w+.:-]+://"
 _NAME = r"hidden-([0-9a-f]{12})"
 _VARIABLE = "OSTRO_HIDDEN_"
-_SECRET = re.compile(
-    r"""(?<=://) [^/:@]* : (?!:|\d*/) (?:[^/]*|.*?) (?=@)   # a user and a password
-    | (?:(?<=http://)|(?<=https://)) [^/?#@]+ (?=@)         # a token in their place
-    | (?<=[?#]) (?!hidden-) [\w.%-]+ = .*                   # a query or a fragment with keys
-    """,
-    re.VERBOSE,
-)
-_BARE_QUERY = re.compile(r"(?<=\?)[^=]+$")  # over HTTP, where `?` is no wildcard
+_OVER_HTTP = re.compile(r"(?<=://)[^/?#]+(?=@)|(?<=[?#]).+")  # a user with a password or a token, and any query
+_ELSEWHERE = re.compile(r"(?<=://)[^/:@]*:(?!:)(?:[^/]*|.*?)(?=@)|(?<=\?)[^/]*=.*")  # where `?` may be a wildcard
 _FLAGS = re.compile(r"(\w+=(true|false|0|1)(&|$))+")  # as in ?download=true
+
+
+class MissingSecret(InputError):
+    """A URL that came from a run, without the secret that it had."""
 
 
 def is_url(place: object) -> bool:
@@ -45,8 +46,8 @@ def reveal(value: Any) -> Any:
 
     def secret(name: re.Match[str]) -> str:
         if _VARIABLE + name[1] not in os.environ:
-            raise InputError(
-                f"{name.string} had a password or a signature, which Ostro does not store. Give the whole URL again, "
+            raise MissingSecret(
+                f"{name.string} had a password or a query, which Ostro does not store. Give the whole URL again, "
                 "in the recipe or as an override."
             )
         return os.environ[_VARIABLE + name[1]]
@@ -62,6 +63,12 @@ def known_secrets() -> dict[str, str]:
 def bare(url: str) -> str:
     """Return a URL without its secrets, which stays the same when they are renewed."""
     return re.sub(f"{_NAME}@|[?#]{_NAME}", "", hide(url))
+
+
+def copy_name(url: str) -> str:
+    """Name the local copy of a URL's folder."""
+    name = re.sub(r"[^\w-]", "_", PurePosixPath(url := bare(url)).name)
+    return f"{name}-{hashlib.sha256(json.dumps(url).encode()).hexdigest()[:16]}"
 
 
 def redacted(text: str) -> str:
@@ -87,8 +94,8 @@ def _with_secrets_replaced(url: str, name_of: Callable[[str], str]) -> str:
             else name_of(secret[0])
         )
 
-    links = [_SECRET.sub(replaced, link) for link in re.split(r"::(?=[\w+.-]+://)", url)]  # of fsspec's chain
-    return "::".join(_BARE_QUERY.sub(replaced, link) if link.startswith("http") else link for link in links)
+    links = re.split(r"::(?=[\w+.-]+://)", url)  # of fsspec's chain
+    return "::".join((_OVER_HTTP if link[:4].lower() == "http" else _ELSEWHERE).sub(replaced, link) for link in links)
 
 
 def _name_of(secret: str) -> str:

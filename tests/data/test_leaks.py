@@ -81,7 +81,7 @@ def test_exactly_the_planted_passages_are_found(tmp_path, tokenizer, monkeypatch
         stream_of(write_tokens(tmp_path / f"{n}.bin", each), tokenizer)
         for n, each in enumerate((tokens, [*held, 0, *licence]))
     ]
-    assert leaks.find_leaks(streams[:1], {"held": streams[1]}, Silent()).spans[0].tolist() == planted
+    assert leaks.find_leaks(streams[:1], {"held": streams[1]}, tokenizer, Silent()).spans[0].tolist() == planted
 
 
 def test_one_text_under_one_name_in_two_formats_is_refused(tiny, tmp_path):
@@ -91,3 +91,28 @@ def test_one_text_under_one_name_in_two_formats_is_refused(tiny, tmp_path):
     as_csv(tmp_path / "a.csv", OWN)
     with pytest.raises(InputError, match="one text in two formats"):
         api.prepare(tiny, {"data.train": str(tmp_path)})
+
+
+SHORT = [f"Q{n} is a QUIZ of Q{n * n}" for n in range(12)]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        pytest.param(["\n".join([*OWN[:9], *SHORT, *OWN[9:]])], id="lines of one text"),
+        pytest.param([*OWN, *(text + "\n" for text in SHORT)], id="another ending"),
+        pytest.param([*OWN, *(f"{n} {text * 4}" for n in range(24) for text in HELD[3:4])], id="many copies"),
+    ],
+)
+def test_short_documents_and_many_copies_are_found(train, tmp_path, texts):
+    held = [*SHORT] if len(texts) < 50 else [HELD[3] * 4]
+    files = {"data.train": texts, "data.validation": held}
+    settings = {key: str(write_jsonl(tmp_path / f"{key}.jsonl", each)) for key, each in files.items()}
+    assert not trains_on_a_q(train("run", settings, stop_at=0))
+
+
+def test_a_fork_cannot_validate_on_its_parents_text(train, tmp_path):
+    own, held = (str(write_jsonl(tmp_path / f"{n}.jsonl", texts)) for n, texts in enumerate((OWN, HELD)))
+    parent = train("parent", {"data.train": own})
+    with pytest.raises(InputError, match="100% of the validation set"):
+        train("fork", {"fork.from": str(parent.path), "data.train": held, "data.validation": own, "train.steps": 9})

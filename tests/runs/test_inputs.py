@@ -58,14 +58,23 @@ def test_a_start_from_a_url_is_downloaded_again_for_a_repeat(train, trained, tmp
     shutil.rmtree(cache)
     api.train(run.path / "recipe.yaml", {"run_dir": tmp_path / "again"}, nproc=1)
     assert bits(RunFolder(tmp_path / "again")) == bits(run)
+    other = train("other", {"seed": 5}, stop_at=4)
+    text = (run.path / "recipe.yaml").read_text().replace(str(run.recipe.model.start_from), str(other.path))
+    if key == "model.from":  # an edit counts, though the pin still names the URL
+        (tmp_path / "edited.yaml").write_text(text)
+        api.train(tmp_path / "edited.yaml", {"run_dir": tmp_path / "edited"}, nproc=1)
+        assert bits(RunFolder(tmp_path / "edited")) != bits(run)
 
 
-def test_other_weights_in_a_resolved_recipe_bring_their_own_settings(train, trained, tmp_path):
+def test_a_resolved_recipe_does_not_overrule_other_weights_settings(train, trained, tmp_path):
     run, other = (
         train("run", {"model.from": str(trained.path)}, stop_at=0),
         train("b", {"model.norm_eps": 0.1}, stop_at=0),
     )
-    api.train(run.path, {"model.from": other.path, "run_dir": tmp_path / "new"}, nproc=1, stop_at=0)
+    changes = {"model.from": other.path, "run_dir": tmp_path / "new"}
+    with pytest.raises(InputError, match=r"model\.norm_eps=0\.1"):
+        api.train(run.path, changes, nproc=1, stop_at=0)
+    api.train(run.path, changes | {"model.norm_eps": 0.1}, nproc=1, stop_at=0)
     assert RunFolder(tmp_path / "new").recipe.model.norm_eps == 0.1 != run.recipe.model.norm_eps
 
 
@@ -74,6 +83,8 @@ def test_other_weights_in_a_resolved_recipe_bring_their_own_settings(train, trai
     [
         ("import ideas\nideas.SHARE[0] = {}", False),
         ("from ideas import SHARE\n_ = SHARE.insert(0, {})", False),
+        ("import ideas\nclass A:\n    ideas.SHARE[0] = {}", False),
+        ("import ideas\nif __name__ == '__main__':\n    print({})", True),
         ("import os\nos.environ['SHARE_OF_A_TEST'] = '{}'", False),
         ("from ideas import SHARE\nEVERY = {}\n@extend.callback('w')\nclass W(extend.Callback): ...", True),
     ],
@@ -107,6 +118,22 @@ def test_a_trainer_whose_folder_was_deleted_writes_nothing_into_the_new_one(reci
     with pytest.raises(InputError, match="deleted, moved or taken by another launch"):
         api.train(recipe_file, {"trackers.report": True}, nproc=1, callbacks=[Meanwhile()])
     assert contents() == written and run.status() == "finish"
+
+
+def test_no_command_writes_over_a_file_that_is_not_its_own(trained, tiny, tmp_path):
+    for name, write in (
+        ("page.html", lambda out: api.report(trained.path, out=out)),
+        ("job.sbatch", lambda out: api.launch_slurm(tiny, {"run_dir": tmp_path / "job"}, nproc=1, out=out)),
+        ("grid/sweep.json", lambda out: api.sweep(tiny, [f"run_dir={out.parent}", "train.steps=1", "seed=0,1"])),
+    ):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_text('{"mine": 1}')
+        with pytest.raises(InputError):
+            write(path)
+        assert path.read_text() == '{"mine": 1}'
+        path.unlink()
+        for _ in range(2):
+            write(path)
 
 
 def test_a_permanent_checkpoint_outlasts_a_resume_that_forgets_to_say_so(train):

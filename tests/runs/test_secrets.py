@@ -140,6 +140,8 @@ def test_a_run_goes_on_when_its_url_has_expired_or_been_renewed(server, train, t
         ("https://h/a.jsonl?X-Amz-Signature=S&b=c", "https://h/a.jsonl"),
         ("https://S@h:8080/a@b", "https://h:8080/a@b"),
         ("https://h/my file?S", "https://h/my file"),
+        ("https://h/a?download&token=S", "https://h/a"),
+        ("https://h/a?auth[token]=S", "https://h/a"),
         ("https://h/a#token=S", "https://h/a"),
         ("s3://key:S/S@bucket/a", "s3://bucket/a"),
         ("sftp://me:p@S@h/a", "sftp://h/a"),

@@ -18,7 +18,7 @@ from ostro.config.loader import Overrides
 from ostro.config.recipe import Recipe
 from ostro.config.yaml_text import MAX_BYTES, dump_yaml
 from ostro.errors import InputError, RunError
-from ostro.files import digest, local_path, write_text
+from ostro.files import digest, local_path, refuse_to_overwrite, write_text
 from ostro.plugins import loading
 from ostro.plugins.code import with_copies_in
 from ostro.setup.models import PathLike
@@ -158,6 +158,7 @@ def launch_slurm(
     directives = _directives(home, "%A_%a" if grid else "%j", options, sbatch)
 
     path = local_path(out or home / ("sweep.sbatch" if grid else "train.sbatch"), "The script").absolute()
+    refuse_to_overwrite(path, "-m ostro train", "Move it away, or name another with --out.")
     try:
         (home / "logs").mkdir(parents=True, exist_ok=True)  # Slurm does not
         frozen = [_freeze(_for_a_job(each, minutes, on_gpu)) for each in recipes]

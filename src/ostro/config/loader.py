@@ -21,7 +21,7 @@ from ostro.config.sizes import settings_for, under_mup
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
 from ostro.files import digest, local_path, read_json
-from ostro.urls import hide, is_url, redacted
+from ostro.urls import copy_name, hide, is_url, redacted
 
 log = logging.getLogger("ostro")
 SHIPPED = Path(__file__).parent / "recipes"
@@ -64,7 +64,7 @@ _DECIDE_KERNELS = (
 )  # fmt: skip
 # A pin holds until a later layer names another input.
 _PINNED_BY = {
-    "weights": ("model.from", "fork"),
+    "weights": ("fork",),
     "url": ("model.from", "fork.from"),
     "tokenizer": ("tokenizer", "model.from", "fork", "data"),
     "data": ("data.train", "data.validation", "fork"),
@@ -148,8 +148,11 @@ def _download_start(layers: list[_Layer], folder: Path, fetch: Fetch) -> None:
     own = _flatten(layers)
     key = "fork" if _section(own, "fork").get("from") else "model"
     url = place = _section(own, key).get("from")
-    if not is_url(place) and (url := _section(own, "pins").get("url")):  # a resolved recipe has the copy's path
-        url += "".join(re.findall(r"/checkpoints/step-\d+$", str(place)))
+    if not is_url(place) and isinstance(pinned := _section(own, "pins").get("url"), str):
+        if copy_name(pinned) not in Path(str(place)).parts:  # a resolved recipe has that, unless it has been edited
+            layers.append(_Layer({"pins": {"url": None}}, {}))
+            return
+        url = pinned + "".join(re.findall(r"/checkpoints/step-\d+$", str(place)))
     if isinstance(url, str) and is_url(url):
         copy = str(fetch(key, _section(own, key) | {"from": hide(url)}, folder))
         for layer in layers:
@@ -256,16 +259,17 @@ def _inherited(own: Path, parent: Path) -> list[_Layer]:
 
 def _of_a_fork(inherited: list[_Layer], layers: list[_Layer]) -> list[_Layer]:
     """Put a fork's layers after its parent's, without what is `SETTLED_ANEW`. Their exclusions add up."""
-    is_forking = [bool(_section(layer, "fork").get("from")) for layer in layers]
+    is_forking = [bool(_section(layer, "fork")) for layer in layers]
     for layer in (*inherited, *layers[: len(layers) - 1 - is_forking[::-1].index(True)]):
-        if layer.run and _section(layer, "fork").get("from") != _section(_flatten(layers), "fork")["from"]:
+        theirs, ours = (list(map(str, _section(each, "fork").values())) for each in (layer, _flatten(layers)))
+        if layer.run and theirs != ours:
             for section, name in (key.split(".") for key in SETTLED_ANEW):
                 _section(layer, section).pop(name, None)
-    theirs, ours = (_section(_flatten(each), "data").get("exclude") for each in (inherited, layers))
-    if not (isinstance(theirs, list) and isinstance(ours, list) and ours):
+    old, new = (_section(_flatten(each), "data").get("exclude") for each in (inherited, layers))
+    if not (isinstance(old, list) and isinstance(new, list) and new):
         return [*inherited, *layers]
-    known = set(map(digest, theirs))
-    both = [*theirs, *(each for each in ours if digest(each) not in known)]
+    known = set(map(digest, old))
+    both = [*old, *(each for each in new if digest(each) not in known)]
     return [*inherited, *layers, _Layer({"data": {"exclude": both}}, {})]
 
 
@@ -323,8 +327,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
 def _flatten(layers: list[_Layer]) -> _Layer:
     merged, has_resolved_plan = _Layer({}, {}), False
     for layer in layers:
-        start, model = _section(layer, "model").get("from"), _section(merged, "model")
-        if start and (not model.get("from") or (start != model["from"] and model.keys() >= RESOLVED_KEYS)):
+        if _section(layer, "model").get("from") and not _section(merged, "model").get("from"):
             merged.values = _without_own_model(merged)
         if _is_transformers(layer) and not _is_transformers(merged):  # whose class replaces the architecture so far
             kept = {key: value for key, value in _section(merged, "model").items() if key in ("from", "config")}

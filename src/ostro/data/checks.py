@@ -43,9 +43,10 @@ def _refuse_twins(source: Tokenized) -> None:
         parts.setdefault(part.origin, []).append(part)
     for files in alike.values():
         streams = {file.name: TokenStream(parts[file.name]) for file in files if files[1:] and file.name in parts}
-        first: dict[bytes, str] = {}
+        first: dict[object, str] = {}
         for name, stream in streams.items():
-            if (twin := first.setdefault(stream.read(0, min(stream.size, _SAMPLE_TOKENS)).tobytes(), name)) != name:
+            samples = [int(stream.read(at, 1)[0]) for at in range(0, stream.size, 1 + stream.size // _SAMPLE_TOKENS)]
+            if (twin := first.setdefault((stream.size, *samples), name)) != name:
                 raise InputError(f"{twin} and {name} hold one text in two formats. Choose one, with a pattern.")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +20,7 @@ from ostro.data.corpus import Corpus, Tokenized, open_files
 from ostro.data.exclusions import FilePlaces, find_exclusions
 from ostro.data.hashes import content_hash
 from ostro.data.hub_datasets import commit_of, is_on_hub
-from ostro.data.leaks import find_leaks
+from ostro.data.leaks import find_leaks, length_of, merged
 from ostro.data.listing import some_of
 from ostro.data.locate import File, file_stamp, with_index
 from ostro.data.order import Ints
@@ -55,7 +56,7 @@ def begin_corpus(
         corpus = replace(open_files(data, files.without(digests), tokenizer, Silent()), copies=digests)
         leaks = _leaks_in(corpus, Silent())
     for source, spans in zip(corpus.train, leaks):
-        if tokens := int(np.diff(spans).sum()):
+        if tokens := length_of(spans):
             reporter.note(f"{source.name} has {tokens:,} token(s) of validation text, which are never targets.")
     check_corpus(corpus, reporter)
     inherited = _inherited_places(corpus, parent or {})
@@ -64,7 +65,7 @@ def begin_corpus(
 
 def _leaks_in(corpus: Corpus, reporter: Reporter) -> list[Ints]:
     sets = corpus.validation if corpus.validation_sources else {}  # held-out documents are chosen by their text
-    return find_leaks([source.stream for source in corpus.train], sets, reporter).spans
+    return find_leaks([source.stream for source in corpus.train], sets, corpus.tokenizer, reporter).spans
 
 
 def _copies_among(source: Tokenized, leaks: Ints) -> list[File]:
@@ -85,17 +86,23 @@ def _copies_among(source: Tokenized, leaks: Ints) -> list[File]:
 
 
 def _inherited_places(corpus: Corpus, parent: Record) -> FilePlaces:
-    """Find the files of the parent's exclusions by their content, or else by their names. One may be gone."""
+    """Find the files of the parent's exclusions by their content. One may be gone."""
     places: dict[str, list[list[int]]] = {}
     for number, source in enumerate(corpus.train):
         for place, file in enumerate(source.files):
             for key in (file.digest, file.name):
                 places.setdefault(key, []).append([number, place])
-    theirs = _recorded(parent, "train")
-    files = {
-        name: [theirs[source][place] for source, place in at] for name, at in parent.get("excluded_files", {}).items()
-    }
-    return {name: places.get(each[0].digest) or places.get(each[0].name, []) for name, each in files.items() if each}
+    found, theirs = dict[str, Any](), _recorded(parent, "train")
+    for each in corpus.data.exclude:
+        if each.file in parent.get("excluded_files", {}):
+            files = [theirs[source][place] for source, place in parent["excluded_files"][each.file]]
+            found[each.file] = files and (places.get(files[0].digest) or places.get(files[0].name, []))
+            if found[each.file] and files[0].digest not in places and each.record != "all":
+                raise InputError(
+                    f"{files[0].name} has been edited, so the parent's data.exclude may name other documents in it. "
+                    "Put new text in a file of its own, or take the documents out and set data.exclude=[]."
+                )
+    return found
 
 
 def record_of(corpus: Corpus) -> Record:
@@ -167,21 +174,28 @@ def reopen_corpus(
         )
     if relist and rules == 1 and (difference := _how_a_new_run_differs(data, corpus, files)):
         log.warning("%s goes on with its data as Ostro 0.1 read it. A new run %s", run, difference)
-    if relist:
-        _refuse_trained_text(corpus, record, run, reporter)
-    leaks = [np.array(each, np.int64).reshape(-1, 2) for each in record.get("leaks", [])]
+    leaks = [np.array(each, np.int64).reshape(-1, 2) for each in record.get("leaks", [[]] * len(corpus.train))]
     excluded = find_exclusions(data.exclude, corpus.train, Silent(), record.get("excluded_files", {}), leaks)
     return replace(corpus, exclusions=excluded, copies=copies)
 
 
-def _refuse_trained_text(corpus: Corpus, record: Record, run: str, reporter: Reporter) -> None:
-    """A validation set that comes later cannot be kept out of training any more."""
+def refuse_trained_text(corpus: Corpus, record: Record, run: str, trained: Callable[[], Corpus]) -> None:
+    """Check the validation sets that came after a run had begun, too late to be kept out of what it `trained` on."""
     known = {file.digest for files in _recorded(record, "validation") for file in files}
     new = {each.name: each.stream for each in corpus.validation_sources if {f.digest for f in each.files} - known}
-    if "data_files" in record:
-        for name, share in find_leaks([source.stream for source in corpus.train], new, reporter).shares.items():
-            if share > MAX_LATE_LEAK:
-                raise InputError(f"{share:.0%} of the validation set {name} is training text of {run}. Take another.")
+    if not new or "data_files" not in record:
+        return
+    theirs = trained()
+    found = find_leaks([source.stream for source in theirs.train], new, corpus.tokenizer, Silent())
+    if all(
+        length_of(merged([now, then])) == length_of(then) for now, then in zip(found.spans, theirs.exclusions.leaks)
+    ):
+        return
+    for name, share in found.shares.items():
+        if share > MAX_LATE_LEAK:
+            raise InputError(f"{share:.0%} of the validation set {name} is training text of {run}. Take another.")
+        if share:
+            log.warning("%.2g%% of the validation set %s is training text of %s.", 100 * share, name, run)
 
 
 def _own_downloads(record: Record, source: Source, use: str) -> list[File] | None:

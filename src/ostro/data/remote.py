@@ -18,7 +18,7 @@ from ostro.data.reporter import Reporter
 from ostro.data.sealed import read_sealed, write_sealed
 from ostro.errors import InputError
 from ostro.files import digest, sync
-from ostro.urls import bare, hide, redacted, reveal
+from ostro.urls import MissingSecret, bare, hide, redacted, reveal
 
 Choose = Callable[[Listing], list[str]]
 TIMEOUT = 60.0  # seconds of silence; a download may take any time in all
@@ -34,18 +34,18 @@ def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | N
     """
     downloads = cache_home() / "downloads"
     memo = downloads / f"{digest([url, choice])[:32]}.json"
-    whole = reveal(url)
     try:
-        system, path = _file_system(whole)
+        system, path = _file_system(reveal(url))
         wanted = _list(system, path, choose)
     except ImportError as error:
         raise InputError(f"{url} needs another package: {error}") from None
-    except InputError:
-        raise
     except Exception as error:  # each file system has errors of its own
-        problem = redacted(f"Cannot open {url}: {type(error).__name__}: {error}")
+        is_unknown = isinstance(error, MissingSecret)
+        if isinstance(error, InputError) and not is_unknown:
+            raise
+        problem = str(error) if is_unknown else redacted(f"Cannot open {url}: {type(error).__name__}: {error}")
         earlier = (read_sealed(memo) or {}).get("copies") or _copies_of_v1(url, choose)
-        if not earlier or _is_an_answer(error):
+        if not earlier or _is_an_answer(error, may_expire=bare(url) != url):
             raise InputError(problem) from None
         if damaged := [copy for copy in earlier.values() if not _is_sound(downloads / copy, reporter)]:
             raise InputError(f"{problem}. Its earlier copy, {downloads / damaged[0]}, is damaged or gone.") from None
@@ -71,14 +71,17 @@ def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | N
     return {name: downloads / copy for name, copy in copies.items()}
 
 
-def _is_an_answer(error: BaseException) -> bool:
-    """Tell a server that has no such file, or will not give it, from one that cannot be reached."""
+def _is_an_answer(error: BaseException, may_expire: bool = False) -> bool:
+    """Tell a server that has no such file, or will not give it, from one that cannot be reached.
+
+    A signature that `may_expire` is refused sooner or later, which says nothing of the file.
+    """
     status = getattr(error, "status", None)
     if isinstance(status, int):
-        return HTTPStatus.BAD_REQUEST <= status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in (408, 429)
+        return status in (404, 410) or (not may_expire and status in range(400, 500) and status not in (408, 429))
     cause = error.__cause__
     if cause and (isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp")):
-        return _is_an_answer(cause)  # over HTTP, fsspec makes a FileNotFoundError of any failure
+        return _is_an_answer(cause, may_expire)  # over HTTP, fsspec makes a FileNotFoundError of any failure
     return isinstance(error, FileNotFoundError | PermissionError)
 
 

@@ -34,16 +34,17 @@ class Code:
         """
         may_call = others.isdisjoint(self.files)
 
-        def is_harmless(node: ast.stmt) -> bool:
-            if isinstance(node, ast.Assign | ast.AnnAssign):
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                calls = any(isinstance(each, ast.Call) for each in ast.walk(node))
-                return all(isinstance(each, ast.Name) for each in targets) and (may_call or not calls)
-            is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-            return is_text or isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef)
+        def is_harmless(node: ast.AST) -> bool:
+            if isinstance(node, ast.FunctionDef) or (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)):
+                return True
+            if isinstance(node, ast.ClassDef):
+                return all(map(is_harmless, node.body))
+            stores = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+            calls = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+            changes = stores or calls or (not may_call and isinstance(node, ast.Call | ast.AugAssign))
+            return not changes and all(map(is_harmless, ast.iter_child_nodes(node)))
 
-        own = [text for name, text in self.files.items() if name not in others]
-        return all(is_harmless(node) for text in own for node in ast.parse(text).body)
+        return all(is_harmless(ast.parse(text)) for name, text in self.files.items() if name not in others)
 
     def copy_to(self, folder: Path) -> None:
         for name, text in self.files.items():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ostro.errors import InputError
-from ostro.files import to_json, write_text
+from ostro.files import refuse_to_overwrite, to_json, write_text
 
 _PAGES = Path(__file__).parent / "pages"
 _SHELL = """<!doctype html>
@@ -26,6 +26,7 @@ _SHELL = """<!doctype html>
 
 def write_page(path: Path, scripts: list[str], data: dict[str, Any]) -> None:
     """Users' text reaches the page only as JSON, and the scripts only ever set it as text."""
+    refuse_to_overwrite(path, "<title>Ostro</title>", "Move it away, or name another with --out.")
     spec = find_spec("plotly")  # importing it would take longer than writing the page
     assert spec and spec.origin
     page = _SHELL.format(

@@ -47,8 +47,9 @@ class SweepFolder:
         return runs
 
     def write_grid(self, runs: dict[str, Settings]) -> None:
-        if self.table.exists() and not self.exists():
-            raise InputError(f"{self.path} is no sweep of Ostro's, but has a {self.table.name}. Set another run_dir.")
+        is_ours = self.failures.is_dir() or self._named_runs()
+        if found := [file.name for file in (self._record, self.table) if file.exists() and not is_ours]:
+            raise InputError(f"{self.path} is no sweep of Ostro's, but has a {found[0]}. Set another run_dir.")
         try:
             self.failures.mkdir(parents=True, exist_ok=True)
             write_json(self._record, {"runs": runs})

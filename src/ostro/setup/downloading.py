@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from ostro.data.cache_folder import building, cache_home
 from ostro.errors import InputError
-from ostro.files import digest, read_json, replacing, write_json
+from ostro.files import read_json, replacing, write_json
 from ostro.progress import LogReporter, if_slow
 from ostro.runs import remote, retention, run_json
 from ostro.runs.checkpoint import WEIGHTS
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store, StoreError
-from ostro.urls import bare, hide
+from ostro.urls import copy_name, hide
 
 _NOT_NEEDED = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".part")  # of a Hugging Face folder
 
@@ -22,8 +22,7 @@ _NOT_NEEDED = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".par
 def place_of(url: str) -> Path:
     """Where the copy lies, whether or not it has been made."""
     root, step = _run_and_step(url)
-    name = re.sub(r"[^\w-]", "_", PurePosixPath(bare(root)).name)
-    folder = cache_home() / "remote" / f"{name}-{digest(bare(root))[:16]}"
+    folder = cache_home() / "remote" / copy_name(root)
     return folder if step is None else folder / remote.name_of(step)
 
 

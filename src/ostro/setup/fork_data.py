@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,10 +15,12 @@ from ostro.data.corpus import Corpus
 from ostro.data.epochs import Extent, layout_of
 from ostro.data.order import windows_in
 from ostro.data.packed_forks import ParentState, continue_with_packing
+from ostro.data.record import refuse_trained_text
 from ostro.errors import InputError, OstroError
 from ostro.model.cost import sequence_cost
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
+from ostro.runs.lineage import lineage_of
 
 log = logging.getLogger("ostro")
 Identity = list[dict[str, Any]]  # as `Corpus.identity` gives it
@@ -50,6 +53,24 @@ def data_changes(corpus: Corpus, parent: RunFolder) -> Iterator[str]:
         yield "the training files are grouped, ordered, read or held out differently"
     if (then := sum(each["tokens"] for each in old)) != (now := sum(each["tokens"] for each in new)):
         yield f"training tokens: {then:,} -> {now:,}"
+
+
+def refuse_ancestors_text(corpus: Corpus, parent: RunFolder) -> None:
+    """Refuse to validate on what a fork's ancestors have trained on, as far as their data is still there."""
+    for run in (parent, *(each.run for each in lineage_of(parent).ancestors)):
+        with suppress(_Gone):
+            refuse_trained_text(corpus, run.metadata, str(run.path), partial(_corpus_of, run))
+
+
+class _Gone(Exception):
+    pass
+
+
+def _corpus_of(run: RunFolder) -> Corpus:
+    try:
+        return run.batches().corpus
+    except OstroError:
+        raise _Gone from None
 
 
 def data_order(

@@ -5,6 +5,7 @@ import math
 
 from ostro.config.choices import is_plugin
 from ostro.config.recipe import Recipe, settled
+from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
 
 log = logging.getLogger("ostro")
@@ -32,10 +33,16 @@ def with_smooth_schedule(resolved: Recipe, given: Recipe, parent: Recipe, step: 
     if "decay_steps" not in chosen and decays_early and _share(resolved, step) < _share(parent, step) > 0.99:
         log.info("The fork decays over its own %d steps.", left)
         return resolved.with_values({"optim.decay_steps": left})
-    jumps = _share(resolved, step + 1) > JUMP * max(_share(parent, step), _share(parent, step + 1))
+    ours, theirs = _share(resolved, step + 1), max(_share(parent, step), _share(parent, step + 1))
+    jumps = ours > JUMP * theirs and ours * resolved.optim.lr > JUMP * theirs * parent.optim.lr
     if "warmup_from" in chosen or not jumps or isinstance(resolved.optim.schedule, list):
         return resolved
     warmup = settled(resolved.optim.warmup_steps) if "warmup_steps" in chosen else min(2000, max(1, left // 20))
+    if warmup >= max(2, left):
+        raise InputError(
+            f"The parent's learning rate has decayed, and the fork's {left} step(s) are too few to warm up again over "
+            f"{warmup}. Lower optim.warmup_steps, or set optim.warmup_from=0 to jump."
+        )
     log.info("The parent's learning rate had decayed, so the fork warms up again, over %d step(s).", warmup)
     values = {"optim.warmup_from": step, "optim.warmup_steps": warmup}
     if "decay_steps" not in chosen and resolved.optim.holds_the_peak:

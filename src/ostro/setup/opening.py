@@ -8,6 +8,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
+from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.data import Source
 from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
@@ -16,10 +17,11 @@ from ostro.data.chat.kinds import kinds_as_before
 from ostro.data.corpus import Corpus
 from ostro.data.epochs import layout_of
 from ostro.data.locate import find, is_local
-from ostro.data.record import begin_corpus, pin_revisions, record_of
+from ostro.data.record import begin_corpus, pin_revisions, record_of, refuse_trained_text
 from ostro.data.reporter import Silent
 from ostro.data.sources import training_sources
 from ostro.errors import InputError, RunError, require
+from ostro.files import to_json
 from ostro.hf.families import family_of
 from ostro.model.implementations import check_document_masks
 from ostro.ops.plan import plan_of
@@ -30,13 +32,13 @@ from ostro.runs import retention
 from ostro.runs.folder import RunFolder
 from ostro.runs.provenance import refuse_suspect
 from ostro.runs.restarts import saved_step
-from ostro.setup.fork_data import warn_of_repeats
+from ostro.setup.fork_data import refuse_ancestors_text, warn_of_repeats
 from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
 from ostro.setup.kernels import missing_for_kernels, with_checked_plan, with_plan
 from ostro.setup.long_context import trained_length
-from ostro.setup.models import Trained, open_model
+from ostro.setup.models import Model, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
-from ostro.setup.pins import pin_text, pin_weights
+from ostro.setup.pins import has_same_weights, pin_text, pin_weights
 from ostro.setup.plugin_checks import check_names, check_training, with_typed_options
 from ostro.setup.resolving import (
     check_model,
@@ -146,7 +148,10 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         _ = start.tokenizer  # which must be the one that these weights were trained with
         refuse_suspect(start.run, start.checkpoint.step)
 
-    recipe, tokenizer = starting_tokenizer(pin_weights(recipe, start or checkpoint), parent)
+    pinned = pin_weights(recipe, start or checkpoint)
+    if start and not has_same_weights(recipe, pinned):
+        _refuse_overruled_model(recipe, start)
+    recipe, tokenizer = starting_tokenizer(pinned, parent)
     recipe = resolve_with_trials(resolve_model(recipe, tokenizer.size, earlier or draft), origin, earlier)
     warn_of_long_warmup(recipe)
     check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
@@ -157,6 +162,8 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
     grown = growth(recipe, tokenizer, parent)
     corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None, LogReporter())
+    if parent and origin.step:
+        refuse_ancestors_text(corpus, parent)
     had_masks = recipe.data.has_document_masks
     recipe = pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
     if recipe.data.has_document_masks and not had_masks:  # a source has turned out to hold conversations
@@ -189,6 +196,18 @@ def _refuse_to_overwrite(run: RunFolder, recipe: Recipe) -> None:
             "another run_dir."
         )
     run.refuse_other_files(bool(recipe.plugins))
+
+
+def _refuse_overruled_model(recipe: Recipe, start: Model) -> None:
+    """A resolved recipe has every key of its model, so with other weights in `model.from` it leaves them none."""
+    given, own = recipe.model.changes(), start.architecture.plain()
+    if not (given.keys() >= RESOLVED_KEYS and start.architecture.is_built_in):
+        return
+    if keys := [f"model.{key}={to_json(own[key])}" for key in own if key != "counts" and given[key] != own[key]]:
+        words = f"The recipe's keys overrule the settings of {start.name}, which are {' '.join(keys)}."
+        if recipe.pins.weights:
+            raise InputError(f"{words} Give those as overrides, or keep the recipe's with pins.weights=null.")
+        log.warning("%s", words)
 
 
 def check_resume(run: RunFolder, recipe: Recipe) -> None:
@@ -231,6 +250,7 @@ def _resume(run: RunFolder, given: Recipe) -> None:
     if any(change.key in ("parallel.tensor", "parallel.context") for change in changes):
         check_training(recipe, None)
     corpus = run.reopen_corpus(recipe.data, LogReporter())
+    refuse_trained_text(corpus, run.metadata, str(run.path), lambda: corpus)
     recipe = recipe.with_values({"data": corpus.data.plain()})  # a new validation set may hold conversations
     check_document_masks(recipe.model, recipe.data)
     metadata = run.metadata | _data_metadata(recipe, corpus)

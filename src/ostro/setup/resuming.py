@@ -94,7 +94,9 @@ def _meant(run: RunFolder) -> dict[str, object]:
         found["data.pack"] = "documents" if kinds.pop() else "stream"
     with suppress(OstroError):  # its files have moved
         for number, source in enumerate(run.batches().corpus.train):
-            own = {"encoding": "utf-8", "special_tokens": False} | ({"split": "train"} if source.source.dataset else {})
+            own = {"encoding": "utf-8", "special_tokens": False, "chat": False} | (
+                {"split": "train"} if source.source.dataset else {}
+            )
             own |= {"weight": 1} if len(recipe.data.train) == 1 else {}
             for key, values in (("format", {file.format for file in source.files}), ("field", set(source.fields))):
                 own |= {key: values.pop()} if len(values) == 1 else {}
