@@ -26,7 +26,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 docs: .venv/.base  ## Regenerate the recipe reference and the JSON schema
-	$(BIN)/python -m ostro.config.reference
+	$(BIN)/python -m ostro.config.schema
 
 bench: .venv/.base .venv-peers/.done  ## Ostro against its peers, on WORKLOAD: mini, gpt2-small, smollm2 or mixture
 	$(BIN)/python -m benchmarks.speed $(WORKLOAD) --peers .venv-peers/bin/python

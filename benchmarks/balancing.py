@@ -5,8 +5,8 @@ import tempfile
 from statistics import mean
 
 from benchmarks.common import PLAIN_ARGUMENTS, run_ostro, show
-from ostro.analysis.points import final_loss
 from ostro.runs.folder import RunFolder
+from ostro.tools.scaling import final_loss
 
 RUNS = {
     "loss": ["moe-tiny"],

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ostro.cli import render
+from ostro.tools import text
 
 # For runs that are too short to repay compiling, and for studies whose figures are of the plain kernels.
 PLAIN = {"train.precision": "fp32", "runtime.compile": False}
@@ -52,4 +52,4 @@ def run_function(job: str, *arguments: Any, python: str = sys.executable, **envi
 
 
 def show(*rows: Sequence[Any]) -> None:
-    print("\n".join(render.table(rows)), flush=True)
+    print("\n".join(text.table(rows)), flush=True)

@@ -19,10 +19,10 @@ from ostro.data.batches import TrainingBatches
 from ostro.data.build import SHARD_CHARACTERS
 from ostro.data.cache import CacheEntry
 from ostro.data.corpus import open_corpus
-from ostro.data.integrity import BLOCK
-from ostro.data.locate import locate
 from ostro.data.reporter import Silent
+from ostro.data.sources import locate
 from ostro.data.tokenizer import DEFAULT, load_tokenizer
+from ostro.data.tokens import BLOCK
 from ostro.runtime.machine import cores
 
 

@@ -18,7 +18,13 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime import worker
 from ostro.runtime.watchdog import STOP_SIGNALS
 
-PRELOAD = ["ostro.api.training", "ostro.train.rank", "ostro.report.run_page", "ostro.parallel.fsdp", "torch._dynamo"]
+PRELOAD = [
+    "ostro.tools.train",
+    "ostro.train.loop",
+    "ostro.tools.report.run_page",
+    "ostro.parallel.fsdp",
+    "torch._dynamo",
+]
 PRELOAD += ["fsspec.implementations.local"]  # no thread may be in the middle of an import at a fork
 
 

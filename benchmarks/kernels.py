@@ -5,12 +5,11 @@ import sys
 from ostro.config.loader import load_recipe
 from ostro.config.recipe import settled
 from ostro.config.timeline import Ledger
-from ostro.doctor.kernels import check_kernels
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World
-from ostro.setup.kernels import with_plan
 from ostro.setup.resolving import resolve_model, resolve_rest
-from ostro.setup.tuning import local_hardware
+from ostro.setup.tuning import local_hardware, with_plan
+from ostro.tools.doctor.examination import check_kernels
 
 if __name__ == "__main__":
     recipe = resolve_model(load_recipe(sys.argv[1], sys.argv[2:]), None)

@@ -23,7 +23,7 @@ import psutil
 from benchmarks.forked import PRELOAD, forked_ranks
 from ostro import api
 from ostro.runs.folder import RunFolder
-from ostro.runtime.heartbeat import read_beats
+from ostro.runtime.watchdog import read_beats
 
 RECIPE = """
 extends: llama-tiny

@@ -15,7 +15,7 @@ from benchmarks.common import PLAIN, run_function, show
 from ostro.config.recipe import Recipe
 from ostro.hf.families import family_of
 from ostro.runtime import machine
-from ostro.runtime.matmul import onednn_is_faster
+from ostro.runtime.determinism import onednn_is_faster
 
 WARM_UP = 2  # steps that are not timed: the first compiles, and the second may still allocate
 CLOSE = 0.9  # of the fastest peer; one round is too noisy to tell closer ones apart

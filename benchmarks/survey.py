@@ -26,7 +26,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import launch
 from ostro.runtime.world import World
 from ostro.setup.models import open_model
-from ostro.train.process import open_trainer
+from ostro.train.trainer import open_trainer
 
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-5, 1e-3  # relative
 SHARDED = {"parallel.shard": "full", "parallel.activation_checkpointing": "all"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ostro import api
 from ostro.runs.folder import RunFolder
-from ostro.train.callbacks.interface import Callback
+from ostro.train.callbacks import Callback
 
 
 class _Clock(Callback):

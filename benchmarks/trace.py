@@ -17,10 +17,10 @@ from ostro import api
 from ostro.config.data import Source
 from ostro.config.yaml_text import dump_yaml
 from ostro.data.cache import CacheEntry
-from ostro.data.integrity import write_checksums
-from ostro.data.locate import locate
 from ostro.data.reporter import Silent
+from ostro.data.sources import locate
 from ostro.data.tokenizer import DEFAULT, load_tokenizer
+from ostro.data.tokens import write_checksums
 from ostro.runs.folder import RunFolder
 
 SHARD = 2**26  # tokens

@@ -118,8 +118,8 @@ def _resolved(name: str) -> Any:
     from ostro.config.loader import load_recipe
     from ostro.config.timeline import Ledger
     from ostro.ops.plan import Hardware
-    from ostro.setup.kernels import with_plan
     from ostro.setup.resolving import resolve_model, resolve_rest
+    from ostro.setup.tuning import with_plan
 
     recipe = resolve_model(load_recipe(name, RECIPES[name]), None)
     hardware = Hardware("cuda", 80 * 2**30, (9, 0))

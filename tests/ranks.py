@@ -10,14 +10,14 @@ import torch.distributed as dist
 
 from benchmarks.forked import PRELOAD
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.runs.folder import RunFolder
 from ostro.runtime.machine import LOOPBACK_ONLY
 from ostro.runtime.world import World, joined
+from ostro.tools.train import Request, train_as_rank
 from tests.support import wait_until
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([*PRELOAD, "ostro.parallel.model_parallel", "ostro.analysis.audit"])
+_CONTEXT.set_forkserver_preload([*PRELOAD, "ostro.parallel.pipeline", "ostro.tools.audit.auditor"])
 
 
 def _be_a_rank(store, rank, size, environment, outcomes, function, arguments):

@@ -19,8 +19,8 @@ from ostro.model.parameters import declare, linear
 from ostro.model.transformer import MLP, Attention, Block, Norm, make_attention, make_mlp, make_norm
 from ostro.plugins.registry import register
 from ostro.probes.statistics import Max, Mean, Sum, statistic
-from ostro.runs.trackers.entries import Entry, Tracker
-from ostro.train.callbacks.interface import Callback, Launch, Step
+from ostro.runs.trackers.base import Entry, Tracker
+from ostro.train.callbacks import Callback, Launch, Step
 
 __all__ = [
     "MLP", "Architecture", "Attend", "Attention", "Block", "Callback", "Context", "Entry", "Launch", "Max", "Mean",

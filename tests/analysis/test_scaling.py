@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ostro import api
-from ostro.analysis.points import points_of_runs
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
+from ostro.tools.scaling import points_of_runs
 from tests.report.test_report import in_browser
 from tests.support import bits
 
@@ -16,7 +16,7 @@ GRID = [(size, tokens) for size in np.geomspace(1e7, 1e10, 9) for tokens in np.g
 @pytest.fixture
 def few_resamples(monkeypatch):
     """Points that hardly pin a law down are slow to fit."""
-    monkeypatch.setattr("ostro.analysis.scaling.RESAMPLES", 12)
+    monkeypatch.setattr("ostro.tools.scaling.RESAMPLES", 12)
 
 
 def law(size, tokens):

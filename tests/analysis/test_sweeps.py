@@ -10,10 +10,6 @@ import pytest
 from scipy import stats
 
 from ostro import api
-from ostro.analysis.points import points_of_runs, points_of_table
-from ostro.analysis.ranking import ranked
-from ostro.analysis.sweep_results import SweptRun
-from ostro.cli import render
 from ostro.cli.main import _recipes_and_grid
 from ostro.config.yaml_text import dump_yaml
 from ostro.errors import InputError
@@ -21,7 +17,9 @@ from ostro.model import cost
 from ostro.ops.plan import Hardware
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
-from ostro.setup import sharing
+from ostro.tools.ranking import SweptRun, ranked
+from ostro.tools.scaling import points_of_runs, points_of_table
+from ostro.tools.sweep import describe, sharing
 from tests.report.test_report import HOSTILE, data_of, in_browser
 from tests.slurm import cluster, slurm
 from tests.support import bits, documents, events, wait_until, write_jsonl
@@ -102,7 +100,7 @@ def swept(tiny, tmp_path_factory):
 def test_the_table_flags_rollbacks_and_has_every_validation_set(swept):
     assert [run.settings["recipe"] for run in swept.runs] == ["calm", "calm", "wild", "wild"]
     rows = list(csv.DictReader(Path(swept.folder, "sweep.csv").read_text().splitlines()))
-    for run, row, line in zip(swept.runs, rows, list(render.swept(swept))[1:5], strict=True):
+    for run, row, line in zip(swept.runs, rows, list(describe(swept))[1:5], strict=True):
         folder = RunFolder(run.run_dir)
         assert run.rollbacks == len(events(folder, "rollback")) == int(row["rollbacks"])
         assert run.skips == sum("skipped" in each for each in folder.metrics) == int(row["skips"])

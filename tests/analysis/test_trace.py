@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from typer.testing import CliRunner
 
 from ostro import api
-from ostro.cli import traces
 from ostro.cli.main import app
 from ostro.config.data import IGNORED
-from ostro.data import epochs
-from ostro.data.search import scanning
+from ostro.data import fork_order
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
+from ostro.tools import trace
+from ostro.tools.trace import search
 from tests.data.test_cache import write_megatron
 from tests.data.test_continuation import write_tokens
 from tests.data.test_search import places_of
@@ -134,8 +134,8 @@ def as_rows(result):
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 20))])
 def test_it_equals_a_search_through_every_step(train, tokenizer, tmp_path, monkeypatch, seed):
     """Over mixtures, ramps, epochs, packing and conversations, down forks that add, move and drop files."""
-    monkeypatch.setattr(epochs, "MIN_BLOCK_SIZE", 5)
-    monkeypatch.setattr(scanning, "CHUNK", 32)
+    monkeypatch.setattr(fork_order, "MIN_BLOCK_SIZE", 5)
+    monkeypatch.setattr(search, "CHUNK", 32)
     draw = random.Random(seed)
     runs, written = line_of_forks(train, tokenizer, tmp_path, draw)
     parts = [text[draw.randrange(len(text) - 2) :][: draw.choice([2, 5, 12, 30, 80])] for text in written]
@@ -243,7 +243,7 @@ def test_an_excluded_document_is_the_only_difference(parent, tmp_path):
     traced = api.trace(parent.path, [f"<n{n}>" for n in range(1, 61)])
     record = next(n for n, item in enumerate(traced.items, 1) if item.first_step == 7)
     found = api.trace(parent.path, numbered(60, "n")[record - 1])
-    override = shlex.split(list(traces.in_words(found))[-1])[-1]
+    override = shlex.split(list(trace.describe(found))[-1])[-1]
     excluded = api.load_recipe(parent.recipe.plain(), [override]).data.plain()["exclude"]
     fork = fork_of(parent, tmp_path / "fork", {"data.exclude": excluded, "checkpoint.every": 1, "checkpoint.keep": 99})
     ours, theirs, touched = fork.batches(), parent.batches(), []

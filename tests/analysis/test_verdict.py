@@ -5,12 +5,12 @@ import random
 import pytest
 
 from ostro import api
-from ostro.analysis import replay as replaying
-from ostro.analysis.replay import replay_step
-from ostro.analysis.trouble import find_trouble
-from ostro.cli import render
 from ostro.errors import RunError
 from ostro.runs.folder import RunFolder
+from ostro.tools.replay import describe
+from ostro.tools.replay import replayer as replaying
+from ostro.tools.replay.findings import find_trouble
+from ostro.tools.replay.replayer import replay_step
 from ostro.train.trainer import NO_TARGETS
 from tests.faults import flipped_weight, launched
 from tests.ranks import on_ranks, train_on
@@ -76,7 +76,7 @@ def test_a_learning_rate_that_rose_too_far_is_named_and_no_document_is_blamed(fa
     run = failed(LR_RISES)
     before = {path: path.stat().st_mtime_ns for path in run.path.rglob("*")}
     result = api.replay(run.path, 70, nproc=1)
-    verdict, text = result.verdict, "\n".join(render.replayed(result))
+    verdict, text = result.verdict, "\n".join(describe(result))
     assert (verdict.cause, verdict.confident, verdict.documents) == ("learning rate", True, [])
     assert 56 <= verdict.began_at <= 62 and result.reproduced and result.checkpoint < 56
     for words in ("Verdict: learning rate (confident)", "largest attention logit", "residual stream's RMS"):

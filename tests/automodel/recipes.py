@@ -1,7 +1,7 @@
 """Small models of transformers in the tiny recipe, and their runs in one process group."""
 
 from benchmarks.small_models import small_config
-from ostro.api.training import Request, train_as_rank
+from ostro.tools.train import Request, train_as_rank
 
 # Latent attention; sinks, windows and an auxiliary loss; linear attention; fused projections.
 FAMILIES = ("deepseek_v3", "gpt_oss", "qwen3_next", "phi3")

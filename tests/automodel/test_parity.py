@@ -10,7 +10,7 @@ from ostro import api
 from ostro.config.data import IGNORED
 from ostro.model.weights import initial_weights
 from ostro.runtime.world import World
-from ostro.train.process import open_trainer
+from ostro.train.trainer import open_trainer
 from tests.automodel.recipes import FAMILIES
 from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
 from tests.ranks import train_on

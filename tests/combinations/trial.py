@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from ostro import api
-from ostro.analysis.replay import replay_step
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
+from ostro.tools.replay.replayer import replay_step
+from ostro.tools.train import Request, train_as_rank
 from tests.combinations.features import FEATURES
 from tests.ranks import on_ranks
 from tests.support import bits, events

@@ -11,10 +11,9 @@ from ostro import api
 from ostro.config.architecture import override, settle
 from ostro.config.fields import is_due
 from ostro.config.loader import SHIPPED, load_recipe
-from ostro.config.mistakes import schema_keys
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, TrainSection
-from ostro.config.reference import GENERATED, json_schema
+from ostro.config.schema import GENERATED, json_schema, schema_keys
 from ostro.config.timeline import Ledger, Timeline
 from ostro.errors import InputError
 from ostro.hf.families import family_of

@@ -2,9 +2,9 @@
 
 from ostro.config.data import DataSection, Source
 from ostro.data.corpus import open_corpus
-from ostro.data.locate import locate
 from ostro.data.readers import Reader
 from ostro.data.reporter import Silent
+from ostro.data.sources import locate
 
 
 class Notes(Silent):

@@ -17,7 +17,8 @@ from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from ostro import api
 from ostro.config.data import DataSection
-from ostro.data import build, long_documents
+from ostro.data import build
+from ostro.data import build as long_documents
 from ostro.data.corpus import open_corpus
 from ostro.data.record import begin_corpus
 from ostro.data.reporter import Silent
@@ -136,7 +137,7 @@ def test_only_what_is_new_or_changed_is_tokenized(tmp_path, cache, tokenizer):
 
 
 def test_an_edit_that_keeps_size_and_date_is_noticed(tmp_path, cache, tokenizer, monkeypatch):
-    monkeypatch.setattr("ostro.data.hashes.ALWAYS_HASHED", 0)
+    monkeypatch.setattr("ostro.data.storage.ALWAYS_HASHED", 0)
     path = write_jsonl(tmp_path / "a.jsonl", ["one"])
     tokens_of(path, tokenizer)
     before = path.stat()

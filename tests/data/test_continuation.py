@@ -9,11 +9,10 @@ import pytest
 
 from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger, Timeline
-from ostro.data import epochs
+from ostro.data import fork_order
 from ostro.data.batches import TrainingBatches
-from ostro.data.continuation import Order, Reading, continue_order
 from ostro.data.corpus import open_corpus
-from ostro.data.epochs import Extent, layout_of
+from ostro.data.fork_order import Extent, Order, Reading, continue_order, layout_of
 from tests.data.test_order import window_of
 from tests.support import documents, targets_of, write_jsonl
 
@@ -82,7 +81,7 @@ def by_content(run, targets):
 @pytest.mark.parametrize("seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 400))])
 def test_a_line_of_forks_reads_every_target_once_in_an_epoch(tmp_path, tokenizer, monkeypatch, seed):
     """Files come, go and come back, and move within and between sources. The end of token files is held out."""
-    monkeypatch.setattr(epochs, "MIN_BLOCK_SIZE", 5)
+    monkeypatch.setattr(fork_order, "MIN_BLOCK_SIZE", 5)
     draw = random.Random(seed)
     if seed % 2:
         lists = [draw.choices(range(1, 301), k=draw.randint(4, 90)) for _ in range(6)]
@@ -140,7 +139,7 @@ def test_text_that_was_cut_anew_stays_counted_as_seen(tmp_path, tokenizer):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_forks_with_other_lengths_first_read_what_no_ancestor_has(tmp_path, tokenizer, monkeypatch, seed):
-    monkeypatch.setattr(epochs, "MIN_BLOCK_SIZE", 5)
+    monkeypatch.setattr(fork_order, "MIN_BLOCK_SIZE", 5)
     draw, run, seen = random.Random(seed), None, []
     files = [write_jsonl(tmp_path / f"{n}.jsonl", [f"{n} {text}" for text in documents(25, n)]) for n in range(5)]
     for generation, seq_len in enumerate([8, *draw.choices([3, 8, 16, 21], k=2), 32]):

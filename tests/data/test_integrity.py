@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from ostro.config.data import DataSection, TokenizerSection
-from ostro.data import build, hashes, integrity, mapping
+from ostro.data import build, storage, tokens
+from ostro.data import tokens as mapping
 from ostro.data.corpus import open_corpus, trained_tokenizer
 from ostro.data.reporter import Silent
 from ostro.errors import RunError
@@ -26,7 +27,7 @@ def data(tmp_path, cache, monkeypatch):
 
 
 def test_any_flipped_byte_in_the_cache_is_harmless_or_mended(data, cache, monkeypatch):
-    monkeypatch.setattr(hashes, "ALWAYS_HASHED", 0)
+    monkeypatch.setattr(storage, "ALWAYS_HASHED", 0)
     section = TokenizerSection(train={"vocab_size": 280})
 
     def outcome():
@@ -56,7 +57,7 @@ def test_without_its_checksums_a_flipped_byte_would_be_read(data, cache, tokeniz
 
 
 def test_a_damaged_table_of_documents_never_misleads_a_search(tmp_path, cache, tokenizer, monkeypatch):
-    monkeypatch.setattr(integrity, "BLOCK", 64)  # so that a search passes through blocks that it does not return
+    monkeypatch.setattr(tokens, "BLOCK", 64)  # so that a search passes through blocks that it does not return
     stream, draw = stream_of(write_jsonl(tmp_path / "a.jsonl", documents(100)), tokenizer), random.Random(0)
     starts, clean = stream.parts[0].starts, stream.beginnings(0, stream.size)
     for place in (50, 25, 75, 12, 88):

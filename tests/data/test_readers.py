@@ -15,10 +15,10 @@ import pyarrow.parquet
 import pytest
 
 from ostro.config.data import Source
-from ostro.data.locate import locate
+from ostro.data.formats import zstd
 from ostro.data.readers import Reader
 from ostro.data.reporter import Silent
-from ostro.data.streams import zstd
+from ostro.data.sources import locate
 from ostro.errors import InputError
 
 
@@ -71,7 +71,7 @@ COMPRESSORS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_gives_the_same_documents(read, name, monkeypatch):
-    monkeypatch.setattr("ostro.data.readers.json_values.PART", 64)  # so that values straddle reads
+    monkeypatch.setattr("ostro.data.readers.text.PART", 64)  # so that values straddle reads
     for seed in range(5):
         draw = random.Random(seed)
         signs = ["a", " ", "\n", '"', ",", ";", "\t", "é", "\u2028", "\x85", "🙂", "\\", "]", "{", "text"]

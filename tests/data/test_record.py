@@ -14,7 +14,8 @@ import pytest
 
 from ostro import api
 from ostro.config.data import DataSection, TokenizerSection
-from ostro.data import build, tokenizer_cache
+from ostro.data import build
+from ostro.data import build as tokenizer_cache
 from ostro.data.corpus import open_corpus, trained_tokenizer
 from ostro.data.record import begin_corpus, record_of, reopen_corpus
 from ostro.data.reporter import Silent

@@ -11,10 +11,10 @@ import fsspec
 import pytest
 
 from ostro.config.data import DataSection, Source
-from ostro.data import remote
-from ostro.data.locate import locate
+from ostro.data import downloads
 from ostro.data.record import begin_corpus, pin_revisions, record_of, reopen_corpus
 from ostro.data.reporter import Silent
+from ostro.data.sources import locate
 from ostro.errors import InputError
 from tests.data.helpers import everything_in, read_source
 from tests.support import documents, flip_a_byte, wait_until, write_jsonl
@@ -60,7 +60,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(cache, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_WAITS", (0, 0))
+    monkeypatch.setattr(downloads, "RETRY_WAITS", (0, 0))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.body, server.faults, server.starts, server.requests = BODY, [], [], 0
         server.cache = cache
@@ -82,13 +82,13 @@ def server(cache, monkeypatch):
 )
 def test_a_download_goes_on_from_where_it_broke_off(server, monkeypatch, faults, starts):
     if faults in (["stall"], ["slow"]):
-        monkeypatch.setattr(remote, "TIMEOUT", 1.0)
+        monkeypatch.setattr(downloads, "TIMEOUT", 1.0)
     server.faults = faults
     assert read_source(f"{server.url}/a.jsonl")[0] == TEXTS and server.starts == starts
 
 
 def test_a_download_has_no_total_timeout():
-    assert remote._file_system("http://127.0.0.1/a.jsonl")[0].client_kwargs["timeout"].total is None
+    assert downloads._file_system("http://127.0.0.1/a.jsonl")[0].client_kwargs["timeout"].total is None
 
 
 def test_a_download_that_gave_up_goes_on_at_the_next_launch(server):

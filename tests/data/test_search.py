@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 from ostro.data.order import Mixture, permute_all, unpermute_all
-from ostro.data.search import scanning
-from ostro.data.search.patterns import Patterns
-from ostro.data.search.scanning import Scanner
-from ostro.data.search.spelling import Spelling
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
+from ostro.tools.trace import search
+from ostro.tools.trace.search import Patterns, Scanner, Spelling
 from tests.data.helpers import stream_of
 from tests.data.test_cache import write_megatron
 from tests.data.test_continuation import write_tokens
@@ -47,8 +45,8 @@ def test_many_patterns_are_found_as_each_alone_is(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_text_is_found_in_any_tokens_that_spell_it(tokenizer, tmp_path, monkeypatch, seed):
     """The file's tokens come from cutting its text at random, so that few are the tokenizer's own choice."""
-    monkeypatch.setattr(scanning, "CHUNK", 64)
-    monkeypatch.setattr(scanning, "MAX_HITS", 7)
+    monkeypatch.setattr(search, "CHUNK", 64)
+    monkeypatch.setattr(search, "MAX_HITS", 7)
     draw, text = random.Random(seed), " ".join(documents(40, seed))
     cuts = [0, *sorted(draw.sample(range(1, len(text)), len(text) // 9)), len(text)]
     tokens, spans = [], []

@@ -9,10 +9,9 @@ import pytest
 
 from ostro import api
 from ostro.cli.main import main
-from ostro.doctor import devices
-from ostro.doctor.reproducibility import check_run, outside_promise
-from ostro.doctor.trial import Trial
 from ostro.probes.statistics import STATISTICS
+from ostro.tools.doctor import examination
+from ostro.tools.doctor.checks import Trial, check_run, outside_promise
 from ostro.train.trainer import Trainer
 from tests.support import start_ostro, wait_until
 
@@ -41,8 +40,8 @@ if os.environ.get("LOCAL_RANK") == "{rank}" and not hasattr(torch, "nudged"):
 
 @pytest.fixture(autouse=True)
 def _brief_matmuls(monkeypatch):
-    monkeypatch.setattr(devices, "MATMUL_SECONDS", 0)
-    monkeypatch.setitem(devices.MATMUL_SIZE, "cpu", 64)
+    monkeypatch.setattr(examination, "MATMUL_SECONDS", 0)
+    monkeypatch.setitem(examination.MATMUL_SIZE, "cpu", 64)
 
 
 def by_name(diagnosis):

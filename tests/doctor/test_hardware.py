@@ -9,11 +9,17 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from ostro import api
-from ostro.doctor import collectives, devices
-from ostro.doctor.checks import RankInfo
-from ostro.doctor.devices import Measurement
-from ostro.doctor.examination import check_hardware
-from ostro.doctor.ranks import check_agreement, check_arithmetic, check_setup, check_speed
+from ostro.tools.doctor import examination
+from ostro.tools.doctor import examination as devices
+from ostro.tools.doctor.checks import RankInfo
+from ostro.tools.doctor.examination import (
+    Measurement,
+    check_agreement,
+    check_arithmetic,
+    check_hardware,
+    check_setup,
+    check_speed,
+)
 from tests.ranks import on_ranks
 
 MATMULS = (torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
@@ -65,7 +71,7 @@ FAULTS = {
 def under_each_fault(world):
     devices.MATMUL_SECONDS = 0
     devices.MATMUL_SIZE["cpu"] = 64
-    collectives.ELEMENTS["cpu"] = 1000
+    examination.ELEMENTS["cpu"] = 1000
     recipe = api.load_recipe({"runtime": {"device": "cpu", "threads": 1}, "train": {"precision": "fp32"}})
     found = {}
     for name, fault in FAULTS.items():

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from benchmarks.evaluation import lambada_task, local_task
 from ostro import api
-from ostro.api.inference import evaluate_as_rank
 from ostro.errors import InputError
-from ostro.evals import wikitext
+from ostro.evals import tasks as wikitext
+from ostro.tools.inference import evaluate_as_rank
 from tests.ranks import on_ranks, train_on
 from tests.support import LLAMA, bits, documents, write_jsonl
 

@@ -14,10 +14,9 @@ from ostro.ops.plan import BACKENDS, runnable
 from ostro.ops.update import Compiled, Fused
 from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
-from ostro.runtime.devices import on_device
-from ostro.runtime.world import World
+from ostro.runtime.world import World, on_device
 from ostro.setup.tuning import local_hardware
-from ostro.train.process import open_trainer
+from ostro.train.trainer import open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.ops.test_kernels import planned
 from tests.support import bits, start_ostro

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.api.training import train_as_rank
 from ostro.errors import InputError
 from ostro.ops import linear
+from ostro.tools.train import train_as_rank
 from tests.automodel.recipes import model_of
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits

@@ -16,9 +16,8 @@ from ostro.ops.kernels import load_backend
 from ostro.ops.plan import BACKENDS, Backend, Hardware, runnable
 from ostro.runs.folder import RunFolder
 from ostro.setup import tuning
-from ostro.setup.kernels import with_plan
 from ostro.setup.resolving import resolve_model, resolve_rest
-from ostro.setup.tuning import local_hardware
+from ostro.setup.tuning import local_hardware, with_plan
 from tests.support import bits
 
 H100, T4 = Hardware("cuda", 80 * 2**30, (9, 0)), Hardware("cuda", 16 * 2**30, (7, 5))

@@ -5,8 +5,7 @@ import torch
 from ostro.config.recipe import OptimSection
 from ostro.ops.update import Compiled, Fused
 from ostro.optim import whole_parameters
-from ostro.optim.groups import Settings
-from ostro.optim.interface import Parameter
+from ostro.optim.base import Parameter, Settings
 from ostro.optim.muon import Muon
 from ostro.parallel.layout import Shard
 from ostro.runtime.world import World

@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks.context import kept_for_backward
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
+from ostro.tools.train import Request, train_as_rank
 from tests.automodel.recipes import model_of
 from tests.combinations.features import EXPERTS, example, text_and_chat
 from tests.parallel.test_model_parallel import (

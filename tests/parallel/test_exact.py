@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.api.training import train_as_rank
 from ostro.config.loader import load_recipe
 from ostro.config.timeline import Ledger
 from ostro.errors import InputError
 from ostro.model.transformer import MLP
 from ostro.ops.plan import Hardware
-from ostro.parallel.memory import choose_layout
+from ostro.parallel.estimate import choose_layout
 from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
-from ostro.setup.kernels import with_plan
 from ostro.setup.resolving import resolve_model, resolve_rest
+from ostro.setup.tuning import with_plan
+from ostro.tools.train import train_as_rank
 from ostro.train.guard import BEYOND_THE_SUM
 from ostro.train.trainer import Trainer
 from tests.plugins.test_examples import FOLDER

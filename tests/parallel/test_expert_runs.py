@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
+from ostro.tools.train import Request, train_as_rank
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits
 

@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.analysis.replay import replay_step
-from ostro.api.training import Request, train_as_rank
 from ostro.config.architecture import override, settle
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError, RunError
 from ostro.model import cost
-from ostro.parallel.division import stages_of
+from ostro.parallel.estimate import stages_of
 from ostro.plugins.loading import loaded
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
+from ostro.tools.replay.replayer import replay_step
+from ostro.tools.train import Request, train_as_rank
 from tests.ranks import on_ranks
 from tests.support import bits, start_ostro
 from tests.train.test_step import trainer_of

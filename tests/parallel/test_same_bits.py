@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ostro import api
 from ostro.parallel.layout import Shard
-from ostro.parallel.sums import ParameterSums
+from ostro.parallel.norms import ParameterSums
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
 from tests.ranks import on_ranks
@@ -177,7 +177,7 @@ def test_threads_are_chosen_without_regard_to_the_processes(tiny, tmp_path, monk
 
 @pytest.mark.parametrize("stack", [1, 100, 2**18])
 def test_sums_do_not_depend_on_how_rows_are_stacked(stack, monkeypatch):
-    monkeypatch.setattr("ostro.ops.stacks.CPU_STACK", stack)
+    monkeypatch.setattr("ostro.ops.update.CPU_STACK", stack)
     generator, shapes = torch.Generator().manual_seed(0), [(40, 7), (9,), (3, 7), (5, 2), (11, 7), (300,)]
     tensors = [torch.randn(shape, generator=generator) * 10.0**index for index, shape in enumerate(shapes)]
     shards = [Shard(str(n), x.shape, range(len(x)), x, x, range(len(x))) for n, x in enumerate(tensors)]

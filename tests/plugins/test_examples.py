@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.runs.folder import RunFolder
+from ostro.tools.train import Request, train_as_rank
 from tests.ranks import on_ranks, train_on
 from tests.support import bits, events
 

@@ -7,9 +7,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ostro import api
-from ostro.api.training import train_as_rank
 from ostro.errors import InputError, RunError
 from ostro.runs.folder import RunFolder
+from ostro.tools.train import train_as_rank
 from tests.plugins.test_examples import FOLDER
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits

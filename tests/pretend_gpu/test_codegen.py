@@ -11,8 +11,7 @@ from ostro.ops import gradient_sum, update
 from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World
-from ostro.setup.kernels import with_plan
-from ostro.setup.tuning import local_hardware
+from ostro.setup.tuning import local_hardware, with_plan
 from ostro.train.trainer import Trainer
 from tests.pretend_gpu.scenarios import SCENARIOS
 from tests.support import LLAMA

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ostro.analysis.replay import replay_step
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World
+from ostro.tools.replay.replayer import replay_step
 from tests.ops.portable.pinned import pinned_after, train_all
 
 pytestmark = pytest.mark.slow

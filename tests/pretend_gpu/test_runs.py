@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.config.recipe import OPERATIONS
 from ostro.runs.folder import RunFolder
+from ostro.tools.train import Request, train_as_rank
 from ostro.train.trainer import Trainer
 from tests.pretend_gpu.scenarios import SCENARIOS
 from tests.ranks import on_ranks
@@ -109,7 +109,7 @@ def test_a_run_with_probes_and_evaluations_resumes_with_the_same_bits(train_on_g
 
 
 def train_in_small_stacks(world, *arguments):
-    with patch("ostro.ops.stacks.MIN_GPU_STACK", 1):
+    with patch("ostro.ops.update.MIN_GPU_STACK", 1):
         return train_counting(world, *arguments)
 
 

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError
 from ostro.runs.folder import RunFolder
-from ostro.runs.trackers.entries import from_probes
-from ostro.runtime.devices import on_device
-from ostro.train.noise_scale import PartGradient, noise_record
+from ostro.runs.trackers.base import from_probes
+from ostro.runtime.world import on_device
+from ostro.tools.train import Request, train_as_rank
+from ostro.train.probing import PartGradient, noise_record
 from tests.models import load_theirs
 from tests.ranks import on_ranks, train_on
 from tests.support import LLAMA, bits

@@ -10,7 +10,7 @@ from ostro.bins import bin_edge
 from ostro.config.data import IGNORED
 from ostro.config.differences import flatten
 from ostro.errors import InputError
-from ostro.probes.tally import Tally
+from ostro.probes.watch import Tally
 from ostro.runtime.world import World
 from tests.support import LLAMA, bits, documents, write_jsonl
 

@@ -12,10 +12,8 @@ import torch
 from ostro import api
 from ostro.errors import RunError
 from ostro.probes.statistics import STATISTICS
-from ostro.report.curves import thinned
-from ostro.report.heat_maps import MAX_FRAMES, heat_maps_of
-from ostro.report.histograms import densities
 from ostro.runs.lineage import lineage_of
+from ostro.tools.report.charts import MAX_FRAMES, densities, heat_maps_of, thinned
 from tests.support import bits, events
 from tests.train.test_guard import UNSTABLE
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from ostro import api
-from ostro.api.training import train_as_rank
 from ostro.errors import InputError, RunError
 from ostro.runs import retention, saver
 from ostro.runs.saver import Saver
 from ostro.runtime.world import World
+from ostro.tools.train import train_as_rank
 from ostro.train.restoring import restore, save
 from tests.ranks import _CONTEXT, on_ranks
 from tests.support import bits, events, flip_a_byte, saved_steps

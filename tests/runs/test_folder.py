@@ -17,7 +17,7 @@ import pytest
 
 from ostro import api
 from ostro.errors import InputError, OstroError, RunError
-from ostro.runs import lock
+from ostro.runs import folder as lock
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Journal
 from tests.ranks import _CONTEXT, train_on

@@ -15,7 +15,7 @@ from ostro.errors import InputError, RunError
 from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import launch
 from ostro.runtime.machine import LOOPBACK_ONLY
-from ostro.runtime.network import interface_of, source_address
+from ostro.runtime.worker import interface_of, source_address
 from ostro.setup import ranks
 from tests.ranks import on_ranks
 from tests.support import bits, events, saved_steps, start_ostro, wait_until
@@ -161,9 +161,7 @@ def test_a_few_faults_lose_nothing(tmp_path):
 
 
 def test_ctrl_c_saves_and_then_stops_a_script(recipe_file, monkeypatch):
-    monkeypatch.setattr(
-        "ostro.train.callbacks.recorder.Recorder._note_epochs", lambda *_: signal.raise_signal(signal.SIGINT)
-    )
+    monkeypatch.setattr("ostro.train.monitors.Recorder._note_epochs", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(api.Interrupted) as caught:
         api.train(recipe_file, nproc=1)
     assert saved_steps(RunFolder(caught.value.result)) == [0, 1]

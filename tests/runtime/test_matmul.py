@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ostro.runtime import matmul
+from ostro.runtime import determinism
 from ostro.runtime.determinism import repeatable
 from tests.support import bits
 
@@ -32,9 +32,9 @@ def test_products_have_fp32s_accuracy_whatever_the_caller_allowed(bf16_allowed, 
 
 
 def test_the_check_notices_a_product_in_bf16():
-    assert matmul.keeps_every_bit()
+    assert determinism.keeps_every_bit()
     with torch.autocast("cpu", torch.bfloat16):
-        assert not matmul.keeps_every_bit()
+        assert not determinism.keeps_every_bit()
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_check_notices_a_product_in_bf16():
 )
 def test_other_cpus_keep_torchs_default(monkeypatch, facts):
     monkeypatch.setattr("ostro.runtime.machine.cpu_info", lambda: facts)
-    assert not matmul.onednn_is_faster.__wrapped__()
+    assert not determinism.onednn_is_faster.__wrapped__()
 
 
 @pytest.mark.slow

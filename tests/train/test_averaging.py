@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError, RunError
 from ostro.runs.folder import RunFolder
+from ostro.tools.train import Request, train_as_rank
 from tests.ranks import on_ranks, train_on
 from tests.support import LLAMA, bits, events, flip_a_byte, saved_steps
 from tests.train.test_guard import UNSTABLE

@@ -3,11 +3,11 @@ from functools import partial
 import pytest
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError, RunError
 from ostro.ops import activations
 from ostro.runs.folder import RunFolder
-from ostro.train import corruption, restoring
+from ostro.tools.train import Request, train_as_rank
+from ostro.train import restoring, sdc
 from tests.faults import flipped_weight, launched, wrong_arithmetic
 from tests.ranks import on_ranks, train_on
 from tests.support import bits, events, saved_steps
@@ -72,7 +72,7 @@ def test_without_restarts_it_stops_and_the_next_launch_recomputes(tiny, tmp_path
 
 
 def test_on_another_set_up_it_asks_which_checkpoint_to_trust(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(corruption, "CLEAN_STEPS", 2)
+    monkeypatch.setattr(sdc, "CLEAN_STEPS", 2)
     settings = SETTINGS | {"model.activation": "relu2", "checkpoint.mirror": str(tmp_path / "store")}
     run = train("run", settings, stop_at=8)
     run.record_event("corruption", 8, decided=False, suspects=[])
@@ -88,7 +88,7 @@ def test_on_another_set_up_it_asks_which_checkpoint_to_trust(train, tmp_path, mo
 
 
 def with_a_short_proof(fault, local_rank):
-    corruption.CLEAN_STEPS = 2
+    sdc.CLEAN_STEPS = 2
     fault(local_rank)
 
 

@@ -10,7 +10,7 @@ from ostro import api
 from ostro.config.recipe import GuardSection, OptimSection
 from ostro.optim.schedules import learning_rate
 from ostro.train.guard import Guard
-from ostro.train.rate_search import Trial, best_trial, share_reached
+from ostro.train.rerun import Trial, best_trial, share_reached
 from ostro.train.state import GuardState
 from tests.ranks import train_on
 from tests.support import bits, events, saved_steps

@@ -18,17 +18,14 @@ from ostro.model.loss import Objective
 from ostro.model.weights import build_model, initial_weights, skeleton
 from ostro.ops.update import Compiled, Fused, Update
 from ostro.optim.adamw import AdamW
-from ostro.optim.groups import Settings
-from ostro.optim.interface import Parameter
+from ostro.optim.base import Parameter, Settings
 from ostro.parallel.apply import parallelize
 from ostro.parallel.layout import Shard
 from ostro.runs.folder import RunFolder
-from ostro.runtime.devices import on_device
-from ostro.runtime.world import World
+from ostro.runtime.world import World, on_device
 from ostro.seeds import derive_seed
 from ostro.torch_private import each, fused_adamw_
-from ostro.train.process import open_trainer
-from ostro.train.trainer import Trainer
+from ostro.train.trainer import Trainer, open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.ranks import on_ranks
 from tests.support import LLAMA, bits, events

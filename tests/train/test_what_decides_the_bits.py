@@ -10,12 +10,12 @@ from safetensors.numpy import load_file, save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError
 from ostro.files import file_digest
 from ostro.ops import activations
 from ostro.runs.checkpoint import write_manifest
 from ostro.runs.folder import RunFolder
+from ostro.tools.train import Request, train_as_rank
 from tests.ranks import on_ranks
 from tests.support import bits, events, start_ostro
 

@@ -12,115 +12,61 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ostro.analysis.comparison import Comparison
-    from ostro.analysis.planning import Plan
-    from ostro.analysis.ranking import Sweep
-    from ostro.analysis.replay import Replay
-    from ostro.analysis.scaling import ScalingLaw
-    from ostro.analysis.status import RunStatus, Status
-    from ostro.analysis.stretches import Audit
-    from ostro.analysis.tracing import Match, Trace, TracedText
-    from ostro.api.auditing import audit
-    from ostro.api.checkup import doctor
-    from ostro.api.corpora import Prepared, SeenBatch, batch, prepare
-    from ostro.api.exporting import Exported, export
-    from ostro.api.inference import evaluate, evaluate_checkpoints, generate, load
-    from ostro.api.monitoring import status
-    from ostro.api.planning import plan
-    from ostro.api.replaying import compare, replay
-    from ostro.api.slurm import SlurmJob, launch_slurm
-    from ostro.api.studies import report, scaling
-    from ostro.api.sweeps import sweep
-    from ostro.api.tracing import trace
-    from ostro.api.training import train
-    from ostro.api.verifying import Verification, verify
     from ostro.config.loader import load_recipe
     from ostro.config.recipe import Recipe
-    from ostro.doctor.checks import Check, Diagnosis
     from ostro.errors import InputError, Interrupted, OstroError, RunError
     from ostro.evals.scoring import Scorer
-    from ostro.train.result import TrainResult
-
-__all__ = [
-    "Audit",
-    "Check",
-    "Comparison",
-    "Diagnosis",
-    "Exported",
-    "InputError",
-    "Interrupted",
-    "Match",
-    "OstroError",
-    "Plan",
-    "Prepared",
-    "Recipe",
-    "Replay",
-    "RunError",
-    "RunStatus",
-    "ScalingLaw",
-    "Scorer",
-    "SeenBatch",
-    "SlurmJob",
-    "Status",
-    "Sweep",
-    "Trace",
-    "TracedText",
-    "TrainResult",
-    "Verification",
-    "audit",
-    "batch",
-    "compare",
-    "doctor",
-    "evaluate",
-    "evaluate_checkpoints",
-    "export",
-    "generate",
-    "launch_slurm",
-    "load",
-    "load_recipe",
-    "plan",
-    "prepare",
-    "replay",
-    "report",
-    "scaling",
-    "status",
-    "sweep",
-    "trace",
-    "train",
-    "verify",
-]
+    from ostro.tools.audit import audit
+    from ostro.tools.audit.stretches import Audit
+    from ostro.tools.compare import Comparison, compare
+    from ostro.tools.data import Prepared, SeenBatch, batch, prepare
+    from ostro.tools.doctor import doctor
+    from ostro.tools.doctor.checks import Check, Diagnosis
+    from ostro.tools.export import Exported, export
+    from ostro.tools.inference import evaluate, evaluate_checkpoints, generate, load
+    from ostro.tools.plan import Plan, plan
+    from ostro.tools.ranking import Sweep
+    from ostro.tools.replay import replay
+    from ostro.tools.replay.replayer import Replay
+    from ostro.tools.report import report
+    from ostro.tools.scaling import ScalingLaw, scaling
+    from ostro.tools.slurm import SlurmJob, launch_slurm
+    from ostro.tools.status import RunStatus, Status, status
+    from ostro.tools.sweep import sweep
+    from ostro.tools.trace import Match, Trace, TracedText, trace
+    from ostro.tools.train import train
+    from ostro.tools.verify import Verification, verify
+    from ostro.train.state import TrainResult
 
 # Imported on first use, so that a command pays only for what it needs.
 _MODULES = {
-    "analysis.comparison": ("Comparison",),
-    "analysis.planning": ("Plan",),
-    "analysis.ranking": ("Sweep",),
-    "analysis.replay": ("Replay",),
-    "analysis.scaling": ("ScalingLaw",),
-    "analysis.status": ("RunStatus", "Status"),
-    "analysis.tracing": ("Match", "Trace", "TracedText"),
-    "analysis.stretches": ("Audit",),
-    "api.auditing": ("audit",),
-    "api.checkup": ("doctor",),
-    "api.corpora": ("Prepared", "SeenBatch", "batch", "prepare"),
-    "api.exporting": ("Exported", "export"),
-    "api.inference": ("evaluate", "evaluate_checkpoints", "generate", "load"),
-    "api.monitoring": ("status",),
-    "api.planning": ("plan",),
-    "api.replaying": ("compare", "replay"),
-    "api.slurm": ("SlurmJob", "launch_slurm"),
-    "api.studies": ("report", "scaling"),
-    "api.sweeps": ("sweep",),
-    "api.tracing": ("trace",),
-    "api.training": ("train",),
-    "api.verifying": ("Verification", "verify"),
-    "config.loader": ("load_recipe",),
-    "config.recipe": ("Recipe",),
-    "doctor.checks": ("Check", "Diagnosis"),
-    "errors": ("InputError", "Interrupted", "OstroError", "RunError"),
-    "evals.scoring": ("Scorer",),
-    "train.result": ("TrainResult",),
+    "config.loader": ["load_recipe"],
+    "config.recipe": ["Recipe"],
+    "errors": ["InputError", "Interrupted", "OstroError", "RunError"],
+    "evals.scoring": ["Scorer"],
+    "tools.audit": ["audit"],
+    "tools.audit.stretches": ["Audit"],
+    "tools.compare": ["Comparison", "compare"],
+    "tools.data": ["Prepared", "SeenBatch", "batch", "prepare"],
+    "tools.doctor": ["doctor"],
+    "tools.doctor.checks": ["Check", "Diagnosis"],
+    "tools.export": ["Exported", "export"],
+    "tools.inference": ["evaluate", "evaluate_checkpoints", "generate", "load"],
+    "tools.plan": ["Plan", "plan"],
+    "tools.ranking": ["Sweep"],
+    "tools.replay": ["replay"],
+    "tools.replay.replayer": ["Replay"],
+    "tools.report": ["report"],
+    "tools.scaling": ["ScalingLaw", "scaling"],
+    "tools.slurm": ["SlurmJob", "launch_slurm"],
+    "tools.status": ["RunStatus", "Status", "status"],
+    "tools.sweep": ["sweep"],
+    "tools.trace": ["Match", "Trace", "TracedText", "trace"],
+    "tools.train": ["train"],
+    "tools.verify": ["Verification", "verify"],
+    "train.state": ["TrainResult"],
 }
+__all__ = [name for names in _MODULES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:

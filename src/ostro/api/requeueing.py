@@ -5,7 +5,7 @@ It exits with 0 if the job is to go back in the queue, and says why or why not.
 
 import sys
 
-from ostro.runs import restarts
+from ostro.runs import events
 from ostro.runs.folder import RunFolder
 
 
@@ -18,11 +18,11 @@ def obstacle_to_requeue(run: RunFolder, job: str, outcome: str) -> str | None:
         return "a callback has stopped the run"
     if outcome == "failed" and last.get("cause") == "divergence":
         return "the run would diverge again"
-    now = {"checkpoint": restarts.saved_step(run), "evaluations": sum(1 for _ in run.evals.undamaged())}
+    now = {"checkpoint": events.saved_step(run), "evaluations": sum(1 for _ in run.evals.undamaged())}
     earlier = [event for event in run.events.undamaged() if event["event"] == "requeue" and event["job"] == job]
-    recent = earlier[-restarts.MAX_FRUITLESS :]
-    if len(recent) == restarts.MAX_FRUITLESS and all(now.items() <= event.items() for event in recent):
-        return f"{restarts.MAX_FRUITLESS} jobs in a row have saved no new checkpoint or evaluation"
+    recent = earlier[-events.MAX_FRUITLESS :]
+    if len(recent) == events.MAX_FRUITLESS and all(now.items() <= event.items() for event in recent):
+        return f"{events.MAX_FRUITLESS} jobs in a row have saved no new checkpoint or evaluation"
     if outcome != "overrun":  # in which case the run is still writing
         run.events.cut_after(None)
     run.record_event("requeue", run.last_step(), job=job, outcome=outcome, **now)

@@ -7,11 +7,10 @@ import torch
 from ostro.automodel.checks import for_inference as for_inference
 from ostro.automodel.checks import for_training as for_training
 from ostro.automodel.checks import run_compiled as run_compiled
-from ostro.automodel.files import FolderWeights, as_in_files
 from ostro.automodel.model import AutoModel
 from ostro.automodel.resolving import read_config as read_config
 from ostro.automodel.resolving import resolve as resolve
-from ostro.automodel.weights import fresh_weights
+from ostro.automodel.weights import FolderWeights, as_in_files, fresh_weights
 from ostro.config.architecture import Architecture
 from ostro.model.implementations import FileTensors
 from ostro.model.weights import WeightSource

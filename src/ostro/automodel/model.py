@@ -1,34 +1,154 @@
-"""transformers' model behind the interface of Ostro's, so that layouts, probes and evaluation need not know.
-
-Its embedding, its layers and its head go by Ostro's names: `embedding`, `blocks.N` and `head`. All else keeps its own.
-The weights are fp32, and a pass runs under autocast.
-"""
+"""Adapts a model of transformers to Ostro's interface: its blocks, its experts and its loss."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from inspect import signature
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.integrations.moe import grouped_mm_experts_forward
 
-from ostro.automodel.blocks import as_block
-from ostro.automodel.experts import choose_kernel, is_experts
-from ostro.automodel.initialisation import draw
-from ostro.automodel.losses import cross_entropies, logits_loss, unused_by, with_zero_gradients
-from ostro.automodel.stock import Stock, build_stock, paths_in, refusal
-from ostro.config.architecture import Architecture
+from ostro.automodel.stock import Stock, build_stock, draw, paths_in, refusal
+from ostro.config.architecture import Architecture, Findings
 from ostro.config.data import IGNORED
-from ostro.config.measured import Findings
 from ostro.errors import InputError
 from ostro.model.attention import KVCache, positions_of
-from ostro.model.auxiliary import Auxiliary, Emitted, set_current_step
-from ostro.model.loss import Objective, head_loss
+from ostro.model.auxiliary import Auxiliary, Emitted, collecting, set_current_step
+from ostro.model.loss import Objective, head_loss, leaves_of
 from ostro.model.parameters import assign, declare
 from ostro.model.transformer import Transformer, generator_of
 from ostro.ops.cross_entropy import Head
+
+
+class Arguments:
+    """All that a layer is given beside the stream. It is no tuple, so that FSDP neither copies nor hooks its items."""
+
+    def __init__(self, stream: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.stream, self.args, self.kwargs = stream, args, kwargs  # `stream` is its keyword, if it was passed by one
+
+
+@cache
+def as_block(kind: type[nn.Module]) -> type[nn.Module]:
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        stream = None if args else next(name for name, value in kwargs.items() if isinstance(value, Tensor))
+        x = args[0] if stream is None else kwargs.pop(stream)
+        # FSDP adds up a block's gradients for `x` before any others join them. With a view, every layout does.
+        return kind.__call__(self, x.view_as(x), Arguments(stream, args[1:], kwargs))
+
+    def forward(self: nn.Module, x: Tensor, rest: Arguments) -> Any:
+        if rest.stream is None:
+            output = kind.forward(self, x, *rest.args, **rest.kwargs)
+        else:
+            output = kind.forward(self, **{rest.stream: x}, **rest.kwargs)
+        # A view that was then changed in place would lose FSDP's hook.
+        return output.clone() if isinstance(output, Tensor) else output
+
+    return type(kind.__name__, (kind,), {"__call__": call, "forward": forward, "__module__": kind.__module__})
+
+
+# The experts of the mixtures that share transformers' interface for them.
+ALIGNMENT = 8  # elements: grouped matmuls want strides of 16 bytes
+
+
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "is_transposed") and hasattr(module, "num_experts") and bool(stacks_of(module))
+
+
+def stacks_of(experts: nn.Module) -> list[nn.Parameter]:
+    """Their matrices [experts, ., .]."""
+    return [parameter for parameter in experts.parameters(recurse=False) if parameter.dim() == 3]
+
+
+def choose_kernel(experts: Any, asked: str | None) -> None:
+    """By the shapes alone. Left to itself, transformers would choose by the size of each batch."""
+    aligned = all(size % ALIGNMENT == 0 for stack in stacks_of(experts) for size in stack.shape[1:])
+    experts.config._experts_implementation = "eager"
+    if aligned and asked != "eager":
+        experts.forward = partial(_grouped, experts)
+
+
+def _grouped(experts: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    device = x.device.type
+    weights = _Lowered(experts, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else experts
+    return grouped_mm_experts_forward(weights, x, *args, **kwargs)
+
+
+class _Lowered:
+    """Autocast knows nothing of grouped matmuls, which run in the precision of their weights."""
+
+    def __init__(self, experts: nn.Module, precision: torch.dtype) -> None:
+        self._experts = experts
+        self._precision = precision
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._experts, name)
+        return value.to(self._precision) if isinstance(value, Tensor) and value.dim() == 3 else value
+
+
+# The objective on a model's own logits, and a gradient for the parameters that it does not depend on.
+
+
+def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
+    flat = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="none")
+    return flat.view(targets.shape)
+
+
+def logits_loss(logits: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """As `chunked_loss`, from logits [B, T, V]."""
+    logits = logits.float()
+    scored = targets != IGNORED
+    losses = each = cross_entropies(logits, targets)
+    if objective.function:
+        losses = _plugins_losses(logits, targets, objective).where(scored, 0)
+        objective.auxiliary.keep_total("objective", losses.sum())
+    if objective.z_loss:
+        losses = losses + objective.z_loss * logits.logsumexp(2).square().where(scored, 0)
+    return losses.sum() * objective.scale, each.detach()
+
+
+def _plugins_losses(logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
+    assert objective.function is not None
+    losses, emitted = collecting(objective.function, logits.flatten(0, 1), targets.flatten().clamp(min=0))
+    is_sound = isinstance(losses, Tensor) and losses.shape == (targets.numel(),) and losses.requires_grad
+    if not is_sound or any(each.is_loss for each in emitted):
+        raise InputError(
+            "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the logits."
+        )
+    for name, value, _ in emitted:
+        objective.auxiliary.keep(name, value, summed=False)
+    return losses.view(targets.shape)
+
+
+def unused_by(total: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Those that the backward pass would not reach."""
+    reached = {id(leaf) for _, leaf in leaves_of(total)}
+    return [parameter for parameter in parameters if id(parameter) not in reached]
+
+
+def with_zero_gradients(total: Tensor, parameters: list[Tensor]) -> Tensor:
+    """Without one a parameter would keep the last step's gradient, or the ranks' collectives would disagree."""
+    return _ZeroGradients.apply(total, *parameters) if parameters else total
+
+
+class _ZeroGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.shapes = [parameter.shape for parameter in parameters]
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, ...]:
+        return outer[0], *map(outer[0].new_zeros, ctx.shapes)
+
+
+# transformers' model behind the interface of Ostro's, so that layouts, probes and evaluation need not know.
+# Its embedding, its layers and its head go by Ostro's names: `embedding`, `blocks.N` and `head`. All else keeps its
+# own. The weights are fp32, and a pass runs under autocast.
 
 
 class Pass(NamedTuple):

@@ -4,15 +4,14 @@ from collections.abc import Collection
 
 from torch import nn
 
-from ostro.automodel.configs import read_values, text_model, with_changes
+from ostro.automodel.configs import changed_keys, idle_keys, overruled_keys, read_values, text_model, with_changes
 from ostro.automodel.counting import measure
-from ostro.automodel.idle_keys import changed_keys, idle_keys, overruled_keys
 from ostro.automodel.model import AutoModel
 from ostro.automodel.stock import Values, build_stock, paths_in, stock_config
 from ostro.config.architecture import Architecture, settle
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
-from ostro.model.growing import vocabulary_parameters
+from ostro.model.surgery import vocabulary_parameters
 from ostro.model.weights import state_of
 
 USUAL_LENGTH = 1024

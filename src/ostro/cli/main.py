@@ -1,4 +1,4 @@
-"""The `ostro` command. Each subcommand calls one function of `ostro.api`."""
+"""The `ostro` command."""
 
 import errno
 import os
@@ -15,14 +15,36 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from ostro import __version__, api
-from ostro.cli import render, traces
 from ostro.cli.display import TextStream, is_main, printable, showing_log
-from ostro.cli.hints import HintingCommand
 from ostro.errors import InputError, Interrupted, OstroError
 from ostro.files import to_json
 
+
+class HintingCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        runs_plugins = any(each.name == "trust_code" for each in self.params)
+        if not runs_plugins:  # so there is nothing to allow, and the flag is harmless
+            args = [each for each in args if each != "--trust-code"]
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # the class of a usage error is private to typer
+            message = getattr(error, "message", "")
+            if message.startswith(("No such option", "Got unexpected extra")):
+                vars(error).update(message=f"{message}\n{self._hint()}", possibilities=None)
+            raise
+
+    def _hint(self) -> str:
+        flags = [each.opts[0] for each in self.params if each.param_type_name == "option"]
+        hint = f"The options of {self.name} are {', '.join(flags)}."
+        if any(each.name in ("overrides", "grid") for each in self.params):
+            hint += " A recipe's key takes no dashes: write train.steps=100 or run_dir=runs/mine."
+        return hint
+
+
+# The `ostro` command. Each subcommand calls one function of `ostro.api`.
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_SETTINGS)
 launch = typer.Typer(help="Write a script for a cluster's scheduler.", **_SETTINGS)
@@ -115,9 +137,11 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
+    from ostro.tools.train import describe
+
     options: dict[str, Any] = {"nproc": nproc, "stop_at": stop_at, "profile": profile, "restarts": restarts}
     options["recompute_from"] = recompute_from
-    _answer(lambda: api.train(recipe, overrides or (), trust_code=trust_code, **options), render.trained, json)
+    _answer(lambda: api.train(recipe, overrides or (), trust_code=trust_code, **options), describe, json)
 
 
 @command()
@@ -125,7 +149,9 @@ def status(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or folders of them.")], json: Json = False
 ) -> None:
     """Show how runs stand: running, stalled, stopped, failed or finished."""
-    _answer(lambda: api.status(*runs), render.status, json)
+    from ostro.tools.status import describe
+
+    _answer(lambda: api.status(*runs), describe, json)
 
 
 @command()
@@ -137,18 +163,22 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Test this machine, or a recipe on it: bitwise reproducibility, matmuls and collectives."""
+    from ostro.tools.doctor import describe
+
     if recipe and "=" in recipe and not Path(recipe).exists():
         overrides = [recipe, *(overrides or ())]
         recipe = None
     options: dict[str, Any] = {"nproc": nproc, "trust_code": trust_code}
-    if not _answer(lambda: api.doctor(recipe, overrides or (), **options), render.diagnosed, json).passed:
+    if not _answer(lambda: api.doctor(recipe, overrides or (), **options), describe, json).passed:
         _fail_together()
 
 
 @command()
 def prepare(recipe: Recipe, overrides: Overrides = None, trust_code: TrustCode = False, json: Json = False) -> None:
     """Tokenize a recipe's data into the cache."""
-    _answer(lambda: api.prepare(recipe, overrides or (), trust_code=trust_code), render.prepared, json)
+    from ostro.tools.data import describe_prepared
+
+    _answer(lambda: api.prepare(recipe, overrides or (), trust_code=trust_code), describe_prepared, json)
 
 
 @command()
@@ -156,7 +186,9 @@ def batch(
     run: Run, step: Annotated[int, Option(help="The step, from 1.")], trust_code: TrustCode = False, json: Json = False
 ) -> None:
     """Print the text that a step saw."""
-    _answer(lambda: api.batch(run, step, trust_code=trust_code), render.batch, json)
+    from ostro.tools.data import describe_batch
+
+    _answer(lambda: api.batch(run, step, trust_code=trust_code), describe_batch, json)
 
 
 @command()
@@ -172,8 +204,10 @@ def trace(
     json: Json = False,
 ) -> None:
     """Find the steps that trained on a text, in a run and in those that it was forked from."""
+    from ostro.tools.trace import describe
+
     options: dict[str, Any] = {"file": file, "field": field, "limit": limit, "trust_code": trust_code}
-    if not _answer(lambda: api.trace(run, text or None, **options), traces.in_words, json).complete:
+    if not _answer(lambda: api.trace(run, text or None, **options), describe, json).complete:
         raise typer.Exit(1)
 
 
@@ -191,9 +225,11 @@ def plan(
     json: Json = False,
 ) -> None:
     """Count parameters, FLOPs, memory, network, disk and time, and recommend a layout."""
+    from ostro.tools.plan import describe
+
     cluster: dict[str, Any] = {"nproc": nproc, "gpu": gpu, "utilisation": utilisation, "gpus_per_node": gpus_per_node}
     cluster |= {"bandwidth": bandwidth, "node_bandwidth": node_bandwidth}
-    _answer(lambda: api.plan(subject, overrides or (), trust_code=trust_code, **cluster), render.planned, json)
+    _answer(lambda: api.plan(subject, overrides or (), trust_code=trust_code, **cluster), describe, json)
 
 
 @command("eval")
@@ -212,6 +248,8 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a model on a task."""
+    from ostro.tools.inference import describe
+
     options: dict[str, Any] = {"field": field, "limit": limit, "window": window, "stride": stride, "nproc": nproc}
     options["trust_code"] = trust_code
     if all_checkpoints and step is not None:
@@ -219,14 +257,12 @@ def evaluate(
     if all_checkpoints:
         _answer(
             lambda: api.evaluate_checkpoints(model, task, data, **options),
-            render.evaluated,
+            describe,
             json,
             lambda all_: {"checkpoints": all_},
         )
     else:
-        _answer(
-            lambda: api.evaluate(model, task, data, step=step, **options), lambda one: render.evaluated([one]), json
-        )
+        _answer(lambda: api.evaluate(model, task, data, step=step, **options), lambda one: describe([one]), json)
 
 
 @command()
@@ -279,10 +315,12 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder."""
+    from ostro.tools.export import describe
+
     which: dict[str, Any] = {"step": step, "all_checkpoints": all_checkpoints, "average": average, "ema": ema}
     _answer(
         lambda: api.export(model, out, dtype=dtype, push=push, verify=verify, **which),
-        render.exported,
+        describe,
         json,
         lambda all_: {"checkpoints": [asdict(each) for each in all_]} if all_checkpoints else all_[0],
     )
@@ -303,16 +341,20 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check that Ostro computes what transformers does."""
+    from ostro.tools.verify import describe
+
     options: dict[str, Any] = {"against": against, "golden": golden, "write_golden": write_golden, "data": data}
     options |= {"field": field, "tokens": tokens, "step": step, "max_kl": max_kl, "trust_code": trust_code}
-    if not _answer(lambda: api.verify(model, **options), render.verified, json).passed:
+    if not _answer(lambda: api.verify(model, **options), describe, json).passed:
         raise typer.Exit(1)
 
 
 @command()
 def compare(run: Run, other: Run, json: Json = False) -> None:
     """Find where two runs part, and why."""
-    if not _answer(lambda: api.compare(run, other), render.compared, json).identical:
+    from ostro.tools.compare import describe
+
+    if not _answer(lambda: api.compare(run, other), describe, json).identical:
         raise typer.Exit(1)
 
 
@@ -327,8 +369,10 @@ def replay(
     json: Json = False,
 ) -> None:
     """Rerun one step, and say what went wrong with it."""
+    from ostro.tools.replay import describe
+
     options: dict[str, Any] = {"attempt": attempt, "nproc": nproc, "trust_code": trust_code, "quick": quick}
-    if not _answer(lambda: api.replay(run, step, **options), render.replayed, json).reproduced:
+    if not _answer(lambda: api.replay(run, step, **options), describe, json).reproduced:
         raise typer.Exit(1)
 
 
@@ -341,7 +385,9 @@ def audit(
     json: Json = False,
 ) -> None:
     """Recompute a run from its checkpoints, and check it against its record."""
-    if not _answer(lambda: api.audit(run, sample, nproc=nproc, trust_code=trust_code), render.audited, json).passed:
+    from ostro.tools.audit import describe
+
+    if not _answer(lambda: api.audit(run, sample, nproc=nproc, trust_code=trust_code), describe, json).passed:
         _fail_together()
 
 
@@ -367,9 +413,11 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Train every combination of some recipes and overrides, and rank them. The same command again resumes."""
+    from ostro.tools.sweep import describe
+
     recipes, keys = _recipes_and_grid(recipe, grid or [])
     options: dict[str, Any] = {"nproc": nproc, "jobs": jobs, "trust_code": trust_code}
-    result = _answer(lambda: api.sweep(recipes, keys, **options), render.swept, json)
+    result = _answer(lambda: api.sweep(recipes, keys, **options), describe, json)
     if any(run.state == "failed" for run in result.runs):
         raise typer.Exit(1)
 
@@ -383,7 +431,9 @@ def scaling(
     json: Json = False,
 ) -> None:
     """Fit L = E + A / N^alpha + B / D^beta."""
-    _answer(lambda: api.scaling(*sources, flops=flops, non_embedding=non_embedding, out=out), render.fitted, json)
+    from ostro.tools.scaling import describe
+
+    _answer(lambda: api.scaling(*sources, flops=flops, non_embedding=non_embedding, out=out), describe, json)
 
 
 @launch.command(cls=HintingCommand)
@@ -410,12 +460,14 @@ def slurm(
     json: Json = False,
 ) -> None:
     """Write an sbatch script that requeues itself until the run is finished."""
+    from ostro.tools.slurm import describe
+
     options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
     options |= {"setup": setup or (), "restarts": restarts, "gpu": gpu, "force": force, "sweep": sweep, "jobs": jobs}
     recipes, keys = _recipes_and_grid(recipe, overrides or []) if sweep else (recipe, overrides or [])
     _answer(
         lambda: api.launch_slurm(recipes, keys, submit=submit, trust_code=trust_code, **options),
-        render.slurm,
+        describe,
         json,
     )
 

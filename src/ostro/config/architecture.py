@@ -1,4 +1,4 @@
-"""The shape and mathematics of a model. A family is a choice of these values."""
+"""The shape and mathematics of a model, and what is measured of one before its first step."""
 
 import math
 from collections.abc import Iterable
@@ -6,11 +6,59 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from ostro.config.choices import AttentionChoice, BlockChoice, Choice, MLPChoice, NormChoice, is_plugin
-from ostro.config.fields import Amount, BelowOne, Count, IdleKey, Natural, Positive, Section
-from ostro.config.measured import StockCounts
+from ostro.config.fields import (
+    Amount,
+    AttentionChoice,
+    BelowOne,
+    BlockChoice,
+    Choice,
+    Count,
+    IdleKey,
+    MLPChoice,
+    Natural,
+    NormChoice,
+    Positive,
+    Section,
+    is_plugin,
+)
 from ostro.errors import InputError
 
+
+class Findings(Section):
+    """The defaults are right for any model."""
+
+    chunked_loss: bool = False
+    """Ostro's chunked loss gives the model's own, so the logits never exist at once."""
+    logit_scale: Positive = 1.0
+    """What the model multiplies its head's output by."""
+    logit_cap: Positive | None = None
+    """The soft cap that it then applies."""
+    auxiliary_loss: bool = False
+    """Its loss has terms beside the cross-entropy."""
+    masks_documents: bool = False
+    """It keeps apart documents whose positions restart."""
+    cache: str | None = None
+    """The argument that takes its cache, if generation gives the same with one."""
+    unused: list[str] = []
+    """Parameters that its loss does not depend on. They do not decay."""
+
+
+class StockCounts(Section):
+    class_name: str
+    """transformers' class."""
+    table_parameters: Natural
+    """Those of the embeddings and the head."""
+    idle_parameters: Natural
+    """Those of the experts that a token does not pass through."""
+    outer_flops: Natural
+    """The FLOPs outside the blocks on one sequence, forward and backward."""
+    idle_keys: list[str] = []
+    """Those of its config that have no effect."""
+    findings: Findings | None = None
+    """What a trial on the host has shown, once there has been one."""
+
+
+# The shape and mathematics of a model. A family is a choice of these values.
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "liglu", "geglu", "geglu_tanh", "reglu", "swiglu"]
 # The keys that describe a mixture of experts: those that shape its weights, and those of its routing.
 EXPERT_SHAPES = ("experts", "expert_width", "dense_layers", "shared_expert_width", "shared_expert_gate")

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from ostro.config.choices import ReaderChoice
-from ostro.config.fields import Amount, BelowOne, Count, Natural, Place, Section, Stages
+from ostro.config.fields import Amount, BelowOne, Count, Natural, Place, ReaderChoice, Section, Stages
 
 IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
 Format = str  # the name of a reader

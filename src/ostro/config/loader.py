@@ -11,13 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from ostro.config.architecture import EXPERT_SHAPES, RESOLVED_KEYS, ROUTING
-from ostro.config.choices import BUILT_IN, WITHOUT_PLUGINS, is_plugin
 from ostro.config.data import path_as_section
-from ostro.config.fields import IdleKey, Section
-from ostro.config.mistakes import describe_mistakes
-from ostro.config.plugin_uses import MODEL_KINDS
-from ostro.config.recipe import Recipe
-from ostro.config.sizes import settings_for, under_mup
+from ostro.config.fields import BUILT_IN, WITHOUT_PLUGINS, IdleKey, Section, is_plugin
+from ostro.config.presets import settings_for, under_mup
+from ostro.config.recipe import MODEL_KINDS, Recipe
+from ostro.config.schema import describe_mistakes
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
 from ostro.files import digest, local_path, read_json

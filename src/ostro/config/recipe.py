@@ -1,7 +1,8 @@
 """The recipe: everything that decides a run."""
 
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -14,30 +15,28 @@ from pydantic import (
 )
 
 from ostro.config.architecture import Architecture
-from ostro.config.choices import (
-    BUILT_IN,
-    WITHOUT_PLUGINS,
-    CallbackChoice,
-    Choice,
-    LossChoice,
-    OptimizerName,
-    ScheduleChoice,
-    TrackerChoice,
-    is_plugin,
-)
 from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection, path_as_section
 from ostro.config.fields import (
+    BUILT_IN,
+    WITHOUT_PLUGINS,
     Amount,
     BelowOne,
     Cadence,
+    CallbackChoice,
+    Choice,
     Count,
+    LossChoice,
     Natural,
+    OptimizerName,
     Options,
     Place,
     Positive,
+    ScheduleChoice,
     Section,
     Share,
     Stages,
+    TrackerChoice,
+    is_plugin,
 )
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError, nearest
@@ -548,3 +547,31 @@ def settled(value: int | str | None) -> int:
     if not isinstance(value, int):
         raise TypeError(f"expected a resolved recipe, but found {value!r}")
     return value
+
+
+# Where a recipe names something that a plug-in must register.
+MODEL_KINDS = ("block", "attention", "mlp", "norm")
+TRAINING_KINDS = (*MODEL_KINDS, "optimizer", "schedule", "loss", "reader")  # the other kinds only watch
+
+
+class Use(NamedTuple):
+    kind: str
+    choice: Choice
+    key: str  # under which its options stand
+
+
+def plugin_uses(recipe: Recipe) -> Iterator[Use]:
+    named = [
+        *((kind, choice, f"model.{kind}") for kind, choice in recipe.model.plugin_parts.items()),
+        ("optimizer", recipe.optim.optimizer, "optim.options"),
+        ("schedule", recipe.optim.schedule, "optim.schedule"),
+        ("loss", recipe.train.loss, "train.loss"),
+        *(("reader", each.format, "data.train.format") for each in recipe.data.train),
+        *(("reader", each.format, "data.validation.format") for each in recipe.data.validation),
+        *(("callback", each, "callbacks") for each in recipe.callbacks),
+        *(("tracker", each, "trackers.custom") for each in recipe.trackers.custom),
+        *(("task", each.choice, "eval.tasks.options") for each in recipe.eval.tasks if each.is_plugin),
+    ]
+    for kind, choice, key in named:
+        if isinstance(choice, str | dict) and is_plugin(kind, choice):
+            yield Use(kind, choice, key)

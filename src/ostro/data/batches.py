@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ostro.config.data import IGNORED, DataSection
 from ostro.config.fields import value_at
 from ostro.config.timeline import Timeline
-from ostro.data.continuation import Order
 from ostro.data.corpus import Corpus
+from ostro.data.fork_order import Order
 from ostro.data.order import Mixture, Window, cut_windows, windows_in
 from ostro.data.packing import Packing
 from ostro.data.tokens import TokenStream

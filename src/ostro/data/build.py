@@ -1,29 +1,85 @@
-"""Fills the token cache: one thread reads and writes while the tokenizer works on every core."""
+"""Tokenizes files, and trains tokenizers, into the cache."""
 
 import hashlib
 import logging
+import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from itertools import islice
+from contextlib import ExitStack, suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ostro.data.cache import CacheEntry, special_in, token_folder
-from ostro.data.cache_folder import building
+from ostro.config.data import DataSection, Source, TokenizerSection
+from ostro.data.cache import CacheEntry, reading_key, special_in, token_folder
 from ostro.data.chat.encoding import ChatEncoder, Rendered
-from ostro.data.integrity import write_checksums
-from ostro.data.long_documents import PIECE, pieces
 from ostro.data.readers import Reader
-from ostro.data.readers.conversations import reader_of
+from ostro.data.readers.conversations import reader_of, with_kind
 from ostro.data.readers.records import Document
 from ostro.data.reporter import Reporter, Silent
-from ostro.data.tokenizer import Tokenizer
-from ostro.errors import OstroError, RunError
+from ostro.data.sources import File, is_local, locate, training_sources
+from ostro.data.storage import building, cache_home, read_sealed, write_sealed
+from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
+from ostro.data.tokens import write_checksums
+from ostro.errors import InputError, OstroError, RunError
 from ostro.files import digest, file_digest, sync
 
 log = logging.getLogger("ostro")
+
+
+# Cuts a long document into pieces that tokenize exactly as the whole would.
+# A tokenizer needs over a hundred bytes of memory for each character, and one core for each text.
+PIECE = 2**16
+_MARGIN = 256  # characters on each side of a cut that are checked
+ENDLESS = 16  # pieces; a word this long is cut even if that may spell it with other tokens
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
+
+
+def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
+    """Pairs of a text and the number of its first tokens to drop.
+
+    A later piece begins with the end of the one before, whose tokens are dropped, so that a tokenizer
+    which marks the start of a text (as SentencePiece does) cannot mark a cut.
+    """
+    text = ""
+    drop = 0
+    cut_from = PIECE
+    for part in parts:
+        for start in range(0, len(part), PIECE):
+            text += part[start : start + PIECE]
+            if len(text) < cut_from + 4 * _MARGIN:
+                continue
+            if (found := _clean_cut(text, cut_from, tokenizer)) is None:
+                cut_from = len(text)
+                continue
+            yield text[: found[0]], drop
+            text = text[found[0] - _MARGIN :]
+            drop = found[1]
+            cut_from = PIECE
+    yield text, drop
+
+
+def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """A place where the text that follows changes no token before it, and the margin's token count."""
+    word_ends = (match.start() for match in _WORD_END.finditer(text, start, len(text) - _MARGIN))
+    for cut in chain(islice(word_ends, 32), range(start, start + 32)):
+        before = tokenizer.encode(text[cut - _MARGIN : cut])
+        across = tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])
+        # Within one endless word, tokens may depend on where it began: a second start must agree.
+        shifted = tokenizer.encode(text[cut - _MARGIN - 1 : cut + _MARGIN])
+        after = across[len(before) :]
+        steady = shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after or start > ENDLESS * PIECE
+        if across[: len(before)] == before and steady:
+            return cut, len(before)
+    return None
+
+
+def encode_in_pieces(text: str, tokenizer: Tokenizer) -> list[int]:
+    return [token for piece, drop in pieces([text], tokenizer) for token in tokenizer.encode(piece)[drop:]]
+
+
+# Fills the token cache: one thread reads and writes while the tokenizer works on every core.
 # Shards end at places that depend on the file alone, so that any two builds write the same bytes.
 SHARD_CHARACTERS = 2**28
 SHARD_DOCUMENTS = 2**20
@@ -245,3 +301,58 @@ def _publish(end: _ShardEnd, writers: dict[str, _ShardWriter]) -> None:
         index.first_problem = reader.first_problem
         index.remarks = reader.remarks
     end.entry.save(durable=False)  # an unreadable index only means building again
+
+
+# Tokenizers that Ostro trains, kept in the cache with a checksum of their files.
+_CHECKSUMS = "checksums.json"
+
+
+def trained_tokenizer(section: TokenizerSection, data: DataSection, reporter: Reporter) -> Tokenizer:
+    """The tokenizer that `tokenizer.train` asks for, trained once for each corpus."""
+    assert section.train is not None
+    files = []
+    for source in training_sources(data):  # what there is to say of local files is said when they are tokenized
+        found = locate(source, Silent() if is_local(source) else reporter)
+        source = with_kind(source, found, Silent())
+        files += [(file, source) for file in found]
+    if any(file.format == "tokens" for file, _ in files):
+        raise InputError("A tokenizer cannot be trained on token files. Name the one that made them.")
+    recipe = {key: value for key, value in section.plain().items() if key not in ("add_tokens", "chat_template")}
+    key = digest([recipe, [reading_key(*pair) for pair in files]])[:32]
+    folder = cache_home() / "tokenizers-v1" / key
+    if not _is_sound(folder):
+        with building(folder.parent, key, reporter):
+            if not _is_sound(folder):
+                if (folder / "tokenizer.json").exists():
+                    log.warning("The tokenizer in %s is damaged.", folder)
+                reporter.note(f"Training a tokenizer of {section.train.vocab_size:,} tokens.")
+                texts = _sample(files, section.train.max_characters)
+                train_bpe(texts, section.train.vocab_size, section.eos, section.bos).save(folder)
+                write_sealed(folder / _CHECKSUMS, _checksums(folder))
+    tokenizer = load_tokenizer(folder)
+    if not (folder / _CHECKSUMS).exists():
+        with suppress(OSError):  # a read-only cache
+            write_sealed(folder / _CHECKSUMS, _checksums(folder))
+    return tokenizer
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.name: file_digest(path) for path in folder.glob("[!.]*") if path.name != _CHECKSUMS}
+
+
+def _is_sound(folder: Path) -> bool:
+    """Ostro 0.1 kept no checksums."""
+    if (folder / _CHECKSUMS).exists():
+        return read_sealed(folder / _CHECKSUMS) == _checksums(folder)
+    return (folder / "tokenizer.json").exists()
+
+
+def _sample(files: list[tuple[File, Source]], budget: int) -> Iterator[str]:
+    """The start of each file. Small files go first, and leave what they do not use to the others."""
+    for done, (file, source) in enumerate(sorted(files, key=lambda pair: pair[0].size)):
+        left = share = budget // (len(files) - done)
+        for part in (part for document in reader_of(file, source) for part in document.parts):
+            yield from (part[start : min(start + 2**16, left)] for start in range(0, min(len(part), left), 2**16))
+            if (left := left - len(part)) <= 0:
+                break
+        budget -= share - max(left, 0)

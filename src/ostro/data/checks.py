@@ -4,12 +4,12 @@ import logging
 import re
 from collections import Counter
 
-from ostro.data.chat.markers import CLOSE, OPEN, SENTINEL
+from ostro.data.chat.conversations import CLOSE, OPEN, SENTINEL
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.corpus import Corpus, Tokenized
-from ostro.data.locate import File, stem_of
 from ostro.data.packing import Packing
 from ostro.data.reporter import Reporter
+from ostro.data.sources import File, stem_of
 from ostro.data.tokens import FileSpan, TokenStream
 from ostro.errors import InputError
 

@@ -6,9 +6,8 @@ from tokenize import TokenError
 
 import numpy as np
 
-from ostro.data.integrity import WatchedFile
-from ostro.data.locate import File
-from ostro.data.tokens import Column, FileSpan
+from ostro.data.sources import File
+from ostro.data.tokens import Column, FileSpan, WatchedFile
 from ostro.errors import InputError
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1

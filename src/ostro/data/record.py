@@ -13,19 +13,16 @@ from typing import Any
 import numpy as np
 
 from ostro.config.data import DataSection, Source
-from ostro.data.cache_v1 import is_read_as_in_v1
-from ostro.data.chat.kinds import with_kinds
+from ostro.data.cache import is_read_as_in_v1
 from ostro.data.checks import check_corpus
-from ostro.data.corpus import Corpus, Tokenized, open_files
-from ostro.data.exclusions import FilePlaces, find_exclusions
-from ostro.data.hashes import content_hash
-from ostro.data.hub_datasets import commit_of, is_on_hub
+from ostro.data.corpus import Corpus, FilePlaces, Tokenized, find_exclusions, open_files, with_kinds
+from ostro.data.downloads import commit_of, is_on_hub
 from ostro.data.leaks import find_leaks, length_of, merged
-from ostro.data.listing import some_of
-from ostro.data.locate import File, file_stamp, with_index
 from ostro.data.order import Ints
 from ostro.data.reporter import Reporter, Silent
-from ostro.data.sources import SourceFiles, list_files
+from ostro.data.selection import some_of
+from ostro.data.sources import File, SourceFiles, file_stamp, list_files, with_index
+from ostro.data.storage import content_hash
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.files import digest

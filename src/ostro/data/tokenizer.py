@@ -1,4 +1,4 @@
-"""A tokenizer with its BOS and EOS settled, read from and written as a Hugging Face folder."""
+"""A tokenizer with its BOS and EOS resolved: loading, saving, training, and a recipe's changes to it."""
 
 import copy
 import hashlib
@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from ostro.config.data import TokenizerSection
 from ostro.data import companions
 from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
 from ostro.data.tokenizer_folder import FLAGS, LoadedTokenizer, read_if_there, read_tokenizer
@@ -341,3 +342,47 @@ def train_bpe(texts: Iterable[str], vocab_size: int, eos: str | None, bos: bool 
     )
     backend.train_from_iterator(texts, trainer)
     return Tokenizer(backend, eos, bos_text)
+
+
+# What a recipe changes in the tokenizer that it starts from: new tokens, and the chat template.
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
+
+
+def apply_changes(tokenizer: Tokenizer, section: TokenizerSection) -> None:
+    if section.add_tokens:
+        tokenizer.add_tokens(section.add_tokens)
+    if section.chat_template and (templates := named_templates(section)) != tokenizer.chat_templates:
+        tokenizer.set_chat_templates(templates)
+
+
+def extend_vocabulary(tokenizer: Tokenizer, model: str) -> None:
+    """A tokenizer that stands in for a model's own must have all of its tokens. Any further ones get rows."""
+    theirs = backend_of(model).get_vocab()
+    if not theirs.items() <= tokenizer.backend.get_vocab().items():
+        raise InputError(f"The recipe's tokenizer is not the one of {model}. Set tokenizer=null to use the model's.")
+    if further := [token for token in tokenizer.special_tokens if token not in theirs]:
+        tokenizer.add_tokens(further)
+
+
+def is_template_file(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.suffix.lower() in _TEMPLATE_SUFFIXES or (path.is_file() and path.suffix.lower() != ".json")
+
+
+def named_templates(section: TokenizerSection) -> dict[str, str]:
+    from ostro.data.chat.jinja import compiled  # so that only a run with a template imports Jinja
+
+    name = section.template_location
+    if name is None:
+        templates = {"default": section.chat_template or ""}
+    elif is_template_file(name):
+        try:
+            templates = {"default": Path(name).expanduser().read_text("utf-8-sig")}
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read tokenizer.chat_template as a UTF-8 file: {error}.") from None
+    else:
+        templates = load_tokenizer(Path(name).parent if name.endswith(".json") else name).chat_templates
+    if not templates.get("default", "").strip():
+        raise InputError(f"tokenizer.chat_template is {name}, which has no chat template.")
+    compiled(templates["default"])
+    return templates

@@ -1,19 +1,168 @@
-"""Token files, mapped into memory, and the one long stream that a list of them makes."""
+"""Token files, memory-mapped and checksummed, and the one long stream that a list of them makes."""
 
 import bisect
-from collections.abc import Iterator
+import ctypes
+import errno
+import mmap
+import os
+import struct
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ostro.data.integrity import CheckedFile
-from ostro.data.mapping import mapped
 from ostro.errors import RunError
+from ostro.files import replacing
 
+# Read-only memory maps that hold no file descriptor, so that thousands of shards can stay mapped.
+# Before Python 3.13, each `mmap.mmap` keeps a descriptor open, and a process often may have only 1,024.
+MAX_MAPS = 2**15  # half of Linux's usual vm.max_map_count
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+@lru_cache(maxsize=MAX_MAPS)
+def mapped(path: Path, version: str) -> memoryview:
+    """The file's bytes. `version` tells a replaced file from the one that may still be mapped."""
+    try:
+        return _map(path)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+    forget_maps()  # the process is out of maps or of address space
+    return _map(path)
+
+
+def forget_maps() -> None:
+    """Each is unmapped once no array uses it, so other threads may go on reading."""
+    mapped.cache_clear()
+
+
+def _map(path: Path) -> memoryview:
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if not size:
+            return memoryview(b"")
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    _libc.madvise(address, size, mmap.MADV_RANDOM)  # reading ahead would fetch megabytes for each sequence
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    # Not at exit, when a prefetch thread may still be reading.
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    return memoryview(memory).cast("B").toreadonly()
+
+
+# Checks on token files as they are read: block checksums for the cache's, and the date for other tools'.
+BLOCK = 2**12  # a page, so that checking reads nothing more from the disk
+_CHECKSUM = struct.Struct("<I")
+
+
+class CheckedFile(Protocol):
+    def read(self, start: int, stop: int) -> bytes:
+        """Bytes that are known to be right."""
+
+    def unchecked(self) -> memoryview: ...
+
+
+def write_checksums(shard: Path, target: Path, seed: int) -> None:
+    """A little-endian CRC-32 for each block. The seed ties them to one shard, so that no other passes for it."""
+    with replacing(target, durable=False) as scratch, scratch.open("wb") as out, shard.open("rb", 2**20) as file:
+        while block := file.read(BLOCK):
+            out.write(_CHECKSUM.pack(zlib.crc32(block, seed)))
+
+
+@dataclass(frozen=True)
+class ChecksummedFile:
+    """A shard of the cache. Every read checks the blocks that it touches, and a shard that fails is built again."""
+
+    path: Path
+    size: int
+    version: str
+    checksums: Path
+    seed: int
+    rebuild: Callable[[Callable[[], bool]], None]  # given a test of whether it is still needed
+
+    def read(self, start: int, stop: int) -> bytes:
+        if (found := self._verified(start, stop)) is not None:
+            return found
+
+        def is_damaged() -> bool:
+            forget_maps()  # another process or thread may have replaced the file
+            return self._verified(start, stop) is None
+
+        if is_damaged():
+            self.rebuild(is_damaged)
+            forget_maps()
+        for _ in range(2):
+            if (found := self._verified(start, stop)) is not None:
+                return found
+            forget_maps()  # another thread may have been mapping the old file just then
+        raise RunError(f"{self.path} fails its checksum even after it was built again. Check the disk.")
+
+    def unchecked(self) -> memoryview:
+        self.read(0, 0)  # which rebuilds a shard that is missing or cut off
+        return mapped(self.path, self.version)
+
+    def _verified(self, start: int, stop: int) -> bytes | None:
+        first, last = start // BLOCK, -(-stop // BLOCK)
+        with suppress(FileNotFoundError, struct.error):
+            content = mapped(self.path, self.version)
+            if len(content) != self.size:
+                return None
+            expected = struct.unpack_from(f"<{last - first}I", mapped(self.checksums, self.version), 4 * first)
+            blocks = bytes(content[first * BLOCK : last * BLOCK])  # a copy: what is checked is what is returned
+            for place, checksum in zip(range(0, len(blocks), BLOCK), expected):
+                if zlib.crc32(blocks[place : place + BLOCK], self.seed) != checksum:
+                    return None
+            return blocks[start - first * BLOCK : stop - first * BLOCK]
+        return None
+
+
+class WatchedFile:
+    """A file that is mapped where it lies. It has no checksums, so nobody may write to it while it is open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.version = file_version(path)
+        self._opened = self._size_and_date()
+
+    def _size_and_date(self) -> tuple[int, int]:
+        """Not the inode, which a mounted bucket may number anew."""
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def read(self, start: int, stop: int) -> bytes:
+        return bytes(self.unchecked()[start:stop])
+
+    def unchecked(self) -> memoryview:
+        if self._size_and_date() != self._opened:
+            raise RunError(
+                f"{self.path} has been written to since it was opened. Launch the run again: "
+                "it checks the file's whole content, and goes on if that is the same."
+            )
+        return mapped(self.path, self.version)
+
+
+def file_version(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+
+
+# Token files, mapped into memory, and the one long stream that a list of them makes.
 _SCAN_CHUNK = 2**24  # tokens at a time, where a file has no table of its documents
 
 

@@ -17,7 +17,7 @@ from ostro.data.chat.template import ChatTemplate
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.evals.scoring import Scorer
-from ostro.hf.generation_config import as_list, generation_settings
+from ostro.hf.config import as_list, generation_settings
 from ostro.model.attention import KVCache
 
 log = logging.getLogger("ostro")

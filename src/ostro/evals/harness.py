@@ -1,11 +1,11 @@
-"""An Ostro model as a model of lm-evaluation-harness."""
+"""The adapter for lm-evaluation-harness."""
 
 import os
 import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,19 +14,71 @@ from unittest.mock import patch
 import numpy as np
 
 from ostro.config.recipe import EvalTask
-from ostro.errors import InputError, require
-from ostro.evals import harness_tokens
-from ostro.evals.generation import sample_tokens
-from ostro.evals.harness_options import GenerationOptions, read_options
+from ostro.errors import InputError
+from ostro.evals import scoring
+from ostro.evals.generation import Sampling, sample_tokens
 from ostro.evals.scoring import Request, Scorer
-from ostro.hf.generation_config import generation_settings
+from ostro.hf.config import IDLE, NEUTRAL, as_list, generation_settings
 from ostro.progress import Progress
 
 if TYPE_CHECKING:
     from lm_eval.api.model import TemplateLM
-else:
-    TemplateLM = require("lm_eval.api.model", "lm-eval", "An lm-eval task").TemplateLM
 
+_LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # the first that is given counts
+_OBEYED = {"until", "do_sample", "max_length", *_LENGTHS, *Sampling.model_fields}
+_ONLY_IN_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
+USUAL_LENGTH = 256
+USUAL_TOP_K = 50
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    sampling: Sampling
+    until: list[str]
+    prompt_room: int  # a longer prompt loses its first tokens
+    new_tokens: int
+    max_length: int | None  # of the prompt and the new tokens together, in place of `new_tokens`
+
+
+def read_options(task: dict[str, Any], model: dict[str, Any], window: int) -> GenerationOptions:
+    """The model's own generation settings fill in what the task leaves open."""
+    try:
+        length = int(next((task[key] for key in _LENGTHS if task.get(key) is not None), USUAL_LENGTH))
+        temperature = float(task.get("temperature", 0.0))
+        # transformers lets the model's max_new_tokens win over the length that lm-eval asks for.
+        own_length = model.get("max_new_tokens")
+        new_tokens = length if own_length is None else int(own_length)
+        max_length = int(task["max_length"]) if "max_length" in task and own_length is None else None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A length or the temperature in generation_kwargs is not a number: {error}.") from None
+    if not 0 < length < window:
+        raise InputError(
+            f"The task generates up to {length} tokens, and the window of {window} must also hold a prompt. "
+            f"Set max_gen_toks in its generation_kwargs to between 1 and {window - 1}."
+        )
+    samples = temperature > 0 if task.get("do_sample") is None else task["do_sample"]
+    if not isinstance(samples, bool) or (samples and temperature == 0):
+        raise InputError("In generation_kwargs, do_sample is false, or else true with a temperature above 0.")
+    until = as_list(task.get("until"))
+    if not all(isinstance(stop, str) for stop in until):
+        raise InputError(f"In generation_kwargs, until is a list of texts, not {until!r}. Put each in quotes.")
+    settings = {"top_k": USUAL_TOP_K} | {key: value for key, value in model.items() if key in NEUTRAL} | task
+    for key, value in settings.items():
+        idle = key in IDLE or (key in _ONLY_IN_SAMPLING and not samples)
+        if key not in _OBEYED and not idle and (key not in NEUTRAL or value not in (None, [], NEUTRAL[key])):
+            place = "The task's generation_kwargs" if key in task else "The model's generation settings"
+            fix = f"Set it to {NEUTRAL[key]} in the task" if key in NEUTRAL else "Leave it out"
+            raise InputError(
+                f"{place} have {key} = {value!r}, which Ostro does not implement. "
+                f"{fix.replace('None', 'null')}, or run lm-eval on an export."
+            )
+    if not samples:
+        settings |= dict.fromkeys(("top_k", "top_p", "min_p"))
+    sampling = Sampling.of(settings | {"temperature": temperature if samples else 0.0})
+    return GenerationOptions(sampling, until, window - length, new_tokens, max_length)
+
+
+# An Ostro model as a model of lm-evaluation-harness.
 _OUR_NAMES = {"acc": "accuracy"}
 
 
@@ -43,10 +95,10 @@ class OstroLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return harness_tokens.start_token(self.scorer.tokenizer)
+        return scoring.start_token(self.scorer.tokenizer)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return harness_tokens.encode(self.scorer.tokenizer, string, add_special_tokens)
+        return scoring.encode(self.scorer.tokenizer, string, add_special_tokens)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         if any(tuple(request.args) == ("", "") for request in requests):

@@ -1,6 +1,6 @@
-"""Scores tokens with a model, shared out over the ranks. Batches are formed without regard to the number
-of ranks, and each result is computed by exactly one, so totals have the same bits on any number."""
+"""Scores tokens with a model, shared out over the ranks. Batches never depend on the number of ranks."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,16 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ostro.config.data import IGNORED
-from ostro.data.batches import Batch
+from ostro.config.data import IGNORED, Source
+from ostro.config.recipe import EvalTask, Recipe, settled
+from ostro.data.batches import Batch, packed_validation_windows, read_batch, validation_windows
+from ostro.data.chat.encoding import ChatEncoder, Rendered
+from ostro.data.chat.template import ChatTemplate
+from ostro.data.corpus import Corpus
+from ostro.data.readers.conversations import ChatReader
+from ostro.data.sources import File
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.model.transformer import Transformer
 from ostro.ops.arithmetic import arithmetic
 from ostro.progress import Progress
-from ostro.runtime.devices import on_device
-from ostro.runtime.world import World
+from ostro.runtime.world import World, on_device
 
+log = logging.getLogger("ostro")
+
+
+# Scores tokens with a model, shared out over the ranks. Batches are formed without regard to the number of ranks, and
+# each result is computed by exactly one, so totals have the same bits on any number.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 WINDOWS_AT_ONCE = 4096
 
@@ -137,3 +147,91 @@ def _padded(group: list[Request]) -> Batch:
         inputs[row, :length] = tokens[:-1]
         targets[row, length - scored : length] = tokens[len(tokens) - scored :]
     return Batch(inputs, targets, None)
+
+
+# The loss on a validation set, packed as in training.
+
+
+def validate(
+    scorer: Scorer, recipe: Recipe, corpus: Corpus, name: str, watcher: Callable[[Batch], None] | None = None
+) -> dict[str, Any]:
+    stream = corpus.validation[name]
+    tokenizer = corpus.tokenizer
+    is_packed = recipe.data.packs(stream.is_chat)
+    cut = packed_validation_windows if is_packed else validation_windows
+    windows = cut(stream, recipe.data.seq_len, recipe.eval.max_tokens)
+    size = settled(recipe.train.micro_batch_size)
+    groups = [windows[start : start + size] for start in range(0, len(windows), size)]
+
+    def batch_at(index: int) -> Batch:
+        batch = read_batch([stream], groups[index], recipe.data, corpus)
+        if tokenizer.bos_id is not None and not stream.is_chat:  # a BOS always follows an EOS, which proves nothing
+            batch.targets[(batch.inputs == tokenizer.eos_id) & (batch.targets == tokenizer.bos_id)] = IGNORED
+        return batch
+
+    rows = scorer.score_batches(f"validating {name}", [len(group) for group in groups], batch_at, watcher).tolist()
+    targets = int(sum(row[1] for row in rows))
+    loss = sum(row[0] for row in rows) / max(targets, 1)
+    unit = "conversations" if stream.is_chat else "documents"
+    scored = "the assistant's turns are scored" if stream.is_chat else "EOS is scored and BOS is not"
+    protocol = f"{'whole ' if is_packed else ''}{unit} packed into windows of {recipe.data.seq_len}; {scored}"
+    return {
+        "task": "validation",
+        "name": name,
+        "protocol": protocol,
+        "loss": loss,
+        "perplexity": perplexity(loss),
+        "targets": targets,
+    }
+
+
+# The loss on the assistant's turns of conversations, each scored alone.
+CONVERSATIONS_AT_ONCE = 1024
+
+
+def score_conversations(task: EvalTask, source: Source, files: list[File], scorer: Scorer) -> dict[str, Any]:
+    """One that is longer than the window is counted and left out, as in training."""
+    encoder = ChatEncoder(ChatTemplate(scorer.tokenizer))
+    rendered = islice(_rendered(source, files, encoder), task.limit)
+    nats = 0.0
+    counts = dict.fromkeys(("items", "targets", "too_long"), 0)
+    while some := list(islice(rendered, CONVERSATIONS_AT_ONCE)):
+        fitting = [_batch(*each) for each in encoder.encode_batch(some) if len(each[0]) <= scorer.window + 1]
+        for loss, targets, _ in scorer.score_batches(task.label, [1] * len(fitting), fitting.__getitem__).tolist():
+            nats += loss
+            counts["targets"] += int(targets)
+        counts["items"] += len(fitting)
+        counts["too_long"] += len(some) - len(fitting)
+    if not counts["targets"]:
+        raise InputError(f"{task.label}: no conversation in {source.location} has an answer and fits the window.")
+    if counts["too_long"]:
+        log.warning("%d conversation(s) are longer than the window, and are left out.", counts["too_long"])
+    date = f"; the template's date is {encoder.template.date}" if encoder.template.date else ""
+    protocol = f"each conversation alone; the assistant's turns are scored{date}"
+    loss = nats / counts["targets"]
+    return {"protocol": protocol, "loss": loss, "perplexity": perplexity(loss), **counts}
+
+
+def _rendered(source: Source, files: list[File], encoder: ChatEncoder) -> Iterator[Rendered]:
+    for file in files:
+        yield from (parts for _, parts in ChatReader(file, source, encoder) if isinstance(parts, Rendered))
+
+
+def _batch(ids: list[int], mask: bytearray) -> Batch:
+    tokens = np.array([ids], np.int64)
+    return Batch(tokens[:, :-1], np.where(np.array(mask, np.bool_), tokens, IGNORED)[:, 1:], None)
+
+
+# How lm-eval's own transformers back end turns text into tokens. The built-in copies of its tasks do the same.
+
+
+def start_token(tokenizer: Tokenizer) -> int:
+    """What stands before a text that has no context: the BOS, even one that is never added, or else the EOS."""
+    return tokenizer.backend.token_to_id(tokenizer.named_bos or tokenizer.eos)
+
+
+def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool | None = None) -> list[int]:
+    if add_special_tokens is None:
+        add_special_tokens = not text.startswith(tokenizer.named_bos or tokenizer.eos)
+    ids = tokenizer.encode_prompt(text)
+    return tokenizer.prefix + ids + tokenizer.suffix if add_special_tokens else ids

@@ -1,4 +1,4 @@
-"""Evaluation tasks: the built-in ones, and the way to a plug-in's."""
+"""Evaluation tasks."""
 
 import math
 import re
@@ -12,19 +12,44 @@ import torch
 
 from ostro.config.data import Source
 from ostro.config.recipe import EvalTask
-from ostro.data.locate import File, locate
-from ostro.data.long_documents import encode_in_pieces
+from ostro.data.build import encode_in_pieces
 from ostro.data.readers import Reader
 from ostro.data.readers.conversations import with_kind
 from ostro.data.reporter import Silent
+from ostro.data.sources import File, locate
 from ostro.errors import InputError
-from ostro.evals import harness_tokens, wikitext
-from ostro.evals.conversations import score_conversations
-from ostro.evals.scoring import Request, Scorer, perplexity
+from ostro.evals import scoring
+from ostro.evals.scoring import Request, Scorer, perplexity, score_conversations
 from ostro.model.plugin_modules import seeded
-from ostro.plugins.options import bound, takes
+from ostro.plugins.registry import bound, takes
 from ostro.progress import LogReporter
 
+_BEFORE_A_TITLE = re.compile(r"\n(?= *= [^=\n].* = *$)", re.MULTILINE)
+_MARKS = [(r"\(", r"\)"), (r"\[", r"\]"), (r"\{", r"\}"), ('"', '"'), ("'", "'")]
+
+
+def wikitext_pages(raw: str) -> list[str]:
+    """Split the raw file as the published pages are: at any line like a top-level title, less its line end."""
+    return [page for page in _BEFORE_A_TITLE.split(raw) if page.strip()]
+
+
+def detokenize(page: str) -> str:
+    """The order of these steps is part of the protocol."""
+    page = page.replace("s '", "s'")
+    for sign in "-,.":
+        page = page.replace(f" @{sign}@ ", sign)
+    for sign in ":;.!?,":
+        page = page.replace(f" {sign} ", f"{sign} ")
+    for opening, closing in _MARKS:
+        page = re.sub(rf"({opening})\s*([^{closing}]*?)\s*({closing})", r"\1\2\3", page)
+    for depth in (4, 3, 2):
+        page = page.replace(" ".join("=" * depth), "=" * depth)
+    for spaced, plain in ((" ° ", "°"), (" \n", "\n"), ("\n ", "\n"), (" N ", " 1 "), (" 's", "'s")):
+        page = page.replace(spaced, plain)
+    return page
+
+
+# Evaluation tasks: the built-in ones, and the way to a plug-in's.
 Result = dict[str, Any]
 Evaluate = Callable[[Scorer], Result]
 DOCUMENTS_AT_ONCE = 4096
@@ -71,10 +96,10 @@ def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, a
     """Score the second text of each pair, and count words and bytes in the first."""
     nats = 0.0
     counts = dict.fromkeys(("items", "targets", "words", "bytes"), 0)
-    start = harness_tokens.start_token(scorer.tokenizer) if as_lm_eval else None
+    start = scoring.start_token(scorer.tokenizer) if as_lm_eval else None
     while some := list(islice(texts, DOCUMENTS_AT_ONCE)):
         if as_lm_eval:
-            documents = [harness_tokens.encode(scorer.tokenizer, shown) for _, shown in some]
+            documents = [scoring.encode(scorer.tokenizer, shown) for _, shown in some]
         else:
             documents = [encode_in_pieces(shown, scorer.tokenizer) for _, shown in some]
         nats -= sum(scorer.rolling_log_likelihoods(documents, task.label, task.stride, start))
@@ -110,11 +135,11 @@ def _perplexity(task: EvalTask) -> Evaluate:
 def _wikitext(task: EvalTask) -> Evaluate:
     size = 103 if task.task.endswith("103") else 2
     read = _texts(task, *_located(task, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1"))
-    pages = [page for text, whole in read() for page in (wikitext.pages(text) if whole else [text])][: task.limit]
+    pages = [page for text, whole in read() for page in (wikitext_pages(text) if whole else [text])][: task.limit]
     protocol = "lm-eval wikitext: by page, detokenized, rolling windows; words and bytes counted beforehand"
 
     def evaluate(scorer: Scorer) -> Result:
-        texts = ((page, wikitext.detokenize(page)) for page in pages)
+        texts = ((page, detokenize(page)) for page in pages)
         return {"protocol": protocol} | _rolling(scorer, texts, task, as_lm_eval=True)
 
     return evaluate
@@ -130,8 +155,8 @@ def _lambada(task: EvalTask) -> Evaluate:
     def evaluate(scorer: Scorer) -> Result:
         requests = []
         for text in passages:
-            context = harness_tokens.encode(scorer.tokenizer, text.rpartition(" ")[0].rstrip())
-            word = harness_tokens.encode(scorer.tokenizer, text)[len(context) :]
+            context = scoring.encode(scorer.tokenizer, text.rpartition(" ")[0].rstrip())
+            word = scoring.encode(scorer.tokenizer, text)[len(context) :]
             if not word:
                 raise InputError(f"{task.label}: the last word of a passage gives no token: {text[-60:]!r}.")
             requests.append(Request(context + word, len(word)))

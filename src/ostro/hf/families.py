@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ostro.config.architecture import Architecture, RopeScaling, settle
-from ostro.config.choices import name_of
+from ostro.config.fields import name_of
 from ostro.errors import InputError
-from ostro.hf.config_keys import Config
+from ostro.hf.config import Config
 from ostro.model.implementations import transformers_implementation
 
 Values = dict[str, Any]

@@ -1,9 +1,6 @@
-"""Compares Ostro's model with transformers', sub-block by sub-block and at the logits.
+"""Compares Ostro's model with transformers', sub-block by sub-block, or with stored logits."""
 
-Each of our sub-blocks is fed the reference's own input. Errors then cannot pile up from layer to layer,
-so a fault as slight as the wrong form of GELU stands well clear of rounding, and shows only where it is.
-"""
-
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,12 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ostro.errors import require
+from ostro.config.architecture import Architecture
+from ostro.data.formats import UNPACKING_ERRORS, open_text
+from ostro.errors import InputError, require
+from ostro.files import replacing
 from ostro.hf.families import Family
 from ostro.hf.tensors import NAMINGS
-from ostro.model.mup import last_norm_factor
+from ostro.model.surgery import last_norm_factor
 from ostro.model.transformer import Transformer
 
+# Compares Ostro's model with transformers', sub-block by sub-block and at the logits.
+# Each of our sub-blocks is fed the reference's own input. Errors then cannot pile up from layer to layer, so a fault as
+# slight as the wrong form of GELU stands well clear of rounding, and shows only where it is.
 # Rounding alone takes a right Pythia to 1e-5. Against a live model the sub-blocks are the sharp test.
 MAX_KL_LIVE = 1e-3
 MAX_KL_GOLDEN = 1e-5
@@ -179,3 +182,45 @@ def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, agreement
                 hooks.enter_context(module.register_forward_hook(partial(swap, name)))
         logits = model(ids)[0]
     note("head", _relative_error(logits, trace.logits[:, : logits.shape[1]]))
+
+
+# Golden logits in MaxText's format: JSON Lines with `prompt`, `tokens` [T] and `logits` [T][vocabulary].
+PROMPTS = ("I love to", "Today is a", "The river that runs through the old town freezes in")
+
+
+def read_golden(path: Path, model: Architecture) -> list[Trace]:
+    try:
+        with open_text(path, None) as (lines, _):
+            traces = [_parse(line, model, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
+    except (*UNPACKING_ERRORS, UnicodeError) as error:
+        raise InputError(f"Cannot read the golden file {path}: {error}") from None
+    if not traces:
+        raise InputError(f"The golden file {path} is empty.")
+    return traces
+
+
+def _parse(line: str, model: Architecture, place: str) -> Trace:
+    try:
+        record = json.loads(line)
+        tokens = list(record["tokens"])
+        logits = torch.tensor(record["logits"], dtype=torch.float32)
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"{place}: expected JSON with `tokens` and `logits` ({type(error).__name__}: {error})."
+        ) from None
+    # More columns than the vocabulary are padding.
+    if logits.dim() != 2 or len(logits) != len(tokens) or logits.shape[1] < model.vocab_size:
+        raise InputError(f"{place}: the logits are {tuple(logits.shape)}, not ({len(tokens)}, {model.vocab_size}).")
+    if not logits[:, : model.vocab_size].isfinite().all():
+        raise InputError(f"{place}: a logit is not finite, so this is no reference. Write the file again.")
+    if strange := [token for token in tokens if type(token) is not int]:
+        raise InputError(f"{place}: the tokens must be whole numbers, and one is {str(strange[0])[:40]!r}.")
+    if not all(0 <= token < model.vocab_size for token in tokens) or len(tokens) > model.context:
+        raise InputError(f"{place}: the tokens do not fit this model's vocabulary and context.")
+    return Trace(tokens, logits)
+
+
+def write_golden(path: Path, prompts: list[str], traces: list[Trace]) -> None:
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        for prompt, trace in zip(prompts, traces):
+            file.write(json.dumps({"prompt": prompt, "tokens": trace.tokens, "logits": trace.logits.tolist()}) + "\n")

@@ -1,11 +1,12 @@
-"""Writes a Hugging Face folder, with one file of weights in memory at a time."""
+"""Writes a Hugging Face folder with its model card, and pushes it to the hub."""
 
 import glob
 import json
 import logging
 import math
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,52 @@ from torch import Tensor
 
 from ostro.config.architecture import Architecture
 from ostro.data import companions
-from ostro.data.companions import CARD, NOTICES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
+from ostro.data.companions import CARD, CARD_MARK, NOTICES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, front_matter
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
-from ostro.hf.card import carried_notices, model_card
+from ostro.hf.config import as_list, generation_settings, settings_in, with_end_of_turn
 from ostro.hf.families import Family
-from ostro.hf.generation_config import as_list, generation_settings, settings_in, with_end_of_turn
-from ostro.hf.reading import WEIGHT_FILES
-from ostro.hf.tensors import file_tensors
+from ostro.hf.tensors import WEIGHT_FILES, file_tensors
 from ostro.model.weights import WeightSource
 from ostro.urls import redacted
 
+_NOTICES = "notices carried over"
 log = logging.getLogger("ostro")
+
+
+def model_card(class_name: str, metadata: dict[str, Any], base_card: bytes, notices: Iterable[str]) -> str:
+    """The metadata stands in an indented code block, one to a line, where a user's text cannot become markup."""
+    if listed := ", ".join(notices):
+        metadata = metadata | {_NOTICES: listed}
+    lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in metadata.items()]
+    block = "\n".join(f"    {_printable(line)}" for line in lines)
+    return (
+        f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{_licence(base_card)}"
+        f"tags:\n{CARD_MARK}---\n\n"
+        f"# A {class_name} exported by Ostro\n\n"
+        "It loads with `AutoModelForCausalLM` and `AutoTokenizer`, and needs no custom code.\n\n"
+        f"{block}\n"
+    )
+
+
+def carried_notices(card: str) -> list[str]:
+    """The licence files that an export wrote, as against any that its user has added."""
+    found = re.search(rf"^    {_NOTICES}: (.*)$", card, re.MULTILINE)
+    return found[1].split(", ") if found else []
+
+
+def _licence(card: bytes) -> str:
+    """Many models state their licence nowhere but in their card."""
+    entries = re.findall(r"^license(?:_name|_link)?:.*\n(?:[ -].*\n)*", front_matter(card), re.MULTILINE)
+    return "".join(f"{_printable(line)}\n" for entry in entries for line in entry.splitlines())
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+# Writes a Hugging Face folder, with one file of weights in memory at a time.
 FILE_BYTES = 4 * 10**9
 # Any of these that outlived an earlier export would be loaded as part of the new model.
 LOADED_FILES = [*WEIGHT_FILES, *TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, "generation_config.json"]

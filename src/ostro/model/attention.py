@@ -1,4 +1,4 @@
-"""Attention masks, rotary positions (RoPE), the KV cache, and attention itself."""
+"""Attention, and what it needs to know of its tokens' positions."""
 
 import math
 from typing import NamedTuple
@@ -7,10 +7,26 @@ import torch
 from torch import Tensor
 
 from ostro.config.architecture import Architecture, Rope, RopeScaling, yarn_gain
-from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
 from ostro.ops.attention import AttentionMask, Mask, Settings, dense_mask, scores
 from ostro.ops.kernels import PLAIN, Computing, Kernels
 
+
+class SequenceShard:
+    """The stretch of each sequence that is at hand. This one is all of it; a subclass has peers."""
+
+    def own(self, values: Tensor) -> Tensor:
+        """Of [B, T, ...]."""
+        return values
+
+    def averaged(self, counts: Tensor) -> Tensor:
+        """Over the stretches."""
+        return counts
+
+
+WHOLE_SEQUENCE = SequenceShard()
+
+
+# Attention masks, rotary positions (RoPE), the KV cache, and attention itself.
 PROBED_QUERIES = 512  # at a time
 
 

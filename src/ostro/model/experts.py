@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
+from ostro.model.attention import WHOLE_SEQUENCE, SequenceShard
 from ostro.model.auxiliary import add_loss, log_routing
 from ostro.model.parameters import declare, linear
-from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
 from ostro.ops.grouped_matmul import mix
 from ostro.ops.kernels import Computing
 
@@ -46,7 +46,7 @@ class Router(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.experts, config.width))
         declare(self, "weight", std=config.matrix_std, role="other")
-        # It steers the choice and not the weights. `ostro.parallel.balancing` moves it after each update.
+        # It steers the choice and not the weights. `ostro.parallel.expert` moves it after each update.
         self.register_buffer("bias", torch.zeros(config.experts) if config.balance == "bias" else None)
         self.scores = Scores(config.router)
         self.top_k = TopK(config.experts_per_token)

@@ -1,15 +1,31 @@
-"""What a pass is trained on: the cross-entropy, by the run's kernel, or a plug-in's loss in its place."""
+"""The loss of a pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ostro.errors import InputError
 from ostro.model.auxiliary import Auxiliary, collecting
-from ostro.model.graph import leaves_of
 from ostro.ops.cross_entropy import Chunks, CrossEntropy, Head, Workspace, capped_logits
+
+
+def leaves_of(output: Tensor) -> Iterator[tuple[Node, Tensor]]:
+    """Each leaf tensor of its autograd graph, with the node that accumulates that tensor's gradient."""
+    waiting: list[Node | None] = [output.grad_fn]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node, node.variable
+
+
+# What a pass is trained on: the cross-entropy, by the run's kernel, or a plug-in's loss in its place.
 
 
 @dataclass(frozen=True)

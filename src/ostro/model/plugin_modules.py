@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
-from ostro.config.choices import name_of
+from ostro.config.fields import name_of
 from ostro.errors import InputError
 from ostro.model.parameters import assign, forget_values
-from ostro.plugins.options import bound, size_parameter
+from ostro.plugins.registry import bound, size_parameter
 from ostro.torch_private import has_gradient_hooks
 
 Constructor = Callable[[], nn.Module]

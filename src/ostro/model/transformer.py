@@ -1,29 +1,89 @@
-"""The transformer. Shapes are written with B rows, T tokens, D width, H heads and V vocabulary.
-
-The residual stream is fp32. A block computes in the precision of its weights, which whoever trains the
-model may lower; the embedding, the last norm and the head keep fp32 weights. Blocks with a plug-in's parts
-keep fp32 weights too, and run under autocast, as plain PyTorch code expects.
-"""
+"""The decoder-only transformer: embedding, blocks and head."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
-from ostro.model.attention import Attend, Context, KVCache, contexts, positions_of, rotate
+from ostro.model.attention import (
+    WHOLE_SEQUENCE,
+    Attend,
+    Context,
+    KVCache,
+    SequenceShard,
+    contexts,
+    positions_of,
+    rotate,
+)
 from ostro.model.auxiliary import Auxiliary, collecting, set_current_step
-from ostro.model.embedding import Embedding
 from ostro.model.experts import MixtureOfExperts
 from ostro.model.loss import Objective, head_loss
 from ostro.model.parameters import declare, linear
 from ostro.model.plugin_modules import LAYER, at_layer, plugin_module
-from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
 from ostro.ops.activations import Activation
 from ostro.ops.cross_entropy import Head, Workspace, head_logits
 from ostro.ops.kernels import Computing, project_all
 from ostro.seeds import derive_seed
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.scale = config.embedding_scale
+        self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
+        declare(self, "tokens", std=config.init_std, role="table", split="outputs")
+        learned = config.positions == "learned"
+        self.positions = nn.Parameter(torch.empty(config.context, config.width)) if learned else None
+        if learned:
+            declare(self, "positions", std=config.init_std, role="table")
+        self.dropout = nn.Dropout(config.dropout_of("embedding"))
+
+    def forward(self, ids: Tensor, positions: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        """The vectors [B, T, D], and the table for a tied head to use."""
+        x, table = self.look_up(ids, workspace)
+        if self.scale is not None:
+            x = x * self.scale
+        if self.positions is not None:
+            x = x + F.embedding(positions, self.positions)
+        return self.dropout(x), table
+
+    def look_up(self, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        return look_up(self.tokens, ids, workspace)
+
+
+def look_up(table: Tensor, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+    """The rows for `ids`, and the table again.
+
+    A tied head that uses the returned table sends its gradient back through here, where the
+    embedding's few rows are added in place. That spares a second gradient the size of the table.
+    """
+    return _LookUp.apply(table, ids, workspace)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.ids = ids
+        ctx.shape = table.shape
+        ctx.workspace = workspace
+        return F.embedding(ids, table), table.view_as(table)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Any) -> tuple[Tensor | None, ...]:
+        d_rows, d_table = outer
+        if d_table is None:
+            d_table = ctx.workspace.take("table gradient", ctx.shape, d_rows.dtype, d_rows.device).zero_()
+        return d_table.index_add_(0, ctx.ids.flatten(), d_rows.flatten(0, -2)), None, None
+
+
+# The transformer. Shapes are written with B rows, T tokens, D width, H heads and V vocabulary.
+# The residual stream is fp32. A block computes in the precision of its weights, which whoever trains the model may
+# lower; the embedding, the last norm and the head keep fp32 weights. Blocks with a plug-in's parts keep fp32 weights
+# too, and run under autocast, as plain PyTorch code expects.
 
 
 class Norm(nn.Module):

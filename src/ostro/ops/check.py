@@ -11,12 +11,11 @@ from torch import Tensor
 
 from ostro.config.data import IGNORED
 from ostro.config.recipe import Recipe, settled
-from ostro.config.reducing import GRID_BITS
 from ostro.errors import LESS_MEMORY, RunError, first_line
 from ostro.ops import attention, cross_entropy, gradient_sum, grouped_matmul, linear, update
 from ostro.ops.compiling import compiled, start_afresh
 from ostro.ops.kernels import compute_dtype, load_backend
-from ostro.ops.plan import CHUNK_LOGITS, logit_cap
+from ostro.ops.plan import CHUNK_LOGITS, GRID_BITS, logit_cap
 
 # The distance from the reference, over the reference's norm, that rounding explains.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}

@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 from ostro.config.recipe import OPERATIONS, Recipe, settled
 
+# The table of kernels, and the plan that it gives a run: a back end's name for each operation.
+# A plan follows from the recipe and the hardware, and never from a timing or the number of ranks, since it decides the
+# bits. To add a back end, write it beside its operation's reference, and give it a line in `BACKENDS`.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}  # at a time, in the cross-entropy
 MAX_DENSE = 512  # tokens, up to which a mask of flags is small
 MAX_CUDNN_WORKSPACE = 2**33  # bytes. Before cuDNN 9.25 its deterministic backward pass keeps all the scores.
@@ -202,7 +205,7 @@ BACKENDS: dict[str, dict[str, Backend]] = {
         "reference": Backend("linear:reference", (NATIVE, NOT_FP8), is_plain=True),
     },
     "cross_entropy": {
-        "portable": Backend("portable.head:KERNEL", (PORTABLE,), is_plain=True),
+        "portable": Backend("portable.layers:CROSS_ENTROPY", (PORTABLE,), is_plain=True),
         "avx512": Backend(
             "avx512:CROSS_ENTROPY",
             (*AVX512, Need("no logit cap", lambda r, _: not logit_cap(r))),
@@ -257,3 +260,20 @@ def plan_of(recipe: Recipe) -> Plan:
     if not isinstance(kernels := recipe.runtime.kernels, dict):
         raise TypeError(f"expected a resolved recipe, but found runtime.kernels={kernels}")
     return {operation: kernels[operation] for operation in OPERATIONS}
+
+
+# The grid of the exact gradient sum, and when a new run takes that sum.
+GRID_BITS = 48  # a gradient is rounded to a multiple of 2 to the minus this
+RANGE_BITS = 14  # and a step's may reach 2 to this, which leaves an int64 a bit to spare
+MIN_EPS = 1e-11  # Adam divides by no less than its eps, so rounding then moves an update by about a ten-thousandth
+MIN_MICRO_BATCHES = {"cpu": 8, "cuda": 9}  # on GPUs, more than one machine has ranks
+MIN_CPU_TOKENS = 2048  # in a micro-batch, for the rounding to take about a hundredth of its time
+
+
+def automatic_reduce(recipe: Recipe, device: str, micro_batch_size: int, compiled: bool) -> str:
+    """`exact` where it is no slower. The number of ranks has no say, since the choice decides the bits."""
+    if recipe.optim.eps < MIN_EPS:
+        return "ordered"
+    accumulates = recipe.train.batch_size // micro_batch_size >= MIN_MICRO_BATCHES[device]
+    is_cheap = compiled if device == "cuda" else micro_batch_size * recipe.data.seq_len >= MIN_CPU_TOKENS
+    return "exact" if recipe.parallel.replicas > 1 or (accumulates and is_cheap) else "ordered"

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from ostro.config.recipe import OptimSection
 from ostro.ops.update import Fused, Slot, Step, Update
-from ostro.optim.groups import Settings
-from ostro.optim.interface import Optimizer, Parameter
+from ostro.optim.base import Optimizer, Parameter, Settings
 
 
 class AdamW(Optimizer):

@@ -2,11 +2,9 @@
 
 from ostro.config.recipe import Recipe
 from ostro.optim.adamw import AdamW
-from ostro.optim.foreign import ForeignOptimizer
-from ostro.optim.groups import settings_of
-from ostro.optim.interface import Optimizer, Parameter
+from ostro.optim.base import Optimizer, Parameter, for_width, settings_of
 from ostro.optim.muon import Muon
-from ostro.optim.mup import for_width
+from ostro.optim.torch_adapter import ForeignOptimizer
 from ostro.parallel.layout import Layout
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from ostro.config.recipe import OptimSection
 from ostro.ops.update import Fused, Update
 from ostro.optim.adamw import AdamW
-from ostro.optim.groups import Settings
-from ostro.optim.interface import Parameter
+from ostro.optim.base import Parameter, Settings
 from ostro.optim.whole_parameters import WholeParameters
 from ostro.runtime.world import World
 

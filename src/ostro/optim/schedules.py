@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
-from ostro.config.choices import is_plugin, name_of
+from ostro.config.fields import is_plugin, name_of
 from ostro.config.recipe import OptimSection, settled
 from ostro.errors import InputError
 from ostro.ops.arithmetic import arithmetic
-from ostro.plugins.options import bound
+from ostro.plugins.registry import bound
 
 # From the share of the decay that is done to the share of the way down that is left.
 _DECAYS: dict[str, Callable[[float], float]] = {

@@ -17,14 +17,11 @@ from ostro.model.plugin_modules import seeded_beside_torch
 from ostro.model.transformer import Transformer, generator_of, working_modules
 from ostro.ops.compiling import start_afresh
 from ostro.ops.kernels import PLAIN, Kernels, use_kernels
-from ostro.parallel.buffers import Buffers
 from ostro.parallel.ddp import DDP
-from ostro.parallel.division import stages_of
-from ostro.parallel.exact import ExactReducer
-from ostro.parallel.layout import Layout
-from ostro.parallel.memory import choose_layout
-from ostro.parallel.reducers import NativeReducer, OrderedReducer, Reducer
-from ostro.parallel.with_experts import WithExperts
+from ostro.parallel.estimate import choose_layout, stages_of
+from ostro.parallel.expert import WithExperts
+from ostro.parallel.layout import Buffers, Layout
+from ostro.parallel.reducers import ExactReducer, NativeReducer, OrderedReducer, Reducer
 from ostro.runtime import machine
 from ostro.runtime.world import World
 
@@ -129,8 +126,8 @@ def _model_parallel(
     buffers: Buffers,
 ) -> Layout:
     from ostro.parallel.context import ContextStage
-    from ostro.parallel.mesh import Mesh
-    from ostro.parallel.model_parallel import ModelParallel  # importing DTensor, like FSDP, takes over a second
+    from ostro.parallel.layout import Mesh
+    from ostro.parallel.pipeline import ModelParallel  # importing DTensor, like FSDP, takes over a second
     from ostro.parallel.stage import ModelStage
 
     mesh = Mesh(world, device.type, settings)
@@ -179,8 +176,7 @@ def _data_parallel(
     reducer = _reducer_for(settings, model, world)
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
         return DDP(model, world, device, reducer)
-    from ostro.parallel.fsdp import FSDP
-    from ostro.parallel.fsdp_exact import ExactFSDP
+    from ostro.parallel.fsdp import FSDP, ExactFSDP
 
     if isinstance(reducer, ExactReducer):
         return ExactFSDP(model, world, device, settings, reducer, mesh)

@@ -16,14 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.data import IGNORED
-from ostro.model.attention import Attend, KVCache
+from ostro.model.attention import Attend, KVCache, SequenceShard
 from ostro.model.auxiliary import Auxiliary, Emitted
 from ostro.model.experts import Router
 from ostro.model.loss import Objective
-from ostro.model.sequence import SequenceShard
 from ostro.model.transformer import Transformer
 from ostro.ops.attention import AttentionMask
-from ostro.parallel.mesh import Mesh
+from ostro.parallel.layout import Mesh
 from ostro.parallel.stage import ModelStage
 from ostro.seeds import derive_seed
 

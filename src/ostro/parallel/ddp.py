@@ -9,7 +9,7 @@ from torch import Tensor
 from ostro.model.parameters import assign
 from ostro.model.transformer import Transformer
 from ostro.ops.cross_entropy import Workspace
-from ostro.parallel.division import share
+from ostro.parallel.estimate import share
 from ostro.parallel.layout import Layout, Shard
 from ostro.parallel.reducers import Bucket, Reducer
 from ostro.runtime.world import World

@@ -1,8 +1,4 @@
-"""Expert parallelism: a rank holds some of a layer's experts, and tokens travel to them and back.
-
-Each micro-batch's tokens stay in matmuls of their own, and its gradient goes to a reducer by itself, in the order of
-the micro-batches. So the bits are those of one process.
-"""
+"""Mixtures of experts across ranks: expert parallelism and load balancing."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,12 +12,16 @@ from ostro.config.recipe import ParallelSection
 from ostro.errors import InputError
 from ostro.model.experts import Experts
 from ostro.model.transformer import Transformer
+from ostro.ops.cross_entropy import Workspace
 from ostro.ops.grouped_matmul import combine, dispatch, mix, routes_of, sort_pairs
-from ostro.parallel.division import share
-from ostro.parallel.layout import Shard
-from ostro.parallel.mesh import own_group
+from ostro.parallel.estimate import share
+from ostro.parallel.layout import Buffers, Layout, Shard, own_group
 from ostro.parallel.reducers import Reducer
 from ostro.runtime.world import World
+
+# Expert parallelism: a rank holds some of a layer's experts, and tokens travel to them and back.
+# Each micro-batch's tokens stay in matmuls of their own, and its gradient goes to a reducer by itself, in the order of
+# the micro-batches. So the bits are those of one process.
 
 
 class ExpertGroups(NamedTuple):
@@ -188,3 +188,57 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.
     arrived = rows.new_empty(sum(received), rows.shape[1])
     dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
     return arrived
+
+
+# Load balancing with no auxiliary loss (Wang et al. 2024): a bias steers tokens away from busy experts.
+
+
+def move_biases(model: Transformer, buffers: Buffers) -> None:
+    """By the last step's loads, which are integers, and so the same on any ranks. Every rank must call it."""
+    config = model.config
+    own = model.auxiliary.take_loads()
+    none = torch.zeros(config.experts, dtype=torch.long, device=buffers.device)  # for another stage's layer
+    loads = buffers.world.reduce(torch.stack([own.get(layer, none) for layer in config.expert_layers]))
+    moves = (loads.sum(1, keepdim=True) - config.experts * loads).sign().float() * config.balance_rate
+    names = [f"blocks.{layer}.mlp.router.bias" for layer in config.expert_layers]
+    buffers.replace({name: buffers.on_host[name] + move for name, move in zip(names, moves)}, model)
+
+
+# A data-parallel layout, and what a mixture adds to it: divided experts, and biases that follow each update.
+
+
+class WithExperts(Layout):
+    def __init__(self, inner: Layout, divided: list["DividedExperts"], buffers: Buffers, names: list[str]) -> None:
+        """`names` are all the parameters, in the model's order."""
+        super().__init__(inner.model, inner.world, inner.device)
+        self._inner = inner
+        self._divided = divided
+        self.buffers = buffers
+        shards = {shard.name: shard for part in (inner.shards, *(each.shards for each in divided)) for shard in part}
+        self.shards = [shards[name] for name in names]
+
+    def begin_step(self, micro_batches: int, loss_scale: float) -> None:
+        self._inner.begin_step(micro_batches, loss_scale)
+        for experts in self._divided:
+            experts.begin_step(micro_batches, loss_scale)
+
+    def begin_backward(self) -> None:
+        self._inner.begin_backward()
+
+    def end_step(self) -> None:
+        self._inner.end_step()
+        for experts in self._divided:
+            experts.end_step()
+
+    def distribute(self) -> None:
+        self._inner.distribute()
+        for experts in self._divided:
+            experts.distribute()
+        if self.model.config.balance == "bias":
+            move_biases(self.model, self.buffers)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def workspace(self) -> Workspace:
+        return self._inner.workspace()

@@ -1,20 +1,114 @@
-"""What the trainer sees of any way of dividing a model: this rank's rows of each parameter."""
+"""What every way of dividing a model has: buffers, the device mesh, and the `Layout` that the trainer sees."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 
-from ostro.model.parameters import ParameterSpec
+from ostro.config.recipe import ParallelSection
+from ostro.errors import InputError
+from ostro.model.parameters import ParameterSpec, assign
 from ostro.model.transformer import Transformer
-from ostro.model.weights import WeightSource
+from ostro.model.weights import WeightSource, read_like
 from ostro.ops.cross_entropy import Workspace
-from ostro.parallel.buffers import Buffers
-from ostro.runtime.world import World
+from ostro.runtime.world import TIMEOUT, World
+from ostro.seeds import derive_seed
 from ostro.torch_private import each
 
+
+class Buffers:
+    """Every rank has all of them, on its device."""
+
+    def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
+        self.world = world
+        self.device = device
+        self.tensors = dict(model.named_buffers())
+        self.on_host: dict[str, Tensor] = {}
+        self.checksum = 0
+
+    def load(self, source: WeightSource, model: Transformer) -> None:
+        model.auxiliary.clear()  # loads that other weights left behind must move no bias
+        values = {name: read_like(source, name, old).to(old.dtype, copy=True) for name, old in self.tensors.items()}
+        self.replace(values, model)
+
+    def replace(self, values: dict[str, Tensor], model: nn.Module) -> None:
+        """Between steps, with tensors on the host that are the same on every rank."""
+        self.on_host |= values
+        hashes = {name: hashlib.sha256(_bytes(value).numpy().data).hexdigest() for name, value in self.on_host.items()}
+        self.checksum = sum(derive_seed("buffer", *pair) for pair in hashes.items())
+        self.tensors = self.tensors | {name: value.to(self.device) for name, value in values.items()}
+        if not self.tensors:
+            return
+        for name, own in model.named_buffers():
+            if own.is_meta:
+                assign(model, {name: self.tensors[name].clone()})
+            else:
+                own.copy_(self.tensors[name])
+
+    def refuse_changes(self, model: nn.Module) -> None:
+        """What a pass wrote would depend on which micro-batches a rank had, and on recomputation."""
+        if not self.tensors:
+            return
+        own = dict(model.named_buffers())
+        unchanged = torch.zeros((), dtype=torch.bool, device=self.device)
+        flags = [_differs(own[name], kept) if name in own else unchanged for name, kept in self.tensors.items()]
+        changed = self.world.reduce(torch.stack(flags).int(), "max").tolist()
+        if name := next((name for name, flag in zip(self.tensors, changed) if flag), None):
+            raise InputError(
+                f"A pass has changed the buffer {name}, so the run would depend on the number of ranks. Keep buffers "
+                "constant: learn the value by its gradient, compute it from the micro-batch or the step, or report "
+                "it with `extend.log`. For weight norm, use torch.nn.utils.parametrizations."
+            )
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def _differs(one: Tensor, other: Tensor) -> Tensor:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return other.new_ones((), dtype=torch.bool)
+    return (_bytes(one) != _bytes(other)).any()
+
+
+# The ranks as one mesh: stages x copies x shards x tensor ranks. Neighbours, who talk the most, come last.
+# Ranks that divide a sequence hold the same part of the model, so they lie side by side among the copies and shards.
+
+
+class Mesh:
+    def __init__(self, world: World, device: str, settings: ParallelSection) -> None:
+        holders = world.size // settings.model_parts
+        shape = settings.pipeline, settings.replicas, holders // settings.replicas, settings.tensor
+        whole = init_device_mesh(device, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))
+        self.tensor, self.pipeline = whole["tensor"], whole["pipeline"]
+        self.sharding = whole["copy", "shard"] if settings.replicas > 1 else whole["shard"]
+        self.stage = self.pipeline.get_local_rank()
+        self.is_first, self.is_last = self.stage == 0, self.stage == settings.pipeline - 1
+
+        ranks = whole.mesh.flatten(1, 2)
+        # The ranks that hold the same part of the model, and sum its gradients.
+        self.holders = world.within(own_group(ranks.movedim(1, -1)))
+        self.data = self.holders  # those of them that share out the micro-batches
+        if settings.context > 1:
+            ranks = ranks.unflatten(1, (-1, settings.context))
+            self.data = world.within(own_group(ranks.movedim(1, -1)))
+            self.context = own_group(ranks.movedim(2, -1))
+        # The first and the last stage, if this rank is in one of the two.
+        self.ends = own_group(whole.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
+
+
+def own_group(ranks: Tensor) -> Any:
+    """Make a group of each row of ranks, and return this rank's."""
+    return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist(), timeout=TIMEOUT)[0]
+
+
+# What the trainer sees of any way of dividing a model: this rank's rows of each parameter.
 Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
 
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from ostro.model.parameters import assign, declaration_of, specs_of
-from ostro.parallel.division import share
+from ostro.parallel.estimate import share
 
 
 def split_regions(model: nn.Module) -> dict[str, str]:

@@ -14,10 +14,9 @@ from ostro.model.attention import Context, KVCache
 from ostro.model.loss import Objective, head_loss
 from ostro.model.transformer import Transformer
 from ostro.ops.cross_entropy import WHOLE, Head, head_logits
-from ostro.parallel.mesh import Mesh
+from ostro.parallel.layout import Mesh
 from ostro.parallel.splits import slice_parameters
-from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_modules
-from ostro.parallel.tensor_norms_and_experts import split_across_heads_and_experts
+from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_across_heads_and_experts, split_modules
 
 
 class _Elsewhere(nn.Identity):

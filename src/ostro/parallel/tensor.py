@@ -1,24 +1,77 @@
-"""Tensor parallelism: attention by head, the MLP by hidden unit, and the tables by vocabulary.
-
-A rank's parameters are plain slices, which sharding, compilation and the optimizer treat as a smaller model's.
-Activations become DTensors where they pass between replicated, partial and split, and DTensor moves them.
-"""
+"""Tensor parallelism."""
 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ostro.model.embedding import Embedding, look_up
+from ostro.model.attention import Attend
+from ostro.model.experts import Experts
+from ostro.model.parameters import declaration_of
+from ostro.model.transformer import Attention, Embedding, Norm, look_up
 from ostro.ops.arithmetic import arithmetic
 from ostro.ops.cross_entropy import VocabShard, Workspace
 from ostro.ops.kernels import Computing
-from ostro.parallel.division import share
+from ostro.ops.portable import layers
+from ostro.ops.portable.functions import refusal
+from ostro.ops.portable.sums import ALONE, Peers
+from ostro.parallel.estimate import share
 from ostro.parallel.splits import split_regions
-from ostro.parallel.tensor_portable import split_exactly
+
+# Tensor parallelism under the portable arithmetic, with the bits of one process.
+# Each projection agrees on its grids with the other ranks, and they add their exact parts before anything is rounded.
+
+
+class _TensorPeers(Peers):
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.ways = mesh.size()
+        self.index = mesh.get_local_rank()
+        self.group = mesh.get_group()
+
+    def largest(self, values: Tensor) -> Tensor:
+        return self._combined(values, dist.ReduceOp.MAX)
+
+    def summed(self, values: Tensor) -> Tensor:
+        return self._combined(values, dist.ReduceOp.SUM)
+
+    def _combined(self, values: Tensor, operation: Any) -> Tensor:
+        own = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(own, operation, self.group)
+        return own
+
+
+class _DividedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, peers: Peers) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+        self.peers = (peers, ALONE) if declaration_of(linear, "weight").split == "inputs" else (ALONE, peers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.linear(x, self.weight, self.bias, *self.peers)
+
+
+def split_exactly(region: nn.Module, mesh: DeviceMesh) -> None:
+    """The region's input must reach its output only through its projections, which sum its gradient."""
+    peers = _TensorPeers(mesh)
+    for name, module in list(region.named_modules()):
+        splits = {declaration_of(module, leaf).split for leaf, _ in module.named_parameters(recurse=False)}
+        if isinstance(module, Attend):
+            module.share = peers.index
+        if isinstance(module, nn.Linear) and splits & {"inputs", "outputs"}:
+            region.set_submodule(name, _DividedLinear(module, peers))
+        elif isinstance(module, Norm) and splits == {"shared"}:
+            vars(module)["forward"] = layers.rows_shared_with(peers)(module.forward)
+        elif splits:
+            raise refusal(f"Under parallel.tensor, the module {type(module).__name__}")
+
+
+# Tensor parallelism: attention by head, the MLP by hidden unit, and the tables by vocabulary.
+# A rank's parameters are plain slices, which sharding, compilation and the optimizer treat as a smaller model's.
+# Activations become DTensors where they pass between replicated, partial and split, and DTensor moves them.
 
 
 def gathered(part: Tensor, mesh: DeviceMesh, dimension: int) -> Tensor:
@@ -98,3 +151,38 @@ def split_modules(model: nn.Module, mesh: DeviceMesh) -> set[str]:
             setattr(region, last, _SummedLinear(getattr(region, last), mesh))
         split_outputs |= {f"{name}.{inner}" for inner, _ in region.named_modules() if inner not in ("", last)}
     return split_outputs
+
+
+# Tensor parallelism for what spans the ranks' slices: norms over all heads, and a mixture's experts.
+
+
+def split_across_heads_and_experts(model: nn.Module, mesh: DeviceMesh) -> None:
+    """A norm sees every rank's heads, and gives back its own. A rank runs its own experts on every token."""
+    ways = mesh.size()
+    rank = mesh.get_local_rank()
+
+    def for_a_part(spread: DTensor) -> Tensor:
+        return spread.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+
+    def all_heads(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return for_a_part(DTensor.from_local(inputs[0].contiguous(), mesh, [Shard(2)]))
+
+    def own_heads(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return output.chunk(ways, 2)[rank]
+
+    def sum_input_gradients(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x, gates, chosen = inputs
+        return *(for_a_part(DTensor.from_local(each, mesh, [Replicate()])) for each in (x, gates)), chosen
+
+    def sum_outputs(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return DTensor.from_local(output, mesh, [Partial()]).redistribute(placements=[Replicate()]).to_local()
+
+    for module in model.modules():
+        if isinstance(module, Attention) and module.norms_span_heads:
+            for norm in (module.q_norm, module.k_norm):
+                norm.register_forward_pre_hook(all_heads)
+                norm.register_forward_hook(own_heads)
+        elif isinstance(module, Experts):
+            module.held = share(len(module.held), ways, rank)
+            module.register_forward_pre_hook(sum_input_gradients)
+            module.register_forward_hook(sum_outputs)

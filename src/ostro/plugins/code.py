@@ -1,20 +1,24 @@
-"""A plug-in's source files, read once, so that what runs is what was hashed."""
+"""A plug-in's source files, read once so that what runs is what was hashed, and which hashes a user trusts."""
 
 import ast
 import hashlib
+import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from platformdirs import user_state_path
+
 from ostro.config.recipe import Plugin, Recipe
 from ostro.errors import InputError
 from ostro.files import digest, replacing
 
 _NEVER_COPIED = {"ostro", "torch", *sys.stdlib_module_names}
+log = logging.getLogger("ostro")
 
 
 @dataclass(frozen=True)
@@ -157,3 +161,24 @@ def _imports(text: bytes) -> Iterator[tuple[str, int | None]]:
             yield from ((alias.name.partition(".")[0], line) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module.partition(".")[0], line
+
+
+# Which code a user has trained with, by its hash. Only that is run without being asked for.
+
+
+def _marker(sha256: str) -> Path:
+    """In the user's own folder, and not in the token cache, which a team may share."""
+    return user_state_path("ostro") / "trusted" / sha256
+
+
+def is_trusted(sha256: str) -> bool:
+    return _marker(sha256).exists()
+
+
+def trust(hashes: Iterable[str]) -> None:
+    try:
+        for marker in map(_marker, hashes):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+    except OSError as error:
+        log.warning("Cannot write %s: %s. Other commands will ask for --trust-code.", error.filename, error.strerror)

@@ -1,4 +1,4 @@
-"""Imports plug-ins from their hashed sources, for as long as a recipe needs them."""
+"""Imports plug-ins, and refuses their monkeypatches."""
 
 import importlib
 import sys
@@ -9,15 +9,72 @@ from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ostro.config.recipe import Plugin
 from ostro.errors import InputError, OstroError, is_out_of_memory
 from ostro.plugins.code import Code, read_code
-from ostro.plugins.patches import refusing_patches
 from ostro.plugins.registry import Registry, in_force
 from ostro.urls import redacted
+
+_OSTROS = (
+    *(f"ostro.model.{name}" for name in ("attention", "loss", "transformer", "weights")),
+    *(f"ostro.ops.{name}" for name in ("activations", "attention", "cross_entropy", "kernels", "linear", "update")),
+    *(f"ostro.optim.{name}" for name in ("adamw", "muon", "schedules")),
+)
+_TORCHS = ("torch.nn.functional", "torch.nn.modules.linear")
+_LIBRARIES = {"ostro", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
+
+
+def _callables(modules: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """The modules' functions and classes, their own classes' methods, and the functions in their tables."""
+    for module in map(importlib.import_module, modules):
+        for name, value in vars(module).items():
+            is_own_class = isinstance(value, type) and value.__module__ == module.__name__
+            members = vars(value) if is_own_class else value if isinstance(value, dict) and name.isupper() else {}
+            found = [(name, value), *((f"{name}.{key}", each) for key, each in members.items())]
+            yield from ((f"{module.__name__}.{label}", each) for label, each in found if callable(each))
+
+
+@contextmanager
+def refusing_patches(plugin: str) -> Iterator[None]:
+    """Enclose the import of a plug-in. What it has patched is put back."""
+    before = dict(_callables(_OSTROS + _TORCHS))
+    yield
+    after = dict(_callables(_OSTROS + _TORCHS))
+    if changed := [name for name in before if after.get(name) is not before[name]]:
+        for name in changed:
+            _put_back(name, before[name])
+        raise InputError(
+            f"The plug-in {plugin} replaces {changed[0]}, and an export or a count of FLOPs would not know of it. "
+            "Register the new part instead, as with @extend.mlp, and name it in the recipe."
+        )
+
+
+def _put_back(name: str, value: Any) -> None:
+    module = next(module for module in _OSTROS + _TORCHS if name.startswith(f"{module}."))
+    *owners, last = name.removeprefix(f"{module}.").split(".", 1)
+    owner: Any = getattr(sys.modules[module], owners[0]) if owners else sys.modules[module]
+    if isinstance(owner, dict):
+        owner[last] = value
+    else:
+        setattr(owner, last, value)
+
+
+def patched_by_script() -> list[str]:
+    """The names in Ostro's model and optimizers that stand for someone else's code in this process."""
+
+    def is_foreign(value: Any) -> bool:
+        home = value.__globals__.get("__name__") if isinstance(value, FunctionType) else None
+        home = value.__module__ if isinstance(value, type) else home
+        return bool(home) and not str(home).startswith("namedtuple_") and str(home).split(".")[0] not in _LIBRARIES
+
+    imported = tuple(module for module in _OSTROS if module in sys.modules)
+    return [name for name, value in _callables(imported) if is_foreign(value)]
+
+
+# Imports plug-ins from their hashed sources, for as long as a recipe needs them.
 
 
 class _InForce(NamedTuple):

@@ -1,4 +1,4 @@
-"""Attaches statistics to a model's modules by pattern, with hooks that exist only while they are wanted."""
+"""Watches a model through hooks: statistics of its modules, and the first value that is not finite."""
 
 import re
 import runpy
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,12 +20,72 @@ from ostro.model.attention import Attend
 from ostro.model.experts import TopK
 from ostro.model.transformer import Transformer, working_modules
 from ostro.ops.attention import AttentionMask
+from ostro.ops.portable.functions import natively
 from ostro.parallel.layout import Layout, Shard
-from ostro.plugins.patches import refusing_patches
-from ostro.probes.statistics import STATISTICS
-from ostro.probes.tally import Tally
+from ostro.plugins.loading import refusing_patches
+from ostro.probes.statistics import STATISTICS, Max, Mean, Merged
 from ostro.runtime.world import World
 
+Key = tuple[str, str, str]  # kind of tensor, module or parameter, statistic
+Cells = dict[str, tuple[str, Any, float]]  # value's name -> (how it merges, total, weight)
+
+
+class Tally:
+    """Values stay on their device until `finish`."""
+
+    def __init__(self) -> None:
+        self._cells: dict[Key, Cells] = {}
+
+    def add(self, kind: str, name: str, statistics: list[str], x: Tensor) -> None:
+        if x.numel():
+            for statistic in statistics:
+                cells: Cells = {}
+                with natively():
+                    parts = STATISTICS[statistic].measure(x)
+                for label, part in parts.items():
+                    value = part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
+                    value = value.double() if value.is_floating_point() else value.long()
+                    weight = part.weight if isinstance(part, Mean) else 0
+                    cells[label] = ("max" if isinstance(part, Max) else "sum", value * (weight or 1), weight)
+                _merge(self._cells, (kind, name, statistic), cells, torch.maximum)
+
+    def finish(self, world: World) -> dict[str, Any]:
+        """On the main rank: kind -> name -> statistic -> its record. Histograms are also summed over layers, as `*`."""
+        mine = [
+            [key, {label: [how, total.tolist(), weight] for label, (how, total, weight) in cells.items()}]
+            for key, cells in self._cells.items()
+        ]
+        self._cells = {}
+        merged: dict[Key, Cells] = {}
+        for (kind, name, statistic), listed in (entry for rank in world.gather_on_main(mine) for entry in rank):
+            cells = {label: (how, np.array(total), weight) for label, (how, total, weight) in listed.items()}
+            every_layer = re.sub(r"\.\d+", ".*", name) if statistic == "histogram" else name
+            for each in dict.fromkeys([name, every_layer]):
+                _merge(merged, (kind, each, statistic), cells, np.maximum)
+        records: dict[str, Any] = {}
+        with np.errstate(all="ignore"):
+            for (kind, name, statistic), cells in merged.items():
+                values: Merged = {
+                    label: total / weight if weight else total for label, (_, total, weight) in cells.items()
+                }
+                record = {
+                    label: np.asarray(value).tolist() for label, value in STATISTICS[statistic].finish(values).items()
+                }
+                records.setdefault(kind, {}).setdefault(name, {})[statistic] = record
+        return records
+
+
+def _merge(into: dict[Key, Cells], key: Key, cells: Cells, maximum: Any) -> None:
+    held = into.setdefault(key, {})
+    for label, (how, total, weight) in cells.items():
+        if label in held:
+            _, earlier, earlier_weight = held[label]
+            total = maximum(earlier, total) if how == "max" else earlier + total
+            weight = earlier_weight + weight
+        held[label] = how, total, weight
+
+
+# Attaches statistics to a model's modules by pattern, with hooks that exist only while they are wanted.
 # Watched whenever any activations are.
 ROUTERS = {"blocks.*.mlp.router": ["expert_load"], "blocks.*.mlp.router.scores": ["router_entropy"]}
 
@@ -156,3 +217,74 @@ def _select(key: str, patterns: dict[str, list[str]], names: Iterable[str]) -> d
         for name in matches:
             chosen[name] = list(dict.fromkeys(chosen.get(name, []) + statistics))
     return chosen
+
+
+# Finds the first module whose output, or whose input's gradient, is not finite.
+
+
+def _finite(values: Any) -> bool:
+    values = values if isinstance(values, tuple) else (values,)
+    return all(bool(value.isfinite().all()) for value in values if isinstance(value, Tensor))
+
+
+class NonFiniteTracer:
+    def __init__(self, model: Transformer) -> None:
+        self._modules = working_modules(model)
+        self._depth = list(model.blocks).index(model.layers[0])  # of this rank's stage in a pipeline
+        self._calls = 0  # within the micro-batch; every micro-batch makes the same calls in the same order
+        self._given_bad: set[str] = set()  # the modules whose outputs' gradients are not finite
+        self._first: tuple[int, str, str] | None = None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in self._modules.items():
+                hooks.enter_context(module.register_forward_hook(partial(self._forward, name)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
+            yield
+
+    def next_micro_batch(self) -> None:
+        self._calls = 0
+        self._given_bad = set()
+
+    def first(self, world: World) -> tuple[str, str] | None:
+        """The module and the direction, over all ranks."""
+        backward = self._first is not None and self._first[2] == "backward"
+        stage_order = backward, -self._depth if backward else self._depth  # all forward passes, then back again
+        found = [(order, *first) for order, first in world.gather([stage_order, self._first]) if first]
+        if not found:
+            return None
+        *_, name, direction = min(found)
+        return name, direction
+
+    def _enter(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """A view has the module's own part of an input's gradient. Under a module's backward hook, torch would not
+        let an output be changed in place."""
+
+        def watched(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+                value = value.view_as(value)
+                value.register_hook(partial(self._backward, name))
+            return value
+
+        return tuple(map(watched, args)), {key: watched(value) for key, value in kwargs.items()}
+
+    def _forward(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        # A bad input that no module put out was made by the enclosing module, as a gate's product is.
+        self._note(_finite(output), name if _finite(inputs) else name.rpartition(".")[0] or name, "forward")
+        for each in output if isinstance(output, tuple) else (output,):
+            if isinstance(each, Tensor) and each.requires_grad:
+                each.register_hook(partial(self._given, name))
+
+    def _given(self, name: str, d_output: Tensor) -> None:
+        if not _finite(d_output):
+            self._given_bad.add(name)
+
+    def _backward(self, name: str, d_input: Tensor) -> None:
+        at_fault = name.rpartition(".")[0] or "head" if name in self._given_bad else name
+        self._note(_finite(d_input), at_fault, "backward")
+
+    def _note(self, finite: bool, name: str, direction: str) -> None:
+        self._calls += 1
+        if not finite and (self._first is None or self._calls < self._first[0]):
+            self._first = self._calls, name, direction

@@ -1,8 +1,11 @@
-"""The run folder: its recipe, its metadata, its journals, its lock and its logs."""
+"""The run folder, with its lock and its log."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import logging
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,28 +14,103 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from ostro.config.data import DataSection
 from ostro.config.recipe import Plugin, Recipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.config.yaml_text import dump_yaml, read_yaml
 from ostro.data.batches import TrainingBatches
-from ostro.data.continuation import Order
 from ostro.data.corpus import Corpus
+from ostro.data.fork_order import Order
 from ostro.data.record import reopen_corpus
 from ostro.data.reporter import Reporter
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError
 from ostro.files import file_digest, write_text
 from ostro.model.cost import sequence_cost
-from ostro.runs import lock, run_json
+from ostro.progress import if_slow, printable, warnings_as_logs
+from ostro.runs import record as run_json
 from ostro.runs.checkpoint import Checkpoints
 from ostro.runs.journal import Journal
-from ostro.runs.log_file import logging_to
 from ostro.runs.migrate import with_kernels
+from ostro.urls import redacted
 
+LOCK = ".lock"
+LEASE = ".lease"
+LEASE_SECONDS = 120.0  # longer than a network file system may take to show a change
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger("ostro")
+
+
+def acquire(folder: Path) -> BaseFileLock:
+    """Raises `filelock.Timeout` if another process has it.
+
+    A dead process's flock lapses at once. Where the file system has none, the lock is a lease that its holder keeps
+    renewing, and a job that was killed on another machine is waited out.
+    """
+    lock: BaseFileLock = FileLock(folder / LOCK, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=1)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        # A lapse alone does no harm. A job that takes the folder meanwhile stops this one, in `check_writer`.
+        lock = SoftFileLease(folder / LEASE, lease_duration=LEASE_SECONDS, on_compromise=lambda _: None)
+        with if_slow(f"{folder} is locked. Waiting {LEASE_SECONDS:g} s to see whether that job is still alive."):
+            lock.acquire(timeout=1.5 * LEASE_SECONDS)
+    return lock
+
+
+def is_held(folder: Path) -> bool:
+    """Writes nothing, and takes the lock for so short a time that a launch which wants it only waits."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        lease = folder / LEASE
+        return lease.exists() and time.time() - lease.stat().st_mtime < LEASE_SECONDS
+    return False
+
+
+# The log of one launch.
+
+
+class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(redacted(super().format(record)))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the writes that matter."""
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    ours = logging.getLogger("ostro")
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    formatter.converter = time.gmtime
+    handler.setFormatter(formatter)
+    handler.setLevel(logging.INFO)
+    level = ours.level
+    ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
+    logging.getLogger().addHandler(handler)
+    try:
+        with warnings_as_logs():
+            yield
+    except Exception as error:
+        handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": f"{type(error).__name__}: {error}"}))
+        raise
+    finally:
+        logging.getLogger().removeHandler(handler)
+        ours.setLevel(level)
+        with suppress(OSError):
+            handler.close()
+
+
+# The run folder: its recipe, its metadata, its journals, its lock and its logs.
 STATUSES = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
 JOURNALS = ("metrics.jsonl", "evals.jsonl", "probes.jsonl", "abandoned.jsonl", "events.jsonl")
 RECORDS = (*JOURNALS, "recipe.yaml", run_json.BACKUP, run_json.NAME)  # in the order in which they are copied
@@ -232,7 +310,7 @@ class RunFolder:
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
-            held = lock.acquire(self.path)
+            held = acquire(self.path)
             self.writer = uuid.uuid4().hex
             write_text(self.path / WRITER, self.writer, durable=False)
         except Timeout:
@@ -252,7 +330,7 @@ class RunFolder:
             self.writer = None
             held.release()
             if made and not self.exists():  # a mistake found before the run began leaves nothing behind
-                _remove_quietly(log_file, log_file.parent, self.path / lock.LOCK, *made)
+                _remove_quietly(log_file, log_file.parent, self.path / LOCK, *made)
 
     def check_writer(self) -> None:
         """A lock is not enough: it goes with a folder that is deleted, and a lease lapses while its holder sleeps."""

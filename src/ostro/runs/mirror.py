@@ -18,7 +18,7 @@ from ostro.config.recipe import Recipe
 from ostro.errors import InputError, OstroError, RunError
 from ostro.files import replacing, write_text
 from ostro.progress import SAVE, activity, if_slow
-from ostro.runs import remote, retention, run_json
+from ostro.runs import record, remote, retention
 from ostro.runs.checkpoint import MANIFEST, Checkpoint, Damaged
 from ostro.runs.folder import RunFolder, Superseded
 from ostro.runs.journal import Journal, Record
@@ -317,7 +317,7 @@ class Mirror:
         names = self.run.record_files()
         versions = {name: _version(self.run.path / name) for name in names}
         changed = [name for name in names if versions[name] != self._sent.get(name)]
-        for name in dict.fromkeys(["events.jsonl", "metrics.jsonl", run_json.NAME, run_json.BACKUP, *changed]):
+        for name in dict.fromkeys(["events.jsonl", "metrics.jsonl", record.NAME, record.BACKUP, *changed]):
             (self.staged.path / name).parent.mkdir(parents=True, exist_ok=True)
             if name in names:
                 shutil.copyfile(self.run.path / name, self.staged.path / name)

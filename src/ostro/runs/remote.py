@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ostro.files import scratch_name, to_json
 from ostro.progress import Progress
-from ostro.runs import retention, run_json
+from ostro.runs import record as run_json
+from ostro.runs import retention
 from ostro.runs.checkpoint import MANIFEST, OWN_FILE, Checkpoint, Damaged, is_sealed
 from ostro.runs.folder import FOLDERS, RECORDS, RunFolder
 from ostro.runs.journal import Journal, Record

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
-from ostro.model.attention import Attend, Context, contexts, positions_of
+from ostro.model.attention import WHOLE_SEQUENCE, Attend, Context, SequenceShard, contexts, positions_of
 from ostro.model.auxiliary import collecting
 from ostro.model.experts import Router
-from ostro.model.sequence import WHOLE_SEQUENCE, SequenceShard
 from ostro.ops.attention import AttentionMask
 
 MIXES = "its tokens meet, or find their places, other than through `extend.Attend` and `context.rotation`"

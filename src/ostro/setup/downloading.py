@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ostro.data.cache_folder import building, cache_home
+from ostro.data.storage import building, cache_home
 from ostro.errors import InputError
 from ostro.files import read_json, replacing, write_json
 from ostro.progress import LogReporter, if_slow
-from ostro.runs import remote, retention, run_json
+from ostro.runs import record, remote, retention
 from ostro.runs.checkpoint import WEIGHTS
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store, StoreError
@@ -31,7 +31,7 @@ def download_model(url: str, step: int | None = None, slot: str | None = WEIGHTS
     root, named = _run_and_step(url)
     with _opened(root) as store:
         names = store.files(depth=1)
-        if run_json.NAME in names:
+        if record.NAME in names:
             _download_run(store, RunFolder(place_of(root)), step if named is None else named, slot, every_step)
         elif "config.json" in names and named is None:
             _download_folder(store, place_of(root))

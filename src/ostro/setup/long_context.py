@@ -8,7 +8,7 @@ from pathlib import Path
 from ostro.config.architecture import Architecture
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, OstroError
-from ostro.runs import run_json
+from ostro.runs import record
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.setup.forking import named_point
@@ -30,7 +30,7 @@ def _length_of(run: RunFolder) -> int:
             if not run.checkpoints.holds(Path(start)):
                 inherited = trained_length(open_model(start, checked=True))
     changes = []
-    with suppress(run_json.Unreadable):  # the weights are to stay usable
+    with suppress(record.Unreadable):  # the weights are to stay usable
         changes = [change for link in run.metadata["lineage"] for change in link["changes"]]
     parents = [int(found[1]) for change in changes if (found := re.match(r"data\.seq_len: (\d+) ->", change))]
     return min(recipe.model.context, max(recipe.data.seq_len, inherited, *parents))

@@ -4,12 +4,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ostro.config.choices import is_plugin
 from ostro.config.data import TokenizerSection
+from ostro.config.fields import is_plugin
 from ostro.config.recipe import Recipe
 from ostro.data.corpus import Corpus
-from ostro.data.tokenizer import END_OF_TURN, Tokenizer, backend_of, has_tokenizer
-from ostro.data.tokenizer_changes import apply_changes, is_template_file, named_templates
+from ostro.data.tokenizer import (
+    END_OF_TURN,
+    Tokenizer,
+    apply_changes,
+    backend_of,
+    has_tokenizer,
+    is_template_file,
+    named_templates,
+)
 from ostro.errors import InputError
 from ostro.hub import is_hub_id, pin
 from ostro.runs.folder import RunFolder

@@ -2,7 +2,8 @@
 
 import errno
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -13,53 +14,52 @@ from ostro.config.data import Source
 from ostro.config.differences import differences
 from ostro.config.recipe import Recipe
 from ostro.config.timeline import Ledger
-from ostro.data.chat.kinds import kinds_as_before
-from ostro.data.corpus import Corpus
-from ostro.data.epochs import layout_of
-from ostro.data.locate import find, is_local
+from ostro.data.corpus import Corpus, kinds_as_before
+from ostro.data.fork_order import layout_of
 from ostro.data.record import begin_corpus, pin_revisions, record_of, refuse_trained_text
 from ostro.data.reporter import Silent
-from ostro.data.sources import training_sources
-from ostro.errors import InputError, RunError, require
-from ostro.files import to_json
+from ostro.data.sources import find, is_local, training_sources
+from ostro.data.storage import content_hash
+from ostro.errors import InputError, RunError, first_line, require
+from ostro.files import digest, to_json
 from ostro.hf.families import family_of
-from ostro.model.implementations import check_document_masks
+from ostro.hub import is_hub_id
+from ostro.model.implementations import check_document_masks, implementation_of
 from ostro.ops.plan import plan_of
 from ostro.plugins.code import read_code
 from ostro.plugins.loading import loaded
-from ostro.progress import LogReporter
+from ostro.progress import LogReporter, if_slow
 from ostro.runs import retention
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.events import refuse_suspect, saved_step
 from ostro.runs.folder import RunFolder
-from ostro.runs.provenance import refuse_suspect
-from ostro.runs.restarts import saved_step
-from ostro.setup.fork_data import refuse_ancestors_text, warn_of_repeats
-from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point
-from ostro.setup.kernels import missing_for_kernels, with_checked_plan, with_plan
+from ostro.setup.checks import check_names, check_training, with_typed_options
+from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point, refuse_ancestors_text, warn_of_repeats
 from ostro.setup.long_context import trained_length
-from ostro.setup.models import Model, Trained, open_model
+from ostro.setup.models import Model, Published, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
-from ostro.setup.pins import has_same_weights, pin_text, pin_weights
-from ostro.setup.plugin_checks import check_names, check_training, with_typed_options
+from ostro.setup.ranks import check_memory, min_ranks
 from ostro.setup.resolving import (
     check_model,
     pin_hub_models,
     require_same_shapes,
     resolve_model,
     resolve_rest,
+    warn_of_long_warmup,
 )
 from ostro.setup.resuming import (
     check_against_metrics,
     has_no_past,
     note_lost_lines,
+    note_new_text,
     refuse_edits,
     refuse_new_bits,
+    scored_text,
     without_spelt_defaults,
 )
-from ostro.setup.schedule_warnings import warn_of_long_warmup
-from ostro.setup.scored_text import note_new_text, scored_text
-from ostro.setup.trial_of_auto import resolve_with_trials
 from ostro.setup.trusting import note_as_trusted
-from ostro.setup.tuning import local_hardware
+from ostro.setup.tuning import local_hardware, missing_for_kernels, with_checked_plan, with_plan
+from ostro.urls import bare
 
 log = logging.getLogger("ostro")
 
@@ -272,3 +272,113 @@ def _resume(run: RunFolder, given: Recipe) -> None:
 def _data_metadata(recipe: Recipe, corpus: Corpus) -> dict[str, Any]:
     layouts = [[list(extent) for extent in layout_of(source)] for source in corpus.train]
     return record_of(corpus) | {"layouts": layouts, "scored_text": scored_text(recipe, corpus)}
+
+
+# Pins what a run begins from by its content, so that a repeat, or another run of its sweep, has the same.
+
+
+def pin_weights(recipe: Recipe, start: Model | Checkpoint | None) -> Recipe:
+    """A hub model needs none, since its name has its commit."""
+    if start is None or (isinstance(start, Published) and is_hub_id(start.name)):
+        return recipe.with_values({"pins.weights": None})
+    if isinstance(start, Published):
+        files = sorted([start.folder / "config.json", *start.folder.glob("*.safetensors")])
+        found = [content_hash(file, LogReporter()) for file in files]
+    else:
+        found = (start.checkpoint if isinstance(start, Trained) else start).manifest["fingerprint"]
+    place = str(start.path) if isinstance(start, Checkpoint) else start.name
+    name = bare(recipe.pins.url) if recipe.pins.url else place
+    return _pinned(recipe, "weights", name, found, name)
+
+
+def has_same_weights(one: Recipe, other: Recipe) -> bool:
+    return bool(one.pins.weights) and str(one.pins.weights)[8:] == str(other.pins.weights)[8:]
+
+
+def pin_text(recipe: Recipe, corpus: Corpus) -> Recipe:
+    names = [bare(source.location) for source in (*recipe.data.train, *recipe.data.validation)]
+    files = [[file.whole_digest or file.digest for file in source.files] for source in corpus.train]
+    leaks = [each.tolist() for each in corpus.exclusions.leaks]
+    recipe = _pinned(recipe, "data", names, [files, leaks], "The training data, or the validation text in it,")
+    found = [corpus.tokenizer.digest, corpus.tokenizer.chat_templates]
+    named = [recipe.tokenizer.plain(), recipe.model.start_from, recipe.tokenizer.train and recipe.pins.data]
+    return _pinned(recipe, "tokenizer", named, found, "The tokenizer or its chat template")
+
+
+def _pinned(recipe: Recipe, key: str, names: object, contents: object, what: str) -> Recipe:
+    """A pin is a hash of an input's names, and one of its contents. It does not hold for other names."""
+    pin, earlier = f"{digest(names)[:8]}-{digest(contents)[:16]}", getattr(recipe.pins, key) or ""
+    if earlier[:8] == pin[:8] and earlier != pin:
+        raise InputError(
+            f"{what} has changed since the run that this one repeats, or is compared with, began. Put the old one "
+            f"back, or take it as it is with pins.{key}=null; a sweep then needs another run_dir."
+        )
+    return recipe.with_values({f"pins.{key}": pin})
+
+
+# Other people's models may not run in bf16 on a CPU, or may not compile. Then `auto` does without, and says so.
+MAX_KINDS_OF_BLOCK = 4  # each of which is compiled apart
+
+
+def resolve_with_trials(recipe: Recipe, origin: Ledger, parent: Recipe | None = None) -> Recipe:
+    """Resolve a new run's `auto` settings, and try its model with them."""
+    hardware = local_hardware(recipe)
+    resolved = resolve_rest(recipe, hardware, origin, parent=parent)
+    ranks = [int(os.environ.get(name, min_ranks(recipe))) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")]
+    check_memory(with_plan(resolved, hardware), ranks[0], ranks[1])  # before a trial runs out of it
+    is_lowered = recipe.train.precision == "auto" and resolved.train.precision == "bf16"
+    try:
+        resolved = _tried(resolved, recipe, is_lowered and resolved.runtime.device == "cpu")
+    except _Obstacle as obstacle:
+        key, value, reason = obstacle.args
+        log.info("%s is %s, since %s", key, str(value).lower(), reason)
+        return resolve_with_trials(recipe.with_values({key: value}), origin, parent)
+    return resolved
+
+
+class _Obstacle(Exception):
+    """A key, the value that it takes in place of the tuned one, and the reason."""
+
+
+def _tried(resolved: Recipe, given: Recipe, may_widen: bool) -> Recipe:
+    model, other = resolved.model, implementation_of(resolved.model)
+    may_stay_eager = given.runtime.compile == "auto" and resolved.runtime.compile
+    if other:
+        try:
+            tried = other.for_training(resolved.with_values({"runtime.compile": given.runtime.compile is True}))
+        except InputError as error:
+            if may_widen:
+                raise _Obstacle("train.precision", "fp32", f"the model's trial failed in bf16: {error}") from None
+            raise
+        resolved = resolved.with_values({"model.counts": tried.plain()["counts"]})
+    elif model.plugin_parts and may_widen:
+        from ostro.setup.dry_runs import run_each_kind
+
+        _attempt("train.precision", "fp32", "a plug-in's block fails in bf16", lambda: run_each_kind(resolved))
+    if may_stay_eager:
+        with if_slow("Trying the compiler."):
+            _try_compiler(resolved)
+    return resolved
+
+
+def _try_compiler(recipe: Recipe) -> None:
+    from ostro.ops.compiling import build_something, start_afresh, traced
+    from ostro.setup.dry_runs import layer_kinds, run_each_kind
+
+    start_afresh()
+    if recipe.runtime.device == "cpu":
+        _attempt("runtime.compile", False, "torch.compile does not work here", build_something)
+    reason = "the blocks do not compile as whole graphs"
+    if other := implementation_of(recipe.model):
+        _attempt("runtime.compile", False, reason, lambda: other.run_compiled(recipe, traced))
+    elif recipe.model.plugin_parts and recipe.runtime.device == "cpu":  # a GPU gains even by parts of graphs
+        if len(set(layer_kinds(recipe.model))) > MAX_KINDS_OF_BLOCK:
+            raise _Obstacle("runtime.compile", False, "each layer would be compiled apart.")
+        _attempt("runtime.compile", False, reason, lambda: run_each_kind(recipe, traced))
+
+
+def _attempt(key: str, value: object, reason: str, trial: Callable[[], object]) -> None:
+    try:
+        trial()
+    except Exception as error:  # of other people's code, or of the compiler's
+        raise _Obstacle(key, value, f"{reason}: {first_line(error)}") from None

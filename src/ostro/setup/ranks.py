@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ostro.config.recipe import Recipe, settled
 from ostro.errors import LESS_MEMORY, InputError
 from ostro.model import cost
-from ostro.parallel.memory import memory_per_rank
+from ostro.parallel.estimate import memory_per_rank
 from ostro.runtime import machine
 
 if TYPE_CHECKING:

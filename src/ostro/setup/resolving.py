@@ -1,7 +1,8 @@
-"""Settles all that a recipe leaves open, once, and without regard to the number of ranks."""
+"""From a recipe as written to a resolved one."""
 
 import glob
 import logging
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,34 +10,73 @@ from typing import Any
 from ostro.config.architecture import EXPERT_SHAPES, ROUTING, Architecture, override, settle
 from ostro.config.data import Source, TokenizerSection
 from ostro.config.presets import PRESETS
-from ostro.config.recipe import Recipe
-from ostro.config.reducing import GRID_BITS, MIN_EPS, automatic_reduce
+from ostro.config.recipe import ParallelSection, Recipe, settled
 from ostro.config.timeline import Ledger, Timeline
-from ostro.data.locate import is_local
-from ostro.data.tokenizer import DEFAULT, Tokenizer, find_file, has_tokenizer, load_tokenizer, read_model_files
-from ostro.data.tokenizer_cache import trained_tokenizer
-from ostro.data.tokenizer_changes import apply_changes, extend_vocabulary
+from ostro.data.build import trained_tokenizer
+from ostro.data.sources import is_local
+from ostro.data.tokenizer import (
+    DEFAULT,
+    Tokenizer,
+    apply_changes,
+    extend_vocabulary,
+    find_file,
+    has_tokenizer,
+    load_tokenizer,
+    read_model_files,
+)
 from ostro.data.tokenizer_folder import read_backend
 from ostro.errors import InputError
-from ostro.hf.generation_config import generation_settings
+from ostro.hf.config import generation_settings
 from ostro.hub import on_disk, pin
 from ostro.model import cost
 from ostro.model.implementations import implementation_of
-from ostro.ops.plan import Hardware
-from ostro.parallel.division import check_division
+from ostro.ops.plan import GRID_BITS, MIN_EPS, Hardware, automatic_reduce
+from ostro.optim.schedules import learning_rate
+from ostro.parallel.estimate import check_division
 from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.setup import tuning
-from ostro.setup.context_checks import check_context
-from ostro.setup.fork_defaults import with_parents_settings, with_smooth_schedule
-from ostro.setup.kernels import with_plan
+from ostro.setup.forking import with_parents_settings, with_smooth_schedule
 from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
+from ostro.setup.tuning import with_plan
 from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
+
+
+def check_context(model: Architecture, seq_len: int, settings: ParallelSection) -> None:
+    """For a model that `parallel.tensor` divides."""
+    heads = "model.heads" if settings.tensor == 1 else "the heads of a tensor rank"
+    sizes = {heads: model.heads // settings.tensor, "data.seq_len": seq_len}
+    if model.positions == "learned":  # evaluation pads its sequences, and the padding needs positions too
+        sizes["model.context"] = model.context
+    if uneven := [f"{name} ({size})" for name, size in sizes.items() if size % settings.context]:
+        common = math.gcd(*sizes.values())
+        fitting = ", ".join(str(ways) for ways in range(1, common + 1) if common % ways == 0)
+        raise InputError(
+            f"parallel.context ({settings.context}) does not divide {' or '.join(uneven)}. It may be {fitting}."
+        )
+
+
+# Warnings about learning rate schedules that are valid, and seldom meant.
+
+
+def warn_of_long_warmup(recipe: Recipe) -> None:
+    optim = recipe.optim
+    steps = settled(recipe.train.steps)
+    end = settled(optim.warmup_from) + settled(optim.warmup_steps)
+    if end > steps or (end == steps and optim.schedule != "constant"):
+        log.warning(
+            "The warm-up lasts until step %d and the run ends at step %d, so the learning rate rises to %.3g (optim.lr "
+            "is %.3g) and never decays. Lower optim.warmup_steps, or set it to auto.",
+            *(end, steps, learning_rate(optim, steps, steps), optim.lr),
+        )
+
+
+# Settles all that a recipe leaves open, once, and without regard to the number of ranks.
 THREADED_WIDTH = 256  # from which, or if compiled, two threads beat two processes, whose gradients must be exchanged
 MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
 # Parts of the names of keys that can change while the weights stay what they are.
@@ -203,7 +243,7 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
         values["context"] = _longer_context(recipe, values, seq_len, earlier)
     architecture = settle(values | {"counts": None})
     if architecture.plugin_parts:
-        from ostro.setup.counting import measure  # which imports torch
+        from ostro.setup.dry_runs import measure  # which imports torch
 
         architecture = architecture.model_copy(update={"counts": measure(architecture, seq_len)})
     check_division(architecture, recipe.parallel)

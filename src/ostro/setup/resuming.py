@@ -1,24 +1,28 @@
 """Which changes a resume may make: those that leave the run's past as it is."""
 
+import hashlib
 import logging
 import math
 import shlex
 from contextlib import suppress
 
-from ostro.config.choices import name_of
+from ostro.config.data import Source
 from ostro.config.differences import Difference, differences
-from ostro.config.fields import is_due
-from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
-from ostro.config.recipe import OPERATIONS, Recipe, settled
+from ostro.config.fields import is_due, name_of
+from ostro.config.recipe import OPERATIONS, TRAINING_KINDS, Recipe, plugin_uses, settled
+from ostro.data.corpus import Corpus
+from ostro.data.reporter import Silent
+from ostro.data.sources import is_local, locate
+from ostro.data.tokens import TokenStream
 from ostro.errors import InputError, OstroError
+from ostro.files import digest
 from ostro.ops.portable import VERSION
 from ostro.optim.schedules import learning_rate
 from ostro.plugins import registry
 from ostro.plugins.code import read_code
 from ostro.plugins.loading import codes_in_force
+from ostro.runs.events import changing_bits, saved_step
 from ostro.runs.folder import RunFolder
-from ostro.runs.launches import changing_bits
-from ostro.runs.restarts import saved_step
 
 log = logging.getLogger("ostro")
 _LENGTH = {"train.steps", "optim.decay_steps"}
@@ -198,3 +202,36 @@ def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
         "To go on along the new schedule, fork (add fork.step=N to start from an earlier checkpoint):\n"
         f"  {shlex.join(fork)}"
     )
+
+
+# The text that a run is scored on may change between launches, but not in silence.
+CHUNK = 2**22  # tokens
+
+
+def scored_text(recipe: Recipe, corpus: Corpus) -> dict[str, str]:
+    """A hash for each validation set and each task with local files. What is held out goes with the training data."""
+    sets = corpus.validation if recipe.data.validation else {}
+    hashes = {f"validation ({name})": _hash_of(stream) for name, stream in sets.items()}
+    for task in recipe.eval.tasks:
+        if task.data and is_local(source := Source(path=task.data)):
+            hashes[task.label] = digest([task.field, *(file.digest for file in locate(source, Silent(), "test"))])[:16]
+    return hashes
+
+
+def note_new_text(run: RunFolder, hashes: dict[str, str]) -> None:
+    for name, earlier in run.metadata.get("scored_text", {}).items():
+        if hashes.get(name, earlier) != earlier:
+            step = max((checkpoint.step for checkpoint in run.checkpoints.all()), default=0)
+            log.warning(
+                "The text of %s has changed since the last launch. Its results up to step %d cannot be compared "
+                "with later ones.",
+                *(name, step),
+            )
+            run.record_event("evaluation data changed", step, name=name)
+
+
+def _hash_of(stream: TokenStream) -> str:
+    hashed = hashlib.sha256()
+    for start in range(0, stream.size, CHUNK):
+        hashed.update(stream.read(start, min(CHUNK, stream.size - start)).astype("<u4").tobytes())
+    return hashed.hexdigest()[:16]

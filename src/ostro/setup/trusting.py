@@ -6,15 +6,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from ostro.config.choices import BUILT_IN, name_of
 from ostro.config.differences import flatten
+from ostro.config.fields import BUILT_IN, name_of
 from ostro.config.loader import Overrides, RecipeLike, load_with_own_values
-from ostro.config.plugin_uses import TRAINING_KINDS, plugin_uses
-from ostro.config.recipe import Plugin, Recipe
+from ostro.config.recipe import TRAINING_KINDS, Plugin, Recipe, plugin_uses
 from ostro.errors import InputError
 from ostro.files import digest, file_digest
-from ostro.plugins.code import read_code
-from ostro.plugins.trust import is_trusted, trust
+from ostro.plugins.code import is_trusted, read_code, trust
 from ostro.runs.folder import RunFolder
 from ostro.setup.downloading import fetch_origin
 

@@ -5,23 +5,21 @@ import time
 
 from ostro.config.fields import is_due
 from ostro.errors import InputError, RunError
-from ostro.model.upcycling import upcycled
+from ostro.model.surgery import upcycled
 from ostro.model.weights import initial_weights
 from ostro.progress import if_slow
 from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.events import open_corruptions, refuse_foreign
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.mirror import mend_from_mirror
-from ostro.runs.provenance import refuse_foreign
-from ostro.runs.restarts import open_corruptions
 from ostro.runs.saver import Saver
 from ostro.setup.models import open_model
-from ostro.train.corruption import Finding, announce_corruption, first_wrong_step, last_sound_step, other_setup
-from ostro.train.growing import restore_from_parent, with_new_tokens
 from ostro.train.guard import describe_rollback
-from ostro.train.rate_search import Trial, needs_search, search_rate
-from ostro.train.restoring import restore, save
+from ostro.train.rerun import Trial, needs_search, search_rate
+from ostro.train.restoring import restore, restore_from_parent, save, with_new_tokens
+from ostro.train.sdc import Finding, announce_corruption, first_wrong_step, last_sound_step, other_setup
 from ostro.train.state import StepRecord
 from ostro.train.trainer import Trainer
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ostro.ops.stacks import stacks_of
-from ostro.optim.interface import Saved
+from ostro.ops.update import stacks_of
+from ostro.optim.base import Saved
 from ostro.parallel.layout import Layout
 from ostro.runs.checkpoint import EMA
 from ostro.torch_private import each

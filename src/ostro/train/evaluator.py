@@ -8,12 +8,11 @@ from typing import Any
 from ostro.config.fields import is_due
 from ostro.config.recipe import EvalTask
 from ostro.evals.generation import generate
-from ostro.evals.scoring import Scorer
+from ostro.evals.scoring import Scorer, validate
 from ostro.evals.tasks import Evaluate, prepare_task
-from ostro.evals.validation import validate
 from ostro.runs.checkpoint import EMA
 from ostro.runs.folder import RunFolder
-from ostro.train.callbacks.prober import Prober
+from ostro.train.probing import Prober
 from ostro.train.trainer import Trainer
 
 SAMPLE_TEMPERATURE, SAMPLE_TOP_K = 0.8, 40

@@ -1,15 +1,62 @@
-"""Decides which steps to skip and when to roll back, from numbers that are the same on every rank."""
+"""The guard against loss spikes and divergence, and the ways in which a launch fails. Imports no torch."""
 
 import math
+from contextlib import suppress
 from itertools import islice, pairwise, takewhile
 from statistics import median
+from typing import Any
 
 from ostro.config.recipe import GuardSection
-from ostro.errors import RunError
+from ostro.errors import RankFailure, RunError
 from ostro.ops.arithmetic import arithmetic
-from ostro.train.stall import follow_level, has_stalled, window_of
+from ostro.runs.folder import RunFolder, Superseded
 from ostro.train.state import GuardState, Rollback
 
+# Follows the level of the loss, to tell when it has stayed well above its own best.
+# It uses only operations whose result IEEE 754 fixes, so it decides alike on every machine.
+MIN_WINDOW = 8
+RECOVERY = 0.1  # the share of its rise that a loss must give back in half a history
+
+
+def window_of(settings: GuardSection) -> int:
+    """The steps whose mean loss is the level."""
+    return max(MIN_WINDOW, settings.history // 4)
+
+
+def follow_level(settings: GuardSection, state: GuardState, step: int) -> None:
+    """To be called once the step's loss is in the history."""
+    window = window_of(settings)
+    if len(state.losses) < window:
+        return
+    level = _mean(state.losses[-window:])
+    state.best_level = level if state.best_level is None else min(level, state.best_level)
+    margin = max(settings.stall_margin, settings.sigmas * _noise(state.losses) / math.sqrt(window))
+    rise = level - state.best_level
+    state.high_steps = state.high_steps + 1 if rise > margin else 0
+    if rise <= margin / 4:
+        state.near_best_at = step
+
+
+def has_stalled(settings: GuardSection, state: GuardState) -> bool:
+    """Whether the level has been high for a whole history, and is not on its way back, as it is after a spike."""
+    if state.best_level is None or state.high_steps < settings.history:
+        return False
+    half = len(state.losses) // 2
+    earlier, later = _mean(state.losses[:half]), _mean(state.losses[half:])
+    return earlier - later < RECOVERY * (earlier - state.best_level)
+
+
+def _mean(losses: list[float]) -> float:
+    return math.fsum(losses) / len(losses)
+
+
+def _noise(losses: list[float]) -> float:
+    """The standard deviation of one step's loss. Differences between neighbours leave a trend out of it."""
+    squares = [(later - earlier) * (later - earlier) for earlier, later in pairwise(losses)]
+    return math.sqrt(math.fsum(squares) / (2 * len(squares)))
+
+
+# Decides which steps to skip and when to roll back, from numbers that are the same on every rank.
 MIN_HISTORY = 8
 STALLED = "stalled loss"
 BEYOND_THE_SUM = "gradient beyond the range of the exact sum"
@@ -180,3 +227,28 @@ def lr_factor(state: GuardState, step: int) -> float:
 def attempt_of(state: GuardState, step: int) -> int:
     """The number of the last rollback that bears on a step; 0 if none does."""
     return max((number for number, each in enumerate(state.rollbacks, 1) if each.anchor < step), default=0)
+
+
+# How a failed launch is put on record, which is what a restart is decided from.
+
+
+class Corrupted(RunError):
+    """Raised on every rank together."""
+
+
+def cause_of(error: Exception) -> dict[str, Any]:
+    if isinstance(error, RankFailure):
+        return {"cause": error.cause, "rank": error.rank}
+    if isinstance(error, Diverged):
+        return {"cause": "divergence"}
+    return {"cause": "corruption" if isinstance(error, Corrupted) else "error"}
+
+
+def record_failure(run: RunFolder, error: Exception) -> bool:
+    """For what the main rank could not record itself. False if it had, or if the launch had not got to its start."""
+    with suppress(OSError, Superseded):
+        if (run.last_status_event() or {}).get("event") == "start":
+            run.events.cut_after(None)
+            run.record_event("failure", run.last_step(), error=str(error), **cause_of(error))
+            return True
+    return False

@@ -1,11 +1,61 @@
-"""The training loop, with its whole order of events."""
+"""The training loop, the reasons for it to end, and the launch of one rank around it."""
 
-from ostro.train.callbacks.interface import Callback, Launch, Step
+import logging
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+
+from ostro.errors import InputError, OstroError, RunError
+from ostro.plugins.loading import is_a_plugins, loaded
+from ostro.progress import LogReporter, if_slow
+from ostro.runs.events import odd_ranks
+from ostro.runs.folder import RunFolder
+from ostro.runs.trackers import tracking
+from ostro.runtime.launch import on_stop_signals
+from ostro.runtime.world import World
+from ostro.setup.ranks import check_memory
+from ostro.train.callbacks import Audience, Callback, Callbacks, Launch, LocalAudience, Step
 from ostro.train.checkpointing import CheckpointManager
-from ostro.train.crosscheck import CrossCheck
 from ostro.train.evaluator import Evaluator
-from ostro.train.stopping import Stopper
-from ostro.train.trainer import Trainer
+from ostro.train.guard import Corrupted, Diverged
+from ostro.train.monitors import OnMainRank, Profiler, Pulse, Recorder, announce_end, announce_failure
+from ostro.train.probing import Prober
+from ostro.train.restoring import describe_launch
+from ostro.train.sdc import CrossCheck
+from ostro.train.state import TrainResult
+from ostro.train.trainer import Trainer, open_trainer
+
+log = logging.getLogger("ostro")
+
+
+class Stopper:
+    def __init__(self, stop_at: int | None, began: float, minutes: float | None) -> None:
+        self.stop_at = stop_at
+        self.deadline = minutes and began + 60 * minutes
+        self.signalled = False
+
+    def on_signal(self, number: int) -> None:
+        if self.signalled and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self.signalled:  # from a thread, since the signal may have come in the middle of a message
+            words = "Asked to stop: saving after this step. Ctrl-C again exits without saving."
+            threading.Thread(target=log.info, args=[words], daemon=True).start()
+        self.signalled = True
+
+    def reason(self, trainer: Trainer, asked: bool = False) -> str | None:
+        """The same on every rank. `asked` is a callback's wish."""
+        late = bool(self.deadline and time.time() > self.deadline)
+        reasons = dict(zip(("signal", "time limit", "callback"), trainer.world.any(self.signalled, late, asked)))
+        if trainer.state.step >= trainer.steps:
+            return "finished"
+        if self.stop_at is not None and trainer.state.step >= self.stop_at:
+            return "stop-at"
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+# The training loop, with its whole order of events.
 
 
 def train(
@@ -38,3 +88,65 @@ def train(
     checkpoints.finish()
     callbacks.on_end(reason)
     return reason
+
+
+# One launch of a run on one rank: puts the loop's parts together, runs it, and records how it ended.
+SAVE_TIMEOUT = 10  # seconds that a failing rank gives a save under way
+
+
+def run_rank(
+    world: World, run: RunFolder, stop_at: int | None, began: float, profile: bool, audiences: Sequence[Audience]
+) -> TrainResult:
+    """`audiences` are the callbacks that a script has given, on the main rank."""
+    stopper = Stopper(stop_at, began, run.recipe.runtime.time_limit_minutes)
+    with loaded(run.plugins, RunError):
+        batches = run.batches(None if world.is_main else LogReporter())  # a machine with its own cache fills it here
+        with if_slow("Waiting for the other ranks to open the data.", 10):
+            world.barrier()
+        check_memory(run.recipe, world.size, world.local_size, warns=world.is_main)
+        with (
+            on_stop_signals(stopper.on_signal),
+            open_trainer(run.recipe, batches, world) as trainer,
+            tracking(run) if world.is_main else nullcontext(),
+        ):
+            _refuse_unlike_ranks(trainer)
+            prober = Prober(run, trainer)
+            callbacks: list[Callback] = [prober, *_users_callbacks(trainer, audiences), Recorder(run, trainer)]
+            if profile:
+                callbacks.append(Profiler(run, trainer, stop_at))
+            callbacks.append(Pulse(trainer))
+            return _train_on_record(run, trainer, Evaluator(run, trainer, prober), Callbacks(callbacks), stopper)
+
+
+def _refuse_unlike_ranks(trainer: Trainer) -> None:
+    if trainer.world.size > 1 and (odd := odd_ranks(describe_launch(trainer))):
+        raise InputError(
+            f"The bits would depend on the ranks, as these compute unlike the rest: {'; '.join(odd[:8])}. Use devices "
+            "of one kind, or runtime.arithmetic=portable in a new run."
+        )
+
+
+def _users_callbacks(trainer: Trainer, given: Sequence[Audience]) -> list[Callback]:
+    audiences = list(given)
+    if trainer.recipe.callbacks and trainer.world.is_main:
+        audiences.insert(0, LocalAudience.of_recipe(trainer.recipe))
+    return [OnMainRank(trainer, audiences)] if trainer.world.any(bool(audiences))[0] else []
+
+
+def _train_on_record(
+    run: RunFolder, trainer: Trainer, evaluator: Evaluator, callbacks: Callback, stopper: Stopper
+) -> TrainResult:
+    checkpoints = CheckpointManager(run, trainer)
+    world = trainer.world
+    try:
+        reason = train(trainer, checkpoints, evaluator, callbacks, stopper)
+        if reason == "finished":
+            evaluator.check_ending()
+        return announce_end(run, trainer, reason, *world.any(stopper.signalled))
+    except Exception as error:
+        with suppress(Exception):  # a save is sure to end only if every rank is here
+            together = isinstance(error, Diverged | Corrupted) or world.size == 1
+            checkpoints.finish(None if together else SAVE_TIMEOUT)
+        if not isinstance(error, OstroError | OSError) or is_a_plugins(error):
+            raise
+        raise announce_failure(run, trainer, error) from None

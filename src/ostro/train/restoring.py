@@ -1,19 +1,36 @@
 """Between a trainer and the run folder: what a checkpoint and a start event hold."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from ostro.config.architecture import Architecture, override, settle
+from ostro.config.presets import PRESETS
+from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.errors import RunError
-from ostro.optim.foreign import SLOT
-from ostro.plugins.patches import patched_by_script
+from ostro.model.loss import Objective
+from ostro.model.surgery import NewTokens, grown_state, grown_weights
+from ostro.model.transformer import Transformer
+from ostro.model.weights import WeightSource, initial_weights, skeleton
+from ostro.ops.arithmetic import arithmetic
+from ostro.ops.kernels import PLAIN, portable_kernels
+from ostro.optim.adamw import AdamW
+from ostro.optim.base import Parameter, settings_of
+from ostro.optim.torch_adapter import SLOT
+from ostro.parallel.apply import parallelize
+from ostro.parallel.norms import ParameterSums
+from ostro.plugins.loading import patched_by_script
 from ostro.runs.checkpoint import EMA, WEIGHTS, Checkpoint
+from ostro.runs.folder import RunFolder
 from ostro.runs.saver import Rows, Saver, Slots
-from ostro.runtime.devices import environment
-from ostro.train.arithmetic import arithmetic_fingerprint
+from ostro.runtime.world import World, environment
 from ostro.train.state import Rollback, State
 from ostro.train.trainer import Trainer
 
@@ -86,3 +103,83 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     if patched := patched_by_script():
         own["patched"] = patched
     return own | layout | {"kernels": trainer.recipe.runtime.kernels, "ranks": ranks}
+
+
+# The first weights of a run that adds tokens to a model.
+
+
+@dataclass(frozen=True)
+class _GrownCheckpoint:
+    checkpoint: Checkpoint
+    old: Architecture
+    new: NewTokens
+
+    def source(self, slot: str) -> WeightSource:
+        grown = grown_weights if slot == EMA else grown_state
+        return grown(self.checkpoint.source(slot), self.old, self.new)
+
+    def whole(self, slot: str, name: str) -> Tensor:
+        return self.checkpoint.whole(slot, name)
+
+
+def with_new_tokens(weights: WeightSource, old: Architecture, run: RunFolder) -> WeightSource:
+    return grown_weights(weights, old, _new_tokens(run)) if "new_tokens" in run.metadata else weights
+
+
+def restore_from_parent(trainer: Trainer, run: RunFolder, parent: RunFolder, step: int) -> None:
+    """Weights that have grown have no fingerprint on record. Their files were checked when the fork was opened."""
+    checkpoint = parent.checkpoints.exactly(step)
+    old = parent.recipe.model.architecture
+    if "new_tokens" not in run.metadata:
+        restore(trainer, checkpoint)
+        return
+    state = State.model_validate(checkpoint.manifest["state"])
+    saved = _GrownCheckpoint(checkpoint, old, _new_tokens(run))
+    trainer.restore(state, with_new_tokens(checkpoint.source(), old, run), saved)
+
+
+def _new_tokens(run: RunFolder) -> NewTokens:
+    return {int(token): pieces for token, pieces in run.metadata["new_tokens"].items()}
+
+
+# The fingerprint of a small fixed computation. It changes with the kernels, for whatever reason they do: a library's
+# environment variable, a driver, or a release of Ostro.
+# Frozen, since the result is compared with what earlier launches recorded.
+FAMILIES = ("gpt2-small", "llama-2-7b")
+SHAPE = {"layers": 1, "width": 64, "heads": 2, "kv_heads": 2, "mlp_width": 256, "vocab_size": 256, "context": 64}
+OPTIMIZER = OptimSection(betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
+PORTABLE = {1: "50fc18e818a70eed"}  # what each version of the portable arithmetic gives, everywhere
+
+
+def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
+    """Of one eager training step of two tiny models, in this process alone."""
+    tokens = torch.from_numpy(np.arange(2 * 65).reshape(2, 65) * 37 % SHAPE["vocab_size"]).to(device)
+    kernels = portable_kernels() if arithmetic().is_portable else PLAIN
+    results = []
+    for family in FAMILIES:
+        config = settle(override(PRESETS[family], SHAPE))
+        layout = parallelize(
+            skeleton(config, precision), World(), device, ParallelSection(shard="none"), kernels=kernels
+        )
+        layout.load(initial_weights(config, seed=0))
+        layout.run(1, partial(_loss, layout.model, tokens))
+        layout.close()
+        settings = settings_of(layout.specs, OPTIMIZER)
+        optimizer = AdamW([Parameter(shard, settings[shard.name]) for shard in layout.shards], OPTIMIZER)
+        optimizer.update(1, lr=0.01, gradient_factor=1e-8)  # or it would be only a sign
+        sums = ParameterSums(layout.shards, World())
+        results += [sums.gradient_norms().tolist(), sums.fingerprint()]
+    found = hashlib.sha256(repr(results).encode()).hexdigest()[:16]
+    version = arithmetic().version
+    if version is not None and found != PORTABLE[version]:
+        raise RunError(
+            f"The portable arithmetic gave {found} for a fixed computation on {device}, and must give "
+            f"{PORTABLE[version]} everywhere. This device is faulty, a script has patched the model, or torch "
+            f"{torch.__version__} or NumPy {np.__version__} computes unlike those that were tested. Try another "
+            "machine or other versions, or use runtime.arithmetic=native."
+        )
+    return found
+
+
+def _loss(model: Transformer, tokens: Tensor, *_: object) -> Tensor:
+    return model.loss(tokens[:, :-1], tokens[:, 1:], None, Objective(1.0))[0]

@@ -1,4 +1,4 @@
-"""All of a run's state that is no tensor, and the record that each step leaves."""
+"""All of a run's state that is no tensor, the record of a step, and the result of a launch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -80,3 +80,27 @@ class StepRecord:
         if taken := values.keys() & {*_ALWAYS, *_IF_ANY, *self.ledger.totals(), "crc", "evals", "probes"}:
             raise InputError(f"A plug-in logs `{min(taken)}`, which is one of Ostro's own keys. Choose another name.")
         self.logged.update(values)
+
+
+# What a launch returns.
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run_dir: str
+    step: int
+    steps: int
+    finished: bool
+    reason: str  # finished, stop-at, signal, time limit or callback
+    tokens: int
+    flops: int
+    fingerprint: str
+    loss: float | None  # of the last step
+    validation: dict[str, float]  # each set's latest loss
+    sample: str | None
+    report: str | None
+    signalled: bool = False  # asked to stop, even if too late to matter
+
+    def __fspath__(self) -> str:
+        """So that a result stands for its run folder in any other call."""
+        return self.run_dir

@@ -1,8 +1,10 @@
 """One step of training, and the state that it changes."""
 
+import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from itertools import compress
 
 import torch
@@ -19,17 +21,20 @@ from ostro.model.loss import Objective
 from ostro.model.weights import WeightSource, skeleton
 from ostro.ops.kernels import compute_dtype, load
 from ostro.ops.plan import plan_of
+from ostro.ops.portable.mode import arithmetic_of
+from ostro.optim.base import Saved
 from ostro.optim.build import build_optimizer
-from ostro.optim.interface import Saved
 from ostro.optim.schedules import learning_rate
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
-from ostro.parallel.sums import ParameterSums, total_norm
-from ostro.plugins.options import bound
+from ostro.parallel.norms import ParameterSums, total_norm
+from ostro.plugins.registry import bound
 from ostro.progress import activity
-from ostro.runtime.devices import on_device
-from ostro.runtime.world import World
+from ostro.runtime.determinism import repeatable
+from ostro.runtime.world import World, on_device, process_group_for
 from ostro.seeds import derive_seed
-from ostro.setup.kernels import missing_for_kernels, with_plain_kernels
+from ostro.setup.checks import for_this_machine
+from ostro.setup.ranks import fitted
+from ostro.setup.tuning import missing_for_kernels, with_plain_kernels
 from ostro.train.ema import MovingAverage
 from ostro.train.guard import BEYOND_THE_SUM, Guard, attempt_of, lr_factor
 from ostro.train.prefetch import CHECKSUMS, Prefetcher
@@ -282,3 +287,20 @@ class Trainer:
 
 def _mean(row_losses: list[float], counts: list[int]) -> float:
     return sum(row_losses) / max(1, sum(counts))
+
+
+# Sets a process up for a recipe's training.
+
+
+@contextmanager
+def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
+    """A trainer, in a process that is set up as its recipe says."""
+    recipe = fitted(for_this_machine(recipe), world.size)
+    device = world.device(recipe.runtime.device)
+    threads = settled(recipe.runtime.threads)
+    any_operator = not recipe.model.is_built_in
+    with repeatable(device, threads, any_operator), process_group_for(world, recipe.parallel.offload):
+        if device.type == "cuda":
+            gc.collect()  # an earlier run's model, as in a sweep
+        with arithmetic_of(recipe), closing(Trainer(recipe, batches, world)) as trainer:
+            yield trainer

@@ -103,9 +103,9 @@ def main():
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     if options.onednn:
-        from ostro.runtime import matmul
+        from ostro.runtime import determinism
 
-        matmul.onednn_is_faster = lambda: True
+        determinism.onednn_is_faster = lambda: True
     overrides = dict(each.split("=") for each in options.overrides)
     overrides = {key: int(value) if value.isdigit() else value for key, value in overrides.items()}
     with tempfile.TemporaryDirectory() as folder:

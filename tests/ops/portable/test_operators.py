@@ -17,9 +17,9 @@ from ostro.model.attention import Attend
 from ostro.ops.attention import Mask, dense_mask
 from ostro.ops.cross_entropy import CHUNKED, Head
 from ostro.ops.kernels import portable_kernels, use_kernels
-from ostro.ops.portable import attention, functions, head, sums
+from ostro.ops.portable import attention, functions, layers, sums
+from ostro.ops.portable.functions import natively
 from ostro.ops.portable.mode import portable
-from ostro.ops.portable.scope import natively
 from ostro.torch_private import DispatchMode
 
 IDS = torch.tensor([3, 0, 3, 5, 1, 3])
@@ -238,12 +238,12 @@ def test_the_head_is_torchs_cross_entropy_on_a_large_vocabulary(cap, z_loss, spr
     settings = Head(torch.float32, cap, scale=1 / 23, z_loss=z_loss)
 
     def loss(x, weight):
-        return head.KERNEL.loss(x[0], weight, targets[0], settings)[0]
+        return layers.KERNEL.loss(x[0], weight, targets[0], settings)[0]
 
-    monkeypatch.setattr(head, "TOKENS", 16)
+    monkeypatch.setattr(layers, "TOKENS", 16)
     with portable():
-        ours, (each, hits) = with_gradients(loss, x, weight), head.KERNEL.score(x, weight, targets, settings)
-        monkeypatch.setitem(head.TILE, "cpu", 2**16)
+        ours, (each, hits) = with_gradients(loss, x, weight), layers.KERNEL.score(x, weight, targets, settings)
+        monkeypatch.setitem(layers.TILE, "cpu", 2**16)
         monkeypatch.setattr(functions, "CPU_TILE", 2**30)
         monkeypatch.setattr(sums, "CPU_PIECE", 2**30)
         whole = with_gradients(loss, x, weight)

@@ -7,7 +7,8 @@ import pytest
 import torch
 from scipy import special, stats
 
-from ostro.ops.portable import draws, functions, scalars, sums
+from ostro.ops.portable import functions, scalars, sums
+from ostro.ops.portable import functions as draws
 
 EPS, TINY, CPU = 2.0**-24, 2.0**-126, torch.device("cpu")
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-45, 1e-39, -1e-39, 1e6, -1e6, 1.0, -1.0, 3e38, -3e38]

@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.api.training import Request, train_as_rank
 from ostro.errors import InputError, RunError
 from ostro.model.weights import initial_weights
 from ostro.ops.portable import functions
+from ostro.runs.events import odd_ranks, setup_differences
 from ostro.runs.folder import RunFolder
-from ostro.runs.launches import odd_ranks, setup_differences
 from ostro.runtime.world import World
-from ostro.train.process import open_trainer
+from ostro.tools.train import Request, train_as_rank
+from ostro.train.trainer import open_trainer
 from tests.ops.portable.pinned import MODELS, PINNED, STEPS, outcome, pinned_after, recipe_in
 from tests.ranks import on_ranks, train_on
 from tests.support import bits, events

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ostro.data.streams import flaw
+from ostro.data.formats import flaw
 
 Message = dict[str, Any]  # as transformers has it; an assistant's with `weight: 0` is no target
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
@@ -172,3 +172,13 @@ def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
         arguments = parsed(function.get("arguments") or function.get("parameters") or {})
         calls.append(outer | {"function": {"name": function["name"], "arguments": arguments}})
     return calls
+
+
+# Markers that Ostro puts through a chat template, to find places in its text.
+# They are digits, which no filter changes, and no end of one is the beginning of another.
+MARK = "9302718465012837465521"
+LITERAL = MARK + "0"  # before a special token that a message spells
+OPEN = MARK + "1"  # these two enclose targets
+CLOSE = MARK + "2"
+SENTINEL = MARK + "3"  # stands for a message's content
+ALIAS = MARK + "4"  # begins the name under which a control token is tokenized

@@ -11,7 +11,7 @@ from jinja2.runtime import Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from ostro.data.chat.markers import CLOSE, OPEN
+from ostro.data.chat.conversations import CLOSE, OPEN
 from ostro.errors import InputError
 
 

@@ -6,8 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ostro.data.chat.conversations import Message, Unusable
-from ostro.data.chat.markers import CLOSE, OPEN, SENTINEL
+from ostro.data.chat.conversations import CLOSE, OPEN, SENTINEL, Message, Unusable
 from ostro.data.tokenizer import END_OF_TURN, Tokenizer
 from ostro.errors import InputError
 from ostro.files import digest

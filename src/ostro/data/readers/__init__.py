@@ -2,13 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from ostro.data.readers.columns import read_columns
-from ostro.data.readers.json_values import read_json
-from ostro.data.readers.plugin import read_with_plugin
+from ostro.data.formats import UNPACKING_ERRORS
 from ostro.data.readers.records import Document, Records
-from ostro.data.readers.tables import read_table
-from ostro.data.readers.text import read_text
-from ostro.data.streams import UNPACKING_ERRORS
+from ostro.data.readers.tables import read_columns, read_table
+from ostro.data.readers.text import read_json, read_text, read_with_plugin
 from ostro.errors import InputError
 
 _READERS: dict[str, Callable[[Records], Iterator[Document]]] = {

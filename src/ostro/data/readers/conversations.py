@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ostro.config.choices import is_plugin
 from ostro.config.data import Source
+from ostro.config.fields import is_plugin
 from ostro.data.chat.conversations import (
     MESSAGE_FIELDS,
     Conversation,
@@ -17,10 +17,10 @@ from ostro.data.chat.conversations import (
     parsed,
 )
 from ostro.data.chat.encoding import ChatEncoder
-from ostro.data.locate import File
 from ostro.data.readers import Reader
 from ostro.data.readers.records import LABELS, METADATA, MISSING, USUAL, Document, listed, named, value_at
 from ostro.data.reporter import Reporter
+from ostro.data.sources import File
 from ostro.errors import InputError
 
 _EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from ostro.config.data import Source
-from ostro.data.locate import File
-from ostro.data.streams import flaw, open_bytes, open_text
+from ostro.data.formats import flaw, open_bytes, open_text
+from ostro.data.sources import File
 from ostro.errors import InputError
 
 MAX_RECORD = 2**28  # characters that must be held at once; a text file that is one document has no limit

@@ -15,9 +15,10 @@ from torch.autograd.function import once_differentiable
 
 from ostro.ops.attention import AttentionMask, Kernel, Mask, Settings, flags_unless_causal, none_if_plain
 from ostro.ops.plan import MAX_DENSE
-from ostro.ops.portable import draws, functions
+from ostro.ops.portable import functions
+from ostro.ops.portable import functions as draws
+from ostro.ops.portable.functions import natively, refusal
 from ostro.ops.portable.layers import require_fp32, survivor_factor
-from ostro.ops.portable.scope import natively, refusal
 from ostro.ops.portable.sums import factor_bits, fixed_rounder, narrowed, on_grid, snapped, total
 
 QUERIES = 128  # in a block. It decides the order in which the keys' gradients are added.

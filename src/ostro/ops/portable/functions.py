@@ -1,18 +1,41 @@
-"""Elementary functions, as polynomials in single IEEE operations. All of this runs on torch's own kernels.
-
-Those of activations and softmax work in fp32, for speed, and the others in fp64. `alpha=` may or may not be fused
-with the addition, so it is used only where its product is exact.
-"""
+"""Element-wise arithmetic with the same bits on any hardware: elementary functions and random numbers."""
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import wraps
 
 import torch
 from torch import Tensor
 
-from ostro.ops.portable.scope import refusal
+from ostro.errors import InputError
+from ostro.seeds import derive_seed
+from ostro.torch_private import DispatchMode, without_mode
 
+
+class Interception(DispatchMode):
+    """The mode that imposes the arithmetic."""
+
+
+def natively() -> AbstractContextManager[None]:
+    """For the portable forms themselves, and for code that only watches."""
+    return without_mode(Interception)
+
+
+class NotPortable(InputError):
+    """An operator, or a use of one, whose bits would depend on the machine."""
+
+
+def refusal(what: str) -> NotPortable:
+    return NotPortable(
+        f"{what} has no portable form, so runtime.arithmetic=portable cannot run it. Write it with the operators that "
+        "docs/portable.md lists, or use runtime.arithmetic=native."
+    )
+
+
+# Elementary functions, as polynomials in single IEEE operations. All of this runs on torch's own kernels.
+# Those of activations and softmax work in fp32, for speed, and the others in fp64. `alpha=` may or may not be fused
+# with the addition, so it is used only where its product is exact.
 CPU_TILE = 2**18  # elements, so that a function's temporaries stay in the cache. It does not decide the bits.
 
 LN2 = 0.6931471805599453
@@ -116,6 +139,19 @@ def exp(x: Tensor) -> Tensor:
     return fraction.add_(1).mul_(scale)
 
 
+@tiled
+def log(x: Tensor) -> Tensor:
+    wide = x.double()
+    mantissa, exponent = wide.frexp()
+    is_low = mantissa < ROOT_HALF
+    mantissa = torch.where(is_low, mantissa * 2, mantissa)
+    count = (exponent - is_low.int()).double()
+    ratio = (mantissa - 1).div_(mantissa + 1)
+    result = polynomial(ratio * ratio, ATANH).mul_(ratio).mul_(2).add_(count.mul_(LN2))
+    result = result.where(wide < math.inf, wide).masked_fill_(wide == 0, -math.inf)
+    return result.masked_fill_(wide < 0, math.nan).to(x.dtype)
+
+
 def exp_(x: Tensor) -> Tensor:
     """In place, for a caller with tiles of its own."""
     fraction, scale = _exp_parts(x)
@@ -138,19 +174,6 @@ def tanh(x: Tensor) -> Tensor:
 @tiled
 def sigmoid(x: Tensor) -> Tensor:
     return reciprocal(exp(-x).add_(1))
-
-
-@tiled
-def log(x: Tensor) -> Tensor:
-    wide = x.double()
-    mantissa, exponent = wide.frexp()
-    is_low = mantissa < ROOT_HALF
-    mantissa = torch.where(is_low, mantissa * 2, mantissa)
-    count = (exponent - is_low.int()).double()
-    ratio = (mantissa - 1).div_(mantissa + 1)
-    result = polynomial(ratio * ratio, ATANH).mul_(ratio).mul_(2).add_(count.mul_(LN2))
-    result = result.where(wide < math.inf, wide).masked_fill_(wide == 0, -math.inf)
-    return result.masked_fill_(wide < 0, math.nan).to(x.dtype)
 
 
 @tiled
@@ -271,3 +294,59 @@ def gelu_tanh_backward(gradient: Tensor, x: Tensor) -> Tensor:
     gate = reciprocal(exp((square * -GELU_CUBIC).sub_(GELU_LINEAR).mul_(x)).add_(1))
     slope = square.mul_(3 * GELU_CUBIC).add_(GELU_LINEAR)
     return (1 - gate).mul_(gate).mul_(x).mul_(slope).add_(gate).mul_(gradient)
+
+
+# Random numbers as a function of a key and a place: SplitMix64 (Steele et al. 2014), in wrapping int64.
+# torch's generators differ among devices, so only their seeds are used. All of this runs on torch's own kernels.
+STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
+
+
+def next_key(device: torch.device, generator: torch.Generator | None = None) -> int:
+    """A draw takes the generator's seed, and leaves it another. So whatever seeds, saves or restores a generator, as
+    activation checkpointing does, governs these draws too."""
+    if generator is None:
+        generator = torch.default_generator
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            generator = torch.cuda.default_generators[index]
+    seed = generator.initial_seed()
+    generator.manual_seed(derive_seed(seed, "next"))
+    return derive_seed(seed, "draw")
+
+
+def mixed(states: Tensor) -> Tensor:
+    """In place."""
+    for shift, factor in _ROUNDS:
+        states.bitwise_xor_((states >> shift).bitwise_and_(2 ** (64 - shift) - 1))
+        if factor != 1:
+            states.mul_(factor)
+    return states
+
+
+def integers(key: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Any int64, each as likely."""
+    states = torch.arange(1, math.prod(shape) + 1, device=device)
+    for piece in states.split(CPU_TILE) if states.is_cpu else [states]:
+        mixed(piece.mul_(STRIDE).add_(key))
+    return states.view(list(shape))
+
+
+def below(drawn: Tensor, chance: float) -> Tensor:
+    """Flags from `integers`, each true with this chance."""
+    return (drawn >> 32) < round(chance * 2**32) - 2**31
+
+
+def uniform(key: int, shape: Sequence[int], device: torch.device, bits: int = 53) -> Tensor:
+    """Multiples of 2^-bits in [0, 1), in fp64."""
+    return (integers(key, shape, device) >> (64 - bits)).double().mul_(math.ldexp(1, -bits)).add_(0.5)
+
+
+def exponential(key: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    return log(uniform(key, shape, device, 52).add_(math.ldexp(1, -53))).neg_()
+
+
+def normal(key: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    """In fp64, by Box and Muller's method."""
+    radius = sqrt(exponential(key, shape, device).mul_(2))
+    return radius.mul_(cos(uniform(derive_seed(key, "angle"), shape, device).mul_(2 * math.pi)))

@@ -1,7 +1,4 @@
-"""The layers that torch would take apart in one way on a CPU, in another on a GPU, and in a third next year.
-
-They are replaced whole, above autograd. Under tensor parallelism they finish their sums across the ranks.
-"""
+"""Linear layers, norms and the cross-entropy, with the same bits on any hardware."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,11 +11,31 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ostro.config.data import IGNORED
+from ostro.ops.cross_entropy import CrossEntropy, Head, Loss
 from ostro.ops.linear import joined
-from ostro.ops.portable import draws, functions
-from ostro.ops.portable.scope import natively, refusal
-from ostro.ops.portable.sums import ALONE, Peers, matmul, narrowed, product, total
+from ostro.ops.portable import functions
+from ostro.ops.portable import functions as draws
+from ostro.ops.portable.functions import natively, refusal
+from ostro.ops.portable.sums import (
+    ALONE,
+    Peers,
+    exact_product,
+    exponents,
+    factor_bits,
+    fixed_rounder,
+    matmul,
+    narrowed,
+    on_grid,
+    peak_exponents,
+    product,
+    rounder,
+    snapped,
+    total,
+)
 
+# The layers that torch would take apart in one way on a CPU, in another on a GPU, and in a third next year.
+# They are replaced whole, above autograd. Under tensor parallelism they finish their sums across the ranks.
 _ROW_PEERS = ContextVar("row_peers", default=ALONE)
 
 
@@ -176,3 +193,142 @@ def conv1d(
     y = torch.bmm(weight.reshape(groups, len(weight) // groups, -1), columns.flatten(1, 2).flatten(2))
     y = y.view(len(weight), len(x), -1).transpose(0, 1).contiguous()
     return y if bias is None else y + bias[:, None]
+
+
+# The head and its cross-entropy, with every sum over the vocabulary exact, so that ranks may divide it.
+# Logits are held as [vocabulary, tokens], and worked on a tile of the vocabulary at a time.
+TOKENS = 1024  # in a chunk. It decides the order in which the weight's gradient is added.
+TILE = {"cpu": 512, "cuda": 2**16}  # rows of the head, which does not decide the bits
+# Exponentials of up to 1 are summed on the first grid. A token's gradients have a known sum, so however large the
+# vocabulary is, their products with the weight need no more than the other two numbers of bits and one to spare.
+TOTAL_BITS, GRADIENT_BITS, WEIGHT_BITS = 32, 29, 23
+LOSS_BITS = 20  # below the point, as fp32 has for a loss of 8. On one grid, Python's floats add them exactly.
+
+
+class PortableHead(CrossEntropy):
+    def loss(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+        return _Loss.apply(x, weight, targets, head, self)
+
+    def score(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+        vocab = head.vocab
+        with natively():
+            scored = targets != IGNORED
+            chunks = _Chunks(weight, head)
+            x, wanted = x[scored], targets[scored]
+            losses = x.new_empty(len(x))
+            hits = scored.new_empty(len(x))
+            for rows in _stretches(len(x), TOKENS):
+                logits, peak = chunks.logits(x[rows])
+                chosen = chunks.chosen(logits, wanted[rows])
+                place, held = vocab.find(wanted[rows])
+                peaks = vocab.of_each(peak)
+                own_hits = vocab.of_each(((logits.argmax(0) == place) & held).float())
+                hits[rows] = own_hits.gather(0, peaks.argmax(0, keepdim=True))[0] > 0
+                losses[rows] = self.rounded(chunks.exponentiate(logits, peak)[1] - chosen)
+            each = x.new_zeros(targets.shape).masked_scatter_(scored, losses)
+            return each, torch.zeros_like(scored).masked_scatter_(scored, hits)
+
+    def rounded(self, losses: Tensor) -> Tensor:
+        return snapped(losses, fixed_rounder(LOSS_BITS)).float()
+
+
+def _stretches(length: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, length, size))
+
+
+class _Chunks:
+    def __init__(self, weight: Tensor, head: Head) -> None:
+        self.weight = weight
+        self.cap = head.cap
+        self.workspace = head.workspace
+        self.vocab = head.vocab
+        self.tiles = list(_stretches(len(weight), TILE[weight.device.type]))
+        self.bits = factor_bits(weight.shape[1])
+        self.by_row = rounder(peak_exponents(weight, 1), self.bits[1])
+
+    def buffer(self, name: str, tokens: int) -> Tensor:
+        return self.workspace.take(name, (len(self.weight), tokens), torch.float32, self.weight.device)
+
+    def logits(self, x: Tensor, slopes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """This shard's logits, and each token's largest. `slopes` is filled with the soft cap's derivative."""
+        inputs = on_grid(x, 1, self.bits[0]).T
+        logits = self.buffer("logits", len(x))
+        peaks = []
+        for tile in self.tiles:
+            values = logits[tile].copy_(exact_product(snapped(self.weight[tile], self.by_row[tile]), inputs))
+            if self.cap is not None:
+                tanh = functions.tanh(functions.divide(values, self.cap))
+                torch.mul(tanh, self.cap, out=values)
+                if slopes is not None:
+                    slopes[tile] = 1 - tanh.mul_(tanh)
+            peaks.append(values.amax(0))
+        return logits, torch.stack(peaks).amax(0)
+
+    def chosen(self, logits: Tensor, targets: Tensor) -> Tensor:
+        place, held = self.vocab.find(targets)
+        return self.vocab.summed(logits.gather(0, place[None])[0].where(held, 0)).double()
+
+    def exponentiate(self, logits: Tensor, own_peak: Tensor) -> tuple[Tensor, Tensor]:
+        """Leave exp(logit - peak) in their place. Returns their sums and the log-normalisers, in fp64."""
+        peak = self.vocab.of_each(own_peak).amax(0)
+        sums = torch.zeros_like(peak, dtype=torch.float64)
+        shift = 2.0**TOTAL_BITS
+        for tile in _stretches(len(logits), max(1, functions.CPU_TILE // len(peak))) if peak.is_cpu else self.tiles:
+            values = functions.exp_(logits[tile].sub_(peak))
+            sums += (values * shift).round_().sum(0, dtype=torch.float64)
+        sums = self.vocab.summed(sums / shift)
+        return sums, functions.log(sums) + peak
+
+    def differentiate(
+        self, x: Tensor, targets: Tensor, head: Head, by_column: Tensor, d_weight: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Add to `d_weight`, and return the log-normalisers, the targets' logits and the gradient of `x`."""
+        slopes = None if self.cap is None else self.buffer("slope", len(x))
+        values, peak = self.logits(x, slopes)
+        chosen = self.chosen(values, targets)
+        sums, normalisers = self.exponentiate(values, peak)
+        mass = normalisers * (2 * head.z_loss) + 1  # of the probabilities, in the gradient
+        place, held = self.vocab.find(targets[None])
+        values.scatter_(0, place, (values.gather(0, place) - (sums / mass).where(held, 0)).float())
+
+        factor = (mass / sums).float()
+        scale = ((targets != IGNORED) * head.scale)[:, None]
+        by_token = rounder(exponents(mass.abs() + 1), GRADIENT_BITS)
+        bits = factor_bits(len(x))
+        inputs = on_grid(x * scale, 0, bits[1])
+        d_x = x.new_zeros(x.T.shape, dtype=torch.float64)
+        for tile in self.tiles:
+            d_logits = values[tile].mul_(factor)
+            if slopes is not None:
+                d_logits.mul_(slopes[tile])
+            wide = d_logits.double()
+            by_row = rounder(exponents(d_logits.abs_().amax(1, keepdim=True)), bits[0])
+            d_weight[tile] += exact_product((wide + by_row).sub_(by_row), inputs).float()
+            d_x.addmm_(snapped(self.weight[tile], by_column).T, wide.add_(by_token).sub_(by_token))
+        return normalisers, chosen, narrowed(self.vocab.summed(d_x)).T.mul_(scale).contiguous()
+
+
+class _Loss(Loss):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, kernel: CrossEntropy
+    ) -> tuple[Tensor, Tensor]:
+        with natively():
+            chunks = _Chunks(weight, head)
+            scored = targets != IGNORED
+            by_column = rounder(head.vocab.of_each(peak_exponents(weight, 0)).amax(0), WEIGHT_BITS)
+            d_weight = head.workspace.take("head gradient", weight.shape, weight.dtype, x.device).zero_()
+            found = [
+                chunks.differentiate(x[rows], targets[rows], head, by_column, d_weight)
+                for rows in _stretches(len(x), TOKENS)
+            ]
+            normalisers, chosen, d_x = map(torch.cat, zip(*found))
+            each = kernel.rounded(normalisers - chosen).where(scored, 0)
+            terms = (each + normalisers * normalisers * head.z_loss).where(scored, 0)
+            whole = narrowed(total(terms, [0])[0] * head.scale)
+        ctx.gradients = d_x, d_weight
+        ctx.mark_non_differentiable(each)
+        return whole, each
+
+
+CROSS_ENTROPY = PortableHead()

@@ -12,8 +12,8 @@ from ostro.config.recipe import Recipe
 from ostro.ops.arithmetic import Arithmetic, arithmetic, using
 from ostro.ops.portable import VERSION, layers, scalars
 from ostro.ops.portable.attention import scaled_dot_product_attention
+from ostro.ops.portable.functions import Interception, refusal
 from ostro.ops.portable.operators import FORMS, MOVES, ON_INTEGERS, SINGLE_OPERATIONS
-from ostro.ops.portable.scope import Interception, refusal
 from ostro.torch_private import outputs_of, replacing_composites
 
 COMPOSITES: dict[str, Callable[..., Tensor]] = {

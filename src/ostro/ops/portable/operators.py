@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostro.ops.portable import draws, functions, scalars
-from ostro.ops.portable.functions import divide, exp, log, moved, reciprocal, sigmoid, sqrt
+from ostro.ops.portable import functions, scalars
+from ostro.ops.portable import functions as draws
+from ostro.ops.portable.functions import divide, exp, log, moved, reciprocal, refusal, sigmoid, sqrt
 from ostro.ops.portable.layers import require_fp32
-from ostro.ops.portable.scope import refusal
 from ostro.ops.portable.sums import add_rows, matmul, narrowed, running_total, total
 
 aten = torch.ops.aten

@@ -1,1 +1,0 @@
-"""Finds texts in token files, however they were tokenized there."""

@@ -1,0 +1,102 @@
+"""What all parts of the cache share: its folder, its locks, checksummed JSON and the hashes of files."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from ostro.data.reporter import Reporter
+from ostro.errors import InputError, RunError
+from ostro.files import digest, file_digest, local_path, read_json, write_json
+
+
+def write_sealed(path: Path, value: dict[str, Any], durable: bool = False) -> None:
+    write_json(path, value | {"checksum": digest([path.name, value])}, durable)
+
+
+def read_sealed(path: Path, accept_unsealed: bool = False) -> dict[str, Any] | None:
+    """None if the file is missing or damaged. Ostro 0.1 wrote its files without a checksum."""
+    try:
+        value = read_json(path)
+    except InputError:
+        return None
+    if "checksum" not in value:
+        return value if accept_unsealed else None
+    checksum = value.pop("checksum")
+    return value if checksum == digest([path.name, value]) else None
+
+
+# The cache's folder, and how processes share it.
+
+
+def cache_home() -> Path:
+    if chosen := os.environ.get("OSTRO_CACHE"):
+        return local_path(chosen, "OSTRO_CACHE").absolute()
+    return user_cache_path("ostro")
+
+
+@contextmanager
+def building(folder: Path, key: str, reporter: Reporter) -> Iterator[None]:
+    """Be the one process that builds `key`. Readers take no lock, so a read-only cache serves them."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / f"{key}.lock")
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            reporter.note(f"Waiting for another process that is building the same thing in {folder}.")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f"The disk of {folder} is full. Free some, or set OSTRO_CACHE.") from None
+        if error.errno in (errno.EACCES, errno.EROFS, errno.EPERM, errno.ENOTDIR, errno.EEXIST):
+            raise InputError(
+                f"The cache lacks something, and {error.filename or folder} cannot be written "
+                f"({error.strerror}). Set OSTRO_CACHE to a folder that you can write."
+            ) from None
+        raise
+
+
+# Hashes of files' contents. Those of large files are remembered, by path, size and times.
+ALWAYS_HASHED = 2**20  # up to this size, hashing costs no more than looking a hash up
+
+
+def stamp_of(path: Path) -> list[int]:
+    """The change time also moves when a tool rewrites a file and puts its old date back."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def content_hash(path: Path, reporter: Reporter) -> str:
+    stamp = stamp_of(path)
+    if stamp[0] <= ALWAYS_HASHED:
+        return file_digest(path)
+    memo = cache_home() / "hashes" / f"{digest([str(path.resolve()), *stamp])[:32]}.json"
+    if "sha256" in (known := read_sealed(memo, accept_unsealed=True) or {}):
+        return str(known["sha256"])
+    if stamp[0] > 2**30:
+        reporter.note(f"Hashing {path}, once.")
+    content = file_digest(path)
+    with suppress(OSError):  # a read-only cache only costs the time to hash again
+        write_sealed(memo, {"sha256": content})
+    return content
+
+
+def sampled_hash(path: Path, samples: int = 256, length: int = 2**14) -> str:
+    """Token files may be terabytes: hash the size and evenly spaced blocks, which cover a small file."""
+    size = path.stat().st_size
+    summary = hashlib.sha256(str(size).encode())
+    with path.open("rb", buffering=0) as file:
+        for index in range(samples):
+            summary.update(os.pread(file.fileno(), length, max(0, size - length) * index // (samples - 1)))
+    return summary.hexdigest()

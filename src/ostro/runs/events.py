@@ -1,0 +1,182 @@
+"""What follows from a run's events: how its launches differ, whether to restart, and which weights to trust."""
+
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from ostro.config.differences import Difference
+from ostro.config.recipe import Recipe
+from ostro.errors import InputError
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+
+# Under the portable arithmetic these decide no bit.
+_SET_UP = {
+    "runtime.device",
+    "runtime.threads",
+    *(f"parallel.{key}" for key in ("tensor", "pipeline", "offload", "replicas")),
+}
+
+
+def changing_bits(changes: list[Difference], *recipes: Recipe) -> list[Difference]:
+    """Those of the differences between some recipes that change the bits."""
+    portable = all(recipe.runtime.arithmetic == "portable" for recipe in recipes)
+    return [change for change in changes if change.changes_bits and not (portable and change.key in _SET_UP)]
+
+
+def launch_of(run: RunFolder, step: int) -> dict[str, Any]:
+    """The start event of the launch that computed a step."""
+    starts = [event for event in run.events if event["event"] == "start" and event["step"] < step]
+    return starts[-1] if starts else {}
+
+
+def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[str]:
+    """What may change the bits, between two start events."""
+    if "portable" in one and "portable" in other:
+        if one["portable"] != other["portable"]:
+            yield f"arithmetic: version {one['portable']} of the portable arithmetic against {other['portable']}"
+        return
+    for package, version in one.get("versions", {}).items():
+        # A release of Ostro keeps a run's bits, unless its `arithmetic` below says otherwise.
+        if version != (theirs := other.get("versions", {}).get(package)) and package != "ostro":
+            yield f"versions: {package} {version} against {theirs}"
+    kinds = [_on_ranks(launch, "hardware") for launch in (one, other)]
+    if kinds[0] != kinds[1]:
+        yield f"device: {kinds[0]} against {kinds[1]}"
+    results = [_on_ranks(launch, "arithmetic") for launch in (one, other)]
+    if all(results) and results[0] != results[1] and one.get("threads") == other.get("threads"):
+        yield (
+            f"arithmetic: a fixed computation gave {results[0]} against {results[1]}, as it may under another driver, "
+            "release of Ostro, or setting such as MKL_CBWR"
+        )
+    if one.get("device") == "cuda" and one.get("offload") != other.get("offload"):
+        yield f"device: offload, which moves the update to the CPU, was {one['offload']} against {other.get('offload')}"
+    sizes = ("replicas", "tensor", "pipeline", "context")
+    layouts: list[dict[str, Any]] = [
+        {key: launch.get(key) for key in ("processes", "shard", "reduce")} | {key: launch.get(key, 1) for key in sizes}
+        for launch in (one, other)
+    ]
+    has_other_reducer = layouts[0]["reduce"] != layouts[1]["reduce"]
+    if has_other_reducer or (layouts[0] != layouts[1] and any(map(_orders_sums, layouts))):
+        yield f"layout: the order of sums depends on it, and it was {layouts[0]} against {layouts[1]}"
+
+
+def _orders_sums(layout: dict[str, Any]) -> bool:
+    has_native_sums = layout["reduce"] == "native" or (layout["replicas"] > 1 and layout["reduce"] != "exact")
+    return has_native_sums or layout["tensor"] * layout["pipeline"] * layout["context"] > 1
+
+
+def _on_ranks(launch: dict[str, Any], key: str) -> str:
+    """The values that the ranks had. A start event without ranks has the main rank's, if any."""
+    return " and ".join(sorted({rank[key] for rank in launch.get("ranks", [launch]) if key in rank}))
+
+
+def odd_ranks(launch: dict[str, Any]) -> list[str]:
+    """The ranks that do not compute as most do."""
+    keys = ("arithmetic",) if "portable" in launch else ("hardware", "arithmetic")
+    kinds = [[rank[key] for key in keys] for rank in launch["ranks"]]
+    usual = max(kinds, key=kinds.count)
+    return [
+        f"rank {number} ({rank['hardware']}, {rank['device']} on {rank['host']})"
+        for number, rank in enumerate(launch["ranks"])
+        if kinds[number] != usual
+    ]
+
+
+# Whether a launch that failed is tried again, and which devices are left out.
+MAX_FRUITLESS = 3  # launches in a row that fail with no new checkpoint
+
+
+class Device(NamedTuple):
+    """A GPU, or on a CPU a process's place among those of its machine."""
+
+    host: str
+    local_rank: int
+    uuid: str | None = None  # a GPU's, whose number and whose host's name may change
+
+    def is_among(self, others: Iterable["Device"]) -> bool:
+        return any(each.uuid == self.uuid if each.uuid else each[:2] == self[:2] for each in others)
+
+
+def faulty_devices(run: RunFolder) -> set[Device]:
+    """Return those that a cross-check has ever found to compute wrongly in this run."""
+    named = [event for event in run.events.undamaged() if event["event"] == "corruption" and event["decided"]]
+    return {Device(each["host"], each["local_rank"], each.get("uuid")) for event in named for each in event["suspects"]}
+
+
+def open_corruptions(run: RunFolder) -> list[Record]:
+    """The corruption events whose harm has yet to be undone."""
+    latest_first = reversed(list(run.events.undamaged()))
+    recent = takewhile(lambda event: event["event"] != "recompute", latest_first)
+    return [event for event in recent if event["event"] == "corruption"]
+
+
+def last_unsuspected_step(run: RunFolder) -> int | None:
+    """Return the step after which a suspect's machine took part, if any corruption is open."""
+    if not (corruptions := open_corruptions(run)):
+        return None
+    hosts = {each["host"] for event in corruptions for each in event["suspects"]}
+    starts = [event for event in run.events.undamaged() if event["event"] == "start"]
+    if all(event["suspects"] for event in corruptions):
+        starts = [each for each in starts if hosts & {rank.get("host") for rank in each.get("ranks", [each])}]
+    return min((each["step"] for each in starts), default=run.timeline.origin.step)
+
+
+def last_failure(run: RunFolder) -> Record:
+    """The event with which the last launch ended, if it failed and could say so."""
+    last = run.last_status_event()
+    return last if last and last["event"] == "failure" else {}
+
+
+def saved_step(run: RunFolder) -> int | None:
+    return max((checkpoint.step for checkpoint in run.checkpoints.all()), default=None)
+
+
+def obstacle_to_restart(run: RunFolder, earlier: list[Record], processes: int) -> str | None:
+    """Why another launch would be in vain. `earlier` has the restart events of the same command."""
+    if last_failure(run).get("cause") == "divergence":
+        return "it would diverge again"
+    now = saved_step(run), processes
+    fruitless = list(takewhile(lambda event: (event["checkpoint"], event["processes"]) == now, reversed(earlier)))
+    if len(fruitless) >= MAX_FRUITLESS:
+        return f"{MAX_FRUITLESS} restarts in a row have saved no new checkpoint"
+    return None
+
+
+def record_restart(run: RunFolder, processes: int, job: str | None = None) -> Record:
+    """`job` tells the restarts of one command from those of another."""
+    run.events.cut_after(None)
+    failure = last_failure(run)
+    details = {"cause": failure.get("cause", "crash"), "rank": failure.get("rank")}
+    details |= {"checkpoint": saved_step(run), "processes": processes, "job": job}
+    run.record_event("restart", run.last_step(), **details)
+    return details
+
+
+# Checkpoints that are whole by their own hashes, and yet not to be trusted: another run's, or a faulty device's.
+
+
+def suspicion(run: RunFolder, step: int) -> str | None:
+    """Say why the weights of a step may be wrong, if they may."""
+    if (sound := last_unsuspected_step(run)) is None or step <= sound:
+        return None
+    return f"{run.path} has met silent corruption, so its weights after step {sound} may be wrong."
+
+
+def refuse_suspect(run: RunFolder, step: int) -> None:
+    """Such weights may be looked at, but not built on or passed on."""
+    if reason := suspicion(run, step):
+        raise InputError(f"{reason} Resume it, which recomputes them, or take an earlier step.")
+
+
+def refuse_foreign(run: RunFolder, checkpoints: list[Checkpoint]) -> None:
+    """A step that the metrics lack is given the benefit of the doubt."""
+    saved = {checkpoint.step: checkpoint.manifest["fingerprint"] for checkpoint in checkpoints}
+    for line in run.metrics.undamaged():
+        if line["step"] in saved and saved[line["step"]] != line["fingerprint"]:
+            raise InputError(
+                f"{run.checkpoints.at(line['step']).path} has the fingerprint {saved[line['step']]}, and "
+                f"{run.metrics.path} has {line['fingerprint']} for that step. One of them is another run's, or "
+                "damaged. Put back the run's own, or move that checkpoint away."
+            )

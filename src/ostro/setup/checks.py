@@ -1,0 +1,146 @@
+"""Refuses before launch what the portable arithmetic, plug-ins or parameter groups would get wrong."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from ostro.config.data import Source
+from ostro.config.fields import is_plugin, name_of
+from ostro.config.recipe import TRAINING_KINDS, OptimSection, Recipe, plugin_uses, settled
+from ostro.errors import InputError
+from ostro.optim.schedules import learning_rate
+from ostro.plugins.registry import bound, typed_options
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runtime import machine
+
+log = logging.getLogger("ostro")
+
+
+def for_this_machine(recipe: Recipe) -> Recipe:
+    """A GPU's portable run can be recomputed where there is no GPU."""
+    if recipe.runtime.arithmetic == "portable" and recipe.runtime.device == "cuda" and not machine.gpus():
+        return recipe.with_values({"runtime.device": "cpu"})
+    return recipe
+
+
+def check_portable(recipe: Recipe) -> None:
+    """For a recipe as written, whose `auto` settings pass, or for a resolved one."""
+    if recipe.runtime.arithmetic != "portable":
+        return
+    parallel = recipe.parallel
+    problems = []
+    if recipe.runtime.compile is True:
+        problems.append("The compiler chooses kernels for the machine. Set runtime.compile=false.")
+    if recipe.train.precision not in ("auto", "fp32"):
+        problems.append(f"It has no {recipe.train.precision}. Set train.precision=fp32.")
+    if parallel.reduce == "native":
+        problems.append("parallel.reduce=native adds in an order that depends on the ranks. Leave that key out.")
+    if parallel.reduce == "ordered" and parallel.replicas > 1:
+        problems.append("parallel.replicas adds in an order that depends on the ranks. Set parallel.reduce=exact.")
+    if parallel.context > 1:
+        problems.append("parallel.context rounds each rank's gradient apart. Use parallel.tensor or pipeline.")
+    if parallel.tensor > 1:
+        for part in _rounded_when_divided(recipe):
+            problems.append(f"parallel.tensor cannot divide {part} exactly. Use parallel.shard or parallel.pipeline.")
+    if problems:
+        listed = "".join(f"\n  {problem}" for problem in problems)
+        raise InputError(f"runtime.arithmetic=portable cannot keep the same bits with this recipe:{listed}")
+
+
+def _rounded_when_divided(recipe: Recipe) -> Iterator[str]:
+    model = recipe.model
+    for kind, choice in model.plugin_parts.items():
+        if kind != "norm" or model.qk_norm:
+            yield f"the {kind} {name_of(choice)}"
+    if model.experts:
+        yield "the experts"
+    if model.qk_norm == "all_heads":
+        yield "a norm over all heads"
+
+
+# Refuses before the launch what a recipe's plug-ins and parameter groups cannot do. Its plug-ins must be loaded.
+SCHEDULE_SAMPLES = 200
+
+
+def check_names(recipe: Recipe) -> None:
+    for use in plugin_uses(recipe):
+        bound(*use)
+    check_portable(recipe)
+    if recipe.model.base_width and is_plugin("optimizer", recipe.optim.name):
+        raise InputError(
+            f"model.base_width has muP's learning rates for adamw and muon, and knows none for {recipe.optim.name}. "
+            "Leave it out, and scale them with optim.groups."
+        )
+    if recipe.train.loss and recipe.parallel.tensor > 1:
+        raise InputError(
+            f"The loss {name_of(recipe.train.loss)} needs the logits of the whole vocabulary, which parallel.tensor "
+            "divides. Use parallel.shard or parallel.pipeline instead."
+        )
+
+
+def with_typed_options(recipe: Recipe) -> Recipe:
+    """An override's value is text. The resolved recipe has the number or the flag that a plug-in takes it for."""
+    values: dict[str, Any] = {}
+    for kind, choice, key in plugin_uses(recipe):
+        if kind in TRAINING_KINDS and kind != "reader" and isinstance(choice, dict):
+            options = typed_options(kind, choice)
+            values[key] = options if kind == "optimizer" else choice | options
+    for use in ("train", "validation"):
+        sources = getattr(recipe.data, use)
+        if any(isinstance(source.format, dict) for source in sources):
+            values[f"data.{use}"] = [_with_typed_reader(source) for source in sources]
+    return recipe.with_values(values)
+
+
+def _with_typed_reader(source: Source) -> dict[str, Any]:
+    if not isinstance(source.format, dict):
+        return source.plain()
+    return source.plain() | {"format": source.format | typed_options("reader", source.format)}
+
+
+def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
+    """For a resolved recipe, and the checkpoint that its weights come from."""
+    check_portable(recipe)
+    optim = recipe.optim
+    steps = settled(recipe.train.steps)
+    foreign = is_plugin("optimizer", recipe.optim.name)
+    if is_plugin("schedule", optim.schedule):
+        for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
+            learning_rate(optim, steps, step)
+    if recipe.runtime.arithmetic == "portable" and (recipe.model.plugin_parts or recipe.train.loss or foreign):
+        from ostro.setup.dry_runs import try_portably  # which imports torch
+
+        try_portably(recipe)
+    if not (recipe.model.plugin_parts or optim.groups or foreign):
+        return
+    from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
+    from ostro.model.surgery import vocabulary_parameters
+    from ostro.model.weights import skeleton, state_of
+    from ostro.optim.base import in_general, matching, settings_of
+    from ostro.optim.torch_adapter import check_optimizer, takes_weight_decay
+    from ostro.setup.dry_runs import try_blocks
+
+    model = skeleton(recipe.model.architecture)
+    specs = specs_of(model)
+    settings = settings_of(specs, optim)
+    for group in optim.groups:
+        names = matching(group.match, specs)
+        log.info("The group %s has %d parameter(s): %s.", group.match, len(names), ", ".join(in_general(names)[:6]))
+    if foreign:
+        check_optimizer(optim, {len(spec.shape) for spec in specs.values()})
+        is_chosen = {each.weight_decay for each in settings.values()} - {0, OptimSection().weight_decay}
+        if not takes_weight_decay(optim) and is_chosen:
+            raise InputError(f"The optimizer {optim.name} takes no weight_decay. Set optim.weight_decay=0.")
+    if recipe.model.plugin_parts:
+        try_blocks(recipe)
+    if recipe.model.plugin_parts and start:
+        ours = {name: list(each.shape) for name, each in state_of(model).items()}
+        theirs = start.manifest["shapes"]
+        ours |= {name: theirs.get(name) for name in vocabulary_parameters(recipe.model.architecture)}  # may grow
+        # A mixture is built in, and may be upcycled from the start's MLPs.
+        names = [name for name in ours | theirs if not (recipe.model.experts and ".mlp." in name)]
+        if name := next((name for name in names if ours.get(name) != theirs.get(name)), None):
+            raise InputError(
+                f"The plug-ins now give {name} the shape {ours.get(name)}, and in {start.path} it has "
+                f"{theirs.get(name)}. Go back to the code that this was trained with, or begin a new run."
+            )

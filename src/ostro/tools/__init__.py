@@ -1,0 +1,1 @@
+"""One module, or one small package, for each command: its function, its result, and that in words."""

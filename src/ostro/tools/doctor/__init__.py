@@ -1,0 +1,152 @@
+"""`doctor`: resolves what to try, and starts the ranks for it, or is one of them under torchrun."""
+
+import os
+import textwrap
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ostro.config.loader import Overrides, RecipeLike
+from ostro.config.recipe import Recipe, settled
+from ostro.errors import InputError, OstroError
+from ostro.runs.folder import RunFolder
+from ostro.runtime import machine
+from ostro.runtime.launch import launch, on_stop_signals
+from ostro.runtime.worker import call, run_under_torchrun, under_torchrun
+from ostro.setup.opening import opened
+from ostro.setup.ranks import check_gpus, check_ranks, processes_for
+from ostro.setup.resolving import with_absolute_paths
+from ostro.setup.trusting import load_trusted
+from ostro.tools.doctor.checks import (
+    STEPS,
+    Check,
+    Diagnosis,
+    Trial,
+    builtin_recipe,
+    for_trial,
+    outside_promise,
+    scratch_beside,
+    skipped_rank_count,
+    unfinished_rank_count,
+    write_corpus,
+)
+from ostro.tools.text import Lines
+from ostro.tools.train import Request, train_as_rank
+
+if TYPE_CHECKING:
+    from ostro.runtime.world import World
+
+
+def doctor(
+    recipe: RecipeLike | None = None, overrides: Overrides = (), *, nproc: int | None = None, trust_code: bool = False
+) -> Diagnosis:
+    """Test that this machine, or the ranks that torchrun has started, keep the promise of the same bits.
+
+    Trains a small model, or the first steps of `recipe`: twice, across a resume, and on another number of ranks. Also
+    times a matmul and the collectives, and checks their results. The recipe's own run folder is left alone.
+    """
+    started = int(os.environ["WORLD_SIZE"]) if under_torchrun() else None
+    if started and nproc not in (None, started):
+        raise InputError(f"torchrun has started {started} processes. Leave --nproc out.")
+    joining = (started or 1) > 1  # a lone rank of torchrun's has to start a second one itself
+    with ExitStack() as cleanup, on_stop_signals(_interrupt):
+
+        def prepare_on_main(world: "World") -> dict[str, Any]:
+            plan = None
+            if world.is_main:
+                plan = asdict(_prepare(recipe, overrides, trust_code, world.size, world.local_size, cleanup))
+            world.barrier()  # tokenizing may outlast the timeout of other collectives
+            return world.broadcast_json(plan)
+
+        if joining:
+            trial = Trial(**run_under_torchrun(prepare_on_main))
+        else:
+            trial = _prepare(recipe, overrides, trust_code, started or nproc, None, cleanup)
+        checks = _checks_on(trial.ranks, trial, joining)
+        checks += _checks_on_other_ranks(trial, joining)
+    return Diagnosis(all(check.status != "failed" for check in checks), checks)
+
+
+def _interrupt(number: int) -> None:
+    """So that the scratch folder goes on SIGTERM too."""
+    raise KeyboardInterrupt
+
+
+def _prepare(
+    recipe: RecipeLike | None,
+    overrides: Overrides,
+    trust_code: bool,
+    ranks: int | None,
+    local_ranks: int | None,
+    cleanup: ExitStack,
+) -> Trial:
+    """Settle every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
+    builtin = builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None)
+    loaded = with_absolute_paths(
+        load_trusted(builtin if recipe is None else recipe, overrides, trust_code, may_be_a_run=False)
+    )
+    if ranks is not None:
+        check_ranks(loaded, ranks)
+    folder = cleanup.enter_context(scratch_beside(Path(loaded.run_dir or "")))
+    if recipe is None and not loaded.data.train:
+        loaded = loaded.with_values({"data.train": str(write_corpus(folder))})
+    draft = RunFolder(folder / "draft")
+    with draft.claimed(), opened(draft, for_trial(loaded, draft.path)):
+        resolved = draft.recipe.model_copy(update={"plugins": draft.plugins})
+        first = draft.timeline.origin.step
+    ranks = processes_for(resolved, ranks)
+    check_gpus(resolved, local_ranks or ranks)
+    return Trial(str(folder), resolved.plain(), first, min(first + STEPS, settled(resolved.train.steps)), ranks)
+
+
+def _checks_on(ranks: int, trial: Trial, joining: bool) -> list[Check]:
+    arguments = {"plan": asdict(trial)}
+    if joining:
+        found = run_under_torchrun(lambda world: call(examine, world, arguments), ranks)
+    else:
+        found = launch(examine, arguments, ranks)
+    return [Check(**check) for check in found]
+
+
+def _checks_on_other_ranks(trial: Trial, joining: bool) -> list[Check]:
+    if settings := outside_promise(Recipe.model_validate(trial.recipe).parallel):
+        return [skipped_rank_count(settings)]
+    try:
+        return _checks_on(trial.other_ranks, trial, joining)
+    except OstroError as error:
+        if joining:  # the other ranks have gone
+            raise
+        return [unfinished_rank_count(trial, error)]
+
+
+def examine(world: "World", plan: dict[str, Any]) -> list[dict[str, Any]]:
+    from ostro.tools.doctor.examination import (
+        on_all_ranks,
+        on_other_ranks,  # which imports torch
+    )
+
+    trial = Trial(**plan)
+    work = on_all_ranks if world.size == trial.ranks else on_other_ranks
+
+    def train(world: "World", recipe: RecipeLike, overrides: Overrides, stop_at: int) -> dict[str, Any]:
+        return train_as_rank(world, recipe, overrides, Request(stop_at=stop_at, trust_code=True))  # screened already
+
+    return [asdict(check) for check in work(world, trial, train)]
+
+
+def describe(result: Diagnosis) -> Lines:
+    width = max(len(check.name) for check in result.checks)
+    for check in result.checks:
+        describe = check.status.replace("failed", "FAILED")
+        lead = f"  {describe:7}  {check.name:{width}}  "
+        for text in filter(None, (*check.measured.splitlines(), check.advice)):
+            lines = textwrap.wrap(text, 120 - len(lead), break_long_words=False, break_on_hyphens=False)
+            for line in lines:
+                yield lead + line
+                lead = " " * len(lead)
+    verdict = "Passed." if result.passed else "FAILED."
+    for describe, label in (("failed", "To mend"), ("warning", "To look at"), ("skipped", "Not tested")):
+        if names := [check.name for check in result.checks if check.status == describe]:
+            verdict += f" {label}: {', '.join(names)}."
+    yield verdict

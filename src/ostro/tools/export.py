@@ -1,0 +1,206 @@
+"""`export`: to Hugging Face's format, and checked against transformers."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+
+from ostro.config.architecture import Architecture
+from ostro.data.companions import CARD, NOTICES, is_export
+from ostro.errors import InputError, OstroError
+from ostro.files import local_path
+from ostro.hf import writing
+from ostro.hf.writing import LOADED_FILES, carried_notices
+from ostro.model.surgery import folded
+from ostro.model.weights import WeightSource
+from ostro.runs.checkpoint import EMA
+from ostro.runs.events import refuse_suspect
+from ostro.runs.folder import RunFolder
+from ostro.runs.store import Store
+from ostro.runtime.world import DTYPES
+from ostro.setup.models import Model, PathLike, Published, Trained, ema_of, mean_of, open_model, whole_checkpoints
+from ostro.tools.hf_folder import results_by_step, write_folder
+from ostro.tools.text import Lines
+from ostro.tools.verify import check_export
+from ostro.urls import hide, is_url
+
+log = logging.getLogger("ostro")
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: str
+    step: int | None
+    architecture: str
+    max_abs_diff: float | None  # from transformers' logits; None if the export was not verified
+    averaged: str | None = None  # which average the weights are, if any
+
+
+@dataclass(frozen=True)
+class _Folded(Trained):
+    """A model as it is exported, with muP's multipliers in its weights."""
+
+    source: Trained
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.source.architecture.without_mup
+
+    @property
+    def weights(self) -> WeightSource:
+        return folded(self.source.architecture, self.source.weights)
+
+
+def export(
+    model: PathLike,
+    out: PathLike,
+    *,
+    step: int | None = None,
+    all_checkpoints: bool = False,
+    average: int | None = None,
+    ema: bool = False,
+    dtype: str | None = None,
+    push: str | None = None,
+    verify: bool = True,
+) -> list[Exported]:
+    """Write a Hugging Face folder, or one under `out` for each checkpoint. `out` may be an fsspec URL.
+
+    `average` writes the mean of so many checkpoints up to `step`, and `ema` the average that the run has kept.
+    `dtype` defaults to that of the source. `push` names a hub repository; each checkpoint becomes a
+    revision, and the last also the main one. `verify` checks against transformers, where that is possible.
+    """
+    model = hide(model)
+    if is_url(out):
+        options: dict[str, Any] = {"step": step, "dtype": dtype, "push": push, "verify": verify}
+        options |= {"average": average, "ema": ema}
+        with uploaded_to(url := hide(out).rstrip("/"), all_checkpoints) as local:
+            written = export(model, local, all_checkpoints=all_checkpoints, **options)
+        return [replace(each, path=url + each.path.removeprefix(str(local))) for each in written]
+    target = local_path(out, "The export's folder")
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"The dtype is one of {', '.join(DTYPES)}, not {dtype}.")
+    if all_checkpoints and step is not None:
+        raise InputError("Ask for one step or for all checkpoints, not both.")
+    if average is not None and (ema or all_checkpoints):
+        raise InputError(f"Ask for --average or for {'--ema' if ema else '--all-checkpoints'}, not both.")
+    if RunFolder(os.fspath(out)).exists() and not Path(model).exists() and not is_url(model):
+        raise InputError(f"The model comes first, and then the folder to write: export {out} {model}")
+    sources: Sequence[Model] = whole_checkpoints(model) if all_checkpoints else [open_model(model, step)]
+    if not sources:
+        raise InputError(f"{model} has no whole checkpoint.")
+    if isinstance(sources[-1], Trained):
+        refuse_suspect(sources[-1].run, sources[-1].checkpoint.step)
+    if average is not None:
+        sources = [mean_of(model, sources[0], average)]
+    if ema:
+        updated = [each for each in sources if isinstance(each, Trained) and each.checkpoint.has(EMA)]
+        sources = [ema_of(model, each) for each in updated or sources[-1:]]
+    folders = [target / f"step-{each.totals['step']:08}" if all_checkpoints else target for each in sources]
+    if all_checkpoints:
+        _check_parent(target, folders)
+    exported = []
+    results = results_by_step(sources[0])
+    for source, folder in zip(sources, folders):
+        at = source.totals["step"]
+        chosen = DTYPES[dtype] if dtype else _stored_dtype(source)
+        as_rounded = _as_rounded(source, chosen)
+        log.info("Writing %s.", folder)
+        write_folder(source, folder, chosen, results=results)
+        difference = check_export(as_rounded, folder, chosen) if verify else None
+        averaged = source.averaged if isinstance(source, Trained) else None
+        exported.append(Exported(str(folder), at, source.family.class_name, difference, averaged))
+        if push and all_checkpoints:
+            writing.push(folder, push, f"step{at}")
+    if push:
+        writing.push(Path(exported[-1].path), push)
+    return exported
+
+
+def _stored_dtype(source: Model) -> torch.dtype:
+    return source.weights.dtype if isinstance(source, Published) else torch.float32
+
+
+def _as_rounded(source: Model, dtype: torch.dtype) -> Model:
+    """The model whose weights the export has rounded, which under muP are not the run's own."""
+    if isinstance(source, Published) or not source.architecture.base_width or dtype == torch.float32:
+        return source
+    if source.architecture.norm == "rms_offset" and source.architecture.width_ratio > 1:
+        raise InputError(
+            "muP makes the last norm's gain small, and this class stores it as 1 + w, which only fp32 keeps well. "
+            "Export with --dtype fp32."
+        )
+    return _Folded(source.run, source.checkpoint, source)
+
+
+def _check_parent(target: Path, folders: list[Path]) -> None:
+    """An earlier export of a step that has since been pruned may be the only copy, so it stays."""
+    if is_export(target):
+        raise InputError(f"{target} is the export of one model, which would stay. Choose a new or an empty folder.")
+    if others := sorted(set(target.glob("step-*")) - set(folders)):
+        log.info("%s also holds %d step(s) that this export leaves, such as %s.", target, len(others), others[0].name)
+
+
+# An export whose target is a URL.
+CONFIG = "config.json"  # removed first and uploaded last: without it nothing takes the folder for a model
+
+
+@contextmanager
+def uploaded_to(url: str, several: bool) -> Iterator[Path]:
+    """Yield a local folder to write an export in, or `several` under. Each replaces an earlier export."""
+    store = Store(url)
+    with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:
+        folder = Path(scratch, "export")
+        if not several:
+            _earlier_files(store, Path(scratch))  # so that a refusal comes before the work
+        elif CONFIG in store.files(depth=1):
+            raise InputError(f"{url} is the export of one model, which would stay. Choose another URL.")
+        try:
+            yield folder
+        except OstroError as error:
+            if str(folder) not in str(error):
+                raise
+            words = str(error).replace(" is written", " is made").replace(str(folder), f"the export for {store.url}")
+            raise type(error)(f"Nothing is uploaded: {words}") from None
+        for each in sorted(folder.glob("step-*")) if several else [folder]:
+            _upload(each, Store(f"{store.url}/{each.name}") if several else store, Path(scratch))
+
+
+def _earlier_files(store: Store, scratch: Path) -> list[str]:
+    """Those of an earlier export. As in a local folder, a user's own are not among them."""
+    if not (names := store.files()):
+        return []
+    if CARD in names:
+        store.download(CARD, scratch / CARD)
+    if CARD not in names or not is_export(scratch):
+        raise InputError(f"{store.url} holds files that are no export of Ostro's, such as {names[0]}. Choose another.")
+    notices = [name for name in carried_notices((scratch / CARD).read_text("utf-8", "replace")) if name in NOTICES]
+    patterns = [f"/{pattern}" for pattern in (*LOADED_FILES, CONFIG, *notices)]
+    return [name for name in names if any(map(PurePosixPath("/", name).match, patterns))]
+
+
+def _upload(folder: Path, store: Store, scratch: Path) -> None:
+    """The card goes first, so that an upload that was cut short is known for Ostro's own."""
+    earlier = _earlier_files(store, scratch)
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    log.info("Uploading to %s.", store.url)
+    for name in earlier:
+        if name == CONFIG or name not in names:
+            store.delete(name)
+    for name in sorted(names, key=lambda name: (name != CARD, name == CONFIG)):
+        store.upload(folder / name, name)
+
+
+def describe(results: list[Exported]) -> Lines:
+    for each in results:
+        step = "" if each.step is None else f" from step {each.step}"
+        average = f" ({each.averaged})" if each.averaged else ""
+        line = f"Wrote {each.path}, a {each.architecture}{step}{average}."
+        if each.max_abs_diff is not None:
+            line += f" transformers gives the same logits to {each.max_abs_diff:.1e}."
+        yield line

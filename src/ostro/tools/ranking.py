@@ -1,0 +1,381 @@
+"""What a sweep's runs came to: their results, their ranking, and its tables."""
+
+import csv
+import io
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+from ostro.errors import InputError
+from ostro.files import digest, write_text
+from ostro.model import cost
+from ostro.progress import printable
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+from ostro.runs.sweep_folder import SEEDS, Settings, SweepFolder
+from ostro.tools.status import is_being_opened, status_of
+
+
+@dataclass(frozen=True)
+class SweptRun:
+    settings: Settings
+    run_dir: str
+    state: str  # finished, stopped or failed; while the sweep goes on, also waiting, running or stalled
+    parameters: int | None  # unknown if it could not begin
+    tokens: int | None = None
+    flops: int | None = None
+    loss: float | None = None  # on the first validation set, at the end
+    validation: dict[str, float] = field(default_factory=dict)  # on each
+    skips: int = 0  # steps that the weights did not learn from, but for overflows of fp16's loss scale
+    rollbacks: int = 0
+    error: str | None = None
+    scored: dict[str, str] = field(default_factory=dict)  # for each set, a hash of its text and of the tokenizer
+    active_parameters: int | None = None  # those that a token passes through
+
+
+def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
+    run = sweep.run(name)
+    failure = sweep.failure(name)
+    if not run.exists():
+        state = "running" if is_being_opened(run) else "failed" if failure else "waiting"
+        return SweptRun(settings, str(run.path), state, None, error=failure)
+    try:
+        return _read_begun(run, settings, failure)
+    except InputError as error:  # one damaged run must not hide the others
+        return SweptRun(settings, str(run.path), "failed", None, error=str(error))
+
+
+def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> SweptRun:
+    status = status_of(run)
+    reasons = Counter(line.get("skipped") for line in run.metrics.undamaged())
+    found = SweptRun(
+        settings,
+        str(run.path),
+        status.state,
+        cost.parameters(run.recipe.model),
+        skips=reasons.total() - reasons[None] - reasons["loss scale overflow"],
+        rollbacks=status.interventions.get("rollback", 0),
+        active_parameters=cost.active_parameters(run.recipe.model),
+    )
+    if status.state == "failed" or (failure and status.state in ("finished", "stopped")):
+        return replace(found, state="failed", error=failure or status.detail)
+    totals = run.timeline.after(status.step)
+    found = replace(found, tokens=totals.tokens, flops=totals.flops)
+    if status.state != "finished":
+        return found
+    if reason := lowered_rate(run):
+        return replace(found, state="failed", error=reason)
+    ends = [line for line in run.evals if line["task"] == "validation" and line["step"] == status.steps]
+    losses = {line["name"]: line["loss"] for line in ends if line["loss"] is not None}
+    scored = {line["name"]: scored_text_hash(run, line) for line in ends if line["name"] in losses}
+    return replace(found, loss=ends[0]["loss"] if ends else None, validation=losses, scored=scored)
+
+
+def lowered_rate(run: RunFolder) -> str | None:
+    """Say so if the guard has lowered a run's learning rate, whose loss is then not that of its settings."""
+    factors = {each["attempt"]: each["rollback"]["lr_factor"] for each in run.events if each["event"] == "rollback"}
+    if (factor := math.prod(factors.values())) == 1:
+        return None
+    return f"It diverged, and finished only with its learning rate times {factor:.3g}."
+
+
+def scored_text_hash(run: RunFolder, result: Record) -> str:
+    """Hash what a validation has scored, to tell which compare. Held-out documents go with the training data."""
+    if run.recipe.data.validation:
+        text = run.metadata.get("scored_text", {}).get(f"validation ({result['name']})")
+    else:
+        text = [run.recipe.data.validation_fraction, *sorted(each["digest"] for each in run.metadata["data"])]
+    is_packed = any(run.recipe.data.packs(each.chat) for each in run.recipe.data.validation or run.recipe.data.train)
+    left_out = result["targets"] if is_packed else None  # the sequence length then decides what fits
+    return digest([run.metadata["tokenizer"], text, run.recipe.eval.max_tokens, left_out])[:16]
+
+
+def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
+    """The finished runs, as `scaling` reads them."""
+    sets = list(dict.fromkeys(name for run in runs for name in run.validation))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    header = [*runs[0].settings, "parameters", "tokens", "flops", "loss", "skips", "rollbacks"]
+    writer.writerow(map(_as_text, [*header, *(f"validation ({name})" for name in sets), "active_parameters", "scored"]))
+    for run in runs:
+        if run.loss:
+            figures = [run.parameters, run.tokens, run.flops, run.loss, run.skips, run.rollbacks]
+            figures += [*map(run.validation.get, sets), run.active_parameters]
+            writer.writerow([*map(_as_text, run.settings.values()), *figures, f"#{next(iter(run.scored.values()))}"])
+    write_text(sweep.table, text.getvalue())
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-][\d.]+(e[+-]?\d+)?", cell)
+    return ("'" if is_formula else "") + printable(cell)
+
+
+# Which of a sweep's settings is best, by how much, and how far to believe it.
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class PairedDifference:
+    """The mean of one setting's loss less the best's, seed by seed."""
+
+    mean: float
+    interval: tuple[float, float] | None  # 95%, by Student's t; one pair has none
+    pairs: int
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    settings: Settings
+    seeds: int  # that finished
+    mean: float  # on the validation set that the sweep is ranked by
+    deviation: float | None  # the sample standard deviation
+    validation: dict[str, float] = field(default_factory=dict)  # the mean on each set
+    deviations: dict[str, float] = field(default_factory=dict)
+    differences: dict[str, PairedDifference] = field(default_factory=dict)  # from the best, on each set
+    skips: int = 0  # in all of its runs, as are the next two
+    rollbacks: int = 0
+    failures: int = 0
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: str
+    runs: list[SweptRun]
+    groups: list[SeedGroup]  # over seeds, best first, if the seed was swept
+    finished: bool
+    ranked_by: str | None = None  # the first validation set that is the same for every run
+    best: Settings | None = None
+    edges: dict[str, str] = field(default_factory=dict)  # keys whose best value is the grid's "lowest" or "highest"
+    notes: list[str] = field(default_factory=list)
+
+
+def read_sweep(folder: SweepFolder) -> Sweep:
+    """As it stands."""
+    runs = [read_run(folder, name, settings) for name, settings in folder.grid().items()]
+    return ranked(str(folder.path), runs, all(run.state in ("finished", "failed") for run in runs))
+
+
+def ranked(folder: str, runs: list[SweptRun], finished: bool) -> Sweep:
+    scored = [run for run in runs if run.validation]
+    sets = list(dict.fromkeys(name for run in scored for name in run.validation))
+    shared = [name for name in sets if len({run.scored.get(name) for run in scored}) == 1]
+    by_settings: dict[str, list[SweptRun]] = defaultdict(list)
+    for run in runs:
+        by_settings[repr(without_seeds(run.settings))].append(run)
+    members = [each for each in by_settings.values() if any(run.validation for run in each)]
+    ranked_by = next(iter(shared), None)
+    if ranked_by:  # a mean that lacks some seeds, such as those that diverged, cannot come first
+        members.sort(key=lambda each: (-len(_losses(each, ranked_by)), mean(_losses(each, ranked_by))))
+    groups = [_group(each, members[0], shared) for each in members]
+
+    notes = [
+        f"Losses on {name} are not compared: the runs differ in the text scored or in the tokenizer, or some lack it."
+        for name in sets
+        if name not in shared
+    ]
+    best = groups[0].settings if ranked_by and len(by_settings) > 1 else None
+    edges = dict(_edges(best, runs)) if best and finished else {}
+    if best and ranked_by:
+        notes += _verdict(groups, ranked_by, finished)
+        notes += [f"{key}={best[key]} is at the grid's edge: the {side} value tried." for key, side in edges.items()]
+    has_seeds = any(key in SEEDS for run in runs for key in run.settings)
+    return Sweep(folder, runs, groups if has_seeds else [], finished, ranked_by, best, edges, notes)
+
+
+def without_seeds(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key not in SEEDS}
+
+
+def label_of(settings: Settings) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def paired_difference(losses: list[float], others: list[float]) -> PairedDifference:
+    from scipy.special import stdtrit
+
+    gaps = [one - other for one, other in zip(losses, others, strict=True)]
+    if len(gaps) == 1:
+        return PairedDifference(gaps[0], None, 1)
+    reach = float(stdtrit(len(gaps) - 1, (1 + CONFIDENCE) / 2)) * stdev(gaps) / math.sqrt(len(gaps))
+    return PairedDifference(mean(gaps), (mean(gaps) - reach, mean(gaps) + reach), len(gaps))
+
+
+def _losses(runs: list[SweptRun], name: str) -> list[float]:
+    return [run.validation[name] for run in runs if name in run.validation]
+
+
+def _by_seed(runs: list[SweptRun], name: str) -> dict[tuple[str | None, ...], float]:
+    return {tuple(map(run.settings.get, SEEDS)): run.validation[name] for run in runs if name in run.validation}
+
+
+def _group(runs: list[SweptRun], best: list[SweptRun], shared: list[str]) -> SeedGroup:
+    sets = list(dict.fromkeys(name for run in runs for name in run.validation))
+    losses = _losses(runs, (shared or sets)[0])
+    differences = {}
+    if runs is not best:
+        for name in shared:
+            ours, theirs = _by_seed(runs, name), _by_seed(best, name)
+            if seeds := [seed for seed in ours if seed in theirs]:
+                differences[name] = paired_difference([ours[seed] for seed in seeds], [theirs[seed] for seed in seeds])
+    return SeedGroup(
+        settings=without_seeds(runs[0].settings),
+        seeds=len(losses),
+        mean=mean(losses),
+        deviation=stdev(losses) if len(losses) > 1 else None,
+        validation={name: mean(_losses(runs, name)) for name in sets},
+        deviations={name: stdev(each) for name in sets if len(each := _losses(runs, name)) > 1},
+        differences=differences,
+        skips=sum(run.skips for run in runs),
+        rollbacks=sum(run.rollbacks for run in runs),
+        failures=sum(run.state == "failed" for run in runs),
+    )
+
+
+def _verdict(groups: list[SeedGroup], name: str, finished: bool) -> Iterator[str]:
+    best, *rest = groups
+    yield f"Best {'' if finished else 'so far '}on {name}: {label_of(best.settings)}."
+    if best.rollbacks or best.failures:
+        yield f"It is not stable: its runs had {best.rollbacks} rollback(s), and {best.failures} failed."
+    if best.seeds == 1 and rest:
+        yield "One seed cannot tell a difference from chance. Sweep over several, as with seed=0,1,2."
+    elif close := [each for each in rest if each.failures <= best.failures and not _is_clear(each, name)]:
+        yield f"These seeds do not tell it from: {_some_of(close)}."
+    if lower := [each for each in rest if each.mean < best.mean]:
+        yield f"Lower, but with fewer seeds that finished: {_some_of(lower)}."
+    for other in best.validation:
+        rivals = [each for each in rest if other in each.differences and each.seeds == best.seeds]
+        if lower := [each for each in rivals if each.differences[other].mean < 0]:
+            yield f"On {other}, the best is {label_of(min(lower, key=lambda each: each.validation[other]).settings)}."
+
+
+def _is_clear(group: SeedGroup, name: str) -> bool:
+    return name in group.differences and group.differences[name].is_clear
+
+
+def _some_of(groups: list[SeedGroup]) -> str:
+    more = f"; and {len(groups) - 4} more" if len(groups) > 4 else ""
+    return "; ".join(label_of(each.settings) for each in groups[:4]) + more
+
+
+def as_numbers(values: list[str]) -> list[float] | None:
+    """If every one is a number."""
+    try:
+        numbers = list(map(float, values))
+    except ValueError:
+        return None
+    return numbers if all(map(math.isfinite, numbers)) else None
+
+
+def _edges(best: Settings, runs: list[SweptRun]) -> Iterator[tuple[str, str]]:
+    """A value whose runs failed has been tried too. Below 0 there is nothing to try."""
+    for key, value in best.items():
+        numbers = as_numbers([run.settings[key] for run in runs]) or []
+        if len(set(numbers)) > 1 and float(value) == max(numbers):
+            yield key, "highest"
+        elif len(set(numbers)) > 1 and float(value) == min(numbers) != 0:
+            yield key, "lowest"
+
+
+# A sweep's tables, as cells of text for the terminal and the report alike, and the points of its plots.
+Table = list[list[str]]  # the header first
+
+
+def section_of(sweep: Sweep) -> dict[str, Any]:
+    """For the report."""
+    keys = list(without_seeds(sweep.runs[0].settings)) or list(sweep.runs[0].settings)
+    return {
+        "name": Path(sweep.folder).resolve().name,
+        "notes": sweep.notes,
+        "errors": [[Path(run.run_dir).name, run.error] for run in sweep.runs if run.error],
+        "runs": run_table(sweep),
+        "groups": group_table(sweep) if sweep.groups else None,
+        "sets": _sets(sweep),
+        "plots": [_plot(sweep, key) for key in keys],
+    }
+
+
+def _plot(sweep: Sweep, key: str) -> dict[str, Any]:
+    """Loss against one key, with a line for each combination of the others."""
+    values = list(dict.fromkeys(run.settings[key] for run in sweep.runs))
+    points = [
+        {
+            "line": label_of({other: value for other, value in without_seeds(run.settings).items() if other != key}),
+            "value": values.index(run.settings[key]),
+            "label": label_of(run.settings),
+            "losses": run.validation,
+            "flags": run_flags(run),
+            "failed": run.state == "failed",
+        }
+        for run in sweep.runs
+    ]
+    return {"key": key, "values": values, "numbers": as_numbers(values), "points": points}
+
+
+def run_table(sweep: Sweep) -> Table:
+    sets = _sets(sweep)
+    header = [*sweep.runs[0].settings, "parameters", "tokens", "FLOPs", *(f"loss ({name})" for name in sets), "flags"]
+    rows = [
+        [
+            *run.settings.values(),
+            *(_number(count, ",") for count in (run.parameters, run.tokens)),
+            _number(run.flops, ".4g"),
+            *(_number(run.validation.get(name), ".4f") for name in sets),
+            run_flags(run),
+        ]
+        for run in sweep.runs
+    ]
+    return [header, *rows]
+
+
+def group_table(sweep: Sweep) -> Table:
+    """One block of rows for each validation set."""
+    header = ["validation", *sweep.groups[0].settings, "seeds", "mean", "standard deviation"]
+    rows = [[*header, "less the best", "95% interval", "flags"]]
+    for name in _sets(sweep):
+        for group in (group for group in sweep.groups if name in group.validation):
+            spread = _number(group.deviations.get(name), ".4f")
+            figures = [str(group.seeds), f"{group.validation[name]:.4f}", spread, *_gap(group.differences.get(name))]
+            rows.append([name, *group.settings.values(), *figures, _group_flags(group)])
+    return rows
+
+
+def run_flags(run: SweptRun) -> str:
+    state = [] if run.state == "finished" else [run.state]
+    return ", ".join([*state, *_interventions(run.rollbacks, run.skips)])
+
+
+def _group_flags(group: SeedGroup) -> str:
+    failures = [f"{group.failures} failed"] if group.failures else []
+    return ", ".join([*failures, *_interventions(group.rollbacks, group.skips)])
+
+
+def _interventions(rollbacks: int, skips: int) -> list[str]:
+    counts = {"rollback": rollbacks, "skipped step": skips}
+    return [f"{count:,} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items() if count]
+
+
+def _gap(difference: PairedDifference | None) -> list[str]:
+    if difference is None:
+        return ["-", "-"]
+    return [
+        f"{difference.mean:+.4f}",
+        "{:+.4f} to {:+.4f}".format(*difference.interval) if difference.interval else "-",
+    ]
+
+
+def _sets(sweep: Sweep) -> list[str]:
+    return list(dict.fromkeys(name for run in sweep.runs for name in run.validation))
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

@@ -1,0 +1,151 @@
+"""`sweep`: a grid of runs, and its table."""
+
+import logging
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ostro.errors import InputError, RunError
+from ostro.plugins.code import with_copies_in
+from ostro.plugins.loading import patched_by_script
+from ostro.runs.sweep_folder import SweepFolder
+from ostro.runtime.launch import interruptible
+from ostro.runtime.worker import under_torchrun
+from ostro.setup.opening import check_paths
+from ostro.setup.ranks import check_ranks
+from ostro.tools.ranking import (
+    Sweep,
+    SweptRun,
+    group_table,
+    label_of,
+    ranked,
+    read_run,
+    read_sweep,
+    run_table,
+    write_table,
+)
+from ostro.tools.sweep.grid import Grid, Recipes, check_grid, expand, pinned_like_its_peers
+from ostro.tools.sweep.sharing import Sharing, SideBySide, share_out, with_one_precision
+from ostro.tools.text import Lines, short_path, table
+from ostro.tools.train import Request, launch_training
+from ostro.train.state import TrainResult
+
+log = logging.getLogger("ostro")
+
+
+def sweep(
+    recipe: Recipes,
+    grid: Sequence[str] = (),
+    *,
+    nproc: int | None = None,
+    jobs: int | None = None,
+    trust_code: bool = False,
+) -> Sweep:
+    """Train every combination of a recipe, or of a list of them, and of overrides such as `model.width=64,128`.
+
+    `jobs` runs go side by side, on `nproc` processes each. With neither, as many do as the GPUs or the cores allow.
+    Calling it again goes on where it stopped. A run that fails does not stop the others. Given only a sweep's folder,
+    it trains nothing and tells how the sweep stands.
+    """
+    if isinstance(recipe, str | os.PathLike) and (folder := SweepFolder(recipe)).exists():
+        return _as_it_stands(folder, grid)
+    return interruptible(lambda: _sweep(expand(recipe, grid, trust_code), nproc, jobs))
+
+
+def _as_it_stands(folder: SweepFolder, grid: Sequence[str]) -> Sweep:
+    if grid:
+        raise InputError(f"{folder.path} is a sweep's folder. To add to it, give the recipe and run_dir={folder.path}.")
+    result = read_sweep(folder)
+    with suppress(OSError):  # it may be someone else's
+        write_table(folder, result.runs)
+    return result
+
+
+def _sweep(grid: Grid, nproc: int | None, jobs: int | None) -> Sweep:
+    for point in grid.points:
+        check_paths(point.recipe)
+        if nproc is not None:
+            check_ranks(point.recipe, nproc)
+    check_grid(grid)
+    alike = with_one_precision([point.recipe for point in grid.points])
+    grid = replace(grid, points=[replace(point, recipe=recipe) for point, recipe in zip(grid.points, alike)])
+    sharing = _sharing(grid, nproc, jobs)
+    grid.record()
+    points = [replace(point, recipe=with_copies_in(grid.folder.path, point.recipe)) for point in grid.points]
+    tally, pinned = _Tally(grid), partial(pinned_like_its_peers, grid)
+    began = time.time()  # a time limit is the whole sweep's
+    if sharing:
+        log.info("Training %d runs at a time, on up to %d process(es) each.", sharing.jobs, max(sharing.processes))
+        SideBySide(points, pinned, sharing, began).run(tally.attend)
+    else:
+        request = Request(nproc, trust_code=True, began=began)
+        for index, point in enumerate(points):
+            if not tally.attend(index, partial(launch_training, pinned(point), (), request)):
+                break
+    return tally.result()
+
+
+def _sharing(grid: Grid, nproc: int | None, jobs: int | None) -> Sharing | None:
+    obstacle = "torchrun has started the processes" if under_torchrun() else None
+    if patched := patched_by_script():
+        obstacle = f"this script has replaced {patched[0]}, which new processes would not see"
+    if obstacle and (jobs or 1) > 1:
+        raise InputError(f"These runs cannot go side by side: {obstacle}. Leave --jobs out.")
+    return None if obstacle else share_out([point.recipe for point in grid.points], nproc, jobs)
+
+
+class _Tally:
+    """The runs that this launch has dealt with. Several threads may add to it."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self._runs: dict[int, SweptRun] = {}
+        self._cut_short = False
+        self._lock = threading.Lock()
+
+    def attend(self, index: int, train: Callable[[], TrainResult]) -> bool:
+        """Whether the sweep is to go on, which it does after a callback has stopped a run."""
+        point = self.grid.points[index]
+        folder = self.grid.folder
+        log.info("Run %d of %d: %s", index + 1, len(self.grid.points), label_of(point.settings))
+        folder.forget_failure(point.name)
+        try:
+            result = train()
+            must_end = result.signalled or result.reason == "time limit"
+            self._cut_short |= must_end and not result.finished
+        except (InputError, RunError) as error:
+            log.warning("%s failed: %s", point.name, error)
+            folder.note_failure(point.name, str(error))
+            must_end = isinstance(error, RunError) and error.after_signal
+        with self._lock:
+            self._runs[index] = read_run(folder, point.name, point.settings)
+            write_table(folder, self._in_order())
+        return not must_end
+
+    def result(self) -> Sweep:
+        finished = len(self._runs) == len(self.grid.points) and not self._cut_short
+        return ranked(str(self.grid.folder.path), self._in_order(), finished)
+
+    def _in_order(self) -> list[SweptRun]:
+        return [self._runs[index] for index in sorted(self._runs)]
+
+
+def describe(result: Sweep) -> Lines:
+    if result.runs:
+        yield from table(run_table(result))
+    if result.groups:
+        yield "\nOver seeds:"
+        yield from table(group_table(result))
+    yield ""
+    yield from (f"{Path(run.run_dir).name}: {run.error}" for run in result.runs if run.error)
+    yield from result.notes
+    if not result.finished:
+        yield "Not all runs have ended. The command that began the sweep goes on with it."
+    yield f"To see the curves: ostro report {shlex.quote(short_path(result.folder))}"

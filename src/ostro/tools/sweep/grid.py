@@ -1,0 +1,210 @@
+"""From recipes and `KEY=A,B,C` to the runs of a sweep, with every mistake told before any work."""
+
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+from ostro.config.fields import IdleKey
+from ostro.config.loader import Overrides, RecipeLike
+from ostro.config.recipe import Recipe
+from ostro.data.packing import Packing
+from ostro.errors import InputError
+from ostro.files import digest
+from ostro.plugins.loading import loaded
+from ostro.runs.folder import RunFolder
+from ostro.runs.sweep_folder import RECIPE, Settings, SweepFolder
+from ostro.setup.checks import check_names
+from ostro.setup.opening import check_resume
+from ostro.setup.resolving import check_model, with_absolute_paths
+from ostro.setup.trusting import load_trusted
+from ostro.tools.data import open_data
+from ostro.urls import redacted
+
+log = logging.getLogger("ostro")
+MAX_RUNS = 1000
+Recipes = RecipeLike | Sequence[RecipeLike]
+
+
+@dataclass(frozen=True)
+class GridPoint:
+    name: str  # of its run folder
+    settings: Settings
+    recipe: Recipe  # with its own run_dir and mirror, and its code screened
+
+
+@dataclass(frozen=True)
+class Grid:
+    folder: SweepFolder
+    points: list[GridPoint]
+
+    def record(self) -> None:
+        names = {point.name: point.settings for point in self.points}
+        if others := {file.parent.name for file in self.folder.path.glob("*/run.json")} - names.keys():
+            log.info(
+                "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.",
+                self.folder.path,
+                len(others),
+            )
+        self.folder.write_grid(names)
+
+
+def expand(recipes: Recipes, grid: Overrides, trust_code: bool, may_be_a_run: bool = True) -> Grid:
+    if isinstance(grid, str | Mapping):
+        raise InputError('A grid is a list, such as ["optim.lr=1e-3,3e-3", "seed=0,1,2"].')
+    bases = _by_label(recipes)
+    choices = [[f"{key}={value}" for value in _values(text)] for key, _, text in (each.partition("=") for each in grid)]
+    if any("=" not in each for each in grid) or any(len(c) > 1 and c[0].startswith("run_dir=") for c in choices):
+        raise InputError("A sweep takes KEY=A,B,C, and one run_dir under which its runs go.")
+    if any(each.startswith(f"{RECIPE}=") for each in grid):
+        raise InputError("To sweep over recipes, name them one after another, as in: ostro sweep a.yaml b.yaml")
+    if (count := len(bases) * math.prod(map(len, choices))) > MAX_RUNS:
+        raise InputError(f"This grid has {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
+    found: list[tuple[Settings, Recipe]] = []
+    idle_in_all: dict[str, IdleKey] = {}
+    for (label, base), overrides in product(bases.items(), product(*choices)):
+        recipe, idle = _without_idle_keys(
+            partial(load_trusted, base, trust_code=trust_code, may_be_a_run=may_be_a_run), overrides
+        )
+        idle_in_all = idle if not found else {key: error for key, error in idle_in_all.items() if key in idle}
+        settings = {RECIPE: label} if len(bases) > 1 else {}
+        settings |= dict(_label(each, options) for each, options in zip(overrides, choices) if len(options) > 1)
+        found.append((settings, recipe))
+    if idle_in_all:
+        raise next(iter(idle_in_all.values()))
+    is_named = any(each.startswith("run_dir=") for each in grid)
+    folder = SweepFolder(f"{found[0][1].run_dir}{'' if is_named else '-sweep'}")
+    return Grid(folder, [_point(folder, *each) for each in found])
+
+
+def _without_idle_keys(
+    load: Callable[[Overrides], Recipe], overrides: Sequence[str]
+) -> tuple[Recipe, dict[str, IdleKey]]:
+    """Load one point, with each key that has no effect there at its default. It may have one at other points."""
+    idle: dict[str, IdleKey] = {}
+    while True:
+        kept = [each for each in overrides if each.partition("=")[0] not in idle]
+        try:
+            recipe = load([*kept, *(f"{key}={json.dumps(error.default)}" for key, error in idle.items())])
+            with loaded(recipe.plugins):
+                check_names(recipe)
+                check_model(recipe)
+            return recipe, idle
+        except IdleKey as error:
+            if error.key in idle:
+                raise
+            idle[error.key] = error
+
+
+def _label(override: str, options: list[str]) -> list[str]:
+    """Return the key and the value to show. URLs that differ only in their secrets are numbered."""
+    is_ambiguous = len(set(map(redacted, options))) < len(options)
+    return (redacted(override) + (f"-{options.index(override) + 1}" if is_ambiguous else "")).split("=", 1)
+
+
+def _by_label(recipes: Recipes) -> dict[str, RecipeLike]:
+    """Each goes by its file's name, or by its path where two have the same name, or else by its number."""
+    if isinstance(recipes, str) and not Path(recipes).expanduser().exists():
+        recipes = recipes.split(",")
+    listed = [recipes] if isinstance(recipes, str | os.PathLike | Mapping | Recipe) else list(recipes)
+    if not listed:
+        raise InputError("Name at least one recipe.")
+    paths = [os.fspath(each) if isinstance(each, str | os.PathLike) else str(n) for n, each in enumerate(listed, 1)]
+    names = [re.sub(r"\.ya?ml$", "", Path(path).name) for path in paths]
+    labels = [name if name and names.count(name) == 1 else path for name, path in zip(names, paths)]
+    if twice := next((label for label in labels if labels.count(label) > 1), None):
+        raise InputError(f"The recipe {twice} is named twice. To repeat a run, sweep over seeds, as with seed=0,1,2.")
+    return dict(zip(labels, listed))
+
+
+def _values(text: str) -> list[str]:
+    """Split at commas that are outside brackets and quotes."""
+    values = [""]
+    depth = 0
+    for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text, re.DOTALL):
+        if token == "," and not depth:
+            values.append("")
+            continue
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token, 0)
+        values[-1] += token
+    return list(dict.fromkeys(values))
+
+
+def _point(folder: SweepFolder, settings: Settings, recipe: Recipe) -> GridPoint:
+    name = ",".join(sorted(f"{key}={value}" for key, value in settings.items())) or "run"
+    safe = re.sub(r"[^\w.,=+-]", "_", name)[:120]
+    name = name if safe == name else f"{safe}-{digest(name)[:6]}"
+    places = {"run_dir": str(folder.path / name)}
+    if recipe.checkpoint.mirror:
+        places["checkpoint.mirror"] = f"{recipe.checkpoint.mirror.rstrip('/')}/{name}"
+    return GridPoint(name, settings, recipe.with_values(places))
+
+
+# Keeps a sweep's runs comparable, and says before any compute is spent where they cannot be.
+
+
+def check_grid(grid: Grid) -> None:
+    """Refuse a grid whose recipe is no longer that of the runs which it has already."""
+    for point in grid.points:
+        run = grid.folder.run(point.name)
+        try:
+            has_trained = run.has_begun() and run.last_step() > run.timeline.origin.step
+        except InputError:  # one damaged run must not hold the others up
+            continue
+        try:
+            if has_trained:
+                check_resume(run, with_absolute_paths(point.recipe))
+        except InputError as error:
+            raise InputError(f"The sweep has changed since its runs began, so nothing is trained. {error}") from None
+    kinds = {digest(_scored_inputs(point.recipe)): point.recipe for point in grid.points}
+    with suppress(InputError):  # which that run's launch will tell
+        if len(kinds) > 1 and not set.intersection(*map(_validation_sets, kinds.values())):
+            log.warning("These runs will not be ranked: they have no validation text and tokenizer in common.")
+
+
+def pinned_like_its_peers(grid: Grid, point: GridPoint) -> Recipe:
+    """Give a run that has yet to begin the pins of those that have begun from inputs of the same names."""
+    own, pins = _pinned_inputs(point.recipe), dict[str, str]()
+    for other in () if grid.folder.run(point.name).has_begun() else grid.points:
+        same = [pin for pin, inputs in _pinned_inputs(other.recipe).items() if inputs == own[pin] and pin not in pins]
+        with suppress(InputError):
+            if same and (run := RunFolder(other.recipe.run_dir or "")).has_begun():
+                pins |= {pin: getattr(run.recipe.pins, pin) for pin in same}
+    return point.recipe.with_values({f"pins.{pin}": value for pin, value in pins.items() if value})
+
+
+def _pinned_inputs(recipe: Recipe) -> dict[str, object]:
+    start, data = (recipe.model.start_from, recipe.fork), (recipe.data.train, recipe.data.validation)
+    return {
+        "weights": start,
+        "data": data,
+        "tokenizer": (start, recipe.tokenizer, recipe.tokenizer.train and recipe.data),
+    }
+
+
+def _scored_inputs(recipe: Recipe) -> object:
+    return [
+        recipe.tokenizer.plain(),
+        recipe.model.start_from,
+        recipe.data.plain() | {"seed": 0},
+        recipe.eval.max_tokens,
+    ]
+
+
+def _validation_sets(recipe: Recipe) -> set[str]:
+    """Identify what each set scores. The token cache names its files by their text and their tokenizer."""
+    with loaded(recipe.plugins):
+        recipe, corpus, _ = open_data(with_absolute_paths(recipe))
+    found = set()
+    for name, stream in corpus.validation.items():
+        left_out = len(Packing(stream, recipe.data.seq_len).too_long) if recipe.data.packs(stream.is_chat) else 0
+        parts = sorted(f"{part.tokens.path} {part.span}" for part in stream.parts)
+        found.add(digest([name, parts, left_out, recipe.eval.max_tokens]))
+    return found

@@ -1,0 +1,392 @@
+"""`train`: opens the run folder, then starts the ranks, or is one of them under torchrun."""
+
+import logging
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ostro.config.loader import Overrides, RecipeLike
+from ostro.config.recipe import Recipe
+from ostro.errors import InputError, OstroError, RankFailure, RunError
+from ostro.plugins.loading import patched_by_script
+from ostro.progress import SAVE, activity
+from ostro.runs import events
+from ostro.runs.events import Device, faulty_devices, open_corruptions
+from ostro.runs.folder import STATUSES, RunFolder, Superseded
+from ostro.runs.journal import Record
+from ostro.runs.mirror import mirroring, restore_from_mirror
+from ostro.runtime import machine
+from ostro.runtime.launch import interruptible, launch, launch_workers
+from ostro.runtime.watchdog import Watchdog, beating, clear_beats, ending_this_process
+from ostro.runtime.worker import ask_launcher, call, run_under_torchrun, under_torchrun
+from ostro.setup.opening import opened
+from ostro.setup.ranks import check_ranks, check_shared, judge_ranks, min_ranks, processes_for
+from ostro.setup.resolving import with_absolute_paths
+from ostro.setup.trusting import load_trusted
+from ostro.tools.text import Lines, cell, short_path
+from ostro.train.callbacks import Audience, Callback, LocalAudience, in_launcher, serve
+from ostro.train.guard import Corrupted, Diverged, record_failure
+from ostro.train.state import TrainResult
+from ostro.urls import known_secrets
+
+if TYPE_CHECKING:
+    from ostro.runtime.world import World
+
+log = logging.getLogger("ostro")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a launch is asked to do, beside its recipe."""
+
+    nproc: int | None = None
+    stop_at: int | None = None
+    profile: bool = False
+    trust_code: bool = False
+    audience: Audience | None = None  # a script's callbacks
+    restarts: int = 0
+    began: float = field(default_factory=time.time)  # which the time limit counts from
+    recompute_from: int | None = None
+
+    def for_ranks(self, run: RunFolder) -> dict[str, Any]:
+        folder = {"folder": str(run.path), "writer": run.writer}
+        return folder | {"stop_at": self.stop_at, "began": self.began, "profile": self.profile}
+
+
+def train(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    nproc: int | None = None,
+    stop_at: int | None = None,
+    profile: bool = False,
+    restarts: int = 0,
+    callbacks: Sequence[Callback] = (),
+    trust_code: bool = False,
+    recompute_from: int | None = None,
+) -> TrainResult:
+    """Train a recipe, or resume it if its run folder exists.
+
+    `nproc` defaults to filling the cores or the GPUs, and never changes the bits. `stop_at` saves and
+    returns at that step without changing the schedule. `profile` writes a trace of a few steps in the
+    run folder. `restarts` is how often to resume after a rank has died, hung or computed wrongly.
+    `callbacks` run in this process, whatever `nproc` is. `trust_code` lets a fork run the
+    plug-ins of a parent that is not yours. After silent corruption, `recompute_from` is a step whose checkpoint you
+    trust. Ctrl-C saves, and then raises `Interrupted`.
+    """
+    audience = LocalAudience([(type(each).__name__, each) for each in callbacks]) if callbacks else None
+    request = Request(nproc, stop_at, profile, trust_code, audience, restarts, recompute_from=recompute_from)
+    return interruptible(lambda: launch_training(recipe, overrides, request))
+
+
+def launch_training(recipe: RecipeLike, overrides: Overrides, request: Request) -> TrainResult:
+    if request.stop_at is not None and request.stop_at < 0:
+        raise InputError(f"Cannot stop at step {request.stop_at}: steps count from 0.")
+    if request.restarts < 0:
+        raise InputError(f"The number of restarts is at least 0, not {request.restarts}.")
+    if under_torchrun():
+        return _join_torchrun(recipe, overrides, request)
+    with _opened_run(recipe, overrides, request) as run:
+        processes = processes_for(run.recipe, request.nproc)
+        judge_ranks(run.recipe, processes, processes)
+        if processes == 1 and not request.restarts and not faulty_devices(run):
+            arguments = request.for_ranks(run) | {"audience": request.audience, "watches": True}
+            return TrainResult(**launch(train_rank, arguments, 1))
+        if patched := patched_by_script():
+            raise InputError(
+                f"This script has replaced {patched[0]}, which {processes} new processes would not see. Register the "
+                "change in a plug-in with `ostro.extend`, and list that under `plugins`."
+            )
+        restarts = LocalRestarts(run, processes, request.restarts)
+        return TrainResult(**restarts.until_done(partial(_launch_watched, run, request)))
+
+
+def _launch_watched(run: RunFolder, request: Request, local_ranks: list[int]) -> dict[str, Any]:
+    answer = partial(serve, request.audience) if request.audience else None
+    arguments = request.for_ranks(run) | {"asks_launcher": bool(answer)}
+    try:
+        watchdog = Watchdog(run.path, run.recipe.runtime.stall_minutes)
+        with _failure_on_record(run):
+            return launch_workers(train_rank, arguments, local_ranks, answer, watchdog)
+    finally:
+        clear_beats(run.path)
+
+
+def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: Request) -> TrainResult:
+    if request.restarts:
+        raise InputError(f"torchrun does the restarting. Give it --max-restarts {request.restarts}, and not Ostro.")
+
+    def choose(places: list[Any]) -> list[int]:
+        return sound_ranks(load_trusted(recipe, overrides, request.trust_code), [Device(*each) for each in places])
+
+    work = partial(train_as_rank, recipe=recipe, overrides=overrides, request=request)
+    try:
+        return TrainResult(**run_under_torchrun(work, choose))
+    except InputError:
+        if mark := os.environ.get(MISTAKE_FILE):
+            Path(mark).touch()
+        raise
+
+
+def train_as_rank(
+    world: "World", recipe: RecipeLike, overrides: Overrides = (), request: Request | None = None
+) -> dict[str, Any]:
+    """`train` for processes that someone else has started. The main rank prepares while the others wait."""
+    request = request or Request()
+
+    def meet(run: RunFolder | None = None) -> RunFolder:
+        shared = RunFolder(*world.broadcast_json(run and [str(run.path), run.writer]))
+        os.environ.update(world.broadcast_json(known_secrets()))  # a machine with its own cache downloads too
+        check_shared(shared.path, world)
+        return shared
+
+    with ExitStack() as stack:
+        if world.is_main:
+            if request.nproc not in (None, world.size):
+                raise InputError(f"torchrun has started {world.size} processes. Leave --nproc out.")
+            run = stack.enter_context(_opened_run(recipe, overrides, replace(request, nproc=world.size), meet))
+            judge_ranks(run.recipe, world.size, world.local_size)
+            note_torchruns_restart(run, world.size)
+        else:
+            run = meet()
+        world.barrier()
+        return call(train_rank, world, request.for_ranks(run) | {"audience": request.audience, "watches": True})
+
+
+@contextmanager
+def _opened_run(
+    recipe: RecipeLike, overrides: Overrides, request: Request, on_claimed: Callable[[RunFolder], object] | None = None
+) -> Iterator[RunFolder]:
+    loaded = with_absolute_paths(load_trusted(recipe, overrides, request.trust_code))
+    if request.nproc is not None:
+        check_ranks(loaded, request.nproc)
+    run = RunFolder(loaded.run_dir or "")
+    with run.claimed():
+        if on_claimed:
+            on_claimed(run)
+        clear_beats(run.path)
+        restore_from_mirror(run, loaded)
+        with opened(run, loaded), mirroring(run), _report_after_failure(run), _failure_on_record(run):
+            if request.recompute_from is not None and open_corruptions(run):
+                run.record_event("trusted", run.checkpoints.exactly(request.recompute_from).step)
+            yield run
+
+
+def train_rank(
+    world: "World",
+    folder: str,
+    writer: str,
+    stop_at: int | None,
+    began: float,
+    profile: bool,
+    audience: Audience | None = None,
+    asks_launcher: bool = False,
+    watches: bool = False,
+) -> dict[str, Any]:
+    """What each rank runs. The main one then writes the report, if the launch has changed the run's status."""
+    from ostro.tools.report.run_page import write_own_report  # these import torch, which a launcher does without
+    from ostro.train.loop import run_rank
+
+    run = RunFolder(folder, writer)
+    audience = in_launcher(ask_launcher) if asks_launcher else audience
+
+    def endings() -> int:
+        if not world.is_main:
+            return 0
+        return sum(1 for event in run.events.undamaged() if event["event"] in STATUSES[1:])
+
+    def report_if_ended() -> None:
+        activity.wait_for(SAVE)
+        if endings() > before:
+            write_own_report(run)
+
+    before = endings()
+    with (
+        beating(run.path, world.rank, run.recipe.runtime.stall_minutes),
+        _watching_itself(run, world) if watches else nullcontext(),
+    ):
+        try:
+            result = run_rank(world, run, stop_at, began, profile, [audience] if audience and world.is_main else [])
+        except (RankFailure, Superseded):
+            raise  # at once, and with nothing more written
+        except OstroError as error:
+            report_if_ended()
+            if isinstance(error, Diverged | Corrupted):
+                world.barrier()  # the first rank to fail ends the others, and the main one may still be writing
+            raise
+        report_if_ended()
+    page = run.path / "report.html"
+    return asdict(result) | {"report": str(page) if page.exists() else None}
+
+
+@contextmanager
+def _watching_itself(run: RunFolder, world: "World") -> Iterator[None]:
+    """With no launcher, the first rank watches for hangs, and the last does in case the first is frozen."""
+
+    def last_words(failure: RankFailure) -> None:
+        record_failure(run, failure)
+        log.critical("Error: %s", failure)
+
+    with ExitStack() as stack:
+        if world.rank in (0, world.size - 1):
+            watchdog = Watchdog(run.path, run.recipe.runtime.stall_minutes, leniency=1 if world.is_main else 2)
+            stack.enter_context(watchdog.watching(stack.enter_context(ending_this_process(last_words))))
+        yield
+
+
+@contextmanager
+def _failure_on_record(run: RunFolder) -> Iterator[None]:
+    """For what the ranks cannot record themselves: a bug, a rank that was killed, or memory that ran out."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, InputError):
+            record_failure(run, error)
+        raise
+
+
+@contextmanager
+def _report_after_failure(run: RunFolder) -> Iterator[None]:
+    """Once, and not for each failure that a restart follows."""
+    before = run.last_status_event()
+    try:
+        yield
+    except Exception:
+        from ostro.tools.report.run_page import write_own_report
+
+        with suppress(OSError, Superseded):
+            run.check_writer()
+            page = run.path / "report.html"
+            last = run.last_status_event()
+            is_stale = not page.exists() or page.stat().st_mtime_ns < run.events.path.stat().st_mtime_ns
+            if last and last != before and is_stale:
+                write_own_report(run)
+        raise
+
+
+# Launches a run again after a rank has died, hung or computed wrongly: on this machine, and under torchrun.
+MISTAKE_FILE = "OSTRO_MISTAKE_FILE"  # made on an InputError, since torchrun exits with 1 whatever the failure
+MAX_BLAMES = 2  # failures in a row of one rank, after which the run goes on without it
+REFEREES = 3  # copies of the model that it takes for a majority
+
+
+class LocalRestarts:
+    """Ranks are known by their local rank, which chooses their GPU, and which stays as others are left out."""
+
+    def __init__(self, run: RunFolder, processes: int, allowed: int) -> None:
+        self.run = run
+        self.allowed = allowed
+        self._wanted = self._asked = processes
+        self._blamed: list[int | None] = []
+        self._dropped: set[int] = set()
+        self._restarts: list[Record] = []
+
+    def until_done(self, attempt: Callable[[list[int]], Any]) -> Any:
+        local_ranks = self._local_ranks()
+        if not local_ranks:
+            raise RunError(f"Too few devices are left that have not computed wrongly in {self.run.path}. Use others.")
+        while True:
+            try:
+                return attempt(local_ranks)
+            except RunError as error:
+                if len(self._restarts) == self.allowed or error.after_signal:
+                    raise
+                self._note_failure(error, local_ranks)
+                local_ranks = self._local_ranks()
+                obstacle = events.obstacle_to_restart(self.run, self._restarts, len(local_ranks))
+                if obstacle or not local_ranks:
+                    log.warning("Not restarting: %s.", obstacle or "too few sound devices are left")
+                    raise
+                self._restarts.append(events.record_restart(self.run, len(local_ranks)))
+                count = f"{len(self._restarts)} of {self.allowed}"
+                log.warning("%s\nRestart %s, on %d process(es).", error, count, len(local_ranks))
+
+    def _note_failure(self, error: RunError, local_ranks: list[int]) -> None:
+        rank = error.rank if isinstance(error, RankFailure) else None
+        self._blamed.append(None if rank is None else local_ranks[rank])
+        if events.last_failure(self.run).get("cause") == "corruption":
+            if any(not event["decided"] for event in events.open_corruptions(self.run)):
+                self._wanted = max(self._asked, REFEREES * min_ranks(self.run.recipe))
+        elif rank is not None and self._blamed[-MAX_BLAMES:] == [local_ranks[rank]] * MAX_BLAMES:
+            self._dropped.add(local_ranks[rank])
+            if self._local_ranks():
+                log.warning("Rank %d has failed %d times in a row, and is left out.", rank, MAX_BLAMES)
+            else:
+                self._dropped.remove(local_ranks[rank])
+
+    def _local_ranks(self) -> list[int]:
+        """A spare GPU takes the place of one that is left out. A CPU run only shrinks, as far as it can."""
+        recipe = self.run.recipe
+        host = os.uname().nodename
+        faulty = events.faulty_devices(self.run)
+        places = range(max(machine.gpus(), self._wanted + len(faulty)) if faulty else 0)
+        left_out = self._dropped | {at for at in places if Device(host, at, machine.gpu_uuid(at)).is_among(faulty)}
+        least = min_ranks(recipe)
+        if recipe.runtime.device == "cuda":
+            room = max(machine.gpus(), self._asked)
+        else:
+            room = max(self._wanted, least + len(left_out))
+        sound = [local_rank for local_rank in range(room) if local_rank not in left_out][: self._wanted]
+        return sound[: len(sound) // least * least]
+
+
+def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
+    """Of torchrun's ranks, those that train. As nodes come and go, a few may be too many for the layout."""
+    faulty = events.faulty_devices(RunFolder(recipe.run_dir or ""))
+    least = min_ranks(recipe)
+    sound = [rank for rank, device in enumerate(devices) if not device.is_among(faulty)]
+    if len(sound) < len(devices):
+        names = ", ".join(f"local rank {each.local_rank} on {each.host}" for each in devices if each.is_among(faulty))
+        if len(sound) < least:
+            raise RunError(f"Too few devices are left, without those that have computed wrongly: {names}.")
+        log.warning("Leaving out what has computed wrongly in this run: %s.", names)
+    elif not int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        return sound
+    return sound[: len(sound) // least * least] or sound
+
+
+def note_torchruns_restart(run: RunFolder, processes: int) -> None:
+    """torchrun restarts after any failure, so a restart that would be in vain ends here, before any work."""
+    count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    if not count or not run.has_begun():
+        return
+    job = os.environ["TORCHELASTIC_RUN_ID"]
+    earlier = [event for event in run.events.undamaged() if event["event"] == "restart" and event["job"] == job]
+    if obstacle := events.obstacle_to_restart(run, earlier[-count:], processes):
+        raise RunError(f"Not restarting: {obstacle}. {events.last_failure(run).get('error', '')}".strip())
+    events.record_restart(run, processes, job)
+
+
+def _indented(text: str) -> Lines:
+    return (f"    {line}" for line in text.split("\n"))
+
+
+def describe(result: TrainResult) -> Lines:
+    run = shlex.quote(short_path(result.run_dir))
+    if not result.finished:
+        yield f"Saved at step {result.step} of {result.steps} ({result.reason}). To go on: ostro train {run}"
+        return
+    yield f"Finished {result.steps:,} steps: {result.tokens:,} tokens and {result.flops:.3g} FLOPs."
+    yield f"Fingerprint of the weights: {result.fingerprint}"
+    for name, loss in result.validation.items():
+        yield f"Validation loss ({name}): {cell(loss)}"
+    if result.sample:
+        yield "\nA sample:"
+        yield from _indented(result.sample)
+    yield "\nTry next:"
+    if result.report:
+        yield f"  open {shlex.quote(short_path(result.report))} in a browser"
+    yield f'  ostro generate {run} {"--chat" if _trains_on_chats(result) else "--prompt"} "..."'
+    yield f"  ostro export {run} {shlex.quote(Path(result.run_dir).name + '-model')}"
+    if Path(result.run_dir).name == "quickstart":
+        yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
+
+
+def _trains_on_chats(result: TrainResult) -> bool:
+    return any(source.chat for source in RunFolder(result.run_dir).recipe.data.train)

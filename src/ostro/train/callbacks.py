@@ -1,0 +1,193 @@
+"""The callback interface, and the calling of a user's callbacks. Imports no torch."""
+
+import base64
+import json
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ostro.config.fields import name_of
+from ostro.config.recipe import Recipe
+from ostro.config.timeline import Ledger
+from ostro.errors import InputError
+from ostro.plugins.registry import bound
+from ostro.runtime.launch import Exchange
+from ostro.train.state import StepRecord
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Fetch = Callable[[str, str], "Tensor"]  # ("weight" or "gradient", a parameter's name) -> all of it, on the host
+
+
+@dataclass(frozen=True)
+class Launch:
+    run_dir: Path
+    step: int  # the last one done: 0 for a new run
+    steps: int
+
+
+class Step:
+    """A step that has just been taken. Its line has yet to be written."""
+
+    def __init__(self, record: StepRecord, fetch: Fetch) -> None:
+        self.record = record
+        self.fetch = fetch
+        self.wants_stop = False
+        self.step = record.step
+        self.loss = record.loss
+        self.lr = record.lr
+        self.grad_norm = record.grad_norm
+        self.tokens = record.ledger.tokens
+        self.flops = record.ledger.flops
+        self.fingerprint = record.fingerprint
+        self.skipped = record.skipped
+        self.logged = record.logged
+        self.state: dict[str, Any] = {}  # the callback's own JSON values, kept across resumes and rollbacks
+
+    def log(self, **values: Any) -> None:
+        """Add keys to this step's line of metrics.jsonl. Trackers chart the numbers."""
+        plain = {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
+        if odd := [key for key, value in plain.items() if not isinstance(value, numbers.Real | str | None)]:
+            raise TypeError(f"{odd[0]} should be one number, or text")
+        self.record.log(plain)
+
+    def weight(self, name: str) -> "Tensor":
+        """A copy of a whole parameter after the update, however it is sharded."""
+        return self.fetch("weight", name)
+
+    def gradient(self, name: str) -> "Tensor":
+        """A copy of its whole gradient, before clipping."""
+        return self.fetch("gradient", name)
+
+    def stop(self) -> None:
+        """Save and exit after this step. The same command goes on from there."""
+        self.wants_stop = True
+
+
+class Callback:
+    """Override any of these. A user's callback is called once for each event, whatever the number of ranks."""
+
+    def on_start(self, launch: Launch) -> None:
+        """Before the first step of each launch."""
+
+    def before_step(self, step: int) -> None:
+        pass
+
+    def on_step(self, step: Step) -> None:
+        """Also for a step that was skipped, and again for one that a resume or a rollback repeats."""
+
+    def on_evaluation(self, result: dict[str, Any]) -> None:
+        """With a line of evals.jsonl."""
+
+    def on_end(self, reason: str) -> None:
+        """When a launch has saved its last step and is about to exit."""
+
+
+class Callbacks(Callback):
+    """Several, in order."""
+
+    def __init__(self, callbacks: Iterable[Callback]) -> None:
+        self.callbacks = list(callbacks)
+
+    def on_start(self, launch: Launch) -> None:
+        for callback in self.callbacks:
+            callback.on_start(launch)
+
+    def before_step(self, step: int) -> None:
+        for callback in self.callbacks:
+            callback.before_step(step)
+
+    def on_step(self, step: Step) -> None:
+        for callback in self.callbacks:
+            callback.on_step(step)
+
+    def on_evaluation(self, result: dict[str, Any]) -> None:
+        for callback in self.callbacks:
+            callback.on_evaluation(result)
+
+    def on_end(self, reason: str) -> None:
+        for callback in self.callbacks:
+            callback.on_end(reason)
+
+
+# A user's callbacks, called with plain values, so that they may live in another process than the main rank.
+Message = dict[str, Any]
+Audience = Callable[[Message, Fetch], Message]  # (an event, a way to the tensors) -> what they want done
+HOOKS = [name for name in vars(Callback) if not name.startswith("_")]
+
+
+class LocalAudience:
+    def __init__(self, callbacks: Sequence[tuple[str, Callback]]) -> None:
+        """With the name under which each one's state is kept."""
+        self.callbacks = {
+            f"{name} {[n for n, _ in callbacks[:i]].count(name)}": each for i, (name, each) in enumerate(callbacks)
+        }
+        for name, callback in callbacks:
+            if not isinstance(callback, Callback):
+                raise InputError(f"The callback {name} should be an instance of a subclass of ostro.extend.Callback.")
+            if unknown := [each for each in dir(type(callback)) if each.startswith("on_") and each not in HOOKS]:
+                raise InputError(
+                    f"The callback {name} has {unknown[0]}, which is never called. Use {', '.join(HOOKS)}."
+                )
+
+    @classmethod
+    def of_recipe(cls, recipe: Recipe) -> "LocalAudience":
+        return cls([(name_of(each), bound("callback", each, "callbacks")()) for each in recipe.callbacks])
+
+    def __call__(self, event: Message, fetch: Fetch) -> Message:
+        if event["hook"] == "on_step":
+            return self._on_step(event, fetch)
+        value = event["value"]
+        if event["hook"] == "on_start":
+            value = Launch(Path(value["run_dir"]), value["step"], value["steps"])
+        for callback in self.callbacks.values():
+            getattr(callback, event["hook"])(value)
+        return {}
+
+    def _on_step(self, event: Message, fetch: Fetch) -> Message:
+        record = StepRecord(**event["value"] | {"ledger": Ledger(**event["value"]["ledger"])})
+        step = Step(record, fetch)
+        states = {}
+        for name, callback in self.callbacks.items():
+            step.state = event["states"].get(name, {})
+            callback.on_step(step)
+            try:
+                states[name] = json.loads(json.dumps(step.state, allow_nan=False))
+            except (TypeError, ValueError) as error:
+                raise InputError(f"A callback's step.state should hold JSON values only: {error}.") from None
+        return {"logged": record.logged, "stop": step.wants_stop, "states": states}
+
+
+def serve(audience: Audience, event: Message, exchange: Exchange) -> Message:
+    """The launcher's side, for callbacks that a script has given it."""
+
+    def fetch(kind: str, name: str) -> "Tensor":
+        from safetensors.torch import load
+
+        reply = exchange({"fetch": [kind, name]})
+        if "error" in reply:
+            raise KeyError(reply["error"])
+        return load(base64.b64decode(reply["tensor"]))["tensor"]
+
+    return audience(event, fetch)
+
+
+def in_launcher(exchange: Exchange) -> Audience:
+    """The main rank's side."""
+
+    def call(event: Message, fetch: Fetch) -> Message:
+        from safetensors.torch import save
+
+        reply = exchange(event)
+        while "fetch" in reply:
+            try:
+                answer = {"tensor": base64.b64encode(save({"tensor": fetch(*reply["fetch"])})).decode()}
+            except KeyError as error:
+                answer = {"error": error.args[0]}
+            reply = exchange(answer)
+        return reply
+
+    return call

@@ -1,1 +1,0 @@
-"""What watches the training loop, all through one interface."""

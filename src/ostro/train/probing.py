@@ -1,0 +1,132 @@
+"""Probes a step, without touching the pass that training learns from."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from ostro.config.fields import is_due
+from ostro.config.recipe import settled
+from ostro.data.batches import Batch
+from ostro.probes.watch import Probes
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+from ostro.train.callbacks import Callback, Step
+from ostro.train.trainer import Trainer
+
+
+@contextmanager
+def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
+    """Enclose a step. Activations are taken first, in a pass whose gradients the step then overwrites."""
+    if probes.settings.activations or probes.settings.gradients:
+        with probes.attached() as watcher:
+            trainer.backpropagate(step, trainer.batches.windows(step), probes.settings.micro_batches, watcher)
+    watched = [index for index, shard in enumerate(trainer.layout.shards) if probes.watches(shard)]
+    before = {index: trainer.layout.shards[index].weight.clone() for index in watched}
+    loss_scale = trainer.loss_scale
+    yield
+    for index in watched:
+        shard = trainer.layout.shards[index]
+        tensors = {"weight": shard.weight, "gradient": shard.gradient / loss_scale}
+        tensors |= {slot: each[index] for slot, each in trainer.optimizer.state.items()}
+        probes.observe_parameter(shard, tensors | {"update": shard.weight - before.pop(index)})
+
+
+# The gradient noise scale of McCandlish et al. (2018), from the gradients of parts of one batch.
+# A mean gradient over n targets has an expected squared norm of `signal + noise / n`. The parts give that for small n
+# and the step for a large one. Each part's gradient is summed by the run's own reducer, so every layout serves.
+KIND = "gradient_noise"
+SMOOTHED_OVER = 10  # probes
+
+
+class PartGradient(NamedTuple):
+    targets: int
+    norm: float  # of its mean gradient
+
+
+def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient]:
+    """In passes whose gradients the step then overwrites. Empty if the step has one micro-batch."""
+    windows = trainer.batches.windows(step)
+    size = settled(trainer.recipe.train.micro_batch_size)
+    count = len(windows) // size
+    counts = trainer.targets(windows)
+    parts = min(parts, count)
+    if parts < 2:
+        return []
+    found = []
+    for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
+        if targets := sum(counts[first * size : stop * size]):
+            assigned = [(first + index, real) for index, real in trainer.layout.data.accumulation_steps(stop - first)]
+            trainer.backpropagate(step, windows, assigned=assigned)
+            norm = trainer.gradient_norm(trainer.sums.gradient_norms().tolist())
+            found.append(PartGradient(targets, norm * sum(counts) / targets))
+    return found
+
+
+def noise_record(parts: list[PartGradient], grad_norm: float, earlier: Iterable[Record]) -> dict[str, Any]:
+    """The entry for a line of probes, given the `earlier` lines. Empty if there is nothing to estimate from."""
+    if len(parts) < 2:
+        return {}
+    targets = sum(part.targets for part in parts)
+    spread = math.fsum(part.targets * part.norm * part.norm for part in parts) - targets * grad_norm * grad_norm
+    if not math.isfinite(spread):
+        return {}
+    noise = spread / (len(parts) - 1)
+    values: dict[str, Any] = {"signal": grad_norm * grad_norm - noise / targets, "noise": noise}
+    recent = [*(line[KIND]["model"]["noise_scale"] for line in earlier if KIND in line), values][-SMOOTHED_OVER:]
+    return {KIND: {"model": {"noise_scale": values | {"latest": _ratio([values]), "smoothed": _ratio(recent)}}}}
+
+
+def _ratio(estimates: list[dict[str, float]]) -> float | None:
+    """Both terms are unbiased and their ratio is not, so they are averaged apart. A signal may come out negative."""
+    signal, noise = (math.fsum(each[key] for each in estimates) for key in ("signal", "noise"))
+    return noise / signal if signal > 0 else None
+
+
+# Probes the training steps and the validation passes that are due, and writes what it saw.
+
+
+class Prober(Callback):
+    def __init__(self, run: RunFolder, trainer: Trainer) -> None:
+        self.run = run
+        self.trainer = trainer
+        self._probes = Probes(trainer.model, run.recipe.probes, trainer.world, trainer.layout)
+        self._around_step = ExitStack()
+        self._parts: list[PartGradient] = []
+
+    def before_step(self, step: int) -> None:
+        settings = self._probes.settings
+        if is_due(settings.every, step):
+            if settings.noise_scale:
+                self._parts = part_gradients(self.trainer, step, settings.noise_scale_parts)
+            self._around_step.enter_context(probed(self.trainer, self._probes, step))
+
+    def on_step(self, step: Step) -> None:
+        if is_due(self._probes.settings.every, step.step):
+            self._around_step.close()
+            header = {"step": step.step, "phase": "train", "loss_scale": step.record.loss_scale}
+            if self._parts and self.trainer.world.is_main:
+                header |= noise_record(self._parts, step.grad_norm, self._last_of_training(SMOOTHED_OVER - 1))
+            self._write(header)
+
+    @contextmanager
+    def validation(self, name: str) -> Iterator[Callable[[Batch], None]]:
+        with self._probes.attached() as watcher:
+            yield watcher
+        self._write({"step": self.trainer.state.step, "phase": "validation", "name": name})
+
+    def _last_of_training(self, count: int) -> list[Record]:
+        """From the journal, which a resume and a rollback cut back. Lines of validation may lie between them."""
+        wanted = count
+        while True:
+            lines = self.run.probes.tail(wanted)
+            found = [line for line in lines if line["phase"] == "train"]
+            if len(found) >= count or len(lines) < wanted:
+                return found[-count:]
+            wanted *= 2
+
+    def _write(self, header: dict[str, Any]) -> None:
+        records = self._probes.collect()
+        if self.trainer.world.is_main:
+            self.run.probes.append(header | records)

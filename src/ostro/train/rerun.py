@@ -1,0 +1,109 @@
+"""Takes a run's steps again from a checkpoint: to compare them with the record, or to try a lower learning rate."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ostro.config.recipe import OptimSection, settled
+from ostro.files import to_json
+from ostro.ops.arithmetic import arithmetic
+from ostro.progress import Progress
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+from ostro.train.guard import window_of
+from ostro.train.restoring import restore
+from ostro.train.state import Rollback, StepRecord
+from ostro.train.trainer import Trainer
+
+# A skipped step leaves the fingerprint as it was, so its other figures are compared too.
+COMPARED = ("tokens_checksum", "lr", "loss", "grad_norm", "fingerprint", "tokens", "flops")
+log = logging.getLogger("ostro")
+
+
+def first_difference(record: StepRecord, line: Record | None) -> str | None:
+    """The first key whose value differs. A key that an earlier release did not record is passed over."""
+    found = json.loads(to_json(record.line()))
+    return next((key for key in COMPARED if line and key in line and line[key] != found[key]), None)
+
+
+def rollbacks_for(run: RunFolder, lines: Iterable[Record]) -> list[dict[str, Any]]:
+    """Those that bear on some steps. A checkpoint knows only of the ones that came before it was saved."""
+    own = {event["attempt"]: event["rollback"] for event in run.events if event["event"] == "rollback"}
+    listed = [*run.metadata["inherited_rollbacks"], *(own[attempt] for attempt in sorted(own))]
+    return listed[: max((line.get("attempt", 0) for line in lines), default=0)]
+
+
+# Finds a rollback's learning rate by trial, where the run has not yet been healthy at the peak.
+# A learning rate that still climbs passes its best value long before the loss rises, so the divergence does not tell
+# how far to go down. A trial is judged by its losses alone, which every rank has exactly, so the choice is a function
+# of the recipe.
+MAX_TRIALS, TRIAL_RATIO = 8, 4
+MIN_LENGTH = 3  # times `guard.history`: a shorter trial favours a rate that is too high
+PAST_THE_BEST = 0.02  # nats
+AS_GOOD = 0.1  # nats; over a short stretch a lower rate gains about this much only by damping the noise
+
+
+class Trial(NamedTuple):
+    lr_factor: float
+    last_step: int
+    loss: float  # near its end; infinite if it diverged
+
+
+def needs_search(trainer: Trainer, plan: Rollback) -> bool:
+    if trainer.recipe.guard.lr_factor != "auto" or plan.lr_factor == 1:
+        return False
+    return plan.anchor == trainer.batches.timeline.origin.step or share_reached(trainer.recipe.optim, plan.anchor) < 1
+
+
+def search_rate(trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollback]) -> tuple[Rollback, list[Trial]]:
+    """The last of the `rollbacks` with a better factor, from a checkpoint at or before its anchor.
+
+    The trainer's state is lost. Every rank must call it.
+    """
+    *earlier, plan = rollbacks
+    end = min(trainer.steps, max(plan.diverged_at, plan.anchor + MIN_LENGTH * trainer.recipe.guard.history))
+    log.warning("The learning rate seems too high. Trying lower ones on steps %d to %d.", plan.anchor + 1, end)
+    trials: list[Trial] = []
+    for number in range(MAX_TRIALS):
+        tried = plan.model_copy(update={"lr_factor": plan.lr_factor / TRIAL_RATIO**number})
+        restore(trainer, checkpoint, [each.model_dump() for each in (*earlier, tried)])
+        trials.append(trial := _try(trainer, tried.lr_factor, end))
+        outcome = f"a loss of {trial.loss:.3f}" if math.isfinite(trial.loss) else f"diverged at step {trial.last_step}"
+        log.info("With the learning rate times %.3g: %s.", trial.lr_factor, outcome)
+        if trial.loss > min(each.loss for each in trials) + PAST_THE_BEST:
+            break
+    if (chosen := best_trial(trials)) is None:  # so the rate may not be the cause
+        return plan, trials
+    # The highest rate that the trial had becomes the schedule's peak, which is thus never one that was not tried.
+    factor = chosen.lr_factor * (share_reached(trainer.recipe.optim, end) or 1.0)
+    return plan.model_copy(update={"lr_factor": factor}), trials
+
+
+def best_trial(trials: list[Trial]) -> Trial | None:
+    """That with the highest learning rate, of those that are about as good as any."""
+    lowest = min(each.loss for each in trials)
+    return max(each for each in trials if each.loss <= lowest + AS_GOOD) if math.isfinite(lowest) else None
+
+
+def share_reached(optim: OptimSection, step: int) -> float:
+    """The highest learning rate up to a step, as a share of the peak."""
+    done = max(0, step - settled(optim.warmup_from))
+    warmup = settled(optim.warmup_steps)
+    share = min(1.0, done / warmup) if warmup else 1.0
+    if isinstance(points := optim.schedule, list) and (peak := max(value for _, value in points)):
+        so_far = [arithmetic().interpolate(step, points), *(value for at, value in points if at <= step)]
+        share *= max(so_far) / peak
+    return share
+
+
+def _try(trainer: Trainer, factor: float, end: int) -> Trial:
+    progress = Progress(f"trying the learning rate times {factor:.3g}", end, trainer.state.step, quiet=True)
+    while trainer.state.step < end:
+        if trainer.step().diverged:
+            return Trial(factor, trainer.state.step, math.inf)
+        progress.update(trainer.state.step)
+    losses = trainer.state.guard.losses[-window_of(trainer.recipe.guard) :]
+    return Trial(factor, end, math.fsum(losses) / len(losses) if losses else math.inf)

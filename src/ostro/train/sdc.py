@@ -1,0 +1,333 @@
+"""Silent data corruption (SDC): how it is found, and how a run recovers."""
+
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from ostro.config.fields import is_due
+from ostro.config.recipe import settled
+from ostro.data.order import Window
+from ostro.errors import InputError
+from ostro.files import digest
+from ostro.model.loss import leaves_of
+from ostro.progress import Progress
+from ostro.runs.checkpoint import Checkpoint
+from ostro.runs.events import last_unsuspected_step, setup_differences
+from ostro.runs.folder import RunFolder
+from ostro.runs.journal import Record
+from ostro.runtime import machine
+from ostro.train.guard import Corrupted
+from ostro.train.rerun import first_difference, rollbacks_for
+from ostro.train.restoring import describe_launch, restore
+from ostro.train.state import StepRecord
+from ostro.train.trainer import Trainer
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+log = logging.getLogger("ostro")
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The wrapping sum of its elements' bits."""
+    dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+    return dense.view(_INTEGERS[dense.element_size()]).sum(dtype=torch.int64)
+
+
+class PassChecksums:
+    """It hooks the leaves of each pass's autograd graph, so it needs to know nothing of the model or the layout."""
+
+    def __init__(self) -> None:
+        self._passes: list[list[Tensor]] = []
+        self._in_backward: list[Tensor] = []
+        self._hooks: dict[Node, Any] = {}
+
+    def observe(self, output: Tensor, losses: Tensor) -> None:
+        """Between a pass's forward and its backward."""
+        terms = [checksum(output), checksum(losses).to(output.device)]
+        self._passes.append(terms)
+        output.register_hook(partial(self._begin_backward, terms))  # a pipeline has several passes under way
+        for leaf, _ in leaves_of(output):
+            if leaf not in self._hooks:
+                self._hooks[leaf] = leaf.register_prehook(self._take)
+
+    def collect(self) -> list[int]:
+        """Once all the passes have ended."""
+        for hook in self._hooks.values():
+            hook.remove()
+        self._hooks.clear()
+        return torch.stack([torch.stack(terms).sum() for terms in self._passes]).tolist()
+
+    def _begin_backward(self, terms: list[Tensor], _: Tensor) -> None:
+        self._in_backward = terms
+
+    def _take(self, gradients: tuple[Tensor | None, ...]) -> None:
+        terms = self._in_backward
+        terms.extend([checksum(each).to(terms[0].device) for each in gradients if each is not None])
+
+
+# What follows a computation that did not repeat: the diagnosis, and the search for a checkpoint that it spared.
+CLEAN_STEPS = 200  # that must repeat after a checkpoint, for the fault to be taken to have begun later
+
+
+class Finding(NamedTuple):
+    step: int
+    what: str  # that came out differently
+    ranks: list[int]
+    decided: bool  # whether those ranks are at fault, or are only the ones that disagree
+
+
+def announce_corruption(run: RunFolder, trainer: Trainer, finding: Finding) -> NoReturn:
+    """Every rank must call it."""
+    world = trainer.world
+    own = {"rank": world.rank, "host": os.uname().nodename, "device": str(trainer.device)}
+    card = {"uuid": machine.gpu_uuid(world.local_rank)} if trainer.device.type == "cuda" else {}
+    everyone = world.gather(own | {"local_rank": world.local_rank} | card)
+    suspects = [everyone[rank] for rank in finding.ranks]
+    all_wrong = len(suspects) == world.size > trainer.sharding.ranks_per_model * trainer.sharding.expert
+    decided = finding.decided and not all_wrong  # no fault of the hardware strikes everywhere at once
+    if world.is_main:
+        culprit = suspects[0] if decided and len(suspects) == 1 else dict.fromkeys(everyone[0])
+        run.record_event("corruption", finding.step, **culprit, what=finding.what, decided=decided, suspects=suspects)
+        run.events.sync()
+    world.barrier()  # the first rank to fail ends the others
+
+    names = ", ".join("rank {rank} ({device} on {host})".format(**each) for each in suspects[:8])
+    if decided and not suspects[1:]:
+        verdict = f"The fault is with {names}."
+    elif decided:
+        verdict = f"The fault is with one or more of {names}."
+    elif suspects:
+        verdict = f"There is no majority to decide among {names}."
+    else:
+        verdict = "It did not recur, so no rank can be named."
+    has_code = trainer.recipe.plugins and (not decided or world.size == 1)
+    raise Corrupted(
+        f"Silent corruption at step {finding.step}: {finding.what} came out differently when it was computed again. "
+        f"{verdict}{' A plug-in that keeps state of its own has the same effect.' if has_code else ''}\n"
+        "Earlier steps may be wrong too. The next launch recomputes them, without a device that has been named."
+    )
+
+
+def last_sound_step(run: RunFolder, trainer: Trainer) -> int:
+    """Find the newest checkpoint that the user trusts, that is older than the suspects' work, or after which the
+    record repeats.
+
+    A cross-check that passed proves nothing of the steps around it, since a fault may come and go. The trainer's
+    state is lost. Every rank must call it.
+    """
+    events = [event for event in run.events.undamaged() if event["event"] in ("corruption", "trusted")]
+    trusted, since = trainer.world.broadcast_json([events[-1], last_unsuspected_step(run)] if events else None)
+    if trusted["event"] == "trusted":
+        return trusted["step"]
+    world = trainer.world
+    lines = {line["step"]: line for line in run.metrics.undamaged()}
+    for step in world.broadcast_json([each.step for each in reversed(run.checkpoints.all()) if each.step > since]):
+        checkpoint = run.checkpoints.at(step)
+        steps = range(step + 1, step + CLEAN_STEPS + 1)
+        usable = world.broadcast_json(all(each in lines for each in steps)) and not checkpoint.damage(world)
+        if not usable or checkpoint.weights_only:
+            continue
+        if not first_wrong_step(run, trainer, checkpoint, steps, lines):
+            return step
+        if difference := other_setup(run, trainer, steps):
+            raise InputError(
+                f"{run.path} has met silent corruption, and its steps cannot be checked here, where they need not "
+                f"repeat ({difference}). Resume on the earlier set-up, or name a checkpoint that you trust with "
+                f"--recompute-from STEP. Those up to step {since} are older than the suspects' work."
+            )
+    return since
+
+
+def other_setup(run: RunFolder, trainer: Trainer, steps: range) -> str | None:
+    """Say how this launch differs from one that computed some steps, if that may change their bits."""
+    now = describe_launch(trainer)
+    starts = [event for event in run.events.undamaged() if event["event"] == "start"]
+    # A launch's steps stand up to the earliest one that a later launch began from.
+    ends = [*accumulate((each["step"] for each in reversed(starts[1:])), min, initial=steps.stop)][::-1]
+    theirs = [each for each, end in zip(starts, ends) if max(each["step"] + 1, steps.start) <= min(end, steps[-1])]
+    return trainer.world.broadcast_json(
+        next((words for each in theirs for words in setup_differences(each, now)), None)
+    )
+
+
+def first_wrong_step(
+    run: RunFolder, trainer: Trainer, checkpoint: Checkpoint, steps: range, lines: Mapping[int, Record]
+) -> int | None:
+    """Take the steps after a checkpoint again. The main rank's record counts."""
+    recorded, rollbacks = trainer.world.broadcast_json(
+        [[lines.get(step) for step in steps], rollbacks_for(run, [lines[step] for step in steps if step in lines])]
+    )
+    restore(trainer, checkpoint, rollbacks)
+    progress = Progress(f"checking the steps after {checkpoint.step}", len(steps), quiet=True)
+    for done, line in enumerate(recorded, 1):
+        if first_difference(trainer.step(), line):
+            return steps[done - 1]
+        progress.update(done)
+    return None
+
+
+# Finds silent data corruption: ranks repeat each other's passes, which must give the same bits.
+MAX_SEARCH = 32  # repeats of a step that is known to have gone wrong once, to catch the rank at it
+Results = dict[Hashable, list[tuple[int, Hashable]]]  # a piece of work -> (who did it, what came out), for each time
+
+
+class CrossCheck:
+    """Takes the trainer's steps.
+
+    A team is the ranks that a micro-batch passes through: one, unless the model or its experts are divided. A team
+    can take the place of any other in a pass, whatever the reducer then does with the gradients.
+    """
+
+    def __init__(self, run: RunFolder, trainer: Trainer) -> None:
+        self.run = run
+        self.trainer = trainer
+        self.world = trainer.world
+        self.data = trainer.layout.data
+        self._teams = self.data.size // trainer.sharding.expert  # ranks that divide the experts lie so far apart
+        self._team = self.data.rank % self._teams
+        self._team_of = self.world.gather(self._team)  # by rank
+        self._every = trainer.recipe.guard.crosscheck_every
+        self._is_first = True
+        self._losses = torch.empty(0)  # this rank's, in the last step
+        self.enabled = bool(self._every)
+
+    def step(self) -> StepRecord:
+        trainer = self.trainer
+        step = self.trainer.state.step + 1
+        at_an_end = self._teams > 1 and (self._is_first or step == trainer.steps)
+        due = self.enabled and (at_an_end or is_due(self._every, step))
+        self._is_first = False
+        trainer.passes = self._checked_passes if due else self._plain_passes
+        try:
+            record = trainer.step()
+        finally:
+            trainer.passes = None
+        if self.enabled and record.skipped and not trainer.guard.passes_over(trainer.state.guard, step):
+            with self._loss_scale(record.loss_scale):
+                self._confirm(step, trainer.batches.windows(step))
+        return record
+
+    def _plain_passes(self, step: int, windows: list[Window]) -> Tensor:
+        self._losses = self.trainer.backpropagate(step, windows)
+        return self._losses
+
+    def _checked_passes(self, step: int, windows: list[Window]) -> Tensor:
+        """The other team's pass comes first, since it overwrites the gradients."""
+        self._compare_replicas(step)
+        results: Results = defaultdict(list)
+        self._repeat(step, windows, results, shift=1, limit=1)
+        self._losses = self._repeat(step, windows, results, shift=0)
+        if _differ(results):
+            self._decide(step, windows, results, limit=1)
+        return self._losses
+
+    def _confirm(self, step: int, windows: list[Window]) -> None:
+        """A skipped step left the weights as they were. Its own passes come last, to leave its gradients too."""
+        first_losses = self._losses
+        first_norms = self._norms()
+        self._compare_replicas(step)
+        results: Results = defaultdict(list)
+        self._repeat(step, windows, results, shift=1)
+        losses = self._repeat(step, windows, results, shift=0)
+        if _differ(results):
+            self._decide(step, windows, results)
+        changed = self.world.gather(bool(checksum(losses) != checksum(first_losses)))
+        if any(changed):
+            teams = {team for team, differs in zip(self._team_of, changed) if differs}
+            self._stop(step, "a micro-batch's loss", teams, decided=len(teams) < self._teams or self._teams == 1)
+        if self.world.any(self._norms() != first_norms)[0]:
+            for _ in range(MAX_SEARCH):
+                self._repeat(step, windows, results, shift=0)
+                if _differ(results):
+                    self._decide(step, windows, results)
+            self._stop(step, "the step's gradient", set(), decided=False)
+
+    def _repeat(
+        self, step: int, windows: list[Window], results: Results, shift: int, limit: int | None = None
+    ) -> Tensor:
+        """Make the passes of the team that is `shift` further on, or its first few, and add everyone's `results`."""
+        count = len(windows) // settled(self.trainer.recipe.train.micro_batch_size)
+        other = replace(self.data, rank=self.data.rank - self._team + (self._team + shift) % self._teams)
+        # A step's own passes must go the usual way.
+        assigned = other.accumulation_steps(count)[:limit] if shift else None
+        checksums = PassChecksums()
+        losses = self.trainer.backpropagate(step, windows, assigned=assigned, observe=checksums.observe)
+        by_rank = self.world.gather(checksums.collect())
+        members = defaultdict(list)
+        for team, found in zip(self._team_of, by_rank):
+            members[team].append(found)
+        for team, found in members.items():
+            for index, result in enumerate(zip(*found)):
+                results[(team + shift) % self._teams, index].append((team, result))
+        return losses
+
+    def _decide(self, step: int, windows: list[Window], results: Results, limit: int | None = None) -> NoReturn:
+        """A third team's result, and each team's own once more."""
+        for shift in (2, 1, self._teams):
+            self._repeat(step, windows, results, shift, limit)
+        suspects, decided = _outvoted(results.values())
+        self._stop(step, "a micro-batch", suspects, decided)
+
+    def _compare_replicas(self, step: int) -> None:
+        """Ranks that hold the same rows must have the same bits in them."""
+        if self.world.size == 1:
+            return
+        held = [shard for shard in self.trainer.layout.shards if shard.rows]
+        part = digest([f"{shard.name} {shard.rows} {shard.columns}" for shard in held])
+        sums = torch.stack([checksum(shard.weight) for shard in held]).tolist() if held else []
+        results: Results = defaultdict(list)
+        for rank, (its_part, result) in enumerate(self.world.gather([part, digest(sums)])):
+            results[its_part].append((rank, result))
+        if _differ(results):
+            ranks, decided = _outvoted(results.values())
+            announce_corruption(self.run, self.trainer, Finding(step, "the weights' update", sorted(ranks), decided))
+
+    def _stop(self, step: int, what: str, teams: set[int], decided: bool) -> NoReturn:
+        ranks = [rank for rank, team in enumerate(self._team_of) if team in teams]
+        announce_corruption(self.run, self.trainer, Finding(step, what, ranks, decided))
+
+    def _norms(self) -> int:
+        return int(checksum(self.trainer.sums.gradient_norms()))
+
+    @contextmanager
+    def _loss_scale(self, scale: float | None) -> Iterator[None]:
+        state = self.trainer.state
+        now = self.trainer.state.loss_scale
+        state.loss_scale = scale
+        try:
+            yield
+        finally:
+            state.loss_scale = now
+
+
+def _differ(results: Results) -> bool:
+    return any(len({result for _, result in times}) > 1 for times in results.values())
+
+
+def _outvoted(works: Iterable[list[tuple[int, Hashable]]]) -> tuple[set[int], bool]:
+    """Those who disagree with themselves or with a majority, and True. Failing that, all who disagree, and False."""
+    wrong: set[int] = set()
+    disputing: set[int] = set()
+    for times in works:
+        answers = defaultdict(set)
+        for worker, result in times:
+            answers[worker].add(result)
+        wrong |= {worker for worker, own in answers.items() if len(own) > 1}
+        steady = {worker: result for worker, result in times if len(answers[worker]) == 1}
+        votes = Counter(steady.values())
+        if len(votes) > 1:
+            usual, count = votes.most_common(1)[0]
+            if 2 * count > len(steady):
+                wrong |= {worker for worker, result in steady.items() if result != usual}
+            else:
+                disputing |= steady.keys()
+    return (wrong, True) if wrong else (disputing, False)
