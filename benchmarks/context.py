@@ -34,7 +34,7 @@ def kept_for_backward(trainer: Trainer) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        trainer.backpropagate(1, trainer.batches.windows(1), limit=1)
+        trainer.forward_backward(trainer.batch(1), [(0, True)])
     return sum(storages.values())
 
 

@@ -19,7 +19,6 @@ from ostro.data.batches import TrainingBatches
 from ostro.data.build import SHARD_CHARACTERS
 from ostro.data.cache import CacheEntry
 from ostro.data.corpus import open_corpus
-from ostro.data.reporter import Silent
 from ostro.data.sources import locate
 from ostro.data.tokenizer import DEFAULT, load_tokenizer
 from ostro.data.tokens import BLOCK
@@ -70,7 +69,7 @@ def sparse_cache(folder: str, seq_len: int, mask_documents: bool = False) -> tup
     data = {"train": str(stand_in), "seq_len": seq_len, "validation_fraction": 0, "mask_documents": mask_documents}
     recipe = load_recipe({"data": data, "train": {"batch_size": 512}})
     tokenizer = load_tokenizer(DEFAULT)
-    entry = CacheEntry(locate(recipe.data.train[0], Silent())[0], recipe.data.train[0], tokenizer, 0.0)
+    entry = CacheEntry(locate(recipe.data.train[0])[0], recipe.data.train[0], tokenizer, 0.0)
     entry.folder.mkdir(parents=True, exist_ok=True)
     tokens = SHARD_CHARACTERS // 4
     table = np.array([0, 1], "<i8").tobytes()

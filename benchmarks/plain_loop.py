@@ -10,7 +10,6 @@ import transformers
 from torch import Tensor
 
 from ostro.config.data import IGNORED
-from ostro.config.recipe import settled
 from ostro.hf.verification import quiet
 from ostro.runs.folder import RunFolder
 
@@ -50,7 +49,7 @@ def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tup
         {"params": [each for name, each in named.items() if name not in decaying], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=run.recipe.optim.eps)
-    size = settled(run.recipe.train.micro_batch_size)
+    size = run.recipe.train.micro_batch_size
     for line in run.metrics:
         batch = batches.read(batches.windows(line["step"]))
         total = 0.0

@@ -42,7 +42,7 @@ def trainer_for(world: World, folder: str, parallel: dict[str, Any], accumulatio
     run.recipe = run.recipe.with_values(batch | {"parallel": parallel})
     trainer = Trainer(run.recipe, run.batches(), world)
     trainer.begin(initial_weights(run.recipe.model.architecture, 0))
-    trainer.backpropagate(1, trainer.batches.windows(1), limit=world.size)  # which allocates
+    trainer.forward_backward(trainer.batch(1), world.accumulation_steps(world.size))  # which allocates
     return trainer
 
 

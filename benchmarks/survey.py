@@ -17,15 +17,16 @@ import transformers
 from benchmarks.plain_loop import load, plain_steps
 from benchmarks.small_models import small_config
 from ostro import api
-from ostro.automodel.configs import OTHER_MODALITIES, text_model
-from ostro.automodel.stock import CAUSAL_TYPES, build_stock
 from ostro.errors import InputError
 from ostro.model import cost
-from ostro.model.weights import initial_weights, read_like, skeleton, state_of
+from ostro.model.weights import read_like, state_of
 from ostro.runs.folder import RunFolder
 from ostro.runtime.launch import launch
 from ostro.runtime.world import World
 from ostro.setup.models import open_model
+from ostro.specs import spec_of
+from ostro.specs.auto.classes import CAUSAL_TYPES, build_stock
+from ostro.specs.auto.configs import OTHER_MODALITIES, text_model
 from ostro.train.trainer import open_trainer
 
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-5, 1e-3  # relative
@@ -74,7 +75,7 @@ def on_one_rank(kind: str, folder: Path) -> str:
     if cost.parameters(ours) != reference.num_parameters():
         return "WRONG: its count of parameters"
     saved, read = open_model(run.path, 0).weights, open_model(export, implementation="transformers").weights
-    for name, like in state_of(skeleton(ours)).items():
+    for name, like in state_of(spec_of(ours).skeleton()).items():
         if not torch.equal(read_like(saved, name, like), read_like(read, name, like)):
             return f"WRONG: {name}, as read from an export"
     if unlike := unlike_its_own_scheme(reference):
@@ -124,7 +125,7 @@ def on_two_ranks(world: World, folder: str, kinds: list[str]) -> dict[str, str]:
         run = RunFolder(Path(folder, kind, "run"))
         try:
             with open_trainer(run.recipe.with_values(SHARDED), run.batches(), world) as trainer:
-                trainer.begin(initial_weights(run.recipe.model.architecture, run.recipe.seed))
+                trainer.begin(spec_of(run.recipe.model.architecture).initial_weights(run.recipe.seed))
                 records = [trainer.step() for _ in run.metrics]
         except Exception as error:
             outcomes[kind] = f"WRONG: on 2 ranks, {type(error).__name__}: {error}"

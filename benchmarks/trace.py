@@ -17,7 +17,6 @@ from ostro import api
 from ostro.config.data import Source
 from ostro.config.yaml_text import dump_yaml
 from ostro.data.cache import CacheEntry
-from ostro.data.reporter import Silent
 from ostro.data.sources import locate
 from ostro.data.tokenizer import DEFAULT, load_tokenizer
 from ostro.data.tokens import write_checksums
@@ -33,7 +32,7 @@ def write_cache(stand_in: Path, texts: list[str], shards: int) -> int:
     tokenizer = load_tokenizer(DEFAULT)
     source = Source(path=str(stand_in))
     stand_in.write_text(f"stands for {shards} shards")
-    entry = CacheEntry(locate(source, Silent())[0], source, tokenizer, 0.0)
+    entry = CacheEntry(locate(source)[0], source, tokenizer, 0.0)
     entry.folder.mkdir(parents=True, exist_ok=True)
     documents = [np.array([*ids, tokenizer.eos_id], entry.dtype) for ids in tokenizer.encode_batch(texts)]
     usual = documents[:-RARE] * (SHARD // sum(map(len, documents[:-RARE])))

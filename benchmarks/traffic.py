@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -101,9 +102,9 @@ def count(name: str, folder: str) -> dict[str, float]:
 
         def rest() -> None:
             trainer.sums.gradient_norms()
-            trainer.fingerprint(trainer._update(1e-3, 1.0, 1.0))
+            trainer.fingerprint(trainer._optimize(1e-3, 1.0))
 
-        parts = [lambda limit=limit: trainer.backpropagate(1, batches.windows(1), limit) for limit in (1, 2)]
+        parts = [partial(trainer.forward_backward, trainer.batch(1), World().accumulation_steps(n)) for n in (1, 2)]
         for part in (parts[0], rest):  # which compiles
             measured(part)
         one, two, update = map(measured, (*parts, rest))
@@ -116,14 +117,12 @@ def count(name: str, folder: str) -> dict[str, float]:
 
 def _resolved(name: str) -> Any:
     from ostro.config.loader import load_recipe
-    from ostro.config.timeline import Ledger
     from ostro.ops.plan import Hardware
-    from ostro.setup.resolving import resolve_model, resolve_rest
-    from ostro.setup.tuning import with_plan
+    from ostro.setup.resolving import resolve, resolve_model
 
     recipe = resolve_model(load_recipe(name, RECIPES[name]), None)
     hardware = Hardware("cuda", 80 * 2**30, (9, 0))
-    return with_plan(resolve_rest(recipe, hardware, Ledger()), hardware)
+    return resolve(recipe, hardware)
 
 
 def begin(name: str, folder: str) -> None:

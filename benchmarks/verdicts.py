@@ -207,14 +207,14 @@ def third_set(folder: Path) -> Iterator[Failure]:
 
 @contextmanager
 def striking(fault: Callable[[Trainer], None], step: int) -> Iterator[None]:
-    take_step = Trainer.step
+    take_step = Trainer.next_batch
 
     def faulty(trainer: Trainer) -> Any:
         if trainer.state.step + 1 == step:
             fault(trainer)
         return take_step(trainer)
 
-    with patch.object(Trainer, "step", faulty):
+    with patch.object(Trainer, "next_batch", faulty):
         yield
 
 

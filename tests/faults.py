@@ -35,13 +35,13 @@ def launch_forked(recipe, overrides, fault, options):
 
 
 def _before_each_step(action):
-    step = Trainer.step
+    step = Trainer.next_batch
 
     def watched(trainer):
         action(trainer, trainer.state.step + 1)
         return step(trainer)
 
-    Trainer.step = watched
+    Trainer.next_batch = watched
 
 
 def _die():

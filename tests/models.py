@@ -5,8 +5,8 @@ import json
 
 import torch
 
-from ostro.model.weights import build_model
 from ostro.setup.models import open_model
+from ostro.specs import spec_of
 
 _ROTARY = {
     "hidden_size": 32,
@@ -125,7 +125,7 @@ def save_reference(name, folder, std=0.2, **changes):
 
 def load_ours(folder):
     source = open_model(folder)
-    return build_model(source.architecture, source.weights)
+    return spec_of(source.architecture).build(source.weights)
 
 
 def load_theirs(folder):

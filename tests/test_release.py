@@ -67,7 +67,7 @@ def test_a_released_run_ends_on_the_released_bits(beside, name, tmp_path, caplog
     overrides, stopped = begin_runs.SCENARIOS[name]
     ranks = 2 if name in ("adamw", "muon") else 1
     run, whole = train_on(ranks, begin_runs.BASE, beside / "begun" / name, overrides), beside / "whole" / name
-    assert run.recipe.runtime.kernels["attention"] == "sdpa" and run.metadata["format"] == 3
+    assert run.recipe.runtime.kernels["attention"] == "sdpa" and run.metadata.format == 3
     # Evaluation takes a long window in blocks, which round otherwise.
     for journal in ["metrics.jsonl", "evals.jsonl"][: 1 if name == "long-window" else 2]:
         ours, theirs = released_keys(lines_of(run.path / journal), lines_of(whole / journal))

@@ -6,12 +6,14 @@ import re
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 log = logging.getLogger("ostro.progress")
 START, SAVE = "its start", "a save"
+_MUTED = ContextVar("muted", default=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -93,14 +95,20 @@ class Progress:
         log.log(level, "%s: %s", self.task, text, extra={"progress": state})
 
 
-class LogReporter:
-    """Tells the log how the preparation of data is going."""
-
-    def note(self, text: str) -> None:
+def note(text: str) -> None:
+    """Tell the user something about their data, unless notes are `muted`."""
+    if not _MUTED.get():
         logging.getLogger("ostro").info("%s", text)
 
-    def task(self, name: str, total: int) -> Callable[[int], None]:
-        return Progress(name, total, quiet=True).update
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Enclose a look at data whose notes another look gives."""
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
 
 
 @contextmanager

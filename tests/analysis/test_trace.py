@@ -261,7 +261,7 @@ def test_an_excluded_document_is_the_only_difference(parent, tmp_path):
     logits = api.load(fork.path, step=first - 1).model(torch.tensor(batch.inputs))
     assert line["loss"] == pytest.approx(F.cross_entropy(logits.mT, torch.tensor(batch.targets)).item(), rel=1e-5)
     assert line["loss"] != pytest.approx(parent.metrics.at(first)["loss"], rel=1e-5)
-    link = fork.metadata["lineage"][-1]
+    link = fork.metadata.lineage[-1]
     assert link["same_data"] and link["changes"][0].startswith("data.exclude: none -> web.jsonl ")
     again = api.trace(fork.path, f"<n{record}>")
     assert again.matches and all(match.excluded and not match.targets for match in again.matches)

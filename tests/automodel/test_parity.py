@@ -8,8 +8,8 @@ from benchmarks.plain_loop import load, own_loss, plain_steps
 from benchmarks.survey import PASSED, survey, text_only_types
 from ostro import api
 from ostro.config.data import IGNORED
-from ostro.model.weights import initial_weights
 from ostro.runtime.world import World
+from ostro.specs import spec_of
 from ostro.train.trainer import open_trainer
 from tests.automodel.recipes import FAMILIES
 from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
@@ -29,7 +29,7 @@ def gaps(run, reference, weight_decay):
     """For each step: in the loss, and in the worst parameter's gradient."""
     theirs = dict(reference.named_parameters())
     with open_trainer(run.recipe, run.batches(), World()) as trainer:
-        trainer.begin(initial_weights(run.recipe.model.architecture, run.recipe.seed))
+        trainer.begin(spec_of(run.recipe.model.architecture).initial_weights(run.recipe.seed))
         for line, (loss, norm) in zip(run.metrics, plain_steps(reference, run, weight_decay), strict=True):
             assert trainer.step().fingerprint == line["fingerprint"]
             pairs = [

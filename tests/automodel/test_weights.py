@@ -14,8 +14,9 @@ from benchmarks.small_models import small_config
 from benchmarks.survey import unlike_its_own_scheme
 from ostro import api
 from ostro.hf.families import open_config
-from ostro.model.weights import initial_weights, read_like, skeleton, state_of
+from ostro.model.weights import read_like, state_of
 from ostro.setup.models import open_model
+from ostro.specs import spec_of
 from ostro.torch_private import DispatchMode
 from tests.ranks import train_on
 
@@ -47,8 +48,8 @@ def architecture(kind, **changes):
 
 
 def fresh(config, seed=0):
-    source = initial_weights(config, seed)
-    return {name: read_like(source, name, like) for name, like in state_of(skeleton(config)).items()}
+    source = spec_of(config).initial_weights(seed)
+    return {name: read_like(source, name, like) for name, like in state_of(spec_of(config).skeleton()).items()}
 
 
 def test_fresh_weights_follow_from_the_seed_and_the_name():
@@ -56,7 +57,7 @@ def test_fresh_weights_follow_from_the_seed_and_the_name():
     weights, reseeded, name = fresh(deep), fresh(deep, seed=1), "blocks.1.mlp.down_proj.weight"
     torch.rand(3)
     assert all(torch.equal(each, weights[name]) for name, each in fresh(shallow).items())
-    assert torch.equal(initial_weights(deep, 0)(name, range(5, 9)), weights[name][5:9])
+    assert torch.equal(spec_of(deep).initial_weights(0)(name, range(5, 9)), weights[name][5:9])
     assert not torch.equal(weights[name], reseeded[name])
     assert not torch.equal(weights[name], weights[name.replace("1", "2")])
 
@@ -75,8 +76,8 @@ def test_initialising_and_loading_hold_a_block_and_not_the_model(tmp_path):
         model = stock("deepseek_v3", **deep)
     model.save_pretrained(tmp_path)
     published, size = open_model(tmp_path), 4 * model.num_parameters()
-    state = state_of(skeleton(published.architecture))
-    for source in (initial_weights(published.architecture, 0), published.weights):
+    state = state_of(spec_of(published.architecture).skeleton())
+    for source in (spec_of(published.architecture).initial_weights(0), published.weights):
         with Allocations() as reading:
             for name, like in state.items():
                 read_like(source, name, like)

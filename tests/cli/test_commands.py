@@ -92,8 +92,8 @@ def test_text_from_data_cannot_steer_the_terminal(ostro, train, tmp_path):
 
 @pytest.mark.filterwarnings("default")
 def test_library_warnings_go_to_the_log_and_not_the_screen(recipe_file, monkeypatch, capsys):
-    step = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self: warnings.warn("from a library", stacklevel=1) or step(self))
+    step = Trainer.next_batch
+    monkeypatch.setattr(Trainer, "next_batch", lambda self: warnings.warn("from a library", stacklevel=1) or step(self))
     with pytest.raises(SystemExit):
         main(["train", str(recipe_file), "--nproc", "1"])
     assert "from a library" not in capsys.readouterr().err

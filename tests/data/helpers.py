@@ -1,25 +1,35 @@
 """What the tests of the data package share."""
 
+import io
+import logging
+from contextlib import contextmanager
+
 from ostro.config.data import DataSection, Source
 from ostro.data.corpus import open_corpus
 from ostro.data.readers import Reader
-from ostro.data.reporter import Silent
 from ostro.data.sources import locate
 
 
-class Notes(Silent):
-    def __init__(self):
-        self.text = ""
-
-    def note(self, text):
-        self.text += text + "\n"
+@contextmanager
+def noting():
+    """Gather what is said, as the text of the stream that this yields."""
+    log, handler = logging.getLogger("ostro"), logging.StreamHandler(io.StringIO())
+    level = log.level
+    log.setLevel("INFO")
+    log.addHandler(handler)
+    try:
+        yield handler.stream
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def read_source(path, use="train", **options):
     """The documents, and what was said of them."""
-    source, notes = Source(path=str(path), **options), Notes()
-    files = locate(source, notes, use)
-    return ["".join(parts) for file in files for _, parts in Reader(file, source)], notes.text
+    source = Source(path=str(path), **options)
+    with noting() as notes:
+        files = locate(source, use)
+    return ["".join(parts) for file in files for _, parts in Reader(file, source)], notes.getvalue()
 
 
 def stream_of(source, tokenizer):

@@ -21,9 +21,9 @@ from ostro.data import build
 from ostro.data import build as long_documents
 from ostro.data.corpus import open_corpus
 from ostro.data.record import begin_corpus
-from ostro.data.reporter import Silent
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from ostro.errors import InputError
+from ostro.progress import Progress
 from tests.support import documents, start_ostro, wait_until, write_jsonl
 
 
@@ -170,22 +170,19 @@ def test_a_killed_build_is_never_read(tmp_path, cache, recipe_file, tokenizer):
     assert not any(cache.rglob("*.train.*.tmp"))
 
 
-def test_builders_that_overlap_tokenize_once_and_agree(tmp_path, cache, tokenizer):
+def test_builders_that_overlap_tokenize_once_and_agree(tmp_path, cache, tokenizer, monkeypatch):
     texts, waiting, built = documents(300), threading.Semaphore(0), []
     data = DataSection(train=str(write_jsonl(tmp_path / "a.jsonl", texts)), validation_fraction=0)
 
-    class Overlapping(Silent):
-        def note(self, text):
-            if text.startswith("Waiting for another process"):
-                waiting.release()
+    def progress(name, total, **options):
+        if name == "tokenizing" and total:  # the first builder keeps the lock until both others wait for it
+            built.append([waiting.acquire(timeout=20) for _ in range(2)])
+        return Progress(name, total, **options)
 
-        def task(self, name, total):
-            if name == "tokenizing" and total:  # the first builder keeps the lock until both others wait for it
-                built.append([waiting.acquire(timeout=20) for _ in range(2)])
-            return super().task(name, total)
-
+    monkeypatch.setattr("ostro.data.storage.note", lambda _: waiting.release())
+    monkeypatch.setattr("ostro.data.build.Progress", progress)
     with ThreadPoolExecutor(3) as pool:
-        streams = list(pool.map(lambda _: open_corpus(data, tokenizer, Overlapping()).train[0].stream, range(3)))
+        streams = list(pool.map(lambda _: open_corpus(data, tokenizer).train[0].stream, range(3)))
     assert built == [[True, True]]
     assert [stream.read(0, stream.size).tolist() for stream in streams] == [expected(texts, tokenizer)] * 3
 

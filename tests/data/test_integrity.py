@@ -13,7 +13,6 @@ from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build, storage, tokens
 from ostro.data import tokens as mapping
 from ostro.data.corpus import open_corpus, trained_tokenizer
-from ostro.data.reporter import Silent
 from ostro.errors import RunError
 from tests.data.helpers import everything_in, stream_of
 from tests.support import documents, flip_a_byte, write_jsonl
@@ -31,7 +30,7 @@ def test_any_flipped_byte_in_the_cache_is_harmless_or_mended(data, cache, monkey
     section = TokenizerSection(train={"vocab_size": 280})
 
     def outcome():
-        tokenizer = trained_tokenizer(section, data, Silent())
+        tokenizer = trained_tokenizer(section, data)
         corpus = open_corpus(data, tokenizer)
         return tokenizer.digest, corpus.identity(), everything_in(corpus)
 

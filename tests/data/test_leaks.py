@@ -10,7 +10,6 @@ import pytest
 from ostro import api
 from ostro.config.data import IGNORED
 from ostro.data import leaks
-from ostro.data.reporter import Silent
 from ostro.errors import InputError
 from tests.data.helpers import stream_of
 from tests.data.test_continuation import write_tokens
@@ -79,9 +78,9 @@ def test_exactly_the_planted_passages_are_found(tmp_path, tokenizer, monkeypatch
     tokens += [*licence, 200] * 600
     streams = [
         stream_of(write_tokens(tmp_path / f"{n}.bin", each), tokenizer)
-        for n, each in enumerate((tokens, [*held, 0, *licence]))
+        for n, each in enumerate((tokens, [*held, *licence]))
     ]
-    assert leaks.find_leaks(streams[:1], {"held": streams[1]}, tokenizer, Silent()).spans[0].tolist() == planted
+    assert leaks.find_leaks(streams[:1], {"held": streams[1]}, tokenizer).spans[0].tolist() == planted
 
 
 def test_one_text_under_one_name_in_two_formats_is_refused(tiny, tmp_path):
@@ -101,11 +100,11 @@ SHORT = [f"Q{n} is a QUIZ of Q{n * n}" for n in range(12)]
     [
         pytest.param(["\n".join([*OWN[:9], *SHORT, *OWN[9:]])], id="lines of one text"),
         pytest.param([*OWN, *(text + "\n" for text in SHORT)], id="another ending"),
-        pytest.param([*OWN, *(f"{n} {text * 4}" for n in range(24) for text in HELD[3:4])], id="many copies"),
+        pytest.param([*OWN, *(f"{n} {''.join(HELD)}" for n in range(24))], id="many copies"),
     ],
 )
 def test_short_documents_and_many_copies_are_found(train, tmp_path, texts):
-    held = [*SHORT] if len(texts) < 50 else [HELD[3] * 4]
+    held = [*SHORT] if len(texts) < 50 else ["".join(HELD)]
     files = {"data.train": texts, "data.validation": held}
     settings = {key: str(write_jsonl(tmp_path / f"{key}.jsonl", each)) for key, each in files.items()}
     assert not trains_on_a_q(train("run", settings, stop_at=0))

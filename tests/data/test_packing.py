@@ -100,5 +100,5 @@ def test_a_fork_goes_on_with_a_packed_source_or_says_that_it_cannot(train, corpu
     seen = Counter(records(parent, [1, 2], "train") + records(fork, [3, 4], "train"))
     assert len(seen) > 60 and max(seen.values()) == 1 and "may repeat" not in caplog.text
     for name, change in {"shorter": {"data.seq_len": 64}, "stream": {"data.pack": "stream"}}.items():
-        link = train(name, settings | change, stop_at=2).metadata["lineage"][-1]
-        assert link["repeated"] == {"train": pytest.approx(20 / parent.metadata["packed"][0])}
+        link = train(name, settings | change, stop_at=2).metadata.lineage[-1]
+        assert link["repeated"] == {"train": pytest.approx(20 / parent.metadata.packed[0])}

@@ -17,14 +17,13 @@ import pytest
 from ostro.config.data import Source
 from ostro.data.formats import zstd
 from ostro.data.readers import Reader
-from ostro.data.reporter import Silent
 from ostro.data.sources import locate
 from ostro.errors import InputError
 
 
 def texts_of(path, **options):
     source = Source(path=str(path), **options)
-    return ["".join(parts) for file in locate(source, Silent()) for _, parts in Reader(file, source)]
+    return ["".join(parts) for file in locate(source) for _, parts in Reader(file, source)]
 
 
 @pytest.fixture
@@ -253,7 +252,7 @@ def test_an_archive_is_named_as_what_it_is(tmp_path, name):
 def test_a_json_array_is_read_in_bounded_memory(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([{"text": "word " * 2000}] * 400, indent=1))
     source = Source(path=str(tmp_path / "a.json"))
-    (file,) = locate(source, Silent())
+    (file,) = locate(source)
     tracemalloc.start()
     count = sum(1 for _ in Reader(file, source))
     peak = tracemalloc.get_traced_memory()[1]

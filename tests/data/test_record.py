@@ -1,5 +1,6 @@
 """A run finds the data that it began with, also if the released code began it."""
 
+import inspect
 import io
 import json
 import os
@@ -17,23 +18,22 @@ from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build
 from ostro.data import build as tokenizer_cache
 from ostro.data.corpus import open_corpus, trained_tokenizer
-from ostro.data.record import begin_corpus, record_of, reopen_corpus
-from ostro.data.reporter import Silent
+from ostro.data.record import DataRecord, begin_corpus, record_of, reopen_corpus
 from ostro.errors import InputError
 from tests.data.helpers import everything_in
 from tests.support import documents, flip_a_byte, write_jsonl
 
 ROOT = Path(__file__).parents[2]
-# Each folder's data, and what a run of the released code is told about it.
+# Each folder's data, and why a new run refuses it.
 CASES = {
     "plain": ({"train": "plain", "validation_fraction": 0.1}, None),
-    "splits": ({"train": "splits"}, "would leave out splits/LICENSE.txt, splits/test.jsonl"),
-    "links": ({"train": "links"}, "would leave out links/latest/a.jsonl"),
-    "copy": ({"train": "plain", "validation": "copy.csv"}, "would leave out plain/b.csv"),
-    "spaced": ({"train": "spaced"}, "would read spaced as jsonl"),
+    "splits": ({"train": "splits"}, None),
+    "links": ({"train": "links"}, None),
+    "copy": ({"train": "plain", "validation": "copy.csv"}, None),
+    "spaced": ({"train": "spaced"}, None),
     "scores": ({"train": "scores.csv"}, "no field is plainly the text"),
     "pointer": ({"train": "pointer.txt"}, "Git LFS pointer"),
-    "table": ({"train": "table.csv", "validation_fraction": 0}, "would drop the space after each delimiter"),
+    "table": ({"train": "table.csv", "validation_fraction": 0}, None),
     "lax": ({"train": "lax.json"}, None),
 }
 OPEN_ALL = """
@@ -41,10 +41,7 @@ import json, sys
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data.corpus import Tokenized, open_corpus, trained_tokenizer
 from ostro.data.home import Silent
-# The release has these two under other names.
-sys.modules["ostro.data.reporter"] = sys.modules["ostro.data.home"]
-Tokenized.stream = property(lambda source: source.ring)
-from tests.data.helpers import everything_in
+Tokenized.stream = property(lambda source: source.ring)  # its name in the release
 cases = {name: DataSection(**data) for name, (data, _) in json.loads(sys.argv[1]).items()}
 tokenizer = trained_tokenizer(TokenizerSection(train={"vocab_size": 280}), cases["plain"], Silent())
 corpora = {name: open_corpus(data, tokenizer) for name, data in cases.items()}
@@ -88,7 +85,7 @@ def released(tmp_path_factory):
     for name, text in texts.items():
         (folder / name).write_text(text)
     write_jsonl(folder / "plain/a.jsonl", documents(40), "story")
-    read = json.loads(run_released(folder, OPEN_ALL, CASES))
+    read = json.loads(run_released(folder, inspect.getsource(everything_in) + OPEN_ALL, CASES))
     assert (folder / "cache/tokens-v1").exists()
     return folder, read
 
@@ -99,20 +96,18 @@ def old_tokenizer(released, cache, monkeypatch):
     shutil.copytree(released[0] / "cache", cache)
     monkeypatch.chdir(released[0])
     monkeypatch.delattr(tokenizer_cache, "train_bpe")
-    return trained_tokenizer(TokenizerSection(train={"vocab_size": 280}), DataSection(train="plain"), Silent())
+    return trained_tokenizer(TokenizerSection(train={"vocab_size": 280}), DataSection(train="plain"))
 
 
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize("name", CASES)
-def test_a_released_run_keeps_its_data_and_is_warned(released, old_tokenizer, cache, caplog, name, cached):
-    (record, theirs), (data, warning) = released[1][name], CASES[name]
+def test_a_released_run_keeps_its_data(released, old_tokenizer, cache, name, cached):
+    (record, theirs), data = released[1][name], CASES[name][0]
     if not cached:
         shutil.rmtree(cache)
     for relist in (True, True, False):  # two launches, each of which rewrites the record, and a rank
-        caplog.clear()
-        corpus = reopen_corpus(DataSection(**data), old_tokenizer, record, "run", relist=relist)
+        corpus = reopen_corpus(DataSection(**data), old_tokenizer, DataRecord(**record), "run", relist=relist)
         assert everything_in(corpus) == theirs
-        assert warning in caplog.text if warning and relist else not caplog.text
         record = json.loads(json.dumps(record_of(corpus)))
     assert any(cache.glob("tokens-v2/*/*/*.train")) != cached
 
@@ -120,7 +115,7 @@ def test_a_released_run_keeps_its_data_and_is_warned(released, old_tokenizer, ca
 @pytest.mark.parametrize("name", ["scores", "pointer"])
 def test_tokens_that_the_released_code_should_not_have_cached_reach_no_new_run(released, old_tokenizer, name):
     data, message = CASES[name]
-    reopen_corpus(DataSection(**data), old_tokenizer, released[1][name][0], "run")
+    reopen_corpus(DataSection(**data), old_tokenizer, DataRecord(**released[1][name][0]), "run")
     with pytest.raises(InputError, match=message):
         open_corpus(DataSection(**data), old_tokenizer)
 
@@ -166,7 +161,6 @@ def test_a_released_run_on_every_split_ends_on_the_released_bits(released, tiny,
         own = recipe | {"run_dir": str(tmp_path / name)}
         run_released(released[0], program + "api.train(r, nproc=1, stop_at=at)", own, stop_at)
     api.train(tmp_path / "begun", nproc=1)
-    assert caplog.text.count("would leave out") == 1
     assert api.compare(tmp_path / "begun", tmp_path / "whole").identical
     assert not api.compare(
         api.train(recipe | {"run_dir": str(tmp_path / "new")}, nproc=1), tmp_path / "whole"
@@ -176,13 +170,13 @@ def test_a_released_run_on_every_split_ends_on_the_released_bits(released, tiny,
 def test_a_token_file_that_is_edited_between_its_samples_is_noticed(tmp_path, cache, tokenizer, caplog):
     np.random.default_rng(0).integers(300, size=2**22, dtype=np.uint16).tofile(path := tmp_path / "a.bin")
     data = DataSection(train={"path": str(path), "dtype": "uint16"})
-    record = record_of(begin_corpus(data, tokenizer, None))
+    record = DataRecord(**record_of(begin_corpus(data, tokenizer, None)))
     moved = DataSection(train={"path": str(shutil.copy(path, tmp_path / "b.bin")), "dtype": "uint16"})
-    assert reopen_corpus(moved, tokenizer, record, "run").train[0].stream.size == record["data"][0]["tokens"]
+    assert reopen_corpus(moved, tokenizer, record, "run").train[0].stream.size == record.data[0]["tokens"]
     date = path.stat().st_mtime_ns
     flip_a_byte(path, 20_000)
     os.utime(path, ns=(date, date))
-    assert begin_corpus(data, tokenizer, record).identity() == record["data"]  # the samples miss it
+    assert begin_corpus(data, tokenizer, record).identity() == record.data  # the samples miss it
     assert "a.bin has been edited since the parent" in caplog.text
     for relist in (True, False):
         with pytest.raises(InputError, match=r"a\.bin was edited"):
@@ -192,8 +186,8 @@ def test_a_token_file_that_is_edited_between_its_samples_is_noticed(tmp_path, ca
 def test_a_launch_notices_a_new_file_and_the_ranks_keep_to_those_on_record(tmp_path, tokenizer):
     write_jsonl(tmp_path / "a.jsonl", documents(10))
     data = DataSection(train=str(tmp_path))
-    record = record_of(begin_corpus(data, tokenizer, None))
+    record = DataRecord(**record_of(begin_corpus(data, tokenizer, None)))
     write_jsonl(tmp_path / "b.jsonl", ["new"])
-    assert reopen_corpus(data, tokenizer, record, "run", relist=False).identity() == record["data"]
+    assert reopen_corpus(data, tokenizer, record, "run", relist=False).identity() == record.data
     with pytest.raises(InputError, match=r"b\.jsonl is new"):
         reopen_corpus(data, tokenizer, record, "run")

@@ -13,7 +13,6 @@ import pytest
 from ostro.config.data import DataSection, Source
 from ostro.data import downloads
 from ostro.data.record import begin_corpus, pin_revisions, record_of, reopen_corpus
-from ostro.data.reporter import Silent
 from ostro.data.sources import locate
 from ostro.errors import InputError
 from tests.data.helpers import everything_in, read_source
@@ -152,8 +151,8 @@ def test_a_cached_data_set_of_another_commit_is_not_taken_for_the_pinned_one(tmp
 
     monkeypatch.setattr(datasets, "load_dataset", load_the_cached_one)
     with pytest.raises(InputError, match="is of the commit aaaa"):
-        locate(Source(dataset="someone/notes", revision="b" * 40), Silent())
-    assert locate(Source(dataset="someone/notes", revision="a" * 40), Silent())
+        locate(Source(dataset="someone/notes", revision="b" * 40))
+    assert locate(Source(dataset="someone/notes", revision="a" * 40))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from ostro import api
 from ostro.config.data import DataSection
 from ostro.data.corpus import open_corpus
 from ostro.errors import InputError
-from tests.data.helpers import Notes, read_source
+from tests.data.helpers import noting, read_source
 from tests.support import bits, documents, write_jsonl
 
 
@@ -114,17 +114,19 @@ def test_a_run_and_its_export_within_the_data_folder_are_no_data(folder, train):
 
 
 def test_files_with_no_text_are_named(folder, tokenizer):
-    path, notes = folder("a.jsonl"), Notes()
+    path = folder("a.jsonl")
     (path / "b.parquet").touch()
     (path / "c.csv").write_text("id,text\n")
-    open_corpus(DataSection(train=str(path)), tokenizer, notes)
-    assert f"2 file(s) of set hold no text: {path}/b.parquet, {path}/c.csv." in notes.text
+    with noting() as notes:
+        open_corpus(DataSection(train=str(path)), tokenizer)
+    assert f"2 file(s) of set hold no text: {path}/b.parquet, {path}/c.csv." in notes.getvalue()
 
 
 def test_a_file_in_two_sources_is_named(folder, tokenizer):
-    path, notes = folder("a.txt", "b.txt"), Notes()
-    open_corpus(DataSection(train=[str(path), str(path / "b.txt")]), tokenizer, notes)
-    assert f"read in each: {path}/b.txt." in notes.text
+    path = folder("a.txt", "b.txt")
+    with noting() as notes:
+        open_corpus(DataSection(train=[str(path), str(path / "b.txt")]), tokenizer)
+    assert f"read in each: {path}/b.txt." in notes.getvalue()
 
 
 def test_a_held_out_file_beside_a_corpus_is_left_out(folder):
@@ -212,17 +214,19 @@ def test_copies_within_a_source_are_named(folder):
 
 
 def test_a_copy_of_the_validation_file_is_not_trained_on(folder, tmp_path, tokenizer):
-    path, notes = folder("0.jsonl", "1.jsonl"), Notes()
+    path = folder("0.jsonl", "1.jsonl")
     data = DataSection(train=str(path), validation=str(shutil.copy(path / "1.jsonl", tmp_path / "held.jsonl")))
-    assert [file.path.name for file in open_corpus(data, tokenizer, notes).train[0].files] == ["0.jsonl"]
-    assert "1.jsonl is validation data" in notes.text
+    with noting() as notes:
+        assert [file.path.name for file in open_corpus(data, tokenizer).train[0].files] == ["0.jsonl"]
+    assert "1.jsonl is validation data" in notes.getvalue()
 
 
 def test_the_field_is_said_and_is_not_guessed_anew_for_each_file(tmp_path, tokenizer):
     write_jsonl(tmp_path / "a.jsonl", ["one"], "story")
-    data, notes = DataSection(train=str(tmp_path)), Notes()
-    open_corpus(data, tokenizer, notes)
-    assert "read the field 'story' of a.jsonl" in notes.text
+    data = DataSection(train=str(tmp_path))
+    with noting() as notes:
+        open_corpus(data, tokenizer)
+    assert "read the field 'story' of a.jsonl" in notes.getvalue()
     (tmp_path / "b.csv").write_text("id,mood\n1,calm\n")
     with pytest.raises(InputError, match=r"'mood' in .*b\.csv, 'story' in .*a\.jsonl"):
         open_corpus(data, tokenizer)

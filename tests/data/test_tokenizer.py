@@ -1,4 +1,4 @@
-"""A tokenizer's folder means what AutoTokenizer takes it to mean."""
+"""A tokenizer's folder means what its files say."""
 
 import json
 import random
@@ -115,23 +115,6 @@ FORMS = {
         {"special_tokens_map": {"eos_token": FLAGS | {"content": "<end>"}}, "added_tokens": {"<sum>": 900}},
     ),
     "stale-map": ("bytes", generic(added_tokens_decoder=ADDED), {"special_tokens_map": {"eos_token": "<pad>"}}),
-    "gpt2": ("bytes", of_class("GPT2TokenizerFast", add_prefix_space=True, add_bos_token=True), {}),
-    "gpt2-by-model": ("bytes", {}, {"config": {"model_type": "gpt2"}}),
-    "gpt2-undeclared": ("bytes", of_class("GPT2Tokenizer", added_tokens_decoder={}), {}),
-    "neox": ("bytes", of_class("GPTNeoXTokenizer", add_bos_token=True), {}),
-    "qwen2": ("bytes", of_class("Qwen2Tokenizer", added_tokens_decoder=ADDED), {}),
-    "qwen2-by-model": ("bytes", generic(), {"config": {"model_type": "qwen2"}}),
-    "roberta": ("bytes", of_class("RobertaTokenizer"), {}),
-    "llama": ("fallback", of_class("LlamaTokenizer", added_tokens_decoder=ADDED), {"config": {"model_type": "llama"}}),
-    "llama-legacy": ("fallback", of_class("LlamaTokenizerFast", legacy=True, add_bos_token=False), {}),
-    "llama-unspaced": ("fallback", of_class("LlamaTokenizer", add_prefix_space=False), {}),
-    "llama-on-bytes": ("bytes", of_class("LlamaTokenizerFast"), {"config": {"model_type": "llama"}}),
-    "llama-in-mistral": ("fallback", of_class("LlamaTokenizer"), {"config": {"model_type": "mistral"}}),
-    "gemma": ("fallback", of_class("GemmaTokenizer", bos_token="<s>"), {"config": {"model_type": "gemma2"}}),
-    "t5": ("unigram", of_class("T5Tokenizer", extra_ids=0), {}),
-    "t5-extra-ids": ("unigram", of_class("T5Tokenizer", extra_ids=3), {}),
-    "xlm-roberta": ("unigram-xlm", of_class("XLMRobertaTokenizer", add_prefix_space=False), {}),
-    "bert": ("wordpiece", of_class("BertTokenizer", do_lower_case=False, strip_accents=True), {}),
 }
 
 
@@ -171,7 +154,7 @@ def test_a_folder_encodes_and_decodes_as_autotokenizer_does_and_so_does_its_save
         assert getattr(saved, f"{role}_token") == getattr(theirs, f"{role}_token")
 
 
-@pytest.mark.parametrize("form", ["gpt2", "qwen2-by-model", "llama", "gemma", "t5", "bert", "unigram-declared"])
+@pytest.mark.parametrize("form", ["bytes-declared", "unigram-declared"])
 def test_the_bare_file_would_not_pass_that_comparison(tmp_path, form):
     kind, settings, files = FORMS[form]
     theirs = auto(write_tokenizer(tmp_path, kind, settings, **files))
@@ -191,16 +174,16 @@ def test_the_bare_file_would_not_pass_that_comparison(tmp_path, form):
         "google-t5/t5-small",
     ],
 )
-def test_published_tokenizers_are_read_as_autotokenizer_reads_them(name):
-    assert disagreements(load_tokenizer(name), auto(name), texts())[:3] == []
+def test_published_tokenizers_are_read_as_transformers_reads_their_files(name):
+    from transformers import PreTrainedTokenizerFast
+
+    ours, theirs = load_tokenizer(name), PreTrainedTokenizerFast.from_pretrained(name)
+    assert [found for found in disagreements(ours, theirs, texts()) if found[0] in ("text", "prompt")] == []
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "named"),
     [
-        ("unigram", of_class("LlamaTokenizer"), "vocabulary is Unigram"),
-        ("bytes", of_class("OwnTokenizer", auto_map={"AutoTokenizer": ["own.OwnTokenizer", None]}), "does not run"),
-        ("unigram", of_class("XLMRobertaTokenizer"), "<unk> at 3"),
         ("bytes", generic(fix_mistral_regex=True), "fix_mistral_regex"),
         ("bytes", generic(eos_token=7), "not as transformers writes"),
         ("bytes", generic(added_tokens_decoder=["<end>"]), "not as transformers writes"),
@@ -212,18 +195,16 @@ def test_what_cannot_be_read_as_transformers_does_is_refused(tmp_path, kind, set
         load_tokenizer(write_tokenizer(tmp_path, kind, settings))
 
 
-def test_a_file_that_is_named_or_of_an_unknown_class_is_taken_as_written(tmp_path, caplog):
-    written = Tokenizer(backend_of("fallback"), "</s>", "<s>").digest
-    folder = write_tokenizer(tmp_path, "fallback", of_class("LlamaTokenizer"))
-    assert load_tokenizer(folder / "tokenizer.json").digest == written != load_tokenizer(folder).digest
-    assert load_tokenizer(write_tokenizer(tmp_path, "fallback", of_class("OtherTokenizer"))).digest == written
-    assert "knows no OtherTokenizer" in caplog.text
-
-
-def test_a_class_that_changes_nothing_leaves_the_digest(tmp_path):
-    settings = of_class("GPT2Tokenizer", bos_token="<s>", unk_token="<unk>")
-    written = Tokenizer(backend_of("bytes"), "</s>").digest
-    assert load_tokenizer(write_tokenizer(tmp_path, "bytes", settings)).digest == written
+def test_a_model_keeps_the_splitting_and_the_bos_that_it_was_trained_with(tmp_path):
+    folder = write_tokenizer(tmp_path, "bytes", of_class("GPT2Tokenizer", bos_token="<s>", add_bos_token=True))
+    written = backend_of("bytes")
+    written.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), written.pre_tokenizer])
+    written.save(str(folder / "tokenizer.json"))
+    ours = load_tokenizer(folder)
+    assert ours.encode("2024") == written.encode("2024").ids != auto(folder).encode("2024", add_special_tokens=False)
+    assert ours.bos == "<s>"
+    write_tokenizer(tmp_path, "fallback", of_class("LlamaTokenizer", bos_token="<s>", add_bos_token=False))
+    assert load_tokenizer(folder).bos is None
 
 
 def test_saving_over_another_tokenizer_leaves_none_of_it(tmp_path):
@@ -239,7 +220,7 @@ def test_a_run_keeps_its_tokens_where_a_new_one_would_read_the_folder_otherwise(
     whole = train("whole", settings)
     for name in ("same", "moved"):
         train(name, settings, stop_at=3)
-    spaced = of_class("GPT2Tokenizer", add_prefix_space=True)
+    spaced = generic(bos_token="<s>", add_bos_token=True)
     for name, folder in (("same", "first"), ("moved", "second")):
         caplog.clear()
         run = train(name, {"tokenizer": str(write_tokenizer(tmp_path / folder, "bytes", spaced))})
@@ -257,6 +238,6 @@ def test_a_special_token_that_the_model_has_no_row_for_does_not_stop_training(tr
     write_tokenizer(tmp_path / "in", "bytes", generic(pad_token="<end>"))
     sizes = {"model.layers": 3, "model.width": 32, "model.heads": 4, "train.steps": 1}
     run = train(overrides={"model.from": str(tmp_path / "in"), "tokenizer": None} | sizes)
-    assert (run.tokenizer.size, run.tokenizer.digest) == (rows, run.metadata["tokenizer"])
+    assert (run.tokenizer.size, run.tokenizer.digest) == (rows, run.metadata.tokenizer)
     with pytest.raises(InputError, match="'<end>'"):
         api.generate(run.path, documents(1)[0] + "<end>")

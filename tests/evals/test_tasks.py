@@ -12,7 +12,7 @@ from ostro.errors import InputError
 from ostro.evals import tasks as wikitext
 from ostro.tools.inference import evaluate_as_rank
 from tests.ranks import on_ranks, train_on
-from tests.support import LLAMA, bits, documents, write_jsonl
+from tests.support import LLAMA, bits, documents, unseen_documents, write_jsonl
 
 PAGES = [
     " = The cat = \n \n The cat 's boats ( two @-@ masted ) cost 1 @,@ 000 . \n \n"
@@ -134,7 +134,7 @@ def test_tasks_run_in_training_on_their_own_schedule_and_change_no_bit(train, tm
 def test_validation_never_scores_a_bos(train):
     run = train(overrides={"tokenizer": {"train": {"vocab_size": 300}, "bos": True}, "eval.max_tokens": 10**6})
     assert next(iter(run.evals))["targets"] == sum(
-        len(run.tokenizer.encode(text)) + 1 for text in documents(13, seed=1)
+        len(run.tokenizer.encode(text)) + 1 for text in unseen_documents(13, seed=1)
     )
 
 

@@ -61,7 +61,7 @@ def test_an_imported_and_a_continued_model_keep_what_they_came_with(base, train,
     source = shutil.copytree(base, tmp_path / "source")
     run = train("run", SIZES | {"model.from": str(source)})
     shutil.rmtree(source)
-    assert run.tokenizer.digest == run.metadata["tokenizer"]
+    assert run.tokenizer.digest == run.metadata.tokenizer
     again = train("again", SIZES | {"model.from": str(run.path)})
     for name, model in (("imported", base), ("continued", run.path), ("twice", again.path)):
         api.export(model, tmp_path / name, verify=False)

@@ -15,7 +15,7 @@ from ostro.model import cost
 from ostro.model.loss import Objective
 from ostro.setup.models import open_model
 from tests.models import CONFIGS, load_ours, load_theirs, random_ids, save_reference, their_gradients
-from tests.support import LLAMA, bits, documents
+from tests.support import LLAMA, bits, unseen_documents
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -140,7 +140,9 @@ def test_each_exported_step_gives_the_validation_loss_logged_at_it(trained, tmp_
 
     exports = api.export(trained.path, tmp_path, all_checkpoints=True)
     tokenizer, losses = AutoTokenizer.from_pretrained(exports[0].path), {}
-    stream = [token for text in documents(13, seed=1) for token in [*tokenizer(text).input_ids, tokenizer.eos_token_id]]
+    stream = [
+        token for text in unseen_documents(13, seed=1) for token in [*tokenizer(text).input_ids, tokenizer.eos_token_id]
+    ]
     inputs, targets = torch.tensor([stream[-1], *stream[:-1]]).split(16), torch.tensor(stream).split(16)
     for export in exports:
         model = load_theirs(export.path)

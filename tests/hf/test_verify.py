@@ -10,6 +10,7 @@ from ostro.config.architecture import settle
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError
 from ostro.hf.families import family_of
+from ostro.hf.tensors import file_tensors
 from ostro.hf.writing import write_model
 from ostro.model import attention, transformer
 from ostro.model.weights import initial_weights
@@ -146,7 +147,15 @@ def test_released_weights(tmp_path, name):
 @pytest.mark.slow
 def test_a_pair_of_gemma_27b_blocks_at_their_real_width(tmp_path):
     model = settle(PRESETS["gemma-2-27b"] | {"layers": 2, "vocab_size": 512, "window": 64, "init_std": 0.04})
-    write_model(tmp_path, family_of(model), model, initial_weights(model, 0), None, {}, torch.bfloat16)
+    write_model(
+        tmp_path,
+        family_of(model),
+        model,
+        file_tensors(family_of(model), model, initial_weights(model, 0)),
+        None,
+        {},
+        torch.bfloat16,
+    )
     result = api.verify(tmp_path, tokens=256)
     shutil.rmtree(tmp_path)
     assert result.passed and result.max_kl < 1e-7

@@ -12,9 +12,10 @@ from ostro.model import cost
 from ostro.model.auxiliary import collecting
 from ostro.model.experts import Router, TopK
 from ostro.model.loss import Objective
-from ostro.model.weights import build_model, initial_weights
+from ostro.model.weights import initial_weights
 from ostro.ops.grouped_matmul import mix
 from ostro.ops.kernels import load_backend
+from ostro.specs import spec_of
 from tests.models import random_ids
 
 SMALL = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 301, "context": 32}
@@ -92,7 +93,7 @@ def test_a_bias_steers_the_choice_and_not_the_weights():
 )
 def test_parameters_and_flops_are_those_that_torch_counts(preset, changes):
     config, ids = small(preset, **changes), random_ids(1, 8)
-    model = build_model(config, initial_weights(config, 0))
+    model = spec_of(config).build(initial_weights(config, 0))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(ids).sum().backward()
     whole_squares = 12 * 8 * 8 * config.heads * config.head_size * config.layers

@@ -14,9 +14,10 @@ from ostro.model import cost
 from ostro.model.attention import Attend, KVCache, contexts, positions_of, rotation_at
 from ostro.model.loss import Objective
 from ostro.model.transformer import MLP
-from ostro.model.weights import build_model, initial_weights, parameter_shapes
+from ostro.model.weights import initial_weights, parameter_shapes
 from ostro.ops import cross_entropy as chunked
 from ostro.ops.kernels import PLAIN, Kernels, load_backend, use_kernels
+from ostro.specs import spec_of
 from tests.models import random_ids
 
 FAMILIES = ["gpt2-small", "pythia-70m", "llama-3.2-1b", "mistral-7b-v0.1", "qwen2.5-7b", "qwen3-0.6b", "gemma-2-27b"]
@@ -29,7 +30,7 @@ def small(preset="gpt2-small", **changes):
 
 
 def built(config):
-    return build_model(config, initial_weights(config, 0))
+    return spec_of(config).build(initial_weights(config, 0))
 
 
 @pytest.mark.parametrize("preset", FAMILIES)

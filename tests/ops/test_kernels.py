@@ -8,7 +8,6 @@ import torch
 
 from ostro import api
 from ostro.config.loader import load_recipe
-from ostro.config.timeline import Ledger
 from ostro.errors import InputError
 from ostro.ops import attention, plan
 from ostro.ops.check import examine
@@ -16,8 +15,8 @@ from ostro.ops.kernels import load_backend
 from ostro.ops.plan import BACKENDS, Backend, Hardware, runnable
 from ostro.runs.folder import RunFolder
 from ostro.setup import tuning
-from ostro.setup.resolving import resolve_model, resolve_rest
-from ostro.setup.tuning import local_hardware, with_plan
+from ostro.setup.resolving import resolve, resolve_model
+from ostro.setup.tuning import local_hardware
 from tests.support import bits
 
 H100, T4 = Hardware("cuda", 80 * 2**30, (9, 0)), Hardware("cuda", 16 * 2**30, (7, 5))
@@ -30,7 +29,7 @@ needs_a_compiler = pytest.mark.skipif(not plan.cxx_compiler(), reason="needs a C
 def planned(name, hardware, overrides=()):
     recipe = resolve_model(load_recipe(name, overrides), None if isinstance(name, str) else 1000)
     hardware = hardware or local_hardware(recipe)
-    return with_plan(resolve_rest(recipe, hardware, Ledger()), hardware)
+    return resolve(recipe, hardware)
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,13 @@ import torch
 
 from ostro import api
 from ostro.config.loader import load_recipe
-from ostro.config.timeline import Ledger
 from ostro.errors import InputError
 from ostro.model.transformer import MLP
 from ostro.ops.plan import Hardware
 from ostro.parallel.estimate import choose_layout
 from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
-from ostro.setup.resolving import resolve_model, resolve_rest
-from ostro.setup.tuning import with_plan
+from ostro.setup.resolving import resolve, resolve_model
 from ostro.tools.train import train_as_rank
 from ostro.train.guard import BEYOND_THE_SUM
 from ostro.train.trainer import Trainer
@@ -97,7 +95,7 @@ def summed_and_true(run):
     trainer, true = trainer_of(run), {}
     for name, parameter in trainer.model.named_parameters():
         parameter.register_hook(lambda term, name=name: true.update({name: true.get(name, 0) + term.double()}))
-    trainer.backpropagate(1, trainer.batches.windows(1))
+    trainer.forward_backward(trainer.batch(1))
     return [(shard.gradient.double(), true[shard.name]) for shard in trainer.layout.shards]
 
 
@@ -113,7 +111,7 @@ def test_its_error_is_no_greater_than_the_ordered_sums(train):
 
 def train_with_a_fault(world, recipe, folder, layouts):
     """In step 2, one micro-batch's gradient is spoilt in one place, on whichever rank has it."""
-    forward, step, found, now = MLP.forward, Trainer.step, [], {}
+    forward, step, found, now = MLP.forward, Trainer.next_batch, [], {}
 
     def spoiling(self, x):
         y = forward(self, x)
@@ -126,7 +124,7 @@ def train_with_a_fault(world, recipe, folder, layouts):
         return step(trainer)
 
     now["seed"] = derive_seed(derive_seed(0, "dropout", 2, 1), 0)
-    with patch.object(MLP, "forward", spoiling), patch.object(Trainer, "step", counted):
+    with patch.object(MLP, "forward", spoiling), patch.object(Trainer, "next_batch", counted):
         for number, (now["fault"], layout) in enumerate(layouts):
             run_dir = f"{folder}/{world.size}-{number}"
             train_as_rank(world, recipe, settings_of("fp32", layout) | {"run_dir": run_dir, "probes.every": 0})
@@ -157,7 +155,7 @@ def test_a_nan_or_an_overflow_in_one_micro_batch_skips_the_step_on_every_layout(
 def resolved(overrides, device="cuda"):
     recipe = resolve_model(load_recipe({"model": {"preset": "llama-3.1-8b"}}, overrides), None)
     hardware = Hardware(device, 80 * 2**30)
-    return with_plan(resolve_rest(recipe, hardware, Ledger()), hardware)
+    return resolve(recipe, hardware)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_an_edited_plugin_is_a_changed_recipe_and_the_run_keeps_its_own(train, p
     assert any("plugins.0" in cause for cause in api.compare(whole.path, train("other", settings).path).likely_causes)
     fork = train("fork", settings | {"fork.from": str(run.path)})
     assert fork.metrics.last()["lr"] == whole.metrics.last()["lr"] / 2
-    assert any("its code" in change for change in fork.metadata["lineage"][-1]["changes"])
+    assert any("its code" in change for change in fork.metadata.lineage[-1]["changes"])
     (tmp_path / "ideas.py").unlink()
     moved = shutil.move(run.path, tmp_path / "moved")
     api.train({"fork": {"from": moved}, "run_dir": tmp_path / "heir"}, nproc=1)

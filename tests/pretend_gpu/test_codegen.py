@@ -38,7 +38,7 @@ def graphs_of_two_steps(folder, settings):
     with repeatable(torch.device("cuda", 0), 1), building() as graphs:
         with closing(Trainer(recipe, batches, World())) as trainer:
             for step in (1, 2):
-                trainer.backpropagate(step, batches.windows(step))
+                trainer.forward_backward(trainer.batch(step))
         return graphs
 
 

@@ -29,13 +29,13 @@ def train_counting(world, recipe, overrides, stop_at):
     """The lines at which this rank waited between the start of one step and the start of the next."""
     from tests.pretend_gpu.counting import Counts
 
-    starts, step = [], Trainer.step
+    starts, step = [], Trainer.next_batch
 
     def marked_step(trainer):
         starts.append(len(counts.waits))
         return step(trainer)
 
-    with Counts() as counts, patch.object(Trainer, "step", marked_step):
+    with Counts() as counts, patch.object(Trainer, "next_batch", marked_step):
         train_as_rank(world, recipe, overrides, Request(stop_at=stop_at))
     return [counts.waits[start:end] for start, end in pairwise(starts)]
 

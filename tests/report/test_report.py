@@ -95,7 +95,7 @@ def test_the_page_draws_and_users_text_stays_text(train, tmp_path):
 
 
 def test_running_out_of_memory_is_on_record(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("ostro.train.trainer.Trainer.backpropagate", lambda *_: bytearray(2**60))
+    monkeypatch.setattr("ostro.train.trainer.Trainer.forward_backward", lambda *_: bytearray(2**60))
     with pytest.raises(RunError, match="Out of memory"):
         train(overrides=REPORT)
     assert "Failed at step 0 of 6. Out of memory" in data_of(tmp_path / "run/report.html")["runs"][0]["state"]["words"]

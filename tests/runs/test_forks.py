@@ -27,7 +27,7 @@ def test_a_cool_down_is_forked_with_its_lineage_and_ledger(train):
     parent = train("parent", stable | {"train.steps": 50}, stop_at=5)
     cooled = train("cooled", stable | {"train.steps": 8, "fork.from": str(parent.path)}, ranks=2)
     assert bits(cooled) == bits(train("direct", stable | {"train.steps": 8}))[5:]
-    (link,) = cooled.metadata["lineage"]
+    (link,) = cooled.metadata.lineage
     assert (link["run"], link["step"], link["changes"]) == (str(parent.path), 5, ["train.steps: 50 -> 8"])
     wider = train("wider", {"fork.from": str(parent.path), "train.batch_size": 20, "train.steps": 7})
     assert [line["tokens"] for line in wider.metrics] == [800 + 320, 800 + 640]
@@ -39,7 +39,7 @@ def test_a_fork_of_a_fork_starts_at_its_end_and_outlives_its_parent(train, tmp_p
     first = train("first", {"fork.from": str(train("root", stop_at=2).path)}, stop_at=4)
     command = first.path, [f"run_dir={tmp_path / 'second'}", f"fork.from={first.path}"]
     api.train(*command, nproc=1, stop_at=5)
-    assert [link["step"] for link in RunFolder(tmp_path / "second").metadata["lineage"]] == [2, 4]
+    assert [link["step"] for link in RunFolder(tmp_path / "second").metadata.lineage] == [2, 4]
     shutil.rmtree(first.path)
     api.train({"fork": {"from": str(first.path)}, "run_dir": str(tmp_path / "second")}, nproc=1)
     assert bits(RunFolder(tmp_path / "second")) == bits(train("whole"))[4:]
@@ -77,7 +77,7 @@ def seen_by(run, last):
 def as_format_1(run):
     """Leaves out of a run's record what format 1 does not have."""
     keys = ("tokenizer", "data", "origin", "lineage", "inherited_rollbacks", "draw_offsets")
-    (run.path / "run.json").write_text(json.dumps({key: run.metadata[key] for key in keys} | {"format": 1}))
+    (run.path / "run.json").write_text(json.dumps({key: getattr(run.metadata, key) for key in keys} | {"format": 1}))
     (run.path / "run.backup.json").unlink()
     return RunFolder(run.path)
 
@@ -110,7 +110,7 @@ def test_a_fork_on_more_files_goes_on_with_unseen_text_and_says_so(train, shards
     seen += seen_by(second, 9)
     assert len(set(seen)) == len(seen) > 1000 and len({file for file, _, _ in seen}) == 4
     assert set(seen) & set(seen_by(train("anew", data, stop_at=0), 3))
-    changes = [link["changes"] for link in second.metadata["lineage"]]
+    changes = [link["changes"] for link in second.metadata.lineage]
     assert changes[0][0] == "training files added: a.jsonl, c.jsonl"
     assert changes[1][:2] == ["seed: 0 -> 1", "training files removed: b.jsonl"]
     assert f"That is a fork of {parent.path} at step 3, with training files added" in caplog.text
@@ -139,7 +139,7 @@ def test_such_a_fork_keeps_its_bits_on_two_ranks_across_a_resume_and_in_a_fork(t
 def test_a_fork_that_cannot_avoid_seen_text_says_how_much(train, shards, tmp_path, caplog, change):
     data = {"data.train": str(tmp_path / "shards/b.jsonl"), "model.positions": "rope", "model.context": 16}
     parent = train("parent", data, stop_at=2)
-    share = len(seen_by(parent, 2)) / parent.metadata["data"][0]["tokens"]
+    share = len(seen_by(parent, 2)) / parent.metadata.data[0]["tokens"]
     if change == "an edited file":
         write_jsonl(tmp_path / "shards/b.jsonl", [*documents(30, seed=ord("b")), "one more"])
     else:
@@ -147,7 +147,7 @@ def test_a_fork_that_cannot_avoid_seen_text_says_how_much(train, shards, tmp_pat
     fork = train("fork", data | {"fork.from": str(parent.path)}, stop_at=2)
     told = float(re.search(r"The parent has seen about (.*)% of b,", caplog.text)[1]) / 100
     assert 0.2 < share < 0.8 and told == pytest.approx(share, abs=0.02)
-    assert fork.metadata["lineage"][0]["repeated"] == {"b": pytest.approx(share, abs=0.02)}
+    assert fork.metadata.lineage[0]["repeated"] == {"b": pytest.approx(share, abs=0.02)}
 
 
 def test_an_old_fork_is_warned_of_only_if_it_repeats_text(train, shards, tmp_path, caplog):

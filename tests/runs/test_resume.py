@@ -69,7 +69,7 @@ def test_a_smaller_micro_batch_is_accepted_until_a_step_is_kept(train, monkeypat
         raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Out of memory"):
-        patch.setattr("ostro.train.trainer.Trainer.step", out_of_memory)
+        patch.setattr("ostro.train.trainer.Trainer.next_batch", out_of_memory)
         train(overrides={"train.micro_batch_size": 10})
     assert bits(train()) == bits(train("whole")) != bits(train("large", {"train.micro_batch_size": 10}))
 
@@ -154,7 +154,7 @@ def test_a_mistake_leaves_no_folder_and_a_strangers_folder_is_not_taken(train, t
 
 def test_a_newer_format_is_refused_by_name(train):
     run = train(stop_at=1)
-    newer = run.metadata | {"format": 99}
+    newer = vars(run.metadata) | {"format": 99}
     (run.path / "run.json").write_text(json.dumps(newer | {"sha256": digest(newer)}))
     with pytest.raises(InputError, match="format 99"):
         train()

@@ -15,7 +15,7 @@ from ostro.config.data import IGNORED
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.hf.families import family_of
 from ostro.model.loss import Objective
-from ostro.model.weights import build_model, initial_weights, skeleton
+from ostro.model.weights import initial_weights, skeleton
 from ostro.ops.update import Compiled, Fused, Update
 from ostro.optim.adamw import AdamW
 from ostro.optim.base import Parameter, Settings
@@ -24,6 +24,7 @@ from ostro.parallel.layout import Shard
 from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World, on_device
 from ostro.seeds import derive_seed
+from ostro.specs import spec_of
 from ostro.torch_private import each, fused_adamw_
 from ostro.train.trainer import Trainer, open_trainer
 from tests.models import load_theirs, their_gradients
@@ -82,9 +83,9 @@ def test_a_steps_gradient_is_its_micro_batches_added_in_order(train):
     run = train(overrides={"model.dropout": 0.1}, stop_at=0)
     trainer, architecture = trainer_of(run), run.recipe.model.architecture
     windows, parts = trainer.batches.windows(1), []
-    trainer.backpropagate(1, windows)
+    trainer.forward_backward(trainer.batch(1))
     for index in range(5):
-        model = build_model(architecture, initial_weights(architecture, 0)).train()
+        model = spec_of(architecture).build(initial_weights(architecture, 0)).train()
         batch = on_device(trainer.batches.read(windows[2 * index : 2 * index + 2]), CPU)
         model.loss(*batch, Objective(1 / 160), derive_seed(0, "dropout", 1, index))[0].backward()
         parts.append({name: parameter.grad for name, parameter in model.named_parameters()})
@@ -101,7 +102,8 @@ def test_the_fingerprint_of_step_zero_is_the_same_on_every_machine(train):
 def uneven_rows(world, run):
     trainer = trainer_of(run, world)
     windows = [w._replace(targets=count) for w, count in zip(trainer.batches.windows(1), (10, 100, 1, 0))]
-    loss = world.reduce(trainer.backpropagate(1, windows)).sum().item() / 111
+    trainer.batches.windows = lambda _: windows
+    loss = world.reduce(trainer.forward_backward(trainer.batch(1))).sum().item() / 111
     batch = trainer.batches.read(windows)
     return loss, {name: gradient.numpy() for name, gradient in gradients_of(trainer).items()}, batch
 

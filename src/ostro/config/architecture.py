@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from ostro.config.fields import (
     Amount,
@@ -19,7 +19,10 @@ from ostro.config.fields import (
     NormChoice,
     Positive,
     Section,
+    Shorthand,
+    Trait,
     is_plugin,
+    shorthand,
 )
 from ostro.errors import InputError
 
@@ -97,11 +100,7 @@ class RopeScaling(Section):
     """yarn: multiplies the cosines and sines. By default 1 + 0.1 x ln(factor)."""
 
 
-def _kind_as_section(value: Any) -> Any:
-    return {"kind": value} if isinstance(value, str) else value
-
-
-ScalingOrKind = Annotated[RopeScaling, BeforeValidator(_kind_as_section, json_schema_input_type=str | RopeScaling)]
+ScalingOrKind = Annotated[RopeScaling, *shorthand("kind", str | RopeScaling)]
 
 
 def yarn_gain(factor: float, slope: float = 1.0) -> float:
@@ -160,7 +159,7 @@ class Architecture(Section):
     """The MLP's activation. Names with `glu` are gated, such as SwiGLU; `liglu` is also called bilinear."""
     experts: Natural = 0
     """Makes each MLP a mixture of experts (MoE) with this many, which have no biases. 0 is a dense model."""
-    experts_per_token: Count = 2
+    experts_per_token: Annotated[Count, Trait.NO_SHAPES] = 2
     """The k of top-k routing."""
     expert_width: Natural = 0
     """Hidden units of one expert. 0 is `mlp_width`."""
@@ -170,33 +169,33 @@ class Architecture(Section):
     """Hidden units of the shared experts together, which every token passes through."""
     shared_expert_gate: bool = False
     """Scale the shared experts' output by a learned sigmoid gate, as in Qwen2-MoE."""
-    router: Literal["softmax", "sigmoid"] = "softmax"
+    router: Annotated[Literal["softmax", "sigmoid"], Trait.NO_SHAPES] = "softmax"
     """What turns the router's logits into scores."""
-    router_renormalise: bool = True
+    router_renormalise: Annotated[bool, Trait.NO_SHAPES] = True
     """Divide a token's k scores by their sum."""
-    router_z_loss: Amount = 0.0
+    router_z_loss: Annotated[Amount, Trait.NO_SHAPES] = 0.0
     """Weight of the router z-loss, its squared log-normaliser, averaged over the layers."""
-    balance: Literal["loss", "bias", "none"] = "loss"
+    balance: Annotated[Literal["loss", "bias", "none"], Trait.NO_SHAPES] = "loss"
     """Load balancing: by an auxiliary loss, by a bias on the choice (DeepSeek's loss-free way), or not at all."""
-    balance_weight: Positive = 0.01
+    balance_weight: Annotated[Positive, Trait.NO_SHAPES] = 0.01
     """Weight of the balancing loss, which is averaged over the layers, and is 1 when the load is even."""
-    balance_rate: Positive = 1e-3
+    balance_rate: Annotated[Positive, Trait.NO_SHAPES] = 1e-3
     """How far each update moves the balancing bias."""
     positions: Literal["learned", "rope"] = "learned"
     """Position embeddings: a learned table, or rotary (RoPE)."""
-    rope_base: Positive = 10000.0
+    rope_base: Annotated[Positive, Trait.NO_SHAPES] = 10000.0
     """Base of the RoPE frequencies (theta)."""
-    rope_fraction: Annotated[Positive, Field(le=1)] = 1.0
+    rope_fraction: Annotated[Positive, Field(le=1), Trait.NO_SHAPES] = 1.0
     """Share of each head that is rotated (partial rotary)."""
-    rope_scaling: ScalingOrKind | None = None
+    rope_scaling: Annotated[ScalingOrKind | None, Trait.NO_SHAPES] = None
     """Context extension: YaRN, Llama 3's or linear position interpolation. In a fork, `yarn` alone will do."""
-    rope_local_base: Positive | None = None
+    rope_local_base: Annotated[Positive | None, Trait.NO_SHAPES] = None
     """Gives the local layers a base of their own, and leaves `rope_scaling` to the others."""
-    rope_layers: Literal["all"] | list[Natural] | MostLayers = "all"
+    rope_layers: Annotated[Literal["all"] | list[Natural] | MostLayers, Trait.NO_SHAPES] = "all"
     """The layers that rotate: all, a list, or `{all_but_every: N}`. The others have no positions (NoPE)."""
     norm: NormChoice = "layer"
     """`layer` (LayerNorm), `rms` (RMSNorm), `rms_offset` (Gemma's, which multiplies by 1 + w), or a plug-in's."""
-    norm_eps: Positive = 1e-5
+    norm_eps: Annotated[Positive, Trait.NO_SHAPES] = 1e-5
     """Added to the variance in every norm."""
     pre_norms: bool = True
     """Pre-norm: normalise the input of attention and of the MLP."""
@@ -204,7 +203,7 @@ class Architecture(Section):
     """Normalise the output of attention and of the MLP. With `pre_norms` that is a sandwich norm."""
     qk_norm: bool | Literal["all_heads"] = False
     """QK-norm: normalise queries and keys, `true` for each head apart, or `all_heads` together, as in OLMo."""
-    parallel_residual: bool = False
+    parallel_residual: Annotated[bool, Trait.NO_SHAPES] = False
     """Attention and MLP read the same input, as in GPT-NeoX."""
     qkv_bias: bool = True
     """Biases on the query, key and value projections."""
@@ -214,35 +213,35 @@ class Architecture(Section):
     """Biases in the MLP."""
     tie_embeddings: bool = True
     """Weight tying: the LM head uses the embedding's weight."""
-    scale_embeddings: bool = False
+    scale_embeddings: Annotated[bool, Trait.NO_SHAPES] = False
     """Multiply embeddings by the square root of the width."""
-    embedding_multiplier: Positive = 1.0
+    embedding_multiplier: Annotated[Positive, Trait.NO_SHAPES] = 1.0
     """Multiply embeddings by this."""
-    residual_multiplier: Positive = 1.0
+    residual_multiplier: Annotated[Positive, Trait.NO_SHAPES] = 1.0
     """Multiply the output of attention and of the MLP by this."""
-    logit_divisor: Positive = 1.0
+    logit_divisor: Annotated[Positive, Trait.NO_SHAPES] = 1.0
     """Divide the logits by this."""
-    attention_multiplier: Positive | None = None
+    attention_multiplier: Annotated[Positive | None, Trait.NO_SHAPES] = None
     """Scores are multiplied by this, in place of what `query_scalar` says."""
-    query_scalar: Natural = 0
+    query_scalar: Annotated[Natural, Trait.NO_SHAPES] = 0
     """Scores are divided by the square root of this. 0 is the head size."""
-    scale_by_inverse_layer: bool = False
+    scale_by_inverse_layer: Annotated[bool, Trait.NO_SHAPES] = False
     """Also divide scores by the layer's number, counted from 1."""
-    attention_cap: Positive | None = None
+    attention_cap: Annotated[Positive | None, Trait.NO_SHAPES] = None
     """Soft-capping of attention scores: cap x tanh(score / cap)."""
-    logit_cap: Positive | None = None
+    logit_cap: Annotated[Positive | None, Trait.NO_SHAPES] = None
     """Soft-capping of the final logits."""
-    window: Count | None = None
+    window: Annotated[Count | None, Trait.NO_SHAPES] = None
     """Sliding window attention: a local layer sees this many tokens, its own included."""
-    window_layers: Literal["all", "alternate"] | list[Natural] | MostLayers = "all"
+    window_layers: Annotated[Literal["all", "alternate"] | list[Natural] | MostLayers, Trait.NO_SHAPES] = "all"
     """The local layers: all, 0, 2, 4 and so on, a list, or `{all_but_every: N}`."""
-    dropout: BelowOne = 0.0
+    dropout: Annotated[BelowOne, Trait.NO_SHAPES] = 0.0
     """Dropout on the output of attention and of the MLP, and the default for the two below."""
-    attention_dropout: BelowOne | None = None
+    attention_dropout: Annotated[BelowOne | None, Trait.NO_SHAPES] = None
     """Dropout on attention weights."""
-    embedding_dropout: BelowOne | None = None
+    embedding_dropout: Annotated[BelowOne | None, Trait.NO_SHAPES] = None
     """Dropout on embeddings."""
-    init_std: Positive = 0.02
+    init_std: Annotated[Positive, Trait.NO_SHAPES] = 0.02
     """Standard deviation of initial weights. Projections into the residual stream get it over sqrt(2 x layers)."""
     base_width: Count | None = None
     """Turns on muP: `optim.lr` and `init_std` are those of a model of this width, and carry over to `width`."""
@@ -256,9 +255,9 @@ class Architecture(Section):
     """A plug-in's whole block, likewise."""
     implementation: Literal["ostro", "transformers"] = "ostro"
     """`transformers` trains that library's own class, from `from` or `config`. The other keys then only describe it."""
-    config: str | dict[str, Any] | None = None
+    config: Annotated[str | dict[str, Any] | None, Trait.NO_SHAPES, Shorthand("path")] = None
     """For transformers: a config.json, its folder or a hub id; its keys; or `{path: FILE, KEY: VALUE}` for both."""
-    counts: Counts | None = None
+    counts: Annotated[Counts | None, Trait.NO_SHAPES] = None
     """Measured by Ostro on a model with plug-in parts, so that reports need not run their code."""
 
     @property

@@ -5,14 +5,26 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from ostro.config.fields import Amount, BelowOne, Count, Natural, Place, ReaderChoice, Section, Stages
+from ostro.config.fields import (
+    Amount,
+    BelowOne,
+    Count,
+    Natural,
+    OneOf,
+    Place,
+    ReaderChoice,
+    Section,
+    Stages,
+    Trait,
+    shorthand,
+)
 
 IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
 Format = str  # the name of a reader
 
 
-def path_as_section(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str) or value is None else value
+def _or_empty(value: Any) -> Any:
+    return {"path": None} if value is None else value
 
 
 def _as_list(value: Any) -> Any:
@@ -30,9 +42,9 @@ class TokenizerTraining(Section):
 
 
 class TokenizerSection(Section):
-    path: Place | None = None
+    path: Annotated[Place | None, OneOf("origin")] = None
     """A hub id, a folder or a tokenizer.json. Default: that of `model.from`, or else GPT-2's."""
-    train: TokenizerTraining | None = None
+    train: Annotated[TokenizerTraining | None, OneOf("origin")] = None
     """Train a byte-level BPE tokenizer on the training data instead."""
     eos: str | None = None
     """The token that ends every document. Default: the tokenizer's own."""
@@ -40,7 +52,7 @@ class TokenizerSection(Section):
     """A token that begins every document: its text, true or false. Default: as the tokenizer does."""
     add_tokens: Texts = []
     """New special tokens. The vocabulary of an imported model or of a fork grows to hold them."""
-    chat_template: Place | None = None
+    chat_template: Annotated[Place | None, Trait.ANEW_IN_A_FORK] = None
     """A Jinja file, Jinja itself, or a model whose template to take. Default: the tokenizer's own."""
 
     @model_validator(mode="after")
@@ -62,22 +74,24 @@ class TokenizerSection(Section):
 
 
 TokenizerOrPath = Annotated[
-    TokenizerSection, BeforeValidator(path_as_section, json_schema_input_type=str | TokenizerSection | None)
+    TokenizerSection,
+    *shorthand("path", str | TokenizerSection),
+    BeforeValidator(_or_empty, json_schema_input_type=str | TokenizerSection | None),
 ]
 
 
 class Source(Section):
-    path: Place | None = None
+    path: Annotated[Place | None, Trait.NO_BITS, OneOf("origin")] = None
     """A file, a folder, a glob, an fsspec URL, or `builtin:python-stdlib`."""
-    dataset: Place | None = None
+    dataset: Annotated[Place | None, OneOf("origin")] = None
     """A Hugging Face data set, in place of `path`."""
     config: str | None = None
     """The data set's configuration."""
     split: str | None = None
     """Which split of a data set, a folder or a glob to read; `all` takes every file. Default: as its use suggests."""
-    revision: str | None = None
+    revision: Annotated[str | None, Trait.NO_BITS] = None
     """The data set's branch, tag or commit on the hub. The resolved recipe has the commit."""
-    name: Place | None = None
+    name: Annotated[Place | None, Trait.NO_BITS] = None
     """What logs and metrics call this source. Default: taken from its path."""
     weight: Amount | Stages[Amount] | None = None
     """Mixture weight: relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
@@ -134,7 +148,7 @@ class Source(Section):
 
 
 Sources = Annotated[
-    list[Annotated[Source, BeforeValidator(path_as_section)]],
+    list[Annotated[Source, *shorthand("path", str | Source)]],
     BeforeValidator(_as_list, json_schema_input_type=str | Source | list[str | Source] | None),
 ]
 
@@ -147,17 +161,17 @@ class Excluded(Section):
 
 
 class DataSection(Section):
-    train: Sources = []
+    train: Annotated[Sources, Trait.DECIDES_KERNELS] = []
     """The training text: a path, a source, or a list of them."""
-    validation: Sources = []
+    validation: Annotated[Sources, Trait.NO_BITS, OneOf("validation", yields=False)] = []
     """Validation sets, each scored on its own. Default: documents held out of the training text."""
-    validation_fraction: BelowOne = 0.01
+    validation_fraction: Annotated[BelowOne, Trait.NO_BITS, OneOf("validation")] = 0.01
     """Share of the documents that is held out when `validation` is not given."""
-    seq_len: Natural = 0
+    seq_len: Annotated[Natural, Trait.DECIDES_KERNELS] = 0
     """Sequence length, in tokens. 0 is 1024, or the model's context if that is shorter."""
-    mask_documents: bool = False
+    mask_documents: Annotated[bool, Trait.DECIDES_KERNELS] = False
     """Document masking: attention stays within a document, and positions restart with each."""
-    pack: Literal["stream", "documents"] | None = None
+    pack: Annotated[Literal["stream", "documents"] | None, Trait.DECIDES_KERNELS] = None
     """Sequence packing: cut from a `stream`, or fill with whole `documents`. Default: the latter for chat."""
     chat_date: datetime.date | None = None
     """Today's date, for a chat template that asks. Default: the day that the run begins, which is then kept."""

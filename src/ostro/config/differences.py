@@ -6,31 +6,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ostro.config.data import Source
+from ostro.config.fields import Trait
 from ostro.config.recipe import Recipe
+from ostro.config.schema import has_trait
 
-# These never reach the weights. Paths are among them because the files' contents are compared instead.
-_HARMLESS = (
-    "run_dir",
-    "callbacks*",
-    "plugins.*.path",
-    "plugins.*.copies",
-    "checkpoint.*",
-    "eval.*",
-    "probes.*",
-    "trackers.*",
-    "tokenizer.*",
-    "model.preset",
-    "data.validation*",
-    "data.train.*.path",
-    "data.train.*.name",
-    "data.train.*.revision",
-    "parallel.shard",
-    "parallel.expert",
-    "parallel.activation_checkpointing",
-    "runtime.time_limit_minutes",
-    "runtime.stall_minutes",
-    "guard.crosscheck_every",
-)
 _EXCLUDE = "data.exclude"  # may list thousands of documents, so it is compared whole and shown in part
 
 
@@ -42,7 +21,7 @@ class Difference:
 
     @property
     def changes_bits(self) -> bool:
-        return not any(fnmatchcase(self.key, pattern) for pattern in _HARMLESS)
+        return not has_trait(self.key, Trait.NO_BITS)
 
     @property
     def is_a_sources_default(self) -> bool:

@@ -1,10 +1,13 @@
 """The kinds of value that a recipe holds."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from enum import Enum, auto
 from itertools import pairwise
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from ostro.errors import InputError
 from ostro.urls import hide
@@ -21,6 +24,61 @@ class IdleKey(InputError, ValueError):
         self.default = default
 
 
+# A key's properties stand in its field's annotation, as in `threads: Annotated[Count, Trait.FREE_UNTIL_A_STEP]`. A key
+# with none decides the bits, so a resume may not change it. What a section has, all of its keys have.
+
+
+class Trait(Enum):
+    NO_BITS = auto()  # It never reaches the weights. Paths have this too: the files' contents are compared instead.
+    NO_PORTABLE_BITS = auto()  # It decides the bits only under `runtime.arithmetic: native`.
+    NO_SHAPES = auto()  # The same weights fit whatever its value, so a fork or `model.from` may change it.
+    FREE_UNTIL_A_STEP = auto()  # A resume may change it as long as no step has been kept.
+    DECIDES_KERNELS = auto()  # An override of it discards the kernels that a resolved recipe names.
+    ANEW_IN_A_FORK = auto()  # A fork takes its parent's value only where that fits.
+    REPLACED_WHOLE = auto()  # A later mapping replaces an earlier one, and is not merged with it.
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Setting a key of this group discards the others that earlier layers of the recipe set, if they `yield`."""
+
+    group: str
+    yields: bool = True
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The key has an effect only if the value of its sibling `key` passes a test.
+
+    Otherwise it is refused, or discarded if it came in an earlier layer of the recipe than that value.
+    """
+
+    key: str
+    test: Callable[[Any], bool]
+    words: str
+
+
+class ReplacedBy:
+    """The key is discarded when a later layer of the recipe sets one of these."""
+
+    def __init__(self, *keys: str) -> None:
+        self.keys = keys
+
+
+@dataclass(frozen=True)
+class Shorthand:
+    """Plain text stands for a mapping that has it under `key`."""
+
+    key: str
+
+    def expand(self, value: Any) -> Any:
+        return {self.key: value} if isinstance(value, str) else value
+
+
+def shorthand(key: str, accepted: Any) -> tuple[Any, ...]:
+    return Shorthand(key), BeforeValidator(Shorthand(key).expand, json_schema_input_type=accepted)
+
+
 class Section(BaseModel):
     """A group of keys. Unknown keys and non-finite numbers are refused; docstrings describe the keys."""
 
@@ -33,6 +91,14 @@ class Section(BaseModel):
         populate_by_name=True,
         defer_build=True,
     )
+
+    @model_validator(mode="after")
+    def _needs_are_met(self) -> Self:
+        for key in self.model_fields_set:
+            for need in type(self).model_fields[key].metadata:
+                if isinstance(need, Needs):
+                    self.refuse_idle(key, not need.test(getattr(self, need.key)), need.words)
+        return self
 
     def refuse_idle(self, key: str, idle: bool, needs: str) -> None:
         """A key that has been changed must have an effect."""
@@ -141,7 +207,7 @@ def check_name(kind: str, choice: Choice, info: ValidationInfo) -> Choice:
 def named(kind: str) -> tuple[Any, ...]:
     """What annotates a key that takes a choice of this kind."""
     examples = Field(examples=list(BUILT_IN[kind]) or None)
-    return AfterValidator(lambda choice, info: check_name(kind, choice, info)), examples
+    return AfterValidator(lambda choice, info: check_name(kind, choice, info)), examples, Shorthand("name")
 
 
 MLPChoice = Annotated[Choice, *named("mlp")]

@@ -11,11 +11,20 @@ from typing import Any
 from pydantic import ValidationError
 
 from ostro.config.architecture import EXPERT_SHAPES, RESOLVED_KEYS, ROUTING
-from ostro.config.data import path_as_section
-from ostro.config.fields import BUILT_IN, WITHOUT_PLUGINS, IdleKey, Section, is_plugin
+from ostro.config.fields import (
+    BUILT_IN,
+    WITHOUT_PLUGINS,
+    IdleKey,
+    Needs,
+    OneOf,
+    ReplacedBy,
+    Section,
+    Shorthand,
+    Trait,
+)
 from ostro.config.presets import settings_for, under_mup
 from ostro.config.recipe import MODEL_KINDS, Recipe
-from ostro.config.schema import describe_mistakes
+from ostro.config.schema import describe_mistakes, keys_with, properties
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest
 from ostro.files import digest, local_path, read_json
@@ -30,54 +39,9 @@ RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Sequence[str] | Mapping[str, Any]
 Fetch = Callable[[str, dict[str, Any], Path], Path]  # ("fork" or "model", that section, the run folder) -> a copy
 
-# Setting one key of a group withdraws the others that earlier layers set.
-_ALTERNATIVES = {
-    "train": {"steps", "tokens", "flops"},
-    "model": {"preset", "from"},
-    "data": {"validation", "validation_fraction"},
-    "tokenizer": {"path", "train"},
-    "data.train": {"path", "dataset"},
-    "data.validation": {"path", "dataset"},
-}
 _PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Section)}
 _PLAIN_SECTIONS -= {"tokenizer"}
-_PATH_SHORTHANDS = {"tokenizer", "model.config", "data.train", "data.validation"}
-_NAME_SHORTHANDS = {
-    *(f"model.{kind}" for kind in ("mlp", "attention", "norm", "block")),
-    *("optim.schedule", "train.loss", "callbacks", "trackers.custom", "data.train.format", "data.validation.format"),
-}
-# A choice withdraws the earlier keys that it leaves without effect.
-_OTHER = "a plug-in's"  # or a list of points
-_LEFT_IDLE = {
-    ("optim.name", "adamw"): {"muon_momentum", "muon_rms"},
-    ("optim.name", _OTHER): {"muon_momentum", "muon_rms", "betas", "eps"},
-    **{("optim.schedule", name): {"final_lr_fraction", "decay_steps"} for name in ("constant", _OTHER)},
-    **{("optim.schedule", name): {"decay_steps"} for name in ("cosine", "linear")},
-    **{("train.precision", name): {"loss_scale", "loss_scale_growth_steps"} for name in ("fp32", "bf16", "fp8")},
-}
-# A resolved recipe's kernels were chosen for these, so a later value of one withdraws them.
-_DECIDE_KERNELS = (
-    "model", "data.train", "data.seq_len", "data.mask_documents", "data.pack", "train.precision", "runtime.device",
-    "runtime.compile", "runtime.arithmetic", "runtime.kernels",
-)  # fmt: skip
-# A pin holds until a later layer names another input.
-_PINNED_BY = {
-    "weights": ("fork",),
-    "url": ("model.from", "fork.from"),
-    "tokenizer": ("tokenizer", "model.from", "fork", "data"),
-    "data": ("data.train", "data.validation", "fork"),
-}
-# A fork takes these from its parent only where they fit.
-SETTLED_ANEW = (
-    "train.micro_batch_size",
-    "optim.warmup_from",
-    "optim.warmup_steps",
-    "optim.decay_steps",
-    "tokenizer.chat_template",
-)
 _FIRST_OVERRIDES = ("fork.from", "size", "model.from", "model.implementation")  # which undo others
-# Patterns are a user's whole choice, so they replace earlier ones.
-_REPLACED_WHOLE = {"probes.activations", "probes.gradients", "probes.parameters"}
 
 
 @dataclass
@@ -214,7 +178,7 @@ def _with_plugins_found(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
     def found(plugin: Any) -> Any:
         if isinstance(plugin, dict | str) and _run_of(path):
-            return path_as_section(plugin) | {"copies": str(path.parent.absolute() / "plugins")}
+            return Shorthand("path").expand(plugin) | {"copies": str(path.parent.absolute() / "plugins")}
         is_beside = isinstance(plugin, str) and plugin.endswith(".py") and (path.parent / plugin).is_file()
         return str(path.parent / plugin) if is_beside and not Path(plugin).exists() else plugin
 
@@ -256,12 +220,12 @@ def _inherited(own: Path, parent: Path) -> list[_Layer]:
 
 
 def _of_a_fork(inherited: list[_Layer], layers: list[_Layer]) -> list[_Layer]:
-    """Put a fork's layers after its parent's, without what is `SETTLED_ANEW`. Their exclusions add up."""
+    """Put a fork's layers after its parent's, without what is `ANEW_IN_A_FORK`. Their exclusions add up."""
     is_forking = [bool(_section(layer, "fork")) for layer in layers]
     for layer in (*inherited, *layers[: len(layers) - 1 - is_forking[::-1].index(True)]):
         theirs, ours = (list(map(str, _section(each, "fork").values())) for each in (layer, _flatten(layers)))
         if layer.run and theirs != ours:
-            for section, name in (key.split(".") for key in SETTLED_ANEW):
+            for section, name in (key.split(".") for key in keys_with(Trait.ANEW_IN_A_FORK)):
                 _section(layer, section).pop(name, None)
     old, new = (_section(_flatten(each), "data").get("exclude") for each in (inherited, layers))
     if not (isinstance(old, list) and isinstance(new, list) and new):
@@ -330,11 +294,11 @@ def _flatten(layers: list[_Layer]) -> _Layer:
         if _is_transformers(layer) and not _is_transformers(merged):  # whose class replaces the architecture so far
             kept = {key: value for key, value in _section(merged, "model").items() if key in ("from", "config")}
             merged.values = merged.values | {"model": {key: value for key, value in kept.items() if value}}
-        if has_resolved_plan and any(_sets(layer, key) for key in _DECIDE_KERNELS):
+        if has_resolved_plan and any(_sets(layer, key) for key in keys_with(Trait.DECIDES_KERNELS)):
             merged.values, has_resolved_plan = _without_kernels(merged), False
         has_resolved_plan |= _section(layer, "model").keys() >= RESOLVED_KEYS and _sets(layer, "runtime.kernels")
-        pins = _section(merged, "pins").items()
-        kept = {pin: value for pin, value in pins if not any(_sets(layer, key) for key in _PINNED_BY.get(pin, ()))}
+        replaced = [pin for pin, by in properties(ReplacedBy, "pins") if any(_sets(layer, key) for key in by.keys)]
+        kept = {pin: value for pin, value in _section(merged, "pins").items() if pin not in replaced}
         merged.values = _merge(merged.values | {"pins": kept}, layer.values, "")
         merged.origins |= layer.origins
     return merged
@@ -383,42 +347,35 @@ def _note_withdrawn_choices(layers: list[_Layer]) -> None:
 
 
 def _merge(old: Any, new: Any, key: str) -> Any:
-    if key in _PATH_SHORTHANDS and isinstance(new, dict) and old is not None:
-        old = path_as_section(old)
-    if key in _NAME_SHORTHANDS and isinstance(new, dict) and isinstance(old, str):
-        old = {"name": old}
-    if key == "model.rope_scaling" and isinstance(old, str):
-        old = {"kind": old}
-    if not isinstance(new, dict) or key in _REPLACED_WHOLE:
+    if not isinstance(new, dict) or key in keys_with(Trait.REPLACED_WHOLE):
         return new
+    if short := dict(properties(Shorthand)).get(key):
+        old = short.expand(old)
     if key in ("data.train", "data.validation") and isinstance(old, dict) and all(map(str.isdigit, new)):
         old = [old]
     if isinstance(old, list):
         return _merge_into_list(old, new, key)
-    if _starts_afresh(old, new, key):
-        old = None
-    rivals = _ALTERNATIVES.get(key, set())
-    chosen = {name for name in rivals if new.get(name) is not None}
-    withdrawn = rivals - chosen if chosen else set()
-    withdrawn -= {"validation"}  # a fraction does not cancel a validation set; the two together are refused
-    for name, value in new.items():
-        withdrawn |= _left_idle(f"{key}.{name}", old.get(name) if isinstance(old, dict) else None, value)
-    merged = {k: v for k, v in old.items() if k not in withdrawn} if isinstance(old, dict) else {}
+    merged = old.copy() if isinstance(old, dict) and not _starts_afresh(old, new, key) else {}
+    for name in _withdrawn(merged, new, key):
+        merged.pop(name, None)
     for name, value in new.items():
         merged[name] = _merge(merged.get(name), value, f"{key}.{name}".lstrip("."))
     return merged
 
 
-def _left_idle(key: str, old: Any, new: Any) -> set[str]:
-    kind = {"optim.name": "optimizer", "optim.schedule": "schedule"}.get(key)
-    is_other = kind is not None and (not isinstance(new, str) or is_plugin(kind, new))
-    idle = _LEFT_IDLE.get((key, _OTHER if is_other else str(new)), set())
-    return idle | {"options"} if kind == "optimizer" and old not in (None, new) else idle
+def _withdrawn(old: dict[str, Any], new: dict[str, Any], section: str) -> list[str]:
+    """List a section's earlier keys that its `new` ones replace, or leave without effect."""
+    groups = properties(OneOf, section)
+    chosen = {each.group for name, each in groups if new.get(name) is not None}
+    rivals = [name for name, each in groups if each.group in chosen and each.yields and new.get(name) is None]
+    idle = [name for name, need in properties(Needs, section) if need.key in new and not need.test(new[need.key])]
+    has_other_optimizer = section == "optim" and "name" in new and old.get("name", new["name"]) != new["name"]
+    return [*rivals, *idle, *(["options"] if has_other_optimizer else [])]
 
 
 def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
     """A step belongs to its run and an option to its plug-in. A resolved model leaves a preset nothing to decide."""
-    if key in _NAME_SHORTHANDS and isinstance(old, dict):
+    if (key, Shorthand("name")) in properties(Shorthand) and isinstance(old, dict):
         return new.get("name", old.get("name")) != old.get("name")
     if key == "model.rope_scaling" and isinstance(old, dict):  # YaRN finds its own settings
         return new.get("kind") == "yarn" and old.get("kind", "yarn") != "yarn"

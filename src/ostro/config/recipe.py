@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     ValidationError,
     ValidationInfo,
@@ -15,7 +14,7 @@ from pydantic import (
 )
 
 from ostro.config.architecture import Architecture
-from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection, path_as_section
+from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection
 from ostro.config.fields import (
     BUILT_IN,
     WITHOUT_PLUGINS,
@@ -27,16 +26,21 @@ from ostro.config.fields import (
     Count,
     LossChoice,
     Natural,
+    Needs,
+    OneOf,
     OptimizerName,
     Options,
     Place,
     Positive,
+    ReplacedBy,
     ScheduleChoice,
     Section,
     Share,
     Stages,
     TrackerChoice,
+    Trait,
     is_plugin,
+    shorthand,
 )
 from ostro.config.presets import PRESETS
 from ostro.errors import InputError, nearest
@@ -47,12 +51,24 @@ Operation = Literal["attention", "linear", "cross_entropy", "grouped_matmul", "g
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
 
+_FP16 = Needs("precision", lambda precision: precision in ("auto", "fp16"), "`precision: fp16`")
+_MUON = Needs("name", lambda name: name == "muon", "`name: muon`")
+_ADAM = Needs(
+    "name", lambda name: name in BUILT_IN["optimizer"], "a built-in optimizer. A plug-in's takes it under `options`"
+)
+_PLUGIN_OPTIMIZER = Needs("name", lambda name: name not in BUILT_IN["optimizer"], "a plug-in's optimizer")
+_COOL_DOWN = Needs("schedule", lambda schedule: schedule in ("wsd", "1-sqrt"), "`schedule: wsd` or `1-sqrt`")
+_DECAY = Needs(
+    "schedule", lambda schedule: schedule in ("cosine", "linear", "wsd", "1-sqrt"), "a built-in schedule that decays"
+)
+
+
 class Plugin(Section):
-    path: str
+    path: Annotated[str, Trait.NO_BITS]
     """A Python file, a package's folder, or the name of an installed module."""
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     """The hash of its code, which the resolved recipe has."""
-    copies: str | None = None
+    copies: Annotated[str | None, Trait.NO_BITS] = None
     """Where a run keeps its copy of that code. Ostro sets this when it reads a run's recipe."""
 
     @property
@@ -68,9 +84,9 @@ class ForkSection(Section):
 
 
 class ModelSection(Architecture):
-    preset: str | None = None
+    preset: Annotated[str | None, Trait.NO_BITS, OneOf("origin")] = None
     """A released architecture to start from; the other keys override it."""
-    start_from: Place | None = Field(None, alias="from")
+    start_from: Annotated[Place | None, OneOf("origin")] = Field(None, alias="from")
     """Continued pretraining or fine-tuning: the weights of a run, a checkpoint, a Hugging Face folder or a hub id."""
 
     @field_validator("preset")
@@ -96,23 +112,23 @@ class ModelSection(Architecture):
 
 
 class TrainSection(Section):
-    steps: Count | None = None
+    steps: Annotated[Count | None, OneOf("length")] = None
     """Length of the run. Default: 1000, unless `tokens` or `flops` is given."""
-    tokens: Count | None = None
+    tokens: Annotated[Count | None, OneOf("length")] = None
     """Train until this many tokens are reached, in place of `steps`."""
-    flops: Count | None = None
+    flops: Annotated[Count | None, OneOf("length")] = None
     """Train until this many FLOPs are reached, in place of `steps`."""
     batch_size: Count = 8
     """Global batch size: sequences in a step, over all ranks."""
     batch_ramp: Stages[Count] | None = None
     """Batch size warm-up: other batch sizes for the first steps, as `[[batch_size, until_step], ...]`."""
-    micro_batch_size: Auto | Count = "auto"
+    micro_batch_size: Annotated[Auto | Count, Trait.FREE_UNTIL_A_STEP, Trait.ANEW_IN_A_FORK] = "auto"
     """Sequences in one forward pass. Gradient accumulation makes up the batch size. The bits depend on it."""
-    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], Trait.DECIDES_KERNELS] = "auto"
     """Mixed precision: the dtype of matmuls. `auto` is bf16 where the device has it and a step gains by it."""
-    loss_scale: Positive = 65536.0
+    loss_scale: Annotated[Positive, _FP16] = 65536.0
     """fp16: the first scale of dynamic loss scaling. It halves on an overflow."""
-    loss_scale_growth_steps: Count = 2000
+    loss_scale_growth_steps: Annotated[Count, _FP16] = 2000
     """fp16: the loss scale doubles after this many steps with no overflow."""
     z_loss: Amount = 0.0
     """Weight of the z-loss, the squared log-normaliser, in the objective. The logged loss leaves it out."""
@@ -125,8 +141,6 @@ class TrainSection(Section):
     def _consistent(self) -> Self:
         if sum(budget is not None for budget in (self.steps, self.tokens, self.flops)) > 1:
             raise ValueError("should have only one of `steps`, `tokens` and `flops`")
-        for key in ("loss_scale", "loss_scale_growth_steps"):
-            self.refuse_idle(key, self.precision not in ("auto", "fp16"), "`precision: fp16`")
         for size in self.batch_sizes:
             if self.micro_batch_size != "auto" and size % self.micro_batch_size:
                 raise ValueError(
@@ -169,19 +183,19 @@ Points = Annotated[list[tuple[Natural, Amount]], AfterValidator(_rising)]
 class OptimSection(Section):
     name: OptimizerName = "adamw"
     """`adamw`, a plug-in's, or `muon`, which orthogonalises the blocks' matrices and leaves the rest to AdamW."""
-    options: Options = {}
+    options: Annotated[Options, _PLUGIN_OPTIMIZER] = {}
     """Arguments of a plug-in's optimizer, beside `lr` and `weight_decay`."""
     groups: list[ParameterGroup] = []
     """Parameter groups with settings of their own. Where several match, the later wins."""
     lr: Amount = 6e-4
     """Peak learning rate."""
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    betas: Annotated[tuple[BelowOne, BelowOne], _ADAM] = (0.9, 0.95)
     """Decay rates of Adam's first and second moments."""
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, _ADAM] = 1e-8
     """Adam's epsilon, which is added to the root of the second moment."""
-    muon_momentum: BelowOne = 0.95
+    muon_momentum: Annotated[BelowOne, _MUON] = 0.95
     """muon: decay rate of the matrices' momentum."""
-    muon_rms: Positive = 0.2
+    muon_rms: Annotated[Positive, _MUON] = 0.2
     """muon: a matrix's update has this root mean square, times the learning rate. AdamW's has about 0.2."""
     weight_decay: Amount = 0.1
     """Decoupled weight decay of matrices and embeddings. Norms and biases have none."""
@@ -189,31 +203,18 @@ class OptimSection(Section):
     """Gradient clipping: the gradient is scaled down to this global norm. 0 or null turns it off."""
     schedule: ScheduleChoice | Points = "cosine"
     """`cosine`, `linear`, `constant`, `wsd`, `1-sqrt`, a plug-in's, or points `[[step, share of the peak], ...]`."""
-    warmup_steps: Auto | Natural = "auto"
+    warmup_steps: Annotated[Auto | Natural, Trait.ANEW_IN_A_FORK] = "auto"
     """Steps of linear learning rate warm-up. `auto` is a twentieth of the run, at most 2000, and none for points."""
-    warmup_from: Literal["fork"] | Natural = 0
+    warmup_from: Annotated[Literal["fork"] | Natural, Trait.ANEW_IN_A_FORK] = 0
     """The step after which the schedule begins, warm-up first. `fork` is the step that a fork starts from."""
-    decay_steps: Auto | Natural = "auto"
+    decay_steps: Annotated[Auto | Natural, Trait.ANEW_IN_A_FORK, _COOL_DOWN] = "auto"
     """wsd and 1-sqrt: the last steps, over which the learning rate decays (cool-down). `auto` is a fifth of the run."""
-    final_lr_fraction: Share = 0.1
+    final_lr_fraction: Annotated[Share, _DECAY] = 0.1
     """The minimum learning rate, reached at the last step, as a share of the peak."""
-
-    @model_validator(mode="after")
-    def _no_idle_keys(self) -> Self:
-        for key in ("muon_momentum", "muon_rms"):
-            self.refuse_idle(key, self.name != "muon", "`name: muon`")
-        foreign = is_plugin("optimizer", self.name)
-        for key in ("betas", "eps"):
-            self.refuse_idle(key, foreign, "a built-in optimizer. A plug-in's takes it under `options`")
-        self.refuse_idle("options", not foreign, "a plug-in's optimizer")
-        self.refuse_idle("decay_steps", not self.holds_the_peak, "`schedule: wsd` or `1-sqrt`")
-        decays = self.schedule in ("cosine", "linear") or self.holds_the_peak
-        self.refuse_idle("final_lr_fraction", not decays, "a built-in schedule that decays")
-        return self
 
     @property
     def holds_the_peak(self) -> bool:
-        return self.schedule in ("wsd", "1-sqrt")
+        return _COOL_DOWN.test(self.schedule)
 
     @property
     def optimizer(self) -> Choice:
@@ -297,16 +298,12 @@ class EvalTask(Section):
         return self.name or self.task
 
 
-def _name_as_task(value: Any) -> Any:
-    return {"task": value} if isinstance(value, str) else value
-
-
 class EvalSection(Section):
     every: Cadence = 500
     """Steps between validations, or `[[every, until_step], ...]`. The last step is always validated."""
     max_tokens: Count = 2**20
     """A larger validation set is scored on this many tokens, spread evenly over it."""
-    tasks: list[Annotated[EvalTask, BeforeValidator(_name_as_task, json_schema_input_type=str | EvalTask)]] = []
+    tasks: list[Annotated[EvalTask, *shorthand("task", str | EvalTask)]] = []
     """Evaluation tasks to run during training, and at its end."""
     sample_tokens: Natural = 64
     """Length of the sample that is generated when training ends. 0 generates none."""
@@ -327,15 +324,15 @@ class ProbesSection(Section):
     """Steps between probes of the forward pass over the validation data."""
     micro_batches: Count = 1
     """How many of a step's micro-batches are probed, in a pass of their own."""
-    activations: dict[str, list[str]] = {
+    activations: Annotated[dict[str, list[str]], Trait.REPLACED_WHOLE] = {
         "blocks.*.mlp.activation": ["histogram", "units"],
         "blocks.*": ["moments", "range"],
         "blocks.*.attention.attend": ["moments"],
     }
     """Statistics of outputs, by module pattern. `*` stands for one part of a name and `**` for any."""
-    gradients: dict[str, list[str]] = {"blocks.*": ["moments", "range"]}
+    gradients: Annotated[dict[str, list[str]], Trait.REPLACED_WHOLE] = {"blocks.*": ["moments", "range"]}
     """Statistics of the gradients of outputs, by module pattern."""
-    parameters: dict[str, list[str]] = {"**": ["moments"]}
+    parameters: Annotated[dict[str, list[str]], Trait.REPLACED_WHOLE] = {"**": ["moments"]}
     """Statistics of weights, gradients, Adam's moments and updates, by parameter pattern."""
     noise_scale: bool = False
     """Also estimate the gradient noise scale at each probe of training."""
@@ -394,7 +391,7 @@ class GuardSection(Section):
     """With `lr_factor: auto`, a loss this many nats above its best for `history` steps is a divergence. 0 is never."""
     max_rollbacks: Natural = 3
     """The run stops after this many rollbacks that each bought under `anchor_every` more steps."""
-    crosscheck_every: Natural = 200
+    crosscheck_every: Annotated[Natural, Trait.NO_BITS] = 200
     """Steps between checks for silent data corruption (SDC), in which ranks repeat passes. 0 turns all off."""
     skip_steps: list[Count | tuple[Count, Count]] = []
     """Steps, or `[first, last]` ranges, whose data is never learned from, even with the guard off."""
@@ -413,21 +410,21 @@ class GuardSection(Section):
 
 
 class ParallelSection(Section):
-    shard: Literal["auto", "none", "optimizer", "full"] = "auto"
+    shard: Annotated[Literal["auto", "none", "optimizer", "full"], Trait.NO_BITS] = "auto"
     """What is sharded: nothing (DDP), gradients and optimizer state (ZeRO-2), or the weights too (FSDP, ZeRO-3)."""
     reduce: Literal["auto", "exact", "ordered", "native"] = "auto"
     """The gradient all-reduce: as integers, in the order of the micro-batches, or not bitwise reproducible."""
-    replicas: Count = 1
+    replicas: Annotated[Count, Trait.NO_PORTABLE_BITS] = 1
     """Hybrid sharding (HSDP): this many groups of ranks each hold one sharded copy. `shard: auto` may raise a 1."""
-    offload: bool = False
+    offload: Annotated[bool, Trait.NO_PORTABLE_BITS] = False
     """CPU offload: keep the sharded weights, gradients and optimizer state in host memory."""
-    activation_checkpointing: Literal["none", "all"] | Natural = "none"
+    activation_checkpointing: Annotated[Literal["none", "all"] | Natural, Trait.NO_BITS] = "none"
     """Gradient checkpointing: blocks recomputed in the backward pass. None, all, or how many of each stage."""
-    tensor: Count = 1
+    tensor: Annotated[Count, Trait.NO_PORTABLE_BITS] = 1
     """Tensor parallelism (TP): ranks that divide attention by head, the MLP by unit, the LM head by vocabulary."""
-    pipeline: Count = 1
+    pipeline: Annotated[Count, Trait.NO_PORTABLE_BITS] = 1
     """Pipeline parallelism (PP): stages that the layers are divided into, with as nearly equal FLOPs as can be."""
-    expert: Count = 1
+    expert: Annotated[Count, Trait.NO_BITS] = 1
     """Expert parallelism (EP): ranks that divide each layer's experts among them."""
     context: Count = 1
     """Context parallelism (CP): ranks that divide each sequence among them, and attention by head."""
@@ -454,49 +451,51 @@ class ParallelSection(Section):
 
 
 class RuntimeSection(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], Trait.NO_PORTABLE_BITS, Trait.DECIDES_KERNELS] = "auto"
     """`auto` is CUDA when there is a GPU."""
-    threads: Auto | Count = "auto"
+    threads: Annotated[Auto | Count, Trait.NO_PORTABLE_BITS, Trait.FREE_UNTIL_A_STEP] = "auto"
     """Threads in each process. On a CPU the bits depend on it, so `auto` ignores the number of ranks."""
-    compile: Auto | bool = "auto"
+    compile: Annotated[Auto | bool, Trait.FREE_UNTIL_A_STEP, Trait.DECIDES_KERNELS] = "auto"
     """Compile the blocks with `torch.compile`. `auto` does where they can be, and a step gains by it."""
-    kernels: Literal["auto", "reference"] | dict[Operation, str] = "auto"
+    kernels: Annotated[
+        Literal["auto", "reference"] | dict[Operation, str], Trait.FREE_UNTIL_A_STEP, Trait.DECIDES_KERNELS
+    ] = "auto"
     """How each operation is computed: the fastest way, the plainest, or back ends by name, as `{attention: flex}`."""
-    arithmetic: Literal["native", "portable"] = "native"
+    arithmetic: Annotated[Literal["native", "portable"], Trait.DECIDES_KERNELS] = "native"
     """`portable` is bitwise reproducible on any hardware, threads and torch version, and is slower."""
-    time_limit_minutes: Positive | None = None
+    time_limit_minutes: Annotated[Positive | None, Trait.NO_BITS] = None
     """Save and exit this long after each launch."""
-    stall_minutes: Auto | Amount = "auto"
+    stall_minutes: Annotated[Auto | Amount, Trait.NO_BITS] = "auto"
     """Hang timeout: end a launch with no progress for this long. `auto` is 10, or 20 steps if longer. 0 is never."""
 
 
 class PinsSection(Section):
     """What a run began from. A repeat is refused if one has changed, unless an override replaces it."""
 
-    weights: str | None = None
+    weights: Annotated[str | None, ReplacedBy("fork")] = None
     """The hash of the weights of `model.from` or `fork.from`."""
-    url: Place | None = None
+    url: Annotated[Place | None, ReplacedBy("model.from", "fork.from")] = None
     """The URL that they were downloaded from."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, ReplacedBy("tokenizer", "model.from", "fork", "data")] = None
     """The hash of the tokenizer and its chat templates."""
-    data: str | None = None
+    data: Annotated[str | None, ReplacedBy("data.train", "data.validation", "fork")] = None
     """The hash of the training files."""
 
 
 class Recipe(Section):
-    run_dir: str | None = None
+    run_dir: Annotated[str | None, Trait.NO_BITS] = None
     """The run's folder, shared by all machines. Default: runs/ and the recipe's name."""
     fork: ForkSection | None = None
     """Branch from another run's checkpoint, with its optimizer state, step and place in the data."""
     seed: Natural = 0
     """The random seed: decides the initial weights, the order of the data and dropout."""
-    plugins: list[Annotated[Plugin, BeforeValidator(path_as_section, json_schema_input_type=str | Plugin)]] = []
+    plugins: list[Annotated[Plugin, *shorthand("path", str | Plugin)]] = []
     """Your own code, which registers parts with `ostro.extend`. It is executed, hashed and copied into the run."""
-    callbacks: list[CallbackChoice] = []
+    callbacks: Annotated[list[CallbackChoice], Trait.NO_BITS] = []
     """Callbacks that plug-ins register."""
-    tokenizer: TokenizerOrPath = TokenizerSection()
+    tokenizer: Annotated[TokenizerOrPath, Trait.NO_BITS] = TokenizerSection()
     """A hub id, a folder, a tokenizer.json, or the keys below."""
-    model: ModelSection = ModelSection()
+    model: Annotated[ModelSection, Trait.DECIDES_KERNELS] = ModelSection()
     """The model."""
     data: DataSection = DataSection()
     """The text."""
@@ -504,13 +503,13 @@ class Recipe(Section):
     """Length, batches and precision."""
     optim: OptimSection = OptimSection()
     """The optimizer and its learning rate schedule."""
-    checkpoint: CheckpointSection = CheckpointSection()
+    checkpoint: Annotated[CheckpointSection, Trait.NO_BITS] = CheckpointSection()
     """When to save, and what to keep."""
-    eval: EvalSection = EvalSection()
+    eval: Annotated[EvalSection, Trait.NO_BITS] = EvalSection()
     """Validation and evaluation tasks."""
-    probes: ProbesSection = ProbesSection()
+    probes: Annotated[ProbesSection, Trait.NO_BITS] = ProbesSection()
     """Statistics from inside the model."""
-    trackers: TrackersSection = TrackersSection()
+    trackers: Annotated[TrackersSection, Trait.NO_BITS] = TrackersSection()
     """Experiment tracking: TensorBoard, W&B and the HTML report."""
     guard: GuardSection = GuardSection()
     """What to do about loss spikes, divergence and faulty hardware."""
@@ -525,9 +524,13 @@ class Recipe(Section):
     def data_seed(self) -> int:
         return self.seed if self.data.seed is None else self.data.seed
 
-    def with_values(self, values: dict[str, Any]) -> "Recipe":
-        """A validated copy with some dotted keys replaced."""
-        tree: Any = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    def with_values(self, values: dict[str, Any]) -> Self:
+        """Return a validated copy with some dotted keys replaced."""
+        return type(self).of(self, values)
+
+    @classmethod
+    def of(cls, recipe: "Recipe", values: dict[str, Any]) -> Self:
+        tree: Any = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
         for key, value in values.items():
             *sections, last = key.split(".")
             node = tree
@@ -535,18 +538,44 @@ class Recipe(Section):
                 node = node[int(section)] if isinstance(node, list) else node.setdefault(section, {})
             node[last] = value
         try:
-            return Recipe.model_validate(tree)
+            return cls.model_validate(tree)
         except ValidationError as error:  # a key that clashes with what an `auto` has become
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"])) or "The recipe"
             raise InputError(f"{place} {first['msg'].removeprefix('Value error, ')}.") from None
 
 
-def settled(value: int | str | None) -> int:
-    """A number that may be `auto` in a recipe as written, read from a resolved recipe."""
-    if not isinstance(value, int):
-        raise TypeError(f"expected a resolved recipe, but found {value!r}")
-    return value
+R = TypeVar("R", bound=Recipe)
+
+
+class ResolvedTrain(TrainSection):
+    steps: Count
+    micro_batch_size: Count
+    precision: Literal["fp32", "bf16", "fp16", "fp8"]
+
+
+class ResolvedOptim(OptimSection):
+    warmup_steps: Natural
+    warmup_from: Natural = 0
+
+    @property
+    def cool_down_steps(self) -> int:
+        return 0 if self.decay_steps == "auto" else self.decay_steps
+
+
+class ResolvedRuntime(RuntimeSection):
+    device: Literal["cpu", "cuda"]
+    threads: Count
+    compile: bool
+    kernels: dict[Operation, str] = {}
+
+
+class ResolvedRecipe(Recipe):
+    """What a run stores and trains with: `setup.resolving.resolve` has replaced every `auto` that decides the bits."""
+
+    train: ResolvedTrain
+    optim: ResolvedOptim
+    runtime: ResolvedRuntime
 
 
 # Where a recipe names something that a plug-in must register.

@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from ostro.config.fields import T, Trait
 from ostro.config.recipe import Recipe
 
 MAX_SHOWN = 5
@@ -28,6 +30,35 @@ def _sections_in(annotation: Any) -> list[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return [annotation]
     return [section for argument in get_args(annotation) for section in _sections_in(argument)]
+
+
+@cache
+def _properties() -> dict[str, list[Any]]:
+    def within(annotation: Any) -> list[Any]:
+        own = getattr(annotation, "__metadata__", ())
+        return [*own, *(each for argument in get_args(annotation) for each in within(argument))]
+
+    return {key: [*field.metadata, *within(field.annotation)] for key, field in schema_keys()}
+
+
+@cache
+def properties(kind: type[T], section: str | None = None) -> list[tuple[str, T]]:
+    """List the keys that have a kind of property, each with it. Those of one `section` are named from there."""
+    found = [(key, each) for key, own in _properties().items() for each in own if isinstance(each, kind)]
+    if section is None:
+        return found
+    return [(key.rpartition(".")[2], each) for key, each in found if key.rpartition(".")[0] == section]
+
+
+@cache
+def keys_with(trait: Trait) -> list[str]:
+    return [key for key, each in properties(Trait) if each is trait]
+
+
+def has_trait(key: str, trait: Trait) -> bool:
+    """Tell whether a dotted key, which may index lists, or a section around it has a trait."""
+    plain = ".".join(part for part in key.split(".") if not part.isdigit())
+    return any(f"{plain}.".startswith(f"{each}.") for each in keys_with(trait))
 
 
 def describe_mistakes(error: ValidationError, values: dict[str, Any], origins: dict[str, str]) -> str:

@@ -17,13 +17,13 @@ from ostro.data.chat.encoding import ChatEncoder, Rendered
 from ostro.data.readers import Reader
 from ostro.data.readers.conversations import reader_of, with_kind
 from ostro.data.readers.records import Document
-from ostro.data.reporter import Reporter, Silent
-from ostro.data.sources import File, is_local, locate, training_sources
+from ostro.data.sources import File, locate, training_sources
 from ostro.data.storage import building, cache_home, read_sealed, write_sealed
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from ostro.data.tokens import write_checksums
 from ostro.errors import InputError, OstroError, RunError
 from ostro.files import digest, file_digest, sync
+from ostro.progress import Progress, muted, note
 
 log = logging.getLogger("ostro")
 
@@ -108,16 +108,16 @@ class _ShardEnd(NamedTuple):
     finished: Reader | None  # set at the end of the file
 
 
-def build(entries: list[CacheEntry], tokenizer: Tokenizer, reporter: Reporter) -> None:
+def build(entries: list[CacheEntry], tokenizer: Tokenizer) -> None:
     """Complete every entry that is not. They are of one source."""
     if all(entry.index.complete for entry in entries):
         return
     owner = digest([entry.key for entry in entries])[:16]
-    with building(token_folder(tokenizer), owner, reporter), ExitStack() as files:
+    with building(token_folder(tokenizer), owner), ExitStack() as files:
         for entry in entries:
             entry.reload()  # another process may have built it while this one waited
         missing = list({entry.key: entry for entry in entries if not entry.index.complete}.values())
-        advance = reporter.task("tokenizing", sum(entry.file.size for entry in missing))
+        advance = Progress("tokenizing", sum(entry.file.size for entry in missing), quiet=True).update
         writers: dict[str, _ShardWriter] = {}
         reading = _reading(entries[0])
         for item, tokens in _tokenized(_items(missing, reading, advance), reading, entries[0].chat):
@@ -141,7 +141,7 @@ def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callab
     tokenizer = entry.tokenizer
     counts = [sum(documents for _, documents in each.values()) for each in entry.index.shards]
     try:
-        with building(token_folder(tokenizer), entry.key, Silent()), ExitStack() as files:
+        with building(token_folder(tokenizer), entry.key), ExitStack() as files:
             if not is_damaged():
                 return
             log.warning("%s in the token cache is damaged. Building it again from %s.", shard, file.name)
@@ -307,13 +307,14 @@ def _publish(end: _ShardEnd, writers: dict[str, _ShardWriter]) -> None:
 _CHECKSUMS = "checksums.json"
 
 
-def trained_tokenizer(section: TokenizerSection, data: DataSection, reporter: Reporter) -> Tokenizer:
+def trained_tokenizer(section: TokenizerSection, data: DataSection) -> Tokenizer:
     """The tokenizer that `tokenizer.train` asks for, trained once for each corpus."""
     assert section.train is not None
     files = []
     for source in training_sources(data):  # what there is to say of local files is said when they are tokenized
-        found = locate(source, Silent() if is_local(source) else reporter)
-        source = with_kind(source, found, Silent())
+        with muted():
+            found = locate(source)
+            source = with_kind(source, found)
         files += [(file, source) for file in found]
     if any(file.format == "tokens" for file, _ in files):
         raise InputError("A tokenizer cannot be trained on token files. Name the one that made them.")
@@ -321,11 +322,11 @@ def trained_tokenizer(section: TokenizerSection, data: DataSection, reporter: Re
     key = digest([recipe, [reading_key(*pair) for pair in files]])[:32]
     folder = cache_home() / "tokenizers-v1" / key
     if not _is_sound(folder):
-        with building(folder.parent, key, reporter):
+        with building(folder.parent, key):
             if not _is_sound(folder):
                 if (folder / "tokenizer.json").exists():
                     log.warning("The tokenizer in %s is damaged.", folder)
-                reporter.note(f"Training a tokenizer of {section.train.vocab_size:,} tokens.")
+                note(f"Training a tokenizer of {section.train.vocab_size:,} tokens.")
                 texts = _sample(files, section.train.max_characters)
                 train_bpe(texts, section.train.vocab_size, section.eos, section.bos).save(folder)
                 write_sealed(folder / _CHECKSUMS, _checksums(folder))

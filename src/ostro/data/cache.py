@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +12,12 @@ import numpy as np
 from ostro.config.data import Source
 from ostro.config.fields import is_plugin
 from ostro.data.chat.encoding import ChatEncoder
-from ostro.data.readers import Reader
-from ostro.data.readers.records import is_usual
-from ostro.data.reporter import Reporter
 from ostro.data.sources import File
-from ostro.data.storage import building, cache_home, read_sealed, write_sealed
+from ostro.data.storage import cache_home, read_sealed, write_sealed
 from ostro.data.tokenizer import Tokenizer
-from ostro.data.tokens import ChecksummedFile, Column, FileSpan, file_version, write_checksums
+from ostro.data.tokens import ChecksummedFile, Column, FileSpan, file_version
 from ostro.errors import InputError
-from ostro.files import digest, read_json
+from ostro.files import digest
 from ostro.plugins import registry
 
 log = logging.getLogger("ostro")
@@ -90,9 +87,9 @@ class CacheEntry:
         self.tokenizer = tokenizer
         self.held_share = held_share
         self.chat = chat
-        self.key_v1 = digest([reading_key(file, source), held_share, *([chat.digest] if chat else [])])[:32]
+        self.reading = digest([reading_key(file, source), held_share, *([chat.digest] if chat else [])])[:32]
         # Ostro 0.1 read files that are refused now, and their tokens must not reach a new run.
-        self.key = digest([self.key_v1, "0.1"])[:32] if file.as_in_v1 else self.key_v1
+        self.key = digest([self.reading, "0.1"])[:32] if file.lenient else self.reading
         self.folder = token_folder(tokenizer) / self.key[:2]
         self.dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
         self.reload()
@@ -103,7 +100,7 @@ class CacheEntry:
 
     @property
     def folder_v1(self) -> Path:
-        return token_folder(self.tokenizer, 1) / self.key_v1[:2]
+        return token_folder(self.tokenizer, 1) / self.reading[:2]
 
     def reload(self) -> None:
         """Read the index, and forget any shard that is missing or of the wrong size, with those after it."""
@@ -123,7 +120,7 @@ class CacheEntry:
 
     def shard_path(self, number: int, split: str) -> Path:
         if self.index.shard_format == 1:
-            return self.folder_v1 / f"{self.key_v1}.{number}.{split}"
+            return self.folder_v1 / f"{self.reading}.{number}.{split}"
         return self.folder / f"{self.key}.{number}.{split}"
 
     def checksums_path(self, number: int, split: str) -> Path:
@@ -171,89 +168,3 @@ class CacheEntry:
             return self.shard_path(number, split).stat().st_size == self.shard_size(tokens, documents)
         except OSError:
             return False
-
-
-# Takes over what Ostro 0.1 left in the token cache, without tokenizing it again.
-_CHUNK = 2**22  # tokens
-
-
-def take_over(entries: list[CacheEntry], reporter: Reporter) -> None:
-    """Give checksums to the entries that only format 1 has. Those that look damaged are left to be built."""
-    found = [(entry, index) for entry in entries if not entry.index.complete and (index := _old_index(entry))]
-    if not found:
-        return
-    tokenizer = found[0][0].tokenizer
-    old = token_folder(tokenizer, 1)
-    try:
-        with building(token_folder(tokenizer), "take-over", reporter):
-            advance = reporter.task("adding checksums to the cache", len(found))
-            for done, (entry, index) in enumerate(found, 1):
-                entry.reload()  # another process may have done it while this one waited
-                if not entry.index.complete:
-                    _add_checksums(entry, index)
-                advance(done)
-    except InputError:  # the cache is read-only
-        for entry, index in found:
-            entry.index = index
-        log.warning("The tokens in %s have no checksums, and none can be written. They are read unchecked.", old)
-    else:
-        reporter.note(
-            f"The tokens in {old} had no checksums, and have them from now on. To rule out earlier damage too, "
-            "delete that folder."
-        )
-
-
-def _old_index(entry: CacheEntry) -> Index | None:
-    ours = entry.index
-    try:
-        entry.index = index = Index(**read_json(entry.folder_v1 / f"{entry.key_v1}.json"), shard_format=1)
-        if not (index.format == 1 and index.complete and entry.whole_shards() == len(index.shards)):
-            return None
-        if not all(set(shard) <= set(SPLITS) for shard in index.shards):
-            return None
-    except (InputError, TypeError, AttributeError):
-        return None
-    finally:
-        entry.index = ours
-    fields = [index.text_field] if index.text_field else []
-    return index if entry.file.as_in_v1 or is_read_as_in_v1(entry.file, entry.source, fields) else None
-
-
-def is_read_as_in_v1(file: File, source: Source, fields: list[str]) -> bool:
-    """Ostro 0.1 kept the space after a table's delimiters. Raises if a field that it took is refused now."""
-    if file.format in ("text", "tokens") or (file.format not in ("csv", "tsv") and all(map(is_usual, fields))):
-        return True
-    reader = Reader(replace(file, as_in_v1=False), source)
-    next(iter(reader), None)
-    return not reader.spaced
-
-
-def _add_checksums(entry: CacheEntry, index: Index) -> None:
-    entry.index = index
-    shards = [(number, split) for number, shard in enumerate(index.shards) for split in shard]
-    if not all(_looks_sound(entry, *shard) for shard in shards):
-        log.warning("The cached tokens of %s are damaged. Building them again.", entry.file.name)
-        entry.index = Index()
-        return
-    for shard in shards:
-        write_checksums(entry.shard_path(*shard), entry.checksums_path(*shard), entry.checksum_seed(*shard))
-    entry.index = replace(index, format=FORMAT)
-    entry.save(durable=False)
-
-
-def _looks_sound(entry: CacheEntry, number: int, split: str) -> bool:
-    """What can be told without checksums: ids in range, and an EOS at the end of each document and nowhere else."""
-    count, documents = entry.index.shards[number][split]
-    path = entry.shard_path(number, split)
-    tokenizer = entry.tokenizer
-    starts, records = np.fromfile(path, "<i8", offset=entry.table_offset(count)).reshape(2, documents)
-    ends = np.append(starts[1:], count) - 1
-    expected = np.union1d(starts, ends) if tokenizer.bos_id == tokenizer.eos_id else ends
-    found = []
-    for start in range(0, count, _CHUNK):
-        tokens = np.fromfile(path, entry.dtype, min(_CHUNK, count - start), offset=start * int(entry.dtype[-1]))
-        if tokens.max() >= tokenizer.size:
-            return False
-        found.append(np.flatnonzero(tokens == tokenizer.eos_id) + start)
-    ordered = starts[0] == 0 and (np.diff(records, prepend=0) > 0).all()
-    return bool(ordered) and np.array_equal(np.concatenate(found), expected)

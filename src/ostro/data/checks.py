@@ -8,10 +8,10 @@ from ostro.data.chat.conversations import CLOSE, OPEN, SENTINEL
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.corpus import Corpus, Tokenized
 from ostro.data.packing import Packing
-from ostro.data.reporter import Reporter
 from ostro.data.sources import File, stem_of
 from ostro.data.tokens import FileSpan, TokenStream
 from ostro.errors import InputError
+from ostro.progress import note
 
 log = logging.getLogger("ostro")
 _SAMPLES = 16  # of each source, in which spelled special tokens are counted
@@ -19,18 +19,18 @@ _SAMPLE_TOKENS = 2048
 _MIN_SPELLED_SHARE = 1 / 5000  # of the sampled tokens, for a warning
 
 
-def check_corpus(corpus: Corpus, reporter: Reporter) -> None:
+def check_corpus(corpus: Corpus) -> None:
     for source in (*corpus.train, *corpus.validation_sources):
         for remark in source.remarks:
             log.warning("%s, in %s. Another tokenizer.chat_template may suit it better.", remark, source.name)
         if source.chat and source.empty:
-            reporter.note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
+            note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
         _refuse_twins(source)
         _refuse_unused_options(source)
         _warn_of_spelled_tokens(source, corpus)
     if chat := next((source.chat for source in corpus.train if source.chat), None):
         _check_template(chat.template)
-    _check_packing(corpus, reporter)
+    _check_packing(corpus)
 
 
 def _refuse_twins(source: Tokenized) -> None:
@@ -93,12 +93,12 @@ def _check_template(template: ChatTemplate) -> None:
         )
 
 
-def _check_packing(corpus: Corpus, reporter: Reporter) -> None:
+def _check_packing(corpus: Corpus) -> None:
     data = corpus.data
     for source in corpus.train:
         if packing := source.packing:
-            _tell_of_long_documents(source.name, source.stream, packing, reporter)
-            reporter.note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
+            _tell_of_long_documents(source.name, source.stream, packing)
+            note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
             if any(part.delimiter is not None and not part.delimiter_ends for part in source.stream.parts):
                 log.warning(
                     "llm.c's documents have their delimiter before them, so packed ones never predict it, and the "
@@ -107,10 +107,10 @@ def _check_packing(corpus: Corpus, reporter: Reporter) -> None:
                 )
     for name, stream in corpus.validation.items():
         if data.packs(stream.is_chat):
-            _tell_of_long_documents(f"the validation set {name}", stream, Packing(stream, data.seq_len), reporter)
+            _tell_of_long_documents(f"the validation set {name}", stream, Packing(stream, data.seq_len))
 
 
-def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, reporter: Reporter) -> None:
+def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing) -> None:
     if not len(packing.too_long):
         if not packing.sequences:
             raise InputError(f"No document of {name} has two tokens, so none has a target. Set data.pack=stream.")
@@ -121,7 +121,7 @@ def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, re
     first = f"{part.origin}, record {record}" if record else part.origin
     details = f"the first is in {first}; data.seq_len={packing.longest - 1} would hold the longest"
     if not stream.is_chat:
-        reporter.note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({details}).")
+        note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({details}).")
     elif packing.sequences:
         log.warning("%s conversations of %s are too long for a sequence, and are left out (%s).", count, name, details)
     else:

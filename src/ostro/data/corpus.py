@@ -14,22 +14,23 @@ from numpy.typing import NDArray
 
 from ostro.config.data import DataSection, Excluded, Source
 from ostro.data.build import build, rebuild_shard, trained_tokenizer
-from ostro.data.cache import CacheEntry, reading_key, special_in, take_over
+from ostro.data.cache import CacheEntry, reading_key, special_in
 from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.external_tokens import map_tokens
 from ostro.data.leaks import merged
+from ostro.data.migrate import take_over
 from ostro.data.order import Ints, Window, windows_in
 from ostro.data.packing import Packing
 from ostro.data.readers.conversations import with_kind
 from ostro.data.readers.records import is_usual
-from ostro.data.reporter import Reporter, Silent
 from ostro.data.selection import GLOB_SIGNS, some_of
 from ostro.data.sources import STDLIB, File, SourceFiles, list_files, training_sources
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import FileSpan, TokenStream
 from ostro.errors import InputError
 from ostro.files import digest
+from ostro.progress import note
 from ostro.urls import bare
 
 # For each name in data.exclude: the source, and the place among its files. It is on record, so the files may move.
@@ -57,7 +58,7 @@ class Exclusions:
 
 
 def find_exclusions(
-    listed: list[Excluded], sources: list["Tokenized"], reporter: Reporter, known: FilePlaces, leaks: list[Ints]
+    listed: list[Excluded], sources: list["Tokenized"], known: FilePlaces, leaks: list[Ints]
 ) -> Exclusions:
     """Find the tokens of the listed documents, and of each source's `leaks`. Some files' places may be `known`."""
     files = _files_of([each for each in listed if each.file not in known], sources) | known
@@ -75,7 +76,7 @@ def find_exclusions(
         for part, _, edges in found:
             spans[name, part.tokens.path].append(edges)
         if records is not None:
-            _check_rest(name, records, [numbers for _, numbers, _ in found], held[name], reporter)
+            _check_rest(name, records, [numbers for _, numbers, _ in found], held[name])
     for source, its_leaks in zip(sources, leaks):
         for start, stop in its_leaks.tolist():
             for part, span in source.stream.stretches(start, stop - start):
@@ -154,7 +155,7 @@ def _places(part: FileSpan, records: Ints) -> Iterator[tuple[int, int]]:
         yield from zip((first + places).tolist(), numbers[places].tolist())
 
 
-def _check_rest(name: str, records: Ints, found: list[Ints], held: list[FileSpan], reporter: Reporter) -> None:
+def _check_rest(name: str, records: Ints, found: list[Ints], held: list[FileSpan]) -> None:
     """A record that is not among the training documents must be among the held-out ones."""
     rest = np.setdiff1d(records, np.concatenate([records[:0], *found]))
     held_out = np.concatenate([rest[:0], *(_documents(part, rest)[0] for part in held)])
@@ -164,7 +165,7 @@ def _check_rest(name: str, records: Ints, found: list[Ints], held: list[FileSpan
             "first line, or its row or item, from 1, as `ostro trace` and `ostro batch` give it."
         )
     if len(rest):
-        reporter.note(f"{len(rest):,} record(s) of {name} in data.exclude are held out, and so not trained on anyway.")
+        note(f"{len(rest):,} record(s) of {name} in data.exclude are held out, and so not trained on anyway.")
 
 
 # Settles which sources are conversations, and the date that their template is told, for the resolved recipe.
@@ -174,14 +175,13 @@ def with_kinds(
     data: DataSection,
     files: SourceFiles,
     tokenizer: Tokenizer,
-    reporter: Reporter,
     uses: Sequence[str] = ("train", "validation"),
 ) -> DataSection:
-    found = {use: [with_kind(*pair, reporter) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses}
+    found = {use: [with_kind(*pair) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses}
     data = data.model_copy(update=found)
     has_chats = any(source.chat for source in (*data.train, *data.validation))
     if has_chats and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
-        reporter.note(f"The chat template tells the date. The run keeps {date}, as data.chat_date.")
+        note(f"The chat template tells the date. The run keeps {date}, as data.chat_date.")
         return data.model_copy(update={"chat_date": date})
     return data
 
@@ -262,16 +262,15 @@ class Corpus:
         ]
 
 
-def open_corpus(data: DataSection, tokenizer: Tokenizer, reporter: Reporter | None = None) -> Corpus:
-    reporter = reporter or Silent()
-    files = list_files(data, reporter)
-    return open_files(with_kinds(data, files, tokenizer, reporter), files, tokenizer, reporter)
+def open_corpus(data: DataSection, tokenizer: Tokenizer) -> Corpus:
+    files = list_files(data)
+    return open_files(with_kinds(data, files, tokenizer), files, tokenizer)
 
 
-def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer, reporter: Reporter) -> Corpus:
+def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer) -> Corpus:
     share = 0.0 if data.validation else data.validation_fraction
-    scored = _open_all(data, data.validation, files.validation, tokenizer, 0.0, reporter)
-    train = _open_all(data, data.train, files.train, tokenizer, share, reporter)
+    scored = _open_all(data, data.validation, files.validation, tokenizer, 0.0)
+    train = _open_all(data, data.train, files.train, tokenizer, share)
     train = [replace(each, packed_to=data.seq_len) if data.packs(each.stream.is_chat) else each for each in train]
     validation = {each.name: each.stream for each in scored}
     parts = [part for each in train for part in each.held.parts]
@@ -286,13 +285,12 @@ def _open_all(
     files: list[list[File]],
     tokenizer: Tokenizer,
     share: float,
-    reporter: Reporter,
 ) -> list[Tokenized]:
     names = [source.name or _name_of(source) for source in sources]
     counts = Counter(names)
     names = [f"{name}-{place}" if counts[name] > 1 else name for place, name in enumerate(names, 1)]
     encoders = [_encoder(source, data, tokenizer) for source in sources]
-    return [_open(*each, tokenizer, share, reporter) for each in zip(names, sources, files, encoders)]
+    return [_open(*each, tokenizer, share) for each in zip(names, sources, files, encoders)]
 
 
 def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEncoder | None:
@@ -315,12 +313,11 @@ def _open(
     chat: ChatEncoder | None,
     tokenizer: Tokenizer,
     share: float,
-    reporter: Reporter,
 ) -> Tokenized:
     _refuse_idle_keys(source, files)
     entries = {file: CacheEntry(file, source, tokenizer, share, chat) for file in files if file.format != "tokens"}
-    take_over(list(entries.values()), reporter)
-    build(list(entries.values()), tokenizer, reporter)
+    take_over(list(entries.values()))
+    build(list(entries.values()), tokenizer)
     train, held = [], []
     for file in files:
         if file in entries:
@@ -333,21 +330,21 @@ def _open(
     empty = sum(index.empty for index in indexes)
     if skipped:
         first = next(index.first_problem for index in indexes if index.first_problem)
-        reporter.note(f"Skipped {skipped:,} broken record(s) in {name}. The first: {first}.")
+        note(f"Skipped {skipped:,} broken record(s) in {name}. The first: {first}.")
     streams = TokenStream(train), TokenStream(held)
     if not streams[0].size + streams[1].size:
         wanted = "no conversation with an answer" if chat else "no text"
         raise InputError(f"{source.location} yields no tokens: there is {wanted} in {files[0].name}, from line 1 on.")
     blank = [file.name for file, entry in entries.items() if not entry.index.shards]
     if blank and source.path != STDLIB:  # as a failed download or export leaves them
-        reporter.note(f"{len(blank):,} file(s) of {name} hold no text: {some_of(blank)}.")
+        note(f"{len(blank):,} file(s) of {name} hold no text: {some_of(blank)}.")
     if share and not (streams[0].size and streams[1].size):
         streams = _split_off_end(TokenStream(train + held), share)
     fields = sorted({index.text_field for index in indexes if index.text_field})
     _refuse_mixed_guesses(source, list(entries.values()))
     took = f"the field {' or '.join(map(repr, fields))} of " if fields else ""
     took = f"conversations ({' or '.join(fields)}) from " if chat else took
-    reporter.note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], limit=3)}.")
+    note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], limit=3)}.")
     remarks = sorted({remark for index in indexes for remark in index.remarks})
     return Tokenized(name, source, *streams, files, skipped, empty, fields, chat, remarks)
 
@@ -355,7 +352,7 @@ def _open(
 def _refuse_mixed_guesses(source: Source, entries: list[CacheEntry]) -> None:
     """A table of labels or a file of metadata that lies among the shards has one text field too."""
     fields = {entry.index.text_field: entry.file for entry in reversed(entries) if entry.index.text_field}
-    if source.field or source.chat or all(map(is_usual, fields)) or entries[0].file.as_in_v1:
+    if source.field or source.chat or all(map(is_usual, fields)) or entries[0].file.lenient:
         return
     plain = [entry.file for entry in entries if entry.file.format == "text"]
     if plain or len({name.strip().lower() for name in fields}) > 1:

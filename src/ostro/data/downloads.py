@@ -14,12 +14,11 @@ from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
 from ostro.config.data import Source
-from ostro.data.reporter import Reporter
 from ostro.data.selection import GLOB_SIGNS, Listing, glob_root
 from ostro.data.storage import building, cache_home, content_hash, read_sealed, write_sealed
 from ostro.errors import InputError, require
 from ostro.files import digest, sync
-from ostro.progress import if_slow
+from ostro.progress import Progress, if_slow, note
 from ostro.urls import MissingSecret, bare, hide, redacted, reveal
 
 Choose = Callable[[Listing], list[str]]
@@ -30,7 +29,7 @@ _HTTP = ("http://", "https://")
 log = logging.getLogger("ostro")
 
 
-def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | None = None) -> dict[str, Path]:
+def download(url: str, choose: Choose, choice: list[Any] | None = None) -> dict[str, Path]:
     """Return local copies of a file, a glob or a folder, by URL without its secrets.
 
     `choose` picks among its files, and `choice` says how.
@@ -50,9 +49,9 @@ def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | N
         earlier = (read_sealed(memo) or {}).get("copies") or _copies_of_v1(url, choose)
         if not earlier or _is_an_answer(error, may_expire=bare(url) != url):
             raise InputError(problem) from None
-        if damaged := [copy for copy in earlier.values() if not _is_sound(downloads / copy, reporter)]:
+        if damaged := [copy for copy in earlier.values() if not _is_sound(downloads / copy)]:
             raise InputError(f"{problem}. Its earlier copy, {downloads / damaged[0]}, is damaged or gone.") from None
-        reporter.note(f"Cannot reach {url}; using the copy that was downloaded earlier.")
+        note(f"Cannot reach {url}; using the copy that was downloaded earlier.")
         return {name: downloads / copy for name, copy in earlier.items()}
     copies = {}
     for remote, details in wanted.items():
@@ -63,11 +62,11 @@ def download(url: str, choose: Choose, reporter: Reporter, choice: list[Any] | N
         folder = digest([hide(system.unstrip_protocol(owner)), version])[:32]
         copies[name] = f"{folder}/{PurePosixPath(unquote(urlsplit(name).path)).name or 'file'}"
         copy = downloads / copies[name]
-        if not _is_sound(copy, reporter):
-            with building(downloads, folder, reporter):
-                _fetch(system, remote, copy, details, reporter)
+        if not _is_sound(copy):
+            with building(downloads, folder):
+                _fetch(system, remote, copy, details)
         elif set(version) == {"None"}:
-            reporter.note(f"The server does not say if {name} has changed. To fetch it again, delete {copy.parent}.")
+            note(f"The server does not say if {name} has changed. To fetch it again, delete {copy.parent}.")
     if read_sealed(memo) != {"copies": copies}:
         with suppress(OSError):  # a read-only cache
             write_sealed(memo, {"copies": copies})
@@ -130,22 +129,22 @@ def _hash_file(copy: Path) -> Path:
     return copy.parent.with_name(f"{copy.parent.name}-{digest(copy.name)[:8]}.json")
 
 
-def _is_sound(copy: Path, reporter: Reporter) -> bool:
+def _is_sound(copy: Path) -> bool:
     """Whether it is as it was downloaded. Ostro 0.1 kept no hash of its copies."""
     if not copy.exists() or not _hash_file(copy).exists():
         return copy.exists()
-    return read_sealed(_hash_file(copy)) == {"sha256": content_hash(copy, reporter)}
+    return read_sealed(_hash_file(copy)) == {"sha256": content_hash(copy)}
 
 
-def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any], reporter: Reporter) -> None:
+def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any]) -> None:
     """What a failed download got is kept, and over HTTP the next try asks only for the rest."""
-    if _is_sound(copy, reporter):  # another process got there first
+    if _is_sound(copy):  # another process got there first
         return
     if copy.exists():
-        reporter.note(f"{copy} is damaged. Downloading it again.")
+        note(f"{copy} is damaged. Downloading it again.")
     copy.parent.mkdir(exist_ok=True)
     partial = _hash_file(copy).with_suffix(".part")
-    advance = reporter.task(f"downloading {copy.name}", details.get("size") or 0)
+    advance = Progress(f"downloading {copy.name}", details.get("size") or 0, quiet=True).update
     waits = iter(RETRY_WAITS)
     furthest = 0
     while True:
@@ -164,7 +163,7 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any], report
             time.sleep(wait)
     sync(partial)
     partial.replace(copy)
-    write_sealed(_hash_file(copy), {"sha256": content_hash(copy, reporter)})
+    write_sealed(_hash_file(copy), {"sha256": content_hash(copy)})
 
 
 def _is_local_failure(error: OSError, partial: Path) -> bool:
@@ -235,7 +234,7 @@ def commit_of(source: Source) -> str | None:
     return commit
 
 
-def dataset_files(source: Source, reporter: Reporter) -> dict[str, Path]:
+def dataset_files(source: Source) -> dict[str, Path]:
     """The Arrow files in which `datasets` keeps one split. It is not called for a commit that it has loaded before."""
     split = source.split or "train"
     if "[" in split:
@@ -253,7 +252,7 @@ def dataset_files(source: Source, reporter: Reporter) -> dict[str, Path]:
         if commit:
             with suppress(OSError):
                 write_sealed(memo, {"files": list(map(str, files))})
-    reporter.note(f"Reading the {split} split of {source.dataset}" + (f" at {commit[:12]}." if commit else "."))
+    note(f"Reading the {split} split of {source.dataset}" + (f" at {commit[:12]}." if commit else "."))
     # data.exclude and `trace` go by these names, so two configurations must not share them.
     folder = "/".join(filter(None, [source.dataset, source.config, split]))
     return {f"{folder}/{number:05}": path for number, path in enumerate(files)}

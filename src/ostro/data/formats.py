@@ -162,7 +162,7 @@ def format_of(path: Path, name: str, source: Source) -> Format:
         return kind
     if kind and named and (source.format or kind != "text"):
         return kind
-    head = _head(path)
+    head = head_of(path)
     if what := (None if kind else what_is_unread(path.name)) or _archive(head):
         raise InputError(f"{name} is {what}.")
     if kind is None:
@@ -174,17 +174,7 @@ def format_of(path: Path, name: str, source: Source) -> Format:
     return kind
 
 
-def format_in_v1(path: Path, source: Source) -> Format:
-    """As Ostro 0.1 told it, for the runs that it began."""
-    if kind := (source.format and name_of(source.format)) or (
-        None if extension(path.name) == ".npy" else format_by_name(path.name)
-    ):
-        return kind
-    head = _head(path)
-    return "parquet" if head.startswith(b"PAR1") else "jsonl" if head.startswith(b'{"') else "text"
-
-
-def _head(path: Path) -> bytes:
+def head_of(path: Path) -> bytes:
     """The reader tells of a file that cannot be unpacked."""
     with suppress(*UNPACKING_ERRORS), open_bytes(path) as (stream, _):
         return stream.read(512)

@@ -14,9 +14,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ostro.data.order import Ints
-from ostro.data.reporter import Reporter
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import TokenStream
+from ostro.progress import Progress
 
 BLOCK = 64  # tokens. Each block of the training data is looked up among all such stretches of the validation data.
 MAX_RECURRENCES = 8  # of a passage, beyond which it is boilerplate, unless it is most of its validation document
@@ -33,13 +33,11 @@ class Leaks:
     shares: dict[str, float]  # of each validation set's tokens, that which was found
 
 
-def find_leaks(
-    train: list[TokenStream], validation: dict[str, TokenStream], tokenizer: Tokenizer, reporter: Reporter
-) -> Leaks:
+def find_leaks(train: list[TokenStream], validation: dict[str, TokenStream], tokenizer: Tokenizer) -> Leaks:
     found: list[list[Ints]] = [[np.empty((0, 2), np.int64)] for _ in train]
     shares = {}
     kinds = _kinds_of_token(tokenizer) if validation else np.empty(0, np.int8)
-    advance, done = reporter.task("looking for validation text", len(validation) * len(train)), 0
+    advance, done = Progress("looking for validation text", len(validation) * len(train), quiet=True).update, 0
     for name, stream in validation.items():
         index, places = _Index(stream, kinds), []
         for source, spans in zip(train, found):

@@ -17,8 +17,8 @@ from ruamel.yaml import YAML, YAMLError
 
 from ostro.config.data import Source
 from ostro.data.formats import COMPRESSED, MDS, extension, format_by_name, what_is_unread
-from ostro.data.reporter import Reporter
 from ostro.errors import InputError
+from ostro.progress import note
 
 GLOB_SIGNS = "*?["
 
@@ -113,7 +113,7 @@ _PREFERRED = {"train": ["train"], "validation": ["validation", "test"], "test": 
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")  # as `push_to_hub` names them
 
 
-def choose_split(listing: Listing, names: list[str], source: Source, use: Use, reporter: Reporter) -> list[str]:
+def choose_split(listing: Listing, names: list[str], source: Source, use: Use) -> list[str]:
     """The files of the split that the source names, or else of the one that suits their use."""
     if source.split == "all":
         return names
@@ -131,7 +131,7 @@ def choose_split(listing: Listing, names: list[str], source: Source, use: Use, r
     taken = [name for name in names if splits[name] == wanted]
     if others := {name: split for name, split in splits.items() if split != wanted}:
         took = f"the {wanted} split" if wanted else "the files of no split"
-        reporter.note(
+        note(
             f"Reading {took} of {source.location}, {len(taken):,} file(s). Left out {_described(listing, others)}. "
             "The source's `split` chooses another, or `all`."
         )
@@ -239,7 +239,6 @@ def _as_list(value: Any) -> list[Any]:
 
 
 # Which files of a folder or a glob are data. The others are named, since they might have been meant.
-_NOT_DATA_IN_V1 = {"readme.md", "dataset_info.json", "dataset_dict.json", "state.json"}
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying)([-_.][\w.-]+)?\.(txt|md|rst)"
     r"|(readme|licen[cs]e|copying|copyright|notice|changelog|citation|contributing|datasheet)(\.(txt|md|rst))?"
@@ -251,7 +250,7 @@ _NOT_DATA = re.compile(
 _NOT_DATA_FOLDERS = {"__MACOSX", "__pycache__", "_temporary"}  # the last is what a failed Spark job leaves
 
 
-def choose(listing: Listing, source: Source, use: Use | None, reporter: Reporter) -> list[str]:
+def choose(listing: Listing, source: Source, use: Use | None) -> list[str]:
     """With no `use`, the files of every split."""
     if listing.kind == "file":
         if source.split not in (None, "all"):
@@ -260,7 +259,7 @@ def choose(listing: Listing, source: Source, use: Use | None, reporter: Reporter
             )
         return listing.names
     names = [name for name in listing.names if extension(name) != ".idx" and not _is_hidden(listing.parts(name))]
-    names = _without_runs(listing, names, reporter)
+    names = _without_runs(listing, names)
     _refuse_unread_layouts(listing, names, source)
     wanted = [name for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name.lower())]
     known = [name for name in wanted if format_by_name(name)]
@@ -279,33 +278,24 @@ def choose(listing: Listing, source: Source, use: Use | None, reporter: Reporter
     if others := sorted(set(names) - set(data)):
         if not data and (unread := next(filter(what_is_unread, others), None)):
             raise InputError(f"{unread} is {what_is_unread(unread)}.")
-        reporter.note(
+        note(
             f"Left out {len(others):,} file(s) in {source.location} that do not look like data: "
             f"{some_of(others, listing)}. To read one, name it, or give it a pattern of its own."
         )
-    return choose_split(listing, data, source, use, reporter) if use and data else data
-
-
-def choose_as_in_v1(listing: Listing, source: Source, local: bool) -> list[str]:
-    """As Ostro 0.1 chose, for the runs that it began."""
-    known = {name for name in listing.names if format_by_name(name) and extension(name) != ".npy"}
-    if listing.kind == "file" or (listing.kind == "glob" and not (local and known)):
-        return listing.names
-    readable = [name for name in listing.names if source.format or name in known]
-    return [name for name in readable if PurePosixPath(name).name.lower() not in _NOT_DATA_IN_V1]
+    return choose_split(listing, data, source, use) if use and data else data
 
 
 def _is_hidden(parts: tuple[str, ...]) -> bool:
     return any(part.startswith(".") or part in _NOT_DATA_FOLDERS for part in parts)
 
 
-def _without_runs(listing: Listing, names: list[str], reporter: Reporter) -> list[str]:
+def _without_runs(listing: Listing, names: list[str]) -> list[str]:
     """With `data.train=.` a run lies among its data, and its journals would be new files at the next launch."""
     records = (PurePosixPath(name) for name in names if name.endswith("/run.json"))
     present = set(names)
     runs = [str(record.parent) for record in records if str(record.with_name("recipe.yaml")) in present]
     if runs := [run for run in runs if run != listing.root]:
-        reporter.note(f"Left out {len(runs):,} run folder(s) of Ostro's: {some_of(runs, listing)}.")
+        note(f"Left out {len(runs):,} run folder(s) of Ostro's: {some_of(runs, listing)}.")
     within = tuple(f"{run}/" for run in runs)
     return [name for name in names if not name.startswith(within)]
 

@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from ostro.config.data import DataSection, Format, Source
 from ostro.data import downloads
 from ostro.data.downloads import dataset_files
-from ostro.data.formats import COMPRESSED, format_in_v1, format_of
-from ostro.data.reporter import Reporter
-from ostro.data.selection import Listing, Use, choose, choose_as_in_v1, list_local, some_of
+from ostro.data.formats import COMPRESSED, format_of
+from ostro.data.selection import Use, choose, list_local, some_of
 from ostro.data.storage import content_hash, sampled_hash, stamp_of
 from ostro.errors import InputError
 from ostro.files import digest
+from ostro.progress import Progress, note
 
 STDLIB = "builtin:python-stdlib"
 
@@ -28,7 +29,7 @@ class File:
     format: Format
     size: int
     digest: str  # of the content; for token files, of samples of it
-    as_in_v1: bool = False  # read as Ostro 0.1 did, for a run that it began
+    lenient: bool = False  # spaces after delimiters stay, JSON may be lax, and the text's field is guessed more freely
     stamp: str = field(default="", compare=False)  # its size and times, when it was hashed
     whole_digest: str | None = field(default=None, compare=False)  # of a token file that a run has on record
 
@@ -37,24 +38,35 @@ def is_local(source: Source) -> bool:
     return source.path is not None and source.path != STDLIB and "://" not in source.path
 
 
-def find(source: Source, reporter: Reporter, use: Use | None = None, as_in_v1: bool = False) -> dict[str, Path]:
-    """The files by name, none of them read. With no `use`, those of every split."""
+class Rules:
+    """How a path's files are chosen and told apart. A run keeps the rules that it began under."""
 
-    def chosen(listing: Listing) -> list[str]:
-        if as_in_v1:
-            return choose_as_in_v1(listing, source, is_local(source))
-        return choose(listing, source, use, reporter)
+    lenient = False
 
+    def files(self, source: Source, use: Use | None) -> dict[str, Path]:
+        chosen = partial(choose, source=source, use=use)
+        if is_local(source):
+            return {name: Path(name) for name in _each_once(chosen(list_local(source.location)))}
+        return downloads.download(source.location, chosen, [use, source.split, source.format, source.dtype])
+
+    def format_of(self, path: Path, name: str, source: Source) -> Format:
+        return format_of(path, name, source)
+
+    def identity(self, file: File) -> str:
+        return file.digest
+
+
+RULES = Rules()
+
+
+def find(source: Source, use: Use | None = None, rules: Rules = RULES) -> dict[str, Path]:
+    """List a source's files by name, and read none. With no `use`, list those of every split."""
     if source.dataset:
-        found = dataset_files(source, reporter)
+        found = dataset_files(source)
     elif source.path == STDLIB:
         found = {str(path): path for path in _stdlib_files()}
-    elif is_local(source):
-        names = chosen(list_local(source.location, cut_loops=not as_in_v1))
-        found = {name: Path(name) for name in (names if as_in_v1 else _each_once(names, reporter))}
     else:
-        choice = None if as_in_v1 else [use, source.split, source.format, source.dtype]
-        found = downloads.download(source.location, chosen, reporter, choice)
+        found = rules.files(source, use)
     # An index belongs to its `.bin`, and is no corpus by itself.
     found = {name: path for name, path in found.items() if path.suffix.lower() != ".idx"}
     if not found:
@@ -62,25 +74,25 @@ def find(source: Source, reporter: Reporter, use: Use | None = None, as_in_v1: b
     return {name: found[name] for name in sorted(found, key=lambda name: PurePosixPath(name).parts)}
 
 
-def locate(source: Source, reporter: Reporter, use: Use = "train", as_in_v1: bool = False) -> list[File]:
+def locate(source: Source, use: Use = "train", rules: Rules = RULES) -> list[File]:
     """`use` chooses among the splits of a folder."""
     files: list[File] = []
-    found = find(source, reporter, use, as_in_v1)
-    advance = reporter.task("hashing files", len(found))
+    found = find(source, use, rules)
+    advance = Progress("hashing files", len(found), quiet=True).update
     for name, path in found.items():
         try:
-            kind = format_in_v1(path, source) if as_in_v1 else format_of(path, name, source)
+            kind = rules.format_of(path, name, source)
             stamp = file_stamp(path, kind)
             if kind == "tokens":
                 content = digest([sampled_hash(each) for each in with_index(path)])
             else:
-                content = content_hash(path, reporter)
-            files.append(File(path, name, kind, path.stat().st_size, content, as_in_v1, stamp))
+                content = content_hash(path)
+            files.append(File(path, name, kind, path.stat().st_size, content, rules.lenient, stamp))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
         advance(len(files))
     if source.path != STDLIB:
-        _tell_of_copies(files, reporter)
+        _tell_of_copies(files)
     return files
 
 
@@ -93,7 +105,7 @@ def file_stamp(path: Path, kind: Format) -> str:
     return digest([stamp_of(each) for each in (with_index(path) if kind == "tokens" else [path])])[:16]
 
 
-def _each_once(names: list[str], reporter: Reporter) -> list[str]:
+def _each_once(names: list[str]) -> list[str]:
     """Of the paths that lead to one file, its own is kept, or else the shortest."""
     paths: dict[Path, list[Path]] = {}
     for path in map(Path, names):
@@ -104,7 +116,7 @@ def _each_once(names: list[str], reporter: Reporter) -> list[str]:
 
     kept = {str(min(each, key=links_in) if each[1:] else each[0]) for each in paths.values()}
     if again := [name for name in names if name not in kept]:
-        reporter.note(f"Left out {len(again):,} link(s) to files that are read anyway: {some_of(again)}.")
+        note(f"Left out {len(again):,} link(s) to files that are read anyway: {some_of(again)}.")
     return [name for name in names if name in kept]
 
 
@@ -115,7 +127,7 @@ def stem_of(file: File) -> PurePosixPath:
     return path if path.suffix[1:].isdigit() else path.with_suffix("")
 
 
-def _tell_of_copies(files: list[File], reporter: Reporter) -> None:
+def _tell_of_copies(files: list[File]) -> None:
     """They may be meant, to give some text more weight."""
     first: dict[str | PurePosixPath, File] = {}
     pairs = []
@@ -123,7 +135,7 @@ def _tell_of_copies(files: list[File], reporter: Reporter) -> None:
         twins = [first.setdefault(file.digest, file), first.setdefault(stem_of(file), file)]
         pairs += [f"{twin.name} and {file.name}" for twin in twins if twin is not file and file.size][:1]
     if pairs:
-        reporter.note(f"These have the same content, or one name in two formats, and both are read: {some_of(pairs)}.")
+        note(f"These have the same content, or one name in two formats, and both are read: {some_of(pairs)}.")
 
 
 def _hint(location: str) -> str:
@@ -171,19 +183,17 @@ def training_sources(data: DataSection) -> list[Source]:
     return data.train
 
 
-def list_files(
-    data: DataSection, reporter: Reporter, as_in_v1: bool = False, known: Known = lambda *_: None
-) -> SourceFiles:
+def list_files(data: DataSection, rules: Rules = RULES, known: Known = lambda *_: None) -> SourceFiles:
     """A source whose files are `known` is not looked at."""
 
     def located(source: Source, use: Use) -> list[File]:
-        return known(source, use) or locate(source, reporter, use, as_in_v1)
+        return known(source, use) or locate(source, use, rules)
 
     validation = [located(source, "validation") for source in data.validation]
-    taken = {_sameness(file) for files in validation for file in files}
+    taken = {rules.identity(file) for files in validation for file in files}
     train = [located(source, "train") for source in training_sources(data)]
-    train = [_without(files, taken, reporter) for files in train]
-    _tell_of_overlap(train, reporter)
+    train = [_without(files, lambda file: rules.identity(file) in taken) if taken else files for files in train]
+    _tell_of_overlap(train)
     return SourceFiles(_told_apart(train), validation)
 
 
@@ -196,7 +206,7 @@ def _told_apart(train: list[list[File]]) -> list[list[File]]:
     ]
 
 
-def _tell_of_overlap(train: list[list[File]], reporter: Reporter) -> None:
+def _tell_of_overlap(train: list[list[File]]) -> None:
     """It may be meant, to give some text more weight, or to read two fields."""
     earlier: set[str] = set()
     again: list[str] = []
@@ -204,18 +214,13 @@ def _tell_of_overlap(train: list[list[File]], reporter: Reporter) -> None:
         again += [file.name for file in files if file.size and file.digest in earlier]
         earlier.update(file.digest for file in files)
     if again:
-        reporter.note(f"These are in an earlier training source too, and are read in each: {some_of(again)}.")
+        note(f"These are in an earlier training source too, and are read in each: {some_of(again)}.")
 
 
-def _sameness(file: File) -> str:
-    """Ostro 0.1 did not know a copy for the same file."""
-    return str(file.path.resolve()) if file.as_in_v1 else file.digest
-
-
-def _without(files: list[File], taken: set[str], reporter: Reporter) -> list[File]:
-    """A folder or a glob of training files often has the validation file too, or a copy of it."""
-    own = [file for file in files if not taken or _sameness(file) not in taken]
+def _without(files: list[File], is_validation: Callable[[File], bool]) -> list[File]:
+    """Leave out the validation file, or a copy of it, which a folder or a glob of training files often has."""
+    own = [file for file in files if not is_validation(file)]
     if own and len(own) < len(files):
-        names = some_of([file.name for file in files if _sameness(file) in taken])
-        reporter.note(f"{names} is validation data, and is left out of training.")
+        names = some_of([file.name for file in files if is_validation(file)])
+        note(f"{names} is validation data, and is left out of training.")
     return own or files

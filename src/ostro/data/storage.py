@@ -11,9 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from ostro.data.reporter import Reporter
 from ostro.errors import InputError, RunError
 from ostro.files import digest, file_digest, local_path, read_json, write_json
+from ostro.progress import note
 
 
 def write_sealed(path: Path, value: dict[str, Any], durable: bool = False) -> None:
@@ -42,7 +42,7 @@ def cache_home() -> Path:
 
 
 @contextmanager
-def building(folder: Path, key: str, reporter: Reporter) -> Iterator[None]:
+def building(folder: Path, key: str) -> Iterator[None]:
     """Be the one process that builds `key`. Readers take no lock, so a read-only cache serves them."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def building(folder: Path, key: str, reporter: Reporter) -> Iterator[None]:
         try:
             lock.acquire(timeout=1)
         except Timeout:
-            reporter.note(f"Waiting for another process that is building the same thing in {folder}.")
+            note(f"Waiting for another process that is building the same thing in {folder}.")
             lock.acquire()
         try:
             yield
@@ -77,15 +77,15 @@ def stamp_of(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def content_hash(path: Path, reporter: Reporter) -> str:
+def content_hash(path: Path) -> str:
     stamp = stamp_of(path)
     if stamp[0] <= ALWAYS_HASHED:
         return file_digest(path)
     memo = cache_home() / "hashes" / f"{digest([str(path.resolve()), *stamp])[:32]}.json"
-    if "sha256" in (known := read_sealed(memo, accept_unsealed=True) or {}):
+    if "sha256" in (known := read_sealed(memo) or {}):
         return str(known["sha256"])
     if stamp[0] > 2**30:
-        reporter.note(f"Hashing {path}, once.")
+        note(f"Hashing {path}, once.")
     content = file_digest(path)
     with suppress(OSError):  # a read-only cache only costs the time to hash again
         write_sealed(memo, {"sha256": content})

@@ -255,7 +255,7 @@ def find_file(name: str | Path) -> Path:
 
 def backend_of(name: str) -> Any:
     """For its vocabulary alone, so it need name no EOS."""
-    return read_tokenizer(find_file(name), as_written=Path(name).expanduser().is_file()).backend
+    return read_tokenizer(find_file(name)).backend
 
 
 def read_model_files(folder: Path, strict: bool = False) -> Files:
@@ -268,9 +268,9 @@ def read_model_files(folder: Path, strict: bool = False) -> Files:
 def load_tokenizer(
     name: str | Path, eos: str | None = None, bos: bool | str | None = None, added: Sequence[str] = ()
 ) -> Tokenizer:
-    """From a folder, a run folder or a hub id, as AutoTokenizer reads it, or from a tokenizer.json as it is written."""
+    """Load the tokenizer of a folder, a run folder or a hub id, or a tokenizer.json."""
     path = find_file(name)
-    read = read_tokenizer(path, as_written=Path(name).expanduser().is_file())
+    read = read_tokenizer(path)
     backend = read.backend
     first = next(iter(read.before), None)
     last = next(reversed(read.after), None)

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 
 from ostro.config.recipe import EvalTask
-from ostro.errors import InputError
+from ostro.errors import InputError, require
 from ostro.evals import scoring
 from ostro.evals.generation import Sampling, sample_tokens
 from ostro.evals.scoring import Request, Scorer
@@ -23,6 +23,8 @@ from ostro.progress import Progress
 
 if TYPE_CHECKING:
     from lm_eval.api.model import TemplateLM
+else:
+    TemplateLM = require("lm_eval.api.model", "lm-eval", "An lm-eval task").TemplateLM
 
 _LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # the first that is given counts
 _OBEYED = {"until", "do_sample", "max_length", *_LENGTHS, *Sampling.model_fields}

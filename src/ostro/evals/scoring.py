@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ostro.config.data import IGNORED, Source
-from ostro.config.recipe import EvalTask, Recipe, settled
+from ostro.config.recipe import EvalTask, ResolvedRecipe
 from ostro.data.batches import Batch, packed_validation_windows, read_batch, validation_windows
 from ostro.data.chat.encoding import ChatEncoder, Rendered
 from ostro.data.chat.template import ChatTemplate
@@ -153,14 +153,14 @@ def _padded(group: list[Request]) -> Batch:
 
 
 def validate(
-    scorer: Scorer, recipe: Recipe, corpus: Corpus, name: str, watcher: Callable[[Batch], None] | None = None
+    scorer: Scorer, recipe: ResolvedRecipe, corpus: Corpus, name: str, watcher: Callable[[Batch], None] | None = None
 ) -> dict[str, Any]:
     stream = corpus.validation[name]
     tokenizer = corpus.tokenizer
     is_packed = recipe.data.packs(stream.is_chat)
     cut = packed_validation_windows if is_packed else validation_windows
     windows = cut(stream, recipe.data.seq_len, recipe.eval.max_tokens)
-    size = settled(recipe.train.micro_batch_size)
+    size = recipe.train.micro_batch_size
     groups = [windows[start : start + size] for start in range(0, len(windows), size)]
 
     def batch_at(index: int) -> Batch:

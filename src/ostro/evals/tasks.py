@@ -15,14 +15,12 @@ from ostro.config.recipe import EvalTask
 from ostro.data.build import encode_in_pieces
 from ostro.data.readers import Reader
 from ostro.data.readers.conversations import with_kind
-from ostro.data.reporter import Silent
 from ostro.data.sources import File, locate
 from ostro.errors import InputError
 from ostro.evals import scoring
 from ostro.evals.scoring import Request, Scorer, perplexity, score_conversations
 from ostro.model.plugin_modules import seeded
 from ostro.plugins.registry import bound, takes
-from ostro.progress import LogReporter
 
 _BEFORE_A_TITLE = re.compile(r"\n(?= *= [^=\n].* = *$)", re.MULTILINE)
 _MARKS = [(r"\(", r"\)"), (r"\[", r"\]"), (r"\{", r"\}"), ('"', '"'), ("'", "'")]
@@ -77,7 +75,7 @@ def _located(task: EvalTask, dataset: str = "", config: str = "") -> tuple[Sourc
         source = Source(path=task.data, field=task.field)
     else:
         source = Source(dataset=dataset, config=config, split="test", field=task.field)
-    return source, locate(source, LogReporter(), "test")
+    return source, locate(source, "test")
 
 
 def _texts(task: EvalTask, source: Source, files: list[File]) -> Callable[[], Iterator[tuple[str, bool]]]:
@@ -119,7 +117,7 @@ def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, a
 
 def _perplexity(task: EvalTask) -> Evaluate:
     source, files = _located(task)
-    if (source := with_kind(source, files, Silent())).chat:
+    if (source := with_kind(source, files)).chat:
         if task.stride:
             raise InputError(f"{task.label}: conversations are scored whole, so a stride has no effect. Leave it out.")
         return partial(score_conversations, task, source, files)

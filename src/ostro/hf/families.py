@@ -12,7 +12,6 @@ from ostro.config.architecture import Architecture, RopeScaling, settle
 from ostro.config.fields import name_of
 from ostro.errors import InputError
 from ostro.hf.config import Config
-from ostro.model.implementations import transformers_implementation
 
 Values = dict[str, Any]
 
@@ -491,24 +490,6 @@ FAMILIES = {
         Family("granitemoe", "GraniteMoeForCausalLM", _read_granite_moe, _write_granite_moe, "granite_moe"),
     )
 }
-
-
-_OFFER = "To train transformers' own class instead, set model.implementation=transformers."
-
-
-def open_config(values: Values, origin: str, implementation: str | None = None) -> tuple[Family, Architecture]:
-    """Unless an implementation is named: Ostro's own for the families that it has, and transformers' for the others."""
-    if implementation == "ostro" or (implementation is None and not _needs_transformers(values)):
-        try:
-            return read_config(values, origin)
-        except InputError as error:
-            raise InputError(f"{error} {_OFFER}" if implementation else str(error)) from None
-    model = transformers_implementation().read_config(values, origin)
-    return family_of(model), model
-
-
-def _needs_transformers(values: Values) -> bool:
-    return isinstance(kind := values.get("model_type"), str) and kind not in FAMILIES
 
 
 def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Architecture]:

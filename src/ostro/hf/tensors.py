@@ -1,9 +1,10 @@
 """Maps Ostro's parameters to a Hugging Face model's tensors, and reads them from its files."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,8 +14,10 @@ from ostro.config.architecture import Architecture
 from ostro.errors import InputError
 from ostro.files import read_json
 from ostro.hf.families import Family
-from ostro.model.implementations import FileTensors, FolderWeights, implementation_of
 from ostro.model.weights import WeightSource, parameter_shapes
+
+if TYPE_CHECKING:
+    pass
 
 
 @dataclass(frozen=True)
@@ -191,9 +194,22 @@ def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> di
     return found
 
 
+class FileTensors(NamedTuple):
+    """A model as its Hugging Face files hold it."""
+
+    shapes: dict[str, tuple[int, ...]]
+    read: Callable[[str], Tensor]
+
+
+class FolderWeights(Protocol):
+    """A `WeightSource` on a Hugging Face folder."""
+
+    dtype: torch.dtype
+
+    def __call__(self, name: str, rows: range) -> Tensor: ...
+
+
 def file_tensors(family: Family, model: Architecture, weights: WeightSource) -> FileTensors:
-    if other := implementation_of(model):
-        return other.file_tensors(model, weights)
     shapes = parameter_shapes(model)
     layout = places(NAMINGS[family.naming], shapes, model.heads)
 
@@ -209,11 +225,6 @@ ADAPTER = "adapter_config.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 # Masks and frequencies that old versions saved, though they are no parameters.
 OLD_BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
-
-
-def stored_weights(folder: Path, family: Family, model: Architecture) -> FolderWeights:
-    other = implementation_of(model)
-    return other.stored_weights(folder, model) if other else StoredWeights(folder, family, model)
 
 
 class StoredWeights:

@@ -23,8 +23,7 @@ from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
 from ostro.hf.config import as_list, generation_settings, settings_in, with_end_of_turn
 from ostro.hf.families import Family
-from ostro.hf.tensors import WEIGHT_FILES, file_tensors
-from ostro.model.weights import WeightSource
+from ostro.hf.tensors import WEIGHT_FILES, FileTensors
 from ostro.urls import redacted
 
 _NOTICES = "notices carried over"
@@ -73,7 +72,7 @@ def write_model(
     out: Path,
     family: Family,
     model: Architecture,
-    weights: WeightSource,
+    tensors: FileTensors,
     tokenizer: Tokenizer | None,
     metadata: dict[str, Any],
     dtype: torch.dtype = torch.float32,
@@ -91,7 +90,7 @@ def write_model(
     staging = scratch_name(out.resolve())
     try:
         staging.mkdir(parents=True)
-        _write_weights(staging, family, model, weights, dtype)
+        _write_weights(staging, tensors, dtype)
         companions.write_files(staging, original or notices)
         ids = _write_original(staging, original) if original else _write_tokenizer(staging, tokenizer, model)
         config = family.config_of(model, ids) | {"torch_dtype": str(dtype).removeprefix("torch.")}
@@ -147,10 +146,8 @@ def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return rounded
 
 
-def _write_weights(
-    folder: Path, family: Family, model: Architecture, weights: WeightSource, dtype: torch.dtype
-) -> None:
-    shapes, read = file_tensors(family, model, weights)
+def _write_weights(folder: Path, tensors: FileTensors, dtype: torch.dtype) -> None:
+    shapes, read = tensors
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     groups: list[list[str]] = [[]]
     filled = 0
@@ -163,8 +160,8 @@ def _write_weights(
     index: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHT_FILES[0]
-        tensors = {name: _rounded(name, read(name), dtype) for name in names}
-        save_file(tensors, folder / file, {"format": "pt"})
+        part = {name: _rounded(name, read(name), dtype) for name in names}
+        save_file(part, folder / file, {"format": "pt"})
         share_like_folder(folder / file)
         index |= dict.fromkeys(names, file)
     if len(groups) > 1:

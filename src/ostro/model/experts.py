@@ -1,5 +1,6 @@
 """A mixture of experts (MoE) in an MLP's place. Shapes have E experts of F hidden units, and k for each token."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -95,6 +96,7 @@ class Experts(Computing):
         super().__init__()
         self.activation = config.activation
         self.held = range(config.experts)  # under tensor parallelism, this rank's
+        self.dispatcher: Callable[..., Tensor] | None = None  # under expert parallelism, sends tokens to their ranks
         self.names = ("gate", "up", "down") if config.gated else ("up", "down")
         for name in self.names:
             rows, columns = (
@@ -109,11 +111,11 @@ class Experts(Computing):
         weights = gates.gather(-1, chosen).flatten(0, -2)
         chosen = chosen.flatten(0, -2) - self.held.start
         chosen = chosen.where((chosen >= 0) & (chosen < len(self.held)), len(self.held))
-        device = x.device.type
+        device, run = x.device.type, self.dispatcher or self.mix
         if not torch.is_autocast_enabled(device):
-            return self.mix(x.flatten(0, -2), weights, chosen).view(x.shape)
+            return run(x.flatten(0, -2), weights, chosen).view(x.shape)
         with torch.autocast(device, enabled=False):  # in a block with a plug-in's parts
-            return self.mix(x.flatten(0, -2).to(torch.get_autocast_dtype(device)), weights, chosen).view(x.shape)
+            return run(x.flatten(0, -2).to(torch.get_autocast_dtype(device)), weights, chosen).view(x.shape)
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         matrices = [getattr(self, name).to(x.dtype).unflatten(0, (len(self.held), -1)) for name in self.names]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ostro.config.architecture import Architecture
-from ostro.model.weights import WeightSource, initial_weights, parameter_shapes, skeleton, state_of
+from ostro.model.weights import WeightSource, initial_weights, skeleton, state_of
 
 # Rows for new tokens, in weights and in an optimizer's state.
 # A head's new row is the mean of its others. Its logit is then the mean logit, so the token takes at most 1 / V of any
@@ -19,18 +19,9 @@ NewTokens = dict[int, list[int]]  # by id: the old tokens that spell it
 _BLOCK = 4096  # rows that are read at once
 
 
-def vocabulary_parameters(model: Architecture) -> list[str]:
-    """Those with a row for each token, the embedding first."""
-    more = {"vocab_size": model.vocab_size + 1}
-    stock = {"config": model.config | more} if isinstance(model.config, dict) else {}
-    ours, larger = parameter_shapes(model), parameter_shapes(model.model_copy(update=more | stock))
-    return sorted((name for name in ours if ours[name] != larger[name]), key=lambda name: "head" in name)
-
-
-def grown_weights(weights: WeightSource, old: Architecture, new: NewTokens) -> WeightSource:
-    """`weights` are of the model `old`. Rows beyond its vocabulary, and those of `new` within it, are made."""
-    tables = vocabulary_parameters(old)
-    trained = min([old.vocab_size, *new])  # later rows are spare, and may hold anything
+def grown_weights(weights: WeightSource, tables: list[str], size: int, new: NewTokens) -> WeightSource:
+    """Add rows to the `tables` of a vocabulary of `size`, and replace the rows of the `new` tokens within it."""
+    trained = min([size, *new])  # later rows are spare, and may hold anything
 
     @cache
     def mean(name: str) -> Tensor:
@@ -42,18 +33,12 @@ def grown_weights(weights: WeightSource, old: Architecture, new: NewTokens) -> W
         spelled = _mean(weights, name, [range(piece, piece + 1) for piece in new[token]])
         return spelled if tables[1:] else (spelled + mean(name)) / 2
 
-    return _with_rows(weights, tables, old.vocab_size, new, row)
+    return _with_rows(weights, tables, size, new, row)
 
 
-def grown_state(state: WeightSource, old: Architecture, new: NewTokens) -> WeightSource:
+def grown_state(state: WeightSource, tables: list[str], size: int, new: NewTokens) -> WeightSource:
     """Zeros for the new rows, as for any token that has not been seen yet."""
-    return _with_rows(
-        state,
-        vocabulary_parameters(old),
-        old.vocab_size,
-        new,
-        lambda name, _: torch.zeros_like(state(name, range(1))[0]),
-    )
+    return _with_rows(state, tables, size, new, lambda name, _: torch.zeros_like(state(name, range(1))[0]))
 
 
 def _with_rows(

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ostro.config.architecture import Architecture
-from ostro.model.implementations import implementation_of
 from ostro.model.parameters import assign, declaration_of
 from ostro.model.plugin_modules import construct_seeded, constructors_in
 from ostro.model.transformer import Transformer
@@ -21,8 +20,6 @@ ROWS_PER_DRAW = 128
 
 def skeleton(config: Architecture, precision: torch.dtype = torch.float32) -> Transformer:
     """The model on the meta device, where it takes no memory."""
-    if other := implementation_of(config):
-        return other.skeleton(config, precision)
     with torch.device("meta"):
         return Transformer(config, precision)
 
@@ -41,10 +38,8 @@ def read_like(source: WeightSource, name: str, tensor: Tensor) -> Tensor:
     return source(name, range(len(torch.atleast_1d(tensor)))).reshape(tensor.shape)
 
 
-def build_model(config: Architecture, source: WeightSource, device: torch.device | str = "cpu") -> Transformer:
-    """A whole fp32 model in one process, in evaluation mode."""
-    other = implementation_of(config)
-    model = skeleton(other.for_inference(config) if other else config)
+def filled(model: Transformer, source: WeightSource, device: torch.device | str = "cpu") -> Transformer:
+    """Give a skeleton all of its weights, and put it in evaluation mode."""
     # A copy, since a source may hand out views of a mapped file.
     own = {
         name: read_like(source, name, tensor).to(device, tensor.dtype, copy=True).contiguous()
@@ -59,8 +54,6 @@ def initial_weights(config: Architecture, seed: int) -> WeightSource:
 
     What a plug-in's constructor has set is a function of (seed, the module's name).
     """
-    if other := implementation_of(config):
-        return other.initial_weights(config, seed)
     model = skeleton(config)
     constructors = constructors_in(model)
     buffers = dict(model.named_buffers())

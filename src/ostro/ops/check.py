@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ostro.config.data import IGNORED
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.errors import LESS_MEMORY, RunError, first_line
 from ostro.ops import attention, cross_entropy, gradient_sum, grouped_matmul, linear, update
 from ostro.ops.compiling import compiled, start_afresh
@@ -39,10 +39,10 @@ class _Case(NamedTuple):
 class _Inputs:
     """Seeded tensors, on the device and in the precision of a run."""
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, recipe: ResolvedRecipe, device: torch.device) -> None:
         self.recipe, self.model, self.device = recipe, recipe.model, device
         self.dtype = compute_dtype(recipe.train.precision)
-        self.rows = settled(recipe.train.micro_batch_size)
+        self.rows = recipe.train.micro_batch_size
         self.tokens = self.rows * recipe.data.seq_len // recipe.parallel.context
         self.generator = torch.Generator().manual_seed(0)
         if device.type == "cuda":
@@ -63,7 +63,7 @@ def is_used(operation: str, recipe: Recipe) -> bool:
     return recipe.model.is_built_in or operation != "attention"
 
 
-def examine(operation: str, name: str, recipe: Recipe, device: torch.device, timed: bool = False) -> Verdict:
+def examine(operation: str, name: str, recipe: ResolvedRecipe, device: torch.device, timed: bool = False) -> Verdict:
     if not is_used(operation, recipe):
         return Verdict(None)
     error, seconds = 0.0, 0.0

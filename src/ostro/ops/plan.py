@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ostro.config.recipe import OPERATIONS, Recipe, settled
+from ostro.config.recipe import OPERATIONS, Operation, Recipe, ResolvedRecipe
 
 # The table of kernels, and the plan that it gives a run: a back end's name for each operation.
 # A plan follows from the recipe and the hardware, and never from a timing or the number of ranks, since it decides the
@@ -20,7 +20,7 @@ CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}  # at a time, in the cross-entropy
 MAX_DENSE = 512  # tokens, up to which a mask of flags is small
 MAX_CUDNN_WORKSPACE = 2**33  # bytes. Before cuDNN 9.25 its deterministic backward pass keeps all the scores.
 
-Plan = dict[str, str]
+Plan = dict[Operation, str]
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ def is_installed(module: str) -> bool:
 
 class Need(NamedTuple):
     what: str
-    is_met: Callable[[Recipe, Hardware], object]
+    is_met: Callable[[ResolvedRecipe, Hardware], object]
 
 
 class Backend(NamedTuple):
     target: str  # in `ostro.ops`, as `module:name`, with () if that is a function which makes the kernel
     needs: tuple[Need, ...] = ()
-    is_best: Callable[[Recipe, Hardware], object] = lambda *_: True  # whether `auto` takes it, where it can run
+    is_best: Callable[[ResolvedRecipe, Hardware], object] = lambda *_: True  # whether `auto` takes it, where it can run
     is_plain: bool = False  # on a CPU it is a few of torch's own operators, which need no check before a run
 
 
@@ -74,32 +74,32 @@ def _expert_widths(multiple: int) -> Need:
     )
 
 
-def has_plain_attention(recipe: Recipe) -> bool:
+def has_plain_attention(recipe: ResolvedRecipe) -> bool:
     """Whether every layer is only causal, which SDPA does without a mask."""
     model, length = recipe.model, recipe.data.seq_len
     windowed = any((model.window_of(layer) or length) < length for layer in range(model.layers))
     return not (windowed or recipe.data.has_document_masks or model.attention_cap)
 
 
-def is_long_and_masked(recipe: Recipe, _: object = None) -> bool:
+def is_long_and_masked(recipe: ResolvedRecipe, _: object = None) -> bool:
     return recipe.data.seq_len > MAX_DENSE and not has_plain_attention(recipe)
 
 
-def _cudnn_workspace(recipe: Recipe) -> int:
-    return 2 * settled(recipe.train.micro_batch_size) * recipe.model.heads * recipe.data.seq_len**2
+def _cudnn_workspace(recipe: ResolvedRecipe) -> int:
+    return 2 * recipe.train.micro_batch_size * recipe.model.heads * recipe.data.seq_len**2
 
 
-def gains_from_a_compiled_loss(recipe: Recipe, _: object = None) -> bool:
+def gains_from_a_compiled_loss(recipe: ResolvedRecipe, _: object = None) -> bool:
     """On a CPU torch's own softmax is the faster, unless there is a cast or a cap to fuse with it."""
     return recipe.runtime.device == "cuda" or recipe.train.precision != "fp32" or bool(recipe.model.logit_cap)
 
 
-def logit_cap(recipe: Recipe) -> float | None:
+def logit_cap(recipe: ResolvedRecipe) -> float | None:
     stock = recipe.model.stock
     return stock.findings.logit_cap if stock and stock.findings else recipe.model.logit_cap
 
 
-def _groups_in_one_kernel(_: Recipe, hardware: Hardware) -> bool:
+def _groups_in_one_kernel(_: ResolvedRecipe, hardware: Hardware) -> bool:
     """On other GPUs torch's grouped matmul waits for the offsets, and loops."""
     return hardware.capability is not None and hardware.capability[0] in (9, 10)
 
@@ -135,13 +135,13 @@ FLEX = GPU, COMPILED, NO_DROPOUT, OWN_MODEL, _head_size(1, 16, 512)
 GROUPED_MM = GPU, Need("a GPU since Ampere", lambda _, h: (h.capability or (8, 0)) >= (8, 0)), BF16, _expert_widths(8)
 
 
-def _may_read_flags(recipe: Recipe) -> bool:
+def _may_read_flags(recipe: ResolvedRecipe) -> bool:
     """Whether a plug-in is handed a mask that would otherwise be a tensor, which it may pass to SDPA itself."""
     is_own = recipe.model.attention or recipe.model.block
     return bool(is_own) and recipe.data.seq_len <= MAX_DENSE and not has_plain_attention(recipe)
 
 
-def _beats_amx(recipe: Recipe, hardware: Hardware) -> bool:
+def _beats_amx(recipe: ResolvedRecipe, hardware: Hardware) -> bool:
     """With AMX torch has tuned kernels of its own. A run that is not worth compiling is not worth this build."""
     return "amx_bf16" not in hardware.cpu_flags and recipe.runtime.compile is True
 
@@ -235,7 +235,7 @@ BACKENDS: dict[str, dict[str, Backend]] = {
 assert tuple(BACKENDS) == OPERATIONS
 
 
-def lacking(operation: str, name: str, recipe: Recipe, hardware: Hardware) -> str | None:
+def lacking(operation: str, name: str, recipe: ResolvedRecipe, hardware: Hardware) -> str | None:
     """Return the first thing that a back end needs and does not have."""
     if name not in BACKENDS[operation]:
         return f"to exist. There are {', '.join(BACKENDS[operation])}"
@@ -245,21 +245,14 @@ def lacking(operation: str, name: str, recipe: Recipe, hardware: Hardware) -> st
     return next((need.what for need in needs if not need.is_met(recipe, hardware)), None)
 
 
-def runnable(operation: str, recipe: Recipe, hardware: Hardware) -> list[str]:
+def runnable(operation: str, recipe: ResolvedRecipe, hardware: Hardware) -> list[str]:
     """List the back ends that can run a resolved recipe, from the fastest to the plainest."""
     return [name for name in BACKENDS[operation] if not lacking(operation, name, recipe, hardware)]
 
 
-def candidates(operation: str, recipe: Recipe, hardware: Hardware) -> list[str]:
+def candidates(operation: str, recipe: ResolvedRecipe, hardware: Hardware) -> list[str]:
     """List those that `auto` tries, in order."""
     return [n for n in runnable(operation, recipe, hardware) if BACKENDS[operation][n].is_best(recipe, hardware)]
-
-
-def plan_of(recipe: Recipe) -> Plan:
-    """Return the plan of a resolved recipe."""
-    if not isinstance(kernels := recipe.runtime.kernels, dict):
-        raise TypeError(f"expected a resolved recipe, but found runtime.kernels={kernels}")
-    return {operation: kernels[operation] for operation in OPERATIONS}
 
 
 # The grid of the exact gradient sum, and when a new run takes that sum.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from ostro.config.fields import is_plugin, name_of
-from ostro.config.recipe import OptimSection, settled
+from ostro.config.recipe import OptimSection, ResolvedOptim
 from ostro.errors import InputError
 from ostro.ops.arithmetic import arithmetic
 from ostro.plugins.registry import bound
@@ -18,14 +18,14 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def learning_rate(optim: OptimSection, steps: int, step: int) -> float:
+def learning_rate(optim: ResolvedOptim, steps: int, step: int) -> float:
     """That of a step, counted from 1. Warm-up ends on the peak, and the last step has the final value."""
-    warmup, start = settled(optim.warmup_steps), settled(optim.warmup_from)
+    warmup, start = optim.warmup_steps, optim.warmup_from
     peak = optim.lr * _own_share(optim, steps, step)
     steps, step = steps - start, step - start
     if step <= warmup:
         return peak * step / warmup
-    hold = max(warmup, steps - settled(optim.decay_steps)) if optim.holds_the_peak else warmup
+    hold = max(warmup, steps - optim.cool_down_steps) if optim.holds_the_peak else warmup
     decay = _DECAYS.get(optim.schedule) if isinstance(optim.schedule, str) else None
     if decay is None or step <= hold:
         return peak

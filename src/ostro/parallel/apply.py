@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ostro.config.recipe import ParallelSection, Recipe
+from ostro.config.recipe import ParallelSection, ResolvedRecipe
 from ostro.model.attention import Context
 from ostro.model.auxiliary import collecting
 from ostro.model.experts import Experts
@@ -76,7 +76,7 @@ def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
             block.forward.use_compiled = wanted
 
 
-def choose_sharding(recipe: Recipe, world: World) -> ParallelSection:
+def choose_sharding(recipe: ResolvedRecipe, world: World) -> ParallelSection:
     """Settle `shard: auto` for the machines at hand. The bits are the same."""
     if recipe.parallel.shard != "auto":
         return recipe.parallel

@@ -6,10 +6,10 @@ from functools import cache, lru_cache
 from itertools import pairwise
 
 from ostro.config.architecture import Architecture
-from ostro.config.recipe import ParallelSection, Recipe, settled
+from ostro.config.recipe import ParallelSection, Recipe, ResolvedRecipe
 from ostro.errors import InputError
 from ostro.model import cost
-from ostro.ops.plan import CHUNK_LOGITS, has_plain_attention, plan_of
+from ostro.ops.plan import CHUNK_LOGITS, has_plain_attention
 
 
 def split_sizes(model: Architecture) -> dict[str, int]:
@@ -102,7 +102,7 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.working + self.activations - self.offloaded
 
 
-def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
+def memory_per_rank(recipe: ResolvedRecipe, ranks: int, shard: str) -> Memory:
     """On the fullest rank, for a resolved recipe."""
     settings = recipe.parallel
     stages = stages_of(recipe.model, recipe.data.seq_len, settings.pipeline)
@@ -110,7 +110,7 @@ def memory_per_rank(recipe: Recipe, ranks: int, shard: str) -> Memory:
     return max(each, key=lambda memory: memory.total)
 
 
-def activations_of_one_sequence(recipe: Recipe) -> int:
+def activations_of_one_sequence(recipe: ResolvedRecipe) -> int:
     """Estimate what a pass keeps for each sequence, on the fullest rank and with nothing recomputed.
 
     It ignores the keys that change no bit, since the size of a micro-batch follows from it.
@@ -131,7 +131,7 @@ def _slice_of(model: Architecture, ways: int) -> Architecture:
     return model.model_copy(update=sizes | {"counts": counts})
 
 
-def _on_stage(recipe: Recipe, ranks: int, shard: str, stages: list[range], stage: int) -> Memory:
+def _on_stage(recipe: ResolvedRecipe, ranks: int, shard: str, stages: list[range], stage: int) -> Memory:
     settings = recipe.parallel
     model = _slice_of(recipe.model, settings.tensor)
     layers = stages[stage]
@@ -196,9 +196,9 @@ def _outer_parameters(model: Architecture, is_first: bool, is_last: bool) -> int
     return count
 
 
-def _activations(recipe: Recipe, model: Architecture, ranks: int, stages: list[range], stage: int) -> int:
+def _activations(recipe: ResolvedRecipe, model: Architecture, ranks: int, stages: list[range], stage: int) -> int:
     element = _element_size(recipe)
-    size = settled(recipe.train.micro_batch_size)
+    size = recipe.train.micro_batch_size
     tokens = size * recipe.data.seq_len // recipe.parallel.context
     accumulation = -(-recipe.train.batch_size * recipe.parallel.context // (ranks * size))
     in_flight = min(accumulation, len(stages) - stage)
@@ -212,12 +212,12 @@ def _activations(recipe: Recipe, model: Architecture, ranks: int, stages: list[r
     elif stage == len(stages) - 1:
         logits = min(tokens * model.vocab_size, CHUNK_LOGITS[recipe.runtime.device])
     per_logit = element
-    if plan_of(recipe)["cross_entropy"] != "compiled":  # which has no fp32 copy, nor a soft cap's slope
+    if recipe.runtime.kernels["cross_entropy"] != "compiled":  # which has no fp32 copy, nor a soft cap's slope
         per_logit += (4 if element == 2 else 0) + (0 if model.logit_cap is None else 4)
     return kept + receive_buffers + logits * per_logit
 
 
-def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: int) -> int:
+def _kept_per_token(recipe: ResolvedRecipe, model: Architecture, layers: int, element: int) -> int:
     hidden = model.mlp_width
     routed = 0
     if model.experts:
@@ -237,10 +237,10 @@ def _kept_per_token(recipe: Recipe, model: Architecture, layers: int, element: i
     return per_token * min(layers, layers - recomputed + 1) + 4 * model.width * recomputed
 
 
-def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
+def _kept_per_pair(recipe: ResolvedRecipe, model: Architecture, element: int) -> int:
     """What attention keeps for each query and key: nothing, unless SDPA needs a mask or cannot be used."""
     device = recipe.runtime.device
-    kernel = plan_of(recipe)["attention"]
+    kernel = recipe.runtime.kernels["attention"]
     if kernel not in ("sdpa", "reference"):
         return 0
     if kernel == "reference" or model.attention_cap is not None or (device == "cpu" and model.dropout_of("attention")):
@@ -249,7 +249,7 @@ def _kept_per_pair(recipe: Recipe, model: Architecture, element: int) -> int:
     return 0 if has_plain_attention(recipe) else whole_mask
 
 
-def choose_layout(recipe: Recipe, ranks: int, node: int, device_memory: int) -> ParallelSection:
+def choose_layout(recipe: ResolvedRecipe, ranks: int, node: int, device_memory: int) -> ParallelSection:
     """`shard: auto` is the least sharding that leaves most memory to activations. Where the exact sum lets it choose
     the replicas too, it shards over as few nodes as will do, of `node` ranks each."""
     settings = recipe.parallel

@@ -90,7 +90,7 @@ class DividedExperts:
             self.shards.append(Shard(f"{name}.{leaf}", shape, rows, weight, torch.empty(0), counted))
         self._bucket = reducer.bucket(self._matrices, device)
         self._left = 0  # of the step's micro-batches
-        module.mix = self.mix  # type: ignore[method-assign]
+        module.dispatcher = self.mix
 
     def _slice_of(self, rows: int, copy: int) -> slice:
         own = share(rows, self._copies.size, copy)

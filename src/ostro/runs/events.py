@@ -5,24 +5,23 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ostro.config.differences import Difference
+from ostro.config.fields import Trait
 from ostro.config.recipe import Recipe
+from ostro.config.schema import has_trait
 from ostro.errors import InputError
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 
 # Under the portable arithmetic these decide no bit.
-_SET_UP = {
-    "runtime.device",
-    "runtime.threads",
-    *(f"parallel.{key}" for key in ("tensor", "pipeline", "offload", "replicas")),
-}
 
 
 def changing_bits(changes: list[Difference], *recipes: Recipe) -> list[Difference]:
     """Those of the differences between some recipes that change the bits."""
     portable = all(recipe.runtime.arithmetic == "portable" for recipe in recipes)
-    return [change for change in changes if change.changes_bits and not (portable and change.key in _SET_UP)]
+    return [
+        each for each in changes if each.changes_bits and not (portable and has_trait(each.key, Trait.NO_PORTABLE_BITS))
+    ]
 
 
 def launch_of(run: RunFolder, step: int) -> dict[str, Any]:

@@ -17,23 +17,23 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from ostro.config.data import DataSection
-from ostro.config.recipe import Plugin, Recipe
+from ostro.config.recipe import Plugin, R, Recipe, ResolvedRecipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.config.yaml_text import dump_yaml, read_yaml
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import Corpus
 from ostro.data.fork_order import Order
 from ostro.data.record import reopen_corpus
-from ostro.data.reporter import Reporter
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError
 from ostro.files import file_digest, write_text
 from ostro.model.cost import sequence_cost
 from ostro.progress import if_slow, printable, warnings_as_logs
-from ostro.runs import record as run_json
+from ostro.runs import record
 from ostro.runs.checkpoint import Checkpoints
 from ostro.runs.journal import Journal
 from ostro.runs.migrate import with_kernels
+from ostro.runs.record import RunRecord
 from ostro.urls import redacted
 
 LOCK = ".lock"
@@ -113,7 +113,7 @@ def logging_to(path: Path) -> Iterator[None]:
 # The run folder: its recipe, its metadata, its journals, its lock and its logs.
 STATUSES = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
 JOURNALS = ("metrics.jsonl", "evals.jsonl", "probes.jsonl", "abandoned.jsonl", "events.jsonl")
-RECORDS = (*JOURNALS, "recipe.yaml", run_json.BACKUP, run_json.NAME)  # in the order in which they are copied
+RECORDS = (*JOURNALS, "recipe.yaml", record.BACKUP, record.NAME)  # in the order in which they are copied
 FOLDERS = ("tokenizer", "plugins")
 WRITER = ".writer"  # names the launch that may write, or else says why none may
 
@@ -143,8 +143,8 @@ class RunFolder:
 
     def exists(self) -> bool:
         """Also where one of its files has been lost, so that the loss is named."""
-        found = [(self.path / name).is_file() for name in (run_json.NAME, "recipe.yaml")]
-        return all(found) or (self.path / run_json.BACKUP).is_file() or (any(found) and bool(self.checkpoints.all()))
+        found = [(self.path / name).is_file() for name in (record.NAME, "recipe.yaml")]
+        return all(found) or (self.path / record.BACKUP).is_file() or (any(found) and bool(self.checkpoints.all()))
 
     def has_begun(self) -> bool:
         return self.exists() and (bool(self.checkpoints.all()) or self.metrics.path.exists())
@@ -168,51 +168,49 @@ class RunFolder:
 
     @cached_property
     def _record(self) -> dict[str, Any]:
-        return run_json.read(self.path)
+        return record.read(self.path)
 
     @cached_property
-    def metadata(self) -> dict[str, Any]:
-        """What the recipe does not say: the data's identity, the ledger's origin and the lineage."""
-        return {key: value for key, value in self._record.items() if key != "recipe"}
+    def metadata(self) -> RunRecord:
+        return RunRecord(**{key: value for key, value in self._record.items() if key != "recipe"})
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> ResolvedRecipe:
         """As it is on record. recipe.yaml is a copy for people, and counts only where there is no other."""
         try:
             if "recipe" in self._record:
-                return with_kernels(Recipe.model_validate(self._record["recipe"]), self._record["format"])
-        except run_json.Unreadable as error:
+                return with_kernels(ResolvedRecipe.model_validate(self._record["recipe"]), self._record["format"])
+        except record.Unreadable as error:
             log.warning("%s", error)
         except ValueError as error:
             raise InputError(f"{self.path} has a recipe that this Ostro cannot read. Upgrade Ostro. {error}") from None
-        return self._recipe_file()
+        return self._recipe_file(ResolvedRecipe)
 
     def edited_recipe(self) -> Recipe | None:
         """What recipe.yaml says, if that is not what is on record."""
         file = self.path / "recipe.yaml"
         if not file.exists() or file.read_bytes() == _recipe_text(self.recipe).encode():  # parsing is slow
             return None
-        found = self._recipe_file()
+        found = self._recipe_file(Recipe)
         return None if found.plain() == self.recipe.plain() else found
 
-    def _recipe_file(self) -> Recipe:
+    def _recipe_file(self, kind: type[R]) -> R:
         try:
-            recipe = Recipe.model_validate(read_yaml(self.path / "recipe.yaml", self.path / run_json.NAME)[0])
+            recipe = kind.model_validate(read_yaml(self.path / "recipe.yaml", self.path / record.NAME)[0])
         except ValueError as error:
             raise InputError(f"{self.path / 'recipe.yaml'} has been edited and is not valid: {error}") from None
-        with suppress(run_json.Unreadable):
+        with suppress(record.Unreadable):
             return with_kernels(recipe, self._record["format"])
-        return with_kernels(recipe, run_json.FORMAT)
+        return with_kernels(recipe, record.FORMAT)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         folder = self.path / "tokenizer"
         try:
             metadata = self.metadata
-        except run_json.Unreadable:  # which has been said, and the weights are to stay usable
+        except record.Unreadable:  # which has been said, and the weights are to stay usable
             return load_tokenizer(folder)
-        if "tokenizer_files" in metadata:
-            then = metadata["tokenizer_files"]
+        if (then := metadata.tokenizer_files) is not None:
             now = self.tokenizer_files()
             if changed := sorted(name for name in then | now if then.get(name) != now.get(name)):
                 raise _edited_tokenizer(folder / changed[0])
@@ -220,7 +218,7 @@ class RunFolder:
         tokenizer = load_tokenizer(folder)
         # Format 1 hashed the text of the file, which a later version of `tokenizers` may not write the same way.
         text = f"{tokenizer.eos_id} {tokenizer.bos_id} ".encode() + (folder / "tokenizer.json").read_bytes()
-        if metadata["tokenizer"] not in (hashlib.sha256(text).hexdigest(), tokenizer.digest):
+        if metadata.tokenizer not in (hashlib.sha256(text).hexdigest(), tokenizer.digest):
             raise _edited_tokenizer(folder)
         return tokenizer
 
@@ -238,12 +236,12 @@ class RunFolder:
     @property
     def order(self) -> Order | None:
         """A fork's data order."""
-        return Order.model_validate(self.metadata["order"]) if self.metadata.get("order") else None
+        return Order.model_validate(self.metadata.order) if self.metadata.order else None
 
     @property
     def timeline(self) -> Timeline:
         cost = sequence_cost(self.recipe.model, self.recipe.data.seq_len)
-        return Timeline(self.recipe.train, cost, Ledger(**self.metadata["origin"]))
+        return Timeline(self.recipe.train, cost, Ledger(**self.metadata.origin))
 
     @property
     def window(self) -> int:
@@ -256,26 +254,26 @@ class RunFolder:
     @property
     def start_length(self) -> int | None:
         """The length that the weights of `model.from` had been trained on, if they were a run's."""
-        with suppress(run_json.Unreadable):  # the weights are to stay usable
-            return self.metadata.get("start_length")
+        with suppress(record.Unreadable):  # the weights are to stay usable
+            return self.metadata.start_length
         return None
 
-    def batches(self, reporter: Reporter | None = None) -> TrainingBatches:
-        corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.metadata, str(self.path), reporter, relist=False)
-        offsets = self.metadata["draw_offsets"]
+    def batches(self) -> TrainingBatches:
+        corpus = reopen_corpus(self.recipe.data, self.tokenizer, self.metadata, str(self.path), relist=False)
+        offsets = self.metadata.draw_offsets
         return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.data_seed, offsets, self.order)
 
-    def reopen_corpus(self, data: DataSection, reporter: Reporter | None = None) -> Corpus:
+    def reopen_corpus(self, data: DataSection) -> Corpus:
         """The data that the run began with, wherever `data` says that it now lies."""
-        return reopen_corpus(data, self.tokenizer, self.metadata, str(self.path), reporter)
+        return reopen_corpus(data, self.tokenizer, self.metadata, str(self.path))
 
-    def write(self, recipe: Recipe, metadata: dict[str, Any]) -> None:
+    def write(self, recipe: ResolvedRecipe, metadata: RunRecord) -> None:
         """The backup marks the folder as a run's, and the change counts once run.json has it."""
         self.check_writer()
-        record = metadata | {"recipe": recipe.plain()}
-        run_json.write(self.path / run_json.BACKUP, record)
+        stored = vars(metadata) | {"recipe": recipe.plain()}
+        record.write(self.path / record.BACKUP, stored)
         write_text(self.path / "recipe.yaml", _recipe_text(recipe))
-        run_json.write(self.path / run_json.NAME, record)
+        record.write(self.path / record.NAME, stored)
         self.reload()
 
     def reload(self) -> None:
@@ -284,7 +282,7 @@ class RunFolder:
 
     def needs_mending(self) -> bool:
         """Whether `write` has anything to restore, or to bring up to today's format."""
-        return not (run_json.is_whole(self.path) and (self.path / "recipe.yaml").exists()) or bool(self.edited_recipe())
+        return not (record.is_whole(self.path) and (self.path / "recipe.yaml").exists()) or bool(self.edited_recipe())
 
     def record_event(self, event: str, step: int, **details: Any) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -302,7 +300,7 @@ class RunFolder:
         """The last on record, or the one that the run begins from."""
         if lines := self.metrics.tail(1):
             return lines[0]["step"]
-        return self.metadata["origin"]["step"] if self.exists() else 0
+        return self.metadata.origin["step"] if self.exists() else 0
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -356,7 +354,7 @@ def describe_link(link: dict[str, Any]) -> str:
     return f"{link['run']} at step {link['step']:,}, with {'; '.join(link['changes']) or 'no change'}"
 
 
-def _recipe_text(recipe: Recipe) -> str:
+def _recipe_text(recipe: ResolvedRecipe) -> str:
     header = "# The resolved recipe. Training from it, into another run_dir, repeats this run.\n"
     values = recipe.plain()
     for sources in (values["data"]["train"], values["data"]["validation"]):

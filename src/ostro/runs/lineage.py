@@ -56,7 +56,7 @@ class Lineage:
 
 def lineage_of(run: RunFolder) -> Lineage:
     ancestors: list[Ancestor] = []
-    for link in reversed(run.metadata["lineage"]):
+    for link in reversed(run.metadata.lineage):
         if not link["step"]:
             break
         if (parent := _parent(run, link)) is None:
@@ -69,11 +69,11 @@ def lineage_of(run: RunFolder) -> Lineage:
 def _parent(child: RunFolder, link: dict[str, Any]) -> Ancestor | None:
     """Where it was, or where it would be had the two been moved together. It is known by its weights."""
     was = Path(link["run"])
-    attempt = len(child.metadata["inherited_rollbacks"])
+    attempt = len(child.metadata.inherited_rollbacks)
     nearby = [folder / was.name for folder in child.path.absolute().parents[:2]]
     for run in map(RunFolder, [was, *nearby]):
         try:
-            if not run.exists() or run.metadata["lineage"] != child.metadata["lineage"][:-1]:
+            if not run.exists() or run.metadata.lineage != child.metadata.lineage[:-1]:
                 continue
             parent = Ancestor(run, link["step"], attempt)
             if parent.fingerprint() == link["fingerprint"]:

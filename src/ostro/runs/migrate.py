@@ -1,10 +1,12 @@
 """Brings what earlier releases stored up to today's form, in memory."""
 
-from ostro.config.recipe import Recipe
+from typing import Any
+
+from ostro.config.recipe import R
 from ostro.ops.plan import Plan, gains_from_a_compiled_loss, is_long_and_masked
 
 
-def with_kernels(recipe: Recipe, folder_format: int) -> Recipe:
+def with_kernels(recipe: R, folder_format: int) -> R:
     """Give a recipe from before format 3 the kernels that its release computed with."""
     if "kernels" in recipe.runtime.model_fields_set:
         return recipe
@@ -12,9 +14,9 @@ def with_kernels(recipe: Recipe, folder_format: int) -> Recipe:
     return recipe.model_copy(update={"runtime": runtime})
 
 
-def _kernels(recipe: Recipe, folder_format: int) -> Plan:
+def _kernels(recipe: Any, folder_format: int) -> Plan:
     model, compiled, on_gpu = recipe.model, recipe.runtime.compile, recipe.runtime.device == "cuda"
-    plan = {"attention": "sdpa", "linear": "reference", "cross_entropy": "chunked"}
+    plan: Plan = {"attention": "sdpa", "linear": "reference", "cross_entropy": "chunked"}
     plan |= {"grouped_matmul": "loop", "gradient_sum": "reference", "update": "fused"}
     if recipe.runtime.arithmetic == "portable":
         return plan | dict.fromkeys(("attention", "linear", "cross_entropy"), "portable")

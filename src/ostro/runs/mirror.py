@@ -275,7 +275,7 @@ class Mirror:
         if newest not in found.manifests and self.ending.is_set():
             raise StoreError(f"The checkpoint of step {newest} is damaged, and was not uploaded.")
         keeps = retention.recent(sorted(found.manifests), self.run.recipe)  # which the folder may have lost
-        keeps |= {self.run.metadata["origin"]["step"], *versions}
+        keeps |= {self.run.metadata.origin["step"], *versions}
         for step in sorted(found.files.keys() - keeps):
             if step not in found.manifests or not retention.is_permanent(self.run, step):
                 self._remove(found, step, aside=False)

@@ -2,9 +2,11 @@
 
 import json
 import logging
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ostro.data.record import DataRecord
 from ostro.errors import InputError
 from ostro.files import check_format, digest, read_json, to_json, write_json
 from ostro.urls import hide
@@ -14,6 +16,26 @@ FORMAT = 3  # format 2 has no kernels in its recipe, and format 1 no recipe, no 
 NAME = "run.json"
 BACKUP = "run.backup.json"
 _FORMAT_1_KEYS = {"tokenizer", "data", "origin", "lineage", "inherited_rollbacks", "draw_offsets"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord(DataRecord):
+    """What the recipe does not say of a run. A default is what a release meant by leaving the key out."""
+
+    format: int = FORMAT
+    tokenizer: str  # its digest
+    tokenizer_files: dict[str, str] | None = None  # the hash of each
+    origin: dict[str, int]  # the step and the totals that the run begins from
+    layouts: list[list[list[Any]]] | None = None  # where each file lies in each source's stream
+    scored_text: dict[str, str] = field(default_factory=dict)  # a hash for each validation set and task
+    new_tokens: dict[str, list[int]] | None = None  # by id, the pieces that spelled each, if the weights grew
+    start_length: int | None = None  # that the weights of `model.from` were trained on, if they were a run's
+    permanent: list[list[Any]] = field(default_factory=list)  # earlier cadences, each with its last step
+    # The rest is a fork's.
+    lineage: list[dict[str, Any]] = field(default_factory=list)  # a link to each ancestor, the oldest first
+    inherited_rollbacks: list[dict[str, Any]] = field(default_factory=list)
+    draw_offsets: list[int] | None = None
+    order: dict[str, Any] | None = None
 
 
 class Unreadable(InputError):

@@ -22,7 +22,7 @@ def is_anchor(recipe: Recipe, step: int) -> bool:
 
 def is_permanent(run: RunFolder, step: int) -> bool:
     """A checkpoint that was once permanent stays so, whatever `checkpoint.permanent` a later launch has."""
-    earlier = [cadence for cadence, last in run.metadata.get("permanent", []) if step <= last]
+    earlier = [cadence for cadence, last in run.metadata.permanent if step <= last]
     return any(is_due(cadence, step) for cadence in [run.recipe.checkpoint.permanent, *earlier])
 
 

@@ -6,17 +6,18 @@ from typing import Any
 
 from ostro.config.data import Source
 from ostro.config.fields import is_plugin, name_of
-from ostro.config.recipe import TRAINING_KINDS, OptimSection, Recipe, plugin_uses, settled
+from ostro.config.recipe import TRAINING_KINDS, OptimSection, Recipe, ResolvedRecipe, plugin_uses
 from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
 from ostro.plugins.registry import bound, typed_options
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runtime import machine
+from ostro.specs import spec_of
 
 log = logging.getLogger("ostro")
 
 
-def for_this_machine(recipe: Recipe) -> Recipe:
+def for_this_machine(recipe: ResolvedRecipe) -> ResolvedRecipe:
     """A GPU's portable run can be recomputed where there is no GPU."""
     if recipe.runtime.arithmetic == "portable" and recipe.runtime.device == "cuda" and not machine.gpus():
         return recipe.with_values({"runtime.device": "cpu"})
@@ -98,45 +99,42 @@ def _with_typed_reader(source: Source) -> dict[str, Any]:
     return source.plain() | {"format": source.format | typed_options("reader", source.format)}
 
 
-def check_training(recipe: Recipe, start: Checkpoint | None) -> None:
+def check_training(recipe: ResolvedRecipe, start: Checkpoint | None) -> None:
     """For a resolved recipe, and the checkpoint that its weights come from."""
     check_portable(recipe)
     optim = recipe.optim
-    steps = settled(recipe.train.steps)
+    steps = recipe.train.steps
     foreign = is_plugin("optimizer", recipe.optim.name)
     if is_plugin("schedule", optim.schedule):
         for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
             learning_rate(optim, steps, step)
     if recipe.runtime.arithmetic == "portable" and (recipe.model.plugin_parts or recipe.train.loss or foreign):
-        from ostro.setup.dry_runs import try_portably  # which imports torch
+        from ostro.specs.plugin import try_portably  # which imports torch
 
         try_portably(recipe)
     if not (recipe.model.plugin_parts or optim.groups or foreign):
         return
     from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
-    from ostro.model.surgery import vocabulary_parameters
-    from ostro.model.weights import skeleton, state_of
+    from ostro.model.weights import state_of
     from ostro.optim.base import in_general, matching, settings_of
     from ostro.optim.torch_adapter import check_optimizer, takes_weight_decay
-    from ostro.setup.dry_runs import try_blocks
 
-    model = skeleton(recipe.model.architecture)
+    spec = spec_of(recipe.model.architecture)
+    model = spec.skeleton()
     specs = specs_of(model)
     settings = settings_of(specs, optim)
     for group in optim.groups:
         names = matching(group.match, specs)
         log.info("The group %s has %d parameter(s): %s.", group.match, len(names), ", ".join(in_general(names)[:6]))
     if foreign:
-        check_optimizer(optim, {len(spec.shape) for spec in specs.values()})
+        check_optimizer(optim, {len(each.shape) for each in specs.values()})
         is_chosen = {each.weight_decay for each in settings.values()} - {0, OptimSection().weight_decay}
         if not takes_weight_decay(optim) and is_chosen:
             raise InputError(f"The optimizer {optim.name} takes no weight_decay. Set optim.weight_decay=0.")
-    if recipe.model.plugin_parts:
-        try_blocks(recipe)
     if recipe.model.plugin_parts and start:
         ours = {name: list(each.shape) for name, each in state_of(model).items()}
         theirs = start.manifest["shapes"]
-        ours |= {name: theirs.get(name) for name in vocabulary_parameters(recipe.model.architecture)}  # may grow
+        ours |= {name: theirs.get(name) for name in spec.vocabulary_parameters()}  # may grow
         # A mixture is built in, and may be upcycled from the start's MLPs.
         names = [name for name in ours | theirs if not (recipe.model.experts and ".mlp." in name)]
         if name := next((name for name in names if ours.get(name) != theirs.get(name)), None):

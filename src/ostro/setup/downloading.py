@@ -9,7 +9,7 @@ from typing import Any
 from ostro.data.storage import building, cache_home
 from ostro.errors import InputError
 from ostro.files import read_json, replacing, write_json
-from ostro.progress import LogReporter, if_slow
+from ostro.progress import if_slow
 from ostro.runs import record, remote, retention
 from ostro.runs.checkpoint import WEIGHTS
 from ostro.runs.folder import RunFolder
@@ -67,7 +67,7 @@ def fetch_origin(key: str, section: dict[str, Any], run_dir: Path) -> Path:
 def _opened(url: str) -> Iterator[Store]:
     place = place_of(url)
     try:
-        with building(place.parent, place.name, LogReporter()), if_slow(f"Downloading {url} to {place}."):
+        with building(place.parent, place.name), if_slow(f"Downloading {url} to {place}."):
             yield Store(url)
     except StoreError as error:
         raise InputError(str(error)) from None

@@ -10,7 +10,7 @@ from typing import Any
 
 from ostro.config.differences import Difference, differences
 from ostro.config.fields import is_plugin
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.config.timeline import Timeline
 from ostro.data.batches import mixture_of
 from ostro.data.corpus import Corpus
@@ -26,7 +26,6 @@ from ostro.runs.folder import RunFolder, describe_link
 from ostro.runs.lineage import lineage_of
 
 log = logging.getLogger("ostro")
-NO_PARENT: dict[str, Any] = {"lineage": [], "inherited_rollbacks": [], "draw_offsets": None, "order": None}
 
 
 def named_point(recipe: Recipe) -> tuple[Path, int | None]:
@@ -57,7 +56,7 @@ def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
     return parent, checkpoint
 
 
-def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
+def inheritance(recipe: ResolvedRecipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
     """The metadata that a fork records."""
     if recipe.model.start_from != parent.recipe.model.start_from:
         raise InputError("A fork's weights come from its parent, so model.from would have no effect. Leave one out.")
@@ -81,13 +80,13 @@ def inheritance(recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: C
         "same_data": not other_text and not any(map(_reorders_data, changes)),
     }
     log.info("Forking %s.", describe_link(link))
-    for earlier in reversed(parent.metadata["lineage"]):
+    for earlier in reversed(parent.metadata.lineage):
         log.info("That is a fork of %s.", describe_link(earlier))
     if (factor := math.prod(each["lr_factor"] for each in checkpoint.manifest["state"]["guard"]["rollbacks"])) != 1:
         log.info("The parent's rollbacks multiplied its learning rate by %.3g, and the fork inherits that.", factor)
     offsets, order, repeated = data_order(recipe, corpus, parent, checkpoint)
     metadata = {
-        "lineage": [*parent.metadata["lineage"], link | ({"repeated": repeated} if repeated else {})],
+        "lineage": [*parent.metadata.lineage, link | ({"repeated": repeated} if repeated else {})],
         "inherited_rollbacks": checkpoint.manifest["state"]["guard"]["rollbacks"],
         "draw_offsets": offsets,
         "order": order.model_dump(mode="json") if order else None,
@@ -104,11 +103,11 @@ def _reorders_data(change: Difference) -> bool:
 JUMP = 1.5  # a rise by this factor in one step is no part of a schedule
 
 
-def with_parents_settings(recipe: Recipe, parent: Recipe) -> Recipe:
-    """Fill in the loader's `SETTLED_ANEW`, where the fork's own recipe leaves them out."""
+def with_parents_settings(recipe: Recipe, parent: ResolvedRecipe) -> Recipe:
+    """Fill in the keys that are `ANEW_IN_A_FORK`, where the fork's own recipe leaves them out."""
     values: dict[str, object] = {}
     if "micro_batch_size" not in recipe.train.model_fields_set:
-        values["train.micro_batch_size"] = math.gcd(settled(parent.train.micro_batch_size), *recipe.train.batch_sizes)
+        values["train.micro_batch_size"] = math.gcd(parent.train.micro_batch_size, *recipe.train.batch_sizes)
     for key in {"warmup_from", "warmup_steps"} - recipe.optim.model_fields_set:
         values[f"optim.{key}"] = getattr(parent.optim, key)
     if "decay_steps" not in recipe.optim.model_fields_set and recipe.optim.holds_the_peak:
@@ -116,12 +115,12 @@ def with_parents_settings(recipe: Recipe, parent: Recipe) -> Recipe:
     return recipe.with_values(values)
 
 
-def with_smooth_schedule(resolved: Recipe, given: Recipe, parent: Recipe, step: int) -> Recipe:
+def with_smooth_schedule(resolved: ResolvedRecipe, given: Recipe, parent: ResolvedRecipe, step: int) -> ResolvedRecipe:
     """A cool-down decays over its own steps, and a fork that goes on after a decay warms up again."""
     if not step or any(is_plugin("schedule", each.optim.schedule) for each in (resolved, parent)):
         return resolved
-    chosen, left = given.optim.model_fields_set, settled(resolved.train.steps) - step
-    decays_early = resolved.optim.holds_the_peak and settled(resolved.optim.decay_steps) > left
+    chosen, left = given.optim.model_fields_set, resolved.train.steps - step
+    decays_early = resolved.optim.cool_down_steps > left
     if "decay_steps" not in chosen and decays_early and _share(resolved, step) < _share(parent, step) > 0.99:
         log.info("The fork decays over its own %d steps.", left)
         return resolved.with_values({"optim.decay_steps": left})
@@ -129,23 +128,19 @@ def with_smooth_schedule(resolved: Recipe, given: Recipe, parent: Recipe, step: 
     jumps = ours > JUMP * theirs and ours * resolved.optim.lr > JUMP * theirs * parent.optim.lr
     if "warmup_from" in chosen or not jumps or isinstance(resolved.optim.schedule, list):
         return resolved
-    warmup = settled(resolved.optim.warmup_steps) if "warmup_steps" in chosen else min(2000, max(1, left // 20))
-    if warmup >= max(2, left):
-        raise InputError(
-            f"The parent's learning rate has decayed, and the fork's {left} step(s) are too few to warm up again over "
-            f"{warmup}. Lower optim.warmup_steps, or set optim.warmup_from=0 to jump."
-        )
+    warmup = resolved.optim.warmup_steps if "warmup_steps" in chosen else min(2000, max(1, left // 20))
+    warmup = min(warmup, max(1, left // 2))  # a warm-up that was chosen for a whole run may outlast the fork
     log.info("The parent's learning rate had decayed, so the fork warms up again, over %d step(s).", warmup)
     values = {"optim.warmup_from": step, "optim.warmup_steps": warmup}
     if "decay_steps" not in chosen and resolved.optim.holds_the_peak:
-        values["optim.decay_steps"] = min(settled(resolved.optim.decay_steps), max(1, left - warmup))
+        values["optim.decay_steps"] = min(resolved.optim.cool_down_steps, max(1, left - warmup))
     return resolved.with_values(values)
 
 
-def _share(recipe: Recipe, step: int) -> float:
+def _share(recipe: ResolvedRecipe, step: int) -> float:
     """Return the share of the peak. A schedule that begins at a fork has none before its first step."""
-    first = settled(recipe.optim.warmup_from) + 1
-    return learning_rate(recipe.optim.model_copy(update={"lr": 1.0}), settled(recipe.train.steps), max(step, first))
+    first = recipe.optim.warmup_from + 1
+    return learning_rate(recipe.optim.model_copy(update={"lr": 1.0}), recipe.train.steps, max(step, first))
 
 
 # A fork's data beside its parent's: what has changed, and where each source goes on.
@@ -154,7 +149,7 @@ Identity = list[dict[str, Any]]  # as `Corpus.identity` gives it
 
 def data_changes(corpus: Corpus, parent: RunFolder) -> Iterator[str]:
     """What a comparison of the recipes does not show. Files go by their last names, since model cards have these."""
-    old = parent.metadata["data"]
+    old = parent.metadata.data
     new = corpus.identity()
     if _digests(old) == _digests(new):
         return
@@ -200,22 +195,21 @@ def _corpus_of(run: RunFolder) -> Corpus:
 
 
 def data_order(
-    recipe: Recipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint
+    recipe: ResolvedRecipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint
 ) -> tuple[list[int] | None, Order | None, dict[str, float]]:
     """The offsets to the fork's draws, its order, and the share of each source that it cannot help repeating."""
-    old = parent.metadata["data"]
+    old = parent.metadata.data
     new = corpus.identity()
     position = checkpoint.ledger.sequences
     if not position:
         return None, None, {}
-    warn_of_repeats(parent)
     seq_len = parent.recipe.data.seq_len
-    packed_before = parent.metadata.get("packed") or [None] * len(old)
+    packed_before = parent.metadata.packed or [None] * len(old)
     sizes = [count or windows_in(each["tokens"], seq_len) for each, count in zip(old, packed_before)]
-    draws = mixture_of(parent.recipe.data, parent.timeline, sizes, parent.metadata["draw_offsets"]).counts(position)
+    draws = mixture_of(parent.recipe.data, parent.timeline, sizes, parent.metadata.draw_offsets).counts(position)
     timeline = Timeline(recipe.train, sequence_cost(recipe.model, recipe.data.seq_len), checkpoint.ledger)
     mixture = mixture_of(recipe.data, timeline, [each.sequences(recipe.data.seq_len) for each in corpus.train])
-    dealt, in_all = mixture.counts(position), mixture.counts(timeline.after(settled(recipe.train.steps)).sequences)
+    dealt, in_all = mixture.counts(position), mixture.counts(timeline.after(recipe.train.steps).sequences)
     own = [last - first for first, last in zip(dealt, in_all)]
     ours = Reading(recipe.data_seed, recipe.data.seq_len, [layout_of(source) for source in corpus.train], own)
     theirs = Reading(parent.recipe.data_seed, seq_len, _parents_layouts(parent, new, ours.layouts))
@@ -241,42 +235,13 @@ def data_order(
     return [draw - count for draw, count in zip(result.draws, dealt)], result.order, repeated
 
 
-def warn_of_repeats(run: RunFolder) -> None:
-    """Forks of run folder format 1 went on with a source only if its files, place, seed and length were the same."""
-    if "order" in run.metadata or not run.metadata["lineage"] or not run.timeline.origin.step:
-        return
-    link = run.metadata["lineage"][-1]
-    repeats = any(change.startswith(("seed:", "data.seq_len:")) for change in link["changes"])
-    if not repeats and not link["same_data"]:
-        try:
-            repeats = _shares_moved_text(RunFolder(link["run"]).metadata["data"], run.metadata["data"])
-        except InputError:  # the parent is gone, so it cannot be ruled out
-            repeats = True
-    if repeats:
-        log.warning(
-            "%s was forked by an earlier Ostro, in an order that may repeat text which its parent has seen. It keeps "
-            "that order. A new fork of %s at step %d would go on with the unseen text.",
-            *(run.path, link["run"], link["step"]),
-        )
-
-
-def _shares_moved_text(old: Identity, new: Identity) -> bool:
-    before = _files(old)
-    contents = set(before.values())
-    return any(
-        _digests(old)[index : index + 1] != [source["digest"]]
-        and any(name in before or file in contents for name, file in source["files"].items())
-        for index, source in enumerate(new)
-    )
-
-
 def _parents_layouts(parent: RunFolder, new: Identity, layouts: list[list[Extent]]) -> list[list[Extent]]:
     """Format 1 has none on record. A source whose layout cannot be worked out gets an empty one."""
-    if "layouts" in parent.metadata:
-        return [[Extent(*extent) for extent in layout] for layout in parent.metadata["layouts"]]
+    if parent.metadata.layouts is not None:
+        return [[Extent(*extent) for extent in layout] for layout in parent.metadata.layouts]
     same = dict(zip(_digests(new), layouts))
     sizes = {extent.file: extent.tokens for layout in layouts for extent in layout}
-    found = [same.get(source["digest"]) or _end_to_end(source, sizes) for source in parent.metadata["data"]]
+    found = [same.get(source["digest"]) or _end_to_end(source, sizes) for source in parent.metadata.data]
     if not all(found):
         with suppress(OstroError):
             return [layout_of(source) for source in parent.reopen_corpus(parent.recipe.data).train]

@@ -31,7 +31,7 @@ def _length_of(run: RunFolder) -> int:
                 inherited = trained_length(open_model(start, checked=True))
     changes = []
     with suppress(record.Unreadable):  # the weights are to stay usable
-        changes = [change for link in run.metadata["lineage"] for change in link["changes"]]
+        changes = [change for link in run.metadata.lineage for change in link["changes"]]
     parents = [int(found[1]) for change in changes if (found := re.match(r"data\.seq_len: (\d+) ->", change))]
     return min(recipe.model.context, max(recipe.data.seq_len, inherited, *parents))
 

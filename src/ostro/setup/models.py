@@ -14,7 +14,7 @@ from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTI
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
 from ostro.errors import InputError, RunError
 from ostro.files import read_json
-from ostro.hf.families import Family, family_of, open_config
+from ostro.hf.families import Family, family_of
 from ostro.hub import fetch
 from ostro.progress import Progress
 from ostro.runs.checkpoint import EMA, MANIFEST, WEIGHTS, Checkpoint
@@ -22,12 +22,13 @@ from ostro.runs.events import refuse_foreign, suspicion
 from ostro.runs.folder import RunFolder
 from ostro.setup.downloading import download_model, download_up_to
 from ostro.setup.trusting import plugins_for
+from ostro.specs import open_config, spec_of
 from ostro.urls import is_url
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ostro.model.implementations import FolderWeights
+    from ostro.hf.tensors import FolderWeights
     from ostro.model.weights import WeightSource
 
 log = logging.getLogger("ostro")
@@ -126,9 +127,7 @@ class Published:
 
     @cached_property
     def weights(self) -> "FolderWeights":
-        from ostro.hf.tensors import stored_weights
-
-        return stored_weights(self.folder, self.family, self.architecture)
+        return spec_of(self.architecture).stored_weights(self.folder, self.family)
 
     def plugins(self, trust_code: bool, asked: bool = False) -> list[Plugin]:
         return []

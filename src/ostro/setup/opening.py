@@ -3,50 +3,41 @@
 import errno
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Any
 
 from ostro.config.architecture import RESOLVED_KEYS
-from ostro.config.data import Source
+from ostro.config.data import DataSection, Source
 from ostro.config.differences import differences
-from ostro.config.recipe import Recipe
+from ostro.config.recipe import R, Recipe, ResolvedRecipe
 from ostro.config.timeline import Ledger
 from ostro.data.corpus import Corpus, kinds_as_before
 from ostro.data.fork_order import layout_of
 from ostro.data.record import begin_corpus, pin_revisions, record_of, refuse_trained_text
-from ostro.data.reporter import Silent
 from ostro.data.sources import find, is_local, training_sources
 from ostro.data.storage import content_hash
 from ostro.errors import InputError, RunError, first_line, require
 from ostro.files import digest, to_json
 from ostro.hf.families import family_of
 from ostro.hub import is_hub_id
-from ostro.model.implementations import check_document_masks, implementation_of
-from ostro.ops.plan import plan_of
 from ostro.plugins.code import read_code
 from ostro.plugins.loading import loaded
-from ostro.progress import LogReporter, if_slow
+from ostro.progress import if_slow, muted
 from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.events import refuse_suspect, saved_step
 from ostro.runs.folder import RunFolder
-from ostro.setup.checks import check_names, check_training, with_typed_options
-from ostro.setup.forking import NO_PARENT, fork_point, inheritance, named_point, refuse_ancestors_text, warn_of_repeats
+from ostro.runs.record import RunRecord
+from ostro.setup.checks import check_names, check_portable, check_training, with_typed_options
+from ostro.setup.forking import fork_point, inheritance, named_point, refuse_ancestors_text
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained, open_model
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
 from ostro.setup.ranks import check_memory, min_ranks
-from ostro.setup.resolving import (
-    check_model,
-    pin_hub_models,
-    require_same_shapes,
-    resolve_model,
-    resolve_rest,
-    warn_of_long_warmup,
-)
+from ostro.setup.resolving import draft_model, pin_hub_models, resolve, resolve_model, warn_of_long_warmup
 from ostro.setup.resuming import (
     check_against_metrics,
     has_no_past,
@@ -58,7 +49,9 @@ from ostro.setup.resuming import (
     without_spelt_defaults,
 )
 from ostro.setup.trusting import note_as_trusted
-from ostro.setup.tuning import local_hardware, missing_for_kernels, with_checked_plan, with_plan
+from ostro.setup.tuning import local_hardware, missing_for_kernels, with_checked_plan
+from ostro.specs import spec_of
+from ostro.specs.built_in import require_same_shapes
 from ostro.urls import bare
 
 log = logging.getLogger("ostro")
@@ -109,11 +102,12 @@ def _forget_beginning(run: RunFolder) -> None:
         retention.delete(checkpoint)
 
 
+@muted()
 def check_paths(recipe: Recipe) -> None:
     """So that a wrong path is told before anything is downloaded or trained."""
     tasks = [Source(path=task.data) for task in recipe.eval.tasks if task.data]
     for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation, *tasks]):
-        find(source, Silent())
+        find(source)
 
 
 @contextmanager
@@ -132,15 +126,15 @@ def _launches(run: RunFolder) -> int:
     return sum(event["event"] == "start" for event in run.events)
 
 
-def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
+def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     if not anew:
-        _refuse_to_overwrite(run, recipe)
-    check_paths(recipe)
-    parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
+        _refuse_to_overwrite(run, given)
+    check_paths(given)
+    parent, checkpoint = fork_point(given) if given.fork else (None, None)
     earlier = parent.recipe if parent else None
     origin = checkpoint.ledger if checkpoint else Ledger()
-    recipe = pin_hub_models(recipe, earlier)
-    draft = check_model(recipe, earlier)  # which has opened `model.from`, so that it need not be hashed again
+    given = pin_hub_models(given, earlier)
+    draft = draft_model(given, earlier)  # which has opened `model.from`, so that it need not be hashed again
     start = None
     if draft.model.start_from and not parent:
         start = open_model(draft.model.start_from, checked=True, implementation=draft.model.implementation)
@@ -148,11 +142,11 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         _ = start.tokenizer  # which must be the one that these weights were trained with
         refuse_suspect(start.run, start.checkpoint.step)
 
-    pinned = pin_weights(recipe, start or checkpoint)
-    if start and not has_same_weights(recipe, pinned):
-        _refuse_overruled_model(recipe, start)
-    recipe, tokenizer = starting_tokenizer(pinned, parent)
-    recipe = resolve_with_trials(resolve_model(recipe, tokenizer.size, earlier or draft), origin, earlier)
+    pinned = pin_weights(given, start or checkpoint)
+    if start and not has_same_weights(given, pinned):
+        _refuse_overruled_model(given, start)
+    given, tokenizer = starting_tokenizer(pinned, parent)
+    recipe = resolve_and_check(resolve_model(given, tokenizer.size, earlier or draft), origin, earlier)
     warn_of_long_warmup(recipe)
     check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
     if parent and checkpoint:
@@ -161,25 +155,25 @@ def _begin(run: RunFolder, recipe: Recipe, anew: bool) -> None:
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
     grown = growth(recipe, tokenizer, parent)
-    corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None, LogReporter())
+    corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None)
     if parent and origin.step:
         refuse_ancestors_text(corpus, parent)
-    had_masks = recipe.data.has_document_masks
+    before = recipe.data
     recipe = pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
-    if recipe.data.has_document_masks and not had_masks:  # a source has turned out to hold conversations
-        check_training(recipe, None)
-    check_document_masks(recipe.model, recipe.data)
-    recipe = with_checked_plan(recipe, earlier)
+    _recheck_masks(recipe, before)
+    recipe = with_checked_plan(recipe, given.runtime, earlier)
     note_end_of_turn(corpus)
-    metadata = _data_metadata(recipe, corpus) | grown | {"tokenizer": tokenizer.digest, "origin": asdict(origin)}
-    metadata |= inheritance(recipe, corpus, parent, checkpoint) if parent and checkpoint else NO_PARENT
-    if isinstance(start, Trained):
-        metadata["start_length"] = trained_length(start)
+    found = _data_metadata(recipe, corpus) | grown
+    if parent and checkpoint:
+        found |= inheritance(recipe, corpus, parent, checkpoint)
+    elif isinstance(start, Trained):
+        found["start_length"] = trained_length(start)
+    metadata = RunRecord(tokenizer=tokenizer.digest, origin=asdict(origin), **found)
     if anew:
         _forget_beginning(run)
     run.write(recipe, metadata)  # first, so that whatever fails below, the folder is known to be a run's
     tokenizer.save(run.path / "tokenizer")
-    run.write(recipe, metadata | {"tokenizer_files": run.tokenizer_files()})
+    run.write(recipe, replace(metadata, tokenizer_files=run.tokenizer_files()))
 
     if start:
         log.info("The compute that went into %s is not counted: tokens and FLOPs start from zero.", start.name)
@@ -217,11 +211,11 @@ def check_resume(run: RunFolder, recipe: Recipe) -> None:
             run.reopen_corpus(_resumed_recipe(run, with_typed_options(recipe)).data)
 
 
-def _resumed_recipe(run: RunFolder, recipe: Recipe) -> Recipe:
+def _resumed_recipe(run: RunFolder, recipe: Recipe) -> ResolvedRecipe:
     stored = run.recipe
     recipe, tokenizer = resumed_tokenizer(pin_hub_models(recipe, stored), run)
     recipe = recipe.with_values({"pins": stored.pins.plain()})
-    if run.metadata["format"] == 1:
+    if run.metadata.format == 1:
         check_against_metrics(run)
     if recipe.fork and stored.fork:
         parent, step = named_point(recipe)
@@ -231,14 +225,13 @@ def _resumed_recipe(run: RunFolder, recipe: Recipe) -> Recipe:
             f"Adding the first data.validation, or removing the last, changes which documents {run.path} holds out "
             "of its training data. Score a new set with eval.tasks, or go on in a fork."
         )
-    recipe = resolve_model(recipe, tokenizer.size, stored)
-    recipe = resolve_rest(recipe, local_hardware(recipe), run.timeline.origin, stored)
     recipe = recipe.with_values({"data": kinds_as_before(pin_revisions(recipe.data, stored.data), stored.data).plain()})
-    recipe = unplanned = without_spelt_defaults(recipe, run)
-    kept = plan_of(stored) if recipe.runtime.compile == stored.runtime.compile else None
-    recipe = with_plan(recipe, local_hardware(recipe), kept)
-    refuse_new_bits(run, recipe, [change for change in differences(stored, recipe) if change.changes_bits])
-    return recipe if plan_of(recipe) == plan_of(stored) else with_checked_plan(unplanned, stored)  # before step 1
+    hardware = local_hardware(recipe)
+    resolved = resolve(resolve_model(recipe, tokenizer.size, stored), hardware, run.timeline.origin, stored)
+    resolved = without_spelt_defaults(resolved, run)
+    refuse_new_bits(run, resolved, [change for change in differences(stored, resolved) if change.changes_bits])
+    is_same_plan = resolved.runtime.kernels == stored.runtime.kernels  # which may change only before the first step
+    return resolved if is_same_plan else with_checked_plan(resolved, recipe.runtime, stored)
 
 
 def _resume(run: RunFolder, given: Recipe) -> None:
@@ -248,23 +241,24 @@ def _resume(run: RunFolder, given: Recipe) -> None:
         raise InputError(missing)
     refuse_edits(run, given, recipe)
     if any(change.key in ("parallel.tensor", "parallel.context") for change in changes):
-        check_training(recipe, None)
-    corpus = run.reopen_corpus(recipe.data, LogReporter())
+        check_portable(recipe)
+        spec_of(recipe.model.architecture).check(recipe)
+    corpus = run.reopen_corpus(recipe.data)
     refuse_trained_text(corpus, run.metadata, str(run.path), lambda: corpus)
     recipe = recipe.with_values({"data": corpus.data.plain()})  # a new validation set may hold conversations
-    check_document_masks(recipe.model, recipe.data)
-    metadata = run.metadata | _data_metadata(recipe, corpus)
+    _recheck_masks(recipe, stored.data)
+    metadata = replace(run.metadata, **_data_metadata(recipe, corpus))
     if stored.checkpoint.permanent not in (0, recipe.checkpoint.permanent):
-        metadata["permanent"] = [*metadata.get("permanent", []), [stored.checkpoint.permanent, saved_step(run) or 0]]
+        ended = [stored.checkpoint.permanent, saved_step(run) or 0]
+        metadata = replace(metadata, permanent=[*metadata.permanent, ended])
 
     if changes:
         log.info("Changed since the last launch: %s.", "; ".join(map(str, changes)))
     if recipe.train.steps != stored.train.steps:
         warn_of_long_warmup(recipe)
-    warn_of_repeats(run)
     run.events.cut_after(None)
     note_lost_lines(run)
-    note_new_text(run, metadata["scored_text"])
+    note_new_text(run, metadata.scored_text)
     if changes or metadata != run.metadata or run.needs_mending():
         run.write(recipe, metadata)
 
@@ -283,7 +277,7 @@ def pin_weights(recipe: Recipe, start: Model | Checkpoint | None) -> Recipe:
         return recipe.with_values({"pins.weights": None})
     if isinstance(start, Published):
         files = sorted([start.folder / "config.json", *start.folder.glob("*.safetensors")])
-        found = [content_hash(file, LogReporter()) for file in files]
+        found = [content_hash(file) for file in files]
     else:
         found = (start.checkpoint if isinstance(start, Trained) else start).manifest["fingerprint"]
     place = str(start.path) if isinstance(start, Checkpoint) else start.name
@@ -295,7 +289,7 @@ def has_same_weights(one: Recipe, other: Recipe) -> bool:
     return bool(one.pins.weights) and str(one.pins.weights)[8:] == str(other.pins.weights)[8:]
 
 
-def pin_text(recipe: Recipe, corpus: Corpus) -> Recipe:
+def pin_text(recipe: R, corpus: Corpus) -> R:
     names = [bare(source.location) for source in (*recipe.data.train, *recipe.data.validation)]
     files = [[file.whole_digest or file.digest for file in source.files] for source in corpus.train]
     leaks = [each.tolist() for each in corpus.exclusions.leaks]
@@ -305,7 +299,7 @@ def pin_text(recipe: Recipe, corpus: Corpus) -> Recipe:
     return _pinned(recipe, "tokenizer", named, found, "The tokenizer or its chat template")
 
 
-def _pinned(recipe: Recipe, key: str, names: object, contents: object, what: str) -> Recipe:
+def _pinned(recipe: R, key: str, names: object, contents: object, what: str) -> R:
     """A pin is a hash of an input's names, and one of its contents. It does not hold for other names."""
     pin, earlier = f"{digest(names)[:8]}-{digest(contents)[:16]}", getattr(recipe.pins, key) or ""
     if earlier[:8] == pin[:8] and earlier != pin:
@@ -316,69 +310,53 @@ def _pinned(recipe: Recipe, key: str, names: object, contents: object, what: str
     return recipe.with_values({f"pins.{key}": pin})
 
 
-# Other people's models may not run in bf16 on a CPU, or may not compile. Then `auto` does without, and says so.
-MAX_KINDS_OF_BLOCK = 4  # each of which is compiled apart
+def resolve_and_check(recipe: Recipe, origin: Ledger, parent: ResolvedRecipe | None = None) -> ResolvedRecipe:
+    """Resolve a new run's `auto` settings, and dry-run its model with them.
 
+    Other people's models may fail in bf16 on a CPU, or may not compile. Then `auto` does without, and says so.
+    """
 
-def resolve_with_trials(recipe: Recipe, origin: Ledger, parent: Recipe | None = None) -> Recipe:
-    """Resolve a new run's `auto` settings, and try its model with them."""
-    hardware = local_hardware(recipe)
-    resolved = resolve_rest(recipe, hardware, origin, parent=parent)
-    ranks = [int(os.environ.get(name, min_ranks(recipe))) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")]
-    check_memory(with_plan(resolved, hardware), ranks[0], ranks[1])  # before a trial runs out of it
-    is_lowered = recipe.train.precision == "auto" and resolved.train.precision == "bf16"
-    try:
-        resolved = _tried(resolved, recipe, is_lowered and resolved.runtime.device == "cpu")
-    except _Obstacle as obstacle:
-        key, value, reason = obstacle.args
+    def without(key: str, value: object, reason: str) -> ResolvedRecipe:
+        plainer = resolve_and_check(recipe.with_values({key: value}), origin, parent)
         log.info("%s is %s, since %s", key, str(value).lower(), reason)
-        return resolve_with_trials(recipe.with_values({key: value}), origin, parent)
-    return resolved
+        return plainer
 
-
-class _Obstacle(Exception):
-    """A key, the value that it takes in place of the tuned one, and the reason."""
-
-
-def _tried(resolved: Recipe, given: Recipe, may_widen: bool) -> Recipe:
-    model, other = resolved.model, implementation_of(resolved.model)
-    may_stay_eager = given.runtime.compile == "auto" and resolved.runtime.compile
-    if other:
-        try:
-            tried = other.for_training(resolved.with_values({"runtime.compile": given.runtime.compile is True}))
-        except InputError as error:
-            if may_widen:
-                raise _Obstacle("train.precision", "fp32", f"the model's trial failed in bf16: {error}") from None
+    resolved = resolve(recipe, local_hardware(recipe), origin, parent=parent)
+    ranks = [int(os.environ.get(name, min_ranks(recipe))) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")]
+    check_memory(resolved, ranks[0], ranks[1])  # before a dry run runs out of it
+    check_portable(resolved)
+    try:
+        counts = spec_of(resolved.model.architecture).check(
+            resolved.with_values({"runtime.compile": recipe.runtime.compile is True})
+        )
+    except InputError as error:
+        if (recipe.train.precision, resolved.train.precision, resolved.runtime.device) != ("auto", "bf16", "cpu"):
             raise
-        resolved = resolved.with_values({"model.counts": tried.plain()["counts"]})
-    elif model.plugin_parts and may_widen:
-        from ostro.setup.dry_runs import run_each_kind
-
-        _attempt("train.precision", "fp32", "a plug-in's block fails in bf16", lambda: run_each_kind(resolved))
-    if may_stay_eager:
-        with if_slow("Trying the compiler."):
-            _try_compiler(resolved)
+        return without("train.precision", "fp32", f"the model's dry run failed in bf16: {error}")
+    resolved = resolved.with_values({"model.counts": counts and counts.plain()})
+    if recipe.runtime.compile == "auto" and resolved.runtime.compile and (obstacle := _obstacle_to_compile(resolved)):
+        return without("runtime.compile", False, obstacle)
     return resolved
 
 
-def _try_compiler(recipe: Recipe) -> None:
+@if_slow("Trying the compiler.")
+def _obstacle_to_compile(recipe: ResolvedRecipe) -> str | None:
     from ostro.ops.compiling import build_something, start_afresh, traced
-    from ostro.setup.dry_runs import layer_kinds, run_each_kind
 
     start_afresh()
-    if recipe.runtime.device == "cpu":
-        _attempt("runtime.compile", False, "torch.compile does not work here", build_something)
-    reason = "the blocks do not compile as whole graphs"
-    if other := implementation_of(recipe.model):
-        _attempt("runtime.compile", False, reason, lambda: other.run_compiled(recipe, traced))
-    elif recipe.model.plugin_parts and recipe.runtime.device == "cpu":  # a GPU gains even by parts of graphs
-        if len(set(layer_kinds(recipe.model))) > MAX_KINDS_OF_BLOCK:
-            raise _Obstacle("runtime.compile", False, "each layer would be compiled apart.")
-        _attempt("runtime.compile", False, reason, lambda: run_each_kind(recipe, traced))
-
-
-def _attempt(key: str, value: object, reason: str, trial: Callable[[], object]) -> None:
+    reason = "torch.compile does not work here"
     try:
-        trial()
+        if recipe.runtime.device == "cpu":
+            build_something()
+        reason = "the blocks do not compile as whole graphs"
+        spec_of(recipe.model.architecture).check_compiles(recipe, traced)
     except Exception as error:  # of other people's code, or of the compiler's
-        raise _Obstacle(key, value, f"{reason}: {first_line(error)}") from None
+        return f"{reason}: {first_line(error)}"
+    return None
+
+
+def _recheck_masks(recipe: ResolvedRecipe, before: DataSection) -> None:
+    """Check the model again if a source has turned out to hold conversations, which are packed under masks."""
+    now, then = ([data.packs(each.chat) for each in (*data.train, *data.validation)] for data in (recipe.data, before))
+    if now != then:
+        spec_of(recipe.model.architecture).check_masks(recipe)

@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import R, Recipe, ResolvedRecipe
 from ostro.errors import LESS_MEMORY, InputError
 from ostro.model import cost
 from ostro.parallel.estimate import memory_per_rank
@@ -21,26 +21,26 @@ MAX_RANKS_PER_GPU = 4
 SHARING_TIMEOUT = 10  # seconds for a network file system to show a new file
 
 
-def processes_for(recipe: Recipe, nproc: int | None) -> int:
+def processes_for(recipe: ResolvedRecipe, nproc: int | None) -> int:
     """As asked, or else enough to fill the cores or the GPUs."""
     on_gpu = recipe.runtime.device == "cuda"
     least = min_ranks(recipe)
-    room = machine.gpus() if on_gpu else machine.cores() // settled(recipe.runtime.threads)
+    room = machine.gpus() if on_gpu else machine.cores() // recipe.runtime.threads
     if on_gpu and not room:
         raise InputError("This run needs a GPU, and torch sees none here.")
     useful = room if on_gpu else min(room, micro_batches(recipe) * recipe.parallel.ranks_per_model)
     return nproc or max(1, useful // least) * least
 
 
-def micro_batches(recipe: Recipe) -> int:
-    return recipe.train.batch_size // settled(recipe.train.micro_batch_size)
+def micro_batches(recipe: ResolvedRecipe) -> int:
+    return recipe.train.batch_size // recipe.train.micro_batch_size
 
 
 def min_ranks(recipe: Recipe) -> int:
     return math.lcm(recipe.parallel.replicas, recipe.parallel.expert) * recipe.parallel.ranks_per_model
 
 
-def fitted(recipe: Recipe, ranks: int) -> Recipe:
+def fitted(recipe: R, ranks: int) -> R:
     """Lower the degrees that change no bit, so that a run's steps can be taken again on so many ranks."""
     settings, room = recipe.parallel, max(1, ranks // recipe.parallel.ranks_per_model)
     keys = ("expert", "replicas") if settings.reduce == "exact" else ("expert",)
@@ -67,7 +67,7 @@ def check_gpus(recipe: Recipe, local_ranks: int) -> None:
         log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
 
 
-def check_memory(recipe: Recipe, ranks: int, local_ranks: int, warns: bool = False) -> None:
+def check_memory(recipe: ResolvedRecipe, ranks: int, local_ranks: int, warns: bool = False) -> None:
     """A GPU that runs out raises an error, but on a host the system ends the process without a word."""
     if recipe.runtime.device != "cpu":
         return
@@ -102,7 +102,7 @@ def check_shared(folder: Path, world: "World") -> None:
         )
 
 
-def judge_ranks(recipe: Recipe, ranks: int, local_ranks: int) -> None:
+def judge_ranks(recipe: ResolvedRecipe, ranks: int, local_ranks: int) -> None:
     check_gpus(recipe, local_ranks)
     per_model = recipe.parallel.ranks_per_model
     if ranks > per_model * (count := micro_batches(recipe)):

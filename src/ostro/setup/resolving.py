@@ -2,15 +2,12 @@
 
 import glob
 import logging
-import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ostro.config.architecture import EXPERT_SHAPES, ROUTING, Architecture, override, settle
 from ostro.config.data import Source, TokenizerSection
-from ostro.config.presets import PRESETS
-from ostro.config.recipe import ParallelSection, Recipe, settled
+from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.build import trained_tokenizer
 from ostro.data.sources import is_local
@@ -29,11 +26,9 @@ from ostro.errors import InputError
 from ostro.hf.config import generation_settings
 from ostro.hub import on_disk, pin
 from ostro.model import cost
-from ostro.model.implementations import implementation_of
 from ostro.ops.plan import GRID_BITS, MIN_EPS, Hardware, automatic_reduce
 from ostro.optim.schedules import learning_rate
 from ostro.parallel.estimate import check_division
-from ostro.progress import LogReporter
 from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
@@ -42,32 +37,17 @@ from ostro.setup.forking import with_parents_settings, with_smooth_schedule
 from ostro.setup.long_context import with_yarn
 from ostro.setup.models import open_model
 from ostro.setup.tuning import with_plan
+from ostro.specs import spec_of
+from ostro.specs.built_in import check_context
 from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
 
 
-def check_context(model: Architecture, seq_len: int, settings: ParallelSection) -> None:
-    """For a model that `parallel.tensor` divides."""
-    heads = "model.heads" if settings.tensor == 1 else "the heads of a tensor rank"
-    sizes = {heads: model.heads // settings.tensor, "data.seq_len": seq_len}
-    if model.positions == "learned":  # evaluation pads its sequences, and the padding needs positions too
-        sizes["model.context"] = model.context
-    if uneven := [f"{name} ({size})" for name, size in sizes.items() if size % settings.context]:
-        common = math.gcd(*sizes.values())
-        fitting = ", ".join(str(ways) for ways in range(1, common + 1) if common % ways == 0)
-        raise InputError(
-            f"parallel.context ({settings.context}) does not divide {' or '.join(uneven)}. It may be {fitting}."
-        )
-
-
-# Warnings about learning rate schedules that are valid, and seldom meant.
-
-
-def warn_of_long_warmup(recipe: Recipe) -> None:
+def warn_of_long_warmup(recipe: ResolvedRecipe) -> None:
     optim = recipe.optim
-    steps = settled(recipe.train.steps)
-    end = settled(optim.warmup_from) + settled(optim.warmup_steps)
+    steps = recipe.train.steps
+    end = optim.warmup_from + optim.warmup_steps
     if end > steps or (end == steps and optim.schedule != "constant"):
         log.warning(
             "The warm-up lasts until step %d and the run ends at step %d, so the learning rate rises to %.3g (optim.lr "
@@ -79,25 +59,6 @@ def warn_of_long_warmup(recipe: Recipe) -> None:
 # Settles all that a recipe leaves open, once, and without regard to the number of ranks.
 THREADED_WIDTH = 256  # from which, or if compiled, two threads beat two processes, whose gradients must be exchanged
 MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
-# Parts of the names of keys that can change while the weights stay what they are.
-_SHAPELESS = (
-    "dropout",
-    "rope_",
-    "window",
-    "_cap",
-    "norm_eps",
-    "init_std",
-    "query_scalar",
-    "scale_",
-    "parallel_",
-    "counts",
-    "config",
-    "_multiplier",
-    "_divisor",
-    "experts_per_token",
-    "router",
-    "balance",
-)
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
@@ -156,7 +117,7 @@ def find_tokenizer(recipe: Recipe) -> Tokenizer:
     section = recipe.tokenizer
     start = start_with_tokenizer(recipe)
     if section.train:
-        tokenizer = trained_tokenizer(section, recipe.data, LogReporter())
+        tokenizer = trained_tokenizer(section, recipe.data)
     else:
         tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos, section.add_tokens)
     tokenizer.adopt_model(read_model_files(find_file(start).parent) if start else {})
@@ -219,107 +180,33 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
             start, base = source.name, source.architecture
         if changes.get("implementation", base.implementation) != base.implementation:
             raise InputError(f"{start} has model.implementation={base.implementation}. Start from an export of it.")
-    if other := implementation_of(base or section):
-        architecture, seq_len = other.resolve(recipe, base, vocabulary, earlier)
-        check_division(architecture, recipe.parallel)
-        return recipe.with_values({"model": architecture.plain() | {"from": start}, "data.seq_len": seq_len})
-    if start and base:
-        values = _with_new_rows(base.plain() | changes, recipe, vocabulary)
-        _require_usable_weights(base, settle(values | {"window_layers": "all"}), start)
-    else:
-        preset = PRESETS[section.preset] if section.preset else {}
-        values = override(preset, changes)
-        values["vocab_size"] = changes.get("vocab_size") or vocabulary or preset.get("vocab_size")
-        values = _with_new_rows(values, recipe, vocabulary) if recipe.fork else values
-    if vocabulary and values["vocab_size"] < vocabulary:
-        raise InputError(
-            f"The model has a vocabulary of {values['vocab_size']:,}, and the tokenizer has {vocabulary:,} "
-            "tokens. Leave model.vocab_size out, or use the model's own tokenizer."
-        )
-    seq_len = recipe.data.seq_len or min(1024, values.get("context") or 1024)
-    if not start and not changes.get("context"):
-        values["context"] = max(values.get("context", 0), seq_len)
-    if seq_len > values["context"]:
-        values["context"] = _longer_context(recipe, values, seq_len, earlier)
-    architecture = settle(values | {"counts": None})
-    if architecture.plugin_parts:
-        from ostro.setup.dry_runs import measure  # which imports torch
-
-        architecture = architecture.model_copy(update={"counts": measure(architecture, seq_len)})
+    architecture, seq_len = spec_of(base or section).resolve(recipe, base, vocabulary, earlier)
+    architecture = architecture.model_copy(update={"counts": spec_of(architecture).counts(seq_len)})
     check_division(architecture, recipe.parallel)
     check_context(architecture, seq_len, recipe.parallel)
     model = architecture.plain() | {"preset": section.preset, "from": start}
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
 
 
-def _with_new_rows(values: dict[str, Any], recipe: Recipe, vocabulary: int | None) -> dict[str, Any]:
-    """Weights that exist already grow to hold the tokens that the recipe adds, or that its own tokenizer has."""
-    may_grow = recipe.tokenizer.add_tokens or (recipe.tokenizer.path and recipe.model.start_from)
-    return values | {"vocab_size": max(values["vocab_size"], vocabulary)} if vocabulary and may_grow else values
-
-
-def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
-    """Under RoPE, a context that was inherited follows the sequences of a fork, or of a run with YaRN."""
-    context = values["context"]
-    rope = values.get("positions") == "rope"
-    chosen = earlier is not None and context != earlier.model.context < seq_len
-    scaling = recipe.model.rope_scaling
-    has_yarn = scaling is not None and scaling.kind == "yarn"
-    follows = not chosen if recipe.fork else has_yarn and not recipe.model.context
-    if rope and follows:
-        return seq_len
-    if rope or not (recipe.fork or recipe.model.start_from):
-        advice = f"Set model.context={seq_len}, or lower data.seq_len."
-    else:
-        advice = f"These weights have learned {context} positions, and no more can be added. Lower data.seq_len."
-    raise InputError(f"data.seq_len ({seq_len}) exceeds model.context ({context}). {advice}")
-
-
-def check_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
+def draft_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
     """Tell of a model that cannot be, before any tokenizer is downloaded or trained."""
     return resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
 
 
-def _require_usable_weights(old: Architecture, new: Architecture, origin: str) -> None:
-    """Unlike a fork, `model.from` may upcycle a dense model, and may add a balancing bias."""
-    if new.experts and not old.experts:
-        if old.mlp_bias:
-            raise InputError(f"The MLPs of {origin} have biases, which experts have not, so it cannot be upcycled.")
-        if new.expert_width != old.mlp_width:
-            raise InputError(
-                f"model.expert_width is {new.expert_width}, but upcycled experts are copies of the MLPs of {origin}, "
-                f"which have {old.mlp_width} units. Leave the key out."
-            )
-        old = old.model_copy(update={key: getattr(new, key) for key in (*EXPERT_SHAPES, *ROUTING)})
-    require_same_shapes(old.model_copy(update={"balance": "bias"}) if new.balance == "bias" else old, new, origin)
+def resolve(
+    recipe: Recipe,
+    hardware: Hardware,
+    origin: Ledger = Ledger(),  # noqa: B008
+    earlier: ResolvedRecipe | None = None,
+    parent: ResolvedRecipe | None = None,
+) -> ResolvedRecipe:
+    """Replace every `auto` but `parallel.shard`, in the order in which they depend on one another.
 
-
-def require_same_shapes(old: Architecture, new: Architecture, origin: str) -> None:
-    if not new.is_built_in:  # whose own tensors have been compared
-        return
-    if new.experts and not old.experts:
-        raise InputError(f"{origin} is dense, and a fork keeps its parent's shapes. Upcycle it with model.from.")
-    for key, value in old.plain().items():
-        free = any(part in key for part in _SHAPELESS)
-        free &= key != "balance" or "bias" not in (old.balance, new.balance)
-        free |= key == "vocab_size" and new.vocab_size > old.vocab_size
-        free |= key == "dense_layers" and old.expert_layers == new.expert_layers
-        free |= (key == "context" and old.positions == "rope") or (key == "activation" and old.gated == new.gated)
-        if not free and value != getattr(new, key):
-            raise InputError(
-                f"model.{key} is {getattr(new, key)}, but the weights of {origin} have {value}. Leave the key out."
-            )
-
-
-def resolve_rest(
-    recipe: Recipe, hardware: Hardware, origin: Ledger, earlier: Recipe | None = None, parent: Recipe | None = None
-) -> Recipe:
-    """Settle every `auto` but `parallel.shard` and `runtime.kernels`.
-
-    A resumed run keeps its `earlier` choices, and a fork that begins keeps those of its `parent` that fit.
+    The model must have been resolved. A resume keeps its `earlier` choices, and a new fork those of its `parent` that
+    fit. The kernels are the table's first choices, which `with_checked_plan` has yet to try.
     """
     if parent:
-        resolved = resolve_rest(with_parents_settings(recipe, parent), hardware, origin)
+        resolved = resolve(with_parents_settings(recipe, parent), hardware, origin)
         return with_smooth_schedule(resolved, recipe, parent, origin.step)
     if earlier and "warmup_from" not in recipe.optim.model_fields_set:
         recipe = recipe.with_values({"optim.warmup_from": earlier.optim.warmup_from})
@@ -328,7 +215,7 @@ def resolve_rest(
         section, name = key.split(".")
         given = getattr(getattr(recipe, section), name)
         kept = getattr(getattr(earlier, section), name) if earlier else "auto"
-        values[key] = next(value for value in (given, kept, automatic) if value != "auto")
+        values[key] = next((value for value in (given, kept) if value != "auto"), automatic)
         return values[key]
 
     timeline = Timeline(recipe.train, cost.sequence_cost(recipe.model, recipe.data.seq_len), origin)
@@ -344,17 +231,24 @@ def resolve_rest(
     on_gpu = choose("runtime.device", hardware.device) == "cuda"
     choose("train.precision", tuning.precision(recipe, hardware))
     compiled = choose("runtime.compile", tuning.compiles(recipe, hardware))
-    draft = with_plan(recipe.with_values(values | {"train.micro_batch_size": 1}), hardware)
-    if recipe.runtime.arithmetic == "portable":  # what decides the bits is chosen as on a CPU
-        hardware = Hardware("cpu", hardware.memory)
-    micro = choose("train.micro_batch_size", tuning.micro_batch_size(draft, hardware))
+    start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
+    choose("optim.warmup_steps", 0 if isinstance(recipe.optim.schedule, list) else min(2000, (steps - start) // 20))
+    if recipe.optim.holds_the_peak:
+        choose("optim.decay_steps", min(steps // 5, steps - origin.step))
+
+    values["runtime.kernels"] = {}
+    draft = ResolvedRecipe.of(recipe, values | {"train.micro_batch_size": 1, "runtime.threads": 1})
+    draft = with_plan(draft, hardware, recipe.runtime.kernels)
+    # Under the portable arithmetic, what decides the bits is chosen as on a CPU.
+    tuned_for = Hardware("cpu", hardware.memory) if recipe.runtime.arithmetic == "portable" else hardware
+    micro = choose("train.micro_batch_size", tuning.micro_batch_size(draft, tuned_for))
     if any(size % micro for size in recipe.train.batch_sizes):  # a resume with a new batch size, to be refused
-        micro = values["train.micro_batch_size"] = tuning.micro_batch_size(draft, hardware)
+        micro = values["train.micro_batch_size"] = tuning.micro_batch_size(draft, tuned_for)
     cores = machine.cores()
     busy = recipe.train.batch_size // micro * recipe.parallel.ranks_per_model
     max_processes = max(1, cores // 2) if compiled or recipe.model.width >= THREADED_WIDTH else cores
     choose("runtime.threads", min(cores, 4) if on_gpu else cores // min(max_processes, busy))
-    reduce = choose("parallel.reduce", automatic_reduce(recipe, hardware.device, micro, compiled))
+    reduce = choose("parallel.reduce", automatic_reduce(recipe, tuned_for.device, micro, compiled))
     if reduce == "exact" and recipe.optim.eps < MIN_EPS:
         raise InputError(
             f"parallel.reduce=exact rounds gradients to steps of {2.0**-GRID_BITS:.1e}, which an optim.eps of "
@@ -365,13 +259,9 @@ def resolve_rest(
             "probes.noise_scale compares a step's micro-batches, and this run has only one. Lower "
             "train.micro_batch_size or raise train.batch_size."
         )
-    if earlier and recipe.guard.lr_factor == "auto":  # a run keeps the rules that it began under
-        values["guard.lr_factor"] = earlier.guard.lr_factor
-    start = values["optim.warmup_from"] = _warmup_start(recipe, origin)
-    choose("optim.warmup_steps", 0 if isinstance(recipe.optim.schedule, list) else min(2000, (steps - start) // 20))
-    if recipe.optim.holds_the_peak:
-        choose("optim.decay_steps", min(steps // 5, steps - origin.step))
-    return recipe.with_values(values)
+    choose("guard.lr_factor", "auto")
+    kept = earlier.runtime.kernels if earlier and earlier.runtime.compile == compiled else None
+    return with_plan(ResolvedRecipe.of(recipe, values), hardware, recipe.runtime.kernels, kept)
 
 
 def _warmup_start(recipe: Recipe, origin: Ledger) -> int:

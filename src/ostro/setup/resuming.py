@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from ostro.config.data import Source
 from ostro.config.differences import Difference, differences
-from ostro.config.fields import is_due, name_of
-from ostro.config.recipe import OPERATIONS, TRAINING_KINDS, Recipe, plugin_uses, settled
+from ostro.config.fields import Trait, is_due, name_of
+from ostro.config.recipe import TRAINING_KINDS, R, Recipe, ResolvedRecipe, plugin_uses
+from ostro.config.schema import has_trait
 from ostro.data.corpus import Corpus
-from ostro.data.reporter import Silent
 from ostro.data.sources import is_local, locate
 from ostro.data.tokens import TokenStream
 from ostro.errors import InputError, OstroError
@@ -21,16 +21,15 @@ from ostro.optim.schedules import learning_rate
 from ostro.plugins import registry
 from ostro.plugins.code import read_code
 from ostro.plugins.loading import codes_in_force
+from ostro.progress import muted
 from ostro.runs.events import changing_bits, saved_step
 from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
 _LENGTH = {"train.steps", "optim.decay_steps"}
-_FREE_BEFORE_A_STEP = {"train.micro_batch_size", "runtime.threads", "runtime.compile"}
-_FREE_BEFORE_A_STEP |= {f"runtime.kernels.{operation}" for operation in OPERATIONS}
 
 
-def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -> None:
+def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe, changes: list[Difference]) -> None:
     """A checkpoint goes on under any layout, and a run may grow if that changes none of its past."""
     changes = changing_bits(changes, run.recipe, recipe)
     _refuse_other_arithmetic(run)
@@ -41,7 +40,7 @@ def refuse_new_bits(run: RunFolder, recipe: Recipe, changes: list[Difference]) -
     # What a rollback gave up can still be replayed, so it is part of the past.
     reached = max([done, *(event["step"] for event in run.events if event["event"] == "rollback")])
     past = range(run.timeline.origin.step + 1, reached + 1)
-    free = set() if past else set(_FREE_BEFORE_A_STEP)
+    free = {change.key for change in changes if not past and has_trait(change.key, Trait.FREE_UNTIL_A_STEP)}
     if _skipped(run.recipe, past) == _skipped(recipe, past):
         free.add("guard.skip_steps")
     changes = [change for change in changes if not change.key.startswith("parallel.") and change.key not in free]
@@ -81,7 +80,7 @@ def _trains_with_the_same_code(run: RunFolder, recipe: Recipe) -> bool:
     return all(code.only_defines(shared) for code in changed)
 
 
-def without_spelt_defaults(recipe: Recipe, run: RunFolder) -> Recipe:
+def without_spelt_defaults(recipe: R, run: RunFolder) -> R:
     """Give a key its value on record, where the two only differ in whether they spell out what it comes to."""
     changes = [each for each in differences(run.recipe, recipe) if None in (each.old, each.new) and each.changes_bits]
     meant = _meant(run) if changes else {}
@@ -144,7 +143,7 @@ def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
 def check_against_metrics(run: RunFolder) -> None:
     """Format 1 has no copy of its recipe, so only its steps can tell of an edit."""
     optim = run.recipe.optim
-    steps = settled(run.recipe.train.steps)
+    steps = run.recipe.train.steps
     timeline = run.timeline
     done = _last_kept(run)
     for line in run.metrics.undamaged():
@@ -181,15 +180,15 @@ def _skipped(recipe: Recipe, steps: range) -> set[int]:
     return {step for first, last in spans for step in range(max(first, steps.start), min(last + 1, steps.stop))}
 
 
-def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
-    old, new = settled(run.recipe.train.steps), settled(recipe.train.steps)
+def _check_new_length(run: RunFolder, recipe: ResolvedRecipe, done: int) -> None:
+    old, new = run.recipe.train.steps, recipe.train.steps
     if new < done:
         raise InputError(f"{run.path} is already at step {done}, so train.steps cannot be {new}.")
 
     def learning_rates(step: int) -> tuple[float, float]:
         return learning_rate(run.recipe.optim, old, step), learning_rate(recipe.optim, new, step)
 
-    past = range(settled(recipe.optim.warmup_from) + 1, done + 1)
+    past = range(recipe.optim.warmup_from + 1, done + 1)
     parted = next((step for step in past if len(set(learning_rates(step))) > 1), None)
     if parted is None:
         log.info("The run now ends at step %d. The learning rates so far are those that it would have had.", new)
@@ -208,18 +207,19 @@ def _check_new_length(run: RunFolder, recipe: Recipe, done: int) -> None:
 CHUNK = 2**22  # tokens
 
 
+@muted()
 def scored_text(recipe: Recipe, corpus: Corpus) -> dict[str, str]:
     """A hash for each validation set and each task with local files. What is held out goes with the training data."""
     sets = corpus.validation if recipe.data.validation else {}
     hashes = {f"validation ({name})": _hash_of(stream) for name, stream in sets.items()}
     for task in recipe.eval.tasks:
         if task.data and is_local(source := Source(path=task.data)):
-            hashes[task.label] = digest([task.field, *(file.digest for file in locate(source, Silent(), "test"))])[:16]
+            hashes[task.label] = digest([task.field, *(file.digest for file in locate(source, "test"))])[:16]
     return hashes
 
 
 def note_new_text(run: RunFolder, hashes: dict[str, str]) -> None:
-    for name, earlier in run.metadata.get("scored_text", {}).items():
+    for name, earlier in run.metadata.scored_text.items():
         if hashes.get(name, earlier) != earlier:
             step = max((checkpoint.step for checkpoint in run.checkpoints.all()), default=0)
             log.warning(

@@ -9,7 +9,7 @@ from typing import Any
 from ostro.config.differences import flatten
 from ostro.config.fields import BUILT_IN, name_of
 from ostro.config.loader import Overrides, RecipeLike, load_with_own_values
-from ostro.config.recipe import TRAINING_KINDS, Plugin, Recipe, plugin_uses
+from ostro.config.recipe import TRAINING_KINDS, Plugin, R, Recipe, ResolvedRecipe, plugin_uses
 from ostro.errors import InputError
 from ostro.files import digest, file_digest
 from ostro.plugins.code import is_trusted, read_code, trust
@@ -44,7 +44,7 @@ def load_trusted(
     return loaded.with_values({"plugins": [_pinned(each).plain() for each in (*adopted, *loaded.plugins)]})
 
 
-def trusted_recipe(run: RunFolder, trust_code: bool, needs: Collection[str]) -> Recipe:
+def trusted_recipe(run: RunFolder, trust_code: bool, needs: Collection[str]) -> ResolvedRecipe:
     """A run's recipe for a command that runs only its plug-ins and its probes."""
     recipe = run.recipe.model_copy(update={"plugins": run.plugins})
     return recipe if trust_code else _screened(recipe.with_values({"eval.tasks": []}), needs, [], watches=True)
@@ -123,7 +123,7 @@ def _texts_in(values: Any) -> list[str]:
     return list(texts(values))
 
 
-def _screened(recipe: Recipe, needs: Collection[str], written: list[str], watches: bool) -> Recipe:
+def _screened(recipe: R, needs: Collection[str], written: list[str], watches: bool) -> R:
     """`written` has what the user has named. A command that `watches` runs probes and tasks."""
     plugins = [each for each in recipe.plugins if not _is_trusted(each) and (each.copies or each.path not in written)]
     files = [
@@ -144,7 +144,7 @@ def _screened(recipe: Recipe, needs: Collection[str], written: list[str], watche
     return _without(recipe, bool(plugins), files)
 
 
-def _without(recipe: Recipe, plugins: bool, files: list[str]) -> Recipe:
+def _without(recipe: R, plugins: bool, files: list[str]) -> R:
     tasks = [each for each in recipe.eval.tasks if each.task_file not in files and not (plugins and each.is_plugin)]
     kept = [file for file in recipe.probes.plugins if file not in files]
     values: dict[str, Any] = {"eval.tasks": [each.plain() for each in tasks], "probes.plugins": kept}

@@ -6,10 +6,10 @@ import math
 import os
 from typing import Any
 
-from ostro.config.recipe import OPERATIONS, Recipe, settled
+from ostro.config.recipe import OPERATIONS, Operation, Recipe, ResolvedRecipe, RuntimeSection
 from ostro.errors import InputError, RankFailure, RunError
 from ostro.model import cost
-from ostro.ops.plan import BACKENDS, Hardware, Plan, candidates, cxx_compiler, lacking, plan_of, runnable
+from ostro.ops.plan import BACKENDS, Hardware, Plan, candidates, cxx_compiler, lacking, runnable
 from ostro.parallel.estimate import COMFORTABLE, activations_of_one_sequence
 from ostro.progress import if_slow
 from ostro.runtime import machine
@@ -57,7 +57,7 @@ def compiles(recipe: Recipe, hardware: Hardware) -> bool:
     return hardware.device == "cuda" or (bool(cxx_compiler()) and _step_flops(recipe) >= MIN_TUNED_FLOPS)
 
 
-def micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
+def micro_batch_size(recipe: ResolvedRecipe, hardware: Hardware) -> int:
     """Return the largest that fits the device and still leaves micro-batches for a few processes to share."""
     model, length = recipe.model, recipe.data.seq_len
     if hardware.device == "cuda":
@@ -73,32 +73,36 @@ def micro_batch_size(recipe: Recipe, hardware: Hardware) -> int:
 
 
 # Resolves `runtime.kernels`: takes the table's back ends in turn, until one passes its check against the reference.
-Choices = dict[str, list[str]]  # for each operation, the back ends to try
+Named = str | Plan  # `runtime.kernels` as written
+Choices = dict[Operation, list[str]]  # for each operation, the back ends to try
 
 
-def _named(recipe: Recipe, hardware: Hardware) -> Plan:
-    given = recipe.runtime.kernels
+def _named(given: Named, recipe: ResolvedRecipe, hardware: Hardware) -> Plan:
     if given == "reference":
         return {operation: runnable(operation, recipe, hardware)[-1] for operation in OPERATIONS}
     return {operation: name for operation, name in given.items() if name != "auto"} if isinstance(given, dict) else {}
 
 
-def with_plan(recipe: Recipe, hardware: Hardware, kept: Plan | None = None) -> Recipe:
+def with_plan(
+    recipe: ResolvedRecipe, hardware: Hardware, given: Named = "auto", kept: Plan | None = None
+) -> ResolvedRecipe:
     """Fill in the table's first choices, unchecked. That will do for an estimate."""
     first = {operation: candidates(operation, recipe, hardware)[0] for operation in OPERATIONS}
-    return recipe.with_values({"runtime.kernels": first | (kept or {}) | _named(recipe, hardware)})
+    return recipe.with_values({"runtime.kernels": first | (kept or {}) | _named(given, recipe, hardware)})
 
 
-def with_checked_plan(recipe: Recipe, parent: Recipe | None = None) -> Recipe:
+def with_checked_plan(
+    recipe: ResolvedRecipe, given: RuntimeSection, parent: ResolvedRecipe | None = None
+) -> ResolvedRecipe:
     """Resolve the kernels of a run that begins. A fork keeps its parent's, unless the table now has others for it."""
     hardware = local_hardware(recipe)
-    named = _named(recipe, hardware)
+    named = _named(given.kernels, recipe, hardware)
     if missing := _missing(named, recipe, "Leave it out, or set runtime.kernels=auto."):
         raise InputError(missing)
     choices: Choices = {operation: candidates(operation, recipe, hardware) for operation in OPERATIONS}
-    asks_anew = recipe.runtime.kernels == "auto" and "kernels" in recipe.runtime.model_fields_set
+    asks_anew = given.kernels == "auto" and "kernels" in given.model_fields_set
     if parent and not asks_anew:
-        for operation, name in plan_of(parent).items():
+        for operation, name in parent.runtime.kernels.items():
             is_same_case = choices[operation] == candidates(operation, parent, hardware)
             if is_same_case and name in runnable(operation, recipe, hardware):
                 choices[operation] = list(dict.fromkeys([name, *choices[operation]]))
@@ -114,13 +118,13 @@ def with_checked_plan(recipe: Recipe, parent: Recipe | None = None) -> Recipe:
     return recipe.with_values({"runtime.kernels": plan})
 
 
-def with_plain_kernels(recipe: Recipe) -> Recipe:
+def with_plain_kernels(recipe: ResolvedRecipe) -> ResolvedRecipe:
     """For work whose bits are not the run's: with no compiler, and with kernels that need nothing of the machine."""
-    eager = recipe.with_values({"runtime.compile": False, "runtime.kernels": "auto"})
+    eager = recipe.with_values({"runtime.compile": False})
     return with_plan(eager, Hardware(recipe.runtime.device, 0))
 
 
-def _missing(plan: Plan, recipe: Recipe, advice: str) -> str | None:
+def _missing(plan: Plan, recipe: ResolvedRecipe, advice: str) -> str | None:
     hardware = local_hardware(recipe)
     for operation, name in plan.items():
         if need := lacking(operation, name, recipe, hardware):
@@ -128,18 +132,18 @@ def _missing(plan: Plan, recipe: Recipe, advice: str) -> str | None:
     return None
 
 
-def missing_for_kernels(recipe: Recipe) -> str | None:
+def missing_for_kernels(recipe: ResolvedRecipe) -> str | None:
     """Say what keeps this machine from training with a resolved recipe's kernels, if anything does."""
     advice = "The run's bits depend on it. Go on where that is so, or in a fork, which takes the kernels that are here."
-    return _missing(plan_of(recipe), recipe, advice)
+    return _missing(recipe.runtime.kernels, recipe, advice)
 
 
-def _faults(recipe: Recipe, choices: Choices) -> dict[str, list[str]]:
+def _faults(recipe: ResolvedRecipe, choices: Choices) -> Choices:
     if recipe.runtime.arithmetic == "portable" or (
         recipe.runtime.device == "cpu" and all(BACKENDS[key][names[0]].is_plain for key, names in choices.items())
     ):
         return {operation: [] for operation in choices}
-    arguments = {"recipe": recipe.plain(), "choices": choices}
+    arguments: dict[str, Any] = {"recipe": recipe.plain(), "choices": choices}
     with if_slow("Checking the kernels against their references."):
         if recipe.runtime.device == "cpu" or machine.gpus() == 1 or "RANK" in os.environ:
             return find_faults(None, **arguments)
@@ -149,7 +153,7 @@ def _faults(recipe: Recipe, choices: Choices) -> dict[str, list[str]]:
             raise RunError(f"A kernel crashed in its check. Name others in runtime.kernels. {failure}") from None
 
 
-def find_faults(_: object, recipe: Any, choices: Choices) -> dict[str, list[str]]:
+def find_faults(_: object, recipe: Any, choices: Choices) -> Choices:
     """For each operation, say what is wrong with each back end before the first sound one."""
     import torch
 
@@ -157,10 +161,10 @@ def find_faults(_: object, recipe: Any, choices: Choices) -> dict[str, list[str]
     from ostro.runtime.determinism import repeatable
     from ostro.runtime.world import World
 
-    resolved = Recipe.model_validate(recipe)
+    resolved = ResolvedRecipe.model_validate(recipe)
     device = World().device(resolved.runtime.device)
-    faults: dict[str, list[str]] = {operation: [] for operation in choices}
-    with repeatable(device, settled(resolved.runtime.threads)):
+    faults: Choices = {operation: [] for operation in choices}
+    with repeatable(device, resolved.runtime.threads):
         for operation, names in choices.items():
             for name in names:
                 if not (fault := examine(operation, name, resolved, device).fault):

@@ -72,8 +72,8 @@ def _causes(one: RunFolder, other: RunFolder, lines: list[dict[str, Any]]) -> It
 
 
 def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
-    files, other_files = ([source["digest"] for source in run.metadata["data"]] for run in (one, other))
-    if one.metadata["tokenizer"] != other.metadata["tokenizer"]:
+    files, other_files = ([source["digest"] for source in run.metadata.data] for run in (one, other))
+    if one.metadata.tokenizer != other.metadata.tokenizer:
         yield "data: the tokenizers differ"
     elif files != other_files:
         has_chats = all(any(source.chat for source in run.recipe.data.train) for run in (one, other))

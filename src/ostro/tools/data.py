@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ostro.config.loader import Overrides, RecipeLike
-from ostro.config.recipe import MODEL_KINDS, Recipe, settled
+from ostro.config.recipe import MODEL_KINDS, Recipe, ResolvedRecipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import Corpus
@@ -15,14 +15,13 @@ from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.model.cost import sequence_cost
 from ostro.plugins import loading
-from ostro.progress import LogReporter
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.setup.forking import data_order, fork_point
 from ostro.setup.models import PathLike
 from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.opening import check_paths
-from ostro.setup.resolving import pin_hub_models, resolve_model, resolve_rest, with_absolute_paths
+from ostro.setup.resolving import pin_hub_models, resolve, resolve_model, with_absolute_paths
 from ostro.setup.trusting import load_trusted, plugins_for
 from ostro.setup.tuning import local_hardware
 from ostro.tools.text import Lines, place_in, table
@@ -58,7 +57,7 @@ def prepare(recipe: RecipeLike, overrides: Overrides = (), *, trust_code: bool =
         return _prepare(with_absolute_paths(loaded))
 
 
-def open_data(loaded: Recipe) -> tuple[Recipe, Corpus, tuple[RunFolder, Checkpoint] | None]:
+def open_data(loaded: Recipe) -> tuple[ResolvedRecipe, Corpus, tuple[RunFolder, Checkpoint] | None]:
     """Resolve a new run as far as its data goes. Return that too, and where a fork starts."""
     check_paths(loaded)
     parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
@@ -67,19 +66,19 @@ def open_data(loaded: Recipe) -> tuple[Recipe, Corpus, tuple[RunFolder, Checkpoi
     loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
-    loaded = resolve_rest(loaded, local_hardware(loaded), origin, parent=parent.recipe if parent else None)
-    corpus = begin_corpus(loaded.data, tokenizer, parent.metadata if parent else None, LogReporter())
+    recipe = resolve(loaded, local_hardware(loaded), origin, parent=parent.recipe if parent else None)
+    corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None)
     start = (parent, checkpoint) if parent and checkpoint else None
-    return loaded.with_values({"data": corpus.data.plain()}), corpus, start
+    return recipe.with_values({"data": corpus.data.plain()}), corpus, start
 
 
-def _prepare(loaded: Recipe) -> Prepared:
-    loaded, corpus, start = open_data(loaded)
+def _prepare(given: Recipe) -> Prepared:
+    loaded, corpus, start = open_data(given)
     origin = start[1].ledger if start else Ledger()
     offsets = data_order(loaded, corpus, *start)[0] if start else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
     batches = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets)
-    epochs = batches.epochs(settled(loaded.train.steps))
+    epochs = batches.epochs(loaded.train.steps)
     sources = [
         PreparedSource(
             name=each.name,
@@ -131,11 +130,11 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
     """The text that a step of a run saw, or will see."""
     folder = RunFolder.existing(os.fspath(run))
     first = folder.timeline.origin.step + 1
-    last = settled(folder.recipe.train.steps)
+    last = folder.recipe.train.steps
     if not first <= step <= last:
         raise InputError(f"{run} has the steps {first} to {last}, and no step {step}.")
     with loading.loaded(plugins_for(folder, trust_code, ["reader"])):
-        batches = folder.batches(LogReporter())
+        batches = folder.batches()
         sequences = []
     for window in batches.windows(step):
         scored = batches.scored(window)

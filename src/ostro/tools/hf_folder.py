@@ -19,6 +19,7 @@ from ostro.runs import record
 from ostro.runs.folder import RunFolder
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained
+from ostro.specs import spec_of
 from ostro.urls import bare, redacted
 
 log = logging.getLogger("ostro")
@@ -50,8 +51,8 @@ def write_folder(
             log.warning("This run kept no templates, generation settings or licence of %s. Copy any from there.", start)
     model = source.architecture.without_mup.model_copy(update={"context": context or trained_length(source)})
     metadata = _card_metadata(source, model, results_by_step(source) if results is None else results)
-    weights = folded(source.architecture, source.weights)
-    writing.write_model(folder, source.family, model, weights, tokenizer, metadata, dtype, original=original)
+    tensors = spec_of(model).file_tensors(source.family, folded(source.architecture, source.weights))
+    writing.write_model(folder, source.family, model, tensors, tokenizer, metadata, dtype, original=original)
 
 
 def results_by_step(source: Model) -> Results:
@@ -91,7 +92,7 @@ def _card_metadata(source: Model, model: Architecture, results: Results) -> dict
     if recipe.model.start_from:
         metadata["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
     with suppress(record.Unreadable):
-        for number, link in enumerate(source.run.metadata["lineage"], 1):
+        for number, link in enumerate(source.run.metadata.lineage, 1):
             metadata |= _fork_metadata(f"fork {number}", link)
     return metadata | results.get(step, {})
 
@@ -113,6 +114,6 @@ def _fork_metadata(label: str, link: dict[str, Any]) -> dict[str, str]:
 
 
 def _file_names(run: RunFolder) -> str:
-    names = [Path(bare(name)).name for source in run.metadata["data"] for name in source["files"]]
+    names = [Path(bare(name)).name for source in run.metadata.data for name in source["files"]]
     more = f" and {len(names) - MAX_FILE_NAMES:,} more" if len(names) > MAX_FILE_NAMES else ""
     return ", ".join(names[:MAX_FILE_NAMES]) + more

@@ -21,6 +21,7 @@ from ostro.progress import if_slow
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
 from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, open_model
+from ostro.specs import spec_of
 from ostro.tools.text import Lines, table
 from ostro.urls import hide, is_url
 
@@ -39,11 +40,10 @@ def _device() -> str:
 
 def _scorer(source: Model, world: "World") -> "Scorer":
     from ostro.evals.scoring import Scorer
-    from ostro.model.weights import build_model
 
     tokenizer = source.tokenizer
     device = world.device(_device())
-    model = build_model(source.architecture, source.weights, device)
+    model = spec_of(source.architecture).build(source.weights, device)
     if source.architecture.plugin_parts:
         model.step = source.totals["step"]
     return Scorer(model, tokenizer, world, device, source.window, spare_rows=isinstance(source, Published))

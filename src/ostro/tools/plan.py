@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from ostro.config.architecture import Architecture
 from ostro.config.loader import Overrides, RecipeLike, shipped_recipes
 from ostro.config.presets import PRESETS
-from ostro.config.recipe import MODEL_KINDS, ParallelSection, Recipe, settled
+from ostro.config.recipe import MODEL_KINDS, ParallelSection, Recipe, ResolvedRecipe
 from ostro.config.timeline import Ledger, Timeline
 from ostro.errors import InputError
 from ostro.model import cost
@@ -26,9 +26,10 @@ from ostro.setup.forking import fork_point
 from ostro.setup.models import Trained, open_model
 from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.ranks import check_ranks, min_ranks
-from ostro.setup.resolving import check_context, find_tokenizer, resolve_model, resolve_rest
+from ostro.setup.resolving import find_tokenizer, resolve, resolve_model
 from ostro.setup.trusting import load_trusted
-from ostro.setup.tuning import local_hardware, with_plan
+from ostro.setup.tuning import local_hardware
+from ostro.specs.built_in import check_context
 from ostro.tools.text import Lines, duration, table
 
 
@@ -60,8 +61,7 @@ def plan(
     memory = gpu_figures(gpu)[1]
     hardware = local_hardware(recipe) if recipe.runtime.device == "cpu" else Hardware("cuda", memory, (9, 0))
     cluster = Cluster(nproc, gpu, utilisation, gpus_per_node, bandwidth, node_bandwidth)
-    recipe = resolve_rest(recipe, hardware, origin, parent=parent.recipe if parent else None)
-    return plan_run(with_plan(recipe, hardware), origin, cluster)
+    return plan_run(resolve(recipe, hardware, origin, parent=parent.recipe if parent else None), origin, cluster)
 
 
 def _as_recipe(subject: RecipeLike) -> RecipeLike:
@@ -160,15 +160,15 @@ class _Estimate:
         return sum(self.hours.values())
 
 
-def plan_run(recipe: Recipe, origin: Ledger, cluster: Cluster) -> Plan:
+def plan_run(recipe: ResolvedRecipe, origin: Ledger, cluster: Cluster) -> Plan:
     model = recipe.model
     length = recipe.data.seq_len
     per_sequence = cost.sequence_cost(model, length)
-    end = Timeline(recipe.train, per_sequence, origin).after(settled(recipe.train.steps))
+    end = Timeline(recipe.train, per_sequence, origin).after(recipe.train.steps)
     estimate = _estimate(recipe, origin, cluster)
     data_ranks = cluster.ranks // recipe.parallel.ranks_per_model
     layout = estimate.layout
-    micro_batches = recipe.train.batch_size // settled(recipe.train.micro_batch_size)
+    micro_batches = recipe.train.batch_size // recipe.train.micro_batch_size
     passes = -(-micro_batches // data_ranks)
     inside, between, _ = zip(*traffic(recipe, layout, cluster.ranks, cluster.gpus_per_node, passes))
     return Plan(
@@ -183,7 +183,7 @@ def plan_run(recipe: Recipe, origin: Ledger, cluster: Cluster) -> Plan:
         ranks=cluster.ranks,
         shard=layout.shard,
         precision=recipe.train.precision,
-        micro_batch_size=settled(recipe.train.micro_batch_size),
+        micro_batch_size=recipe.train.micro_batch_size,
         memory_per_rank=asdict(estimate.memory) | {"total": estimate.memory.total},
         gpu=cluster.gpu.lower(),
         gpu_memory=gpu_figures(cluster.gpu)[1],
@@ -207,12 +207,12 @@ def plan_run(recipe: Recipe, origin: Ledger, cluster: Cluster) -> Plan:
     )
 
 
-def _estimate(recipe: Recipe, origin: Ledger, cluster: Cluster) -> _Estimate:
+def _estimate(recipe: ResolvedRecipe, origin: Ledger, cluster: Cluster) -> _Estimate:
     layout = choose_layout(recipe, cluster.ranks, cluster.gpus_per_node, gpu_figures(cluster.gpu)[1])
     memory = memory_per_rank(recipe.model_copy(update={"parallel": layout}), cluster.ranks, layout.shard)
     hours = dict[str, float]()
     start = origin.step
-    last = settled(recipe.train.steps)
+    last = recipe.train.steps
     for batch_size, until in [*(recipe.train.batch_ramp or ()), (recipe.train.batch_size, last)]:
         steps, start = max(0, min(until, last) - start), max(start, until)
         for cause, seconds in _step_seconds(recipe, layout, cluster, batch_size).items():
@@ -220,10 +220,12 @@ def _estimate(recipe: Recipe, origin: Ledger, cluster: Cluster) -> _Estimate:
     return _Estimate(layout, memory, hours)
 
 
-def _step_seconds(recipe: Recipe, layout: ParallelSection, cluster: Cluster, batch_size: int) -> dict[str, float]:
+def _step_seconds(
+    recipe: ResolvedRecipe, layout: ParallelSection, cluster: Cluster, batch_size: int
+) -> dict[str, float]:
     model = recipe.model
     length = recipe.data.seq_len
-    size = settled(recipe.train.micro_batch_size)
+    size = recipe.train.micro_batch_size
     speed = layout.tensor * layout.context * gpu_figures(cluster.gpu)[0] * cluster.utilisation / size
     stages = [[cost.block_flops(model, n, length) for n in each] for each in stages_of(model, length, layout.pipeline)]
     repeated = [sum(flops[: layout.recomputed_blocks(len(flops))]) / 3 / speed for flops in stages]
@@ -245,10 +247,10 @@ def _step_seconds(recipe: Recipe, layout: ParallelSection, cluster: Cluster, bat
     return seconds | {"network": sum(max(0.0, each) for each in over.values())}
 
 
-def _checkpoint_bytes(recipe: Recipe, origin: Ledger) -> int:
+def _checkpoint_bytes(recipe: ResolvedRecipe, origin: Ledger) -> int:
     """At the most: the first, the permanent ones, the recent ones, the anchors, and one that is being written."""
     policy = recipe.checkpoint
-    last = settled(recipe.train.steps)
+    last = recipe.train.steps
     alone = memory_per_rank(recipe.model_copy(update={"parallel": ParallelSection()}), 1, "none")
     whole = alone.weights + alone.optimizer
     permanent = _times_due(policy.permanent, origin.step, last)
@@ -276,7 +278,7 @@ def _token_bytes(recipe: Recipe, tokens: int) -> int:
     return tokens * (2 if recipe.model.vocab_size <= 2**16 else 4)
 
 
-def _recommend(recipe: Recipe, origin: Ledger, cluster: Cluster, present: _Estimate) -> list[str] | None:
+def _recommend(recipe: ResolvedRecipe, origin: Ledger, cluster: Cluster, present: _Estimate) -> list[str] | None:
     """The fastest that fits, among the layouts that keep the promise if any of them fits."""
     room = FITS * gpu_figures(cluster.gpu)[1]
     for divided, context in _tiers(recipe):
@@ -302,9 +304,9 @@ def _tiers(recipe: Recipe) -> Iterator[tuple[bool, int]]:
         yield from ((False, context), (True, context))
 
 
-def _candidates(recipe: Recipe, cluster: Cluster, divided: bool, context: int) -> Iterator[Recipe]:
+def _candidates(recipe: ResolvedRecipe, cluster: Cluster, divided: bool, context: int) -> Iterator[ResolvedRecipe]:
     """The simpler and the nearer to the recipe come first."""
-    size = settled(recipe.train.micro_batch_size)
+    size = recipe.train.micro_batch_size
     common = math.gcd(*recipe.train.batch_sizes)
     sizes = [each for each in range(size, 0, -1) if common % each == 0]
     powers = [2**n for n in range(5)] if divided else [1]
@@ -359,11 +361,11 @@ class _Group:
         return Traffic(size * (self.neighbours - 1) / self.size, size * (1 - self.neighbours / self.size), hides)
 
 
-def traffic(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
+def traffic(recipe: ResolvedRecipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
     """For a layout with nothing left `auto`, and `passes` gradient accumulation steps on each rank."""
     yield from _of_data_parallelism(recipe, layout, ranks // layout.model_parts, node, passes)
     element = 4 if recipe.train.precision == "fp32" else 2
-    tokens = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len // layout.context
+    tokens = passes * recipe.train.micro_batch_size * recipe.data.seq_len // layout.context
     hidden = tokens * recipe.model.width
     all_reduces = 4 * recipe.model.layers / layout.pipeline
     yield _Group(layout.tensor, 1, node).ring(2 * all_reduces * hidden * element, hides="nothing")
@@ -382,12 +384,14 @@ def _of_context(model: Architecture, layout: ParallelSection, node: int, size: i
     return _Group(layout.context, layout.tensor, node).all_to_all(trades * heads * model.head_size * size, "nothing")
 
 
-def _of_experts(recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
+def _of_experts(
+    recipe: ResolvedRecipe, layout: ParallelSection, ranks: int, node: int, passes: int
+) -> Iterator[Traffic]:
     """Tokens go to their experts and back, in both directions. Each peer's micro-batch is then summed by itself."""
     model = recipe.model
     element = 4 if recipe.train.precision == "fp32" else 2
     copies = _Group(ranks // layout.expert, layout.tensor, node)
-    tokens = passes * settled(recipe.train.micro_batch_size) * recipe.data.seq_len
+    tokens = passes * recipe.train.micro_batch_size * recipe.data.seq_len
     rows = tokens * model.experts_per_token * len(model.expert_layers) / layout.ranks_per_model
     yield _Group(layout.expert, copies.size * layout.tensor, node).all_to_all(
         4 * rows * model.width * element, "nothing"
@@ -407,7 +411,7 @@ def _divided_experts(recipe: Recipe, layout: ParallelSection) -> float:
 
 
 def _of_data_parallelism(
-    recipe: Recipe, layout: ParallelSection, ranks: int, node: int, passes: int
+    recipe: ResolvedRecipe, layout: ParallelSection, ranks: int, node: int, passes: int
 ) -> Iterator[Traffic]:
     model = recipe.model
     ways = layout.model_parts

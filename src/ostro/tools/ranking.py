@@ -87,12 +87,12 @@ def lowered_rate(run: RunFolder) -> str | None:
 def scored_text_hash(run: RunFolder, result: Record) -> str:
     """Hash what a validation has scored, to tell which compare. Held-out documents go with the training data."""
     if run.recipe.data.validation:
-        text = run.metadata.get("scored_text", {}).get(f"validation ({result['name']})")
+        text: object = run.metadata.scored_text.get(f"validation ({result['name']})")
     else:
-        text = [run.recipe.data.validation_fraction, *sorted(each["digest"] for each in run.metadata["data"])]
+        text = [run.recipe.data.validation_fraction, *sorted(each["digest"] for each in run.metadata.data)]
     is_packed = any(run.recipe.data.packs(each.chat) for each in run.recipe.data.validation or run.recipe.data.train)
     left_out = result["targets"] if is_packed else None  # the sequence length then decides what fits
-    return digest([run.metadata["tokenizer"], text, run.recipe.eval.max_tokens, left_out])[:16]
+    return digest([run.metadata.tokenizer, text, run.recipe.eval.max_tokens, left_out])[:16]
 
 
 def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:

@@ -181,7 +181,7 @@ def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
     """Only a run's end counts: before it, the schedule has not done its work. Only active parameters count."""
     points = []
     count = cost.active_non_embedding_parameters if non_embedding else cost.active_parameters
-    if len({run.metadata["tokenizer"] for run in runs}) > 1:
+    if len({run.metadata.tokenizer for run in runs}) > 1:
         raise InputError("These runs have different tokenizers, so their losses cannot be compared.")
     texts = set()
     for run in runs:

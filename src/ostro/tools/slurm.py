@@ -21,7 +21,7 @@ from ostro.setup.checks import check_names
 from ostro.setup.models import PathLike
 from ostro.setup.opening import check_paths
 from ostro.setup.ranks import check_ranks
-from ostro.setup.resolving import check_model
+from ostro.setup.resolving import draft_model
 from ostro.setup.trusting import load_trusted
 from ostro.tools.plan import plan
 from ostro.tools.sweep.grid import Grid, Recipes, expand, pinned_like_its_peers
@@ -198,7 +198,7 @@ def _runs(recipe: Recipes, overrides: Overrides, sweep: bool, trust_code: bool) 
     loaded = load_trusted(recipe, overrides, trust_code, may_be_a_run=False)
     with loading.loaded(loaded.plugins):
         check_names(loaded)
-        check_model(loaded)
+        draft_model(loaded)
     return None, [loaded]
 
 

@@ -57,7 +57,7 @@ def _status_of(run: RunFolder) -> RunStatus:
     events = list(run.events.undamaged())
     recent = run.metrics.tail(RECENT_STEPS)
     steps = run.recipe.train.steps or 0
-    step = recent[-1]["step"] if recent else run.metadata["origin"]["step"]
+    step = recent[-1]["step"] if recent else run.metadata.origin["step"]
     state, detail = _state(run, [event for event in events if event["event"] in STATUSES])
     if state in ("stopped", "failed") and open_corruptions(run):
         detail = f"{detail} Its checkpoints may be wrong until it is resumed."

@@ -12,7 +12,6 @@ import torch
 
 from ostro.config.data import Source
 from ostro.data.readers import Reader
-from ostro.data.reporter import Silent
 from ostro.data.sources import locate
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, if_out_of_memory, install_command
@@ -21,12 +20,13 @@ from ostro.hf import verification
 from ostro.hf import verification as golden_files
 from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
 from ostro.model import cost
-from ostro.model.weights import WeightSource, build_model
+from ostro.model.weights import WeightSource
 from ostro.plugins.loading import loaded
 from ostro.runtime import machine
 from ostro.runtime.determinism import torch_defaults
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, PathLike, Published, Trained, open_model
+from ostro.specs import spec_of
 from ostro.tools.hf_folder import tokenizer_of, write_folder
 from ostro.tools.text import Lines, table
 
@@ -115,7 +115,7 @@ def _judge(
     if max_kl is None:
         max_kl = MAX_KL_LIVE if traces[0].outputs else MAX_KL_GOLDEN
     with loaded(source.plugins(trust_code)):
-        found = verification.compare(build_model(source.architecture, weights), traces)
+        found = verification.compare(spec_of(source.architecture).build(weights), traces)
     return Verification(
         passed=found.first_divergence is None and max(found.kl) <= max_kl,
         reference=reference,
@@ -147,7 +147,7 @@ def _built_in_tokens(source: Model, reference: Model, length: int | None = None)
 
 def _tokens_of(source: Source, tokenizer: Tokenizer, length: int) -> list[int]:
     ids = tokenizer.prefix
-    for part in (part for file in locate(source, Silent()) for _, parts in Reader(file, source) for part in parts):
+    for part in (part for file in locate(source) for _, parts in Reader(file, source) for part in parts):
         ids += tokenizer.encode(part[: 64 * length])
         if len(ids) >= length:
             break
@@ -177,10 +177,9 @@ def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | Non
         log.info("Not verified: that needs transformers. To install it: %s", install_command("verify"))
         return None
     if isinstance(source, Trained) and verification.tokenize_reference(folder, _TEXT) != source.tokenizer.encode(_TEXT):
-        log.warning(
-            "AutoTokenizer imposes its own splitting on a %s, and so gives other tokens than training saw. "
-            "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained instead.",
-            source.family.class_name,
+        raise RunError(
+            f"AutoTokenizer imposes its own splitting on a {source.family.class_name}, and so gives other tokens than "
+            "training saw. Export with --no-verify, and load the tokenizer with PreTrainedTokenizerFast."
         )
     if 6 * cost.parameters(model) + 4 * per_token * len(tokens) > 0.7 * machine.memory("cpu"):
         log.info("Not verified: the reference would not fit in this machine's memory.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ostro.config.fields import name_of
-from ostro.config.recipe import Recipe
+from ostro.config.recipe import ResolvedRecipe
 from ostro.config.timeline import Ledger
 from ostro.errors import InputError
 from ostro.plugins.registry import bound
@@ -134,7 +134,7 @@ class LocalAudience:
                 )
 
     @classmethod
-    def of_recipe(cls, recipe: Recipe) -> "LocalAudience":
+    def of_recipe(cls, recipe: ResolvedRecipe) -> "LocalAudience":
         return cls([(name_of(each), bound("callback", each, "callbacks")()) for each in recipe.callbacks])
 
     def __call__(self, event: Message, fetch: Fetch) -> Message:

@@ -6,7 +6,6 @@ import time
 from ostro.config.fields import is_due
 from ostro.errors import InputError, RunError
 from ostro.model.surgery import upcycled
-from ostro.model.weights import initial_weights
 from ostro.progress import if_slow
 from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
@@ -16,6 +15,7 @@ from ostro.runs.journal import Record
 from ostro.runs.mirror import mend_from_mirror
 from ostro.runs.saver import Saver
 from ostro.setup.models import open_model
+from ostro.specs import spec_of
 from ostro.train.guard import describe_rollback
 from ostro.train.rerun import Trial, needs_search, search_rate
 from ostro.train.restoring import restore, restore_from_parent, save, with_new_tokens
@@ -60,14 +60,14 @@ class CheckpointManager:
         with if_slow("Setting up the weights, and saving them."):
             if recipe.fork:
                 restore_from_parent(trainer, self.run, RunFolder(recipe.fork.parent), recipe.fork.step or 0)
-                if not self.run.metadata["lineage"][-1]["same_data"] or recipe.optim.warmup_from == recipe.fork.step:
+                if not self.run.metadata.lineage[-1]["same_data"] or recipe.optim.warmup_from == recipe.fork.step:
                     trainer.state.guard.forget_history()
             elif recipe.model.start_from:
                 source = open_model(recipe.model.start_from, checked=True, implementation=recipe.model.implementation)
                 weights = with_new_tokens(source.weights, source.architecture, self.run)
                 trainer.begin(upcycled(weights, source.architecture, recipe.model.architecture, recipe.seed))
             else:
-                trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
+                trainer.begin(spec_of(recipe.model.architecture).initial_weights(recipe.seed))
             self._cut_journals()
             self.save()
             self.finish()

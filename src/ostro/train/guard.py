@@ -81,8 +81,8 @@ class Guard:
         if step in self.fresh_starts:
             state.forget_history()
 
-    def retest(self, state: GuardState, step: int, loss: float, norm: float) -> None:
-        """After a rollback, earlier weights meet the batch that ended the last attempt. Is it as bad for them?"""
+    def check_bad_batch(self, state: GuardState, step: int, loss: float, norm: float) -> None:
+        """After a rollback, note whether the batch that diverged also spikes on the restored weights."""
         if self._chooses_rate and any(each.diverged_at == step for each in state.rollbacks):
             margin = self.settings.loss_margin
             losses = state.losses

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 
 from ostro.errors import InputError, OstroError, RunError
 from ostro.plugins.loading import is_a_plugins, loaded
-from ostro.progress import LogReporter, if_slow
+from ostro.progress import if_slow
 from ostro.runs.events import odd_ranks
 from ostro.runs.folder import RunFolder
 from ostro.runs.trackers import tracking
@@ -74,7 +74,11 @@ def train(
     callbacks.on_start(Launch(checkpoints.run.path, trainer.state.step, trainer.steps))
     while not reason:
         callbacks.before_step(trainer.state.step + 1)
-        step = Step(crosscheck.step(), trainer.whole)  # forward, backward, the guard's verdict, the update
+        batch = trainer.next_batch()
+        losses = crosscheck.forward_backward(batch) if crosscheck.is_due(batch) else trainer.forward_backward(batch)
+        verdict = trainer.judge(batch, losses)
+        crosscheck.confirm_skip(batch, losses, verdict)
+        step = Step(trainer.update(verdict), trainer.whole)
         callbacks.on_step(step)
         if step.record.diverged:
             checkpoints.roll_back(step.record, confirm=crosscheck.enabled)
@@ -100,7 +104,7 @@ def run_rank(
     """`audiences` are the callbacks that a script has given, on the main rank."""
     stopper = Stopper(stop_at, began, run.recipe.runtime.time_limit_minutes)
     with loaded(run.plugins, RunError):
-        batches = run.batches(None if world.is_main else LogReporter())  # a machine with its own cache fills it here
+        batches = run.batches()  # a machine with its own cache fills it here
         with if_slow("Waiting for the other ranks to open the data.", 10):
             world.barrier()
         check_memory(run.recipe, world.size, world.local_size, warns=world.is_main)

@@ -56,8 +56,8 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
         f"{''.join(f'; {key}: {launch[key]}' for key in _PARALLEL_DEGREES if launch[key] > 1)}.\n"
         f"Kernels: {', '.join(f'{operation} {name}' for operation, name in launch['kernels'].items())}."
     )
-    if previous and run.metadata["lineage"]:  # a fork that has just begun has said so
-        log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.metadata["lineage"][::-1])))
+    if previous and run.metadata.lineage:  # a fork that has just begun has said so
+        log.info("It is a fork of %s.", "; that is a fork of ".join(map(describe_link, run.metadata.lineage[::-1])))
     if recipe.runtime.compile:
         log.info("The first step compiles, which can take a minute or two.")
 

@@ -1,8 +1,10 @@
 """Reads this rank's tokens of the next step in a thread, while the device works on the present one."""
 
 import zlib
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -14,66 +16,65 @@ from ostro.runtime.world import World
 CHECKSUMS = 2**32  # small enough for a sum over the ranks to be exact in fp64
 
 
-class StepData(NamedTuple):
-    windows: list[Window]  # of the whole step
-    micro_batches: dict[tuple[Window, ...], Batch]  # this rank's
+@dataclass(frozen=True)
+class StepBatch:
+    """A step's global batch, of which this rank has read its own micro-batches."""
+
+    step: int
+    windows: list[Window]
+    targets: list[int]  # how many each sequence has
     checksum: int  # of this rank's tokens; the ranks' add up to the step's
+    micro_batch_size: int
+    micro_batch: Callable[[int], Batch]
+
+    @property
+    def micro_batches(self) -> int:
+        return len(self.windows) // self.micro_batch_size
+
+    def rows(self, micro_batch: int) -> slice:
+        return slice(micro_batch * self.micro_batch_size, (micro_batch + 1) * self.micro_batch_size)
 
 
 class Prefetcher:
-    """It remembers by what was asked for, so it has no state that a resume or a rollback could spoil."""
+    """A batch is a function of its step, so this has no state that a resume or a rollback could spoil."""
 
     def __init__(self, batches: TrainingBatches, micro_batch_size: int, world: World) -> None:
         self.batches = batches
         self.size = micro_batch_size
         self.world = world
         self._thread = ThreadPoolExecutor(1, "prefetch")
-        self._ahead: dict[int, Future[StepData]] = {}
-        self._current: StepData | None = None
-        self._counted: tuple[list[Window], list[int]] = [], []
+        self._ahead: dict[int, Future[StepBatch]] = {}
+        self._last: StepBatch | None = None
 
     def read_ahead(self, step: int) -> None:
-        """A failure is kept for that step to raise."""
+        """Start to read a step's batch. A failure is kept for that step to raise."""
         self._ahead = {step: self._thread.submit(self._read, step)}
 
-    def step(self, step: int) -> StepData:
-        future = self._ahead.pop(step, None)
-        self._current = future.result() if future else self._read(step)
-        return self._current
-
-    def micro_batch(self, windows: list[Window]) -> Batch:
-        held = self._current.micro_batches.get(tuple(windows)) if self._current else None
-        return held or self.batches.read(windows)
-
-    def targets(self, windows: list[Window]) -> list[int]:
-        """Each row's count of them, the same on every rank. Every rank must call it.
-
-        Where the data masks some, each rank counts its own rows, so that none reads the whole step.
-        """
-        if not self.batches.masks_targets:
-            return [window.targets for window in windows]
-        if windows != self._counted[0]:
-            counts = torch.zeros(len(windows), dtype=torch.int64)
-            for index, real in self.world.accumulation_steps(len(windows) // self.size):
-                if real:
-                    rows = slice(index * self.size, (index + 1) * self.size)
-                    counts[rows] = torch.from_numpy((self.micro_batch(windows[rows]).targets != IGNORED).sum(1))
-            self._counted = list(windows), self.world.combine(counts).tolist()
-        return self._counted[1]
+    def batch(self, step: int) -> StepBatch:
+        """Return a step's batch. Every rank must call it."""
+        if self._last is None or self._last.step != step:
+            future = self._ahead.pop(step, None)
+            batch = future.result() if future else self._read(step)
+            self._last = replace(batch, targets=self._count_targets(batch)) if self.batches.masks_targets else batch
+        return self._last
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _read(self, step: int) -> StepData:
-        windows = self.batches.windows(step)
-        micro_batches = {}
-        checksum = 0
-        for index, real in self.world.accumulation_steps(len(windows) // self.size):
-            own = tuple(windows[index * self.size : (index + 1) * self.size])
-            micro_batches[own] = self.batches.read(own)
+    def _count_targets(self, batch: StepBatch) -> list[int]:
+        """Count the unmasked targets of each sequence. Each rank counts its own, so that none reads the whole step."""
+        counts = torch.zeros(len(batch.windows), dtype=torch.int64)
+        for index, real in self.world.accumulation_steps(batch.micro_batches):
             if real:
-                checksum += _checksum(micro_batches[own], first_row=index * self.size)
-        return StepData(windows, micro_batches, checksum % CHECKSUMS)
+                counts[batch.rows(index)] = torch.from_numpy((batch.micro_batch(index).targets != IGNORED).sum(1))
+        return self.world.combine(counts).tolist()
+
+    def _read(self, step: int) -> StepBatch:
+        windows = self.batches.windows(step)
+        read = cache(lambda index: self.batches.read(windows[index * self.size : (index + 1) * self.size]))
+        own = [(index, read(index), real) for index, real in self.world.accumulation_steps(len(windows) // self.size)]
+        checksum = sum(_checksum(batch, first_row=index * self.size) for index, batch, real in own if real)
+        return StepBatch(step, windows, [window.targets for window in windows], checksum % CHECKSUMS, self.size, read)
 
 
 def _checksum(batch: Batch, first_row: int) -> int:

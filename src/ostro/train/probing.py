@@ -7,13 +7,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ostro.config.fields import is_due
-from ostro.config.recipe import settled
 from ostro.data.batches import Batch
 from ostro.probes.watch import Probes
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.train.callbacks import Callback, Step
-from ostro.train.trainer import Trainer
+from ostro.train.trainer import HookObserver, Trainer
 
 
 @contextmanager
@@ -21,7 +20,9 @@ def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
     """Enclose a step. Activations are taken first, in a pass whose gradients the step then overwrites."""
     if probes.settings.activations or probes.settings.gradients:
         with probes.attached() as watcher:
-            trainer.backpropagate(step, trainer.batches.windows(step), probes.settings.micro_batches, watcher)
+            batch = trainer.batch(step)
+            passes = trainer.layout.data.accumulation_steps(min(batch.micro_batches, probes.settings.micro_batches))
+            trainer.forward_backward(batch, passes, HookObserver(watcher))
     watched = [index for index, shard in enumerate(trainer.layout.shards) if probes.watches(shard)]
     before = {index: trainer.layout.shards[index].weight.clone() for index in watched}
     loss_scale = trainer.loss_scale
@@ -47,20 +48,17 @@ class PartGradient(NamedTuple):
 
 def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient]:
     """In passes whose gradients the step then overwrites. Empty if the step has one micro-batch."""
-    windows = trainer.batches.windows(step)
-    size = settled(trainer.recipe.train.micro_batch_size)
-    count = len(windows) // size
-    counts = trainer.targets(windows)
+    batch = trainer.batch(step)
+    count, size = batch.micro_batches, batch.micro_batch_size
     parts = min(parts, count)
     if parts < 2:
         return []
     found = []
     for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
-        if targets := sum(counts[first * size : stop * size]):
-            assigned = [(first + index, real) for index, real in trainer.layout.data.accumulation_steps(stop - first)]
-            trainer.backpropagate(step, windows, assigned=assigned)
-            norm = trainer.gradient_norm(trainer.sums.gradient_norms().tolist())
-            found.append(PartGradient(targets, norm * sum(counts) / targets))
+        if targets := sum(batch.targets[first * size : stop * size]):
+            own = trainer.layout.data.accumulation_steps(stop - first)
+            trainer.forward_backward(batch, [(first + index, real) for index, real in own])
+            found.append(PartGradient(targets, trainer.gradient_norm() * sum(batch.targets) / targets))
     return found
 
 

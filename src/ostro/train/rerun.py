@@ -3,10 +3,10 @@
 import json
 import logging
 import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from ostro.config.recipe import OptimSection, settled
+from ostro.config.recipe import ResolvedOptim
 from ostro.files import to_json
 from ostro.ops.arithmetic import arithmetic
 from ostro.progress import Progress
@@ -24,16 +24,28 @@ log = logging.getLogger("ostro")
 
 
 def first_difference(record: StepRecord, line: Record | None) -> str | None:
-    """The first key whose value differs. A key that an earlier release did not record is passed over."""
+    """Compare a step with its line in metrics.jsonl, and return the first recorded key whose value differs."""
     found = json.loads(to_json(record.line()))
     return next((key for key in COMPARED if line and key in line and line[key] != found[key]), None)
 
 
-def rollbacks_for(run: RunFolder, lines: Iterable[Record]) -> list[dict[str, Any]]:
-    """Those that bear on some steps. A checkpoint knows only of the ones that came before it was saved."""
+def steps_up_to(trainer: Trainer, last: int, label: str) -> Iterator[int]:
+    """Yield the number of each step that the caller is to take next, with a progress bar."""
+    progress = Progress(label, last, trainer.state.step, quiet=True)
+    for step in range(trainer.state.step + 1, last + 1):
+        yield step
+        progress.update(step)
+
+
+def rollbacks_of(run: RunFolder) -> list[Rollback]:
+    """List a run's rollbacks, a fork's after those that it inherited."""
     own = {event["attempt"]: event["rollback"] for event in run.events if event["event"] == "rollback"}
-    listed = [*run.metadata["inherited_rollbacks"], *(own[attempt] for attempt in sorted(own))]
-    return listed[: max((line.get("attempt", 0) for line in lines), default=0)]
+    return [Rollback(**each) for each in (*run.metadata.inherited_rollbacks, *map(own.__getitem__, sorted(own)))]
+
+
+def rollbacks_for(run: RunFolder, lines: Iterable[Record]) -> list[Rollback]:
+    """List the rollbacks that bear on some steps. A checkpoint knows only of those before it was saved."""
+    return rollbacks_of(run)[: max((line.get("attempt", 0) for line in lines), default=0)]
 
 
 # Finds a rollback's learning rate by trial, where the run has not yet been healthy at the peak.
@@ -69,7 +81,7 @@ def search_rate(trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollba
     trials: list[Trial] = []
     for number in range(MAX_TRIALS):
         tried = plan.model_copy(update={"lr_factor": plan.lr_factor / TRIAL_RATIO**number})
-        restore(trainer, checkpoint, [each.model_dump() for each in (*earlier, tried)])
+        restore(trainer, checkpoint, [*earlier, tried])
         trials.append(trial := _try(trainer, tried.lr_factor, end))
         outcome = f"a loss of {trial.loss:.3f}" if math.isfinite(trial.loss) else f"diverged at step {trial.last_step}"
         log.info("With the learning rate times %.3g: %s.", trial.lr_factor, outcome)
@@ -88,10 +100,10 @@ def best_trial(trials: list[Trial]) -> Trial | None:
     return max(each for each in trials if each.loss <= lowest + AS_GOOD) if math.isfinite(lowest) else None
 
 
-def share_reached(optim: OptimSection, step: int) -> float:
+def share_reached(optim: ResolvedOptim, step: int) -> float:
     """The highest learning rate up to a step, as a share of the peak."""
-    done = max(0, step - settled(optim.warmup_from))
-    warmup = settled(optim.warmup_steps)
+    done = max(0, step - optim.warmup_from)
+    warmup = optim.warmup_steps
     share = min(1.0, done / warmup) if warmup else 1.0
     if isinstance(points := optim.schedule, list) and (peak := max(value for _, value in points)):
         so_far = [arithmetic().interpolate(step, points), *(value for at, value in points if at <= step)]
@@ -100,10 +112,8 @@ def share_reached(optim: OptimSection, step: int) -> float:
 
 
 def _try(trainer: Trainer, factor: float, end: int) -> Trial:
-    progress = Progress(f"trying the learning rate times {factor:.3g}", end, trainer.state.step, quiet=True)
-    while trainer.state.step < end:
+    for step in steps_up_to(trainer, end, f"trying the learning rate times {factor:.3g}"):
         if trainer.step().diverged:
-            return Trial(factor, trainer.state.step, math.inf)
-        progress.update(trainer.state.step)
+            return Trial(factor, step, math.inf)
     losses = trainer.state.guard.losses[-window_of(trainer.recipe.guard) :]
     return Trial(factor, end, math.fsum(losses) / len(losses) if losses else math.inf)

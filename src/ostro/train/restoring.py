@@ -31,6 +31,7 @@ from ostro.runs.checkpoint import EMA, WEIGHTS, Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.saver import Rows, Saver, Slots
 from ostro.runtime.world import World, environment
+from ostro.specs import spec_of
 from ostro.train.state import Rollback, State
 from ostro.train.trainer import Trainer
 
@@ -73,11 +74,11 @@ def _ema_fingerprint(trainer: Trainer) -> dict[str, str]:
     return {"ema_fingerprint": trainer.sums.fingerprint(weights=trainer.ema.tensors)}
 
 
-def restore(trainer: Trainer, checkpoint: Checkpoint, rollbacks: Sequence[dict[str, Any]] = ()) -> None:
-    """`rollbacks` are the run's, for repeating steps on which one bears that came after the checkpoint."""
+def restore(trainer: Trainer, checkpoint: Checkpoint, rollbacks: Sequence[Rollback] = ()) -> None:
+    """Load a checkpoint, and check its fingerprints. To rerun steps, give the `rollbacks` that bear on them."""
     trainer.restore(State.model_validate(checkpoint.manifest["state"]), checkpoint.source(), checkpoint)
     if rollbacks:
-        trainer.state.guard.rollbacks = [Rollback(**each) for each in rollbacks]
+        trainer.state.guard.rollbacks = list(rollbacks)
     for key, found in ({"fingerprint": trainer.fingerprint()} | _ema_fingerprint(trainer)).items():
         if found != (saved := checkpoint.manifest[key]):
             raise RunError(
@@ -116,21 +117,25 @@ class _GrownCheckpoint:
 
     def source(self, slot: str) -> WeightSource:
         grown = grown_weights if slot == EMA else grown_state
-        return grown(self.checkpoint.source(slot), self.old, self.new)
+        return grown(
+            self.checkpoint.source(slot), spec_of(self.old).vocabulary_parameters(), self.old.vocab_size, self.new
+        )
 
     def whole(self, slot: str, name: str) -> Tensor:
         return self.checkpoint.whole(slot, name)
 
 
 def with_new_tokens(weights: WeightSource, old: Architecture, run: RunFolder) -> WeightSource:
-    return grown_weights(weights, old, _new_tokens(run)) if "new_tokens" in run.metadata else weights
+    if run.metadata.new_tokens is None:
+        return weights
+    return grown_weights(weights, spec_of(old).vocabulary_parameters(), old.vocab_size, _new_tokens(run))
 
 
 def restore_from_parent(trainer: Trainer, run: RunFolder, parent: RunFolder, step: int) -> None:
     """Weights that have grown have no fingerprint on record. Their files were checked when the fork was opened."""
     checkpoint = parent.checkpoints.exactly(step)
     old = parent.recipe.model.architecture
-    if "new_tokens" not in run.metadata:
+    if run.metadata.new_tokens is None:
         restore(trainer, checkpoint)
         return
     state = State.model_validate(checkpoint.manifest["state"])
@@ -139,7 +144,7 @@ def restore_from_parent(trainer: Trainer, run: RunFolder, parent: RunFolder, ste
 
 
 def _new_tokens(run: RunFolder) -> NewTokens:
-    return {int(token): pieces for token, pieces in run.metadata["new_tokens"].items()}
+    return {int(token): pieces for token, pieces in (run.metadata.new_tokens or {}).items()}
 
 
 # The fingerprint of a small fixed computation. It changes with the kernels, for whatever reason they do: a library's

@@ -3,8 +3,7 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -15,22 +14,20 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ostro.config.fields import is_due
-from ostro.config.recipe import settled
-from ostro.data.order import Window
 from ostro.errors import InputError
 from ostro.files import digest
 from ostro.model.loss import leaves_of
-from ostro.progress import Progress
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.events import last_unsuspected_step, setup_differences
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runtime import machine
 from ostro.train.guard import Corrupted
-from ostro.train.rerun import first_difference, rollbacks_for
+from ostro.train.prefetch import StepBatch
+from ostro.train.rerun import first_difference, rollbacks_for, steps_up_to
 from ostro.train.restoring import describe_launch, restore
-from ostro.train.state import StepRecord
-from ostro.train.trainer import Trainer
+from ostro.train.state import Rollback, StepRecord
+from ostro.train.trainer import Observer, Trainer
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 log = logging.getLogger("ostro")
@@ -42,16 +39,15 @@ def checksum(tensor: Tensor) -> Tensor:
     return dense.view(_INTEGERS[dense.element_size()]).sum(dtype=torch.int64)
 
 
-class PassChecksums:
-    """It hooks the leaves of each pass's autograd graph, so it needs to know nothing of the model or the layout."""
+class PassChecksums(Observer):
+    """Checksums each pass's losses, and its gradients before any sum, by hooks on the leaves of its autograd graph."""
 
     def __init__(self) -> None:
         self._passes: list[list[Tensor]] = []
         self._in_backward: list[Tensor] = []
         self._hooks: dict[Node, Any] = {}
 
-    def observe(self, output: Tensor, losses: Tensor) -> None:
-        """Between a pass's forward and its backward."""
+    def before_backward(self, output: Tensor, losses: Tensor) -> None:
         terms = [checksum(output), checksum(losses).to(output.device)]
         self._passes.append(terms)
         output.register_hook(partial(self._begin_backward, terms))  # a pipeline has several passes under way
@@ -163,15 +159,14 @@ def first_wrong_step(
     run: RunFolder, trainer: Trainer, checkpoint: Checkpoint, steps: range, lines: Mapping[int, Record]
 ) -> int | None:
     """Take the steps after a checkpoint again. The main rank's record counts."""
-    recorded, rollbacks = trainer.world.broadcast_json(
-        [[lines.get(step) for step in steps], rollbacks_for(run, [lines[step] for step in steps if step in lines])]
+    rollbacks = rollbacks_for(run, [lines[step] for step in steps if step in lines])
+    recorded, listed = trainer.world.broadcast_json(
+        [[lines.get(step) for step in steps], [each.model_dump() for each in rollbacks]]
     )
-    restore(trainer, checkpoint, rollbacks)
-    progress = Progress(f"checking the steps after {checkpoint.step}", len(steps), quiet=True)
-    for done, line in enumerate(recorded, 1):
-        if first_difference(trainer.step(), line):
-            return steps[done - 1]
-        progress.update(done)
+    restore(trainer, checkpoint, [Rollback(**each) for each in listed])
+    for step in steps_up_to(trainer, steps[-1], f"checking the steps after {checkpoint.step}"):
+        if first_difference(trainer.step(), recorded[step - steps.start]):
+            return step
     return None
 
 
@@ -181,7 +176,7 @@ Results = dict[Hashable, list[tuple[int, Hashable]]]  # a piece of work -> (who 
 
 
 class CrossCheck:
-    """Takes the trainer's steps.
+    """Has the ranks repeat each other's passes, and raises `Corrupted` if the bits differ.
 
     A team is the ranks that a micro-batch passes through: one, unless the model or its experts are divided. A team
     can take the place of any other in a pass, whatever the reducer then does with the gradients.
@@ -197,85 +192,67 @@ class CrossCheck:
         self._team_of = self.world.gather(self._team)  # by rank
         self._every = trainer.recipe.guard.crosscheck_every
         self._is_first = True
-        self._losses = torch.empty(0)  # this rank's, in the last step
         self.enabled = bool(self._every)
 
-    def step(self) -> StepRecord:
-        trainer = self.trainer
-        step = self.trainer.state.step + 1
-        at_an_end = self._teams > 1 and (self._is_first or step == trainer.steps)
-        due = self.enabled and (at_an_end or is_due(self._every, step))
+    def is_due(self, batch: StepBatch) -> bool:
+        at_an_end = self._teams > 1 and (self._is_first or batch.step == self.trainer.steps)
         self._is_first = False
-        trainer.passes = self._checked_passes if due else self._plain_passes
-        try:
-            record = trainer.step()
-        finally:
-            trainer.passes = None
-        if self.enabled and record.skipped and not trainer.guard.passes_over(trainer.state.guard, step):
-            with self._loss_scale(record.loss_scale):
-                self._confirm(step, trainer.batches.windows(step))
-        return record
+        return self.enabled and (at_an_end or is_due(self._every, batch.step))
 
-    def _plain_passes(self, step: int, windows: list[Window]) -> Tensor:
-        self._losses = self.trainer.backpropagate(step, windows)
-        return self._losses
-
-    def _checked_passes(self, step: int, windows: list[Window]) -> Tensor:
-        """The other team's pass comes first, since it overwrites the gradients."""
-        self._compare_replicas(step)
+    def forward_backward(self, batch: StepBatch) -> Tensor:
+        """Make a step's passes, after one of another team's, whose gradients they overwrite."""
+        self._compare_replicas(batch.step)
         results: Results = defaultdict(list)
-        self._repeat(step, windows, results, shift=1, limit=1)
-        self._losses = self._repeat(step, windows, results, shift=0)
-        if _differ(results):
-            self._decide(step, windows, results, limit=1)
-        return self._losses
+        repeat = partial(self._repeat, batch, results, None)
+        repeat(shift=1, limit=1)
+        losses = repeat(shift=0)
+        self._settle(batch.step, results, partial(repeat, limit=1))
+        return losses
 
-    def _confirm(self, step: int, windows: list[Window]) -> None:
-        """A skipped step left the weights as they were. Its own passes come last, to leave its gradients too."""
-        first_losses = self._losses
+    def confirm_skip(self, batch: StepBatch, losses: Tensor, verdict: StepRecord) -> None:
+        """Compute a step that the guard would skip once more. Its own passes come last, to leave its gradients."""
+        trainer, step = self.trainer, batch.step
+        if not (self.enabled and verdict.skipped) or trainer.guard.passes_over(trainer.state.guard, step):
+            return
         first_norms = self._norms()
         self._compare_replicas(step)
         results: Results = defaultdict(list)
-        self._repeat(step, windows, results, shift=1)
-        losses = self._repeat(step, windows, results, shift=0)
-        if _differ(results):
-            self._decide(step, windows, results)
-        changed = self.world.gather(bool(checksum(losses) != checksum(first_losses)))
+        repeat = partial(self._repeat, batch, results, verdict.loss_scale)
+        repeat(shift=1)
+        again = repeat(shift=0)
+        self._settle(step, results, repeat)
+        changed = self.world.gather(bool(checksum(again) != checksum(losses)))
         if any(changed):
             teams = {team for team, differs in zip(self._team_of, changed) if differs}
             self._stop(step, "a micro-batch's loss", teams, decided=len(teams) < self._teams or self._teams == 1)
         if self.world.any(self._norms() != first_norms)[0]:
             for _ in range(MAX_SEARCH):
-                self._repeat(step, windows, results, shift=0)
-                if _differ(results):
-                    self._decide(step, windows, results)
+                repeat(shift=0)
+                self._settle(step, results, repeat)
             self._stop(step, "the step's gradient", set(), decided=False)
 
     def _repeat(
-        self, step: int, windows: list[Window], results: Results, shift: int, limit: int | None = None
+        self, batch: StepBatch, results: Results, loss_scale: float | None, shift: int, limit: int | None = None
     ) -> Tensor:
         """Make the passes of the team that is `shift` further on, or its first few, and add everyone's `results`."""
-        count = len(windows) // settled(self.trainer.recipe.train.micro_batch_size)
         other = replace(self.data, rank=self.data.rank - self._team + (self._team + shift) % self._teams)
-        # A step's own passes must go the usual way.
-        assigned = other.accumulation_steps(count)[:limit] if shift else None
+        passes = other.accumulation_steps(batch.micro_batches)[:limit] if shift else None  # its own go the usual way
         checksums = PassChecksums()
-        losses = self.trainer.backpropagate(step, windows, assigned=assigned, observe=checksums.observe)
-        by_rank = self.world.gather(checksums.collect())
+        losses = self.trainer.forward_backward(batch, passes, checksums, loss_scale)
         members = defaultdict(list)
-        for team, found in zip(self._team_of, by_rank):
+        for team, found in zip(self._team_of, self.world.gather(checksums.collect())):
             members[team].append(found)
         for team, found in members.items():
             for index, result in enumerate(zip(*found)):
                 results[(team + shift) % self._teams, index].append((team, result))
         return losses
 
-    def _decide(self, step: int, windows: list[Window], results: Results, limit: int | None = None) -> NoReturn:
-        """A third team's result, and each team's own once more."""
-        for shift in (2, 1, self._teams):
-            self._repeat(step, windows, results, shift, limit)
-        suspects, decided = _outvoted(results.values())
-        self._stop(step, "a micro-batch", suspects, decided)
+    def _settle(self, step: int, results: Results, repeat: Callable[..., Tensor]) -> None:
+        """If any results differ, take a third team's and each team's own once more, and name the outvoted."""
+        if _differ(results):
+            for shift in (2, 1, self._teams):
+                repeat(shift=shift)
+            self._stop(step, "a micro-batch", *_outvoted(results.values()))
 
     def _compare_replicas(self, step: int) -> None:
         """Ranks that hold the same rows must have the same bits in them."""
@@ -297,16 +274,6 @@ class CrossCheck:
 
     def _norms(self) -> int:
         return int(checksum(self.trainer.sums.gradient_norms()))
-
-    @contextmanager
-    def _loss_scale(self, scale: float | None) -> Iterator[None]:
-        state = self.trainer.state
-        now = self.trainer.state.loss_scale
-        state.loss_scale = scale
-        try:
-            yield
-        finally:
-            state.loss_scale = now
 
 
 def _differ(results: Results) -> bool:

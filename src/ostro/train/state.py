@@ -1,6 +1,6 @@
 """All of a run's state that is no tensor, the record of a step, and the result of a launch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
@@ -58,14 +58,14 @@ class StepRecord:
     targets: int
     lr: float
     grad_norm: float  # before clipping
-    fingerprint: str  # of the weights after the step
     tokens_checksum: str  # of the step's batch
-    tokens_per_second: float
     loss_scale: float | None  # that the step ran under, in fp16
     attempt: int
     skipped: str | None  # why the weights were not updated
     diverged: bool
-    logged: dict[str, Any]  # by plug-ins' modules and by callbacks; on the main rank
+    fingerprint: str = ""  # of the weights after the update
+    tokens_per_second: float = 0.0
+    logged: dict[str, Any] = field(default_factory=dict)  # by plug-ins' modules and by callbacks; on the main rank
 
     @property
     def step(self) -> int:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import compress
 
 import torch
@@ -12,15 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.profiler import record_function
 
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import ResolvedRecipe
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
-from ostro.data.order import Window
 from ostro.errors import InputError
 from ostro.model.auxiliary import merge_rows
 from ostro.model.loss import Objective
-from ostro.model.weights import WeightSource, skeleton
+from ostro.model.weights import WeightSource
 from ostro.ops.kernels import compute_dtype, load
-from ostro.ops.plan import plan_of
 from ostro.ops.portable.mode import arithmetic_of
 from ostro.optim.base import Saved
 from ostro.optim.build import build_optimizer
@@ -35,41 +34,69 @@ from ostro.seeds import derive_seed
 from ostro.setup.checks import for_this_machine
 from ostro.setup.ranks import fitted
 from ostro.setup.tuning import missing_for_kernels, with_plain_kernels
+from ostro.specs import spec_of
 from ostro.train.ema import MovingAverage
 from ostro.train.guard import BEYOND_THE_SUM, Guard, attempt_of, lr_factor
-from ostro.train.prefetch import CHECKSUMS, Prefetcher
+from ostro.train.prefetch import CHECKSUMS, Prefetcher, StepBatch
 from ostro.train.state import State, StepRecord
 
 NO_TARGETS = "no targets"  # why a step is skipped whose data masks them all
 
 
-class Trainer:
-    """Takes a resolved recipe. Its weights are undefined until `begin` or `restore`."""
+class Observer:
+    """Is shown each pass of `Trainer.forward_backward`."""
 
-    def __init__(self, recipe: Recipe, batches: TrainingBatches, world: World) -> None:
+    needs_hooks = False  # if so the blocks run eagerly, and each pass ends before the next begins
+
+    def before_forward(self, batch: Batch) -> None:
+        pass
+
+    def before_backward(self, output: Tensor, losses: Tensor) -> None:
+        pass
+
+
+class HookObserver(Observer):
+    """For a caller that has put hooks on the model's modules."""
+
+    needs_hooks = True
+
+    def __init__(self, on_batch: Callable[[Batch], None]) -> None:
+        self.on_batch = on_batch
+
+    def before_forward(self, batch: Batch) -> None:
+        self.on_batch(batch)
+
+
+class Trainer:
+    """A step is `next_batch`, `forward_backward`, `judge` and `update`, which every rank must call in that order.
+
+    The weights are undefined until `begin` or `restore`.
+    """
+
+    def __init__(self, recipe: ResolvedRecipe, batches: TrainingBatches, world: World) -> None:
         self.recipe = recipe
         self.batches = batches
         self.world = world
         self.device = world.device(recipe.runtime.device)
-        self.steps = settled(recipe.train.steps)
+        self.steps = recipe.train.steps
         self.sharding = choose_sharding(recipe, world)
-        size = settled(recipe.train.micro_batch_size)
-        model = skeleton(recipe.model.architecture, compute_dtype(recipe.train.precision))
+        size = recipe.train.micro_batch_size
+        model = spec_of(recipe.model.architecture).skeleton(compute_dtype(recipe.train.precision))
         compiled = recipe.runtime.compile is True
         self._lacks = missing_for_kernels(recipe)  # which matters only if it is to take a step
-        kernels = load(plan_of(with_plain_kernels(recipe) if self._lacks else recipe))
+        kernels = load((with_plain_kernels(recipe) if self._lacks else recipe).runtime.kernels)
         shape = size, recipe.data.seq_len
         self.layout = parallelize(model, world, self.device, self.sharding, compiled, shape, kernels)
-        self.model = self.layout.model.eval()  # but for the length of `backpropagate`
+        self.model = self.layout.model.eval()  # but during `forward_backward`
         self.optimizer = build_optimizer(recipe, self.layout)
         self.ema = MovingAverage(self.layout, recipe.train.ema_decay) if recipe.train.ema_decay else None
         self.sums = ParameterSums(self.layout.shards, world, kernels.update)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
         self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
         self.state = State()
-        self._last_scale = 1.0
+        self._last_scale = 1.0  # the loss scale that the gradients have
+        self._step_began = 0.0
         self._prefetcher = Prefetcher(batches, size, self.layout.data)
-        self.passes: Callable[[int, list[Window]], Tensor] | None = None  # a step's, in place of `backpropagate`
         self._scales_loss = recipe.train.precision == "fp16"
         self._loss_function = bound("loss", recipe.train.loss, "train.loss") if recipe.train.loss else None
 
@@ -101,137 +128,125 @@ class Trainer:
         shard = next(shard for shard in self.layout.shards if shard.name == name)
         return self.layout.whole(shard, shard.weight if kind == "weight" else shard.gradient / self._last_scale)
 
-    def targets(self, windows: list[Window]) -> list[int]:
-        """How many each of a step's sequences has. Every rank must call it."""
-        return self._prefetcher.targets(windows)
-
-    def gradient_norm(self, norms: list[float]) -> float:
-        """From each parameter's: without the frozen ones, and without the loss scale."""
+    def gradient_norm(self, norms: list[float] | None = None) -> float:
+        """Return the unscaled global gradient norm of the trainable parameters, from each one's if those are known."""
         trained = [not settings.frozen for _, settings in self.optimizer.parameters]
-        return total_norm(compress(norms, trained)) / self.loss_scale
+        return total_norm(compress(norms or self.sums.gradient_norms().tolist(), trained)) / self._last_scale
+
+    def batch(self, step: int) -> StepBatch:
+        return self._prefetcher.batch(step)
 
     def step(self) -> StepRecord:
-        """The forward and backward passes, the guard's verdict, and the update."""
-        began = time.perf_counter()
-        state = self.state
-        step = state.step + 1
-        scale = self._last_scale = self.loss_scale
-        windows, _, own_checksum = self._prefetcher.step(step)
-        counts = self.targets(windows)
+        """Take the next step, with no cross-check."""
+        batch = self.next_batch()
+        return self.update(self.judge(batch, self.forward_backward(batch)))
+
+    def next_batch(self) -> StepBatch:
+        self._step_began = time.perf_counter()
+        return self.batch(self.state.step + 1)
+
+    def forward_backward(
+        self,
+        batch: StepBatch,
+        passes: list[tuple[int, bool]] | None = None,
+        observer: Observer = Observer(),  # noqa: B008
+        loss_scale: float | None = None,
+    ) -> Tensor:
+        """Accumulate the gradients of a batch. Returns this rank's losses [batch, T], which are zero in others' rows.
+
+        `passes` are (micro-batch, whether it is real), to make in place of this rank's own.
+        """
+        if self._lacks:
+            raise InputError(self._lacks)
+        self._last_scale = loss_scale or self.loss_scale
+        scale = self._last_scale / max(1, sum(batch.targets))
+        losses = torch.zeros(len(batch.windows), self.recipe.data.seq_len, device=self.device)
+        waiting = iter(passes or ())
+
+        def forward(index: int, real: bool) -> Tensor:
+            index, real = next(waiting, (index, real))
+            tokens = batch.micro_batch(index) if real else batch.micro_batch(index).as_dummy()
+            observer.before_forward(tokens)
+            self.model.auxiliary.begin_pass(scale, sum(batch.targets[batch.rows(index)]) if real else 0)
+            workspace, z_loss = self.layout.workspace(), self.recipe.train.z_loss
+            objective = Objective(scale, z_loss, workspace, self._loss_function, self.model.auxiliary)
+            seed = derive_seed(self.recipe.seed, "dropout", batch.step, index)
+            total, each = self.model.loss(*on_device(tokens, self.device), objective, seed)
+            observer.before_backward(total, each)
+            if real:
+                losses[batch.rows(index)] = each.detach()
+            return total
+
+        self.model.auxiliary.clear()
+        self._tell_step(batch.step)
+        self.model.train()
+        use_compiled_blocks(self.model, self.recipe.runtime.compile is True and not observer.needs_hooks)
         with record_function("forward and backward"):
-            losses = (self.passes or self.backpropagate)(step, windows).sum(1, dtype=torch.float64)
-            sums = self.world.combine(F.pad(losses, (1, 0), value=own_checksum))
+            count = len(passes) * self.layout.data.size if passes else batch.micro_batches
+            self.layout.run(count, forward, observer.needs_hooks, self._last_scale)
+        use_compiled_blocks(self.model, False)
+        self.model.eval()
+        return losses
+
+    def judge(self, batch: StepBatch, losses: Tensor) -> StepRecord:
+        """Sum the loss and the gradient norm over the ranks, and decide whether the step is skipped."""
+        state, step, rows = self.state, batch.step, len(batch.windows)
+        sums = self.world.combine(F.pad(losses.sum(1, dtype=torch.float64), (1, 0), value=batch.checksum))
         with record_function("gradient norm"):
             norms = self.sums.gradient_norms()
         if step < self.steps:
             self._prefetcher.read_ahead(step + 1)  # now that the host has only to wait
         checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()  # the one wait before the update
-        row_losses = figures[: len(windows)]
-        loss = _mean(row_losses, counts)
-        norm = self.gradient_norm(figures[len(windows) :])
-        logged = self._logged_values(sum(counts))
-        lr = learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step)
+        loss, norm = _mean(figures[:rows], batch.targets), self.gradient_norm(figures[rows:])
+        logged = self._logged_values(sum(batch.targets))
 
         self.guard.begin_step(state.guard, step)
-        self.guard.retest(state.guard, step, loss, norm)
+        self.guard.check_bad_batch(state.guard, step, loss, norm)
         skipped = (
             self.guard.passes_over(state.guard, step)
-            or (None if any(counts) else NO_TARGETS)
+            or (None if any(batch.targets) else NO_TARGETS)
             or self._adjust_loss_scale(loss, norm)
             or self.guard.judge(state.guard, step, loss, norm)
         )
         if skipped == "non-finite gradient" and self._exceeds_the_exact_sum():
             skipped = BEYOND_THE_SUM
-        row_sums = None if skipped else self._update(lr, norm, scale)
-        fingerprint = self.fingerprint(row_sums)  # which waits for a GPU, so that the step's time is whole
-        state.step = step
-
         record = StepRecord(
             ledger=self.batches.timeline.after(step),
             loss=loss,
-            source_losses=self._by_source(row_losses, counts, windows),
-            targets=sum(counts),
-            lr=lr,
+            source_losses=self._by_source(figures[:rows], batch),
+            targets=sum(batch.targets),
+            lr=learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step),
             grad_norm=norm,
-            fingerprint=fingerprint,
             tokens_checksum=f"{int(checksum) // self.sharding.ranks_per_model % CHECKSUMS:08x}",
-            tokens_per_second=len(windows) * self.recipe.data.seq_len / (time.perf_counter() - began),
-            loss_scale=scale if self._scales_loss else None,
+            loss_scale=self._last_scale if self._scales_loss else None,
             attempt=attempt_of(state.guard, step),
             skipped=skipped,
             diverged=self.guard.has_diverged(state.guard, step),
-            logged={},
         )
         record.log(logged)
-        activity.mark_step(time.perf_counter() - began)
         return record
 
-    def backpropagate(
-        self,
-        step: int,
-        windows: list[Window],
-        limit: int | None = None,
-        watcher: Callable[[Batch], None] | None = None,
-        assigned: list[tuple[int, bool]] | None = None,
-        observe: Callable[[Tensor, Tensor], None] | None = None,
-    ) -> Tensor:
-        """Gradient accumulation over a step's micro-batches. Returns this rank's losses [batch, T], zero elsewhere.
-
-        With a watcher, which is shown each micro-batch first, the blocks run eagerly, for hooks to see. It takes
-        any `assigned` micro-batches in place of this rank's own. `observe` is shown each pass's output and losses.
-        """
-        if self._lacks:
-            raise InputError(self._lacks)
-        size = settled(self.recipe.train.micro_batch_size)
-        counts = self.targets(windows)
-        scale = self.loss_scale / max(1, sum(counts))
-        losses = torch.zeros(len(windows), self.recipe.data.seq_len, device=self.device)
-        compiled = self.recipe.runtime.compile is True and watcher is None
-        count = min(len(windows) // size, limit or len(windows))
-        if assigned:
-            count = len(assigned) * self.layout.data.size
-        waiting = iter(assigned or ())
-
-        def forward(index: int, real: bool) -> Tensor:
-            if assigned is not None:
-                index, real = next(waiting)
-            rows = slice(index * size, (index + 1) * size)
-            batch = self._prefetcher.micro_batch(windows[rows])
-            if not real:
-                batch = batch.as_dummy()
-            if watcher:
-                watcher(batch)
-            self.model.auxiliary.begin_pass(scale, sum(counts[rows]) if real else 0)
-            workspace, z_loss = self.layout.workspace(), self.recipe.train.z_loss
-            objective = Objective(scale, z_loss, workspace, self._loss_function, self.model.auxiliary)
-            seed = derive_seed(self.recipe.seed, "dropout", step, index)
-            total, each = self.model.loss(*on_device(batch, self.device), objective, seed)
-            if observe:
-                observe(total, each)
-            if real:
-                losses[rows] = each.detach()
-            return total
-
-        self.model.auxiliary.clear()
-        self._tell_step(step)
-        self.model.train()
-        use_compiled_blocks(self.model, compiled)
-        self.layout.run(count, forward, watcher is not None, self.loss_scale)
-        use_compiled_blocks(self.model, False)
-        self.model.eval()
-        return losses
+    def update(self, verdict: StepRecord) -> StepRecord:
+        """Update the weights, unless the step is skipped, and complete its record."""
+        row_sums = None if verdict.skipped else self._optimize(verdict.lr, verdict.grad_norm)
+        fingerprint = self.fingerprint(row_sums)  # which waits for a GPU, so that the step's time is whole
+        self.state.step = verdict.step
+        seconds = time.perf_counter() - self._step_began
+        activity.mark_step(seconds)
+        tokens = verdict.ledger.tokens - self.batches.timeline.after(verdict.step - 1).tokens
+        return replace(verdict, fingerprint=fingerprint, tokens_per_second=tokens / seconds)
 
     def close(self) -> None:
         self._prefetcher.close()
         self.layout.close()
 
-    def _update(self, lr: float, norm: float, loss_scale: float) -> dict[str, Tensor]:
+    def _optimize(self, lr: float, norm: float) -> dict[str, Tensor]:
         """Gradient clipping and the loss scale are one factor, which the optimizer applies."""
         clip = self.recipe.optim.clip_norm
         clipping = min(1.0, clip / (norm + 1e-6)) if clip else 1.0
         self.state.updates += 1
         with record_function("update"):
-            row_sums = self.optimizer.update(self.state.updates, lr, clipping / loss_scale)
+            row_sums = self.optimizer.update(self.state.updates, lr, clipping / self._last_scale)
             self.layout.publish(copied=row_sums)
             if self.ema:
                 self.ema.update(self.state)
@@ -274,8 +289,8 @@ class Trainer:
             state.steps_at_scale = 0
         return None
 
-    def _by_source(self, row_losses: list[float], counts: list[int], windows: list[Window]) -> dict[str, float]:
-        sources = self.batches.corpus.train
+    def _by_source(self, row_losses: list[float], batch: StepBatch) -> dict[str, float]:
+        sources, windows, counts = self.batches.corpus.train, batch.windows, batch.targets
         if len(sources) == 1:
             return {}
         losses = {}
@@ -293,11 +308,11 @@ def _mean(row_losses: list[float], counts: list[int]) -> float:
 
 
 @contextmanager
-def open_trainer(recipe: Recipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
+def open_trainer(recipe: ResolvedRecipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
     """A trainer, in a process that is set up as its recipe says."""
     recipe = fitted(for_this_machine(recipe), world.size)
     device = world.device(recipe.runtime.device)
-    threads = settled(recipe.runtime.threads)
+    threads = recipe.runtime.threads
     any_operator = not recipe.model.is_built_in
     with repeatable(device, threads, any_operator), process_group_for(world, recipe.parallel.offload):
         if device.type == "cuda":

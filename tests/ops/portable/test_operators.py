@@ -238,11 +238,11 @@ def test_the_head_is_torchs_cross_entropy_on_a_large_vocabulary(cap, z_loss, spr
     settings = Head(torch.float32, cap, scale=1 / 23, z_loss=z_loss)
 
     def loss(x, weight):
-        return layers.KERNEL.loss(x[0], weight, targets[0], settings)[0]
+        return layers.CROSS_ENTROPY.loss(x[0], weight, targets[0], settings)[0]
 
     monkeypatch.setattr(layers, "TOKENS", 16)
     with portable():
-        ours, (each, hits) = with_gradients(loss, x, weight), layers.KERNEL.score(x, weight, targets, settings)
+        ours, (each, hits) = with_gradients(loss, x, weight), layers.CROSS_ENTROPY.score(x, weight, targets, settings)
         monkeypatch.setitem(layers.TILE, "cpu", 2**16)
         monkeypatch.setattr(functions, "CPU_TILE", 2**30)
         monkeypatch.setattr(sums, "CPU_PIECE", 2**30)

@@ -19,9 +19,9 @@ from ostro.data.chat.conversations import (
 from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.readers import Reader
 from ostro.data.readers.records import LABELS, METADATA, MISSING, USUAL, Document, listed, named, value_at
-from ostro.data.reporter import Reporter
 from ostro.data.sources import File
 from ostro.errors import InputError
+from ostro.progress import note
 
 _EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
 # A prompt's fields, of which the later may be absent, and the completion's.
@@ -159,12 +159,12 @@ def reader_of(file: File, source: Source, encoder: ChatEncoder | None = None) ->
     return ChatReader(file, source, encoder) if source.chat else Reader(file, source)
 
 
-def with_kind(source: Source, files: list[File], reporter: Reporter) -> Source:
+def with_kind(source: Source, files: list[File]) -> Source:
     """As the resolved recipe has it: with `chat: true` if it holds conversations."""
-    return source.model_copy(update={"chat": True}) if _holds_conversations(files, source, reporter) else source
+    return source.model_copy(update={"chat": True}) if _holds_conversations(files, source) else source
 
 
-def _holds_conversations(files: list[File], source: Source, reporter: Reporter) -> bool:
+def _holds_conversations(files: list[File], source: Source) -> bool:
     """By the first record. A usual text field wins, and a plug-in's reader is not asked."""
     if source.chat is not None or source.completion:
         return source.chat is not False
@@ -178,14 +178,14 @@ def _holds_conversations(files: list[File], source: Source, reporter: Reporter) 
     text = next((key for name in USUAL if (key := named(record, name))), None)
     if text and (fields := fields_in({key: value for key, value in record.items() if key != text}, source)):
         advice = f"To train on the conversations in {fields[1]!r}, set the source's `chat: true`."
-        reporter.note(f"{source.location} is read as text, from its field {text!r}. {advice}")
+        note(f"{source.location} is read as text, from its field {text!r}. {advice}")
     elif text and is_messages([record]) and len(record) == 2:
-        reporter.note(f'Each message in {source.location} is read as a text. A chat is {{"messages": [...]}}.')
+        note(f'Each message in {source.location} is read as a text. A chat is {{"messages": [...]}}.')
     return not text and fields_in(record, source) is not None
 
 
 def _first_record(file: File, source: Source) -> Iterator[Any]:
-    if file.format in ("text", "tokens") or file.as_in_v1 or is_plugin("reader", file.format):
+    if file.format in ("text", "tokens") or file.lenient or is_plugin("reader", file.format):
         return
     reader = _FirstRecord(file, source)
     with suppress(InputError):  # which the reader of text will tell

@@ -151,7 +151,7 @@ class Records:
         return found
 
     def _only_text(self, texts: list[str], sample: dict[str, Any]) -> str | None:
-        if self.file.as_in_v1:
+        if self.file.lenient:
             plausible = [name for name in texts if not METADATA.fullmatch(name)]
             return plausible[0] if len(plausible) == 1 else None
         plausible = [name for name in texts if name.strip() and not METADATA.fullmatch(name.strip())]

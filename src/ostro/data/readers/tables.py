@@ -21,7 +21,7 @@ def read_table(reader: Records) -> Iterator[Document]:
     lines = (line for _, line in islice(reader.lines(), above + 1, None))
     quoting: Any = csv.QUOTE_NONE if reader.source.quoted is False else csv.QUOTE_MINIMAL
     reader.spaced = width > 1 and all(name.startswith(" ") for name in names[1:])
-    skip_spaces = reader.spaced and not reader.file.as_in_v1
+    skip_spaces = reader.spaced and not reader.file.lenient
     header = [name.lstrip(" ") for name in names] if skip_spaces else names
     rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=skip_spaces)
     while True:

@@ -69,8 +69,8 @@ def read_json(reader: Records) -> Iterator[Document]:
         yield from _read_json_lines(reader)
         return
     with reader.text() as stream:
-        lax = reader.file.as_in_v1 and reader.file.size <= MAX_RECORD
-        values = _values_as_in_v1(reader, stream) if lax else _json_values(reader, stream, head.startswith("["))
+        lax = reader.file.lenient and reader.file.size <= MAX_RECORD
+        values = _lax_values(reader, stream) if lax else _json_values(reader, stream, head.startswith("["))
         for number, record in enumerate(values, 1):
             yield from reader.accept_object(number, record, "item")
 
@@ -123,7 +123,7 @@ def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[A
     yield from values
 
 
-def _values_as_in_v1(reader: Records, stream: IO[str]) -> Iterator[Any]:
+def _lax_values(reader: Records, stream: IO[str]) -> Iterator[Any]:
     """Ostro 0.1 let NaN and stray commas pass, and the runs that it began must still get their documents."""
     text = stream.read()
     decoder = json.JSONDecoder()

@@ -11,7 +11,6 @@ from typing import BinaryIO
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ostro.config.recipe import settled
 from ostro.runs.folder import RunFolder
 from ostro.runs.trackers.base import Entry, Tracker
 
@@ -26,7 +25,7 @@ class TensorBoard(Tracker):
         self.folder = run.path / "tensorboard"
         self._file: BinaryIO | None = None
         # TensorBoard's steps are 64-bit, and its charts hold them as doubles.
-        total = run.timeline.after(settled(run.recipe.train.steps)).flops
+        total = run.timeline.after(run.recipe.train.steps).flops
         self._unit = min(len(_FLOP_UNITS) - 1, max(0, (len(str(total)) - 13) // 3))
 
     def add(self, entry: Entry) -> None:

@@ -1,9 +1,8 @@
 """`audit`: recomputes a run, and compares it with its record."""
 
 import os
-from typing import TYPE_CHECKING
 
-from ostro.config.recipe import TRAINING_KINDS, Recipe, settled
+from ostro.config.recipe import TRAINING_KINDS, ResolvedRecipe
 from ostro.errors import InputError
 from ostro.progress import if_slow
 from ostro.runs.events import launch_of
@@ -36,7 +35,7 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
     alone = not _needs_its_layout(recipe) and min_ranks(recipe) == 1
     side_by_side = len(chosen) > 1 and alone and _fits_one_rank(recipe, nproc or usual)
     if side_by_side:
-        room = machine.gpus() if recipe.runtime.device == "cuda" else machine.cores() // settled(recipe.runtime.threads)
+        room = machine.gpus() if recipe.runtime.device == "cuda" else machine.cores() // recipe.runtime.threads
         usual = max(1, min(room, len(chosen)))
     processes, local_processes = rank_counts(usual if nproc is None else nproc)
     check_ranks(fitted(recipe, processes), processes)
@@ -48,14 +47,14 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
     return summarize(folder, stretches, [Stretch(*each) for each in audited], [Finding(*each) for each in findings])
 
 
-def _needs_its_layout(recipe: Recipe) -> bool:
+def _needs_its_layout(recipe: ResolvedRecipe) -> bool:
     """Whether the run has other bits on one rank, or cannot run there."""
     settings = recipe.parallel
     has_native_sums = settings.reduce == "native" or (settings.replicas > 1 and settings.reduce != "exact")
     return has_native_sums or settings.ranks_per_model > 1 or settings.offload
 
 
-def _fits_one_rank(recipe: Recipe, processes: int) -> bool:
+def _fits_one_rank(recipe: ResolvedRecipe, processes: int) -> bool:
     from ostro.parallel.estimate import memory_per_rank
 
     sharing = 1 if recipe.runtime.device == "cuda" else processes

@@ -6,20 +6,19 @@ from typing import Any
 
 import torch
 
-from ostro.config.recipe import Recipe
+from ostro.config.recipe import ResolvedRecipe
 from ostro.errors import RunError
 from ostro.files import to_json
-from ostro.model.weights import initial_weights
 from ostro.optim.torch_adapter import SLOT
 from ostro.plugins.loading import loaded
-from ostro.progress import LogReporter, Progress
 from ostro.runs.checkpoint import EMA, WEIGHTS, Checkpoint
 from ostro.runs.events import launch_of, setup_differences
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runtime.world import World
+from ostro.specs import spec_of
 from ostro.tools.audit.stretches import Finding, Stretch
-from ostro.train.rerun import first_difference, rollbacks_for
+from ostro.train.rerun import first_difference, rollbacks_for, steps_up_to
 from ostro.train.restoring import describe_launch, restore, tensors_to_save
 from ostro.train.state import State
 from ostro.train.trainer import Trainer, open_trainer
@@ -31,26 +30,24 @@ def audit_stretches(
     """Side by side, each rank takes some stretches alone. Otherwise the ranks take each together."""
     stretches = world.broadcast(stretches)  # under torchrun each rank has drawn a sample of its own
     run = RunFolder(folder)
-    recipe = Recipe.model_validate(trusted)
+    recipe = ResolvedRecipe.model_validate(trusted)
     team = World(local_rank=world.local_rank, local_size=world.local_size) if side_by_side else world
     own = [Stretch(*each) for each in (stretches[world.rank :: world.size] if side_by_side else stretches)]
-    with loaded(recipe.plugins, RunError), open_trainer(recipe, run.batches(LogReporter()), team) as trainer:
-        auditor = _Auditor(run, trainer, sum(each.last - each.checkpoint for each in own))
+    with loaded(recipe.plugins, RunError), open_trainer(recipe, run.batches(), team) as trainer:
+        auditor = _Auditor(run, trainer)
         findings = [auditor.check(stretch) for stretch in own]
     world.barrier()  # which waits for as long as another rank's stretches take
     return stretches, [each for found in world.gather(findings) for each in found] if side_by_side else findings
 
 
 class _Auditor:
-    def __init__(self, run: RunFolder, trainer: Trainer, steps: int) -> None:
+    def __init__(self, run: RunFolder, trainer: Trainer) -> None:
         self.run = run
         self.trainer = trainer
         self.world = trainer.world
         self._lines = {line["step"]: line for line in run.metrics}
         self._saved = {each.step: each for each in run.checkpoints.all()}
         self._launch = describe_launch(trainer)
-        self._progress = Progress("auditing", steps, quiet=True)
-        self._done = 0
 
     def check(self, stretch: Stretch) -> Finding:
         first = self.run.checkpoints.at(stretch.checkpoint)
@@ -59,15 +56,13 @@ class _Auditor:
         if problem := self._begin(first, lines):
             return Finding(0, first.step, problem)
         checked = 0
-        for step in steps:
+        for step in steps_up_to(self.trainer, stretch.last, f"auditing the steps after {first.step}"):
             line = self._lines.get(step)
             if key := first_difference(self.trainer.step(), line):
                 return Finding(checked, step, f"its {key} is not the one in metrics.jsonl{self._excuses(step)}")
             if step in self._saved and (problem := self._unlike(self._saved[step])):
                 return Finding(checked, step, problem)
             checked += 0 if line is None else 1
-            self._done += 1
-            self._progress.update(self._done)
         return Finding(checked, None, None)
 
     def _begin(self, checkpoint: Checkpoint, lines: list[Record]) -> str | None:
@@ -78,9 +73,9 @@ class _Auditor:
             return damage
         expected = self._lines.get(checkpoint.step, {}).get("fingerprint")
         if checkpoint.step == run.timeline.origin.step and recipe.fork:
-            expected = None if "new_tokens" in run.metadata else run.metadata["lineage"][-1]["fingerprint"]
+            expected = None if run.metadata.new_tokens is not None else run.metadata.lineage[-1]["fingerprint"]
         elif checkpoint.step == 0 and not recipe.model.start_from:
-            self.trainer.begin(initial_weights(recipe.model.architecture, recipe.seed))
+            self.trainer.begin(spec_of(recipe.model.architecture).initial_weights(recipe.seed))
             if problem := self._unlike(checkpoint):
                 return problem
         try:

@@ -59,7 +59,7 @@ def summarize(run: RunFolder, stretches: list[Stretch], chosen: list[Stretch], f
         failures.append((origin + 1, f"there is no checkpoint before step {stretches[0].checkpoint} to recompute from"))
     if run.recipe.model.start_from and not run.recipe.fork:
         notes.append(f"The first checkpoint was not compared with {run.recipe.model.start_from}.")
-    if run.recipe.fork and "new_tokens" in run.metadata:
+    if run.recipe.fork and run.metadata.new_tokens is not None:
         notes.append("The first checkpoint has rows for new tokens, and was not compared with the parent's.")
     step, problem = min(failures, key=lambda failure: failure[0]) if failures else (None, None)
     checked = sum(each.steps_checked for each in findings)

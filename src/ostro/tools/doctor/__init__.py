@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ostro.config.loader import Overrides, RecipeLike
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import Recipe
 from ostro.errors import InputError, OstroError
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
@@ -97,7 +97,7 @@ def _prepare(
         first = draft.timeline.origin.step
     ranks = processes_for(resolved, ranks)
     check_gpus(resolved, local_ranks or ranks)
-    return Trial(str(folder), resolved.plain(), first, min(first + STEPS, settled(resolved.train.steps)), ranks)
+    return Trial(str(folder), resolved.plain(), first, min(first + STEPS, resolved.train.steps), ranks)
 
 
 def _checks_on(ranks: int, trial: Trial, joining: bool) -> list[Check]:

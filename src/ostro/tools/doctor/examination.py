@@ -17,11 +17,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ostro.config.recipe import Recipe, settled
+from ostro.config.recipe import ResolvedRecipe
 from ostro.errors import RunError
 from ostro.ops.check import examine, is_used
 from ostro.ops.kernels import compute_dtype
-from ostro.ops.plan import has_plain_attention, plan_of, runnable
+from ostro.ops.plan import has_plain_attention, runnable
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.runtime.determinism import repeatable
@@ -289,16 +289,16 @@ def _speed(flops: float) -> str:
 MAX_REFERENCE_SCORES = 2**28  # the reference's attention keeps them all
 
 
-def check_kernels(world: World, recipe: Recipe) -> Check:
+def check_kernels(world: World, recipe: ResolvedRecipe) -> Check:
     """The main rank does the work, and every rank returns its result."""
     return Check(**world.broadcast_json(asdict(_check(world, recipe)) if world.is_main else None))
 
 
-def _check(world: World, recipe: Recipe) -> Check:
+def _check(world: World, recipe: ResolvedRecipe) -> Check:
     if recipe.runtime.arithmetic == "portable":
         return Check("kernels", "skipped", "The portable kernels must give a known result at each launch.")
-    device, plan = world.device(recipe.runtime.device), plan_of(recipe)
-    scores = settled(recipe.train.micro_batch_size) * recipe.model.heads * recipe.data.seq_len**2
+    device, plan = world.device(recipe.runtime.device), recipe.runtime.kernels
+    scores = recipe.train.micro_batch_size * recipe.model.heads * recipe.data.seq_len**2
     figures: dict[str, Any] = {}
     lines = []
     for operation in filter(lambda operation: is_used(operation, recipe), plan):
@@ -329,12 +329,12 @@ Train = Callable[..., dict[str, Any]]  # (world, recipe, overrides, stop_at=) ->
 
 def on_all_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
     log.info("Testing the devices and the collectives of %s.", count_ranks(world.size))
-    recipe = Recipe.model_validate(trial.recipe)
+    recipe = ResolvedRecipe.model_validate(trial.recipe)
     for check in check_hardware(world, recipe):
         if check.status == "failed":  # told at once, since training on such hardware may crash
             log.warning("The %s check failed. %s", check.name, check.measured)
         yield check
-    with repeatable(world.device(recipe.runtime.device), settled(recipe.runtime.threads)):
+    with repeatable(world.device(recipe.runtime.device), recipe.runtime.threads):
         kernels = check_kernels(world, recipe)
     yield kernels
 
@@ -360,10 +360,10 @@ def on_other_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
     yield _judged(world, trial, RANK_COUNT)
 
 
-def check_hardware(world: World, recipe: Recipe) -> list[Check]:
+def check_hardware(world: World, recipe: ResolvedRecipe) -> list[Check]:
     """With the device, the precision, the threads and the kernels that the recipe trains with."""
     device = world.device(recipe.runtime.device)
-    threads = settled(recipe.runtime.threads)
+    threads = recipe.runtime.threads
     with repeatable(device, threads):
         ranks = describe_ranks(world, device, threads)
         results = measure_ranks(world, device, compute_dtype(recipe.train.precision))

@@ -4,28 +4,26 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ostro.config.recipe import ParallelSection, Recipe, TrainSection
+from ostro.config.recipe import ParallelSection, ResolvedRecipe, TrainSection
 from ostro.data.batches import TrainingBatches
 from ostro.data.order import Window
 from ostro.parallel.layout import Shard
-from ostro.parallel.norms import total_norm
 from ostro.probes.watch import NonFiniteTracer
-from ostro.progress import Progress
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runtime.world import World
 from ostro.setup.tuning import with_plain_kernels
 from ostro.tools.replay.findings import MAX_SHOWN, Score
+from ostro.train.rerun import steps_up_to
 from ostro.train.restoring import restore
 from ostro.train.state import Rollback
-from ostro.train.trainer import Trainer, open_trainer
+from ostro.train.trainer import HookObserver, Trainer, open_trainer
 
 QUERIES_AND_KEYS = re.compile(r".*\.(q|k|query|key)(_proj|_norm)?\.[^.]+")
 HEADROOM = 64  # by which the loss scale is lowered, so that an odd batch's gradient can be measured in fp16
@@ -33,16 +31,11 @@ HEADROOM = 64  # by which the loss scale is lowered, so that an odd batch's grad
 
 def score(trainer: Trainer, step: int, batches: Sequence[int]) -> Score:
     """Of the trainer's weights on the batches of some steps, in passes that are otherwise those of `step`."""
-    state = trainer.state
-    scale = trainer.state.loss_scale
-    trained = [not settings.frozen for _, settings in trainer.optimizer.parameters]
     losses, norms = [], []
-    state.loss_scale = scale and max(1.0, scale / HEADROOM)
-    for windows in map(trainer.batches.windows, batches):
-        total = trainer.world.reduce(trainer.backpropagate(step, windows)).double().sum()
-        losses.append(float(total) / max(1, sum(trainer.targets(windows))))
-        norms.append(total_norm(compress(trainer.sums.gradient_norms().tolist(), trained)) / trainer.loss_scale)
-    state.loss_scale = scale
+    for batch in map(trainer.batch, batches):
+        own = trainer.forward_backward(replace(batch, step=step), loss_scale=max(1.0, trainer.loss_scale / HEADROOM))
+        losses.append(float(trainer.world.reduce(own).double().sum()) / max(1, sum(batch.targets)))
+        norms.append(trainer.gradient_norm())
     return Score(*(fmean(values) if all(map(math.isfinite, values)) else math.inf for values in (losses, norms)))
 
 
@@ -64,7 +57,7 @@ class Weights:
 class Reruns:
     """Each experiment has a trainer of its own, so that no two models are in memory at once."""
 
-    recipe: Recipe
+    recipe: ResolvedRecipe
     batches: TrainingBatches
     world: World
     checkpoint: Checkpoint
@@ -104,14 +97,14 @@ class Reruns:
 
     def fingerprint_at(self, step: int) -> str:
         with self._restored([]) as trainer:
-            for _ in self._steps(trainer, "replaying again", step):
+            for _ in steps_up_to(trainer, step, "replaying again"):
                 trainer.step()
             return trainer.fingerprint()
 
     def _rerun(self, label: str, changes: list[Rollback], frozen: re.Pattern[str] | None = None) -> Score:
         with self._restored(changes) as trainer:
             held = []
-            for current in self._steps(trainer, f"rerunning {label}", self.step - 1):
+            for current in steps_up_to(trainer, self.step - 1, f"rerunning {label}"):
                 if frozen and current == self.start + 1:
                     held = [
                         (each, each.weight.clone()) for each in trainer.layout.shards if frozen.fullmatch(each.name)
@@ -124,15 +117,8 @@ class Reruns:
     @contextmanager
     def _restored(self, changes: list[Rollback]) -> Iterator[Trainer]:
         with open_trainer(self.recipe, self.batches, self.world) as trainer:
-            restore(trainer, self.checkpoint)
-            trainer.state.guard.rollbacks = [*self.rollbacks, *changes]
+            restore(trainer, self.checkpoint, [*self.rollbacks, *changes])
             yield trainer
-
-    def _steps(self, trainer: Trainer, label: str, last: int) -> Iterator[int]:
-        progress = Progress(label, last, trainer.state.step, quiet=True)
-        for current in range(trainer.state.step + 1, last + 1):
-            yield current
-            progress.update(current)
 
 
 def _put_back(trainer: Trainer, weights: list[tuple[Shard, Tensor]]) -> None:
@@ -147,10 +133,10 @@ def _put_back(trainer: Trainer, weights: list[tuple[Shard, Tensor]]) -> None:
 def inspect_batch(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[dict[str, Any]]]:
     """An eager pass over the step: what went non-finite first, and the documents with the highest loss."""
     tracer = NonFiniteTracer(trainer.model)
-    windows = trainer.batches.windows(step)
+    batch = trainer.batch(step)
     shards = trainer.layout.shards
     with tracer.attached():
-        losses = trainer.backpropagate(step, windows, watcher=lambda _: tracer.next_micro_batch())
+        losses = trainer.forward_backward(batch, observer=HookObserver(lambda _: tracer.next_micro_batch()))
     losses = trainer.world.reduce(losses)
     culprit = tracer.first(trainer.world)
     if not losses.isfinite().all() and (culprit is None or culprit[1] == "backward"):
@@ -159,14 +145,14 @@ def inspect_batch(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, 
     overflowed = [shard.name for shard, norm in zip(shards, norms) if math.isinf(norm)]
     if culprit is None and overflowed:
         culprit = overflowed[-1], "backward"
-    return culprit, _documents(trainer, windows, losses, usual=0.0)
+    return culprit, _documents(trainer, batch.windows, losses, usual=0.0)
 
 
 def odd_documents(trainer: Trainer, step: int, usual: float) -> list[dict[str, Any]]:
     """Those of a step whose loss is furthest from the usual. Text that repeats itself may have a very low one."""
-    windows = trainer.batches.windows(step)
-    losses = trainer.world.reduce(trainer.backpropagate(step, windows))
-    return [{"step": step} | each for each in _documents(trainer, windows, losses, usual)]
+    batch = trainer.batch(step)
+    losses = trainer.world.reduce(trainer.forward_backward(batch))
+    return [{"step": step} | each for each in _documents(trainer, batch.windows, losses, usual)]
 
 
 def _documents(trainer: Trainer, windows: list[Window], losses: Tensor, usual: float) -> list[dict[str, Any]]:

@@ -6,13 +6,12 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from ostro.config.recipe import ProbesSection, Recipe
+from ostro.config.recipe import ProbesSection, ResolvedRecipe
 from ostro.data.batches import phase_starts
 from ostro.errors import InputError, RunError
 from ostro.plugins.loading import loaded
 from ostro.probes.records import collapsed_routers
 from ostro.probes.watch import Probes
-from ostro.progress import LogReporter, Progress
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.events import launch_of, setup_differences
 from ostro.runs.folder import RunFolder, describe_link
@@ -24,8 +23,9 @@ from ostro.tools.replay.experiments import Reruns, Weights, inspect_batch, odd_d
 from ostro.tools.replay.findings import NO_TARGETS, Mismatch, ReplayFindings, Score, Trouble, find_trouble, value_of
 from ostro.tools.replay.verdict import NEAR_ONSET, Verdict, verdict_of
 from ostro.train.probing import probed
+from ostro.train.rerun import first_difference, rollbacks_of, steps_up_to
 from ostro.train.restoring import describe_launch, restore
-from ostro.train.state import Rollback, StepRecord
+from ostro.train.state import StepRecord
 from ostro.train.trainer import Trainer, open_trainer
 
 BASELINE_STEPS = 3  # healthy ones, which are probed too
@@ -62,7 +62,7 @@ def replay_step(
     world: World, folder: str, step: int, attempt: int | None, trusted: dict[str, Any], quick: bool = False
 ) -> dict[str, Any]:
     """`trusted` is the run's recipe without any code that is not to be run."""
-    recipe = Recipe.model_validate(trusted)
+    recipe = ResolvedRecipe.model_validate(trusted)
     with loaded(recipe.plugins, RunError):
         result = _Replayer(world, RunFolder(folder), step, attempt, quick).replay(recipe.probes)
     return world.broadcast(asdict(result))  # only the main rank has the probes
@@ -79,7 +79,7 @@ class _Replayer:
         own = Score(*(value_of(self.recorded[step], key) for key in Score._fields))
         self.found = ReplayFindings(step, self.trouble, _has_own_code(run), own, _changes(run))
 
-        history = _rollbacks(run)
+        history = rollbacks_of(run)
         origin = run.timeline.origin.step
         # Later rollbacks replaced everything after their anchors, checkpoints included.
         self.latest = min([step - 1, *(each.anchor for each in history[self.attempt :])])
@@ -89,7 +89,7 @@ class _Replayer:
         self.last_healthy = max(self.start, onset - 1 - NEAR_ONSET)
         self.checkpoint = self._checkpoint()
         others = _other_batches(self.trouble, self.start, step) if self.trouble else []
-        batches = run.batches(LogReporter())
+        batches = run.batches()
         self.reruns = Reruns(
             run.recipe, batches, world, self.checkpoint, history[: self.attempt], self.start, step, others
         )
@@ -159,11 +159,9 @@ class _Replayer:
         if self.trouble:
             last_usual = min(max(self.start, self.checkpoint.step + 1), self.trouble.onset - 1)
         with open_trainer(self.run.recipe, self.reruns.batches, self.world) as trainer:
-            restore(trainer, self.checkpoint)
-            trainer.state.guard.rollbacks = list(self.reruns.rollbacks)
+            restore(trainer, self.checkpoint, self.reruns.rollbacks)
             probes = Probes(trainer.model, settings, self.world, trainer.layout)
-            progress = Progress("replaying", step, self.checkpoint.step, quiet=True)
-            for current in range(self.checkpoint.step + 1, step + 1):
+            for current in steps_up_to(trainer, step, "replaying"):
                 if self.trouble:
                     self._score_weights(trainer, self.trouble)
                 if current == step:
@@ -175,10 +173,9 @@ class _Replayer:
                     record = trainer.step()
                 if is_probed:
                     usual.append(probes.collect() | weights | {"loss_scale": record.loss_scale})
-                if found.mismatch is None and not _repeats(record, self.recorded.get(current)):
+                if found.mismatch is None and first_difference(record, self.recorded.get(current)):
                     found.mismatch = _mismatch(self.run, trainer, self.recorded[current], record)
                 lines[current] = record.line()
-                progress.update(current)
             if record.loss_scale is not None and not math.isfinite(record.loss + record.grad_norm) and not self.quick:
                 self.reruns.overflowed = Weights.of(trainer)  # the step was skipped, so they are those that it had
         found.trouble_recurs = found.mismatch is None or self._trouble_in(lines) is not None
@@ -228,16 +225,9 @@ def _has_own_code(run: RunFolder) -> bool:
 
 def _changes(run: RunFolder) -> dict[int, str]:
     changes = {step: f"The mixture's weights change at step {step}." for step in phase_starts(run.recipe.data)[1:]}
-    for link in run.metadata["lineage"][-1:]:
+    for link in run.metadata.lineage[-1:]:
         changes[link["step"] + 1] = f"The run is a fork of {describe_link(link)}."
     return changes
-
-
-def _rollbacks(run: RunFolder) -> list[Rollback]:
-    """A fork's list begins with those that it inherited."""
-    own = {event["attempt"]: event["rollback"] for event in run.events if event["event"] == "rollback"}
-    listed = [*run.metadata["inherited_rollbacks"], *(own[attempt] for attempt in sorted(own))]
-    return [Rollback(**each) for each in listed]
 
 
 def _recorded(run: RunFolder, step: int, attempt: int | None) -> tuple[int, dict[int, Record]]:
@@ -255,12 +245,6 @@ def _recorded(run: RunFolder, step: int, attempt: int | None) -> tuple[int, dict
 
 def _attempt(line: Record) -> int:
     return line.get("attempt", 0)
-
-
-def _repeats(record: StepRecord, line: Record | None) -> bool:
-    """A skipped step leaves the fingerprint as it was, so its loss and norm are compared too."""
-    numbers = [value if math.isfinite(value) else None for value in (record.loss, record.grad_norm)]
-    return line is None or [record.fingerprint, *numbers] == [line["fingerprint"], line["loss"], line["grad_norm"]]
 
 
 def _every_probe(settings: ProbesSection) -> ProbesSection:

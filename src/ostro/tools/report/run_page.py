@@ -69,7 +69,7 @@ def write_own_report(run: RunFolder) -> None:
 
 def _but_for_seeds(run: RunFolder) -> str:
     recipe = {key: value for key, value in flatten(run.recipe.plain()).items() if key not in ("run_dir", *SEEDS)}
-    return digest([recipe, run.metadata["tokenizer"], [source["digest"] for source in run.metadata["data"]]])
+    return digest([recipe, run.metadata.tokenizer, [source["digest"] for source in run.metadata.data]])
 
 
 def _band_name(names: list[str]) -> str:
@@ -111,9 +111,7 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
         "experts": expert_maps(run.metrics, run.probes) if run.recipe.model.experts else [],
         "samples": [[line["step"], line["text"]] for line in results if line["task"] == "sample"][-5:],
         "recipe": dump_yaml(run.recipe.plain()),
-        "environment": dump_yaml(
-            {"last launch": launches[-1] if launches else None, "lineage": run.metadata["lineage"]}
-        ),
+        "environment": dump_yaml({"last launch": launches[-1] if launches else None, "lineage": run.metadata.lineage}),
     }, history
 
 
@@ -184,8 +182,8 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
         story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
     if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
         story.append(f"It was resumed {restarts:,} times." if restarts > 1 else "It was resumed once.")
-    if run.metadata["lineage"]:
-        story.append(f"It is a fork of {describe_link(run.metadata['lineage'][-1])}. It inherits the totals.")
+    if run.metadata.lineage:
+        story.append(f"It is a fork of {describe_link(run.metadata.lineage[-1])}. It inherits the totals.")
     if lineage.lost:
         story.append(f"{lineage.lost['run']} has been moved, removed or replaced, so its curves are not shown.")
     for event in events:

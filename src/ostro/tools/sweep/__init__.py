@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ostro.errors import InputError, RunError
 from ostro.plugins.code import with_copies_in

@@ -23,7 +23,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.sweep_folder import RECIPE, Settings, SweepFolder
 from ostro.setup.checks import check_names
 from ostro.setup.opening import check_resume
-from ostro.setup.resolving import check_model, with_absolute_paths
+from ostro.setup.resolving import draft_model, with_absolute_paths
 from ostro.setup.trusting import load_trusted
 from ostro.tools.data import open_data
 from ostro.urls import redacted
@@ -95,7 +95,7 @@ def _without_idle_keys(
             recipe = load([*kept, *(f"{key}={json.dumps(error.default)}" for key, error in idle.items())])
             with loaded(recipe.plugins):
                 check_names(recipe)
-                check_model(recipe)
+                draft_model(recipe)
             return recipe, idle
         except IdleKey as error:
             if error.key in idle:

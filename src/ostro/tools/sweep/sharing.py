@@ -14,8 +14,7 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from ostro.config.presets import PRESETS
-from ostro.config.recipe import Recipe, settled
-from ostro.config.timeline import Ledger
+from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.errors import InputError
 from ostro.parallel.estimate import choose_layout, memory_per_rank
 from ostro.plugins.loading import loaded
@@ -23,8 +22,8 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_workers, on_stop_signals
 from ostro.setup.ranks import micro_batches, min_ranks
-from ostro.setup.resolving import find_tokenizer, resolve_model, resolve_rest
-from ostro.setup.tuning import local_hardware, with_plan
+from ostro.setup.resolving import find_tokenizer, resolve, resolve_model
+from ostro.setup.tuning import local_hardware
 from ostro.tools.sweep.grid import GridPoint
 from ostro.tools.train import Request, train_as_rank
 from ostro.train.state import TrainResult
@@ -56,7 +55,7 @@ def share_out(recipes: list[Recipe], nproc: int | None, jobs: int | None) -> Sha
     vocabularies: dict[str, int] = {}
     runs = [_as_resolved(recipe, vocabularies) for recipe in recipes]
     on_gpu = any(run.runtime.device == "cuda" for run in runs)
-    threads = max(settled(run.runtime.threads) for run in runs)
+    threads = max(run.runtime.threads for run in runs)
     room = machine.gpus() if on_gpu else machine.cores() // threads
     fewest = nproc or max(map(min_ranks, runs))
     if jobs is None:
@@ -89,12 +88,12 @@ def with_one_precision(recipes: list[Recipe]) -> list[Recipe]:
     return [each.with_values({"train.precision": precision}) if each in waiting else each for each in recipes]
 
 
-def _processes(run: Recipe, room: int) -> int:
+def _processes(run: ResolvedRecipe, room: int) -> int:
     useful = min(room, micro_batches(run) * run.parallel.ranks_per_model)
     return max(1, useful // min_ranks(run)) * min_ranks(run)
 
 
-def _fits(run: Recipe, processes: int, jobs: int) -> bool:
+def _fits(run: ResolvedRecipe, processes: int, jobs: int) -> bool:
     there = machine.memory(run.runtime.device)
     layout = choose_layout(run, processes, processes, there if run.runtime.device == "cuda" else there // processes)
     needed = memory_per_rank(run.model_copy(update={"parallel": layout}), processes, layout.shard)
@@ -104,7 +103,7 @@ def _fits(run: Recipe, processes: int, jobs: int) -> bool:
     return fits_the_host and needed.total <= MAX_MEMORY_SHARE * there
 
 
-def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> Recipe:
+def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> ResolvedRecipe:
     """As far as its threads and its memory go."""
     with suppress(InputError):  # which its own launch will tell
         if (run := RunFolder(recipe.run_dir or "")).has_begun():
@@ -117,7 +116,7 @@ def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> Recipe:
         recipe = resolve_model(recipe, None if is_known else vocabularies[key])
     recipe = recipe.with_values({"optim.warmup_from": 0})  # which would need a fork's parent
     hardware = local_hardware(recipe)
-    return with_plan(resolve_rest(recipe, hardware, Ledger()), hardware)
+    return resolve(recipe, hardware)
 
 
 def _vocabulary(recipe: Recipe) -> int:

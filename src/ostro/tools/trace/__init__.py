@@ -24,7 +24,7 @@ from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import Column, FileSpan
 from ostro.errors import InputError, OstroError
 from ostro.plugins import loading
-from ostro.progress import LogReporter, Progress
+from ostro.progress import Progress, muted
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.lineage import lineage_of
@@ -293,7 +293,7 @@ def _items(text: str | Sequence[str] | None, file: PathLike | None, field: str |
 
 
 def _items_in(source: Source) -> list[TracedText]:
-    files = locate(source, LogReporter(), "test")
+    files = locate(source, "test")
     if source.field and all(file.format == "text" for file in files):
         raise InputError(f"{source.location} is read as plain text, with a text on each line. It has no --field.")
     items = [
@@ -328,14 +328,10 @@ def _segments(run: RunFolder, trust_code: bool) -> tuple[list[RunSegment], list[
     return [*segments, own], gaps
 
 
-class _OnlyProgress(LogReporter):
-    def note(self, text: str) -> None:
-        """How the files are read was told when each run began."""
-
-
+@muted()  # how the files are read was told when each run began
 def _batches(run: RunFolder, trust_code: bool) -> TrainingBatches:
     with loading.loaded(plugins_for(run, trust_code, ["reader"])):
-        return run.batches(_OnlyProgress())
+        return run.batches()
 
 
 def _notes(run: RunFolder, search: Search) -> Iterator[str]:

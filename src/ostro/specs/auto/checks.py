@@ -8,23 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ostro.automodel.counting import fill, thin_out
-from ostro.automodel.model import AutoModel, in_general, unused_by
-from ostro.automodel.stock import explaining, refusal
-from ostro.automodel.weights import refuse_quantised
 from ostro.config.architecture import Architecture, Findings
-from ostro.config.data import IGNORED
+from ostro.config.data import IGNORED, DataSection
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.attention import KVCache
 from ostro.model.auxiliary import merge_rows
-from ostro.model.implementations import check_document_masks
 from ostro.model.loss import Objective
 from ostro.model.plugin_modules import seeded
 from ostro.model.weights import state_of
 from ostro.ops.kernels import compute_dtype, foreign_projections
 from ostro.progress import if_slow
 from ostro.runtime.determinism import repeatable
+from ostro.specs.auto.classes import explaining, refusal
+from ostro.specs.auto.counting import fill, thin_out
+from ostro.specs.auto.model import AutoModel, in_general, unused_by
+from ostro.specs.auto.weights import refuse_quantised
 
 MAX_LENGTH = 128
 MIN_LENGTH = 8
@@ -321,3 +320,20 @@ def _tell(model: AutoModel) -> None:
         )
     if findings.unused:
         log.warning("The loss does not depend on %s, which will stay as they are.", ", ".join(findings.unused))
+
+
+def check_document_masks(config: Architecture, data: DataSection) -> None:
+    """Refuse document masks for a model whose dry run has shown that it ignores them."""
+    stock = config.stock
+    if not (stock and stock.findings) or stock.findings.masks_documents:
+        return
+    if data.mask_documents:
+        what, fix = "data.mask_documents", "data.mask_documents=false"
+    elif any(data.packs(source.chat) for source in (*data.train, *data.validation)):
+        what, fix = "the masks between packed documents", "data.pack=stream"
+    else:
+        return
+    raise InputError(
+        f"{stock.class_name} would ignore {what}: a document's tokens still depend on those before it, as they do "
+        f"through a recurrent or convolutional layer. Set {fix}."
+    )

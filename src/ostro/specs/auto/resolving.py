@@ -4,15 +4,14 @@ from collections.abc import Collection
 
 from torch import nn
 
-from ostro.automodel.configs import changed_keys, idle_keys, overruled_keys, read_values, text_model, with_changes
-from ostro.automodel.counting import measure
-from ostro.automodel.model import AutoModel
-from ostro.automodel.stock import Values, build_stock, paths_in, stock_config
 from ostro.config.architecture import Architecture, settle
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
-from ostro.model.surgery import vocabulary_parameters
 from ostro.model.weights import state_of
+from ostro.specs.auto.classes import Values, build_stock, paths_in, stock_config
+from ostro.specs.auto.configs import changed_keys, idle_keys, overruled_keys, read_values, text_model, with_changes
+from ostro.specs.auto.counting import measure
+from ostro.specs.auto.model import AutoModel
 
 USUAL_LENGTH = 1024
 SHORT_LENGTH = 16  # for a model that is only opened, of which only the parameters matter
@@ -31,7 +30,7 @@ _DESCRIBED = (
 )
 
 
-def read_config(values: Values, origin: str) -> Architecture:
+def architecture_of(values: Values, origin: str) -> Architecture:
     try:
         model = _described(text_model(values), 0)
         return model.model_copy(update={"counts": measure(model, min(SHORT_LENGTH, model.context))})
@@ -169,6 +168,15 @@ def _highest_dropout(stock: nn.Module) -> float:
             if isinstance(value, float) and ("dropout" in name or (name == "p" and isinstance(module, nn.Dropout))):
                 rates.append(value)
     return max(rate for rate in rates if rate < 1)
+
+
+def vocabulary_parameters(model: Architecture) -> list[str]:
+    """Name the parameters that grow with the vocabulary, the embedding first."""
+    assert isinstance(model.config, dict)
+    more = {"vocab_size": model.vocab_size + 1}
+    larger = state_of(AutoModel(model.model_copy(update=more | {"config": model.config | more})))
+    grown = [name for name, each in AutoModel(model).named_parameters() if each.shape != larger[name].shape]
+    return sorted(grown, key=lambda name: "head" in name)
 
 
 def _require_same_shapes(old: Architecture, new: Architecture) -> None:

@@ -1,4 +1,4 @@
-"""Dry-runs a model with plug-in parts on the host, to check it and to count its FLOPs."""
+"""The spec of a model with plug-in parts: dry runs on the host check its blocks and count their FLOPs."""
 
 import copy
 import logging
@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ostro.config.architecture import Architecture, Counts
 from ostro.config.fields import is_plugin, name_of
-from ostro.config.recipe import Recipe
-from ostro.errors import InputError
+from ostro.config.recipe import Recipe, ResolvedRecipe
+from ostro.errors import InputError, first_line
 from ostro.model.attention import Attend, contexts, positions_of
 from ostro.model.auxiliary import collecting, set_current_step
 from ostro.model.cost import attended_pairs
@@ -33,10 +33,35 @@ from ostro.optim.torch_adapter import couples_parameters
 from ostro.parallel.splits import slice_parameters, split_regions
 from ostro.plugins.registry import bound, takes
 from ostro.runtime.determinism import torch_defaults
-from ostro.setup.context_trial import check_context_parallel
+from ostro.specs.built_in import ModelSpec, Wrap
+from ostro.specs.plugin_context import check_context_parallel
 
 log = logging.getLogger("ostro")
 MAX_LENGTH = 128
+MAX_KINDS_OF_BLOCK = 4  # each of which is compiled apart
+
+
+class PluginSpec(ModelSpec):
+    def counts(self, length: int) -> Counts:
+        return measure(self.architecture, length)
+
+    def check(self, recipe: ResolvedRecipe) -> Counts | None:
+        try_blocks(recipe)
+        if recipe.runtime.device == "cpu" and recipe.train.precision == "bf16":
+            try:
+                run_each_kind(recipe)
+            except Exception as error:  # of other people's code
+                raise InputError(f"A plug-in's block fails in bf16: {first_line(error)}") from None
+        return self.architecture.counts
+
+    def check_masks(self, recipe: ResolvedRecipe) -> None:
+        try_blocks(recipe)
+
+    def check_compiles(self, recipe: ResolvedRecipe, wrap: Wrap) -> None:
+        if recipe.runtime.device == "cpu":  # a GPU gains even by parts of graphs
+            if len(set(layer_kinds(recipe.model))) > MAX_KINDS_OF_BLOCK:
+                raise InputError("each layer would be compiled apart.")
+            run_each_kind(recipe, wrap)
 
 
 def layer_kinds(config: Architecture) -> list[Hashable]:
@@ -76,7 +101,7 @@ def try_blocks(recipe: Recipe) -> None:
         )
 
 
-def run_each_kind(recipe: Recipe, wrap: Callable[[Any], Any] = lambda forward: forward) -> None:
+def run_each_kind(recipe: Recipe, wrap: Wrap = lambda forward: forward) -> None:
     """Run each kind of block forward and backward in the recipe's precision, with its `forward` wrapped."""
     config, dtype = recipe.model.architecture, compute_dtype(recipe.train.precision)
     kinds, length = layer_kinds(config), min(MAX_LENGTH, recipe.data.seq_len)

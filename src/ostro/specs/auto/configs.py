@@ -13,11 +13,11 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, modeling_rope_utils
 
-from ostro.automodel.stock import CAUSAL_TYPES, FLOAT_TAG, REFUSED, Values, config_class, refusal, stock_config
 from ostro.config.differences import flatten
 from ostro.errors import InputError, nearest
 from ostro.files import read_json
 from ostro.hub import fetch
+from ostro.specs.auto.classes import CAUSAL_TYPES, FLOAT_TAG, REFUSED, Values, config_class, refusal, stock_config
 
 # These name code to fetch, or say how some weights were stored or how a model is to be called.
 DROPPED = {"auto_map", "custom_pipelines", "dtype", "torch_dtype", "architectures", "transformers_version"}

@@ -20,13 +20,12 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from ostro.automodel.model import AutoModel
-from ostro.automodel.stock import Values, build_stock, draw, explaining
 from ostro.errors import InputError
 from ostro.files import read_json
-from ostro.hf.tensors import DTYPES, OLD_BUFFERS, list_tensors
-from ostro.model.implementations import FileTensors
+from ostro.hf.tensors import DTYPES, OLD_BUFFERS, FileTensors, list_tensors
 from ostro.model.weights import WeightSource, read_like, state_of
+from ostro.specs.auto.classes import Values, build_stock, draw, explaining
+from ostro.specs.auto.model import AutoModel
 
 
 def unit_of(name: str) -> str:

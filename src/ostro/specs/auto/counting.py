@@ -10,10 +10,6 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ostro.automodel.configs import idle_keys
-from ostro.automodel.model import AutoModel, is_experts, stacks_of
-from ostro.automodel.stock import explaining
-from ostro.automodel.weights import fresh_weights, unit_of
 from ostro.config.architecture import Architecture, Counts, StockCounts
 from ostro.errors import InputError
 from ostro.model.cost import attended_pairs
@@ -22,6 +18,10 @@ from ostro.model.plugin_modules import seeded
 from ostro.model.weights import read_like, state_of
 from ostro.runtime import machine
 from ostro.runtime.determinism import torch_defaults
+from ostro.specs.auto.classes import explaining
+from ostro.specs.auto.configs import idle_keys
+from ostro.specs.auto.model import AutoModel, is_experts, stacks_of
+from ostro.specs.auto.weights import fresh_weights, unit_of
 from ostro.torch_private import DispatchMode
 
 NOISE = 0.02

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.moe import grouped_mm_experts_forward
 
-from ostro.automodel.stock import Stock, build_stock, draw, paths_in, refusal
 from ostro.config.architecture import Architecture, Findings
 from ostro.config.data import IGNORED
 from ostro.errors import InputError
@@ -23,6 +22,7 @@ from ostro.model.loss import Objective, head_loss, leaves_of
 from ostro.model.parameters import assign, declare
 from ostro.model.transformer import Transformer, generator_of
 from ostro.ops.cross_entropy import Head
+from ostro.specs.auto.classes import Stock, build_stock, draw, paths_in, refusal
 
 
 class Arguments:

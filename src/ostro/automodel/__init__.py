@@ -1,1 +1,0 @@
-"""`model.implementation: transformers`. Nothing imports this package: `ostro.model.implementations` loads it."""

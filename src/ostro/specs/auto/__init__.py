@@ -1,0 +1,51 @@
+"""The spec of `model.implementation: transformers`, which trains that library's own classes."""
+
+from pathlib import Path
+
+import torch
+
+from ostro.config.architecture import Architecture, Counts
+from ostro.config.recipe import Recipe, ResolvedRecipe
+from ostro.hf.families import Family
+from ostro.hf.tensors import FileTensors
+from ostro.model.transformer import Transformer
+from ostro.model.weights import WeightSource, filled
+from ostro.specs.auto import checks, resolving
+from ostro.specs.auto.model import AutoModel
+from ostro.specs.auto.weights import FolderWeights, as_in_files, fresh_weights
+from ostro.specs.built_in import ModelSpec, Wrap
+
+
+class TransformersSpec(ModelSpec):
+    @staticmethod
+    def resolve(
+        recipe: Recipe, start: Architecture | None, vocabulary: int | None, earlier: Recipe | None
+    ) -> tuple[Architecture, int]:
+        return resolving.resolve(recipe, start, vocabulary, earlier)
+
+    def check(self, recipe: ResolvedRecipe) -> Counts | None:
+        return checks.for_training(recipe).counts
+
+    def check_masks(self, recipe: ResolvedRecipe) -> None:
+        checks.check_document_masks(self.architecture, recipe.data)
+
+    def check_compiles(self, recipe: ResolvedRecipe, wrap: Wrap) -> None:
+        checks.run_compiled(recipe, wrap)
+
+    def skeleton(self, precision: torch.dtype | None = None) -> AutoModel:
+        return AutoModel(self.architecture, precision or torch.float32)
+
+    def build(self, weights: WeightSource, device: torch.device | str = "cpu") -> Transformer:
+        return filled(AutoModel(checks.for_inference(self.architecture)), weights, device)
+
+    def initial_weights(self, seed: int) -> WeightSource:
+        return fresh_weights(self.skeleton(), seed)
+
+    def vocabulary_parameters(self) -> list[str]:
+        return resolving.vocabulary_parameters(self.architecture)
+
+    def stored_weights(self, folder: Path, family: Family) -> FolderWeights:
+        return FolderWeights(folder, self.skeleton())
+
+    def file_tensors(self, family: Family, weights: WeightSource) -> FileTensors:
+        return as_in_files(self.skeleton(), weights)
