@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.common import run_function, run_ostro, show
 from ostro.config.loader import load_recipe
-from ostro.config.timeline import Ledger, Timeline
+from ostro.config.timeline import Timeline, Totals
 from ostro.data.batches import TrainingBatches
 from ostro.data.build import SHARD_CHARACTERS
 from ostro.data.cache import CacheEntry
@@ -86,12 +86,12 @@ def sparse_cache(folder: str, seq_len: int, mask_documents: bool = False) -> tup
     entry.save(durable=False)
 
     began = time.perf_counter()
-    timeline = Timeline(recipe.train, Ledger(sequences=1), Ledger())
+    timeline = Timeline(recipe.train, Totals(sequences=1), Totals())
     batches = TrainingBatches(open_corpus(recipe.data, tokenizer), recipe.data, timeline, 0)
-    batches.read(batches.windows(123_456_789))
+    batches.read(batches.sequences(123_456_789))
     first = time.perf_counter() - began
     began = time.perf_counter()
-    read = sum(batches.read(batches.windows(step)).inputs.size for step in range(1, 41))
+    read = sum(batches.read(batches.sequences(step)).inputs.size for step in range(1, 41))
     return first, read / (time.perf_counter() - began)
 
 

@@ -10,12 +10,11 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.forked import forked_ranks
 from ostro import api
 from ostro.progress import activity
-from ostro.runs.folder import RunFolder
-from ostro.train.trainer import Trainer
-from tests.ranks import in_own_process
+from tests.ranks import Trainer, in_own_process
+from tests.support import RunFolder
+from validation.forked import forked_ranks
 
 
 def launched(recipe, folder, overrides=None, fault=None, **options):

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from benchmarks.forked import PRELOAD
 from ostro import api
 from ostro.runs.folder import RunFolder
 from ostro.runtime.machine import LOOPBACK_ONLY
 from ostro.runtime.world import World, joined
-from ostro.tools.train import Request, train_as_rank
+from ostro.tools.train import LaunchOptions, train_as_rank
+from ostro.train.trainer import Trainer as Trainer
+from ostro.train.trainer import open_trainer as open_trainer
 from tests.support import wait_until
+from validation.forked import PRELOAD
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([*PRELOAD, "ostro.parallel.pipeline", "ostro.tools.audit.auditor"])
@@ -89,5 +91,5 @@ def train_on(ranks, recipe, folder, overrides=None, stop_at=None):
     if ranks == 1:
         api.train(recipe, overrides, nproc=1, stop_at=stop_at)
     else:
-        on_ranks(ranks, train_as_rank, recipe, overrides, Request(stop_at=stop_at))
+        on_ranks(ranks, train_as_rank, recipe, overrides, LaunchOptions(stop_at=stop_at))
     return RunFolder(Path(folder))

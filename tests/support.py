@@ -1,4 +1,4 @@
-"""Helpers that need no torch."""
+"""Helpers that need no torch. Tests of behaviour reach Ostro through `ostro.api`, this module and `tests.ranks`."""
 
 import json
 import random
@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 import time
+
+from ostro.runs.folder import RunFolder as RunFolder
 
 LLAMA = {"model.preset": "llama-2-7b", "model.kv_heads": 1, "model.context": 32}
 
@@ -71,7 +73,7 @@ def targets_of(batches, steps):
     return [
         (part.origin, part.tokens.path.name, place)
         for step in steps
-        for window in batches.windows(step)
+        for window in batches.sequences(step)
         for part, span in batches.stream_of(window).stretches(window.start + 1, window.targets)
         for place in span
     ]

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 from ostro import api
-from ostro.runs.folder import RunFolder
 from tests.ranks import train_on
 from tests.release import begin_runs, make_fixture
-from tests.support import events
+from tests.support import RunFolder, events
 
 RELEASE = "9badb62"
 ROOT = Path(__file__).parents[1]

@@ -9,16 +9,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ostro import api, extend
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.files import file_digest
 from ostro.runs.checkpoint import write_manifest
-from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Journal
 from ostro.runtime.watchdog import read_beats
 from ostro.tools import status
 from tests.faults import call_forked
 from tests.ranks import train_on
-from tests.support import events, flip_a_byte
+from tests.support import RunFolder, events, flip_a_byte
 
 SETTINGS = {"checkpoint.every": 2, "checkpoint.keep": 9, "model.layers": 1, "model.dropout": 0.1}
 

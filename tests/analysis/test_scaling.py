@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError
 from ostro.tools.scaling import points_of_runs
 from tests.report.test_report import in_browser
-from tests.support import bits
+from tests.support import RunFolder, bits
 
 GRID = [(size, tokens) for size in np.geomspace(1e7, 1e10, 9) for tokens in np.geomspace(1e9, 1e12, 9)]
 

@@ -10,19 +10,18 @@ import pytest
 from scipy import stats
 
 from ostro import api
+from ostro.api import InputError
 from ostro.cli.main import _recipes_and_grid
 from ostro.config.yaml_text import dump_yaml
-from ostro.errors import InputError
 from ostro.model import cost
 from ostro.ops.plan import Hardware
-from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.tools.ranking import SweptRun, ranked
 from ostro.tools.scaling import points_of_runs, points_of_table
 from ostro.tools.sweep import describe, sharing
 from tests.report.test_report import HOSTILE, data_of, in_browser
 from tests.slurm import cluster, slurm
-from tests.support import bits, documents, events, wait_until, write_jsonl
+from tests.support import RunFolder, bits, documents, events, wait_until, write_jsonl
 from tests.train.test_guard import UNSTABLE
 
 

@@ -13,17 +13,16 @@ import torch.nn.functional as F
 from typer.testing import CliRunner
 
 from ostro import api
+from ostro.api import InputError
 from ostro.cli.main import app
 from ostro.config.data import IGNORED
 from ostro.data import fork_order
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
 from ostro.tools import trace
 from ostro.tools.trace import search
 from tests.data.test_cache import write_megatron
 from tests.data.test_continuation import write_tokens
 from tests.data.test_search import places_of
-from tests.support import bits, documents, events, write_jsonl
+from tests.support import RunFolder, bits, documents, events, write_jsonl
 from tests.train.test_guard import UNSTABLE
 
 TEMPLATE = (
@@ -108,7 +107,7 @@ def parts_in_batches(runs, texts):
     found, known = Counter(), {}
     for run, steps in runs:
         batches, skips = run.batches(), {line["step"]: line.get("skipped") for line in run.metrics}
-        for step, row, window in ((n, *pair) for n in steps for pair in enumerate(batches.windows(n), 1)):
+        for step, row, window in ((n, *pair) for n in steps for pair in enumerate(batches.sequences(n), 1)):
             scored, passed = [False, *(batches.read([window]).targets[0] != IGNORED)], 0
             for span in window.spans:
                 opening = passed
@@ -248,8 +247,8 @@ def test_an_excluded_document_is_the_only_difference(parent, tmp_path):
     fork = fork_of(parent, tmp_path / "fork", {"data.exclude": excluded, "checkpoint.every": 1, "checkpoint.keep": 99})
     ours, theirs, touched = fork.batches(), parent.batches(), []
     for step in range(3, 13):
-        windows = theirs.windows(step)
-        batch, expected = ours.read(ours.windows(step)), theirs.read(windows)
+        windows = theirs.sequences(step)
+        batch, expected = ours.read(ours.sequences(step)), theirs.read(windows)
         for row, excerpt in ((row, each) for row, window in enumerate(windows) for each in theirs.excerpts(window)):
             if excerpt.record == record and excerpt.places.stop > 1:
                 expected.targets[row, max(0, excerpt.places.start - 1) : excerpt.places.stop - 1] = IGNORED
@@ -257,7 +256,7 @@ def test_an_excluded_document_is_the_only_difference(parent, tmp_path):
         assert (batch.inputs == expected.inputs).all() and (batch.targets == expected.targets).all()
     first = touched[0]
     assert first > 3 and bits(fork)[: first - 3] == bits(parent)[2 : first - 1]
-    line, batch = fork.metrics.at(first), ours.read(ours.windows(first))
+    line, batch = fork.metrics.at(first), ours.read(ours.sequences(first))
     logits = api.load(fork.path, step=first - 1).model(torch.tensor(batch.inputs))
     assert line["loss"] == pytest.approx(F.cross_entropy(logits.mT, torch.tensor(batch.targets)).item(), rel=1e-5)
     assert line["loss"] != pytest.approx(parent.metrics.at(first)["loss"], rel=1e-5)

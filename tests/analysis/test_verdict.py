@@ -5,8 +5,7 @@ import random
 import pytest
 
 from ostro import api
-from ostro.errors import RunError
-from ostro.runs.folder import RunFolder
+from ostro.api import RunError
 from ostro.tools.replay import describe
 from ostro.tools.replay import replayer as replaying
 from ostro.tools.replay.findings import find_trouble
@@ -14,7 +13,7 @@ from ostro.tools.replay.replayer import replay_step
 from ostro.train.trainer import NO_TARGETS
 from tests.faults import flipped_weight, launched
 from tests.ranks import on_ranks, train_on
-from tests.support import LLAMA, write_jsonl
+from tests.support import LLAMA, RunFolder, write_jsonl
 
 BASE = LLAMA | {
     "model.width": 32,

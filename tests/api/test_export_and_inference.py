@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.model.transformer import MLP
-from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store
+from tests.support import RunFolder
 
 
 def test_an_export_to_a_url_replaces_the_earlier_model_and_keeps_a_users_files(trained, corpus, tmp_path):

@@ -5,11 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 from ostro import api
-from ostro.runs.folder import RunFolder
 from tests.automodel.recipes import FAMILIES, train_each
 from tests.automodel.test_weights import stock
 from tests.ranks import on_ranks, train_on
-from tests.support import bits, events
+from tests.support import RunFolder, bits, events
 
 SHARDS = ("none", "optimizer", "full")
 RECOMPUTED = {"parallel.activation_checkpointing": "all"}

@@ -4,16 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.plain_loop import load, own_loss, plain_steps
-from benchmarks.survey import PASSED, survey, text_only_types
 from ostro import api
 from ostro.config.data import IGNORED
-from ostro.runtime.world import World
 from ostro.specs import spec_of
-from ostro.train.trainer import open_trainer
 from tests.automodel.recipes import FAMILIES
 from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
-from tests.ranks import train_on
+from tests.ranks import World, open_trainer, train_on
+from validation.plain_loop import load, own_loss, plain_steps
+from validation.survey import PASSED, survey, text_only_types
 
 LOSS, GRADIENT = 1e-6, 1e-4  # relative
 FLOOR = 1e-4  # of the whole gradient's norm; a smaller one is what is left of terms that cancel
@@ -89,7 +87,7 @@ def test_documents_get_the_loss_that_they_would_alone(recipe_of, tmp_path, data)
         settings = {"data.train": str(chats), "tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": TEMPLATE}
     recipe = recipe_of("phi3", max_position_embeddings=128, initializer_range=0.1)
     run = train_on(1, recipe, tmp_path / "run", settings | {"train.steps": 1, "data.seq_len": 128})
-    reference, batch = first_weights(run, tmp_path / "first"), run.batches().read(run.batches().windows(1))
+    reference, batch = first_weights(run, tmp_path / "first"), run.batches().read(run.batches().sequences(1))
     inputs, targets, starts = map(torch.from_numpy, (batch.inputs, batch.targets, batch.starts))
     starts[:, 0] = True
     cuts = starts.flatten().nonzero()[1:, 0]

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from benchmarks.small_models import small_config
-from benchmarks.survey import mixes_documents
 from ostro import api
-from ostro.config.loader import load_recipe
-from ostro.runs.folder import RunFolder
+from ostro.api import load_recipe
 from ostro.setup.resolving import resolve_model
 from tests.automodel.test_weights import stock
 from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
 from tests.ranks import train_on
+from tests.support import RunFolder
+from validation.small_models import small_config
+from validation.survey import mixes_documents
 
 
 @pytest.fixture

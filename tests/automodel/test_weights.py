@@ -9,9 +9,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.plain_loop import load
-from benchmarks.small_models import small_config
-from benchmarks.survey import unlike_its_own_scheme
 from ostro import api
 from ostro.hf.families import open_config
 from ostro.model.weights import read_like, state_of
@@ -19,6 +16,9 @@ from ostro.setup.models import open_model
 from ostro.specs import spec_of
 from ostro.torch_private import DispatchMode
 from tests.ranks import train_on
+from validation.plain_loop import load
+from validation.small_models import small_config
+from validation.survey import unlike_its_own_scheme
 
 
 class Allocations(DispatchMode):

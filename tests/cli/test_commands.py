@@ -8,8 +8,8 @@ import warnings
 import pytest
 
 from ostro.cli.main import main
-from ostro.train.trainer import Trainer
 from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
+from tests.ranks import Trainer
 from tests.support import write_jsonl
 
 

@@ -5,8 +5,8 @@ A new feature joins every other with one line here. The first choice of each kin
 
 from pathlib import Path
 
-from benchmarks.small_models import small_config
 from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
+from validation.small_models import small_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHAPE = {"model.width": 32, "model.context": 64, "model.init_std": 0.1}

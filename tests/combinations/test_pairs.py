@@ -3,11 +3,11 @@
 import pytest
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError
 from tests.combinations.covering import all_pairs, completed, covering, pairs_of
 from tests.combinations.features import FEATURES, REFUSED
 from tests.combinations.trial import Trial
+from tests.support import RunFolder
 
 RUNS, IMPOSSIBLE = covering(FEATURES, REFUSED)
 QUICK = 2

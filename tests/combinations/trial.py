@@ -8,13 +8,11 @@ from pathlib import Path
 import pytest
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError
 from ostro.tools.replay.replayer import replay_step
-from ostro.tools.train import Request, train_as_rank
 from tests.combinations.features import FEATURES
-from tests.ranks import on_ranks
-from tests.support import bits, events
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank
+from tests.support import RunFolder, bits, events
 
 PARENT_STEPS = 2
 NEW_TOKENS = [f"<new {number}>" for number in range(30)]  # more than any model has spare rows
@@ -74,7 +72,7 @@ class Trial:
 
     def train(self, name, ranks=1, changes=None, stop_at=None):
         recipe, settings = self.recipe_of(name)
-        on_ranks(ranks, train_as_rank, recipe, settings | (changes or {}), Request(stop_at=stop_at))
+        on_ranks(ranks, train_as_rank, recipe, settings | (changes or {}), LaunchOptions(stop_at=stop_at))
         return RunFolder(self.folder / name)
 
     def check(self):

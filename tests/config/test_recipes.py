@@ -8,14 +8,14 @@ from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
 from ostro import api
-from ostro.config.architecture import override, settle
+from ostro.api import InputError
+from ostro.config.architecture import derive_sizes, override
 from ostro.config.fields import is_due
 from ostro.config.loader import SHIPPED, load_recipe
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, TrainSection
 from ostro.config.schema import GENERATED, json_schema, schema_keys
-from ostro.config.timeline import Ledger, Timeline
-from ostro.errors import InputError
+from ostro.config.timeline import Timeline, Totals
 from ostro.hf.families import family_of
 from ostro.optim.schedules import learning_rate
 from ostro.setup.resolving import resolve_model
@@ -133,9 +133,9 @@ def test_a_mistake_is_told_without_importing_torch():
 
 
 def test_resizing_a_preset_derives_what_belonged_to_the_old_size():
-    small = settle(override(PRESETS["gemma-2-27b"], {"width": 96, "heads": 4}))
+    small = derive_sizes(override(PRESETS["gemma-2-27b"], {"width": 96, "heads": 4}))
     assert (small.head_size, small.query_scalar, small.kv_heads, small.mlp_width) == (24, 24, 2, 256)
-    assert settle(override(PRESETS["gemma-2-27b"], {"layers": 2})).query_scalar == 144
+    assert derive_sizes(override(PRESETS["gemma-2-27b"], {"layers": 2})).query_scalar == 144
 
 
 def test_a_staged_cadence():
@@ -158,7 +158,7 @@ def test_schedules(settings, expected):
 
 def test_a_ramp_and_a_budget():
     train = TrainSection(batch_size=8, batch_ramp=[(2, 2), (4, 3)], tokens=161)
-    timeline = Timeline(train, Ledger(sequences=1, tokens=10), Ledger())
+    timeline = Timeline(train, Totals(sequences=1, tokens=10), Totals())
     assert [timeline.sequences(step) for step in range(1, 5)] == [range(2), range(2, 4), range(4, 8), range(8, 16)]
     assert timeline.length() == 5
 

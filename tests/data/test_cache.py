@@ -16,13 +16,13 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from ostro import api
+from ostro.api import InputError
 from ostro.config.data import DataSection
 from ostro.data import build
 from ostro.data import build as long_documents
 from ostro.data.corpus import open_corpus
 from ostro.data.record import begin_corpus
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
-from ostro.errors import InputError
 from ostro.progress import Progress
 from tests.support import documents, start_ostro, wait_until, write_jsonl
 

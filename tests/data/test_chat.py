@@ -11,11 +11,11 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from ostro.api import InputError
 from ostro.config.data import DataSection
 from ostro.data.corpus import open_corpus
 from ostro.data.record import begin_corpus
 from ostro.data.tokenizer import load_tokenizer
-from ostro.errors import InputError
 from tests.chats import (
     MARKED,
     TEMPLATE,

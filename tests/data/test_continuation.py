@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from ostro.config.loader import load_recipe
-from ostro.config.timeline import Ledger, Timeline
+from ostro.api import load_recipe
+from ostro.config.timeline import Timeline, Totals
 from ostro.data import fork_order
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import open_corpus
@@ -36,7 +36,7 @@ class Run:
         found = []
         while self.batches.epochs(self.step + 1)[source] <= 1:
             self.step += 1
-            if self.batches.windows(self.step)[0].source == source:
+            if self.batches.sequences(self.step)[0].source == source:
                 found += targets_of(self.batches, [self.step])
         return found
 
@@ -45,7 +45,7 @@ def begin(sources, tokenizer, seed, seq_len, share=0.0, parent=None):
     recipe = load_recipe(
         {"data": {"train": sources, "seq_len": seq_len, "validation_fraction": share}, "train": {"batch_size": 1}}
     )
-    corpus, timeline = open_corpus(recipe.data, tokenizer), Timeline(recipe.train, Ledger(sequences=1), Ledger())
+    corpus, timeline = open_corpus(recipe.data, tokenizer), Timeline(recipe.train, Totals(sequences=1), Totals())
     reading = Reading(seed, seq_len, [layout_of(source) for source in corpus.train])
     order, draws, repeated = Order.plain(len(sources)), None, []
     if parent:

@@ -9,11 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
+from ostro.api import RunError
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build, storage, tokens
 from ostro.data import tokens as mapping
 from ostro.data.corpus import open_corpus, trained_tokenizer
-from ostro.errors import RunError
 from tests.data.helpers import everything_in, stream_of
 from tests.support import documents, flip_a_byte, write_jsonl
 

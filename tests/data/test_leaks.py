@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from ostro import api
+from ostro.api import InputError
 from ostro.config.data import IGNORED
 from ostro.data import leaks
-from ostro.errors import InputError
 from tests.data.helpers import stream_of
 from tests.data.test_continuation import write_tokens
 from tests.support import bits, write_jsonl
@@ -34,7 +34,7 @@ def gzipped(path, texts):
 
 def trains_on_a_q(run):
     batches, (q,) = run.batches(), run.tokenizer.encode("Q")
-    targets = np.concatenate([batches.read(batches.windows(step)).targets for step in range(1, 40)])
+    targets = np.concatenate([batches.read(batches.sequences(step)).targets for step in range(1, 40)])
     assert (targets != IGNORED).any()
     return bool((targets == q).any())
 

@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 from ostro import api
+from ostro.api import InputError, load_recipe
 from ostro.config.data import IGNORED
-from ostro.config.loader import load_recipe
-from ostro.config.timeline import Ledger, Timeline
+from ostro.config.timeline import Timeline, Totals
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import open_corpus
-from ostro.data.order import Mixture, Window, cut_windows, permute, permute_all
-from ostro.errors import InputError
+from ostro.data.order import Mixture, SequenceRef, cut_windows, permute, permute_all
 from ostro.seeds import derive_seed
 from tests.support import documents, events, write_jsonl
 
@@ -33,10 +32,10 @@ def test_each_sources_every_token_is_a_target_once_an_epoch(tmp_path, tokenizer,
     ]
     data = {"train": sources, "seq_len": draw.choice([1, 2, 7, 16, 64, 500]), "validation_fraction": 0}
     recipe = load_recipe({"data": data, "train": {"batch_size": draw.randint(1, 9)}})
-    timeline = Timeline(recipe.train, Ledger(sequences=1), Ledger())
+    timeline = Timeline(recipe.train, Totals(sequences=1), Totals())
     batches, drawn, step = TrainingBatches(open_corpus(recipe.data, tokenizer), recipe.data, timeline, seed), [], 0
     while min(batches.epochs(step)) < 2:
-        drawn += batches.windows(step := step + 1)
+        drawn += batches.sequences(step := step + 1)
     for source, tokens in enumerate(batches.streams):
         stream, count = tokens.read(0, tokens.size).tolist(), -(-tokens.size // recipe.data.seq_len)
         own = [window for window in drawn if window.source == source]
@@ -66,7 +65,7 @@ def test_windows_cut_together_are_those_cut_one_by_one():
 def window_of(seed, source, tokens, seq_len, draw):
     """A source's `draw`-th window."""
     starts, targets = cut_windows(seed, np.array([source]), np.array([tokens]), seq_len, np.array([draw]))
-    return Window(source, starts.item(), targets.item())
+    return SequenceRef(source, starts.item(), targets.item())
 
 
 def test_each_epoch_has_new_cuts_and_a_new_order():
@@ -107,7 +106,7 @@ def test_a_mixture_is_trained_logged_and_shown(train, corpus, tmp_path, tokenize
     assert [line["name"] for line in run.evals] == ["one", "other", "sample"]
 
     shown, batches = api.batch(run.path, 5), run.batches()
-    batch, texts = batches.read(batches.windows(5)), documents(300)
+    batch, texts = batches.read(batches.sequences(5)), documents(300)
     for sequence, inputs, targets, starts in zip(shown.sequences, batch.inputs, batch.targets, batch.starts):
         tokens = [token for passage in sequence.documents for token in passage.tokens]
         assert tokens == [inputs[0], *targets[targets != IGNORED]]

@@ -64,7 +64,7 @@ def test_the_loss_is_that_of_each_document_alone(train):
         count += len(tokens) - 1
     (line,) = run.metrics
     assert len(passages) > 10 and line["targets"] == count and line["loss"] == pytest.approx(total / count, abs=1e-6)
-    batch = run.batches().read(run.batches().windows(1))
+    batch = run.batches().read(run.batches().sequences(1))
     unmasked = F.cross_entropy(model(torch.tensor(batch.inputs)).mT, torch.tensor(batch.targets))
     assert (batch.targets != IGNORED).sum() == count and abs(unmasked.item() - line["loss"]) > 1e-4
 

@@ -14,11 +14,11 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
+from ostro.api import InputError
 from ostro.config.data import Source
 from ostro.data.formats import zstd
 from ostro.data.readers import Reader
 from ostro.data.sources import locate
-from ostro.errors import InputError
 
 
 def texts_of(path, **options):

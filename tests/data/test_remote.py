@@ -10,11 +10,11 @@ from contextlib import nullcontext
 import fsspec
 import pytest
 
+from ostro.api import InputError
 from ostro.config.data import DataSection, Source
 from ostro.data import downloads
 from ostro.data.record import begin_corpus, pin_revisions, record_of, reopen_corpus
 from ostro.data.sources import locate
-from ostro.errors import InputError
 from tests.data.helpers import everything_in, read_source
 from tests.support import documents, flip_a_byte, wait_until, write_jsonl
 

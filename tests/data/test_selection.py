@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from ostro import api
+from ostro.api import InputError
 from ostro.config.data import DataSection
 from ostro.data.corpus import open_corpus
-from ostro.errors import InputError
 from tests.data.helpers import noting, read_source
 from tests.support import bits, documents, write_jsonl
 

@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from ostro import api
+from ostro.api import InputError
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
-from ostro.errors import InputError
 from tests.support import bits, documents
 
 SPECIALS = ["<pad>", "</s>", "<unk>", "<s>"]

@@ -11,8 +11,8 @@ from ostro import api
 from ostro.cli.main import main
 from ostro.probes.statistics import STATISTICS
 from ostro.tools.doctor import examination
-from ostro.tools.doctor.checks import Trial, check_run, outside_promise
-from ostro.train.trainer import Trainer
+from ostro.tools.doctor.checks import DoctorPlan, check_run, outside_promise
+from tests.ranks import Trainer
 from tests.support import start_ostro, wait_until
 
 ONE_PROCESS = {"parallel.reduce": "native"}  # outside the promise, so no other ranks are started
@@ -135,7 +135,7 @@ def test_a_check_with_nothing_to_compare_does_not_pass(recipe_file, overrides, e
 def test_a_run_that_was_not_launched_as_planned_does_not_pass(train, tmp_path):
     for name, stop_at in (("reference", 2), ("repeat", 1), ("resume", 2), ("rank count", 2)):
         run = train(name, stop_at=stop_at)
-    trial = Trial(str(tmp_path), run.recipe.plain(), first_step=0, last_step=2, ranks=1)
+    trial = DoctorPlan(str(tmp_path), run.recipe.plain(), first_step=0, last_step=2, ranks=1)
     assert [check_run(trial, name).status for name in BITS] == ["failed"] * 3
 
 

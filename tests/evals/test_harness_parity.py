@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
-from benchmarks.evaluation import local_task
 from ostro import api
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.evals.generation import Sampling, chances
 from tests.data.test_tokenizer import backend_of, generic, of_class, write_tokenizer
 from tests.models import edit_json, load_theirs, save_reference
 from tests.support import write_jsonl
+from validation.evaluation import local_task
 
 WINDOW = 32
 PROMPTS = ["the cat", "café 中 ", "<s>the cat</s>the", "the cat, 2024. " * 9]

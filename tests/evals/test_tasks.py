@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.evaluation import lambada_task, local_task
 from ostro import api
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.evals import tasks as wikitext
 from ostro.tools.inference import evaluate_as_rank
 from tests.ranks import on_ranks, train_on
 from tests.support import LLAMA, bits, documents, unseen_documents, write_jsonl
+from validation.evaluation import lambada_task, local_task
 
 PAGES = [
     " = The cat = \n \n The cat 's boats ( two @-@ masted ) cost 1 @,@ 000 . \n \n"

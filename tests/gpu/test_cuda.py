@@ -12,14 +12,13 @@ from ostro.model.weights import initial_weights
 from ostro.ops.check import examine
 from ostro.ops.plan import BACKENDS, runnable
 from ostro.ops.update import Compiled, Fused
-from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World, on_device
 from ostro.setup.tuning import local_hardware
-from ostro.train.trainer import open_trainer
 from tests.models import load_theirs, their_gradients
 from tests.ops.test_kernels import planned
-from tests.support import bits, start_ostro
+from tests.ranks import open_trainer
+from tests.support import RunFolder, bits, start_ostro
 from tests.train.test_step import updated_whole_and_in_shards
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -68,7 +67,7 @@ def test_the_compiled_step_has_transformers_loss_and_gradients(train, tmp_path, 
 
     def gaps(step):
         reference.zero_grad()
-        inputs, targets, _ = on_device(batches.read(batches.windows(step)), torch.device("cpu"))
+        inputs, targets, _ = on_device(batches.read(batches.sequences(step)), torch.device("cpu"))
         expected = F.cross_entropy(reference(inputs).logits.mT, targets)
         expected.backward()
         theirs = their_gradients(reference, family_of(architecture), architecture)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ostro import api
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.hf import writing
 from ostro.runs.checkpoint import Checkpoints, write_manifest
 from ostro.runs.journal import Journal

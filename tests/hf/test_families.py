@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from ostro import api
-from ostro.config.architecture import settle
+from ostro.api import InputError
+from ostro.config.architecture import derive_sizes
 from ostro.config.presets import PRESETS
-from ostro.errors import InputError
 from ostro.hf import writing
 from ostro.hf.families import family_of, read_config
 from ostro.model import cost
@@ -43,7 +43,7 @@ def test_logits_and_gradients_match_transformers_and_an_export_gives_the_tensors
 def test_every_preset_has_transformers_parameter_count(preset):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    architecture = settle(PRESETS[preset])
+    architecture = derive_sizes(PRESETS[preset])
     config = family_of(architecture).config_of(architecture)
     with torch.device("meta"):
         reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
@@ -60,11 +60,11 @@ def test_every_preset_has_transformers_parameter_count(preset):
     ],
 )
 def test_presets_have_the_published_sizes(preset, published):
-    assert cost.parameters(settle(PRESETS[preset])) == published
+    assert cost.parameters(derive_sizes(PRESETS[preset])) == published
 
 
 def config_of(preset):
-    return family_of(settle(PRESETS[preset])).config_of(settle(PRESETS[preset]))
+    return family_of(derive_sizes(PRESETS[preset])).config_of(derive_sizes(PRESETS[preset]))
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_training_goes_on_from_imported_weights_on_any_layout(train, tmp_path, n
         "train.steps": 2,
     }
     run = train(overrides=settings)
-    batch = run.batches().read(run.batches().windows(1))
+    batch = run.batches().read(run.batches().sequences(1))
     expected = F.cross_entropy(reference(torch.from_numpy(batch.inputs)).logits.mT, torch.from_numpy(batch.targets))
     assert bits(run)[0]["loss"] == pytest.approx(expected.item(), abs=1e-5)
     assert bits(train("sharded", settings | {"parallel.shard": "full"}, ranks=3)) == bits(run)

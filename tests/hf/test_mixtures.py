@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ostro import api
-from ostro.config.architecture import settle
+from ostro.api import InputError
+from ostro.config.architecture import derive_sizes
 from ostro.config.presets import PRESETS
-from ostro.errors import InputError
 from ostro.hf import verification
 from ostro.hf.families import family_of, read_config
 from ostro.model.experts import MixtureOfExperts, TopK
@@ -94,4 +94,4 @@ def test_a_released_configs_idle_window_key_is_passed_over(preset):
 @pytest.mark.parametrize("change", [{"balance": "bias"}, {"router": "sigmoid"}], ids=str)
 def test_routing_that_no_class_has_is_not_exported(change):
     with pytest.raises(InputError, match=f"OlmoeForCausalLM, cannot have model.{next(iter(change))}="):
-        family_of(settle(PRESETS["olmoe-1b-7b"] | change))
+        family_of(derive_sizes(PRESETS["olmoe-1b-7b"] | change))

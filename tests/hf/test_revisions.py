@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import constants
 
 from ostro import api
+from ostro.api import InputError
 from ostro.data.tokenizer import DEFAULT, train_bpe
-from ostro.errors import InputError
 from ostro.hub import pin
 from tests.models import edit_json
 from tests.support import bits, documents

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ostro.errors import InputError
+from ostro.api import InputError
 from tests.models import edit_json, load_ours, load_theirs, random_ids, save_reference
 
 OLD_ROPE = {"rope_parameters": ..., "rope_theta": 500.0}

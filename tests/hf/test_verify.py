@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ostro import api
-from ostro.config.architecture import settle
+from ostro.api import InputError
+from ostro.config.architecture import derive_sizes
 from ostro.config.presets import PRESETS
-from ostro.errors import InputError
 from ostro.hf.families import family_of
 from ostro.hf.tensors import file_tensors
 from ostro.hf.writing import write_model
@@ -146,7 +146,7 @@ def test_released_weights(tmp_path, name):
 
 @pytest.mark.slow
 def test_a_pair_of_gemma_27b_blocks_at_their_real_width(tmp_path):
-    model = settle(PRESETS["gemma-2-27b"] | {"layers": 2, "vocab_size": 512, "window": 64, "init_std": 0.04})
+    model = derive_sizes(PRESETS["gemma-2-27b"] | {"layers": 2, "vocab_size": 512, "window": 64, "init_std": 0.04})
     write_model(
         tmp_path,
         family_of(model),

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from ostro.config.architecture import override, settle
+from ostro.api import InputError
+from ostro.config.architecture import derive_sizes, override
 from ostro.config.presets import PRESETS
-from ostro.errors import InputError
 from ostro.model import cost
 from ostro.model.auxiliary import collecting
 from ostro.model.experts import Router, TopK
@@ -22,7 +22,7 @@ SMALL = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 301, "context": 32}
 
 
 def small(preset="olmoe-1b-7b", **changes):
-    return settle(override(PRESETS[preset], SMALL | changes))
+    return derive_sizes(override(PRESETS[preset], SMALL | changes))
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "relu2"])
@@ -107,7 +107,7 @@ def test_parameters_and_flops_are_those_that_torch_counts(preset, changes):
     [("mixtral-8x7b", (46.7, 12.9)), ("olmoe-1b-7b", (6.9, 1.3)), ("qwen1.5-moe-a2.7b", (14.3, 2.7))],
 )
 def test_active_parameters_are_the_published_ones(preset, billions):
-    config = settle(PRESETS[preset])
+    config = derive_sizes(PRESETS[preset])
     assert (round(cost.parameters(config) / 1e9, 1), round(cost.active_parameters(config) / 1e9, 1)) == billions
 
 
@@ -127,7 +127,7 @@ def test_active_parameters_are_the_published_ones(preset, billions):
 )
 def test_keys_that_do_not_fit_are_refused(values, named):
     with pytest.raises(InputError, match=named):
-        settle(values)
+        derive_sizes(values)
 
 
 def test_a_mixtures_preset_can_be_made_dense():

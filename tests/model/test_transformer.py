@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from ostro.config.architecture import override, settle
+from ostro.config.architecture import derive_sizes, override
 from ostro.config.data import IGNORED
 from ostro.config.presets import PRESETS
 from ostro.model import cost
@@ -26,7 +26,7 @@ FAMILIES = ["gpt2-small", "pythia-70m", "llama-3.2-1b", "mistral-7b-v0.1", "qwen
 def small(preset="gpt2-small", **changes):
     sizes = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 301, "context": 32, "init_std": 0.2}
     window = {"window": 3} if "window" in PRESETS[preset] else {}
-    return settle(override(PRESETS[preset], sizes | window | changes))
+    return derive_sizes(override(PRESETS[preset], sizes | window | changes))
 
 
 def built(config):
@@ -139,7 +139,7 @@ BY_HAND = {
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", BY_HAND)
 def test_activations_against_values_worked_out_by_hand(name, compiled):
-    mlp = MLP(settle({"width": 2, "heads": 1, "mlp_width": 2, "mlp_bias": False, "activation": name}))
+    mlp = MLP(derive_sizes({"width": 2, "heads": 1, "mlp_width": 2, "mlp_bias": False, "activation": name}))
     factors = {"gate.weight": 1, "up.weight": 3, "down.weight": 1}
     mlp.load_state_dict({key: factors[key] * torch.eye(2) for key in mlp.state_dict()})
     torch.compiler.reset()
@@ -161,7 +161,7 @@ def test_attended_pairs():
 
 
 def test_flops_of_llama_2_7b_are_maxtexts():
-    config = settle(PRESETS["llama-2-7b"])
+    config = derive_sizes(PRESETS["llama-2-7b"])
     assert round(4 * cost.weight_flops(config, 8192) / 1e12, 2) == 1299.00
     assert round(4 * cost.attention_flops(config, 8192) / 1e12, 2) == 211.13
 

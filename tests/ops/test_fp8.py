@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.ops import linear
-from ostro.tools.train import train_as_rank
 from tests.automodel.recipes import model_of
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, train_as_rank
 from tests.support import LLAMA, bits
 
 FP8 = LLAMA | {"train.precision": "fp8", "model.width": 40, "model.init_std": 0.1}

@@ -7,17 +7,15 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.config.loader import load_recipe
-from ostro.errors import InputError
+from ostro.api import InputError, load_recipe
 from ostro.ops import attention, plan
 from ostro.ops.check import examine
 from ostro.ops.kernels import load_backend
 from ostro.ops.plan import BACKENDS, Backend, Hardware, runnable
-from ostro.runs.folder import RunFolder
 from ostro.setup import tuning
 from ostro.setup.resolving import resolve, resolve_model
 from ostro.setup.tuning import local_hardware
-from tests.support import bits
+from tests.support import RunFolder, bits
 
 H100, T4 = Hardware("cuda", 80 * 2**30, (9, 0)), Hardware("cuda", 16 * 2**30, (7, 5))
 ZEN5 = Hardware("cpu", 2**34, cpu_flags=frozenset({"avx512_bf16"}))

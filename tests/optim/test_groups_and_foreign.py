@@ -4,14 +4,12 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.config.loader import load_recipe
+from ostro.api import InputError, load_recipe
 from ostro.config.recipe import OptimSection
-from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
-from ostro.runs.folder import RunFolder
 from tests.plugins.test_modules import train_each
 from tests.ranks import on_ranks
-from tests.support import bits
+from tests.support import RunFolder, bits
 
 OPTIMIZERS = """
 for name in ("AdamW", "Adafactor", "SGD", "NAdam", "ASGD", "LBFGS", "Muon"):
@@ -77,7 +75,7 @@ def plain_loop(run, make, steps):
             groups.append({"params": [weight], "lr": 3e-3 * (3 if "embedding" in name else 1), "weight_decay": decay})
     optimizer = make(groups)
     for step in range(1, steps + 1):
-        batch = batches.read(batches.windows(step))
+        batch = batches.read(batches.sequences(step))
         model.zero_grad()
         logits = model(torch.tensor(batch.inputs)).flatten(0, 1)
         torch.nn.functional.cross_entropy(logits, torch.tensor(batch.targets).flatten()).backward()

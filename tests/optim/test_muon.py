@@ -8,8 +8,7 @@ from ostro.optim import whole_parameters
 from ostro.optim.base import Parameter, Settings
 from ostro.optim.muon import Muon
 from ostro.parallel.layout import Shard
-from ostro.runtime.world import World
-from tests.ranks import on_ranks
+from tests.ranks import World, on_ranks
 from tests.support import LLAMA, bits
 
 MUON = {"optim.name": "muon"}
@@ -77,7 +76,7 @@ def transposed_in_small_groups(world):
     spans = [range(len(whole))[2 * world.rank :][: 2 if world.rank < 2 else None] for whole in wholes]
     parts = [whole[span.start : span.stop].clone() for whole, span in zip(wholes, spans)]
     shards = [Shard("w", tuple(w.shape), span, part, part, True) for w, span, part in zip(wholes, spans, parts)]
-    results = whole_parameters.WholeParameters(shards, world).apply(
+    results = whole_parameters.GatheredParameters(shards, world).apply(
         parts.__getitem__, lambda _, batch: [seen.append(len(m)) or m.T for m in batch]
     )
     assert [n for n, part in results if torch.equal(part, wholes[n].T[spans[n]])] == [n for n in range(4) if spans[n]]

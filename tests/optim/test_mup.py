@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.config.loader import load_recipe
-from ostro.errors import InputError
+from ostro.api import InputError, load_recipe
 from tests.models import edit_json, load_theirs, random_ids
 from tests.support import LLAMA, bits
 from tests.train.test_step import trainer_of

@@ -5,12 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks.context import kept_for_backward
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
-from ostro.runtime.world import World
-from ostro.tools.train import Request, train_as_rank
+from ostro.api import InputError
 from tests.automodel.recipes import model_of
 from tests.combinations.features import EXPERTS, example, text_and_chat
 from tests.parallel.test_model_parallel import (
@@ -22,9 +18,10 @@ from tests.parallel.test_model_parallel import (
     leaves,
     lives,
 )
-from tests.ranks import on_ranks
-from tests.support import bits
+from tests.ranks import LaunchOptions, World, on_ranks, train_as_rank
+from tests.support import RunFolder, bits
 from tests.train.test_step import trainer_of
+from validation.context import kept_for_backward
 
 TWO = {"context": 2}
 MIXTURE = FAMILIES["llama"] | EXPERTS | {"model.router_z_loss": 0.01, "model.balance_weight": 0.5}
@@ -140,7 +137,7 @@ def with_each_reducer(world, tiny, folder, settings, shard, stop_at):
     for reduce in ("ordered", "exact"):
         layout = TWO | {"shard": shard, "reduce": reduce}
         changes = {"parallel": layout, "run_dir": str(folder / reduce)}
-        train_as_rank(world, tiny, settings | changes, Request(stop_at=stop_at))
+        train_as_rank(world, tiny, settings | changes, LaunchOptions(stop_at=stop_at))
 
 
 @pytest.mark.slow
@@ -156,7 +153,7 @@ def test_the_bits_are_the_same_on_any_number_of_ranks(tiny, tmp_path):
 
 def memory_of(world, tiny, settings):
     """Also the places that dropout has zeroed in the embedding's output."""
-    train_as_rank(world, tiny, settings, Request(stop_at=0))
+    train_as_rank(world, tiny, settings, LaunchOptions(stop_at=0))
     trainer, dropped = trainer_of(RunFolder(settings["run_dir"]), world), []
     trainer.model.embedding.register_forward_hook(lambda _, __, output: dropped.append((output[0] == 0).numpy()))
     return kept_for_backward(trainer), sum(shard.weight.nbytes for shard in trainer.layout.shards), dropped[0]

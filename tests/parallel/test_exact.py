@@ -7,20 +7,16 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.config.loader import load_recipe
-from ostro.errors import InputError
+from ostro.api import InputError, load_recipe
 from ostro.model.transformer import MLP
 from ostro.ops.plan import Hardware
 from ostro.parallel.estimate import choose_layout
-from ostro.runs.folder import RunFolder
 from ostro.seeds import derive_seed
 from ostro.setup.resolving import resolve, resolve_model
-from ostro.tools.train import train_as_rank
 from ostro.train.guard import BEYOND_THE_SUM
-from ostro.train.trainer import Trainer
 from tests.plugins.test_examples import FOLDER
-from tests.ranks import on_ranks
-from tests.support import LLAMA, bits, events
+from tests.ranks import Trainer, on_ranks, train_as_rank
+from tests.support import LLAMA, RunFolder, bits, events
 from tests.train.test_step import trainer_of
 
 EXACT = {"parallel.reduce": "exact", "train.steps": 3, "eval.sample_tokens": 0, "probes.every": 2}

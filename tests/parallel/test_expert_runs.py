@@ -6,11 +6,9 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
-from ostro.tools.train import Request, train_as_rank
-from tests.ranks import on_ranks
-from tests.support import LLAMA, bits
+from ostro.api import InputError
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank
+from tests.support import LLAMA, RunFolder, bits
 
 MIXTURE = LLAMA | {"model.experts": 8, "model.experts_per_token": 3, "model.expert_width": 12, "model.kv_heads": 2}
 BUSY = {"train.steps": 4, "eval.every": 2, "probes.every": 3, "train.batch_ramp": [[4, 1]], "model.dropout": 0.1}
@@ -36,7 +34,7 @@ LAYOUTS = {
 
 def train_all(world, tiny, runs):
     for overrides, stop_at in runs:
-        train_as_rank(world, tiny, overrides, Request(stop_at=stop_at))
+        train_as_rank(world, tiny, overrides, LaunchOptions(stop_at=stop_at))
 
 
 @pytest.fixture

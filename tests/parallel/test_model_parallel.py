@@ -9,18 +9,15 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.config.architecture import override, settle
+from ostro.api import InputError, RunError
+from ostro.config.architecture import derive_sizes, override
 from ostro.config.presets import PRESETS
-from ostro.errors import InputError, RunError
 from ostro.model import cost
 from ostro.parallel.estimate import stages_of
 from ostro.plugins.loading import loaded
-from ostro.runs.folder import RunFolder
-from ostro.runtime.world import World
 from ostro.tools.replay.replayer import replay_step
-from ostro.tools.train import Request, train_as_rank
-from tests.ranks import on_ranks
-from tests.support import bits, start_ostro
+from tests.ranks import LaunchOptions, World, on_ranks, train_as_rank
+from tests.support import RunFolder, bits, start_ostro
 from tests.train.test_step import trainer_of
 
 SHAPE = {"model.layers": 3, "model.width": 32, "model.heads": 4, "model.context": 16, "model.init_std": 0.1}
@@ -62,7 +59,7 @@ def first_steps(world, tiny, folder, models, layout):
     found = {}
     for name, settings in models.items():
         overrides = SHAPE | settings | {"parallel": layout, "run_dir": str(folder / name)}
-        train_as_rank(world, tiny, overrides, Request(stop_at=0))
+        train_as_rank(world, tiny, overrides, LaunchOptions(stop_at=0))
         run = RunFolder(folder / name)
         with loaded(run.plugins):
             trainer = trainer_of(run, world)
@@ -113,7 +110,7 @@ def lives(world, tiny, folder, settings):
     """A whole run, one that stops and resumes, one left half way, and one that a single process began."""
     for name, stop_at in (("whole", None), ("resumed", 2), ("resumed", None), ("left", 2), ("taken over", None)):
         quiet = {"probes.every": 0, "eval.every": 0} if name != "whole" else {}
-        train_as_rank(world, tiny, settings | quiet | {"run_dir": str(folder / name)}, Request(stop_at=stop_at))
+        train_as_rank(world, tiny, settings | quiet | {"run_dir": str(folder / name)}, LaunchOptions(stop_at=stop_at))
     return replay_step(world, str(folder / "whole"), 3, None, RunFolder(folder / "whole").recipe.plain())["reproduced"]
 
 
@@ -205,7 +202,7 @@ def test_a_layout_that_cannot_work_is_refused_with_ones_that_would(tiny, tmp_pat
 
 @pytest.mark.parametrize("preset", ["gpt2-small", "gemma-2-2b"])
 def test_no_other_stages_are_better_balanced(preset):
-    model = settle(override(PRESETS[preset], {"layers": 14}))
+    model = derive_sizes(override(PRESETS[preset], {"layers": 14}))
 
     def busiest(edges):
         loads = [sum(cost.block_flops(model, layer, 8192) for layer in range(*pair)) for pair in pairwise(edges)]
@@ -217,7 +214,7 @@ def test_no_other_stages_are_better_balanced(preset):
 
 
 def held_bytes(world, tiny, settings):
-    train_as_rank(world, tiny, settings, Request(stop_at=0))
+    train_as_rank(world, tiny, settings, LaunchOptions(stop_at=0))
     trainer = trainer_of(RunFolder(settings["run_dir"]), world)
     slots = [tensor for slot in trainer.optimizer.state.values() for tensor in slot]
     return sum(shard.weight.nbytes for shard in trainer.layout.shards), sum(tensor.nbytes for tensor in slots)

@@ -8,10 +8,8 @@ import torch.distributed as dist
 from ostro import api
 from ostro.parallel.layout import Shard
 from ostro.parallel.norms import ParameterSums
-from ostro.runs.folder import RunFolder
-from ostro.runtime.world import World
-from tests.ranks import on_ranks
-from tests.support import LLAMA, bits, events
+from tests.ranks import World, on_ranks
+from tests.support import LLAMA, RunFolder, bits, events
 from tests.train.test_step import trainer_of
 
 BUSY = {"model.dropout": 0.1, "train.steps": 4, "eval.every": 2, "probes.every": 3, "train.batch_ramp": [[4, 1]]}
@@ -122,13 +120,13 @@ def test_full_sharding_divides_weights_and_optimizer_state(train):
 def test_gemma_27b_is_sharded_on_the_meta_device_as_planned():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from ostro.config.architecture import settle
+    from ostro.config.architecture import derive_sizes
     from ostro.config.presets import PRESETS
     from ostro.config.recipe import ParallelSection
     from ostro.model.weights import skeleton
     from ostro.parallel.fsdp import shard_model
 
-    model = skeleton(settle(PRESETS["gemma-2-27b"]), torch.bfloat16)
+    model = skeleton(derive_sizes(PRESETS["gemma-2-27b"]), torch.bfloat16)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=64)
     try:
         shard_model(model, "cpu", 64, ParallelSection(shard="full"))

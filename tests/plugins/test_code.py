@@ -7,12 +7,11 @@ import sys
 import pytest
 
 from ostro import api, extend
+from ostro.api import InputError
 from ostro.cli.main import main
-from ostro.errors import InputError
 from ostro.model import transformer
-from ostro.runs.folder import RunFolder
 from tests.plugins.test_examples import FOLDER
-from tests.support import bits
+from tests.support import RunFolder, bits
 
 SCHEDULE = """
 @extend.schedule("flat")

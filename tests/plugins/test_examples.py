@@ -12,10 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from ostro import api
-from ostro.runs.folder import RunFolder
-from ostro.tools.train import Request, train_as_rank
-from tests.ranks import on_ranks, train_on
-from tests.support import bits, events
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank, train_on
+from tests.support import RunFolder, bits, events
 
 FOLDER = Path(__file__).parents[2] / "examples"
 EXAMPLES = {
@@ -43,7 +41,7 @@ def train_all(world, recipe, folder, shards):
             settings = settings_of(name) | {"run_dir": f"{folder}/{name}-{shard}", "parallel.shard": shard}
             if shard == "full":
                 settings["parallel.activation_checkpointing"] = "all"
-            train_as_rank(world, recipe, settings, Request(stop_at=3 if shard == "optimizer" else None))
+            train_as_rank(world, recipe, settings, LaunchOptions(stop_at=3 if shard == "optimizer" else None))
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +101,7 @@ def plain_loop(run, name):
         block.register_forward_hook(lambda _, inputs, output: sizes.append((output - inputs[0]).square().mean()))
     for step in range(1, STEPS + 1):
         sizes.clear()
-        batch = batches.read(batches.windows(step))
+        batch = batches.read(batches.sequences(step))
         logits, targets = model(torch.tensor(batch.inputs)).flatten(0, 1), torch.tensor(batch.targets).flatten()
         objective = F.cross_entropy(logits, targets, label_smoothing=0.3 if name == "label_smoothing" else 0)
         penalty = 50 * sum(sizes) if name == "auxiliary_loss" else torch.zeros(())

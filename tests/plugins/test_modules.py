@@ -7,12 +7,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ostro import api
-from ostro.errors import InputError, RunError
-from ostro.runs.folder import RunFolder
-from ostro.tools.train import train_as_rank
+from ostro.api import InputError, RunError
 from tests.plugins.test_examples import FOLDER
-from tests.ranks import on_ranks
-from tests.support import LLAMA, bits
+from tests.ranks import on_ranks, train_as_rank
+from tests.support import LLAMA, RunFolder, bits
 
 SAME = """
 extend.mlp("same")(extend.MLP)

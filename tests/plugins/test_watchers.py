@@ -8,11 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostro import api, extend
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.ops.plan import CHUNK_LOGITS
-from ostro.runs.folder import RunFolder
 from tests.plugins.test_examples import FOLDER
-from tests.support import bits, documents
+from tests.support import RunFolder, bits, documents
 
 
 class Diary(extend.Callback):

@@ -8,13 +8,11 @@ import pytest
 import torch
 
 from ostro.ops import gradient_sum, update
-from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import repeatable
-from ostro.runtime.world import World
 from ostro.setup.tuning import local_hardware, with_plan
-from ostro.train.trainer import Trainer
 from tests.pretend_gpu.scenarios import SCENARIOS
-from tests.support import LLAMA
+from tests.ranks import Trainer, World
+from tests.support import LLAMA, RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +71,7 @@ def graphs_of_sums_and_updates():
             gradient_sum.COMPILED.add_and_find_peaks([weight.flatten().long()], [gradient.bfloat16()], 2.0**48)
             update.Compiled.row_norms(gradient)
             slot = update.Slot(weight, first, second, weight.bfloat16(), (1.0, 0.1))
-            update.Compiled([slot]).adamw([gradient], update.Step(number, 1e-3, 0.5, (0.9, 0.95), 1e-8))
+            update.Compiled([slot]).adamw([gradient], update.AdamStep(number, 1e-3, 0.5, (0.9, 0.95), 1e-8))
     return GRAPHS
 
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-from ostro.runs.folder import RunFolder
 from tests.pretend_gpu.test_runs import COMMON, losses, train_counting
 from tests.ranks import on_ranks
-from tests.support import LLAMA, bits
+from tests.support import LLAMA, RunFolder, bits
 
 pytestmark = pytest.mark.slow
 MIXTURE = COMMON | LLAMA | {"model.experts": 4, "model.expert_width": 16, "model.balance": "bias"}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ostro.runs.folder import RunFolder
-from ostro.runtime.world import World
 from ostro.tools.replay.replayer import replay_step
 from tests.ops.portable.pinned import pinned_after, train_all
+from tests.ranks import World
+from tests.support import RunFolder
 
 pytestmark = pytest.mark.slow
 

@@ -9,12 +9,9 @@ import torch
 
 from ostro import api
 from ostro.config.recipe import OPERATIONS
-from ostro.runs.folder import RunFolder
-from ostro.tools.train import Request, train_as_rank
-from ostro.train.trainer import Trainer
 from tests.pretend_gpu.scenarios import SCENARIOS
-from tests.ranks import on_ranks
-from tests.support import bits
+from tests.ranks import LaunchOptions, Trainer, on_ranks, train_as_rank
+from tests.support import RunFolder, bits
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +33,7 @@ def train_counting(world, recipe, overrides, stop_at):
         return step(trainer)
 
     with Counts() as counts, patch.object(Trainer, "next_batch", marked_step):
-        train_as_rank(world, recipe, overrides, Request(stop_at=stop_at))
+        train_as_rank(world, recipe, overrides, LaunchOptions(stop_at=stop_at))
     return [counts.waits[start:end] for start, end in pairwise(starts)]
 
 

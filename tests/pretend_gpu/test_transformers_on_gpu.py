@@ -2,9 +2,9 @@
 
 import pytest
 
-from ostro.runs.folder import RunFolder
 from tests.automodel.recipes import model_of, train_each
 from tests.ranks import on_ranks, train_on
+from tests.support import RunFolder
 
 pytestmark = pytest.mark.slow
 

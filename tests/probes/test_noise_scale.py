@@ -4,15 +4,13 @@ import torch
 import torch.nn.functional as F
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError
 from ostro.runs.trackers.base import from_probes
 from ostro.runtime.world import on_device
-from ostro.tools.train import Request, train_as_rank
 from ostro.train.probing import PartGradient, noise_record
 from tests.models import load_theirs
-from tests.ranks import on_ranks, train_on
-from tests.support import LLAMA, bits
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank, train_on
+from tests.support import LLAMA, RunFolder, bits
 
 PROBED = {"probes": {"every": 1, "noise_scale": True, "noise_scale_parts": 3}, "train.steps": 4, "checkpoint.every": 2}
 EXPERTS = LLAMA | {"model.experts": 4, "model.experts_per_token": 2, "model.expert_width": 16}
@@ -32,7 +30,7 @@ def test_it_is_the_variance_of_the_gradients_that_transformers_gives(probed, tmp
     model, batches = load_theirs(tmp_path / "theirs"), probed.batches()
 
     def expected(step):
-        inputs, targets, _ = on_device(batches.read(batches.windows(step)), torch.device("cpu"))
+        inputs, targets, _ = on_device(batches.read(batches.sequences(step)), torch.device("cpu"))
         parts = [slice(0, 2), slice(2, 6), slice(6, 10)]  # five micro-batches in three parts
         losses = [F.cross_entropy(model(inputs[rows]).logits.mT, targets[rows]) for rows in parts]
         by_part = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
@@ -72,7 +70,7 @@ def test_it_changes_no_bit_and_reaches_the_trackers(train, probed):
 
 def in_pieces(world, tiny, folder, settings, launches):
     for stop_at, layout in launches:
-        train_as_rank(world, tiny, settings | layout | {"run_dir": str(folder)}, Request(stop_at=stop_at))
+        train_as_rank(world, tiny, settings | layout | {"run_dir": str(folder)}, LaunchOptions(stop_at=stop_at))
 
 
 def test_it_has_the_same_bits_on_other_ranks_and_across_a_resume(tiny, probed, tmp_path):

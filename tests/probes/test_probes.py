@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from ostro import api
+from ostro.api import InputError
 from ostro.bins import bin_edge
 from ostro.config.data import IGNORED
 from ostro.config.differences import flatten
-from ostro.errors import InputError
 from ostro.probes.watch import Tally
-from ostro.runtime.world import World
+from tests.ranks import World
 from tests.support import LLAMA, bits, documents, write_jsonl
 
 
@@ -64,7 +64,7 @@ def test_probes_see_what_the_step_saw_and_leave_padding_out(train, tmp_path):
     run = train(
         overrides=LLAMA | data | {"probes": {"every": 2, "micro_batches": 5}, "checkpoint": {"every": 1, "keep": 9}}
     )
-    record, batch = next(iter(run.probes)), run.batches().read(run.batches().windows(2))
+    record, batch = next(iter(run.probes)), run.batches().read(run.batches().sequences(2))
     before, after, real, seen = (
         api.load(run.path, step=1).model,
         api.load(run.path, step=2).model,

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.errors import RunError
+from ostro.api import RunError
 from ostro.probes.statistics import STATISTICS
 from ostro.runs.lineage import lineage_of
 from ostro.tools.report.charts import MAX_FRAMES, densities, heat_maps_of, thinned

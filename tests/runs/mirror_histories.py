@@ -16,11 +16,10 @@ from pathlib import Path
 import pytest
 
 from ostro import api, extend
-from ostro.errors import OstroError
+from ostro.api import OstroError
 from ostro.runs import mirror, remote
-from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store, StoreError
-from tests.support import bits, documents, events, tiny_recipe, write_corpus
+from tests.support import RunFolder, bits, documents, events, tiny_recipe, write_corpus
 
 STEPS, PERMANENT, ANCHOR = 20, 3, 8
 PLAIN = {"train.steps": STEPS, "train.batch_size": 2, "model.layers": 1, "eval.sample_tokens": 0, "eval.max_tokens": 1}

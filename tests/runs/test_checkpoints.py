@@ -9,13 +9,11 @@ from pathlib import Path
 import pytest
 
 from ostro import api
-from ostro.errors import InputError, RunError
+from ostro.api import InputError, RunError
 from ostro.runs import retention, saver
 from ostro.runs.saver import Saver
-from ostro.runtime.world import World
-from ostro.tools.train import train_as_rank
 from ostro.train.restoring import restore, save
-from tests.ranks import _CONTEXT, on_ranks
+from tests.ranks import _CONTEXT, World, on_ranks, train_as_rank
 from tests.support import bits, events, flip_a_byte, saved_steps
 from tests.train.test_step import trainer_of
 

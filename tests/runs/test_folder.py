@@ -16,13 +16,12 @@ from pathlib import Path
 import pytest
 
 from ostro import api
-from ostro.errors import InputError, OstroError, RunError
+from ostro.api import InputError, OstroError, RunError
 from ostro.runs import folder as lock
-from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Journal
 from tests.ranks import _CONTEXT, train_on
 from tests.release import begin_runs
-from tests.support import bits, documents, events, flip_a_byte, write_jsonl
+from tests.support import RunFolder, bits, documents, events, flip_a_byte, write_jsonl
 
 SETTINGS = {"train.steps": 3, "eval.every": 1, "probes.every": 2, "model.layers": 1, "eval.sample_tokens": 0}
 

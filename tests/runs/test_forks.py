@@ -6,10 +6,9 @@ import shutil
 import pytest
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError
 from tests.ranks import train_on
-from tests.support import bits, documents, targets_of, write_jsonl
+from tests.support import RunFolder, bits, documents, targets_of, write_jsonl
 
 
 @pytest.mark.parametrize("step", [0, 4])
@@ -126,7 +125,7 @@ def test_such_a_fork_keeps_its_bits_on_two_ranks_across_a_resume_and_in_a_fork(t
     again = train_on(1, {"fork": {"from": str(tmp_path / "broken")}}, tmp_path / "again")
     assert bits(train("broken", data, ranks=2)) == bits(whole) and bits(again) == bits(whole)[2:]
     batches = whole.batches()
-    assert batches.windows(3)[0].inherited is not None and batches.windows(12)[-1].inherited is None
+    assert batches.sequences(3)[0].inherited is not None and batches.sequences(12)[-1].inherited is None
     assert api.replay(whole.path, 3, nproc=1).reproduced
     passages = [passage for sequence in api.batch(whole.path, 3).sequences for passage in sequence.documents]
     for passage in passages:

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from ostro.runs.folder import RunFolder
-from tests.support import events, saved_steps, wait_until
+from tests.support import RunFolder, events, saved_steps, wait_until
 
 
 def started(recipe_file, *prefix, **options):

@@ -5,11 +5,9 @@ import shutil
 import pytest
 
 from ostro import api, extend
-from ostro.config.loader import load_recipe
-from ostro.errors import InputError
+from ostro.api import InputError, load_recipe
 from ostro.runs import retention
-from ostro.runs.folder import RunFolder
-from tests.support import bits, documents, events, saved_steps, start_ostro, write_jsonl
+from tests.support import RunFolder, bits, documents, events, saved_steps, start_ostro, write_jsonl
 
 
 @pytest.mark.parametrize("pin", ["weights", "tokenizer", "data"])

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError
 from tests.models import load_theirs, random_ids
 from tests.ranks import train_on
-from tests.support import LLAMA, bits
+from tests.support import LLAMA, RunFolder, bits
 
 
 @pytest.fixture(scope="module")

@@ -11,14 +11,13 @@ import psutil
 import pytest
 
 from ostro import api, extend
-from ostro.errors import InputError, RunError
+from ostro.api import InputError, RunError
 from ostro.runs import mirror, remote
 from ostro.runs.checkpoint import Checkpoint
-from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store
 from tests.ranks import train_on
 from tests.runs import mirror_histories
-from tests.support import bits, events, flip_a_byte, free_port, saved_steps, start_ostro, wait_until
+from tests.support import RunFolder, bits, events, flip_a_byte, free_port, saved_steps, start_ostro, wait_until
 
 SETTINGS = {"train.steps": 12, "checkpoint.every": 2, "checkpoint.keep": 2, "checkpoint.permanent": 3}
 SETTINGS |= {"checkpoint.permanent_weights_only": True, "model.layers": 1, "eval.sample_tokens": 0}

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from ostro import api
-from ostro.errors import InputError
+from ostro.api import InputError
 from tests.support import bits
 
 

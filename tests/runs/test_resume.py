@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from ostro import api
+from ostro.api import InputError, RunError
 from ostro.config.data import IGNORED
-from ostro.errors import InputError, RunError
 from ostro.files import digest
 from tests.support import bits, documents, events, saved_steps, write_jsonl
 
@@ -24,7 +24,7 @@ def test_a_resume_anywhere_gives_the_same_bits_and_each_token_three_times(train,
     assert bits(run) == bits(whole) != bits(train("other", settings | {"model.dropout": 0.3}))
     assert run.checkpoints.at(30).manifest == whole.checkpoints.at(30).manifest
     batches = run.batches()
-    targets = Counter(int(t) for step in range(1, 31) for t in batches.read(batches.windows(step)).targets[0])
+    targets = Counter(int(t) for step in range(1, 31) for t in batches.read(batches.sequences(step)).targets[0])
     del targets[IGNORED]
     assert targets == Counter(stream * 3)
 

@@ -13,9 +13,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from ostro import api, urls
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
-from tests.support import bits, start_ostro, unseen_documents, write_jsonl
+from ostro.api import InputError
+from tests.support import RunFolder, bits, start_ostro, unseen_documents, write_jsonl
 
 SECRET = "pl4nted/s3cret"
 

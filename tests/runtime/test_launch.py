@@ -11,14 +11,13 @@ import psutil
 import pytest
 
 from ostro import api
-from ostro.errors import InputError, RunError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError, RunError
 from ostro.runtime.launch import launch
 from ostro.runtime.machine import LOOPBACK_ONLY
 from ostro.runtime.worker import interface_of, source_address
 from ostro.setup import ranks
 from tests.ranks import on_ranks
-from tests.support import bits, events, saved_steps, start_ostro, wait_until
+from tests.support import RunFolder, bits, events, saved_steps, start_ostro, wait_until
 
 LONG = "train.steps=100000"
 
@@ -155,7 +154,7 @@ def test_the_interface_that_leads_to_an_address_is_found():
 
 @pytest.mark.slow
 def test_a_few_faults_lose_nothing(tmp_path):
-    from benchmarks.soak import soak
+    from validation.soak import soak
 
     assert "both runs end on" in soak(tmp_path, faults=8, seed=1)
 

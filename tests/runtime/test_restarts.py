@@ -7,12 +7,11 @@ from functools import partial
 import pytest
 
 from ostro import api, extend
-from ostro.errors import InputError, RunError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError, RunError
 from ostro.runtime import watchdog
 from tests.faults import launch_forked, launched, mishap, sleep_for_ever, slow_evaluation
 from tests.ranks import in_own_process, train_on
-from tests.support import bits, events, free_port, start_ostro, wait_until
+from tests.support import RunFolder, bits, events, free_port, start_ostro, wait_until
 
 OFTEN = {"checkpoint.every": 2}
 IMPATIENT = OFTEN | {"runtime.stall_minutes": 0.03}

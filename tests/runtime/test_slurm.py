@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 from ostro import api
+from ostro.api import InputError
 from ostro.api.requeueing import obstacle_to_requeue
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
 from tests.slurm import cluster, job_state, slurm
-from tests.support import bits, events, wait_until
+from tests.support import RunFolder, bits, events, wait_until
 
 LOOPBACK = ["export GLOO_SOCKET_IFNAME=lo PET_LOCAL_ADDR=127.0.0.1"]
 PACED = """

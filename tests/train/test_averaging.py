@@ -8,11 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from ostro import api
-from ostro.errors import InputError, RunError
-from ostro.runs.folder import RunFolder
-from ostro.tools.train import Request, train_as_rank
-from tests.ranks import on_ranks, train_on
-from tests.support import LLAMA, bits, events, flip_a_byte, saved_steps
+from ostro.api import InputError, RunError
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank, train_on
+from tests.support import LLAMA, RunFolder, bits, events, flip_a_byte, saved_steps
 from tests.train.test_guard import UNSTABLE
 
 DECAY = 0.7
@@ -70,7 +68,9 @@ def test_the_ema_is_evaluated_as_its_export_is_and_the_card_has_its_own_figures(
 
 def resumed_under(world, tiny, folder, layouts, settings):
     for name, layout in layouts.items():
-        train_as_rank(world, tiny, settings | {"parallel": layout, "run_dir": str(folder / name)}, Request(stop_at=5))
+        train_as_rank(
+            world, tiny, settings | {"parallel": layout, "run_dir": str(folder / name)}, LaunchOptions(stop_at=5)
+        )
 
 
 def test_the_ema_has_the_same_bits_on_other_ranks_and_across_resumes(averaged, tiny, train, tmp_path):

@@ -3,14 +3,12 @@ from functools import partial
 import pytest
 
 from ostro import api
-from ostro.errors import InputError, RunError
+from ostro.api import InputError, RunError
 from ostro.ops import activations
-from ostro.runs.folder import RunFolder
-from ostro.tools.train import Request, train_as_rank
 from ostro.train import restoring, sdc
 from tests.faults import flipped_weight, launched, wrong_arithmetic
-from tests.ranks import on_ranks, train_on
-from tests.support import bits, events, saved_steps
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank, train_on
+from tests.support import RunFolder, bits, events, saved_steps
 
 SETTINGS = {"train.steps": 12, "train.batch_size": 6, "checkpoint.every": 2, "checkpoint.keep": 9, "model.layers": 1}
 SETTINGS |= {"guard.crosscheck_every": 4, "model.dropout": 0.1, "eval.sample_tokens": 0}
@@ -134,7 +132,7 @@ def train_under_each_layout(world, tiny, folder):
             settings = (
                 SETTINGS | layout | {"guard.crosscheck_every": every, "run_dir": str(folder / f"{index}-{every}")}
             )
-            train_as_rank(world, tiny, settings, Request(stop_at=3))
+            train_as_rank(world, tiny, settings, LaunchOptions(stop_at=3))
 
 
 @pytest.mark.slow

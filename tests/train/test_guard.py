@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from ostro import api
+from ostro.api import RunError
 from ostro.config.recipe import GuardSection
-from ostro.errors import RunError
 from ostro.train.guard import Guard
 from ostro.train.state import GuardState
 from tests.ranks import on_ranks

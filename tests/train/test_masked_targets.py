@@ -20,7 +20,7 @@ def masking(monkeypatch):
 
     def mask(steps, rows):
         def masked(self, windows):
-            batch, hidden = read(self, windows), [each for step in steps for each in self.windows(step)[:rows]]
+            batch, hidden = read(self, windows), [each for step in steps for each in self.sequences(step)[:rows]]
             batch.targets[[window in hidden for window in windows]] = IGNORED
             return batch
 
@@ -32,7 +32,7 @@ def masking(monkeypatch):
 def test_micro_batches_without_targets_add_nothing(train, masking):
     masking([1], rows=5)
     run = train(overrides=PACKED | {"train.steps": 1})
-    batch, model = run.batches().read(run.batches().windows(1)), api.load(run.path, step=0).model
+    batch, model = run.batches().read(run.batches().sequences(1)), api.load(run.path, step=0).model
     loss = F.cross_entropy(
         model(torch.tensor(batch.inputs), torch.tensor(batch.starts)).mT, torch.tensor(batch.targets)
     )

@@ -10,7 +10,7 @@ from ostro import api
 from ostro.config.recipe import GuardSection, OptimSection
 from ostro.optim.schedules import learning_rate
 from ostro.train.guard import Guard
-from ostro.train.rerun import Trial, best_trial, share_reached
+from ostro.train.rerun import RateTrial, best_trial, share_reached
 from ostro.train.state import GuardState
 from tests.ranks import train_on
 from tests.support import bits, events, saved_steps
@@ -72,8 +72,8 @@ def test_a_divergence_that_recurs_lowers_the_rate_unless_the_batch_was_bad(loss_
 
 def test_the_highest_of_the_rates_that_are_about_as_good_is_taken():
     losses = [math.inf, 5.5, 4.08, 4.0, 4.3]
-    assert best_trial([Trial(4.0**-n, 9, loss) for n, loss in enumerate(losses)]).loss == 4.08
-    assert best_trial([Trial(0.5, 9, math.inf)]) is None
+    assert best_trial([RateTrial(4.0**-n, 9, loss) for n, loss in enumerate(losses)]).loss == 4.08
+    assert best_trial([RateTrial(0.5, 9, math.inf)]) is None
 
 
 @pytest.mark.parametrize("settings", [{"warmup_steps": 40}, {"schedule": [[1, 0.1], [20, 0.5], [30, 0.2], [50, 1]]}])
@@ -94,7 +94,10 @@ def test_the_guard_finds_a_rate_by_itself(train, rescued):
     ruined = train(overrides=TOO_FAST | {"guard": {"enabled": False}})
     assert next(iter(rescued.evals))["loss"] < 0.7 * next(iter(ruined.evals))["loss"]
     event = events(rescued, "rollback")[-1]
-    trials, plan = [Trial(**each | {"loss": each["loss"] or math.inf}) for each in event["trials"]], event["rollback"]
+    trials, plan = (
+        [RateTrial(**each | {"loss": each["loss"] or math.inf}) for each in event["trials"]],
+        event["rollback"],
+    )
     chosen = best_trial(trials)
     assert trials[0] != chosen != trials[-1]
     peak_in_the_trial = chosen.lr_factor * learning_rate(rescued.recipe.optim, 60, min(45, chosen.last_step))

@@ -21,15 +21,13 @@ from ostro.optim.adamw import AdamW
 from ostro.optim.base import Parameter, Settings
 from ostro.parallel.apply import parallelize
 from ostro.parallel.layout import Shard
-from ostro.runs.folder import RunFolder
 from ostro.runtime.world import World, on_device
 from ostro.seeds import derive_seed
 from ostro.specs import spec_of
 from ostro.torch_private import each, fused_adamw_
-from ostro.train.trainer import Trainer, open_trainer
 from tests.models import load_theirs, their_gradients
-from tests.ranks import on_ranks
-from tests.support import LLAMA, bits, events
+from tests.ranks import Trainer, on_ranks, open_trainer
+from tests.support import LLAMA, RunFolder, bits, events
 
 CPU = torch.device("cpu")
 
@@ -58,7 +56,7 @@ def worst_disagreement(run, folder, reference_decay):
     optimizer, worst = torch.optim.AdamW(groups, betas=(0.9, 0.95)), [0.0, 0.0]
     for step in range(1, trainer.steps + 1):
         record = trainer.step()
-        inputs, targets, _ = on_device(trainer.batches.read(trainer.batches.windows(step)), CPU)
+        inputs, targets, _ = on_device(trainer.batches.read(trainer.batches.sequences(step)), CPU)
         loss = F.cross_entropy(reference(inputs).logits.mT, targets)
         loss.backward()
         theirs = their_gradients(reference, family_of(architecture), architecture)
@@ -82,7 +80,7 @@ def test_twenty_steps_agree_with_transformers_under_torchs_adamw(train, tmp_path
 def test_a_steps_gradient_is_its_micro_batches_added_in_order(train):
     run = train(overrides={"model.dropout": 0.1}, stop_at=0)
     trainer, architecture = trainer_of(run), run.recipe.model.architecture
-    windows, parts = trainer.batches.windows(1), []
+    windows, parts = trainer.batches.sequences(1), []
     trainer.forward_backward(trainer.batch(1))
     for index in range(5):
         model = spec_of(architecture).build(initial_weights(architecture, 0)).train()
@@ -101,8 +99,8 @@ def test_the_fingerprint_of_step_zero_is_the_same_on_every_machine(train):
 
 def uneven_rows(world, run):
     trainer = trainer_of(run, world)
-    windows = [w._replace(targets=count) for w, count in zip(trainer.batches.windows(1), (10, 100, 1, 0))]
-    trainer.batches.windows = lambda _: windows
+    windows = [w._replace(targets=count) for w, count in zip(trainer.batches.sequences(1), (10, 100, 1, 0))]
+    trainer.batches.sequences = lambda _: windows
     loss = world.reduce(trainer.forward_backward(trainer.batch(1))).sum().item() / 111
     batch = trainer.batches.read(windows)
     return loss, {name: gradient.numpy() for name, gradient in gradients_of(trainer).items()}, batch

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.errors import InputError
-from ostro.runs.folder import RunFolder
+from ostro.api import InputError
 from tests.plugins.test_examples import FOLDER
-from tests.support import LLAMA, bits
+from tests.support import LLAMA, RunFolder, bits
 
 DENSE = LLAMA | {"model.init_std": 0.2, "train.steps": 2}
 

@@ -10,14 +10,12 @@ from safetensors.numpy import load_file, save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ostro import api
-from ostro.errors import InputError
+from ostro.api import InputError
 from ostro.files import file_digest
 from ostro.ops import activations
 from ostro.runs.checkpoint import write_manifest
-from ostro.runs.folder import RunFolder
-from ostro.tools.train import Request, train_as_rank
-from tests.ranks import on_ranks
-from tests.support import bits, events, start_ostro
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank
+from tests.support import RunFolder, bits, events, start_ostro
 
 
 @contextmanager
@@ -104,7 +102,7 @@ def test_a_librarys_environment_variable_shows_in_the_arithmetic(train, recipe_f
 def with_an_odd_rank(world, recipe, overrides):
     if world.rank == 2:
         activations.FUNCTIONS["swiglu"] = lambda x: x * x.sigmoid()
-    train_as_rank(world, recipe, overrides, Request(stop_at=1))
+    train_as_rank(world, recipe, overrides, LaunchOptions(stop_at=1))
 
 
 def test_every_ranks_device_is_on_record_and_an_odd_one_is_refused(tiny, tmp_path):

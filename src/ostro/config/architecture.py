@@ -13,7 +13,6 @@ from ostro.config.fields import (
     BlockChoice,
     Choice,
     Count,
-    IdleKey,
     MLPChoice,
     Natural,
     NormChoice,
@@ -21,6 +20,7 @@ from ostro.config.fields import (
     Section,
     Shorthand,
     Trait,
+    UnusedKey,
     is_plugin,
     shorthand,
 )
@@ -46,7 +46,7 @@ class Findings(Section):
     """Parameters that its loss does not depend on. They do not decay."""
 
 
-class StockCounts(Section):
+class TransformersCounts(Section):
     class_name: str
     """transformers' class."""
     table_parameters: Natural
@@ -132,7 +132,7 @@ class Counts(Section):
     """Each block's FLOPs on one sequence, forward and backward."""
     norm_parameters: Natural
     """The last norm's parameters."""
-    stock: StockCounts | None = None
+    stock: TransformersCounts | None = None
     """What else is measured of a transformers model."""
 
 
@@ -270,7 +270,7 @@ class Architecture(Section):
         return self.implementation == "ostro"
 
     @property
-    def stock(self) -> StockCounts | None:
+    def stock(self) -> TransformersCounts | None:
         return self.counts.stock if self.counts else None
 
     @property
@@ -334,7 +334,7 @@ class Architecture(Section):
         return Rope(self.rope_base, self.rope_scaling)
 
 
-def settle(values: dict[str, Any]) -> Architecture:
+def derive_sizes(values: dict[str, Any]) -> Architecture:
     """Build an architecture, derive the sizes left at 0, and check that the parts fit."""
     try:
         given = Architecture(**values)
@@ -365,7 +365,7 @@ def settle(values: dict[str, Any]) -> Architecture:
 
 def _check(model: Architecture) -> None:
     if model.is_built_in:
-        _refuse_idle(model, ["config"], "without model.implementation=transformers")
+        _refuse_unused(model, ["config"], "without model.implementation=transformers")
     if model.heads % model.kv_heads:
         raise InputError(f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads}).")
     if model.positions == "rope" and (model.rotary_size % 2 or not model.rotary_size):
@@ -375,11 +375,11 @@ def _check(model: Architecture) -> None:
         )
     if model.positions != "rope":
         keys = ("rope_base", "rope_fraction", "rope_scaling", "rope_local_base", "rope_layers")
-        _refuse_idle(model, keys, "with learned positions. Set model.positions=rope")
+        _refuse_unused(model, keys, "with learned positions. Set model.positions=rope")
     if model.window is None:
-        _refuse_idle(model, ["rope_local_base"], "without model.window. Set that, or rope_local_base=null")
+        _refuse_unused(model, ["rope_local_base"], "without model.window. Set that, or rope_local_base=null")
     if model.base_width is None:
-        _refuse_idle(model, ["base_head_size"], "without model.base_width. Set that")
+        _refuse_unused(model, ["base_head_size"], "without model.base_width. Set that")
     if (scaling := model.rope_scaling) and not scaling.factor:
         raise InputError("model.rope_scaling needs a `factor`. Only YaRN finds its own, in a fork or with model.from.")
     if scaling and scaling.kind != "yarn":
@@ -389,7 +389,7 @@ def _check(model: Architecture) -> None:
     if scaling and scaling.kind == "yarn" and (model.rope_base <= 1 or scaling.beta_fast < scaling.beta_slow):
         raise InputError("YaRN needs a model.rope_base above 1, and a beta_fast that is no less than beta_slow.")
     if model.window is None and model.window_layers not in ("all", []):
-        _refuse_idle(model, ["window_layers"], "without model.window. Set that, or window_layers=all")
+        _refuse_unused(model, ["window_layers"], "without model.window. Set that, or window_layers=all")
     for key in ("window_layers", "rope_layers", "dense_layers"):
         if isinstance(layers := getattr(model, key), list) and max(layers, default=0) >= model.layers:
             raise InputError(f"model.{key} names a layer beyond the last, which is {model.layers - 1}.")
@@ -397,7 +397,7 @@ def _check(model: Architecture) -> None:
 
 def _check_experts(model: Architecture) -> None:
     if not model.experts:
-        _refuse_idle(model, (*EXPERT_SHAPES, *ROUTING), "in a dense model. Set model.experts")
+        _refuse_unused(model, (*EXPERT_SHAPES, *ROUTING), "in a dense model. Set model.experts")
         return
     if model.experts_per_token > model.experts:
         raise InputError(
@@ -408,17 +408,17 @@ def _check_experts(model: Architecture) -> None:
     if model.mlp:
         raise InputError("model.mlp and model.experts would both replace the MLP. Leave one of them out.")
     if not model.shared_expert_width:
-        _refuse_idle(model, ["shared_expert_gate"], "without model.shared_expert_width. Set that")
+        _refuse_unused(model, ["shared_expert_gate"], "without model.shared_expert_width. Set that")
     for kind, key in (("loss", "balance_weight"), ("bias", "balance_rate")):
         if model.balance != kind:
-            _refuse_idle(model, [key], f"unless model.balance is {kind}")
+            _refuse_unused(model, [key], f"unless model.balance is {kind}")
 
 
-def _refuse_idle(model: Architecture, keys: Iterable[str], why: str) -> None:
+def _refuse_unused(model: Architecture, keys: Iterable[str], why: str) -> None:
     """A key that has been changed must have an effect."""
     for key in keys:
         if getattr(model, key) != (default := Architecture.model_fields[key].default):
-            raise IdleKey(f"model.{key} has no effect {why}.", f"model.{key}", default)
+            raise UnusedKey(f"model.{key} has no effect {why}.", f"model.{key}", default)
 
 
 def override(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

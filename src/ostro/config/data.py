@@ -186,7 +186,7 @@ class DataSection(Section):
             raise ValueError("should give a `weight` to every training source, or to none")
         if any(source.weight is not None for source in self.validation):
             raise ValueError("gives a `weight` to a validation set, where it would have no effect")
-        self.refuse_idle(
+        self.refuse_unused(
             "validation_fraction", bool(self.validation and self.validation_fraction), "leaving `validation` out"
         )
         for sources in (self.train, self.validation):

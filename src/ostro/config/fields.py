@@ -15,7 +15,7 @@ from ostro.urls import hide
 T = TypeVar("T")
 
 
-class IdleKey(InputError, ValueError):
+class UnusedKey(InputError, ValueError):
     """A key that has been changed, and has no effect."""
 
     def __init__(self, message: str, key: str = "", default: Any = None) -> None:
@@ -97,13 +97,13 @@ class Section(BaseModel):
         for key in self.model_fields_set:
             for need in type(self).model_fields[key].metadata:
                 if isinstance(need, Needs):
-                    self.refuse_idle(key, not need.test(getattr(self, need.key)), need.words)
+                    self.refuse_unused(key, not need.test(getattr(self, need.key)), need.words)
         return self
 
-    def refuse_idle(self, key: str, idle: bool, needs: str) -> None:
+    def refuse_unused(self, key: str, idle: bool, needs: str) -> None:
         """A key that has been changed must have an effect."""
         if idle and getattr(self, key) != (default := type(self).model_fields[key].default):
-            raise IdleKey(f"has `{key}`, which has no effect without {needs}", key, default)
+            raise UnusedKey(f"has `{key}`, which has no effect without {needs}", key, default)
 
     def plain(self) -> dict[str, Any]:
         """The section as it is written in YAML."""

@@ -14,13 +14,13 @@ from ostro.config.architecture import EXPERT_SHAPES, RESOLVED_KEYS, ROUTING
 from ostro.config.fields import (
     BUILT_IN,
     WITHOUT_PLUGINS,
-    IdleKey,
     Needs,
     OneOf,
     ReplacedBy,
     Section,
     Shorthand,
     Trait,
+    UnusedKey,
 )
 from ostro.config.presets import settings_for, under_mup
 from ostro.config.recipe import MODEL_KINDS, Recipe
@@ -100,8 +100,8 @@ def load_with_own_values(
         return Recipe.model_validate(merged.values, context=context), own
     except ValidationError as error:
         words, first = redacted(describe_mistakes(error, merged.values, merged.origins)), error.errors()[0]
-        if isinstance(idle := first.get("ctx", {}).get("error"), IdleKey):
-            raise IdleKey(words, ".".join([*map(str, first["loc"]), idle.key]), idle.default) from None
+        if isinstance(idle := first.get("ctx", {}).get("error"), UnusedKey):
+            raise UnusedKey(words, ".".join([*map(str, first["loc"]), idle.key]), idle.default) from None
         raise InputError(words) from None
 
 

@@ -236,8 +236,8 @@ class CheckpointSection(Section):
     """An fsspec URL, such as `s3://bucket/run`, to keep a copy of the run in. A lost run folder is restored from it."""
 
     @model_validator(mode="after")
-    def _no_idle_keys(self) -> Self:
-        self.refuse_idle("permanent_weights_only", not self.permanent, "`permanent`")
+    def _no_unused_keys(self) -> Self:
+        self.refuse_unused("permanent_weights_only", not self.permanent, "`permanent`")
         return self
 
 
@@ -275,8 +275,8 @@ class EvalTask(Section):
             raise ValueError("has `data`, but an lm-eval task names its data in its own YAML file")
         if self.stride and self.task != "perplexity":
             raise ValueError("has `stride`, which only `perplexity` uses")
-        self.refuse_idle("options", not self.is_plugin, "a plug-in's task")
-        self.refuse_idle("field", self.is_plugin, "a built-in task")
+        self.refuse_unused("options", not self.is_plugin, "a plug-in's task")
+        self.refuse_unused("field", self.is_plugin, "a built-in task")
         return self
 
     @property
@@ -342,9 +342,9 @@ class ProbesSection(Section):
     """Python files that define only statistics. Unlike `plugins`, they are not copied, and may change on a resume."""
 
     @model_validator(mode="after")
-    def _no_idle_keys(self) -> Self:
-        self.refuse_idle("noise_scale", not self.every, "`every`")
-        self.refuse_idle("noise_scale_parts", not self.noise_scale, "`noise_scale: true`")
+    def _no_unused_keys(self) -> Self:
+        self.refuse_unused("noise_scale", not self.every, "`every`")
+        self.refuse_unused("noise_scale_parts", not self.noise_scale, "`noise_scale: true`")
         return self
 
 
@@ -404,8 +404,8 @@ class GuardSection(Section):
         return spans
 
     @model_validator(mode="after")
-    def _no_idle_keys(self) -> Self:
-        self.refuse_idle("stall_margin", self.lr_factor != "auto", "`lr_factor: auto`")
+    def _no_unused_keys(self) -> Self:
+        self.refuse_unused("stall_margin", self.lr_factor != "auto", "`lr_factor: auto`")
         return self
 
 

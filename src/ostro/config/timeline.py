@@ -7,7 +7,7 @@ from ostro.config.recipe import TrainSection
 
 
 @dataclass(frozen=True)
-class Ledger:
+class Totals:
     """Cumulative totals after a step. They depend on the recipe alone."""
 
     step: int = 0
@@ -24,14 +24,14 @@ class Ledger:
 @dataclass(frozen=True)
 class Timeline:
     train: TrainSection
-    per_sequence: Ledger  # what one sequence adds
-    origin: Ledger  # where the run began: zeros, or the parent's totals for a fork
+    per_sequence: Totals  # what one sequence adds
+    origin: Totals  # where the run began: zeros, or the parent's totals for a fork
 
-    def after(self, step: int) -> Ledger:
+    def after(self, step: int) -> Totals:
         count = self._drawn(step) - self._drawn(self.origin.step)
         cost = self.per_sequence
         origin = self.origin
-        return Ledger(
+        return Totals(
             step,
             origin.sequences + count,
             origin.tokens + count * cost.tokens,

@@ -13,7 +13,7 @@ from ostro.config.fields import value_at
 from ostro.config.timeline import Timeline
 from ostro.data.corpus import Corpus
 from ostro.data.fork_order import Order
-from ostro.data.order import Mixture, Window, cut_windows, windows_in
+from ostro.data.order import Mixture, SequenceRef, cut_windows, windows_in
 from ostro.data.packing import Packing
 from ostro.data.tokens import TokenStream
 from ostro.errors import InputError
@@ -44,7 +44,9 @@ class Excerpt(NamedTuple):
     tokens: list[int]
 
 
-def read_batch(streams: Sequence[TokenStream], windows: Sequence[Window], data: DataSection, corpus: Corpus) -> Batch:
+def read_batch(
+    streams: Sequence[TokenStream], windows: Sequence[SequenceRef], data: DataSection, corpus: Corpus
+) -> Batch:
     shape = len(windows), data.seq_len
     inputs = np.full(shape, corpus.tokenizer.eos_id, np.int64)
     targets = np.full(shape, IGNORED, np.int64)
@@ -68,7 +70,7 @@ def read_batch(streams: Sequence[TokenStream], windows: Sequence[Window], data: 
     return Batch(inputs, targets, starts, filled)
 
 
-def _checked_tokens(stream: TokenStream, window: Window, vocabulary: int) -> NDArray[np.int64]:
+def _checked_tokens(stream: TokenStream, window: SequenceRef, vocabulary: int) -> NDArray[np.int64]:
     found = [stream.read(*span) for span in window.spans]
     for tokens, span in zip(found, window.spans):
         if tokens.view(np.uint64).max() >= vocabulary:
@@ -128,7 +130,7 @@ class TrainingBatches:
             for stream, source in zip(self.streams, self.orders)
         ]
 
-    def windows(self, step: int) -> list[Window]:
+    def sequences(self, step: int) -> list[SequenceRef]:
         sources, draws = self.mixture.draws(self.timeline.sequences(step)).T
         table = np.array([(order.label, order.until, stream.size) for order, stream in zip(self.orders, self.streams)])
         labels, untils, tokens = table[sources].T
@@ -136,7 +138,9 @@ class TrainingBatches:
         own = (draws >= untils) & ~packed  # rows that are cut from the source's own epochs, not from a parent's
         starts, targets = cut_windows(self.seed, labels[own], tokens[own], self.data.seq_len, draws[own])
         found = dict(
-            zip(np.flatnonzero(own).tolist(), map(Window, sources[own].tolist(), starts.tolist(), targets.tolist()))
+            zip(
+                np.flatnonzero(own).tolist(), map(SequenceRef, sources[own].tolist(), starts.tolist(), targets.tolist())
+            )
         )
         for source in set(sources[~own].tolist()):
             rows = np.flatnonzero(~own & (sources == source)).tolist()
@@ -147,12 +151,12 @@ class TrainingBatches:
                 found.update(zip(rows, self.orders[source].inherited_windows(source, span)))
         return [found[row] for row in range(len(sources))]
 
-    def stream_of(self, window: Window) -> TokenStream:
+    def stream_of(self, window: SequenceRef) -> TokenStream:
         if window.inherited is None:
             return self.streams[window.source]
         return self._inherited_streams[window.source][window.inherited]
 
-    def read(self, windows: Sequence[Window]) -> Batch:
+    def read(self, windows: Sequence[SequenceRef]) -> Batch:
         rows = [window._replace(source=row) for row, window in enumerate(windows)]
         batch = read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
         if (exclusions := self.corpus.exclusions).edges:
@@ -165,11 +169,11 @@ class TrainingBatches:
         counts = self.mixture.counts(self.timeline.after(step).sequences)
         return [max(0, count) / size for count, size in zip(counts, self._sizes)]
 
-    def scored(self, window: Window) -> NDArray[np.bool_]:
+    def scored(self, window: SequenceRef) -> NDArray[np.bool_]:
         """For each of a window's places, whether its token is a target."""
         return np.append(False, self.read([window]).targets[0, : window.targets] != IGNORED)
 
-    def excerpts(self, window: Window) -> list[Excerpt]:
+    def excerpts(self, window: SequenceRef) -> list[Excerpt]:
         found = []
         passed = 0
         stream = self.stream_of(window)
@@ -186,15 +190,15 @@ def _joined(stream: TokenStream, stretches: list[tuple[int, int]]) -> TokenStrea
     return TokenStream([part for start, length in stretches for part in stream.section(start, length).parts])
 
 
-def validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[Window]:
+def validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[SequenceRef]:
     """Every token as a target once, or an even spread of windows over a set that is too large."""
     count = windows_in(stream.size, seq_len)
     taken = min(count, windows_in(max_tokens, seq_len))
     firsts = (index * count // taken * seq_len for index in range(taken))
-    return [Window(0, (first - 1) % stream.size, min(seq_len, stream.size - first)) for first in firsts]
+    return [SequenceRef(0, (first - 1) % stream.size, min(seq_len, stream.size - first)) for first in firsts]
 
 
-def packed_validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[Window]:
+def packed_validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[SequenceRef]:
     """The same for whole documents. The plan goes by length, so an even spread has documents of every length."""
     packing = Packing(stream, seq_len)
     taken = min(packing.sequences, windows_in(max_tokens, seq_len))

@@ -105,10 +105,10 @@ class CacheEntry:
     def reload(self) -> None:
         """Read the index, and forget any shard that is missing or of the wrong size, with those after it."""
         self.index = Index(**read_sealed(self.index_path) or {})
-        if (whole := self.whole_shards()) < len(self.index.shards):
+        if (whole := self.intact_shards()) < len(self.index.shards):
             self.index = Index(shards=self.index.shards[:whole] if self.index.shard_format == FORMAT else [])
 
-    def whole_shards(self) -> int:
+    def intact_shards(self) -> int:
         """How many, from the first on, have the size that the index gives."""
         for number, shard in enumerate(self.index.shards):
             if not all(self._is_whole(number, split, *counts) for split, counts in shard.items()):

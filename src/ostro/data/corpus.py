@@ -20,7 +20,7 @@ from ostro.data.chat.template import ChatTemplate
 from ostro.data.external_tokens import map_tokens
 from ostro.data.leaks import merged
 from ostro.data.migrate import take_over
-from ostro.data.order import Ints, Window, windows_in
+from ostro.data.order import Ints, SequenceRef, windows_in
 from ostro.data.packing import Packing
 from ostro.data.readers.conversations import with_kind
 from ostro.data.readers.records import is_usual
@@ -51,7 +51,7 @@ class Exclusions:
             return np.zeros(len(span), np.bool_)
         return np.searchsorted(edges, np.arange(span.start, span.stop), "right") % 2 == 1
 
-    def in_window(self, stream: TokenStream, window: Window) -> NDArray[np.bool_]:
+    def in_window(self, stream: TokenStream, window: SequenceRef) -> NDArray[np.bool_]:
         """Whether each of the window's targets is excluded."""
         found = [self.in_part(*stretch) for span in window.spans for stretch in stream.stretches(*span)]
         return np.concatenate(found)[1:]

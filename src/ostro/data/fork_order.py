@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from ostro.data.corpus import Tokenized
-from ostro.data.order import Ints, Mixture, Window, epoch_keys, permute_all, unpermute_all, windows_in
+from ostro.data.order import Ints, Mixture, SequenceRef, epoch_keys, permute_all, unpermute_all, windows_in
 from ostro.progress import Progress
 from ostro.seeds import derive_seed
 
@@ -66,7 +66,7 @@ def layout_of(source: Tokenized) -> list[Extent]:
     return extents
 
 
-class OpenEpoch(BaseModel):
+class PartialEpoch(BaseModel):
     """The files that a fork keeps are read as one stream, closed over the gaps that the others leave."""
 
     number: int  # the epochs before it
@@ -77,7 +77,9 @@ class OpenEpoch(BaseModel):
     extents: list[Extent]  # the text that is still its own, in the order of that stream
     stretches: list[tuple[int, int]] = []  # the start and length of that text in the fork's stream
     blocks: list[int] = []  # with gaps: the windows that hold any text, before each block of unread ones and in all
-    avoided: "OpenEpoch | None" = None  # of another length, over that stream. A window with text it has read is empty.
+    avoided: "PartialEpoch | None" = (
+        None  # of another length, over that stream. A window with text it has read is empty.
+    )
 
     @property
     def seen(self) -> float:
@@ -93,15 +95,15 @@ class OpenEpoch(BaseModel):
         """The windows that are still to be read."""
         return self.blocks[-1] if self.blocks else self._unread
 
-    def changed(self, **values: object) -> "OpenEpoch":
+    def changed(self, **values: object) -> "PartialEpoch":
         """Unlike `model_copy`, this leaves what is cached behind."""
         kept = {
             name: getattr(self, name)
             for name in ("number", "tokens", "seq_len", "offset", "shuffles", "extents", "avoided")
         }
-        return OpenEpoch.model_validate(kept | values)
+        return PartialEpoch.model_validate(kept | values)
 
-    def indexed(self) -> "OpenEpoch":
+    def indexed(self) -> "PartialEpoch":
         """Ready to be read. With gaps, that takes one pass over the unread windows, to count the empty ones."""
         if sum(extent.length for extent in self.extents) == self.tokens and not self.avoided:
             return self
@@ -113,7 +115,7 @@ class OpenEpoch(BaseModel):
             progress.update(block + 1)
         return self.changed(stretches=self.stretches, blocks=blocks)
 
-    def after(self, draws: int) -> "OpenEpoch":
+    def after(self, draws: int) -> "PartialEpoch":
         """As it stands when `draws` more of its windows have been read."""
         key, read = self.shuffles[-1]
         if draws:
@@ -227,7 +229,7 @@ class OpenEpoch(BaseModel):
 
 class SourceOrder(BaseModel):
     label: int  # with the seed, decides the source's own epochs
-    inherited: list[OpenEpoch] = []  # which are read side by side, and end together
+    inherited: list[PartialEpoch] = []  # which are read side by side, and end together
     until: int = 0  # the draw at which they end, and the source's own epochs begin
 
     @property
@@ -238,20 +240,20 @@ class SourceOrder(BaseModel):
     def mixture(self) -> Mixture:
         return Mixture([(0, [epoch.left for epoch in self.inherited])])
 
-    def inherited_windows(self, source: int, draws: range) -> list[Window]:
+    def inherited_windows(self, source: int, draws: range) -> list[SequenceRef]:
         epochs, counts = self.mixture.draws(range(draws.start - self.first, draws.stop - self.first)).T
         starts, targets = np.empty((2, len(draws)), np.int64)
         for epoch in set(epochs.tolist()):
             rows = epochs == epoch
             starts[rows], targets[rows] = self.inherited[epoch].windows(counts[rows])
-        return [Window(source, *row) for row in zip(starts.tolist(), targets.tolist(), epochs.tolist())]
+        return [SequenceRef(source, *row) for row in zip(starts.tolist(), targets.tolist(), epochs.tolist())]
 
 
 class Order(BaseModel):
     """What a fork records of its data order. It is fixed when the fork begins."""
 
     sources: list[SourceOrder]
-    dormant: list[OpenEpoch] = []  # of files that were left out, for a later fork that takes them back
+    dormant: list[PartialEpoch] = []  # of files that were left out, for a later fork that takes them back
     seen: dict[str, float] = {}  # by file: the share that was trained on in windows that can no longer be avoided
 
     @classmethod
@@ -331,7 +333,7 @@ def find_twins(parent: Reading, fork: Reading) -> list[int | None]:
     return twins
 
 
-def _open_epochs(run: Reading, index: int, source: SourceOrder, draws: int) -> list[OpenEpoch]:
+def _open_epochs(run: Reading, index: int, source: SourceOrder, draws: int) -> list[PartialEpoch]:
     """An epoch that has just ended still counts, so that new files are read before any is read again."""
     if source.inherited and draws <= source.until:
         counts = source.mixture.counts(draws - source.first)
@@ -343,14 +345,14 @@ def _open_epochs(run: Reading, index: int, source: SourceOrder, draws: int) -> l
     return [_epoch_over(layout, run, source.label, number, read=draws - number * count)]
 
 
-def _epoch_over(extents: list[Extent], run: Reading, label: int, number: int, read: int) -> OpenEpoch:
+def _epoch_over(extents: list[Extent], run: Reading, label: int, number: int, read: int) -> PartialEpoch:
     placed = []
     tokens = 0
     for extent in extents:
         placed.append(extent._replace(place=tokens))
         tokens += extent.length
     offset, key = epoch_keys(run.seed, label, number)
-    return OpenEpoch(
+    return PartialEpoch(
         number=number,
         tokens=tokens,
         seq_len=run.seq_len,
@@ -361,16 +363,18 @@ def _epoch_over(extents: list[Extent], run: Reading, label: int, number: int, re
     )
 
 
-def _recut(epoch: OpenEpoch, fork: Reading, label: int) -> OpenEpoch:
+def _recut(epoch: PartialEpoch, fork: Reading, label: int) -> PartialEpoch:
     """Cut an epoch's text to another length, and keep the windows of which it has read nothing."""
     return _epoch_over(epoch.extents, fork, label, 0, read=0).changed(avoided=epoch, stretches=epoch.stretches)
 
 
-def _reshuffled(epoch: OpenEpoch, key: int) -> OpenEpoch:
+def _reshuffled(epoch: PartialEpoch, key: int) -> PartialEpoch:
     return epoch.changed(shuffles=[*epoch.shuffles, (key, 0)], stretches=epoch.stretches)
 
 
-def _source_order(fork: Reading, label: int, epochs: list[OpenEpoch], fresh: list[Extent], tokens: int) -> SourceOrder:
+def _source_order(
+    fork: Reading, label: int, epochs: list[PartialEpoch], fresh: list[Extent], tokens: int
+) -> SourceOrder:
     if not epochs:
         return SourceOrder(label=label)
     if fresh:
@@ -393,7 +397,7 @@ def _stretches(extents: list[Extent]) -> list[tuple[int, int]]:
 class _Pool:
     """The text of open epochs, by file. The fork's sources claim each token at most once."""
 
-    def __init__(self, epochs: list[OpenEpoch]) -> None:
+    def __init__(self, epochs: list[PartialEpoch]) -> None:
         self.epochs = epochs
         self.free: dict[str, list[tuple[int, Extent]]] = defaultdict(list)
         for index, epoch in enumerate(epochs):
@@ -408,7 +412,7 @@ class _Pool:
             unseen *= 1 - self.epochs[index].seen * overlap
         return unseen
 
-    def claim(self, layout: list[Extent], seq_len: int) -> tuple[list[OpenEpoch], list[Extent]]:
+    def claim(self, layout: list[Extent], seq_len: int) -> tuple[list[PartialEpoch], list[Extent]]:
         """The epochs that the layout goes on with, and the parts of it that are in none."""
         pairs: dict[int, list[tuple[Extent, Extent]]] = defaultdict(list)
         fresh = []
@@ -436,7 +440,7 @@ class _Pool:
         """After a whole epoch, no window of another length is unseen."""
         return self.epochs[index].seq_len == seq_len or not self.epochs[index].number
 
-    def rest(self, but: set[str]) -> Iterator[OpenEpoch]:
+    def rest(self, but: set[str]) -> Iterator[PartialEpoch]:
         """What nobody has claimed, but for some files."""
         extents = defaultdict(list)
         for file, entries in self.free.items():

@@ -87,7 +87,7 @@ def _old_index(entry: CacheEntry) -> Index | None:
     ours = entry.index
     try:
         entry.index = index = Index(**read_json(entry.folder_v1 / f"{entry.reading}.json"), shard_format=1)
-        if not (index.format == 1 and index.complete and entry.whole_shards() == len(index.shards)):
+        if not (index.format == 1 and index.complete and entry.intact_shards() == len(index.shards)):
             return None
         if not all(set(shard) <= set(SPLITS) for shard in index.shards):
             return None

@@ -24,7 +24,7 @@ class Span(NamedTuple):
     length: int
 
 
-class Window(NamedTuple):
+class SequenceRef(NamedTuple):
     """One sequence of a batch."""
 
     source: int

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ostro.data.order import Ints, Span, Window, epoch_keys, permute_all
+from ostro.data.order import Ints, SequenceRef, Span, epoch_keys, permute_all
 from ostro.data.tokens import TokenStream
 
 _MAX_TRIED_PAIRS = 64  # for the end of a sequence, before the best so far is taken
@@ -43,13 +43,13 @@ class Packing:
         self.sequences = len(self.edges) - 1
         self.fill = int(self.lengths @ counts) / max(1, self.sequences * self.room)
 
-    def windows(self, seed: int, label: int, source: int, draws: Ints) -> list[Window]:
+    def windows(self, seed: int, label: int, source: int, draws: Ints) -> list[SequenceRef]:
         """A source's `draws`-th sequences. With the seed, `label` decides its epochs."""
         epochs, places = np.divmod(draws, self.sequences)
         deals, shuffles = np.array([epoch_keys(seed, label, epoch) for epoch in epochs.tolist()], np.int64).T
         return self.sequences_at(source, permute_all(places, self.sequences, shuffles), deals)
 
-    def sequences_at(self, source: int, numbers: Ints, deals: Ints) -> list[Window]:
+    def sequences_at(self, source: int, numbers: Ints, deals: Ints) -> list[SequenceRef]:
         """Sequences of the plan, each with the key that deals items to its slots."""
         counts = self.edges[numbers + 1] - self.edges[numbers]
         slots = np.concatenate([self.slots[self.edges[number] : self.edges[number + 1]] for number in numbers])
@@ -59,7 +59,7 @@ class Packing:
         items = first + permute_all(slots - first, self.groups[group + 1] - first, deals.repeat(counts) ^ lengths)
         spans = list(map(Span, self.starts[items].tolist(), lengths.tolist()))
         rows = (tuple(spans[start:stop]) for start, stop in pairwise([0, *counts.cumsum().tolist()]))
-        return [Window(source, row[0].start, sum(span.length for span in row) - 1, None, row) for row in rows]
+        return [SequenceRef(source, row[0].start, sum(span.length for span in row) - 1, None, row) for row in rows]
 
 
 def _in_pieces(starts: Ints, lengths: Ints, seq_len: int) -> tuple[Ints, Ints]:

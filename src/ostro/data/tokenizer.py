@@ -13,9 +13,17 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from ostro.config.data import TokenizerSection
-from ostro.data import companions
-from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
-from ostro.data.tokenizer_folder import FLAGS, LoadedTokenizer, read_if_there, read_tokenizer
+from ostro.data import tokenizer_files
+from ostro.data.tokenizer_files import (
+    FLAGS,
+    MODEL_FILES,
+    TOKENIZER_EXTRAS,
+    TOKENIZER_SETTINGS,
+    Files,
+    LoadedTokenizer,
+    read_if_there,
+    read_tokenizer,
+)
 from ostro.errors import InputError
 from ostro.files import write_json, write_text
 from ostro.hub import fetch
@@ -223,9 +231,9 @@ class Tokenizer:
                 for index, token in sorted(self.backend.get_added_tokens_decoder().items())
             }
         stale = [*TOKENIZER_SETTINGS[2:], *TOKENIZER_EXTRAS, *(f"{BASE_MODEL}/{name}" for name in MODEL_FILES)]
-        companions.remove_files(folder, companions.matching(folder, stale))
-        companions.write_files(folder, self.files)
-        companions.write_files(folder / BASE_MODEL, self.model_files if model_files else {})
+        tokenizer_files.remove_files(folder, tokenizer_files.matching(folder, stale))
+        tokenizer_files.write_files(folder, self.files)
+        tokenizer_files.write_files(folder / BASE_MODEL, self.model_files if model_files else {})
         write_json(folder / "tokenizer_config.json", settings | self.settings)
         write_text(folder / "tokenizer.json", self.backend.to_str())
 
@@ -262,7 +270,7 @@ def read_model_files(folder: Path, strict: bool = False) -> Files:
     """Those of a Hugging Face folder, or those that a saved tokenizer carries."""
     if (folder / BASE_MODEL).is_dir() and not (folder / "config.json").exists():
         folder /= BASE_MODEL
-    return companions.read_files(folder, MODEL_FILES, strict) if (folder / "config.json").exists() else {}
+    return tokenizer_files.read_files(folder, MODEL_FILES, strict) if (folder / "config.json").exists() else {}
 
 
 def load_tokenizer(
@@ -292,7 +300,7 @@ def load_tokenizer(
     tokenizer.suffix = [backend.token_to_id(token) for token in read.after]
     tokenizer.settings = _kept_settings(read, keep_bos=bos is None)
     if path.name == "tokenizer.json":
-        tokenizer.files = companions.read_files(path.parent, TOKENIZER_EXTRAS)
+        tokenizer.files = tokenizer_files.read_files(path.parent, TOKENIZER_EXTRAS)
         tokenizer.model_files = read_model_files(path.parent)
     return tokenizer
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ostro.config.architecture import Architecture, RopeScaling, settle
+from ostro.config.architecture import Architecture, RopeScaling, derive_sizes
 from ostro.config.fields import name_of
 from ostro.errors import InputError
 from ostro.hf.config import Config
@@ -498,7 +498,9 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
     read = family.read(config) | {"init_std": config.take("initializer_range", 0.02)}
     config.refuse_the_rest()
     try:
-        return family, settle(read if read.get("window") else read | {"window_layers": "all", "rope_local_base": None})
+        return family, derive_sizes(
+            read if read.get("window") else read | {"window_layers": "all", "rope_local_base": None}
+        )
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 

@@ -33,7 +33,7 @@ _IN_BLOCK = ("attention_norm", "attention", "attention_post_norm", "mlp_norm", "
 
 
 @dataclass
-class Trace:
+class ReferenceOutputs:
     """What a reference made of some tokens."""
 
     tokens: list[int]
@@ -70,7 +70,7 @@ def quiet(transformers: Any) -> Iterator[None]:
 
 
 @torch.no_grad()
-def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> list[Trace]:
+def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> list[ReferenceOutputs]:
     """Run transformers with eager attention in fp32. The model is freed on return."""
     transformers = require("transformers", "verify", "Comparing with transformers")
     with quiet(transformers):
@@ -78,7 +78,9 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
             folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         ).eval()
     if not family.naming:  # Ostro runs the same class, so it has no sub-blocks of its own to compare
-        return [Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0]) for tokens in inputs]
+        return [
+            ReferenceOutputs(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0]) for tokens in inputs
+        ]
     naming = NAMINGS[family.naming].in_memory
     outputs = dict[str, Tensor]()
     choices: dict[str, Tensor] = {}
@@ -98,7 +100,9 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         if (experts := getattr(reference.get_submodule(naming.module(mlp)), "experts", None)) is not None:
             experts.register_forward_pre_hook(partial(keep_choice, f"{mlp}.router.top_k"))
     return [
-        Trace(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs), dict(choices))
+        ReferenceOutputs(
+            tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs), dict(choices)
+        )
         for tokens in inputs
     ]
 
@@ -115,7 +119,7 @@ def _first(output: Any) -> Tensor:
 
 
 @torch.no_grad()
-def compare(model: Transformer, traces: list[Trace]) -> Agreement:
+def compare(model: Transformer, traces: list[ReferenceOutputs]) -> Agreement:
     agreement = Agreement()
     for trace in traces:
         ids = torch.tensor([trace.tokens])
@@ -156,7 +160,7 @@ def _relative_error(ours: Tensor, theirs: Tensor) -> float:
     return float(((ours - theirs).norm(dim=-1) / sizes.clamp(min=float(sizes.median()) or 1e-30)).max())
 
 
-def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, agreement: Agreement) -> None:
+def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: ReferenceOutputs, agreement: Agreement) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def note(name: str, error: float, noise: float = 0.0) -> None:
@@ -188,7 +192,7 @@ def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: Trace, agreement
 PROMPTS = ("I love to", "Today is a", "The river that runs through the old town freezes in")
 
 
-def read_golden(path: Path, model: Architecture) -> list[Trace]:
+def read_golden(path: Path, model: Architecture) -> list[ReferenceOutputs]:
     try:
         with open_text(path, None) as (lines, _):
             traces = [_parse(line, model, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
@@ -199,7 +203,7 @@ def read_golden(path: Path, model: Architecture) -> list[Trace]:
     return traces
 
 
-def _parse(line: str, model: Architecture, place: str) -> Trace:
+def _parse(line: str, model: Architecture, place: str) -> ReferenceOutputs:
     try:
         record = json.loads(line)
         tokens = list(record["tokens"])
@@ -217,10 +221,10 @@ def _parse(line: str, model: Architecture, place: str) -> Trace:
         raise InputError(f"{place}: the tokens must be whole numbers, and one is {str(strange[0])[:40]!r}.")
     if not all(0 <= token < model.vocab_size for token in tokens) or len(tokens) > model.context:
         raise InputError(f"{place}: the tokens do not fit this model's vocabulary and context.")
-    return Trace(tokens, logits)
+    return ReferenceOutputs(tokens, logits)
 
 
-def write_golden(path: Path, prompts: list[str], traces: list[Trace]) -> None:
+def write_golden(path: Path, prompts: list[str], traces: list[ReferenceOutputs]) -> None:
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         for prompt, trace in zip(prompts, traces):
             file.write(json.dumps({"prompt": prompt, "tokens": trace.tokens, "logits": trace.logits.tolist()}) + "\n")

@@ -16,9 +16,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ostro.config.architecture import Architecture
-from ostro.data import companions
-from ostro.data.companions import CARD, CARD_MARK, NOTICES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, front_matter
+from ostro.data import tokenizer_files
 from ostro.data.tokenizer import Tokenizer
+from ostro.data.tokenizer_files import (
+    CARD,
+    CARD_MARK,
+    NOTICES,
+    TOKENIZER_EXTRAS,
+    TOKENIZER_SETTINGS,
+    Files,
+    front_matter,
+)
 from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
 from ostro.hf.config import as_list, generation_settings, settings_in, with_end_of_turn
@@ -91,7 +99,7 @@ def write_model(
     try:
         staging.mkdir(parents=True)
         _write_weights(staging, tensors, dtype)
-        companions.write_files(staging, original or notices)
+        tokenizer_files.write_files(staging, original or notices)
         ids = _write_original(staging, original) if original else _write_tokenizer(staging, tokenizer, model)
         config = family.config_of(model, ids) | {"torch_dtype": str(dtype).removeprefix("torch.")}
         write_json(staging / "config.json", config)
@@ -107,7 +115,7 @@ def write_model(
 
 def _check_target(out: Path, notices: Files) -> list[Path]:
     """Returns the files of an earlier export. A user's own are not among them."""
-    if not companions.is_export(out):
+    if not tokenizer_files.is_export(out):
         if out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
             raise InputError(f"{out} exists and is not an earlier export. Choose a new or an empty folder.")
         return []
@@ -122,15 +130,15 @@ def _check_target(out: Path, notices: Files) -> list[Path]:
 def _own_files(export: Path) -> list[Path]:
     """List an export's files but for its card. A user's own are not among them."""
     notices = [name for name in carried_notices((export / CARD).read_text("utf-8", "replace")) if name in NOTICES]
-    return companions.matching(export, [*LOADED_FILES, "config.json", *notices])
+    return tokenizer_files.matching(export, [*LOADED_FILES, "config.json", *notices])
 
 
 def _move_in(staging: Path, out: Path, stale: list[Path]) -> None:
     """The card comes first and config.json last, so a folder that is cut short can be replaced but not loaded."""
-    names = [file.relative_to(staging) for file in companions.matching(staging, ["**/*"])]
+    names = [file.relative_to(staging) for file in tokenizer_files.matching(staging, ["**/*"])]
     if gone := [str(file.relative_to(out)) for file in stale if file.relative_to(out) not in names]:
         log.info("Removing what is no part of this model: %s.", ", ".join(gone))
-    companions.remove_files(out, sorted(stale, key=lambda file: file.name != "config.json"))
+    tokenizer_files.remove_files(out, sorted(stale, key=lambda file: file.name != "config.json"))
     for name in sorted(names, key=lambda name: (name.name != CARD, name.name == "config.json")):
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(staging / name, out / name)
@@ -211,7 +219,7 @@ def push(folder: Path, repository: str, revision: str | None = None) -> None:
             hub.create_branch(repository, branch=revision, exist_ok=True)
         there = set(hub.list_repo_files(repository, revision=revision)) - {".gitattributes"}
         card = hub.hf_hub_download(repository, CARD, revision=revision) if CARD in there else None
-        if there and not (card and companions.is_export(Path(card).parent)):
+        if there and not (card and tokenizer_files.is_export(Path(card).parent)):
             raise InputError(f"{repository} holds files that are no export of Ostro's, such as {min(there)}.")
         hub.upload_folder(
             repo_id=repository,

@@ -14,7 +14,7 @@ from ostro.ops.kernels import PLAIN, Computing, Kernels
 class SequenceShard:
     """The stretch of each sequence that is at hand. This one is all of it; a subclass has peers."""
 
-    def own(self, values: Tensor) -> Tensor:
+    def local_chunk(self, values: Tensor) -> Tensor:
         """Of [B, T, ...]."""
         return values
 
@@ -52,7 +52,7 @@ class Context(NamedTuple):
 
     rotation: tuple[Tensor, Tensor] | None  # cosines and sines [B or 1, T, 1, rotary size / 2]
     mask: AttentionMask
-    damping: Tensor | None  # 1 / the layer's number
+    query_scale: Tensor | None  # 1 / the layer's number
     cache: KVCache | None
 
 
@@ -77,7 +77,7 @@ def contexts(
     Rotations are those of the `sequence`'s own tokens, and masks those of all.
     """
     ropes = [config.rope_of(layer) for layer in range(config.layers)]
-    own = sequence.own(positions)
+    own = sequence.local_chunk(positions)
     rotations = {rope: rotation_at(config, own, rope) if rope else None for rope in dict.fromkeys(ropes)}
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0

@@ -1,7 +1,7 @@
 """Exact counts of parameters and FLOPs, from the architecture alone. Other people's modules have measured counts."""
 
 from ostro.config.architecture import Architecture
-from ostro.config.timeline import Ledger
+from ostro.config.timeline import Totals
 
 
 def _mlp_matrices(config: Architecture, hidden: int) -> int:
@@ -129,9 +129,9 @@ def block_flops(config: Architecture, layer: int, length: int) -> int:
     return _block_weight_flops(config, layer, length) + _layer_attention_flops(config, layer, length)
 
 
-def sequence_cost(config: Architecture, length: int) -> Ledger:
+def sequence_cost(config: Architecture, length: int) -> Totals:
     """What training on one sequence adds to the ledger."""
-    return Ledger(
+    return Totals(
         sequences=1,
         tokens=length,
         flops=head_flops(config, length) + sum(block_flops(config, layer, length) for layer in range(config.layers)),

@@ -157,8 +157,8 @@ class Attention(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)  # [B, T, H, head]
         if context.rotation is not None:
             q, k = rotate(q, *context.rotation), rotate(k, *context.rotation)
-        if context.damping is not None:
-            q = (q.float() * context.damping).to(q.dtype)
+        if context.query_scale is not None:
+            q = (q.float() * context.query_scale).to(q.dtype)
         if context.cache is not None:
             k, v = context.cache.extend(k, v)
         return self.attend(q, k, v, context.mask)
@@ -267,7 +267,9 @@ class Transformer(Computing):
             set_current_step(self.step)
         positions = positions_of(ids, starts, cache)
         _seed_dropout(ids.device, seed, "embedding")
-        x, table = self.embedding(self.sequence.own(ids), self.sequence.own(positions), workspace or Workspace())
+        x, table = self.embedding(
+            self.sequence.local_chunk(ids), self.sequence.local_chunk(positions), workspace or Workspace()
+        )
         autocast = self.block_precision != self.precision
         with torch.autocast(ids.device.type, self.precision, cache_enabled=False) if autocast else nullcontext():
             places = contexts(self.config, positions, starts, cache, self.kernels, len(ids), self.sequence)

@@ -254,7 +254,7 @@ def _gradient_sum(given: _Inputs) -> Iterator[_Case]:
 def _update(given: _Inputs) -> Iterator[_Case]:
     shapes = (given.model.width + 3, given.model.width), (given.model.width,)
     weights, gradients, firsts = ([given.normal(*shape, dtype=torch.float32) for shape in shapes] for _ in range(3))
-    step = update.Step(number=3, lr=0.1, gradient_factor=0.5, betas=(0.9, 0.95), eps=1e-3)
+    step = update.AdamStep(number=3, lr=0.1, gradient_factor=0.5, betas=(0.9, 0.95), eps=1e-3)
 
     def run(kernel: type[update.Update]) -> list[Tensor]:
         copies = [None if given.dtype == torch.float32 else each.to(given.dtype) for each in weights]

@@ -55,7 +55,7 @@ class VocabShard:
         """The most rows that any shard has, given this one's."""
         return rows
 
-    def of_each(self, values: Tensor) -> Tensor:
+    def all_gather(self, values: Tensor) -> Tensor:
         """Every shard's values, stacked in the vocabulary's order."""
         return values[None]
 
@@ -187,7 +187,7 @@ class CrossEntropy:
             found[rows] = torch.cat(
                 [normaliser, chosen.where(held[rows], 0), peak, (best == wanted[rows]) & held[rows]], 1
             )
-        normalisers, chosen, peaks, hits = head.vocab.of_each(found).unbind(2)
+        normalisers, chosen, peaks, hits = head.vocab.all_gather(found).unbind(2)
         each = x.new_zeros(targets.shape).masked_scatter_(scored, normalisers.logsumexp(0) - chosen.sum(0))
         return each, torch.zeros_like(scored).masked_scatter_(scored, hits.gather(0, peaks.argmax(0, True)).bool())
 
@@ -262,7 +262,7 @@ class Reference(CrossEntropy):
 def _over_shards(vocab: VocabShard, normaliser: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     if vocab is WHOLE:
         return normaliser, chosen
-    normalisers, chosen = vocab.of_each(torch.cat([normaliser, chosen], 1)).chunk(2, 2)
+    normalisers, chosen = vocab.all_gather(torch.cat([normaliser, chosen], 1)).chunk(2, 2)
     return normalisers.logsumexp(0), chosen.sum(0)
 
 

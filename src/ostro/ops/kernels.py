@@ -88,7 +88,7 @@ def project_all(x: Tensor, layers: Sequence[nn.Module]) -> Sequence[Tensor]:
     return plain[0].kernels.linear(x, weights, bias).split([len(weight) for weight in weights], -1)
 
 
-def foreign_projections(model: nn.Module) -> list[nn.Module]:
+def torch_projections(model: nn.Module) -> list[nn.Module]:
     """List other people's `nn.Linear` in the blocks, but for routers, which go by that name or are narrow gates."""
     return [
         module
@@ -101,7 +101,7 @@ def foreign_projections(model: nn.Module) -> list[nn.Module]:
 def use_kernels(model: nn.Module, kernels: Kernels) -> None:
     """Hand the kernels to every module that takes them. In FP8 that includes the `foreign_projections`."""
     if kernels.is_fp8:
-        for module in foreign_projections(model):
+        for module in torch_projections(model):
             module.__class__ = Linear
     for module in model.modules():
         if isinstance(module, Computing):

@@ -97,7 +97,7 @@ class Slot(NamedTuple):
     kind: tuple[float, float]  # the factor of its learning rate, and its weight decay
 
 
-class Step(NamedTuple):
+class AdamStep(NamedTuple):
     number: int  # of the update, from 1
     lr: float
     gradient_factor: float
@@ -141,7 +141,7 @@ class Update:
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
 
-    def adamw(self, gradients: list[Tensor], step: Step) -> list[Tensor] | None:
+    def adamw(self, gradients: list[Tensor], step: AdamStep) -> list[Tensor] | None:
         """Update the slots. Return their `row_sums` if their copies have been written too, and otherwise None."""
         kinds = list(dict.fromkeys(slot.kind for slot in self.slots))
         table = torch.tensor([self._scalars(step, *kind) for kind in kinds], dtype=torch.float32)
@@ -158,7 +158,7 @@ class Update:
         return found
 
     @staticmethod
-    def _scalars(step: Step, lr_factor: float, weight_decay: float) -> list[float]:
+    def _scalars(step: AdamStep, lr_factor: float, weight_decay: float) -> list[float]:
         (beta1, beta2), lr = step.betas, step.lr * lr_factor
         moments = beta1, 1 - beta1, beta2, 1 - beta2, 1 / math.sqrt(1 - beta2**step.number)
         return [step.gradient_factor, *moments, step.eps, 1 - lr * weight_decay, lr / (1 - beta1**step.number)]
@@ -243,7 +243,7 @@ class Fused(Update):
                         state = [[tensor.view(-1) for tensor in tensors] for tensors in state]
                     self._groups.append(_Group(some, state, ragged, kind))
 
-    def adamw(self, gradients: list[Tensor], step: Step) -> None:
+    def adamw(self, gradients: list[Tensor], step: AdamStep) -> None:
         count = gradients[0].new_full((), float(step.number)) if gradients else None
         beta1, beta2 = step.betas
         kernel = partial(fused_adamw_, beta1=beta1, beta2=beta2, eps=step.eps, amsgrad=False, maximize=False)

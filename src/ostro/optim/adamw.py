@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ostro.config.recipe import OptimSection
-from ostro.ops.update import Fused, Slot, Step, Update
+from ostro.ops.update import AdamStep, Fused, Slot, Update
 from ostro.optim.base import Optimizer, Parameter, Settings
 
 
@@ -30,6 +30,6 @@ class AdamW(Optimizer):
         return True
 
     def update(self, number: int, lr: float, gradient_factor: float) -> dict[str, Tensor]:
-        step = Step(number, lr, gradient_factor, self.optim.betas, self.optim.eps)
+        step = AdamStep(number, lr, gradient_factor, self.optim.betas, self.optim.eps)
         row_sums = self.kernel.adamw([shard.gradient for shard in self._shards], step)
         return {shard.name: sums for shard, sums in zip(self._shards, row_sums or ())}

@@ -4,7 +4,7 @@ from ostro.config.recipe import Recipe
 from ostro.optim.adamw import AdamW
 from ostro.optim.base import Optimizer, Parameter, for_width, settings_of
 from ostro.optim.muon import Muon
-from ostro.optim.torch_adapter import ForeignOptimizer
+from ostro.optim.torch_adapter import TorchOptimizer
 from ostro.parallel.layout import Layout
 
 
@@ -21,4 +21,4 @@ def build_optimizer(recipe: Recipe, layout: Layout) -> Optimizer:
         return AdamW(parameters, optim, kernel)
     if optim.name == "muon":
         return Muon(parameters, optim, layout.world, kernel, layout.model.precision)
-    return ForeignOptimizer(parameters, optim, layout.world, recipe.seed)
+    return TorchOptimizer(parameters, optim, layout.world, recipe.seed)

@@ -11,7 +11,7 @@ from ostro.config.recipe import OptimSection
 from ostro.ops.update import Fused, Update
 from ostro.optim.adamw import AdamW
 from ostro.optim.base import Parameter, Settings
-from ostro.optim.whole_parameters import WholeParameters
+from ostro.optim.whole_parameters import GatheredParameters
 from ostro.runtime.world import World
 
 
@@ -35,7 +35,7 @@ class Muon(AdamW):
         batches = _batches(parameters, kernel.batch_elements)
         self._own = [index for batch in batches for index in batch]
         shards = [parameters[index].shard for index in self._own]
-        self._matrices = WholeParameters(shards, world, batch_sizes=list(map(len, batches)))
+        self._matrices = GatheredParameters(shards, world, batch_sizes=list(map(len, batches)))
 
     def adapts(self, settings: Settings) -> bool:
         return not settings.is_matrix

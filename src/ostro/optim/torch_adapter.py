@@ -20,7 +20,7 @@ from ostro.model.plugin_modules import seeded
 from ostro.model.weights import WeightSource
 from ostro.ops.arithmetic import arithmetic
 from ostro.optim.base import Optimizer, Parameter, Saved, Settings
-from ostro.optim.whole_parameters import WholeParameters
+from ostro.optim.whole_parameters import GatheredParameters
 from ostro.plugins.loading import is_a_plugins
 from ostro.plugins.registry import bound
 from ostro.runtime.world import World
@@ -256,7 +256,7 @@ def _trained(
 SLOT, TOGETHER = "optimizer", "all parameters"
 
 
-class ForeignOptimizer(Optimizer):
+class TorchOptimizer(Optimizer):
     """Each parameter has an instance to itself, so it cannot matter which others share its rank.
 
     An optimizer that couples its parameters, as by a global norm, has one instance, on one rank.
@@ -268,7 +268,7 @@ class ForeignOptimizer(Optimizer):
         self.seed = seed
         self._device = parameters[0].shard.weight.device
         together = couples_parameters(optim, {len(shard.shape) for shard, _ in parameters})
-        self._wholes = WholeParameters([shard for shard, _ in parameters], world, on_one_rank=together)
+        self._wholes = GatheredParameters([shard for shard, _ in parameters], world, on_one_rank=together)
         owned = self._wholes.owned
         self._members = {parameters[index].shard.name: [index] for index in owned}
         if together and owned:

@@ -37,7 +37,7 @@ class _Whole(NamedTuple):
 _Group = dict[int, _Whole]
 
 
-class WholeParameters:
+class GatheredParameters:
     """Parameters are known by their places in the list of shards. Neighbours may form batches, with one owner each."""
 
     def __init__(

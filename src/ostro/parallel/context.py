@@ -34,7 +34,7 @@ class SplitSequence(SequenceShard):
         self.rank = group.rank()
         self.is_split = True
 
-    def own(self, values: Tensor) -> Tensor:
+    def local_chunk(self, values: Tensor) -> Tensor:
         return values.chunk(self.ways, 1)[self.rank].contiguous() if self.is_split else values
 
     def averaged(self, counts: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ class ContextStage(ModelStage):
         """One rank reports all of a sequence's losses, so that they are added in one order on any number of ranks."""
         if seed is not None:  # or every stretch would have the same dropout masks
             seed = derive_seed(seed, "stretch", self.sequence.rank)
-        total, each = super().loss(ids, self.sequence.own(targets), starts, objective, seed)
+        total, each = super().loss(ids, self.sequence.local_chunk(targets), starts, objective, seed)
         each = self.sequence.joined(each)
         return total, each if self.sequence.rank == 0 else torch.zeros_like(each)
 
@@ -145,7 +145,7 @@ class ContextStage(ModelStage):
         """At any length: it is padded on the right, where causal attention never looks."""
         length = ids.shape[1]
         padding = (0, -ids.shape[1] % self.sequence.ways)
-        targets = self.sequence.own(F.pad(targets, padding, value=IGNORED))
+        targets = self.sequence.local_chunk(F.pad(targets, padding, value=IGNORED))
         own = super().score(F.pad(ids, padding), targets, None if starts is None else F.pad(starts, padding))
         losses, likeliest = self.sequence.joined(torch.stack(own))[..., :length]
         return losses, likeliest.bool()

@@ -120,7 +120,7 @@ class DividedExperts:
             returned = F.pad(returned, (0, 0, 0, elsewhere))
         return combine(returned, routes)
 
-    def lend(self) -> tuple[Tensor, ...]:
+    def weights_per_peer(self) -> tuple[Tensor, ...]:
         """The matrices once for each peer, so that their gradients stay apart."""
         return tuple(matrix.detach() for _ in range(self._ways) for matrix in self._matrices)
 
@@ -163,7 +163,7 @@ class _Lend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, experts: DividedExperts) -> tuple[Tensor, ...]:
         ctx.experts = experts
-        return experts.lend()
+        return experts.weights_per_peer()
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[None, None]:

@@ -172,7 +172,7 @@ class Layout(ABC):
     def end_step(self) -> None:
         """Afterwards every shard has its summed gradient."""
 
-    def publish(self, copied: Container[str] = ()) -> None:
+    def sync_compute_weights(self, copied: Container[str] = ()) -> None:
         """Make the model compute with the shards' weights, after they have changed. Some may be `copied` already."""
         stale = [shard for shard in self.shards if shard.copy is not None and shard.name not in copied]
         if stale:
@@ -209,4 +209,4 @@ class Layout(ABC):
             if shard.rows:
                 shard.weight.copy_(shard.part_of(source))
         self.buffers.load(source, self.model)
-        self.publish()
+        self.sync_compute_weights()

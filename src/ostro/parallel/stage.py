@@ -19,14 +19,14 @@ from ostro.parallel.splits import slice_parameters
 from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_across_heads_and_experts, split_modules
 
 
-class _Elsewhere(nn.Identity):
+class SkippedBlock(nn.Identity):
     def forward(self, x: Tensor, context: Context) -> Tensor:  # type: ignore[override]
         if context.cache is not None:  # whose length is the next token's position
             context.cache.extend(x[:, :, :0], x[:, :, :0])
         return x
 
 
-class _Arrival(nn.Identity):
+class StageInput(nn.Identity):
     """In the embedding's place: what the stage before has sent, and on the last stage a tied table."""
 
     def __init__(self, tokens: nn.Parameter | None) -> None:
@@ -55,10 +55,10 @@ class ModelStage(Transformer):
             self.split_outputs = split_modules(self, mesh.tensor)
             split_across_heads_and_experts(self, mesh.tensor)
         for layer in set(range(self.config.layers)) - set(layers):
-            self.blocks[layer] = _Elsewhere()
+            self.blocks[layer] = SkippedBlock()
         if not mesh.is_first:
             tied = mesh.is_last and self.config.tie_embeddings
-            self.add_module("embedding", _Arrival(self.embedding.tokens if tied else None))
+            self.add_module("embedding", StageInput(self.embedding.tokens if tied else None))
         if not mesh.is_last:
             self.add_module("norm", nn.Identity())
             self.head = None
@@ -70,11 +70,11 @@ class ModelStage(Transformer):
 
     @property
     def layers(self) -> list[nn.Module]:
-        return [block for block in self.blocks if not isinstance(block, _Elsewhere)]
+        return [block for block in self.blocks if not isinstance(block, SkippedBlock)]
 
     def receive(self, x: Tensor) -> None:
         """Give the next pass its input, unless this is the first stage."""
-        if isinstance(self.embedding, _Arrival):
+        if isinstance(self.embedding, StageInput):
             self.embedding.waiting.append(x)
 
     def loss(
@@ -117,7 +117,7 @@ class ModelStage(Transformer):
         mesh = self.mesh
         group = self.mesh.pipeline.get_group()
         if not mesh.is_first:
-            arriving = torch.empty(*self.sequence.own(ids).shape, self.config.width, device=ids.device)
+            arriving = torch.empty(*self.sequence.local_chunk(ids).shape, self.config.width, device=ids.device)
             dist.recv(arriving, group=group, group_src=mesh.stage - 1)
             self.receive(arriving)
         x, weight = self._trunk(ids, starts, cache)

@@ -99,14 +99,14 @@ class SplitVocabulary(VocabShard):
     def largest(self, rows: int) -> int:
         return len(self.shares[-1])
 
-    def of_each(self, values: Tensor) -> Tensor:
+    def all_gather(self, values: Tensor) -> Tensor:
         return gathered(values[None], self.mesh, 0)
 
     def summed(self, values: Tensor) -> Tensor:
         return _summed(values, self.mesh)
 
     def joined(self, logits: Tensor) -> Tensor:
-        each = self.of_each(F.pad(logits, (0, len(self.shares[-1]) - len(self.rows))))
+        each = self.all_gather(F.pad(logits, (0, len(self.shares[-1]) - len(self.rows))))
         return torch.cat([part[..., : len(rows)] for part, rows in zip(each, self.shares)], -1)
 
 

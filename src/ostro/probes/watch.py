@@ -143,7 +143,7 @@ class Probes:
         return records
 
     def _expect(self, batch: Batch) -> None:
-        real = self._sequence.own(torch.from_numpy(batch.real))
+        real = self._sequence.local_chunk(torch.from_numpy(batch.real))
         self._seen = set()
         self._shape = real.shape
         self._real = None if real.all() else real.flatten()

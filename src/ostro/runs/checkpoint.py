@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ostro.config.timeline import Ledger
+from ostro.config.timeline import Totals
 from ostro.errors import InputError, OstroError, RunError
 from ostro.files import check_format, digest, file_digest, read_json, write_json
 from ostro.progress import activity
@@ -61,8 +61,8 @@ class Checkpoint:
         return manifest
 
     @property
-    def ledger(self) -> Ledger:
-        return Ledger(**self.manifest["ledger"])
+    def ledger(self) -> Totals:
+        return Totals(**self.manifest["ledger"])
 
     @property
     def weights_only(self) -> bool:
@@ -143,7 +143,7 @@ class Checkpoints:
             raise InputError(f"{self.path.parent} has no checkpoint at step {step}. The nearest: {shown or 'none'}.")
         return self.at(step)
 
-    def newest_whole(
+    def newest_intact(
         self,
         up_to: int | None = None,
         world: "World | None" = None,

@@ -18,7 +18,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from ostro.config.data import DataSection
 from ostro.config.recipe import Plugin, R, Recipe, ResolvedRecipe
-from ostro.config.timeline import Ledger, Timeline
+from ostro.config.timeline import Timeline, Totals
 from ostro.config.yaml_text import dump_yaml, read_yaml
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import Corpus
@@ -241,7 +241,7 @@ class RunFolder:
     @property
     def timeline(self) -> Timeline:
         cost = sequence_cost(self.recipe.model, self.recipe.data.seq_len)
-        return Timeline(self.recipe.train, cost, Ledger(**self.metadata.origin))
+        return Timeline(self.recipe.train, cost, Totals(**self.metadata.origin))
 
     @property
     def window(self) -> int:

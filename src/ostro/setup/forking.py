@@ -44,7 +44,7 @@ def named_point(recipe: Recipe) -> tuple[Path, int | None]:
 def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
     path, step = named_point(recipe)
     parent = RunFolder.existing(path)
-    checkpoint = parent.checkpoints.newest_whole() if step is None else parent.checkpoints.exactly(step)
+    checkpoint = parent.checkpoints.newest_intact() if step is None else parent.checkpoints.exactly(step)
     if checkpoint is None:
         raise InputError(f"{path} has no whole checkpoint to fork from.")
     if damage := checkpoint.damage():

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from ostro.config.architecture import Architecture
 from ostro.config.recipe import MODEL_KINDS, Plugin
-from ostro.data.companions import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, matching, read_files
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
+from ostro.data.tokenizer_files import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, matching, read_files
 from ostro.errors import InputError, RunError
 from ostro.files import read_json
 from ostro.hf.families import Family, family_of
@@ -152,7 +152,7 @@ def open_model(
     if run.exists() and step is not None:
         return _at_checkpoint(run.checkpoints.exactly(step).path, None, checked)
     if run.exists():
-        if (checkpoint := run.checkpoints.newest_whole(slot=WEIGHTS)) is None:
+        if (checkpoint := run.checkpoints.newest_intact(slot=WEIGHTS)) is None:
             raise InputError(f"{model} has no whole checkpoint.")
         _check_origin(run, [checkpoint])
         return Trained(run, checkpoint)
@@ -185,7 +185,7 @@ def _check_origin(run: RunFolder, checkpoints: list[Checkpoint]) -> None:
         log.warning("%s", reason)
 
 
-def whole_checkpoints(model: PathLike) -> list[Trained]:
+def intact_checkpoints(model: PathLike) -> list[Trained]:
     """Those of a run whose weights are whole, oldest first. The others are named in the log."""
     if is_url(model):
         model = download_model(str(model), every_step=True)
@@ -204,14 +204,14 @@ def whole_checkpoints(model: PathLike) -> list[Trained]:
 
 
 def checkpoint_steps(model: PathLike) -> list[int]:
-    return [each.checkpoint.step for each in whole_checkpoints(model)]
+    return [each.checkpoint.step for each in intact_checkpoints(model)]
 
 
 # Models that are averages of a run's weights: the mean of some checkpoints, or the EMA that one of them holds.
 
 
 @dataclass(frozen=True)
-class Mean(Trained):
+class Averaged(Trained):
     members: tuple[Checkpoint, ...]  # oldest first; the last is `checkpoint`
 
     @property
@@ -254,7 +254,7 @@ class Ema(Trained):
         return result.get("weights") == EMA
 
 
-def mean_of(model: PathLike, last: Model, count: int) -> Mean:
+def mean_of(model: PathLike, last: Model, count: int) -> Averaged:
     """The mean of `count` checkpoints, up to the one that `model` has been opened at."""
     if count < 1:
         raise InputError(f"--average takes a number of checkpoints, at least 1, not {count}.")
@@ -274,7 +274,7 @@ def mean_of(model: PathLike, last: Model, count: int) -> Mean:
         if damage := member.damage(slot=WEIGHTS):
             raise RunError(f"Cannot average step {member.step}: {damage}. Lower --average, or remove that checkpoint.")
     refuse_foreign(last.run, members)
-    mean = Mean(last.run, last.checkpoint, tuple(members))
+    mean = Averaged(last.run, last.checkpoint, tuple(members))
     if len({later.step - earlier.step for earlier, later in pairwise(members)}) > 1:
         log.warning("Taking %s. They are unevenly spaced, and each counts the same.", mean.averaged)
     return mean

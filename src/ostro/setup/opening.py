@@ -13,7 +13,7 @@ from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.data import DataSection, Source
 from ostro.config.differences import differences
 from ostro.config.recipe import R, Recipe, ResolvedRecipe
-from ostro.config.timeline import Ledger
+from ostro.config.timeline import Totals
 from ostro.data.corpus import Corpus, kinds_as_before
 from ostro.data.fork_order import layout_of
 from ostro.data.record import begin_corpus, pin_revisions, record_of, refuse_trained_text
@@ -132,7 +132,7 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     check_paths(given)
     parent, checkpoint = fork_point(given) if given.fork else (None, None)
     earlier = parent.recipe if parent else None
-    origin = checkpoint.ledger if checkpoint else Ledger()
+    origin = checkpoint.ledger if checkpoint else Totals()
     given = pin_hub_models(given, earlier)
     draft = draft_model(given, earlier)  # which has opened `model.from`, so that it need not be hashed again
     start = None
@@ -310,7 +310,7 @@ def _pinned(recipe: R, key: str, names: object, contents: object, what: str) -> 
     return recipe.with_values({f"pins.{key}": pin})
 
 
-def resolve_and_check(recipe: Recipe, origin: Ledger, parent: ResolvedRecipe | None = None) -> ResolvedRecipe:
+def resolve_and_check(recipe: Recipe, origin: Totals, parent: ResolvedRecipe | None = None) -> ResolvedRecipe:
     """Resolve a new run's `auto` settings, and dry-run its model with them.
 
     Other people's models may fail in bf16 on a CPU, or may not compile. Then `auto` does without, and says so.

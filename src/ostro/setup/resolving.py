@@ -8,7 +8,7 @@ from typing import Any
 
 from ostro.config.data import Source, TokenizerSection
 from ostro.config.recipe import Recipe, ResolvedRecipe
-from ostro.config.timeline import Ledger, Timeline
+from ostro.config.timeline import Timeline, Totals
 from ostro.data.build import trained_tokenizer
 from ostro.data.sources import is_local
 from ostro.data.tokenizer import (
@@ -21,7 +21,7 @@ from ostro.data.tokenizer import (
     load_tokenizer,
     read_model_files,
 )
-from ostro.data.tokenizer_folder import read_backend
+from ostro.data.tokenizer_files import read_backend
 from ostro.errors import InputError
 from ostro.hf.config import generation_settings
 from ostro.hub import on_disk, pin
@@ -196,7 +196,7 @@ def draft_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
 def resolve(
     recipe: Recipe,
     hardware: Hardware,
-    origin: Ledger = Ledger(),  # noqa: B008
+    origin: Totals = Totals(),  # noqa: B008
     earlier: ResolvedRecipe | None = None,
     parent: ResolvedRecipe | None = None,
 ) -> ResolvedRecipe:
@@ -264,7 +264,7 @@ def resolve(
     return with_plan(ResolvedRecipe.of(recipe, values), hardware, recipe.runtime.kernels, kept)
 
 
-def _warmup_start(recipe: Recipe, origin: Ledger) -> int:
+def _warmup_start(recipe: Recipe, origin: Totals) -> int:
     start = recipe.optim.warmup_from
     if start and not recipe.fork:
         raise InputError("optim.warmup_from is for a fork, and this run has no fork.from. Leave it out.")

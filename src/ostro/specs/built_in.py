@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ostro.config.architecture import EXPERT_SHAPES, ROUTING, Architecture, Counts, override, settle
+from ostro.config.architecture import EXPERT_SHAPES, ROUTING, Architecture, Counts, derive_sizes, override
 from ostro.config.fields import Trait
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import ParallelSection, Recipe, ResolvedRecipe
@@ -37,7 +37,7 @@ class ModelSpec:
         section, changes = recipe.model, recipe.model.changes()
         if start:
             values = _with_new_rows(start.plain() | changes, recipe, vocabulary)
-            _require_usable_weights(start, settle(values | {"window_layers": "all"}), str(section.start_from))
+            _require_usable_weights(start, derive_sizes(values | {"window_layers": "all"}), str(section.start_from))
         else:
             preset = PRESETS[section.preset] if section.preset else {}
             values = override(preset, changes)
@@ -53,7 +53,7 @@ class ModelSpec:
             values["context"] = max(values.get("context", 0), seq_len)
         if seq_len > values["context"]:
             values["context"] = _longer_context(recipe, values, seq_len, earlier)
-        return settle(values | {"counts": None}), seq_len
+        return derive_sizes(values | {"counts": None}), seq_len
 
     def counts(self, length: int) -> Counts | None:
         """Measure the parameters and FLOPs, unless `model.cost` has formulas for them."""

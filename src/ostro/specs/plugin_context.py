@@ -24,7 +24,7 @@ class _Half(SequenceShard):
     def __init__(self, index: int) -> None:
         self.index = index
 
-    def own(self, values: Tensor) -> Tensor:
+    def local_chunk(self, values: Tensor) -> Tensor:
         return values.chunk(2, 1)[self.index]
 
 
@@ -103,13 +103,13 @@ class _Trial:
             call = next(calls)
             if mask is not (context.mask if call.has_mask else None):
                 raise _Undividable("it gives `extend.Attend` a mask of its own")
-            if not all(_close(ours, half.own(whole)) for ours, whole in zip((q, k, v), call.inputs)):
+            if not all(_close(ours, half.local_chunk(whole)) for ours, whole in zip((q, k, v), call.inputs)):
                 raise _Undividable(MIXES)
-            return half.own(call.output).clone()
+            return half.local_chunk(call.output).clone()
 
         try:
             with _attending(self.block, recall):
-                return self._run(half.own(self.x), context)
+                return self._run(half.local_chunk(self.x), context)
         except (RuntimeError, ValueError, IndexError, AssertionError, StopIteration) as error:
             raise _Undividable(f"on part of a sequence it fails ({error})") from None
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import MODEL_KINDS, Recipe, ResolvedRecipe
-from ostro.config.timeline import Ledger, Timeline
+from ostro.config.timeline import Timeline, Totals
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import Corpus
 from ostro.data.record import begin_corpus
@@ -62,7 +62,7 @@ def open_data(loaded: Recipe) -> tuple[ResolvedRecipe, Corpus, tuple[RunFolder, 
     check_paths(loaded)
     parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
     loaded, tokenizer = starting_tokenizer(pin_hub_models(loaded, parent.recipe) if parent else loaded, parent)
-    origin = checkpoint.ledger if checkpoint else Ledger()
+    origin = checkpoint.ledger if checkpoint else Totals()
     loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
@@ -74,7 +74,7 @@ def open_data(loaded: Recipe) -> tuple[ResolvedRecipe, Corpus, tuple[RunFolder, 
 
 def _prepare(given: Recipe) -> Prepared:
     loaded, corpus, start = open_data(given)
-    origin = start[1].ledger if start else Ledger()
+    origin = start[1].ledger if start else Totals()
     offsets = data_order(loaded, corpus, *start)[0] if start else None
     timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
     batches = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets)
@@ -136,7 +136,7 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
     with loading.loaded(plugins_for(folder, trust_code, ["reader"])):
         batches = folder.batches()
         sequences = []
-    for window in batches.windows(step):
+    for window in batches.sequences(step):
         scored = batches.scored(window)
         is_chat = batches.stream_of(window).is_chat
         passages = []

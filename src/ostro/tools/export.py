@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ostro.config.architecture import Architecture
-from ostro.data.companions import CARD, NOTICES, is_export
+from ostro.data.tokenizer_files import CARD, NOTICES, is_export
 from ostro.errors import InputError, OstroError
 from ostro.files import local_path
 from ostro.hf import writing
@@ -24,7 +24,7 @@ from ostro.runs.events import refuse_suspect
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store
 from ostro.runtime.world import DTYPES
-from ostro.setup.models import Model, PathLike, Published, Trained, ema_of, mean_of, open_model, whole_checkpoints
+from ostro.setup.models import Model, PathLike, Published, Trained, ema_of, intact_checkpoints, mean_of, open_model
 from ostro.tools.hf_folder import results_by_step, write_folder
 from ostro.tools.text import Lines
 from ostro.tools.verify import check_export
@@ -91,7 +91,7 @@ def export(
         raise InputError(f"Ask for --average or for {'--ema' if ema else '--all-checkpoints'}, not both.")
     if RunFolder(os.fspath(out)).exists() and not Path(model).exists() and not is_url(model):
         raise InputError(f"The model comes first, and then the folder to write: export {out} {model}")
-    sources: Sequence[Model] = whole_checkpoints(model) if all_checkpoints else [open_model(model, step)]
+    sources: Sequence[Model] = intact_checkpoints(model) if all_checkpoints else [open_model(model, step)]
     if not sources:
         raise InputError(f"{model} has no whole checkpoint.")
     if isinstance(sources[-1], Trained):

@@ -12,7 +12,7 @@ from ostro.config.architecture import Architecture
 from ostro.config.loader import Overrides, RecipeLike, shipped_recipes
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import MODEL_KINDS, ParallelSection, Recipe, ResolvedRecipe
-from ostro.config.timeline import Ledger, Timeline
+from ostro.config.timeline import Timeline, Totals
 from ostro.errors import InputError
 from ostro.model import cost
 from ostro.ops.plan import Hardware
@@ -57,7 +57,7 @@ def plan(
             check_names(recipe)
         recipe = resolve_model(recipe, _vocabulary(recipe))
     parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
-    origin = checkpoint.ledger if checkpoint else Ledger()
+    origin = checkpoint.ledger if checkpoint else Totals()
     memory = gpu_figures(gpu)[1]
     hardware = local_hardware(recipe) if recipe.runtime.device == "cpu" else Hardware("cuda", memory, (9, 0))
     cluster = Cluster(nproc, gpu, utilisation, gpus_per_node, bandwidth, node_bandwidth)
@@ -160,7 +160,7 @@ class _Estimate:
         return sum(self.hours.values())
 
 
-def plan_run(recipe: ResolvedRecipe, origin: Ledger, cluster: Cluster) -> Plan:
+def plan_run(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster) -> Plan:
     model = recipe.model
     length = recipe.data.seq_len
     per_sequence = cost.sequence_cost(model, length)
@@ -207,7 +207,7 @@ def plan_run(recipe: ResolvedRecipe, origin: Ledger, cluster: Cluster) -> Plan:
     )
 
 
-def _estimate(recipe: ResolvedRecipe, origin: Ledger, cluster: Cluster) -> _Estimate:
+def _estimate(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster) -> _Estimate:
     layout = choose_layout(recipe, cluster.ranks, cluster.gpus_per_node, gpu_figures(cluster.gpu)[1])
     memory = memory_per_rank(recipe.model_copy(update={"parallel": layout}), cluster.ranks, layout.shard)
     hours = dict[str, float]()
@@ -247,7 +247,7 @@ def _step_seconds(
     return seconds | {"network": sum(max(0.0, each) for each in over.values())}
 
 
-def _checkpoint_bytes(recipe: ResolvedRecipe, origin: Ledger) -> int:
+def _checkpoint_bytes(recipe: ResolvedRecipe, origin: Totals) -> int:
     """At the most: the first, the permanent ones, the recent ones, the anchors, and one that is being written."""
     policy = recipe.checkpoint
     last = recipe.train.steps
@@ -278,7 +278,7 @@ def _token_bytes(recipe: Recipe, tokens: int) -> int:
     return tokens * (2 if recipe.model.vocab_size <= 2**16 else 4)
 
 
-def _recommend(recipe: ResolvedRecipe, origin: Ledger, cluster: Cluster, present: _Estimate) -> list[str] | None:
+def _recommend(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster, present: _Estimate) -> list[str] | None:
     """The fastest that fits, among the layouts that keep the promise if any of them fits."""
     room = FITS * gpu_figures(cluster.gpu)[1]
     for divided, context in _tiers(recipe):

@@ -30,7 +30,7 @@ from ostro.setup.ranks import check_ranks, check_shared, judge_ranks, min_ranks,
 from ostro.setup.resolving import with_absolute_paths
 from ostro.setup.trusting import load_trusted
 from ostro.tools.text import Lines, cell, short_path
-from ostro.train.callbacks import Audience, Callback, LocalAudience, in_launcher, serve
+from ostro.train.callbacks import Callback, CallbackRunner, LocalRunner, in_launcher, serve
 from ostro.train.guard import Corrupted, Diverged, record_failure
 from ostro.train.state import TrainResult
 from ostro.urls import known_secrets
@@ -42,14 +42,14 @@ log = logging.getLogger("ostro")
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchOptions:
     """What a launch is asked to do, beside its recipe."""
 
     nproc: int | None = None
     stop_at: int | None = None
     profile: bool = False
     trust_code: bool = False
-    audience: Audience | None = None  # a script's callbacks
+    runner: CallbackRunner | None = None  # a script's callbacks
     restarts: int = 0
     began: float = field(default_factory=time.time)  # which the time limit counts from
     recompute_from: int | None = None
@@ -80,12 +80,12 @@ def train(
     plug-ins of a parent that is not yours. After silent corruption, `recompute_from` is a step whose checkpoint you
     trust. Ctrl-C saves, and then raises `Interrupted`.
     """
-    audience = LocalAudience([(type(each).__name__, each) for each in callbacks]) if callbacks else None
-    request = Request(nproc, stop_at, profile, trust_code, audience, restarts, recompute_from=recompute_from)
+    runner = LocalRunner([(type(each).__name__, each) for each in callbacks]) if callbacks else None
+    request = LaunchOptions(nproc, stop_at, profile, trust_code, runner, restarts, recompute_from=recompute_from)
     return interruptible(lambda: launch_training(recipe, overrides, request))
 
 
-def launch_training(recipe: RecipeLike, overrides: Overrides, request: Request) -> TrainResult:
+def launch_training(recipe: RecipeLike, overrides: Overrides, request: LaunchOptions) -> TrainResult:
     if request.stop_at is not None and request.stop_at < 0:
         raise InputError(f"Cannot stop at step {request.stop_at}: steps count from 0.")
     if request.restarts < 0:
@@ -96,7 +96,7 @@ def launch_training(recipe: RecipeLike, overrides: Overrides, request: Request) 
         processes = processes_for(run.recipe, request.nproc)
         judge_ranks(run.recipe, processes, processes)
         if processes == 1 and not request.restarts and not faulty_devices(run):
-            arguments = request.for_ranks(run) | {"audience": request.audience, "watches": True}
+            arguments = request.for_ranks(run) | {"runner": request.runner, "watches": True}
             return TrainResult(**launch(train_rank, arguments, 1))
         if patched := patched_by_script():
             raise InputError(
@@ -107,8 +107,8 @@ def launch_training(recipe: RecipeLike, overrides: Overrides, request: Request) 
         return TrainResult(**restarts.until_done(partial(_launch_watched, run, request)))
 
 
-def _launch_watched(run: RunFolder, request: Request, local_ranks: list[int]) -> dict[str, Any]:
-    answer = partial(serve, request.audience) if request.audience else None
+def _launch_watched(run: RunFolder, request: LaunchOptions, local_ranks: list[int]) -> dict[str, Any]:
+    answer = partial(serve, request.runner) if request.runner else None
     arguments = request.for_ranks(run) | {"asks_launcher": bool(answer)}
     try:
         watchdog = Watchdog(run.path, run.recipe.runtime.stall_minutes)
@@ -118,7 +118,7 @@ def _launch_watched(run: RunFolder, request: Request, local_ranks: list[int]) ->
         clear_beats(run.path)
 
 
-def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: Request) -> TrainResult:
+def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: LaunchOptions) -> TrainResult:
     if request.restarts:
         raise InputError(f"torchrun does the restarting. Give it --max-restarts {request.restarts}, and not Ostro.")
 
@@ -135,10 +135,10 @@ def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: Request) -
 
 
 def train_as_rank(
-    world: "World", recipe: RecipeLike, overrides: Overrides = (), request: Request | None = None
+    world: "World", recipe: RecipeLike, overrides: Overrides = (), request: LaunchOptions | None = None
 ) -> dict[str, Any]:
     """`train` for processes that someone else has started. The main rank prepares while the others wait."""
-    request = request or Request()
+    request = request or LaunchOptions()
 
     def meet(run: RunFolder | None = None) -> RunFolder:
         shared = RunFolder(*world.broadcast_json(run and [str(run.path), run.writer]))
@@ -156,12 +156,15 @@ def train_as_rank(
         else:
             run = meet()
         world.barrier()
-        return call(train_rank, world, request.for_ranks(run) | {"audience": request.audience, "watches": True})
+        return call(train_rank, world, request.for_ranks(run) | {"runner": request.runner, "watches": True})
 
 
 @contextmanager
 def _opened_run(
-    recipe: RecipeLike, overrides: Overrides, request: Request, on_claimed: Callable[[RunFolder], object] | None = None
+    recipe: RecipeLike,
+    overrides: Overrides,
+    request: LaunchOptions,
+    on_claimed: Callable[[RunFolder], object] | None = None,
 ) -> Iterator[RunFolder]:
     loaded = with_absolute_paths(load_trusted(recipe, overrides, request.trust_code))
     if request.nproc is not None:
@@ -185,7 +188,7 @@ def train_rank(
     stop_at: int | None,
     began: float,
     profile: bool,
-    audience: Audience | None = None,
+    runner: CallbackRunner | None = None,
     asks_launcher: bool = False,
     watches: bool = False,
 ) -> dict[str, Any]:
@@ -194,7 +197,7 @@ def train_rank(
     from ostro.train.loop import run_rank
 
     run = RunFolder(folder, writer)
-    audience = in_launcher(ask_launcher) if asks_launcher else audience
+    runner = in_launcher(ask_launcher) if asks_launcher else runner
 
     def endings() -> int:
         if not world.is_main:
@@ -212,7 +215,7 @@ def train_rank(
         _watching_itself(run, world) if watches else nullcontext(),
     ):
         try:
-            result = run_rank(world, run, stop_at, began, profile, [audience] if audience and world.is_main else [])
+            result = run_rank(world, run, stop_at, began, profile, [runner] if runner and world.is_main else [])
         except (RankFailure, Superseded):
             raise  # at once, and with nothing more written
         except OstroError as error:

@@ -18,7 +18,7 @@ from ostro.errors import InputError, RunError, if_out_of_memory, install_command
 from ostro.files import local_path
 from ostro.hf import verification
 from ostro.hf import verification as golden_files
-from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, Trace
+from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, ReferenceOutputs
 from ostro.model import cost
 from ostro.model.weights import WeightSource
 from ostro.plugins.loading import loaded
@@ -107,7 +107,7 @@ def verify(
 def _judge(
     source: Model,
     weights: WeightSource,
-    traces: list[Trace],
+    traces: list[ReferenceOutputs],
     reference: str,
     max_kl: float | None = None,
     trust_code: bool = False,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ostro.config.fields import name_of
 from ostro.config.recipe import ResolvedRecipe
-from ostro.config.timeline import Ledger
+from ostro.config.timeline import Totals
 from ostro.errors import InputError
 from ostro.plugins.registry import bound
 from ostro.runtime.launch import Exchange
@@ -115,11 +115,11 @@ class Callbacks(Callback):
 
 # A user's callbacks, called with plain values, so that they may live in another process than the main rank.
 Message = dict[str, Any]
-Audience = Callable[[Message, Fetch], Message]  # (an event, a way to the tensors) -> what they want done
+CallbackRunner = Callable[[Message, Fetch], Message]  # (an event, a way to the tensors) -> what they want done
 HOOKS = [name for name in vars(Callback) if not name.startswith("_")]
 
 
-class LocalAudience:
+class LocalRunner:
     def __init__(self, callbacks: Sequence[tuple[str, Callback]]) -> None:
         """With the name under which each one's state is kept."""
         self.callbacks = {
@@ -134,7 +134,7 @@ class LocalAudience:
                 )
 
     @classmethod
-    def of_recipe(cls, recipe: ResolvedRecipe) -> "LocalAudience":
+    def of_recipe(cls, recipe: ResolvedRecipe) -> "LocalRunner":
         return cls([(name_of(each), bound("callback", each, "callbacks")()) for each in recipe.callbacks])
 
     def __call__(self, event: Message, fetch: Fetch) -> Message:
@@ -148,7 +148,7 @@ class LocalAudience:
         return {}
 
     def _on_step(self, event: Message, fetch: Fetch) -> Message:
-        record = StepRecord(**event["value"] | {"ledger": Ledger(**event["value"]["ledger"])})
+        record = StepRecord(**event["value"] | {"ledger": Totals(**event["value"]["ledger"])})
         step = Step(record, fetch)
         states = {}
         for name, callback in self.callbacks.items():
@@ -161,7 +161,7 @@ class LocalAudience:
         return {"logged": record.logged, "stop": step.wants_stop, "states": states}
 
 
-def serve(audience: Audience, event: Message, exchange: Exchange) -> Message:
+def serve(runner: CallbackRunner, event: Message, exchange: Exchange) -> Message:
     """The launcher's side, for callbacks that a script has given it."""
 
     def fetch(kind: str, name: str) -> "Tensor":
@@ -172,10 +172,10 @@ def serve(audience: Audience, event: Message, exchange: Exchange) -> Message:
             raise KeyError(reply["error"])
         return load(base64.b64decode(reply["tensor"]))["tensor"]
 
-    return audience(event, fetch)
+    return runner(event, fetch)
 
 
-def in_launcher(exchange: Exchange) -> Audience:
+def in_launcher(exchange: Exchange) -> CallbackRunner:
     """The main rank's side."""
 
     def call(event: Message, fetch: Fetch) -> Message:

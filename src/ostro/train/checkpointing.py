@@ -17,9 +17,9 @@ from ostro.runs.saver import Saver
 from ostro.setup.models import open_model
 from ostro.specs import spec_of
 from ostro.train.guard import describe_rollback
-from ostro.train.rerun import Trial, needs_search, search_rate
+from ostro.train.rerun import RateTrial, needs_search, search_rate
 from ostro.train.restoring import restore, restore_from_parent, save, with_new_tokens
-from ostro.train.sdc import Finding, announce_corruption, first_wrong_step, last_sound_step, other_setup
+from ostro.train.sdc import Corruption, announce_corruption, first_wrong_step, last_sound_step, other_setup
 from ostro.train.state import StepRecord
 from ostro.train.trainer import Trainer
 
@@ -105,8 +105,8 @@ class CheckpointManager:
         plan = rollbacks[-1]
         attempt = len(rollbacks)
         run = self.run
-        trials: list[Trial] = []
-        if needs_search(self.trainer, plan) and (start := run.checkpoints.newest_whole(plan.anchor, self.world)):
+        trials: list[RateTrial] = []
+        if needs_search(self.trainer, plan) and (start := run.checkpoints.newest_intact(plan.anchor, self.world)):
             plan, trials = search_rate(self.trainer, start, rollbacks)
             rollbacks[-1] = plan
         if self.world.is_main:
@@ -128,13 +128,15 @@ class CheckpointManager:
         self.finish()
         onset = self.trainer.guard.onset(state.guard, step)
         before = max(run.timeline.origin.step, onset - 1 - run.recipe.guard.lookback)
-        if checkpoint := run.checkpoints.newest_whole(before, self.world):
+        if checkpoint := run.checkpoints.newest_intact(before, self.world):
             lines = {line["step"]: line for line in run.metrics.tail(step - checkpoint.step)}
             steps = range(checkpoint.step + 1, step + 1)
             if other_setup(run, self.trainer, steps):  # under which they would differ anyway
                 return
             if wrong := first_wrong_step(run, self.trainer, checkpoint, steps, lines):
-                announce_corruption(run, self.trainer, Finding(wrong, "a step before a divergence", [], decided=False))
+                announce_corruption(
+                    run, self.trainer, Corruption(wrong, "a step before a divergence", [], decided=False)
+                )
             self.trainer.state = state
 
     def _undo(self) -> None:
@@ -185,20 +187,20 @@ class CheckpointManager:
             for journal in self.run.step_journals:
                 journal.cut_after(self.trainer.state.step)
 
-    def _newest_whole(self, up_to: int | None) -> tuple[Checkpoint | None, list[tuple[Checkpoint, str]]]:
+    def _newest_intact(self, up_to: int | None) -> tuple[Checkpoint | None, list[tuple[Checkpoint, str]]]:
         """With the damaged ones that come after it."""
         damaged: list[tuple[Checkpoint, str]] = []
-        found = self.run.checkpoints.newest_whole(up_to, self.world, on_damage=lambda *pair: damaged.append(pair))
+        found = self.run.checkpoints.newest_intact(up_to, self.world, on_damage=lambda *pair: damaged.append(pair))
         return found, damaged
 
     def _go_back(self, up_to: int | None, keeps_all: bool = False) -> None:
         """Later checkpoints are set aside if they are permanent, or if the run `keeps_all`. A replay gives the rest."""
         self._pruner = None
-        found, damaged = self._newest_whole(up_to)
+        found, damaged = self._newest_intact(up_to)
         if damaged:
             mended = [mend_from_mirror(self.run, each.step) for each, _ in damaged if self.world.is_main]
             if self.world.broadcast_json(any(mended)):
-                found, damaged = self._newest_whole(up_to)
+                found, damaged = self._newest_intact(up_to)
         if found is None:
             reason = f": {damaged[0][1]}" if damaged else ""
             raise RunError(

@@ -57,4 +57,4 @@ class MovingAverage:
             each.copy_(weights, averages)
             each.copy_(averages, held)
         self.layout.model.auxiliary.clear()  # the loads of a skipped step must move no router's bias
-        self.layout.publish()
+        self.layout.sync_compute_weights()

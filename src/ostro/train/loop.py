@@ -16,7 +16,7 @@ from ostro.runs.trackers import tracking
 from ostro.runtime.launch import on_stop_signals
 from ostro.runtime.world import World
 from ostro.setup.ranks import check_memory
-from ostro.train.callbacks import Audience, Callback, Callbacks, Launch, LocalAudience, Step
+from ostro.train.callbacks import Callback, CallbackRunner, Callbacks, Launch, LocalRunner, Step
 from ostro.train.checkpointing import CheckpointManager
 from ostro.train.evaluator import Evaluator
 from ostro.train.guard import Corrupted, Diverged
@@ -99,9 +99,9 @@ SAVE_TIMEOUT = 10  # seconds that a failing rank gives a save under way
 
 
 def run_rank(
-    world: World, run: RunFolder, stop_at: int | None, began: float, profile: bool, audiences: Sequence[Audience]
+    world: World, run: RunFolder, stop_at: int | None, began: float, profile: bool, runners: Sequence[CallbackRunner]
 ) -> TrainResult:
-    """`audiences` are the callbacks that a script has given, on the main rank."""
+    """`runners` are the callbacks that a script has given, on the main rank."""
     stopper = Stopper(stop_at, began, run.recipe.runtime.time_limit_minutes)
     with loaded(run.plugins, RunError):
         batches = run.batches()  # a machine with its own cache fills it here
@@ -115,7 +115,7 @@ def run_rank(
         ):
             _refuse_unlike_ranks(trainer)
             prober = Prober(run, trainer)
-            callbacks: list[Callback] = [prober, *_users_callbacks(trainer, audiences), Recorder(run, trainer)]
+            callbacks: list[Callback] = [prober, *_users_callbacks(trainer, runners), Recorder(run, trainer)]
             if profile:
                 callbacks.append(Profiler(run, trainer, stop_at))
             callbacks.append(Pulse(trainer))
@@ -130,11 +130,11 @@ def _refuse_unlike_ranks(trainer: Trainer) -> None:
         )
 
 
-def _users_callbacks(trainer: Trainer, given: Sequence[Audience]) -> list[Callback]:
-    audiences = list(given)
+def _users_callbacks(trainer: Trainer, given: Sequence[CallbackRunner]) -> list[Callback]:
+    runners = list(given)
     if trainer.recipe.callbacks and trainer.world.is_main:
-        audiences.insert(0, LocalAudience.of_recipe(trainer.recipe))
-    return [OnMainRank(trainer, audiences)] if trainer.world.any(bool(audiences))[0] else []
+        runners.insert(0, LocalRunner.of_recipe(trainer.recipe))
+    return [OnMainRank(trainer, runners)] if trainer.world.any(bool(runners))[0] else []
 
 
 def _train_on_record(

@@ -21,7 +21,7 @@ from ostro.progress import SAVE, Progress, activity
 from ostro.runs.events import launch_of, setup_differences
 from ostro.runs.folder import RunFolder, Superseded, describe_link
 from ostro.runtime.machine import peak_of
-from ostro.train.callbacks import Audience, Callback, Fetch, Launch, Message, Step
+from ostro.train.callbacks import Callback, CallbackRunner, Fetch, Launch, Message, Step
 from ostro.train.guard import Diverged, cause_of
 from ostro.train.restoring import describe_launch
 from ostro.train.state import StepRecord, TrainResult
@@ -251,13 +251,13 @@ class Profiler(Callback):
 
 
 class OnMainRank(Callback):
-    def __init__(self, trainer: Trainer, audiences: list[Audience]) -> None:
-        """Other ranks have no audiences."""
+    def __init__(self, trainer: Trainer, runners: list[CallbackRunner]) -> None:
+        """Other ranks have no runners."""
         self.trainer = trainer
         self.world = trainer.world
-        self.audiences = audiences
+        self.runners = runners
         if any(use.kind in TRAINING_KINDS for use in plugin_uses(trainer.recipe)):
-            self.audiences = [partial(_only_watching, audience) for audience in audiences]
+            self.runners = [partial(_only_watching, runner) for runner in runners]
         self._early: list[dict[str, Any]] | None = []  # evaluations that a resume made up for, before the start
 
     def on_start(self, launch: Launch) -> None:
@@ -282,9 +282,9 @@ class OnMainRank(Callback):
             return step.fetch(*self.world.broadcast([kind, name]))
 
         states = self.trainer.state.callbacks
-        for audience in self.audiences:
+        for runner in self.runners:
             with natively():
-                reply = audience({"hook": "on_step", "value": asdict(step.record), "states": states}, fetch)
+                reply = runner({"hook": "on_step", "value": asdict(step.record), "states": states}, fetch)
             step.record.log(reply["logged"])
             step.wants_stop |= reply["stop"]
             states.update({name: state for name, state in reply["states"].items() if state or name in states})
@@ -301,14 +301,14 @@ class OnMainRank(Callback):
 
     def _tell(self, hook: str, value: Any) -> None:
         event: Message = {"hook": hook, "value": value}
-        for audience in self.audiences:
+        for runner in self.runners:
             with natively():
-                audience(event, self.trainer.whole)
+                runner(event, self.trainer.whole)
 
 
-def _only_watching(audience: Audience, event: Message, fetch: Fetch) -> Message:
+def _only_watching(runner: CallbackRunner, event: Message, fetch: Fetch) -> Message:
     before = shared_values()
-    reply = audience(event, fetch)
+    reply = runner(event, fetch)
     if changed := [name for name, value in shared_values().items() if before.get(name) != value]:
         raise InputError(
             f"A callback has changed {changed[0]}, which the other ranks and a replay would not see. A module or a "

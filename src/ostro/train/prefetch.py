@@ -10,7 +10,7 @@ import torch
 
 from ostro.config.data import IGNORED
 from ostro.data.batches import Batch, TrainingBatches
-from ostro.data.order import Window
+from ostro.data.order import SequenceRef
 from ostro.runtime.world import World
 
 CHECKSUMS = 2**32  # small enough for a sum over the ranks to be exact in fp64
@@ -21,7 +21,7 @@ class StepBatch:
     """A step's global batch, of which this rank has read its own micro-batches."""
 
     step: int
-    windows: list[Window]
+    windows: list[SequenceRef]
     targets: list[int]  # how many each sequence has
     checksum: int  # of this rank's tokens; the ranks' add up to the step's
     micro_batch_size: int
@@ -70,7 +70,7 @@ class Prefetcher:
         return self.world.combine(counts).tolist()
 
     def _read(self, step: int) -> StepBatch:
-        windows = self.batches.windows(step)
+        windows = self.batches.sequences(step)
         read = cache(lambda index: self.batches.read(windows[index * self.size : (index + 1) * self.size]))
         own = [(index, read(index), real) for index, real in self.world.accumulation_steps(len(windows) // self.size)]
         checksum = sum(_checksum(batch, first_row=index * self.size) for index, batch, real in own if real)

@@ -58,7 +58,7 @@ PAST_THE_BEST = 0.02  # nats
 AS_GOOD = 0.1  # nats; over a short stretch a lower rate gains about this much only by damping the noise
 
 
-class Trial(NamedTuple):
+class RateTrial(NamedTuple):
     lr_factor: float
     last_step: int
     loss: float  # near its end; infinite if it diverged
@@ -70,7 +70,9 @@ def needs_search(trainer: Trainer, plan: Rollback) -> bool:
     return plan.anchor == trainer.batches.timeline.origin.step or share_reached(trainer.recipe.optim, plan.anchor) < 1
 
 
-def search_rate(trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollback]) -> tuple[Rollback, list[Trial]]:
+def search_rate(
+    trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollback]
+) -> tuple[Rollback, list[RateTrial]]:
     """The last of the `rollbacks` with a better factor, from a checkpoint at or before its anchor.
 
     The trainer's state is lost. Every rank must call it.
@@ -78,7 +80,7 @@ def search_rate(trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollba
     *earlier, plan = rollbacks
     end = min(trainer.steps, max(plan.diverged_at, plan.anchor + MIN_LENGTH * trainer.recipe.guard.history))
     log.warning("The learning rate seems too high. Trying lower ones on steps %d to %d.", plan.anchor + 1, end)
-    trials: list[Trial] = []
+    trials: list[RateTrial] = []
     for number in range(MAX_TRIALS):
         tried = plan.model_copy(update={"lr_factor": plan.lr_factor / TRIAL_RATIO**number})
         restore(trainer, checkpoint, [*earlier, tried])
@@ -94,7 +96,7 @@ def search_rate(trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollba
     return plan.model_copy(update={"lr_factor": factor}), trials
 
 
-def best_trial(trials: list[Trial]) -> Trial | None:
+def best_trial(trials: list[RateTrial]) -> RateTrial | None:
     """That with the highest learning rate, of those that are about as good as any."""
     lowest = min(each.loss for each in trials)
     return max(each for each in trials if each.loss <= lowest + AS_GOOD) if math.isfinite(lowest) else None
@@ -111,9 +113,9 @@ def share_reached(optim: ResolvedOptim, step: int) -> float:
     return share
 
 
-def _try(trainer: Trainer, factor: float, end: int) -> Trial:
+def _try(trainer: Trainer, factor: float, end: int) -> RateTrial:
     for step in steps_up_to(trainer, end, f"trying the learning rate times {factor:.3g}"):
         if trainer.step().diverged:
-            return Trial(factor, step, math.inf)
+            return RateTrial(factor, step, math.inf)
     losses = trainer.state.guard.losses[-window_of(trainer.recipe.guard) :]
-    return Trial(factor, end, math.fsum(losses) / len(losses) if losses else math.inf)
+    return RateTrial(factor, end, math.fsum(losses) / len(losses) if losses else math.inf)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ostro.config.architecture import Architecture, override, settle
+from ostro.config.architecture import Architecture, derive_sizes, override
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.errors import RunError
@@ -162,7 +162,7 @@ def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
     kernels = portable_kernels() if arithmetic().is_portable else PLAIN
     results = []
     for family in FAMILIES:
-        config = settle(override(PRESETS[family], SHAPE))
+        config = derive_sizes(override(PRESETS[family], SHAPE))
         layout = parallelize(
             skeleton(config, precision), World(), device, ParallelSection(shard="none"), kernels=kernels
         )

@@ -74,14 +74,14 @@ class PassChecksums(Observer):
 CLEAN_STEPS = 200  # that must repeat after a checkpoint, for the fault to be taken to have begun later
 
 
-class Finding(NamedTuple):
+class Corruption(NamedTuple):
     step: int
     what: str  # that came out differently
     ranks: list[int]
     decided: bool  # whether those ranks are at fault, or are only the ones that disagree
 
 
-def announce_corruption(run: RunFolder, trainer: Trainer, finding: Finding) -> NoReturn:
+def announce_corruption(run: RunFolder, trainer: Trainer, finding: Corruption) -> NoReturn:
     """Every rank must call it."""
     world = trainer.world
     own = {"rank": world.rank, "host": os.uname().nodename, "device": str(trainer.device)}
@@ -266,11 +266,11 @@ class CrossCheck:
             results[its_part].append((rank, result))
         if _differ(results):
             ranks, decided = _outvoted(results.values())
-            announce_corruption(self.run, self.trainer, Finding(step, "the weights' update", sorted(ranks), decided))
+            announce_corruption(self.run, self.trainer, Corruption(step, "the weights' update", sorted(ranks), decided))
 
     def _stop(self, step: int, what: str, teams: set[int], decided: bool) -> NoReturn:
         ranks = [rank for rank, team in enumerate(self._team_of) if team in teams]
-        announce_corruption(self.run, self.trainer, Finding(step, what, ranks, decided))
+        announce_corruption(self.run, self.trainer, Corruption(step, what, ranks, decided))
 
     def _norms(self) -> int:
         return int(checksum(self.trainer.sums.gradient_norms()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ostro.config.timeline import Ledger
+from ostro.config.timeline import Totals
 from ostro.errors import InputError
 
 _ALWAYS = ("loss", "lr", "grad_norm", "targets", "tokens_per_second", "fingerprint", "tokens_checksum")
@@ -52,7 +52,7 @@ class State(BaseModel):
 
 @dataclass(frozen=True)
 class StepRecord:
-    ledger: Ledger
+    ledger: Totals
     loss: float
     source_losses: dict[str, float]
     targets: int

@@ -247,7 +247,7 @@ class Trainer:
         self.state.updates += 1
         with record_function("update"):
             row_sums = self.optimizer.update(self.state.updates, lr, clipping / self._last_scale)
-            self.layout.publish(copied=row_sums)
+            self.layout.sync_compute_weights(copied=row_sums)
             if self.ema:
                 self.ema.update(self.state)
         return row_sums

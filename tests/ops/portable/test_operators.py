@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from ostro.config.architecture import override, settle
+from ostro.api import InputError
+from ostro.config.architecture import derive_sizes, override
 from ostro.config.presets import PRESETS
-from ostro.errors import InputError
 from ostro.model.attention import Attend
 from ostro.ops.attention import Mask, dense_mask
 from ostro.ops.cross_entropy import CHUNKED, Head
@@ -174,7 +174,7 @@ def test_draws_follow_the_seed_and_survive_recomputation():
 
 def attend(**changes):
     shape = {"layers": 1, "width": 32, "heads": 4, "kv_heads": 2, "vocab_size": 9}
-    return Attend(settle(override(PRESETS["llama-2-7b"], shape | changes)))
+    return Attend(derive_sizes(override(PRESETS["llama-2-7b"], shape | changes)))
 
 
 QKV = random(2, 300, 4, 8), random(2, 300, 2, 8, seed=1), random(2, 300, 2, 8, seed=2)

@@ -11,17 +11,13 @@ import pytest
 import torch
 
 from ostro import api
-from ostro.errors import InputError, RunError
+from ostro.api import InputError, RunError
 from ostro.model.weights import initial_weights
 from ostro.ops.portable import functions
 from ostro.runs.events import odd_ranks, setup_differences
-from ostro.runs.folder import RunFolder
-from ostro.runtime.world import World
-from ostro.tools.train import Request, train_as_rank
-from ostro.train.trainer import open_trainer
 from tests.ops.portable.pinned import MODELS, PINNED, STEPS, outcome, pinned_after, recipe_in
-from tests.ranks import on_ranks, train_on
-from tests.support import bits, events
+from tests.ranks import LaunchOptions, World, on_ranks, open_trainer, train_as_rank, train_on
+from tests.support import RunFolder, bits, events
 
 ROOT = Path(__file__).parents[3]
 PORTABLE, NATIVE = {"runtime.arithmetic": "portable"}, {"runtime.arithmetic": "native"}
@@ -43,7 +39,7 @@ def recipe(tmp_path_factory):
 
 def train_each(world, recipe, folder, models, layout, steps=None):
     for name, model in models.items():
-        train_as_rank(world, recipe, model | layout | {"run_dir": str(folder / name)}, Request(stop_at=steps))
+        train_as_rank(world, recipe, model | layout | {"run_dir": str(folder / name)}, LaunchOptions(stop_at=steps))
 
 
 def outcomes(recipe, folder, ranks, layout, steps):

@@ -158,7 +158,7 @@ class Records:
         if len(plausible) != 1 or any(isinstance(value, list | dict) for value in sample.values()):
             return None
         name = plausible[0]
-        return None if LABELS.fullmatch(name.strip()) or _is_numbers(sample[name]) else name
+        return None if LABELS.fullmatch(name.strip()) or _looks_non_text(sample[name]) else name
 
 
 def is_usual(field: str) -> bool:
@@ -176,7 +176,7 @@ def value_at(record: dict[str, Any], field: str) -> Any:
     return value_at(record[key], inner) if key is not None and isinstance(record[key], dict) else MISSING
 
 
-def _is_numbers(text: str) -> bool:
+def _looks_non_text(text: str) -> bool:
     """Or dates, or flags: it has characters, and not one word."""
     without = re.sub(r"\d[eT][-+]?\d|\dZ|\b(nan|inf|n/?a|null|none|true|false)\b", "", text, flags=re.I)
     return bool(text.strip()) and not any(character.isalpha() for character in without)

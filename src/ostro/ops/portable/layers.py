@@ -221,8 +221,8 @@ class PortableHead(CrossEntropy):
                 logits, peak = chunks.logits(x[rows])
                 chosen = chunks.chosen(logits, wanted[rows])
                 place, held = vocab.find(wanted[rows])
-                peaks = vocab.of_each(peak)
-                own_hits = vocab.of_each(((logits.argmax(0) == place) & held).float())
+                peaks = vocab.all_gather(peak)
+                own_hits = vocab.all_gather(((logits.argmax(0) == place) & held).float())
                 hits[rows] = own_hits.gather(0, peaks.argmax(0, keepdim=True))[0] > 0
                 losses[rows] = self.rounded(chunks.exponentiate(logits, peak)[1] - chosen)
             each = x.new_zeros(targets.shape).masked_scatter_(scored, losses)
@@ -270,7 +270,7 @@ class _Chunks:
 
     def exponentiate(self, logits: Tensor, own_peak: Tensor) -> tuple[Tensor, Tensor]:
         """Leave exp(logit - peak) in their place. Returns their sums and the log-normalisers, in fp64."""
-        peak = self.vocab.of_each(own_peak).amax(0)
+        peak = self.vocab.all_gather(own_peak).amax(0)
         sums = torch.zeros_like(peak, dtype=torch.float64)
         shift = 2.0**TOTAL_BITS
         for tile in _stretches(len(logits), max(1, functions.CPU_TILE // len(peak))) if peak.is_cpu else self.tiles:
@@ -316,7 +316,7 @@ class _Loss(Loss):
         with natively():
             chunks = _Chunks(weight, head)
             scored = targets != IGNORED
-            by_column = rounder(head.vocab.of_each(peak_exponents(weight, 0)).amax(0), WEIGHT_BITS)
+            by_column = rounder(head.vocab.all_gather(peak_exponents(weight, 0)).amax(0), WEIGHT_BITS)
             d_weight = head.workspace.take("head gradient", weight.shape, weight.dtype, x.device).zero_()
             found = [
                 chunks.differentiate(x[rows], targets[rows], head, by_column, d_weight)

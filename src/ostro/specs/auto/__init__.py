@@ -12,7 +12,7 @@ from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource, filled
 from ostro.specs.auto import checks, resolving
 from ostro.specs.auto.model import AutoModel
-from ostro.specs.auto.weights import FolderWeights, as_in_files, fresh_weights
+from ostro.specs.auto.weights import AutoWeights, as_in_files, fresh_weights
 from ostro.specs.built_in import ModelSpec, Wrap
 
 
@@ -44,8 +44,8 @@ class TransformersSpec(ModelSpec):
     def vocabulary_parameters(self) -> list[str]:
         return resolving.vocabulary_parameters(self.architecture)
 
-    def stored_weights(self, folder: Path, family: Family) -> FolderWeights:
-        return FolderWeights(folder, self.skeleton())
+    def stored_weights(self, folder: Path, family: Family) -> AutoWeights:
+        return AutoWeights(folder, self.skeleton())
 
     def file_tensors(self, family: Family, weights: WeightSource) -> FileTensors:
         return as_in_files(self.skeleton(), weights)

@@ -17,7 +17,7 @@ from ostro.model.auxiliary import merge_rows
 from ostro.model.loss import Objective
 from ostro.model.plugin_modules import seeded
 from ostro.model.weights import state_of
-from ostro.ops.kernels import compute_dtype, foreign_projections
+from ostro.ops.kernels import compute_dtype, torch_projections
 from ostro.progress import if_slow
 from ostro.runtime.determinism import repeatable
 from ostro.specs.auto.classes import explaining, refusal
@@ -33,7 +33,7 @@ log = logging.getLogger("ostro")
 
 
 @contextmanager
-def trying(config: Architecture, length: int) -> Iterator["ForwardTrial"]:
+def trying(config: Architecture, length: int) -> Iterator["ForwardCheck"]:
     """On one thread, since what is found here decides the bits."""
     model = AutoModel(config)
     with (
@@ -41,10 +41,10 @@ def trying(config: Architecture, length: int) -> Iterator["ForwardTrial"]:
         repeatable(torch.device("cpu"), 1),
         explaining(f"A trial of {model.name} failed"),
     ):
-        yield ForwardTrial(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
+        yield ForwardCheck(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
 
 
-class ForwardTrial:
+class ForwardCheck:
     """One block of each kind, with fresh weights, on two rows of random tokens."""
 
     def __init__(self, model: AutoModel, length: int) -> None:
@@ -148,8 +148,8 @@ LOSS_TOLERANCE = 1e-5  # relative; rounding alone gives about a hundredth of it
 ON_LOGITS: dict[str, Any] = {"chunked_loss": False, "logit_scale": 1.0, "logit_cap": None}
 
 
-class LossTrial:
-    def __init__(self, trial: ForwardTrial) -> None:
+class LossCheck:
+    def __init__(self, trial: ForwardCheck) -> None:
         self.trial = trial
         self.model = trial.model
         self.ids = trial.ids
@@ -249,16 +249,16 @@ def for_inference(config: Architecture) -> Architecture:
         return config
     with trying(config, INFERENCE_LENGTH) as trial:
         trial.try_forward()
-        LossTrial(trial).choose_loss()
+        LossCheck(trial).choose_loss()
     return _with_findings(config, trial.model.findings)
 
 
 def for_training(recipe: Recipe) -> Architecture:
     config = recipe.model.architecture
-    _check_on_paper(AutoModel(config), recipe)
+    _check_config(AutoModel(config), recipe)
     with trying(config, recipe.data.seq_len) as trial:
         model = trial.model
-        losses = LossTrial(trial)
+        losses = LossCheck(trial)
         trial.try_forward()
         check_document_masks(_with_findings(config, model.findings), recipe.data)
         losses.choose_loss()
@@ -280,7 +280,7 @@ def run_compiled(recipe: Recipe, wrap: Callable[[Any], Any]) -> None:
     with trying(config, recipe.data.seq_len) as trial:
         for block in trial.model.layers:
             block.forward = wrap(block.forward)
-        LossTrial(trial).try_backward()
+        LossCheck(trial).try_backward()
 
 
 def _with_findings(config: Architecture, findings: Findings) -> Architecture:
@@ -289,11 +289,11 @@ def _with_findings(config: Architecture, findings: Findings) -> Architecture:
     return config.model_copy(update={"counts": counts})
 
 
-def _check_on_paper(model: AutoModel, recipe: Recipe) -> None:
+def _check_config(model: AutoModel, recipe: Recipe) -> None:
     refuse_quantised(model.values, recipe.model.start_from)
     if recipe.runtime.arithmetic == "portable":
         raise InputError("runtime.arithmetic=portable does not cover model.implementation=transformers. Leave it out.")
-    if recipe.train.precision == "fp8" and not foreign_projections(model):
+    if recipe.train.precision == "fp8" and not torch_projections(model):
         raise InputError(f"The layers of {model.name} have no nn.Linear to run in FP8. Set train.precision=bf16.")
     for key in ("layerdrop", "decoder_layerdrop"):
         if getattr(model.stock.config, key, 0):

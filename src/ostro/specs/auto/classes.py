@@ -67,7 +67,7 @@ def config_class(values: Values) -> Any:
     return transformers.CONFIG_MAPPING[kind]
 
 
-def stock_config(values: Values) -> Any:
+def hf_config(values: Values) -> Any:
     own = {key: value for key, value in values.items() if key != "quantization_config"}
     with explaining(f"transformers does not accept this {values.get('model_type')} config"):
         return config_class(values).from_dict(_with_floats(copy.deepcopy(own)))
@@ -80,8 +80,8 @@ def _with_floats(value: Any) -> Any:
     return list(map(_with_floats, value)) if isinstance(value, list) else value
 
 
-def build_stock(values: Values, device: str = "meta") -> Stock:
-    config = stock_config(values)
+def build_hf_model(values: Values, device: str = "meta") -> Stock:
+    config = hf_config(values)
     with explaining(f"transformers cannot build this {config.model_type}"), torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
@@ -133,7 +133,7 @@ def _as_constructed(values: Values, names: list[str], seed: int) -> dict[str, Te
     """
     made: list[tuple[nn.Module, str]] = []
     with register_module_parameter_registration_hook(lambda module, leaf, _: made.append((module, leaf))):
-        paths = {module: path for path, module in build_stock(values).named_modules()}
+        paths = {module: path for path, module in build_hf_model(values).named_modules()}
     turns = iter([f"{paths.get(module)}.{leaf}" in names for module, leaf in made])
 
     def keep_if_wanted(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
@@ -142,7 +142,7 @@ def _as_constructed(values: Values, names: list[str], seed: int) -> dict[str, Te
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(keep_if_wanted), seeded(seed):
-        stock = build_stock(values, "cpu")
+        stock = build_hf_model(values, "cpu")
     state = dict(stock.named_parameters(remove_duplicate=False)) | dict(stock.named_buffers(remove_duplicate=False))
     if unset := [name for name in names if state[name].is_meta or not state[name].isfinite().all()]:
         raise refusal(type(stock).__name__, f"it does not initialise {unset[0]}")

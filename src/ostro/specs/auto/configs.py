@@ -17,7 +17,7 @@ from ostro.config.differences import flatten
 from ostro.errors import InputError, nearest
 from ostro.files import read_json
 from ostro.hub import fetch
-from ostro.specs.auto.classes import CAUSAL_TYPES, FLOAT_TAG, REFUSED, Values, config_class, refusal, stock_config
+from ostro.specs.auto.classes import CAUSAL_TYPES, FLOAT_TAG, REFUSED, Values, config_class, hf_config, refusal
 
 # These name code to fetch, or say how some weights were stored or how a model is to be called.
 DROPPED = {"auto_map", "custom_pipelines", "dtype", "torch_dtype", "architectures", "transformers_version"}
@@ -95,7 +95,7 @@ def changed_keys(old: Values, new: Values) -> set[str]:
 
 def idle_keys(values: Values) -> dict[str, str]:
     """Each with the reason, and what to do."""
-    config = stock_config(values)
+    config = hf_config(values)
     known = _keys_read_by(config_class(values)) | config.attribute_map.keys()
     settled = flatten(config.to_dict())
     own = settled.keys() | config.attribute_map.keys()
@@ -116,7 +116,7 @@ def idle_keys(values: Values) -> dict[str, str]:
 
 def overruled_keys(values: Values) -> dict[str, str]:
     """Those for which the class takes another value, because it derives one or has the key under two names."""
-    config = stock_config(values)
+    config = hf_config(values)
     settled = config.to_dict()
     overruled = {}
     for key, value in values.items():

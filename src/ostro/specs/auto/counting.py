@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ostro.config.architecture import Architecture, Counts, StockCounts
+from ostro.config.architecture import Architecture, Counts, TransformersCounts
 from ostro.errors import InputError
 from ostro.model.cost import attended_pairs
 from ostro.model.parameters import assign
@@ -146,7 +146,7 @@ class _Counter:
             layer_parameters=in_blocks,
             layer_flops=[3 * self.layer_flops[first] for first in firsts],  # going backward takes twice the matmuls
             norm_parameters=_size(model) - sum(in_blocks) - tables,
-            stock=StockCounts(
+            stock=TransformersCounts(
                 class_name=model.name,
                 table_parameters=tables,
                 idle_parameters=sum(self.idle_parameters[first] for first in firsts),

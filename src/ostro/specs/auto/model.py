@@ -22,7 +22,7 @@ from ostro.model.loss import Objective, head_loss, leaves_of
 from ostro.model.parameters import assign, declare
 from ostro.model.transformer import Transformer, generator_of
 from ostro.ops.cross_entropy import Head
-from ostro.specs.auto.classes import Stock, build_stock, draw, paths_in, refusal
+from ostro.specs.auto.classes import Stock, build_hf_model, draw, paths_in, refusal
 
 
 class Arguments:
@@ -171,7 +171,7 @@ class AutoModel(Transformer):
         self.step = None
         self.auxiliary = Auxiliary()
         self.logs_values = self.findings.auxiliary_loss
-        vars(self)["stock"] = stock = build_stock(self.values)  # no submodule, so that its parts keep their names
+        vars(self)["stock"] = stock = build_hf_model(self.values)  # no submodule, so that its parts keep their names
         self.name = type(stock).__name__
         self.paths = paths_in(stock)
         self._derived = _take_out_derived(stock)
@@ -327,7 +327,7 @@ class AutoModel(Transformer):
 
     def _place_derived(self, device: torch.device) -> None:
         if self._derived and device != self._derived_on:
-            for name, value in draw(build_stock(self.values), self.values, self._derived, seed=0).items():
+            for name, value in draw(build_hf_model(self.values), self.values, self._derived, seed=0).items():
                 path, _, leaf = name.rpartition(".")
                 setattr(self.stock.get_submodule(path), leaf, value.to(device))
         self._derived_on = device

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from torch import nn
 
-from ostro.config.architecture import Architecture, settle
+from ostro.config.architecture import Architecture, derive_sizes
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.weights import state_of
-from ostro.specs.auto.classes import Values, build_stock, paths_in, stock_config
+from ostro.specs.auto.classes import Values, build_hf_model, hf_config, paths_in
 from ostro.specs.auto.configs import changed_keys, idle_keys, overruled_keys, read_values, text_model, with_changes
 from ostro.specs.auto.counting import measure
 from ostro.specs.auto.model import AutoModel
@@ -111,14 +111,14 @@ def _vocabulary(recipe: Recipe, values: Values, tokens: int | None) -> int | Non
     if not (section.start_from or recipe.fork):
         return stated or tokens
     may_grow = recipe.tokenizer.add_tokens or (recipe.tokenizer.path and section.start_from)
-    return tokens if may_grow and tokens and tokens > (stated or stock_config(values).vocab_size) else stated
+    return tokens if may_grow and tokens and tokens > (stated or hf_config(values).vocab_size) else stated
 
 
 def _with_vocabulary(values: Values, size: int | None) -> Values:
     """Special ids beyond a new one are dropped."""
     if size is None or size == values.get("vocab_size"):
         return values
-    config = stock_config(values)
+    config = hf_config(values)
     ids = {key: getattr(config, key, None) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
     beyond = [key for key, each in ids.items() if each and max(each if isinstance(each, list) else [each]) >= size]
     return values | {"vocab_size": size} | dict.fromkeys(beyond)
@@ -126,7 +126,7 @@ def _with_vocabulary(values: Values, size: int | None) -> Values:
 
 def _described(values: Values, length: int) -> Architecture:
     """The sizes serve reports and estimates. The model is built from `config` alone."""
-    stock = build_stock(values)
+    stock = build_hf_model(values)
     config = stock.config
     paths = paths_in(stock)
     table = stock.get_input_embeddings().weight
@@ -141,7 +141,7 @@ def _described(values: Values, length: int) -> Architecture:
     kv_heads = size(heads, "num_key_value_heads")
     head_size = size(max(1, width // heads), "head_dim")
     rope = str(plain.get("rope_parameters") or "")
-    return settle(
+    return derive_sizes(
         {
             "implementation": "transformers",
             "config": values,

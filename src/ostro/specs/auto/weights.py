@@ -24,7 +24,7 @@ from ostro.errors import InputError
 from ostro.files import read_json
 from ostro.hf.tensors import DTYPES, OLD_BUFFERS, FileTensors, list_tensors
 from ostro.model.weights import WeightSource, read_like, state_of
-from ostro.specs.auto.classes import Values, build_stock, draw, explaining
+from ostro.specs.auto.classes import Values, build_hf_model, draw, explaining
 from ostro.specs.auto.model import AutoModel
 
 
@@ -41,7 +41,7 @@ def by_unit(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def fresh_weights(model: AutoModel, seed: int) -> WeightSource:
-    stock = build_stock(model.values)
+    stock = build_hf_model(model.values)
     units = by_unit(state_of(model))
     buffers = dict(model.named_buffers())
     drawn: dict[str, Tensor] = {}  # of one unit, and the buffers so far, which are asked for last
@@ -90,12 +90,12 @@ def _check_numbering(origin: _Origin, folder: Path) -> None:
                 raise InputError(f"{folder} holds {key}, but not number {index} of {origin.first}.")
 
 
-class FolderWeights:
+class AutoWeights:
     """A `WeightSource`. The files' names and shapes are checked against the config at once."""
 
     def __init__(self, folder: Path, model: AutoModel) -> None:
         refuse_quantised(read_json(folder / "config.json"), folder)
-        self._stock = build_stock(model.values)
+        self._stock = build_hf_model(model.values)
         self._stored = list_tensors(folder)
         self._origins: dict[str, _Origin] = {}
         self._converted = lru_cache(maxsize=1)(lambda name: self._convert(self._origins[name], self._read))
@@ -181,7 +181,7 @@ class FolderWeights:
 
 def as_in_files(model: AutoModel, weights: WeightSource) -> FileTensors:
     """In the layout that `save_pretrained` writes, which is that of the family's released models."""
-    stock = build_stock(model.values)
+    stock = build_hf_model(model.values)
     units = by_unit(state_of(model))
     state = stock.state_dict()
 

@@ -14,7 +14,7 @@ from ostro.setup.checks import for_this_machine
 from ostro.setup.models import PathLike
 from ostro.setup.ranks import check_gpus, check_ranks, fitted, min_ranks, processes_for
 from ostro.setup.trusting import trusted_recipe
-from ostro.tools.audit.stretches import Audit, Finding, Stretch, sample_of, stretches_of, summarize
+from ostro.tools.audit.stretches import Audit, Span, SpanResult, sample_of, stretches_of, summarize
 from ostro.tools.text import Lines
 
 
@@ -44,7 +44,7 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
     order = {"folder": str(folder.path), "stretches": chosen, "trusted": recipe.plain(), "side_by_side": side_by_side}
     with if_slow(f"Recomputing {sum(each.last - each.checkpoint for each in chosen):,} steps."):
         audited, findings = launch_or_join("ostro.tools.audit.auditor:audit_stretches", order, processes)
-    return summarize(folder, stretches, [Stretch(*each) for each in audited], [Finding(*each) for each in findings])
+    return summarize(folder, stretches, [Span(*each) for each in audited], [SpanResult(*each) for each in findings])
 
 
 def _needs_its_layout(recipe: ResolvedRecipe) -> bool:

@@ -17,7 +17,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runtime.world import World
 from ostro.specs import spec_of
-from ostro.tools.audit.stretches import Finding, Stretch
+from ostro.tools.audit.stretches import Span, SpanResult
 from ostro.train.rerun import first_difference, rollbacks_for, steps_up_to
 from ostro.train.restoring import describe_launch, restore, tensors_to_save
 from ostro.train.state import State
@@ -26,13 +26,13 @@ from ostro.train.trainer import Trainer, open_trainer
 
 def audit_stretches(
     world: World, folder: str, stretches: list[list[int]], trusted: dict[str, Any], side_by_side: bool
-) -> tuple[list[list[int]], list[Finding]]:
+) -> tuple[list[list[int]], list[SpanResult]]:
     """Side by side, each rank takes some stretches alone. Otherwise the ranks take each together."""
     stretches = world.broadcast(stretches)  # under torchrun each rank has drawn a sample of its own
     run = RunFolder(folder)
     recipe = ResolvedRecipe.model_validate(trusted)
     team = World(local_rank=world.local_rank, local_size=world.local_size) if side_by_side else world
-    own = [Stretch(*each) for each in (stretches[world.rank :: world.size] if side_by_side else stretches)]
+    own = [Span(*each) for each in (stretches[world.rank :: world.size] if side_by_side else stretches)]
     with loaded(recipe.plugins, RunError), open_trainer(recipe, run.batches(), team) as trainer:
         auditor = _Auditor(run, trainer)
         findings = [auditor.check(stretch) for stretch in own]
@@ -49,21 +49,21 @@ class _Auditor:
         self._saved = {each.step: each for each in run.checkpoints.all()}
         self._launch = describe_launch(trainer)
 
-    def check(self, stretch: Stretch) -> Finding:
+    def check(self, stretch: Span) -> SpanResult:
         first = self.run.checkpoints.at(stretch.checkpoint)
         steps = range(stretch.checkpoint + 1, stretch.last + 1)
         lines = [self._lines[step] for step in steps if step in self._lines]
         if problem := self._begin(first, lines):
-            return Finding(0, first.step, problem)
+            return SpanResult(0, first.step, problem)
         checked = 0
         for step in steps_up_to(self.trainer, stretch.last, f"auditing the steps after {first.step}"):
             line = self._lines.get(step)
             if key := first_difference(self.trainer.step(), line):
-                return Finding(checked, step, f"its {key} is not the one in metrics.jsonl{self._excuses(step)}")
+                return SpanResult(checked, step, f"its {key} is not the one in metrics.jsonl{self._excuses(step)}")
             if step in self._saved and (problem := self._unlike(self._saved[step])):
-                return Finding(checked, step, problem)
+                return SpanResult(checked, step, problem)
             checked += 0 if line is None else 1
-        return Finding(checked, None, None)
+        return SpanResult(checked, None, None)
 
     def _begin(self, checkpoint: Checkpoint, lines: list[Record]) -> str | None:
         """Restore a stretch's first checkpoint, which must be what the record or the recipe says that it is."""

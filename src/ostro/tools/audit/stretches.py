@@ -10,12 +10,12 @@ from ostro.runs.checkpoint import Checkpoint, Damaged
 from ostro.runs.folder import RunFolder
 
 
-class Stretch(NamedTuple):
+class Span(NamedTuple):
     checkpoint: int
     last: int  # the step of the next checkpoint that can be resumed from, or the last on record
 
 
-class Finding(NamedTuple):
+class SpanResult(NamedTuple):
     steps_checked: int
     differing_step: int | None
     problem: str | None
@@ -32,21 +32,21 @@ class Audit:
     notes: list[str]
 
 
-def stretches_of(run: RunFolder) -> list[Stretch]:
+def stretches_of(run: RunFolder) -> list[Span]:
     checkpoints = run.checkpoints.all()
     end = max([run.last_step(), *(each.step for each in checkpoints)])
     starts = [each.step for each in checkpoints if each.step < end and _can_resume(each)]
     if not starts:
         raise InputError(f"{run.path} has no steps after a checkpoint, so there is nothing to audit.")
-    return [Stretch(*pair) for pair in zip(starts, [*starts[1:], end])]
+    return [Span(*pair) for pair in zip(starts, [*starts[1:], end])]
 
 
-def sample_of(stretches: list[Stretch], count: int | None) -> list[Stretch]:
+def sample_of(stretches: list[Span], count: int | None) -> list[Span]:
     """Drawn afresh each time, so that whoever made the run cannot know which."""
     return stretches if count is None else sorted(random.SystemRandom().sample(stretches, min(count, len(stretches))))
 
 
-def summarize(run: RunFolder, stretches: list[Stretch], chosen: list[Stretch], findings: list[Finding]) -> Audit:
+def summarize(run: RunFolder, stretches: list[Span], chosen: list[Span], findings: list[SpanResult]) -> Audit:
     origin = run.timeline.origin.step
     notes = []
     failures = [(each.differing_step, each.problem) for each in findings if each.differing_step is not None]

@@ -22,7 +22,7 @@ from ostro.tools.doctor.checks import (
     STEPS,
     Check,
     Diagnosis,
-    Trial,
+    DoctorPlan,
     builtin_recipe,
     for_trial,
     outside_promise,
@@ -32,7 +32,7 @@ from ostro.tools.doctor.checks import (
     write_corpus,
 )
 from ostro.tools.text import Lines
-from ostro.tools.train import Request, train_as_rank
+from ostro.tools.train import LaunchOptions, train_as_rank
 
 if TYPE_CHECKING:
     from ostro.runtime.world import World
@@ -60,7 +60,7 @@ def doctor(
             return world.broadcast_json(plan)
 
         if joining:
-            trial = Trial(**run_under_torchrun(prepare_on_main))
+            trial = DoctorPlan(**run_under_torchrun(prepare_on_main))
         else:
             trial = _prepare(recipe, overrides, trust_code, started or nproc, None, cleanup)
         checks = _checks_on(trial.ranks, trial, joining)
@@ -80,7 +80,7 @@ def _prepare(
     ranks: int | None,
     local_ranks: int | None,
     cleanup: ExitStack,
-) -> Trial:
+) -> DoctorPlan:
     """Settle every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
     builtin = builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None)
     loaded = with_absolute_paths(
@@ -97,10 +97,10 @@ def _prepare(
         first = draft.timeline.origin.step
     ranks = processes_for(resolved, ranks)
     check_gpus(resolved, local_ranks or ranks)
-    return Trial(str(folder), resolved.plain(), first, min(first + STEPS, resolved.train.steps), ranks)
+    return DoctorPlan(str(folder), resolved.plain(), first, min(first + STEPS, resolved.train.steps), ranks)
 
 
-def _checks_on(ranks: int, trial: Trial, joining: bool) -> list[Check]:
+def _checks_on(ranks: int, trial: DoctorPlan, joining: bool) -> list[Check]:
     arguments = {"plan": asdict(trial)}
     if joining:
         found = run_under_torchrun(lambda world: call(examine, world, arguments), ranks)
@@ -109,7 +109,7 @@ def _checks_on(ranks: int, trial: Trial, joining: bool) -> list[Check]:
     return [Check(**check) for check in found]
 
 
-def _checks_on_other_ranks(trial: Trial, joining: bool) -> list[Check]:
+def _checks_on_other_ranks(trial: DoctorPlan, joining: bool) -> list[Check]:
     if settings := outside_promise(Recipe.model_validate(trial.recipe).parallel):
         return [skipped_rank_count(settings)]
     try:
@@ -126,11 +126,13 @@ def examine(world: "World", plan: dict[str, Any]) -> list[dict[str, Any]]:
         on_other_ranks,  # which imports torch
     )
 
-    trial = Trial(**plan)
+    trial = DoctorPlan(**plan)
     work = on_all_ranks if world.size == trial.ranks else on_other_ranks
 
     def train(world: "World", recipe: RecipeLike, overrides: Overrides, stop_at: int) -> dict[str, Any]:
-        return train_as_rank(world, recipe, overrides, Request(stop_at=stop_at, trust_code=True))  # screened already
+        return train_as_rank(
+            world, recipe, overrides, LaunchOptions(stop_at=stop_at, trust_code=True)
+        )  # screened already
 
     return [asdict(check) for check in work(world, trial, train)]
 

@@ -63,7 +63,7 @@ STEPS = 6
 
 
 @dataclass(frozen=True)
-class Trial:
+class DoctorPlan:
     """All that the ranks need to know, as JSON values."""
 
     folder: str
@@ -165,12 +165,12 @@ def skipped_rank_count(settings: str) -> Check:
     )
 
 
-def unfinished_rank_count(trial: Trial, error: OstroError) -> Check:
+def unfinished_rank_count(trial: DoctorPlan, error: OstroError) -> Check:
     measured = f"A run on {count_ranks(trial.other_ranks)} did not finish, so nothing was compared."
     return Check(RANK_COUNT, "failed", measured, str(error))
 
 
-def check_run(trial: Trial, name: str) -> Check:
+def check_run(trial: DoctorPlan, name: str) -> Check:
     """Passes only if the run's own record shows that it was launched as intended, and learned in every launch."""
     reference, run = RunFolder(trial.run_dir(REFERENCE)), RunFolder(trial.run_dir(name))
     first, last = trial.first_step, trial.last_step
@@ -211,7 +211,7 @@ def check_run(trial: Trial, name: str) -> Check:
     return Check(name, "passed", measured, figures=figures | {"fingerprint": weights[last]})
 
 
-def _advice(trial: Trial, name: str) -> str:
+def _advice(trial: DoctorPlan, name: str) -> str:
     if name != REPEAT and not compare_runs(*(RunFolder(trial.run_dir(run)) for run in (REFERENCE, REPEAT))).identical:
         return "Even a plain repeat differs. Mend that first."
     recipe = Recipe.model_validate(trial.recipe)

@@ -33,8 +33,8 @@ from ostro.tools.doctor.checks import (
     REPEAT,
     RESUME,
     Check,
+    DoctorPlan,
     RankInfo,
-    Trial,
     check_run,
     count_ranks,
     listed,
@@ -327,7 +327,7 @@ def _check(world: World, recipe: ResolvedRecipe) -> Check:
 Train = Callable[..., dict[str, Any]]  # (world, recipe, overrides, stop_at=) -> how the launch ended
 
 
-def on_all_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
+def on_all_ranks(world: World, trial: DoctorPlan, train: Train) -> Iterator[Check]:
     log.info("Testing the devices and the collectives of %s.", count_ranks(world.size))
     recipe = ResolvedRecipe.model_validate(trial.recipe)
     for check in check_hardware(world, recipe):
@@ -354,7 +354,7 @@ def on_all_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
     yield _judged(world, trial, RESUME)
 
 
-def on_other_ranks(world: World, trial: Trial, train: Train) -> Iterator[Check]:
+def on_other_ranks(world: World, trial: DoctorPlan, train: Train) -> Iterator[Check]:
     with _silenced(logging.WARNING, f"Training them on {count_ranks(world.size)}."):
         _run(world, trial, train, RANK_COUNT, [trial.last_step])
     yield _judged(world, trial, RANK_COUNT)
@@ -376,7 +376,7 @@ def check_hardware(world: World, recipe: ResolvedRecipe) -> list[Check]:
         ]
 
 
-def _run(world: World, trial: Trial, train: Train, name: str, stops: list[int]) -> None:
+def _run(world: World, trial: DoctorPlan, train: Train, name: str, stops: list[int]) -> None:
     """Each launch builds a new model and optimizer, which know of the one before only what is on disk."""
     run = RunFolder(trial.run_dir(name))
     for stop in stops:
@@ -393,7 +393,7 @@ def _run(world: World, trial: Trial, train: Train, name: str, stops: list[int]) 
     world.barrier()
 
 
-def _judged(world: World, trial: Trial, name: str) -> Check:
+def _judged(world: World, trial: DoctorPlan, name: str) -> Check:
     return Check(**world.broadcast_json(asdict(check_run(trial, name)) if world.is_main else None))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ostro.config.recipe import ParallelSection, ResolvedRecipe, TrainSection
 from ostro.data.batches import TrainingBatches
-from ostro.data.order import Window
+from ostro.data.order import SequenceRef
 from ostro.parallel.layout import Shard
 from ostro.probes.watch import NonFiniteTracer
 from ostro.runs.checkpoint import Checkpoint
@@ -124,7 +124,7 @@ class Reruns:
 def _put_back(trainer: Trainer, weights: list[tuple[Shard, Tensor]]) -> None:
     for shard, values in weights:
         shard.weight.copy_(values)
-    trainer.layout.publish()
+    trainer.layout.sync_compute_weights()
 
 
 # Looks into one batch: what goes non-finite first, and which of its documents stand out.
@@ -155,7 +155,7 @@ def odd_documents(trainer: Trainer, step: int, usual: float) -> list[dict[str, A
     return [{"step": step} | each for each in _documents(trainer, batch.windows, losses, usual)]
 
 
-def _documents(trainer: Trainer, windows: list[Window], losses: Tensor, usual: float) -> list[dict[str, Any]]:
+def _documents(trainer: Trainer, windows: list[SequenceRef], losses: Tensor, usual: float) -> list[dict[str, Any]]:
     documents: list[dict[str, Any]] = []
     for row, window in zip(losses.nan_to_num(torch.inf, torch.inf), windows):
         scored = trainer.batches.scored(window)

@@ -97,12 +97,12 @@ class _Replayer:
     def _checkpoint(self) -> Checkpoint:
         """From before the trouble, whose healthy weights are needed, unless that is a long way round."""
         checkpoints = self.run.checkpoints
-        nearest = checkpoints.newest_whole(self.latest, self.world)
+        nearest = checkpoints.newest_intact(self.latest, self.world)
         if nearest is None:
             raise InputError(f"{self.run.path} has no whole checkpoint at or before step {self.latest} to replay from.")
         if self.quick or nearest.step <= self.start:
             return nearest
-        healthy = checkpoints.newest_whole(self.start, self.world)
+        healthy = checkpoints.newest_intact(self.start, self.world)
         return healthy if healthy and nearest.step - healthy.step <= MAX_DETOUR else nearest
 
     def _trouble_in(self, lines: dict[int, Record]) -> Trouble | None:

@@ -33,7 +33,7 @@ from ostro.tools.ranking import (
 from ostro.tools.sweep.grid import Grid, Recipes, check_grid, expand, pinned_like_its_peers
 from ostro.tools.sweep.sharing import Sharing, SideBySide, share_out, with_one_precision
 from ostro.tools.text import Lines, short_path, table
-from ostro.tools.train import Request, launch_training
+from ostro.tools.train import LaunchOptions, launch_training
 from ostro.train.state import TrainResult
 
 log = logging.getLogger("ostro")
@@ -84,7 +84,7 @@ def _sweep(grid: Grid, nproc: int | None, jobs: int | None) -> Sweep:
         log.info("Training %d runs at a time, on up to %d process(es) each.", sharing.jobs, max(sharing.processes))
         SideBySide(points, pinned, sharing, began).run(tally.attend)
     else:
-        request = Request(nproc, trust_code=True, began=began)
+        request = LaunchOptions(nproc, trust_code=True, began=began)
         for index, point in enumerate(points):
             if not tally.attend(index, partial(launch_training, pinned(point), (), request)):
                 break

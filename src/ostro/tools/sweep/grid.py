@@ -12,7 +12,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from ostro.config.fields import IdleKey
+from ostro.config.fields import UnusedKey
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import Recipe
 from ostro.data.packing import Packing
@@ -68,7 +68,7 @@ def expand(recipes: Recipes, grid: Overrides, trust_code: bool, may_be_a_run: bo
     if (count := len(bases) * math.prod(map(len, choices))) > MAX_RUNS:
         raise InputError(f"This grid has {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
     found: list[tuple[Settings, Recipe]] = []
-    idle_in_all: dict[str, IdleKey] = {}
+    idle_in_all: dict[str, UnusedKey] = {}
     for (label, base), overrides in product(bases.items(), product(*choices)):
         recipe, idle = _without_idle_keys(
             partial(load_trusted, base, trust_code=trust_code, may_be_a_run=may_be_a_run), overrides
@@ -86,9 +86,9 @@ def expand(recipes: Recipes, grid: Overrides, trust_code: bool, may_be_a_run: bo
 
 def _without_idle_keys(
     load: Callable[[Overrides], Recipe], overrides: Sequence[str]
-) -> tuple[Recipe, dict[str, IdleKey]]:
+) -> tuple[Recipe, dict[str, UnusedKey]]:
     """Load one point, with each key that has no effect there at its default. It may have one at other points."""
-    idle: dict[str, IdleKey] = {}
+    idle: dict[str, UnusedKey] = {}
     while True:
         kept = [each for each in overrides if each.partition("=")[0] not in idle]
         try:
@@ -97,7 +97,7 @@ def _without_idle_keys(
                 check_names(recipe)
                 draft_model(recipe)
             return recipe, idle
-        except IdleKey as error:
+        except UnusedKey as error:
             if error.key in idle:
                 raise
             idle[error.key] = error

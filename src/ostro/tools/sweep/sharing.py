@@ -25,7 +25,7 @@ from ostro.setup.ranks import micro_batches, min_ranks
 from ostro.setup.resolving import find_tokenizer, resolve, resolve_model
 from ostro.setup.tuning import local_hardware
 from ostro.tools.sweep.grid import GridPoint
-from ostro.tools.train import Request, train_as_rank
+from ostro.tools.train import LaunchOptions, train_as_rank
 from ostro.train.state import TrainResult
 
 if TYPE_CHECKING:
@@ -210,4 +210,4 @@ class SideBySide:
 
 
 def _train_rank(world: "World", recipe: dict[str, Any], began: float) -> dict[str, Any]:
-    return train_as_rank(world, recipe, request=Request(trust_code=True, began=began))
+    return train_as_rank(world, recipe, request=LaunchOptions(trust_code=True, began=began))

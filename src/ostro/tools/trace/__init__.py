@@ -105,7 +105,7 @@ class _Place(NamedTuple):
 
 
 @dataclass
-class Finding:
+class TraceHit:
     """What is known of one text. It keeps the earliest matches, and every document."""
 
     limit: int
@@ -139,7 +139,7 @@ class Search:
     def __init__(self, texts: list[str], limit: int) -> None:
         self.texts = texts
         self.limit = limit
-        self.findings = [Finding(limit) for _ in texts]
+        self.findings = [TraceHit(limit) for _ in texts]
         self.unrecorded: dict[str, int] = {}  # by run: a matching step of which it is not known whether it was skipped
         self.with_unknown: set[int] = set()  # texts that the tokenizer cannot spell in full
         self._metrics_at = lru_cache(2**12)(lambda metrics_at, step: metrics_at(step))

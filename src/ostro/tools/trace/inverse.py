@@ -12,8 +12,8 @@ import numpy as np
 
 from ostro.config.timeline import Timeline
 from ostro.data.batches import TrainingBatches
-from ostro.data.fork_order import Extent, OpenEpoch
-from ostro.data.order import Ints, Window, epoch_keys, ranges, unpermute_all, windows_in
+from ostro.data.fork_order import Extent, PartialEpoch
+from ostro.data.order import Ints, SequenceRef, epoch_keys, ranges, unpermute_all, windows_in
 from ostro.data.packing import Packing
 from ostro.data.tokens import TokenStream
 
@@ -76,7 +76,7 @@ def inverse_orders(batches: TrainingBatches, last_step: int) -> Iterator[Inverse
         own = range(max(first, order.until), stop)
         yield InverseOrder(source, stream, batches, own, partial(_in_own_epochs, batches, source, own))
         for number in range(len(order.inherited)):
-            stream = batches.stream_of(Window(source, 0, 0, number))
+            stream = batches.stream_of(SequenceRef(source, 0, 0, number))
             yield InverseOrder(source, stream, batches, draws, partial(_in_inherited_epoch, batches, source, number))
 
 
@@ -102,7 +102,7 @@ def _in_own_epochs(batches: TrainingBatches, source: int, draws: range, starts: 
     whole = [Extent("", tokens, 0, tokens, 0)]
     for number in _epochs_of(draws, count):
         offset, key = epoch_keys(batches.seed, batches.orders[source].label, number)
-        epoch = OpenEpoch(
+        epoch = PartialEpoch(
             number=number, tokens=tokens, seq_len=seq_len, offset=offset % tokens, shuffles=[(key, 0)], extents=whole
         )
         drawn = _in_epoch(epoch, starts, stops)
@@ -118,7 +118,7 @@ def _in_inherited_epoch(
         yield drawn._replace(draws=order.first + order.mixture.positions(number, drawn.draws))
 
 
-def _in_epoch(epoch: OpenEpoch, starts: Ints, stops: Ints) -> _Drawn:
+def _in_epoch(epoch: PartialEpoch, starts: Ints, stops: Ints) -> _Drawn:
     """Its draws count from the epoch's first."""
     last, after = epoch.windows_with(stops - 1), epoch.windows_with(stops)
     which, windows = ranges(epoch.windows_with(starts), last + 1)

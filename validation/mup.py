@@ -65,7 +65,7 @@ def coordinates(options: argparse.Namespace) -> None:
                 sizes[name].append(statistics["moments"]["rms"])
             batches = run.batches()
             with torch.no_grad():
-                logits = api.load(run.path).model(torch.from_numpy(batches.read(batches.windows(11)).inputs))
+                logits = api.load(run.path).model(torch.from_numpy(batches.read(batches.sequences(11)).inputs))
             sizes["logits"].append(float(logits.square().mean().sqrt()))
         rows = [[name, *found, max(found) / min(found)] for name, found in sizes.items()]
         show([f"{options.optimizer}, {kind}", *map(str, widths), "largest / smallest"], *rows)

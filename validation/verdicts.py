@@ -80,7 +80,7 @@ def flip_an_exponent_bit_of_a_moment(trainer: Trainer) -> None:
 def zero_a_stretch_of_weights(trainer: Trainer) -> None:
     embedding = trainer.layout.shards[0].weight
     embedding[: len(embedding) // 2] = 0
-    trainer.layout.publish()
+    trainer.layout.sync_compute_weights()
 
 
 def lose_the_second_moments(trainer: Trainer) -> None:
@@ -90,18 +90,18 @@ def lose_the_second_moments(trainer: Trainer) -> None:
 
 def write_a_nan(trainer: Trainer) -> None:
     trainer.layout.shards[7].weight.view(-1)[3] = torch.nan
-    trainer.layout.publish()
+    trainer.layout.sync_compute_weights()
 
 
 def flip_the_last_norms_signs(trainer: Trainer) -> None:
     next(shard for shard in trainer.layout.shards if shard.name == "norm.weight").weight[:16].neg_()
-    trainer.layout.publish()
+    trainer.layout.sync_compute_weights()
 
 
 def swap_two_pages(trainer: Trainer) -> None:
     pages = trainer.layout.shards[0].weight.view(-1, 1024)
     pages[[0, 8]] = pages[[8, 0]]
-    trainer.layout.publish()
+    trainer.layout.sync_compute_weights()
 
 
 def first_set(folder: Path) -> Iterator[Failure]:

@@ -71,12 +71,12 @@ def published(data: Path, _: Path) -> None:
 def speed(data: Path, scratch: Path) -> None:
     file = data / "lambada_test.jsonl"
     task = str(lambada_task(scratch, file))
-    job = "benchmarks.evaluation:reference"
+    job = "validation.evaluation:reference"
     trials = {size: run_function(job, task, 64, size).result["seconds"] for size in (4, 8, 16, 32)}
     best = min(trials, key=lambda size: trials[size])
     theirs, mine = (
         run_function(job, task, 500, best).result,
-        run_function("benchmarks.evaluation:ours", str(file), 500).result,
+        run_function("validation.evaluation:ours", str(file), 500).result,
     )
     show(["lm-eval's batch size", "seconds for 64 items"], *trials.items())
     show(
@@ -102,7 +102,7 @@ def piqa(data: Path, scratch: Path) -> None:
         doc_to_choice="{{[sol1, sol2]}}",
         metric_list=[{"metric": "acc"}, {"metric": "acc_norm"}],
     )
-    theirs = run_function("benchmarks.evaluation:reference", str(task), 200, 16).result
+    theirs = run_function("validation.evaluation:reference", str(task), 200, 16).result
     mine = run_ostro("eval", MODEL, "--task", f"lm-eval:{task}", "--limit", 200).result
     show(
         ["PIQA, 200 items", "accuracy", "acc_norm"],

@@ -14,8 +14,6 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.plain_loop import load, plain_steps
-from benchmarks.small_models import small_config
 from ostro import api
 from ostro.errors import InputError
 from ostro.model import cost
@@ -25,9 +23,11 @@ from ostro.runtime.launch import launch
 from ostro.runtime.world import World
 from ostro.setup.models import open_model
 from ostro.specs import spec_of
-from ostro.specs.auto.classes import CAUSAL_TYPES, build_stock
+from ostro.specs.auto.classes import CAUSAL_TYPES, build_hf_model
 from ostro.specs.auto.configs import OTHER_MODALITIES, text_model
 from ostro.train.trainer import open_trainer
+from validation.plain_loop import load, plain_steps
+from validation.small_models import small_config
 
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-5, 1e-3  # relative
 SHARDED = {"parallel.shard": "full", "parallel.activation_checkpointing": "all"}
@@ -63,7 +63,7 @@ def on_one_rank(kind: str, folder: Path) -> str:
     run = RunFolder(folder / kind / "run")
     export = folder / kind / "export"
     try:
-        if build_stock(text_model(small_config(kind))).num_parameters() > MAX_PARAMETERS:
+        if build_hf_model(text_model(small_config(kind))).num_parameters() > MAX_PARAMETERS:
             return "not tried: its small config is not small"
         api.train(recipe_for(kind, folder), nproc=1)
     except InputError as error:
@@ -144,7 +144,7 @@ def survey(kinds: list[str], folder: Path) -> dict[str, str]:
         except Exception as error:
             outcomes[kind] = f"WRONG: {type(error).__name__}: {error}"
     trained = [kind for kind in kinds if outcomes[kind] == PASSED]
-    return outcomes | launch("benchmarks.survey:on_two_ranks", {"folder": str(folder), "kinds": trained}, 2)
+    return outcomes | launch("validation.survey:on_two_ranks", {"folder": str(folder), "kinds": trained}, 2)
 
 
 def main() -> None:

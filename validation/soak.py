@@ -20,10 +20,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.forked import PRELOAD, forked_ranks
 from ostro import api
 from ostro.runs.folder import RunFolder
 from ostro.runtime.watchdog import read_beats
+from validation.forked import PRELOAD, forked_ranks
 
 RECIPE = """
 extends: llama-tiny

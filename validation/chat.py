@@ -1,9 +1,9 @@
 """Conversations on real data: parity with transformers, packing, new tokens, and a short tuning.
 
-    python -m benchmarks.chat parity GSM8K SHAREGPT...
-    python -m benchmarks.chat packing GSM8K
-    python -m benchmarks.chat growing TEXT MODEL...
-    python -m benchmarks.chat tuning FOLDER GSM8K SHAREGPT
+    python -m validation.chat parity GSM8K SHAREGPT...
+    python -m validation.chat packing GSM8K
+    python -m validation.chat growing TEXT MODEL...
+    python -m validation.chat tuning FOLDER GSM8K SHAREGPT
 
 GSM8K is JSON Lines of `question` and `answer`. SHAREGPT is a JSON array of `conversations`.
 """

@@ -65,7 +65,7 @@ def main() -> None:
         settings = SETTINGS | PLAIN | {"run_dir": folder, "data.seq_len": length, "model.context": length}
         api.train("llama-tiny", settings, nproc=1, stop_at=0)
         one, two = (
-            launch_workers("benchmarks.context:measure", {"folder": folder, "gradients": str(file)}, range(ranks))
+            launch_workers("validation.context:measure", {"folder": folder, "gradients": str(file)}, range(ranks))
             for ranks, file in files.items()
         )
         theirs, ours = map(load_file, files.values())

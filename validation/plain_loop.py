@@ -51,7 +51,7 @@ def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tup
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=run.recipe.optim.eps)
     size = run.recipe.train.micro_batch_size
     for line in run.metrics:
-        batch = batches.read(batches.windows(line["step"]))
+        batch = batches.read(batches.sequences(line["step"]))
         total = 0.0
         inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
         for some, wanted in zip(inputs.split(size), targets.split(size)):
