@@ -10,5 +10,5 @@ DROPPED_BITS = 21
 
 
 def bin_edge(index: int) -> float:
-    """A bin's edge that is nearer to zero, and belongs to it. The next bin's is its other edge."""
+    """Return a bin's edge that is nearer to zero, and belongs to it. The next bin's is its other edge."""
     return struct.unpack("f", struct.pack("I", index << DROPPED_BITS))[0]

@@ -77,7 +77,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def install_command(extra: str) -> str:
-    """Names the extra's own packages, which works wherever Ostro itself came from."""
+    """Return the command that installs an extra, by its packages' names, which works wherever Ostro came from."""
     from importlib.metadata import PackageNotFoundError, distribution
 
     try:

@@ -33,55 +33,55 @@ T = TypeVar("T")
 
 
 def mlp(name: str) -> Callable[[T], T]:
-    """For `model.mlp`: a module made from `(config, **options)`, with `forward(x)` on [B, T, width]."""
+    """Register a `model.mlp`: a module made from `(config, **options)`, with `forward(x)` on [B, T, width]."""
     return register("mlp", name)
 
 
 def attention(name: str) -> Callable[[T], T]:
-    """For `model.attention`: likewise, with `forward(x, context)` or `forward(x)`."""
+    """Register a `model.attention`: a module made like an MLP, with `forward(x, context)` or `forward(x)`."""
     return register("attention", name)
 
 
 def norm(name: str) -> Callable[[T], T]:
-    """For `model.norm`: a module made from `(config, size, **options)`, with `forward(x)` on [..., size]."""
+    """Register a `model.norm`: a module made from `(config, size, **options)`, with `forward(x)` on [..., size]."""
     return register("norm", name)
 
 
 def block(name: str) -> Callable[[T], T]:
-    """For `model.block`: like attention, but from the residual stream to the residual stream."""
+    """Register a `model.block`: like attention, but from the residual stream to the residual stream."""
     return register("block", name)
 
 
 def optimizer(name: str) -> Callable[[T], T]:
-    """For `optim.name`: a `torch.optim.Optimizer`, made from `(params, lr, weight_decay, **optim.options)`."""
+    """Register an `optim.name`: a `torch.optim.Optimizer`, made from `(params, lr, weight_decay, **optim.options)`."""
     return register("optimizer", name)
 
 
 def schedule(name: str) -> Callable[[T], T]:
-    """For `optim.schedule`: a function from `(step, steps, **options)` to the share of the peak learning rate."""
+    """Register an `optim.schedule`: a function of `(step, steps, **options)`, giving a share of the peak rate."""
     return register("schedule", name)
 
 
 def loss(name: str) -> Callable[[T], T]:
-    """For `train.loss`: a function from logits [tokens, vocabulary] and targets [tokens] to losses [tokens]."""
+    """Register a `train.loss`: a function from logits [tokens, vocabulary] and targets [tokens] to losses [tokens]."""
     return register("loss", name)
 
 
 def callback(name: str) -> Callable[[T], T]:
-    """For `callbacks`: a subclass of `Callback`, made from its options."""
+    """Register one of `callbacks`: a subclass of `Callback`, made from its options."""
     return register("callback", name)
 
 
 def task(name: str) -> Callable[[T], T]:
-    """For `eval.tasks`: a function from `(scorer, **options)` to a dictionary of numbers."""
+    """Register one of `eval.tasks`: a function from `(scorer, **options)` to a dictionary of numbers."""
     return register("task", name)
 
 
 def reader(name: str) -> Callable[[T], T]:
-    """For a source's `format`: a function of `(path, **options)` that yields each document's text."""
+    """Register a source's `format`: a function of `(path, **options)` that yields each document's text."""
     return register("reader", name)
 
 
 def tracker(name: str) -> Callable[[T], T]:
-    """For `trackers.custom`: a subclass of `Tracker`, made from `(run_dir, **options)`."""
+    """Register one of `trackers.custom`: a subclass of `Tracker`, made from `(run_dir, **options)`."""
     return register("tracker", name)

@@ -16,7 +16,7 @@ from ostro.urls import redacted
 
 
 def local_path(place: str | os.PathLike[str], what: str) -> Path:
-    """Where to write `what`. `Path` would make a folder named `s3:` of a URL, and folds its two slashes into one."""
+    """Return the local path for `what`, and refuse a URL, of which `Path` would make a folder named `s3:`."""
     if re.match(r"[A-Za-z][\w+.:-]+:/", os.fspath(place)):
         raise InputError(
             f"{what} is {redacted(os.fspath(place))}, a URL, but it has to be on the file system. "
@@ -27,7 +27,7 @@ def local_path(place: str | os.PathLike[str], what: str) -> Path:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """The error of a failed write, as on a full disk, names no file. Have it name this one."""
+    """Put `path` into an OSError that names no file, such as that of a write to a full disk."""
     try:
         yield
     except OSError as error:
@@ -46,7 +46,7 @@ def sync(path: Path) -> None:
 
 
 def scratch_name(path: Path) -> Path:
-    """A hidden, unique name beside `path`. Unlike `tempfile`'s, what is made there obeys the umask."""
+    """Return a hidden, unique name beside `path`. Unlike `tempfile`'s, what is made there obeys the umask."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
 
 
@@ -79,7 +79,7 @@ def refuse_to_overwrite(path: Path, mark: str, advice: str) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON that any parser reads: NaN and the infinities become null."""
+    """Serialise to JSON that any parser reads: NaN and the infinities become null."""
     return json.dumps(_finite(value), indent=indent, default=str)
 
 
@@ -111,7 +111,7 @@ def file_digest(path: Path) -> str:
 
 
 def digest(value: Any) -> str:
-    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -124,5 +124,5 @@ def check_format(record: dict[str, Any], supported: int, path: Path) -> None:
 
 
 def share_like_folder(path: Path) -> None:
-    """safetensors makes files that only their owner can read. Give one its folder's permissions."""
+    """Give a file its folder's permissions. safetensors makes files that only their owner can read."""
     path.chmod(path.parent.stat().st_mode & 0o666)

@@ -10,14 +10,14 @@ _COMMIT = "[0-9a-f]{40}"
 
 
 def is_hub_id(name: str) -> bool:
-    """What exists here, or lies in a folder that does, is a path."""
+    """Return whether a name is a hub id. What exists here, or lies in a folder that does, is a path."""
     if Path(name).expanduser().exists() or name.endswith(".json"):
         return False
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", name)) and not Path(name.partition("/")[0]).is_dir()
 
 
 def pin(name: str, what: str, earlier: str | None = None) -> str:
-    """A hub id with the commit that it stands for: `owner/name@COMMIT` or `owner/name@branch@COMMIT`.
+    """Pin a hub id to the commit that it stands for: `owner/name@COMMIT` or `owner/name@branch@COMMIT`.
 
     If `earlier` is the same name, pinned or not, it is kept, and the hub is not asked.
     """
@@ -30,7 +30,7 @@ def pin(name: str, what: str, earlier: str | None = None) -> str:
 
 
 def on_disk(name: str, file: str) -> Path | None:
-    """The path `name`, or the cached folder of a hub id that has `file`. The hub is never asked."""
+    """Return the path `name`, or the cached folder of a hub id that has `file`. The hub is never asked."""
     if not is_hub_id(name):
         return Path(name) if Path(name).exists() else None
     from huggingface_hub import try_to_load_from_cache
@@ -46,7 +46,7 @@ def _split(name: str) -> tuple[str, str | None]:
 
 
 def fetch(name: str, patterns: list[str], what: str) -> Path:
-    """The folder `name`, or a download of the matching files of the hub's `owner/name@revision`."""
+    """Return the folder `name`, or a download of the matching files of the hub's `owner/name@revision`."""
     local = Path(name).expanduser()
     if local.is_dir():
         return local

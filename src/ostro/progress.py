@@ -18,12 +18,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Text from data or from a model must not steer a terminal, now or when a file is shown."""
+    """Escape control characters, so that text from data or from a model cannot steer a terminal, now or later."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class Activity:
-    """What this process has got done, for its heartbeat to tell."""
+    """Counts this process's progress, which its heartbeat reports."""
 
     def __init__(self) -> None:
         self.marks = 0
@@ -48,7 +48,7 @@ class Activity:
         self.mark()
 
     def wait_for(self, what: str | None) -> None:
-        """Something that may rightly take long with no sign of progress, or None once it is over."""
+        """Declare a wait that may rightly take long with no sign of progress, or with None end it."""
         self.mark()
         self.waiting_for = what
 
@@ -103,7 +103,7 @@ def note(text: str) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Enclose a look at data whose notes another look gives."""
+    """Silence `note` within a block, for a pass over data that another pass reports on."""
     token = _MUTED.set(True)
     try:
         yield
@@ -124,7 +124,7 @@ def if_slow(message: str, seconds: float = 2) -> Iterator[None]:
 
 @contextmanager
 def warnings_as_logs() -> Iterator[None]:
-    """`logging.captureWarnings`, but undone on exit."""
+    """Send warnings to the log, like `logging.captureWarnings`, but only within the block."""
 
     def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
         logging.getLogger("py.warnings").warning("%s:%d: %s: %s", filename, lineno, category.__name__, message)
@@ -138,6 +138,6 @@ def warnings_as_logs() -> Iterator[None]:
 
 
 def clock(seconds: float) -> str:
-    """A duration as 0:03:07."""
+    """Format a duration as 0:03:07."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

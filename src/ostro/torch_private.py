@@ -30,7 +30,7 @@ def mark_unbacked(tensor: torch.Tensor, dimension: int, shape_id: str, hint: int
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """Sees every operator below autograd, in this thread and in its backward passes."""
+    """A mode that sees every operator below autograd, in this thread and in its backward passes."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -39,7 +39,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 @contextmanager
 def without_mode(kind: type[DispatchMode]) -> Iterator[None]:
-    """Leave the modes of one kind, and keep the others."""
+    """Suspend the dispatch modes of one kind, and keep the others."""
     stack = _python_dispatch._get_current_dispatch_mode_stack()
     others = [mode for mode in stack if not isinstance(mode, kind)]
     _replace_modes(stack, others)
@@ -68,7 +68,7 @@ def replacing_composites(kernels: dict[str, Callable[..., Any]]) -> Iterator[Non
 
 
 def outputs_of(operator: Any) -> list[str]:
-    """The names of an operator's `out=` arguments."""
+    """Return the names of an operator's `out=` arguments."""
     return [argument.name for argument in operator._schema.arguments if argument.is_out]
 
 

@@ -26,49 +26,13 @@ from ostro.config.fields import (
 )
 from ostro.errors import InputError
 
-
-class Findings(Section):
-    """The defaults are right for any model."""
-
-    chunked_loss: bool = False
-    """Ostro's chunked loss gives the model's own, so the logits never exist at once."""
-    logit_scale: Positive = 1.0
-    """What the model multiplies its head's output by."""
-    logit_cap: Positive | None = None
-    """The soft cap that it then applies."""
-    auxiliary_loss: bool = False
-    """Its loss has terms beside the cross-entropy."""
-    masks_documents: bool = False
-    """It keeps apart documents whose positions restart."""
-    cache: str | None = None
-    """The argument that takes its cache, if generation gives the same with one."""
-    unused: list[str] = []
-    """Parameters that its loss does not depend on. They do not decay."""
-
-
-class TransformersCounts(Section):
-    class_name: str
-    """transformers' class."""
-    table_parameters: Natural
-    """Those of the embeddings and the head."""
-    idle_parameters: Natural
-    """Those of the experts that a token does not pass through."""
-    outer_flops: Natural
-    """The FLOPs outside the blocks on one sequence, forward and backward."""
-    idle_keys: list[str] = []
-    """Those of its config that have no effect."""
-    findings: Findings | None = None
-    """What a trial on the host has shown, once there has been one."""
-
-
-# The shape and mathematics of a model. A family is a choice of these values.
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "liglu", "geglu", "geglu_tanh", "reglu", "swiglu"]
 # The keys that describe a mixture of experts: those that shape its weights, and those of its routing.
 EXPERT_SHAPES = ("experts", "expert_width", "dense_layers", "shared_expert_width", "shared_expert_gate")
 ROUTING = (
     "experts_per_token", "router", "router_renormalise", "router_z_loss", "balance", "balance_weight", "balance_rate",
 )  # fmt: skip
-# These mark a resolved recipe. Every release has written them all, and no one does by hand.
+# These mark a resolved recipe. It has them all, and one that is written by hand does not.
 RESOLVED_KEYS = {
     "vocab_size", "context", "layers", "width", "heads", "kv_heads", "head_size", "mlp_width", "query_scalar",
     "rope_fraction", "parallel_residual", "scale_by_inverse_layer", "window_layers", "init_std",
@@ -123,6 +87,40 @@ def _among(layer: int, layers: str | list[int] | MostLayers) -> bool:
     if isinstance(layers, list):
         return layer in layers
     return layers == "all" or layer % 2 == 0
+
+
+class Findings(Section):
+    """The defaults are right for any model."""
+
+    chunked_loss: bool = False
+    """Ostro's chunked loss gives the model's own, so the logits never exist at once."""
+    logit_scale: Positive = 1.0
+    """What the model multiplies its head's output by."""
+    logit_cap: Positive | None = None
+    """The soft cap that it then applies."""
+    auxiliary_loss: bool = False
+    """Its loss has terms beside the cross-entropy."""
+    masks_documents: bool = False
+    """It keeps apart documents whose positions restart."""
+    cache: str | None = None
+    """The argument that takes its cache, if generation gives the same with one."""
+    unused: list[str] = []
+    """Parameters that its loss does not depend on. They do not decay."""
+
+
+class TransformersCounts(Section):
+    class_name: str
+    """transformers' class."""
+    table_parameters: Natural
+    """Those of the embeddings and the head."""
+    idle_parameters: Natural
+    """Those of the experts that a token does not pass through."""
+    outer_flops: Natural
+    """The FLOPs outside the blocks on one sequence, forward and backward."""
+    idle_keys: list[str] = []
+    """Those of its config that have no effect."""
+    findings: Findings | None = None
+    """What a trial on the host has shown, once there has been one."""
 
 
 class Counts(Section):
@@ -293,7 +291,7 @@ class Architecture(Section):
 
     @property
     def query_factor(self) -> float:
-        """muP divides scores by the head size, and not by its root."""
+        """muP's factor on attention scores, which it divides by the head size and not by its root."""
         return math.sqrt(self.base_head_size / self.head_size) if self.base_head_size else 1.0
 
     @property
@@ -302,12 +300,12 @@ class Architecture(Section):
 
     @property
     def matrix_std(self) -> float:
-        """Of a block's matrices, whose inputs grow with the width."""
+        """The initial standard deviation of a block's matrices, whose inputs grow with the width."""
         return self.init_std / math.sqrt(self.width_ratio)
 
     @property
     def residual_std(self) -> float:
-        """Projections into the residual stream start smaller the more of them there are."""
+        """The initial standard deviation of projections into the residual stream, which falls with the depth."""
         return self.matrix_std / math.sqrt(2 * self.layers)
 
     @property
@@ -415,7 +413,7 @@ def _check_experts(model: Architecture) -> None:
 
 
 def _refuse_unused(model: Architecture, keys: Iterable[str], why: str) -> None:
-    """A key that has been changed must have an effect."""
+    """Raise `UnusedKey` if any of these keys, which have no effect, differs from its default."""
     for key in keys:
         if getattr(model, key) != (default := Architecture.model_fields[key].default):
             raise UnusedKey(f"model.{key} has no effect {why}.", f"model.{key}", default)

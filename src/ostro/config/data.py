@@ -196,10 +196,10 @@ class DataSection(Section):
         return self
 
     def packs(self, chat: bool | None) -> bool:
-        """Whether conversations, or else texts, are packed as whole documents."""
+        """Return whether conversations, or else texts, are packed as whole documents."""
         return self.pack == "documents" if self.pack else bool(chat)
 
     @property
     def has_document_masks(self) -> bool:
-        """Whether the training batches mark where documents start."""
+        """True if the training batches mark where documents start."""
         return self.mask_documents or any(self.packs(source.chat) for source in self.train)

@@ -25,7 +25,7 @@ class Difference:
 
     @property
     def is_a_sources_default(self) -> bool:
-        """Of a source that only one side has, whose other keys say more."""
+        """True for a default of a source that only one side has, whose other keys say more."""
         field = Source.model_fields.get(self.key.rpartition(".")[2]) if self.key.startswith("data.train.") else None
         return field is not None and (self.old, self.new) in ((None, field.default), (field.default, None))
 
@@ -51,16 +51,15 @@ def _some_documents(listed: list[dict[str, Any]]) -> str:
 
 def differences(old: Recipe, new: Recipe) -> list[Difference]:
     before, after = flatten(old.plain()), flatten(new.plain())
-    keys = [
-        key for key in before | after if not key.startswith(("model.counts", "pins."))
-    ]  # which follow from the rest
+    derived = ("model.counts", "pins.")  # which follow from the rest
+    keys = [key for key in before | after if not key.startswith(derived)]
     if old.parallel.reduce == new.parallel.reduce == "exact":
         keys.remove("parallel.replicas")  # like the number of ranks, it is then only a launch's affair
     return [Difference(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys. Lists of plain values stay whole."""
+    """Flatten nested sections into dotted keys. Lists of plain values stay lists."""
     if isinstance(value, list) and value and key != _EXCLUDE and all(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict):

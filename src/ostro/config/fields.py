@@ -100,13 +100,13 @@ class Section(BaseModel):
                     self.refuse_unused(key, not need.test(getattr(self, need.key)), need.words)
         return self
 
-    def refuse_unused(self, key: str, idle: bool, needs: str) -> None:
-        """A key that has been changed must have an effect."""
-        if idle and getattr(self, key) != (default := type(self).model_fields[key].default):
+    def refuse_unused(self, key: str, unused: bool, needs: str) -> None:
+        """Raise `UnusedKey` if a key is `unused` and differs from its default."""
+        if unused and getattr(self, key) != (default := type(self).model_fields[key].default):
             raise UnusedKey(f"has `{key}`, which has no effect without {needs}", key, default)
 
     def plain(self) -> dict[str, Any]:
-        """The section as it is written in YAML."""
+        """Return the section as it is written in YAML."""
         return self.model_dump(mode="json", by_alias=True)
 
 
@@ -147,14 +147,14 @@ Cadence = Natural | Stages[Natural]
 
 
 def value_at(setting: T | list[tuple[T, int]], step: int) -> T:
-    """The value of a constant or of `[[value, until], ...]` at a step. The last stage never ends."""
+    """Return the value of a constant or of `[[value, until], ...]` at a step. The last stage never ends."""
     if not isinstance(setting, list):
         return setting
     return next((value for value, until in setting if step <= until), setting[-1][0])
 
 
 def is_due(cadence: int | list[tuple[int, int]], step: int) -> bool:
-    """Whether something that happens `every` so many steps happens at this one. 0 means never."""
+    """Return whether something that happens `every` so many steps happens at this one. 0 means never."""
     every = value_at(cadence, step)
     return every > 0 and step % every == 0
 
@@ -191,7 +191,7 @@ def is_plugin(kind: str, choice: object) -> bool:
 
 
 def check_name(kind: str, choice: Choice, info: ValidationInfo) -> Choice:
-    """A plug-in's name and options are checked once its code has been loaded."""
+    """Validate a choice's name. A plug-in's name and options are checked once its code has been loaded."""
     if isinstance(choice, dict) and not isinstance(choice.get("name"), str):
         raise ValueError("should have a `name` beside its options")
     name = name_of(choice)
@@ -205,7 +205,7 @@ def check_name(kind: str, choice: Choice, info: ValidationInfo) -> Choice:
 
 
 def named(kind: str) -> tuple[Any, ...]:
-    """What annotates a key that takes a choice of this kind."""
+    """Return the annotations of a key that takes a choice of this kind."""
     examples = Field(examples=list(BUILT_IN[kind]) or None)
     return AfterValidator(lambda choice, info: check_name(kind, choice, info)), examples, Shorthand("name")
 

@@ -64,7 +64,7 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
 def load_with_own_values(
     recipe: RecipeLike, overrides: Overrides = (), fetch: Fetch | None = None
 ) -> tuple[Recipe, dict[str, Any]]:
-    """Also the values as they were written, without those that a fork takes from its parent.
+    """Load a recipe, and also return its values as written, without those that a fork takes from its parent.
 
     `fetch` gives the local copy that stands for a URL in `fork.from` or `model.from`.
     """
@@ -100,8 +100,8 @@ def load_with_own_values(
         return Recipe.model_validate(merged.values, context=context), own
     except ValidationError as error:
         words, first = redacted(describe_mistakes(error, merged.values, merged.origins)), error.errors()[0]
-        if isinstance(idle := first.get("ctx", {}).get("error"), UnusedKey):
-            raise UnusedKey(words, ".".join([*map(str, first["loc"]), idle.key]), idle.default) from None
+        if isinstance(unused := first.get("ctx", {}).get("error"), UnusedKey):
+            raise UnusedKey(words, ".".join([*map(str, first["loc"]), unused.key]), unused.default) from None
         raise InputError(words) from None
 
 
@@ -128,7 +128,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _run_of(recipe: Path) -> Path | None:
-    """The run folder, if the file is a run's resolved recipe."""
+    """Return the run folder, if the file is a run's resolved recipe."""
     return recipe.parent if recipe.name in _RUN_RECIPES and _is_run(recipe.parent) else None
 
 
@@ -174,7 +174,7 @@ def _read(path: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
 
 
 def _with_plugins_found(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A run has copies of its plug-ins. Another recipe's may lie beside it, if they are not in the current folder."""
+    """Locate a recipe file's plug-ins: a run's copies, or files beside it that are not in the current folder."""
 
     def found(plugin: Any) -> Any:
         if isinstance(plugin, dict | str) and _run_of(path):
@@ -187,7 +187,7 @@ def _with_plugins_found(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _expand(layer: _Layer, folder: Path, chain: list[Path], seen: list[Path]) -> list[_Layer]:
-    """The layers that this one extends, in order, and then itself."""
+    """Return the layers that this one extends, in order, and then itself."""
     bases = layer.values.pop("extends", None) or []
     asker = chain[-1] if chain else None
     layers = []
@@ -199,14 +199,14 @@ def _expand(layer: _Layer, folder: Path, chain: list[Path], seen: list[Path]) ->
 
 
 def _sized(layer: _Layer) -> list[_Layer]:
-    """What `size` stands for gives way to the keys beside it and after it."""
+    """Expand `size` into a layer of its own, which gives way to the keys beside it and after it."""
     if "size" not in layer.values:
         return [layer]
     return [_Layer(settings_for(layer.values.pop("size")), {}, is_size=True), layer]
 
 
 def _inherited(own: Path, parent: Path) -> list[_Layer]:
-    """A fork starts from its parent's recipe. Once begun it has its own, whatever becomes of the parent."""
+    """Read the recipe that a fork starts from: its parent's, or once begun its own, whatever becomes of the parent."""
     begun = [own] if (own / "checkpoints").exists() else []
     for folder in (*begun, parent, parent.parent.parent):  # the parent may be named by one of its checkpoints
         files = [folder / name for name in _RUN_RECIPES if (folder / name).is_file()]
@@ -236,14 +236,14 @@ def _of_a_fork(inherited: list[_Layer], layers: list[_Layer]) -> list[_Layer]:
 
 
 def _drop_others_mirrors(layers: list[_Layer], run_dir: Path) -> None:
-    """A mirror holds one run. A new run_dir with the same mirror would be restored from it, and not trained."""
+    """Drop another run's `checkpoint.mirror`, from which a new run_dir would be restored, and not trained."""
     for layer in layers:
         if layer.run and layer.run.resolve() != run_dir.resolve():
             _section(layer, "checkpoint").pop("mirror", None)
 
 
 def _without_withdrawn_model(layers: list[_Layer]) -> list[_Layer]:
-    """The model keys that a `model.from` withdraws must not overrule those of a fork's parent."""
+    """Drop the model keys that a `model.from` discards, so that they do not overrule those of a fork's parent."""
     first = next((index for index, layer in enumerate(layers) if _section(layer, "model").get("from")), 0)
     if not first:
         return layers
@@ -322,7 +322,7 @@ def _is_transformers(layer: _Layer) -> bool:
 
 
 def _without_own_model(earlier: _Layer) -> dict[str, Any]:
-    """Weights bring their architecture and their tokenizer, in place of those that were to be trained."""
+    """Drop the architecture and the tokenizer that were to be trained, since `model.from` brings its own."""
     kept = {key: v for key, v in _section(earlier, "model").items() if "dropout" in key or v == "transformers"}
     values = earlier.values | {"model": kept}
     if _section(earlier, "tokenizer").get("train"):
@@ -331,7 +331,7 @@ def _without_own_model(earlier: _Layer) -> dict[str, Any]:
 
 
 def _note_withdrawn_choices(layers: list[_Layer]) -> None:
-    """Whoever gives `model.from` expects the weights' sizes, but may well mean to keep a mixture or a plug-in."""
+    """Warn if `model.from` discards a mixture, a plug-in part or muP, which the user may well mean to keep."""
     first = next((index for index, layer in enumerate(layers) if _section(layer, "model").get("from")), 0)
     earlier = _section(_flatten(layers[:first]), "model")
     kept = _section(_flatten(layers), "model")
@@ -368,13 +368,16 @@ def _withdrawn(old: dict[str, Any], new: dict[str, Any], section: str) -> list[s
     groups = properties(OneOf, section)
     chosen = {each.group for name, each in groups if new.get(name) is not None}
     rivals = [name for name, each in groups if each.group in chosen and each.yields and new.get(name) is None]
-    idle = [name for name, need in properties(Needs, section) if need.key in new and not need.test(new[need.key])]
+    unused = [name for name, need in properties(Needs, section) if need.key in new and not need.test(new[need.key])]
     has_other_optimizer = section == "optim" and "name" in new and old.get("name", new["name"]) != new["name"]
-    return [*rivals, *idle, *(["options"] if has_other_optimizer else [])]
+    return [*rivals, *unused, *(["options"] if has_other_optimizer else [])]
 
 
 def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
-    """A step belongs to its run and an option to its plug-in. A resolved model leaves a preset nothing to decide."""
+    """Return whether a new mapping replaces the old one, and is not merged with it.
+
+    A step belongs to its run and an option to its plug-in. A resolved model leaves a preset nothing to decide.
+    """
     if (key, Shorthand("name")) in properties(Shorthand) and isinstance(old, dict):
         return new.get("name", old.get("name")) != old.get("name")
     if key == "model.rope_scaling" and isinstance(old, dict):  # YaRN finds its own settings
@@ -385,7 +388,7 @@ def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
 
 
 def _merge_into_list(old: list[Any], new: dict[str, Any], key: str) -> Any:
-    """`data.train.1.weight=2` changes one item, and `data.train.field=body` the only item."""
+    """Merge into a list: `data.train.1.weight=2` changes one item, and `data.train.field=body` the only item."""
     if not all(str(index).isdigit() for index in new):
         return _merge(old[0], new, key) if len(old) == 1 else new
     items = list(old)

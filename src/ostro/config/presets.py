@@ -149,7 +149,7 @@ PRESETS: dict[str, Values] = {
 }
 
 
-# The `size` key of a recipe: one number that stands for a model's shape and for how to train it.
+# What `size` assumes.
 WIDTH_PER_LAYER = 64
 HEAD_SIZE = 64
 TOKENS_PER_PARAMETER = 20
@@ -157,6 +157,7 @@ TUNED_WIDTH, TUNED_LR = 128, 0.01
 
 
 def settings_for(size: Any) -> dict[str, Any]:
+    """Return the settings that a recipe's `size` stands for: a model's shape, and how to train it."""
     try:
         layers = TypeAdapter(Count).validate_python(size)
     except ValidationError:
@@ -179,7 +180,7 @@ def settings_for(size: Any) -> dict[str, Any]:
 
 
 def under_mup(settings: dict[str, Any], base_width: Any) -> dict[str, Any]:
-    """A size's settings with the learning rate of the base width, from which muP carries it to the model's."""
+    """Give a size's settings the learning rate of the base width, from which muP carries it to the model's."""
     try:
         return settings | {"optim": settings["optim"] | {"lr": _lr_at(TypeAdapter(Count).validate_python(base_width))}}
     except ValidationError:  # which the recipe's own validation tells
@@ -187,7 +188,7 @@ def under_mup(settings: dict[str, Any], base_width: Any) -> dict[str, Any]:
 
 
 def _lr_at(width: int) -> float:
-    """It keeps the singular values of Muon's updates what they were at the width that was tuned."""
+    """Scale the tuned learning rate to a width, so that Muon's updates keep their singular values."""
     return float(f"{TUNED_LR * math.sqrt(TUNED_WIDTH / width):.2g}")
 
 

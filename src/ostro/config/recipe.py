@@ -62,6 +62,9 @@ _DECAY = Needs(
     "schedule", lambda schedule: schedule in ("cosine", "linear", "wsd", "1-sqrt"), "a built-in schedule that decays"
 )
 
+MODEL_KINDS = ("block", "attention", "mlp", "norm")
+TRAINING_KINDS = (*MODEL_KINDS, "optimizer", "schedule", "loss", "reader")  # the other kinds only watch
+
 
 class Plugin(Section):
     path: Annotated[str, Trait.NO_BITS]
@@ -103,7 +106,7 @@ class ModelSection(Architecture):
         return self
 
     def changes(self) -> dict[str, Any]:
-        """The architecture's keys that the user set."""
+        """Return the architecture's keys that the user set."""
         return self.model_dump(mode="json", include=self.model_fields_set - {"preset", "start_from"})
 
     @property
@@ -578,11 +581,6 @@ class ResolvedRecipe(Recipe):
     runtime: ResolvedRuntime
 
 
-# Where a recipe names something that a plug-in must register.
-MODEL_KINDS = ("block", "attention", "mlp", "norm")
-TRAINING_KINDS = (*MODEL_KINDS, "optimizer", "schedule", "loss", "reader")  # the other kinds only watch
-
-
 class Use(NamedTuple):
     kind: str
     choice: Choice
@@ -590,6 +588,7 @@ class Use(NamedTuple):
 
 
 def plugin_uses(recipe: Recipe) -> Iterator[Use]:
+    """Yield each place where a recipe names something that a plug-in must register."""
     named = [
         *((kind, choice, f"model.{kind}") for kind, choice in recipe.model.plugin_parts.items()),
         ("optimizer", recipe.optim.optimizer, "optim.options"),

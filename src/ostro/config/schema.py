@@ -16,9 +16,50 @@ from ostro.config.recipe import Recipe
 
 MAX_SHOWN = 5
 
+# What other trainers call the same thing.
+_USUAL_NAMES = {
+    "learning_rate": "lr",
+    "min_lr": "final_lr_fraction",
+    "lr_scheduler_type": "schedule",
+    "gradient_accumulation_steps": "micro_batch_size",
+    "per_device_train_batch_size": "micro_batch_size",
+    "global_batch_size": "batch_size",
+    "gradient_checkpointing": "activation_checkpointing",
+    "mixed_precision": "precision",
+    "fsdp": "shard",
+    "output_dir": "run_dir",
+    "n_layer": "layers",
+    "num_hidden_layers": "layers",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+    "intermediate_size": "mlp_width",
+    "rope_theta": "rope_base",
+    "sliding_window": "window",
+    "grad_clip": "clip_norm",
+    "n_embd": "width",
+    "hidden_size": "width",
+    "d_model": "width",
+    "block_size": "seq_len",
+    "max_grad_norm": "clip_norm",
+    "text_field": "field",
+}
+
+_SHORTHANDS: dict[str, dict[str, Any]] = {
+    "extends": {
+        "description": "A path or a shipped recipe, or a list of them, whose keys this recipe overrides.",
+        "type": ["string", "array"],
+        "items": {"type": "string"},
+    },
+    "size": {
+        "description": "Sets the layers, width, heads, sequence length, batch and tokens, and Muon to suit them.",
+        "type": "integer",
+        "minimum": 1,
+    },
+}
+
 
 def schema_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key of the recipe, sections before their keys."""
+    """Yield every dotted key of the recipe, sections before their keys."""
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
         yield key, field
@@ -57,8 +98,7 @@ def keys_with(trait: Trait) -> list[str]:
 
 def has_trait(key: str, trait: Trait) -> bool:
     """Tell whether a dotted key, which may index lists, or a section around it has a trait."""
-    plain = ".".join(part for part in key.split(".") if not part.isdigit())
-    return any(f"{plain}.".startswith(f"{each}.") for each in keys_with(trait))
+    return any(f"{_general(key)}.".startswith(f"{each}.") for each in keys_with(trait))
 
 
 def describe_mistakes(error: ValidationError, values: dict[str, Any], origins: dict[str, str]) -> str:
@@ -75,7 +115,7 @@ def describe_mistakes(error: ValidationError, values: dict[str, Any], origins: d
 
 
 def _key_of(detail: ErrorDetails, values: Any) -> str:
-    """The dotted key that the user wrote, without the labels that pydantic adds for unions."""
+    """Return the dotted key that the user wrote, without the labels that pydantic adds for unions."""
     parts = []
     for part in detail["loc"]:
         in_list = isinstance(values, list) and isinstance(part, int) and part < len(values)
@@ -118,7 +158,7 @@ def _general(key: str) -> str:
 
 
 def _nearest_key(key: str) -> str:
-    """The valid key whose last part is most alike, with a preference for the same section."""
+    """Return the valid key whose last part is most alike, with a preference for the same section."""
     section, _, name = _general(key).lower().rpartition(".")
     name = _USUAL_NAMES.get(name, name)
 
@@ -130,52 +170,8 @@ def _nearest_key(key: str) -> str:
     return max(["extends", "size", *(candidate for candidate, _ in schema_keys())], key=likeness)
 
 
-# What other trainers call the same thing.
-_USUAL_NAMES = {
-    "learning_rate": "lr",
-    "min_lr": "final_lr_fraction",
-    "lr_scheduler_type": "schedule",
-    "gradient_accumulation_steps": "micro_batch_size",
-    "per_device_train_batch_size": "micro_batch_size",
-    "global_batch_size": "batch_size",
-    "gradient_checkpointing": "activation_checkpointing",
-    "mixed_precision": "precision",
-    "fsdp": "shard",
-    "output_dir": "run_dir",
-    "n_layer": "layers",
-    "num_hidden_layers": "layers",
-    "num_attention_heads": "heads",
-    "num_key_value_heads": "kv_heads",
-    "intermediate_size": "mlp_width",
-    "rope_theta": "rope_base",
-    "sliding_window": "window",
-    "grad_clip": "clip_norm",
-    "n_embd": "width",
-    "hidden_size": "width",
-    "d_model": "width",
-    "block_size": "seq_len",
-    "max_grad_norm": "clip_norm",
-    "text_field": "field",
-}
-
-
-# Writes the recipe reference and the JSON schema in `docs`, from the code.
-# The loader replaces these by other keys, so a `Recipe` never has them.
-_SHORTHANDS: dict[str, dict[str, Any]] = {
-    "extends": {
-        "description": "A path or a shipped recipe, or a list of them, whose keys this recipe overrides.",
-        "type": ["string", "array"],
-        "items": {"type": "string"},
-    },
-    "size": {
-        "description": "Sets the layers, width, heads, sequence length, batch and tokens, and Muon to suit them.",
-        "type": "integer",
-        "minimum": 1,
-    },
-}
-
-
 def reference() -> str:
+    """Return the recipe reference, in Markdown."""
     lines = ["# Recipe reference", "", "Generated from the schema by `make docs`. See also [recipes](recipes.md).", ""]
     lines += ["| Key | Default | Meaning |", "|---|---|---|"]
     lines += [f"| `{key}` | | {entry['description']} |" for key, entry in _SHORTHANDS.items()]
@@ -192,20 +188,20 @@ def reference() -> str:
 
 
 def json_schema() -> str:
-    """For editors. It knows each key's type and range, but not the rules that bind several keys."""
+    """Return the JSON schema for editors. It has each key's type and range, but no rules that bind several keys."""
     schema = Recipe.model_json_schema()
     schema["properties"] = _SHORTHANDS | schema["properties"]
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | _plain(schema), indent=1) + "\n"
 
 
 def _plain(node: Any) -> Any:
-    """Without titles, which repeat the keys, and sections' defaults, which repeat those of their keys."""
+    """Strip a schema's titles, which repeat the keys, and sections' defaults, which repeat those of their keys."""
     if isinstance(node, list):
         return list(map(_plain, node))
     if not isinstance(node, dict):
         return node
-    idle = {"title", "default"} if isinstance(node.get("default"), dict) else {"title"}
-    return {key: _plain(value) for key, value in node.items() if key not in idle}
+    redundant = {"title", "default"} if isinstance(node.get("default"), dict) else {"title"}
+    return {key: _plain(value) for key, value in node.items() if key not in redundant}
 
 
 GENERATED = {"recipe-reference.md": reference, "recipe.schema.json": json_schema}

@@ -40,11 +40,11 @@ class Timeline:
         )
 
     def sequences(self, step: int) -> range:
-        """The positions in the stream of sequences that a step trains on."""
+        """Return the positions in the stream of sequences that a step trains on."""
         return range(self.after(step - 1).sequences, self.after(step).sequences)
 
     def length(self) -> int:
-        """The run's steps: as given, or the first step that reaches its budget."""
+        """Return the run's steps: as given, or the first step that reaches its budget."""
         for unit in ("tokens", "flops"):
             if budget := getattr(self.train, unit):
                 return bisect.bisect_left(range(2**62), budget, key=lambda step: getattr(self.after(step), unit))

@@ -21,7 +21,7 @@ Lines = dict[str, int]
 
 
 def read_yaml(path: Path, original: Path | None = None) -> tuple[Any, Lines]:
-    """A run's recipe may be larger than others, by twice the size of the `original` that it is a copy of."""
+    """Read a recipe file. A run's may exceed the size limit by twice the size of the `original` that it copies."""
     limit = MAX_BYTES + (2 * original.stat().st_size if original and original.is_file() else 0)
     try:
         with path.open("rb") as file:
@@ -34,7 +34,7 @@ def read_yaml(path: Path, original: Path | None = None) -> tuple[Any, Lines]:
 
 
 def parse_yaml(content: bytes | str, origin: str, limit: int = MAX_BYTES) -> tuple[Any, Lines]:
-    """The value of a document, and the line of each dotted key in it."""
+    """Parse a document. Return its value, and the line of each dotted key in it."""
     try:
         depth = 0
         for event in YAML(pure=True).parse(content):

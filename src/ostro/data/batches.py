@@ -36,72 +36,16 @@ class Batch:
 
 
 class Excerpt(NamedTuple):
-    """The part of one document that lies in a window."""
+    """The part of one document that lies in a sequence."""
 
     file: str
     record: int | None
-    places: range  # in the window's tokens, where 0 is the first input and 1 the first target
+    places: range  # in the sequence's tokens, where 0 is the first input and 1 the first target
     tokens: list[int]
 
 
-def read_batch(
-    streams: Sequence[TokenStream], windows: Sequence[SequenceRef], data: DataSection, corpus: Corpus
-) -> Batch:
-    shape = len(windows), data.seq_len
-    inputs = np.full(shape, corpus.tokenizer.eos_id, np.int64)
-    targets = np.full(shape, IGNORED, np.int64)
-    is_packed = any(window.documents for window in windows)
-    starts = np.zeros(shape, np.bool_) if data.has_document_masks or is_packed else None
-    for row, window in enumerate(windows):
-        stream = streams[window.source]
-        count = window.targets
-        tokens = _checked_tokens(stream, window, corpus.tokenizer.size)
-        inputs[row, :count], targets[row, :count] = tokens[:-1], tokens[1:]
-        if stream.is_chat:
-            scored = np.concatenate([stream.mask(*span) for span in window.spans])
-            targets[row, :count][~scored[1:]] = IGNORED
-        if starts is not None and window.documents:
-            firsts = np.cumsum([0, *(span.length for span in window.documents[:-1])])
-            starts[row, firsts] = True
-            targets[row, firsts[1:] - 1] = IGNORED  # one document does not predict the next
-        elif starts is not None and data.mask_documents:
-            starts[row, stream.beginnings(window.start, count)] = True
-    filled = np.arange(data.seq_len) < np.array([window.targets for window in windows])[:, None]
-    return Batch(inputs, targets, starts, filled)
-
-
-def _checked_tokens(stream: TokenStream, window: SequenceRef, vocabulary: int) -> NDArray[np.int64]:
-    found = [stream.read(*span) for span in window.spans]
-    for tokens, span in zip(found, window.spans):
-        if tokens.view(np.uint64).max() >= vocabulary:
-            raise InputError(
-                f"{next(stream.stretches(span.start, 1))[0].origin} holds token ids beyond the tokenizer's "
-                f"{vocabulary:,}. Set `tokenizer` to the one that made the file."
-            )
-    return np.concatenate(found) if len(found) > 1 else found[0]
-
-
-def phase_starts(data: DataSection) -> list[int]:
-    """The steps from which the mixture's weights hold."""
-    changes = {until + 1 for source in data.train if isinstance(source.weight, list) for _, until in source.weight[:-1]}
-    return [1, *sorted(changes)]
-
-
-def mixture_of(data: DataSection, timeline: Timeline, sizes: list[int], offsets: list[int] | None = None) -> Mixture:
-    """`sizes` are the sequences in each source's epoch, which stand in for weights that are not given."""
-    phases: list[tuple[int, list[float]]] = []
-    for step in phase_starts(data):
-        weights = [
-            size if source.weight is None else value_at(source.weight, step) for source, size in zip(data.train, sizes)
-        ]
-        if not any(weights):
-            raise InputError(f"Every weight in data.train is 0 from step {step}. Raise one of them.")
-        phases.append((max(0, timeline.after(step - 1).sequences) if phases else 0, weights))
-    return Mixture(phases, offsets)
-
-
 class TrainingBatches:
-    """Nothing in it changes with use, so any thread may ask for any step."""
+    """Maps a step to its sequences, and reads them. It is stateless, so any thread may ask for any step."""
 
     def __init__(
         self,
@@ -119,7 +63,7 @@ class TrainingBatches:
         self.seed = seed
         self.streams = [source.stream for source in corpus.train]
         self.packings = [source.packing for source in corpus.train]
-        # Whether a window may have fewer targets than places, so that only its tokens tell how many.
+        # Whether a sequence may have fewer targets than places, so that only its tokens tell how many.
         self.masks_targets = any(self.packings) or any(stream.is_chat for stream in self.streams)
         self.masks_targets |= bool(corpus.exclusions.edges)
         self._sizes = [source.sequences(data.seq_len) for source in corpus.train]
@@ -165,19 +109,19 @@ class TrainingBatches:
         return batch
 
     def epochs(self, step: int) -> list[float]:
-        """How often each source has been read through by the end of a step."""
+        """Return how often each source has been read through by the end of a step."""
         counts = self.mixture.counts(self.timeline.after(step).sequences)
         return [max(0, count) / size for count, size in zip(counts, self._sizes)]
 
     def scored(self, window: SequenceRef) -> NDArray[np.bool_]:
-        """For each of a window's places, whether its token is a target."""
+        """Return, for each position of a sequence, whether its token is a target."""
         return np.append(False, self.read([window]).targets[0, : window.targets] != IGNORED)
 
     def excerpts(self, window: SequenceRef) -> list[Excerpt]:
         found = []
         passed = 0
         stream = self.stream_of(window)
-        for part, span in (stretch for each in window.spans for stretch in stream.stretches(*each)):
+        for part, span in (piece for each in window.spans for piece in stream.stretches(*each)):
             edges = sorted({span.start, *part.beginnings(span), span.stop})
             for start, stop in pairwise(edges):
                 tokens = part.tokens.read(start, stop).tolist()
@@ -190,8 +134,67 @@ def _joined(stream: TokenStream, stretches: list[tuple[int, int]]) -> TokenStrea
     return TokenStream([part for start, length in stretches for part in stream.section(start, length).parts])
 
 
+def read_batch(
+    streams: Sequence[TokenStream], windows: Sequence[SequenceRef], data: DataSection, corpus: Corpus
+) -> Batch:
+    shape = len(windows), data.seq_len
+    inputs = np.full(shape, corpus.tokenizer.eos_id, np.int64)
+    targets = np.full(shape, IGNORED, np.int64)
+    is_packed = any(window.documents for window in windows)
+    starts = np.zeros(shape, np.bool_) if data.has_document_masks or is_packed else None
+    for row, window in enumerate(windows):
+        stream = streams[window.source]
+        count = window.targets
+        tokens = _checked_tokens(stream, window, corpus.tokenizer.size)
+        inputs[row, :count], targets[row, :count] = tokens[:-1], tokens[1:]
+        if stream.is_chat:
+            scored = np.concatenate([stream.mask(*span) for span in window.spans])
+            targets[row, :count][~scored[1:]] = IGNORED
+        if starts is not None and window.documents:
+            firsts = np.cumsum([0, *(span.length for span in window.documents[:-1])])
+            starts[row, firsts] = True
+            targets[row, firsts[1:] - 1] = IGNORED  # one document does not predict the next
+        elif starts is not None and data.mask_documents:
+            starts[row, stream.beginnings(window.start, count)] = True
+    filled = np.arange(data.seq_len) < np.array([window.targets for window in windows])[:, None]
+    return Batch(inputs, targets, starts, filled)
+
+
+def _checked_tokens(stream: TokenStream, window: SequenceRef, vocabulary: int) -> NDArray[np.int64]:
+    found = [stream.read(*span) for span in window.spans]
+    for tokens, span in zip(found, window.spans):
+        if tokens.view(np.uint64).max() >= vocabulary:
+            raise InputError(
+                f"{next(stream.stretches(span.start, 1))[0].origin} holds token ids beyond the tokenizer's "
+                f"{vocabulary:,}. Set `tokenizer` to the one that made the file."
+            )
+    return np.concatenate(found) if len(found) > 1 else found[0]
+
+
+def phase_starts(data: DataSection) -> list[int]:
+    """Return the steps from which the mixture's weights hold."""
+    changes = {until + 1 for source in data.train if isinstance(source.weight, list) for _, until in source.weight[:-1]}
+    return [1, *sorted(changes)]
+
+
+def mixture_of(data: DataSection, timeline: Timeline, sizes: list[int], offsets: list[int] | None = None) -> Mixture:
+    """Build the sources' mixture, with a phase for each change of weights.
+
+    `sizes` are the sequences in each source's epoch, which stand in for weights that are not given.
+    """
+    phases: list[tuple[int, list[float]]] = []
+    for step in phase_starts(data):
+        weights = [
+            size if source.weight is None else value_at(source.weight, step) for source, size in zip(data.train, sizes)
+        ]
+        if not any(weights):
+            raise InputError(f"Every weight in data.train is 0 from step {step}. Raise one of them.")
+        phases.append((max(0, timeline.after(step - 1).sequences) if phases else 0, weights))
+    return Mixture(phases, offsets)
+
+
 def validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[SequenceRef]:
-    """Every token as a target once, or an even spread of windows over a set that is too large."""
+    """Cut a validation set so that every token is a target once, or sample it evenly if it is too large."""
     count = windows_in(stream.size, seq_len)
     taken = min(count, windows_in(max_tokens, seq_len))
     firsts = (index * count // taken * seq_len for index in range(taken))
@@ -199,7 +202,7 @@ def validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> li
 
 
 def packed_validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[SequenceRef]:
-    """The same for whole documents. The plan goes by length, so an even spread has documents of every length."""
+    """Pack a validation set as whole documents. The plan goes by length, so an even sample has every length."""
     packing = Packing(stream, seq_len)
     taken = min(packing.sequences, windows_in(max_tokens, seq_len))
     numbers = np.arange(taken) * packing.sequences // max(1, taken)

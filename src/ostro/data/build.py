@@ -1,4 +1,8 @@
-"""Tokenizes files, and trains tokenizers, into the cache."""
+"""Tokenizes files, and trains tokenizers, into the cache.
+
+One thread reads and writes while the tokenizer works on every core. Shards end at places that depend on the file
+alone, so that any two builds write the same bytes. A trained tokenizer is kept with a checksum of its files.
+"""
 
 import hashlib
 import logging
@@ -28,64 +32,18 @@ from ostro.progress import Progress, muted, note
 log = logging.getLogger("ostro")
 
 
-# Cuts a long document into pieces that tokenize exactly as the whole would.
-# A tokenizer needs over a hundred bytes of memory for each character, and one core for each text.
-PIECE = 2**16
+PIECE = 2**16  # characters. A tokenizer needs over 100 bytes of memory for each, and one core for each text.
 _MARGIN = 256  # characters on each side of a cut that are checked
 ENDLESS = 16  # pieces; a word this long is cut even if that may spell it with other tokens
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 
-
-def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
-    """Pairs of a text and the number of its first tokens to drop.
-
-    A later piece begins with the end of the one before, whose tokens are dropped, so that a tokenizer
-    which marks the start of a text (as SentencePiece does) cannot mark a cut.
-    """
-    text = ""
-    drop = 0
-    cut_from = PIECE
-    for part in parts:
-        for start in range(0, len(part), PIECE):
-            text += part[start : start + PIECE]
-            if len(text) < cut_from + 4 * _MARGIN:
-                continue
-            if (found := _clean_cut(text, cut_from, tokenizer)) is None:
-                cut_from = len(text)
-                continue
-            yield text[: found[0]], drop
-            text = text[found[0] - _MARGIN :]
-            drop = found[1]
-            cut_from = PIECE
-    yield text, drop
-
-
-def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """A place where the text that follows changes no token before it, and the margin's token count."""
-    word_ends = (match.start() for match in _WORD_END.finditer(text, start, len(text) - _MARGIN))
-    for cut in chain(islice(word_ends, 32), range(start, start + 32)):
-        before = tokenizer.encode(text[cut - _MARGIN : cut])
-        across = tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])
-        # Within one endless word, tokens may depend on where it began: a second start must agree.
-        shifted = tokenizer.encode(text[cut - _MARGIN - 1 : cut + _MARGIN])
-        after = across[len(before) :]
-        steady = shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after or start > ENDLESS * PIECE
-        if across[: len(before)] == before and steady:
-            return cut, len(before)
-    return None
-
-
-def encode_in_pieces(text: str, tokenizer: Tokenizer) -> list[int]:
-    return [token for piece, drop in pieces([text], tokenizer) for token in tokenizer.encode(piece)[drop:]]
-
-
-# Fills the token cache: one thread reads and writes while the tokenizer works on every core.
-# Shards end at places that depend on the file alone, so that any two builds write the same bytes.
 SHARD_CHARACTERS = 2**28
 SHARD_DOCUMENTS = 2**20
 BATCH_CHARACTERS = 2**22
 BATCH_PIECES = 2**13
 _MIN_SYNCED_TOKENS = 2**20  # smaller shards are quicker to check and rebuild than to sync
+
+_CHECKSUMS = "checksums.json"
 
 
 class _Piece(NamedTuple):
@@ -109,7 +67,7 @@ class _ShardEnd(NamedTuple):
 
 
 def build(entries: list[CacheEntry], tokenizer: Tokenizer) -> None:
-    """Complete every entry that is not. They are of one source."""
+    """Tokenize the incomplete cache entries of one source."""
     if all(entry.index.complete for entry in entries):
         return
     owner = digest([entry.key for entry in entries])[:16]
@@ -163,12 +121,12 @@ def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callab
 
 
 def _reading(entry: CacheEntry) -> Tokenizer:
-    """The tokenizer for the source's plain text."""
+    """Return the tokenizer for the source's plain text."""
     return entry.tokenizer.reading_as_tokens([] if entry.chat else special_in(entry.source, entry.tokenizer))
 
 
 def _is_held_out(text: str, share: float) -> bool:
-    """By the text alone, so that copies of a document all fall on one side."""
+    """Decide by a hash of the text whether a document is held out, so that its copies all fall on one side."""
     drawn = hashlib.blake2b(text[:PIECE].encode(), digest_size=8).digest()
     return int.from_bytes(drawn, "little") < share * 2**64
 
@@ -303,12 +261,51 @@ def _publish(end: _ShardEnd, writers: dict[str, _ShardWriter]) -> None:
     end.entry.save(durable=False)  # an unreadable index only means building again
 
 
-# Tokenizers that Ostro trains, kept in the cache with a checksum of their files.
-_CHECKSUMS = "checksums.json"
+def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
+    """Cut a long document into pieces that tokenize as it would. Yield each with the number of first tokens to drop.
+
+    A later piece begins with the end of the one before, whose tokens are dropped, so that a tokenizer
+    which marks the start of a text (as SentencePiece does) cannot mark a cut.
+    """
+    text = ""
+    drop = 0
+    cut_from = PIECE
+    for part in parts:
+        for start in range(0, len(part), PIECE):
+            text += part[start : start + PIECE]
+            if len(text) < cut_from + 4 * _MARGIN:
+                continue
+            if (found := _clean_cut(text, cut_from, tokenizer)) is None:
+                cut_from = len(text)
+                continue
+            yield text[: found[0]], drop
+            text = text[found[0] - _MARGIN :]
+            drop = found[1]
+            cut_from = PIECE
+    yield text, drop
+
+
+def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """Find a cut where the text that follows changes no token before it. Return it and the margin's token count."""
+    word_ends = (match.start() for match in _WORD_END.finditer(text, start, len(text) - _MARGIN))
+    for cut in chain(islice(word_ends, 32), range(start, start + 32)):
+        before = tokenizer.encode(text[cut - _MARGIN : cut])
+        across = tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])
+        # Within one endless word, tokens may depend on where it began: a second start must agree.
+        shifted = tokenizer.encode(text[cut - _MARGIN - 1 : cut + _MARGIN])
+        after = across[len(before) :]
+        steady = shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after or start > ENDLESS * PIECE
+        if across[: len(before)] == before and steady:
+            return cut, len(before)
+    return None
+
+
+def encode_in_pieces(text: str, tokenizer: Tokenizer) -> list[int]:
+    return [token for piece, drop in pieces([text], tokenizer) for token in tokenizer.encode(piece)[drop:]]
 
 
 def trained_tokenizer(section: TokenizerSection, data: DataSection) -> Tokenizer:
-    """The tokenizer that `tokenizer.train` asks for, trained once for each corpus."""
+    """Return the tokenizer that `tokenizer.train` asks for, trained once for each corpus."""
     assert section.train is not None
     files = []
     for source in training_sources(data):  # what there is to say of local files is said when they are tokenized
@@ -342,14 +339,14 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def _is_sound(folder: Path) -> bool:
-    """Ostro 0.1 kept no checksums."""
+    """Return whether a cached tokenizer is intact. One with no checksums only has to exist."""
     if (folder / _CHECKSUMS).exists():
         return read_sealed(folder / _CHECKSUMS) == _checksums(folder)
     return (folder / "tokenizer.json").exists()
 
 
 def _sample(files: list[tuple[File, Source]], budget: int) -> Iterator[str]:
-    """The start of each file. Small files go first, and leave what they do not use to the others."""
+    """Yield the start of each file, within a budget of characters. Small files leave their unused share to the rest."""
     for done, (file, source) in enumerate(sorted(files, key=lambda pair: pair[0].size)):
         left = share = budget // (len(files) - done)
         for part in (part for document in reader_of(file, source) for part in document.parts):

@@ -1,4 +1,12 @@
-"""The token cache."""
+"""The token cache: one entry for each (file content, way of reading it, tokenizer, held-out share).
+
+An entry is an index, KEY.json, and shards. Shard N is KEY.N.train and KEY.N.held, each holding tokens, zeros up to a
+multiple of 8 bytes, int64 document starts, and int64 record numbers. One of conversations ends with a byte for each
+token, 1 for a target. Beside each, a `.crc` has the checksums of its blocks, and the index has one of itself. The
+index is replaced after each shard, so a killed build goes on from the last one.
+
+Format 1 has the same shards and no checksums. An entry that is taken over from it leaves its shards there.
+"""
 
 import logging
 import zlib
@@ -23,12 +31,6 @@ from ostro.plugins import registry
 log = logging.getLogger("ostro")
 
 
-# The token cache: one entry for each (file content, way of reading it, tokenizer, held-out share).
-# An entry is an index, KEY.json, and shards. Shard N is KEY.N.train and KEY.N.held, each holding tokens, zeros up to a
-# multiple of 8 bytes, int64 document starts, and int64 record numbers. One of conversations ends with a byte for each
-# token, 1 for a target. Beside each, a `.crc` has the checksums of its blocks, and the index has one of itself. The
-# index is replaced after each shard, so a killed build goes on from the last one.
-# Format 1 had the same shards and no checksums. An entry that is taken over from it leaves its shards there.
 FORMAT = 2
 SPLITS = ("train", "held")
 Rebuild = Callable[["CacheEntry", int, str, Callable[[], bool]], None]
@@ -52,7 +54,7 @@ class Index:
 
 
 def reading_key(file: File, source: Source) -> str:
-    """Names the documents that a file yields, wherever it lies."""
+    """Hash all that decides which documents a file yields, wherever it lies."""
     options: list[object] = [source.field, source.split_by, source.quoted, source.encoding, source.on_error]
     if is_plugin("reader", file.format):
         options += [source.format, registry.find("reader", file.format).sha256]
@@ -62,7 +64,10 @@ def reading_key(file: File, source: Source) -> str:
 
 
 def special_in(source: Source, tokenizer: Tokenizer) -> list[str]:
-    """The special tokens that a source's text is searched for. One that the model has no row for is left alone."""
+    """Return the special tokens that a source's text is searched for.
+
+    One that the model has no row for is left alone.
+    """
     usable = [token for token in tokenizer.special_tokens if tokenizer.backend.token_to_id(token) < tokenizer.size]
     if not isinstance(source.special_tokens, list):
         return usable if source.special_tokens else []
@@ -88,7 +93,7 @@ class CacheEntry:
         self.held_share = held_share
         self.chat = chat
         self.reading = digest([reading_key(file, source), held_share, *([chat.digest] if chat else [])])[:32]
-        # Ostro 0.1 read files that are refused now, and their tokens must not reach a new run.
+        # Lenient reading accepts files that are otherwise refused, and their tokens must not reach a new run.
         self.key = digest([self.reading, "0.1"])[:32] if file.lenient else self.reading
         self.folder = token_folder(tokenizer) / self.key[:2]
         self.dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
@@ -105,13 +110,13 @@ class CacheEntry:
     def reload(self) -> None:
         """Read the index, and forget any shard that is missing or of the wrong size, with those after it."""
         self.index = Index(**read_sealed(self.index_path) or {})
-        if (whole := self.intact_shards()) < len(self.index.shards):
-            self.index = Index(shards=self.index.shards[:whole] if self.index.shard_format == FORMAT else [])
+        if (intact := self.intact_shards()) < len(self.index.shards):
+            self.index = Index(shards=self.index.shards[:intact] if self.index.shard_format == FORMAT else [])
 
     def intact_shards(self) -> int:
-        """How many, from the first on, have the size that the index gives."""
+        """Count the leading shards that have the size which the index gives."""
         for number, shard in enumerate(self.index.shards):
-            if not all(self._is_whole(number, split, *counts) for split, counts in shard.items()):
+            if not all(self._is_intact(number, split, *counts) for split, counts in shard.items()):
                 return number
         return len(self.index.shards)
 
@@ -163,7 +168,7 @@ class CacheEntry:
             mask=Column(path, "?", table + 16 * documents, tokens, version, checked) if self.chat else None,
         )
 
-    def _is_whole(self, number: int, split: str, tokens: int, documents: int) -> bool:
+    def _is_intact(self, number: int, split: str, tokens: int, documents: int) -> bool:
         try:
             return self.shard_path(number, split).stat().st_size == self.shard_size(tokens, documents)
         except OSError:

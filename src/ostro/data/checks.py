@@ -34,7 +34,7 @@ def check_corpus(corpus: Corpus) -> None:
 
 
 def _refuse_twins(source: Tokenized) -> None:
-    """One text under one name in two formats, as a download and its conversion leave it, would be read twice."""
+    """Refuse a text that would be read twice: under one name in two formats, as a download and its conversion."""
     alike: dict[object, list[File]] = {}
     for file in source.files:
         alike.setdefault(stem_of(file), []).append(file)
@@ -59,7 +59,10 @@ def _refuse_unused_options(source: Tokenized) -> None:
 
 
 def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
-    """Decoding leaves out the special tokens that were read as such, so any that it gives were text."""
+    """Warn if a source often spells special tokens as plain text.
+
+    Decoding leaves out the special tokens that were read as such, so any that it gives were text.
+    """
     stream = source.stream
     tokenizer = corpus.tokenizer
     if all(file.format == "tokens" for file in source.files):

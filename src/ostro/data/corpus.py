@@ -37,6 +37,9 @@ from ostro.urls import bare
 FilePlaces = dict[str, list[list[int]]]
 _RECORDS_AT_ONCE = 2**20  # record numbers
 
+HELD_OUT = "held-out"
+HELD_OUT_CHAT = "held-out-chat"
+
 
 @dataclass(frozen=True)
 class Exclusions:
@@ -46,168 +49,18 @@ class Exclusions:
     leaks: list[Ints] = field(default_factory=list)  # of each source: where its stream has validation text
 
     def in_part(self, part: FileSpan, span: range) -> NDArray[np.bool_]:
-        """Whether each of these tokens is excluded."""
+        """Return whether each of these tokens is excluded."""
         if (edges := self.edges.get((part.origin, part.tokens.path))) is None:
             return np.zeros(len(span), np.bool_)
         return np.searchsorted(edges, np.arange(span.start, span.stop), "right") % 2 == 1
 
     def in_window(self, stream: TokenStream, window: SequenceRef) -> NDArray[np.bool_]:
-        """Whether each of the window's targets is excluded."""
-        found = [self.in_part(*stretch) for span in window.spans for stretch in stream.stretches(*span)]
+        """Return whether each of the sequence's targets is excluded."""
+        found = [self.in_part(*piece) for span in window.spans for piece in stream.stretches(*span)]
         return np.concatenate(found)[1:]
 
 
-def find_exclusions(
-    listed: list[Excluded], sources: list["Tokenized"], known: FilePlaces, leaks: list[Ints]
-) -> Exclusions:
-    """Find the tokens of the listed documents, and of each source's `leaks`. Some files' places may be `known`."""
-    files = _files_of([each for each in listed if each.file not in known], sources) | known
-    files = {each.file: files[each.file] for each in listed}
-    wanted: dict[str, list[Excluded]] = defaultdict(list)
-    for each in listed:
-        for number, place in files[each.file]:
-            wanted[sources[number].files[place].name].append(each)
-    trained = _parts_by_file([source.stream for source in sources])
-    held = _parts_by_file([source.held for source in sources])
-    spans: dict[tuple[str, Path], list[Ints]] = defaultdict(list)
-    for name, entries in wanted.items():
-        records = None if any(each.record == "all" for each in entries) else _numbers(entries)
-        found = [(part, *_documents(part, records)) for part in trained[name]]
-        for part, _, edges in found:
-            spans[name, part.tokens.path].append(edges)
-        if records is not None:
-            _check_rest(name, records, [numbers for _, numbers, _ in found], held[name])
-    for source, its_leaks in zip(sources, leaks):
-        for start, stop in its_leaks.tolist():
-            for part, span in source.stream.stretches(start, stop - start):
-                spans[part.origin, part.tokens.path].append(np.array([[span.start, span.stop]]))
-    return Exclusions(files, {key: merged(each).ravel() for key, each in spans.items()}, leaks)
-
-
-def _files_of(listed: list[Excluded], sources: list["Tokenized"]) -> FilePlaces:
-    """By the end of their paths, and never from the current folder, so that a recipe means the same anywhere."""
-    if not listed:
-        return {}
-    by_ending: dict[tuple[str, ...], dict[tuple[int, int], str]] = defaultdict(dict)
-    for number, source in enumerate(sources):
-        for place, file in enumerate(source.files):
-            parts = _parts(file.name)
-            for first in range(len(parts)):
-                by_ending[parts[first:]][number, place] = file.name
-    return {name: _one_file(name, by_ending[_parts(name)], sources) for name in (each.file for each in listed)}
-
-
-def _parts(path: str) -> tuple[str, ...]:
-    return tuple(part for part in PurePosixPath(os.path.normpath(Path(bare(path)).expanduser())).parts if part != "..")
-
-
-def _one_file(name: str, found: dict[tuple[int, int], str], sources: list["Tokenized"]) -> list[list[int]]:
-    """Several sources may read it."""
-    if not found:
-        known = some_of([file.name for source in sources for file in source.files])
-        raise InputError(f"data.exclude names {name}, and no training file's path ends so. The files are {known}.")
-    if len(set(found.values())) > 1:
-        choices = some_of(sorted(set(found.values())))
-        raise InputError(f"data.exclude names {name}, which could be any of {choices}. Give more of its path.")
-    return list(map(list, found))
-
-
-def _parts_by_file(streams: list[TokenStream]) -> dict[str, list[FileSpan]]:
-    parts = defaultdict(list)
-    for stream in streams:
-        for part in stream.parts:
-            parts[part.origin].append(part)
-    return parts
-
-
-def _numbers(entries: list[Excluded]) -> Ints:
-    return np.unique(np.hstack([each.record for each in entries]))
-
-
-def _documents(part: FileSpan, records: Ints | None) -> tuple[Ints, Ints]:
-    """Those with these record numbers that have tokens in the part: their numbers, and [documents, 2] edges."""
-    if records is None:
-        return np.empty(0, np.int64), np.array([[0, part.tokens.count]])
-    if part.starts is None:
-        raise InputError(
-            f"data.exclude names records of {part.origin}, which has no table of its documents. Of such a token file "
-            "only `record: all` can be excluded."
-        )
-    found = []
-    for place, record in _places(part, records):
-        starts = (part.starts.read(place, min(place + 2, part.starts.count)) // part.start_unit).tolist()
-        start, stop = [*starts, part.tokens.count][:2]
-        if start < part.span.stop and part.span.start < stop:
-            found.append((record, start, stop))
-    table = np.array(found, np.int64).reshape(-1, 3)
-    return table[:, 0], table[:, 1:]
-
-
-def _places(part: FileSpan, records: Ints) -> Iterator[tuple[int, int]]:
-    """In the table of documents. Several may begin on one line, and a plug-in may number them in any order."""
-    assert part.starts is not None
-    if part.records is None:
-        yield from ((record - 1, record) for record in records[records <= part.starts.count].tolist())
-        return
-    for first in range(0, part.records.count, _RECORDS_AT_ONCE):
-        numbers = part.records.read(first, min(first + _RECORDS_AT_ONCE, part.records.count))
-        places = np.flatnonzero(np.isin(numbers, records))
-        yield from zip((first + places).tolist(), numbers[places].tolist())
-
-
-def _check_rest(name: str, records: Ints, found: list[Ints], held: list[FileSpan]) -> None:
-    """A record that is not among the training documents must be among the held-out ones."""
-    rest = np.setdiff1d(records, np.concatenate([records[:0], *found]))
-    held_out = np.concatenate([rest[:0], *(_documents(part, rest)[0] for part in held)])
-    if len(unknown := np.setdiff1d(rest, held_out)):
-        raise InputError(
-            f"data.exclude names record {unknown[0]} of {name}, where no document begins. A record is a document's "
-            "first line, or its row or item, from 1, as `ostro trace` and `ostro batch` give it."
-        )
-    if len(rest):
-        note(f"{len(rest):,} record(s) of {name} in data.exclude are held out, and so not trained on anyway.")
-
-
-# Settles which sources are conversations, and the date that their template is told, for the resolved recipe.
-
-
-def with_kinds(
-    data: DataSection,
-    files: SourceFiles,
-    tokenizer: Tokenizer,
-    uses: Sequence[str] = ("train", "validation"),
-) -> DataSection:
-    found = {use: [with_kind(*pair) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses}
-    data = data.model_copy(update=found)
-    has_chats = any(source.chat for source in (*data.train, *data.validation))
-    if has_chats and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
-        note(f"The chat template tells the date. The run keeps {date}, as data.chat_date.")
-        return data.model_copy(update={"chat_date": date})
-    return data
-
-
-def kinds_as_before(data: DataSection, earlier: DataSection) -> DataSection:
-    """For a resume, whose training files are compared with the run's, and may have moved."""
-
-    def kept(source: Source, others: list[Source]) -> Source:
-        was_chat = source.chat is None and any(other.chat for other in others)
-        return source.model_copy(update={"chat": True}) if was_chat else source
-
-    train = [kept(source, earlier.train[index : index + 1]) for index, source in enumerate(data.train)]
-    validation = []
-    for source in data.validation:
-        same = [old for old in earlier.validation if (old.location, old.field) == (source.location, source.field)]
-        validation.append(kept(source, same))
-    return data.model_copy(
-        update={"train": train, "validation": validation, "chat_date": data.chat_date or earlier.chat_date}
-    )
-
-
-# From a recipe's data section to streams of tokens, tokenizing whatever the cache lacks.
 __all__ = ["HELD_OUT", "Corpus", "Tokenized", "open_corpus", "open_files", "trained_tokenizer", "training_sources"]
-
-HELD_OUT = "held-out"
-HELD_OUT_CHAT = "held-out-chat"
 
 
 @dataclass(frozen=True)
@@ -236,7 +89,7 @@ class Tokenized:
         return digest([readings, self.stream.size, *([self.chat.digest] if self.chat else [])])
 
     def sequences(self, seq_len: int) -> int:
-        """In an epoch."""
+        """Count the sequences in an epoch."""
         return self.packing.sequences if self.packing else windows_in(self.stream.size, seq_len)
 
 
@@ -246,12 +99,12 @@ class Corpus:
     train: list[Tokenized]
     validation: dict[str, TokenStream]
     validation_sources: list[Tokenized] = field(default_factory=list)  # none where documents are held out
-    data: DataSection = field(default_factory=DataSection)  # with each source's kind and the date settled
+    data: DataSection = field(default_factory=DataSection)  # with each source's kind and the date resolved
     exclusions: Exclusions = field(default_factory=Exclusions)
     copies: list[str] = field(default_factory=list)  # the hashes of files that are left out as validation text
 
     def identity(self) -> list[dict[str, Any]]:
-        """What the training data is, with no regard to where it lies."""
+        """Describe the training data by its content, wherever it lies."""
         return [
             {
                 "digest": each.digest,
@@ -263,6 +116,7 @@ class Corpus:
 
 
 def open_corpus(data: DataSection, tokenizer: Tokenizer) -> Corpus:
+    """List a recipe's data files and open them, tokenizing whatever the cache lacks."""
     files = list_files(data)
     return open_files(with_kinds(data, files, tokenizer), files, tokenizer)
 
@@ -277,6 +131,39 @@ def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer) -> C
     kinds = {HELD_OUT: [each for each in parts if not each.mask], HELD_OUT_CHAT: [each for each in parts if each.mask]}
     held = {name: TokenStream(own) for name, own in kinds.items() if own}
     return Corpus(tokenizer, train, held or validation, scored, data)
+
+
+def with_kinds(
+    data: DataSection,
+    files: SourceFiles,
+    tokenizer: Tokenizer,
+    uses: Sequence[str] = ("train", "validation"),
+) -> DataSection:
+    """Resolve which sources are conversations, and the date that their chat template is told."""
+    found = {use: [with_kind(*pair) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses}
+    data = data.model_copy(update=found)
+    has_chats = any(source.chat for source in (*data.train, *data.validation))
+    if has_chats and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
+        note(f"The chat template tells the date. The run keeps {date}, as data.chat_date.")
+        return data.model_copy(update={"chat_date": date})
+    return data
+
+
+def kinds_as_before(data: DataSection, earlier: DataSection) -> DataSection:
+    """Carry `chat` and `chat_date` over to a resume, whose training files may have moved."""
+
+    def kept(source: Source, others: list[Source]) -> Source:
+        was_chat = source.chat is None and any(other.chat for other in others)
+        return source.model_copy(update={"chat": True}) if was_chat else source
+
+    train = [kept(source, earlier.train[index : index + 1]) for index, source in enumerate(data.train)]
+    validation = []
+    for source in data.validation:
+        same = [old for old in earlier.validation if (old.location, old.field) == (source.location, source.field)]
+        validation.append(kept(source, same))
+    return data.model_copy(
+        update={"train": train, "validation": validation, "chat_date": data.chat_date or earlier.chat_date}
+    )
 
 
 def _open_all(
@@ -314,7 +201,7 @@ def _open(
     tokenizer: Tokenizer,
     share: float,
 ) -> Tokenized:
-    _refuse_idle_keys(source, files)
+    _refuse_unused_keys(source, files)
     entries = {file: CacheEntry(file, source, tokenizer, share, chat) for file in files if file.format != "tokens"}
     take_over(list(entries.values()))
     build(list(entries.values()), tokenizer)
@@ -350,7 +237,10 @@ def _open(
 
 
 def _refuse_mixed_guesses(source: Source, entries: list[CacheEntry]) -> None:
-    """A table of labels or a file of metadata that lies among the shards has one text field too."""
+    """Refuse a source whose files suggest different text fields.
+
+    A table of labels or a file of metadata that lies among the shards has one text field too.
+    """
     fields = {entry.index.text_field: entry.file for entry in reversed(entries) if entry.index.text_field}
     if source.field or source.chat or all(map(is_usual, fields)) or entries[0].file.lenient:
         return
@@ -364,7 +254,7 @@ def _refuse_mixed_guesses(source: Source, entries: list[CacheEntry]) -> None:
         )
 
 
-def _refuse_idle_keys(source: Source, files: list[File]) -> None:
+def _refuse_unused_keys(source: Source, files: list[File]) -> None:
     formats = {file.format for file in files}
     if source.split_by != "file" and "text" not in formats:
         raise InputError(f"`split_by` is for text files, and {source.location} has none. Leave it out.")
@@ -382,7 +272,7 @@ def _refuse_idle_keys(source: Source, files: list[File]) -> None:
 
 
 def _split_off_end(stream: TokenStream, share: float) -> tuple[TokenStream, TokenStream]:
-    """For token files, and for too few documents to split by hash.
+    """Hold out the end of a stream, for token files and for too few documents to split by hash.
 
     The cut moves back to the start of a document, unless that would hold out over a fifth of the text. A conversation
     is never cut.
@@ -395,3 +285,117 @@ def _split_off_end(stream: TokenStream, share: float) -> tuple[TokenStream, Toke
     earliest = min(cut, max(stream.size * 4 // 5, cut - 2**20, 1))
     cut = earliest + max(stream.beginnings(earliest, cut - earliest + 1), default=cut - earliest)
     return stream.section(0, cut), stream.section(cut, stream.size - cut)
+
+
+def find_exclusions(
+    listed: list[Excluded], sources: list[Tokenized], known: FilePlaces, leaks: list[Ints]
+) -> Exclusions:
+    """Find the tokens of the listed documents, and of each source's `leaks`. Some files' places may be `known`."""
+    files = _files_of([each for each in listed if each.file not in known], sources) | known
+    files = {each.file: files[each.file] for each in listed}
+    wanted: dict[str, list[Excluded]] = defaultdict(list)
+    for each in listed:
+        for number, place in files[each.file]:
+            wanted[sources[number].files[place].name].append(each)
+    trained = _parts_by_file([source.stream for source in sources])
+    held = _parts_by_file([source.held for source in sources])
+    spans: dict[tuple[str, Path], list[Ints]] = defaultdict(list)
+    for name, entries in wanted.items():
+        records = None if any(each.record == "all" for each in entries) else _numbers(entries)
+        found = [(part, *_documents(part, records)) for part in trained[name]]
+        for part, _, edges in found:
+            spans[name, part.tokens.path].append(edges)
+        if records is not None:
+            _check_rest(name, records, [numbers for _, numbers, _ in found], held[name])
+    for source, its_leaks in zip(sources, leaks):
+        for start, stop in its_leaks.tolist():
+            for part, span in source.stream.stretches(start, stop - start):
+                spans[part.origin, part.tokens.path].append(np.array([[span.start, span.stop]]))
+    return Exclusions(files, {key: merged(each).ravel() for key, each in spans.items()}, leaks)
+
+
+def _files_of(listed: list[Excluded], sources: list[Tokenized]) -> FilePlaces:
+    """Find the excluded files by the ends of their paths, so that a recipe means the same from any folder."""
+    if not listed:
+        return {}
+    by_ending: dict[tuple[str, ...], dict[tuple[int, int], str]] = defaultdict(dict)
+    for number, source in enumerate(sources):
+        for place, file in enumerate(source.files):
+            parts = _parts(file.name)
+            for first in range(len(parts)):
+                by_ending[parts[first:]][number, place] = file.name
+    return {name: _one_file(name, by_ending[_parts(name)], sources) for name in (each.file for each in listed)}
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return tuple(part for part in PurePosixPath(os.path.normpath(Path(bare(path)).expanduser())).parts if part != "..")
+
+
+def _one_file(name: str, found: dict[tuple[int, int], str], sources: list[Tokenized]) -> list[list[int]]:
+    """Return the places of the one file that a name matches, which several sources may read."""
+    if not found:
+        known = some_of([file.name for source in sources for file in source.files])
+        raise InputError(f"data.exclude names {name}, and no training file's path ends so. The files are {known}.")
+    if len(set(found.values())) > 1:
+        choices = some_of(sorted(set(found.values())))
+        raise InputError(f"data.exclude names {name}, which could be any of {choices}. Give more of its path.")
+    return list(map(list, found))
+
+
+def _parts_by_file(streams: list[TokenStream]) -> dict[str, list[FileSpan]]:
+    parts = defaultdict(list)
+    for stream in streams:
+        for part in stream.parts:
+            parts[part.origin].append(part)
+    return parts
+
+
+def _numbers(entries: list[Excluded]) -> Ints:
+    return np.unique(np.hstack([each.record for each in entries]))
+
+
+def _documents(part: FileSpan, records: Ints | None) -> tuple[Ints, Ints]:
+    """Find the documents with these record numbers in the part. Return their numbers, and [documents, 2] edges."""
+    if records is None:
+        return np.empty(0, np.int64), np.array([[0, part.tokens.count]])
+    if part.starts is None:
+        raise InputError(
+            f"data.exclude names records of {part.origin}, which has no table of its documents. Of such a token file "
+            "only `record: all` can be excluded."
+        )
+    found = []
+    for place, record in _places(part, records):
+        starts = (part.starts.read(place, min(place + 2, part.starts.count)) // part.start_unit).tolist()
+        start, stop = [*starts, part.tokens.count][:2]
+        if start < part.span.stop and part.span.start < stop:
+            found.append((record, start, stop))
+    table = np.array(found, np.int64).reshape(-1, 3)
+    return table[:, 0], table[:, 1:]
+
+
+def _places(part: FileSpan, records: Ints) -> Iterator[tuple[int, int]]:
+    """Yield the index in the table of documents, and the record number, of each wanted document.
+
+    In the table of documents. Several may begin on one line, and a plug-in may number them in any order.
+    """
+    assert part.starts is not None
+    if part.records is None:
+        yield from ((record - 1, record) for record in records[records <= part.starts.count].tolist())
+        return
+    for first in range(0, part.records.count, _RECORDS_AT_ONCE):
+        numbers = part.records.read(first, min(first + _RECORDS_AT_ONCE, part.records.count))
+        places = np.flatnonzero(np.isin(numbers, records))
+        yield from zip((first + places).tolist(), numbers[places].tolist())
+
+
+def _check_rest(name: str, records: Ints, found: list[Ints], held: list[FileSpan]) -> None:
+    """Refuse an excluded record that is among neither the training documents nor the held-out ones."""
+    rest = np.setdiff1d(records, np.concatenate([records[:0], *found]))
+    held_out = np.concatenate([rest[:0], *(_documents(part, rest)[0] for part in held)])
+    if len(unknown := np.setdiff1d(rest, held_out)):
+        raise InputError(
+            f"data.exclude names record {unknown[0]} of {name}, where no document begins. A record is a document's "
+            "first line, or its row or item, from 1, as `ostro trace` and `ostro batch` give it."
+        )
+    if len(rest):
+        note(f"{len(rest):,} record(s) of {name} in data.exclude are held out, and so not trained on anyway.")

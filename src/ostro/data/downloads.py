@@ -28,6 +28,8 @@ _VERSION_KEYS = ("size", "ETag", "etag", "md5Hash", "Last-Modified", "LastModifi
 _HTTP = ("http://", "https://")
 log = logging.getLogger("ostro")
 
+HUB_TIMEOUT = 30  # seconds
+
 
 def download(url: str, choose: Choose, choice: list[Any] | None = None) -> dict[str, Path]:
     """Return local copies of a file, a glob or a folder, by URL without its secrets.
@@ -117,7 +119,7 @@ def _list(system: Any, path: str, choose: Choose) -> dict[str, dict[str, Any]]:
 
 
 def _copies_of_v1(url: str, choose: Choose) -> dict[str, str]:
-    """Ostro 0.1 kept one list for a URL, with the files of every split."""
+    """Find a URL's copies in a memo with no checksum, which lists the files of every split."""
     copies = read_sealed(cache_home() / "downloads" / f"{digest(url)[:32]}.json", accept_unsealed=True) or {}
     if len(copies) < 2:
         return copies
@@ -130,14 +132,14 @@ def _hash_file(copy: Path) -> Path:
 
 
 def _is_sound(copy: Path) -> bool:
-    """Whether it is as it was downloaded. Ostro 0.1 kept no hash of its copies."""
+    """Return whether a copy is as it was downloaded. One with no stored hash only has to exist."""
     if not copy.exists() or not _hash_file(copy).exists():
         return copy.exists()
     return read_sealed(_hash_file(copy)) == {"sha256": content_hash(copy)}
 
 
 def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any]) -> None:
-    """What a failed download got is kept, and over HTTP the next try asks only for the rest."""
+    """Download a file, with retries. Partial data is kept, and over HTTP the next try asks only for the rest."""
     if _is_sound(copy):  # another process got there first
         return
     if copy.exists():
@@ -208,16 +210,12 @@ def _get_rest(system: Any, url: str, file: BinaryIO, details: dict[str, Any], ad
         raise ValueError(f"its pieces do not add up to {size:,} bytes")
 
 
-# Hugging Face data sets: the commit that a name stands for, and the Arrow files that `datasets` makes of it.
-HUB_TIMEOUT = 30  # seconds
-
-
 def is_on_hub(source: Source) -> bool:
     return source.dataset is not None and not Path(source.dataset).expanduser().exists()
 
 
 def commit_of(source: Source) -> str | None:
-    """What the source's revision is now, or was when the hub was last reached. None if it never was."""
+    """Resolve a hub data set's revision to a commit: the last known one if offline, or None if there is none."""
     if source.revision and re.fullmatch(r"[0-9a-f]{40}", source.revision):
         return source.revision
     from huggingface_hub import HfApi
@@ -235,7 +233,10 @@ def commit_of(source: Source) -> str | None:
 
 
 def dataset_files(source: Source) -> dict[str, Path]:
-    """The Arrow files in which `datasets` keeps one split. It is not called for a commit that it has loaded before."""
+    """Return the Arrow files in which `datasets` keeps one split.
+
+    A commit that was loaded before is not loaded again.
+    """
     split = source.split or "train"
     if "[" in split:
         raise InputError(f"The split {split} is a slice, which Ostro does not read. Name a whole split.")
@@ -259,7 +260,10 @@ def dataset_files(source: Source) -> dict[str, Path]:
 
 
 def _commits_in(file: Path) -> set[str]:
-    """`datasets` names a cache folder after its commit. Offline it returns the latest one, whatever was asked for."""
+    """Return the commit that a cached file's folder is named after, if any.
+
+    `datasets` names a cache folder after its commit. Offline it returns the latest one, whatever was asked for.
+    """
     return set(re.findall("^[0-9a-f]{40}$", file.parent.name))
 
 

@@ -17,7 +17,10 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
 def map_tokens(file: File, delimiter: int, dtype: str | None = None, eos: int | None = None) -> FileSpan:
-    """llm.c's documents begin with `delimiter`. Those of an array with no table end with `eos`."""
+    """Memory-map a token file of any supported format.
+
+    llm.c's documents begin with `delimiter`. Those of an array with no table end with `eos`.
+    """
     with file.path.open("rb") as stream:
         head = stream.read(12).ljust(12)
     magic, version, count = struct.unpack("<iiI", head)
@@ -36,7 +39,7 @@ def map_tokens(file: File, delimiter: int, dtype: str | None = None, eos: int | 
 
 
 def _megatron(file: File) -> FileSpan:
-    """Each of the index's sequences counts as a document."""
+    """Map a Megatron .bin and .idx pair. Each of the index's sequences counts as a document."""
     index = file.path.with_suffix(".idx")
     with index.open("rb") as stream:
         header = stream.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size)
@@ -67,7 +70,7 @@ def _npy(file: File) -> Column:
 
 
 def _bare(file: File, dtype: str | None) -> Column:
-    """As `ndarray.tofile` and `np.memmap` write it. Nothing in such a file tells the width of a token."""
+    """Map a headerless array, as `ndarray.tofile` and `np.memmap` write it. Only `dtype` tells a token's width."""
     if dtype is None:
         raise InputError(
             f"{file.name} has no header, and no Megatron index beside it ({file.path.with_suffix('.idx').name}). "

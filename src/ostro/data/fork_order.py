@@ -1,4 +1,8 @@
-"""A fork's data order, which goes on with the text that its ancestors have not read."""
+"""A fork's data order, which goes on with the text that its ancestors have not read.
+
+`continue_order` plans it, and `Order` is what the fork stores. Every map from a draw to a token is a Feistel network
+or is monotone, and can be inverted.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -17,15 +21,12 @@ from ostro.data.order import Ints, Mixture, SequenceRef, epoch_keys, permute_all
 from ostro.progress import Progress
 from ostro.seeds import derive_seed
 
-# An epoch that a run left unfinished, and the windows of it that a fork has still to read.
-# It keeps the cuts and the order that it began with, and names its text by the files' contents, so it does not matter
-# where a fork lists them. Every map from a draw to a token is a Feistel network or is monotone, and can be inverted.
 MAX_BLOCKS = 1024
 MIN_BLOCK_SIZE = 4096
 
 
 class Extent(NamedTuple):
-    """A stretch of one file's tokens, and where it lies in a stream."""
+    """A span of one file's tokens, and where it lies in a stream."""
 
     file: str  # the hash of its content
     tokens: int  # in the whole file, which tells two ways of reading it apart
@@ -50,7 +51,7 @@ class Extent(NamedTuple):
 
 
 def layout_of(source: Tokenized) -> list[Extent]:
-    """The files of a source's stream, in order."""
+    """Return the files of a source's stream, in order."""
     contents = {file.name: file.digest[:16] for file in source.files}
     wholes: Counter[str] = Counter()
     for part in source.stream.parts:
@@ -67,19 +68,23 @@ def layout_of(source: Tokenized) -> list[Extent]:
 
 
 class PartialEpoch(BaseModel):
-    """The files that a fork keeps are read as one stream, closed over the gaps that the others leave."""
+    """The unread part of a parent run's epoch, without the files that the fork dropped.
+
+    The files that are kept form the closed stream, which has no gaps where the others were. The epoch keeps the cuts
+    and the order that it began with, and names its text by the files' contents, so it does not matter where a fork
+    lists them.
+    """
 
     number: int  # the epochs before it
     tokens: int  # in the stream that it began on
     seq_len: int
     offset: int  # of its first cut
-    shuffles: list[tuple[int, int]]  # a key, and the windows read under it; each shuffles what the last left
+    shuffles: list[tuple[int, int]]  # a key, and the sequences read under it; each shuffles what the last left
     extents: list[Extent]  # the text that is still its own, in the order of that stream
     stretches: list[tuple[int, int]] = []  # the start and length of that text in the fork's stream
-    blocks: list[int] = []  # with gaps: the windows that hold any text, before each block of unread ones and in all
-    avoided: "PartialEpoch | None" = (
-        None  # of another length, over that stream. A window with text it has read is empty.
-    )
+    blocks: list[int] = []  # with gaps: the sequences with any text, before each block of unread ones and in all
+    # An epoch of another length, over that stream. A sequence with text that it has read is empty.
+    avoided: "PartialEpoch | None" = None
 
     @property
     def seen(self) -> float:
@@ -87,16 +92,16 @@ class PartialEpoch(BaseModel):
         passed = 1.0 if self.number else 1 - self._unread / windows_in(self.tokens, self.seq_len)
         if not self.avoided:
             return passed
-        touched = 1 + (self.seq_len - 1) / self.avoided.seq_len  # of its windows, by one of these
+        touched = 1 + (self.seq_len - 1) / self.avoided.seq_len  # of its sequences, by one of these
         return self.avoided.seen + passed * (1 - self.avoided.seen) ** touched
 
     @property
     def left(self) -> int:
-        """The windows that are still to be read."""
+        """The number of sequences that are still to be read."""
         return self.blocks[-1] if self.blocks else self._unread
 
     def changed(self, **values: object) -> "PartialEpoch":
-        """Unlike `model_copy`, this leaves what is cached behind."""
+        """Return a copy with some values replaced. Unlike `model_copy`, this drops what is cached."""
         kept = {
             name: getattr(self, name)
             for name in ("number", "tokens", "seq_len", "offset", "shuffles", "extents", "avoided")
@@ -104,7 +109,7 @@ class PartialEpoch(BaseModel):
         return PartialEpoch.model_validate(kept | values)
 
     def indexed(self) -> "PartialEpoch":
-        """Ready to be read. With gaps, that takes one pass over the unread windows, to count the empty ones."""
+        """Return the epoch ready to be read. With gaps, that takes one pass to count the empty unread sequences."""
         if sum(extent.length for extent in self.extents) == self.tokens and not self.avoided:
             return self
         blocks = [0]
@@ -116,18 +121,18 @@ class PartialEpoch(BaseModel):
         return self.changed(stretches=self.stretches, blocks=blocks)
 
     def after(self, draws: int) -> "PartialEpoch":
-        """As it stands when `draws` more of its windows have been read."""
+        """Return the epoch as it stands once `draws` more of its sequences have been read."""
         key, read = self.shuffles[-1]
         if draws:
             read += self._places(np.array([draws - 1])).item() + 1
         return self.changed(shuffles=[*self.shuffles[:-1], (key, read)])
 
     def windows(self, draws: Ints) -> tuple[Ints, Ints]:
-        """Their starts in the closed stream, and their targets."""
+        """Return the start in the closed stream, and the number of targets, of the sequence at each draw."""
         return self._cut(self._places(draws))
 
     def windows_with(self, targets: Ints) -> Ints:
-        """The numbers of the windows, in the order of their cuts, with these places of the closed stream as targets.
+        """Return the numbers, in the order of their cuts, of the sequences with these closed-stream places as targets.
 
         Places and numbers both count on past the ends, as the stream goes round.
         """
@@ -139,7 +144,7 @@ class PartialEpoch(BaseModel):
         return laps * windows_in(self.tokens, self.seq_len) + passed // self.seq_len
 
     def targets_of(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """Where each such window's targets start and stop in the closed stream."""
+        """Return where each numbered sequence's targets start and stop in the closed stream."""
         laps, numbers = np.divmod(numbers, windows_in(self.tokens, self.seq_len))
         firsts = numbers * self.seq_len
         first_targets = laps * self.tokens + self.offset + firsts + 1
@@ -147,7 +152,7 @@ class PartialEpoch(BaseModel):
         return self._kept_before(first_targets), self._kept_before(stops)
 
     def draws_of(self, numbers: Ints) -> Ints:
-        """At which each such window is read. Negative for those that have been read already."""
+        """Return the draw at which each numbered sequence is read, or a negative number if it has been read."""
         places = self._among_unread(numbers)
         if not self.blocks:
             return places
@@ -158,7 +163,7 @@ class PartialEpoch(BaseModel):
         return places
 
     def _among_unread(self, numbers: Ints) -> Ints:
-        """Return each window's place among those that are unread, or a negative number."""
+        """Return each sequence's place among those that are unread, or a negative number."""
         size = windows_in(self.tokens, self.seq_len)
         places = np.where(self._are_avoided(numbers % size), -1, numbers % size)
         for key, read in self.shuffles:
@@ -186,7 +191,7 @@ class PartialEpoch(BaseModel):
         return max(MIN_BLOCK_SIZE, math.ceil(self._unread / MAX_BLOCKS))
 
     def _places(self, draws: Ints) -> Ints:
-        """Among the unread windows, of which the empty ones are passed over."""
+        """Map draws to places among the unread sequences, skipping the empty ones."""
         if not self.blocks:
             return draws
         places = np.empty_like(draws)
@@ -212,7 +217,7 @@ class PartialEpoch(BaseModel):
         return (starts - 1) % self._edges[2][-1], np.where(self._are_avoided(places), 0, stops - starts)
 
     def _kept_before(self, places: Ints) -> Ints:
-        """From places in the first stream to places in the closed one. Both may go round more than once."""
+        """Map places in the original stream to places in the closed one. Both may go round more than once."""
         starts, lengths, ends = self._edges
         laps, places = np.divmod(places, self.tokens)
         extent = (np.searchsorted(starts, places, side="right") - 1).clip(0)
@@ -222,9 +227,6 @@ class PartialEpoch(BaseModel):
     def _edges(self) -> tuple[Ints, Ints, Ints]:
         starts, lengths = np.array([(extent.place, extent.length) for extent in self.extents]).T
         return starts, lengths, lengths.cumsum()
-
-
-# How a fork goes on with its parent's data: first what is unread of the parent's epoch, mixed with any new files.
 
 
 class SourceOrder(BaseModel):
@@ -254,17 +256,17 @@ class Order(BaseModel):
 
     sources: list[SourceOrder]
     dormant: list[PartialEpoch] = []  # of files that were left out, for a later fork that takes them back
-    seen: dict[str, float] = {}  # by file: the share that was trained on in windows that can no longer be avoided
+    seen: dict[str, float] = {}  # by file: the share that was trained on in sequences that can no longer be avoided
 
     @classmethod
     def plain(cls, sources: int) -> "Order":
-        """That of a run that is no fork."""
+        """Return the order of a run that is not a fork."""
         return cls(sources=[SourceOrder(label=index) for index in range(sources)])
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What decides the windows of a run's sources."""
+    """What decides the sequences of a run's sources."""
 
     seed: int
     seq_len: int
@@ -282,7 +284,10 @@ class Continuation:
 def continue_order(
     parent: Reading, order: Order, draws: list[int], fork: Reading, step: int, edited: dict[str, str]
 ) -> Continuation:
-    """`draws` are the parent's at `step`. `edited` maps a file to the one that had its name in the parent."""
+    """Plan a fork's order: first the unread part of the parent's epochs, mixed with any new files.
+
+    `draws` are the parent's at `step`. `edited` maps a file to the one that had its name in the parent.
+    """
     twins = find_twins(parent, fork)
     begun = [_open_epochs(parent, index, source, draws[index]) for index, source in enumerate(order.sources)]
     history = _Pool([*(epoch for epochs in begun for epoch in epochs), *order.dormant])
@@ -322,7 +327,7 @@ def continue_order(
 
 
 def find_twins(parent: Reading, fork: Reading) -> list[int | None]:
-    """For each of the fork's sources, the parent's source with the same files, seed and sequence length."""
+    """Match each of the fork's sources to the parent's with the same files, seed and sequence length, if any."""
     free = list(range(len(parent.layouts))) if (parent.seed, parent.seq_len) == (fork.seed, fork.seq_len) else []
     twins = []
     for layout in fork.layouts:
@@ -334,7 +339,10 @@ def find_twins(parent: Reading, fork: Reading) -> list[int | None]:
 
 
 def _open_epochs(run: Reading, index: int, source: SourceOrder, draws: int) -> list[PartialEpoch]:
-    """An epoch that has just ended still counts, so that new files are read before any is read again."""
+    """Return the epochs that a source is in after `draws`.
+
+    An epoch that has just ended still counts, so that new files are read before any is read again.
+    """
     if source.inherited and draws <= source.until:
         counts = source.mixture.counts(draws - source.first)
         return [epoch.after(count) for epoch, count in zip(source.inherited, counts)]
@@ -364,7 +372,7 @@ def _epoch_over(extents: list[Extent], run: Reading, label: int, number: int, re
 
 
 def _recut(epoch: PartialEpoch, fork: Reading, label: int) -> PartialEpoch:
-    """Cut an epoch's text to another length, and keep the windows of which it has read nothing."""
+    """Cut an epoch's text to another length, and keep the sequences of which it has read nothing."""
     return _epoch_over(epoch.extents, fork, label, 0, read=0).changed(avoided=epoch, stretches=epoch.stretches)
 
 
@@ -384,7 +392,7 @@ def _source_order(
 
 
 def _stretches(extents: list[Extent]) -> list[tuple[int, int]]:
-    """The start and length of each run of neighbours."""
+    """Return the start and length of each run of neighbours."""
     found: list[tuple[int, int]] = []
     for extent in extents:
         if found and sum(found[-1]) == extent.place:
@@ -405,7 +413,10 @@ class _Pool:
                 self.free[extent.file].append((index, extent))
 
     def unseen(self, wanted: Extent) -> float:
-        """The share of it that no epoch has read. A file that was read in another way may overlap anywhere."""
+        """Return the share of an extent that no epoch has read.
+
+        A file that was read another way may overlap anywhere.
+        """
         unseen = 1.0
         for index, held in self.free[wanted.file]:
             overlap = len(held.overlap(wanted)) / wanted.length if held.tokens == wanted.tokens else 1
@@ -413,7 +424,7 @@ class _Pool:
         return unseen
 
     def claim(self, layout: list[Extent], seq_len: int) -> tuple[list[PartialEpoch], list[Extent]]:
-        """The epochs that the layout goes on with, and the parts of it that are in none."""
+        """Return the epochs that the layout goes on with, and the parts of it that are in none."""
         pairs: dict[int, list[tuple[Extent, Extent]]] = defaultdict(list)
         fresh = []
         waiting = layout[::-1]
@@ -437,11 +448,11 @@ class _Pool:
         return epochs, fresh
 
     def _goes_on(self, index: int, seq_len: int) -> bool:
-        """After a whole epoch, no window of another length is unseen."""
+        """Return whether an epoch can go on at this length. After a full epoch, no sequence of another is unseen."""
         return self.epochs[index].seq_len == seq_len or not self.epochs[index].number
 
     def rest(self, but: set[str]) -> Iterator[PartialEpoch]:
-        """What nobody has claimed, but for some files."""
+        """Yield the epochs' unclaimed text, without the files in `but`."""
         extents = defaultdict(list)
         for file, entries in self.free.items():
             if file not in but:
@@ -449,11 +460,6 @@ class _Pool:
                     extents[index].append(extent)
         for index in sorted(extents):
             yield self.epochs[index].changed(extents=sorted(extents[index], key=lambda extent: extent.place))
-
-
-# How a fork goes on with sources that are packed as whole documents.
-# Their sequences follow from all of a source's documents. So a source goes on where it was only if it is the same in
-# every way. Any other begins a new epoch, and the share of it that has been seen is on record.
 
 
 @dataclass(frozen=True)
@@ -470,7 +476,11 @@ class ParentState:
 def continue_with_packing(
     past: ParentState, fork: Reading, packed: list[bool], step: int, edited: dict[str, str]
 ) -> Continuation:
-    """`continue_order` for the sources that are streams, with the packed ones in their places."""
+    """Plan a fork's order where some sources are packed as whole documents. The rest go by `continue_order`.
+
+    A packed source's sequences follow from all of its documents, so it goes on where it was only if it is the same in
+    every way. Any other begins a new epoch, and the share of it that has been seen is recorded.
+    """
     twins = _packed_twins(past, fork, packed)
     were_streams = [index for index, is_packed in enumerate(past.packed) if not is_packed]
     are_streams = [index for index, is_packed in enumerate(packed) if not is_packed]
@@ -498,7 +508,7 @@ def continue_with_packing(
 
 
 def _packed_twins(past: ParentState, fork: Reading, packed: list[bool]) -> dict[int, int]:
-    """`find_twins` among the packed sources, from the fork's to the parent's."""
+    """Map each of the fork's packed sources to its twin among the parent's, as `find_twins` does."""
     theirs = [index for index, is_packed in enumerate(past.packed) if is_packed]
     ours = [index for index, is_packed in enumerate(packed) if is_packed]
     twins = find_twins(_only(past.reading, theirs), _only(fork, ours))
@@ -511,7 +521,7 @@ def _only(reading: Reading, sources: list[int]) -> Reading:
 
 
 def _seen(past: ParentState, sources: list[int]) -> dict[str, float]:
-    """By file: the share that was on record as seen, together with what these sources have read."""
+    """Return each file's share that has been seen: what was on record, and what these sources have read."""
     seen = dict(past.order.seen)
     for index in sources:
         unread = 1 - min(1.0, max(0, past.draws[index]) / past.sizes[index])

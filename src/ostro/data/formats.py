@@ -30,62 +30,6 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 
-
-def _decompressed(raw: io.BufferedReader) -> Any:
-    """By the first bytes, not the name: downloads are often unpacked on the way."""
-    head = raw.peek(10)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return bz2.open(raw)
-    if head.startswith(b"\xfd7zXZ\x00"):
-        return lzma.open(raw)
-    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        longest = zstd.DecompressionParameter.window_log_max  # `zstd --long` goes beyond the default
-        return zstd.ZstdFile(raw, options={longest: longest.bounds()[1]})
-    return raw
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
-    """The decompressed bytes, and the file itself, whose position tells the progress."""
-    with path.open("rb") as raw, _decompressed(raw) as stream:
-        yield stream, raw
-
-
-@contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[tuple[IO[str], io.BufferedReader]]:
-    """Line ends become \\n. Bytes that cannot be decoded become lone surrogates, for `flaw` to find."""
-    with ExitStack() as stack:
-        stream, raw = stack.enter_context(open_bytes(path))
-        marked = next((name for mark, name in _BYTE_ORDER_MARKS if stream.peek(4).startswith(mark)), None)
-        chosen = marked or encoding or "utf-8"
-        wide = codecs.lookup(chosen).name.startswith(("utf-16", "utf-32"))
-        text = io.TextIOWrapper(stream, chosen, errors="surrogatepass" if wide else "surrogateescape")
-        yield stack.enter_context(text), raw
-
-
-def flaw(text: str, raw: bool = True) -> tuple[int, str] | None:
-    """The position and nature of the first thing in `text` that is not text.
-
-    A NUL in `raw` text betrays a wrong encoding; one that was escaped or stored on purpose does not.
-    """
-    if raw and (position := text.find("\0")) >= 0:
-        return position, "a NUL byte: this is binary, or UTF-16 with no mark (then set `encoding: utf-16-le`)"
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            if not 0xDC80 <= (code := ord(text[error.start])) <= 0xDCFF:
-                return error.start, f"half of a surrogate pair (\\u{code:x}), which is no character"
-            return error.start, (
-                f"the byte 0x{code - 0xDC00:x} is not valid in the file's encoding "
-                "(UTF-8, unless the source sets `encoding`, to cp1252 for instance)"
-            )
-    return None
-
-
-# What kind of file something is: by its extension, or else by how it begins.
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _FORMATS: dict[str, Format] = {
     ".txt": "text",
@@ -130,8 +74,62 @@ _POINTERS = {
 _MAX_FIRST_LINE = 2**24  # characters
 
 
+def _decompressed(raw: io.BufferedReader) -> Any:
+    """Decompress a file by its first bytes, and not by its name: downloads are often unpacked on the way."""
+    head = raw.peek(10)
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.open(raw)
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return bz2.open(raw)
+    if head.startswith(b"\xfd7zXZ\x00"):
+        return lzma.open(raw)
+    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
+        longest = zstd.DecompressionParameter.window_log_max  # `zstd --long` goes beyond the default
+        return zstd.ZstdFile(raw, options={longest: longest.bounds()[1]})
+    return raw
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
+    """Open a file. Yield the decompressed bytes, and the raw file, whose position tells the progress."""
+    with path.open("rb") as raw, _decompressed(raw) as stream:
+        yield stream, raw
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[tuple[IO[str], io.BufferedReader]]:
+    """Open a file as text. Line ends become \\n, and undecodable bytes lone surrogates, for `flaw` to find."""
+    with ExitStack() as stack:
+        stream, raw = stack.enter_context(open_bytes(path))
+        marked = next((name for mark, name in _BYTE_ORDER_MARKS if stream.peek(4).startswith(mark)), None)
+        chosen = marked or encoding or "utf-8"
+        wide = codecs.lookup(chosen).name.startswith(("utf-16", "utf-32"))
+        text = io.TextIOWrapper(stream, chosen, errors="surrogatepass" if wide else "surrogateescape")
+        yield stack.enter_context(text), raw
+
+
+def flaw(text: str, raw: bool = True) -> tuple[int, str] | None:
+    """Return the position and nature of the first thing in `text` that is not text.
+
+    A NUL in `raw` text betrays a wrong encoding; one that was escaped or stored on purpose does not.
+    """
+    if raw and (position := text.find("\0")) >= 0:
+        return position, "a NUL byte: this is binary, or UTF-16 with no mark (then set `encoding: utf-16-le`)"
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            if not 0xDC80 <= (code := ord(text[error.start])) <= 0xDCFF:
+                return error.start, f"half of a surrogate pair (\\u{code:x}), which is no character"
+            return error.start, (
+                f"the byte 0x{code - 0xDC00:x} is not valid in the file's encoding "
+                "(UTF-8, unless the source sets `encoding`, to cp1252 for instance)"
+            )
+    return None
+
+
 def extension(name: str) -> str:
-    """In lower case, and without that of any compression."""
+    """Return a file's extension in lower case, without that of any compression."""
     path = PurePosixPath(name.lower())
     return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix
 
@@ -141,12 +139,12 @@ def format_by_name(name: str) -> Format | None:
 
 
 def what_is_unread(name: str) -> str | None:
-    """What a file of a known kind that Ostro does not read is, and what to do with it."""
+    """Describe a file of a known kind that Ostro does not read, and what to do with it."""
     return _UNREAD.get(extension(name))
 
 
 def format_of(path: Path, name: str, source: Source) -> Format:
-    """Refuses a file that is not what it would be read as."""
+    """Detect a file's format, by its extension or else its first bytes. Refuse one that would be misread."""
     if path.stat().st_size < 1024:  # as a pointer always is
         content = path.read_bytes()
         if pointer := next((what for start, what in _POINTERS.items() if content.startswith(start)), None):
@@ -175,7 +173,7 @@ def format_of(path: Path, name: str, source: Source) -> Format:
 
 
 def head_of(path: Path) -> bytes:
-    """The reader tells of a file that cannot be unpacked."""
+    """Return a file's first decompressed bytes, or none if it cannot be unpacked, which the reader will report."""
     with suppress(*UNPACKING_ERRORS), open_bytes(path) as (stream, _):
         return stream.read(512)
     return b""
@@ -188,7 +186,7 @@ def _archive(head: bytes) -> str | None:
 
 
 def _format_by_content(path: Path, name: str, head: bytes, encoding: str | None) -> Format:
-    """For a name such as part-00000.gz."""
+    """Detect the format of a file whose name does not tell it, such as part-00000.gz."""
     if head.startswith(b"PAR1"):
         return "parquet"
     if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
@@ -205,7 +203,7 @@ def _format_by_content(path: Path, name: str, head: bytes, encoding: str | None)
 
 
 def _first_line(path: Path, encoding: str | None) -> str:
-    """Only if it may be JSON: a text may be one line of any length."""
+    """Return the first line, but only if it may be JSON: a text may be one line of any length."""
     with suppress(*UNPACKING_ERRORS, UnicodeError), open_text(path, encoding) as (stream, _):
         line, ended, _rest = stream.read(4096).lstrip().partition("\n")
         if line.startswith(("{", "[")):

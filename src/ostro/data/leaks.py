@@ -18,7 +18,7 @@ from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import TokenStream
 from ostro.progress import Progress
 
-BLOCK = 64  # tokens. Each block of the training data is looked up among all such stretches of the validation data.
+BLOCK = 64  # tokens. Each block of the training data is looked up among all such spans of the validation data.
 MAX_RECURRENCES = 8  # of a passage, beyond which it is boilerplate, unless it is most of its validation document
 MIN_LINE = 8  # tokens, for a line to be a leak by itself, within a training document
 MAX_INDEXED = 2**24  # tokens of a validation set that passages are looked for in
@@ -37,14 +37,15 @@ def find_leaks(train: list[TokenStream], validation: dict[str, TokenStream], tok
     found: list[list[Ints]] = [[np.empty((0, 2), np.int64)] for _ in train]
     shares = {}
     kinds = _kinds_of_token(tokenizer) if validation else np.empty(0, np.int8)
-    advance, done = Progress("looking for validation text", len(validation) * len(train), quiet=True).update, 0
+    progress = Progress("looking for validation text", len(validation) * len(train), quiet=True)
+    done = 0
     for name, stream in validation.items():
         index, places = _Index(stream, kinds), []
         for source, spans in zip(train, found):
             for ours, theirs in (index.lines_in(source), index.passages_in(source)):
                 spans.append(ours)
                 places.append(theirs)
-            advance(done := done + 1)
+            progress.update(done := done + 1)
         shares[name] = length_of(merged(places)) / stream.size
     return Leaks(list(map(merged, found)), shares)
 
@@ -80,7 +81,7 @@ class _Lines(NamedTuple):
 
 
 def _lines(stream: TokenStream, kinds: NDArray[np.int8], start: int, stop: int, firsts: Ints) -> _Lines:
-    """Hash the lines of a stretch, in which documents begin at `firsts`. A conversation counts as one line.
+    """Hash the lines of a span, in which documents begin at `firsts`. A conversation counts as one line.
 
     Some tokenizers have one token for a line's last sign and its break, so that sign is left out of the hash.
     """
@@ -118,7 +119,7 @@ def _all_of_a_document(documents: Ints, flags: NDArray[np.bool_]) -> NDArray[np.
 
 
 class _Index:
-    """A validation set. Its searches return spans of the training stream, and spans of this one."""
+    """A searchable validation set. Its searches return spans of the training stream, and spans of this one."""
 
     def __init__(self, stream: TokenStream, kinds: NDArray[np.int8]) -> None:
         self.stream = stream
@@ -144,7 +145,7 @@ class _Index:
 
     @cached_property
     def _blocks(self) -> tuple[Ints, Ints, Ints]:
-        """The tokens, the hash of each stretch of a block's length in rising order, and where that first begins."""
+        """The tokens, the sorted hashes of all spans of a block's length, and where each first begins."""
         tokens = _padded(self.stream, 0, min(self.stream.size, MAX_INDEXED), -1)
         return tokens, *np.unique(sliding_window_view(tokens, BLOCK) @ _WEIGHTS, return_index=True)
 
@@ -175,7 +176,7 @@ class _Index:
 
 
 def _padded(stream: TokenStream, start: int, stop: int, filler: int) -> Ints:
-    """Read a stretch with a block more on either side, which past the stream's ends is `filler`."""
+    """Read a span with a block more on either side, which past the stream's ends is `filler`."""
     first, last = max(0, start - BLOCK), min(stream.size, stop + BLOCK)
     return np.pad(
         stream.read(first, last - first), (first - start + BLOCK, stop + BLOCK - last), constant_values=filler

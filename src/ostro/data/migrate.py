@@ -27,7 +27,7 @@ _NOT_DATA = {"readme.md", "dataset_info.json", "dataset_dict.json", "state.json"
 
 
 class FirstRules(Rules):
-    """They know no splits, follow every link, and take a copy of the validation file for another file."""
+    """Ostro 0.1's rules for choosing files: no splits, every link followed, and validation files known by path."""
 
     lenient = True
 
@@ -58,7 +58,7 @@ def _format_by_name(name: str) -> Format | None:
 
 
 def take_over(entries: list[CacheEntry]) -> None:
-    """Give checksums to the entries that only format 1 has. Those that look damaged are left to be built."""
+    """Add checksums to the cache entries that only format 1 has. Those that look damaged are left to be built."""
     found = [(entry, index) for entry in entries if not entry.index.complete and (index := _old_index(entry))]
     if not found:
         return
@@ -66,12 +66,12 @@ def take_over(entries: list[CacheEntry]) -> None:
     old = token_folder(tokenizer, 1)
     try:
         with building(token_folder(tokenizer), "take-over"):
-            advance = Progress("adding checksums to the cache", len(found), quiet=True).update
+            progress = Progress("adding checksums to the cache", len(found), quiet=True)
             for done, (entry, index) in enumerate(found, 1):
                 entry.reload()  # another process may have done it while this one waited
                 if not entry.index.complete:
                     _add_checksums(entry, index)
-                advance(done)
+                progress.update(done)
     except InputError:  # the cache is read-only
         for entry, index in found:
             entry.index = index
@@ -100,7 +100,10 @@ def _old_index(entry: CacheEntry) -> Index | None:
 
 
 def _is_read_alike(file: File, source: Source, fields: list[str]) -> bool:
-    """Ostro 0.1 kept the space after a table's delimiters. Raises if a field that it took is refused now."""
+    """Return whether a file gives the same documents as in Ostro 0.1.
+
+    Ostro 0.1 kept the space after a table's delimiters. Raises if a field that it took is refused now.
+    """
     if file.format in ("text", "tokens") or (file.format not in ("csv", "tsv") and all(map(is_usual, fields))):
         return True
     reader = Reader(replace(file, lenient=False), source)
@@ -122,7 +125,7 @@ def _add_checksums(entry: CacheEntry, index: Index) -> None:
 
 
 def _looks_sound(entry: CacheEntry, number: int, split: str) -> bool:
-    """What can be told without checksums: ids in range, and an EOS at the end of each document and nowhere else."""
+    """Check a shard that has no checksums: ids in range, and an EOS at the end of each document and nowhere else."""
     count, documents = entry.index.shards[number][split]
     path = entry.shard_path(number, split)
     tokenizer = entry.tokenizer

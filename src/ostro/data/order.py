@@ -18,7 +18,7 @@ _FEW = 8  # indices that Python shuffles faster than NumPy does
 
 
 class Span(NamedTuple):
-    """A stretch of a source's stream."""
+    """A range of tokens in a source's stream."""
 
     start: int
     length: int
@@ -35,19 +35,19 @@ class SequenceRef(NamedTuple):
 
     @property
     def spans(self) -> tuple[Span, ...]:
-        """Their tokens, end to end, are the first input and then every target."""
+        """The spans whose tokens, end to end, are the first input and then every target."""
         return self.documents or (Span(self.start, self.targets + 1),)
 
 
 def ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """The numbers of all the ranges, end to end, as two arrays: the index of each one's range, and the number."""
+    """Concatenate ranges. Return two arrays: the index of each number's range, and the number."""
     counts = (stops - starts).clip(0)
     which = np.arange(len(counts)).repeat(counts)
     return which, np.arange(len(which)) + (starts - counts.cumsum() + counts)[which]
 
 
 def _feistel(index: Any, half: Any, key: Any, rounds: range = range(1, 7)) -> Any:
-    """A bijection on the numbers of 2 * `half` bits, for Python's integers and for arrays of uint64."""
+    """Apply a Feistel network: a bijection on numbers of 2 * `half` bits, for Python's integers and uint64 arrays."""
     low = (1 << half) - 1
     left, right = index >> half, index & low
     for number in rounds:
@@ -69,7 +69,7 @@ def _half_bits(size: int) -> int:
 
 
 def permute(index: int, size: int, key: int, network: _Network = _feistel) -> int:
-    """A keyed shuffle of range(size): a Feistel network, applied again until it lands inside."""
+    """Map an index by a keyed shuffle of range(size): a Feistel network, applied again until it lands inside."""
     half = _half_bits(size)
     while (index := network(index, half, key)) >= size:
         pass
@@ -77,7 +77,7 @@ def permute(index: int, size: int, key: int, network: _Network = _feistel) -> in
 
 
 def permute_all(indices: ArrayLike, sizes: ArrayLike, keys: ArrayLike, network: _Network = _feistel) -> Ints:
-    """`permute` for an array of indices, with one size and key for all or one for each."""
+    """Apply `permute` to an array of indices, with one size and key for all or one for each."""
     distinct, which = np.unique(sizes, return_inverse=True)
     halves = np.array([_half_bits(size) for size in distinct.tolist()], np.int64)[which]
     index, size, key, half = np.broadcast_arrays(*(np.asarray(a, np.uint64) for a in (indices, sizes, keys, halves)))
@@ -101,12 +101,12 @@ def windows_in(tokens: int, seq_len: int) -> int:
 
 @lru_cache(maxsize=1024)
 def epoch_keys(seed: int, source: int, epoch: int) -> tuple[int, int]:
-    """Where an epoch begins to cut the stream, and the key that shuffles its windows."""
+    """Return the offset at which an epoch begins to cut the stream, and the key that shuffles its sequences."""
     return derive_seed(seed, "offset", source, epoch), derive_seed(seed, "order", source, epoch)
 
 
 def cut_windows(seed: int, sources: Ints, tokens: Ints, seq_len: int, draws: Ints) -> tuple[Ints, Ints]:
-    """The start and the targets of each source's `draw`-th window, where its stream has `tokens`.
+    """Return the start and the number of targets of each source's `draw`-th sequence, in a stream of `tokens`.
 
     Each epoch cuts the stream at a new offset and reads it in a new order.
     """
@@ -132,7 +132,7 @@ class Mixture:
         self._phases = [(first, _as_integers(weights)) for first, weights in phases]
 
     def counts(self, position: int) -> list[int]:
-        """How many of the sequences before `position` each source gave."""
+        """Count the sequences that each source gave before `position`."""
         ends = [first for first, _ in self._phases[1:]] + [position]
         dealt = [
             _deal(max(0, min(end, position) - first), weights) for (first, weights), end in zip(self._phases, ends)
@@ -140,7 +140,7 @@ class Mixture:
         return [sum(column) for column in zip(self._offsets, *dealt)]
 
     def draws(self, positions: range) -> Ints:
-        """[positions, 2]: each one's source, and how many sequences that source gave before."""
+        """Return [positions, 2]: each position's source, and how many sequences that source gave before."""
         found = np.empty((len(positions), 2), np.int64)
         ends = [first for first, _ in self._phases[1:]] + [positions.stop]
         for (first, weights), end in zip(self._phases, ends):
@@ -156,7 +156,7 @@ class Mixture:
         return found
 
     def positions(self, source: int, draws: Ints) -> Ints:
-        """`draws` backwards, for sequences that a source does give."""
+        """Invert `draws`: return the positions of a source's draws, which must be ones that it does give."""
         before = [self.counts(first)[source] for first, _ in self._phases]
         phases = np.searchsorted(before, draws, side="right") - 1
         found = np.empty_like(draws)
@@ -185,7 +185,7 @@ def _deal(count: int, weights: list[int]) -> list[int]:
 
 
 def _receivers(indices: range, weights: list[int]) -> Ints:
-    """For each index, the one source whose count `_deal` raises between it and the next."""
+    """Return, for each index, the one source whose count `_deal` raises between it and the next."""
     found = np.zeros(len(indices), np.int64)
     if len(weights) == 1 or not indices:
         return found
@@ -201,7 +201,7 @@ def _receivers(indices: range, weights: list[int]) -> Ints:
 
 
 def _indices(draws: Any, source: int, weights: list[int]) -> Any:
-    """`_receivers` backwards. In Python's integers, since weights may have any number of digits."""
+    """Invert `_receivers`, in Python's integers, since weights may have any number of digits."""
     if len(weights) == 1:
         return draws.astype(object)
     half = len(weights) // 2

@@ -18,7 +18,7 @@ _MAX_TRIED_PAIRS = 64  # for the end of a sequence, before the best so far is ta
 
 
 class Packing:
-    """A sequence holds `seq_len` + 1 tokens, of which the last is only a target.
+    """The plan that packs a stream's documents into sequences of `seq_len` + 1 tokens, the last only a target.
 
     An item is a document, or a piece of a text that is too long for one sequence. A conversation that is too long is
     left out. Items are numbered by length, and then by their place in the stream.
@@ -44,13 +44,13 @@ class Packing:
         self.fill = int(self.lengths @ counts) / max(1, self.sequences * self.room)
 
     def windows(self, seed: int, label: int, source: int, draws: Ints) -> list[SequenceRef]:
-        """A source's `draws`-th sequences. With the seed, `label` decides its epochs."""
+        """Return a source's `draws`-th sequences. With the seed, `label` decides its epochs."""
         epochs, places = np.divmod(draws, self.sequences)
         deals, shuffles = np.array([epoch_keys(seed, label, epoch) for epoch in epochs.tolist()], np.int64).T
         return self.sequences_at(source, permute_all(places, self.sequences, shuffles), deals)
 
     def sequences_at(self, source: int, numbers: Ints, deals: Ints) -> list[SequenceRef]:
-        """Sequences of the plan, each with the key that deals items to its slots."""
+        """Fill the plan's numbered sequences, each with the items that its key in `deals` assigns to its slots."""
         counts = self.edges[numbers + 1] - self.edges[numbers]
         slots = np.concatenate([self.slots[self.edges[number] : self.edges[number + 1]] for number in numbers])
         group = np.searchsorted(self.groups, slots, side="right") - 1
@@ -63,14 +63,14 @@ class Packing:
 
 
 def _in_pieces(starts: Ints, lengths: Ints, seq_len: int) -> tuple[Ints, Ints]:
-    """Each piece begins with the last token of the one before, so that no target is lost at a cut."""
+    """Cut long documents into pieces. Each begins with the last token of the one before, so no target is lost."""
     counts = -(-(lengths - 1) // seq_len)
     passed = (np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)) * seq_len
     return starts.repeat(counts) + passed, np.minimum(seq_len + 1, lengths.repeat(counts) - passed)
 
 
 def _plan(lengths: list[int], counts: list[int], room: int) -> tuple[Ints, Ints]:
-    """The slots of all sequences, end to end, and the edges between the sequences."""
+    """Return the slots of all sequences, end to end, and the edges between the sequences."""
     unused = dict(zip(lengths, np.cumsum([0, *counts]).tolist()))  # the first such slot of each length
     slots = [np.empty(0, np.int64)]
     sizes = [np.zeros(1, np.int64)]
@@ -85,7 +85,7 @@ def _plan(lengths: list[int], counts: list[int], room: int) -> tuple[Ints, Ints]
 
 
 def _patterns(left: dict[int, int], room: int) -> Iterator[tuple[Counter[int], int]]:
-    """How many items of each length a sequence takes, and how many sequences do the same.
+    """Yield packing patterns: how many items of each length a sequence takes, and how many sequences do so.
 
     Working on the histogram, the time grows with the distinct lengths and not with the documents.
     """
@@ -113,7 +113,7 @@ def _patterns(left: dict[int, int], room: int) -> Iterator[tuple[Counter[int], i
 
 
 def _next_items(available: list[int], left: dict[int, int], free: int) -> list[tuple[int, int]]:
-    """Lengths and counts: the longest that fits, or near the end the one or two that leave the least room."""
+    """Choose (length, count) pairs: the longest that fits, or near the end the one or two that leave least room."""
     fitting = bisect_right(available, free)
     if not fitting:
         return []

@@ -49,9 +49,9 @@ class DataRecord:
 
 
 def begin_corpus(data: DataSection, tokenizer: Tokenizer, parent: DataRecord | None) -> Corpus:
-    """The data of a new run. `parent` is the record of the run that it is forked from."""
+    """Open and check a new run's data. `parent` is the record of the run that it is forked from."""
     parent = parent or DataRecord()
-    files = _hashed_whole(list_files(data), parent)
+    files = _hashed_in_full(list_files(data), parent)
     if edited := _edited_between_samples(files, parent):
         log.warning("%s has been edited since the parent run read it.", some_of(edited))
     data = with_kinds(data, files, tokenizer)
@@ -131,7 +131,7 @@ def record_of(corpus: Corpus) -> dict[str, Any]:
 
 
 def pin_revisions(data: DataSection, earlier: DataSection | None) -> DataSection:
-    """The data section of the resolved recipe. `earlier` is that of the run which this one goes on from."""
+    """Pin each hub data set to a commit. `earlier` is the data section of the run that this one goes on from."""
     before = [*earlier.train, *earlier.validation] if earlier else []
     commits: dict[tuple[str | None, str | None], str | None] = {}
 
@@ -156,7 +156,7 @@ def reopen_corpus(
     run: str,
     relist: bool = True,
 ) -> Corpus:
-    """The data that a run began with. A launch lists the sources again, once, to notice any change in them.
+    """Reopen the data that a run began with. A launch lists the sources again, once, to notice any change in them.
 
     Without `relist`, the files on record are taken for as long as their sizes and times are the same.
     """
@@ -166,7 +166,7 @@ def reopen_corpus(
     files = None if relist else _files_on_record(data, record)
     if files is None:
         listed = list_files(data, RULE_SETS[record.data_rules], partial(_own_downloads, record))
-        files = _hashed_whole(listed.without(copies), record)
+        files = _hashed_in_full(listed.without(copies), record)
     if relist:  # a validation set may be new
         data = with_kinds(data, files, tokenizer, uses=["validation"])
     corpus = open_files(data, files, tokenizer)
@@ -216,7 +216,7 @@ def _own_downloads(record: DataRecord, source: Source, use: str) -> list[File] |
 
 
 def _origin(source: Source) -> str:
-    """Names all that decides which files a source has."""
+    """Hash all that decides which files a source has."""
     keys = ("path", "dataset", "config", "split", "revision", "format", "dtype")
     return digest([getattr(source, key) for key in keys])[:16]
 
@@ -251,8 +251,8 @@ def _files_on_record(data: DataSection, record: DataRecord) -> SourceFiles | Non
         return None
 
 
-def _hashed_whole(files: SourceFiles, record: DataRecord) -> SourceFiles:
-    """Samples name a token file, and miss an edit between them. It is read through whenever its times are new."""
+def _hashed_in_full(files: SourceFiles, record: DataRecord) -> SourceFiles:
+    """Hash in full each token file whose times are new: the samples that name it miss an edit between them."""
     known = {(file.path, file.stamp): file.whole_digest for each in _recorded(record, "train") for file in each}
 
     def whole_digest(file: File) -> str:
@@ -263,13 +263,13 @@ def _hashed_whole(files: SourceFiles, record: DataRecord) -> SourceFiles:
             raise InputError(f"Cannot read {error.filename or file.name}: {error.strerror}.") from None
 
     mapped = [file for each in files.train for file in each if file.format == "tokens"]
-    advance = Progress("hashing token files", len(mapped), quiet=True).update
+    progress = Progress("hashing token files", len(mapped), quiet=True)
     hashed = {}
     pool = ThreadPoolExecutor(_HASHING_THREADS)
     try:
         for file, content in zip(mapped, pool.map(whole_digest, mapped)):
             hashed[file] = replace(file, whole_digest=content)
-            advance(len(hashed))
+            progress.update(len(hashed))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # so that Ctrl-C does not wait for terabytes
     return replace(files, train=[[hashed.get(file, file) for file in each] for each in files.train])

@@ -1,4 +1,7 @@
-"""Lists the files that a path matches, and selects those that are data of the right split."""
+"""Lists the files that a path matches, and selects those that are data of the right split.
+
+Training, validation and test files are told apart by the conventions of `datasets`.
+"""
 
 import glob
 import json
@@ -22,6 +25,31 @@ from ostro.progress import note
 
 GLOB_SIGNS = "*?["
 
+Use = Literal["train", "validation", "test"]
+Splits = dict[str, str | None]  # each file's split, if it has one
+
+_KEYWORDS = (
+    dict.fromkeys(["train", "training"], "train")
+    | dict.fromkeys(["validation", "valid", "val", "dev"], "validation")
+    | dict.fromkeys(["test", "testing", "eval", "evaluation"], "test")
+    # `datasets` knows none of these, and would train on them.
+    | {"trainset": "train", "valset": "validation", "validset": "validation", "devset": "validation"}
+    | {"testset": "test", "evalset": "test", "heldout": "heldout", "holdout": "heldout"}
+)
+_WORD = re.compile(r"h[eo]ld[-_ ]out(?![^\W\d_])|[^\W\d_]+")
+_PREFERRED = {"train": ["train"], "validation": ["validation", "test"], "test": ["test", "validation"]}
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")  # as `push_to_hub` names them
+
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying)([-_.][\w.-]+)?\.(txt|md|rst)"
+    r"|(readme|licen[cs]e|copying|copyright|notice|changelog|citation|contributing|datasheet)(\.(txt|md|rst))?"
+    r"|((sha\d*|md5|b2)[-_]?sums?|checksums?)(\.\w+)?|.*\.(sha\d*|md5|crc)(sum)?(\.txt)?|_success"
+    r"|(metadata|manifest)(\.(jsonl?|csv|tsv|txt))?|(requirements|merges|vocab)\.txt"
+    r"|(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state|meta|stats|index|config|vocab"
+    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|model\.safetensors\.index)\.json"
+)
+_NOT_DATA_FOLDERS = {"__MACOSX", "__pycache__", "_temporary"}  # the last is what a failed Spark job leaves
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -31,13 +59,13 @@ class Listing:
     read: Callable[[str], bytes]
 
     def parts(self, name: str) -> tuple[str, ...]:
-        """The name's folders and last part, below the root."""
+        """Split a name into its path components below the root."""
         path = PurePosixPath(name)
         return path.relative_to(self.root).parts if path.is_relative_to(self.root) else (path.name,)
 
 
 def glob_root(pattern: str, names: list[str]) -> str:
-    """Taken from a match, since the pattern may have escaped signs in it."""
+    """Return the folder in which a glob begins. It is taken from a match, since the pattern may have escaped signs."""
     parts = PurePosixPath(pattern).parts
     fixed = next((n for n, part in enumerate(parts) if _has_wildcard(part)), len(parts))
     return str(PurePosixPath(*PurePosixPath(names[0]).parts[:fixed])) if names else ""
@@ -50,7 +78,7 @@ def _has_wildcard(part: str) -> bool:
 
 
 def list_local(location: str, cut_loops: bool = True) -> Listing:
-    """Hidden files are left out."""
+    """List the files of a local path, folder or glob, without the hidden ones."""
     path = Path(location).expanduser()
     if not path.exists() and Path(f"{path}.idx").exists():  # Megatron names a pair by its prefix
         path = Path(f"{path}.bin")
@@ -79,7 +107,7 @@ def _walk(folder: Path, cut_loops: bool) -> Iterator[str]:
 
 
 def _leads_back(path: Path) -> bool:
-    """Whether a link leads to a folder that the walk has come through."""
+    """Return whether a link leads to a folder that the walk has come through."""
     return path.is_symlink() and any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
 
 
@@ -91,30 +119,107 @@ def _read(name: str) -> bytes:
 
 
 def some_of(names: list[str], listing: Listing | None = None, limit: int = 5) -> str:
-    """A few names, for a message."""
+    """Join the first few names, for a message."""
     shown = ["/".join(listing.parts(name)) if listing else name for name in names[:limit]]
     return ", ".join(shown) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
-# Tells a folder's training, validation and test files apart, by the conventions of `datasets`.
-Use = Literal["train", "validation", "test"]
-Splits = dict[str, str | None]  # each file's split, if it has one
+def choose(listing: Listing, source: Source, use: Use | None) -> list[str]:
+    """Select a listing's data files, and report the others. With no `use`, take those of every split."""
+    if listing.kind == "file":
+        if source.split not in (None, "all"):
+            raise InputError(
+                f"{source.location} is one file, which has no `split`. To cut text into documents, see `split_by`."
+            )
+        return listing.names
+    names = [name for name in listing.names if extension(name) != ".idx" and not _is_hidden(listing.parts(name))]
+    names = _without_runs(listing, names)
+    _refuse_unread_layouts(listing, names, source)
+    wanted = [name for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name.lower())]
+    known = [name for name in wanted if format_by_name(name)]
+    if source.dtype:
+        data = [name for name in known if format_by_name(name) == "tokens"] or wanted
+    elif source.format:
+        data = wanted
+    else:  # arrays beside text are more often embeddings than tokens
+        data = [name for name in known if extension(name) != ".npy"] or known
+    if listing.kind == "glob" and not data:  # a pattern such as *.py means just what it matches
+        data = wanted or names
+        has_extensions = any(PurePosixPath(name).suffix not in {"", *COMPRESSED} for name in data)
+        if has_extensions and not source.split and not all_name_a_split(listing, data):
+            use = None  # its test_*.py are no split, as wiki.test.tokens beside wiki.train.tokens is
+    data = _as_saved(listing, data)
+    if others := sorted(set(names) - set(data)):
+        if not data and (unread := next(filter(what_is_unread, others), None)):
+            raise InputError(f"{unread} is {what_is_unread(unread)}.")
+        note(
+            f"Left out {len(others):,} file(s) in {source.location} that do not look like data: "
+            f"{some_of(others, listing)}. To read one, name it, or give it a pattern of its own."
+        )
+    return choose_split(listing, data, source, use) if use and data else data
 
-_KEYWORDS = (
-    dict.fromkeys(["train", "training"], "train")
-    | dict.fromkeys(["validation", "valid", "val", "dev"], "validation")
-    | dict.fromkeys(["test", "testing", "eval", "evaluation"], "test")
-    # `datasets` knows none of these, and would train on them.
-    | {"trainset": "train", "valset": "validation", "validset": "validation", "devset": "validation"}
-    | {"testset": "test", "evalset": "test", "heldout": "heldout", "holdout": "heldout"}
-)
-_WORD = re.compile(r"h[eo]ld[-_ ]out(?![^\W\d_])|[^\W\d_]+")
-_PREFERRED = {"train": ["train"], "validation": ["validation", "test"], "test": ["test", "validation"]}
-_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")  # as `push_to_hub` names them
+
+def _is_hidden(parts: tuple[str, ...]) -> bool:
+    return any(part.startswith(".") or part in _NOT_DATA_FOLDERS for part in parts)
+
+
+def _without_runs(listing: Listing, names: list[str]) -> list[str]:
+    """Leave out Ostro's run folders.
+
+    With `data.train=.` a run lies among its data, and its journals would be new files at the next launch.
+    """
+    records = (PurePosixPath(name) for name in names if name.endswith("/run.json"))
+    present = set(names)
+    runs = [str(record.parent) for record in records if str(record.with_name("recipe.yaml")) in present]
+    if runs := [run for run in runs if run != listing.root]:
+        note(f"Left out {len(runs):,} run folder(s) of Ostro's: {some_of(runs, listing)}.")
+    within = tuple(f"{run}/" for run in runs)
+    return [name for name in names if not name.startswith(within)]
+
+
+def _refuse_unread_layouts(listing: Listing, names: list[str], source: Source) -> None:
+    if listing.kind != "folder":
+        return
+    if any(extension(name) == ".mds" for name in names):
+        raise InputError(f"{source.location} holds {MDS}.")
+    if any("_delta_log" in listing.parts(name) for name in names):
+        raise InputError(
+            f"{source.location} holds a Delta Lake table, whose folder keeps the files of its old versions too. "
+            "Save it as plain Parquet."
+        )
+
+
+def _as_saved(listing: Listing, names: list[str]) -> list[str]:
+    """Keep only the files that `save_to_disk` lists in state.json. `map` and `filter` leave others beside them."""
+    listed: dict[PurePosixPath, set[str]] = {}
+    for name in listing.names:
+        if (path := PurePosixPath(name)).name == "state.json" and (files := _listed_in(listing, name)) is not None:
+            listed[path.parent] = files
+    present = set(map(PurePosixPath, names))
+    for folder, files in listed.items():
+        if missing := sorted(file for file in files if folder / file not in present):
+            raise InputError(f"{folder / 'state.json'} lists {missing[0]}, which is not there. Copy the folder again.")
+
+    def is_saved(path: PurePosixPath) -> bool:
+        if path.parent in listed:
+            return path.name in listed[path.parent]
+        return not re.fullmatch(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow", path.name)
+
+    return [name for name in names if is_saved(PurePosixPath(name))] or names
+
+
+def _listed_in(listing: Listing, state: str) -> set[str] | None:
+    """Return the files that a state.json lists, or None if it is another tool's."""
+    try:
+        return {file["filename"] for file in json.loads(listing.read(state))["_data_files"]}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        if state.removesuffix("state.json") + "dataset_info.json" in listing.names:
+            raise InputError(f"{state} is damaged: it does not list the data set's files. Save it again.") from None
+        return None
 
 
 def choose_split(listing: Listing, names: list[str], source: Source, use: Use) -> list[str]:
-    """The files of the split that the source names, or else of the one that suits their use."""
+    """Select the files of the split that the source names, or else of the one that suits their use."""
     if source.split == "all":
         return names
     declared = _of_dataset_dict(listing, names) or _of_card(listing, names, source)
@@ -175,7 +280,10 @@ def _keywords_in(path: str) -> list[str]:
 
 
 def _by_name(listing: Listing, names: list[str], drop_common: bool) -> Splits:
-    """The first keyword in a file's path. One that every file has, as in eval-set-train.csv, tells nothing."""
+    """Assign each file a split by the first keyword in its path.
+
+    A keyword that every file has, as in eval-set-train.csv, tells nothing.
+    """
     keywords = {name: _keywords_in("/".join(listing.parts(name))) for name in names}
     common = reduce(and_, map(Counter, keywords.values()))  # counted, for test-corpus/test.csv
     splits: Splits = {}
@@ -192,7 +300,7 @@ def _by_name(listing: Listing, names: list[str], drop_common: bool) -> Splits:
 
 
 def _of_dataset_dict(listing: Listing, names: list[str]) -> Splits | None:
-    """A saved `DatasetDict` has a folder for each split, whatever its name."""
+    """Read the splits of a saved `DatasetDict`, which has a folder for each, whatever its name."""
     roots = {path.parent for path in map(PurePosixPath, listing.names) if path.name == "dataset_dict.json"}
     folders = {name: PurePosixPath(name).parent for name in names}
     if not all(folder.parent in roots for folder in folders.values()):
@@ -201,7 +309,7 @@ def _of_dataset_dict(listing: Listing, names: list[str]) -> Splits | None:
 
 
 def _of_card(listing: Listing, names: list[str], source: Source) -> Splits | None:
-    """A hub repository's README may list the files of each configuration and split."""
+    """Read the splits from a hub repository's README, which may list the files of each configuration and split."""
     card = next((name for name in listing.names if listing.parts(name) == ("README.md",)), None)
     if card is None or listing.kind != "folder":
         return None
@@ -236,106 +344,3 @@ def _of_config(listing: Listing, names: list[str], config: dict[str, Any]) -> Sp
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-# Which files of a folder or a glob are data. The others are named, since they might have been meant.
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying)([-_.][\w.-]+)?\.(txt|md|rst)"
-    r"|(readme|licen[cs]e|copying|copyright|notice|changelog|citation|contributing|datasheet)(\.(txt|md|rst))?"
-    r"|((sha\d*|md5|b2)[-_]?sums?|checksums?)(\.\w+)?|.*\.(sha\d*|md5|crc)(sum)?(\.txt)?|_success"
-    r"|(metadata|manifest)(\.(jsonl?|csv|tsv|txt))?|(requirements|merges|vocab)\.txt"
-    r"|(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state|meta|stats|index|config|vocab"
-    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens|generation_config|model\.safetensors\.index)\.json"
-)
-_NOT_DATA_FOLDERS = {"__MACOSX", "__pycache__", "_temporary"}  # the last is what a failed Spark job leaves
-
-
-def choose(listing: Listing, source: Source, use: Use | None) -> list[str]:
-    """With no `use`, the files of every split."""
-    if listing.kind == "file":
-        if source.split not in (None, "all"):
-            raise InputError(
-                f"{source.location} is one file, which has no `split`. To cut text into documents, see `split_by`."
-            )
-        return listing.names
-    names = [name for name in listing.names if extension(name) != ".idx" and not _is_hidden(listing.parts(name))]
-    names = _without_runs(listing, names)
-    _refuse_unread_layouts(listing, names, source)
-    wanted = [name for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name.lower())]
-    known = [name for name in wanted if format_by_name(name)]
-    if source.dtype:
-        data = [name for name in known if format_by_name(name) == "tokens"] or wanted
-    elif source.format:
-        data = wanted
-    else:  # arrays beside text are more often embeddings than tokens
-        data = [name for name in known if extension(name) != ".npy"] or known
-    if listing.kind == "glob" and not data:  # a pattern such as *.py means just what it matches
-        data = wanted or names
-        has_extensions = any(PurePosixPath(name).suffix not in {"", *COMPRESSED} for name in data)
-        if has_extensions and not source.split and not all_name_a_split(listing, data):
-            use = None  # its test_*.py are no split, as wiki.test.tokens beside wiki.train.tokens is
-    data = _as_saved(listing, data)
-    if others := sorted(set(names) - set(data)):
-        if not data and (unread := next(filter(what_is_unread, others), None)):
-            raise InputError(f"{unread} is {what_is_unread(unread)}.")
-        note(
-            f"Left out {len(others):,} file(s) in {source.location} that do not look like data: "
-            f"{some_of(others, listing)}. To read one, name it, or give it a pattern of its own."
-        )
-    return choose_split(listing, data, source, use) if use and data else data
-
-
-def _is_hidden(parts: tuple[str, ...]) -> bool:
-    return any(part.startswith(".") or part in _NOT_DATA_FOLDERS for part in parts)
-
-
-def _without_runs(listing: Listing, names: list[str]) -> list[str]:
-    """With `data.train=.` a run lies among its data, and its journals would be new files at the next launch."""
-    records = (PurePosixPath(name) for name in names if name.endswith("/run.json"))
-    present = set(names)
-    runs = [str(record.parent) for record in records if str(record.with_name("recipe.yaml")) in present]
-    if runs := [run for run in runs if run != listing.root]:
-        note(f"Left out {len(runs):,} run folder(s) of Ostro's: {some_of(runs, listing)}.")
-    within = tuple(f"{run}/" for run in runs)
-    return [name for name in names if not name.startswith(within)]
-
-
-def _refuse_unread_layouts(listing: Listing, names: list[str], source: Source) -> None:
-    if listing.kind != "folder":
-        return
-    if any(extension(name) == ".mds" for name in names):
-        raise InputError(f"{source.location} holds {MDS}.")
-    if any("_delta_log" in listing.parts(name) for name in names):
-        raise InputError(
-            f"{source.location} holds a Delta Lake table, whose folder keeps the files of its old versions too. "
-            "Save it as plain Parquet."
-        )
-
-
-def _as_saved(listing: Listing, names: list[str]) -> list[str]:
-    """`save_to_disk` lists its files in state.json. `map` and `filter` leave others beside them."""
-    listed: dict[PurePosixPath, set[str]] = {}
-    for name in listing.names:
-        if (path := PurePosixPath(name)).name == "state.json" and (files := _listed_in(listing, name)) is not None:
-            listed[path.parent] = files
-    present = set(map(PurePosixPath, names))
-    for folder, files in listed.items():
-        if missing := sorted(file for file in files if folder / file not in present):
-            raise InputError(f"{folder / 'state.json'} lists {missing[0]}, which is not there. Copy the folder again.")
-
-    def is_saved(path: PurePosixPath) -> bool:
-        if path.parent in listed:
-            return path.name in listed[path.parent]
-        return not re.fullmatch(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow", path.name)
-
-    return [name for name in names if is_saved(PurePosixPath(name))] or names
-
-
-def _listed_in(listing: Listing, state: str) -> set[str] | None:
-    """None for another tool's state.json."""
-    try:
-        return {file["filename"] for file in json.loads(listing.read(state))["_data_files"]}
-    except (ValueError, KeyError, TypeError, RecursionError):
-        if state.removesuffix("state.json") + "dataset_info.json" in listing.names:
-            raise InputError(f"{state} is damaged: it does not list the data set's files. Save it again.") from None
-        return None

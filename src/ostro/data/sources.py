@@ -34,6 +34,23 @@ class File:
     whole_digest: str | None = field(default=None, compare=False)  # of a token file that a run has on record
 
 
+Known = Callable[[Source, str], list[File] | None]
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    """A list of files for each source, in the recipe's order."""
+
+    train: list[list[File]]
+    validation: list[list[File]]
+
+    def without(self, digests: Container[str]) -> "SourceFiles":
+        return replace(self, train=[[file for file in files if file.digest not in digests] for files in self.train])
+
+    def all(self) -> list[File]:
+        return [file for files in (*self.train, *self.validation) for file in files]
+
+
 def is_local(source: Source) -> bool:
     return source.path is not None and source.path != STDLIB and "://" not in source.path
 
@@ -59,6 +76,26 @@ class Rules:
 RULES = Rules()
 
 
+def training_sources(data: DataSection) -> list[Source]:
+    if not data.train:
+        raise InputError("The recipe has no data.train. Name your text there, such as data.train=corpus.txt.")
+    return data.train
+
+
+def list_files(data: DataSection, rules: Rules = RULES, known: Known = lambda *_: None) -> SourceFiles:
+    """List the files of a recipe's sources, with validation files kept out of training. `known` ones are reused."""
+
+    def located(source: Source, use: Use) -> list[File]:
+        return known(source, use) or locate(source, use, rules)
+
+    validation = [located(source, "validation") for source in data.validation]
+    taken = {rules.identity(file) for files in validation for file in files}
+    train = [located(source, "train") for source in training_sources(data)]
+    train = [_without(files, lambda file: rules.identity(file) in taken) if taken else files for files in train]
+    _tell_of_overlap(train)
+    return SourceFiles(_told_apart(train), validation)
+
+
 def find(source: Source, use: Use | None = None, rules: Rules = RULES) -> dict[str, Path]:
     """List a source's files by name, and read none. With no `use`, list those of every split."""
     if source.dataset:
@@ -75,10 +112,10 @@ def find(source: Source, use: Use | None = None, rules: Rules = RULES) -> dict[s
 
 
 def locate(source: Source, use: Use = "train", rules: Rules = RULES) -> list[File]:
-    """`use` chooses among the splits of a folder."""
+    """List a source's files, each with its format and hash. `use` chooses among the splits of a folder."""
     files: list[File] = []
     found = find(source, use, rules)
-    advance = Progress("hashing files", len(found), quiet=True).update
+    progress = Progress("hashing files", len(found), quiet=True)
     for name, path in found.items():
         try:
             kind = rules.format_of(path, name, source)
@@ -90,14 +127,14 @@ def locate(source: Source, use: Use = "train", rules: Rules = RULES) -> list[Fil
             files.append(File(path, name, kind, path.stat().st_size, content, rules.lenient, stamp))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
-        advance(len(files))
+        progress.update(len(files))
     if source.path != STDLIB:
         _tell_of_copies(files)
     return files
 
 
 def with_index(path: Path) -> list[Path]:
-    """A token file, and Megatron's index of it if there is one."""
+    """Return a token file, and Megatron's index of it if there is one."""
     return [path, *filter(Path.exists, [path.with_suffix(".idx")])]
 
 
@@ -106,7 +143,7 @@ def file_stamp(path: Path, kind: Format) -> str:
 
 
 def _each_once(names: list[str]) -> list[str]:
-    """Of the paths that lead to one file, its own is kept, or else the shortest."""
+    """Keep one of the paths that lead to each file: its own, or else the shortest."""
     paths: dict[Path, list[Path]] = {}
     for path in map(Path, names):
         paths.setdefault(path.resolve(), []).append(path)
@@ -128,7 +165,7 @@ def stem_of(file: File) -> PurePosixPath:
 
 
 def _tell_of_copies(files: list[File]) -> None:
-    """They may be meant, to give some text more weight."""
+    """Report duplicate files in a source. They may be meant, to give some text more weight."""
     first: dict[str | PurePosixPath, File] = {}
     pairs = []
     for file in files:
@@ -151,7 +188,7 @@ def _hint(location: str) -> str:
 
 
 def _stdlib_files() -> list[Path]:
-    """Less its tests, which some installations leave out and which hold files broken on purpose."""
+    """List the standard library's source, without its tests, which may be absent and hold deliberately broken files."""
     root = Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
     tops = [top for top in root.iterdir() if top.name not in left_out and not top.name.startswith("_sysconfig")]
@@ -159,46 +196,11 @@ def _stdlib_files() -> list[Path]:
     return [file for file in files if file.suffix == ".py" and left_out.isdisjoint(file.relative_to(root).parts)]
 
 
-# The files of a recipe's sources, with the validation data kept out of training.
-Known = Callable[[Source, str], list[File] | None]
-
-
-@dataclass(frozen=True)
-class SourceFiles:
-    """A list of files for each source, in the recipe's order."""
-
-    train: list[list[File]]
-    validation: list[list[File]]
-
-    def without(self, digests: Container[str]) -> "SourceFiles":
-        return replace(self, train=[[file for file in files if file.digest not in digests] for files in self.train])
-
-    def all(self) -> list[File]:
-        return [file for files in (*self.train, *self.validation) for file in files]
-
-
-def training_sources(data: DataSection) -> list[Source]:
-    if not data.train:
-        raise InputError("The recipe has no data.train. Name your text there, such as data.train=corpus.txt.")
-    return data.train
-
-
-def list_files(data: DataSection, rules: Rules = RULES, known: Known = lambda *_: None) -> SourceFiles:
-    """A source whose files are `known` is not looked at."""
-
-    def located(source: Source, use: Use) -> list[File]:
-        return known(source, use) or locate(source, use, rules)
-
-    validation = [located(source, "validation") for source in data.validation]
-    taken = {rules.identity(file) for files in validation for file in files}
-    train = [located(source, "train") for source in training_sources(data)]
-    train = [_without(files, lambda file: rules.identity(file) in taken) if taken else files for files in train]
-    _tell_of_overlap(train)
-    return SourceFiles(_told_apart(train), validation)
-
-
 def _told_apart(train: list[list[File]]) -> list[list[File]]:
-    """`trace` and data.exclude go by names, and two revisions of a data set, or two queries of a URL, have the same."""
+    """Add a hash to the names that different files share.
+
+    `trace` and data.exclude go by names, and two revisions of a data set, or two queries of a URL, have the same.
+    """
     contents = Counter(name for name, _ in {(file.name, file.digest) for files in train for file in files})
     return [
         [replace(file, name=f"{file.name}@{file.digest[:8]}") if contents[file.name] > 1 else file for file in files]
@@ -207,7 +209,7 @@ def _told_apart(train: list[list[File]]) -> list[list[File]]:
 
 
 def _tell_of_overlap(train: list[list[File]]) -> None:
-    """It may be meant, to give some text more weight, or to read two fields."""
+    """Report files that several sources read. That may be meant, for more weight or to read two fields."""
     earlier: set[str] = set()
     again: list[str] = []
     for files in train:

@@ -15,24 +15,7 @@ from ostro.errors import InputError, RunError
 from ostro.files import digest, file_digest, local_path, read_json, write_json
 from ostro.progress import note
 
-
-def write_sealed(path: Path, value: dict[str, Any], durable: bool = False) -> None:
-    write_json(path, value | {"checksum": digest([path.name, value])}, durable)
-
-
-def read_sealed(path: Path, accept_unsealed: bool = False) -> dict[str, Any] | None:
-    """None if the file is missing or damaged. Ostro 0.1 wrote its files without a checksum."""
-    try:
-        value = read_json(path)
-    except InputError:
-        return None
-    if "checksum" not in value:
-        return value if accept_unsealed else None
-    checksum = value.pop("checksum")
-    return value if checksum == digest([path.name, value]) else None
-
-
-# The cache's folder, and how processes share it.
+ALWAYS_HASHED = 2**20  # up to this size, hashing costs no more than looking a hash up
 
 
 def cache_home() -> Path:
@@ -43,7 +26,7 @@ def cache_home() -> Path:
 
 @contextmanager
 def building(folder: Path, key: str) -> Iterator[None]:
-    """Be the one process that builds `key`. Readers take no lock, so a read-only cache serves them."""
+    """Hold the lock for building `key`. Readers take no lock, so a read-only cache serves them."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / f"{key}.lock")
@@ -67,17 +50,30 @@ def building(folder: Path, key: str) -> Iterator[None]:
         raise
 
 
-# Hashes of files' contents. Those of large files are remembered, by path, size and times.
-ALWAYS_HASHED = 2**20  # up to this size, hashing costs no more than looking a hash up
+def write_sealed(path: Path, value: dict[str, Any], durable: bool = False) -> None:
+    write_json(path, value | {"checksum": digest([path.name, value])}, durable)
+
+
+def read_sealed(path: Path, accept_unsealed: bool = False) -> dict[str, Any] | None:
+    """Read JSON with a checksum of itself, or return None if it is missing or damaged."""
+    try:
+        value = read_json(path)
+    except InputError:
+        return None
+    if "checksum" not in value:
+        return value if accept_unsealed else None
+    checksum = value.pop("checksum")
+    return value if checksum == digest([path.name, value]) else None
 
 
 def stamp_of(path: Path) -> list[int]:
-    """The change time also moves when a tool rewrites a file and puts its old date back."""
+    """Return a file's size, mtime and ctime. The last moves even if a tool rewrites it and restores its date."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def content_hash(path: Path) -> str:
+    """Return a file's SHA-256. That of a large file is remembered, by path, size and times."""
     stamp = stamp_of(path)
     if stamp[0] <= ALWAYS_HASHED:
         return file_digest(path)
@@ -93,7 +89,7 @@ def content_hash(path: Path) -> str:
 
 
 def sampled_hash(path: Path, samples: int = 256, length: int = 2**14) -> str:
-    """Token files may be terabytes: hash the size and evenly spaced blocks, which cover a small file."""
+    """Hash a file's size and evenly spaced blocks, which cover a small file. Token files may be terabytes."""
     size = path.stat().st_size
     summary = hashlib.sha256(str(size).encode())
     with path.open("rb", buffering=0) as file:

@@ -48,9 +48,14 @@ _KEPT_SETTINGS = (
 # What clean_up_tokenization_spaces closes up, in this order.
 _CLOSED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
+
 
 class Tokenizer:
-    """Text that spells a special token stays text, except in a prompt. Only Ostro adds BOS and EOS."""
+    """A `tokenizers` tokenizer with its BOS and EOS, and the files that came with it.
+
+    Text that spells a special token stays text, except in a prompt. Only Ostro adds BOS and EOS.
+    """
 
     def __init__(self, backend: Any, eos: str, bos: str | None = None) -> None:
         for key, token in (("eos", eos), ("bos", bos)):
@@ -94,7 +99,7 @@ class Tokenizer:
 
     @property
     def prefix(self) -> list[int]:
-        """What every document begins with."""
+        """The tokens that every document begins with."""
         return [] if self.bos_id is None else [self.bos_id]
 
     @property
@@ -109,7 +114,7 @@ class Tokenizer:
 
     @property
     def end_of_turn_id(self) -> int | None:
-        """Of a model that Ostro has trained on conversations."""
+        """The end-of-turn token of a model that Ostro has trained on conversations."""
         return self.backend.token_to_id(self.settings[END_OF_TURN]) if END_OF_TURN in self.settings else None
 
     @cached_property
@@ -123,12 +128,12 @@ class Tokenizer:
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        """Finds where a text spells one."""
+        """A regular expression that finds where a text spells a special token."""
         return re.compile("|".join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))))
 
     @property
     def chat_templates(self) -> dict[str, str]:
-        """By name. As in transformers, files win over tokenizer_config.json."""
+        """The chat templates by name. As in transformers, files win over tokenizer_config.json."""
         paths = {name: Path(name).stem for name in self.files if name.startswith(_MORE_TEMPLATES)}
         paths |= {TEMPLATE: "default"} if TEMPLATE in self.files else {}
         try:
@@ -150,7 +155,7 @@ class Tokenizer:
             self.files[TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}{Path(name).name}.jinja"] = text.encode()
 
     def reading_as_tokens(self, special: Collection[str]) -> "Tokenizer":
-        """A copy for `encode` alone, to which text that spells one of these special tokens is that token."""
+        """Return a copy for `encode` alone, to which text that spells one of these special tokens is that token."""
         if not special:
             return self
         tree = json.loads(self.backend.to_str())
@@ -162,7 +167,7 @@ class Tokenizer:
         return reader
 
     def add_tokens(self, tokens: Sequence[str]) -> None:
-        """As special tokens, each with a row of its own. Those that it has already keep their ids."""
+        """Add special tokens, each with a row of its own. Those that it has already keep their ids."""
         _add_special(self.backend, tokens)
         self._length = max(self.backend.get_vocab().values()) + 1
         self._forget()
@@ -192,7 +197,7 @@ class Tokenizer:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As in transformers, text that spells a special token is that token."""
+        """Encode a prompt, in which text that spells a special token is that token, as in transformers."""
         if self.settings.get("split_special_tokens"):
             return self.encode(text)
         return self._prompt_backend.encode(text, add_special_tokens=False).ids
@@ -209,14 +214,14 @@ class Tokenizer:
         return text
 
     def adopt_model(self, files: Files) -> None:
-        """Go with these model files from now on, or with none, for weights that are trained from scratch."""
+        """Attach these model files from now on, or none, for weights that are trained from scratch."""
         self.model_files = files
         self._forget()
         if not files:  # a BOS that is only named would never be trained
             self.settings.pop("bos_token", None)
 
     def save(self, folder: Path, model_files: bool = True) -> None:
-        """The files of another tokenizer in `folder` are replaced or removed."""
+        """Save in Hugging Face's layout. The files of another tokenizer in `folder` are replaced or removed."""
         settings: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": self.eos,
@@ -248,12 +253,12 @@ def _add_special(backend: Any, tokens: Sequence[str]) -> None:
 
 
 def has_tokenizer(model: str) -> bool:
-    """A local folder of weights may have none."""
+    """Return whether a model comes with a tokenizer. A local folder of weights may have none."""
     return not Path(model).is_dir() or any(Path(model, name, "tokenizer.json").exists() for name in ("", "tokenizer"))
 
 
 def find_file(name: str | Path) -> Path:
-    """The tokenizer.json of a folder, a run folder or a hub id, or the file `name` itself."""
+    """Return the tokenizer.json of a folder, a run folder or a hub id, or the file `name` itself."""
     if (path := Path(name).expanduser()).is_file():
         return path
     folder = fetch(str(name), [*TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, *MODEL_FILES], "tokenizer")
@@ -262,12 +267,12 @@ def find_file(name: str | Path) -> Path:
 
 
 def backend_of(name: str) -> Any:
-    """For its vocabulary alone, so it need name no EOS."""
+    """Load a tokenizer for its vocabulary alone, so it need name no EOS."""
     return read_tokenizer(find_file(name)).backend
 
 
 def read_model_files(folder: Path, strict: bool = False) -> Files:
-    """Those of a Hugging Face folder, or those that a saved tokenizer carries."""
+    """Read the model's configs, card and licences from a Hugging Face folder or a saved tokenizer."""
     if (folder / BASE_MODEL).is_dir() and not (folder / "config.json").exists():
         folder /= BASE_MODEL
     return tokenizer_files.read_files(folder, MODEL_FILES, strict) if (folder / "config.json").exists() else {}
@@ -306,7 +311,7 @@ def load_tokenizer(
 
 
 def _kept_settings(read: LoadedTokenizer, keep_bos: bool) -> dict[str, Any]:
-    """Those that still mean the same beside a tokenizer.json that is taken as it is written."""
+    """Select the settings that still mean the same beside a tokenizer.json that is taken as it is written."""
     kept = {
         key: value
         for key, value in read.settings.items()
@@ -321,7 +326,7 @@ def _kept_settings(read: LoadedTokenizer, keep_bos: bool) -> dict[str, Any]:
 
 
 def _declared(folder: Path, kind: str, read: LoadedTokenizer) -> str | None:
-    """The BOS or EOS that the tokenizer names, or else any file beside it."""
+    """Return the BOS or EOS that the tokenizer names, or else any file beside it."""
     if token := read.settings.get(f"{kind}_token"):
         return token
     for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
@@ -336,7 +341,7 @@ def _declared(folder: Path, kind: str, read: LoadedTokenizer) -> str | None:
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, eos: str | None, bos: bool | str | None) -> Tokenizer:
-    """A byte-level BPE like GPT-2's, which can spell any text."""
+    """Train a byte-level BPE like GPT-2's, which can spell any text."""
     eos = eos or END_OF_TEXT
     bos_text = "<|startoftext|>" if bos is True else bos or None
     backend = tokenizers.Tokenizer(models.BPE())
@@ -352,11 +357,8 @@ def train_bpe(texts: Iterable[str], vocab_size: int, eos: str | None, bos: bool 
     return Tokenizer(backend, eos, bos_text)
 
 
-# What a recipe changes in the tokenizer that it starts from: new tokens, and the chat template.
-_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
-
-
 def apply_changes(tokenizer: Tokenizer, section: TokenizerSection) -> None:
+    """Apply a recipe's new tokens and chat template to the tokenizer that it starts from."""
     if section.add_tokens:
         tokenizer.add_tokens(section.add_tokens)
     if section.chat_template and (templates := named_templates(section)) != tokenizer.chat_templates:
@@ -364,7 +366,7 @@ def apply_changes(tokenizer: Tokenizer, section: TokenizerSection) -> None:
 
 
 def extend_vocabulary(tokenizer: Tokenizer, model: str) -> None:
-    """A tokenizer that stands in for a model's own must have all of its tokens. Any further ones get rows."""
+    """Check that a tokenizer has all the tokens of the model's own, and give any further ones rows."""
     theirs = backend_of(model).get_vocab()
     if not theirs.items() <= tokenizer.backend.get_vocab().items():
         raise InputError(f"The recipe's tokenizer is not the one of {model}. Set tokenizer=null to use the model's.")

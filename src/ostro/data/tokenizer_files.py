@@ -1,4 +1,9 @@
-"""The small files of a tokenizer's or a model's folder, and how a tokenizer is read from them."""
+"""The small files of a tokenizer's or a model's folder, and how a tokenizer is read from them.
+
+tokenizer.json is taken as it is written, with the tokens that the other files add, since that is how a model was
+trained. transformers 5 rebuilds some tokenizers from their class instead, which drops steps such as SmolLM2's
+splitting of digits, and it ignores `add_bos_token`.
+"""
 
 import logging
 import re
@@ -36,13 +41,22 @@ CARD = "README.md"
 MODEL_FILES = ["config.json", "generation_config.json", CARD, *NOTICES]
 CARD_MARK = "- ostro\n"  # a tag in the model card, by which an earlier export is known
 
+Settings = dict[str, Any]
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_LISTS = ("extra_special_tokens", "additional_special_tokens")
+_SWITCHES = ("add_bos_token", "add_prefix_space", "clean_up_tokenization_spaces", "split_special_tokens")
+
 
 def matching(folder: Path, patterns: list[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()})
 
 
 def read_files(folder: Path, patterns: list[str], strict: bool = False) -> Files:
-    """A link to an unrelated file is never followed, since a copy may be published. `strict` refuses one."""
+    """Read the matching files of a folder.
+
+    A link to an unrelated file is never followed, since a copy may be published. `strict` refuses one.
+    """
     paths = matching(folder, patterns)
     files = {}
     for path in paths:
@@ -67,7 +81,7 @@ def write_files(folder: Path, files: Files) -> None:
 
 
 def remove_files(folder: Path, paths: list[Path]) -> None:
-    """With the subfolders that this leaves empty."""
+    """Delete files, and the subfolders that this leaves empty."""
     for path in paths:
         path.unlink()
         if path.parent != folder and not any(path.parent.iterdir()):
@@ -75,23 +89,13 @@ def remove_files(folder: Path, paths: list[Path]) -> None:
 
 
 def front_matter(card: bytes) -> str:
-    """The YAML at the top of a model card."""
+    """Return the YAML at the top of a model card."""
     found = re.match(r"---\n(.*?\n)---", card.decode("utf-8-sig", "replace").replace("\r\n", "\n"), re.DOTALL)
     return found[1] if found else ""
 
 
 def is_export(folder: Path) -> bool:
     return (folder / CARD).is_file() and CARD_MARK in front_matter((folder / CARD).read_bytes())
-
-
-# Reads a tokenizer's folder: its tokenizer.json as it is written, and the tokens that its other files add.
-# That is how a model was trained. transformers 5 rebuilds some tokenizers from their class instead, which drops steps
-# such as SmolLM2's splitting of digits, and it ignores `add_bos_token`.
-Settings = dict[str, Any]
-FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_LISTS = ("extra_special_tokens", "additional_special_tokens")
-_SWITCHES = ("add_bos_token", "add_prefix_space", "clean_up_tokenization_spaces", "split_special_tokens")
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,7 @@ def read_if_there(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer(path: Path) -> LoadedTokenizer:
-    """A file of another name than tokenizer.json has no settings."""
+    """Read a tokenizer file, and the settings beside it if it is named tokenizer.json."""
     backend = read_backend(path)
     if path.name != "tokenizer.json":
         return LoadedTokenizer(backend, {}, *_added_around(backend))
@@ -157,12 +161,12 @@ def _token(value: str | dict[str, Any], **forced: bool) -> Any:
 
 
 def _is_role(key: str, value: Any) -> bool:
-    """A model may have roles of its own, such as image_token."""
+    """Return whether a setting names a special token. A model may have roles of its own, such as image_token."""
     return value is not None if key in _ROLES else key.endswith("_token") and isinstance(value, str | dict)
 
 
 def _named_tokens(settings: Settings) -> list[Any]:
-    """In the order in which those that are new get their ids."""
+    """List the special tokens that the settings name, in the order in which new ones get their ids."""
     values = [settings[key] for key in dict.fromkeys([*_ROLES, *settings]) if _is_role(key, settings.get(key))]
     listed: Any = next(filter(None, map(settings.get, _LISTS)), [])
     if not isinstance(listed, list | dict):
@@ -172,7 +176,7 @@ def _named_tokens(settings: Settings) -> list[Any]:
 
 
 def _declared_tokens(folder: Path, settings: Settings, backend: Any, special: set[str]) -> list[Any]:
-    """The added tokens, in the order of their ids."""
+    """Return the added tokens, in the order of their ids."""
     if "added_tokens_decoder" in settings:
         tokens = {int(index): _token(dict(value)) for index, value in settings["added_tokens_decoder"].items()}
     else:

@@ -58,7 +58,7 @@ class Code:
 
 
 def read_code(plugin: Plugin) -> Code:
-    """With a hash on record, the first place that has that very code: where it was written, or a run's copy."""
+    """Read a plug-in's source. With a hash on record, take the original or a run's copy, whichever matches first."""
     if plugin.sha256 is None:
         return _read(plugin, _folder_of(plugin))
     for folder in (_folder_of(plugin, missing_ok=True), plugin.copies and Path(plugin.copies)):
@@ -89,7 +89,7 @@ def _module_of(plugin: Plugin) -> str:
 
 
 def _folder_of(plugin: Plugin, missing_ok: bool = False) -> Path | None:
-    """Found without importing anything."""
+    """Find the folder that holds a plug-in, without importing anything."""
     if plugin.is_path:
         return Path(plugin.path).expanduser().absolute().parent
     top = plugin.path.partition(".")[0]
@@ -104,7 +104,7 @@ def _folder_of(plugin: Plugin, missing_ok: bool = False) -> Path | None:
 
 
 def _read(plugin: Plugin, folder: Path | None) -> Code:
-    """A module brings its whole package. A file brings the modules beside it that it imports."""
+    """Read a plug-in's files. A module brings its whole package, and a file the modules beside it that it imports."""
     assert folder is not None
     module = _module_of(plugin)
     files = dict[str, bytes]()
@@ -134,7 +134,10 @@ def _read(plugin: Plugin, folder: Path | None) -> Code:
 
 
 def _is_helper(folder: Path, name: str) -> bool:
-    """As in Python, a folder with no __init__.py gives way to a library of its name."""
+    """Return whether an imported name is a module or a package beside the plug-in.
+
+    As in Python, a folder with no __init__.py gives way to a library of its name.
+    """
     if (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
         return True
     library = PathFinder.find_spec(name) if (folder / name).is_dir() else None
@@ -148,7 +151,7 @@ def _source_files(folder: Path, name: str) -> list[Path]:
 
 
 def _imports(text: bytes) -> Iterator[tuple[str, int | None]]:
-    """Top-level names, with the line if the import is inside a function."""
+    """Yield the top-level names that a file imports, with the line if the import is inside a function."""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):  # which importing it will name
@@ -163,15 +166,13 @@ def _imports(text: bytes) -> Iterator[tuple[str, int | None]]:
             yield node.module.partition(".")[0], line
 
 
-# Which code a user has trained with, by its hash. Only that is run without being asked for.
-
-
 def _marker(sha256: str) -> Path:
-    """In the user's own folder, and not in the token cache, which a team may share."""
+    """Return the file that marks code as trusted. It is the user's own, unlike the token cache, which may be shared."""
     return user_state_path("ostro") / "trusted" / sha256
 
 
 def is_trusted(sha256: str) -> bool:
+    """Return whether the user has trained with this code. Only such code is run without being asked for."""
     return _marker(sha256).exists()
 
 

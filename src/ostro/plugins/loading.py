@@ -1,4 +1,4 @@
-"""Imports plug-ins, and refuses their monkeypatches."""
+"""Imports plug-ins from their hashed sources, for as long as a recipe needs them, and refuses their monkeypatches."""
 
 import importlib
 import sys
@@ -25,56 +25,6 @@ _OSTROS = (
 )
 _TORCHS = ("torch.nn.functional", "torch.nn.modules.linear")
 _LIBRARIES = {"ostro", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
-
-
-def _callables(modules: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """The modules' functions and classes, their own classes' methods, and the functions in their tables."""
-    for module in map(importlib.import_module, modules):
-        for name, value in vars(module).items():
-            is_own_class = isinstance(value, type) and value.__module__ == module.__name__
-            members = vars(value) if is_own_class else value if isinstance(value, dict) and name.isupper() else {}
-            found = [(name, value), *((f"{name}.{key}", each) for key, each in members.items())]
-            yield from ((f"{module.__name__}.{label}", each) for label, each in found if callable(each))
-
-
-@contextmanager
-def refusing_patches(plugin: str) -> Iterator[None]:
-    """Enclose the import of a plug-in. What it has patched is put back."""
-    before = dict(_callables(_OSTROS + _TORCHS))
-    yield
-    after = dict(_callables(_OSTROS + _TORCHS))
-    if changed := [name for name in before if after.get(name) is not before[name]]:
-        for name in changed:
-            _put_back(name, before[name])
-        raise InputError(
-            f"The plug-in {plugin} replaces {changed[0]}, and an export or a count of FLOPs would not know of it. "
-            "Register the new part instead, as with @extend.mlp, and name it in the recipe."
-        )
-
-
-def _put_back(name: str, value: Any) -> None:
-    module = next(module for module in _OSTROS + _TORCHS if name.startswith(f"{module}."))
-    *owners, last = name.removeprefix(f"{module}.").split(".", 1)
-    owner: Any = getattr(sys.modules[module], owners[0]) if owners else sys.modules[module]
-    if isinstance(owner, dict):
-        owner[last] = value
-    else:
-        setattr(owner, last, value)
-
-
-def patched_by_script() -> list[str]:
-    """The names in Ostro's model and optimizers that stand for someone else's code in this process."""
-
-    def is_foreign(value: Any) -> bool:
-        home = value.__globals__.get("__name__") if isinstance(value, FunctionType) else None
-        home = value.__module__ if isinstance(value, type) else home
-        return bool(home) and not str(home).startswith("namedtuple_") and str(home).split(".")[0] not in _LIBRARIES
-
-    imported = tuple(module for module in _OSTROS if module in sys.modules)
-    return [name for name, value in _callables(imported) if is_foreign(value)]
-
-
-# Imports plug-ins from their hashed sources, for as long as a recipe needs them.
 
 
 class _InForce(NamedTuple):
@@ -112,7 +62,7 @@ def codes_in_force() -> dict[str, Code]:
 
 
 def shared_values() -> dict[str, Any]:
-    """The numbers and the texts in the plug-ins' modules, in their classes and in their dictionaries."""
+    """Return the numbers and the texts in the plug-ins' modules, in their classes and in their dictionaries."""
     values: dict[str, Any] = {}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] not in _loaded[-1].names:
@@ -131,12 +81,12 @@ def shared_values() -> dict[str, Any]:
 
 
 def is_a_plugins(error: Exception) -> bool:
-    """Whether it was raised in a plug-in's code, or in something that this called."""
+    """Return whether an error was raised in a plug-in's code, or in something that this called."""
     return bool(_own_frames(error)) or (isinstance(error, SyntaxError) and error.filename in _loaded[-1].paths)
 
 
 def describe_failure(error: Exception) -> str:
-    """The user's own lines of its traceback."""
+    """Format an error with only the user's own lines of its traceback."""
     lines = [*traceback.format_exception_only(error), *traceback.format_list(_own_frames(error)[-5:])]
     return redacted("".join(lines).rstrip())
 
@@ -196,7 +146,7 @@ class _Sources:
 
     @contextmanager
     def importable(self) -> Iterator[None]:
-        """A script's own import of the same modules is put aside meanwhile."""
+        """Install the hook for a block, and put aside a script's own imports of the same modules meanwhile."""
 
         def take_out() -> dict[str, Any]:
             return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self.names}
@@ -212,9 +162,56 @@ class _Sources:
 
 
 def _own_name(code: Code, module: str) -> str:
-    """A lone file such as statistics.py or datasets.py must not hide the library of that name."""
+    """Choose a module's import name, so that a lone statistics.py or datasets.py does not hide that library."""
     if f"{module}.py" not in code.files:
         return module
     library = PathFinder.find_spec(module, [sysconfig.get_path("purelib")])
     is_taken = module in sys.stdlib_module_names or (library and library.submodule_search_locations)
     return f"_plugin_{module}" if is_taken or module == "ostro" else module
+
+
+def _callables(modules: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Yield the modules' functions and classes, their own classes' methods, and the functions in their tables."""
+    for module in map(importlib.import_module, modules):
+        for name, value in vars(module).items():
+            is_own_class = isinstance(value, type) and value.__module__ == module.__name__
+            members = vars(value) if is_own_class else value if isinstance(value, dict) and name.isupper() else {}
+            found = [(name, value), *((f"{name}.{key}", each) for key, each in members.items())]
+            yield from ((f"{module.__name__}.{label}", each) for label, each in found if callable(each))
+
+
+@contextmanager
+def refusing_patches(plugin: str) -> Iterator[None]:
+    """Enclose the import of a plug-in, and undo and refuse any monkeypatch that it makes."""
+    before = dict(_callables(_OSTROS + _TORCHS))
+    yield
+    after = dict(_callables(_OSTROS + _TORCHS))
+    if changed := [name for name in before if after.get(name) is not before[name]]:
+        for name in changed:
+            _put_back(name, before[name])
+        raise InputError(
+            f"The plug-in {plugin} replaces {changed[0]}, and an export or a count of FLOPs would not know of it. "
+            "Register the new part instead, as with @extend.mlp, and name it in the recipe."
+        )
+
+
+def _put_back(name: str, value: Any) -> None:
+    module = next(module for module in _OSTROS + _TORCHS if name.startswith(f"{module}."))
+    *owners, last = name.removeprefix(f"{module}.").split(".", 1)
+    owner: Any = getattr(sys.modules[module], owners[0]) if owners else sys.modules[module]
+    if isinstance(owner, dict):
+        owner[last] = value
+    else:
+        setattr(owner, last, value)
+
+
+def patched_by_script() -> list[str]:
+    """List the names in Ostro's model and optimizers that other code has monkeypatched in this process."""
+
+    def is_foreign(value: Any) -> bool:
+        home = value.__globals__.get("__name__") if isinstance(value, FunctionType) else None
+        home = value.__module__ if isinstance(value, type) else home
+        return bool(home) and not str(home).startswith("namedtuple_") and str(home).split(".")[0] not in _LIBRARIES
+
+    imported = tuple(module for module in _OSTROS if module in sys.modules)
+    return [name for name, value in _callables(imported) if is_foreign(value)]

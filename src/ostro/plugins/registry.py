@@ -16,6 +16,24 @@ from ostro.urls import redacted, reveal
 
 T = TypeVar("T")
 
+_CONFIG_NAMES = ("config", "cfg", "conf", "c", "args")
+# For each kind, how many leading parameters Ostro fills, and which others it fills by name.
+_SUPPLIED: dict[str, tuple[int, tuple[str, ...]]] = {
+    "mlp": (1, ("layer",)),
+    "attention": (1, ("layer",)),
+    "norm": (1, ("layer",)),
+    "block": (1, ("layer",)),
+    "optimizer": (1, ("lr", "weight_decay")),
+    "schedule": (2, ()),
+    "loss": (2, ()),
+    "callback": (0, ()),
+    "task": (1, ("data", "limit")),
+    "reader": (1, ()),
+    "tracker": (1, ()),
+}
+_RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+_Parameter = inspect.Parameter
+
 
 class Registered(NamedTuple):
     value: Any
@@ -74,35 +92,18 @@ def find(kind: str, name: str) -> Registered:
     raise InputError(f"No plug-in of the recipe registers the {kind} {name}. {advice}")
 
 
-# A plug-in's options are the parameters of its function or its class, validated like any other key.
-_CONFIG_NAMES = ("config", "cfg", "conf", "c", "args")
-# For each kind, how many leading parameters Ostro fills, and which others it fills by name.
-_SUPPLIED: dict[str, tuple[int, tuple[str, ...]]] = {
-    "mlp": (1, ("layer",)),
-    "attention": (1, ("layer",)),
-    "norm": (1, ("layer",)),
-    "block": (1, ("layer",)),
-    "optimizer": (1, ("lr", "weight_decay")),
-    "schedule": (2, ()),
-    "loss": (2, ()),
-    "callback": (0, ()),
-    "task": (1, ("data", "limit")),
-    "reader": (1, ()),
-    "tracker": (1, ()),
-}
-_RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-_Parameter = inspect.Parameter
-
-
 def bound(kind: str, choice: Choice, key: str = "") -> partial[Any]:
-    """What is registered under the choice's name, with its options. `key` is where the recipe has them."""
+    """Return a registered part with its validated options bound. `key` is where the recipe has them.
+
+    The options are the parameters of its function or its class.
+    """
     name = name_of(choice)
     function = find(kind, name).value
     return partial(function, **_validated(kind, name, function, reveal(options_of(choice)), key or name))
 
 
 def typed_options(kind: str, choice: Choice) -> dict[str, Any]:
-    """As a recipe can hold them: those that become other objects, such as paths, stay as they were written."""
+    """Return a choice's options, typed as a recipe can hold them. Paths and other objects stay as they were written."""
 
     def plain(written: Any, typed: Any) -> Any:
         if isinstance(written, dict) and isinstance(typed, dict):
@@ -117,7 +118,7 @@ def takes(function: Callable[..., Any], parameter: str) -> bool:
 
 
 def size_parameter(norm: Callable[..., Any]) -> str | None:
-    """The one after `config`, unless that is an option, or else the first, as in torch's own norms."""
+    """Name a norm's size parameter: the one after `config` unless that is an option, or else the first, as in torch."""
     parameters = [each for each in inspect.signature(norm).parameters.values() if each.name != "layer"]
     if parameters and parameters[0].name not in _CONFIG_NAMES:
         return parameters[0].name
@@ -158,7 +159,7 @@ def _validated(kind: str, name: str, function: Callable[..., Any], given: dict[s
 
 
 def _is_bare(function: Callable[..., Any]) -> bool:
-    """A module with no constructor of its own has `nn.Module`'s, whose **kwargs refuse everything."""
+    """Return whether a module inherits `nn.Module`'s constructor, whose **kwargs refuse everything."""
     return isinstance(function, type) and function.__init__.__qualname__ == "Module.__init__"  # type: ignore[misc]
 
 

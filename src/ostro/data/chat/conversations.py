@@ -18,6 +18,15 @@ _ROLES = (
 _NO_TARGET = {"train": False, "loss": False, "masked": True}  # other trainers' ways to say `weight: 0`
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one thing, of which templates read two
 
+# Markers that Ostro puts through a chat template, to find places in its text.
+# They are digits, which no filter changes, and no end of one is the beginning of another.
+MARK = "9302718465012837465521"
+LITERAL = MARK + "0"  # before a special token that a message spells
+OPEN = MARK + "1"  # these two enclose targets
+CLOSE = MARK + "2"
+SENTINEL = MARK + "3"  # stands for a message's content
+ALIAS = MARK + "4"  # begins the name under which a control token is tokenized
+
 
 class Unusable(Exception):
     """Why a record is no conversation, or cannot be rendered as one."""
@@ -29,7 +38,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents and its own
 
     def __iter__(self) -> Iterator[str]:
-        """Its text, for a tokenizer to learn from."""
+        """Yield the messages' text, for a tokenizer to learn from."""
         return (message["content"] for message in self.messages)
 
     @property
@@ -48,7 +57,7 @@ def is_trained(message: Message) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON text."""
+    """Parse a list or an object that is held as JSON text, as in a table's cell. Return anything else unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return json.loads(value)
@@ -62,7 +71,7 @@ def is_messages(value: Any) -> bool:
 
 
 def conversation_of(messages: list[Message], extras: dict[str, Any]) -> Conversation:
-    """`extras` are a record's `system`, `tools`, `documents` and `chat_template_kwargs`, where it has them."""
+    """Build a conversation. `extras` may have a record's `system`, `tools`, `documents` and `chat_template_kwargs`."""
     system = extras.get("system")
     variables = parsed(extras.get("chat_template_kwargs")) or {}
     if system and not (messages and messages[0]["role"] == "system"):
@@ -80,7 +89,7 @@ def conversation_of(messages: list[Message], extras: dict[str, Any]) -> Conversa
 
 
 def chat_of(given: Any, system: str | None = None) -> Conversation:
-    """For a model to answer: a user's message, a list of messages, or a record that has them."""
+    """Build a conversation for a model to answer, from a user's message, a list of messages, or a record."""
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
     record = given if isinstance(given, dict) else {"messages": given}
@@ -101,7 +110,7 @@ def messages_of(value: Any, name: str) -> list[Message]:
 
 
 def exchange_of(prompts: dict[str, Any], name: str, completion: Any) -> list[Message]:
-    """Each side is text, or messages. A prompt of several fields has a blank line between them."""
+    """Turn a prompt and a completion, each text or messages, into messages. A blank line joins a prompt's fields."""
     (first, value), *_ = prompts.items()
     if len(prompts) == 1 and is_messages(parsed(value)):
         asked = [each | {"weight": 0} for each in messages_of(value, f"the field {first!r}")]
@@ -161,7 +170,7 @@ def _text_of(content: Any, name: str) -> str:
 
 
 def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
-    """In transformers' form, where the arguments are an object and not JSON text."""
+    """Convert tool calls to transformers' form, where the arguments are an object and not JSON text."""
     listed = parsed(value)
     calls = []
     for call in map(parsed, listed if isinstance(listed, list) else [listed]):
@@ -172,13 +181,3 @@ def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
         arguments = parsed(function.get("arguments") or function.get("parameters") or {})
         calls.append(outer | {"function": {"name": function["name"], "arguments": arguments}})
     return calls
-
-
-# Markers that Ostro puts through a chat template, to find places in its text.
-# They are digits, which no filter changes, and no end of one is the beginning of another.
-MARK = "9302718465012837465521"
-LITERAL = MARK + "0"  # before a special token that a message spells
-OPEN = MARK + "1"  # these two enclose targets
-CLOSE = MARK + "2"
-SENTINEL = MARK + "3"  # stands for a message's content
-ALIAS = MARK + "4"  # begins the name under which a control token is tokenized

@@ -29,88 +29,8 @@ from ostro.data.chat.template import ChatTemplate
 from ostro.errors import InputError
 from ostro.files import digest
 
-# Finds the targets in a rendered conversation: for certain, or not at all.
-# An end-of-turn token that a message spells is marked as literal, so any other is the template's own.
 _ADVICE = "enclose the targets in {% generation %} and {% endgeneration %}, in a tokenizer.chat_template"
 
-
-def rendered_parts(template: ChatTemplate, chat: Conversation) -> list[str]:
-    """The text, cut so that every second part is of targets, from the second on."""
-    text = template.render(chat.messages, chat.variables)
-    _refuse_dropped_messages(template, chat)
-    if template.has_marks(chat.variables):
-        return _by_marks(chat, text)
-    spans = [_turn(template, chat, index, text) for index in chat.answers if is_trained(chat.messages[index])]
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    if edges != sorted(edges):
-        raise Unusable(f"the assistant's turns overlap in the chat template's text; {_ADVICE}")
-    return [text[start:stop] for start, stop in pairwise(edges)]
-
-
-def _refuse_dropped_messages(template: ChatTemplate, chat: Conversation) -> None:
-    """Many templates pass over a role that they do not know, without a word."""
-    tags = [f"{SENTINEL}{index:09}" for index in range(len(chat.messages))]
-    tagged = [message | {"content": message["content"] + tag} for message, tag in zip(chat.messages, tags)]
-    text = template.render(tagged, chat.variables)
-    for number, (message, tag) in enumerate(zip(chat.messages, tags), 1):
-        if tag not in text and message["content"].strip() and not message.get("tool_calls"):
-            raise Unusable(f"the chat template leaves out message {number}, whose role is {message['role']}")
-
-
-def _by_marks(chat: Conversation, text: str) -> list[str]:
-    parts = re.split(f"{OPEN}|{CLOSE}", text)
-    wanted = [is_trained(chat.messages[index]) for index in chat.answers]
-    if re.findall(f"{OPEN}|{CLOSE}", text) != [OPEN, CLOSE] * (len(parts) // 2) or not any(parts[1::2]):
-        raise Unusable("the chat template's `generation` blocks are nested, or enclose none of it")
-    if all(wanted):
-        return parts
-    if len(wanted) != len(parts) // 2:
-        raise Unusable("some answers are no targets, and the chat template has not one `generation` block for each")
-    for number in (number for number, trained in enumerate(wanted) if not trained):
-        parts[2 * number : 2 * number + 2] = parts[2 * number] + parts[2 * number + 1], ""
-    return parts
-
-
-def _turn(template: ChatTemplate, chat: Conversation, index: int, text: str) -> tuple[int, int]:
-    """From where the model would begin to write, to the end of its end-of-turn token."""
-    message = chat.messages[index]
-    prompt = None
-    with suppress(Unusable):
-        prompt = template.render(chat.messages[:index], chat.variables, prompt=True)
-    if prompt and text.startswith(prompt) and not message.get("tool_calls"):
-        end = _end_of_turn(template, text, len(prompt))
-        if end and text[len(prompt) : end.start()].strip() == message["content"].strip():
-            return len(prompt), end.end()
-    return _turn_by_sentinel(template, chat, index, text, prompt)
-
-
-def _turn_by_sentinel(
-    template: ChatTemplate, chat: Conversation, index: int, text: str, prompt: str | None
-) -> tuple[int, int]:
-    """For a turn with more or less than its content, or a template that renders earlier turns differently.
-
-    With a sentinel in the message's place, all the text before and after the turn must stay as it is.
-    """
-    changed = [*chat.messages[:index], {"role": "assistant", "content": SENTINEL}, *chat.messages[index + 1 :]]
-    before, *after = template.render(changed, chat.variables).split(SENTINEL)
-    # The prompt may end before the content, where the model is to write an empty block of reasoning.
-    if prompt and before.startswith(prompt) and prompt != template.render(chat.messages[:index], chat.variables):
-        before = prompt
-    if len(after) == 1 and text.startswith(before):
-        ours, theirs = _end_of_turn(template, text, len(before)), _end_of_turn(template, after[0], 0)
-        if ours and theirs and text[ours.end() :] == after[0][theirs.end() :]:
-            return len(before), ours.end()
-    raise Unusable(f"the targets of message {index + 1} cannot be found for certain; {_ADVICE}")
-
-
-def _end_of_turn(template: ChatTemplate, text: str, start: int) -> re.Match[str] | None:
-    assert template.end_of_turn is not None
-    return re.compile(f"(?<!{LITERAL}){re.escape(template.end_of_turn)}").search(text, start)
-
-
-# From a conversation to its tokens and their mask.
-# Control tokens come from the template alone. So that a message which spells one stays text, the template's own are
-# renamed before the text is tokenized, to names that a copy of the tokenizer knows.
 _AS_CONTENT = "The chat template does not write tool calls, so each is written as JSON in the assistant's content"
 _NO_REASONING = "The chat template does not write a message's `reasoning_content`, so it is left out"
 
@@ -118,7 +38,7 @@ _NO_REASONING = "The chat template does not write a message's `reasoning_content
 @dataclass(frozen=True)
 class Rendered:
     text: str  # for `ChatEncoder.encode_batch`
-    targets: list[tuple[int, int]]  # the start and the end of each stretch of them, in the text
+    targets: list[tuple[int, int]]  # the start and the end of each span of them, in the text
     conversation: Conversation
     remarks: list[str]  # on what the template could not do with it
 
@@ -127,6 +47,12 @@ class Rendered:
 
 
 class ChatEncoder:
+    """Turns a conversation into its tokens and their loss mask.
+
+    Control tokens come from the template alone. So that a message which spells one stays text, the template's own are
+    renamed before the text is tokenized, to aliases that a copy of the tokenizer knows.
+    """
+
     def __init__(self, template: ChatTemplate, special: Collection[str] = ()) -> None:
         """`special` are the tokens that are read as such in messages too."""
         self.template = template
@@ -153,7 +79,10 @@ class ChatEncoder:
         return Rendered("".join(parts), targets, conversation, remarks)
 
     def encode_batch(self, batch: list[Rendered]) -> list[tuple[list[int], bytearray]]:
-        """The ids of each, and a byte for each id that says whether it is a target: whether any of its text is."""
+        """Tokenize rendered conversations.
+
+        Return each one's ids, and a byte for each id: 1 if any of its text is a target.
+        """
         backend, real_ids = self._aliased
         encoded = []
         for rendered, encoding in zip(batch, backend.encode_batch([each.text for each in batch], False, False)):
@@ -167,13 +96,13 @@ class ChatEncoder:
         return encoded
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
-        """Up to where the assistant's next turn begins."""
+        """Tokenize a conversation up to where the assistant's next turn begins."""
         chat, _ = self._prepared(conversation)
         text = self._with_aliases(self.template.render_plain(chat.messages, chat.variables, prompt=True))
         return self.encode_batch([Rendered(text, [], conversation, [])])[0][0]
 
     def _prepared(self, chat: Conversation) -> tuple[Conversation, list[str]]:
-        """The conversation as the template is to see it, and remarks on what the template cannot do with it."""
+        """Return the conversation as the template is to see it, and remarks on what the template cannot do with it."""
         chat = Conversation(*_map_strings(self._marked, [chat.messages, chat.variables]))
         remarks = [
             f"The chat template has no place for `{name}`, so they are left out"
@@ -190,7 +119,7 @@ class ChatEncoder:
         return chat, remarks
 
     def _marked(self, text: str) -> str:
-        """With a marker before each special token that is to stay text, or that could pass for the end of a turn."""
+        """Put a marker before each special token that is to stay text, or that could pass for the end of a turn."""
         if MARK in text:
             raise Unusable(f"it has the number {MARK}, which Ostro keeps for finding the targets")
 
@@ -201,7 +130,10 @@ class ChatEncoder:
         return self.tokenizer.special_pattern.sub(marked, text)
 
     def _refuse_misled_template(self, chat: Conversation, text: str) -> None:
-        """A template that looks for a token in a message, as many do for </think>, may stumble on its marker."""
+        """Refuse a conversation whose markers change what the template writes.
+
+        A template that looks for a token in a message, as many do for </think>, may stumble on its marker.
+        """
         unmarked = Conversation(*_map_strings(_unmarked, [chat.messages, chat.variables]))
         if unmarked != chat and _unmarked(text) != self.template.render_plain(unmarked.messages, unmarked.variables):
             raise Unusable(
@@ -239,7 +171,7 @@ class ChatEncoder:
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:
-    """Any value that JSON has no type for, such as a date, becomes a string too."""
+    """Apply `change` to every string in a value. What JSON has no type for, such as a date, becomes a string too."""
     if isinstance(value, dict):
         return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -261,3 +193,81 @@ def _calls_as_content(message: Message) -> Message:
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def rendered_parts(template: ChatTemplate, chat: Conversation) -> list[str]:
+    """Render a conversation, cut so that every second part, from the second on, is targets.
+
+    Targets are found for certain or not at all. An end-of-turn token that a message spells is marked as literal, so any
+    other is the template's own.
+    """
+    text = template.render(chat.messages, chat.variables)
+    _refuse_dropped_messages(template, chat)
+    if template.has_marks(chat.variables):
+        return _by_marks(chat, text)
+    spans = [_turn(template, chat, index, text) for index in chat.answers if is_trained(chat.messages[index])]
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    if edges != sorted(edges):
+        raise Unusable(f"the assistant's turns overlap in the chat template's text; {_ADVICE}")
+    return [text[start:stop] for start, stop in pairwise(edges)]
+
+
+def _refuse_dropped_messages(template: ChatTemplate, chat: Conversation) -> None:
+    """Refuse a conversation if the template drops a message, as many silently do for a role they do not know."""
+    tags = [f"{SENTINEL}{index:09}" for index in range(len(chat.messages))]
+    tagged = [message | {"content": message["content"] + tag} for message, tag in zip(chat.messages, tags)]
+    text = template.render(tagged, chat.variables)
+    for number, (message, tag) in enumerate(zip(chat.messages, tags), 1):
+        if tag not in text and message["content"].strip() and not message.get("tool_calls"):
+            raise Unusable(f"the chat template leaves out message {number}, whose role is {message['role']}")
+
+
+def _by_marks(chat: Conversation, text: str) -> list[str]:
+    parts = re.split(f"{OPEN}|{CLOSE}", text)
+    wanted = [is_trained(chat.messages[index]) for index in chat.answers]
+    if re.findall(f"{OPEN}|{CLOSE}", text) != [OPEN, CLOSE] * (len(parts) // 2) or not any(parts[1::2]):
+        raise Unusable("the chat template's `generation` blocks are nested, or enclose none of it")
+    if all(wanted):
+        return parts
+    if len(wanted) != len(parts) // 2:
+        raise Unusable("some answers are no targets, and the chat template has not one `generation` block for each")
+    for number in (number for number, trained in enumerate(wanted) if not trained):
+        parts[2 * number : 2 * number + 2] = parts[2 * number] + parts[2 * number + 1], ""
+    return parts
+
+
+def _turn(template: ChatTemplate, chat: Conversation, index: int, text: str) -> tuple[int, int]:
+    """Find an assistant turn in the text: from where the model would begin to write, through its end-of-turn token."""
+    message = chat.messages[index]
+    prompt = None
+    with suppress(Unusable):
+        prompt = template.render(chat.messages[:index], chat.variables, prompt=True)
+    if prompt and text.startswith(prompt) and not message.get("tool_calls"):
+        end = _end_of_turn(template, text, len(prompt))
+        if end and text[len(prompt) : end.start()].strip() == message["content"].strip():
+            return len(prompt), end.end()
+    return _turn_by_sentinel(template, chat, index, text, prompt)
+
+
+def _turn_by_sentinel(
+    template: ChatTemplate, chat: Conversation, index: int, text: str, prompt: str | None
+) -> tuple[int, int]:
+    """Find a turn that has more or less than its content, or whose template renders earlier turns differently.
+
+    With a sentinel in the message's place, all the text before and after the turn must stay as it is.
+    """
+    changed = [*chat.messages[:index], {"role": "assistant", "content": SENTINEL}, *chat.messages[index + 1 :]]
+    before, *after = template.render(changed, chat.variables).split(SENTINEL)
+    # The prompt may end before the content, where the model is to write an empty block of reasoning.
+    if prompt and before.startswith(prompt) and prompt != template.render(chat.messages[:index], chat.variables):
+        before = prompt
+    if len(after) == 1 and text.startswith(before):
+        ours, theirs = _end_of_turn(template, text, len(before)), _end_of_turn(template, after[0], 0)
+        if ours and theirs and text[ours.end() :] == after[0][theirs.end() :]:
+            return len(before), ours.end()
+    raise Unusable(f"the targets of message {index + 1} cannot be found for certain; {_ADVICE}")
+
+
+def _end_of_turn(template: ChatTemplate, text: str, start: int) -> re.Match[str] | None:
+    assert template.end_of_turn is not None
+    return re.compile(f"(?<!{LITERAL}){re.escape(template.end_of_turn)}").search(text, start)

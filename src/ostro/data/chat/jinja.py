@@ -40,7 +40,7 @@ class _Dict:
 
 
 class _Namespace(Namespace):
-    """Takes no private names, through which a template could pose as one of Python's protocols."""
+    """A namespace with no private names, through which a template could pose as one of Python's protocols."""
 
     def __init__(self, /, *pairs: Any, **items: Any) -> None:
         Namespace.__init__(self)
@@ -60,7 +60,7 @@ def _raise_exception(message: str) -> NoReturn:
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own would escape HTML, and sort the keys."""
+    """Write JSON as transformers does. Jinja's own filter would escape HTML, and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -44,7 +44,10 @@ class ChatTemplate:
         return re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self._text_for(variables)) is not None
 
     def render(self, messages: list[Message], variables: dict[str, Any], prompt: bool = False) -> str:
-        """With the edges of any `generation` blocks. `prompt` adds the header of the assistant's next turn."""
+        """Render messages, with markers around any `generation` blocks.
+
+        `prompt` adds the next assistant turn's header.
+        """
         from ostro.data.chat.jinja import compiled  # so that only a run with conversations imports Jinja
 
         template = compiled(self._text_for(variables))
@@ -59,7 +62,7 @@ class ChatTemplate:
         return self.render(messages, variables, prompt).replace(OPEN, "").replace(CLOSE, "")
 
     def sample(self) -> str:
-        """Two exchanges, with a sentinel for each answer."""
+        """Render two exchanges, with a sentinel for each answer."""
         exchange = [_QUESTION, {"role": "assistant", "content": SENTINEL}]
         for messages in (exchange * 2, [{"role": "system", "content": "Be brief."}, *exchange * 2], exchange):
             try:
@@ -86,7 +89,7 @@ class ChatTemplate:
 
     @cached_property
     def writes_reasoning(self) -> bool:
-        """In the last turn. Many templates drop that of earlier turns on purpose."""
+        """True if the template writes the last turn's reasoning. Many drop that of earlier turns on purpose."""
         answer = {"role": "assistant", "content": "So.", "reasoning_content": SENTINEL, "thinking": SENTINEL}
         with suppress(Unusable):
             return SENTINEL in self.render([_QUESTION, answer], {})

@@ -36,7 +36,7 @@ Fields = tuple[list[str], str]  # the prompt's and the completion's; or none, an
 
 
 class ChatReader(Reader):
-    """A document's `parts` are a `Rendered`, or without an encoder the `Conversation` itself."""
+    """Reads records as conversations. A document's `parts` are a `Rendered`, or with no encoder the `Conversation`."""
 
     takes_records = True
 
@@ -113,7 +113,7 @@ class ChatReader(Reader):
 
 
 def fields_in(record: dict[str, Any], source: Source) -> Fields | None:
-    """Those that the source names, or else the obvious ones."""
+    """Return a record's conversation fields: those that the source names, or else the obvious ones."""
     if source.completion or source.field:
         last = source.completion or source.field or ""
         present = all(value_at(record, name) is not MISSING for name in (*source.prompts[:1], last))
@@ -135,7 +135,7 @@ def _is_a_side(value: Any) -> bool:
 
 
 def _unread(record: dict[str, Any], fields: Fields) -> list[str]:
-    """Other text, such as a passage or the choices, may be what the prompt asks about."""
+    """List a record's other text fields. One, such as a passage or the choices, may be what the prompt asks about."""
     others = {key: value for key, value in record.items() if key not in (*fields[0], fields[1]) and key.strip()}
     return [
         key
@@ -160,12 +160,12 @@ def reader_of(file: File, source: Source, encoder: ChatEncoder | None = None) ->
 
 
 def with_kind(source: Source, files: list[File]) -> Source:
-    """As the resolved recipe has it: with `chat: true` if it holds conversations."""
+    """Return the source as the resolved recipe has it: with `chat: true` if it holds conversations."""
     return source.model_copy(update={"chat": True}) if _holds_conversations(files, source) else source
 
 
 def _holds_conversations(files: list[File], source: Source) -> bool:
-    """By the first record. A usual text field wins, and a plug-in's reader is not asked."""
+    """Detect conversations by the first record. A usual text field wins, and a plug-in's reader is not asked."""
     if source.chat is not None or source.completion:
         return source.chat is not False
     record = next((record for file in files[:3] for record in _first_record(file, source)), None)

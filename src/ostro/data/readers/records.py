@@ -49,12 +49,12 @@ class Records:
 
     @property
     def position(self) -> int:
-        """About how many of the file's bytes have been read."""
+        """The approximate number of the file's bytes that have been read."""
         return 0 if self._raw is None else self.file.size if self._raw.closed else self._raw.tell()
 
     @property
     def header_names(self) -> list[str]:
-        """A table's header is the first line with one of these."""
+        """The column names that mark a table's header: it is the first line with one of them."""
         return [self.field] if self.field else list(USUAL)
 
     @contextmanager
@@ -68,7 +68,7 @@ class Records:
             yield stream
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Only \\n ends a line; U+2028 and its kin are text."""
+        """Yield numbered lines. Only \\n ends one; U+2028 and its kin are text."""
         with self.text() as stream:
             for self._line, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
                 self.limit(self._line, len(line))
@@ -89,7 +89,7 @@ class Records:
         self.first_problem = self.first_problem or problem
 
     def accept(self, number: int, value: Any, unit: str = "line", raw: bool = False) -> list[Document]:
-        """The document in a record's value, if there is one."""
+        """Return the document in a record's value, if there is one."""
         if isinstance(value, dict):
             inner = listed(_paths({self.field or "": value}))
             self.reject(f"{unit} {number}", f"the field {self.field!r} is not text, but holds {inner} (see `field`)")
@@ -131,7 +131,7 @@ class Records:
         return self.accept(number, value, unit)
 
     def choose_field(self, names: list[str], texts: list[str], place: str, sample: dict[str, Any]) -> str:
-        """The field that was asked for, or else `text`, `content`, or the only one that can be the text.
+        """Choose the text field: the one asked for, or else `text`, `content`, or the only one that can be the text.
 
         `sample` is a record, or stands for one: a list or an object in it may be where the documents are.
         """
@@ -166,7 +166,7 @@ def is_usual(field: str) -> bool:
 
 
 def value_at(record: dict[str, Any], field: str) -> Any:
-    """A field's value, where `data.text` is a field of that name, or else `text` within `data`."""
+    """Return a field's value, where `data.text` is a field of that name, or else `text` within `data`."""
     if field in record:
         return record[field]
     if (key := named(record, field)) is not None:
@@ -177,7 +177,7 @@ def value_at(record: dict[str, Any], field: str) -> Any:
 
 
 def _looks_non_text(text: str) -> bool:
-    """Or dates, or flags: it has characters, and not one word."""
+    """Return whether a value looks like numbers, dates or booleans: it has characters, and not one word."""
     without = re.sub(r"\d[eT][-+]?\d|\dZ|\b(nan|inf|n/?a|null|none|true|false)\b", "", text, flags=re.I)
     return bool(text.strip()) and not any(character.isalpha() for character in without)
 
@@ -191,7 +191,7 @@ def _paths(record: dict[str, Any], depth: int = 3) -> Iterator[str]:
 
 
 def named(names: Iterable[str], wanted: str) -> str | None:
-    """`wanted` itself, or the one name that differs from it only in letter case or outer spaces."""
+    """Return `wanted` itself, or the one name that differs from it only in letter case or outer spaces."""
     alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
     return wanted if wanted in alike else alike[0] if len(alike) == 1 else None
 

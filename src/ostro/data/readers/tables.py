@@ -50,13 +50,13 @@ def read_table(reader: Records) -> Iterator[Document]:
 
 
 def _swallows_rows(row: list[str]) -> bool:
-    """Whether the lines of one row would be rows like one another, were quotes just text."""
+    """Return whether the lines of one row would be rows like one another, were quotes just text."""
     shapes = [[cell.isdigit() for cell in line.split("\t")] for line in "\t".join(row).split("\n")]
     return len(row) > 1 and len(shapes) > 1 and all(len(each) == len(row) and each == shapes[0] for each in shapes)
 
 
 def _find_header(reader: Records, head: list[str]) -> tuple[int, str, list[str]]:
-    """The lines above the header, the delimiter and the columns' names.
+    """Return the lines above the header, the delimiter and the columns' names.
 
     The header is the first line that names the text column. Guessing any further could take a row of
     data for it, and drop that row.
@@ -83,9 +83,6 @@ def _find_header(reader: Records, head: list[str]) -> tuple[int, str, list[str]]
     sample = {name: " ".join(row[place] for row in rows if place < len(row)) for place, name in enumerate(names)}
     reader.choose_field(names, names if is_header else [], f"line {above + 1}", sample)
     return above, delimiter, names
-
-
-# Parquet and Arrow.
 
 
 def read_columns(reader: Records) -> Iterator[Document]:
@@ -134,14 +131,14 @@ def _whole_batches(reader: Records, stream: Any) -> Iterator[Any]:
 
 
 def _present(value: Any) -> Any:
-    """A column of objects gives each the keys of all the others, with nulls."""
+    """Drop the null keys of nested objects. A column of objects gives each the keys of all the others."""
     if isinstance(value, dict):
         return {key: _present(item) for key, item in value.items() if item is not None}
     return list(map(_present, value)) if isinstance(value, list) else value
 
 
 def _text_path(reader: Records, schema: Any) -> list[str]:
-    """The text's column, and the fields within it."""
+    """Return the text's column, and the fields within it."""
     texts = [column.name for column in schema if "string" in str(column.type) and not column.type.num_fields]
     level = _example(schema)
     field = reader.choose_field(schema.names, texts, "row 1", level)
@@ -156,7 +153,7 @@ def _text_path(reader: Records, schema: Any) -> list[str]:
 
 
 def _example(fields: Any) -> dict[str, Any]:
-    """A record with the schema's shape. Bytes count as a list: they too may be the documents."""
+    """Return a record with the schema's shape. Bytes count as a list: they too may be the documents."""
     import pyarrow.types
 
     example: dict[str, Any] = {}

@@ -15,6 +15,10 @@ from ostro.data.readers.records import MAX_RECORD, PART, Document, Records
 from ostro.errors import InputError
 from ostro.plugins.registry import bound
 
+JSON_PART = 2**16  # characters that the parser is given at once
+_MAX_CHAT_LINE = 2**22  # characters of a first line, beyond which it is taken for an array of records
+_PARSER = ijson.get_backend("python")  # the one in C silently turns half a surrogate pair into "?"
+
 
 def read_text(reader: Records) -> Iterator[Document]:
     if reader.source.split_by == "file":
@@ -36,7 +40,7 @@ def read_text(reader: Records) -> Iterator[Document]:
 
 
 def _read_whole(reader: Records) -> Iterator[Document]:
-    """Checked in a first pass, so that a broken file is refused or skipped whole."""
+    """Read a file as one document. A first pass checks it, so that none of a broken file is used."""
 
     def parts() -> Iterator[str]:
         with reader.text() as stream:
@@ -54,14 +58,8 @@ def _read_whole(reader: Records) -> Iterator[Document]:
         yield Document(1, parts())
 
 
-# JSON Lines, arrays, and objects that follow one another.
-JSON_PART = 2**16  # characters that the parser is given at once
-_MAX_CHAT_LINE = 2**22  # characters of a first line, beyond which it is taken for an array of records
-_PARSER = ijson.get_backend("python")  # the one in C silently turns half a surrogate pair into "?"
-
-
 def read_json(reader: Records) -> Iterator[Document]:
-    """By content: many a `.json` is JSON Lines, and some `.jsonl` are arrays or spread over lines."""
+    """Read JSON Lines, an array or concatenated values, told apart by content, since extensions often mislead."""
     with reader.text() as stream:
         head = stream.read(4096).lstrip()
         spread = re.match(r"\[\s*([{\"\]]|$)|\{\s*\n", head) is not None
@@ -76,7 +74,7 @@ def read_json(reader: Records) -> Iterator[Document]:
 
 
 def _has_a_chat_on_each_line(reader: Records) -> bool:
-    """A list of messages is one record, and not an array of them."""
+    """Return whether the first line is a list of messages, which is one record and not an array of them."""
     with reader.text() as stream:
         first = parsed(stream.read(_MAX_CHAT_LINE).lstrip().partition("\n")[0])
     return is_messages(first) and not first[0].keys().isdisjoint(["content", "value"])
@@ -96,7 +94,7 @@ def _read_json_lines(reader: Records) -> Iterator[Document]:
 
 
 def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[Any]:
-    """The items of an array, or values that follow one another, with only one in memory."""
+    """Stream the items of an array, or values that follow one another, with only one in memory."""
     values = ijson.sendable_list()
     line = 1
     pending = 0
@@ -124,7 +122,7 @@ def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[A
 
 
 def _lax_values(reader: Records, stream: IO[str]) -> Iterator[Any]:
-    """Ostro 0.1 let NaN and stray commas pass, and the runs that it began must still get their documents."""
+    """Parse the JSON of a `lenient` file, which may have NaN and stray commas."""
     text = stream.read()
     decoder = json.JSONDecoder()
     value = re.compile(r"[^\s,\[\]]")
@@ -137,10 +135,8 @@ def _lax_values(reader: Records, stream: IO[str]) -> Iterator[Any]:
         yield record
 
 
-# A plug-in's reader: a function from a file's path to its documents.
-
-
 def read_with_plugin(reader: Records) -> Iterator[Document]:
+    """Read a file with a plug-in's reader: a function from its path to its documents."""
     name = reader.file.format
     if reader.source.field or reader.source.encoding or reader.source.quoted is not None:
         raise InputError(
