@@ -27,7 +27,7 @@ _Ids = Annotated[list[int], BeforeValidator(as_list), Field(default_factory=list
 
 
 class Sampling(Section):
-    """How the next token is chosen, under transformers' names. At temperature 0 it is the likeliest."""
+    """Sampling settings, under transformers' names. Temperature 0 is greedy decoding."""
 
     temperature: Amount = 0.0
     top_k: Natural = 0
@@ -57,7 +57,7 @@ def generate(
     seed: int = 0,
     stream: Callable[[str], None] | None = None,
 ) -> str:
-    """What follows a text, or the assistant's next turn, up to any EOS. At temperature 0 each token is the likeliest.
+    """Generate a text's continuation, or the assistant's next turn, up to any EOS. Temperature 0 is greedy.
 
     `stream` is given the same text in pieces, each as soon as no later token can change it.
     """
@@ -79,7 +79,7 @@ def generate(
         if token in ends:
             break
         new.append(token)
-        if stream and (piece := _settled(tokenizer, shown, new)[sent:]):
+        if stream and (piece := _stable_text(tokenizer, shown, new)[sent:]):
             stream(piece)
             sent += len(piece)
     text = _continuation(tokenizer, shown, new)
@@ -89,7 +89,7 @@ def generate(
 
 
 def _chat_prompt(scorer: Scorer, chat: Conversation) -> tuple[list[int], set[int]]:
-    """Its tokens, up to where the assistant is to write, and the token that ends a turn, if there is one."""
+    """Return a chat's tokens up to the assistant's next turn, and the token that ends a turn, if there is one."""
     template = ChatTemplate(scorer.tokenizer)
     try:
         ids = ChatEncoder(template).encode_prompt(chat)
@@ -102,8 +102,11 @@ def _chat_prompt(scorer: Scorer, chat: Conversation) -> tuple[list[int], set[int
     return ids, {scorer.tokenizer.backend.token_to_id(template.end_of_turn)} if template.end_of_turn else set()
 
 
-def _settled(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
-    """Without a character that lacks bytes, a run of byte tokens, or a space that a clean-up may yet close."""
+def _stable_text(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
+    """Return the part of the continuation that no later token can change.
+
+    That leaves out a character that lacks bytes, a run of byte tokens, and a space that a clean-up may yet remove.
+    """
     if _BYTE_TOKEN.fullmatch(tokenizer.backend.id_to_token(new[-1]) or ""):
         return ""
     text = _continuation(tokenizer, prompt, new).rstrip("\N{REPLACEMENT CHARACTER}")
@@ -111,14 +114,14 @@ def _settled(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
 
 
 def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
-    """Decoding with the prompt keeps the space that some tokenizers drop from a first word."""
+    """Decode the new tokens after the prompt, which keeps the space that some tokenizers drop from a first word."""
     known, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
     return whole[len(known) :] if whole.startswith(known) else tokenizer.decode(new)
 
 
 @torch.no_grad()
 def sample_tokens(scorer: Scorer, prompt: list[int], sampling: Sampling, seed: int, rows: int) -> Iterator[int]:
-    """Tokens without end, from the first `rows` of the vocabulary.
+    """Yield sampled tokens without end, from the first `rows` of the vocabulary.
 
     When the window is full, its later half is read again and generation goes on from there.
     """
@@ -138,7 +141,7 @@ def sample_tokens(scorer: Scorer, prompt: list[int], sampling: Sampling, seed: i
 
 
 def _new_cache(scorer: Scorer) -> list[KVCache] | None:
-    """A plug-in's part may look at earlier tokens in ways that no cache holds, so it reads them all each time."""
+    """Return empty KV caches, or None for plug-in parts, which may use earlier tokens in ways that no cache holds."""
     return None if scorer.model.config.plugin_parts else [KVCache() for _ in scorer.model.blocks]
 
 
@@ -160,7 +163,7 @@ def _among(ids: list[int], rows: int) -> Tensor:
 
 
 def chances(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Each token's weight in a draw, after top-k, top-p and min-p in that order."""
+    """Return each token's sampling weight, after top-k, top-p and min-p in that order."""
     if 0 < sampling.top_k < len(logits):
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
     weights = ((logits - logits.max()).double() / sampling.temperature).softmax(0)

@@ -31,6 +31,7 @@ _OBEYED = {"until", "do_sample", "max_length", *_LENGTHS, *Sampling.model_fields
 _ONLY_IN_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
 USUAL_LENGTH = 256
 USUAL_TOP_K = 50
+_OUR_NAMES = {"acc": "accuracy"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class GenerationOptions:
 
 
 def read_options(task: dict[str, Any], model: dict[str, Any], window: int) -> GenerationOptions:
-    """The model's own generation settings fill in what the task leaves open."""
+    """Validate a task's generation_kwargs, and fill in what they leave open from the model's generation settings."""
     try:
         length = int(next((task[key] for key in _LENGTHS if task.get(key) is not None), USUAL_LENGTH))
         temperature = float(task.get("temperature", 0.0))
@@ -66,8 +67,8 @@ def read_options(task: dict[str, Any], model: dict[str, Any], window: int) -> Ge
         raise InputError(f"In generation_kwargs, until is a list of texts, not {until!r}. Put each in quotes.")
     settings = {"top_k": USUAL_TOP_K} | {key: value for key, value in model.items() if key in NEUTRAL} | task
     for key, value in settings.items():
-        idle = key in IDLE or (key in _ONLY_IN_SAMPLING and not samples)
-        if key not in _OBEYED and not idle and (key not in NEUTRAL or value not in (None, [], NEUTRAL[key])):
+        unused = key in IDLE or (key in _ONLY_IN_SAMPLING and not samples)
+        if key not in _OBEYED and not unused and (key not in NEUTRAL or value not in (None, [], NEUTRAL[key])):
             place = "The task's generation_kwargs" if key in task else "The model's generation settings"
             fix = f"Set it to {NEUTRAL[key]} in the task" if key in NEUTRAL else "Leave it out"
             raise InputError(
@@ -80,12 +81,8 @@ def read_options(task: dict[str, Any], model: dict[str, Any], window: int) -> Ge
     return GenerationOptions(sampling, until, window - length, new_tokens, max_length)
 
 
-# An Ostro model as a model of lm-evaluation-harness.
-_OUR_NAMES = {"acc": "accuracy"}
-
-
 class OstroLM(TemplateLM):
-    """To lm-eval this is one process. On several ranks each runs the task, and the scorer shares the work."""
+    """An Ostro model for lm-eval, which sees one process. Every rank runs the task, and the scorer shares the work."""
 
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
@@ -159,10 +156,10 @@ class OstroLM(TemplateLM):
 
 
 class _Asked(Exception):
-    """The task has got as far as its first request."""
+    """Raised to end a dry run once the task has made its first request."""
 
 
-class _Rehearsal(OstroLM):
+class _DryRunLM(OstroLM):
     def __init__(self, window: int) -> None:
         TemplateLM.__init__(self)
         self.window = window
@@ -198,7 +195,7 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
 
     try:  # now, rather than hundreds of steps into a run
         with suppress(_Asked):
-            run(_Rehearsal(window), 1)
+            run(_DryRunLM(window), 1)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a task's file and its data can fail in any way
@@ -214,8 +211,11 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
 
 @contextmanager
 def _as_the_only_process() -> Iterator[None]:
-    """lm-eval gives results only where LOCAL_RANK is 0. It also seeds the global generators, which makes every
-    rank build the same requests, but must not outlast it."""
+    """Hide LOCAL_RANK from lm-eval, and restore the global random generators afterwards.
+
+    lm-eval gives results only where LOCAL_RANK is 0. Its seeding makes every rank build the same requests, but must not
+    outlast it.
+    """
     rank = os.environ.pop("LOCAL_RANK", None)
     states = (random.getstate(), np.random.get_state())
     try:
@@ -227,7 +227,7 @@ def _as_the_only_process() -> Iterator[None]:
 
 
 def _name_in(path: Path) -> tuple[str, bool]:
-    """The name of a task file's task or group, and whether it is a group."""
+    """Return the name of a task file's task or group, and whether it is a group."""
     from ruamel.yaml import YAML, YAMLError
 
     if not path.is_file():
@@ -240,7 +240,7 @@ def _name_in(path: Path) -> tuple[str, bool]:
 
 
 def _metrics(results: dict[str, dict[str, Any]], name: str) -> dict[str, float]:
-    """The task's own metrics, and those of a group's members under `member/metric`."""
+    """Return the task's own metrics, and those of a group's members under `member/metric`."""
     found = {}
     for member, values in results.items():
         for key, value in values.items():

@@ -1,4 +1,8 @@
-"""Scores tokens with a model, shared out over the ranks. Batches never depend on the number of ranks."""
+"""Scores tokens with a model, shared out over the ranks: log-likelihoods, validation loss and conversations.
+
+Batches never depend on the number of ranks, and exactly one rank computes each result, so totals are bitwise identical
+on any number.
+"""
 
 import logging
 import math
@@ -29,10 +33,9 @@ from ostro.runtime.world import World, on_device
 log = logging.getLogger("ostro")
 
 
-# Scores tokens with a model, shared out over the ranks. Batches are formed without regard to the number of ranks, and
-# each result is computed by exactly one, so totals have the same bits on any number.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 WINDOWS_AT_ONCE = 4096
+CONVERSATIONS_AT_ONCE = 1024
 
 
 def perplexity(loss: float) -> float:
@@ -68,7 +71,7 @@ class Scorer:
         batch_at: Callable[[int], Batch],
         watcher: Callable[[Batch], None] | None = None,
     ) -> Tensor:
-        """For each row of each batch: its summed loss, its targets, and those that were the likeliest token."""
+        """Return [rows, 3] over all batches: each row's summed loss, target count and count of greedy hits."""
         edges = np.cumsum([0, *sizes])
         progress = Progress(label, len(sizes), quiet=True)
         totals = torch.zeros(int(edges[-1]), 3, dtype=torch.float64, device=self.device)
@@ -85,7 +88,7 @@ class Scorer:
         return self.world.reduce(totals)
 
     def log_likelihoods(self, requests: list[Request], label: str) -> list[tuple[float, bool]]:
-        """Each request's log-likelihood, and whether greedy decoding gives its targets.
+        """Return each request's log-likelihood, and whether greedy decoding gives its targets.
 
         A request that is too long loses its first tokens. Requests are batched by length.
         """
@@ -105,7 +108,7 @@ class Scorer:
     def rolling_log_likelihoods(
         self, documents: list[list[int]], label: str, stride: int | None = None, start: int | None = None
     ) -> list[float]:
-        """Every token of each document scored once, after one start token that is not.
+        """Return each document's log-likelihood by rolling windows, after one start token that is not scored.
 
         The first window scores all that it holds. Each later one scores `stride` more tokens, and is
         filled up with those before them.
@@ -138,7 +141,7 @@ def _grouped(longest_first: list[Request], budget: int) -> Iterator[list[Request
 
 
 def _padded(group: list[Request]) -> Batch:
-    """Padded on the right, where causal attention never looks."""
+    """Batch requests with padding on the right, where causal attention never looks."""
     shape = len(group), max(1, len(group[0].tokens) - 1)
     inputs = np.zeros(shape, np.int64)
     targets = np.full(shape, IGNORED, np.int64)
@@ -149,12 +152,10 @@ def _padded(group: list[Request]) -> Batch:
     return Batch(inputs, targets, None)
 
 
-# The loss on a validation set, packed as in training.
-
-
 def validate(
     scorer: Scorer, recipe: ResolvedRecipe, corpus: Corpus, name: str, watcher: Callable[[Batch], None] | None = None
 ) -> dict[str, Any]:
+    """Compute the loss on a validation set, packed as in training."""
     stream = corpus.validation[name]
     tokenizer = corpus.tokenizer
     is_packed = recipe.data.packs(stream.is_chat)
@@ -185,12 +186,11 @@ def validate(
     }
 
 
-# The loss on the assistant's turns of conversations, each scored alone.
-CONVERSATIONS_AT_ONCE = 1024
-
-
 def score_conversations(task: EvalTask, source: Source, files: list[File], scorer: Scorer) -> dict[str, Any]:
-    """One that is longer than the window is counted and left out, as in training."""
+    """Compute the loss on the assistant's turns, with each conversation scored alone.
+
+    One that is longer than the window is counted and left out, as in training.
+    """
     encoder = ChatEncoder(ChatTemplate(scorer.tokenizer))
     rendered = islice(_rendered(source, files, encoder), task.limit)
     nats = 0.0
@@ -222,15 +222,13 @@ def _batch(ids: list[int], mask: bytearray) -> Batch:
     return Batch(tokens[:, :-1], np.where(np.array(mask, np.bool_), tokens, IGNORED)[:, 1:], None)
 
 
-# How lm-eval's own transformers back end turns text into tokens. The built-in copies of its tasks do the same.
-
-
 def start_token(tokenizer: Tokenizer) -> int:
-    """What stands before a text that has no context: the BOS, even one that is never added, or else the EOS."""
+    """Return the token that lm-eval puts before a text with no context: the BOS, even if never added, or the EOS."""
     return tokenizer.backend.token_to_id(tokenizer.named_bos or tokenizer.eos)
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool | None = None) -> list[int]:
+    """Tokenize as lm-eval's transformers back end does, which the built-in copies of its tasks follow."""
     if add_special_tokens is None:
         add_special_tokens = not text.startswith(tokenizer.named_bos or tokenizer.eos)
     ids = tokenizer.encode_prompt(text)

@@ -1,4 +1,4 @@
-"""Evaluation tasks."""
+"""Evaluation tasks: the built-in perplexity, WikiText and LAMBADA, and the way to lm-eval's and a plug-in's."""
 
 import math
 import re
@@ -24,33 +24,10 @@ from ostro.plugins.registry import bound, takes
 
 _BEFORE_A_TITLE = re.compile(r"\n(?= *= [^=\n].* = *$)", re.MULTILINE)
 _MARKS = [(r"\(", r"\)"), (r"\[", r"\]"), (r"\{", r"\}"), ('"', '"'), ("'", "'")]
-
-
-def wikitext_pages(raw: str) -> list[str]:
-    """Split the raw file as the published pages are: at any line like a top-level title, less its line end."""
-    return [page for page in _BEFORE_A_TITLE.split(raw) if page.strip()]
-
-
-def detokenize(page: str) -> str:
-    """The order of these steps is part of the protocol."""
-    page = page.replace("s '", "s'")
-    for sign in "-,.":
-        page = page.replace(f" @{sign}@ ", sign)
-    for sign in ":;.!?,":
-        page = page.replace(f" {sign} ", f"{sign} ")
-    for opening, closing in _MARKS:
-        page = re.sub(rf"({opening})\s*([^{closing}]*?)\s*({closing})", r"\1\2\3", page)
-    for depth in (4, 3, 2):
-        page = page.replace(" ".join("=" * depth), "=" * depth)
-    for spaced, plain in ((" ° ", "°"), (" \n", "\n"), ("\n ", "\n"), (" N ", " 1 "), (" 's", "'s")):
-        page = page.replace(spaced, plain)
-    return page
-
-
-# Evaluation tasks: the built-in ones, and the way to a plug-in's.
 Result = dict[str, Any]
 Evaluate = Callable[[Scorer], Result]
 DOCUMENTS_AT_ONCE = 4096
+_RESERVED = ("task", "name", "window", "step", "tokens", "flops", "flops_non_embedding", "crc")
 
 
 def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
@@ -79,7 +56,7 @@ def _located(task: EvalTask, dataset: str = "", config: str = "") -> tuple[Sourc
 
 
 def _texts(task: EvalTask, source: Source, files: list[File]) -> Callable[[], Iterator[tuple[str, bool]]]:
-    """A way to read the task's documents, each with whether it is a whole text file."""
+    """Return a function that reads the task's documents, each with whether it is an entire text file."""
 
     def read() -> Iterator[tuple[str, bool]]:
         for file in files:
@@ -143,6 +120,27 @@ def _wikitext(task: EvalTask) -> Evaluate:
     return evaluate
 
 
+def wikitext_pages(raw: str) -> list[str]:
+    """Split the raw file as the published pages are: at any line like a top-level title, less its line end."""
+    return [page for page in _BEFORE_A_TITLE.split(raw) if page.strip()]
+
+
+def detokenize(page: str) -> str:
+    """Undo WikiText's tokenization as lm-eval does. The order of these steps is part of the protocol."""
+    page = page.replace("s '", "s'")
+    for sign in "-,.":
+        page = page.replace(f" @{sign}@ ", sign)
+    for sign in ":;.!?,":
+        page = page.replace(f" {sign} ", f"{sign} ")
+    for opening, closing in _MARKS:
+        page = re.sub(rf"({opening})\s*([^{closing}]*?)\s*({closing})", r"\1\2\3", page)
+    for depth in (4, 3, 2):
+        page = page.replace(" ".join("=" * depth), "=" * depth)
+    for spaced, plain in ((" ° ", "°"), (" \n", "\n"), ("\n ", "\n"), (" N ", " 1 "), (" 's", "'s")):
+        page = page.replace(spaced, plain)
+    return page
+
+
 def _lambada(task: EvalTask) -> Evaluate:
     read = _texts(task, *_located(task, "EleutherAI/lambada_openai", "default"))
     lines = (line for text, whole in read() for line in (text.split("\n") if whole else [text]))
@@ -188,7 +186,6 @@ def _plugins_task(task: EvalTask) -> Evaluate:
     return evaluate
 
 
-_RESERVED = ("task", "name", "window", "step", "tokens", "flops", "flops_non_embedding", "crc")
 _TASKS: dict[str, Callable[[EvalTask], Evaluate]] = {
     "perplexity": _perplexity,
     "wikitext": _wikitext,

@@ -35,20 +35,32 @@ NEUTRAL |= dict.fromkeys(
     forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty suppress_tokens begin_suppress_tokens
     dola_layers watermarking_config eos_token_id""".split()  # noqa: SIM905
 )
-# Those that cannot: they are for beam search, for padding, or for speed.
+# The keys that cannot: they are for beam search, for padding, or for speed.
 IDLE = """early_stopping length_penalty diversity_penalty renormalize_logits remove_invalid_values pad_token_id
     bos_token_id decoder_start_token_id use_cache cache_implementation low_memory""".split()  # noqa: SIM905
 
+T = TypeVar("T")
+_REQUIRED: Any = object()
+# Keys that do not bear on the logits: notes, generation settings, other heads, and ways to run.
+_INERT = """_* architectures transformers_version dtype torch_dtype *_token_id attn_implementation
+    pretraining_tp tokenizer_class task_specific_params summary_* classifier_dropout id2label label2id num_labels
+    problem_type output_* return_dict return_dict_in_generate is_decoder n_ctx is_llama_config sliding_window_size
+    unsloth_* transformers.js_config name_or_path predict_special_tokens chunk_size_feed_forward auto_map
+    custom_pipelines max_sequence_length max_seq_len max_seq_length model_max_length finetuning_task prefix
+    torchscript use_bfloat16 tf_legacy_loss use_flash_attn use_flash_attention* model_name license
+    attention_softmax_in_fp32 gradient_checkpointing""".split()  # noqa: SIM905
+_INERT += [*NEUTRAL, *IDLE]
+
 
 def generation_settings(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Those of the model that a tokenizer came with. config.json counts only where there is no file for them."""
+    """Return the generation settings of a tokenizer's model, from generation_config.json or else config.json."""
     if "generation_config.json" in tokenizer.model_files:
         return with_end_of_turn(tokenizer.model_config("generation_config.json"), tokenizer)
     return with_end_of_turn(settings_in(tokenizer.model_config("config.json")), tokenizer)
 
 
 def with_end_of_turn(settings: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """A model that has been trained on conversations also stops at the end of its turn."""
+    """Add the end-of-turn token to `eos_token_id`, for a model that has been trained on conversations."""
     ends = as_list(settings.get("eos_token_id"))
     if tokenizer.end_of_turn_id in (None, *ends):
         return settings
@@ -63,29 +75,16 @@ def as_list(ids: Any) -> list[Any]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
-# Reads a config.json key by key, so that whatever was not understood can be refused by name.
-T = TypeVar("T")
-_REQUIRED: Any = object()
-
-# Keys that do not bear on the logits: notes, generation settings, other heads, and ways to run.
-_IDLE = """_* architectures transformers_version dtype torch_dtype *_token_id attn_implementation gradient_checkpointing
-    pretraining_tp tokenizer_class task_specific_params summary_* classifier_dropout id2label label2id num_labels
-    problem_type output_* return_dict return_dict_in_generate is_decoder n_ctx is_llama_config sliding_window_size
-    unsloth_* transformers.js_config name_or_path predict_special_tokens chunk_size_feed_forward auto_map
-    custom_pipelines max_sequence_length max_seq_len max_seq_length model_max_length finetuning_task prefix
-    torchscript use_bfloat16 tf_legacy_loss use_flash_attn use_flash_attention* model_name license
-    attention_softmax_in_fp32""".split()  # noqa: SIM905
-_IDLE += [*NEUTRAL, *IDLE]
-
-
 class Config:
+    """Reads a config.json key by key, so that whatever was not understood can be refused by name."""
+
     def __init__(self, values: dict[str, Any], origin: str) -> None:
         self._values = values
         self._origin = origin
         self._taken = set[str]()
 
     def take(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A key with no default is a size or a factor. Any other is of its default's kind, or null."""
+        """Read a key and check its type: a positive number if it has no default, else its default's type or null."""
         self._taken.add(key)
         if key not in self._values and default is _REQUIRED:
             raise InputError(f"{self._origin} has no {key}.")
@@ -116,7 +115,7 @@ class Config:
         return choices[name]
 
     def rope(self, fraction: float, neox: bool = False) -> dict[str, Any]:
-        """transformers 5 gathers under `rope_parameters` what version 4 spread over several keys."""
+        """Read the RoPE settings, from transformers 5's `rope_parameters` or version 4's separate keys."""
         base = self.take("rotary_emb_base" if neox else "rope_theta", 10000.0)
         stated = self.take("rotary_pct" if neox else "partial_rotary_factor", fraction)
         fraction = fraction if stated is None else stated
@@ -161,7 +160,7 @@ class Config:
         return scaling
 
     def rope_by_layer_type(self, local_base: float) -> dict[str, Any]:
-        """Of Gemma 3 and OLMo 3, whose `rope_theta` and `rope_scaling` speak of the global layers alone."""
+        """Read RoPE for Gemma 3 and OLMo 3, whose `rope_theta` and `rope_scaling` apply to global layers alone."""
         stated = Config(self.take("rope_parameters", {}) or {}, f"{self._origin} (rope_parameters)")
         context = self.take("max_position_embeddings", None)
         found = []
@@ -210,11 +209,11 @@ class Config:
             raise self._refusal("layer_types", "sliding_attention", "This config has no sliding window.")
 
     def refuse_the_rest(self) -> None:
-        """An unknown key that is switched off changes nothing."""
+        """Refuse any key that has not been read, unless it is switched off or known to leave the logits alone."""
         if self.take("is_causal", True) is False:
             raise self._refusal("is_causal", False, "Its attention is always causal.")
         for key, value in self._values.items():
-            if value and key not in self._taken and not any(fnmatchcase(key, pattern) for pattern in _IDLE):
+            if value and key not in self._taken and not any(fnmatchcase(key, pattern) for pattern in _INERT):
                 raise self._refusal(key, value, "If it does not change the mathematics, remove it from a copy.")
 
     def _refusal(self, key: str, value: Any, advice: str) -> InputError:

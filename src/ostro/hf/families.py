@@ -70,7 +70,7 @@ def _write_gpt2(model: Architecture) -> Values:
 
 
 def _read_rotary(config: Config, context: int, rope: Values) -> Values:
-    """The keys that every family but GPT-2 shares."""
+    """Read the keys that every family but GPT-2 shares."""
     return rope | {
         "positions": "rope",
         "vocab_size": config.take("vocab_size"),
@@ -97,7 +97,7 @@ def _write_scaling(ours: RopeScaling | None) -> Values | None:
 
 
 def _write_rotary(model: Architecture) -> Values:
-    """In the spelling of transformers 4, which version 5 reads too."""
+    """Write the keys of every family but GPT-2, in the spelling of transformers 4, which version 5 reads too."""
     return {
         "max_position_embeddings": model.context,
         "num_hidden_layers": model.layers,
@@ -334,7 +334,7 @@ def _write_granite(model: Architecture) -> Values:
 
 
 def _read_experts(config: Config, experts: int, per_token: int) -> Values:
-    """transformers saves their number under either name."""
+    """Read the numbers of experts in all and per token. transformers saves the first under either of two names."""
     config.take("router_aux_loss_coef", 0.0)  # its loss pools the layers, so the weight does not carry over
     stated = {config.take(key, 0.0) for key in ("num_experts", "num_local_experts")} - {0, None}
     if len(stated) > 1:
@@ -443,7 +443,10 @@ class Family:
     defaults: Values = field(default_factory=dict, compare=False)  # where its class differs from the one it builds on
 
     def config_of(self, model: Architecture, ids: Values | None = None) -> Values:
-        """With the tokenizer's special `ids`. A class of transformers keeps the padding id that it was trained with."""
+        """Return a model's config.json, with the tokenizer's special `ids`.
+
+        A model of transformers' own class keeps the padding id that it was trained with.
+        """
         ids = ids or {}
         if isinstance(model.config, dict):
             own = {key: value for key, value in model.config.items() if not key.endswith("_implementation")}
@@ -506,7 +509,7 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
 
 
 def family_of(model: Architecture) -> Family:
-    """The first class that computes exactly this architecture."""
+    """Return the first Hugging Face class that computes exactly this architecture, or raise."""
     if model.stock and isinstance(model.config, dict):
         return Family(model.config["model_type"], model.stock.class_name, lambda _: {}, lambda _: {}, naming="")
     if parts := [f"model.{kind} is the plug-in {name_of(choice)}" for kind, choice in model.plugin_parts.items()]:
@@ -524,7 +527,7 @@ def family_of(model: Architecture) -> Family:
 
 
 def _misfits(family: Family, model: Architecture) -> list[str]:
-    """The settings that would be lost."""
+    """List the settings that an export as this family would lose."""
     ours = _mathematics(model)
     try:
         kept = _mathematics(read_config(family.config_of(model))[1])
@@ -542,7 +545,7 @@ def _misfits(family: Family, model: Architecture) -> list[str]:
 
 
 def _mathematics(model: Architecture) -> Values:
-    """What decides the logits, in one spelling. Dropout and auxiliary losses end with training."""
+    """Return the settings that decide the logits, in one spelling. Dropout and auxiliary losses end with training."""
     left_out = ("dropout", "window", "balance_", "z_loss", "attention_multiplier")
     values = {key: value for key, value in model.plain().items() if not any(part in key for part in left_out)}
     layers = range(model.layers)

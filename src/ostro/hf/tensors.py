@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,12 +16,17 @@ from ostro.files import read_json
 from ostro.hf.families import Family
 from ostro.model.weights import WeightSource, parameter_shapes
 
-if TYPE_CHECKING:
-    pass
+WEIGHT_FILES = ["model.safetensors", "model-*[0-9]-of-[0-9]*.safetensors", "model.safetensors.index.json"]
+ADAPTER = "adapter_config.json"
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+# Masks and frequencies that old versions saved, though they are no parameters.
+OLD_BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
 
 
 @dataclass(frozen=True)
 class Naming:
+    """A Hugging Face family's names and layout for Ostro's modules."""
+
     body: str  # the prefix of all but the head, which some old checkpoints leave out
     blocks: str
     outer: dict[str, str]
@@ -36,7 +41,7 @@ class Naming:
         return self.fused_experts or self
 
     def module(self, ours: str) -> str:
-        """Their name for one of our modules, or for a parameter outside the blocks."""
+        """Return the Hugging Face name of one of our modules, or of a parameter outside the blocks."""
         if match := re.fullmatch(r"blocks\.(\d+)(?:\.(.+))?", ours):
             block = f"{self.body}.{self.blocks}.{match[1]}"
             return f"{block}.{self.inner[match[2]]}" if match[2] else block
@@ -71,7 +76,7 @@ _OLMO2_INNER = {
 
 
 def _mixture(mlp: str, router: str, gate: str, up: str, down: str, fused: Naming | None = None) -> Naming:
-    """`{}` stands for an expert's number."""
+    """Build the naming of a mixture of experts. `{}` stands for an expert's number."""
     names = {"router": router, "experts.gate": gate, "experts.up": up, "experts.down": down}
     names |= {f"shared.{part}": f"shared_expert.{part}_proj" for part in ("gate", "up", "down")}
     names |= {"shared_gate": "shared_expert_gate"}
@@ -140,7 +145,7 @@ NAMINGS = {
 
 
 class Place(NamedTuple):
-    """One of their tensors, and the parameters of ours that it holds: one, q, k and v, or experts' gate and up."""
+    """A Hugging Face tensor and the parameters of ours that it holds: one, q, k and v, or experts' gate and up."""
 
     ours: list[str]
     transposed: bool
@@ -162,7 +167,7 @@ class Place(NamedTuple):
         return (parts[0].T if self.transposed else parts[0]).contiguous()
 
     def unpack(self, tensor: Tensor, name: str) -> Tensor:
-        """Of a stacked tensor, any stretch of its experts will do."""
+        """Extract our parameter `name` from the stored tensor, or from any span of a stacked tensor's experts."""
         if self.stacked:
             parts = tensor.unflatten(1, (len(self.ours), -1))
         else:
@@ -171,7 +176,7 @@ class Place(NamedTuple):
 
 
 def places(naming: Naming, shapes: dict[str, tuple[int, ...]], heads: int) -> dict[str, Place]:
-    """Their tensors by name, in the model's order."""
+    """Map each Hugging Face tensor's name to its `Place`, in the model's order."""
     held: dict[str, list[str]] = {}
     for name in shapes:
         module, _, kind = name.rpartition(".") if name.endswith((".weight", ".bias")) else (name, "", "weight")
@@ -219,16 +224,11 @@ def file_tensors(family: Family, model: Architecture, weights: WeightSource) -> 
     return FileTensors({name: place.shape(shapes) for name, place in layout.items()}, read)
 
 
-# Reads a Hugging Face model's weights, tensor by tensor, and only the rows that are asked for.
-WEIGHT_FILES = ["model.safetensors", "model-*[0-9]-of-[0-9]*.safetensors", "model.safetensors.index.json"]
-ADAPTER = "adapter_config.json"
-DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-# Masks and frequencies that old versions saved, though they are no parameters.
-OLD_BUFFERS = re.compile(r".*\.(attn|attention)\.(bias|masked_bias)|.*\.inv_freq")
-
-
 class StoredWeights:
-    """A `WeightSource`. The files' names and shapes are checked against the config at once."""
+    """A `WeightSource` on a Hugging Face folder, which reads only the rows that are asked for.
+
+    The files' names and shapes are checked against the config at once.
+    """
 
     def __init__(self, folder: Path, family: Family, model: Architecture) -> None:
         naming = NAMINGS[family.naming]

@@ -1,4 +1,8 @@
-"""Compares Ostro's model with transformers', sub-block by sub-block, or with stored logits."""
+"""Compares Ostro's model with transformers', sub-block by sub-block and at the logits, or with golden logits.
+
+Each of our sub-blocks is fed the reference's own input. Errors then cannot pile up from layer to layer, so a fault as
+slight as the wrong form of GELU stands well clear of rounding, and shows only where it is.
+"""
 
 import json
 from collections.abc import Iterator
@@ -20,9 +24,6 @@ from ostro.hf.tensors import NAMINGS
 from ostro.model.surgery import last_norm_factor
 from ostro.model.transformer import Transformer
 
-# Compares Ostro's model with transformers', sub-block by sub-block and at the logits.
-# Each of our sub-blocks is fed the reference's own input. Errors then cannot pile up from layer to layer, so a fault as
-# slight as the wrong form of GELU stands well clear of rounding, and shows only where it is.
 # Rounding alone takes a right Pythia to 1e-5. Against a live model the sub-blocks are the sharp test.
 MAX_KL_LIVE = 1e-3
 MAX_KL_GOLDEN = 1e-5
@@ -30,11 +31,12 @@ MIN_TOLERANCE = 1e-5  # relative error of a sub-block
 NOISE_FACTOR = 10  # times what rounding its input does to a sub-block, which large attention scores make large
 NEAR_TIE = 1e-4  # relative; between experts whose scores are this close, rounding may decide
 _IN_BLOCK = ("attention_norm", "attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")
+PROMPTS = ("I love to", "Today is a", "The river that runs through the old town freezes in")
 
 
 @dataclass
 class ReferenceOutputs:
-    """What a reference made of some tokens."""
+    """A reference model's logits and intermediate outputs for some tokens."""
 
     tokens: list[int]
     logits: Tensor  # [T, V]
@@ -126,15 +128,15 @@ def compare(model: Transformer, traces: list[ReferenceOutputs]) -> Agreement:
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 if name in trace.choices:
-                    hooks.enter_context(module.register_forward_hook(partial(_settle_ties, trace.choices[name])))
+                    hooks.enter_context(module.register_forward_hook(partial(_break_ties, trace.choices[name])))
             _compare_logits(model(ids)[0], trace.logits, agreement)
             if trace.outputs and model.config.is_built_in:
                 _compare_sub_blocks(model, ids, trace, agreement)
     return agreement
 
 
-def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ours: Tensor) -> Tensor:
-    """A token takes the reference's experts where, by our own scores, they are as good as ours but for rounding."""
+def _break_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ours: Tensor) -> Tensor:
+    """Route a token to the reference's experts where, by our own scores, they tie with ours but for rounding."""
     scores = arguments[0]
     theirs = theirs[None].sort(-1).values
     if theirs.shape != ours.shape or theirs.max() >= scores.shape[-1]:
@@ -144,7 +146,7 @@ def _settle_ties(theirs: Tensor, module: nn.Module, arguments: tuple[Tensor], ou
 
 
 def _compare_logits(ours: Tensor, theirs: Tensor, agreement: Agreement) -> None:
-    """In float64: in fp32 the rounding of the KL itself is near 1e-6."""
+    """Add the KL and the differences of some logits to `agreement`, in float64: fp32 rounds the KL by about 1e-6."""
     rows = max(1, 2**22 // ours.shape[1])
     for mine, other in zip(ours.split(rows), theirs[:, : ours.shape[1]].split(rows)):
         mine, other = mine.double(), other.double()
@@ -155,7 +157,7 @@ def _compare_logits(ours: Tensor, theirs: Tensor, agreement: Agreement) -> None:
 
 
 def _relative_error(ours: Tensor, theirs: Tensor) -> float:
-    """At the worst position, so that a fault that begins past the window is not averaged away."""
+    """Return the worst position's relative error, so that a fault that begins past the window is not averaged away."""
     sizes = theirs.norm(dim=-1)
     return float(((ours - theirs).norm(dim=-1) / sizes.clamp(min=float(sizes.median()) or 1e-30)).max())
 
@@ -188,11 +190,8 @@ def _compare_sub_blocks(model: Transformer, ids: Tensor, trace: ReferenceOutputs
     note("head", _relative_error(logits, trace.logits[:, : logits.shape[1]]))
 
 
-# Golden logits in MaxText's format: JSON Lines with `prompt`, `tokens` [T] and `logits` [T][vocabulary].
-PROMPTS = ("I love to", "Today is a", "The river that runs through the old town freezes in")
-
-
 def read_golden(path: Path, model: Architecture) -> list[ReferenceOutputs]:
+    """Read golden logits in MaxText's format: JSON Lines with `prompt`, `tokens` [T] and `logits` [T][vocabulary]."""
     try:
         with open_text(path, None) as (lines, _):
             traces = [_parse(line, model, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]

@@ -37,39 +37,6 @@ from ostro.urls import redacted
 _NOTICES = "notices carried over"
 log = logging.getLogger("ostro")
 
-
-def model_card(class_name: str, metadata: dict[str, Any], base_card: bytes, notices: Iterable[str]) -> str:
-    """The metadata stands in an indented code block, one to a line, where a user's text cannot become markup."""
-    if listed := ", ".join(notices):
-        metadata = metadata | {_NOTICES: listed}
-    lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in metadata.items()]
-    block = "\n".join(f"    {_printable(line)}" for line in lines)
-    return (
-        f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{_licence(base_card)}"
-        f"tags:\n{CARD_MARK}---\n\n"
-        f"# A {class_name} exported by Ostro\n\n"
-        "It loads with `AutoModelForCausalLM` and `AutoTokenizer`, and needs no custom code.\n\n"
-        f"{block}\n"
-    )
-
-
-def carried_notices(card: str) -> list[str]:
-    """The licence files that an export wrote, as against any that its user has added."""
-    found = re.search(rf"^    {_NOTICES}: (.*)$", card, re.MULTILINE)
-    return found[1].split(", ") if found else []
-
-
-def _licence(card: bytes) -> str:
-    """Many models state their licence nowhere but in their card."""
-    entries = re.findall(r"^license(?:_name|_link)?:.*\n(?:[ -].*\n)*", front_matter(card), re.MULTILINE)
-    return "".join(f"{_printable(line)}\n" for entry in entries for line in entry.splitlines())
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-# Writes a Hugging Face folder, with one file of weights in memory at a time.
 FILE_BYTES = 4 * 10**9
 # Any of these that outlived an earlier export would be loaded as part of the new model.
 LOADED_FILES = [*WEIGHT_FILES, *TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, "generation_config.json"]
@@ -87,8 +54,9 @@ def write_model(
     carried: Sequence[Path] = (),
     original: Files | None = None,
 ) -> None:
-    """Nothing appears in `out` until all is written. Only an earlier export is ever overwritten.
+    """Write a Hugging Face folder, with one file of weights in memory at a time.
 
+    Nothing appears in `out` until all is written. Only an earlier export is ever overwritten.
     `original` holds the small files of a Hugging Face model that is written again, in place of a tokenizer.
     `carried` files are copied as they are, over those of the same name.
     """
@@ -114,7 +82,7 @@ def write_model(
 
 
 def _check_target(out: Path, notices: Files) -> list[Path]:
-    """Returns the files of an earlier export. A user's own are not among them."""
+    """Refuse a folder that cannot be exported to, and return any earlier export's files, without the user's own."""
     if not tokenizer_files.is_export(out):
         if out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
             raise InputError(f"{out} exists and is not an earlier export. Choose a new or an empty folder.")
@@ -134,7 +102,7 @@ def _own_files(export: Path) -> list[Path]:
 
 
 def _move_in(staging: Path, out: Path, stale: list[Path]) -> None:
-    """The card comes first and config.json last, so a folder that is cut short can be replaced but not loaded."""
+    """Move the files into `out`, card first and config.json last: a partial export can be replaced but not loaded."""
     names = [file.relative_to(staging) for file in tokenizer_files.matching(staging, ["**/*"])]
     if gone := [str(file.relative_to(out)) for file in stale if file.relative_to(out) not in names]:
         log.info("Removing what is no part of this model: %s.", ", ".join(gone))
@@ -177,7 +145,7 @@ def _write_weights(folder: Path, tensors: FileTensors, dtype: torch.dtype) -> No
 
 
 def _write_original(folder: Path, original: Files) -> dict[str, Any]:
-    """Returns the special ids for config.json. Generation settings move out of that file, as in transformers."""
+    """Move generation settings out of config.json, as transformers does, and return that file's special ids."""
     config = json.loads(original.get("config.json", b"{}"))
     if "generation_config.json" not in original:
         write_json(folder / "generation_config.json", settings_in(config))
@@ -185,7 +153,10 @@ def _write_original(folder: Path, original: Files) -> dict[str, Any]:
 
 
 def _write_tokenizer(folder: Path, tokenizer: Tokenizer | None, model: Architecture) -> dict[str, Any]:
-    """Returns the special ids for config.json. A continued model keeps its generation settings and every EOS."""
+    """Write the tokenizer and the generation settings, and return the special ids for config.json.
+
+    A continued model keeps its generation settings and every EOS.
+    """
     if tokenizer is None:
         return dict.fromkeys(_IDS)
     tokenizer.save(folder, model_files=False)
@@ -232,3 +203,34 @@ def push(folder: Path, repository: str, revision: str | None = None) -> None:
         raise InputError(f"{folder} is written, but not pushed: {error} Choose another repository.") from None
     except Exception as error:  # the hub's errors have no common base across its versions
         raise RunError(redacted(f"{folder} is written, but pushing it to {repository} failed: {error}")) from None
+
+
+def model_card(class_name: str, metadata: dict[str, Any], base_card: bytes, notices: Iterable[str]) -> str:
+    """Return an export's model card. The metadata is in a code block, where a user's text cannot become markup."""
+    if listed := ", ".join(notices):
+        metadata = metadata | {_NOTICES: listed}
+    lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in metadata.items()]
+    block = "\n".join(f"    {_printable(line)}" for line in lines)
+    return (
+        f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{_licence(base_card)}"
+        f"tags:\n{CARD_MARK}---\n\n"
+        f"# A {class_name} exported by Ostro\n\n"
+        "It loads with `AutoModelForCausalLM` and `AutoTokenizer`, and needs no custom code.\n\n"
+        f"{block}\n"
+    )
+
+
+def carried_notices(card: str) -> list[str]:
+    """List the licence files that an export wrote, as against any that its user has added."""
+    found = re.search(rf"^    {_NOTICES}: (.*)$", card, re.MULTILINE)
+    return found[1].split(", ") if found else []
+
+
+def _licence(card: bytes) -> str:
+    """Extract the licence entries of a model card, the only place where many models state theirs."""
+    entries = re.findall(r"^license(?:_name|_link)?:.*\n(?:[ -].*\n)*", front_matter(card), re.MULTILINE)
+    return "".join(f"{_printable(line)}\n" for entry in entries for line in entry.splitlines())
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -29,11 +29,18 @@ class Damaged(OstroError):
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """Write a checkpoint's manifest, in today's format."""
     body = {key: value for key, value in manifest.items() if key != "sha256"} | {"format": FORMAT}
-    write_json(folder / MANIFEST, body | {"sha256": digest(body)})
+    write_sealed(folder / MANIFEST, body)
+
+
+def write_sealed(path: Path, body: dict[str, Any]) -> None:
+    """Write a JSON object with its own hash under `sha256`."""
+    write_json(path, body | {"sha256": digest(body)})
 
 
 def is_sealed(manifest: dict[str, Any]) -> bool:
+    """Tell whether a JSON object matches its own `sha256`."""
     return manifest.get("sha256") == digest({key: value for key, value in manifest.items() if key != "sha256"})
 
 
@@ -72,7 +79,7 @@ class Checkpoint:
         return any(entry["slot"] == slot for entry in self.manifest["files"].values())
 
     def damage(self, world: "World | None" = None, slot: str | None = None) -> str | None:
-        """What is wrong with the checkpoint or with one slot of it, if anything. Ranks share the hashing."""
+        """Say what is wrong with the checkpoint or with one slot of it, if anything. Ranks share the hashing."""
         rank, size = (world.rank, world.size) if world else (0, 1)
         try:
             names = [name for name, entry in self.manifest["files"].items() if slot in (None, entry["slot"])]
@@ -92,7 +99,7 @@ class Checkpoint:
         return None if intact else f"{self.path / name} does not match its hash"
 
     def source(self, slot: str = WEIGHTS) -> Callable[[str, range], "Tensor"]:
-        """Reads any rows of a parameter, however the ranks that saved it had divided them."""
+        """Return a reader of any rows of a parameter, however the ranks that saved it had sharded them."""
         import torch
         from safetensors import safe_open
 
@@ -113,7 +120,7 @@ class Checkpoint:
         return read
 
     def whole(self, slot: str, name: str) -> "Tensor":
-        """A tensor that one rank saved all of."""
+        """Read an unsharded tensor, which one rank saved all of."""
         entries = [entry["rows"] for entry in self.manifest["files"].values() if entry["slot"] == slot]
         return self.source(slot)(name, range(max((rows[name][1] for rows in entries if name in rows), default=1)))
 
@@ -128,7 +135,7 @@ class Checkpoints:
         return Checkpoint(self.path / f"step-{step:08}")
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first. A folder that holds only what a user left in it is no checkpoint."""
+        """List the checkpoints, oldest first. A folder that holds only a user's files is no checkpoint."""
         folders = [path for path in self.path.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
         ours = [path for path in folders if (path / MANIFEST).exists() or any(path.glob("weights-*.safetensors"))]
         return sorted(map(Checkpoint, ours), key=lambda checkpoint: checkpoint.step)
@@ -150,7 +157,7 @@ class Checkpoints:
         slot: str | None = None,
         on_damage: Callable[[Checkpoint, str], None] | None = None,
     ) -> Checkpoint | None:
-        """The last checkpoint that can be resumed from, or that has the slot. Damaged ones are named."""
+        """Return the last checkpoint that can be resumed from, or that has the slot. Warn of damaged ones."""
         steps = [c.step for c in self.all() if up_to is None or c.step <= up_to]
         for step in reversed(world.broadcast_json(steps) if world else steps):
             checkpoint = self.at(step)

@@ -13,11 +13,11 @@ from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 
-# Under the portable arithmetic these decide no bit.
+MAX_FRUITLESS = 3  # launches in a row that fail with no new checkpoint
 
 
 def changing_bits(changes: list[Difference], *recipes: Recipe) -> list[Difference]:
-    """Those of the differences between some recipes that change the bits."""
+    """Keep those differences between some recipes that change the bits. Fewer do under the portable arithmetic."""
     portable = all(recipe.runtime.arithmetic == "portable" for recipe in recipes)
     return [
         each for each in changes if each.changes_bits and not (portable and has_trait(each.key, Trait.NO_PORTABLE_BITS))
@@ -25,13 +25,13 @@ def changing_bits(changes: list[Difference], *recipes: Recipe) -> list[Differenc
 
 
 def launch_of(run: RunFolder, step: int) -> dict[str, Any]:
-    """The start event of the launch that computed a step."""
+    """Return the start event of the launch that computed a step."""
     starts = [event for event in run.events if event["event"] == "start" and event["step"] < step]
     return starts[-1] if starts else {}
 
 
 def setup_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[str]:
-    """What may change the bits, between two start events."""
+    """Yield the differences between two start events that may change the bits."""
     if "portable" in one and "portable" in other:
         if one["portable"] != other["portable"]:
             yield f"arithmetic: version {one['portable']} of the portable arithmetic against {other['portable']}"
@@ -67,12 +67,12 @@ def _orders_sums(layout: dict[str, Any]) -> bool:
 
 
 def _on_ranks(launch: dict[str, Any], key: str) -> str:
-    """The values that the ranks had. A start event without ranks has the main rank's, if any."""
+    """Join the distinct values that the ranks had for a key. A start event without ranks has the main rank's."""
     return " and ".join(sorted({rank[key] for rank in launch.get("ranks", [launch]) if key in rank}))
 
 
 def odd_ranks(launch: dict[str, Any]) -> list[str]:
-    """The ranks that do not compute as most do."""
+    """Describe the ranks whose hardware or arithmetic differs from the majority's."""
     keys = ("arithmetic",) if "portable" in launch else ("hardware", "arithmetic")
     kinds = [[rank[key] for key in keys] for rank in launch["ranks"]]
     usual = max(kinds, key=kinds.count)
@@ -81,10 +81,6 @@ def odd_ranks(launch: dict[str, Any]) -> list[str]:
         for number, rank in enumerate(launch["ranks"])
         if kinds[number] != usual
     ]
-
-
-# Whether a launch that failed is tried again, and which devices are left out.
-MAX_FRUITLESS = 3  # launches in a row that fail with no new checkpoint
 
 
 class Device(NamedTuple):
@@ -99,13 +95,13 @@ class Device(NamedTuple):
 
 
 def faulty_devices(run: RunFolder) -> set[Device]:
-    """Return those that a cross-check has ever found to compute wrongly in this run."""
+    """Return the devices that a cross-check has ever found to compute wrongly in this run."""
     named = [event for event in run.events.undamaged() if event["event"] == "corruption" and event["decided"]]
     return {Device(each["host"], each["local_rank"], each.get("uuid")) for event in named for each in event["suspects"]}
 
 
 def open_corruptions(run: RunFolder) -> list[Record]:
-    """The corruption events whose harm has yet to be undone."""
+    """List the corruption events whose steps have not been recomputed yet."""
     latest_first = reversed(list(run.events.undamaged()))
     recent = takewhile(lambda event: event["event"] != "recompute", latest_first)
     return [event for event in recent if event["event"] == "corruption"]
@@ -123,7 +119,7 @@ def last_unsuspected_step(run: RunFolder) -> int | None:
 
 
 def last_failure(run: RunFolder) -> Record:
-    """The event with which the last launch ended, if it failed and could say so."""
+    """Return the failure event with which the last launch ended, or {} if it recorded none."""
     last = run.last_status_event()
     return last if last and last["event"] == "failure" else {}
 
@@ -133,7 +129,7 @@ def saved_step(run: RunFolder) -> int | None:
 
 
 def obstacle_to_restart(run: RunFolder, earlier: list[Record], processes: int) -> str | None:
-    """Why another launch would be in vain. `earlier` has the restart events of the same command."""
+    """Say why another launch would be in vain, if it would. `earlier` has the same command's restart events."""
     if last_failure(run).get("cause") == "divergence":
         return "it would diverge again"
     now = saved_step(run), processes
@@ -144,16 +140,13 @@ def obstacle_to_restart(run: RunFolder, earlier: list[Record], processes: int) -
 
 
 def record_restart(run: RunFolder, processes: int, job: str | None = None) -> Record:
-    """`job` tells the restarts of one command from those of another."""
+    """Record a restart event, and return its details. `job` tells one command's restarts from another's."""
     run.events.cut_after(None)
     failure = last_failure(run)
     details = {"cause": failure.get("cause", "crash"), "rank": failure.get("rank")}
     details |= {"checkpoint": saved_step(run), "processes": processes, "job": job}
     run.record_event("restart", run.last_step(), **details)
     return details
-
-
-# Checkpoints that are whole by their own hashes, and yet not to be trusted: another run's, or a faulty device's.
 
 
 def suspicion(run: RunFolder, step: int) -> str | None:
@@ -164,13 +157,13 @@ def suspicion(run: RunFolder, step: int) -> str | None:
 
 
 def refuse_suspect(run: RunFolder, step: int) -> None:
-    """Such weights may be looked at, but not built on or passed on."""
+    """Refuse weights that silent corruption may have reached. They may be looked at, but not built on or passed on."""
     if reason := suspicion(run, step):
         raise InputError(f"{reason} Resume it, which recomputes them, or take an earlier step.")
 
 
 def refuse_foreign(run: RunFolder, checkpoints: list[Checkpoint]) -> None:
-    """A step that the metrics lack is given the benefit of the doubt."""
+    """Refuse checkpoints whose fingerprints differ from the metrics'. A step that the metrics lack passes."""
     saved = {checkpoint.step: checkpoint.manifest["fingerprint"] for checkpoint in checkpoints}
     for line in run.metrics.undamaged():
         if line["step"] in saved and saved[line["step"]] != line["fingerprint"]:

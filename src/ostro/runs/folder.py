@@ -1,8 +1,7 @@
-"""The run folder, with its lock and its log."""
+"""The run folder: its recipe, its metadata, its journals, its lock and its logs."""
 
 import errno
 import fcntl
-import hashlib
 import json
 import logging
 import time
@@ -32,7 +31,7 @@ from ostro.progress import if_slow, printable, warnings_as_logs
 from ostro.runs import record
 from ostro.runs.checkpoint import Checkpoints
 from ostro.runs.journal import Journal
-from ostro.runs.migrate import with_kernels
+from ostro.runs.migrate import format_1_digest, with_kernels
 from ostro.runs.record import RunRecord
 from ostro.urls import redacted
 
@@ -42,75 +41,6 @@ LEASE_SECONDS = 120.0  # longer than a network file system may take to show a ch
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger("ostro")
 
-
-def acquire(folder: Path) -> BaseFileLock:
-    """Raises `filelock.Timeout` if another process has it.
-
-    A dead process's flock lapses at once. Where the file system has none, the lock is a lease that its holder keeps
-    renewing, and a job that was killed on another machine is waited out.
-    """
-    lock: BaseFileLock = FileLock(folder / LOCK, fallback_to_soft=False)
-    try:
-        lock.acquire(timeout=1)
-    except OSError as error:
-        if error.errno not in _NO_FLOCK:
-            raise
-        # A lapse alone does no harm. A job that takes the folder meanwhile stops this one, in `check_writer`.
-        lock = SoftFileLease(folder / LEASE, lease_duration=LEASE_SECONDS, on_compromise=lambda _: None)
-        with if_slow(f"{folder} is locked. Waiting {LEASE_SECONDS:g} s to see whether that job is still alive."):
-            lock.acquire(timeout=1.5 * LEASE_SECONDS)
-    return lock
-
-
-def is_held(folder: Path) -> bool:
-    """Writes nothing, and takes the lock for so short a time that a launch which wants it only waits."""
-    try:
-        with (folder / LOCK).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        lease = folder / LEASE
-        return lease.exists() and time.time() - lease.stat().st_mtime < LEASE_SECONDS
-    return False
-
-
-# The log of one launch.
-
-
-class _LogFile(logging.FileHandler):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(redacted(super().format(record)))
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported by the writes that matter."""
-
-
-@contextmanager
-def logging_to(path: Path) -> Iterator[None]:
-    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
-    ours = logging.getLogger("ostro")
-    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-    formatter.converter = time.gmtime
-    handler.setFormatter(formatter)
-    handler.setLevel(logging.INFO)
-    level = ours.level
-    ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
-    logging.getLogger().addHandler(handler)
-    try:
-        with warnings_as_logs():
-            yield
-    except Exception as error:
-        handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": f"{type(error).__name__}: {error}"}))
-        raise
-    finally:
-        logging.getLogger().removeHandler(handler)
-        ours.setLevel(level)
-        with suppress(OSError):
-            handler.close()
-
-
-# The run folder: its recipe, its metadata, its journals, its lock and its logs.
 STATUSES = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
 JOURNALS = ("metrics.jsonl", "evals.jsonl", "probes.jsonl", "abandoned.jsonl", "events.jsonl")
 RECORDS = (*JOURNALS, "recipe.yaml", record.BACKUP, record.NAME)  # in the order in which they are copied
@@ -124,7 +54,7 @@ class Superseded(InputError):
 
 class RunFolder:
     def __init__(self, path: str | Path, writer: str | None = None) -> None:
-        """With the name of the `writer` that has `claimed` it, nothing is written once that claim is lost."""
+        """Open a run folder. Given the `writer` that has `claimed` it, write nothing once that claim is lost."""
         self.path = Path(path).expanduser()
         self.writer = writer
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -142,7 +72,7 @@ class RunFolder:
         return run
 
     def exists(self) -> bool:
-        """Also where one of its files has been lost, so that the loss is named."""
+        """Tell whether this is a run folder, even one that has lost a file, so that the loss can be named."""
         found = [(self.path / name).is_file() for name in (record.NAME, "recipe.yaml")]
         return all(found) or (self.path / record.BACKUP).is_file() or (any(found) and bool(self.checkpoints.all()))
 
@@ -163,7 +93,7 @@ class RunFolder:
 
     @property
     def step_journals(self) -> tuple[Journal, ...]:
-        """Those that hold each step once, and are cut back with the run."""
+        """The journals that hold each step once, and are cut back with the run."""
         return self.metrics, self.evals, self.probes
 
     @cached_property
@@ -176,7 +106,7 @@ class RunFolder:
 
     @cached_property
     def recipe(self) -> ResolvedRecipe:
-        """As it is on record. recipe.yaml is a copy for people, and counts only where there is no other."""
+        """The resolved recipe from run.json. recipe.yaml is a copy for people, and is only a fallback."""
         try:
             if "recipe" in self._record:
                 return with_kernels(ResolvedRecipe.model_validate(self._record["recipe"]), self._record["format"])
@@ -187,7 +117,7 @@ class RunFolder:
         return self._recipe_file(ResolvedRecipe)
 
     def edited_recipe(self) -> Recipe | None:
-        """What recipe.yaml says, if that is not what is on record."""
+        """Return the recipe in recipe.yaml, if it differs from that in run.json."""
         file = self.path / "recipe.yaml"
         if not file.exists() or file.read_bytes() == _recipe_text(self.recipe).encode():  # parsing is slow
             return None
@@ -216,21 +146,19 @@ class RunFolder:
                 raise _edited_tokenizer(folder / changed[0])
             return load_tokenizer(folder)
         tokenizer = load_tokenizer(folder)
-        # Format 1 hashed the text of the file, which a later version of `tokenizers` may not write the same way.
-        text = f"{tokenizer.eos_id} {tokenizer.bos_id} ".encode() + (folder / "tokenizer.json").read_bytes()
-        if metadata.tokenizer not in (hashlib.sha256(text).hexdigest(), tokenizer.digest):
+        if metadata.tokenizer not in (format_1_digest(tokenizer, folder), tokenizer.digest):
             raise _edited_tokenizer(folder)
         return tokenizer
 
     def tokenizer_files(self) -> dict[str, str]:
-        """The hash of each, as they now are."""
+        """Hash each of the tokenizer's files, as they now are."""
         folder = self.path / "tokenizer"
         files = [path for path in sorted(folder.rglob("[!.]*")) if path.is_file()]
         return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
 
     @property
     def plugins(self) -> list[Plugin]:
-        """The recipe's, with the place of their copies."""
+        """The recipe's plug-ins, pointed at the run's own copies."""
         return [each.model_copy(update={"copies": str(self.path / "plugins")}) for each in self.recipe.plugins]
 
     @property
@@ -264,11 +192,11 @@ class RunFolder:
         return TrainingBatches(corpus, self.recipe.data, self.timeline, self.recipe.data_seed, offsets, self.order)
 
     def reopen_corpus(self, data: DataSection) -> Corpus:
-        """The data that the run began with, wherever `data` says that it now lies."""
+        """Open the data that the run began with, wherever `data` says that it now lies."""
         return reopen_corpus(data, self.tokenizer, self.metadata, str(self.path))
 
     def write(self, recipe: ResolvedRecipe, metadata: RunRecord) -> None:
-        """The backup marks the folder as a run's, and the change counts once run.json has it."""
+        """Store the recipe and the metadata. The backup marks the folder as a run's, and run.json commits them."""
         self.check_writer()
         stored = vars(metadata) | {"recipe": recipe.plain()}
         record.write(self.path / record.BACKUP, stored)
@@ -281,7 +209,7 @@ class RunFolder:
             self.__dict__.pop(cached, None)
 
     def needs_mending(self) -> bool:
-        """Whether `write` has anything to restore, or to bring up to today's format."""
+        """Tell whether `write` has anything to restore, or to bring up to today's format."""
         return not (record.is_whole(self.path) and (self.path / "recipe.yaml").exists()) or bool(self.edited_recipe())
 
     def record_event(self, event: str, step: int, **details: Any) -> None:
@@ -289,7 +217,7 @@ class RunFolder:
         self.events.append({"event": event, "step": step, "time": now, **details})
 
     def status(self) -> str | None:
-        """The last of its `STATUSES` events."""
+        """Return the kind of the run's last `STATUSES` event."""
         kinds = [event["event"] for event in self.events if event["event"] in STATUSES]
         return kinds[-1] if kinds else None
 
@@ -297,14 +225,14 @@ class RunFolder:
         return next((event for event in reversed(list(self.events.undamaged())) if event["event"] in STATUSES), None)
 
     def last_step(self) -> int:
-        """The last on record, or the one that the run begins from."""
+        """Return the last step in the metrics, or the one that the run begins from."""
         if lines := self.metrics.tail(1):
             return lines[0]["step"]
         return self.metadata.origin["step"] if self.exists() else 0
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Be the one trainer of this folder, and keep a log in it."""
+        """Lock the folder as its one writer, and keep a log in it."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
@@ -331,7 +259,10 @@ class RunFolder:
                 _remove_quietly(log_file, log_file.parent, self.path / LOCK, *made)
 
     def check_writer(self) -> None:
-        """A lock is not enough: it goes with a folder that is deleted, and a lease lapses while its holder sleeps."""
+        """Raise `Superseded` if this launch is no longer the folder's writer.
+
+        A lock is not enough: it goes with a folder that is deleted, and a lease lapses while its holder sleeps.
+        """
         if self.writer is None:
             return
         try:
@@ -350,8 +281,73 @@ class RunFolder:
 
 
 def describe_link(link: dict[str, Any]) -> str:
-    """One entry of a fork's lineage, in words."""
+    """Describe one entry of a fork's lineage."""
     return f"{link['run']} at step {link['step']:,}, with {'; '.join(link['changes']) or 'no change'}"
+
+
+def acquire(folder: Path) -> BaseFileLock:
+    """Lock a folder, or raise `filelock.Timeout` if another process has it.
+
+    A dead process's flock lapses at once. Where the file system has none, the lock is a lease that its holder keeps
+    renewing, and a job that was killed on another machine is waited out.
+    """
+    lock: BaseFileLock = FileLock(folder / LOCK, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=1)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        # A lapse alone does no harm. A job that takes the folder meanwhile stops this one, in `check_writer`.
+        lock = SoftFileLease(folder / LEASE, lease_duration=LEASE_SECONDS, on_compromise=lambda _: None)
+        with if_slow(f"{folder} is locked. Waiting {LEASE_SECONDS:g} s to see whether that job is still alive."):
+            lock.acquire(timeout=1.5 * LEASE_SECONDS)
+    return lock
+
+
+def is_held(folder: Path) -> bool:
+    """Tell whether a process holds a folder's lock. Writes nothing, and at most delays a launch for a moment."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        lease = folder / LEASE
+        return lease.exists() and time.time() - lease.stat().st_mtime < LEASE_SECONDS
+    return False
+
+
+class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(redacted(super().format(record)))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Ignore a failed write. A full disk is reported by the writes that matter."""
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Copy the log of one launch into a file."""
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    ours = logging.getLogger("ostro")
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    formatter.converter = time.gmtime
+    handler.setFormatter(formatter)
+    handler.setLevel(logging.INFO)
+    level = ours.level
+    ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
+    logging.getLogger().addHandler(handler)
+    try:
+        with warnings_as_logs():
+            yield
+    except Exception as error:
+        handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": f"{type(error).__name__}: {error}"}))
+        raise
+    finally:
+        logging.getLogger().removeHandler(handler)
+        ours.setLevel(level)
+        with suppress(OSError):
+            handler.close()
 
 
 def _recipe_text(recipe: ResolvedRecipe) -> str:

@@ -26,13 +26,13 @@ _SPEED = re.compile(rb'"tokens_per_second": [\d.e+-]+')
 
 
 class Journal:
-    """A last line with no end and no checksum is a write that was cut short or is under way, and does not count.
+    """An append-only JSON Lines file of records, each with a `step` and the given `keys`.
 
+    A last line with no end and no checksum is a write that was cut short or is under way, and does not count.
     Blank lines are passed over, and a line with no checksum is taken as it is.
     """
 
     def __init__(self, path: Path, keys: Iterable[str] = (), before_write: Callable[[], None] = lambda: None) -> None:
-        """Every record has a `step`, and these `keys`."""
         self._before_write = before_write
         self.path = path
         self._keys = frozenset(keys)
@@ -72,15 +72,15 @@ class Journal:
         return next(starmap(self._parse, deque(self._numbered(), maxlen=1)), None)
 
     def tail(self, count: int) -> list[Record]:
-        """The last few undamaged records, in a time that does not grow with the file."""
+        """Return the last few undamaged records, in a time that does not grow with the file."""
         return self._tail(lambda records: len(records) >= count)[-count:]
 
     def tail_from(self, step: int) -> list[Record]:
-        """Likewise, from a step on or from somewhat before it."""
+        """Return the undamaged records from a step on, or from somewhat before it, reading from the file's end."""
         return self._tail(lambda records: bool(records) and records[0]["step"] <= step)
 
     def at(self, step: int) -> Record | None:
-        """A step's first undamaged record, by bisection, in a journal that has its steps in order."""
+        """Find a step's first undamaged record by bisection, in a journal that has its steps in order."""
         if not self.path.exists():
             return None
         with self.path.open("rb") as file:
@@ -172,7 +172,7 @@ def _ending(body: bytes) -> bytes:
 
 
 def _has_wrong_checksum(line: bytes) -> bool:
-    """A line that has none agrees with its right ending in neither the key nor the value."""
+    """Tell a wrong checksum from none: a line with none matches its right ending in neither key nor value."""
     found = line[-_CRC_LENGTH:]
     right = _ending(line[:-_CRC_LENGTH])
     return found != right and (found.startswith(_CRC_KEY) or found.endswith(right[len(_CRC_KEY) :]))

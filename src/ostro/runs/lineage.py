@@ -18,7 +18,7 @@ class Ancestor:
     attempt: int  # its rollbacks by then; a later one may have given up steps that the fork descends from
 
     def metrics(self) -> Iterator[Record]:
-        """Those of its steps up to the fork, as they were then. One that it has since given up has an `abandoned`."""
+        """Yield the metrics up to the fork, as they were then. A step since rolled back is marked `abandoned`."""
         given_up = dict(self._given_up)
         for line in self.run.metrics:
             if line["step"] > self.step or line.get("attempt", 0) > self.attempt:
@@ -28,7 +28,7 @@ class Ancestor:
         yield from (given_up[step] for step in sorted(given_up))
 
     def metrics_at(self, step: int) -> Record | None:
-        """One of those, without reading the others."""
+        """Return one step's line of `metrics`, without reading the others."""
         line = self.run.metrics.at(step)
         return line if line and line.get("attempt", 0) <= self.attempt else self._given_up.get(step)
 
@@ -41,7 +41,7 @@ class Ancestor:
         }
 
     def fingerprint(self) -> str | None:
-        """Of its weights at the fork."""
+        """Return the fingerprint of the weights at the fork."""
         if self.step == self.run.timeline.origin.step:
             starts = (event for event in self.run.events if event["event"] == "start" and event["step"] == self.step)
             return next((event.get("fingerprint") for event in starts), None)
@@ -67,7 +67,7 @@ def lineage_of(run: RunFolder) -> Lineage:
 
 
 def _parent(child: RunFolder, link: dict[str, Any]) -> Ancestor | None:
-    """Where it was, or where it would be had the two been moved together. It is known by its weights."""
+    """Find a fork's parent by its fingerprint: where it was, or where it would be had both been moved together."""
     was = Path(link["run"])
     attempt = len(child.metadata.inherited_rollbacks)
     nearby = [folder / was.name for folder in child.path.absolute().parents[:2]]

@@ -1,8 +1,11 @@
 """Brings what earlier releases stored up to today's form, in memory."""
 
-from typing import Any
+import hashlib
+from pathlib import Path
+from typing import cast
 
-from ostro.config.recipe import R
+from ostro.config.recipe import R, ResolvedRecipe
+from ostro.data.tokenizer import Tokenizer
 from ostro.ops.plan import Plan, gains_from_a_compiled_loss, is_long_and_masked
 
 
@@ -10,11 +13,12 @@ def with_kernels(recipe: R, folder_format: int) -> R:
     """Give a recipe from before format 3 the kernels that its release computed with."""
     if "kernels" in recipe.runtime.model_fields_set:
         return recipe
-    runtime = recipe.runtime.model_copy(update={"kernels": _kernels(recipe, folder_format)})
+    kernels = _kernels(cast(ResolvedRecipe, recipe), folder_format)  # an edited recipe.yaml was a resolved one too
+    runtime = recipe.runtime.model_copy(update={"kernels": kernels})
     return recipe.model_copy(update={"runtime": runtime})
 
 
-def _kernels(recipe: Any, folder_format: int) -> Plan:
+def _kernels(recipe: ResolvedRecipe, folder_format: int) -> Plan:
     model, compiled, on_gpu = recipe.model, recipe.runtime.compile, recipe.runtime.device == "cuda"
     plan: Plan = {"attention": "sdpa", "linear": "reference", "cross_entropy": "chunked"}
     plan |= {"grouped_matmul": "loop", "gradient_sum": "reference", "update": "fused"}
@@ -32,3 +36,9 @@ def _kernels(recipe: Any, folder_format: int) -> Plan:
     if on_gpu and model.experts and recipe.train.precision == "bf16" and model.width % 8 == model.expert_width % 8 == 0:
         plan["grouped_matmul"] = "torch"
     return plan
+
+
+def format_1_digest(tokenizer: Tokenizer, folder: Path) -> str:
+    """Hash a tokenizer as format 1 did: by its file's text, which a later `tokenizers` may write differently."""
+    text = f"{tokenizer.eos_id} {tokenizer.bos_id} ".encode() + (folder / "tokenizer.json").read_bytes()
+    return hashlib.sha256(text).hexdigest()

@@ -53,7 +53,7 @@ def restore_from_mirror(run: RunFolder, recipe: Recipe) -> None:
 
 
 def _look(run: RunFolder, url: str) -> Contents | None:
-    """Read the store. A folder with checkpoints can do without it for now."""
+    """Read the mirror's contents, with retries. Return None if it is unreachable and the folder has checkpoints."""
     for wait in (*RETRY_WAITS[: MAX_TRIES - 1], None):
         try:
             with if_slow(f"Looking for the run in {url}."):
@@ -86,7 +86,7 @@ def _refuse_anothers(found: Contents, run: RunFolder, recipe: Recipe) -> None:
 
 
 def _restore(found: Contents, run: RunFolder, recipe: Recipe) -> None:
-    """What the folder has of its own is set aside. Only its findings of corruption still count."""
+    """Download the run from its mirror. The folder's own state is set aside, but for its corruption events."""
     store, steps = found.store, sorted(found.manifests)
     log.info("Restoring %s from %s, at step %d.", run.path, store.url, steps[-1])
     run.refuse_other_files(bool(recipe.plugins))
@@ -128,7 +128,7 @@ def mend_from_mirror(run: RunFolder, step: int) -> bool:
 
 @contextmanager
 def mirroring(run: RunFolder) -> Iterator[None]:
-    """Upload from the process that holds the run's lock. It watches the folder, so the ranks know nothing of it."""
+    """Upload the run in the background, from the process that holds its lock. The ranks know nothing of it."""
     if not run.recipe.checkpoint.mirror:
         yield
         return
@@ -310,7 +310,7 @@ class Mirror:
         return held
 
     def _copy_records(self) -> dict[str, tuple[int, int]]:
-        """Return those that have changed. A journal grows while it is uploaded, so it is a copy that goes.
+        """Stage copies of the records, since journals grow during an upload. Return the changed ones' versions.
 
         The events are copied first and uploaded late: one that gives steps up then comes with metrics that lack them.
         """
@@ -324,7 +324,7 @@ class Mirror:
         return {name: versions[name] for name in changed}
 
     def _upload(self, found: Contents, checkpoint: Checkpoint) -> bool:
-        """Return whether the store now has the checkpoint. What it had stays whole until then."""
+        """Upload a checkpoint, and return whether the store now has it. Its earlier copy stays intact until then."""
         step, manifest = checkpoint.step, checkpoint.manifest
         earlier = found.manifests.get(step, {"files": {}})
         is_saved_anew = step in self._sent  # which may be since the store's copy was damaged too
@@ -375,7 +375,7 @@ def _identity(run: RunFolder) -> bytes | None:
 
 
 def _parents_identities(recipe: Recipe) -> list[bytes | None]:
-    """`fork.from` is a run or one of its checkpoints."""
+    """Return the possible mirror ids of a fork's parent: `fork.from` is a run or one of its checkpoints."""
     if not recipe.fork:
         return []
     parent = Path(recipe.fork.parent)

@@ -8,7 +8,8 @@ from typing import Any
 
 from ostro.data.record import DataRecord
 from ostro.errors import InputError
-from ostro.files import check_format, digest, read_json, to_json, write_json
+from ostro.files import check_format, read_json, to_json
+from ostro.runs.checkpoint import is_sealed, write_sealed
 from ostro.urls import hide
 
 log = logging.getLogger("ostro")
@@ -20,7 +21,7 @@ _FORMAT_1_KEYS = {"tokenizer", "data", "origin", "lineage", "inherited_rollbacks
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord(DataRecord):
-    """What the recipe does not say of a run. A default is what a release meant by leaving the key out."""
+    """A run's metadata beyond its recipe. A default is what an earlier release meant by leaving the key out."""
 
     format: int = FORMAT
     tokenizer: str  # its digest
@@ -43,8 +44,7 @@ class Unreadable(InputError):
 
 
 def write(path: Path, record: dict[str, Any]) -> None:
-    body = json.loads(to_json(record | {"format": FORMAT}))
-    write_json(path, body | {"sha256": digest(body)})
+    write_sealed(path, json.loads(to_json(record | {"format": FORMAT})))
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def is_whole(folder: Path) -> bool:
-    """Whether both copies are of today's format and sound."""
+    """Tell whether run.json and its backup are intact, equal and of today's format."""
     try:
         return (record := _read(folder / NAME))["format"] == FORMAT and record == _read(folder / BACKUP)
     except Unreadable:
@@ -77,13 +77,13 @@ def _read(path: Path) -> dict[str, Any]:
         record = read_json(path)
     except InputError as error:
         raise Unreadable(str(error).rstrip(".")) from None
-    claimed = record.pop("sha256", None)
     version = record.get("format")
-    if claimed is not None or version in (2, FORMAT):
-        if claimed != digest(record):
+    if record.get("sha256") is not None or version in (2, FORMAT):
+        if not is_sealed(record):
             raise Unreadable(f"{path} has been edited or damaged: it does not match its hash")
     elif not isinstance(version, int) or (version == 1 and not record.keys() >= _FORMAT_1_KEYS):
         raise Unreadable(f"{path} has been edited or damaged: it lacks keys that every run has")
+    record.pop("sha256", None)
     if version not in (1, 2):
         check_format(record, FORMAT, path)
     return record if version == FORMAT else hide(record)

@@ -27,7 +27,7 @@ def name_of(step: int) -> str:
 
 
 def stored_checkpoints(store: Store) -> dict[int, set[str]]:
-    """Ostro's files of each step, whole or not."""
+    """Map each step in a store to Ostro's files for it, complete or not."""
     found: dict[int, set[str]] = {}
     for name in store.files("checkpoints"):
         match = re.fullmatch(r"checkpoints/step-(\d{8,})/([^/]+)", name)
@@ -46,7 +46,7 @@ def stored_manifest(store: Store, step: int) -> Record | None:
 
 
 class Contents:
-    """What a mirror holds, and how that stands to a run folder."""
+    """The contents of a mirror, for comparison with a run folder."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -69,7 +69,7 @@ class Contents:
         return without(self.events, run.events.undamaged())
 
     def standing(self, run: RunFolder) -> list[int]:
-        """List the steps of the whole checkpoints, but for those that a run's own events have given up."""
+        """List the steps of the complete checkpoints, but for those that a run's own events have given up."""
         events = list(run.events.undamaged())
         since_recompute = takewhile(lambda event: event["event"] != "recompute", reversed(events))
         rollbacks = [event for event in since_recompute if event["event"] == "rollback"]
@@ -143,7 +143,7 @@ def downloaded_records(store: Store, run: RunFolder) -> Iterator[RunFolder]:
 
 
 def download_checkpoints(store: Store, run: RunFolder, steps: Iterable[int], slot: str | None = None) -> None:
-    """With all their files, or those of one slot. Whoever uses them checks their hashes."""
+    """Download checkpoints with all their files, or those of one slot. Whoever uses them checks their hashes."""
     stored = stored_checkpoints(store)
     for step in steps:
         target = run.checkpoints.at(step)

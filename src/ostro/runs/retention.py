@@ -21,26 +21,26 @@ def is_anchor(recipe: Recipe, step: int) -> bool:
 
 
 def is_permanent(run: RunFolder, step: int) -> bool:
-    """A checkpoint that was once permanent stays so, whatever `checkpoint.permanent` a later launch has."""
+    """Tell whether a step's checkpoint is permanent, by `checkpoint.permanent` of this or an earlier launch."""
     earlier = [cadence for cadence, last in run.metadata.permanent if step <= last]
     return any(is_due(cadence, step) for cadence in [run.recipe.checkpoint.permanent, *earlier])
 
 
 def recent(steps: list[int], recipe: Recipe) -> set[int]:
-    """Of the steps of some checkpoints, oldest first, return those that are kept for a resume or a rollback."""
+    """Return those of some checkpoints' steps, given oldest first, that are kept for a resume or a rollback."""
     anchors = [step for step in steps if is_anchor(recipe, step)]
     return {*steps[-recipe.checkpoint.keep :], *anchors[-ANCHORS_KEPT:]}
 
 
 class Pruner:
-    """Lists the folder once, and then follows the saves, so that each costs the same however many are permanent."""
+    """Deletes old checkpoints. It lists the folder once, so a save costs the same however many are permanent."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self._undecided = {each.step for each in run.checkpoints.all()}
 
     def prune(self, protected: set[int], newest: int) -> None:
-        """Call it once the checkpoint of step `newest` is whole."""
+        """Prune what is neither recent nor protected. Call it once the checkpoint of step `newest` is complete."""
         self._undecided.add(newest)
         steps = sorted(step for step in self._undecided if step <= newest)
         for step in sorted(set(steps) - protected - recent(steps, self.run.recipe)):
@@ -57,7 +57,7 @@ class Pruner:
 
 
 def delete(checkpoint: Checkpoint) -> None:
-    """If the folder holds only Ostro's files, it vanishes in one rename. A user's files stay where they are."""
+    """Delete a checkpoint, in one rename if it holds only Ostro's files. A user's files stay where they are."""
     files = list(checkpoint.path.iterdir())
     ours = [file for file in files if file.name == MANIFEST or OWN_FILE.fullmatch(file.name)]
     if len(ours) == len(files):
@@ -72,7 +72,7 @@ def delete(checkpoint: Checkpoint) -> None:
 
 
 def replace(target: Checkpoint, staging: Path) -> None:
-    """Give a whole checkpoint its name, in place of any earlier one of that step. A user's files there are kept."""
+    """Give a complete checkpoint its name, in place of any earlier one of that step. A user's files there are kept."""
     if target.path.exists():
         delete(target)
     if target.path.exists():

@@ -33,7 +33,7 @@ Slots = dict[str, dict[str, Rows]]  # the weights, or a part of the optimizer's 
 
 
 class Saver:
-    """One save at a time. A failed save is raised by the next call, and costs no older checkpoint."""
+    """Writes one checkpoint at a time. A failed save is raised by the next call, and costs no older checkpoint."""
 
     def __init__(self, run: RunFolder, world: World, on_saved: Callable[[int], None]) -> None:
         self.run = run

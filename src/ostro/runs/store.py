@@ -16,7 +16,7 @@ class StoreError(RunError):
 
 
 class Store:
-    """Names are relative to the URL, with slashes."""
+    """A folder behind an fsspec URL. Names are relative to the URL, with slashes."""
 
     def __init__(self, url: str) -> None:
         import fsspec
@@ -34,7 +34,7 @@ class Store:
             raise StoreError(redacted(f"Cannot open {self.url}: {type(error).__name__}: {error}")) from None
 
     def files(self, folder: str = "", depth: int | None = None) -> list[str]:
-        """List those under a folder, which need not exist. A name that would lead out of it is left out."""
+        """List the files under a folder, which need not exist. A name that would lead out of it is left out."""
         with self._calling("list"):
             self._system.invalidate_cache()
             try:
@@ -62,7 +62,7 @@ class Store:
             self._system.get_file(self._path(name), str(target))
 
     def upload(self, source: Path, name: str) -> None:
-        """Make the file appear whole or not at all. An object store sees to that; on a file system a rename does."""
+        """Upload a file atomically. An object store sees to that; on a file system a rename does."""
         from fsspec.callbacks import Callback
 
         target = self._path(name)

@@ -37,7 +37,7 @@ class SweepFolder:
         return {name: dict(re.findall(r"([\w.]+)=(.*?)(?:,(?=[\w.]+=)|$)", name)) for name in names}
 
     def grid(self) -> dict[str, Settings]:
-        """The latest, by the names of its run folders."""
+        """Return the latest grid: each run folder's name, with its settings."""
         try:
             runs = _Grid.model_validate(read_json(self._record)).runs if self._record.exists() else self._named_runs()
         except (InputError, ValidationError):
@@ -57,7 +57,7 @@ class SweepFolder:
             raise InputError(f"Cannot write the sweep's folder {self.path}: {error.strerror}. Set run_dir.") from None
 
     def is_bookkeeping(self, path: Path, listed: Collection[Path]) -> bool:
-        """Whether an entry of this folder is no run. Where all of them are listed, the table only repeats the runs."""
+        """Tell whether an entry of this folder is no run. If all are `listed`, the table only repeats the runs."""
         if path == self.table:
             return self._record in listed
         return self.exists() and any(map(path.match, _OWN)) and not RunFolder(path).exists()
@@ -66,14 +66,14 @@ class SweepFolder:
         return RunFolder(self.path / name)
 
     def note_failure(self, name: str, reason: str) -> None:
-        """A launch that is refused leaves the run as it was, and that may be finished under another recipe."""
+        """Record why a launch failed. A refused one leaves the run as it was, maybe finished under another recipe."""
         write_text(self.failures / name, reason.encode(errors="backslashreplace").decode())
 
     def forget_failure(self, name: str) -> None:
         (self.failures / name).unlink(missing_ok=True)
 
     def failure(self, name: str) -> str | None:
-        """Why its last launch failed, unless the run has been trained since."""
+        """Say why a run's last launch failed, unless the run has been trained since."""
         note = self.failures / name
         events = self.run(name).events.path
         if not note.is_file() or (events.exists() and events.stat().st_mtime_ns > note.stat().st_mtime_ns):

@@ -16,16 +16,95 @@ from ostro.specs import spec_of
 
 log = logging.getLogger("ostro")
 
+SCHEDULE_SAMPLES = 200
 
-def for_this_machine(recipe: ResolvedRecipe) -> ResolvedRecipe:
-    """A GPU's portable run can be recomputed where there is no GPU."""
-    if recipe.runtime.arithmetic == "portable" and recipe.runtime.device == "cuda" and not machine.gpus():
-        return recipe.with_values({"runtime.device": "cpu"})
-    return recipe
+
+def check_names(recipe: Recipe) -> None:
+    """Refuse unknown plug-in names, and settings that the plug-ins cannot have. The plug-ins must be loaded."""
+    for use in plugin_uses(recipe):
+        bound(*use)
+    check_portable(recipe)
+    if recipe.model.base_width and is_plugin("optimizer", recipe.optim.name):
+        raise InputError(
+            f"model.base_width has muP's learning rates for adamw and muon, and knows none for {recipe.optim.name}. "
+            "Leave it out, and scale them with optim.groups."
+        )
+    if recipe.train.loss and recipe.parallel.tensor > 1:
+        raise InputError(
+            f"The loss {name_of(recipe.train.loss)} needs the logits of the whole vocabulary, which parallel.tensor "
+            "divides. Use parallel.shard or parallel.pipeline instead."
+        )
+
+
+def with_typed_options(recipe: Recipe) -> Recipe:
+    """Convert plug-ins' options, which overrides give as text, to the numbers or flags that they take."""
+    values: dict[str, Any] = {}
+    for kind, choice, key in plugin_uses(recipe):
+        if kind in TRAINING_KINDS and kind != "reader" and isinstance(choice, dict):
+            options = typed_options(kind, choice)
+            values[key] = options if kind == "optimizer" else choice | options
+    for use in ("train", "validation"):
+        sources = getattr(recipe.data, use)
+        if any(isinstance(source.format, dict) for source in sources):
+            values[f"data.{use}"] = [_with_typed_reader(source) for source in sources]
+    return recipe.with_values(values)
+
+
+def _with_typed_reader(source: Source) -> dict[str, Any]:
+    if not isinstance(source.format, dict):
+        return source.plain()
+    return source.plain() | {"format": source.format | typed_options("reader", source.format)}
+
+
+def check_training(recipe: ResolvedRecipe, start: Checkpoint | None) -> None:
+    """Check the schedule, optimizer, parameter groups and plug-in shapes. The weights come from `start`."""
+    check_portable(recipe)
+    optim = recipe.optim
+    steps = recipe.train.steps
+    has_torch_optimizer = is_plugin("optimizer", recipe.optim.name)
+    if is_plugin("schedule", optim.schedule):
+        for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
+            learning_rate(optim, steps, step)
+    if recipe.runtime.arithmetic == "portable" and (
+        recipe.model.plugin_parts or recipe.train.loss or has_torch_optimizer
+    ):
+        from ostro.specs.plugin import try_portably  # which imports torch
+
+        try_portably(recipe)
+    if not (recipe.model.plugin_parts or optim.groups or has_torch_optimizer):
+        return
+    from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
+    from ostro.model.weights import state_of
+    from ostro.optim.base import in_general, matching, settings_of
+    from ostro.optim.torch_adapter import check_optimizer, takes_weight_decay
+
+    spec = spec_of(recipe.model.architecture)
+    model = spec.skeleton()
+    specs = specs_of(model)
+    settings = settings_of(specs, optim)
+    for group in optim.groups:
+        names = matching(group.match, specs)
+        log.info("The group %s has %d parameter(s): %s.", group.match, len(names), ", ".join(in_general(names)[:6]))
+    if has_torch_optimizer:
+        check_optimizer(optim, {len(each.shape) for each in specs.values()})
+        is_chosen = {each.weight_decay for each in settings.values()} - {0, OptimSection().weight_decay}
+        if not takes_weight_decay(optim) and is_chosen:
+            raise InputError(f"The optimizer {optim.name} takes no weight_decay. Set optim.weight_decay=0.")
+    if recipe.model.plugin_parts and start:
+        ours = {name: list(each.shape) for name, each in state_of(model).items()}
+        theirs = start.manifest["shapes"]
+        ours |= {name: theirs.get(name) for name in spec.vocabulary_parameters()}  # may grow
+        # A mixture is built in, and may be upcycled from the start's MLPs.
+        names = [name for name in ours | theirs if not (recipe.model.experts and ".mlp." in name)]
+        if name := next((name for name in names if ours.get(name) != theirs.get(name)), None):
+            raise InputError(
+                f"The plug-ins now give {name} the shape {ours.get(name)}, and in {start.path} it has "
+                f"{theirs.get(name)}. Go back to the code that this was trained with, or begin a new run."
+            )
 
 
 def check_portable(recipe: Recipe) -> None:
-    """For a recipe as written, whose `auto` settings pass, or for a resolved one."""
+    """Refuse settings that the portable arithmetic cannot keep bitwise identical. An unresolved `auto` passes."""
     if recipe.runtime.arithmetic != "portable":
         return
     parallel = recipe.parallel
@@ -59,86 +138,8 @@ def _rounded_when_divided(recipe: Recipe) -> Iterator[str]:
         yield "a norm over all heads"
 
 
-# Refuses before the launch what a recipe's plug-ins and parameter groups cannot do. Its plug-ins must be loaded.
-SCHEDULE_SAMPLES = 200
-
-
-def check_names(recipe: Recipe) -> None:
-    for use in plugin_uses(recipe):
-        bound(*use)
-    check_portable(recipe)
-    if recipe.model.base_width and is_plugin("optimizer", recipe.optim.name):
-        raise InputError(
-            f"model.base_width has muP's learning rates for adamw and muon, and knows none for {recipe.optim.name}. "
-            "Leave it out, and scale them with optim.groups."
-        )
-    if recipe.train.loss and recipe.parallel.tensor > 1:
-        raise InputError(
-            f"The loss {name_of(recipe.train.loss)} needs the logits of the whole vocabulary, which parallel.tensor "
-            "divides. Use parallel.shard or parallel.pipeline instead."
-        )
-
-
-def with_typed_options(recipe: Recipe) -> Recipe:
-    """An override's value is text. The resolved recipe has the number or the flag that a plug-in takes it for."""
-    values: dict[str, Any] = {}
-    for kind, choice, key in plugin_uses(recipe):
-        if kind in TRAINING_KINDS and kind != "reader" and isinstance(choice, dict):
-            options = typed_options(kind, choice)
-            values[key] = options if kind == "optimizer" else choice | options
-    for use in ("train", "validation"):
-        sources = getattr(recipe.data, use)
-        if any(isinstance(source.format, dict) for source in sources):
-            values[f"data.{use}"] = [_with_typed_reader(source) for source in sources]
-    return recipe.with_values(values)
-
-
-def _with_typed_reader(source: Source) -> dict[str, Any]:
-    if not isinstance(source.format, dict):
-        return source.plain()
-    return source.plain() | {"format": source.format | typed_options("reader", source.format)}
-
-
-def check_training(recipe: ResolvedRecipe, start: Checkpoint | None) -> None:
-    """For a resolved recipe, and the checkpoint that its weights come from."""
-    check_portable(recipe)
-    optim = recipe.optim
-    steps = recipe.train.steps
-    foreign = is_plugin("optimizer", recipe.optim.name)
-    if is_plugin("schedule", optim.schedule):
-        for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
-            learning_rate(optim, steps, step)
-    if recipe.runtime.arithmetic == "portable" and (recipe.model.plugin_parts or recipe.train.loss or foreign):
-        from ostro.specs.plugin import try_portably  # which imports torch
-
-        try_portably(recipe)
-    if not (recipe.model.plugin_parts or optim.groups or foreign):
-        return
-    from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
-    from ostro.model.weights import state_of
-    from ostro.optim.base import in_general, matching, settings_of
-    from ostro.optim.torch_adapter import check_optimizer, takes_weight_decay
-
-    spec = spec_of(recipe.model.architecture)
-    model = spec.skeleton()
-    specs = specs_of(model)
-    settings = settings_of(specs, optim)
-    for group in optim.groups:
-        names = matching(group.match, specs)
-        log.info("The group %s has %d parameter(s): %s.", group.match, len(names), ", ".join(in_general(names)[:6]))
-    if foreign:
-        check_optimizer(optim, {len(each.shape) for each in specs.values()})
-        is_chosen = {each.weight_decay for each in settings.values()} - {0, OptimSection().weight_decay}
-        if not takes_weight_decay(optim) and is_chosen:
-            raise InputError(f"The optimizer {optim.name} takes no weight_decay. Set optim.weight_decay=0.")
-    if recipe.model.plugin_parts and start:
-        ours = {name: list(each.shape) for name, each in state_of(model).items()}
-        theirs = start.manifest["shapes"]
-        ours |= {name: theirs.get(name) for name in spec.vocabulary_parameters()}  # may grow
-        # A mixture is built in, and may be upcycled from the start's MLPs.
-        names = [name for name in ours | theirs if not (recipe.model.experts and ".mlp." in name)]
-        if name := next((name for name in names if ours.get(name) != theirs.get(name)), None):
-            raise InputError(
-                f"The plug-ins now give {name} the shape {ours.get(name)}, and in {start.path} it has "
-                f"{theirs.get(name)}. Go back to the code that this was trained with, or begin a new run."
-            )
+def for_this_machine(recipe: ResolvedRecipe) -> ResolvedRecipe:
+    """Move a GPU's portable run to the CPU if there is no GPU here, since it has the same bits on either."""
+    if recipe.runtime.arithmetic == "portable" and recipe.runtime.device == "cuda" and not machine.gpus():
+        return recipe.with_values({"runtime.device": "cpu"})
+    return recipe

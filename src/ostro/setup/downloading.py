@@ -20,14 +20,14 @@ _NOT_NEEDED = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".par
 
 
 def place_of(url: str) -> Path:
-    """Where the copy lies, whether or not it has been made."""
+    """Return the path of a URL's local copy, whether or not it has been made."""
     root, step = _run_and_step(url)
     folder = cache_home() / "remote" / copy_name(root)
     return folder if step is None else folder / remote.name_of(step)
 
 
 def download_model(url: str, step: int | None = None, slot: str | None = WEIGHTS, every_step: bool = False) -> Path:
-    """Of a run, only the records and one slot of a checkpoint are fetched: `step`'s, or the newest that is whole."""
+    """Download a Hugging Face folder, or a run's records and one slot of `step` or the newest intact checkpoint."""
     root, named = _run_and_step(url)
     with _opened(root) as store:
         names = store.files(depth=1)
@@ -52,7 +52,7 @@ def download_up_to(url: str, last: int, count: int) -> None:
 
 
 def fetch_origin(key: str, section: dict[str, Any], run_dir: Path) -> Path:
-    """The copy of a recipe's `fork.from` or `model.from`. A run that has begun needs it no more, and keeps its name."""
+    """Return a local copy of `fork.from` or `model.from`. A run that has begun keeps the path, with no download."""
     url = section["from"]
     run = RunFolder(run_dir)
     step = str(section.get("step"))
@@ -90,7 +90,7 @@ def _download_run(store: Store, run: RunFolder, step: int | None, slot: str | No
 
 
 def _download_folder(store: Store, folder: Path) -> None:
-    """A file is fetched again when the store says that it has changed."""
+    """Download a Hugging Face folder. A file is fetched again when the store says that it has changed."""
     memo = folder.with_name(f"{folder.name}.json")
     known = read_json(memo) if memo.exists() else {}
     versions = {name: store.version(name) for name in store.files(depth=2) if not name.endswith(_NOT_NEEDED)}
@@ -105,7 +105,7 @@ def _download_folder(store: Store, folder: Path) -> None:
 
 
 def _run_and_step(url: str) -> tuple[str, int | None]:
-    """The run's URL and the step, if it is a checkpoint's."""
+    """Split a URL into the run's URL and, if it is a checkpoint's, the step."""
     url = hide(url)
     match = re.fullmatch(r"(.*)/checkpoints/step-(\d+)", url.rstrip("/"))
     return (match[1], int(match[2])) if match else (url.rstrip("/"), None)

@@ -1,4 +1,4 @@
-"""Where a fork starts, and what it takes from its parent beside the checkpoint."""
+"""Where a fork starts, and what it takes from its parent: settings, the learning rate and the data order."""
 
 import logging
 import math
@@ -27,9 +27,12 @@ from ostro.runs.lineage import lineage_of
 
 log = logging.getLogger("ostro")
 
+JUMP = 1.5  # a rise by this factor in one step is no part of a schedule
+Identity = list[dict[str, Any]]  # as `Corpus.identity` gives it
+
 
 def named_point(recipe: Recipe) -> tuple[Path, int | None]:
-    """The parent and the step, whether `fork.from` is a run or one of its checkpoints."""
+    """Return the parent and the step, whether `fork.from` is a run or one of its checkpoints."""
     assert recipe.fork is not None
     path = Path(recipe.fork.parent)
     step = recipe.fork.step
@@ -57,7 +60,7 @@ def fork_point(recipe: Recipe) -> tuple[RunFolder, Checkpoint]:
 
 
 def inheritance(recipe: ResolvedRecipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
-    """The metadata that a fork records."""
+    """Return the metadata that a fork records: its lineage, its parent's rollbacks and its data order."""
     if recipe.model.start_from != parent.recipe.model.start_from:
         raise InputError("A fork's weights come from its parent, so model.from would have no effect. Leave one out.")
     if (parent.recipe.optim.name, recipe.optim.name) == ("muon", "adamw"):
@@ -95,12 +98,8 @@ def inheritance(recipe: ResolvedRecipe, corpus: Corpus, parent: RunFolder, check
 
 
 def _reorders_data(change: Difference) -> bool:
-    """With other exclusions the guard keeps its history, so that they are the only difference."""
+    """Tell whether a change reorders the data. Exclusions do not count, so that the guard keeps its history."""
     return change.key.startswith("data.") and not change.key.startswith("data.exclude")
-
-
-# What a fork makes of the settings that were settled for its parent: it keeps each one, unless that would misfit.
-JUMP = 1.5  # a rise by this factor in one step is no part of a schedule
 
 
 def with_parents_settings(recipe: Recipe, parent: ResolvedRecipe) -> Recipe:
@@ -116,7 +115,7 @@ def with_parents_settings(recipe: Recipe, parent: ResolvedRecipe) -> Recipe:
 
 
 def with_smooth_schedule(resolved: ResolvedRecipe, given: Recipe, parent: ResolvedRecipe, step: int) -> ResolvedRecipe:
-    """A cool-down decays over its own steps, and a fork that goes on after a decay warms up again."""
+    """Avoid a jump in a fork's learning rate: decay over its own steps, or warm up again after a decay."""
     if not step or any(is_plugin("schedule", each.optim.schedule) for each in (resolved, parent)):
         return resolved
     chosen, left = given.optim.model_fields_set, resolved.train.steps - step
@@ -138,17 +137,13 @@ def with_smooth_schedule(resolved: ResolvedRecipe, given: Recipe, parent: Resolv
 
 
 def _share(recipe: ResolvedRecipe, step: int) -> float:
-    """Return the share of the peak. A schedule that begins at a fork has none before its first step."""
+    """Return the learning rate as a share of its peak. A schedule that begins at a fork has no earlier step."""
     first = recipe.optim.warmup_from + 1
     return learning_rate(recipe.optim.model_copy(update={"lr": 1.0}), recipe.train.steps, max(step, first))
 
 
-# A fork's data beside its parent's: what has changed, and where each source goes on.
-Identity = list[dict[str, Any]]  # as `Corpus.identity` gives it
-
-
 def data_changes(corpus: Corpus, parent: RunFolder) -> Iterator[str]:
-    """What a comparison of the recipes does not show. Files go by their last names, since model cards have these."""
+    """Describe the changes of data that the recipes do not show. Files go by base names, for model cards."""
     old = parent.metadata.data
     new = corpus.identity()
     if _digests(old) == _digests(new):
@@ -197,7 +192,7 @@ def _corpus_of(run: RunFolder) -> Corpus:
 def data_order(
     recipe: ResolvedRecipe, corpus: Corpus, parent: RunFolder, checkpoint: Checkpoint
 ) -> tuple[list[int] | None, Order | None, dict[str, float]]:
-    """The offsets to the fork's draws, its order, and the share of each source that it cannot help repeating."""
+    """Return the offsets to a fork's draws, its order, and the share of each source that it must repeat."""
     old = parent.metadata.data
     new = corpus.identity()
     position = checkpoint.ledger.sequences
@@ -236,7 +231,7 @@ def data_order(
 
 
 def _parents_layouts(parent: RunFolder, new: Identity, layouts: list[list[Extent]]) -> list[list[Extent]]:
-    """Format 1 has none on record. A source whose layout cannot be worked out gets an empty one."""
+    """Return the parent's layouts, worked out for format 1, which stores none. An unknown one is empty."""
     if parent.metadata.layouts is not None:
         return [[Extent(*extent) for extent in layout] for layout in parent.metadata.layouts]
     same = dict(zip(_digests(new), layouts))
@@ -267,7 +262,7 @@ def _files(identity: Identity) -> dict[str, str]:
 
 
 def _edited(old: Identity, new: Identity) -> dict[str, str]:
-    """From new contents to those that the parent had under the same name."""
+    """Map each edited file's hash to the one that the parent had under the same name."""
     before = _files(old)
     known = set(before.values())
     return {file: before[name] for name, file in _files(new).items() if name in before and file not in known}

@@ -18,7 +18,7 @@ log = logging.getLogger("ostro")
 
 
 def trained_length(source: Model) -> int:
-    """The longest sequence that the weights have learned from, in this run or in one that it goes on from."""
+    """Return the longest sequence that the weights were trained on, in this run or in one that it goes on from."""
     return source.window if isinstance(source, Published) else _length_of(source.run)
 
 
@@ -58,7 +58,7 @@ def with_yarn(recipe: Recipe, earlier: Recipe | None) -> Recipe:
 
 
 def _original_context(recipe: Recipe, earlier: Recipe | None) -> int:
-    """One that YaRN has had before stays, in a resume and in a second extension."""
+    """Return YaRN's original context. An earlier one stays, in a resume and in a second extension."""
     if earlier and (kept := earlier.model.rope_scaling) and kept.kind == "yarn":
         return kept.original_context
     if recipe.fork:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ostro.config.architecture import Architecture
 from ostro.config.recipe import MODEL_KINDS, Plugin
 from ostro.data.tokenizer import Tokenizer, load_tokenizer
-from ostro.data.tokenizer_files import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, matching, read_files
+from ostro.data.tokenizer_files import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, read_files
 from ostro.errors import InputError, RunError
 from ostro.files import read_json
 from ostro.hf.families import Family, family_of
@@ -75,16 +75,64 @@ class Trained:
 
     @property
     def averaged(self) -> str | None:
-        """Which average the weights are, if they are not the checkpoint's own."""
+        """A description of the average that the weights are, or None for the checkpoint's own."""
         return None
 
     def describes(self, result: dict[str, object]) -> bool:
-        """Whether a line of the run's evaluations is of such weights."""
+        """Tell whether a line of the run's evaluations was scored with this kind of weights."""
         return "weights" not in result
 
     def plugins(self, trust_code: bool, asked: bool = False) -> list[Plugin]:
-        """Those to load before the model is built, or that are `asked` for."""
+        """Return the plug-ins to load before the model is built, or all of them if they are `asked` for."""
         return plugins_for(self.run, trust_code, MODEL_KINDS, asked)
+
+
+@dataclass(frozen=True)
+class Averaged(Trained):
+    """The mean of the weights of some of a run's checkpoints."""
+
+    members: tuple[Checkpoint, ...]  # oldest first; the last is `checkpoint`
+
+    @property
+    def weights(self) -> "WeightSource":
+        sources = [member.source() for member in self.members]
+
+        def read(name: str, rows: range) -> "Tensor":
+            last = sources[-1](name, rows)
+            if not last.is_floating_point():
+                return last
+            total = last.double()
+            for source in sources[:-1]:
+                total += source(name, rows)
+            return (total / len(sources)).to(last.dtype)
+
+        return read
+
+    @property
+    def averaged(self) -> str:
+        return f"the mean of steps {', '.join(str(member.step) for member in self.members)}"
+
+    def describes(self, result: dict[str, object]) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Ema(Trained):
+    """The exponential moving average of the weights that a checkpoint holds."""
+
+    @property
+    def weights(self) -> "WeightSource":
+        average, last = self.checkpoint.source(EMA), self.checkpoint.source()
+        files = [file for file in self.checkpoint.manifest["files"].values() if file["slot"] == EMA]
+        averaged = {name for file in files for name in file["rows"]}  # buffers are not
+        return lambda name, rows: average(name, rows) if name in averaged else last(name, rows)
+
+    @property
+    def averaged(self) -> str:
+        return f"the EMA with decay {self.run.recipe.train.ema_decay}"
+
+    def describes(self, result: dict[str, object]) -> bool:
+        return result.get("weights") == EMA
 
 
 @dataclass(frozen=True)
@@ -119,12 +167,6 @@ class Published:
         patterns = [*TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, *MODEL_FILES]
         return read_files(fetch(self.name, patterns, "model"), patterns, strict=True)
 
-    @property
-    def companions(self) -> list[Path]:
-        """Where its tokenizer, its chat template and its generation settings lie."""
-        patterns = [*TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, "generation_config.json"]
-        return matching(fetch(self.name, patterns, "model"), patterns)
-
     @cached_property
     def weights(self) -> "FolderWeights":
         return spec_of(self.architecture).stored_weights(self.folder, self.family)
@@ -139,7 +181,7 @@ Model = Trained | Published
 def open_model(
     model: PathLike, step: int | None = None, checked: bool = False, implementation: str | None = None
 ) -> Model:
-    """A run means its newest whole checkpoint, unless a step is given.
+    """Open a model by path, URL or hub id. A run means its newest intact checkpoint, unless a step is given.
 
     Weights are checked by their hashes, but for those of a named checkpoint that has just been `checked`.
     """
@@ -186,7 +228,7 @@ def _check_origin(run: RunFolder, checkpoints: list[Checkpoint]) -> None:
 
 
 def intact_checkpoints(model: PathLike) -> list[Trained]:
-    """Those of a run whose weights are whole, oldest first. The others are named in the log."""
+    """List a run's checkpoints whose weights are intact, oldest first. The others are named in the log."""
     if is_url(model):
         model = download_model(str(model), every_step=True)
     run = RunFolder.existing(os.fspath(model))
@@ -207,55 +249,8 @@ def checkpoint_steps(model: PathLike) -> list[int]:
     return [each.checkpoint.step for each in intact_checkpoints(model)]
 
 
-# Models that are averages of a run's weights: the mean of some checkpoints, or the EMA that one of them holds.
-
-
-@dataclass(frozen=True)
-class Averaged(Trained):
-    members: tuple[Checkpoint, ...]  # oldest first; the last is `checkpoint`
-
-    @property
-    def weights(self) -> "WeightSource":
-        sources = [member.source() for member in self.members]
-
-        def read(name: str, rows: range) -> "Tensor":
-            last = sources[-1](name, rows)
-            if not last.is_floating_point():
-                return last
-            total = last.double()
-            for source in sources[:-1]:
-                total += source(name, rows)
-            return (total / len(sources)).to(last.dtype)
-
-        return read
-
-    @property
-    def averaged(self) -> str:
-        return f"the mean of steps {', '.join(str(member.step) for member in self.members)}"
-
-    def describes(self, result: dict[str, object]) -> bool:
-        return False
-
-
-@dataclass(frozen=True)
-class Ema(Trained):
-    @property
-    def weights(self) -> "WeightSource":
-        average, last = self.checkpoint.source(EMA), self.checkpoint.source()
-        files = [file for file in self.checkpoint.manifest["files"].values() if file["slot"] == EMA]
-        averaged = {name for file in files for name in file["rows"]}  # buffers are not
-        return lambda name, rows: average(name, rows) if name in averaged else last(name, rows)
-
-    @property
-    def averaged(self) -> str:
-        return f"the EMA with decay {self.run.recipe.train.ema_decay}"
-
-    def describes(self, result: dict[str, object]) -> bool:
-        return result.get("weights") == EMA
-
-
 def mean_of(model: PathLike, last: Model, count: int) -> Averaged:
-    """The mean of `count` checkpoints, up to the one that `model` has been opened at."""
+    """Average `count` checkpoints, up to the one that `model` has been opened at."""
     if count < 1:
         raise InputError(f"--average takes a number of checkpoints, at least 1, not {count}.")
     if not isinstance(last, Trained):

@@ -27,7 +27,7 @@ log = logging.getLogger("ostro")
 
 
 def starting_tokenizer(recipe: Recipe, parent: RunFolder | None) -> tuple[Recipe, Tokenizer]:
-    """A fork changes a copy of its parent's. Its recipe then lists the parent's new tokens too."""
+    """Return a new run's recipe and tokenizer. A fork changes a copy of its parent's, and lists its new tokens too."""
     section = _pinned(recipe.tokenizer, parent)
     if parent is None:
         recipe = recipe.with_values({"tokenizer": section.plain()})
@@ -42,7 +42,7 @@ def starting_tokenizer(recipe: Recipe, parent: RunFolder | None) -> tuple[Recipe
 
 
 def resumed_tokenizer(recipe: Recipe, run: RunFolder) -> tuple[Recipe, Tokenizer]:
-    """A run keeps its own copy, so it does not matter what has become of the original."""
+    """Check a resume's tokenizer settings, and return the run's own copy, whatever has become of the original."""
     _require_same_origin(recipe, run)
     section = _pinned(recipe.tokenizer, run)
     theirs = run.recipe.tokenizer
@@ -80,13 +80,13 @@ def _pinned(section: TokenizerSection, earlier: RunFolder | None) -> TokenizerSe
 
 
 def _is_known(section: TokenizerSection, theirs: TokenizerSection) -> bool:
-    """Whether it names the earlier run's template, and there is no file here that could have been edited since."""
+    """Tell whether a section names the earlier run's chat template, with no local file that may have been edited."""
     name = section.template_location
     return section.chat_template == theirs.chat_template and (not name or is_hub_id(name) or not Path(name).exists())
 
 
 def growth(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> dict[str, Any]:
-    """The metadata of a run that makes rows for its weights: by id, each new token with the pieces that spelled it."""
+    """Return the metadata of a vocabulary that grows: by id, each new token with the pieces that spelled it."""
     section = recipe.tokenizer
     start = start_with_tokenizer(recipe)
     if parent:
@@ -116,7 +116,7 @@ def growth(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> di
 
 
 def note_end_of_turn(corpus: Corpus) -> None:
-    """A model that is trained on conversations stops at the end of its turn, here and in its export."""
+    """Record the end-of-turn token of the training conversations, at which generation and exports stop."""
     for source in corpus.train:
         if source.chat and (token := source.chat.template.end_of_turn):
             corpus.tokenizer.settings[END_OF_TURN] = token

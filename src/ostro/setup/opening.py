@@ -59,7 +59,7 @@ log = logging.getLogger("ostro")
 
 @contextmanager
 def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
-    """Leaves the resolved recipe, the tokenizer and the metadata in the folder, and the tokens in the cache.
+    """Begin or resume a run: store its resolved recipe, tokenizer and metadata, and put its tokens in the cache.
 
     Some mistakes show only once the ranks have a model. A resume that meets one keeps its old recipe.
     """
@@ -88,7 +88,7 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
 
 
 def _begins_anew(run: RunFolder, recipe: Recipe) -> bool:
-    """Whoever mends a plug-in that failed before any step was saved can run the same command again."""
+    """Tell whether plug-ins changed before any step was saved, so that the same command restarts a mended run."""
     if not (run.has_begun() and run.recipe.plugins and has_no_past(run)):
         return False
     return [each.sha256 for each in run.recipe.plugins] != [each.sha256 for each in recipe.plugins]
@@ -104,7 +104,7 @@ def _forget_beginning(run: RunFolder) -> None:
 
 @muted()
 def check_paths(recipe: Recipe) -> None:
-    """So that a wrong path is told before anything is downloaded or trained."""
+    """Refuse a wrong local data path before anything is downloaded or trained."""
     tasks = [Source(path=task.data) for task in recipe.eval.tasks if task.data]
     for source in filter(is_local, [*training_sources(recipe.data), *recipe.data.validation, *tasks]):
         find(source)
@@ -193,7 +193,7 @@ def _refuse_to_overwrite(run: RunFolder, recipe: Recipe) -> None:
 
 
 def _refuse_overruled_model(recipe: Recipe, start: Model) -> None:
-    """A resolved recipe has every key of its model, so with other weights in `model.from` it leaves them none."""
+    """Refuse or warn if a resolved recipe, which has every model key, overrules another `model.from`'s settings."""
     given, own = recipe.model.changes(), start.architecture.plain()
     if not (given.keys() >= RESOLVED_KEYS and start.architecture.is_built_in):
         return
@@ -268,11 +268,8 @@ def _data_metadata(recipe: Recipe, corpus: Corpus) -> dict[str, Any]:
     return record_of(corpus) | {"layouts": layouts, "scored_text": scored_text(recipe, corpus)}
 
 
-# Pins what a run begins from by its content, so that a repeat, or another run of its sweep, has the same.
-
-
 def pin_weights(recipe: Recipe, start: Model | Checkpoint | None) -> Recipe:
-    """A hub model needs none, since its name has its commit."""
+    """Pin the starting weights by content, for repeats and sweeps. A hub model's name already has its commit."""
     if start is None or (isinstance(start, Published) and is_hub_id(start.name)):
         return recipe.with_values({"pins.weights": None})
     if isinstance(start, Published):
@@ -290,6 +287,7 @@ def has_same_weights(one: Recipe, other: Recipe) -> bool:
 
 
 def pin_text(recipe: R, corpus: Corpus) -> R:
+    """Pin the training data and the tokenizer by content, so that a repeat or a sweep's other runs have the same."""
     names = [bare(source.location) for source in (*recipe.data.train, *recipe.data.validation)]
     files = [[file.whole_digest or file.digest for file in source.files] for source in corpus.train]
     leaks = [each.tolist() for each in corpus.exclusions.leaks]
@@ -300,7 +298,7 @@ def pin_text(recipe: R, corpus: Corpus) -> R:
 
 
 def _pinned(recipe: R, key: str, names: object, contents: object, what: str) -> R:
-    """A pin is a hash of an input's names, and one of its contents. It does not hold for other names."""
+    """Set or check a pin: a hash of an input's names, and one of its contents. It does not hold for other names."""
     pin, earlier = f"{digest(names)[:8]}-{digest(contents)[:16]}", getattr(recipe.pins, key) or ""
     if earlier[:8] == pin[:8] and earlier != pin:
         raise InputError(

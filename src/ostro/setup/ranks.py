@@ -22,7 +22,7 @@ SHARING_TIMEOUT = 10  # seconds for a network file system to show a new file
 
 
 def processes_for(recipe: ResolvedRecipe, nproc: int | None) -> int:
-    """As asked, or else enough to fill the cores or the GPUs."""
+    """Return the number of processes to launch: `nproc`, or else enough to fill the cores or the GPUs."""
     on_gpu = recipe.runtime.device == "cuda"
     least = min_ranks(recipe)
     room = machine.gpus() if on_gpu else machine.cores() // recipe.runtime.threads
@@ -60,7 +60,7 @@ def check_ranks(recipe: Recipe, ranks: int) -> None:
 
 
 def check_gpus(recipe: Recipe, local_ranks: int) -> None:
-    """Processes that share a card talk over gloo, which cannot carry a divided model's tensors."""
+    """Refuse too few GPUs. Processes that share one talk over gloo, which cannot carry model parallelism."""
     if recipe.runtime.device == "cuda" and local_ranks > (gpus := machine.gpus()):
         if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_RANKS_PER_GPU * gpus:
             raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
@@ -68,7 +68,7 @@ def check_gpus(recipe: Recipe, local_ranks: int) -> None:
 
 
 def check_memory(recipe: ResolvedRecipe, ranks: int, local_ranks: int, warns: bool = False) -> None:
-    """A GPU that runs out raises an error, but on a host the system ends the process without a word."""
+    """Refuse a CPU run too large for the host, which would kill it silently. A GPU raises an error of its own."""
     if recipe.runtime.device != "cpu":
         return
     shard = "full" if recipe.parallel.shard == "auto" else recipe.parallel.shard

@@ -1,4 +1,4 @@
-"""From a recipe as written to a resolved one."""
+"""Resolves all that a recipe leaves open, once, and without regard to the number of ranks."""
 
 import glob
 import logging
@@ -43,154 +43,8 @@ from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
 
-
-def warn_of_long_warmup(recipe: ResolvedRecipe) -> None:
-    optim = recipe.optim
-    steps = recipe.train.steps
-    end = optim.warmup_from + optim.warmup_steps
-    if end > steps or (end == steps and optim.schedule != "constant"):
-        log.warning(
-            "The warm-up lasts until step %d and the run ends at step %d, so the learning rate rises to %.3g (optim.lr "
-            "is %.3g) and never decays. Lower optim.warmup_steps, or set it to auto.",
-            *(end, steps, learning_rate(optim, steps, steps), optim.lr),
-        )
-
-
-# Settles all that a recipe leaves open, once, and without regard to the number of ranks.
 THREADED_WIDTH = 256  # from which, or if compiled, two threads beat two processes, whose gradients must be exchanged
 MAX_TOKENS = 2**62  # positions in the stream of tokens are 64-bit integers
-
-
-def with_absolute_paths(recipe: Recipe) -> Recipe:
-    """So that the resolved recipe works from any folder. What is no local file is left as it is."""
-
-    def anchored(path: str | None, always: bool = False) -> str | None:
-        local = Path(path or "").expanduser()
-        return str(local.absolute()) if path and (always or local.exists()) else path
-
-    def pattern(path: str | None) -> str | None:
-        """In a glob, brackets in the current folder's name must not count as part of it."""
-        if not path or not is_local(Source(path=path)):
-            return path
-        is_glob = any(sign in path for sign in "*?[") and not Path(path).exists()
-        return str(Path(glob.escape(str(Path.cwd())) if is_glob else Path.cwd(), Path(path).expanduser()))
-
-    def task(each: Any) -> dict[str, Any]:
-        name = f"lm-eval:{anchored(each.task_file)}" if each.task_file else each.task
-        return each.plain() | {"task": name, "name": each.label, "data": pattern(each.data)}
-
-    values: dict[str, Any] = {
-        "run_dir": anchored(recipe.run_dir, always=True),
-        "tokenizer": recipe.tokenizer.plain() | {"path": anchored(recipe.tokenizer.path)},
-        "model.from": anchored(recipe.model.start_from),
-        "eval.tasks": [task(each) for each in recipe.eval.tasks],
-        "probes.plugins": [anchored(plugin, always=True) for plugin in recipe.probes.plugins],
-    }
-    if template := recipe.tokenizer.template_location:
-        values["tokenizer"]["chat_template"] = anchored(template)
-    for key in ("train", "validation"):
-        values[f"data.{key}"] = [
-            source.plain() | {"path": pattern(source.path), "dataset": anchored(source.dataset)}
-            for source in getattr(recipe.data, key)
-        ]
-    if (mirror := recipe.checkpoint.mirror) and not is_url(mirror):
-        values["checkpoint.mirror"] = anchored(mirror, always=True)
-    if recipe.fork:
-        values["fork.from"] = anchored(recipe.fork.parent, always=True)
-    return recipe.with_values(values)
-
-
-def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
-    """Give the hub's model and tokenizer their commits, or those of the run that this one goes on from."""
-    values = dict[str, Any]()
-    section = recipe.tokenizer
-    if start := recipe.model.start_from:
-        values["model.from"] = pin(start, "model", earlier.model.start_from if earlier else None)
-    is_default = not (section.path or section.train or start)
-    if section.path or (is_default and (earlier is None or earlier.tokenizer.path)):
-        path = pin(section.path or DEFAULT, "tokenizer", earlier.tokenizer.path if earlier else None)
-        values["tokenizer"] = section.plain() | {"path": path}
-    return recipe.with_values(values)
-
-
-def find_tokenizer(recipe: Recipe) -> Tokenizer:
-    section = recipe.tokenizer
-    start = start_with_tokenizer(recipe)
-    if section.train:
-        tokenizer = trained_tokenizer(section, recipe.data)
-    else:
-        tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos, section.add_tokens)
-    tokenizer.adopt_model(read_model_files(find_file(start).parent) if start else {})
-    if start and (section.train or section.path) and has_tokenizer(start):
-        extend_vocabulary(tokenizer, start)
-    apply_changes(tokenizer, section)
-    generation_settings(tokenizer)  # a damaged file is told now, and not when the run has ended
-    return tokenizer
-
-
-def start_with_tokenizer(recipe: Recipe) -> str | None:
-    """A checkpoint's tokenizer is its run's."""
-    start = recipe.model.start_from
-    return str(Path(start).parent.parent) if start and (Path(start) / MANIFEST).exists() else start
-
-
-def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
-    """Whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
-    section = recipe.tokenizer.without_template()
-    theirs = earlier.recipe.tokenizer.without_template()
-    kept = earlier.tokenizer
-    name = section.path or start_with_tokenizer(recipe) or DEFAULT
-    # A file that has only been moved is the same, though the settings beside it may count for more today.
-    moved = not section.train and (section.eos, section.bos) == (theirs.eos, theirs.bos)
-    if section != theirs and not (moved and _holds_as_written(name, kept)):
-        return find_tokenizer(recipe).digest == kept.digest
-    if not section.train and (folder := on_disk(name, "tokenizer.json")) and not _reads_as(folder, section, kept):
-        log.warning("A new run would read the tokenizer %s otherwise. This one keeps that of %s.", name, earlier.path)
-    return True
-
-
-def _reads_as(folder: Path, section: TokenizerSection, kept: Tokenizer) -> bool:
-    with suppress(InputError):
-        today = load_tokenizer(folder, section.eos, section.bos, section.add_tokens)
-        today.adopt_model(kept.model_files)
-        return today.digest == kept.digest
-    return False
-
-
-def _holds_as_written(name: str, kept: Tokenizer) -> bool:
-    with suppress(InputError):
-        return Tokenizer(read_backend(find_file(name)), kept.eos, kept.bos).digest == kept.digest
-    return False
-
-
-def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
-    """Settle the architecture and the sequence length. `earlier` is the run that this one goes on from."""
-    recipe = with_yarn(recipe, earlier)
-    section = recipe.model
-    changes = recipe.model.changes()
-    start = recipe.model.start_from
-    base = None
-    if start:
-        pinned = earlier.model.start_from if earlier else None
-        if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
-            start = pinned
-            base = earlier.model.architecture
-        else:
-            source = open_model(start, implementation=section.implementation)
-            start, base = source.name, source.architecture
-        if changes.get("implementation", base.implementation) != base.implementation:
-            raise InputError(f"{start} has model.implementation={base.implementation}. Start from an export of it.")
-    architecture, seq_len = spec_of(base or section).resolve(recipe, base, vocabulary, earlier)
-    architecture = architecture.model_copy(update={"counts": spec_of(architecture).counts(seq_len)})
-    check_division(architecture, recipe.parallel)
-    check_context(architecture, seq_len, recipe.parallel)
-    model = architecture.plain() | {"preset": section.preset, "from": start}
-    return recipe.with_values({"model": model, "data.seq_len": seq_len})
-
-
-def draft_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
-    """Tell of a model that cannot be, before any tokenizer is downloaded or trained."""
-    return resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
 
 
 def resolve(
@@ -271,3 +125,147 @@ def _warmup_start(recipe: Recipe, origin: Totals) -> int:
     if start != "fork" and start > origin.step:
         raise InputError(f"optim.warmup_from is {start}, but the fork starts at step {origin.step}. Set it to `fork`.")
     return origin.step if start == "fork" else start
+
+
+def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None = None) -> Recipe:
+    """Resolve the architecture and the sequence length. `earlier` is the run that this one goes on from."""
+    recipe = with_yarn(recipe, earlier)
+    section = recipe.model
+    changes = recipe.model.changes()
+    start = recipe.model.start_from
+    base = None
+    if start:
+        pinned = earlier.model.start_from if earlier else None
+        if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
+            start = pinned
+            base = earlier.model.architecture
+        else:
+            source = open_model(start, implementation=section.implementation)
+            start, base = source.name, source.architecture
+        if changes.get("implementation", base.implementation) != base.implementation:
+            raise InputError(f"{start} has model.implementation={base.implementation}. Start from an export of it.")
+    architecture, seq_len = spec_of(base or section).resolve(recipe, base, vocabulary, earlier)
+    architecture = architecture.model_copy(update={"counts": spec_of(architecture).counts(seq_len)})
+    check_division(architecture, recipe.parallel)
+    check_context(architecture, seq_len, recipe.parallel)
+    model = architecture.plain() | {"preset": section.preset, "from": start}
+    return recipe.with_values({"model": model, "data.seq_len": seq_len})
+
+
+def draft_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
+    """Resolve the model without its tokenizer, to refuse a bad one before any is downloaded or trained."""
+    return resolve_model(recipe, None if recipe.model.start_from else 1, earlier)
+
+
+def warn_of_long_warmup(recipe: ResolvedRecipe) -> None:
+    optim = recipe.optim
+    steps = recipe.train.steps
+    end = optim.warmup_from + optim.warmup_steps
+    if end > steps or (end == steps and optim.schedule != "constant"):
+        log.warning(
+            "The warm-up lasts until step %d and the run ends at step %d, so the learning rate rises to %.3g (optim.lr "
+            "is %.3g) and never decays. Lower optim.warmup_steps, or set it to auto.",
+            *(end, steps, learning_rate(optim, steps, steps), optim.lr),
+        )
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """Make a recipe's local paths absolute, so that it works from any folder."""
+
+    def anchored(path: str | None, always: bool = False) -> str | None:
+        local = Path(path or "").expanduser()
+        return str(local.absolute()) if path and (always or local.exists()) else path
+
+    def pattern(path: str | None) -> str | None:
+        """Anchor a path or a glob. Brackets in the current folder's name must not become part of a glob."""
+        if not path or not is_local(Source(path=path)):
+            return path
+        is_glob = any(sign in path for sign in "*?[") and not Path(path).exists()
+        return str(Path(glob.escape(str(Path.cwd())) if is_glob else Path.cwd(), Path(path).expanduser()))
+
+    def task(each: Any) -> dict[str, Any]:
+        name = f"lm-eval:{anchored(each.task_file)}" if each.task_file else each.task
+        return each.plain() | {"task": name, "name": each.label, "data": pattern(each.data)}
+
+    values: dict[str, Any] = {
+        "run_dir": anchored(recipe.run_dir, always=True),
+        "tokenizer": recipe.tokenizer.plain() | {"path": anchored(recipe.tokenizer.path)},
+        "model.from": anchored(recipe.model.start_from),
+        "eval.tasks": [task(each) for each in recipe.eval.tasks],
+        "probes.plugins": [anchored(plugin, always=True) for plugin in recipe.probes.plugins],
+    }
+    if template := recipe.tokenizer.template_location:
+        values["tokenizer"]["chat_template"] = anchored(template)
+    for key in ("train", "validation"):
+        values[f"data.{key}"] = [
+            source.plain() | {"path": pattern(source.path), "dataset": anchored(source.dataset)}
+            for source in getattr(recipe.data, key)
+        ]
+    if (mirror := recipe.checkpoint.mirror) and not is_url(mirror):
+        values["checkpoint.mirror"] = anchored(mirror, always=True)
+    if recipe.fork:
+        values["fork.from"] = anchored(recipe.fork.parent, always=True)
+    return recipe.with_values(values)
+
+
+def pin_hub_models(recipe: Recipe, earlier: Recipe | None) -> Recipe:
+    """Give the hub's model and tokenizer their commits, or those of the run that this one goes on from."""
+    values = dict[str, Any]()
+    section = recipe.tokenizer
+    if start := recipe.model.start_from:
+        values["model.from"] = pin(start, "model", earlier.model.start_from if earlier else None)
+    is_default = not (section.path or section.train or start)
+    if section.path or (is_default and (earlier is None or earlier.tokenizer.path)):
+        path = pin(section.path or DEFAULT, "tokenizer", earlier.tokenizer.path if earlier else None)
+        values["tokenizer"] = section.plain() | {"path": path}
+    return recipe.with_values(values)
+
+
+def find_tokenizer(recipe: Recipe) -> Tokenizer:
+    section = recipe.tokenizer
+    start = start_with_tokenizer(recipe)
+    if section.train:
+        tokenizer = trained_tokenizer(section, recipe.data)
+    else:
+        tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos, section.add_tokens)
+    tokenizer.adopt_model(read_model_files(find_file(start).parent) if start else {})
+    if start and (section.train or section.path) and has_tokenizer(start):
+        extend_vocabulary(tokenizer, start)
+    apply_changes(tokenizer, section)
+    generation_settings(tokenizer)  # a damaged file is told now, and not when the run has ended
+    return tokenizer
+
+
+def start_with_tokenizer(recipe: Recipe) -> str | None:
+    """Return the place that has the tokenizer of `model.from`: for a checkpoint, its run."""
+    start = recipe.model.start_from
+    return str(Path(start).parent.parent) if start and (Path(start) / MANIFEST).exists() else start
+
+
+def same_tokenizer(recipe: Recipe, earlier: RunFolder) -> bool:
+    """Tell whether the recipe names the tokenizer that a run began with. The run goes on with its own copy."""
+    section = recipe.tokenizer.without_template()
+    theirs = earlier.recipe.tokenizer.without_template()
+    kept = earlier.tokenizer
+    name = section.path or start_with_tokenizer(recipe) or DEFAULT
+    # A file that has only been moved is the same, though the settings beside it may count for more today.
+    moved = not section.train and (section.eos, section.bos) == (theirs.eos, theirs.bos)
+    if section != theirs and not (moved and _holds_as_written(name, kept)):
+        return find_tokenizer(recipe).digest == kept.digest
+    if not section.train and (folder := on_disk(name, "tokenizer.json")) and not _reads_as(folder, section, kept):
+        log.warning("A new run would read the tokenizer %s otherwise. This one keeps that of %s.", name, earlier.path)
+    return True
+
+
+def _reads_as(folder: Path, section: TokenizerSection, kept: Tokenizer) -> bool:
+    with suppress(InputError):
+        today = load_tokenizer(folder, section.eos, section.bos, section.add_tokens)
+        today.adopt_model(kept.model_files)
+        return today.digest == kept.digest
+    return False
+
+
+def _holds_as_written(name: str, kept: Tokenizer) -> bool:
+    with suppress(InputError):
+        return Tokenizer(read_backend(find_file(name)), kept.eos, kept.bos).digest == kept.digest
+    return False

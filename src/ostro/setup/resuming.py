@@ -27,10 +27,11 @@ from ostro.runs.folder import RunFolder
 
 log = logging.getLogger("ostro")
 _LENGTH = {"train.steps", "optim.decay_steps"}
+CHUNK = 2**22  # tokens hashed at a time
 
 
 def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe, changes: list[Difference]) -> None:
-    """A checkpoint goes on under any layout, and a run may grow if that changes none of its past."""
+    """Refuse changes that would alter a resumed run's bits. A new layout passes, as may a new length."""
     changes = changing_bits(changes, run.recipe, recipe)
     _refuse_other_arithmetic(run)
     for change in changes:
@@ -89,7 +90,7 @@ def without_spelt_defaults(recipe: R, run: RunFolder) -> R:
 
 
 def _meant(run: RunFolder) -> dict[str, object]:
-    """Return what the keys that may be left out come to in a run."""
+    """Return the effective values, in a run, of the keys that may be left out."""
     recipe = run.recipe
     found: dict[str, object] = {f"model.{at}_dropout": recipe.model.dropout for at in ("attention", "embedding")}
     found["data.seed"] = recipe.seed
@@ -125,7 +126,7 @@ def note_lost_lines(run: RunFolder) -> None:
 
 
 def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
-    """An edit to the run's recipe.yaml counts as an override where it is `wanted`, and is otherwise a mistake."""
+    """Refuse an edit to the run's recipe.yaml that changes the bits, unless a `wanted` recipe has it too."""
     if (edited := run.edited_recipe()) is None:
         return
     edits = differences(run.recipe, edited)
@@ -141,7 +142,7 @@ def refuse_edits(run: RunFolder, *wanted: Recipe) -> None:
 
 
 def check_against_metrics(run: RunFolder) -> None:
-    """Format 1 has no copy of its recipe, so only its steps can tell of an edit."""
+    """Detect an edited recipe.yaml by the logged steps, for format 1, which has no other copy of its recipe."""
     optim = run.recipe.optim
     steps = run.recipe.train.steps
     timeline = run.timeline
@@ -162,7 +163,7 @@ def check_against_metrics(run: RunFolder) -> None:
 
 
 def has_no_past(run: RunFolder) -> bool:
-    """Whether it has never saved more than its first weights."""
+    """Tell whether a run has never saved more than its first weights."""
     origin = run.timeline.origin.step
     went_on = any(
         each["event"] in ("start", "stop", "finish", "rollback") and each["step"] > origin for each in run.events
@@ -203,13 +204,9 @@ def _check_new_length(run: RunFolder, recipe: ResolvedRecipe, done: int) -> None
     )
 
 
-# The text that a run is scored on may change between launches, but not in silence.
-CHUNK = 2**22  # tokens
-
-
 @muted()
 def scored_text(recipe: Recipe, corpus: Corpus) -> dict[str, str]:
-    """A hash for each validation set and each task with local files. What is held out goes with the training data."""
+    """Hash each validation set and each task's local files. Held-out text is hashed with the training data."""
     sets = corpus.validation if recipe.data.validation else {}
     hashes = {f"validation ({name})": _hash_of(stream) for name, stream in sets.items()}
     for task in recipe.eval.tasks:
@@ -219,9 +216,10 @@ def scored_text(recipe: Recipe, corpus: Corpus) -> dict[str, str]:
 
 
 def note_new_text(run: RunFolder, hashes: dict[str, str]) -> None:
+    """Warn and record it if the text that a run is scored on has changed between launches."""
     for name, earlier in run.metadata.scored_text.items():
         if hashes.get(name, earlier) != earlier:
-            step = max((checkpoint.step for checkpoint in run.checkpoints.all()), default=0)
+            step = saved_step(run) or 0
             log.warning(
                 "The text of %s has changed since the last launch. Its results up to step %d cannot be compared "
                 "with later ones.",

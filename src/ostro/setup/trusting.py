@@ -28,8 +28,11 @@ def load_trusted(
     needs: Collection[str] = TRAINING_KINDS,
     may_be_a_run: bool = True,
 ) -> Recipe:
-    """`load_recipe`, with its plug-ins pinned by their hashes. Untrusted code is refused if it is of a kind that the
-    command `needs`, and otherwise left out. Unless the recipe `may_be_a_run`, a run's code always needs trust."""
+    """Load a recipe as `load_recipe` does, with its plug-ins pinned by their hashes.
+
+    Untrusted code is refused if it is of a kind that the command `needs`, and otherwise left out. Unless the recipe
+    `may_be_a_run`, a run's code always needs trust.
+    """
     loaded, own = load_with_own_values(recipe, overrides, fetch_origin)
     names = {Path(each.path).name for each in loaded.plugins}
     adopted = [each for each in _plugins_of_start(loaded) if Path(each.path).name not in names]
@@ -45,13 +48,13 @@ def load_trusted(
 
 
 def trusted_recipe(run: RunFolder, trust_code: bool, needs: Collection[str]) -> ResolvedRecipe:
-    """A run's recipe for a command that runs only its plug-ins and its probes."""
+    """Return a run's recipe without untrusted code, for a command that runs only its plug-ins and its probes."""
     recipe = run.recipe.model_copy(update={"plugins": run.plugins})
     return recipe if trust_code else _screened(recipe.with_values({"eval.tasks": []}), needs, [], watches=True)
 
 
 def plugins_for(run: RunFolder, trust_code: bool, needs: Collection[str], asked: bool = False) -> list[Plugin]:
-    """None, unless a part of one of these kinds comes from them, or one is `asked` for."""
+    """Return a run's plug-ins if they are `asked` for or supply a kind in `needs`. Refuse untrusted ones."""
     if not asked and not any(use.kind in needs for use in plugin_uses(run.recipe)):
         return []
     if not trust_code and not all(map(_is_trusted, run.plugins)):
@@ -62,7 +65,7 @@ def plugins_for(run: RunFolder, trust_code: bool, needs: Collection[str], asked:
 
 
 def note_as_trusted(recipe: Recipe) -> None:
-    """The recipe is being trained."""
+    """Record the code of a recipe that is being trained as trusted."""
     files = _loose_files(recipe)
     names = [*(f"{each.path} (sha256 {str(each.sha256)[:12]})" for each in recipe.plugins), *files]
     if names:
@@ -86,7 +89,7 @@ def _is_trusted(plugin: Plugin) -> bool:
 
 
 def _plugins_of_start(recipe: Recipe) -> list[Plugin]:
-    """Weights from a run bring the plug-ins that make its model. Once begun, a run has its own copies."""
+    """Return the plug-ins that build the model of `model.from`. Once begun, a run has its own copies."""
     if not recipe.model.start_from:
         return []
     start = Path(recipe.model.start_from).expanduser()
@@ -96,12 +99,12 @@ def _plugins_of_start(recipe: Recipe) -> list[Plugin]:
 
 
 def _loose_files(recipe: Recipe) -> list[str]:
-    """Code that is run from where it lies."""
+    """List the code that is run in place, with no copy in the run: probe plug-ins and lm-eval task files."""
     return [*recipe.probes.plugins, *(each.task_file for each in recipe.eval.tasks if each.task_file)]
 
 
 def _hash_of(file: str) -> str | None:
-    """An lm-eval task can include and call whatever lies beside it."""
+    """Hash a file of code. An lm-eval task's hash covers the files beside it, which it can include and call."""
     path = Path(file).expanduser()
     try:
         if path.suffix.lower() not in (".yaml", ".yml"):
@@ -124,7 +127,7 @@ def _texts_in(values: Any) -> list[str]:
 
 
 def _screened(recipe: R, needs: Collection[str], written: list[str], watches: bool) -> R:
-    """`written` has what the user has named. A command that `watches` runs probes and tasks."""
+    """Refuse or drop untrusted code that the user has not `written`. A command that `watches` runs probes and tasks."""
     plugins = [each for each in recipe.plugins if not _is_trusted(each) and (each.copies or each.path not in written)]
     files = [
         file

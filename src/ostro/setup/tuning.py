@@ -1,4 +1,8 @@
-"""Resolves what `auto` makes of the precision, the compiler, the micro-batch and the kernels."""
+"""Resolves what `auto` makes of the precision, the compiler, the micro-batch and the kernels.
+
+They follow from the hardware and the size of a step. They decide the bits, so neither the length of a run nor the
+number of its ranks has a say. A kernel is the first of the table's back ends to pass its check against the reference.
+"""
 
 import gc
 import logging
@@ -18,16 +22,15 @@ from ostro.runtime.launch import launch_workers
 log = logging.getLogger("ostro")
 
 
-# What `auto` makes of the precision, the compiler and the micro-batch, from the hardware and the size of a step.
-# Neither the length of a run nor the number of its ranks has a say, since all three decide the bits.
-MIN_TUNED_FLOPS = (
-    1e10  # in a CPU's step, for bf16 and the compiler. There they halve its time; at 1e9 they gain nothing.
-)
+# In a CPU's step, for bf16 and the compiler. There they halve its time; at 1e9 they gain nothing.
+MIN_TUNED_FLOPS = 1e10
 CPU_MICRO_BATCH = 2**24  # its tokens x layers x width, which its activations are proportional to
 MAX_TOKENS = {"cpu": 2**11, "cuda": 2**15}  # in a micro-batch. More gain nothing, and leave fewer for ranks to share.
 SHARES = {"cpu": 2, "cuda": 8}  # the fewest micro-batches that a step is cut into
 GPU_SHARE = 0.8  # of its memory, for what can be estimated. The rest is for logits, libraries and fragments.
 STATE_BYTES = 30  # for each parameter: weight, copy, moments, exact sum, a pass's gradient and a probe's copy
+Named = str | Plan  # `runtime.kernels` as written
+Choices = dict[Operation, list[str]]  # for each operation, the back ends to try
 
 
 def local_hardware(recipe: Recipe) -> Hardware:
@@ -58,7 +61,7 @@ def compiles(recipe: Recipe, hardware: Hardware) -> bool:
 
 
 def micro_batch_size(recipe: ResolvedRecipe, hardware: Hardware) -> int:
-    """Return the largest that fits the device and still leaves micro-batches for a few processes to share."""
+    """Return the largest micro-batch that fits the device and still leaves some for a few processes to share."""
     model, length = recipe.model, recipe.data.seq_len
     if hardware.device == "cuda":
         memory = round(hardware.memory / 2**32) * 2**32  # so that cards of one kind agree whatever drivers reserve
@@ -70,11 +73,6 @@ def micro_batch_size(recipe: ResolvedRecipe, hardware: Hardware) -> int:
     largest = max(1, min(fitting, shared, MAX_TOKENS[hardware.device] // length))
     common = math.gcd(*recipe.train.batch_sizes)
     return max(size for size in range(1, largest + 1) if common % size == 0)
-
-
-# Resolves `runtime.kernels`: takes the table's back ends in turn, until one passes its check against the reference.
-Named = str | Plan  # `runtime.kernels` as written
-Choices = dict[Operation, list[str]]  # for each operation, the back ends to try
 
 
 def _named(given: Named, recipe: ResolvedRecipe, hardware: Hardware) -> Plan:
@@ -119,7 +117,7 @@ def with_checked_plan(
 
 
 def with_plain_kernels(recipe: ResolvedRecipe) -> ResolvedRecipe:
-    """For work whose bits are not the run's: with no compiler, and with kernels that need nothing of the machine."""
+    """Switch to no compiler and kernels that run anywhere, for work whose bits need not be the run's."""
     eager = recipe.with_values({"runtime.compile": False})
     return with_plan(eager, Hardware(recipe.runtime.device, 0))
 

@@ -11,7 +11,7 @@ MIN_TRANSFORMERS = 5  # from which a class can initialise any one of its modules
 
 
 def spec_of(architecture: Architecture) -> ModelSpec:
-    """The other two import torch, which a launcher does without as long as it can."""
+    """Return an architecture's spec. Only the built-in one imports no torch, which a launcher avoids if it can."""
     if not architecture.is_built_in:
         _require_transformers()
         from ostro.specs.auto import TransformersSpec

@@ -108,7 +108,7 @@ class ModelSpec:
 
 
 def check_context(model: Architecture, seq_len: int, settings: ParallelSection) -> None:
-    """For a model that `parallel.tensor` divides."""
+    """Refuse a `parallel.context` that does not divide a tensor rank's heads, the sequence or learned positions."""
     heads = "model.heads" if settings.tensor == 1 else "the heads of a tensor rank"
     sizes = {heads: model.heads // settings.tensor, "data.seq_len": seq_len}
     if model.positions == "learned":  # evaluation pads its sequences, and the padding needs positions too
@@ -121,14 +121,23 @@ def check_context(model: Architecture, seq_len: int, settings: ParallelSection) 
         )
 
 
+def parameter_count(module: "torch.nn.Module") -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def attention_flops(pairs: int, query: "torch.Tensor", value: "torch.Tensor") -> int:
+    """Count attention's forward FLOPs over so many query-key pairs, for tensors [..., T, head]."""
+    return 2 * pairs * math.prod(query.shape[:-2]) * (query.shape[-1] + value.shape[-1])
+
+
 def _with_new_rows(values: dict[str, Any], recipe: Recipe, vocabulary: int | None) -> dict[str, Any]:
-    """Weights that exist already grow to hold the tokens that the recipe adds, or that its own tokenizer has."""
+    """Grow existing weights' vocabulary to hold the tokens that the recipe adds, or that its own tokenizer has."""
     may_grow = recipe.tokenizer.add_tokens or (recipe.tokenizer.path and recipe.model.start_from)
     return values | {"vocab_size": max(values["vocab_size"], vocabulary)} if vocabulary and may_grow else values
 
 
 def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlier: Recipe | None) -> int:
-    """Under RoPE, a context that was inherited follows the sequences of a fork, or of a run with YaRN."""
+    """Extend an inherited RoPE context to `seq_len` in a fork or under YaRN. Otherwise refuse that length."""
     context = values["context"]
     rope = values.get("positions") == "rope"
     chosen = earlier is not None and context != earlier.model.context < seq_len
@@ -145,7 +154,7 @@ def _longer_context(recipe: Recipe, values: dict[str, Any], seq_len: int, earlie
 
 
 def _require_usable_weights(old: Architecture, new: Architecture, origin: str) -> None:
-    """Unlike a fork, `model.from` may upcycle a dense model, and may add a balancing bias."""
+    """Refuse weights of other shapes. Unlike a fork, `model.from` may upcycle to experts or add a balancing bias."""
     if new.experts and not old.experts:
         if old.mlp_bias:
             raise InputError(f"The MLPs of {origin} have biases, which experts have not, so it cannot be upcycled.")

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -33,12 +32,13 @@ from ostro.optim.torch_adapter import couples_parameters
 from ostro.parallel.splits import slice_parameters, split_regions
 from ostro.plugins.registry import bound, takes
 from ostro.runtime.determinism import torch_defaults
-from ostro.specs.built_in import ModelSpec, Wrap
+from ostro.specs.built_in import ModelSpec, Wrap, attention_flops, parameter_count
 from ostro.specs.plugin_context import check_context_parallel
 
 log = logging.getLogger("ostro")
 MAX_LENGTH = 128
 MAX_KINDS_OF_BLOCK = 4  # each of which is compiled apart
+MAX_PORTABLE_LENGTH = 32
 
 
 class PluginSpec(ModelSpec):
@@ -65,12 +65,13 @@ class PluginSpec(ModelSpec):
 
 
 def layer_kinds(config: Architecture) -> list[Hashable]:
-    """For each layer, something that is equal where the blocks are built alike."""
+    """Return a key for each layer, which is equal where the blocks are built alike."""
     by_layer = any(takes(bound(kind, choice, f"model.{kind}"), "layer") for kind, choice in config.plugin_parts.items())
     return [n if by_layer else (config.window_of(n), n in config.expert_layers) for n in range(config.layers)]
 
 
 def try_blocks(recipe: Recipe) -> None:
+    """Dry-run each kind of block, and refuse one that leaks, changes its weights or cannot be parallelised."""
     config = recipe.model.architecture
     length = min(MAX_LENGTH, recipe.data.seq_len)
     kinds = layer_kinds(recipe.model)
@@ -81,7 +82,7 @@ def try_blocks(recipe: Recipe) -> None:
     set_current_step(1)
     with torch_defaults(), seeded(0):
         for layer in map(kinds.index, dict.fromkeys(kinds)):
-            block = _trial_block(config, layer, parts)
+            block = _dry_run_block(config, layer, parts)
             used |= kinds_in(block)
             _check_weights_stay(block, config, layer, length, parts)
             is_causal &= _check_reach(block, recipe, layer, length, parts)
@@ -119,7 +120,7 @@ def run_each_kind(recipe: Recipe, wrap: Wrap = lambda forward: forward) -> None:
             output.float().sum().backward()
 
 
-def _trial_block(config: Architecture, layer: int, parts: str) -> nn.Module:
+def _dry_run_block(config: Architecture, layer: int, parts: str) -> nn.Module:
     def plain_values(seed: int) -> tuple[nn.Module, dict[str, str]]:
         block = construct_seeded(partial(make_block, config, layer), seed)
         named = ((key, value) for each in block.named_modules() for key, value in _attributes(*each))
@@ -155,7 +156,7 @@ def _check_weights_stay(block: nn.Module, config: Architecture, layer: int, leng
 
 
 def _check_reach(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> bool:
-    """Refuses a block that ignores the document masks or the sliding window. Returns whether it is causal."""
+    """Refuse a block that ignores the document masks or the sliding window. Return whether it is causal."""
     config = recipe.model.architecture
     half = length // 2
     starts = (torch.arange(length) == half).expand(2, -1)
@@ -169,7 +170,7 @@ def _check_reach(block: nn.Module, recipe: Recipe, layer: int, length: int, part
 
 @torch.no_grad()
 def _rotates(block: nn.Module, config: Architecture, layer: int, length: int) -> bool:
-    """By the context, or by the recipe's base and a rotation of its own."""
+    """Tell whether a block applies RoPE, by the context or by a rotation of its own from the recipe's base."""
     x = torch.randn(2, length, config.width)
     outputs = []
     for base in (config.rope_base, 3.0):
@@ -207,7 +208,7 @@ def checked_output(output: Any, x: Tensor) -> Tensor:
 def _reach(
     block: nn.Module, config: Architecture, layer: int, length: int, starts: Tensor | None, outputs: slice
 ) -> Tensor:
-    """For each token, whether some outputs depend on it."""
+    """Return, for each token, whether some outputs depend on it."""
     x = torch.randn(2, length, config.width, requires_grad=True)
     chosen = _run(block, config, layer, x.clone(), starts)[:, outputs]
     try:
@@ -250,13 +251,13 @@ def _check_splits(block: nn.Module, config: Architecture, layer: int, length: in
 def _obstacle(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
     if not (isinstance(region, Attention) and region.norms_span_heads):
         return _split_changes(region, last, inputs, ways)
-    # The ranks exchange for such a norm, which a trial on one process cannot imitate.
+    # The ranks exchange for such a norm, which a dry run on one process cannot imitate.
     is_built_in = type(region) is Attention and isinstance(region.q_norm, Norm)
     return None if is_built_in else "model.qk_norm=all_heads is divided only in the built-in attention and norms"
 
 
 def _split_changes(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
-    """Computes what the ranks would: each its own part, with the last projection's outputs summed."""
+    """Simulate tensor parallelism on a region, summing the last projection's outputs, and say what goes wrong."""
     if type(getattr(region, last)).forward not in (nn.Linear.forward, Linear.forward):
         return f"`{last}` has a forward of its own, and the ranks compute their last projection as a plain nn.Linear"
     whole, emitted = collecting(region.train(False), *inputs)
@@ -279,10 +280,8 @@ def _split_changes(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: 
     return None if (divided - whole).norm() <= 1e-4 * whole.norm() else "the sum of its parts is not the whole"
 
 
-# Counts the parameters and FLOPs of a model with plug-in parts, by running its blocks on the meta device.
-
-
 def measure(config: Architecture, length: int) -> Counts:
+    """Count the parameters and FLOPs of a model with plug-in parts, by running its blocks on the meta device."""
     kinds = layer_kinds(config)
     set_current_step(1)
     with torch_defaults(), seeded(0):
@@ -292,12 +291,8 @@ def measure(config: Architecture, length: int) -> Counts:
     return Counts(
         layer_parameters=[found[kind][0] for kind in kinds],
         layer_flops=[found[kind][1] for kind in kinds],
-        norm_parameters=_parameters(norm),
+        norm_parameters=parameter_count(norm),
     )
-
-
-def _parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _of_block(config: Architecture, layer: int, length: int) -> tuple[int, int]:
@@ -312,7 +307,7 @@ def _of_block(config: Architecture, layer: int, length: int) -> tuple[int, int]:
             flops = _forward_flops(block, config, layer, length)
     except Exception:  # such as a router, whose shapes depend on values; a real mistake fails again
         flops = _forward_flops(construct_seeded(partial(make_block, config, layer), 0), config, layer, length)
-    return _parameters(block), 3 * flops  # the backward pass has twice the forward's matmuls
+    return parameter_count(block), 3 * flops  # the backward pass has twice the forward's matmuls
 
 
 class _CountedAttention(TorchFunctionMode):
@@ -344,7 +339,7 @@ class _CountedAttention(TorchFunctionMode):
             pairs = round(queries * keys * float(allowed.double().mean()))
         elif attn_mask is not None:
             pairs = attended_pairs(queries, self.window)
-        self.flops += 2 * pairs * math.prod(query.shape[:-2]) * (query.shape[-1] + value.shape[-1])
+        self.flops += attention_flops(pairs, query, value)
         return query.new_zeros(*query.shape[:-1], value.shape[-1])
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: object) -> Tensor:
@@ -361,23 +356,22 @@ def _forward_flops(block: nn.Module, config: Architecture, layer: int, length: i
             module.forward = attention.attend  # type: ignore[method-assign]
         elif isinstance(module, Experts):  # whose kernels pad, and whose shapes depend on values
             module.forward = lambda x, *_: x  # type: ignore[method-assign]
-            routed = 2 * length * config.experts_per_token * (_parameters(module) // config.experts)
+            routed = 2 * length * config.experts_per_token * (parameter_count(module) // config.experts)
     context = contexts(config, positions_of(x[..., 0], None, None), None, None)[layer]
     with torch.no_grad(), FlopCounterMode(display=False) as counter, attention:
         checked_output(collecting(block, x, context)[0], x)
     return counter.get_total_flops() + attention.flops + routed
 
 
-# Runs a recipe's plug-ins once under the portable arithmetic, so that an operator without a portable form is refused
-# before the launch. One that only a later step reaches is refused there.
-MAX_PORTABLE_LENGTH = 32
-
-
 def try_portably(recipe: Recipe) -> None:
+    """Dry-run a recipe's plug-ins under the portable arithmetic, to refuse an operator that has no portable form.
+
+    One that only a later step reaches is refused there.
+    """
     with torch_defaults(), seeded(0), portable():
-        for trial in (_try_block, _try_loss, _try_optimizer):
+        for dry_run in (_try_block, _try_loss, _try_optimizer):
             try:
-                trial(recipe)
+                dry_run(recipe)
             except NotPortable:
                 raise
             except Exception:  # the ordinary checks, and the first step, explain other mistakes better

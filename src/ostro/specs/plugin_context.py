@@ -35,15 +35,15 @@ class _Call(NamedTuple):
 
 
 class _Undividable(Exception):
-    """With the reason."""
+    """Raised with the reason why context parallelism cannot divide a block."""
 
 
 @torch.no_grad()
 def check_context_parallel(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> None:
-    """Computes what two ranks would, with attention's results taken from a pass over the whole sequence."""
-    trial = _Trial(block, recipe, layer, length - length % 2)
+    """Refuse a block that differs on two simulated ranks. Attention's results come from a full-sequence pass."""
+    dry_run = _DryRun(block, recipe, layer, length - length % 2)
     try:
-        trial.compare()
+        dry_run.compare()
     except _Undividable as reason:
         raise InputError(
             f"parallel.context cannot divide a block with {parts}: {reason}. Mend that, or use "
@@ -53,7 +53,7 @@ def check_context_parallel(block: nn.Module, recipe: Recipe, layer: int, length:
         block.eval()
 
 
-class _Trial:
+class _DryRun:
     def __init__(self, block: nn.Module, recipe: Recipe, layer: int, length: int) -> None:
         self.block = block
         self.config = recipe.model.architecture
@@ -63,12 +63,12 @@ class _Trial:
         self.calls: list[_Call] = []
 
     def compare(self) -> None:
-        """In training mode, which is where losses are added."""
+        """Compare the halves with the full sequence, in training mode, which is where losses are added."""
         for module in self.block.train().modules():
             if isinstance(module, nn.Dropout | Attend | Router):
                 module.training = False
         before = _generators()
-        output, loss = self._whole()
+        output, loss = self._full_sequence()
         if _generators() != before:  # ranks would disagree on a draw for a whole sequence, such as to skip a layer
             raise _Undividable("it draws random numbers other than in an `nn.Dropout`")
         outputs, losses = zip(self._half(_Half(0)), self._half(_Half(1)))
@@ -77,7 +77,7 @@ class _Trial:
         if not _close(torch.stack(losses).mean(), loss):
             raise _Undividable("it adds a loss that is no mean over the tokens")
 
-    def _whole(self) -> tuple[Tensor, Tensor]:
+    def _full_sequence(self) -> tuple[Tensor, Tensor]:
         context = self._context(WHOLE_SEQUENCE)
         self.calls = []
 
@@ -118,14 +118,14 @@ class _Trial:
         return contexts(self.config, positions, None, None, sequence=sequence)[self.layer]
 
     def _run(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        """The output, and the sum of the auxiliary losses."""
+        """Return the block's output, and the sum of its auxiliary losses."""
         output, emitted = collecting(self.block, x.clone(), context)
         return output, sum((each.value for each in emitted if each.is_loss), torch.zeros(()))
 
 
 @contextmanager
 def _attending(block: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
-    """In place of the modules that the ranks would run together. A subclass is not one of them."""
+    """Replace the `forward` of each `Attend`, which the ranks would run together. Subclasses are left alone."""
     modules = [module for module in block.modules() if type(module) is Attend]
     for module in modules:
         vars(module)["forward"] = partial(forward, module)

@@ -16,32 +16,6 @@ from ostro.runs.trackers.base import Entry, Tracker, from_evaluation, from_metri
 log = logging.getLogger("ostro")
 
 
-class _Trackers:
-    def __init__(self) -> None:
-        self.alive: dict[str, Tracker] = {}
-
-    def open(self, name: str, make: Callable[[], Tracker]) -> None:
-        with self._guarding(name):
-            self.alive[name] = make()
-
-    def tell(self, action: Callable[[Tracker], None]) -> None:
-        for name, tracker in list(self.alive.items()):
-            with self._guarding(name):
-                action(tracker)
-
-    def add(self, convert: Callable[[Record], Entry], record: Record) -> None:
-        self.tell(lambda tracker: tracker.add(convert(record)))
-
-    @contextmanager
-    def _guarding(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.alive.pop(name, None)
-            cause = describe_failure(error) if is_a_plugins(error) else f"{type(error).__name__}: {error}"
-            log.warning("%s failed, and is left out from here on: %s", name, cause)
-
-
 @contextmanager
 def tracking(run: RunFolder) -> Iterator[None]:
     """Feed the recipe's trackers with whatever is appended to, or cut from, the run's journals."""
@@ -71,3 +45,29 @@ def tracking(run: RunFolder) -> Iterator[None]:
     finally:
         trackers.tell(lambda tracker: tracker.close())
         trackers.alive.clear()
+
+
+class _Trackers:
+    def __init__(self) -> None:
+        self.alive: dict[str, Tracker] = {}
+
+    def open(self, name: str, make: Callable[[], Tracker]) -> None:
+        with self._guarding(name):
+            self.alive[name] = make()
+
+    def tell(self, action: Callable[[Tracker], None]) -> None:
+        for name, tracker in list(self.alive.items()):
+            with self._guarding(name):
+                action(tracker)
+
+    def add(self, convert: Callable[[Record], Entry], record: Record) -> None:
+        self.tell(lambda tracker: tracker.add(convert(record)))
+
+    @contextmanager
+    def _guarding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.alive.pop(name, None)
+            cause = describe_failure(error) if is_a_plugins(error) else f"{type(error).__name__}: {error}"
+            log.warning("%s failed, and is left out from here on: %s", name, cause)

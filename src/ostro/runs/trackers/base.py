@@ -24,16 +24,16 @@ class Entry:
 
 
 class Tracker:
-    """Made on the main rank when a launch begins."""
+    """The base class of experiment trackers. One is made on the main rank when a launch begins."""
 
     def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir
 
     def add(self, entry: Entry) -> None:
-        """A line has been written to metrics.jsonl, evals.jsonl or probes.jsonl."""
+        """Log a line that has been written to metrics.jsonl, evals.jsonl or probes.jsonl."""
 
     def cut_after(self, step: int) -> None:
-        """The run has gone back to this step."""
+        """Drop what was logged after this step, to which the run has gone back."""
 
     def close(self) -> None:
         pass
@@ -57,7 +57,7 @@ def from_evaluation(line: Record) -> Entry:
 
 
 def from_probes(line: Record) -> Entry:
-    """Of each tensor's moments only the telling ones, or a large model would have thousands of charts."""
+    """Convert a line of probes, with only the telling moments: a large model would have thousands of charts."""
     entry = Entry(line["step"])
     phase = "" if line["phase"] == "train" else f"validation_{line['name']}_"
     for kind, tensors in line.items():
@@ -75,7 +75,7 @@ def from_probes(line: Record) -> Entry:
 
 
 def _in_rising_order(bins: list[int], counts: list[int]) -> Histogram:
-    """Bins of infinities and NaNs are left out, and gaps become empty bins."""
+    """Convert a probe's bins to a histogram. Infinities and NaNs are left out, and gaps become empty bins."""
     edges = list[float]()
     filled = list[int]()
     finite = [(sorted((bin_edge(n), bin_edge(n + 1))), count) for n, count in zip(bins, counts) if n % 1024 < 1019]

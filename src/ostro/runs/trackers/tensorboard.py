@@ -19,7 +19,7 @@ _FLOP_UNITS = ("FLOPs", "kFLOPs", "MFLOPs", "GFLOPs", "TFLOPs", "PFLOPs")
 
 
 class TensorBoard(Tracker):
-    """One file for each stretch of steps, named for the step after which it begins."""
+    """A tracker that writes one event file for each span of steps, named for the step after which it begins."""
 
     def __init__(self, run: RunFolder) -> None:
         self.folder = run.path / "tensorboard"
@@ -76,7 +76,10 @@ class TensorBoard(Tracker):
 
 
 def _length_up_to(path: Path, step: int) -> int:
-    """A record is an 8-byte length, a 4-byte checksum, the event, and another checksum."""
+    """Return the length in bytes of an event file's records up to a step.
+
+    A record is an 8-byte length, a 4-byte checksum, the event, and another checksum.
+    """
     length = 0
     with path.open("rb") as file:
         while len(header := file.read(12)) == 12:

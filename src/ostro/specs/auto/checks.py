@@ -1,4 +1,4 @@
-"""Dry-runs a transformers model before launch, and refuses what it cannot do."""
+"""Dry-runs a transformers model before launch, refuses what it cannot do, and records how the rest is done."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -31,10 +31,71 @@ TOLERANCE = 1e-4  # of the logits' spread; rounding alone gives about a hundredt
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 log = logging.getLogger("ostro")
 
+LOSS_TOLERANCE = 1e-5  # relative; rounding alone gives about a hundredth of it
+ON_LOGITS: dict[str, Any] = {"chunked_loss": False, "logit_scale": 1.0, "logit_cap": None}
+INFERENCE_LENGTH = 16
+
+
+def for_training(recipe: Recipe) -> Architecture:
+    config = recipe.model.architecture
+    _check_config(AutoModel(config), recipe)
+    with trying(config, recipe.data.seq_len) as dry_run:
+        model = dry_run.model
+        losses = LossCheck(dry_run)
+        dry_run.try_forward()
+        check_document_masks(_with_findings(config, model.findings), recipe.data)
+        losses.choose_loss()
+        dry_run.note(unused=losses.unused())
+        if recipe.runtime.compile is True:
+            _check_compiles(model)
+        if recipe.runtime.device == "cpu":
+            model.precision = compute_dtype(recipe.train.precision)
+        with explaining(f"A trial of {model.name} failed with train.precision={recipe.train.precision}"):
+            losses.try_backward()
+    _tell(model)
+    return _with_findings(config, model.findings)
+
+
+def for_inference(config: Architecture) -> Architecture:
+    """Return the architecture with a dry run's findings. A run's model has them already."""
+    if config.stock and config.stock.findings:
+        return config
+    with trying(config, INFERENCE_LENGTH) as dry_run:
+        dry_run.try_forward()
+        LossCheck(dry_run).choose_loss()
+    return _with_findings(config, dry_run.model.findings)
+
+
+def run_compiled(recipe: Recipe, wrap: Callable[[Any], Any]) -> None:
+    """Run each kind of layer forward and backward, with its `forward` wrapped. The recipe has the model's findings."""
+    config = recipe.model.architecture
+    _check_compiles(AutoModel(config))
+    with trying(config, recipe.data.seq_len) as dry_run:
+        for block in dry_run.model.layers:
+            block.forward = wrap(block.forward)
+        LossCheck(dry_run).try_backward()
+
+
+def check_document_masks(config: Architecture, data: DataSection) -> None:
+    """Refuse document masks for a model whose dry run has shown that it ignores them."""
+    stock = config.stock
+    if not (stock and stock.findings) or stock.findings.masks_documents:
+        return
+    if data.mask_documents:
+        what, fix = "data.mask_documents", "data.mask_documents=false"
+    elif any(data.packs(source.chat) for source in (*data.train, *data.validation)):
+        what, fix = "the masks between packed documents", "data.pack=stream"
+    else:
+        return
+    raise InputError(
+        f"{stock.class_name} would ignore {what}: a document's tokens still depend on those before it, as they do "
+        f"through a recurrent or convolutional layer. Set {fix}."
+    )
+
 
 @contextmanager
 def trying(config: Architecture, length: int) -> Iterator["ForwardCheck"]:
-    """On one thread, since what is found here decides the bits."""
+    """Set up a dry run of a model, on one thread, since what it finds decides the bits."""
     model = AutoModel(config)
     with (
         if_slow(f"Trying {model.name} on the host."),
@@ -45,7 +106,7 @@ def trying(config: Architecture, length: int) -> Iterator["ForwardCheck"]:
 
 
 class ForwardCheck:
-    """One block of each kind, with fresh weights, on two rows of random tokens."""
+    """A dry run of the forward pass: one block of each kind, with fresh weights, on two rows of random tokens."""
 
     def __init__(self, model: AutoModel, length: int) -> None:
         self.model = model
@@ -71,7 +132,7 @@ class ForwardCheck:
         self.note(masks_documents=self._masks_documents(), cache=self._cache_argument())
 
     def _check_state_stays(self) -> None:
-        """What a pass left behind would depend on which micro-batches a rank had."""
+        """Refuse a model whose passes change its state, which would depend on the micro-batches that a rank had."""
         model = self.model
         name = self.model.name
         before = _checksums(model)
@@ -96,8 +157,10 @@ class ForwardCheck:
 
     @torch.enable_grad()
     def _reach(self, places: slice, starts: Tensor | None = None) -> Tensor:
-        """Which tokens the logits at some places have a gradient for. Fresh weights can make a leak far smaller than
-        the rounding of the logits, but not zero."""
+        """Return, for each token, whether the logits at some places have a gradient for it.
+
+        Fresh weights can make a leak far smaller than the rounding of the logits, but not zero.
+        """
         offset = torch.zeros(self.ids.shape[1], 1, requires_grad=True)
 
         def shift(_: object, __: object, embedded: Tensor) -> Tensor:
@@ -110,7 +173,7 @@ class ForwardCheck:
         return torch.autograd.grad(total, offset, materialize_grads=True)[0][:, 0] != 0
 
     def _masks_documents(self) -> bool:
-        """Whether a document that follows another gets the logits that it would alone."""
+        """Tell whether a document that follows another gets the logits that it would alone."""
         self.note(masks_documents=True)
         starts = (torch.arange(self.ids.shape[1]) == self.cut).expand_as(self.ids)
         with suppress(Exception):  # it may take no positions
@@ -143,16 +206,13 @@ def _checksums(model: AutoModel) -> dict[str, int]:
     return {name: int(each.float().view(torch.int32).sum()) for name, each in real.items()}
 
 
-# Finds the cheapest way to the loss that a model itself gives, and tries its backward pass.
-LOSS_TOLERANCE = 1e-5  # relative; rounding alone gives about a hundredth of it
-ON_LOGITS: dict[str, Any] = {"chunked_loss": False, "logit_scale": 1.0, "logit_cap": None}
-
-
 class LossCheck:
-    def __init__(self, trial: ForwardCheck) -> None:
-        self.trial = trial
-        self.model = trial.model
-        self.ids = trial.ids
+    """A dry run of the loss: finds the cheapest way to the model's own loss, and tries its backward pass."""
+
+    def __init__(self, dry_run: ForwardCheck) -> None:
+        self.dry_run = dry_run
+        self.model = dry_run.model
+        self.ids = dry_run.ids
         self.targets = torch.cat([self.ids[:, 1:], torch.full((len(self.ids), 1), IGNORED)], 1)
 
     @torch.no_grad()
@@ -160,7 +220,7 @@ class LossCheck:
         own = self._own_losses()
         adds_terms = bool(self._other_terms())  # however small they are
         for way in filter(None, [self._after_the_head(adds_terms), ON_LOGITS]):
-            self.trial.note(**way, auxiliary_loss=adds_terms)
+            self.dry_run.note(**way, auxiliary_loss=adds_terms)
             with suppress(Exception):
                 ours = self._our_loss()
                 if any(abs(ours - each) <= LOSS_TOLERANCE * abs(each) for each in own):
@@ -168,7 +228,7 @@ class LossCheck:
         raise refusal(self.model.name, "its loss is not the next token's cross-entropy, with or without terms added")
 
     def unused(self) -> list[str]:
-        """But for experts that are modules of their own, to which the trial may have sent no token."""
+        """Name the parameters that get no gradient, but for expert modules, which may just have had no token."""
         total, parameters = self._total()
         unused = set(unused_by(total, parameters))
         names: dict[Tensor, str] = {each: name for name, each in self.model.named_parameters()}
@@ -180,22 +240,22 @@ class LossCheck:
         torch.autograd.grad(self._total()[0], self.model.get_parameter("embedding.weight"))
 
     def _own_losses(self) -> list[float]:
-        """Most classes shift the labels, and some take them shifted."""
-        stock = self.model.stock
+        """Return the model's own loss with unshifted labels, as most classes take them, and with shifted ones."""
+        hf_model = self.model.stock
         stand_in = self.model.stock.loss_function
         losses = []
-        stock.loss_function = self.model.own_loss_function
+        hf_model.loss_function = self.model.own_loss_function
         for labels in (self.ids, self.targets):
             with seeded(0):
                 losses.append(float(self.model.train().run(self.ids, labels=labels.clone()).output.loss))
-        stock.loss_function = stand_in
+        hf_model.loss_function = stand_in
         return losses
 
     def _other_terms(self, head: Callable[[Tensor], Tensor] | None = None) -> Tensor | None:
-        """The model's loss without its cross-entropy, or None if that cannot be taken out."""
+        """Return the model's loss without its cross-entropy, or None if that cannot be taken out."""
         model = self.model.train()
         losses = []
-        for labels in (self.ids, self.trial.other):
+        for labels in (self.ids, self.dry_run.other):
             with seeded(0), model.head_as(head) if head else nullcontext():
                 losses.append(model.run(self.ids, labels=labels).output.loss)
         return losses[0] if torch.equal(*losses) else None
@@ -210,7 +270,7 @@ class LossCheck:
         return float(total) + merge_rows(model.auxiliary.take_rows(total.device), count).get("aux_loss", 0.0)
 
     def _after_the_head(self, adds_terms: bool) -> dict[str, Any] | None:
-        """If the logits are cap x tanh(scale x a plain head's output / cap), those numbers.
+        """Return the chunked loss's settings if the logits are cap x tanh(scale x a plain head's output / cap).
 
         The head is made to put out values of every size, since fresh logits are too small to show a cap.
         """
@@ -221,8 +281,8 @@ class LossCheck:
         raw[0, 0, :2] = torch.tensor([2.0**-20, 2.0**40])
         with suppress(Exception):
             with self.model.head_as(lambda _: raw.clone()):
-                logits = self.trial.logits(self.ids, training=True)
-                as_in_evaluation = torch.equal(logits, self.trial.logits(self.ids, training=False))
+                logits = self.dry_run.logits(self.ids, training=True)
+                as_in_evaluation = torch.equal(logits, self.dry_run.logits(self.ids, training=False))
             scale = float(f"{float(logits[0, 0, 0]) * 2**20:.7g}")
             top = float(logits[0, 0, 1])
             cap = float(f"{top:.7g}") if top < 2**20 else None
@@ -237,50 +297,6 @@ class LossCheck:
         with seeded(0):
             total, _, parameters = self.model.train().loss_and_parameters(self.ids, self.targets, None, Objective(1.0))
         return total, [each for each in parameters if not each.is_meta]
-
-
-# Refuses what a model cannot do, and records in its architecture how the rest is done.
-INFERENCE_LENGTH = 16
-
-
-def for_inference(config: Architecture) -> Architecture:
-    """A run's model has been examined already."""
-    if config.stock and config.stock.findings:
-        return config
-    with trying(config, INFERENCE_LENGTH) as trial:
-        trial.try_forward()
-        LossCheck(trial).choose_loss()
-    return _with_findings(config, trial.model.findings)
-
-
-def for_training(recipe: Recipe) -> Architecture:
-    config = recipe.model.architecture
-    _check_config(AutoModel(config), recipe)
-    with trying(config, recipe.data.seq_len) as trial:
-        model = trial.model
-        losses = LossCheck(trial)
-        trial.try_forward()
-        check_document_masks(_with_findings(config, model.findings), recipe.data)
-        losses.choose_loss()
-        trial.note(unused=losses.unused())
-        if recipe.runtime.compile is True:
-            _check_compiles(model)
-        if recipe.runtime.device == "cpu":
-            model.precision = compute_dtype(recipe.train.precision)
-        with explaining(f"A trial of {model.name} failed with train.precision={recipe.train.precision}"):
-            losses.try_backward()
-    _tell(model)
-    return _with_findings(config, model.findings)
-
-
-def run_compiled(recipe: Recipe, wrap: Callable[[Any], Any]) -> None:
-    """Run each kind of layer forward and backward, with its `forward` wrapped. The recipe has the model's findings."""
-    config = recipe.model.architecture
-    _check_compiles(AutoModel(config))
-    with trying(config, recipe.data.seq_len) as trial:
-        for block in trial.model.layers:
-            block.forward = wrap(block.forward)
-        LossCheck(trial).try_backward()
 
 
 def _with_findings(config: Architecture, findings: Findings) -> Architecture:
@@ -320,20 +336,3 @@ def _tell(model: AutoModel) -> None:
         )
     if findings.unused:
         log.warning("The loss does not depend on %s, which will stay as they are.", ", ".join(findings.unused))
-
-
-def check_document_masks(config: Architecture, data: DataSection) -> None:
-    """Refuse document masks for a model whose dry run has shown that it ignores them."""
-    stock = config.stock
-    if not (stock and stock.findings) or stock.findings.masks_documents:
-        return
-    if data.mask_documents:
-        what, fix = "data.mask_documents", "data.mask_documents=false"
-    elif any(data.packs(source.chat) for source in (*data.train, *data.validation)):
-        what, fix = "the masks between packed documents", "data.pack=stream"
-    else:
-        return
-    raise InputError(
-        f"{stock.class_name} would ignore {what}: a document's tokens still depend on those before it, as they do "
-        f"through a recurrent or convolutional layer. Set {fix}."
-    )

@@ -18,10 +18,10 @@ from ostro.model.plugin_modules import seeded
 from ostro.seeds import derive_seed
 
 Values = dict[str, Any]
-Stock = Any  # a PreTrainedModel
+HFModel = Any  # a PreTrainedModel
 CAUSAL_TYPES = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 FLOAT_TAG = "__float__"  # under which transformers writes what JSON lacks, such as Infinity
-# What is known of single families, and no trial shows.
+# What is known of single families, and no dry run shows.
 REFUSED = {
     "reformer": "its reversible layers run a backward pass of their own",
     "rwkv": "it rescales its weights in place for evaluation, and downloads a kernel on a GPU",
@@ -42,7 +42,7 @@ def refusal(name: str, reason: str) -> InputError:
 
 @contextmanager
 def explaining(what: str) -> Iterator[None]:
-    """transformers tells of a config that does not fit its class with errors of every kind."""
+    """Turn errors into an `InputError`: transformers raises every kind for a config that does not fit its class."""
     try:
         with quiet(transformers):
             yield
@@ -54,7 +54,7 @@ def explaining(what: str) -> Iterator[None]:
 
 
 def config_class(values: Values) -> Any:
-    """Only the installed classes are looked at, so no code from a model's folder is ever run."""
+    """Return a `model_type`'s config class, from the installed ones only: no code in a model's folder is ever run."""
     kind = values.get("model_type")
     if not isinstance(kind, str):
         raise InputError("model.config has no model_type. Give a config.json, or add one such as `model_type: phi3`.")
@@ -80,40 +80,38 @@ def _with_floats(value: Any) -> Any:
     return list(map(_with_floats, value)) if isinstance(value, list) else value
 
 
-def build_hf_model(values: Values, device: str = "meta") -> Stock:
+def build_hf_model(values: Values, device: str = "meta") -> HFModel:
     config = hf_config(values)
     with explaining(f"transformers cannot build this {config.model_type}"), torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def paths_in(stock: Stock) -> Paths:
-    """The blocks are the list of modules with the most parameters."""
-    names = {module: name for name, module in stock.named_modules()}
+def paths_in(hf_model: HFModel) -> Paths:
+    """Find a model's embedding, blocks and head. The blocks are the list of modules with the most parameters."""
+    names = {module: name for name, module in hf_model.named_modules()}
     lists = [module for module in names if isinstance(module, nn.ModuleList) and len(module)]
-    with explaining(f"{type(stock).__name__} does not name its embedding and its head"):
-        embedding = stock.get_input_embeddings()
-        head = stock.get_output_embeddings()
+    with explaining(f"{type(hf_model).__name__} does not name its embedding and its head"):
+        embedding = hf_model.get_input_embeddings()
+        head = hf_model.get_output_embeddings()
     if not lists or embedding not in names or not isinstance(getattr(embedding, "weight", None), nn.Parameter):
-        raise refusal(type(stock).__name__, "it is not one token embedding and a list of layers")
+        raise refusal(type(hf_model).__name__, "it is not one token embedding and a list of layers")
     blocks = max(lists, key=lambda each: sum(parameter.numel() for parameter in each.parameters()))
     return Paths(names[embedding], names[blocks], names.get(head))
 
 
-# Fresh weights by the class's own scheme, one block at a time, as a function of the seed and the modules' names.
+def draw(hf_model: HFModel, values: Values, names: Collection[str], seed: int) -> dict[str, Tensor]:
+    """Initialise some tensors by the class's own scheme, as a function of the seed and the modules' names.
 
-
-def draw(stock: Stock, values: Values, names: Collection[str], seed: int) -> dict[str, Tensor]:
-    """Some tensors of a model that is on the meta device, and stays there.
-
+    The model is on the meta device, and stays there.
     As in transformers, the scheme visits their modules and then those that hold them, which may draw again.
     """
-    places = {name: (stock.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names}
+    places = {name: (hf_model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names}
     held = {name: getattr(*place) for name, place in places.items()}
     try:
         for name, place in places.items():
             setattr(*place, _blank(held[name]))
-        with explaining(f"{type(stock).__name__} cannot initialise its modules one by one"), torch.no_grad():
-            for path, module, scheme in _visits(stock, "", stock, list(names)):
+        with explaining(f"{type(hf_model).__name__} cannot initialise its modules one by one"), torch.no_grad():
+            for path, module, scheme in _visits(hf_model, "", hf_model, list(names)):
                 first = next(name for name in names if name.startswith(path))  # so that no two blocks get one draw
                 with seeded(derive_seed(seed, "module", path, first)):
                     scheme(module)
@@ -127,7 +125,7 @@ def draw(stock: Stock, values: Values, names: Collection[str], seed: int) -> dic
 
 
 def _as_constructed(values: Values, names: list[str], seed: int) -> dict[str, Tensor]:
-    """What the scheme leaves to the constructors. They run on the host, and other parameters go to meta at once.
+    """Return the tensors that only the constructors initialise. They run on the host; other parameters go to meta.
 
     A parameter has no name yet when it is made, so it is known by its turn.
     """
@@ -142,10 +140,12 @@ def _as_constructed(values: Values, names: list[str], seed: int) -> dict[str, Te
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(keep_if_wanted), seeded(seed):
-        stock = build_hf_model(values, "cpu")
-    state = dict(stock.named_parameters(remove_duplicate=False)) | dict(stock.named_buffers(remove_duplicate=False))
+        hf_model = build_hf_model(values, "cpu")
+    state = dict(hf_model.named_parameters(remove_duplicate=False)) | dict(
+        hf_model.named_buffers(remove_duplicate=False)
+    )
     if unset := [name for name in names if state[name].is_meta or not state[name].isfinite().all()]:
-        raise refusal(type(stock).__name__, f"it does not initialise {unset[0]}")
+        raise refusal(type(hf_model).__name__, f"it does not initialise {unset[0]}")
     return {name: state[name].detach() for name in names}
 
 
@@ -155,9 +155,9 @@ def _blank(like: Tensor) -> Tensor:
 
 
 def _visits(
-    module: nn.Module, path: str, model: Stock, names: list[str]
+    module: nn.Module, path: str, model: HFModel, names: list[str]
 ) -> Iterator[tuple[str, nn.Module, Callable[[nn.Module], None]]]:
-    """Children first, each with the scheme of the nearest model that holds it."""
+    """Yield the modules that hold `names`, children first, each with the nearest model's initialisation scheme."""
     model = module if isinstance(module, PreTrainedModel) else model
     for name, child in module.named_children():
         if within := [each for each in names if each.startswith(f"{path}{name}.")]:

@@ -24,10 +24,11 @@ DROPPED = {"auto_map", "custom_pipelines", "dtype", "torch_dtype", "architecture
 DROPPED |= {"return_dict", "output_attentions", "output_hidden_states", "gradient_checkpointing"}
 KERNELS = {"attn_implementation": ("sdpa", "eager"), "experts_implementation": ("grouped_mm", "eager")}
 OTHER_MODALITIES = ("vision_config", "audio_config", "text_config", "audio_encoder_config", "audio_encoder")
+ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 
 
 def read_values(path: str) -> Values:
-    """From a file, a model's folder or the hub."""
+    """Read a config.json from a file, a model's folder or the hub."""
     file = Path(path).expanduser()
     if not file.is_file():
         file = fetch(path, ["config.json"], "config") / "config.json"
@@ -37,7 +38,7 @@ def read_values(path: str) -> Values:
 
 
 def text_model(values: Values) -> Values:
-    """Of a model with other modalities, the text part, where that is what AutoModelForCausalLM takes."""
+    """Return the cleaned config. Of a multimodal one, return the text part, if AutoModelForCausalLM takes that."""
     kind = config_class(values)
     values = _cleaned(values)
     if values["model_type"] in REFUSED:
@@ -52,7 +53,7 @@ def text_model(values: Values) -> Values:
 
 
 def _cleaned(value: Any) -> Any:
-    """A kernel other than torch's own may be code on the hub, so none is taken from a file."""
+    """Drop private and `DROPPED` keys, and kernels other than torch's own, which may be code on the hub."""
     if isinstance(value, dict):
         return {
             str(key): _cleaned(each)
@@ -74,7 +75,7 @@ def with_changes(base: Values, changes: Values) -> Values:
 
 
 def _merged(old: Any, new: Any) -> Any:
-    """An override arrives as text, and is read as a number or a flag where it is one."""
+    """Merge changes into a config. An override arrives as text, and becomes a number or a flag where it is one."""
     if isinstance(new, dict):
         old = old if isinstance(old, dict) else {}
         return old | {key: _merged(old.get(key), each) for key, each in new.items()}
@@ -84,57 +85,53 @@ def _merged(old: Any, new: Any) -> Any:
     return new
 
 
-# transformers takes any key of a config in silence. This finds those that have no effect.
-ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
-
-
 def changed_keys(old: Values, new: Values) -> set[str]:
     before = _with_rope_keys(old)
     return {key for key, value in _with_rope_keys(new).items() if key not in before or before[key] != value}
 
 
 def idle_keys(values: Values) -> dict[str, str]:
-    """Each with the reason, and what to do."""
+    """Map each key that has no effect to the reason and the fix. transformers accepts any key in silence."""
     config = hf_config(values)
     known = _keys_read_by(config_class(values)) | config.attribute_map.keys()
-    settled = flatten(config.to_dict())
-    own = settled.keys() | config.attribute_map.keys()
-    nested = {leaf: name for name in settled if (leaf := name.rpartition(".")[2]) not in own}
-    idle = {}
+    resolved = flatten(config.to_dict())
+    own = resolved.keys() | config.attribute_map.keys()
+    nested = {leaf: name for name in resolved if (leaf := name.rpartition(".")[2]) not in own}
+    unused = {}
     for key in _with_rope_keys(values):
         if key.rpartition(".")[2] not in known and key not in KERNELS:
-            guess = nearest(key, settled.keys() - {key})
-            idle[key] = f"is no key of {type(config).__name__}, and would have no effect. Did you mean {guess}?"
-        elif key in nested and settled[nested[key]] != values[key]:
-            idle[key] = f"is overruled by the config's own {nested[key]}. Set model.config.{nested[key]}."
+            guess = nearest(key, resolved.keys() - {key})
+            unused[key] = f"is no key of {type(config).__name__}, and would have no effect. Did you mean {guess}?"
+        elif key in nested and resolved[nested[key]] != values[key]:
+            unused[key] = f"is overruled by the config's own {nested[key]}. Set model.config.{nested[key]}."
     newer = flatten(values.get("rope_parameters") or {}, "rope_parameters")
-    if values.get("rope_scaling") and any(settled.get(key) != value for key, value in newer.items()):
-        idle["rope_parameters"] = "is overruled by the config's own rope_scaling. Make the change there."
-        idle["rope_scaling"] = "would replace the config's own rope_parameters. Make the change there."
-    return idle
+    if values.get("rope_scaling") and any(resolved.get(key) != value for key, value in newer.items()):
+        unused["rope_parameters"] = "is overruled by the config's own rope_scaling. Make the change there."
+        unused["rope_scaling"] = "would replace the config's own rope_parameters. Make the change there."
+    return unused
 
 
 def overruled_keys(values: Values) -> dict[str, str]:
-    """Those for which the class takes another value, because it derives one or has the key under two names."""
+    """Find the keys that the class overrules, because it derives the value or has the key under two names."""
     config = hf_config(values)
-    settled = config.to_dict()
+    resolved = config.to_dict()
     overruled = {}
     for key, value in values.items():
         name = config.attribute_map.get(key, key)
-        taken = settled.get(name, value)
+        taken = resolved.get(name, value)
         if isinstance(value, int | float | str) and taken != value:
             overruled[key] = f"would have no effect: by its other keys, {type(config).__name__} takes {name}={taken}."
     return overruled
 
 
 def _with_rope_keys(values: Values) -> Values:
-    """Also those inside RoPE's sections, which no class of their own checks."""
+    """Add the keys inside RoPE's sections, which no class of their own checks."""
     return values | flatten({key: values[key] for key in ROPE_SECTIONS if isinstance(values.get(key), dict)})
 
 
 @cache
 def _keys_read_by(kind: Any) -> set[str]:
-    """From the source: the fields and attributes of a config's class, what its model reads of it, and quoted words.
+    """Scan the source for the keys in use: a config class's fields, what its model reads of it, and quoted words.
 
     A dictionary's keys do not count: in a config's class they name modules, for parallelism. Nor does the source of the
     bases that all configs share, which mentions keys that only some models have.

@@ -1,7 +1,6 @@
 """Counts a transformers model's parameters and FLOPs, on a copy that has one block of each kind."""
 
 import json
-import math
 from functools import lru_cache, partial
 from typing import Any
 
@@ -22,74 +21,16 @@ from ostro.specs.auto.classes import explaining
 from ostro.specs.auto.configs import idle_keys
 from ostro.specs.auto.model import AutoModel, is_experts, stacks_of
 from ostro.specs.auto.weights import fresh_weights, unit_of
+from ostro.specs.built_in import attention_flops, parameter_count
 from ostro.torch_private import DispatchMode
 
 NOISE = 0.02
 HEADROOM = 2  # times the weights: for the gradients of the tables, and copies in low precision
-
-
-def thin_out(model: AutoModel) -> list[int]:
-    """Returns, for each block, the first of its kind. The others now pass the stream on as it is."""
-    types = getattr(model.stock.config, "layer_types", None) or ()
-    kinds = [(types[layer : layer + 1], _build_of(block, layer)) for layer, block in enumerate(model.blocks)]
-    firsts = list(map(kinds.index, kinds))
-    outputs = dict[int, Any]()
-
-    def keep(layer: int, _: nn.Module, __: object, output: Any) -> None:
-        outputs[layer] = output
-
-    def pass_on(layer: int, x: Tensor, _: object) -> Any:
-        return type(outputs[layer])([x, *outputs[layer][1:]]) if isinstance(outputs[layer], tuple | list) else x
-
-    for layer, block in enumerate(model.blocks):
-        if firsts[layer] == layer:
-            block.register_forward_hook(partial(keep, layer))
-        else:
-            block.forward = partial(pass_on, firsts[layer])
-    return firsts
-
-
-def _build_of(block: nn.Module, layer: int) -> list[object]:
-    """Its modules' classes, shapes and settings, but for its own number."""
-    build: list[object] = [(name, tensor.shape) for name, tensor in state_of(block).items()]
-    for module in block.modules():
-        plain = {key: value for key, value in vars(module).items() if isinstance(value, int | str | None)}
-        build += [type(module), {key: value for key, value in plain.items() if not _is_number(key, value, layer)}]
-    return build
-
-
-def _is_number(key: str, value: object, layer: int) -> bool:
-    return "layer" in key and type(value) is int and value in (layer, layer + 1)
-
-
-def fill(model: AutoModel, firsts: list[int]) -> None:
-    """With fresh weights and some noise, since a gate that starts at zero would hide what lies behind it."""
-    source = fresh_weights(model, seed=0)
-    generator = torch.Generator().manual_seed(0)
-    wanted = {"", *(f"blocks.{layer}" for layer in firsts)}
-    state = {name: like for name, like in state_of(model).items() if unit_of(name) in wanted}
-    needed = HEADROOM * sum(like.nbytes for like in state.values())
-    if needed > machine.memory("cpu"):
-        raise InputError(
-            f"Ostro tries {model.name} on the host, with its tables and one layer of each kind. That takes about "
-            f"{needed / 1e9:.0f} GB, and this machine has {machine.memory('cpu') / 1e9:.0f}. Use a larger one."
-        )
-    for name, like in state.items():
-        values = read_like(source, name, like).to(like.dtype)
-        if isinstance(like, nn.Parameter) and not name.startswith(("embedding.", "head.")) and _is_flat(values):
-            values = values + NOISE * torch.randn(values.shape, generator=generator)
-        assign(model, {name: values})
-
-
-def _is_flat(values: Tensor) -> bool:
-    return bool(values.max() - values.min() < NOISE)
-
-
-# Counts a model's parameters, and its FLOPs by a forward pass on the meta device.
 COUNTED = "ostro_counted"  # the name of an attention function that only counts
 
 
 def measure(config: Architecture, length: int) -> Counts:
+    """Count a model's parameters, and its FLOPs by a forward pass on the meta device."""
     return _measure(json.dumps(config.config), length)
 
 
@@ -104,7 +45,7 @@ def _measure(values: str, length: int) -> Counts:
 
 
 class _AnswersNo(DispatchMode):
-    """transformers asks of its positions whether they are packed, which the meta device cannot say."""
+    """Answers no when transformers asks whether positions are packed, which the meta device cannot say."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta and args[0].dtype == torch.bool:
@@ -113,7 +54,7 @@ class _AnswersNo(DispatchMode):
 
 
 class _Counter:
-    """Attention counts the pairs that its mask allows, and experts those that a token is sent to."""
+    """A FLOP counter that counts attention by the pairs that its mask allows, and only a token's own experts."""
 
     def __init__(self, config: Architecture) -> None:
         self.model = AutoModel(config).eval()
@@ -140,12 +81,12 @@ class _Counter:
         ids = torch.randint(len(model.get_parameter("embedding.weight")), (1, length), device=device)
         with torch.no_grad(), self.counter, _AnswersNo():
             model.run(ids)
-        in_blocks = [_size(block) for block in model.blocks]
+        in_blocks = [parameter_count(block) for block in model.blocks]
         tables = _table_parameters(model)
         return Counts(
             layer_parameters=in_blocks,
             layer_flops=[3 * self.layer_flops[first] for first in firsts],  # going backward takes twice the matmuls
-            norm_parameters=_size(model) - sum(in_blocks) - tables,
+            norm_parameters=parameter_count(model) - sum(in_blocks) - tables,
             stock=TransformersCounts(
                 class_name=model.name,
                 table_parameters=tables,
@@ -164,11 +105,11 @@ class _Counter:
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
     ) -> tuple[Tensor, None]:
-        """On tensors [B, H, T, head]."""
+        """Count attention's FLOPs on tensors [B, H, T, head], without computing it."""
         queries = query.shape[2]
         keys = key.shape[2]
         pairs = attended_pairs(queries, options.get("sliding_window")) if queries == keys else queries * keys
-        self.other_flops += 2 * pairs * math.prod(query.shape[:2]) * (query.shape[3] + value.shape[3])
+        self.other_flops += attention_flops(pairs, query, value)
         return query.new_zeros(len(query), queries, query.shape[1], value.shape[3]), None
 
     def _route(self, layer: int, experts: Any, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -180,15 +121,68 @@ class _Counter:
         return torch.zeros_like(x)
 
 
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
 def _table_parameters(model: AutoModel) -> int:
-    """A tied weight counts once."""
+    """Count the parameters of the embeddings and the head. A tied weight counts once."""
     return sum(
         parameter.numel()
         for name, parameter in model.named_parameters()
         if name in ("embedding.weight", "head.weight")
         or (not name.startswith("blocks.") and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding))
     )
+
+
+def thin_out(model: AutoModel) -> list[int]:
+    """Skip all but the first block of each kind. Return, for each block, the index of the first of its kind."""
+    types = getattr(model.stock.config, "layer_types", None) or ()
+    kinds = [(types[layer : layer + 1], _build_of(block, layer)) for layer, block in enumerate(model.blocks)]
+    firsts = list(map(kinds.index, kinds))
+    outputs = dict[int, Any]()
+
+    def keep(layer: int, _: nn.Module, __: object, output: Any) -> None:
+        outputs[layer] = output
+
+    def pass_on(layer: int, x: Tensor, _: object) -> Any:
+        return type(outputs[layer])([x, *outputs[layer][1:]]) if isinstance(outputs[layer], tuple | list) else x
+
+    for layer, block in enumerate(model.blocks):
+        if firsts[layer] == layer:
+            block.register_forward_hook(partial(keep, layer))
+        else:
+            block.forward = partial(pass_on, firsts[layer])
+    return firsts
+
+
+def _build_of(block: nn.Module, layer: int) -> list[object]:
+    """Return a block's signature: its modules' classes, shapes and settings, but for its own layer number."""
+    build: list[object] = [(name, tensor.shape) for name, tensor in state_of(block).items()]
+    for module in block.modules():
+        plain = {key: value for key, value in vars(module).items() if isinstance(value, int | str | None)}
+        build += [type(module), {key: value for key, value in plain.items() if not _is_number(key, value, layer)}]
+    return build
+
+
+def _is_number(key: str, value: object, layer: int) -> bool:
+    return "layer" in key and type(value) is int and value in (layer, layer + 1)
+
+
+def fill(model: AutoModel, firsts: list[int]) -> None:
+    """Give the blocks that run fresh weights and some noise, since a gate at zero would hide what lies behind it."""
+    source = fresh_weights(model, seed=0)
+    generator = torch.Generator().manual_seed(0)
+    wanted = {"", *(f"blocks.{layer}" for layer in firsts)}
+    state = {name: like for name, like in state_of(model).items() if unit_of(name) in wanted}
+    needed = HEADROOM * sum(like.nbytes for like in state.values())
+    if needed > machine.memory("cpu"):
+        raise InputError(
+            f"Ostro tries {model.name} on the host, with its tables and one layer of each kind. That takes about "
+            f"{needed / 1e9:.0f} GB, and this machine has {machine.memory('cpu') / 1e9:.0f}. Use a larger one."
+        )
+    for name, like in state.items():
+        values = read_like(source, name, like).to(like.dtype)
+        if isinstance(like, nn.Parameter) and not name.startswith(("embedding.", "head.")) and _is_flat(values):
+            values = values + NOISE * torch.randn(values.shape, generator=generator)
+        assign(model, {name: values})
+
+
+def _is_flat(values: Tensor) -> bool:
+    return bool(values.max() - values.min() < NOISE)

@@ -22,133 +22,9 @@ from ostro.model.loss import Objective, head_loss, leaves_of
 from ostro.model.parameters import assign, declare
 from ostro.model.transformer import Transformer, generator_of
 from ostro.ops.cross_entropy import Head
-from ostro.specs.auto.classes import Stock, build_hf_model, draw, paths_in, refusal
+from ostro.specs.auto.classes import HFModel, build_hf_model, draw, paths_in, refusal
 
-
-class Arguments:
-    """All that a layer is given beside the stream. It is no tuple, so that FSDP neither copies nor hooks its items."""
-
-    def __init__(self, stream: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.stream, self.args, self.kwargs = stream, args, kwargs  # `stream` is its keyword, if it was passed by one
-
-
-@cache
-def as_block(kind: type[nn.Module]) -> type[nn.Module]:
-    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        stream = None if args else next(name for name, value in kwargs.items() if isinstance(value, Tensor))
-        x = args[0] if stream is None else kwargs.pop(stream)
-        # FSDP adds up a block's gradients for `x` before any others join them. With a view, every layout does.
-        return kind.__call__(self, x.view_as(x), Arguments(stream, args[1:], kwargs))
-
-    def forward(self: nn.Module, x: Tensor, rest: Arguments) -> Any:
-        if rest.stream is None:
-            output = kind.forward(self, x, *rest.args, **rest.kwargs)
-        else:
-            output = kind.forward(self, **{rest.stream: x}, **rest.kwargs)
-        # A view that was then changed in place would lose FSDP's hook.
-        return output.clone() if isinstance(output, Tensor) else output
-
-    return type(kind.__name__, (kind,), {"__call__": call, "forward": forward, "__module__": kind.__module__})
-
-
-# The experts of the mixtures that share transformers' interface for them.
 ALIGNMENT = 8  # elements: grouped matmuls want strides of 16 bytes
-
-
-def is_experts(module: nn.Module) -> bool:
-    return hasattr(module, "is_transposed") and hasattr(module, "num_experts") and bool(stacks_of(module))
-
-
-def stacks_of(experts: nn.Module) -> list[nn.Parameter]:
-    """Their matrices [experts, ., .]."""
-    return [parameter for parameter in experts.parameters(recurse=False) if parameter.dim() == 3]
-
-
-def choose_kernel(experts: Any, asked: str | None) -> None:
-    """By the shapes alone. Left to itself, transformers would choose by the size of each batch."""
-    aligned = all(size % ALIGNMENT == 0 for stack in stacks_of(experts) for size in stack.shape[1:])
-    experts.config._experts_implementation = "eager"
-    if aligned and asked != "eager":
-        experts.forward = partial(_grouped, experts)
-
-
-def _grouped(experts: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    device = x.device.type
-    weights = _Lowered(experts, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else experts
-    return grouped_mm_experts_forward(weights, x, *args, **kwargs)
-
-
-class _Lowered:
-    """Autocast knows nothing of grouped matmuls, which run in the precision of their weights."""
-
-    def __init__(self, experts: nn.Module, precision: torch.dtype) -> None:
-        self._experts = experts
-        self._precision = precision
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._experts, name)
-        return value.to(self._precision) if isinstance(value, Tensor) and value.dim() == 3 else value
-
-
-# The objective on a model's own logits, and a gradient for the parameters that it does not depend on.
-
-
-def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
-    flat = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="none")
-    return flat.view(targets.shape)
-
-
-def logits_loss(logits: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
-    """As `chunked_loss`, from logits [B, T, V]."""
-    logits = logits.float()
-    scored = targets != IGNORED
-    losses = each = cross_entropies(logits, targets)
-    if objective.function:
-        losses = _plugins_losses(logits, targets, objective).where(scored, 0)
-        objective.auxiliary.keep_total("objective", losses.sum())
-    if objective.z_loss:
-        losses = losses + objective.z_loss * logits.logsumexp(2).square().where(scored, 0)
-    return losses.sum() * objective.scale, each.detach()
-
-
-def _plugins_losses(logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
-    assert objective.function is not None
-    losses, emitted = collecting(objective.function, logits.flatten(0, 1), targets.flatten().clamp(min=0))
-    is_sound = isinstance(losses, Tensor) and losses.shape == (targets.numel(),) and losses.requires_grad
-    if not is_sound or any(each.is_loss for each in emitted):
-        raise InputError(
-            "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the logits."
-        )
-    for name, value, _ in emitted:
-        objective.auxiliary.keep(name, value, summed=False)
-    return losses.view(targets.shape)
-
-
-def unused_by(total: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Those that the backward pass would not reach."""
-    reached = {id(leaf) for _, leaf in leaves_of(total)}
-    return [parameter for parameter in parameters if id(parameter) not in reached]
-
-
-def with_zero_gradients(total: Tensor, parameters: list[Tensor]) -> Tensor:
-    """Without one a parameter would keep the last step's gradient, or the ranks' collectives would disagree."""
-    return _ZeroGradients.apply(total, *parameters) if parameters else total
-
-
-class _ZeroGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.shapes = [parameter.shape for parameter in parameters]
-        return total.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, ...]:
-        return outer[0], *map(outer[0].new_zeros, ctx.shapes)
-
-
-# transformers' model behind the interface of Ostro's, so that layouts, probes and evaluation need not know.
-# Its embedding, its layers and its head go by Ostro's names: `embedding`, `blocks.N` and `head`. All else keeps its
-# own. The weights are fp32, and a pass runs under autocast.
 
 
 class Pass(NamedTuple):
@@ -158,7 +34,13 @@ class Pass(NamedTuple):
 
 
 class AutoModel(Transformer):
-    stock: Stock
+    """A transformers model behind Ostro's interface, so that layouts, probes and evaluation need not know.
+
+    Its embedding, its layers and its head go by Ostro's names: `embedding`, `blocks.N` and `head`. All else keeps its
+    own. The weights are fp32, and a pass runs under autocast.
+    """
+
+    stock: HFModel
 
     def __init__(self, config: Architecture, precision: torch.dtype = torch.float32) -> None:
         nn.Module.__init__(self)
@@ -171,19 +53,19 @@ class AutoModel(Transformer):
         self.step = None
         self.auxiliary = Auxiliary()
         self.logs_values = self.findings.auxiliary_loss
-        vars(self)["stock"] = stock = build_hf_model(self.values)  # no submodule, so that its parts keep their names
-        self.name = type(stock).__name__
-        self.paths = paths_in(stock)
-        self._derived = _take_out_derived(stock)
+        vars(self)["stock"] = hf_model = build_hf_model(self.values)  # no submodule, so that its parts keep their names
+        self.name = type(hf_model).__name__
+        self.paths = paths_in(hf_model)
+        self._derived = _take_out_derived(hf_model)
         self._derived_on = torch.device("meta")
         self._adopt_modules()
         self._declare_parameters()
         self._ran: list[nn.Module] = []
         self._used: list[Tensor] = []
         self._caches: WeakKeyDictionary[KVCache, Any] = WeakKeyDictionary()
-        self.own_loss_function = _loss_function_of(stock)
-        stock.loss_function = _no_loss
-        for module in filter(is_experts, stock.modules()):
+        self.own_loss_function = _loss_function_of(hf_model)
+        hf_model.loss_function = _no_loss
+        for module in filter(is_experts, hf_model.modules()):
             choose_kernel(module, self.values.get("experts_implementation"))
         for block in self.blocks:
             kind: Any = type(block)
@@ -191,24 +73,24 @@ class AutoModel(Transformer):
             block.register_forward_pre_hook(self._on_block)
 
     def _adopt_modules(self) -> None:
-        """A module that has two names goes by the first."""
-        stock = self.stock
+        """Register the model's modules, under Ostro's names first. A module that has two names goes by the first."""
+        hf_model = self.stock
         parts = {ours: path for ours, path in self.paths._asdict().items() if path}
-        modules = {ours: stock.get_submodule(path) for ours, path in parts.items()}
-        for name, module in [*modules.items(), *stock.named_children()]:
+        modules = {ours: hf_model.get_submodule(path) for ours, path in parts.items()}
+        for name, module in [*modules.items(), *hf_model.named_children()]:
             if modules.setdefault(name, module) is not module:
                 raise refusal(self.name, f"it has a module of its own named {name}")
             self.add_module(name, module)
-        if strays := [*stock.named_parameters(recurse=False), *stock.named_buffers(recurse=False)]:
+        if strays := [*hf_model.named_parameters(recurse=False), *hf_model.named_buffers(recurse=False)]:
             raise refusal(self.name, f"its {strays[0][0]} belongs to no module")
         in_blocks = [id(parameter) for block in self.blocks for parameter in block.parameters()]
-        named = stock.named_parameters(remove_duplicate=False)
+        named = hf_model.named_parameters(remove_duplicate=False)
         outer = {id(each) for name, each in named if not name.startswith(f"{self.paths.blocks}.")}
         if len(set(in_blocks) - outer) < len(in_blocks):
             raise refusal(self.name, "its layers share weights, which cannot be sharded layer by layer")
 
     def _declare_parameters(self) -> None:
-        """A scalar gets a row, for a shard to hold."""
+        """Declare the parameters' roles and weight decay. A scalar gets a row, for a shard to hold."""
         if empty := [name for name, parameter in self.named_parameters() if not parameter.numel()]:
             raise refusal(self.name, f"its config leaves {empty[0]} empty")
         if whole := [name for name, parameter in self.named_parameters() if not parameter.is_floating_point()]:
@@ -222,7 +104,7 @@ class AutoModel(Transformer):
                 declare(self, name, role="table")
 
     def stock_name(self, name: str) -> str:
-        """What transformers calls a parameter, a buffer or a module."""
+        """Return transformers' name for a parameter, a buffer or a module."""
         first, dot, rest = name.partition(".")
         return f"{self.paths._asdict().get(first) or first}{dot}{rest}"
 
@@ -267,7 +149,7 @@ class AutoModel(Transformer):
         return cross_entropies(output.logits, targets), (output.logits.argmax(2) == targets) & (targets != IGNORED)
 
     def run(self, ids: Tensor, starts: Tensor | None = None, headless: bool = False, **arguments: Any) -> Pass:
-        """One call of the model."""
+        """Call the model once. If `headless`, skip the head and return its input."""
         if self.step is not None:
             set_current_step(self.step)
         if starts is not None and not self.findings.masks_documents:
@@ -316,7 +198,7 @@ class AutoModel(Transformer):
         self._used += block.parameters()
 
     def _continue(self, ids: Tensor, cache: KVCache, arguments: dict[str, Any]) -> Tensor:
-        """Ostro's cache holds the tokens so far, and stands for transformers' own."""
+        """Return the logits of new tokens. Ostro's cache holds the tokens so far, and stands for transformers' own."""
         so_far = cache.extend(ids, ids)[0]
         argument = self.findings.cache
         if argument is None:
@@ -337,22 +219,142 @@ def in_general(name: str) -> str:
     return re.sub(r"^blocks\.\d+", "blocks.*", name)
 
 
-def _take_out_derived(stock: Stock) -> list[str]:
-    """Buffers that transformers does not save, such as RoPE's frequencies, follow from the config. They become plain
-    attributes, so that no checkpoint holds them, and a fork that changes the config gets new ones."""
-    saved = stock.state_dict().keys()
-    derived = {name: buffer for name, buffer in stock.named_buffers(remove_duplicate=False) if name not in saved}
+def _take_out_derived(hf_model: HFModel) -> list[str]:
+    """Turn the buffers that transformers does not save into plain attributes, and return their names.
+
+    Like RoPE's frequencies, they follow from the config. So no checkpoint holds them, and a fork that changes the
+    config gets new ones.
+    """
+    saved = hf_model.state_dict().keys()
+    derived = {name: buffer for name, buffer in hf_model.named_buffers(remove_duplicate=False) if name not in saved}
     for name, buffer in derived.items():
         path, _, leaf = name.rpartition(".")
-        delattr(stock.get_submodule(path), leaf)
-        vars(stock.get_submodule(path))[leaf] = buffer.as_subclass(Tensor)
+        delattr(hf_model.get_submodule(path), leaf)
+        vars(hf_model.get_submodule(path))[leaf] = buffer.as_subclass(Tensor)
     return list(derived)
 
 
-def _loss_function_of(stock: Stock) -> Callable[..., Tensor]:
-    stock.loss_type = stock.loss_type or "ForCausalLM"  # its default, of which it would warn
-    return stock.loss_function
+def _loss_function_of(hf_model: HFModel) -> Callable[..., Tensor]:
+    hf_model.loss_type = hf_model.loss_type or "ForCausalLM"  # its default, of which it would warn
+    return hf_model.loss_function
 
 
 def _no_loss(logits: Tensor, *_: object, **__: object) -> Tensor:
     return logits.new_zeros((), dtype=torch.float32)
+
+
+class Arguments:
+    """All that a layer is given beside the stream. It is no tuple, so that FSDP neither copies nor hooks its items."""
+
+    def __init__(self, stream: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.stream, self.args, self.kwargs = stream, args, kwargs  # `stream` is its keyword, if it was passed by one
+
+
+@cache
+def as_block(kind: type[nn.Module]) -> type[nn.Module]:
+    """Subclass a transformers layer so that its `forward` takes the residual stream and one `Arguments`."""
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        stream = None if args else next(name for name, value in kwargs.items() if isinstance(value, Tensor))
+        x = args[0] if stream is None else kwargs.pop(stream)
+        # FSDP adds up a block's gradients for `x` before any others join them. With a view, every layout does.
+        return kind.__call__(self, x.view_as(x), Arguments(stream, args[1:], kwargs))
+
+    def forward(self: nn.Module, x: Tensor, rest: Arguments) -> Any:
+        if rest.stream is None:
+            output = kind.forward(self, x, *rest.args, **rest.kwargs)
+        else:
+            output = kind.forward(self, **{rest.stream: x}, **rest.kwargs)
+        # A view that was then changed in place would lose FSDP's hook.
+        return output.clone() if isinstance(output, Tensor) else output
+
+    return type(kind.__name__, (kind,), {"__call__": call, "forward": forward, "__module__": kind.__module__})
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Tell whether a module is a mixture's experts, with transformers' shared interface for them."""
+    return hasattr(module, "is_transposed") and hasattr(module, "num_experts") and bool(stacks_of(module))
+
+
+def stacks_of(experts: nn.Module) -> list[nn.Parameter]:
+    """List the experts' stacked matrices [experts, ., .]."""
+    return [parameter for parameter in experts.parameters(recurse=False) if parameter.dim() == 3]
+
+
+def choose_kernel(experts: Any, asked: str | None) -> None:
+    """Choose the experts' kernel by shapes alone. Left to itself, transformers would choose by each batch's size."""
+    aligned = all(size % ALIGNMENT == 0 for stack in stacks_of(experts) for size in stack.shape[1:])
+    experts.config._experts_implementation = "eager"
+    if aligned and asked != "eager":
+        experts.forward = partial(_grouped, experts)
+
+
+def _grouped(experts: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    device = x.device.type
+    weights = _Lowered(experts, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else experts
+    return grouped_mm_experts_forward(weights, x, *args, **kwargs)
+
+
+class _Lowered:
+    """A view of experts with their weights in low precision, since autocast does not cover grouped matmuls."""
+
+    def __init__(self, experts: nn.Module, precision: torch.dtype) -> None:
+        self._experts = experts
+        self._precision = precision
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._experts, name)
+        return value.to(self._precision) if isinstance(value, Tensor) and value.dim() == 3 else value
+
+
+def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
+    flat = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="none")
+    return flat.view(targets.shape)
+
+
+def logits_loss(logits: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """Compute the objective and each token's cross-entropy as `head_loss` does, but from logits [B, T, V]."""
+    logits = logits.float()
+    scored = targets != IGNORED
+    losses = each = cross_entropies(logits, targets)
+    if objective.function:
+        losses = _plugins_losses(logits, targets, objective).where(scored, 0)
+        objective.auxiliary.keep_total("objective", losses.sum())
+    if objective.z_loss:
+        losses = losses + objective.z_loss * logits.logsumexp(2).square().where(scored, 0)
+    return losses.sum() * objective.scale, each.detach()
+
+
+def _plugins_losses(logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
+    assert objective.function is not None
+    losses, emitted = collecting(objective.function, logits.flatten(0, 1), targets.flatten().clamp(min=0))
+    is_sound = isinstance(losses, Tensor) and losses.shape == (targets.numel(),) and losses.requires_grad
+    if not is_sound or any(each.is_loss for each in emitted):
+        raise InputError(
+            "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the logits."
+        )
+    for name, value, _ in emitted:
+        objective.auxiliary.keep(name, value, summed=False)
+    return losses.view(targets.shape)
+
+
+def unused_by(total: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
+    """List the parameters that the backward pass of `total` would not reach."""
+    reached = {id(leaf) for _, leaf in leaves_of(total)}
+    return [parameter for parameter in parameters if id(parameter) not in reached]
+
+
+def with_zero_gradients(total: Tensor, parameters: list[Tensor]) -> Tensor:
+    """Give unused parameters zero gradients, or they would keep the last step's, or collectives would disagree."""
+    return _ZeroGradients.apply(total, *parameters) if parameters else total
+
+
+class _ZeroGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.shapes = [parameter.shape for parameter in parameters]
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, ...]:
+        return outer[0], *map(outer[0].new_zeros, ctx.shapes)

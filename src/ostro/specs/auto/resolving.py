@@ -63,8 +63,8 @@ def resolve(
         )
     counts = measure(model, length)
     if earlier and earlier.model.stock and earlier.model.config == values and counts.stock:
-        stock = counts.stock.model_copy(update={"findings": earlier.model.stock.findings})  # which decide the bits
-        counts = counts.model_copy(update={"stock": stock})
+        found = counts.stock.model_copy(update={"findings": earlier.model.stock.findings})  # which decide the bits
+        counts = counts.model_copy(update={"stock": found})
     return model.model_copy(update={"counts": counts}), length
 
 
@@ -84,15 +84,15 @@ def _values(recipe: Recipe, start: Architecture | None, earlier: Recipe | None) 
         values = with_changes(base, changes)
         values.pop("quantization_config", None)  # of weights that go unused
     if not recipe.model.stock:
-        _refuse_idle_changes(base, values)
+        _refuse_unused_changes(base, values)
     elif earlier and isinstance(earlier.model.config, dict):  # a resolved recipe spells out its whole config
-        _refuse_idle_changes(earlier.model.config, values)
+        _refuse_unused_changes(earlier.model.config, values)
     else:
-        _refuse_idle_changes(base, values, from_file=recipe.model.stock.idle_keys)
+        _refuse_unused_changes(base, values, from_file=recipe.model.stock.idle_keys)
     return values
 
 
-def _refuse_idle_changes(base: Values, values: Values, from_file: Collection[str] = ()) -> None:
+def _refuse_unused_changes(base: Values, values: Values, from_file: Collection[str] = ()) -> None:
     if not (changed := changed_keys(base, values).difference(from_file)):
         return
     overruled = overruled_keys(values) if base else {}  # a whole config may state what its class derives
@@ -102,7 +102,7 @@ def _refuse_idle_changes(base: Values, values: Values, from_file: Collection[str
 
 
 def _vocabulary(recipe: Recipe, values: Values, tokens: int | None) -> int | None:
-    """A config that states none follows the tokenizer, and weights grow to hold the tokens that a recipe adds."""
+    """Choose the vocabulary size: the config's or else the tokenizer's, grown to hold the tokens that a recipe adds."""
     section = recipe.model
     tokens = tokens if tokens != 1 else None  # 1 stands for a tokenizer not yet read
     stated = section.vocab_size or values.get("vocab_size")
@@ -115,7 +115,7 @@ def _vocabulary(recipe: Recipe, values: Values, tokens: int | None) -> int | Non
 
 
 def _with_vocabulary(values: Values, size: int | None) -> Values:
-    """Special ids beyond a new one are dropped."""
+    """Set a config's vocabulary size, and drop the special ids beyond it."""
     if size is None or size == values.get("vocab_size"):
         return values
     config = hf_config(values)
@@ -125,11 +125,11 @@ def _with_vocabulary(values: Values, size: int | None) -> Values:
 
 
 def _described(values: Values, length: int) -> Architecture:
-    """The sizes serve reports and estimates. The model is built from `config` alone."""
-    stock = build_hf_model(values)
-    config = stock.config
-    paths = paths_in(stock)
-    table = stock.get_input_embeddings().weight
+    """Describe a config as an `Architecture`, for reports and estimates. The model is built from `config` alone."""
+    hf_model = build_hf_model(values)
+    config = hf_model.config
+    paths = paths_in(hf_model)
+    table = hf_model.get_input_embeddings().weight
 
     plain = config.to_dict()  # an attribute that differs among the layers would raise
 
@@ -147,23 +147,23 @@ def _described(values: Values, length: int) -> Architecture:
             "config": values,
             "vocab_size": size(len(table), "unpadded_vocab_size", "vocab_size"),
             "context": size(max(length, UNLIMITED_CONTEXT), "max_position_embeddings", "max_seq_len"),
-            "layers": len(stock.get_submodule(paths.blocks)),
+            "layers": len(hf_model.get_submodule(paths.blocks)),
             "width": width,
             "heads": heads,
             "kv_heads": heads if heads % kv_heads else kv_heads,
             "head_size": head_size,
             "mlp_width": size(4 * width, "intermediate_size", "ffn_dim", "n_inner"),
             "positions": "rope" if rope and "dynamic" not in rope and head_size % 2 == 0 else "learned",
-            "tie_embeddings": getattr(stock.get_output_embeddings(), "weight", None) is table,
-            "dropout": _highest_dropout(stock),
+            "tie_embeddings": getattr(hf_model.get_output_embeddings(), "weight", None) is table,
+            "dropout": _highest_dropout(hf_model),
         }
     )
 
 
-def _highest_dropout(stock: nn.Module) -> float:
-    """From the modules, since a config also has rates for heads that a language model lacks."""
+def _highest_dropout(hf_model: nn.Module) -> float:
+    """Return the modules' highest dropout rate. A config also has rates for heads that a language model lacks."""
     rates = [0.0]
-    for module in stock.modules():
+    for module in hf_model.modules():
         for name, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in name or (name == "p" and isinstance(module, nn.Dropout))):
                 rates.append(value)
@@ -196,7 +196,7 @@ def _require_same_shapes(old: Architecture, new: Architecture) -> None:
 
 
 def _refuse_ostros_keys(recipe: Recipe, model: Architecture, earlier: Recipe | None) -> None:
-    """A resolved recipe has them all, most at their defaults. In any other, they must be true of the model."""
+    """Refuse Ostro's own model keys that are not true of the model. A resolved recipe has all, most at defaults."""
     described = [model.plain(), earlier.model.plain()] if earlier else [model.plain()]
     for key, value in recipe.model.changes().items():
         may_stand = recipe.model.stock or key in _DESCRIBED or ("dropout" in key and not model.dropout)

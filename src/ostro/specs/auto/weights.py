@@ -1,4 +1,4 @@
-"""A transformers model's weights: fresh ones, and those in its files."""
+"""A transformers model's weights: fresh ones, and those in its files, converted piecewise by transformers' rules."""
 
 import copy
 import re
@@ -27,9 +27,11 @@ from ostro.model.weights import WeightSource, read_like, state_of
 from ostro.specs.auto.classes import Values, build_hf_model, draw, explaining
 from ostro.specs.auto.model import AutoModel
 
+INTEGERS = ("I64", "I32", "BOOL")
+
 
 def unit_of(name: str) -> str:
-    """Its block, or nothing."""
+    """Return the name of a tensor's block, or "" if it is in none."""
     return ".".join(name.split(".")[:2]) if name.startswith("blocks.") else ""
 
 
@@ -41,7 +43,7 @@ def by_unit(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def fresh_weights(model: AutoModel, seed: int) -> WeightSource:
-    stock = build_hf_model(model.values)
+    hf_model = build_hf_model(model.values)
     units = by_unit(state_of(model))
     buffers = dict(model.named_buffers())
     drawn: dict[str, Tensor] = {}  # of one unit, and the buffers so far, which are asked for last
@@ -50,7 +52,7 @@ def fresh_weights(model: AutoModel, seed: int) -> WeightSource:
     def visit(unit: str) -> None:
         for name in drawn.keys() - buffers.keys():
             del drawn[name]
-        values = draw(stock, model.values, [model.stock_name(name) for name in units[unit]], seed)
+        values = draw(hf_model, model.values, [model.stock_name(name) for name in units[unit]], seed)
         drawn.update(zip(units[unit], map(torch.atleast_1d, values.values())))
 
     def read(name: str, rows: range) -> Tensor:
@@ -59,10 +61,6 @@ def fresh_weights(model: AutoModel, seed: int) -> WeightSource:
         return drawn[name][rows.start : rows.stop]
 
     return read
-
-
-# Between a model's tensors and those of its files, by transformers' own rules, and never all at once.
-INTEGERS = ("I64", "I32", "BOOL")
 
 
 def refuse_quantised(values: Values, origin: object) -> None:
@@ -75,7 +73,7 @@ def refuse_quantised(values: Values, origin: object) -> None:
 
 
 class _Origin(NamedTuple):
-    """Where some of the model's tensors come from: one stored tensor as it is, or several through a converter."""
+    """The source of some of the model's tensors: one stored tensor as it is, or several through a converter."""
 
     first: str
     converter: Any
@@ -83,7 +81,7 @@ class _Origin(NamedTuple):
 
 
 def _check_numbering(origin: _Origin, folder: Path) -> None:
-    """A converter stacks experts in the order of their numbers, whatever those are."""
+    """Refuse gaps in the experts' numbers, since a converter stacks them in order whatever the numbers are."""
     for pattern in {each for each in origin.keys.values() if each and "*" in each}:
         for index, key in enumerate(key for key, each in origin.keys.items() if each == pattern):
             if re.findall(r"(?<=[._])\d+(?=\.|$)", key)[-1:] not in ([], [str(index)]):
@@ -91,11 +89,11 @@ def _check_numbering(origin: _Origin, folder: Path) -> None:
 
 
 class AutoWeights:
-    """A `WeightSource`. The files' names and shapes are checked against the config at once."""
+    """A `WeightSource` on a Hugging Face folder, whose names and shapes are checked against the config at once."""
 
     def __init__(self, folder: Path, model: AutoModel) -> None:
         refuse_quantised(read_json(folder / "config.json"), folder)
-        self._stock = build_hf_model(model.values)
+        self._hf_model = build_hf_model(model.values)
         self._stored = list_tensors(folder)
         self._origins: dict[str, _Origin] = {}
         self._converted = lru_cache(maxsize=1)(lambda name: self._convert(self._origins[name], self._read))
@@ -106,7 +104,7 @@ class AutoWeights:
                 made = self._convert(origin, lambda key: torch.empty(self._stored[key][1], device="meta"))
             self._origins |= dict.fromkeys(made, origin)
             shapes |= {name: tensor.shape for name, tensor in made.items()}
-        state = self._stock.state_dict(keep_vars=True)
+        state = self._hf_model.state_dict(keep_vars=True)
         self._names = dict[str, str]()
         dtypes = set()
         for ours in state_of(model):
@@ -122,7 +120,7 @@ class AutoWeights:
                     f"for {'floats' if allowed is DTYPES else 'integers'} {tuple(state[name].shape)}."
                 )
             for other in present[1:]:
-                if not torch.equal(self._whole(other), self._whole(present[0])):
+                if not torch.equal(self._full_tensor(other), self._full_tensor(present[0])):
                     raise InputError(f"{folder}: {other} differs from {present[0]}. Set tie_word_embeddings to false.")
             self._names[ours] = present[0]
             dtypes |= {DTYPES[kind] for kind in kinds & DTYPES.keys()}
@@ -132,11 +130,11 @@ class AutoWeights:
         origin = self._origins[theirs := self._names[name]]
         path, shape, _ = self._stored[key := next(iter(origin.keys))]
         if origin.converter or not shape:
-            return torch.atleast_1d(self._whole(theirs))[rows.start : rows.stop]
+            return torch.atleast_1d(self._full_tensor(theirs))[rows.start : rows.stop]
         with safe_open(path, "pt") as file:
             return file.get_slice(key)[rows.start : rows.stop]
 
-    def _whole(self, name: str) -> Tensor:
+    def _full_tensor(self, name: str) -> Tensor:
         return self._converted(name)[name]
 
     def _read(self, key: str) -> Tensor:
@@ -144,16 +142,16 @@ class AutoWeights:
             return file.get_tensor(key)
 
     def _match(self, folder: Path) -> list[_Origin]:
-        stock = self._stock
-        state = self._stock.state_dict()
-        rules = get_model_conversion_mapping(self._stock)
+        hf_model = self._hf_model
+        state = hf_model.state_dict()
+        rules = get_model_conversion_mapping(hf_model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        derived = dict(stock.named_buffers(remove_duplicate=False))
+        derived = dict(hf_model.named_buffers(remove_duplicate=False))
         origins: dict[str, _Origin] = {}
         for key in sorted(self._stored, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, stock.base_model_prefix, state)
+            name, pattern = rename_source_key(key, renamings, converters, hf_model.base_model_prefix, state)
             if name not in state and key in state:
                 name = key
                 pattern = None
@@ -163,8 +161,10 @@ class AutoWeights:
                     raise InputError(f"{folder} holds {name} twice: as {next(iter(origin.keys))} and as {key}.")
                 origin.keys[key] = pattern
                 continue
-            ignored = stock._keys_to_ignore_on_load_unexpected or ()  # such as DeepSeek's multi-token prediction
-            is_known = name in derived or f"{stock.base_model_prefix}.{name}" in derived or OLD_BUFFERS.fullmatch(key)
+            ignored = hf_model._keys_to_ignore_on_load_unexpected or ()  # such as DeepSeek's multi-token prediction
+            is_known = (
+                name in derived or f"{hf_model.base_model_prefix}.{name}" in derived or OLD_BUFFERS.fullmatch(key)
+            )
             if not (is_known or any(re.search(each, name) for each in ignored)):
                 raise InputError(f"{folder} holds {key}, for which its config has no place.")
         return list(origins.values())
@@ -175,19 +175,19 @@ class AutoWeights:
         converter = copy.deepcopy(origin.converter)
         for key, pattern in origin.keys.items():
             converter.add_tensor(origin.first, key, pattern, partial(read, key))
-        made = converter.convert(origin.first, model=self._stock, config=self._stock.config)
+        made = converter.convert(origin.first, model=self._hf_model, config=self._hf_model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
 def as_in_files(model: AutoModel, weights: WeightSource) -> FileTensors:
-    """In the layout that `save_pretrained` writes, which is that of the family's released models."""
-    stock = build_hf_model(model.values)
+    """Lay weights out as `save_pretrained` does, which is the layout of the family's released models."""
+    hf_model = build_hf_model(model.values)
     units = by_unit(state_of(model))
-    state = stock.state_dict()
+    state = hf_model.state_dict()
 
     def reverted(unit: str, read: Callable[[str, Tensor], Tensor]) -> dict[str, Tensor]:
         tensors = {model.stock_name(name): read(name, state[model.stock_name(name)]) for name in units[unit]}
-        return revert_weight_conversion(stock, tensors)
+        return revert_weight_conversion(hf_model, tensors)
 
     @lru_cache(maxsize=1)
     def filled(unit: str) -> dict[str, Tensor]:
