@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from ostro.tools.inference import evaluate, evaluate_checkpoints, generate, load
     from ostro.tools.plan import Plan, plan
     from ostro.tools.ranking import Sweep
-    from ostro.tools.replay import replay
-    from ostro.tools.replay.replayer import Replay
+    from ostro.tools.replay import Replay, replay
     from ostro.tools.report import report
     from ostro.tools.scaling import ScalingLaw, scaling
     from ostro.tools.slurm import SlurmJob, launch_slurm
@@ -54,8 +53,7 @@ _MODULES = {
     "tools.inference": ["evaluate", "evaluate_checkpoints", "generate", "load"],
     "tools.plan": ["Plan", "plan"],
     "tools.ranking": ["Sweep"],
-    "tools.replay": ["replay"],
-    "tools.replay.replayer": ["Replay"],
+    "tools.replay": ["Replay", "replay"],
     "tools.report": ["report"],
     "tools.scaling": ["ScalingLaw", "scaling"],
     "tools.slurm": ["SlurmJob", "launch_slurm"],

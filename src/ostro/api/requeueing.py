@@ -10,7 +10,7 @@ from ostro.runs.folder import RunFolder
 
 
 def obstacle_to_requeue(run: RunFolder, job: str, outcome: str) -> str | None:
-    """Why the job ends here. If it does not, that is put on record."""
+    """Return why the job must not be requeued, or else record the requeue and return None."""
     last = run.last_status_event() or {}
     if outcome == "stopped" and last.get("event") == "finish":
         return "the run is finished"

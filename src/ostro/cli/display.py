@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ostro.progress import printable, warnings_as_logs
-from ostro.runtime.worker import under_torchrun
 
 
 class _Plain(logging.Handler):
-    """Library warnings go to the run's log file only."""
+    """Prints log records as plain lines. Library warnings go to the run's log file only."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         return record.name.startswith("ostro") or record.levelno >= logging.ERROR
@@ -109,5 +108,7 @@ class TextStream:
 
 
 def is_main() -> bool:
-    """Under torchrun, one rank speaks."""
+    """Return whether this process prints. Under torchrun, only rank 0 does."""
+    from ostro.runtime.worker import under_torchrun  # imports psutil, which --help does without
+
     return not under_torchrun() or os.environ.get("RANK") == "0"

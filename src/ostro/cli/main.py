@@ -1,4 +1,4 @@
-"""The `ostro` command."""
+"""The `ostro` command. Each subcommand calls one function of `ostro.api`."""
 
 import errno
 import os
@@ -18,12 +18,15 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from ostro import __version__, api
-from ostro.cli.display import TextStream, is_main, printable, showing_log
+from ostro.cli.display import TextStream, is_main, showing_log
 from ostro.errors import InputError, Interrupted, OstroError
 from ostro.files import to_json
+from ostro.progress import printable
 
 
 class HintingCommand(TyperCommand):
+    """A command that lists its options after an unknown one."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         runs_plugins = any(each.name == "trust_code" for each in self.params)
         if not runs_plugins:  # so there is nothing to allow, and the flag is harmless
@@ -44,7 +47,6 @@ class HintingCommand(TyperCommand):
         return hint
 
 
-# The `ostro` command. Each subcommand calls one function of `ostro.api`.
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_SETTINGS)
 launch = typer.Typer(help="Write a script for a cluster's scheduler.", **_SETTINGS)
@@ -71,7 +73,7 @@ def _answer(
     as_json: bool,
     shape: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """Standard output holds the result alone, whatever libraries print."""
+    """Run `work` and print its result, as text or JSON. Standard output holds only that, whatever libraries print."""
     with showing_log(), redirect_stdout(sys.stderr):
         try:
             result = work()
@@ -465,11 +467,7 @@ def slurm(
     options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
     options |= {"setup": setup or (), "restarts": restarts, "gpu": gpu, "force": force, "sweep": sweep, "jobs": jobs}
     recipes, keys = _recipes_and_grid(recipe, overrides or []) if sweep else (recipe, overrides or [])
-    _answer(
-        lambda: api.launch_slurm(recipes, keys, submit=submit, trust_code=trust_code, **options),
-        describe,
-        json,
-    )
+    _answer(lambda: api.launch_slurm(recipes, keys, submit=submit, trust_code=trust_code, **options), describe, json)
 
 
 def main(arguments: list[str] | None = None) -> None:

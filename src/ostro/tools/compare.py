@@ -1,4 +1,4 @@
-"""`compare`: where two runs part, and why that may be."""
+"""`compare`: finds the first step at which two runs differ, and the likely cause."""
 
 import os
 from collections.abc import Iterator
@@ -25,6 +25,11 @@ class Comparison:
     likely_causes: list[str]
 
 
+def compare(run: PathLike, other: PathLike) -> Comparison:
+    """Check whether two runs are bitwise identical, and if not, find the first differing step and its likely cause."""
+    return compare_runs(RunFolder.existing(os.fspath(run)), RunFolder.existing(os.fspath(other)))
+
+
 def compare_runs(one: RunFolder, other: RunFolder) -> Comparison:
     first, second = ({line["step"]: [line[key] for key in COMPARED] for line in run.metrics} for run in (one, other))
     shared = sorted(first.keys() & second.keys())
@@ -44,12 +49,12 @@ def compare_runs(one: RunFolder, other: RunFolder) -> Comparison:
 
 
 def tokens_differ(lines: list[dict[str, Any]]) -> bool:
-    """Whether two records of a step show that it had other tokens."""
+    """Return whether two records of one step have different token checksums."""
     return len({line["tokens_checksum"] for line in lines if "tokens_checksum" in line}) > 1
 
 
 def unexplained(launches: list[dict[str, Any]], lines: list[dict[str, Any]]) -> str:
-    """For other bits with no cause on record. The hardware is blamed only if all else is ruled out."""
+    """Describe a mismatch that has no cause on record. The hardware is blamed only if all else is ruled out."""
     for launch in launches:
         if "ranks" in launch and (odd := odd_ranks(launch)):
             return f"{odd[0]} computed differently from the other ranks"
@@ -82,11 +87,6 @@ def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
     for change in changing_bits(differences(one.recipe, other.recipe), one.recipe, other.recipe):
         kind = {"runtime.threads": "threads", "runtime.device": "device"}.get(change.key, "recipe")
         yield f"{kind}: {change.key} is {shown(change.key, change.old)} against {shown(change.key, change.new)}"
-
-
-def compare(run: PathLike, other: PathLike) -> Comparison:
-    """Whether two runs have the same bits, and if not, where they part and the likely cause."""
-    return compare_runs(RunFolder.existing(os.fspath(run)), RunFolder.existing(os.fspath(other)))
 
 
 def describe(result: Comparison) -> Lines:

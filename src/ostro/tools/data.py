@@ -34,7 +34,7 @@ class PreparedSource:
     fields: list[str]
     documents: int | None  # None for token files that keep no table of them
     tokens: int
-    epochs: float  # that the whole run will see
+    epochs: float  # that the run will see in all
     skipped: int
     empty: int
 
@@ -50,26 +50,33 @@ class Prepared:
     cache: str
 
 
+@dataclass(frozen=True)
+class Passage:
+    file: str
+    record: int | None  # the document's first line, or its row or item, from 1
+    text: str
+    tokens: list[int]
+    targets: list[bool]  # whether the step predicts each of the tokens
+    parts: list[str] | None  # of a conversation: its text, cut so that every second part, from the second, is targets
+
+
+@dataclass(frozen=True)
+class SeenSequence:
+    source: str
+    documents: list[Passage]  # their tokens, end to end, are the first input and then every target
+
+
+@dataclass(frozen=True)
+class SeenBatch:
+    step: int
+    sequences: list[SeenSequence]
+
+
 def prepare(recipe: RecipeLike, overrides: Overrides = (), *, trust_code: bool = False) -> Prepared:
     """Tokenize a recipe's data into the cache."""
     loaded = load_trusted(recipe, overrides, trust_code, trains=False, needs=(*MODEL_KINDS, "reader"))
     with loading.loaded(loaded.plugins):
         return _prepare(with_absolute_paths(loaded))
-
-
-def open_data(loaded: Recipe) -> tuple[ResolvedRecipe, Corpus, tuple[RunFolder, Checkpoint] | None]:
-    """Resolve a new run as far as its data goes. Return that too, and where a fork starts."""
-    check_paths(loaded)
-    parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
-    loaded, tokenizer = starting_tokenizer(pin_hub_models(loaded, parent.recipe) if parent else loaded, parent)
-    origin = checkpoint.ledger if checkpoint else Totals()
-    loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
-    # The device does not bear on the data, and a cluster's login node has none.
-    loaded = loaded.with_values({"runtime.device": "cpu"})
-    recipe = resolve(loaded, local_hardware(loaded), origin, parent=parent.recipe if parent else None)
-    corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None)
-    start = (parent, checkpoint) if parent and checkpoint else None
-    return recipe.with_values({"data": corpus.data.plain()}), corpus, start
 
 
 def _prepare(given: Recipe) -> Prepared:
@@ -104,30 +111,23 @@ def _prepare(given: Recipe) -> Prepared:
     )
 
 
-@dataclass(frozen=True)
-class Passage:
-    file: str
-    record: int | None  # the document's first line, or its row or item, from 1
-    text: str
-    tokens: list[int]
-    targets: list[bool]  # whether the step predicts each of the tokens
-    parts: list[str] | None  # of a conversation: its text, cut so that every second part, from the second, is targets
-
-
-@dataclass(frozen=True)
-class SeenSequence:
-    source: str
-    documents: list[Passage]  # their tokens, end to end, are the first input and then every target
-
-
-@dataclass(frozen=True)
-class SeenBatch:
-    step: int
-    sequences: list[SeenSequence]
+def open_data(loaded: Recipe) -> tuple[ResolvedRecipe, Corpus, tuple[RunFolder, Checkpoint] | None]:
+    """Resolve a new run as far as its data goes. Return the recipe, the corpus, and where a fork starts."""
+    check_paths(loaded)
+    parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
+    loaded, tokenizer = starting_tokenizer(pin_hub_models(loaded, parent.recipe) if parent else loaded, parent)
+    origin = checkpoint.ledger if checkpoint else Totals()
+    loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
+    # The device does not bear on the data, and a cluster's login node has none.
+    loaded = loaded.with_values({"runtime.device": "cpu"})
+    recipe = resolve(loaded, local_hardware(loaded), origin, parent=parent.recipe if parent else None)
+    corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None)
+    start = (parent, checkpoint) if parent and checkpoint else None
+    return recipe.with_values({"data": corpus.data.plain()}), corpus, start
 
 
 def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
-    """The text that a step of a run saw, or will see."""
+    """Return the text that a step of a run saw, or will see."""
     folder = RunFolder.existing(os.fspath(run))
     first = folder.timeline.origin.step + 1
     last = folder.recipe.train.steps
@@ -149,7 +149,10 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
 
 
 def _parts(tokenizer: Tokenizer, tokens: list[int], targets: list[bool]) -> list[str]:
-    """Decoded from the beginning, since some tokenizers drop the space before a first word."""
+    """Split the decoded text where targets begin and end.
+
+    Each edge is found by decoding from the beginning, since some tokenizers drop the space before a first word.
+    """
     changes = [place for place, pair in enumerate(pairwise([False, *targets])) if pair[0] != pair[1]]
     text = tokenizer.decode(tokens)
     edges = [len(tokenizer.decode(tokens[:place])) for place in changes]

@@ -1,4 +1,4 @@
-"""`export`: to Hugging Face's format, and checked against transformers."""
+"""`export`: writes a model in Hugging Face's format, to a folder or a URL, and checks it against transformers."""
 
 import logging
 import os
@@ -31,6 +31,7 @@ from ostro.tools.verify import check_export
 from ostro.urls import hide, is_url
 
 log = logging.getLogger("ostro")
+CONFIG = "config.json"  # removed first and uploaded last: without it nothing takes the folder for a model
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,6 @@ class Exported:
     architecture: str
     max_abs_diff: float | None  # from transformers' logits; None if the export was not verified
     averaged: str | None = None  # which average the weights are, if any
-
-
-@dataclass(frozen=True)
-class _Folded(Trained):
-    """A model as it is exported, with muP's multipliers in its weights."""
-
-    source: Trained
-
-    @property
-    def architecture(self) -> Architecture:
-        return self.source.architecture.without_mup
-
-    @property
-    def weights(self) -> WeightSource:
-        return folded(self.source.architecture, self.source.weights)
 
 
 def export(
@@ -122,12 +108,27 @@ def export(
     return exported
 
 
+@dataclass(frozen=True)
+class _Folded(Trained):
+    """A model as it is exported, with muP's multipliers in its weights."""
+
+    source: Trained
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.source.architecture.without_mup
+
+    @property
+    def weights(self) -> WeightSource:
+        return folded(self.source.architecture, self.source.weights)
+
+
 def _stored_dtype(source: Model) -> torch.dtype:
     return source.weights.dtype if isinstance(source, Published) else torch.float32
 
 
 def _as_rounded(source: Model, dtype: torch.dtype) -> Model:
-    """The model whose weights the export has rounded, which under muP are not the run's own."""
+    """Return the model whose weights the export rounds. Under muP these have the multipliers folded in."""
     if isinstance(source, Published) or not source.architecture.base_width or dtype == torch.float32:
         return source
     if source.architecture.norm == "rms_offset" and source.architecture.width_ratio > 1:
@@ -139,15 +140,11 @@ def _as_rounded(source: Model, dtype: torch.dtype) -> Model:
 
 
 def _check_parent(target: Path, folders: list[Path]) -> None:
-    """An earlier export of a step that has since been pruned may be the only copy, so it stays."""
+    """Check the folder of an export of all checkpoints. Earlier steps stay, as a pruned one may have no other copy."""
     if is_export(target):
         raise InputError(f"{target} is the export of one model, which would stay. Choose a new or an empty folder.")
     if others := sorted(set(target.glob("step-*")) - set(folders)):
         log.info("%s also holds %d step(s) that this export leaves, such as %s.", target, len(others), others[0].name)
-
-
-# An export whose target is a URL.
-CONFIG = "config.json"  # removed first and uploaded last: without it nothing takes the folder for a model
 
 
 @contextmanager
@@ -172,7 +169,7 @@ def uploaded_to(url: str, several: bool) -> Iterator[Path]:
 
 
 def _earlier_files(store: Store, scratch: Path) -> list[str]:
-    """Those of an earlier export. As in a local folder, a user's own are not among them."""
+    """List the files of an earlier export at a URL. As in a local folder, a user's own are not among them."""
     if not (names := store.files()):
         return []
     if CARD in names:
@@ -185,7 +182,7 @@ def _earlier_files(store: Store, scratch: Path) -> list[str]:
 
 
 def _upload(folder: Path, store: Store, scratch: Path) -> None:
-    """The card goes first, so that an upload that was cut short is known for Ostro's own."""
+    """Replace the export at a URL. The card goes first, so that an interrupted upload is known for Ostro's own."""
     earlier = _earlier_files(store, scratch)
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     log.info("Uploading to %s.", store.url)

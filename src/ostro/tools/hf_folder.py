@@ -35,7 +35,7 @@ def write_folder(
     context: int | None = None,
     results: Results | None = None,
 ) -> None:
-    """`context` defaults to the length that the model was trained at."""
+    """Write a model and its card as a Hugging Face folder. `context` defaults to the length that it was trained at."""
     if isinstance(source, Published) and folder.exists() and folder.samefile(source.folder):
         raise InputError(f"{folder} is the model that is being exported. Choose another folder.")
     if isinstance(source, Published):
@@ -98,7 +98,7 @@ def _card_metadata(source: Model, model: Architecture, results: Results) -> dict
 
 
 def _fork_metadata(label: str, link: dict[str, Any]) -> dict[str, str]:
-    """A card is published, so it names files and runs without the folders that they lie in."""
+    """Describe a fork for the model card. A card is published, so it names files and runs without their folders."""
     parent = RunFolder(link["run"])
     changes = [re.sub(r"(?<![\w.])/[^>]*/|\?\S+", "", redacted(change)) for change in link["changes"]]
     metadata = {

@@ -29,7 +29,7 @@ _SHELL = """<!doctype html>
 
 
 def write_page(path: Path, scripts: list[str], data: dict[str, Any]) -> None:
-    """Users' text reaches the page only as JSON, and the scripts only ever set it as text."""
+    """Write one HTML page. Users' text reaches it only as JSON, which the scripts only ever set as text."""
     refuse_to_overwrite(path, "<title>Ostro</title>", "Move it away, or name another with --out.")
     spec = find_spec("plotly")  # importing it would take longer than writing the page
     assert spec and spec.origin
@@ -46,7 +46,7 @@ def write_page(path: Path, scripts: list[str], data: dict[str, Any]) -> None:
 
 
 def named_paths(sources: Sequence[PathLike]) -> list[Path]:
-    """Without what `runs/sweep/*` brings along beside the runs."""
+    """Return the arguments as paths, without the bookkeeping files that `runs/sweep/*` matches beside the runs."""
     if any(isinstance(source, list | tuple) for source in sources):
         raise InputError("Give each run as an argument of its own, as in report(*runs).")
     paths = [Path(source).expanduser() for source in sources]
@@ -54,7 +54,7 @@ def named_paths(sources: Sequence[PathLike]) -> list[Path]:
 
 
 def runs_in(paths: Sequence[Path]) -> list[RunFolder]:
-    """Run folders, or folders of them such as a sweep's."""
+    """Open the runs at `paths`, which are run folders, or folders of them such as a sweep's."""
     runs = []
     for path in paths:
         within = [] if RunFolder(path).exists() else list(map(RunFolder, sorted(path.glob("*/"))))

@@ -62,7 +62,7 @@ def _refuse_missing_patches(source: Model) -> None:
 
 @if_out_of_memory(_OWN_COPY)
 def load(model: PathLike, *, step: int | None = None, trust_code: bool = False) -> "Scorer":
-    """A model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the whole."""
+    """Load a model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the returned object."""
     source = open_model(model, step)
     from ostro.runtime.determinism import torch_defaults
     from ostro.runtime.world import World
@@ -87,7 +87,7 @@ def generate(
     step: int | None = None,
     trust_code: bool = False,
 ) -> str:
-    """The text that follows `prompt`, or the assistant's answer to `chat`. Temperature 0 takes the likeliest tokens.
+    """Generate the text after `prompt`, or the assistant's answer to `chat`. Temperature 0 is greedy decoding.
 
     A `chat` is a user's message, a list of messages, or a record with `messages` and perhaps `tools`. `stream` is
     called with each piece of the text as it is made. For many prompts, pass what `load` returns.
@@ -143,7 +143,7 @@ def evaluate_checkpoints(
     trust_code: bool = False,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """`evaluate` at every checkpoint of a run."""
+    """Run `evaluate` at every checkpoint of a run."""
     return _evaluate(run, [*checkpoint_steps(run)], _task(run, task, data, options), nproc, trust_code)
 
 
@@ -162,7 +162,7 @@ def _task(model: PathLike, task: str, data: PathLike | None, options: dict[str, 
 
 
 def _may_have_plugins(model: PathLike) -> bool:
-    """Of a run or a checkpoint that has not been opened yet. One behind a URL may have some."""
+    """Guess whether a run or a checkpoint has plug-ins, without opening it. One behind a URL may have some."""
     path = Path(model).expanduser()
     return is_url(model) or any((folder / "plugins").is_dir() for folder in (path, path.parent.parent))
 
@@ -170,7 +170,7 @@ def _may_have_plugins(model: PathLike) -> bool:
 def _evaluate(
     model: PathLike, steps: list[int | None], task: EvalTask, nproc: int | None, trust_code: bool
 ) -> list[dict[str, Any]]:
-    """As in training, the threads of a process ignore the number of processes, so the bits do too."""
+    """Launch the evaluation. As in training, the threads of a process ignore `nproc`, so the bits do too."""
     if not steps:
         raise InputError(f"{model} has no whole checkpoint.")
     source = open_model(model, steps[0])

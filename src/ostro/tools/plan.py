@@ -32,6 +32,42 @@ from ostro.setup.tuning import local_hardware
 from ostro.specs.built_in import check_context
 from ostro.tools.text import Lines, duration, table
 
+WORTH_CHANGING = 0.97  # another layout is recommended only if it takes less than this share of the time
+Hiding = Literal["passes", "last pass", "nothing"]  # the compute that a collective can overlap with
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    non_embedding_parameters: int
+    active_parameters: int  # all but those of the experts that a token does not pass through
+    flops_per_token: int  # forward and backward, at `seq_len`; rounded if a window makes it fractional
+    seq_len: int
+    steps: int
+    tokens: int
+    flops: int
+    ranks: int
+    shard: str
+    precision: str
+    micro_batch_size: int
+    memory_per_rank: dict[str, int]
+    gpu: str
+    gpu_memory: int
+    utilisation: float  # MFU: the share of the GPU's dense bf16 peak, while it computes
+    hours: float
+    tensor: int
+    stages: list[int]  # the layers in each
+    reduce: str = "ordered"
+    replicas: int = 1
+    context: int = 1
+    nodes: int = 1
+    accumulation: int = 1  # gradient accumulation steps: a rank's micro-batches in a step
+    idle_ranks: int = 0  # that never have a micro-batch
+    hours_by_cause: dict[str, float] = field(default_factory=dict)  # compute, recomputation, idle, bubble, network
+    bytes_per_step: dict[str, int] = field(default_factory=dict)  # that a rank sends: inside_node, between_nodes
+    disk: dict[str, int] = field(default_factory=dict)  # checkpoints, tokens
+    recommended: list[str] | None = None  # overrides for a better layout; empty if there is none, None if none fits
+
 
 def plan(
     subject: RecipeLike,
@@ -44,8 +80,8 @@ def plan(
     bandwidth: float = 400,
     node_bandwidth: float = 3600,
     trust_code: bool = False,
-) -> "Plan":
-    """The cost of a recipe, a model, a config.json or a preset, on `nproc` GPUs of one kind (default: the fewest).
+) -> Plan:
+    """Estimate the cost of a recipe, model, config.json or preset on `nproc` GPUs of a kind (default: the fewest).
 
     The bandwidths are what one GPU can send, in Gb/s, to other nodes and inside its own.
     """
@@ -81,7 +117,7 @@ def _as_recipe(subject: RecipeLike) -> RecipeLike:
 
 
 def _vocabulary(recipe: Recipe) -> int | None:
-    """Without training or downloading a tokenizer, unless nothing else tells."""
+    """Find the vocabulary size, without training or downloading a tokenizer unless nothing else tells."""
     if recipe.tokenizer.add_tokens and (recipe.fork or not recipe.tokenizer.train):
         recipe = recipe.with_values({"tokenizer.chat_template": None})
         return starting_tokenizer(recipe, fork_point(recipe)[0] if recipe.fork else None)[1].size
@@ -94,10 +130,6 @@ def _vocabulary(recipe: Recipe) -> int | None:
     if not recipe.data.train and (recipe.model.preset or not recipe.model.is_built_in):
         return None
     return PRESETS["gpt2-small"]["vocab_size"]
-
-
-# What a run would cost on a cluster, with nothing allocated.
-WORTH_CHANGING = 0.97  # of the time
 
 
 @dataclass(frozen=True)
@@ -114,39 +146,6 @@ class Cluster:
             raise InputError(f"The utilisation is a share of the peak, such as 0.4, not {self.utilisation}.")
         if self.gpus_per_node < 1 or not (self.bandwidth > 0 and self.node_bandwidth > 0):
             raise InputError("A node has at least one GPU, and a bandwidth is a positive number of Gb/s.")
-
-
-@dataclass(frozen=True)
-class Plan:
-    parameters: int
-    non_embedding_parameters: int
-    active_parameters: int  # all but those of the experts that a token does not pass through
-    flops_per_token: int  # forward and backward, at `seq_len`; rounded if a window makes it fractional
-    seq_len: int
-    steps: int
-    tokens: int
-    flops: int
-    ranks: int
-    shard: str
-    precision: str
-    micro_batch_size: int
-    memory_per_rank: dict[str, int]
-    gpu: str
-    gpu_memory: int
-    utilisation: float  # MFU: the share of the GPU's dense bf16 peak, while it computes
-    hours: float
-    tensor: int
-    stages: list[int]  # the layers in each
-    reduce: str = "ordered"
-    replicas: int = 1
-    context: int = 1
-    nodes: int = 1
-    accumulation: int = 1  # gradient accumulation steps: a rank's micro-batches in a step
-    idle_ranks: int = 0  # that never have a micro-batch
-    hours_by_cause: dict[str, float] = field(default_factory=dict)  # compute, recomputation, idle, bubble, network
-    bytes_per_step: dict[str, int] = field(default_factory=dict)  # that a rank sends: inside_node, between_nodes
-    disk: dict[str, int] = field(default_factory=dict)  # checkpoints, tokens
-    recommended: list[str] | None = None  # overrides for a better layout; empty if there is none, None if none fits
 
 
 @dataclass(frozen=True)
@@ -248,19 +247,19 @@ def _step_seconds(
 
 
 def _checkpoint_bytes(recipe: ResolvedRecipe, origin: Totals) -> int:
-    """At the most: the first, the permanent ones, the recent ones, the anchors, and one that is being written."""
+    """Estimate peak disk use: the first, permanent, recent and anchor checkpoints, and one that is being written."""
     policy = recipe.checkpoint
     last = recipe.train.steps
     alone = memory_per_rank(recipe.model_copy(update={"parallel": ParallelSection()}), 1, "none")
-    whole = alone.weights + alone.optimizer
+    full = alone.weights + alone.optimizer
     permanent = _times_due(policy.permanent, origin.step, last)
     anchors = min(ANCHORS_KEPT, _times_due(recipe.guard.anchor_every, origin.step, last)) if recipe.guard.enabled else 0
     recent = min(policy.keep + anchors + 1, 1 + anchors + _times_due(policy.every, origin.step, last))
     if policy.every_minutes:
         recent = policy.keep + anchors + 1
-    first = whole if origin.step else alone.weights
+    first = full if origin.step else alone.weights
     lasting = alone.weights * (2 if recipe.train.ema_decay else 1)
-    return first + recent * whole + permanent * (lasting if policy.permanent_weights_only else whole)
+    return first + recent * full + permanent * (lasting if policy.permanent_weights_only else full)
 
 
 def _times_due(cadence: int | list[tuple[int, int]], start: int, last: int) -> int:
@@ -274,12 +273,12 @@ def _times_due(cadence: int | list[tuple[int, int]], start: int, last: int) -> i
 
 
 def _token_bytes(recipe: Recipe, tokens: int) -> int:
-    """If the data is just enough for one epoch."""
+    """Estimate the size of the token files, if the data is just enough for one epoch."""
     return tokens * (2 if recipe.model.vocab_size <= 2**16 else 4)
 
 
 def _recommend(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster, present: _Estimate) -> list[str] | None:
-    """The fastest that fits, among the layouts that keep the promise if any of them fits."""
+    """Return overrides for the fastest layout that fits, preferring those whose bits ignore the number of ranks."""
     room = FITS * gpu_figures(cluster.gpu)[1]
     for divided, context in _tiers(recipe):
         tried = [(_estimate(each, origin, cluster), each) for each in _candidates(recipe, cluster, divided, context)]
@@ -297,7 +296,7 @@ def _recommend(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster, present
 
 
 def _tiers(recipe: Recipe) -> Iterator[tuple[bool, int]]:
-    """Whether the weights are divided, and among how many ranks a sequence is: more only if nothing else fits."""
+    """Yield (tensor or pipeline parallel, context-parallel size) in order. A later tier is for when no earlier fits."""
     max_context = math.gcd(recipe.model.heads, recipe.data.seq_len) if recipe.runtime.arithmetic == "native" else 1
     more = [ways for ways in range(recipe.parallel.context + 1, max_context + 1) if max_context % ways == 0]
     for context in (recipe.parallel.context, *more):
@@ -305,7 +304,7 @@ def _tiers(recipe: Recipe) -> Iterator[tuple[bool, int]]:
 
 
 def _candidates(recipe: ResolvedRecipe, cluster: Cluster, divided: bool, context: int) -> Iterator[ResolvedRecipe]:
-    """The simpler and the nearer to the recipe come first."""
+    """Yield the layouts of one tier, with the simpler and the nearer to the recipe first."""
     size = recipe.train.micro_batch_size
     common = math.gcd(*recipe.train.batch_sizes)
     sizes = [each for each in range(size, 0, -1) if common % each == 0]
@@ -330,11 +329,9 @@ def _candidates(recipe: ResolvedRecipe, cluster: Cluster, divided: bool, context
             yield recipe.model_copy(update={"parallel": recipe.parallel.model_copy(update=changes), "train": train})
 
 
-# The bytes that a rank sends in a step, on paper. Ranks lie on the nodes in order, as torchrun places them.
-Hiding = Literal["passes", "last pass", "nothing"]  # what it can run beside
-
-
 class Traffic(NamedTuple):
+    """The bytes that a rank sends in one collective of a step, inside its node and between nodes."""
+
     inside_node: float
     between_nodes: float
     hides: Hiding
@@ -342,17 +339,19 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True)
 class _Group:
+    """A process group. Ranks lie on the nodes in order, as torchrun places them."""
+
     size: int
     stride: int  # between its ranks
     node: int  # ranks on each
 
     @property
     def neighbours(self) -> int:
-        """Its ranks on one node."""
+        """The number of the group's ranks on one node."""
         return max(1, min(self.size, self.node // self.stride))
 
     def ring(self, size: float, hides: Hiding) -> Traffic:
-        """An all-gather or a reduce-scatter. An all-reduce is one of each. One link of the ring leaves each node."""
+        """Estimate a ring all-gather or reduce-scatter; an all-reduce is both. One link of the ring leaves a node."""
         sent = size * (self.size - 1) / self.size
         leaving = sent / self.neighbours if self.neighbours < self.size else 0
         return Traffic(sent - leaving, leaving, hides)
@@ -362,8 +361,8 @@ class _Group:
 
 
 def traffic(recipe: ResolvedRecipe, layout: ParallelSection, ranks: int, node: int, passes: int) -> Iterator[Traffic]:
-    """For a layout with nothing left `auto`, and `passes` gradient accumulation steps on each rank."""
-    yield from _of_data_parallelism(recipe, layout, ranks // layout.model_parts, node, passes)
+    """Estimate what a rank sends in a step of `passes` micro-batches. The layout must have nothing left `auto`."""
+    yield from _data_parallel_traffic(recipe, layout, ranks // layout.model_parts, node, passes)
     element = 4 if recipe.train.precision == "fp32" else 2
     tokens = passes * recipe.train.micro_batch_size * recipe.data.seq_len // layout.context
     hidden = tokens * recipe.model.width
@@ -373,21 +372,27 @@ def traffic(recipe: ResolvedRecipe, layout: ParallelSection, ranks: int, node: i
         stages = _Group(layout.pipeline, ranks // layout.pipeline, node)
         yield stages.ring(2 * 4 * hidden, hides="passes")
     if layout.context > 1:
-        yield _of_context(recipe.model, layout, node, tokens * element)
+        yield _context_traffic(recipe.model, layout, node, tokens * element)
 
 
-def _of_context(model: Architecture, layout: ParallelSection, node: int, size: int) -> Traffic:
-    """Queries, keys, values and outputs, in each direction and in a recomputation. `size` is that of one feature."""
+def _context_traffic(model: Architecture, layout: ParallelSection, node: int, size: int) -> Traffic:
+    """Estimate the all-to-alls of context parallelism. `size` is the bytes of one feature.
+
+    Queries, keys, values and outputs are exchanged in each direction, and again in a recomputation.
+    """
     heads = 2 * model.heads // layout.tensor + 2 * math.lcm(model.kv_heads // layout.tensor, layout.context)
     layers = -(-model.layers // layout.pipeline)
     trades = 2 * layers + layout.recomputed_blocks(layers)
     return _Group(layout.context, layout.tensor, node).all_to_all(trades * heads * model.head_size * size, "nothing")
 
 
-def _of_experts(
+def _expert_traffic(
     recipe: ResolvedRecipe, layout: ParallelSection, ranks: int, node: int, passes: int
 ) -> Iterator[Traffic]:
-    """Tokens go to their experts and back, in both directions. Each peer's micro-batch is then summed by itself."""
+    """Estimate the traffic of expert parallelism.
+
+    Tokens go to their experts and back, in both passes. Each peer's micro-batch is then summed by itself.
+    """
     model = recipe.model
     element = 4 if recipe.train.precision == "fp32" else 2
     copies = _Group(ranks // layout.expert, layout.tensor, node)
@@ -405,19 +410,19 @@ def _of_experts(
 
 
 def _divided_experts(recipe: Recipe, layout: ParallelSection) -> float:
-    """The parameters of one stage's and tensor rank's experts, if they are apart from the rest."""
+    """Count the expert parameters of one stage and tensor rank, or return 0 without expert parallelism."""
     total = sum(cost.expert_parameters(recipe.model, layer) for layer in range(recipe.model.layers))
     return total / layout.model_parts if layout.expert > 1 else 0
 
 
-def _of_data_parallelism(
+def _data_parallel_traffic(
     recipe: ResolvedRecipe, layout: ParallelSection, ranks: int, node: int, passes: int
 ) -> Iterator[Traffic]:
     model = recipe.model
     ways = layout.model_parts
     apart = _divided_experts(recipe, layout)
     if apart:
-        yield from _of_experts(recipe, layout, ranks, node, passes)
+        yield from _expert_traffic(recipe, layout, ranks, node, passes)
     everything = cost.parameters(model) / ways - apart
     blocks = (cost.non_embedding_parameters(model) - cost.last_norm_parameters(model)) / ways - apart
     element = 4 if recipe.train.precision == "fp32" or model.plugin_parts or model.stock else 2
@@ -440,7 +445,7 @@ def _of_data_parallelism(
             hides="passes" if layout.shard == "full" else "last pass",
         )
         yield copies.ring(2 * 4 * everything / size, hides="last pass" if size > 1 else "nothing")
-    if recipe.optim.name != "adamw":  # whole parameters go to their owners, and the results to all who hold them
+    if recipe.optim.name != "adamw":  # unsharded parameters go to their owners, and the results to all who hold them
         updated = blocks if recipe.optim.name == "muon" else everything
         share = 1 / size + 1 / ranks if size > 1 else 1
         yield _Group(ranks, layout.tensor, node).all_to_all(4 * updated * share, hides="nothing")

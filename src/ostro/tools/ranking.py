@@ -1,4 +1,4 @@
-"""What a sweep's runs came to: their results, their ranking, and its tables."""
+"""Reads a sweep's results, ranks its settings by paired differences over seeds, and makes its tables and plots."""
 
 import csv
 import io
@@ -20,6 +20,9 @@ from ostro.runs.journal import Record
 from ostro.runs.sweep_folder import SEEDS, Settings, SweepFolder
 from ostro.tools.status import is_being_opened, status_of
 
+CONFIDENCE = 0.95
+Table = list[list[str]]  # the header first
+
 
 @dataclass(frozen=True)
 class SweptRun:
@@ -36,6 +39,51 @@ class SweptRun:
     error: str | None = None
     scored: dict[str, str] = field(default_factory=dict)  # for each set, a hash of its text and of the tokenizer
     active_parameters: int | None = None  # those that a token passes through
+
+
+@dataclass(frozen=True)
+class PairedDifference:
+    """The mean difference between one setting's loss and the best's, paired by seed."""
+
+    mean: float
+    interval: tuple[float, float] | None  # 95%, by Student's t; one pair has none
+    pairs: int
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    settings: Settings
+    seeds: int  # that finished
+    mean: float  # on the validation set that the sweep is ranked by
+    deviation: float | None  # the sample standard deviation
+    validation: dict[str, float] = field(default_factory=dict)  # the mean on each set
+    deviations: dict[str, float] = field(default_factory=dict)
+    differences: dict[str, PairedDifference] = field(default_factory=dict)  # from the best, on each set
+    skips: int = 0  # in all of its runs, as are the next two
+    rollbacks: int = 0
+    failures: int = 0
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: str
+    runs: list[SweptRun]
+    groups: list[SeedGroup]  # over seeds, best first, if the seed was swept
+    finished: bool
+    ranked_by: str | None = None  # the first validation set that is the same for every run
+    best: Settings | None = None
+    edges: dict[str, str] = field(default_factory=dict)  # keys whose best value is the grid's "lowest" or "highest"
+    notes: list[str] = field(default_factory=list)
+
+
+def read_sweep(folder: SweepFolder) -> Sweep:
+    """Read a sweep's results so far, with its unfinished runs."""
+    runs = [read_run(folder, name, settings) for name, settings in folder.grid().items()]
+    return ranked(str(folder.path), runs, all(run.state in ("finished", "failed") for run in runs))
 
 
 def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
@@ -77,7 +125,7 @@ def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> Swep
 
 
 def lowered_rate(run: RunFolder) -> str | None:
-    """Say so if the guard has lowered a run's learning rate, whose loss is then not that of its settings."""
+    """Return a reason if the guard lowered the run's learning rate, since its loss is then not that of its settings."""
     factors = {each["attempt"]: each["rollback"]["lr_factor"] for each in run.events if each["event"] == "rollback"}
     if (factor := math.prod(factors.values())) == 1:
         return None
@@ -96,8 +144,8 @@ def scored_text_hash(run: RunFolder, result: Record) -> str:
 
 
 def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
-    """The finished runs, as `scaling` reads them."""
-    sets = list(dict.fromkeys(name for run in runs for name in run.validation))
+    """Write the finished runs to the sweep's CSV file, which `scaling` reads."""
+    sets = _validation_sets(runs)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     header = [*runs[0].settings, "parameters", "tokens", "flops", "loss", "skips", "rollbacks"]
@@ -111,63 +159,14 @@ def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
+    """Escape a CSV cell. A spreadsheet runs one that looks like a formula, unless an apostrophe comes first."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-][\d.]+(e[+-]?\d+)?", cell)
     return ("'" if is_formula else "") + printable(cell)
 
 
-# Which of a sweep's settings is best, by how much, and how far to believe it.
-CONFIDENCE = 0.95
-
-
-@dataclass(frozen=True)
-class PairedDifference:
-    """The mean of one setting's loss less the best's, seed by seed."""
-
-    mean: float
-    interval: tuple[float, float] | None  # 95%, by Student's t; one pair has none
-    pairs: int
-
-    @property
-    def is_clear(self) -> bool:
-        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
-
-
-@dataclass(frozen=True)
-class SeedGroup:
-    settings: Settings
-    seeds: int  # that finished
-    mean: float  # on the validation set that the sweep is ranked by
-    deviation: float | None  # the sample standard deviation
-    validation: dict[str, float] = field(default_factory=dict)  # the mean on each set
-    deviations: dict[str, float] = field(default_factory=dict)
-    differences: dict[str, PairedDifference] = field(default_factory=dict)  # from the best, on each set
-    skips: int = 0  # in all of its runs, as are the next two
-    rollbacks: int = 0
-    failures: int = 0
-
-
-@dataclass(frozen=True)
-class Sweep:
-    folder: str
-    runs: list[SweptRun]
-    groups: list[SeedGroup]  # over seeds, best first, if the seed was swept
-    finished: bool
-    ranked_by: str | None = None  # the first validation set that is the same for every run
-    best: Settings | None = None
-    edges: dict[str, str] = field(default_factory=dict)  # keys whose best value is the grid's "lowest" or "highest"
-    notes: list[str] = field(default_factory=list)
-
-
-def read_sweep(folder: SweepFolder) -> Sweep:
-    """As it stands."""
-    runs = [read_run(folder, name, settings) for name, settings in folder.grid().items()]
-    return ranked(str(folder.path), runs, all(run.state in ("finished", "failed") for run in runs))
-
-
 def ranked(folder: str, runs: list[SweptRun], finished: bool) -> Sweep:
     scored = [run for run in runs if run.validation]
-    sets = list(dict.fromkeys(name for run in scored for name in run.validation))
+    sets = _validation_sets(scored)
     shared = [name for name in sets if len({run.scored.get(name) for run in scored}) == 1]
     by_settings: dict[str, list[SweptRun]] = defaultdict(list)
     for run in runs:
@@ -219,7 +218,7 @@ def _by_seed(runs: list[SweptRun], name: str) -> dict[tuple[str | None, ...], fl
 
 
 def _group(runs: list[SweptRun], best: list[SweptRun], shared: list[str]) -> SeedGroup:
-    sets = list(dict.fromkeys(name for run in runs for name in run.validation))
+    sets = _validation_sets(runs)
     losses = _losses(runs, (shared or sets)[0])
     differences = {}
     if runs is not best:
@@ -268,7 +267,7 @@ def _some_of(groups: list[SeedGroup]) -> str:
 
 
 def as_numbers(values: list[str]) -> list[float] | None:
-    """If every one is a number."""
+    """Parse the values as floats, or return None unless all are finite numbers."""
     try:
         numbers = list(map(float, values))
     except ValueError:
@@ -277,7 +276,7 @@ def as_numbers(values: list[str]) -> list[float] | None:
 
 
 def _edges(best: Settings, runs: list[SweptRun]) -> Iterator[tuple[str, str]]:
-    """A value whose runs failed has been tried too. Below 0 there is nothing to try."""
+    """Yield the keys whose best value is at an edge of the grid. Failed runs count as tried, and 0 is no lower edge."""
     for key, value in best.items():
         numbers = as_numbers([run.settings[key] for run in runs]) or []
         if len(set(numbers)) > 1 and float(value) == max(numbers):
@@ -286,12 +285,8 @@ def _edges(best: Settings, runs: list[SweptRun]) -> Iterator[tuple[str, str]]:
             yield key, "lowest"
 
 
-# A sweep's tables, as cells of text for the terminal and the report alike, and the points of its plots.
-Table = list[list[str]]  # the header first
-
-
 def section_of(sweep: Sweep) -> dict[str, Any]:
-    """For the report."""
+    """Gather the data of the report's section on a sweep."""
     keys = list(without_seeds(sweep.runs[0].settings)) or list(sweep.runs[0].settings)
     return {
         "name": Path(sweep.folder).resolve().name,
@@ -299,13 +294,13 @@ def section_of(sweep: Sweep) -> dict[str, Any]:
         "errors": [[Path(run.run_dir).name, run.error] for run in sweep.runs if run.error],
         "runs": run_table(sweep),
         "groups": group_table(sweep) if sweep.groups else None,
-        "sets": _sets(sweep),
+        "sets": _validation_sets(sweep.runs),
         "plots": [_plot(sweep, key) for key in keys],
     }
 
 
 def _plot(sweep: Sweep, key: str) -> dict[str, Any]:
-    """Loss against one key, with a line for each combination of the others."""
+    """Gather a plot of the loss against one key, with a line for each combination of the others."""
     values = list(dict.fromkeys(run.settings[key] for run in sweep.runs))
     points = [
         {
@@ -322,7 +317,7 @@ def _plot(sweep: Sweep, key: str) -> dict[str, Any]:
 
 
 def run_table(sweep: Sweep) -> Table:
-    sets = _sets(sweep)
+    sets = _validation_sets(sweep.runs)
     header = [*sweep.runs[0].settings, "parameters", "tokens", "FLOPs", *(f"loss ({name})" for name in sets), "flags"]
     rows = [
         [
@@ -338,10 +333,10 @@ def run_table(sweep: Sweep) -> Table:
 
 
 def group_table(sweep: Sweep) -> Table:
-    """One block of rows for each validation set."""
+    """Tabulate the means over seeds, with one block of rows for each validation set."""
     header = ["validation", *sweep.groups[0].settings, "seeds", "mean", "standard deviation"]
     rows = [[*header, "less the best", "95% interval", "flags"]]
-    for name in _sets(sweep):
+    for name in _validation_sets(sweep.runs):
         for group in (group for group in sweep.groups if name in group.validation):
             spread = _number(group.deviations.get(name), ".4f")
             figures = [str(group.seeds), f"{group.validation[name]:.4f}", spread, *_gap(group.differences.get(name))]
@@ -373,8 +368,8 @@ def _gap(difference: PairedDifference | None) -> list[str]:
     ]
 
 
-def _sets(sweep: Sweep) -> list[str]:
-    return list(dict.fromkeys(name for run in sweep.runs for name in run.validation))
+def _validation_sets(runs: list[SweptRun]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.validation))
 
 
 def _number(value: float | None, form: str) -> str:

@@ -1,4 +1,4 @@
-"""`scaling`: fits a scaling law."""
+"""`scaling`: fits L = E + A / N^alpha + B / D^beta to finished runs, or to the rows of a CSV file."""
 
 import csv
 import logging
@@ -22,10 +22,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.setup.models import PathLike
 from ostro.tools.html import named_paths, page_path, runs_in, write_page
-from ostro.tools.ranking import (
-    lowered_rate,
-    scored_text_hash,
-)
+from ostro.tools.ranking import lowered_rate, scored_text_hash
 from ostro.tools.text import Lines, table
 
 HUBER = 1e-3
@@ -33,6 +30,7 @@ RESAMPLES = 200
 MIN_POINTS = 6  # one more than the law's constants
 Array = NDArray[np.float64]
 log = logging.getLogger("ostro")
+COLUMNS = ("parameters", "tokens", "loss")
 
 
 class Point(NamedTuple):
@@ -44,7 +42,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Allocation:
-    """The best use of a budget, taking FLOPs = 6 x parameters x tokens."""
+    """The compute-optimal size and tokens for a budget, taking FLOPs = 6 x parameters x tokens."""
 
     flops: float
     parameters: float
@@ -68,8 +66,34 @@ class ScalingLaw:
     plot: str | None = None
 
 
+def scaling(
+    *sources: PathLike, flops: float | None = None, non_embedding: bool = False, out: PathLike | None = None
+) -> ScalingLaw:
+    """Fit a scaling law to finished runs, or to CSV files of parameters, tokens and loss.
+
+    `flops` asks for the best size at that budget, and `out` for a plot.
+    """
+    if flops is not None and not 0 < flops < math.inf:
+        raise InputError(f"The budget is a positive number of FLOPs, such as 1e21, not {flops}.")
+    paths = named_paths(sources)
+    folders = [path for path in paths if path.is_dir()]
+    if non_embedding and not folders:
+        raise InputError("A CSV file's parameters are taken as they are; only runs can leave embeddings out.")
+    points = points_of_runs(runs_in(folders), non_embedding) if folders else []
+    points += [point for path in paths if path not in folders for point in points_of_table(path)]
+    law = fit_law(points, flops)
+    if out is None:
+        return law
+    out = page_path(out, "scaling.html")
+    write_page(out, ["scaling.js"], {"law": asdict(law), "points": [point._asdict() for point in points]})
+    return replace(law, plot=os.fspath(out))
+
+
 def fit_law(points: list[Point], budget: float | None = None) -> ScalingLaw:
-    """Seeds of one size and length say nothing more of the law's shape, so they count and are resampled as one."""
+    """Fit the law, and bootstrap its intervals.
+
+    Seeds of one size and length say nothing more of the law's shape, so they count and are resampled as one.
+    """
     logs = np.log(np.array(list(dict.fromkeys(point[:3] for point in points)), np.float64).reshape(-1, 3))
     places, place_of = np.unique(logs[:, :2], axis=0, return_inverse=True)
     _check_support(places)
@@ -122,7 +146,7 @@ def _check_support(logs: Array) -> None:
 
 
 def _descend(start: Array, data: Array) -> Any:
-    """The unknowns are log E, log A, log B, alpha and beta."""
+    """Minimize the Huber loss over log E, log A, log B, alpha and beta."""
     from scipy.optimize import least_squares
 
     size, length, loss = data.T
@@ -163,12 +187,8 @@ def _allocate(laws: dict[str, Array], flops: float) -> Allocation:
         return Allocation(flops, float(sizes[0]), float(tokens[0]), float(loss[0]), _interval(sizes[1:]))
 
 
-# The points of a scaling law, from runs or from a CSV file.
-COLUMNS = ("parameters", "tokens", "loss")
-
-
 def final_loss(run: RunFolder) -> float | None:
-    """On the first validation set, if the run has finished."""
+    """Return the last loss on the first validation set, or None if the run has not finished."""
     return _final_validation(run).get("loss")
 
 
@@ -178,7 +198,7 @@ def _final_validation(run: RunFolder) -> Record:
 
 
 def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
-    """Only a run's end counts: before it, the schedule has not done its work. Only active parameters count."""
+    """Return a point for each finished run, counting active parameters. Before its end, a schedule is not done."""
     points = []
     count = cost.active_non_embedding_parameters if non_embedding else cost.active_parameters
     if len({run.metadata.tokenizer for run in runs}) > 1:
@@ -225,7 +245,7 @@ def points_of_table(path: Path) -> list[Point]:
 
 
 def _refuse_total(points: list[Point], path: Path) -> None:
-    """A spreadsheet's row of sums would pass for the largest run."""
+    """Refuse a spreadsheet's row of sums, which would pass for the largest run."""
     parameters, tokens = sum(point.parameters for point in points), sum(point.tokens for point in points)
     if len(points) > 2:
         for point in points:
@@ -250,29 +270,6 @@ def _point(names: list[str], row: list[str], path: Path, line: int) -> Point:
                 "point and no separators, such as 3.25 or 1.2e9."
             )
     return Point(numbers[0], numbers[1], numbers[2], f"line {line}")
-
-
-def scaling(
-    *sources: PathLike, flops: float | None = None, non_embedding: bool = False, out: PathLike | None = None
-) -> ScalingLaw:
-    """Fit a scaling law to finished runs, or to CSV files of parameters, tokens and loss.
-
-    `flops` asks for the best size at that budget, and `out` for a plot.
-    """
-    if flops is not None and not 0 < flops < math.inf:
-        raise InputError(f"The budget is a positive number of FLOPs, such as 1e21, not {flops}.")
-    paths = named_paths(sources)
-    folders = [path for path in paths if path.is_dir()]
-    if non_embedding and not folders:
-        raise InputError("A CSV file's parameters are taken as they are; only runs can leave embeddings out.")
-    points = points_of_runs(runs_in(folders), non_embedding) if folders else []
-    points += [point for path in paths if path not in folders for point in points_of_table(path)]
-    law = fit_law(points, flops)
-    if out is None:
-        return law
-    out = page_path(out, "scaling.html")
-    write_page(out, ["scaling.js"], {"law": asdict(law), "points": [point._asdict() for point in points]})
-    return replace(law, plot=os.fspath(out))
 
 
 def describe(law: ScalingLaw) -> Lines:

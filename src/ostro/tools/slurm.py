@@ -124,7 +124,7 @@ def launch_slurm(
     jobs: int | None = None,
     trust_code: bool = False,
 ) -> SlurmJob:
-    """Write the script, and submit it if asked.
+    """Write an sbatch script that requeues itself until the run is finished, and submit it if asked.
 
     `nproc` is per node, with a GPU each unless the recipe's device is the CPU. `sbatch` holds further
     options, such as `--partition=gpu`, and `setup` shell commands to run first, such as `module load cuda`.
@@ -189,7 +189,7 @@ def launch_slurm(
 
 
 def _runs(recipe: Recipes, overrides: Overrides, sweep: bool, trust_code: bool) -> tuple[Grid | None, list[Recipe]]:
-    """Their code is screened here, so that the jobs need not do it again."""
+    """Load the recipes to launch, and screen their plug-ins here so that the jobs need not."""
     if sweep:
         grid = expand(recipe, overrides, trust_code, may_be_a_run=False)
         return grid, [pinned_like_its_peers(grid, point) for point in grid.points]
@@ -217,7 +217,7 @@ def _check_runs(recipes: list[Recipe], nodes: int, nproc: int, gpu: str | None) 
 
 
 def _part_of_a_node(recipes: list[Recipe], nproc: int) -> list[str]:
-    """So that small runs go side by side. On a CPU, `threads: auto` would fill whatever node it is on."""
+    """Request only the cores needed, so that small runs share a node. On a CPU, `threads: auto` fills any node."""
     threads = [each.runtime.threads for each in recipes]
     if "auto" in threads and recipes[0].runtime.device == "cpu":
         return _WHOLE_NODES
@@ -240,7 +240,7 @@ def _directives(home: Path, log_name: str, options: list[str], sbatch: Sequence[
 
 
 def _task(home: Path, grid: Grid | None, frozen: list[Path]) -> str:
-    """The lines that tell a job its run."""
+    """Return the lines of the script that tell a job its run."""
     shared = {"mistake_variable": MISTAKE_FILE, "subfolder": FOLDER}
     if not grid:
         return _ONE_RUN.format(run_dir=shlex.quote(str(home)), **shared)
@@ -260,7 +260,7 @@ def _for_a_job(recipe: Recipe, minutes: float, on_gpu: bool) -> Recipe:
 
 
 def _freeze(recipe: Recipe) -> Path:
-    """A copy of the recipe and its plug-ins, named by its content, so that a job in the queue keeps its own."""
+    """Copy the recipe and its plug-ins under a content hash, so that a job in the queue keeps its own."""
     folder = Path(recipe.run_dir or "") / FOLDER
     values = with_copies_in(folder, recipe).model_dump(mode="json", by_alias=True, exclude_unset=True)
     path = folder / f"recipe-{digest(values)[:12]}.yaml"
@@ -281,7 +281,7 @@ def _check_memory(recipe: Recipe, nodes: int, nproc: int, gpu: str) -> None:
 
 
 def _minutes(time: str) -> float:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Parse a Slurm time limit into minutes: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)) or not time.strip("0:-"):
         raise InputError(f"The time is written as in Slurm, such as 24:00:00 or 2-00:00:00, not {time!r}.")
     parts = [int(part) for part in match[2].split(":")]

@@ -39,9 +39,27 @@ class Status:
     runs: list[RunStatus]
 
 
-def is_being_opened(run: RunFolder) -> bool:
-    """A first launch tokenizes its data before it writes anything that makes its folder a run's."""
-    return not run.exists() and is_held(run.path)
+def status(*runs: str | os.PathLike[str]) -> Status:
+    """Return the state and the progress of runs. A folder stands for the runs in it, those of sweeps included."""
+    if not runs or any(isinstance(path, list | tuple) for path in runs):
+        raise InputError("Give at least one run, and each as an argument of its own, as in status(*runs).")
+    found: dict[Path, RunFolder] = {}
+    for path in runs:
+        within = list(_runs_under(Path(path).expanduser().absolute(), MAX_DEPTH))
+        if not within:
+            raise InputError(f"{path} is neither a run folder nor a folder of runs.")
+        for run in within:
+            found.setdefault(run.path.resolve(), run)
+    return Status([status_of(run) for run in found.values()])
+
+
+def _runs_under(path: Path, depth: int) -> Iterator[RunFolder]:
+    run = RunFolder(path)
+    if run.exists() or is_being_opened(run):
+        yield run
+    elif depth:
+        for folder in sorted(path.glob("[!.]*/")):
+            yield from _runs_under(folder, depth - 1)
 
 
 def status_of(run: RunFolder) -> RunStatus:
@@ -51,6 +69,11 @@ def status_of(run: RunFolder) -> RunStatus:
         return _status_of(run)
     except InputError as error:  # one damaged run must not hide the others
         return RunStatus(str(run.path), "failed", detail=str(error))
+
+
+def is_being_opened(run: RunFolder) -> bool:
+    """Return whether a first launch holds the folder. It tokenizes before it writes what makes the folder a run's."""
+    return not run.exists() and is_held(run.path)
 
 
 def _status_of(run: RunFolder) -> RunStatus:
@@ -104,29 +127,6 @@ def _live_state(beats: list[Beat]) -> tuple[str, str | None]:
     if quiet > min(usual, beats[0].limit or usual):
         return "stalled", f"No rank has made progress for {quiet:.0f} s."
     return "running", None
-
-
-def status(*runs: str | os.PathLike[str]) -> Status:
-    """How runs stand. A folder stands for the runs in it, those of sweeps included."""
-    if not runs or any(isinstance(path, list | tuple) for path in runs):
-        raise InputError("Give at least one run, and each as an argument of its own, as in status(*runs).")
-    found: dict[Path, RunFolder] = {}
-    for path in runs:
-        within = list(_runs_under(Path(path).expanduser().absolute(), MAX_DEPTH))
-        if not within:
-            raise InputError(f"{path} is neither a run folder nor a folder of runs.")
-        for run in within:
-            found.setdefault(run.path.resolve(), run)
-    return Status([status_of(run) for run in found.values()])
-
-
-def _runs_under(path: Path, depth: int) -> Iterator[RunFolder]:
-    run = RunFolder(path)
-    if run.exists() or is_being_opened(run):
-        yield run
-    elif depth:
-        for folder in sorted(path.glob("[!.]*/")):
-            yield from _runs_under(folder, depth - 1)
 
 
 def describe(result: Status) -> Lines:

@@ -39,11 +39,14 @@ if TYPE_CHECKING:
     from ostro.runtime.world import World
 
 log = logging.getLogger("ostro")
+MISTAKE_FILE = "OSTRO_MISTAKE_FILE"  # made on an InputError, since torchrun exits with 1 whatever the failure
+MAX_BLAMES = 2  # failures in a row of one rank, after which the run goes on without it
+REFEREES = 3  # copies of the model that it takes for a majority
 
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """What a launch is asked to do, beside its recipe."""
+    """The options of one launch that are not part of its recipe."""
 
     nproc: int | None = None
     stop_at: int | None = None
@@ -137,7 +140,7 @@ def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: LaunchOpti
 def train_as_rank(
     world: "World", recipe: RecipeLike, overrides: Overrides = (), request: LaunchOptions | None = None
 ) -> dict[str, Any]:
-    """`train` for processes that someone else has started. The main rank prepares while the others wait."""
+    """Run `train` in processes that are already started. The main rank opens the run while the others wait."""
     request = request or LaunchOptions()
 
     def meet(run: RunFolder | None = None) -> RunFolder:
@@ -192,7 +195,7 @@ def train_rank(
     asks_launcher: bool = False,
     watches: bool = False,
 ) -> dict[str, Any]:
-    """What each rank runs. The main one then writes the report, if the launch has changed the run's status."""
+    """Train on one rank. The main rank then writes the report, if the launch has changed the run's status."""
     from ostro.tools.report.run_page import write_own_report  # these import torch, which a launcher does without
     from ostro.train.loop import run_rank
 
@@ -230,7 +233,7 @@ def train_rank(
 
 @contextmanager
 def _watching_itself(run: RunFolder, world: "World") -> Iterator[None]:
-    """With no launcher, the first rank watches for hangs, and the last does in case the first is frozen."""
+    """Watch for hangs when there is no launcher: on the first rank, and on the last in case the first is frozen."""
 
     def last_words(failure: RankFailure) -> None:
         record_failure(run, failure)
@@ -245,7 +248,7 @@ def _watching_itself(run: RunFolder, world: "World") -> Iterator[None]:
 
 @contextmanager
 def _failure_on_record(run: RunFolder) -> Iterator[None]:
-    """For what the ranks cannot record themselves: a bug, a rank that was killed, or memory that ran out."""
+    """Record the failures that the ranks cannot: a bug, a rank that was killed, or memory that ran out."""
     try:
         yield
     except Exception as error:
@@ -256,7 +259,7 @@ def _failure_on_record(run: RunFolder) -> Iterator[None]:
 
 @contextmanager
 def _report_after_failure(run: RunFolder) -> Iterator[None]:
-    """Once, and not for each failure that a restart follows."""
+    """Write the report once after the last failure, and not for each failure that a restart follows."""
     before = run.last_status_event()
     try:
         yield
@@ -273,14 +276,11 @@ def _report_after_failure(run: RunFolder) -> Iterator[None]:
         raise
 
 
-# Launches a run again after a rank has died, hung or computed wrongly: on this machine, and under torchrun.
-MISTAKE_FILE = "OSTRO_MISTAKE_FILE"  # made on an InputError, since torchrun exits with 1 whatever the failure
-MAX_BLAMES = 2  # failures in a row of one rank, after which the run goes on without it
-REFEREES = 3  # copies of the model that it takes for a majority
-
-
 class LocalRestarts:
-    """Ranks are known by their local rank, which chooses their GPU, and which stays as others are left out."""
+    """Restarts a run on this machine after a rank has died, hung or computed wrongly.
+
+    Ranks are known by their local rank, which chooses their GPU, and which stays as others are left out.
+    """
 
     def __init__(self, run: RunFolder, processes: int, allowed: int) -> None:
         self.run = run
@@ -324,7 +324,7 @@ class LocalRestarts:
                 self._dropped.remove(local_ranks[rank])
 
     def _local_ranks(self) -> list[int]:
-        """A spare GPU takes the place of one that is left out. A CPU run only shrinks, as far as it can."""
+        """Choose the local ranks to launch. A spare GPU replaces a faulty one; a CPU run shrinks as far as it can."""
         recipe = self.run.recipe
         host = os.uname().nodename
         faulty = events.faulty_devices(self.run)
@@ -340,7 +340,7 @@ class LocalRestarts:
 
 
 def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
-    """Of torchrun's ranks, those that train. As nodes come and go, a few may be too many for the layout."""
+    """Choose which of torchrun's ranks train. As nodes come and go, a few may be too many for the layout."""
     faulty = events.faulty_devices(RunFolder(recipe.run_dir or ""))
     least = min_ranks(recipe)
     sound = [rank for rank, device in enumerate(devices) if not device.is_among(faulty)]
@@ -355,7 +355,7 @@ def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
 
 
 def note_torchruns_restart(run: RunFolder, processes: int) -> None:
-    """torchrun restarts after any failure, so a restart that would be in vain ends here, before any work."""
+    """Record a restart by torchrun, or refuse a futile one before any work: torchrun restarts after any failure."""
     count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     if not count or not run.has_begun():
         return
@@ -366,8 +366,8 @@ def note_torchruns_restart(run: RunFolder, processes: int) -> None:
     events.record_restart(run, processes, job)
 
 
-def _indented(text: str) -> Lines:
-    return (f"    {line}" for line in text.split("\n"))
+def _trains_on_chats(result: TrainResult) -> bool:
+    return any(source.chat for source in RunFolder(result.run_dir).recipe.data.train)
 
 
 def describe(result: TrainResult) -> Lines:
@@ -381,7 +381,7 @@ def describe(result: TrainResult) -> Lines:
         yield f"Validation loss ({name}): {cell(loss)}"
     if result.sample:
         yield "\nA sample:"
-        yield from _indented(result.sample)
+        yield from (f"    {line}" for line in result.sample.split("\n"))
     yield "\nTry next:"
     if result.report:
         yield f"  open {shlex.quote(short_path(result.report))} in a browser"
@@ -389,7 +389,3 @@ def describe(result: TrainResult) -> Lines:
     yield f"  ostro export {run} {shlex.quote(Path(result.run_dir).name + '-model')}"
     if Path(result.run_dir).name == "quickstart":
         yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"
-
-
-def _trains_on_chats(result: TrainResult) -> bool:
-    return any(source.chat for source in RunFolder(result.run_dir).recipe.data.train)

@@ -1,4 +1,4 @@
-"""`verify`: the proof that Ostro computes what transformers does."""
+"""`verify`: checks that Ostro computes the same logits as transformers."""
 
 import importlib.util
 import logging
@@ -17,7 +17,6 @@ from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError, RunError, if_out_of_memory, install_command
 from ostro.files import local_path
 from ostro.hf import verification
-from ostro.hf import verification as golden_files
 from ostro.hf.verification import MAX_KL_GOLDEN, MAX_KL_LIVE, ReferenceOutputs
 from ostro.model import cost
 from ostro.model.weights import WeightSource
@@ -79,7 +78,7 @@ def verify(
     if golden is not None:
         if any(option is not None for option in (against, write_golden, data, field, tokens)):
             raise InputError("A golden file brings its own reference and inputs. Leave the other options out.")
-        traces = golden_files.read_golden(Path(golden), source.architecture)
+        traces = verification.read_golden(Path(golden), source.architecture)
         return _judge(source, source.weights, traces, os.fspath(golden), max_kl, trust_code)
 
     if field and not data:
@@ -100,7 +99,7 @@ def verify(
             write_folder(reference, folder, context=reference.architecture.context)
         trace, *short = verification.trace_reference(folder, reference.family, [ids, *prompts.values()])
     if golden_target:
-        golden_files.write_golden(golden_target, list(prompts), short)
+        verification.write_golden(golden_target, list(prompts), short)
     return _judge(source, source.weights, [trace], f"transformers on {reference.name}", max_kl, trust_code)
 
 
@@ -131,7 +130,7 @@ def _judge(
 
 
 def _built_in_tokens(source: Model, reference: Model, length: int | None = None) -> list[int]:
-    """A little text and then seeded random tokens, to well past either model's window."""
+    """Make the default input: a little text and then seeded random tokens, to well past either sliding window."""
     models = source.architecture, reference.architecture
     context = min(model.context for model in models)
     if length is not None and not 0 < length <= context:
@@ -161,13 +160,13 @@ def _golden_prompts(source: Model) -> dict[str, list[int]]:
         return {"": _built_in_tokens(source, source)[:16]}
     return {
         prompt: (tokenizer.prefix + tokenizer.encode(prompt))[: source.architecture.context]
-        for prompt in golden_files.PROMPTS
+        for prompt in verification.PROMPTS
     }
 
 
 @torch_defaults()
 def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | None:
-    """The largest difference from transformers' logits, or None where the check cannot be made."""
+    """Verify an export. Return the largest difference from transformers' logits, or None if that cannot be checked."""
     tokens = _built_in_tokens(source, source)
     if source.architecture.positions == "learned":  # the export has only the positions that were trained
         tokens = tokens[: trained_length(source)]

@@ -1,4 +1,4 @@
-"""Recomputes the stretches between a run's checkpoints, and checks them against its record. Writes nothing."""
+"""Recomputes the spans between a run's checkpoints, and checks them against its record. Writes nothing."""
 
 import json
 from collections.abc import Iterator
@@ -25,19 +25,19 @@ from ostro.train.trainer import Trainer, open_trainer
 
 
 def audit_stretches(
-    world: World, folder: str, stretches: list[list[int]], trusted: dict[str, Any], side_by_side: bool
+    world: World, folder: str, spans: list[list[int]], trusted: dict[str, Any], side_by_side: bool
 ) -> tuple[list[list[int]], list[SpanResult]]:
-    """Side by side, each rank takes some stretches alone. Otherwise the ranks take each together."""
-    stretches = world.broadcast(stretches)  # under torchrun each rank has drawn a sample of its own
+    """Recompute spans on one rank. Side by side, each rank takes some alone; otherwise all take each together."""
+    spans = world.broadcast(spans)  # under torchrun each rank has drawn a sample of its own
     run = RunFolder(folder)
     recipe = ResolvedRecipe.model_validate(trusted)
-    team = World(local_rank=world.local_rank, local_size=world.local_size) if side_by_side else world
-    own = [Span(*each) for each in (stretches[world.rank :: world.size] if side_by_side else stretches)]
-    with loaded(recipe.plugins, RunError), open_trainer(recipe, run.batches(), team) as trainer:
+    group = World(local_rank=world.local_rank, local_size=world.local_size) if side_by_side else world
+    own = [Span(*each) for each in (spans[world.rank :: world.size] if side_by_side else spans)]
+    with loaded(recipe.plugins, RunError), open_trainer(recipe, run.batches(), group) as trainer:
         auditor = _Auditor(run, trainer)
-        findings = [auditor.check(stretch) for stretch in own]
-    world.barrier()  # which waits for as long as another rank's stretches take
-    return stretches, [each for found in world.gather(findings) for each in found] if side_by_side else findings
+        findings = [auditor.check(span) for span in own]
+    world.barrier()  # which waits for as long as another rank's spans take
+    return spans, [each for found in world.gather(findings) for each in found] if side_by_side else findings
 
 
 class _Auditor:
@@ -49,14 +49,14 @@ class _Auditor:
         self._saved = {each.step: each for each in run.checkpoints.all()}
         self._launch = describe_launch(trainer)
 
-    def check(self, stretch: Span) -> SpanResult:
-        first = self.run.checkpoints.at(stretch.checkpoint)
-        steps = range(stretch.checkpoint + 1, stretch.last + 1)
+    def check(self, span: Span) -> SpanResult:
+        first = self.run.checkpoints.at(span.checkpoint)
+        steps = range(span.checkpoint + 1, span.last + 1)
         lines = [self._lines[step] for step in steps if step in self._lines]
         if problem := self._begin(first, lines):
             return SpanResult(0, first.step, problem)
         checked = 0
-        for step in steps_up_to(self.trainer, stretch.last, f"auditing the steps after {first.step}"):
+        for step in steps_up_to(self.trainer, span.last, f"auditing the steps after {first.step}"):
             line = self._lines.get(step)
             if key := first_difference(self.trainer.step(), line):
                 return SpanResult(checked, step, f"its {key} is not the one in metrics.jsonl{self._excuses(step)}")
@@ -66,7 +66,7 @@ class _Auditor:
         return SpanResult(checked, None, None)
 
     def _begin(self, checkpoint: Checkpoint, lines: list[Record]) -> str | None:
-        """Restore a stretch's first checkpoint, which must be what the record or the recipe says that it is."""
+        """Restore a span's first checkpoint, which must be what the record or the recipe says that it is."""
         run = self.run
         recipe = self.trainer.recipe
         if damage := checkpoint.damage(self.world):
@@ -87,7 +87,7 @@ class _Auditor:
         return None
 
     def _unlike(self, checkpoint: Checkpoint) -> str | None:
-        """How a checkpoint differs from the trainer's state. All of it is compared, not only its fingerprint."""
+        """Say how a checkpoint differs from the trainer's state. All of it is compared, not only its fingerprint."""
         if damage := checkpoint.damage(self.world):
             return damage
         parts = [part for found in self.world.gather(list(self._unlike_parts(checkpoint))[:1]) for part in found]
@@ -121,5 +121,5 @@ class _Auditor:
 
 
 def _trained(state: State) -> Any:
-    """Callbacks do not run in an audit, and the rollbacks have been taken from the events."""
+    """Return the state to compare: without callbacks, which an audit does not run, or rollbacks, taken from events."""
     return json.loads(to_json(state.model_dump(exclude={"callbacks": True, "guard": {"rollbacks"}})))

@@ -1,4 +1,4 @@
-"""`doctor`: resolves what to try, and starts the ranks for it, or is one of them under torchrun."""
+"""`doctor`: resolves what to test, and starts the ranks for it, or is one of them under torchrun."""
 
 import os
 import textwrap
@@ -24,7 +24,7 @@ from ostro.tools.doctor.checks import (
     Diagnosis,
     DoctorPlan,
     builtin_recipe,
-    for_trial,
+    for_test_run,
     outside_promise,
     scratch_beside,
     skipped_rank_count,
@@ -53,23 +53,23 @@ def doctor(
     with ExitStack() as cleanup, on_stop_signals(_interrupt):
 
         def prepare_on_main(world: "World") -> dict[str, Any]:
-            plan = None
+            values = None
             if world.is_main:
-                plan = asdict(_prepare(recipe, overrides, trust_code, world.size, world.local_size, cleanup))
+                values = asdict(_prepare(recipe, overrides, trust_code, world.size, world.local_size, cleanup))
             world.barrier()  # tokenizing may outlast the timeout of other collectives
-            return world.broadcast_json(plan)
+            return world.broadcast_json(values)
 
         if joining:
-            trial = DoctorPlan(**run_under_torchrun(prepare_on_main))
+            plan = DoctorPlan(**run_under_torchrun(prepare_on_main))
         else:
-            trial = _prepare(recipe, overrides, trust_code, started or nproc, None, cleanup)
-        checks = _checks_on(trial.ranks, trial, joining)
-        checks += _checks_on_other_ranks(trial, joining)
+            plan = _prepare(recipe, overrides, trust_code, started or nproc, None, cleanup)
+        checks = _checks_on(plan.ranks, plan, joining)
+        checks += _checks_on_other_ranks(plan, joining)
     return Diagnosis(all(check.status != "failed" for check in checks), checks)
 
 
 def _interrupt(number: int) -> None:
-    """So that the scratch folder goes on SIGTERM too."""
+    """Turn a stop signal into KeyboardInterrupt, so that the scratch folder is removed on SIGTERM too."""
     raise KeyboardInterrupt
 
 
@@ -81,7 +81,7 @@ def _prepare(
     local_ranks: int | None,
     cleanup: ExitStack,
 ) -> DoctorPlan:
-    """Settle every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
+    """Resolve every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
     builtin = builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None)
     loaded = with_absolute_paths(
         load_trusted(builtin if recipe is None else recipe, overrides, trust_code, may_be_a_run=False)
@@ -92,7 +92,7 @@ def _prepare(
     if recipe is None and not loaded.data.train:
         loaded = loaded.with_values({"data.train": str(write_corpus(folder))})
     draft = RunFolder(folder / "draft")
-    with draft.claimed(), opened(draft, for_trial(loaded, draft.path)):
+    with draft.claimed(), opened(draft, for_test_run(loaded, draft.path)):
         resolved = draft.recipe.model_copy(update={"plugins": draft.plugins})
         first = draft.timeline.origin.step
     ranks = processes_for(resolved, ranks)
@@ -100,8 +100,8 @@ def _prepare(
     return DoctorPlan(str(folder), resolved.plain(), first, min(first + STEPS, resolved.train.steps), ranks)
 
 
-def _checks_on(ranks: int, trial: DoctorPlan, joining: bool) -> list[Check]:
-    arguments = {"plan": asdict(trial)}
+def _checks_on(ranks: int, plan: DoctorPlan, joining: bool) -> list[Check]:
+    arguments = {"values": asdict(plan)}
     if joining:
         found = run_under_torchrun(lambda world: call(examine, world, arguments), ranks)
     else:
@@ -109,46 +109,42 @@ def _checks_on(ranks: int, trial: DoctorPlan, joining: bool) -> list[Check]:
     return [Check(**check) for check in found]
 
 
-def _checks_on_other_ranks(trial: DoctorPlan, joining: bool) -> list[Check]:
-    if settings := outside_promise(Recipe.model_validate(trial.recipe).parallel):
+def _checks_on_other_ranks(plan: DoctorPlan, joining: bool) -> list[Check]:
+    if settings := outside_promise(Recipe.model_validate(plan.recipe).parallel):
         return [skipped_rank_count(settings)]
     try:
-        return _checks_on(trial.other_ranks, trial, joining)
+        return _checks_on(plan.other_ranks, plan, joining)
     except OstroError as error:
         if joining:  # the other ranks have gone
             raise
-        return [unfinished_rank_count(trial, error)]
+        return [unfinished_rank_count(plan, error)]
 
 
-def examine(world: "World", plan: dict[str, Any]) -> list[dict[str, Any]]:
-    from ostro.tools.doctor.examination import (
-        on_all_ranks,
-        on_other_ranks,  # which imports torch
-    )
+def examine(world: "World", values: dict[str, Any]) -> list[dict[str, Any]]:
+    from ostro.tools.doctor.examination import on_all_ranks, on_other_ranks  # imports torch
 
-    trial = DoctorPlan(**plan)
-    work = on_all_ranks if world.size == trial.ranks else on_other_ranks
+    plan = DoctorPlan(**values)
+    work = on_all_ranks if world.size == plan.ranks else on_other_ranks
 
     def train(world: "World", recipe: RecipeLike, overrides: Overrides, stop_at: int) -> dict[str, Any]:
-        return train_as_rank(
-            world, recipe, overrides, LaunchOptions(stop_at=stop_at, trust_code=True)
-        )  # screened already
+        options = LaunchOptions(stop_at=stop_at, trust_code=True)  # screened already
+        return train_as_rank(world, recipe, overrides, options)
 
-    return [asdict(check) for check in work(world, trial, train)]
+    return [asdict(check) for check in work(world, plan, train)]
 
 
 def describe(result: Diagnosis) -> Lines:
     width = max(len(check.name) for check in result.checks)
     for check in result.checks:
-        describe = check.status.replace("failed", "FAILED")
-        lead = f"  {describe:7}  {check.name:{width}}  "
+        status = check.status.replace("failed", "FAILED")
+        lead = f"  {status:7}  {check.name:{width}}  "
         for text in filter(None, (*check.measured.splitlines(), check.advice)):
             lines = textwrap.wrap(text, 120 - len(lead), break_long_words=False, break_on_hyphens=False)
             for line in lines:
                 yield lead + line
                 lead = " " * len(lead)
     verdict = "Passed." if result.passed else "FAILED."
-    for describe, label in (("failed", "To mend"), ("warning", "To look at"), ("skipped", "Not tested")):
-        if names := [check.name for check in result.checks if check.status == describe]:
+    for status, label in (("failed", "To mend"), ("warning", "To look at"), ("skipped", "Not tested")):
+        if names := [check.name for check in result.checks if check.status == status]:
             verdict += f" {label}: {', '.join(names)}."
     yield verdict

@@ -1,4 +1,8 @@
-"""What the doctor reports, the runs that it trains, and its judgement of them."""
+"""The doctor's results, its test runs, and its judgement of them. Imports no torch.
+
+It trains a built-in model or the start of a recipe in a scratch folder, and compares that reference run with a repeat,
+a resume, and a run on another number of ranks.
+"""
 
 import random
 import tempfile
@@ -17,6 +21,8 @@ from ostro.setup.ranks import min_ranks
 from ostro.tools.compare import compare_runs
 
 MAX_NAMED = 8  # ranks named in a sentence
+STEPS = 6
+REFERENCE, REPEAT, RESUME, RANK_COUNT = "reference", "repeat", "resume", "rank count"  # runs, and their checks
 
 
 @dataclass(frozen=True)
@@ -48,20 +54,6 @@ class RankInfo:
         return f"rank {self.rank} ({self.host}, {self.device})"
 
 
-def listed(items: Iterable[object]) -> str:
-    words = list(map(str, items))
-    rest = f" and {len(words) - MAX_NAMED} more" if len(words) > MAX_NAMED else ""
-    return ", ".join(words[:MAX_NAMED]) + rest
-
-
-def count_ranks(count: int) -> str:
-    return "1 rank" if count == 1 else f"{count} ranks"
-
-
-# What the doctor trains, and where: a built-in model or the start of a recipe, in a scratch folder.
-STEPS = 6
-
-
 @dataclass(frozen=True)
 class DoctorPlan:
     """All that the ranks need to know, as JSON values."""
@@ -74,7 +66,7 @@ class DoctorPlan:
 
     @property
     def other_ranks(self) -> int:
-        """One fewer needs hardly more memory, and divides both the rows and the micro-batches anew."""
+        """The rank count to compare with. One fewer needs hardly more memory, and redivides rows and micro-batches."""
         step = min_ranks(Recipe.model_validate(self.recipe))
         return self.ranks - step or 2 * step
 
@@ -86,8 +78,18 @@ class DoctorPlan:
         return Path(self.folder, name)
 
 
+def listed(items: Iterable[object]) -> str:
+    words = list(map(str, items))
+    rest = f" and {len(words) - MAX_NAMED} more" if len(words) > MAX_NAMED else ""
+    return ", ".join(words[:MAX_NAMED]) + rest
+
+
+def count_ranks(count: int) -> str:
+    return "1 rank" if count == 1 else f"{count} ranks"
+
+
 def builtin_recipe(ranks: int, shared: bool) -> dict[str, Any]:
-    """A small GPT-2 with dropout, and micro-batches for every rank. Its text comes from `write_corpus`."""
+    """Return a small GPT-2 with dropout, and micro-batches for every rank. Its text comes from `write_corpus`."""
     return {
         "run_dir": str(Path("runs" if shared else tempfile.gettempdir(), "doctor")),
         "tokenizer": {"train": {"vocab_size": 512}},
@@ -99,7 +101,7 @@ def builtin_recipe(ranks: int, shared: bool) -> dict[str, Any]:
 
 
 def write_corpus(folder: Path) -> Path:
-    """Documents of made-up words, the same every time, so that the token cache gains one small entry in all."""
+    """Write documents of made-up words, the same every time, so that the token cache gains one small entry in all."""
     draw = random.Random(0)
     words = ["".join(draw.choices("aeioubdgklmnprst", k=draw.randint(2, 8))) for _ in range(500)]
     texts = (" ".join(draw.choices(words, k=draw.randint(20, 200))) for _ in range(500))
@@ -108,8 +110,8 @@ def write_corpus(folder: Path) -> Path:
     return path
 
 
-def for_trial(recipe: Recipe, run_dir: Path) -> Recipe:
-    """The recipe without what is slow or is seen from outside. None of this reaches the weights."""
+def for_test_run(recipe: Recipe, run_dir: Path) -> Recipe:
+    """Strip from a recipe what is slow or is seen from outside. None of this reaches the weights."""
     values = {
         "run_dir": str(run_dir),
         "trackers": {"tensorboard": False, "wandb": None, "report": False, "custom": []},
@@ -118,7 +120,7 @@ def for_trial(recipe: Recipe, run_dir: Path) -> Recipe:
         "checkpoint.every": 0,
         "checkpoint.every_minutes": None,
         "checkpoint.mirror": None,
-        "guard.crosscheck_every": 0,  # the trials compare the bits themselves, and say more of why they differ
+        "guard.crosscheck_every": 0,  # the test runs compare the bits themselves, and say more of why they differ
         "checkpoint.permanent": 0,
         "checkpoint.permanent_weights_only": False,
         "probes.every": STEPS // 3 if recipe.probes.every else 0,  # soon, so that they too are tried
@@ -130,7 +132,7 @@ def for_trial(recipe: Recipe, run_dir: Path) -> Recipe:
 
 @contextmanager
 def scratch_beside(run_dir: Path) -> Iterator[Path]:
-    """On the file system that the run would use, which has room for its checkpoints and which all machines share."""
+    """Make a scratch folder on the run's file system, which has room for checkpoints and which all machines share."""
     parent = next((folder for folder in run_dir.resolve().parents if folder.exists()), run_dir)
     try:
         scratch = tempfile.TemporaryDirectory(prefix=".ostro-doctor-", dir=parent, ignore_cleanup_errors=True)
@@ -142,12 +144,8 @@ def scratch_beside(run_dir: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-# Judges the trial runs against the first: a repeat, a resume, and another number of ranks.
-REFERENCE, REPEAT, RESUME, RANK_COUNT = "reference", "repeat", "resume", "rank count"  # runs, and their checks
-
-
 def outside_promise(layout: ParallelSection) -> str | None:
-    """The settings under which the bits depend on the number of ranks."""
+    """Name the settings under which the bits depend on the number of ranks, if there are any."""
     keys = [key for key in ("tensor", "pipeline", "replicas") if getattr(layout, key) > 1]
     if layout.reduce == "exact" and "replicas" in keys:
         keys.remove("replicas")
@@ -165,21 +163,21 @@ def skipped_rank_count(settings: str) -> Check:
     )
 
 
-def unfinished_rank_count(trial: DoctorPlan, error: OstroError) -> Check:
-    measured = f"A run on {count_ranks(trial.other_ranks)} did not finish, so nothing was compared."
+def unfinished_rank_count(plan: DoctorPlan, error: OstroError) -> Check:
+    measured = f"A run on {count_ranks(plan.other_ranks)} did not finish, so nothing was compared."
     return Check(RANK_COUNT, "failed", measured, str(error))
 
 
-def check_run(trial: DoctorPlan, name: str) -> Check:
-    """Passes only if the run's own record shows that it was launched as intended, and learned in every launch."""
-    reference, run = RunFolder(trial.run_dir(REFERENCE)), RunFolder(trial.run_dir(name))
-    first, last = trial.first_step, trial.last_step
-    ranks = trial.other_ranks if name == RANK_COUNT else trial.ranks
-    starts = [first, trial.resume_step] if name == RESUME else [first]
+def check_run(plan: DoctorPlan, name: str) -> Check:
+    """Compare a test run with the reference. Its record must also show the planned launches, and learning in each."""
+    reference, run = RunFolder(plan.run_dir(REFERENCE)), RunFolder(plan.run_dir(name))
+    first, last = plan.first_step, plan.last_step
+    ranks = plan.other_ranks if name == RANK_COUNT else plan.ranks
+    starts = [first, plan.resume_step] if name == RESUME else [first]
     subject = {
         REPEAT: f"A second run on {count_ranks(ranks)}",
-        RESUME: f"A run saved and resumed at step {trial.resume_step}",
-        RANK_COUNT: f"A run on {count_ranks(ranks)} in place of {trial.ranks}",
+        RESUME: f"A run saved and resumed at step {plan.resume_step}",
+        RANK_COUNT: f"A run on {count_ranks(ranks)} in place of {plan.ranks}",
     }[name]
 
     launches = [event for event in run.events if event["event"] == "start"]
@@ -195,7 +193,7 @@ def check_run(trial: DoctorPlan, name: str) -> Check:
         step = comparison.first_differing_step or last
         values = "; ".join(f"{key} {ours} against {theirs}" for key, (theirs, ours) in comparison.differing.items())
         causes = "; ".join(setup_differences(launch_of(reference, step), launch_of(run, step)))
-        advice = f"The launches differed in {causes}." if causes else _advice(trial, name)
+        advice = f"The launches differed in {causes}." if causes else _advice(plan, name)
         return Check(name, "failed", f"{subject} parts from the first at step {step}: {values}.", advice, [], figures)
 
     weights = {first: launches[0]["fingerprint"]} | {line["step"]: line["fingerprint"] for line in run.metrics}
@@ -211,10 +209,10 @@ def check_run(trial: DoctorPlan, name: str) -> Check:
     return Check(name, "passed", measured, figures=figures | {"fingerprint": weights[last]})
 
 
-def _advice(trial: DoctorPlan, name: str) -> str:
-    if name != REPEAT and not compare_runs(*(RunFolder(trial.run_dir(run)) for run in (REFERENCE, REPEAT))).identical:
+def _advice(plan: DoctorPlan, name: str) -> str:
+    if name != REPEAT and not compare_runs(*(RunFolder(plan.run_dir(run)) for run in (REFERENCE, REPEAT))).identical:
         return "Even a plain repeat differs. Mend that first."
-    recipe = Recipe.model_validate(trial.recipe)
+    recipe = Recipe.model_validate(plan.recipe)
     advice = []
     if recipe.plugins:
         advice.append(

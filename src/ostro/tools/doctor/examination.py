@@ -1,4 +1,8 @@
-"""What the doctor's ranks do: time their devices, collectives and kernels, and compare themselves."""
+"""What the doctor's ranks do: time and check their devices, collectives and kernels, and train the test runs.
+
+The ranks are judged against one another, to name those that differ, compute otherwise or are slow. Every rank returns
+the same checks.
+"""
 
 import hashlib
 import logging
@@ -46,6 +50,108 @@ MATMUL_SECONDS = 0.5
 MIN_REPEATS = 3
 CHECKED_ROWS = 16  # of the matmul, against fp64 on the host
 log = logging.getLogger("ostro")
+
+ELEMENTS = {"cpu": 2**20, "cuda": 2**25}  # of fp32, in a rank's buffer
+REPEATS = 4  # the first also connects
+MODULUS = 2**24 - 3  # integers below this are exact in fp32
+
+Exchange = tuple[Callable[[], object], Tensor, Tensor]  # what to call, the buffer that it fills, and with what
+
+MAX_ERROR = 100  # epsilons. Rounding costs a few; TF32 in place of fp32 costs thousands.
+SLOW = 1.3  # times the median rank's time
+GROSSLY_SLOW = {"cpu": 10, "cuda": 3}  # a CPU has other work, and may have cores of two kinds
+
+TEST_THE_DEVICE = (
+    "Run the doctor again without that device or machine. If the fault goes with it, take it out of service and test "
+    "it (for a GPU, `nvidia-smi -q -d ECC` and `dcgmi diag -r 3`)."
+)
+
+MAX_REFERENCE_SCORES = 2**28  # the reference's attention keeps them all
+
+Train = Callable[..., dict[str, Any]]  # (world, recipe, overrides, stop_at=) -> how the launch ended
+
+
+def on_all_ranks(world: World, plan: DoctorPlan, train: Train) -> Iterator[Check]:
+    log.info("Testing the devices and the collectives of %s.", count_ranks(world.size))
+    recipe = ResolvedRecipe.model_validate(plan.recipe)
+    for check in check_hardware(world, recipe):
+        if check.status == "failed":  # told at once, since training on such hardware may crash
+            log.warning("The %s check failed. %s", check.name, check.measured)
+        yield check
+    with repeatable(world.device(recipe.runtime.device), recipe.runtime.threads):
+        kernels = check_kernels(world, recipe)
+    yield kernels
+
+    log.info("Training steps %d to %d.", plan.first_step + 1, plan.last_step)
+    if plan.recipe["runtime"]["compile"]:
+        log.info("The first step compiles, which can take a minute or two.")
+    _run(world, plan, train, REFERENCE, [plan.last_step])
+    with _silenced(logging.WARNING, "Training them again."):
+        _run(world, plan, train, REPEAT, [plan.last_step])
+    yield _judged(world, plan, REPEAT)
+
+    if plan.resume_step == plan.first_step:
+        yield Check(RESUME, "skipped", "The recipe has only one step.", "Raise train.steps.")
+        return
+    with _silenced(logging.WARNING, f"Training them with a save and a resume at step {plan.resume_step}."):
+        _run(world, plan, train, RESUME, [plan.resume_step, plan.last_step])
+    yield _judged(world, plan, RESUME)
+
+
+def on_other_ranks(world: World, plan: DoctorPlan, train: Train) -> Iterator[Check]:
+    with _silenced(logging.WARNING, f"Training them on {count_ranks(world.size)}."):
+        _run(world, plan, train, RANK_COUNT, [plan.last_step])
+    yield _judged(world, plan, RANK_COUNT)
+
+
+def check_hardware(world: World, recipe: ResolvedRecipe) -> list[Check]:
+    """Check the ranks with the device, the precision, the threads and the kernels that the recipe trains with."""
+    device = world.device(recipe.runtime.device)
+    threads = recipe.runtime.threads
+    with repeatable(device, threads):
+        ranks = describe_ranks(world, device, threads)
+        results = measure_ranks(world, device, compute_dtype(recipe.train.precision))
+        return [
+            check_setup(ranks),
+            check_arithmetic(ranks, results),
+            check_agreement(ranks, results),
+            check_speed(ranks, [result.flops for result in results], recipe.train.precision),
+            *(check_collective(name, world, device, ranks) for name in COLLECTIVES),
+        ]
+
+
+def _run(world: World, plan: DoctorPlan, train: Train, name: str, stops: list[int]) -> None:
+    """Train a test run, in a launch for each stop. Each builds a new model and optimizer, from the disk alone."""
+    run = RunFolder(plan.run_dir(name))
+    for stop in stops:
+        try:
+            with _silenced(logging.INFO):
+                ending = train(world, plan.recipe, {"run_dir": str(run.path)}, stop_at=stop)
+        except Diverged as error:  # its last line points to the scratch folder, which is about to go
+            raise RunError(f"The recipe diverges in its first steps. {str(error).splitlines()[0]}") from None
+        if ending["signalled"]:
+            raise RunError("The doctor was stopped before its checks were complete.")
+    world.barrier()
+    if world.is_main:
+        shutil.rmtree(run.checkpoints.path, ignore_errors=True)  # so that the disk holds one run's at a time
+    world.barrier()
+
+
+def _judged(world: World, plan: DoctorPlan, name: str) -> Check:
+    return Check(**world.broadcast_json(asdict(check_run(plan, name)) if world.is_main else None))
+
+
+@contextmanager
+def _silenced(level: int, instead: str | None = None) -> Iterator[None]:
+    """Mute the log: the runs' progress would count towards steps that never come, and their warnings repeat."""
+    if instead:
+        log.info("%s", instead)
+    before = logging.root.manager.disable
+    logging.disable(max(level, before))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 @dataclass(frozen=True)
@@ -98,12 +204,12 @@ def timed(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _inputs(*shape: int) -> Tensor:
-    """Between -1 and 1, and exact, so that they are the same on any machine. torch's normal numbers are not."""
+    """Make exact inputs between -1 and 1, which are the same on any machine. torch's normal numbers are not."""
     return torch.randint(-(2**23), 2**23, shape, generator=torch.Generator().manual_seed(0)) * 2.0**-23
 
 
 def _kernel_digests(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-    """Of the outputs and the gradients of what a transformer computes beside matmuls."""
+    """Hash the outputs and the gradients of what a transformer computes beside matmuls."""
     kernels: dict[str, Callable[[Tensor], Tensor]] = {
         "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
         "layer norm": lambda x: F.layer_norm(x, x.shape[-1:]),
@@ -120,14 +226,6 @@ def _kernel_digests(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
 
 def _digest(tensor: Tensor) -> str:
     return hashlib.sha256(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
-
-
-# Times the collectives that training uses, on numbers whose result is known exactly.
-ELEMENTS = {"cpu": 2**20, "cuda": 2**25}  # of fp32, in a rank's buffer
-REPEATS = 4  # the first also connects
-MODULUS = 2**24 - 3  # whole numbers below this are exact in fp32
-
-Exchange = tuple[Callable[[], object], Tensor, Tensor]  # what to call, the buffer that it fills, and with what
 
 
 def _all_reduce(world: World, places: Tensor) -> Exchange:
@@ -153,7 +251,7 @@ def _all_gather(world: World, places: Tensor) -> Exchange:
 
 
 def _message(sender: int | Tensor, places: Tensor) -> Tensor:
-    """Differs by sender and by place, so that a misplaced piece shows."""
+    """Make values that differ by sender and by place, so that a misplaced piece shows."""
     return ((places * 31 + sender * 1_000_003) % MODULUS).float()
 
 
@@ -161,6 +259,7 @@ COLLECTIVES = {"all-reduce": _all_reduce, "all-to-all": _all_to_all, "all-gather
 
 
 def check_collective(name: str, world: World, device: torch.device, ranks: list[RankInfo]) -> Check:
+    """Time a collective that training uses, on numbers whose result is known exactly."""
     if world.size == 1:
         return Check(name, "skipped", "There is one rank.", "To test the network, use --nproc or torchrun.")
     places = torch.arange(ELEMENTS[device.type] // world.size * world.size, device=device).view(world.size, -1)
@@ -188,17 +287,6 @@ def check_collective(name: str, world: World, device: torch.device, ranks: list[
     return Check(name, "failed", measured, advice, wrong, figures)
 
 
-# Judges the ranks against one another, and names those that differ, compute otherwise or are slow.
-MAX_ERROR = 100  # epsilons. Rounding costs a few; TF32 in place of fp32 costs thousands.
-SLOW = 1.3  # times the median rank's time
-GROSSLY_SLOW = {"cpu": 10, "cuda": 3}  # a CPU has other work, and may have cores of two kinds
-
-TEST_THE_DEVICE = (
-    "Run the doctor again without that device or machine. If the fault goes with it, take it out of service and test "
-    "it (for a GPU, `nvidia-smi -q -d ECC` and `dcgmi diag -r 3`)."
-)
-
-
 def check_setup(ranks: list[RankInfo]) -> Check:
     setups = [
         ", ".join([each.hardware, *(f"{package} {version}" for package, version in each.versions.items())])
@@ -217,7 +305,7 @@ def check_setup(ranks: list[RankInfo]) -> Check:
 
 
 def check_arithmetic(ranks: list[RankInfo], results: list[Measurement]) -> Check:
-    """Each rank by itself, which can tell the faulty one of two."""
+    """Check each rank's accuracy and repeatability by itself, which can tell the faulty one of two."""
     wrong = [each.rank for each, result in zip(ranks, results) if not result.error <= MAX_ERROR]  # NaN is wrong
     unsteady = [each.rank for each, result in zip(ranks, results) if not result.steady]
     figures = {"matmul_error_in_epsilons": [result.error for result in results]}
@@ -276,7 +364,7 @@ def check_speed(ranks: list[RankInfo], flops: list[float], precision: str) -> Ch
 
 
 def _outvoted(values: Sequence[str]) -> list[int]:
-    """The ranks that differ from most. If no value has a majority, that is all of them."""
+    """Return the ranks that differ from most. If no value has a majority, that is all of them."""
     usual, votes = Counter(values).most_common(1)[0]
     return [rank for rank, value in enumerate(values) if value != usual or 2 * votes <= len(values)]
 
@@ -285,33 +373,32 @@ def _speed(flops: float) -> str:
     return f"{flops / 1e12:.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:.1f} GFLOP/s"
 
 
-# Checks and times every back end that could run a recipe here. The times are only shown: no plan follows from them.
-MAX_REFERENCE_SCORES = 2**28  # the reference's attention keeps them all
-
-
 def check_kernels(world: World, recipe: ResolvedRecipe) -> Check:
-    """The main rank does the work, and every rank returns its result."""
-    return Check(**world.broadcast_json(asdict(_check(world, recipe)) if world.is_main else None))
+    """Check and time every back end that could run a recipe here. The times are only shown, and choose nothing.
+
+    The main rank does the work, and every rank returns its result.
+    """
+    return Check(**world.broadcast_json(asdict(_time_kernels(world, recipe)) if world.is_main else None))
 
 
-def _check(world: World, recipe: ResolvedRecipe) -> Check:
+def _time_kernels(world: World, recipe: ResolvedRecipe) -> Check:
     if recipe.runtime.arithmetic == "portable":
         return Check("kernels", "skipped", "The portable kernels must give a known result at each launch.")
-    device, plan = world.device(recipe.runtime.device), recipe.runtime.kernels
+    device, chosen = world.device(recipe.runtime.device), recipe.runtime.kernels
     scores = recipe.train.micro_batch_size * recipe.model.heads * recipe.data.seq_len**2
     figures: dict[str, Any] = {}
     lines = []
-    for operation in filter(lambda operation: is_used(operation, recipe), plan):
+    for operation in filter(lambda operation: is_used(operation, recipe), chosen):
         names = runnable(operation, recipe, local_hardware(recipe))
         if operation == "attention" and scores > MAX_REFERENCE_SCORES:
             keeps_scores = ["reference", *([] if has_plain_attention(recipe) else ["sdpa"])]
-            names = [name for name in names if name == plan[operation] or name not in keeps_scores]
+            names = [name for name in names if name == chosen[operation] or name not in keeps_scores]
         verdicts = {name: examine(operation, name, recipe, device, timed=True) for name in names}
         figures[operation] = {
-            name: each._asdict() | {"chosen": name == plan[operation]} for name, each in verdicts.items()
+            name: each._asdict() | {"chosen": name == chosen[operation]} for name, each in verdicts.items()
         }
         said = [
-            f"{name}{' (chosen)' if name == plan[operation] else ''} "
+            f"{name}{' (chosen)' if name == chosen[operation] else ''} "
             + (each.fault or f"{1e3 * (each.seconds or 0):.3g} ms, off by {each.error:.0e}")
             for name, each in verdicts.items()
         ]
@@ -321,90 +408,3 @@ def _check(world: World, recipe: ResolvedRecipe) -> Check:
         return Check("kernels", "failed", "\n".join(lines), "Name another in runtime.kernels.", figures=figures)
     advice = "The run does not use the faulty ones." if faulty else None
     return Check("kernels", "warning" if faulty else "passed", "\n".join(lines), advice, figures=figures)
-
-
-# What the ranks do, in order. Every rank returns the same checks.
-Train = Callable[..., dict[str, Any]]  # (world, recipe, overrides, stop_at=) -> how the launch ended
-
-
-def on_all_ranks(world: World, trial: DoctorPlan, train: Train) -> Iterator[Check]:
-    log.info("Testing the devices and the collectives of %s.", count_ranks(world.size))
-    recipe = ResolvedRecipe.model_validate(trial.recipe)
-    for check in check_hardware(world, recipe):
-        if check.status == "failed":  # told at once, since training on such hardware may crash
-            log.warning("The %s check failed. %s", check.name, check.measured)
-        yield check
-    with repeatable(world.device(recipe.runtime.device), recipe.runtime.threads):
-        kernels = check_kernels(world, recipe)
-    yield kernels
-
-    log.info("Training steps %d to %d.", trial.first_step + 1, trial.last_step)
-    if trial.recipe["runtime"]["compile"]:
-        log.info("The first step compiles, which can take a minute or two.")
-    _run(world, trial, train, REFERENCE, [trial.last_step])
-    with _silenced(logging.WARNING, "Training them again."):
-        _run(world, trial, train, REPEAT, [trial.last_step])
-    yield _judged(world, trial, REPEAT)
-
-    if trial.resume_step == trial.first_step:
-        yield Check(RESUME, "skipped", "The recipe has only one step.", "Raise train.steps.")
-        return
-    with _silenced(logging.WARNING, f"Training them with a save and a resume at step {trial.resume_step}."):
-        _run(world, trial, train, RESUME, [trial.resume_step, trial.last_step])
-    yield _judged(world, trial, RESUME)
-
-
-def on_other_ranks(world: World, trial: DoctorPlan, train: Train) -> Iterator[Check]:
-    with _silenced(logging.WARNING, f"Training them on {count_ranks(world.size)}."):
-        _run(world, trial, train, RANK_COUNT, [trial.last_step])
-    yield _judged(world, trial, RANK_COUNT)
-
-
-def check_hardware(world: World, recipe: ResolvedRecipe) -> list[Check]:
-    """With the device, the precision, the threads and the kernels that the recipe trains with."""
-    device = world.device(recipe.runtime.device)
-    threads = recipe.runtime.threads
-    with repeatable(device, threads):
-        ranks = describe_ranks(world, device, threads)
-        results = measure_ranks(world, device, compute_dtype(recipe.train.precision))
-        return [
-            check_setup(ranks),
-            check_arithmetic(ranks, results),
-            check_agreement(ranks, results),
-            check_speed(ranks, [result.flops for result in results], recipe.train.precision),
-            *(check_collective(name, world, device, ranks) for name in COLLECTIVES),
-        ]
-
-
-def _run(world: World, trial: DoctorPlan, train: Train, name: str, stops: list[int]) -> None:
-    """Each launch builds a new model and optimizer, which know of the one before only what is on disk."""
-    run = RunFolder(trial.run_dir(name))
-    for stop in stops:
-        try:
-            with _silenced(logging.INFO):
-                ending = train(world, trial.recipe, {"run_dir": str(run.path)}, stop_at=stop)
-        except Diverged as error:  # its last line points to the scratch folder, which is about to go
-            raise RunError(f"The recipe diverges in its first steps. {str(error).splitlines()[0]}") from None
-        if ending["signalled"]:
-            raise RunError("The doctor was stopped before its checks were complete.")
-    world.barrier()
-    if world.is_main:
-        shutil.rmtree(run.checkpoints.path, ignore_errors=True)  # so that the disk holds one run's at a time
-    world.barrier()
-
-
-def _judged(world: World, trial: DoctorPlan, name: str) -> Check:
-    return Check(**world.broadcast_json(asdict(check_run(trial, name)) if world.is_main else None))
-
-
-@contextmanager
-def _silenced(level: int, instead: str | None = None) -> Iterator[None]:
-    """The runs' progress would count towards steps that never come, and their warnings are the first run's again."""
-    if instead:
-        log.info("%s", instead)
-    before = logging.root.manager.disable
-    logging.disable(max(level, before))
-    try:
-        yield
-    finally:
-        logging.disable(before)

@@ -1,7 +1,8 @@
 """`replay`: reruns one step, and explains it."""
 
 import os
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from ostro.config.recipe import TRAINING_KINDS
 from ostro.progress import if_slow
@@ -16,7 +17,28 @@ from ostro.tools.replay.verdict import Verdict
 from ostro.tools.text import Lines, place_in, table
 
 if TYPE_CHECKING:
-    from ostro.tools.replay.replayer import Replay
+    from ostro.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Replay:
+    step: int
+    attempt: int
+    checkpoint: int
+    reproduced: bool
+    first_mismatch: int | None
+    loss: float
+    grad_norm: float
+    skipped: str | None
+    first_non_finite: str | None  # a module, or a parameter if only its gradient is
+    direction: str | None  # forward or backward
+    unusual_layers: list[dict[str, Any]]  # name, kind, value, usual
+    unusual_parameters: list[dict[str, Any]]
+    documents: list[dict[str, Any]]  # file, record, loss, targets, text
+    notes: list[str]
+    probes: dict[str, Any]
+    verdict: Verdict
+    collapsed_routers: list[dict[str, Any]] = field(default_factory=list)  # name, experts, share, dead
 
 
 def replay(
@@ -27,7 +49,7 @@ def replay(
     nproc: int | None = None,
     trust_code: bool = False,
     quick: bool = False,
-) -> "Replay":
+) -> Replay:
     """Rerun and explain one step, which may have been skipped, rolled back or fatal. The run is not changed.
 
     `quick` starts from the nearest checkpoint, and leaves out the reruns that the verdict rests on.
@@ -40,13 +62,34 @@ def replay(
     check_ranks(fitted(folder.recipe, processes), processes)
     check_gpus(here, local_processes)
     with if_slow(f"Replaying step {step} from a checkpoint before it."):
-        result = launch_or_join("ostro.tools.replay.replayer:replay_step", order, processes)
-    from ostro.tools.replay.replayer import Replay
-
+        result = launch_or_join(_replay_rank, order, processes)
     return Replay(**result | {"verdict": Verdict(**result["verdict"])})
 
 
-def describe(result: "Replay") -> Lines:
+def _replay_rank(world: "World", **order: Any) -> dict[str, Any]:
+    from ostro.tools.replay.replayer import replay_step  # imports torch
+
+    return replay_step(world, **order)
+
+
+def _verdict(verdict: Verdict) -> Lines:
+    if verdict.cause == "none":
+        yield f"\nVerdict: no trouble. {verdict.summary}"
+        return
+    cause: str = verdict.cause
+    if cause != "unknown":
+        cause += " (confident)" if verdict.confident else " (likely)"
+    yield f"\nVerdict: {cause}. The trouble began at step {verdict.began_at}."
+    yield verdict.summary
+    yield from (f"  - {line}" for line in verdict.evidence)
+    if verdict.experiments:
+        yield ""
+        yield from table(
+            [["experiment", "loss", "gradient norm"], *(list(each.values()) for each in verdict.experiments)]
+        )
+
+
+def describe(result: Replay) -> Lines:
     verdict = "the same bits as recorded" if result.reproduced else "NOT the bits that were recorded"
     yield f"Step {result.step}, attempt {result.attempt}, rerun from step {result.checkpoint}: {verdict}."
     skipped = f"; skipped: {result.skipped}" if result.skipped else ""
@@ -67,20 +110,3 @@ def describe(result: "Replay") -> Lines:
     for each in documents:
         yield f"  {place_in(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
         yield f"    {each['text'][:200]!r}"
-
-
-def _verdict(verdict: Verdict) -> Lines:
-    if verdict.cause == "none":
-        yield f"\nVerdict: no trouble. {verdict.summary}"
-        return
-    cause: str = verdict.cause
-    if cause != "unknown":
-        cause += " (confident)" if verdict.confident else " (likely)"
-    yield f"\nVerdict: {cause}. The trouble began at step {verdict.began_at}."
-    yield verdict.summary
-    yield from (f"  - {line}" for line in verdict.evidence)
-    if verdict.experiments:
-        yield ""
-        yield from table(
-            [["experiment", "loss", "gradient norm"], *(list(each.values()) for each in verdict.experiments)]
-        )

@@ -30,7 +30,7 @@ HEADROOM = 64  # by which the loss scale is lowered, so that an odd batch's grad
 
 
 def score(trainer: Trainer, step: int, batches: Sequence[int]) -> Score:
-    """Of the trainer's weights on the batches of some steps, in passes that are otherwise those of `step`."""
+    """Score the trainer's weights on the batches of some steps, in passes that are otherwise those of `step`."""
     losses, norms = [], []
     for batch in map(trainer.batch, batches):
         own = trainer.forward_backward(replace(batch, step=step), loss_scale=max(1.0, trainer.loss_scale / HEADROOM))
@@ -41,7 +41,7 @@ def score(trainer: Trainer, step: int, batches: Sequence[int]) -> Score:
 
 @dataclass(frozen=True)
 class Weights:
-    """This rank's, on the host."""
+    """A copy of this rank's weights on the host."""
 
     sharding: ParallelSection
     shards: list[Tensor]
@@ -55,7 +55,7 @@ class Weights:
 
 @dataclass
 class Reruns:
-    """Each experiment has a trainer of its own, so that no two models are in memory at once."""
+    """The verdict's experiments. Each has a trainer of its own, so that no two models are in memory at once."""
 
     recipe: ResolvedRecipe
     batches: TrainingBatches
@@ -127,11 +127,8 @@ def _put_back(trainer: Trainer, weights: list[tuple[Shard, Tensor]]) -> None:
     trainer.layout.sync_compute_weights()
 
 
-# Looks into one batch: what goes non-finite first, and which of its documents stand out.
-
-
 def inspect_batch(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, list[dict[str, Any]]]:
-    """An eager pass over the step: what went non-finite first, and the documents with the highest loss."""
+    """Run a step eagerly. Return what went non-finite first, and the documents with the highest loss."""
     tracer = NonFiniteTracer(trainer.model)
     batch = trainer.batch(step)
     shards = trainer.layout.shards
@@ -149,7 +146,7 @@ def inspect_batch(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, 
 
 
 def odd_documents(trainer: Trainer, step: int, usual: float) -> list[dict[str, Any]]:
-    """Those of a step whose loss is furthest from the usual. Text that repeats itself may have a very low one."""
+    """Return a step's documents whose loss is furthest from the usual. Repetitive text may have a very low one."""
     batch = trainer.batch(step)
     losses = trainer.world.reduce(trainer.forward_backward(batch))
     return [{"step": step} | each for each in _documents(trainer, batch.windows, losses, usual)]

@@ -12,6 +12,13 @@ from ostro.probes.records import scale_in
 from ostro.runs.journal import Record
 
 MAX_SHOWN = 5
+WINDOW = 16  # steps whose median loss is the level
+RECENT = 64  # healthy steps that the noise and the usual gradient norm are taken from
+MIN_PAST = 8
+ASSUMED_NOISE = 0.15  # of one step's loss, where there are too few to measure it
+NORM_FACTOR = 10
+NO_TARGETS = "no targets"  # such a step's loss of 0 is no measurement
+PASSED_OVER = ("listed in guard.skip_steps", "passed over after a rollback", NO_TARGETS)
 
 
 class Growth(NamedTuple):
@@ -21,7 +28,7 @@ class Growth(NamedTuple):
 
 
 def furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list[dict[str, Any]]:
-    """By the ratio of a tensor's root mean square to its median in earlier probes."""
+    """List the tensors whose root mean square is furthest, by ratio, from its median in earlier probes."""
     found = []
     for kind in kinds:
         for name, statistics in seen.get(kind, {}).items():
@@ -36,17 +43,17 @@ def furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list[
 
 
 def attention_logits(seen: Record, usual: list[Record]) -> Growth | None:
-    """The largest of any layer, then and now."""
+    """Return the largest attention logit of any layer, now and in healthy probes."""
     return _largest(seen, usual, r".*\.attend", "max")
 
 
 def residual_stream(seen: Record, usual: list[Record]) -> Growth | None:
-    """Its root mean square, after the block where that is largest."""
+    """Return the residual stream's root mean square after the block where that is largest, now and when healthy."""
     return _largest(seen, usual, r"blocks\.\d+", "rms")
 
 
 def weights_ratio(seen: Record, usual: list[Record]) -> float | None:
-    """Of the norm of all the weights to its value in the last healthy probe."""
+    """Return the ratio of the norm of all the weights to its value in the last healthy probe."""
     now, *earlier = (
         math.hypot(*(_moment(line, "weight", name, "norm") or 0.0 for name in line.get("weight", {})))
         for line in (seen, *usual[-1:])
@@ -55,7 +62,7 @@ def weights_ratio(seen: Record, usual: list[Record]) -> float | None:
 
 
 def is_out_of_range(seen: Record) -> bool:
-    """Whether some value is so large that its square overflows fp32."""
+    """Return whether some value is so large that its square overflows fp32."""
     tensors = [each for kind in ("activation", "activation_gradient") for each in seen.get(kind, {}).values()]
     return any(abs(each["moments"][key]) > 2.0**63 for each in tensors if "moments" in each for key in ("min", "max"))
 
@@ -76,18 +83,10 @@ def _moment(line: Record, kind: str, name: str, key: str) -> Any:
     return value and value / scale_in(line, kind)
 
 
-# Reads a run's metrics for whether a step is in trouble, when that began, and what was healthy.
-WINDOW = 16  # steps whose median loss is the level
-RECENT = 64  # healthy steps that the noise and the usual gradient norm are taken from
-MIN_PAST = 8
-ASSUMED_NOISE = 0.15  # of one step's loss, where there are too few to measure it
-NORM_FACTOR = 10
-NO_TARGETS = "no targets"  # such a step's loss of 0 is no measurement
-PASSED_OVER = ("listed in guard.skip_steps", "passed over after a rollback", NO_TARGETS)
-
-
 @dataclass(frozen=True)
 class Trouble:
+    """A step's symptom, when the trouble began, and the healthy past before that."""
+
     symptom: str  # of the last step
     onset: int
     healthy: list[Record]  # the lines before the onset, of steps that were learned from
@@ -97,7 +96,7 @@ class Trouble:
 
     @property
     def loss(self) -> float:
-        """To be shown: the level of a short past has an allowance for chance in it."""
+        """The healthy loss, for display. The `level` of a short past has an allowance for chance in it."""
         return min(self.level or math.inf, median(line["loss"] for line in self.healthy[-WINDOW:]))
 
     @property
@@ -110,14 +109,14 @@ class Trouble:
 
     @property
     def margin(self) -> float:
-        """By which one batch's loss must differ from the usual, to stand out."""
+        """The amount by which one batch's loss must differ from the usual, to stand out."""
         return max(0.3, 4 * self.noise)
 
 
 def find_trouble(lines: Sequence[Record], fresh_starts: Sequence[int]) -> Trouble | None:
-    """Of the last line. `fresh_starts` are the steps at which the data changes on purpose.
+    """Detect trouble at the last line, and its onset. `fresh_starts` are steps at which the data changes on purpose.
 
-    The onset is the start of the stretch, ending at that line, whose losses exceed the best level before them by the
+    The onset is the start of the span, ending at that line, whose losses exceed the best level before them by the
     most in sum, less a slack for each step: a CUSUM chart.
     """
     last = lines[-1]
@@ -155,12 +154,12 @@ def find_trouble(lines: Sequence[Record], fresh_starts: Sequence[int]) -> Troubl
 
 
 def value_of(line: Record, key: str) -> float:
-    """Infinite for one that was not finite, which JSON stores as null."""
+    """Read a metric, with infinity for one that was not finite, which JSON stores as null."""
     return line[key] if line[key] is not None and math.isfinite(line[key]) else math.inf
 
 
 def _is_broken(line: Record) -> bool:
-    """An overflow of the loss scale is routine."""
+    """Return whether a step was not finite, other than by a routine overflow of the loss scale."""
     return math.isinf(value_of(line, "loss") + value_of(line, "grad_norm")) and (
         line.get("skipped") != "loss scale overflow"
     )
@@ -171,7 +170,7 @@ def _is_far_above(norm: float, earlier: list[float]) -> bool:
 
 
 def _noise(losses: list[float]) -> float:
-    """From the differences between neighbours, which leave a trend out."""
+    """Estimate the loss's standard deviation from the differences between neighbours, which leave a trend out."""
     changes = [later - earlier for earlier, later in pairwise(filter(math.isfinite, losses[-RECENT:]))]
     if len(changes) < MIN_PAST:
         return ASSUMED_NOISE
@@ -179,11 +178,8 @@ def _noise(losses: list[float]) -> float:
     return 1.4826 * median(abs(change - trend) for change in changes) / math.sqrt(2)
 
 
-# What a replay found out, and the experiments that its verdict may still ask for.
-
-
 class Score(NamedTuple):
-    """Of some weights on a batch, or the mean over a few. What is not finite is infinite."""
+    """The loss and gradient norm of some weights on a batch, or the mean over a few. What is not finite is infinite."""
 
     loss: float
     grad_norm: float
@@ -198,7 +194,7 @@ class Mismatch(NamedTuple):
 
 @dataclass
 class ReplayFindings:
-    """The other batches are a few of the healthy past, and are the same ones in every experiment."""
+    """What a replay has measured. The other batches are a few of the healthy past, the same in every experiment."""
 
     step: int
     trouble: Trouble | None  # as the record has it
@@ -223,7 +219,10 @@ class ReplayFindings:
 
 
 class Experiments(Protocol):
-    """A rerun goes from `start` to just before the step in question, and gives its score on the other batches."""
+    """The experiments that a verdict may ask for.
+
+    A rerun goes from `start` to just before the step in question, and gives its score on the other batches.
+    """
 
     start: int
 
@@ -232,10 +231,10 @@ class Experiments(Protocol):
     def rerun_with_lr(self, factor: float) -> Score: ...
 
     def rerun_with_qk_frozen(self) -> Score | None:
-        """None if the model has no queries and keys that are known by name."""
+        """Rerun with queries and keys frozen. Return None if the model has none that are known by name."""
 
     def in_fp32(self) -> tuple[Score, Score] | None:
-        """The step's own weights on its batch and on the others. None unless it overflowed in fp16."""
+        """Score the step's weights in fp32, on its batch and on the others. None unless it overflowed in fp16."""
 
     def fingerprint_at(self, step: int) -> str:
-        """From a second replay."""
+        """Replay a second time, and return the weights' fingerprint after `step`."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any, Literal
 
 from ostro.config.recipe import ProbesSection, ResolvedRecipe
@@ -18,10 +18,10 @@ from ostro.runs.folder import RunFolder, describe_link
 from ostro.runs.journal import Record
 from ostro.runtime.world import World
 from ostro.tools.compare import tokens_differ, unexplained
-from ostro.tools.replay import findings
+from ostro.tools.replay import Replay, findings
 from ostro.tools.replay.experiments import Reruns, Weights, inspect_batch, odd_documents, score
 from ostro.tools.replay.findings import NO_TARGETS, Mismatch, ReplayFindings, Score, Trouble, find_trouble, value_of
-from ostro.tools.replay.verdict import NEAR_ONSET, Verdict, verdict_of
+from ostro.tools.replay.verdict import NEAR_ONSET, verdict_of
 from ostro.train.probing import probed
 from ostro.train.rerun import first_difference, rollbacks_of, steps_up_to
 from ostro.train.restoring import describe_launch, restore
@@ -37,31 +37,10 @@ SPACING = 8  # steps between those
 ODD_NORM = 4  # times the other batches'
 
 
-@dataclass(frozen=True)
-class Replay:
-    step: int
-    attempt: int
-    checkpoint: int
-    reproduced: bool
-    first_mismatch: int | None
-    loss: float
-    grad_norm: float
-    skipped: str | None
-    first_non_finite: str | None  # a module, or a parameter if only its gradient is
-    direction: str | None  # forward or backward
-    unusual_layers: list[dict[str, Any]]  # name, kind, value, usual
-    unusual_parameters: list[dict[str, Any]]
-    documents: list[dict[str, Any]]  # file, record, loss, targets, text
-    notes: list[str]
-    probes: dict[str, Any]
-    verdict: Verdict
-    collapsed_routers: list[dict[str, Any]] = field(default_factory=list)  # name, experts, share, dead
-
-
 def replay_step(
     world: World, folder: str, step: int, attempt: int | None, trusted: dict[str, Any], quick: bool = False
 ) -> dict[str, Any]:
-    """`trusted` is the run's recipe without any code that is not to be run."""
+    """Replay a step on one rank. `trusted` is the run's recipe without any code that is not to be run."""
     recipe = ResolvedRecipe.model_validate(trusted)
     with loaded(recipe.plugins, RunError):
         result = _Replayer(world, RunFolder(folder), step, attempt, quick).replay(recipe.probes)
@@ -95,7 +74,7 @@ class _Replayer:
         )
 
     def _checkpoint(self) -> Checkpoint:
-        """From before the trouble, whose healthy weights are needed, unless that is a long way round."""
+        """Choose a checkpoint from before the trouble, for its healthy weights, unless that is a long way round."""
         checkpoints = self.run.checkpoints
         nearest = checkpoints.newest_intact(self.latest, self.world)
         if nearest is None:
@@ -150,7 +129,7 @@ class _Replayer:
         return (line for line in self.run.probes if line["phase"] == "train")
 
     def _pass(self, settings: ProbesSection, usual: list[Record]) -> tuple[StepRecord, Record, list[dict[str, Any]]]:
-        """From the checkpoint to the step. Adds to the findings, and the probes of healthy steps to `usual`."""
+        """Rerun from the checkpoint to the step. Add to the findings, and add healthy steps' probes to `usual`."""
         found = self.found
         step = self.step
         lines = dict(self.recorded)
@@ -182,7 +161,7 @@ class _Replayer:
         return record, usual.pop(), documents
 
     def _score_weights(self, trainer: Trainer, trouble: Trouble) -> None:
-        """Before each step."""
+        """Score the weights before a step, if they are the last ones or healthy ones to compare those with."""
         found = self.found
         done = trainer.state.step
         if done == self.step - 1:
@@ -194,7 +173,10 @@ class _Replayer:
                 self._find_odd_batches(trainer, trouble, others)
 
     def _find_odd_batches(self, trainer: Trainer, trouble: Trouble, others: Score) -> None:
-        """Under healthy weights. Those between the onset and the step matter only if the trouble began with one."""
+        """Find the batches that are outliers under healthy weights.
+
+        Those between the onset and the step matter only if the trouble began with one.
+        """
         found = self.found
         found.healthy_step = trainer.state.step
         steps = range(found.healthy_step + 1, self.step + 1)
@@ -211,7 +193,7 @@ class _Replayer:
 
 
 def _other_batches(trouble: Trouble, start: int, step: int) -> list[int]:
-    """Of healthy steps, from long enough before `start` not to be fresh in any weights. Or else the next ones."""
+    """Choose healthy steps from long enough before `start` not to be fresh in any weights, or else the next step."""
     steps = [line["step"] for line in trouble.healthy]
     earlier = [each for each in steps if each <= start] or steps
     spaced = earlier[-SPACING::-SPACING] if len(earlier) >= SPACING * OTHER_BATCHES else earlier
@@ -219,8 +201,8 @@ def _other_batches(trouble: Trouble, start: int, step: int) -> list[int]:
 
 
 def _has_own_code(run: RunFolder) -> bool:
-    is_foreign = bool(run.recipe.plugins) or not run.recipe.model.is_built_in
-    return is_foreign or any(event.get("patched") for event in run.events)
+    has_outside_code = bool(run.recipe.plugins) or not run.recipe.model.is_built_in
+    return has_outside_code or any(event.get("patched") for event in run.events)
 
 
 def _changes(run: RunFolder) -> dict[int, str]:
@@ -231,7 +213,7 @@ def _changes(run: RunFolder) -> dict[int, str]:
 
 
 def _recorded(run: RunFolder, step: int, attempt: int | None) -> tuple[int, dict[int, Record]]:
-    """The attempt to replay (by default the latest to reach the step), and its line for each step."""
+    """Return the attempt to replay (by default the latest to reach the step), and its line for each step."""
     lines = sorted((line for line in [*run.abandoned, *run.metrics] if line["step"] <= step), key=_attempt)
     attempts = sorted({_attempt(line) for line in lines if line["step"] == step})
     if not attempts:

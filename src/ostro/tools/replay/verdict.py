@@ -31,7 +31,7 @@ class Verdict:
 
 
 def verdict_of(found: ReplayFindings, experiments: Experiments | None) -> Verdict:
-    """With no `experiments` it rests on what has been found so far."""
+    """Name the cause of a step's trouble. With no `experiments`, it rests on what has been found so far."""
     if found.mismatch and not (found.trouble and found.trouble_recurs):
         return _other_bits(found, found.mismatch, experiments)
     if found.trouble is None:
@@ -64,7 +64,7 @@ def _other_bits(found: ReplayFindings, mismatch: Mismatch, experiments: Experime
 
 
 class _Inquiry:
-    """First: are the weights harmed, or is it only this batch? If they are, what must change for them not to be?"""
+    """The search for a cause: are the weights harmed, or is it only this batch? If they are, what would prevent it?"""
 
     def __init__(self, found: ReplayFindings, trouble: Trouble, experiments: Experiments | None) -> None:
         self.found = found
@@ -100,7 +100,7 @@ class _Inquiry:
         return self._unknown()
 
     def _harm(self, this: Score, others: Score | None) -> float:
-        """The loss that the weights have gained on the other batches, if that is a fair part of the step's excess."""
+        """Return the loss that the weights gained on the other batches, if that is a fair part of the step's excess."""
         healthy = self.found.healthy_other_batches
         level = self.trouble.level
         if others is None or healthy is None or level is None or math.isinf(sum(healthy)):
@@ -177,7 +177,7 @@ class _Inquiry:
 
 
 def _observations(found: ReplayFindings, trouble: Trouble) -> list[str]:
-    """What differs from the healthy past, whatever the cause."""
+    """List what differs from the healthy past, whatever the cause."""
     lines = [f"At step {found.step} {trouble.symptom}."]
     if trouble.healthy:
         lines[0] = (
@@ -204,7 +204,10 @@ def _observations(found: ReplayFindings, trouble: Trouble) -> list[str]:
 
 
 def _loss_gained(score: Score, healthy: Score) -> float:
-    """Weights so large that a norm overflows put out zeros, whose loss is that of a new model. The gradient tells."""
+    """Return the rise in the loss, or infinity if the gradient is not finite.
+
+    Weights so large that a norm overflows put out zeros, whose loss is that of a new model. The gradient tells.
+    """
     return score.loss - healthy.loss if math.isfinite(score.grad_norm) else math.inf
 
 

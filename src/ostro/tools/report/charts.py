@@ -21,6 +21,44 @@ Floats = NDArray[np.float64]
 _TOTALS = ("step", "tokens", "flops")
 _PLOTTED = ("loss", "lr", "grad_norm", "tokens_per_second")
 
+SMALLEST = 2.0**-14  # sizes below this have no place on the axis, and are told as one share
+_PER_SIGN = BINS // 2
+_FIRST_NON_FINITE = BINS // 2 - 4
+
+MAX_COLUMNS = 150
+MAX_FRAMES = 40
+_PARAMETER_TITLES = {
+    "update": "Update over weight",
+    "gradient": "Gradient, RMS",
+    "first_moment": "Adam's first moment, RMS",
+    "second_moment": "Adam's second moment, RMS",
+}
+_HEADROOM = "Residual stream: doublings left in fp16"
+ENTROPY = "Router's entropy, in nats"
+_LESS_IS_WORSE = (_HEADROOM, ENTROPY)
+_TITLES = {
+    ("activation", "", "moments", "rms"): "Residual stream, RMS",
+    ("activation", "", "range", "fp16_headroom"): _HEADROOM,
+    ("activation", "attention.attend", "moments", "max"): "Largest attention logit",
+    ("activation", "mlp.activation", "units", "dead"): "Share of dead MLP units",
+    ("activation", "mlp.activation", "units", "near_zero"): "Share of gates near zero",
+    ("activation_gradient", "", "moments", "rms"): "Residual stream's gradient, RMS",
+}
+# Of the built-in statistics, only these values get a map of their own; a user's, of modules' outputs, all do.
+_SHOWN = {
+    "moments": ("rms",),
+    "units": ("dead",),
+    "range": (),
+    "histogram": (),
+    "expert_load": (),
+    "router_entropy": (),
+}
+_EXPERT_TITLES = {
+    "max_load": "Busiest expert's load over the mean",
+    "dead": "Experts with no token",
+    "entropy": ENTROPY,
+}
+
 
 class Curve(NamedTuple):
     steps: Floats
@@ -28,7 +66,7 @@ class Curve(NamedTuple):
 
 
 def thinned(values: Floats) -> NDArray[np.intp]:
-    """The places of the ends, and of each bucket's lowest and highest value. What is not finite is highest."""
+    """Downsample a curve to the indices of its ends and of each bucket's extremes. What is not finite is highest."""
     if len(values) <= 2 * BUCKETS:
         return np.arange(len(values))
     size = -(-len(values) // BUCKETS)
@@ -41,14 +79,14 @@ def thinned(values: Floats) -> NDArray[np.intp]:
 
 @dataclass(frozen=True)
 class Axes:
-    """Where a step lies by each of the page's four measures."""
+    """A run's four x-axes: steps, tokens, FLOPs and time."""
 
     timeline: Timeline
     tokens: Floats  # and the time, at the run's origin and after each step on record
     time: Floats
 
     def at(self, steps: Any) -> dict[str, list[float]]:
-        """A step that was abandoned may lie beyond the record, where time goes on at its mean pace."""
+        """Place steps on each axis. An abandoned one may lie beyond the record, where time goes on at its mean pace."""
         ledgers = [self.timeline.after(int(step)) for step in steps]
         tokens = np.array([ledger.tokens for ledger in ledgers], np.float64)
         pace = (self.time[-1] - self.time[0]) / (self.tokens[-1] - self.tokens[0] or 1)
@@ -84,7 +122,7 @@ class History:
 
 
 def read_history(timeline: Timeline, metrics: Iterable[Record], evals: Iterable[Record], began: float) -> History:
-    """`began` is the time that a fork's ancestors took."""
+    """Gather a run's metrics and evaluations into curves. `began` is the time that a fork's ancestors took."""
     rows = []
     sources = defaultdict(list)
     measured = defaultdict(list)
@@ -112,7 +150,7 @@ def read_history(timeline: Timeline, metrics: Iterable[Record], evals: Iterable[
 
 
 def band(histories: list[History]) -> dict[str, Any]:
-    """The mean, lowest and highest of runs that differ in their seeds, over those that have reached each step."""
+    """Return the mean, lowest and highest of runs that differ in their seeds, over those that reached each step."""
     longest = max(histories, key=lambda history: len(history.totals["step"]))
 
     def draw(kind: str, name: str, _: Curve) -> dict[str, Any]:
@@ -131,16 +169,12 @@ def band(histories: list[History]) -> dict[str, Any]:
     return longest.each(draw)
 
 
-# A probe's histogram, for an axis that is logarithmic on both sides of zero.
-# There the four bins of an octave have unequal widths, from 0.32 of it down to 0.19. Their shares would make a saw of
-# the smoothest distribution, so each is divided by its width.
-SMALLEST = 2.0**-14  # sizes below this have no place on the axis, and are told as one share
-_PER_SIGN = BINS // 2
-_FIRST_NON_FINITE = BINS // 2 - 4
-
-
 def densities(bins: list[int], counts: list[int]) -> dict[str, Any]:
-    """For each bin that is drawn, its share of all values for each octave of its width."""
+    """Turn a probe's histogram into densities per octave, for an axis that is logarithmic on both sides of zero.
+
+    There the four bins of an octave have unequal widths, from 0.32 of it down to 0.19. Their shares would make a saw of
+    the smoothest distribution, so each is divided by its width.
+    """
     total = sum(counts) or 1
     drawn = {}
     near_zero = 0
@@ -158,39 +192,11 @@ def densities(bins: list[int], counts: list[int]) -> dict[str, Any]:
     return {"bins": list(drawn), "densities": list(drawn.values()), **shares}
 
 
-# Turns a run's probes into layer-by-step heat maps, and histograms for a slider.
-MAX_COLUMNS = 150
-MAX_FRAMES = 40
-_PARAMETER_TITLES = {
-    "update": "Update over weight",
-    "gradient": "Gradient, RMS",
-    "first_moment": "Adam's first moment, RMS",
-    "second_moment": "Adam's second moment, RMS",
-}
-_HEADROOM = "Residual stream: doublings left in fp16"
-ENTROPY = "Router's entropy, in nats"
-_LESS_IS_WORSE = (_HEADROOM, ENTROPY)
-_TITLES = {
-    ("activation", "", "moments", "rms"): "Residual stream, RMS",
-    ("activation", "", "range", "fp16_headroom"): _HEADROOM,
-    ("activation", "attention.attend", "moments", "max"): "Largest attention logit",
-    ("activation", "mlp.activation", "units", "dead"): "Share of dead MLP units",
-    ("activation", "mlp.activation", "units", "near_zero"): "Share of gates near zero",
-    ("activation_gradient", "", "moments", "rms"): "Residual stream's gradient, RMS",
-}
-# Of the built-in statistics, only these values get a map of their own; a user's, of modules' outputs, all do.
-_SHOWN = {
-    "moments": ("rms",),
-    "units": ("dead",),
-    "range": (),
-    "histogram": (),
-    "expert_load": (),
-    "router_entropy": (),
-}
-
-
 def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
-    """Probes of training, or those of the first validation set if there are no others."""
+    """Turn probes into layer-by-step heat maps, and histograms for a slider.
+
+    It takes the probes of training, or those of the first validation set if there are no others.
+    """
     maps: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
     frames: dict[str, list[Any]] = defaultdict(list)
     spacing = defaultdict[str, int](lambda: 1)
@@ -239,7 +245,7 @@ def _activation_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
 
 
 def _parameter_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
-    """Each layer's parameters taken together."""
+    """Yield the heat maps' cells for one probe, with each layer's parameters taken together."""
     sums: dict[str, dict[str, list[float]]] = {}
     for kind in ("weight", *_PARAMETER_TITLES):
         sums[kind] = defaultdict(lambda: [0.0, 0.0])
@@ -255,7 +261,7 @@ def _parameter_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
 
 
 def heat_map(title: str, rows: dict[str, dict[int, float | None]]) -> dict[str, Any]:
-    """A column that stands for several steps shows the most alarming of them: a gap, if any is not finite."""
+    """Build one heat map. A column for several steps shows the most alarming: a gap, if any is not finite."""
     steps = sorted({step for row in rows.values() for step in row})
     order = sorted(rows, key=lambda row: (row != "embedding", not row.startswith("layer"), len(row), row))
     grid = np.array([[rows[row].get(step) for step in steps] for row in order], np.float64)
@@ -278,15 +284,8 @@ def _as_drawn(frame: dict[str, Any]) -> dict[str, Any]:
     return frame | {"histograms": drawn}
 
 
-# A mixture's heat maps: each layer's balance at every step, and each expert's load at the last probe.
-_EXPERT_TITLES = {
-    "max_load": "Busiest expert's load over the mean",
-    "dead": "Experts with no token",
-    "entropy": ENTROPY,
-}
-
-
 def expert_maps(metrics: Iterable[Record], probes: Iterable[Record]) -> list[dict[str, Any]]:
+    """Build a mixture's heat maps: each layer's balance at every step, and each expert's load at the last probe."""
     maps: dict[str, dict[str, dict[int, float | None]]] = {key: defaultdict(dict) for key in _EXPERT_TITLES}
     for line in metrics:
         for key, value in line.items():

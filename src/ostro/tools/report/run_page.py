@@ -30,7 +30,7 @@ MAX_EVENTS = 300
 def write_report(
     runs: list[RunFolder], out: Path, sweep: dict[str, Any] | None = None, bands: dict[Path, str] | None = None
 ) -> None:
-    """`sweep` is that section's data, and `bands` names the band that each of its runs is in."""
+    """Write the page of some runs. `sweep` is that section's data, and `bands` names the band of each of its runs."""
     paths = [run.path.resolve() for run in runs]
     root = Path(os.path.commonpath([path.parent for path in paths]))
     names = {path: str(path.relative_to(root)) for path in paths}
@@ -59,7 +59,7 @@ def write_report(
 
 
 def write_own_report(run: RunFolder) -> None:
-    """When a launch ends. The run is safe by then, and that is what the exit status is about."""
+    """Write a run's report as a launch ends. A failure only warns: the exit status is about the run, which is safe."""
     try:
         if run.recipe.trackers.report:
             write_report([run], run.path / "report.html")
@@ -116,7 +116,7 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
 
 
 def _noise_scales(run: RunFolder) -> Iterator[Record]:
-    """In the form of evaluations, so that they get a chart as those do."""
+    """Yield the gradient noise scales in the form of evaluations, so that they get a chart as those do."""
     if run.recipe.probes.noise_scale:
         for line in run.probes:
             if "gradient_noise" in line:
@@ -197,7 +197,7 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
 
 
 def _figures(run: RunFolder, history: History, launches: list[Record]) -> list[list[str]]:
-    """Label, value and a note."""
+    """Return the headline figures, each as a label, a value and a note."""
     model = run.recipe.model
     columns = history.totals | {key: curve.values for key, curve in history.measures["curves"].items()}
     active = f"{cost.active_parameters(model):,} active" if model.experts else ""
@@ -230,7 +230,7 @@ def _marks(events: list[Record], axes: Axes) -> dict[str, Any]:
 
 
 def _most_telling(events: list[Record]) -> list[Record]:
-    """If there are too many to list, the routine ones go first."""
+    """Choose the events to list. If there are too many, the routine ones are dropped first."""
     routine = {"loss scale": 2, "epoch": 2, "skip": 1}
     ranked = sorted(range(len(events)), key=lambda index: (routine.get(events[index]["event"], 0), -index))
     return [events[index] for index in sorted(ranked[:MAX_EVENTS])]

@@ -110,7 +110,7 @@ class _Tally:
         self._lock = threading.Lock()
 
     def attend(self, index: int, train: Callable[[], TrainResult]) -> bool:
-        """Whether the sweep is to go on, which it does after a callback has stopped a run."""
+        """Train one run and record it. Return whether the sweep goes on, as it does after a callback's stop."""
         point = self.grid.points[index]
         folder = self.grid.folder
         log.info("Run %d of %d: %s", index + 1, len(self.grid.points), label_of(point.settings))

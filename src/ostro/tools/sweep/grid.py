@@ -68,39 +68,39 @@ def expand(recipes: Recipes, grid: Overrides, trust_code: bool, may_be_a_run: bo
     if (count := len(bases) * math.prod(map(len, choices))) > MAX_RUNS:
         raise InputError(f"This grid has {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
     found: list[tuple[Settings, Recipe]] = []
-    idle_in_all: dict[str, UnusedKey] = {}
+    unused_in_all: dict[str, UnusedKey] = {}
     for (label, base), overrides in product(bases.items(), product(*choices)):
-        recipe, idle = _without_idle_keys(
+        recipe, unused = _without_unused_keys(
             partial(load_trusted, base, trust_code=trust_code, may_be_a_run=may_be_a_run), overrides
         )
-        idle_in_all = idle if not found else {key: error for key, error in idle_in_all.items() if key in idle}
+        unused_in_all = unused if not found else {key: error for key, error in unused_in_all.items() if key in unused}
         settings = {RECIPE: label} if len(bases) > 1 else {}
         settings |= dict(_label(each, options) for each, options in zip(overrides, choices) if len(options) > 1)
         found.append((settings, recipe))
-    if idle_in_all:
-        raise next(iter(idle_in_all.values()))
+    if unused_in_all:
+        raise next(iter(unused_in_all.values()))
     is_named = any(each.startswith("run_dir=") for each in grid)
     folder = SweepFolder(f"{found[0][1].run_dir}{'' if is_named else '-sweep'}")
     return Grid(folder, [_point(folder, *each) for each in found])
 
 
-def _without_idle_keys(
+def _without_unused_keys(
     load: Callable[[Overrides], Recipe], overrides: Sequence[str]
 ) -> tuple[Recipe, dict[str, UnusedKey]]:
     """Load one point, with each key that has no effect there at its default. It may have one at other points."""
-    idle: dict[str, UnusedKey] = {}
+    unused: dict[str, UnusedKey] = {}
     while True:
-        kept = [each for each in overrides if each.partition("=")[0] not in idle]
+        kept = [each for each in overrides if each.partition("=")[0] not in unused]
         try:
-            recipe = load([*kept, *(f"{key}={json.dumps(error.default)}" for key, error in idle.items())])
+            recipe = load([*kept, *(f"{key}={json.dumps(error.default)}" for key, error in unused.items())])
             with loaded(recipe.plugins):
                 check_names(recipe)
                 draft_model(recipe)
-            return recipe, idle
+            return recipe, unused
         except UnusedKey as error:
-            if error.key in idle:
+            if error.key in unused:
                 raise
-            idle[error.key] = error
+            unused[error.key] = error
 
 
 def _label(override: str, options: list[str]) -> list[str]:
@@ -110,7 +110,7 @@ def _label(override: str, options: list[str]) -> list[str]:
 
 
 def _by_label(recipes: Recipes) -> dict[str, RecipeLike]:
-    """Each goes by its file's name, or by its path where two have the same name, or else by its number."""
+    """Label each recipe by its file's name, or by its path where two have the same name, or else by its number."""
     if isinstance(recipes, str) and not Path(recipes).expanduser().exists():
         recipes = recipes.split(",")
     listed = [recipes] if isinstance(recipes, str | os.PathLike | Mapping | Recipe) else list(recipes)
@@ -147,11 +147,8 @@ def _point(folder: SweepFolder, settings: Settings, recipe: Recipe) -> GridPoint
     return GridPoint(name, settings, recipe.with_values(places))
 
 
-# Keeps a sweep's runs comparable, and says before any compute is spent where they cannot be.
-
-
 def check_grid(grid: Grid) -> None:
-    """Refuse a grid whose recipe is no longer that of the runs which it has already."""
+    """Refuse a grid whose recipe has changed since its runs began, and warn if its runs cannot be compared."""
     for point in grid.points:
         run = grid.folder.run(point.name)
         try:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("ostro")
 MAX_MEMORY_SHARE = 0.7  # of a device's: the need is only an estimate, and nobody asked for a close fit
+Attend = Callable[[int, Callable[[], TrainResult]], bool]  # a point's index and its training -> whether to go on
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ class Sharing:
     processes: list[int]  # of each run
 
     def local_ranks(self, job: int, run: int) -> range:
-        """Those of one run in one job's slot. They choose its GPUs."""
+        """Return the local ranks of one run in one job's slot. They choose its GPUs."""
         first = job * max(self.processes)
         return range(first, first + self.processes[run])
 
 
 def share_out(recipes: list[Recipe], nproc: int | None, jobs: int | None) -> Sharing | None:
-    """None for one run at a time. No recipe is changed, so the threads, and with them the bits, stay what they are."""
+    """Divide the machine among runs, or return None for one at a time. The threads, and so the bits, are unchanged."""
     if jobs is not None and jobs < 1:
         raise InputError(f"The number of jobs must be at least 1, not {jobs}.")
     if len(recipes) == 1 or jobs == 1 or (nproc and not jobs):
@@ -104,7 +105,7 @@ def _fits(run: ResolvedRecipe, processes: int, jobs: int) -> bool:
 
 
 def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> ResolvedRecipe:
-    """As far as its threads and its memory go."""
+    """Resolve a recipe far enough to know its threads and its memory."""
     with suppress(InputError):  # which its own launch will tell
         if (run := RunFolder(recipe.run_dir or "")).has_begun():
             return run.recipe
@@ -125,11 +126,9 @@ def _vocabulary(recipe: Recipe) -> int:
     return find_tokenizer(recipe).size if recipe.tokenizer.path else PRESETS["gpt2-small"]["vocab_size"]
 
 
-# Trains several runs at once, each in processes of its own. A thread of this one looks after each job.
-Attend = Callable[[int, Callable[[], TrainResult]], bool]  # a point's index and its training -> whether to go on
-
-
 class SideBySide:
+    """Trains several runs at once, each in processes of its own. A thread of this one looks after each job."""
+
     def __init__(
         self, points: list[GridPoint], recipe_of: Callable[[GridPoint], Recipe], sharing: Sharing, began: float
     ) -> None:
@@ -144,7 +143,7 @@ class SideBySide:
         self._signals: list[int] = []
 
     def run(self, attend: Attend) -> None:
-        """Runs begin in the grid's order. A signal reaches all that are under way, and no other begins."""
+        """Train the runs in the grid's order. A signal reaches all that are under way, and no other begins."""
         for index in range(len(self.points)):
             self._waiting.put(index)
         with self._naming_messages(), on_stop_signals(self._on_signal), ThreadPoolExecutor(self.sharing.jobs) as pool:
@@ -192,7 +191,7 @@ class SideBySide:
 
     @contextmanager
     def _naming_messages(self) -> Iterator[None]:
-        """The runs' messages and progress bars come mixed."""
+        """Prefix messages and progress bars with their run's name, since they come mixed."""
 
         def name_it(record: logging.LogRecord) -> bool:
             if name := getattr(self._current, "name", None):

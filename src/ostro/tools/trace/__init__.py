@@ -28,10 +28,15 @@ from ostro.progress import Progress, muted
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.lineage import lineage_of
+from ostro.setup.models import PathLike
 from ostro.setup.trusting import plugins_for
 from ostro.tools.text import Lines, place_in, short_path, table
 from ostro.tools.trace.inverse import InverseOrder, Sightings, inverse_orders
 from ostro.tools.trace.search import Hits, Scanner, Spelling
+
+MAX_ROWS = 200
+MAX_CHARACTERS = 40  # of an item's text
+MAX_EXCLUDED = 20  # documents that are worth spelling out in an override
 
 
 @dataclass(frozen=True)
@@ -95,142 +100,6 @@ class RunSegment:
     metrics_at: Callable[[int], Record | None]
 
 
-class _Place(NamedTuple):
-    """Where some of a token file lies in a stream."""
-
-    segment: RunSegment
-    order: InverseOrder
-    part: FileSpan
-    shift: int  # from the file's places to the stream's
-
-
-@dataclass
-class TraceHit:
-    """What is known of one text. It keeps the earliest matches, and every document."""
-
-    limit: int
-    matches: list[Match] = field(default_factory=list)
-    documents: set[Document] = field(default_factory=set)
-    count: int = 0
-    first_step: int | None = None
-    first_whole_step: int | None = None
-    _latest_kept: float = math.inf
-
-    def needs(self, step: int, whole: bool) -> bool:
-        """Whether a match at this step would be listed, or could be the first."""
-        first = self.first_whole_step if whole else self.first_step
-        return step <= self._latest_kept or first is None or step < first
-
-    def add(self, match: Match) -> None:
-        if match.trained:
-            self.first_step = min(match.step, self.first_step or match.step)
-        if match.trained and match.whole:
-            self.first_whole_step = min(match.step, self.first_whole_step or match.step)
-        self.matches.append(match)
-        if len(self.matches) >= 2 * self.limit:
-            self.matches = self.earliest()
-            self._latest_kept = self.matches[-1].step
-
-    def earliest(self) -> list[Match]:
-        return sorted(self.matches, key=lambda match: (match.step, match.sequence))[: self.limit]
-
-
-class Search:
-    def __init__(self, texts: list[str], limit: int) -> None:
-        self.texts = texts
-        self.limit = limit
-        self.findings = [TraceHit(limit) for _ in texts]
-        self.unrecorded: dict[str, int] = {}  # by run: a matching step of which it is not known whether it was skipped
-        self.with_unknown: set[int] = set()  # texts that the tokenizer cannot spell in full
-        self._metrics_at = lru_cache(2**12)(lambda metrics_at, step: metrics_at(step))
-
-    def run(self, segments: list[RunSegment]) -> None:
-        """A token file is scanned once, however many of the runs and their sources read it."""
-        places: dict[tuple[str, Column], list[_Place]] = defaultdict(list)
-        scanners: dict[str, Scanner] = {}
-        for segment in segments:
-            tokenizer = segment.batches.corpus.tokenizer
-            if tokenizer.digest not in scanners:
-                scanners[tokenizer.digest] = self._scanner(tokenizer)
-            for place in _places_of(segment):
-                places[tokenizer.digest, place.part.tokens].append(place)
-        progress = Progress("searching", sum(column.count for _, column in places), quiet=True)
-        done = 0
-
-        def advance(tokens: int) -> None:
-            nonlocal done
-            done += tokens
-            progress.update(done)
-
-        for (digest, _), readers in places.items():
-            for hits in scanners[digest].scan(readers[0].part, advance):
-                for place in readers:
-                    self._follow(hits, place)
-
-    def _scanner(self, tokenizer: Tokenizer) -> Scanner:
-        scanner = Scanner(self.texts, Spelling(tokenizer))
-        if scanner.unspelled:
-            raise InputError(f"The tokenizer leaves nothing of the text {self.texts[scanner.unspelled[0]]!r} to find.")
-        self.with_unknown |= scanner.with_unknown
-        return scanner
-
-    def _follow(self, hits: Hits, place: _Place) -> None:
-        part = place.part
-        inside = (hits.starts < part.span.stop) & (part.span.start < hits.stops)
-        texts, starts, stops, records = (each[inside] for each in hits)
-        if not len(texts):
-            return
-        occurrences = np.stack([texts, records, stops - starts], 1)
-        starts, stops = starts.clip(part.span.start), stops.clip(max=part.span.stop)  # the rest may be held out
-        for text, record in dict.fromkeys(zip(texts.tolist(), records.tolist())):
-            self.findings[text].documents.add(Document(part.origin, record or None))
-        for sightings in place.order.sightings(starts + place.shift, stops + place.shift):
-            self._note(sightings, occurrences[sightings.which], place)
-
-    def _note(self, sightings: Sightings, occurrences: Ints, place: _Place) -> None:
-        """`occurrences` has a row for each sighting: the text, the record, and the length in tokens."""
-        _, steps, rows, *edges = sightings
-        segment = place.segment
-        part = place.part
-        table = np.column_stack([occurrences, steps, rows, *(edge - place.shift for edge in edges)])
-        for text, record, length, step, row, start, first_target, stop in table[np.lexsort((rows, steps))].tolist():
-            finding = self.findings[text]
-            whole = stop - start == length
-            finding.count += 1
-            if not finding.needs(step, whole):
-                continue
-            if (metrics := self._metrics_at(segment.metrics_at, step)) is None:
-                self.unrecorded.setdefault(segment.run, step)
-            excluded = bool(segment.batches.corpus.exclusions.in_part(part, range(start, start + 1))[0])
-            targets = int(part.mask.read(first_target, stop).sum()) if part.mask else stop - first_target
-            match = Match(
-                step=step,
-                file=part.origin,
-                record=record or None,
-                item=text,
-                run=segment.run,
-                source=segment.batches.corpus.train[place.order.source].name,
-                sequence=row + 1,
-                tokens=stop - start,
-                targets=0 if excluded else targets,
-                whole=whole,
-                excluded=excluded,
-                skipped=(metrics or {}).get("skipped"),
-            )
-            finding.add(match)
-
-
-def _places_of(segment: RunSegment) -> Iterator[_Place]:
-    for order in inverse_orders(segment.batches, segment.last_step):
-        parts = order.stream.parts
-        for part, edge in zip(parts, accumulate((len(part.span) for part in parts), initial=0)):
-            yield _Place(segment, order, part, edge - part.span.start)
-
-
-# `trace`: the steps that trained on a text.
-PathLike = str | os.PathLike[str]
-
-
 def trace(
     run: PathLike,
     text: str | Sequence[str] | None = None,
@@ -240,7 +109,7 @@ def trace(
     limit: int = 10_000,
     trust_code: bool = False,
 ) -> Trace:
-    """Every step that trained on a text, in a run and in those that it was forked from.
+    """Find every step that trained on a text, in a run and in those that it was forked from.
 
     Give a `text` or several, or a `file` of them, such as a benchmark, with the `field` that holds them. Of each text
     the earliest `limit` matches are listed, and all are counted.
@@ -308,7 +177,7 @@ def _items_in(source: Source) -> list[TracedText]:
 
 
 def _segments(run: RunFolder, trust_code: bool) -> tuple[list[RunSegment], list[str]]:
-    """The oldest first, and what could not be searched."""
+    """Return the segments of a run and its ancestors, oldest first, and notes on what cannot be searched."""
     last = max([run.last_step(), *(checkpoint.step for checkpoint in run.checkpoints.all())])
     own = RunSegment(str(run.path), _batches(run, trust_code), last, run.metrics.at)
     lineage = lineage_of(run)
@@ -334,6 +203,138 @@ def _batches(run: RunFolder, trust_code: bool) -> TrainingBatches:
         return run.batches()
 
 
+class _Place(NamedTuple):
+    """Where some of a token file lies in a stream."""
+
+    segment: RunSegment
+    order: InverseOrder
+    part: FileSpan
+    shift: int  # from the file's places to the stream's
+
+
+@dataclass
+class _TextResults:
+    """The results for one text: its earliest matches, and every document that has it."""
+
+    limit: int
+    matches: list[Match] = field(default_factory=list)
+    documents: set[Document] = field(default_factory=set)
+    count: int = 0
+    first_step: int | None = None
+    first_whole_step: int | None = None
+    _latest_kept: float = math.inf
+
+    def needs(self, step: int, whole: bool) -> bool:
+        """Return whether a match at this step would be listed, or could be the first."""
+        first = self.first_whole_step if whole else self.first_step
+        return step <= self._latest_kept or first is None or step < first
+
+    def add(self, match: Match) -> None:
+        if match.trained:
+            self.first_step = min(match.step, self.first_step or match.step)
+        if match.trained and match.whole:
+            self.first_whole_step = min(match.step, self.first_whole_step or match.step)
+        self.matches.append(match)
+        if len(self.matches) >= 2 * self.limit:
+            self.matches = self.earliest()
+            self._latest_kept = self.matches[-1].step
+
+    def earliest(self) -> list[Match]:
+        return sorted(self.matches, key=lambda match: (match.step, match.sequence))[: self.limit]
+
+
+class Search:
+    def __init__(self, texts: list[str], limit: int) -> None:
+        self.texts = texts
+        self.limit = limit
+        self.findings = [_TextResults(limit) for _ in texts]
+        self.unrecorded: dict[str, int] = {}  # by run: a matching step of which it is not known whether it was skipped
+        self.with_unknown: set[int] = set()  # texts that the tokenizer cannot spell in full
+        self._metrics_at = lru_cache(2**12)(lambda metrics_at, step: metrics_at(step))
+
+    def run(self, segments: list[RunSegment]) -> None:
+        """Search the segments. A token file is scanned once, however many runs and sources read it."""
+        places: dict[tuple[str, Column], list[_Place]] = defaultdict(list)
+        scanners: dict[str, Scanner] = {}
+        for segment in segments:
+            tokenizer = segment.batches.corpus.tokenizer
+            if tokenizer.digest not in scanners:
+                scanners[tokenizer.digest] = self._scanner(tokenizer)
+            for place in _places_of(segment):
+                places[tokenizer.digest, place.part.tokens].append(place)
+        progress = Progress("searching", sum(column.count for _, column in places), quiet=True)
+        done = 0
+
+        def advance(tokens: int) -> None:
+            nonlocal done
+            done += tokens
+            progress.update(done)
+
+        for (digest, _), readers in places.items():
+            for hits in scanners[digest].scan(readers[0].part, advance):
+                for place in readers:
+                    self._follow(hits, place)
+
+    def _scanner(self, tokenizer: Tokenizer) -> Scanner:
+        scanner = Scanner(self.texts, Spelling(tokenizer))
+        if scanner.unspelled:
+            raise InputError(f"The tokenizer leaves nothing of the text {self.texts[scanner.unspelled[0]]!r} to find.")
+        self.with_unknown |= scanner.with_unknown
+        return scanner
+
+    def _follow(self, hits: Hits, place: _Place) -> None:
+        part = place.part
+        inside = (hits.starts < part.span.stop) & (part.span.start < hits.stops)
+        texts, starts, stops, records = (each[inside] for each in hits)
+        if not len(texts):
+            return
+        occurrences = np.stack([texts, records, stops - starts], 1)
+        starts, stops = starts.clip(part.span.start), stops.clip(max=part.span.stop)  # the rest may be held out
+        for text, record in dict.fromkeys(zip(texts.tolist(), records.tolist())):
+            self.findings[text].documents.add(Document(part.origin, record or None))
+        for sightings in place.order.sightings(starts + place.shift, stops + place.shift):
+            self._note(sightings, occurrences[sightings.which], place)
+
+    def _note(self, sightings: Sightings, occurrences: Ints, place: _Place) -> None:
+        """Record sightings as matches. `occurrences` has a row for each: the text, the record, the length in tokens."""
+        _, steps, rows, *edges = sightings
+        segment = place.segment
+        part = place.part
+        table = np.column_stack([occurrences, steps, rows, *(edge - place.shift for edge in edges)])
+        for text, record, length, step, row, start, first_target, stop in table[np.lexsort((rows, steps))].tolist():
+            finding = self.findings[text]
+            whole = stop - start == length
+            finding.count += 1
+            if not finding.needs(step, whole):
+                continue
+            if (metrics := self._metrics_at(segment.metrics_at, step)) is None:
+                self.unrecorded.setdefault(segment.run, step)
+            excluded = bool(segment.batches.corpus.exclusions.in_part(part, range(start, start + 1))[0])
+            targets = int(part.mask.read(first_target, stop).sum()) if part.mask else stop - first_target
+            match = Match(
+                step=step,
+                file=part.origin,
+                record=record or None,
+                item=text,
+                run=segment.run,
+                source=segment.batches.corpus.train[place.order.source].name,
+                sequence=row + 1,
+                tokens=stop - start,
+                targets=0 if excluded else targets,
+                whole=whole,
+                excluded=excluded,
+                skipped=(metrics or {}).get("skipped"),
+            )
+            finding.add(match)
+
+
+def _places_of(segment: RunSegment) -> Iterator[_Place]:
+    for order in inverse_orders(segment.batches, segment.last_step):
+        parts = order.stream.parts
+        for part, edge in zip(parts, accumulate((len(part.span) for part in parts), initial=0)):
+            yield _Place(segment, order, part, edge - part.span.start)
+
+
 def _notes(run: RunFolder, search: Search) -> Iterator[str]:
     if start := run.recipe.model.start_from:
         yield f"The weights began as those of {start}. What they were trained on before that was not searched."
@@ -353,24 +354,7 @@ def _notes(run: RunFolder, search: Search) -> Iterator[str]:
         yield f"{name} has lost the metrics of step {step:,}. Steps without them are taken not to have been skipped."
 
 
-# `ostro trace`, in words.
-MAX_ROWS = 200
-MAX_CHARACTERS = 40  # of an item's text
-MAX_EXCLUDED = 20  # documents that are worth spelling out in an override
-
-
-def describe(result: Trace) -> Lines:
-    is_one_text = len(result.items) == 1 and not result.items[0].file
-    yield from _of_one_text(result) if is_one_text else _of_items(result)
-    yield from result.notes
-    if 0 < len(result.documents) <= MAX_EXCLUDED and all(document.record for document in result.documents):
-        listed = json.dumps(result.exclude, ensure_ascii=False)
-        yield f"To make those the excluded documents of a fork: {shlex.quote(f'data.exclude={listed}')}"
-        if any(match.run != result.run for match in result.matches):
-            yield "Some are from a run that this one was forked from. Leave out the files that the fork does not read."
-
-
-def _of_one_text(result: Trace) -> Lines:
+def _describe_text(result: Trace) -> Lines:
     (item,) = result.items
     rows = [[match.step, match.sequence, place_in(match.file, match.record), _flags(match)] for match in result.matches]
     if any(match.run != result.run for match in result.matches):
@@ -389,7 +373,7 @@ def _of_one_text(result: Trace) -> Lines:
         yield f"It was not trained on in {_searched(result)}: no document there has exactly that text."
 
 
-def _of_items(result: Trace) -> Lines:
+def _describe_items(result: Trace) -> Lines:
     firsts = {match.item: match for match in reversed(result.matches) if match.trained}
     seen = sorted((item.first_step, number) for number, item in enumerate(result.items) if item.first_step)
     several_files = len({item.file for item in result.items}) > 1
@@ -432,3 +416,14 @@ def _flags(match: Match) -> str:
     if match.skipped:
         flags.append(f"skipped: {match.skipped}")
     return "; ".join(flags)
+
+
+def describe(result: Trace) -> Lines:
+    is_one_text = len(result.items) == 1 and not result.items[0].file
+    yield from _describe_text(result) if is_one_text else _describe_items(result)
+    yield from result.notes
+    if 0 < len(result.documents) <= MAX_EXCLUDED and all(document.record for document in result.documents):
+        listed = json.dumps(result.exclude, ensure_ascii=False)
+        yield f"To make those the excluded documents of a fork: {shlex.quote(f'data.exclude={listed}')}"
+        if any(match.run != result.run for match in result.matches):
+            yield "Some are from a run that this one was forked from. Leave out the files that the fork does not read."

@@ -19,18 +19,18 @@ from ostro.data.tokens import TokenStream
 
 
 class _Drawn(NamedTuple):
-    """Sequences that hold some of a stretch of tokens."""
+    """Sequences that hold some of a span of tokens."""
 
-    which: Ints  # the stretch
+    which: Ints  # the span
     draws: Ints  # of the source
     starts: Ints  # of the sequence's tokens, or of one packed document's. The first is no target.
     stops: Ints
 
 
 class Sightings(NamedTuple):
-    """One for each part of a stretch that a sequence holds. Places are in the stream."""
+    """The parts of token spans that sequences hold, one entry for each. Places are in the stream."""
 
-    which: Ints  # the stretch
+    which: Ints  # the span
     steps: Ints
     rows: Ints  # in the step's batch
     starts: Ints
@@ -40,7 +40,7 @@ class Sightings(NamedTuple):
 
 @dataclass(frozen=True)
 class InverseOrder:
-    """Of one stream: a source's, or that of an epoch which it has inherited."""
+    """The inverse data order of one stream: a source's, or that of an epoch which it has inherited."""
 
     source: int
     stream: TokenStream
@@ -49,8 +49,10 @@ class InverseOrder:
     drawn: Callable[[Ints, Ints], Iterator[_Drawn]]
 
     def sightings(self, starts: Ints, stops: Ints) -> Iterator[Sightings]:
-        """An epoch at a time. A stretch's last token does not count as the first input of a sequence, unless it is
-        all of the stretch."""
+        """Yield the steps and rows that hold each span of tokens, an epoch at a time.
+
+        A span's last token does not count as the first input of a sequence, unless it is all of the span.
+        """
         for which, draws, firsts, ends in self.drawn(starts, stops):
             low = np.maximum(starts[which], firsts)
             high = np.minimum(stops[which], ends)
@@ -63,7 +65,7 @@ class InverseOrder:
 
 
 def inverse_orders(batches: TrainingBatches, last_step: int) -> Iterator[InverseOrder]:
-    """For the run's own steps, up to `last_step`."""
+    """Yield the inverse order of each stream that the run's own steps read, up to `last_step`."""
     ends = (batches.timeline.origin, batches.timeline.after(last_step))
     counts = zip(*(batches.mixture.counts(ledger.sequences) for ledger in ends))
     for source, (order, packing, (first, stop)) in enumerate(zip(batches.orders, batches.packings, counts)):
@@ -81,7 +83,7 @@ def inverse_orders(batches: TrainingBatches, last_step: int) -> Iterator[Inverse
 
 
 def _steps_of(timeline: Timeline, positions: Ints) -> tuple[Ints, Ints]:
-    """The step of each position among the run's sequences, and its row there."""
+    """Map positions among the run's sequences to their steps and rows."""
     origin = timeline.origin.step
     befores = [origin, *(until for _, until in timeline.train.batch_ramp or [] if until > origin)]
     stages = [timeline.sequences(step + 1) for step in befores]  # the first batch of each size
@@ -119,10 +121,10 @@ def _in_inherited_epoch(
 
 
 def _in_epoch(epoch: PartialEpoch, starts: Ints, stops: Ints) -> _Drawn:
-    """Its draws count from the epoch's first."""
+    """Find the sequences of one epoch that hold the spans. Draws count from the epoch's first."""
     last, after = epoch.windows_with(stops - 1), epoch.windows_with(stops)
     which, windows = ranges(epoch.windows_with(starts), last + 1)
-    opening = np.flatnonzero(after != last)  # a stretch's last token is the first input of the next window
+    opening = np.flatnonzero(after != last)  # a span's last token is the first input of the next window
     which, windows = np.append(which, opening), np.append(windows, after[opening])
     first_targets, ends = epoch.targets_of(windows)
     draws = epoch.draws_of(windows)
