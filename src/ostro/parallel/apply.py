@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from ostro.config.recipe import ParallelSection, ResolvedRecipe
@@ -19,14 +19,135 @@ from ostro.ops.compiling import start_afresh
 from ostro.ops.kernels import PLAIN, Kernels, use_kernels
 from ostro.parallel.ddp import DDP
 from ostro.parallel.estimate import choose_layout, stages_of
-from ostro.parallel.expert import WithExperts
-from ostro.parallel.layout import Buffers, Layout
+from ostro.parallel.expert import WithExperts, divide_experts, expert_groups
+from ostro.parallel.layout import Buffers, Layout, Mesh
 from ostro.parallel.reducers import ExactReducer, NativeReducer, OrderedReducer, Reducer
 from ostro.runtime import machine
 from ostro.runtime.world import World
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
+
+def parallelize(
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool = False,
+    micro_batch: tuple[int, int] = (1, 1),
+    kernels: Kernels = PLAIN,
+) -> Layout:
+    """Divide, compile, checkpoint and shard `model` in place, and return its layout.
+
+    Train the layout's `model`, whose weights are left for `Layout.load` to fill. `settings.shard` must not be `auto`. A
+    pipeline needs to know a micro-batch's rows and length.
+    """
+    specs = specs_of(model)
+    buffers = Buffers(model, world, device)
+    modules = list(working_modules(model))
+    model.requires_grad_()  # what is frozen is left out by the optimizer, so that every layout treats it alike
+    model.planned = kernels  # for the reducers; its modules get them once they have been divided
+    if settings.ranks_per_model == 1:
+        layout = _with_experts(model, world, device, settings, compiled, None, buffers)
+    else:
+        layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs, buffers)
+    use_kernels(layout.model, kernels)
+    layout.specs = specs
+    layout.buffers = buffers
+    layout.modules = modules
+    return layout
+
+
+def choose_sharding(recipe: ResolvedRecipe, world: World) -> ParallelSection:
+    """Resolve `shard: auto` for the machines at hand. The choice changes no bit."""
+    if recipe.parallel.shard != "auto":
+        return recipe.parallel
+    on_gpu = recipe.runtime.device == "cuda"
+    memory = machine.memory(recipe.runtime.device) // (1 if on_gpu else world.local_size)
+    memories, nodes = zip(*world.gather([memory, world.local_size]))  # ranks must agree
+    return choose_layout(recipe, world.size, nodes[0] if len(set(nodes)) == 1 else world.size, min(memories))
+
+
+def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
+    for block in model.blocks:
+        if isinstance(block.forward, _TunedForward):
+            block.forward.use_compiled = wanted
+
+
+def _model_parallel(
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool,
+    micro_batch: tuple[int, int],
+    specs: dict[str, ParameterSpec],
+    buffers: Buffers,
+) -> Layout:
+    from ostro.parallel.context import ContextStage
+    from ostro.parallel.pipeline import ModelParallel  # importing DTensor, like FSDP, takes over a second
+    from ostro.parallel.stage import ModelStage
+
+    mesh = Mesh(world, device.type, settings)
+    rows, length = micro_batch
+    kind = ContextStage if settings.context > 1 else ModelStage
+    with torch.device("meta"):
+        stage = kind(model, mesh, stages_of(model.config, length, settings.pipeline)[mesh.stage])
+    inner = _with_experts(stage, mesh.holders, device, settings, compiled, mesh.sharding, buffers)
+    return ModelParallel(stage, inner, world, specs, (rows, length // settings.context))
+
+
+def _with_experts(
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool,
+    mesh: DeviceMesh | None,
+    buffers: Buffers,
+) -> Layout:
+    if not model.config.experts:
+        return _data_parallel(model, world, device, settings, compiled, mesh)
+    names = [name for name, _ in model.named_parameters()]
+    divided = []
+    if settings.expert > 1:
+        groups = expert_groups(buffers.world, settings)
+        divided = divide_experts(model, groups, device, settings, partial(_reducer_for, settings, model))
+    return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
+
+
+def _data_parallel(
+    model: Transformer,
+    world: World,
+    device: torch.device,
+    settings: ParallelSection,
+    compiled: bool,
+    mesh: DeviceMesh | None,
+) -> Layout:
+    recomputed = settings.recomputed_blocks(len(model.layers))
+    if compiled:
+        start_afresh(graphs=8 * model.config.layers)
+    for layer, block in enumerate(model.layers):
+        block.forward = _TunedForward(block, model, compiled, layer < recomputed)
+    reducer = _reducer_for(settings, model, world)
+    if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
+        return DDP(model, world, device, reducer)
+    from ostro.parallel.fsdp import FSDP, ExactFSDP
+
+    if isinstance(reducer, ExactReducer):
+        return ExactFSDP(model, world, device, settings, reducer, mesh)
+    return FSDP(model, world, device, settings, reducer, mesh)
+
+
+def _reducer_for(settings: ParallelSection, model: Transformer, world: World) -> Reducer:
+    """Choose the gradient reducer for `parallel.reduce`.
+
+    `ordered` falls back to native on one rank, which adds in order by itself, and under hybrid sharding, where FSDP
+    would follow the ordered exchange with a plain all-reduce.
+    """
+    kernel = model.planned.gradient_sum
+    if settings.reduce == "exact":
+        return ExactReducer(world, kernel)
+    ordered = settings.reduce != "native" and settings.replicas == 1 and world.size > 1
+    return (OrderedReducer if ordered else NativeReducer)(world, kernel)
 
 
 class _TunedForward:
@@ -65,128 +186,6 @@ class _TunedForward:
 
 
 def _seeded(forward: Callable[..., Tensor], seed: int, x: Tensor, context: Context) -> Tensor:
-    """Python's and NumPy's generators follow torch's, in a recomputation too."""
+    """Run `forward` with Python's and NumPy's generators seeded like torch's, in a recomputation too."""
     with seeded_beside_torch(seed):
         return forward(x, context)
-
-
-def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
-    for block in model.blocks:
-        if isinstance(block.forward, _TunedForward):
-            block.forward.use_compiled = wanted
-
-
-def choose_sharding(recipe: ResolvedRecipe, world: World) -> ParallelSection:
-    """Settle `shard: auto` for the machines at hand. The bits are the same."""
-    if recipe.parallel.shard != "auto":
-        return recipe.parallel
-    on_gpu = recipe.runtime.device == "cuda"
-    memory = machine.memory(recipe.runtime.device) // (1 if on_gpu else world.local_size)
-    memories, nodes = zip(*world.gather([memory, world.local_size]))  # ranks must agree
-    return choose_layout(recipe, world.size, nodes[0] if len(set(nodes)) == 1 else world.size, min(memories))
-
-
-def parallelize(
-    model: Transformer,
-    world: World,
-    device: torch.device,
-    settings: ParallelSection,
-    compiled: bool = False,
-    micro_batch: tuple[int, int] = (1, 1),
-    kernels: Kernels = PLAIN,
-) -> Layout:
-    """Changes `model` in place. Train the layout's `model`, whose weights are left for `Layout.load` to fill.
-
-    `settings.shard` must not be `auto`. A pipeline needs to know a micro-batch's rows and length.
-    """
-    specs = specs_of(model)
-    buffers = Buffers(model, world, device)
-    modules = list(working_modules(model))
-    model.requires_grad_()  # what is frozen is left out by the optimizer, so that every layout treats it alike
-    model.planned = kernels  # for the reducers; its modules get them once they have been divided
-    if settings.ranks_per_model == 1:
-        layout = _with_experts(model, world, device, settings, compiled, None, buffers)
-    else:
-        layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs, buffers)
-    use_kernels(layout.model, kernels)
-    layout.specs = specs
-    layout.buffers = buffers
-    layout.modules = modules
-    return layout
-
-
-def _model_parallel(
-    model: Transformer,
-    world: World,
-    device: torch.device,
-    settings: ParallelSection,
-    compiled: bool,
-    micro_batch: tuple[int, int],
-    specs: dict[str, ParameterSpec],
-    buffers: Buffers,
-) -> Layout:
-    from ostro.parallel.context import ContextStage
-    from ostro.parallel.layout import Mesh
-    from ostro.parallel.pipeline import ModelParallel  # importing DTensor, like FSDP, takes over a second
-    from ostro.parallel.stage import ModelStage
-
-    mesh = Mesh(world, device.type, settings)
-    rows, length = micro_batch
-    kind = ContextStage if settings.context > 1 else ModelStage
-    with torch.device("meta"):
-        stage = kind(model, mesh, stages_of(model.config, length, settings.pipeline)[mesh.stage])
-    inner = _with_experts(stage, mesh.holders, device, settings, compiled, mesh.sharding, buffers)
-    return ModelParallel(stage, inner, world, specs, (rows, length // settings.context))
-
-
-def _with_experts(
-    model: Transformer,
-    world: World,
-    device: torch.device,
-    settings: ParallelSection,
-    compiled: bool,
-    mesh: "DeviceMesh | None",
-    buffers: Buffers,
-) -> Layout:
-    if not model.config.experts:
-        return _data_parallel(model, world, device, settings, compiled, mesh)
-    names = [name for name, _ in model.named_parameters()]
-    divided = []
-    if settings.expert > 1:
-        from ostro.parallel.expert import divide_experts, expert_groups
-
-        groups = expert_groups(buffers.world, settings)
-        divided = divide_experts(model, groups, device, settings, partial(_reducer_for, settings, model))
-    return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
-
-
-def _data_parallel(
-    model: Transformer,
-    world: World,
-    device: torch.device,
-    settings: ParallelSection,
-    compiled: bool,
-    mesh: "DeviceMesh | None",
-) -> Layout:
-    recomputed = settings.recomputed_blocks(len(model.layers))
-    if compiled:
-        start_afresh(graphs=8 * model.config.layers)
-    for layer, block in enumerate(model.layers):
-        block.forward = _TunedForward(block, model, compiled, layer < recomputed)
-    reducer = _reducer_for(settings, model, world)
-    if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
-        return DDP(model, world, device, reducer)
-    from ostro.parallel.fsdp import FSDP, ExactFSDP
-
-    if isinstance(reducer, ExactReducer):
-        return ExactFSDP(model, world, device, settings, reducer, mesh)
-    return FSDP(model, world, device, settings, reducer, mesh)
-
-
-def _reducer_for(settings: ParallelSection, model: Transformer, world: World) -> Reducer:
-    """One rank adds in order by itself, and FSDP follows a hybrid's ordered exchange with a stock all-reduce."""
-    kernel = model.planned.gradient_sum
-    if settings.reduce == "exact":
-        return ExactReducer(world, kernel)
-    ordered = settings.reduce != "native" and settings.replicas == 1 and world.size > 1
-    return (OrderedReducer if ordered else NativeReducer)(world, kernel)

@@ -1,7 +1,7 @@
-"""Context parallelism, as in DeepSpeed-Ulysses (Jacobs et al. 2023): each of C ranks has a stretch of every sequence.
+"""Context parallelism, as in DeepSpeed-Ulysses (Jacobs et al. 2023): each of C ranks has a span of every sequence.
 
 Only attention looks across tokens. For it the ranks trade their T / C tokens of all heads for all tokens of H / C
-heads, so every kernel and mask serves as it is, and the ranks have equal work. To the reducers each stretch is a
+heads, so every kernel and mask serves as it is, and the ranks have equal work. To the reducers each span is a
 micro-batch of its own, so the weights are sharded over these ranks too.
 """
 
@@ -28,6 +28,8 @@ from ostro.seeds import derive_seed
 
 
 class SplitSequence(SequenceShard):
+    """This rank's span of the sequence, and the collectives that trade it with the other context ranks."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         self.ways = group.size()
@@ -39,29 +41,33 @@ class SplitSequence(SequenceShard):
 
     def averaged(self, counts: Tensor) -> Tensor:
         total = counts.clone()
-        dist.all_reduce(total, group=self.group)  # of whole numbers, which add in any order
+        dist.all_reduce(total, group=self.group)  # of integers, which add in any order
         return total / self.ways
 
     def joined(self, values: Tensor) -> Tensor:
-        """From [..., T / C] to [..., T]."""
-        stretches = [torch.empty_like(values) for _ in range(self.ways)]
-        dist.all_gather(stretches, values, self.group)
-        return torch.cat(stretches, -1)
+        """All-gather the sequence dimension, from [..., T / C] to [..., T]."""
+        spans = [torch.empty_like(values) for _ in range(self.ways)]
+        dist.all_gather(spans, values, self.group)
+        return torch.cat(spans, -1)
 
     def by_head(self, x: Tensor) -> Tensor:
-        """From [B, T / C, H, head] to [B, T, H / C, head]. KV heads are repeated until the ranks can share them."""
+        """All-to-all from [B, T / C, H, head] to [B, T, H / C, head].
+
+        KV heads are repeated until the ranks can share them.
+        """
         copies = self.ways // math.gcd(self.ways, x.shape[2])
         x = x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3)
         outgoing = x.unflatten(2, (self.ways, -1)).movedim(2, 0)
         return _AllToAll.apply(outgoing, self.group).movedim(0, 1).flatten(1, 2)
 
     def by_token(self, x: Tensor) -> Tensor:
-        """The inverse of `by_head`."""
+        """All-to-all back, from [B, T, H / C, head] to [B, T / C, H, head]."""
         outgoing = x.unflatten(1, (self.ways, -1)).movedim(1, 0)
         return _AllToAll.apply(outgoing, self.group).movedim(0, 2).flatten(2, 3)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
+        """Turn the split off within the block, so that every rank computes the full sequence."""
         self.is_split = False
         try:
             yield
@@ -89,7 +95,10 @@ def _all_to_all(outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 class _SplitAttend(Attend):
-    """It takes and gives this rank's tokens of all heads, so that hooks see what they do on every other module."""
+    """Attention between two all-to-alls.
+
+    It takes and gives this rank's tokens of all heads, so that hooks see what they do on every other module.
+    """
 
     sequence: SplitSequence
 
@@ -105,7 +114,7 @@ class _SplitAttend(Attend):
 
 
 class _SplitAuxiliary(Auxiliary):
-    """A micro-batch's auxiliary loss is the mean of its stretches'."""
+    """A micro-batch's auxiliary loss is the mean of its spans'."""
 
     def __init__(self, ways: int) -> None:
         super().__init__()
@@ -117,7 +126,7 @@ class _SplitAuxiliary(Auxiliary):
 
 
 class ContextStage(ModelStage):
-    """Takes whole sequences and gives whole results, as any other model does."""
+    """A context-parallel model stage. It takes full sequences and gives full results, as any other model does."""
 
     sequence: SplitSequence
 
@@ -134,15 +143,18 @@ class ContextStage(ModelStage):
     def loss(
         self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """One rank reports all of a sequence's losses, so that they are added in one order on any number of ranks."""
-        if seed is not None:  # or every stretch would have the same dropout masks
+        """Return this span's scalar to differentiate, and the full sequences' token losses on the first context rank.
+
+        One rank reports them all, so that they are added in one order on any number of ranks.
+        """
+        if seed is not None:  # or every span would have the same dropout masks
             seed = derive_seed(seed, "stretch", self.sequence.rank)
         total, each = super().loss(ids, self.sequence.local_chunk(targets), starts, objective, seed)
         each = self.sequence.joined(each)
         return total, each if self.sequence.rank == 0 else torch.zeros_like(each)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """At any length: it is padded on the right, where causal attention never looks."""
+        """Score sequences of any length, by padding them on the right, where causal attention never looks."""
         length = ids.shape[1]
         padding = (0, -ids.shape[1] % self.sequence.ways)
         targets = self.sequence.local_chunk(F.pad(targets, padding, value=IGNORED))
@@ -153,6 +165,6 @@ class ContextStage(ModelStage):
     def forward(
         self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
     ) -> Tensor:
-        """Generation adds a token at a time, so every rank computes all of it."""
+        """Compute logits with the sequence unsplit on every rank, since generation adds a token at a time."""
         with self.sequence.whole():
             return super().forward(ids, starts, cache, last_only)

@@ -1,4 +1,4 @@
-"""`shard: none`, and any single process: each rank holds the whole model."""
+"""Data parallelism with an unsharded model on each rank: `shard: none`, and any single process."""
 
 from collections import defaultdict
 from functools import partial
@@ -79,7 +79,10 @@ def _lowered(weights: dict[str, Tensor], precision: torch.dtype) -> dict[str, Te
 
 
 def _counted_rows(weights: dict[str, Tensor], in_blocks: list[str], world: World) -> dict[str, range]:
-    """The blocks' parameters are dealt out whole, so that a restore opens few files. The tables are split."""
+    """Choose the rows of each parameter that this rank counts and saves.
+
+    The blocks' parameters are dealt out unsplit, so that a restore opens few files. The tables are split.
+    """
     counted = {name: share(len(weight), world.size, world.rank) for name, weight in weights.items()}
     loads = [0] * world.size
     for name in sorted(in_blocks, key=lambda name: -weights[name].numel()):

@@ -11,9 +11,12 @@ from ostro.errors import InputError
 from ostro.model import cost
 from ostro.ops.plan import CHUNK_LOGITS, has_plain_attention
 
+COMFORTABLE = 0.4  # of a device's memory, for all that is not activations
+FITS = 0.9  # of it, for everything
+
 
 def split_sizes(model: Architecture) -> dict[str, int]:
-    """What tensor parallelism divides. It gives each rank whole experts."""
+    """Return the model's sizes that tensor parallelism divides. A single expert is never split."""
     keys = ["heads", "kv_heads", "experts", "shared_expert_width"]
     if len(model.expert_layers) < model.layers:
         keys.append("mlp_width")
@@ -21,12 +24,15 @@ def split_sizes(model: Architecture) -> dict[str, int]:
 
 
 def share(size: int, ways: int, index: int) -> range:
-    """One of `ways` nearly equal stretches. The last is never the shorter."""
+    """Return one of `ways` nearly equal spans of `range(size)`. The last is never the shorter."""
     return range(size * index // ways, size * (index + 1) // ways)
 
 
 def stages_of(model: Architecture, length: int, count: int) -> list[range]:
-    """Each stage's layers, at least one, such that the busiest stage has the fewest FLOPs. The last has the head."""
+    """Assign layers to pipeline stages, such that the busiest stage has the fewest FLOPs.
+
+    Each has at least one layer, and the last has the head.
+    """
     flops = [cost.block_flops(model, layer, length) for layer in range(model.layers)]
     flops[-1] += cost.head_flops(model, length)
     return list(_balanced(tuple(flops), count))
@@ -36,7 +42,7 @@ def stages_of(model: Architecture, length: int, count: int) -> list[range]:
 def _balanced(flops: tuple[int, ...], count: int) -> list[range]:
     @cache
     def best(start: int, stages: int) -> tuple[list[int], list[int]]:
-        """The stages' FLOPs, largest first, and their first layers."""
+        """Return the best split from `start` on: the stages' FLOPs, largest first, and their first layers."""
         if stages == 1:
             return [sum(flops[start:])], [start]
         rests = {stop: best(stop, stages - 1) for stop in range(start + 1, len(flops) - stages + 2)}
@@ -59,6 +65,7 @@ def _check_expert_ranks(model: Architecture, settings: ParallelSection) -> None:
 
 
 def check_division(model: Architecture, settings: ParallelSection) -> None:
+    """Refuse parallel degrees that do not divide the model, and suggest some that do."""
     for key in ("tensor", "pipeline", "expert", "context"):
         if getattr(settings, key) > 1 and not model.is_built_in:
             raise InputError(f"parallel.{key} cannot divide a model of transformers. Use parallel.shard instead.")
@@ -81,11 +88,6 @@ def check_division(model: Architecture, settings: ParallelSection) -> None:
     )
 
 
-# The memory that a rank needs, on paper.
-COMFORTABLE = 0.4  # of a device's memory, for all that is not activations
-FITS = 0.9  # of it, for everything
-
-
 @dataclass(frozen=True)
 class Memory:
     """Bytes on one rank. The first three are exact when the ranks divide every parameter's rows."""
@@ -103,7 +105,7 @@ class Memory:
 
 
 def memory_per_rank(recipe: ResolvedRecipe, ranks: int, shard: str) -> Memory:
-    """On the fullest rank, for a resolved recipe."""
+    """Estimate the memory of the fullest rank."""
     settings = recipe.parallel
     stages = stages_of(recipe.model, recipe.data.seq_len, settings.pipeline)
     each = [_on_stage(recipe, ranks // settings.model_parts, shard, stages, index) for index in range(len(stages))]
@@ -123,7 +125,7 @@ def activations_of_one_sequence(recipe: ResolvedRecipe) -> int:
 
 
 def _slice_of(model: Architecture, ways: int) -> Architecture:
-    """A model with the shapes of one tensor rank's parameters."""
+    """Return an architecture with the shapes of one tensor rank's parameters."""
     sizes = {key: -(-getattr(model, key) // ways) for key in (*split_sizes(model), "vocab_size")}
     counts = model.counts and model.counts.model_copy(
         update={"layer_parameters": [-(-count // ways) for count in model.counts.layer_parameters]}
@@ -186,7 +188,10 @@ def _element_size(recipe: Recipe) -> int:
 
 
 def _outer_parameters(model: Architecture, is_first: bool, is_last: bool) -> int:
-    """A stage's share of the embedding, the last norm and the head, which are always fp32, and gathered throughout."""
+    """Count a stage's parameters in the embedding, the last norm and the head.
+
+    These are always fp32, and stay gathered throughout.
+    """
     table = model.vocab_size * model.width
     count = 0
     if is_first:
@@ -228,8 +233,8 @@ def _kept_per_token(recipe: ResolvedRecipe, model: Architecture, layers: int, el
             routed += model.experts_per_token * (model.width + 4 * model.expert_width)
         if recipe.parallel.expert > 1:
             routed += pairs * model.width
-    stretches = recipe.parallel.context  # whose ranks repeat KV heads, and keep attention's output in both layouts
-    heads = (2 if stretches == 1 else 3) * model.heads + 2 * math.lcm(model.kv_heads, stretches)
+    spans = recipe.parallel.context  # whose ranks repeat KV heads, and keep attention's output in both layouts
+    heads = (2 if spans == 1 else 3) * model.heads + 2 * math.lcm(model.kv_heads, spans)
     projections = heads * model.head_size + (4 if model.gated else 2) * hidden + routed
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
     per_token += _kept_per_pair(recipe, model, element) * recipe.data.seq_len
@@ -238,20 +243,22 @@ def _kept_per_token(recipe: ResolvedRecipe, model: Architecture, layers: int, el
 
 
 def _kept_per_pair(recipe: ResolvedRecipe, model: Architecture, element: int) -> int:
-    """What attention keeps for each query and key: nothing, unless SDPA needs a mask or cannot be used."""
+    """Estimate attention's activation bytes per query and key: none, unless SDPA needs a mask or cannot be used."""
     device = recipe.runtime.device
     kernel = recipe.runtime.kernels["attention"]
     if kernel not in ("sdpa", "reference"):
         return 0
     if kernel == "reference" or model.attention_cap is not None or (device == "cpu" and model.dropout_of("attention")):
         return (8 + element) * model.heads  # the scores
-    whole_mask = element * recipe.parallel.context  # each rank has that of all the queries
-    return 0 if has_plain_attention(recipe) else whole_mask
+    full_mask = element * recipe.parallel.context  # each rank has that of all the queries
+    return 0 if has_plain_attention(recipe) else full_mask
 
 
 def choose_layout(recipe: ResolvedRecipe, ranks: int, node: int, device_memory: int) -> ParallelSection:
-    """`shard: auto` is the least sharding that leaves most memory to activations. Where the exact sum lets it choose
-    the replicas too, it shards over as few nodes as will do, of `node` ranks each."""
+    """Resolve `shard: auto` to the least sharding that leaves most memory to activations.
+
+    Where the exact sum lets it choose the replicas too, it shards over as few nodes as will do, of `node` ranks each.
+    """
     settings = recipe.parallel
     if settings.shard != "auto":
         return settings

@@ -1,4 +1,9 @@
-"""Mixtures of experts across ranks: expert parallelism and load balancing."""
+"""Mixtures of experts (MoE) across ranks: expert parallelism and load balancing.
+
+A rank holds some of a layer's experts, and tokens travel to them and back. Each micro-batch's tokens stay in matmuls of
+their own, and its gradient goes to a reducer by itself, in the order of the micro-batches. So the bits are those of one
+process.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,10 +24,6 @@ from ostro.parallel.layout import Buffers, Layout, Shard, own_group
 from ostro.parallel.reducers import Reducer
 from ostro.runtime.world import World
 
-# Expert parallelism: a rank holds some of a layer's experts, and tokens travel to them and back.
-# Each micro-batch's tokens stay in matmuls of their own, and its gradient goes to a reducer by itself, in the order of
-# the micro-batches. So the bits are those of one process.
-
 
 class ExpertGroups(NamedTuple):
     peers: dist.ProcessGroup  # the ranks that have all the experts between them
@@ -30,8 +31,11 @@ class ExpertGroups(NamedTuple):
 
 
 def expert_groups(world: World, settings: ParallelSection) -> ExpertGroups:
-    """Copies are neighbours. What they get from their first peers, then from their second, and so on, is then the
-    micro-batches in order."""
+    """Make the process groups of expert parallelism.
+
+    Copies are neighbours. What they get from their first peers, then from their second, and so on, is then the
+    micro-batches in order.
+    """
     if world.size % (settings.expert * settings.ranks_per_model):
         raise InputError(f"parallel.expert ({settings.expert}) must divide the ranks that share out the micro-batches.")
     ranks = torch.arange(world.size).view(settings.pipeline, settings.expert, -1, settings.tensor)
@@ -47,7 +51,7 @@ def divide_experts(
     settings: ParallelSection,
     reducer_for: Callable[[World], Reducer],
 ) -> list["DividedExperts"]:
-    """Takes the experts' parameters out of the model, whose layout then knows nothing of them."""
+    """Move the experts' parameters out of the model, whose layout then knows nothing of them."""
     return [
         DividedExperts(name, module, groups, device, model.block_precision, settings, reducer_for(groups.copies))
         for name, module in model.named_modules()
@@ -97,6 +101,7 @@ class DividedExperts:
         return slice(own.start, own.stop)
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """Send each token to its experts' ranks by all-to-all, run the experts, and combine what comes back."""
         routes = routes_of(chosen, self._experts)
         outgoing = routes.ends.diff(prepend=routes.ends.new_zeros(1))
         incoming = torch.empty_like(outgoing)
@@ -121,11 +126,11 @@ class DividedExperts:
         return combine(returned, routes)
 
     def weights_per_peer(self) -> tuple[Tensor, ...]:
-        """The matrices once for each peer, so that their gradients stay apart."""
+        """Alias the expert weights for each source rank, to keep their gradients apart."""
         return tuple(matrix.detach() for _ in range(self._ways) for matrix in self._matrices)
 
     def take(self, gradients: tuple[Tensor, ...]) -> None:
-        """To the reducer, each peer's micro-batch is a pass of its own."""
+        """Hand each peer's gradients to the reducer, as a pass of their own."""
         remaining = iter(gradients)
         for _ in range(self._ways):
             if self._left > 0:
@@ -158,7 +163,7 @@ class DividedExperts:
 
 
 class _Lend(torch.autograd.Function):
-    """`x` only ties it into the graph."""
+    """Puts the expert weights into the autograd graph, and hands their gradients back. `x` only ties it in."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, experts: DividedExperts) -> tuple[Tensor, ...]:
@@ -190,11 +195,11 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.
     return arrived
 
 
-# Load balancing with no auxiliary loss (Wang et al. 2024): a bias steers tokens away from busy experts.
-
-
 def move_biases(model: Transformer, buffers: Buffers) -> None:
-    """By the last step's loads, which are integers, and so the same on any ranks. Every rank must call it."""
+    """Balance the load with no auxiliary loss (Wang et al. 2024): move the routers' biases away from busy experts.
+
+    It goes by the last step's loads, which are integers, and so the same on any ranks. Every rank must call it.
+    """
     config = model.config
     own = model.auxiliary.take_loads()
     none = torch.zeros(config.experts, dtype=torch.long, device=buffers.device)  # for another stage's layer
@@ -204,12 +209,11 @@ def move_biases(model: Transformer, buffers: Buffers) -> None:
     buffers.replace({name: buffers.on_host[name] + move for name, move in zip(names, moves)}, model)
 
 
-# A data-parallel layout, and what a mixture adds to it: divided experts, and biases that follow each update.
-
-
 class WithExperts(Layout):
-    def __init__(self, inner: Layout, divided: list["DividedExperts"], buffers: Buffers, names: list[str]) -> None:
-        """`names` are all the parameters, in the model's order."""
+    """A data-parallel layout, with a mixture's divided experts, and router biases that follow each update."""
+
+    def __init__(self, inner: Layout, divided: list[DividedExperts], buffers: Buffers, names: list[str]) -> None:
+        """Merge the shards in the order of `names`, which are all of the model's parameters."""
         super().__init__(inner.model, inner.world, inner.device)
         self._inner = inner
         self._divided = divided

@@ -27,7 +27,7 @@ from ostro.runtime.world import World
 def shard_model(
     model: Transformer, device: str, ranks: int, settings: ParallelSection, mesh: DeviceMesh | None = None
 ) -> None:
-    """Each block is one unit and the rest another, divided by rows over `ranks`. Nothing is allocated."""
+    """Apply `fully_shard`, by rows over `ranks`: each block is a unit and the rest another. Nothing is allocated."""
     if mesh is None and settings.replicas > 1:
         mesh = init_device_mesh(device, (settings.replicas, ranks), mesh_dim_names=("copy", "shard"))
     elif mesh is None:
@@ -109,10 +109,9 @@ class FSDP(Layout):
             unit.reshard()  # drops gathered weights that a forward pass left behind
 
 
-# FSDP for the weights alone. The exact reducer takes each gradient from the gathered parameter, before FSDP can.
-
-
 class ExactFSDP(FSDP):
+    """FSDP for the weights alone. The exact reducer takes each gathered parameter's gradient before FSDP can."""
+
     def __init__(
         self,
         model: Transformer,
@@ -150,7 +149,7 @@ class ExactFSDP(FSDP):
             hook.remove()
 
     def _on_gathered(self, bucket: Bucket, members: list[str], *_: object) -> None:
-        """FSDP keeps one gathered parameter for each, and only frees and refills its memory."""
+        """Hook the gathered parameters, once: FSDP keeps them, and only frees and refills their memory."""
         if self.model.get_parameter(members[0]) is bucket.parameters[0]:
             return
         bucket.parameters = list(map(self.model.get_parameter, members))

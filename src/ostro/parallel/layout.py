@@ -1,4 +1,7 @@
-"""What every way of dividing a model has: buffers, the device mesh, and the `Layout` that the trainer sees."""
+"""The `Layout`, through which the trainer sees any parallelism as this rank's rows of each parameter.
+
+Also what every layout uses: the model's buffers and the device mesh.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -21,9 +24,39 @@ from ostro.runtime.world import TIMEOUT, World
 from ostro.seeds import derive_seed
 from ostro.torch_private import each
 
+Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
+
+
+@dataclass
+class Shard:
+    """Some rows of one parameter, as plain fp32 tensors. Every rank has a shard of each, if only an empty one."""
+
+    name: str
+    shape: tuple[int, ...]  # of the unsharded parameter
+    rows: range
+    weight: Tensor
+    gradient: Tensor  # the last step's sum
+    counted: range  # of its rows; of the ranks that hold an element, exactly one counts, probes and saves it
+    columns: range | None = None  # None is all
+    copy: Tensor | None = None  # of the weight, which the passes use, if the layout keeps one in a lower precision
+
+    def part_of(self, source: WeightSource) -> Tensor:
+        """Read this shard's rows and columns from a source of weights."""
+        rows = source(self.name, self.rows)
+        return rows if self.columns is None else rows[:, self.columns.start : self.columns.stop]
+
+    @property
+    def counted_places(self) -> range:
+        """The positions of the counted rows in the shard's own tensors."""
+        return range(self.counted.start - self.rows.start, self.counted.stop - self.rows.start)
+
+    def counted_part(self, tensor: Tensor) -> Tensor:
+        """Return the counted rows of a tensor that is shaped like the shard, or empty."""
+        return tensor if self.counted == self.rows else tensor[self.counted_places.start :][: len(self.counted)]
+
 
 class Buffers:
-    """Every rank has all of them, on its device."""
+    """The model's buffers. Every rank has all of them, on its device."""
 
     def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
         self.world = world
@@ -38,7 +71,7 @@ class Buffers:
         self.replace(values, model)
 
     def replace(self, values: dict[str, Tensor], model: nn.Module) -> None:
-        """Between steps, with tensors on the host that are the same on every rank."""
+        """Set some buffers between steps, from tensors on the host that are the same on every rank."""
         self.on_host |= values
         hashes = {name: hashlib.sha256(_bytes(value).numpy().data).hexdigest() for name, value in self.on_host.items()}
         self.checksum = sum(derive_seed("buffer", *pair) for pair in hashes.items())
@@ -52,7 +85,10 @@ class Buffers:
                 own.copy_(self.tensors[name])
 
     def refuse_changes(self, model: nn.Module) -> None:
-        """What a pass wrote would depend on which micro-batches a rank had, and on recomputation."""
+        """Raise if a pass has written to a buffer.
+
+        What a pass wrote would depend on which micro-batches a rank had, and on recomputation.
+        """
         if not self.tensors:
             return
         own = dict(model.named_buffers())
@@ -77,21 +113,23 @@ def _differs(one: Tensor, other: Tensor) -> Tensor:
     return (_bytes(one) != _bytes(other)).any()
 
 
-# The ranks as one mesh: stages x copies x shards x tensor ranks. Neighbours, who talk the most, come last.
-# Ranks that divide a sequence hold the same part of the model, so they lie side by side among the copies and shards.
-
-
 class Mesh:
+    """The ranks as one device mesh: stages x copies x shards x tensor ranks.
+
+    Neighbours, who talk the most, come last. Ranks that divide a sequence hold the same part of the model, so they lie
+    side by side among the copies and shards.
+    """
+
     def __init__(self, world: World, device: str, settings: ParallelSection) -> None:
         holders = world.size // settings.model_parts
         shape = settings.pipeline, settings.replicas, holders // settings.replicas, settings.tensor
-        whole = init_device_mesh(device, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))
-        self.tensor, self.pipeline = whole["tensor"], whole["pipeline"]
-        self.sharding = whole["copy", "shard"] if settings.replicas > 1 else whole["shard"]
+        mesh = init_device_mesh(device, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))
+        self.tensor, self.pipeline = mesh["tensor"], mesh["pipeline"]
+        self.sharding = mesh["copy", "shard"] if settings.replicas > 1 else mesh["shard"]
         self.stage = self.pipeline.get_local_rank()
         self.is_first, self.is_last = self.stage == 0, self.stage == settings.pipeline - 1
 
-        ranks = whole.mesh.flatten(1, 2)
+        ranks = mesh.mesh.flatten(1, 2)
         # The ranks that hold the same part of the model, and sum its gradients.
         self.holders = world.within(own_group(ranks.movedim(1, -1)))
         self.data = self.holders  # those of them that share out the micro-batches
@@ -100,7 +138,7 @@ class Mesh:
             self.data = world.within(own_group(ranks.movedim(1, -1)))
             self.context = own_group(ranks.movedim(2, -1))
         # The first and the last stage, if this rank is in one of the two.
-        self.ends = own_group(whole.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
+        self.ends = own_group(mesh.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
 
 
 def own_group(ranks: Tensor) -> Any:
@@ -108,42 +146,14 @@ def own_group(ranks: Tensor) -> Any:
     return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist(), timeout=TIMEOUT)[0]
 
 
-# What the trainer sees of any way of dividing a model: this rank's rows of each parameter.
-Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
-
-
-@dataclass
-class Shard:
-    """Some rows of one parameter, as plain fp32 tensors. Every rank has a shard of each, if only an empty one."""
-
-    name: str
-    shape: tuple[int, ...]  # of the whole parameter
-    rows: range
-    weight: Tensor
-    gradient: Tensor  # the last step's sum
-    counted: range  # of its rows; of the ranks that hold an element, exactly one counts, probes and saves it
-    columns: range | None = None  # None is all
-    copy: Tensor | None = None  # of the weight, which the passes use, if the layout keeps one in a lower precision
-
-    def part_of(self, source: WeightSource) -> Tensor:
-        rows = source(self.name, self.rows)
-        return rows if self.columns is None else rows[:, self.columns.start : self.columns.stop]
-
-    @property
-    def counted_places(self) -> range:
-        """Where the counted rows lie in the shard's own tensors."""
-        return range(self.counted.start - self.rows.start, self.counted.stop - self.rows.start)
-
-    def counted_part(self, tensor: Tensor) -> Tensor:
-        """Of a tensor that is shaped like the shard, or empty."""
-        return tensor if self.counted == self.rows else tensor[self.counted_places.start :][: len(self.counted)]
-
-
 class Layout(ABC):
-    """A step is `begin_step`, then `begin_backward` before each of this rank's backward passes, then `end_step`."""
+    """A model as it is divided among the ranks: this rank's shards, and how their gradients are summed.
+
+    A step is `begin_step`, then `begin_backward` before each of this rank's backward passes, then `end_step`.
+    """
 
     shards: list[Shard]
-    # These three are of the whole model, and `parallelize` sets them.
+    # These three are of the undivided model, and `parallelize` sets them.
     specs: dict[str, ParameterSpec]
     buffers: Buffers
     modules: list[str]
@@ -155,7 +165,7 @@ class Layout(ABC):
         self.data = world  # the ranks that share out the micro-batches
 
     def run(self, micro_batches: int, forward: Forward, watched: bool = False, loss_scale: float = 1.0) -> None:
-        """A step's passes. If they are `watched` by hooks, each ends before the next begins."""
+        """Run a step's forward and backward passes. If `watched` by hooks, each ends before the next begins."""
         self.begin_step(micro_batches, loss_scale)
         for micro_batch, real in self.data.accumulation_steps(micro_batches):
             self.begin_backward()
@@ -170,10 +180,10 @@ class Layout(ABC):
 
     @abstractmethod
     def end_step(self) -> None:
-        """Afterwards every shard has its summed gradient."""
+        """Finish the reduction, so that every shard has its summed gradient."""
 
     def sync_compute_weights(self, copied: Container[str] = ()) -> None:
-        """Make the model compute with the shards' weights, after they have changed. Some may be `copied` already."""
+        """Copy the fp32 master weights into those that the forward pass uses. Some may be `copied` already."""
         stale = [shard for shard in self.shards if shard.copy is not None and shard.name not in copied]
         if stale:
             each.copy_([shard.copy for shard in stale], [shard.weight for shard in stale])
@@ -183,21 +193,21 @@ class Layout(ABC):
         """Bring the shards' new weights to the other ranks that compute with them."""
 
     def close(self) -> None:  # noqa: B027
-        """No more passes will be run."""
+        """Remove the layout's hooks, once no more passes will be run."""
 
     def workspace(self) -> Workspace:
         return Workspace()
 
     def whole_rows(self, shard: Shard, tensor: Tensor) -> Tensor:
-        """A tensor's counted rows, with all their columns. Of ranks that split the columns, one gets them."""
+        """Gather a tensor's counted rows, with all their columns. Of ranks that split the columns, one gets them."""
         return shard.counted_part(tensor)
 
     def whole_output(self, module: str, rows: Tensor) -> Tensor:
-        """All the columns of a module's output [tokens, features], likewise."""
+        """Gather all columns of a module's output [tokens, features]. Of ranks that split them, one gets them."""
         return rows
 
     def whole(self, shard: Shard, tensor: Tensor) -> Tensor:
-        """All of a tensor that lies in shards, on the host of every rank."""
+        """Gather a sharded tensor in full, on the host of every rank."""
         whole = torch.zeros(shard.shape)
         rows = self.whole_rows(shard, tensor)
         if len(rows):

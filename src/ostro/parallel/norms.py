@@ -17,7 +17,7 @@ from ostro.seeds import derive_seed
 
 
 class ParameterSums:
-    """Each rank goes over the rows that it counts, in stacks."""
+    """Gradient norms and the weights' fingerprint. Each rank goes over the rows that it counts, in stacks."""
 
     def __init__(self, shards: list[Shard], world: World, kernel: type[Update] = Update) -> None:
         self.kernel = kernel
@@ -27,7 +27,7 @@ class ParameterSums:
         self._stacks = stacks_of([shard.weight for shard in shards], [shard.counted_places for shard in shards])
         self._heights = [stack.rows for stack in self._stacks]
 
-        # The stacks' rows, laid end to end, hold each counted shard in one stretch.
+        # The stacks' rows, laid end to end, hold each counted shard in one span.
         self._order = list(dict.fromkeys(piece.tensor for stack in self._stacks for piece in stack.pieces))
         counted = [shards[index] for index in self._order]
         heights = np.array([len(shard.counted) for shard in counted], np.int64)
@@ -42,10 +42,10 @@ class ParameterSums:
         self._room = self._on_device(np.array(room, np.int32))
 
     def gradient_norms(self) -> Tensor:
-        """Each parameter's gradient norm; infinite if any element is not finite.
+        """Return each parameter's gradient norm, which is infinite if any element is not finite.
 
-        Squares are rounded to integers against a power of two taken from the parameter's largest element,
-        and as large as an int64 sum allows. A kernel may first reduce each row to its norm, which saves a pass.
+        Squares are rounded to integers against a power of two taken from the parameter's largest element, and as large
+        as an int64 sum allows. A kernel may first reduce each row to its norm, which saves a pass.
         """
         gradients = [shard.gradient for shard in self.shards]
         counted = [self.shards[index].counted_part(gradients[index]) for index in self._order]
@@ -67,10 +67,10 @@ class ParameterSums:
     def fingerprint(
         self, buffers: int = 0, weights: list[Tensor] | None = None, known: dict[str, Tensor] | None = None
     ) -> str:
-        """A checksum of all weights: each row's bits, summed, times an odd number drawn from (name, row).
+        """Checksum all weights: each row's bits, summed, times an odd number drawn from (name, row).
 
-        The checksum of the `buffers` is added. Other `weights` may stand in for the shards' own. `known` are
-        the row sums that an update has just found, by name.
+        The checksum of the `buffers` is added. Other `weights` may stand in for the shards' own. `known` are the row
+        sums that an update has just found, by name.
         """
         weights = weights or [shard.weight for shard in self.shards]
         if known:
@@ -84,7 +84,7 @@ class ParameterSums:
         return f"{(int(self.world.combine(total)) + buffers) % 2**64:016x}"
 
     def _by_shard(self, values: Tensor) -> Tensor:
-        """From a value for each counted shard to one for every shard, with zero for the others."""
+        """Spread a value for each counted shard over all the shards, with zero for the others."""
         return torch.cat([values, values.new_zeros(1)])[self._places]
 
     def _on_device(self, values: NDArray[np.integer]) -> Tensor:

@@ -18,125 +18,12 @@ from ostro.parallel.stage import ModelStage
 from ostro.parallel.tensor import gathered
 from ostro.runtime.world import World
 
-# A tied table at the two ends of a pipeline, with the bits of one process.
-# One process adds the head's gradient to the embedding's in each micro-batch. So here the last stage sends each micro-
-# batch's to the first, and keeps a zero. That moves a whole table for each micro-batch, and not for each step.
-
-
-class TiedTable:
-    def __init__(self, model: ModelStage, device: torch.device) -> None:
-        self.mesh = model.mesh
-        self._sending = deque[tuple[Any, Tensor]]()
-        if self.mesh.is_first or self.mesh.is_last:
-            model.embedding.register_forward_hook(self._watch)
-            self.exchange(torch.zeros(1, device=device))  # NCCL's first message between two ranks blocks
-            self.finish()
-
-    def _watch(self, _: nn.Module, __: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        return _Exchange.apply(*output, self) if torch.is_grad_enabled() else output
-
-    def exchange(self, gradient: Tensor) -> Tensor:
-        """From what this stage has of the head's gradient, what it is to have."""
-        if self.mesh.is_first:
-            dist.recv(gradient, group=self.mesh.ends, group_src=1)
-            return gradient
-        # The schedule has no more passes under way than stages, so the first stage has taken the older ones.
-        self.finish(keep=self.mesh.pipeline.size())
-        self._sending.append((dist.isend(gradient, group=self.mesh.ends, group_dst=0), gradient))
-        return torch.zeros_like(gradient)
-
-    def finish(self, keep: int = 0) -> None:
-        while len(self._sending) > keep:
-            self._sending.popleft()[0].wait()
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Tensor, tied: TiedTable) -> tuple[Tensor, Tensor]:
-        ctx.tied = tied
-        return x.clone(), table.view_as(table)
-
-    @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        d_x, d_table = outer  # on the first stage the table was not used, and autograd gives zeros
-        return d_x, ctx.tied.exchange(d_table.contiguous()), None
-
-
-# Runs a step's micro-batches through the stages, on torch's 1F1B schedule.
-
-
-class _Stage(nn.Module):
-    """Hides the model from the schedule, which would otherwise take over FSDP's sums."""
-
-    forward: Callable[[Tensor], Tensor]
-
-
-class Pipeline:
-    def __init__(self, model: ModelStage, device: torch.device, micro_batch: tuple[int, int]) -> None:
-        self.model = model
-        self.device = device
-        self.micro_batch = micro_batch
-        self._stage = _Stage()
-        self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
-        self._connect()
-        self._tied = TiedTable(model, device) if model.config.tie_embeddings and arithmetic().is_portable else None
-
-    def _connect(self) -> None:
-        """NCCL connects a group, and each pair in it, at their first message, and blocks until all of them join.
-        In the middle of a schedule, where ranks reach theirs in different orders, that could deadlock."""
-        mesh = self.model.mesh
-        token = torch.zeros(1, device=self.device)
-        group = mesh.pipeline.get_group()
-        dist.all_reduce(token, group=group)
-        for direction in (1, -1):
-            if 0 <= mesh.stage - direction < group.size():
-                dist.recv(token, group=group, group_src=mesh.stage - direction)
-            if 0 <= mesh.stage + direction < group.size():
-                dist.send(token, group=group, group_dst=mesh.stage + direction)
-
-    def run(self, assigned: list[tuple[int, bool]], begin_backward: Callable[[], None], forward: Forward) -> None:
-        """A forward and a backward pass for each (micro-batch, whether it is real)."""
-        waiting = iter(assigned)
-
-        def stage_forward(x: Tensor) -> Tensor:
-            self.model.receive(x)
-            output = forward(*next(waiting))
-            output.register_hook(lambda _: begin_backward())
-            return output
-
-        self._stage.forward = stage_forward
-        # Each stage reads its own tokens, so the schedule hands out only placeholders.
-        placeholders = torch.zeros(len(assigned), device=self.device)
-        inputs = [placeholders] if self.model.mesh.is_first else []
-        try:
-            self._schedule(len(assigned)).step(*inputs, target=placeholders, return_outputs=False)
-        except RuntimeError as error:
-            raise error.__cause__ or error from None  # the schedule wraps what a stage raises
-        if self._tied:
-            self._tied.finish()
-
-    def _schedule(self, count: int) -> Schedule1F1B | ScheduleGPipe:
-        """Shapes are stated, since inferring them runs a pass, and sends pickles."""
-        if count not in self._schedules:
-            mesh = self.model.mesh
-            stages = self.model.mesh.pipeline.size()
-            hidden = torch.empty(*self.micro_batch, self.model.config.width, device="meta", requires_grad=True)
-            inputs = torch.empty(1, device="meta") if mesh.is_first else hidden
-            outputs = torch.empty((), device="meta", requires_grad=True) if mesh.is_last else hidden
-            group = mesh.pipeline.get_group()
-            stage = PipelineStage(self._stage, mesh.stage, stages, self.device, (inputs,), (outputs,), group=group)
-            kind = Schedule1F1B if count >= stages else ScheduleGPipe  # too few to fill the stages
-            # Each has buffers. That for single passes stays, since probes come between the steps.
-            self._schedules = {size: each for size, each in self._schedules.items() if 1 in (size, count)}
-            self._schedules[count] = kind(stage, count, loss_fn=lambda total, _: total, scale_grads=False)
-        return self._schedules[count]
-
-
-# Tensor, pipeline and context parallelism as a layout: any data-parallel layout of each part, seen as one model.
 TABLE = "embedding.tokens"
 
 
 class ModelParallel(Layout):
+    """Tensor, pipeline and context parallelism: any data-parallel layout of each part, seen as one model."""
+
     def __init__(
         self,
         model: ModelStage,
@@ -163,7 +50,7 @@ class ModelParallel(Layout):
         ]
 
     def _placed(self, shard: Shard, spec: ParameterSpec) -> Shard:
-        """Turn a shard of this rank's slice into one of the whole parameter."""
+        """Turn a shard of this rank's slice into one of the undivided parameter."""
         shape = shard.shape = spec.shape
         dimension = spec.split_dimension if self._ways > 1 else None
         if dimension == 0:
@@ -190,8 +77,8 @@ class ModelParallel(Layout):
         self.end_step()
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
-        stretches = self._inner.world.size // self.data.size  # of a sequence, each with a gradient of its own
-        self._inner.begin_step(micro_batches * stretches, loss_scale)
+        spans = self._inner.world.size // self.data.size  # of a sequence, each with a gradient of its own
+        self._inner.begin_step(micro_batches * spans, loss_scale)
 
     def begin_backward(self) -> None:
         self._inner.begin_backward()
@@ -226,3 +113,123 @@ class ModelParallel(Layout):
 
     def _on_one_rank(self, rows: Tensor) -> Tensor:
         return rows[:0] if self._tensor_rank else rows
+
+
+class _Stage(nn.Module):
+    """Hides the model from the schedule, which would otherwise take over FSDP's sums."""
+
+    forward: Callable[[Tensor], Tensor]
+
+
+class Pipeline:
+    """Runs a step's micro-batches through the stages, on torch's 1F1B schedule."""
+
+    def __init__(self, model: ModelStage, device: torch.device, micro_batch: tuple[int, int]) -> None:
+        self.model = model
+        self.device = device
+        self.micro_batch = micro_batch
+        self._stage = _Stage()
+        self._schedules: dict[int, Schedule1F1B | ScheduleGPipe] = {}
+        self._connect()
+        self._tied = TiedTable(model, device) if model.config.tie_embeddings and arithmetic().is_portable else None
+
+    def _connect(self) -> None:
+        """Open every NCCL connection between the stages before the first schedule runs.
+
+        NCCL connects a group, and each pair in it, at their first message, and blocks until all of them join. In the
+        middle of a schedule, where ranks reach theirs in different orders, that could deadlock.
+        """
+        mesh = self.model.mesh
+        token = torch.zeros(1, device=self.device)
+        group = mesh.pipeline.get_group()
+        dist.all_reduce(token, group=group)
+        for direction in (1, -1):
+            if 0 <= mesh.stage - direction < group.size():
+                dist.recv(token, group=group, group_src=mesh.stage - direction)
+            if 0 <= mesh.stage + direction < group.size():
+                dist.send(token, group=group, group_dst=mesh.stage + direction)
+
+    def run(self, assigned: list[tuple[int, bool]], begin_backward: Callable[[], None], forward: Forward) -> None:
+        """Run a forward and a backward pass for each (micro-batch, whether it is real)."""
+        waiting = iter(assigned)
+
+        def stage_forward(x: Tensor) -> Tensor:
+            self.model.receive(x)
+            output = forward(*next(waiting))
+            output.register_hook(lambda _: begin_backward())
+            return output
+
+        self._stage.forward = stage_forward
+        # Each stage reads its own tokens, so the schedule hands out only placeholders.
+        placeholders = torch.zeros(len(assigned), device=self.device)
+        inputs = [placeholders] if self.model.mesh.is_first else []
+        try:
+            self._schedule(len(assigned)).step(*inputs, target=placeholders, return_outputs=False)
+        except RuntimeError as error:
+            raise error.__cause__ or error from None  # the schedule wraps what a stage raises
+        if self._tied:
+            self._tied.finish()
+
+    def _schedule(self, count: int) -> Schedule1F1B | ScheduleGPipe:
+        """Return the schedule for `count` micro-batches.
+
+        Shapes are stated, since inferring them runs a pass, and sends pickles.
+        """
+        if count not in self._schedules:
+            mesh = self.model.mesh
+            stages = self.model.mesh.pipeline.size()
+            hidden = torch.empty(*self.micro_batch, self.model.config.width, device="meta", requires_grad=True)
+            inputs = torch.empty(1, device="meta") if mesh.is_first else hidden
+            outputs = torch.empty((), device="meta", requires_grad=True) if mesh.is_last else hidden
+            group = mesh.pipeline.get_group()
+            stage = PipelineStage(self._stage, mesh.stage, stages, self.device, (inputs,), (outputs,), group=group)
+            kind = Schedule1F1B if count >= stages else ScheduleGPipe  # too few to fill the stages
+            # Each has buffers. That for single passes stays, since probes come between the steps.
+            self._schedules = {size: each for size, each in self._schedules.items() if 1 in (size, count)}
+            self._schedules[count] = kind(stage, count, loss_fn=lambda total, _: total, scale_grads=False)
+        return self._schedules[count]
+
+
+class TiedTable:
+    """A tied embedding at the two ends of a pipeline, with the bits of one process.
+
+    One process adds the head's gradient to the embedding's in each micro-batch. So here the last stage sends each
+    micro-batch's to the first, and keeps a zero. That moves the full table for each micro-batch, and not for each step.
+    """
+
+    def __init__(self, model: ModelStage, device: torch.device) -> None:
+        self.mesh = model.mesh
+        self._sending = deque[tuple[Any, Tensor]]()
+        if self.mesh.is_first or self.mesh.is_last:
+            model.embedding.register_forward_hook(self._watch)
+            self.exchange(torch.zeros(1, device=device))  # NCCL's first message between two ranks blocks
+            self.finish()
+
+    def _watch(self, _: nn.Module, __: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return _Exchange.apply(*output, self) if torch.is_grad_enabled() else output
+
+    def exchange(self, gradient: Tensor) -> Tensor:
+        """Move the head's gradient from the last stage to the first, and return what this stage is to keep."""
+        if self.mesh.is_first:
+            dist.recv(gradient, group=self.mesh.ends, group_src=1)
+            return gradient
+        # The schedule has no more passes under way than stages, so the first stage has taken the older ones.
+        self.finish(keep=self.mesh.pipeline.size())
+        self._sending.append((dist.isend(gradient, group=self.mesh.ends, group_dst=0), gradient))
+        return torch.zeros_like(gradient)
+
+    def finish(self, keep: int = 0) -> None:
+        while len(self._sending) > keep:
+            self._sending.popleft()[0].wait()
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor, tied: TiedTable) -> tuple[Tensor, Tensor]:
+        ctx.tied = tied
+        return x.clone(), table.view_as(table)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        d_x, d_table = outer  # on the first stage the table was not used, and autograd gives zeros
+        return d_x, ctx.tied.exchange(d_table.contiguous()), None

@@ -1,4 +1,4 @@
-"""The sum of gradients over micro-batches and ranks: native, ordered or exact."""
+"""Gradient reducers, which sum a step's gradients over its micro-batches and the ranks: native, ordered or exact."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,50 +19,8 @@ from ostro.runtime.world import World
 IN_FLIGHT_BYTES = 2**27  # small gradients travel during the next pass, so ranks need not keep in lockstep
 
 
-class _Transfer(NamedTuple):
-    work: dist.Work
-    outgoing: Tensor
-    incoming: Tensor
-    on_arrival: Callable[[Tensor], None]
-
-
-class AllToAll:
-    def __init__(self) -> None:
-        self._in_flight: deque[_Transfer] = deque()
-        self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-
-    def buffer(self, size: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-        spare = self._spare[size, dtype]
-        return spare.pop() if spare else torch.empty(size, dtype=dtype, device=device)
-
-    def send(self, outgoing: Tensor, group: dist.ProcessGroup | None, on_arrival: Callable[[Tensor], None]) -> None:
-        """`outgoing` is flat, with one slice for each rank, and so is what arrives."""
-        while self._in_flight and (
-            self._in_flight[0].work.is_completed()
-            or outgoing.nbytes + sum(transfer.outgoing.nbytes for transfer in self._in_flight) > IN_FLIGHT_BYTES
-        ):
-            self._finish_oldest()
-        incoming = self.buffer(len(outgoing), outgoing.device, outgoing.dtype)
-        work = dist.all_to_all_single(incoming, outgoing, group=group, async_op=True)
-        self._in_flight.append(_Transfer(work, outgoing, incoming, on_arrival))
-
-    def drain(self) -> None:
-        while self._in_flight:
-            self._finish_oldest()
-
-    def _finish_oldest(self) -> None:
-        work, outgoing, incoming, on_arrival = self._in_flight.popleft()
-        work.wait()
-        on_arrival(incoming)
-        if incoming.is_cpu:  # a GPU's allocator keeps freed buffers by itself
-            self._spare[len(outgoing), outgoing.dtype] += [outgoing, incoming]
-
-
-# Gradient reducers: how a step's gradients are summed over its micro-batches and the ranks.
-
-
 class Bucket:
-    """The summed gradients of some whole parameters, flat, in one equal slice for each rank."""
+    """The summed gradients of some unsharded parameters, flat, in one equal slice for each rank."""
 
     def __init__(self, parameters: list[nn.Parameter], device: torch.device, ranks: int) -> None:
         self.parameters = parameters
@@ -76,7 +34,10 @@ class Bucket:
 
 
 class ReduceScatter(Protocol):
-    """FSDP's interface. It asks for the input, and then for the output, whose views become the gradients."""
+    """FSDP's interface for a custom reduce-scatter.
+
+    It asks for the input, and then for the output, whose views become the gradients.
+    """
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor: ...
 
@@ -86,7 +47,10 @@ class ReduceScatter(Protocol):
 
 
 class Reducer(ABC):
-    """DDP hands it each gradient with `take`, and then calls `finish`. FSDP uses its `reduce_scatter`."""
+    """Sums a step's gradients.
+
+    DDP hands it each gradient with `take`, and then calls `finish`. FSDP uses its `reduce_scatter`.
+    """
 
     def __init__(self, world: World, kernel: GradientSum) -> None:
         self.world = world
@@ -112,7 +76,7 @@ class Reducer(ABC):
 
     @property
     def real_ranks(self) -> int:
-        """In a step's last pass, the ranks past the last micro-batch run a dummy."""
+        """The number of ranks with a real micro-batch in this pass. In a step's last, the others run a dummy."""
         return min(self._left, self.world.size)
 
     def _accumulate(self, total: Tensor, term: Tensor, is_first: bool) -> None:
@@ -123,19 +87,19 @@ class Reducer(ABC):
 
     @abstractmethod
     def take(self, bucket: Bucket, index: int) -> None:
-        """A parameter of the bucket has this pass's gradient, which must be gone from it when the pass ends."""
+        """Consume this pass's gradient of one of the bucket's parameters. It must be gone when the pass ends."""
 
     @abstractmethod
     def finish(self, buckets: list[Bucket]) -> None:
-        """Leave the whole sum in every rank's buckets."""
+        """Leave the complete sum in every rank's buckets."""
 
     @abstractmethod
     def reduce_scatter(self) -> ReduceScatter | None:
-        """For one FSDP unit. Its output is the step's sum so far. None leaves the sum to FSDP."""
+        """Return the reduce-scatter of one FSDP unit, whose output is the step's sum so far. None is FSDP's own."""
 
 
 class NativeReducer(Reducer):
-    """Ranks sum their own micro-batches, and the stock collectives sum the ranks."""
+    """`reduce: native`: ranks sum their own micro-batches, and torch's collectives sum the ranks."""
 
     def take(self, bucket: Bucket, index: int) -> None:
         parameter = bucket.parameters[index]
@@ -152,7 +116,7 @@ class NativeReducer(Reducer):
 
 
 class OrderedReducer(Reducer):
-    """Each rank adds up its own slice of every micro-batch's gradient, in the order of the micro-batches."""
+    """`reduce: ordered`: each rank adds its own slice of every micro-batch's gradient, in micro-batch order."""
 
     def __init__(self, world: World, kernel: GradientSum) -> None:
         super().__init__(world, kernel)
@@ -189,7 +153,7 @@ class OrderedReducer(Reducer):
 
 
 class _OrderedReduceScatter:
-    """Its output is always the same buffer, so the sum costs no memory of its own."""
+    """The ordered sum under FSDP. Its output is always the same buffer, so the sum costs no memory of its own."""
 
     def __init__(self, reducer: OrderedReducer) -> None:
         self.reducer = reducer
@@ -208,15 +172,6 @@ class _OrderedReduceScatter:
         # On a GPU this runs on a stream of FSDP's own, so draining does not hold the backward pass up.
         if self.reducer.is_last or not output_tensor.is_cpu:
             self.reducer.exchange.drain()
-
-
-def _wait(works: list[dist.Work]) -> None:
-    for work in works:
-        work.wait()
-
-
-# `reduce: exact`: each micro-batch's gradient is rounded to one fixed grid, and the sum is one of integers.
-# Integers add in any order, so any rank may take any micro-batch, and the stock collectives may use any topology.
 
 
 class ExactBucket(Bucket):
@@ -239,8 +194,12 @@ class ExactBucket(Bucket):
 
 
 class ExactReducer(Reducer):
-    """A rank that holds whole parameters adds its own micro-batches. The ranks that share a copy exchange each
-    micro-batch, in the precision that it was computed in. Copies are summed once a step."""
+    """`reduce: exact`: each micro-batch's gradient is rounded to one fixed grid, and the sum is one of integers.
+
+    Integers add in any order, so any rank may take any micro-batch, and torch's collectives may use any topology. A
+    rank that holds unsharded parameters adds its own micro-batches. The ranks that share a copy exchange each
+    micro-batch, in the precision that it was computed in. Copies are summed once a step.
+    """
 
     def __init__(self, world: World, kernel: GradientSum) -> None:
         super().__init__(world, kernel)
@@ -251,7 +210,7 @@ class ExactReducer(Reducer):
         self._summing: list[dist.Work] = []
 
     def divide(self, shards: dist.ProcessGroup, copies: dist.ProcessGroup | None) -> None:
-        """For a sharded model, before any bucket is made."""
+        """Set the process groups of a sharded model. Call it before any bucket is made."""
         self._shard_group = shards if shards.size() > 1 else None
         self._copies = copies.size() if copies else 1
         self._copy_group = copies
@@ -292,15 +251,17 @@ class ExactReducer(Reducer):
             self._sum_copies(bucket)  # while the pass goes on
 
     def finish(self, buckets: list[Bucket]) -> None:
-        """Converting a NaN is undefined, so such a gradient becomes NaN. One whose sum could wrap becomes infinite."""
+        """Wait for the integer sums, and convert them to fp32 gradients.
+
+        Converting a NaN is undefined, so such a gradient becomes NaN. One whose sum could wrap becomes infinite.
+        """
         own = [bucket for bucket in buckets if isinstance(bucket, ExactBucket)]
         self._sum_what_has_arrived()
         self._exchange.drain()
         peaks = self.world.combine(torch.cat([bucket.peaks for bucket in own]).nan_to_num(math.inf, math.inf), "max")
         units = torch.full_like(peaks, 1 / self._steps_per_unit).where(peaks < self._limit, math.inf)
         units = units.where(peaks < math.inf, math.nan)
-        for work in self._summing:
-            work.wait()
+        _wait(self._summing)
         self._summing = []
         for bucket, its_units in zip(own, units.split([len(bucket.parameters) for bucket in own])):
             size = CPU_CHUNK if bucket.total.is_cpu else len(bucket.total)
@@ -324,7 +285,7 @@ class ExactReducer(Reducer):
         self._exchange.send(outgoing, self._shard_group, partial(self._add, bucket.total))
 
     def _sum_what_has_arrived(self) -> None:
-        """One bucket behind the pass, and so in the same order on every rank."""
+        """All-reduce the previous bucket over the copies: one behind the pass, so in the same order on every rank."""
         if self._arriving:
             self._exchange.drain()
             self._sum_copies(self._arriving)
@@ -336,3 +297,49 @@ class ExactReducer(Reducer):
 
     def _add(self, total: Tensor, terms: Tensor) -> None:
         self.kernel.add_on_grid(total, terms.view(-1, len(total)), self._steps_per_unit)
+
+
+class _Transfer(NamedTuple):
+    work: dist.Work
+    outgoing: Tensor
+    incoming: Tensor
+    on_arrival: Callable[[Tensor], None]
+
+
+class AllToAll:
+    """Asynchronous all-to-all exchanges, with a bound on the bytes in flight and buffers that are reused."""
+
+    def __init__(self) -> None:
+        self._in_flight: deque[_Transfer] = deque()
+        self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+
+    def buffer(self, size: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+        spare = self._spare[size, dtype]
+        return spare.pop() if spare else torch.empty(size, dtype=dtype, device=device)
+
+    def send(self, outgoing: Tensor, group: dist.ProcessGroup | None, on_arrival: Callable[[Tensor], None]) -> None:
+        """Start an exchange. `outgoing` is flat, with one slice for each rank, and so is what arrives."""
+        while self._in_flight and (
+            self._in_flight[0].work.is_completed()
+            or outgoing.nbytes + sum(transfer.outgoing.nbytes for transfer in self._in_flight) > IN_FLIGHT_BYTES
+        ):
+            self._finish_oldest()
+        incoming = self.buffer(len(outgoing), outgoing.device, outgoing.dtype)
+        work = dist.all_to_all_single(incoming, outgoing, group=group, async_op=True)
+        self._in_flight.append(_Transfer(work, outgoing, incoming, on_arrival))
+
+    def drain(self) -> None:
+        while self._in_flight:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        work, outgoing, incoming, on_arrival = self._in_flight.popleft()
+        work.wait()
+        on_arrival(incoming)
+        if incoming.is_cpu:  # a GPU's allocator keeps freed buffers by itself
+            self._spare[len(outgoing), outgoing.dtype] += [outgoing, incoming]
+
+
+def _wait(works: list[dist.Work]) -> None:
+    for work in works:
+        work.wait()

@@ -7,9 +7,9 @@ from ostro.parallel.estimate import share
 
 
 def split_regions(model: nn.Module) -> dict[str, str]:
-    """The modules that end in a projection split by its inputs, with that projection's name.
+    """Map each module that ends in a row-parallel projection (split by its inputs) to that projection's name.
 
-    Such a module gets its whole input on every rank, and the sum of the ranks' outputs is its own.
+    Such a module gets its full input on every rank, and the sum of the ranks' outputs is its own.
     """
     projections = [
         name
@@ -20,6 +20,7 @@ def split_regions(model: nn.Module) -> dict[str, str]:
 
 
 def slice_parameters(model: nn.Module, ways: int, index: int) -> None:
+    """Replace each split parameter by one tensor rank's slice of it."""
     slices = {}
     for name, spec in specs_of(model).items():
         if (dimension := spec.split_dimension) is not None:

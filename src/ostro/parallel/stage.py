@@ -20,6 +20,8 @@ from ostro.parallel.tensor import SplitEmbedding, SplitVocabulary, split_across_
 
 
 class SkippedBlock(nn.Identity):
+    """Stands in for a block on another pipeline stage."""
+
     def forward(self, x: Tensor, context: Context) -> Tensor:  # type: ignore[override]
         if context.cache is not None:  # whose length is the next token's position
             context.cache.extend(x[:, :, :0], x[:, :, :0])
@@ -27,7 +29,7 @@ class SkippedBlock(nn.Identity):
 
 
 class StageInput(nn.Identity):
-    """In the embedding's place: what the stage before has sent, and on the last stage a tied table."""
+    """Stands in for the embedding: gives what the stage before has sent, and on the last stage a tied table."""
 
     def __init__(self, tokens: nn.Parameter | None) -> None:
         super().__init__()
@@ -39,10 +41,10 @@ class StageInput(nn.Identity):
 
 
 class ModelStage(Transformer):
-    """Logits and scores come out whole on every rank."""
+    """One rank's pipeline stage and tensor slice of a model. Logits and scores come out in full on every rank."""
 
     def __init__(self, model: Transformer, mesh: Mesh, layers: range) -> None:
-        """Takes over the model's modules."""
+        """Take over the model's modules."""
         nn.Module.__init__(self)
         vars(self).update(vars(model))
         self.mesh = mesh
@@ -80,7 +82,10 @@ class ModelStage(Transformer):
     def loss(
         self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Before the last stage, the hidden states stand in for the scalar. Only one rank's losses are not zero."""
+        """Return the scalar to differentiate, or before the last stage the hidden states, and each token's loss.
+
+        Only one rank's losses are not zero.
+        """
         x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
         if not self.mesh.is_last:
             return x, x.new_zeros(targets.shape)
@@ -113,7 +118,7 @@ class ModelStage(Transformer):
         finish: Callable[[Tensor, Tensor], Tensor],
         shape: tuple[int, ...],
     ) -> Tensor:
-        """A pass with no gradients, of any shape, through one stage after another."""
+        """Run a pass with no gradients, of any shape, through one stage after another."""
         mesh = self.mesh
         group = self.mesh.pipeline.get_group()
         if not mesh.is_first:

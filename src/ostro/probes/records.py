@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-
-def scale_in(line: dict[str, Any], kind: str) -> float:
-    """Activations' gradients are probed as they are computed: in fp16, times that step's loss scale."""
-    return (line.get("loss_scale") or 1.0) if kind == "activation_gradient" else 1.0
-
-
-# Reads what probes saw of a mixture's routers, with no torch.
 COLLAPSED = 0.75  # of the way from an even load to the same k experts for every token
 
 
+def scale_in(line: dict[str, Any], kind: str) -> float:
+    """Return the factor that a kind of probed tensor carries: for activations' gradients in fp16, the loss scale."""
+    return (line.get("loss_scale") or 1.0) if kind == "activation_gradient" else 1.0
+
+
 def collapsed_routers(line: dict[str, Any], per_token: int) -> Iterator[dict[str, Any]]:
-    """Those in a line of probes that send nearly all tokens to the same few experts."""
+    """Yield the routers in a line of probes that send nearly all tokens to the same few experts."""
     for name, statistics in line.get("activation", {}).items():
         if not name.endswith(".router") or "expert_load" not in statistics:
             continue

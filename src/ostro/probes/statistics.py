@@ -17,24 +17,27 @@ from torch import Tensor
 from ostro.bins import BINS, DROPPED_BITS
 from ostro.model.experts import entropy
 
+NEAR_ZERO = 1e-3
+_LOW_PRECISIONS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}
+
 
 @dataclass(frozen=True)
 class Sum:
-    """Merged by addition. Integers stay exact."""
+    """A value that is merged by addition. Integers stay exact."""
 
     value: Tensor | float
 
 
 @dataclass(frozen=True)
 class Max:
-    """Merged by taking the largest."""
+    """A value that is merged by taking the largest."""
 
     value: Tensor | float
 
 
 @dataclass(frozen=True)
 class Mean:
-    """Merged as a mean, weighted by how many things each part is the mean of."""
+    """A value that is merged as a mean, weighted by how many things each part is the mean of."""
 
     value: Tensor | float
     weight: float
@@ -103,16 +106,13 @@ def histogram(x: Tensor) -> dict[str, Sum | Max | Mean]:
     return {"counts": Sum(_bin_counts(x))}
 
 
-NEAR_ZERO = 1e-3
-
-
 def _finish_units(merged: Merged) -> dict[str, Any]:
     return {"dead": (merged["peaks"] < NEAR_ZERO).mean(), "near_zero": merged["near_zero"] / merged["count"]}
 
 
 @statistic("units", _finish_units)
 def units(x: Tensor) -> dict[str, Sum | Max | Mean]:
-    """The share of features that are near zero on every row, and of values that are."""
+    """Measure the share of features that are near zero on every row (dead units), and of values that are."""
     size = x.abs()
     return {"peaks": Max(size.amax(0)), "near_zero": Sum((size < NEAR_ZERO).count_nonzero()), "count": Sum(x.numel())}
 
@@ -124,18 +124,15 @@ def _finish_load(merged: Merged) -> dict[str, Any]:
 
 @statistic("expert_load", _finish_load)
 def expert_load(x: Tensor) -> dict[str, Sum | Max | Mean]:
-    """Of a router's output: the tokens that each expert was given."""
+    """Count the tokens that each expert was given, from a router's output."""
     return {"tokens": Sum((x != 0).sum(0))}
 
 
 @statistic("router_entropy")
 def router_entropy(x: Tensor) -> dict[str, Sum | Max | Mean]:
-    """Of a router's scores, taken as shares of their row."""
+    """Measure the entropy of a router's scores, taken as shares of their row."""
     size = x.float().abs()
     return {"mean": Mean(entropy(size / size.sum(1, keepdim=True).clamp(min=1e-30)).double().mean(), len(x))}
-
-
-_LOW_PRECISIONS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}
 
 
 def _finish_range(merged: Merged) -> dict[str, Any]:
@@ -149,7 +146,7 @@ def _finish_range(merged: Merged) -> dict[str, Any]:
 
 @statistic("range", _finish_range)
 def float_range(x: Tensor) -> dict[str, Sum | Max | Mean]:
-    """Doublings left before overflow, and the share of values that are not zero but below the normal range."""
+    """Measure the doublings left before overflow, and the share of non-zero values below the normal range."""
     size = x.float().abs()
     zeros = size.numel() - size.count_nonzero()
     small = {

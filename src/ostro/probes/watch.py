@@ -28,69 +28,13 @@ from ostro.runtime.world import World
 
 Key = tuple[str, str, str]  # kind of tensor, module or parameter, statistic
 Cells = dict[str, tuple[str, Any, float]]  # value's name -> (how it merges, total, weight)
-
-
-class Tally:
-    """Values stay on their device until `finish`."""
-
-    def __init__(self) -> None:
-        self._cells: dict[Key, Cells] = {}
-
-    def add(self, kind: str, name: str, statistics: list[str], x: Tensor) -> None:
-        if x.numel():
-            for statistic in statistics:
-                cells: Cells = {}
-                with natively():
-                    parts = STATISTICS[statistic].measure(x)
-                for label, part in parts.items():
-                    value = part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
-                    value = value.double() if value.is_floating_point() else value.long()
-                    weight = part.weight if isinstance(part, Mean) else 0
-                    cells[label] = ("max" if isinstance(part, Max) else "sum", value * (weight or 1), weight)
-                _merge(self._cells, (kind, name, statistic), cells, torch.maximum)
-
-    def finish(self, world: World) -> dict[str, Any]:
-        """On the main rank: kind -> name -> statistic -> its record. Histograms are also summed over layers, as `*`."""
-        mine = [
-            [key, {label: [how, total.tolist(), weight] for label, (how, total, weight) in cells.items()}]
-            for key, cells in self._cells.items()
-        ]
-        self._cells = {}
-        merged: dict[Key, Cells] = {}
-        for (kind, name, statistic), listed in (entry for rank in world.gather_on_main(mine) for entry in rank):
-            cells = {label: (how, np.array(total), weight) for label, (how, total, weight) in listed.items()}
-            every_layer = re.sub(r"\.\d+", ".*", name) if statistic == "histogram" else name
-            for each in dict.fromkeys([name, every_layer]):
-                _merge(merged, (kind, each, statistic), cells, np.maximum)
-        records: dict[str, Any] = {}
-        with np.errstate(all="ignore"):
-            for (kind, name, statistic), cells in merged.items():
-                values: Merged = {
-                    label: total / weight if weight else total for label, (_, total, weight) in cells.items()
-                }
-                record = {
-                    label: np.asarray(value).tolist() for label, value in STATISTICS[statistic].finish(values).items()
-                }
-                records.setdefault(kind, {}).setdefault(name, {})[statistic] = record
-        return records
-
-
-def _merge(into: dict[Key, Cells], key: Key, cells: Cells, maximum: Any) -> None:
-    held = into.setdefault(key, {})
-    for label, (how, total, weight) in cells.items():
-        if label in held:
-            _, earlier, earlier_weight = held[label]
-            total = maximum(earlier, total) if how == "max" else earlier + total
-            weight = earlier_weight + weight
-        held[label] = how, total, weight
-
-
-# Attaches statistics to a model's modules by pattern, with hooks that exist only while they are wanted.
 # Watched whenever any activations are.
 ROUTERS = {"blocks.*.mlp.router": ["expert_load"], "blocks.*.mlp.router.scores": ["router_entropy"]}
 
 
 class Probes:
+    """Attaches statistics to a model's modules by pattern, with hooks that exist only while they are wanted."""
+
     def __init__(self, model: Transformer, settings: ProbesSection, world: World, layout: Layout | None = None) -> None:
         for plugin in settings.plugins:
             _load_plugin(plugin, layout.device if layout else None)
@@ -114,7 +58,7 @@ class Probes:
 
     @contextmanager
     def attached(self) -> Iterator[Callable[[Batch], None]]:
-        """Yields a function to be shown each micro-batch before it runs."""
+        """Attach the hooks within the block, and yield a function to be shown each micro-batch before it runs."""
         with ExitStack() as hooks:
             for name in filter(self._modules.__contains__, self._activations | self._gradients):
                 hooks.enter_context(self._modules[name].register_forward_hook(partial(self._on_output, name)))
@@ -134,7 +78,7 @@ class Probes:
             )
 
     def collect(self) -> dict[str, Any]:
-        """All that was seen since the last call, merged over the ranks, on the main rank."""
+        """Return all that was seen since the last call, merged over the ranks, on the main rank."""
         records = self._tally.finish(self.world)
         for name, update in records.get("update", {}).items():
             if "moments" in update:
@@ -171,6 +115,64 @@ class Probes:
         self._tally.add(kind, name, statistics, rows[self._real] if padded else rows)
 
 
+class Tally:
+    """Accumulates statistics over micro-batches. Values stay on their device until `finish`."""
+
+    def __init__(self) -> None:
+        self._cells: dict[Key, Cells] = {}
+
+    def add(self, kind: str, name: str, statistics: list[str], x: Tensor) -> None:
+        if x.numel():
+            for statistic in statistics:
+                cells: Cells = {}
+                with natively():
+                    parts = STATISTICS[statistic].measure(x)
+                for label, part in parts.items():
+                    value = part.value if isinstance(part.value, Tensor) else torch.from_numpy(np.array(part.value))
+                    value = value.double() if value.is_floating_point() else value.long()
+                    weight = part.weight if isinstance(part, Mean) else 0
+                    cells[label] = ("max" if isinstance(part, Max) else "sum", value * (weight or 1), weight)
+                _merge(self._cells, (kind, name, statistic), cells, torch.maximum)
+
+    def finish(self, world: World) -> dict[str, Any]:
+        """Merge the ranks' values on the main rank, into kind -> name -> statistic -> its record.
+
+        Histograms are also summed over layers, as `*`.
+        """
+        mine = [
+            [key, {label: [how, total.tolist(), weight] for label, (how, total, weight) in cells.items()}]
+            for key, cells in self._cells.items()
+        ]
+        self._cells = {}
+        merged: dict[Key, Cells] = {}
+        for (kind, name, statistic), listed in (entry for rank in world.gather_on_main(mine) for entry in rank):
+            cells = {label: (how, np.array(total), weight) for label, (how, total, weight) in listed.items()}
+            every_layer = re.sub(r"\.\d+", ".*", name) if statistic == "histogram" else name
+            for each in dict.fromkeys([name, every_layer]):
+                _merge(merged, (kind, each, statistic), cells, np.maximum)
+        records: dict[str, Any] = {}
+        with np.errstate(all="ignore"):
+            for (kind, name, statistic), cells in merged.items():
+                values: Merged = {
+                    label: total / weight if weight else total for label, (_, total, weight) in cells.items()
+                }
+                record = {
+                    label: np.asarray(value).tolist() for label, value in STATISTICS[statistic].finish(values).items()
+                }
+                records.setdefault(kind, {}).setdefault(name, {})[statistic] = record
+        return records
+
+
+def _merge(into: dict[Key, Cells], key: Key, cells: Cells, maximum: Any) -> None:
+    held = into.setdefault(key, {})
+    for label, (how, total, weight) in cells.items():
+        if label in held:
+            _, earlier, earlier_weight = held[label]
+            total = maximum(earlier, total) if how == "max" else earlier + total
+            weight = earlier_weight + weight
+        held[label] = how, total, weight
+
+
 @torch.no_grad()
 def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, mask: AttentionMask) -> Tensor:
     with torch.autocast(q.device.type, enabled=False):
@@ -178,7 +180,7 @@ def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, mask: Atten
 
 
 def _load_plugin(path: str, device: torch.device | None) -> None:
-    """Its statistics are tried out at once, rather than hundreds of steps into the run."""
+    """Load a file of statistics and dry-run them, so that they fail now and not hundreds of steps into the run."""
     if not Path(path).is_file():
         raise InputError(f"probes.plugins names {path}, which is not a file.")
     known = dict(STATISTICS)
@@ -201,6 +203,7 @@ def _load_plugin(path: str, device: torch.device | None) -> None:
 
 
 def _select(key: str, patterns: dict[str, list[str]], names: Iterable[str]) -> dict[str, list[str]]:
+    """Map each name that matches a pattern to the statistics that it gets."""
     chosen: dict[str, list[str]] = {}
     for pattern, statistics in patterns.items():
         if unknown := [name for name in statistics if name not in STATISTICS]:
@@ -219,15 +222,9 @@ def _select(key: str, patterns: dict[str, list[str]], names: Iterable[str]) -> d
     return chosen
 
 
-# Finds the first module whose output, or whose input's gradient, is not finite.
-
-
-def _finite(values: Any) -> bool:
-    values = values if isinstance(values, tuple) else (values,)
-    return all(bool(value.isfinite().all()) for value in values if isinstance(value, Tensor))
-
-
 class NonFiniteTracer:
+    """Finds the first module whose output, or whose input's gradient, is NaN or infinite."""
+
     def __init__(self, model: Transformer) -> None:
         self._modules = working_modules(model)
         self._depth = list(model.blocks).index(model.layers[0])  # of this rank's stage in a pipeline
@@ -248,7 +245,7 @@ class NonFiniteTracer:
         self._given_bad = set()
 
     def first(self, world: World) -> tuple[str, str] | None:
-        """The module and the direction, over all ranks."""
+        """Return the module and the direction of the first non-finite value, over all ranks."""
         backward = self._first is not None and self._first[2] == "backward"
         stage_order = backward, -self._depth if backward else self._depth  # all forward passes, then back again
         found = [(order, *first) for order, first in world.gather([stage_order, self._first]) if first]
@@ -258,8 +255,10 @@ class NonFiniteTracer:
         return name, direction
 
     def _enter(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """A view has the module's own part of an input's gradient. Under a module's backward hook, torch would not
-        let an output be changed in place."""
+        """Replace a module's inputs by hooked views, which get the module's own part of their gradients.
+
+        Under a module's backward hook, torch would not let an output be changed in place.
+        """
 
         def watched(value: Any) -> Any:
             if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
@@ -288,3 +287,8 @@ class NonFiniteTracer:
         self._calls += 1
         if not finite and (self._first is None or self._calls < self._first[0]):
             self._first = self._calls, name, direction
+
+
+def _finite(values: Any) -> bool:
+    values = values if isinstance(values, tuple) else (values,)
+    return all(bool(value.isfinite().all()) for value in values if isinstance(value, Tensor))

@@ -13,46 +13,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ostro.runtime import machine
 
-# Chooses the library for a CPU's fp32 matmuls.
-# torch's default, MKL, is slow on AMD's CPUs with AVX-512. The only public way to oneDNN is to allow it bf16. It takes
-# that up only on a CPU with AMX, and otherwise computes in fp32, which is checked before it is chosen.
-
-
-@contextmanager
-def _allowing(precision: str) -> Iterator[None]:
-    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    previous = settings.fp32_precision
-    settings.fp32_precision = precision
-    try:
-        yield
-    finally:
-        settings.fp32_precision = previous
-
-
-def keeps_every_bit() -> bool:
-    """Whether a matmul with the identity gives back numbers that need all of fp32's digits."""
-    numbers = 1 + torch.arange(512 * 512).view(512, 512) * 2.0**-23
-    identity = torch.eye(512)
-    return all(torch.equal(product.float(), numbers) for product in (numbers @ identity, identity @ numbers))
-
-
-@cache
-def onednn_is_faster() -> bool:
-    """Decided by the kind of CPU and never by timing, since the library decides the bits."""
-    info = machine.cpu_info()
-    flags = info.get("flags", "").split()
-    if info.get("vendor_id") != "AuthenticAMD" or "avx512f" not in flags or "amx_tile" in flags:
-        return False
-    with _allowing("bf16"):
-        return keeps_every_bit()
-
-
-def fastest_matmuls() -> AbstractContextManager[None]:
-    """In whole fp32, whatever the caller has allowed torch."""
-    return _allowing("bf16" if onednn_is_faster() else "ieee")
-
-
-# Pins every switch of torch's that decides the bits, whatever the calling script has set, and gives them back.
 # cuDNN's attention is left out, since its backward pass does not repeat.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 CUBLAS = {  # torch's own defaults
@@ -85,7 +45,7 @@ def repeatable(device: torch.device, threads: int, any_operator: bool = False) -
 
 @contextmanager
 def torch_defaults() -> Iterator[None]:
-    """torch as it is when just imported, with no TF32."""
+    """Pin each of torch's switches that decides the bits to its default, with no TF32, and restore it afterwards."""
     backends = torch.backends
     with ExitStack() as stack:
         if torch.get_default_device().type != "cpu":  # only then, as it slows every call down
@@ -110,12 +70,43 @@ def torch_defaults() -> Iterator[None]:
             *(_attribute(backends.cuda.matmul, name, value) for name, value in CUBLAS.items()),
             # torch has two switches for TF32, and the older can be read only while the newer is off.
             _attribute(backends.cuda.matmul, "fp32_precision", "ieee"),
-            _attribute(backends.mkldnn.matmul, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+            _allowing("ieee"),
             _pinned(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
         )
         for setting in settings:
             stack.enter_context(setting)
         yield
+
+
+def fastest_matmuls() -> AbstractContextManager[None]:
+    """Use the CPU's fastest library for matmuls, in full fp32, whatever the caller has allowed torch."""
+    return _allowing("bf16" if onednn_is_faster() else "ieee")
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """Tell whether this CPU's fp32 matmuls should use oneDNN, since MKL is slow on AMD's CPUs with AVX-512.
+
+    The kind of CPU decides, and never a timing, since the library decides the bits. The only public way to oneDNN is to
+    allow it bf16. It takes that up only on a CPU with AMX, and otherwise computes in fp32, which is checked here.
+    """
+    info = machine.cpu_info()
+    flags = info.get("flags", "").split()
+    if info.get("vendor_id") != "AuthenticAMD" or "avx512f" not in flags or "amx_tile" in flags:
+        return False
+    with _allowing("bf16"):
+        return keeps_every_bit()
+
+
+def keeps_every_bit() -> bool:
+    """Test whether a matmul with the identity gives back numbers that need all of fp32's digits."""
+    numbers = 1 + torch.arange(512 * 512).view(512, 512) * 2.0**-23
+    identity = torch.eye(512)
+    return all(torch.equal(product.float(), numbers) for product in (numbers @ identity, identity @ numbers))
+
+
+def _allowing(precision: str) -> AbstractContextManager[None]:
+    return _attribute(torch.backends.mkldnn.matmul, "fp32_precision", precision)  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -153,7 +144,7 @@ def _deterministic_algorithms(wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def _keeping_freed_memory() -> Iterator[None]:
-    """Left alone, glibc returns activations to the kernel after each pass and faults them in again."""
+    """Make glibc keep freed memory, or it gives activations back after each pass and faults them in again."""
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     if libc:

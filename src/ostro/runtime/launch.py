@@ -31,33 +31,6 @@ Exchange = Callable[[Message], Message]  # between the launcher and the main ran
 Job = str | Callable[..., Any]  # a module's function, or `module:function`
 
 
-@contextmanager
-def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Call `handler` on Ctrl-C, SIGTERM, SIGUSR1 and SIGHUP. Only the main thread can; in others this is idle."""
-
-    def on_signal(number: int, _: object) -> None:
-        if number == signal.SIGINT:
-            _interrupted.set()
-        handler(number)
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-                    continue  # under nohup the run is meant to outlive its terminal
-                stack.callback(signal.signal, number, signal.signal(number, on_signal))
-        yield
-
-
-def interruptible(work: Callable[[], T]) -> T:
-    """The result of `work`, or `Interrupted` if it stopped cleanly on a Ctrl-C."""
-    _interrupted.clear()
-    result = work()
-    if _interrupted.is_set():
-        raise Interrupted(result)
-    return result
-
-
 def launch(job: Job, arguments: dict[str, Any], processes: int) -> Any:
     """Call a job with a `World` and JSON arguments on each rank, and return the main rank's result."""
     if processes == 1:
@@ -65,6 +38,13 @@ def launch(job: Job, arguments: dict[str, Any], processes: int) -> Any:
 
         return call(job, World(), arguments)
     return launch_workers(job, arguments, range(processes))
+
+
+def launch_or_join(job: Job, arguments: dict[str, Any], processes: int) -> Any:
+    """Launch a job, or join it if torchrun has started the ranks and this is one of them."""
+    if under_torchrun():
+        return run_under_torchrun(lambda world: call(job, world, arguments))
+    return launch(job, arguments, processes)
 
 
 def launch_workers(
@@ -75,10 +55,10 @@ def launch_workers(
     watchdog: Watchdog | None = None,
     started: Callable[[list[subprocess.Popen[str]]], None] | None = None,
 ) -> Any:
-    """`launch` in new processes, even if there is one. A local rank chooses its process's GPU.
+    """Run a job as `launch` does, but in new processes even if there is one. A local rank chooses its process's GPU.
 
-    `answer` serves the main rank's calls of `ask_launcher`. `started` is shown the processes, for a caller whose
-    thread gets no signals to pass on.
+    `answer` serves the main rank's calls of `ask_launcher`. `started` is shown the processes, for a caller whose thread
+    gets no signals to pass on.
     """
     processes = len(local_ranks)
     messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
@@ -107,11 +87,31 @@ def launch_workers(
                 raise
 
 
-def launch_or_join(job: Job, arguments: dict[str, Any], processes: int) -> Any:
-    """`launch`, unless torchrun has started the ranks and this is one of them."""
-    if under_torchrun():
-        return run_under_torchrun(lambda world: call(job, world, arguments))
-    return launch(job, arguments, processes)
+@contextmanager
+def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler` on Ctrl-C, SIGTERM, SIGUSR1 and SIGHUP. Only the main thread can; in others this does nothing."""
+
+    def on_signal(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            _interrupted.set()
+        handler(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup the run is meant to outlive its terminal
+                stack.callback(signal.signal, number, signal.signal(number, on_signal))
+        yield
+
+
+def interruptible(work: Callable[[], T]) -> T:
+    """Return the result of `work`, or raise `Interrupted` if it stopped cleanly on a Ctrl-C."""
+    _interrupted.clear()
+    result = work()
+    if _interrupted.is_set():
+        raise Interrupted(result)
+    return result
 
 
 def start_worker(environment: dict[str, str]) -> subprocess.Popen[str]:
@@ -177,7 +177,7 @@ class _Supervisor:
         return self._next_question()
 
     def _next_question(self) -> Message:
-        """Relays all else until the main rank asks something, or every rank has ended."""
+        """Relay all else until the main rank asks something, or every rank has ended."""
         while self.running:
             rank, message = self.messages.get()
             if message["kind"] == "question":
@@ -196,7 +196,10 @@ class _Supervisor:
 
 
 def _failure(workers: list[subprocess.Popen[str]], rank: int, message: Message) -> BaseException:
-    """A rank that died without a word is the cause of whatever the others then complain of."""
+    """Return the error to raise for a message that ends the launch.
+
+    A rank that died without a word is the cause of whatever the others then complain of.
+    """
     if message["kind"] == "hang":
         return message["error"]
     if message["kind"] == "error" and message["status"] == InputError.exit_status:

@@ -18,10 +18,20 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MEMORY_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # the file, by controller
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+# Dense bf16 FLOP/s and bytes, from the makers' data sheets; the data-centre cards in their SXM form.
+GPUS = {
+    "a100-40gb": (312e12, 40 * 2**30),
+    "a100": (312e12, 80 * 2**30),
+    "l40s": (362e12, 45 * 2**30),
+    "h100": (989e12, 80 * 2**30),
+    "h200": (989e12, 140 * 2**30),
+    "b200": (2250e12, 180 * 2**30),
+    "mi300x": (1307e12, 192 * 2**30),
+}
 
 
 def cores() -> int:
-    """The cores that this process may use, within a container's quota."""
+    """Count the cores that this process may use, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = (CGROUPS / "cpu.max").read_text().split()
@@ -31,10 +41,10 @@ def cores() -> int:
 
 
 def schedule_for(local_ranks: int) -> None:
-    """Call it before any thread starts, since they inherit the policy.
+    """Switch to Linux's batch scheduling if there are more ranks than cores. Call it before any thread starts.
 
-    With more ranks than cores, gloo's thread wakes, preempts the holder of a lock, and spins on that lock. Under
-    Linux's batch policy a thread that wakes preempts none.
+    Threads inherit the policy. Without it gloo's thread wakes, preempts the holder of a lock, and spins on that lock.
+    Under it a thread that wakes preempts none.
     """
     if sys.platform == "linux" and local_ranks > cores():
         with suppress(OSError):  # a sandbox may forbid it
@@ -43,7 +53,7 @@ def schedule_for(local_ranks: int) -> None:
 
 
 def cpu_info() -> dict[str, str]:
-    """What Linux says of the first core, and elsewhere nothing."""
+    """Return the first core's entries in /proc/cpuinfo, or nothing outside Linux."""
     try:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     except OSError:
@@ -69,7 +79,7 @@ def gpu_uuid(local_rank: int) -> str | None:
 
 
 def memory(device: str) -> int:
-    """Bytes in one GPU, or in the host within the limit of a container or a job."""
+    """Return the bytes in one GPU, or in the host within the limit of a container or a job."""
     if device == "cuda":
         import torch
 
@@ -78,7 +88,7 @@ def memory(device: str) -> int:
 
 
 def _memory_limits() -> Iterator[int]:
-    """Those of this process's cgroup, of version 2 or 1, and of all above it."""
+    """Yield the memory limits of this process's cgroup, of version 2 or 1, and of all above it."""
     if not OWN_CGROUPS.exists():
         return
     for line in OWN_CGROUPS.read_text().splitlines():
@@ -98,20 +108,6 @@ def capability() -> tuple[int, int] | None:
     return None if torch.version.hip else torch.cuda.get_device_capability(0)
 
 
-# Peaks to measure MFU (model FLOPs utilisation) against: a run's FLOP/s over the peak. A run's FLOPs count neither
-# recomputation nor the masked half of attention.
-# Dense bf16 FLOP/s and bytes, from the makers' data sheets; the data-centre cards in their SXM form.
-GPUS = {
-    "a100-40gb": (312e12, 40 * 2**30),
-    "a100": (312e12, 80 * 2**30),
-    "l40s": (362e12, 45 * 2**30),
-    "h100": (989e12, 80 * 2**30),
-    "h200": (989e12, 140 * 2**30),
-    "b200": (2250e12, 180 * 2**30),
-    "mi300x": (1307e12, 192 * 2**30),
-}
-
-
 def gpu_figures(gpu: str) -> tuple[float, int]:
     if gpu.lower() not in GPUS:
         raise InputError(f"There are no figures for the GPU {gpu}. Choose one of {', '.join(GPUS)}.")
@@ -119,7 +115,7 @@ def gpu_figures(gpu: str) -> tuple[float, int]:
 
 
 def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict[str, Any]:
-    """One process's peak: the data sheet's where that applies, and otherwise a measured matmul's."""
+    """Return one process's peak FLOP/s: the data sheet's where that applies, and otherwise a measured matmul's."""
     import torch
 
     from ostro.ops.portable.functions import natively
@@ -145,5 +141,9 @@ def peak_of(hardware: str, device: "torch.device", dtype: "torch.dtype") -> dict
 
 
 def describe_utilisation(flops_per_second: float, launch: dict[str, Any]) -> str:
+    """Describe a run's MFU (model FLOPs utilisation): its FLOP/s over the peak.
+
+    A run's FLOPs count neither recomputation nor the masked half of attention.
+    """
     peak = launch["peak_flops"] * launch["processes"]
     return f"{flops_per_second / peak:.0%} of {peak:.3g} FLOP/s ({launch['peak_source']})"

@@ -29,10 +29,19 @@ DEBUGGER = "a debugger"
 _COMPILER = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 _COLLECTIVES = ("/torch/distributed/", "/ostro/runtime/world.py", "/ostro/parallel/")  # where an innermost frame waits
 _MAX_FRAMES = 4
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+SLOW_LIMIT = 3600.0  # seconds without progress in what is slow by nature: starting, compiling and saving
+MIN_SILENCE = 10.0  # seconds with no heartbeat, after which a rank is frozen and not merely slow
+SIGNAL_LIMIT = 20.0  # seconds without progress after a stop signal, or three steps
+SIGNAL_SAVE_LIMIT = 600.0
+UNWIND_SECONDS = 5.0  # for a hung thread to raise, before its process is ended
+OnHang = Callable[[RankFailure], None]
 
 
 @dataclass(frozen=True)
 class Beat:
+    """One rank's heartbeat, as it is written to the rank's file."""
+
     rank: int
     host: str
     pid: int
@@ -48,7 +57,7 @@ class Beat:
 
 
 def stall_limit(minutes: float | str, slowest_step: float) -> float:
-    """In seconds. `minutes` is the recipe's `runtime.stall_minutes`."""
+    """Return the seconds that a rank may go without progress. `minutes` is the recipe's `runtime.stall_minutes`."""
     if isinstance(minutes, str):
         return max(MIN_LIMIT, STEPS_IN_LIMIT * slowest_step)
     return 60 * minutes
@@ -67,7 +76,7 @@ def read_beats(run_dir: Path) -> list[Beat]:
 
 
 def clear_beats(run_dir: Path) -> None:
-    """Those of ranks that were killed."""
+    """Delete the heartbeats that killed ranks have left behind."""
     shutil.rmtree(run_dir / FOLDER, ignore_errors=True)
 
 
@@ -143,18 +152,11 @@ def _beat(rank: int, watched: int, progressed: float, minutes: float | str) -> B
     )
 
 
-# Ends a launch in which no rank makes progress, and says which rank holds the others up.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-SLOW_LIMIT = 3600.0  # seconds without progress in what is slow by nature: starting, compiling and saving
-MIN_SILENCE = 10.0  # seconds with no heartbeat, after which a rank is frozen and not merely slow
-SIGNAL_LIMIT = 20.0  # seconds without progress after a stop signal, or three steps
-SIGNAL_SAVE_LIMIT = 600.0
-UNWIND_SECONDS = 5.0  # for a hung thread to raise, before its process is ended
-OnHang = Callable[[RankFailure], None]
-
-
 class Watchdog:
-    """Reads the ranks' heartbeats. It compares counts and not clocks, which differ among machines."""
+    """Ends a launch in which no rank makes progress, and says which rank holds the others up.
+
+    It reads the ranks' heartbeats, and compares counts and not clocks, which differ among machines.
+    """
 
     def __init__(self, run_dir: Path, minutes: float | str, leniency: float = 1) -> None:
         self.run_dir = run_dir
@@ -167,7 +169,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self, on_hang: OnHang) -> Iterator[None]:
-        """`on_hang` is called once, from another thread."""
+        """Watch for a hang within the block. `on_hang` is called once, from another thread."""
         with ExitStack() as stack:
             # Python's own handlers wait for the main thread, which may never return. A wake-up byte does not.
             listener, bell = map(stack.enter_context, socket.socketpair())
@@ -241,7 +243,7 @@ class Watchdog:
 
 @contextmanager
 def ending_this_process(last_words: OnHang) -> Iterator[OnHang]:
-    """For a hang with no launcher to end it: raises in the main thread, and if that does not answer, exits."""
+    """Yield a handler for a hang with no launcher: it raises in the main thread, and exits if that does not answer."""
     failures: list[RankFailure] = []
     unwound = threading.Event()
     is_main_thread = threading.current_thread() is threading.main_thread()

@@ -20,16 +20,16 @@ from ostro.data.batches import Batch
 from ostro.files import to_json
 from ostro.ops.arithmetic import arithmetic
 from ostro.runtime import machine
-from ostro.runtime.machine import LOOPBACK_ONLY
 
 # A rank that dies closes its sockets, which ends a wait at once. A machine that vanishes does not.
 TIMEOUT = timedelta(hours=1)
 BARRIER_TIMEOUT = timedelta(days=30)  # for while one rank builds the token cache
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class World:
-    """With one rank there is no process group, and every collective is the identity."""
+    """This process's rank and process groups. One rank has no group, and its collectives are the identity."""
 
     rank: int = 0
     size: int = 1
@@ -49,21 +49,22 @@ class World:
         return torch.device("cuda", self.local_rank % torch.cuda.device_count())
 
     def reduce(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
-        """Combine over ranks, on the host. Sums are exact for integers, and where one rank fills each slot."""
+        """All-reduce a copy, on the host. Sums are exact for integers, and where one rank fills each slot."""
         return self.combine(values.to("cpu", copy=True), how)
 
     def combine(self, values: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
-        """The same in place, so that the host does not wait for a GPU."""
+        """All-reduce in place, so that the host does not wait for a GPU."""
         if self.size > 1:
             operation = dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX
             dist.all_reduce(values, operation, self.host if values.is_cpu else self.group)
         return values
 
     def any(self, *flags: bool) -> list[bool]:
+        """Tell for each flag whether it is set on any rank."""
         return [bool(flag) for flag in self.reduce(torch.tensor(flags, dtype=torch.int32), "max")]
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, on every rank. (torch's object collectives would unpickle.)"""
+        """All-gather every rank's JSON value. (torch's object collectives would unpickle.)"""
         if self.size == 1:
             return [json.loads(json.dumps(value))]
         mine = self._encoded(value)
@@ -72,7 +73,7 @@ class World:
         return list(map(_decoded, everyone))
 
     def gather_on_main(self, value: Any) -> list[Any]:
-        """The same on the main rank, and an empty list on the others."""
+        """Gather every rank's JSON value on the main rank. The others get an empty list."""
         if self.size == 1:
             return self.gather(value)
         mine = self._encoded(value)
@@ -81,18 +82,18 @@ class World:
         return list(map(_decoded, everyone))
 
     def broadcast(self, value: Any) -> Any:
-        """The main rank's JSON value, with any number that is not finite kept."""
+        """Broadcast the main rank's JSON value, keeping any number that is not finite."""
         text = self._encoded(value if self.is_main else None)
         if self.size > 1:
             dist.broadcast(text, group=self.host, group_src=0)
         return _decoded(text)
 
     def broadcast_json(self, value: Any = None) -> Any:
-        """The main rank's value, as it would be read from a JSON file."""
+        """Broadcast the main rank's value, as it would be read from a JSON file."""
         return self.broadcast(json.loads(to_json(value)) if self.is_main else None)
 
     def _encoded(self, value: Any) -> Tensor:
-        """JSON's bytes, as long on every rank."""
+        """Encode a value as JSON bytes, padded to one length on every rank."""
         text = json.dumps(value).encode()
         longest = int(self.reduce(torch.tensor(len(text)), "max"))
         return torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
@@ -102,20 +103,20 @@ class World:
             dist.all_reduce(torch.zeros(1), group=self.barrier_group)
 
     def accumulation_steps(self, count: int) -> list[tuple[int, bool]]:
-        """This rank's (item, whether it is real) in each pass over `count` items, as in gradient accumulation.
+        """List this rank's (item, whether it is real) in each pass over `count` items, as in gradient accumulation.
 
-        Item m goes to rank m mod W. A rank with nothing left repeats the last item as a dummy,
-        because a sharded model needs every rank in every pass.
+        Item m goes to rank m mod W. A rank with nothing left repeats the last item as a dummy, because a sharded model
+        needs every rank in every pass.
         """
         items = range(self.rank, count + self.rank, self.size)
         return [(min(item, count - 1), item < count) for item in items]
 
     def within(self, group: dist.ProcessGroup) -> "World":
-        """Some of the ranks, this one among them, as a world of their own."""
+        """Return a group of the ranks, this one among them, as a world of their own."""
         return replace(self, rank=group.rank(), size=group.size(), host=group, barrier_group=group, group=group)
 
     def for_another_thread(self) -> "World":
-        """The same ranks with a group of their own, so that two threads' collectives cannot cross."""
+        """Return the same ranks with a group of their own, so that two threads' collectives cannot cross."""
         return replace(self, host=_host_group(self.size, TIMEOUT))
 
 
@@ -136,7 +137,7 @@ def _backend(local_size: int) -> str:
 
 @contextmanager
 def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
-    """Be one of `size` ranks for a while. NCCL connects on first use, so a CPU run never starts it."""
+    """Join a group of `size` ranks within the block. NCCL connects on first use, so a CPU run never starts it."""
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     dist.init_process_group(_backend(local_size), store=store, rank=rank, world_size=size, timeout=TIMEOUT)
@@ -147,11 +148,11 @@ def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
 
 @contextmanager
 def process_group_for(world: World, needed: bool) -> Iterator[None]:
-    """Offloading goes through FSDP, which wants a process group even when there is one rank."""
+    """Make a process group of one rank if it is `needed`: offloading goes through FSDP, which always wants one."""
     if not needed or world.size > 1 or dist.is_initialized():
         yield
         return
-    for name, interface in LOOPBACK_ONLY.items():
+    for name, interface in machine.LOOPBACK_ONLY.items():
         os.environ.setdefault(name, interface)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -160,11 +161,9 @@ def process_group_for(world: World, needed: bool) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-# The device that a process computes on: its types, the way to it, and its description.
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
 def on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Move a batch's inputs, targets and document starts to the device."""
+
     def moved(array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
@@ -173,7 +172,7 @@ def on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tenso
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    """The versions and the hardware that the bits depend on."""
+    """Describe the versions and the hardware that the bits depend on."""
     versions = {"ostro": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {package: version(package) for package in ("numpy", "tokenizers")}
     portable = {"portable": arithmetic().version} if arithmetic().is_portable else {}

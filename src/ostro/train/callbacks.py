@@ -13,13 +13,16 @@ from ostro.config.recipe import ResolvedRecipe
 from ostro.config.timeline import Totals
 from ostro.errors import InputError
 from ostro.plugins.registry import bound
-from ostro.runtime.launch import Exchange
+from ostro.runtime.launch import Exchange, Message
 from ostro.train.state import StepRecord
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Fetch = Callable[[str, str], "Tensor"]  # ("weight" or "gradient", a parameter's name) -> all of it, on the host
+# Runs a user's callbacks on an event, and returns what they want done. Both are plain values, so that the callbacks
+# may live in another process than the main rank.
+CallbackRunner = Callable[[Message, Fetch], Message]
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,11 @@ class Step:
         self.record.log(plain)
 
     def weight(self, name: str) -> "Tensor":
-        """A copy of a whole parameter after the update, however it is sharded."""
+        """Return a copy of a full parameter after the update, however it is sharded."""
         return self.fetch("weight", name)
 
     def gradient(self, name: str) -> "Tensor":
-        """A copy of its whole gradient, before clipping."""
+        """Return a copy of a parameter's full gradient, before clipping."""
         return self.fetch("gradient", name)
 
     def stop(self) -> None:
@@ -68,26 +71,26 @@ class Step:
 
 
 class Callback:
-    """Override any of these. A user's callback is called once for each event, whatever the number of ranks."""
+    """Hooks into the training loop. Override any: each is called once for each event, whatever the number of ranks."""
 
     def on_start(self, launch: Launch) -> None:
-        """Before the first step of each launch."""
+        """Called before the first step of each launch."""
 
     def before_step(self, step: int) -> None:
         pass
 
     def on_step(self, step: Step) -> None:
-        """Also for a step that was skipped, and again for one that a resume or a rollback repeats."""
+        """Called after each step: also one that was skipped, and again one that a resume or a rollback repeats."""
 
     def on_evaluation(self, result: dict[str, Any]) -> None:
-        """With a line of evals.jsonl."""
+        """Called with each line of evals.jsonl."""
 
     def on_end(self, reason: str) -> None:
-        """When a launch has saved its last step and is about to exit."""
+        """Called when a launch has saved its last step and is about to exit."""
 
 
 class Callbacks(Callback):
-    """Several, in order."""
+    """Calls several callbacks, in order."""
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
         self.callbacks = list(callbacks)
@@ -113,15 +116,13 @@ class Callbacks(Callback):
             callback.on_end(reason)
 
 
-# A user's callbacks, called with plain values, so that they may live in another process than the main rank.
-Message = dict[str, Any]
-CallbackRunner = Callable[[Message, Fetch], Message]  # (an event, a way to the tensors) -> what they want done
 HOOKS = [name for name in vars(Callback) if not name.startswith("_")]
 
 
 class LocalRunner:
+    """Runs a user's callbacks in this process. Each comes with the name under which its state is kept."""
+
     def __init__(self, callbacks: Sequence[tuple[str, Callback]]) -> None:
-        """With the name under which each one's state is kept."""
         self.callbacks = {
             f"{name} {[n for n, _ in callbacks[:i]].count(name)}": each for i, (name, each) in enumerate(callbacks)
         }
@@ -162,7 +163,7 @@ class LocalRunner:
 
 
 def serve(runner: CallbackRunner, event: Message, exchange: Exchange) -> Message:
-    """The launcher's side, for callbacks that a script has given it."""
+    """Run a script's callbacks on an event in the launcher, fetching any tensor from the main rank."""
 
     def fetch(kind: str, name: str) -> "Tensor":
         from safetensors.torch import load
@@ -176,7 +177,7 @@ def serve(runner: CallbackRunner, event: Message, exchange: Exchange) -> Message
 
 
 def in_launcher(exchange: Exchange) -> CallbackRunner:
-    """The main rank's side."""
+    """Return the main rank's runner, which sends each event to the launcher and answers its requests for tensors."""
 
     def call(event: Message, fetch: Fetch) -> Message:
         from safetensors.torch import save

@@ -36,7 +36,7 @@ class CheckpointManager:
         self._saved_at = time.monotonic()
 
     def resume(self) -> bool:
-        """Restore the last whole checkpoint. False if the run has yet to begin."""
+        """Restore the last intact checkpoint. Return False if the run has yet to begin."""
         if self.world.is_main:
             retention.clear_unfinished(self.run.checkpoints)
             for journal in (self.run.events, self.run.abandoned):
@@ -93,9 +93,10 @@ class CheckpointManager:
         self._saver.wait(timeout)
 
     def roll_back(self, record: StepRecord, confirm: bool) -> None:
-        """Restore any checkpoint at or before the anchor: from an earlier one, the loop arrives at the anchor again.
+        """Roll back from a divergence, to any checkpoint at or before the anchor.
 
-        Killed anywhere in here, the run resumes before the divergence, meets it again, and ends up here.
+        From an earlier one, the loop arrives at the anchor again. Killed anywhere in here, the run resumes before the
+        divergence, meets it again, and ends up here.
         """
         if confirm:
             self._confirm_divergence(record.step)
@@ -122,7 +123,10 @@ class CheckpointManager:
         self.trainer.state.guard.rollbacks = rollbacks
 
     def _confirm_divergence(self, step: int) -> None:
-        """One wrong update may be its cause, so the steps that led to it must repeat. They end in the same state."""
+        """Rerun the steps that led to a divergence, since one corrupted update may be its cause.
+
+        They must repeat, and so end in the same state.
+        """
         run = self.run
         state = self.trainer.state
         self.finish()
@@ -140,7 +144,10 @@ class CheckpointManager:
             self.trainer.state = state
 
     def _undo(self) -> None:
-        """Go back to before the harm. The event comes last, so that a launch that is killed in here does it again."""
+        """Go back to before a silent corruption.
+
+        The event comes last, so that a launch that is killed in here does it again.
+        """
         reached = self.run.last_step()
         self._go_back(self.world.broadcast_json(last_sound_step(self.run, self.trainer)), keeps_all=True)
         if self.world.is_main:
@@ -148,7 +155,10 @@ class CheckpointManager:
         log.warning("Recomputing from step %d, since later steps may have been corrupted.", self.trainer.state.step)
 
     def _note_gap(self) -> None:
-        """The metrics are on disk before their checkpoint is, so steps that are missing have been lost since."""
+        """Warn of steps that are missing from the metrics.
+
+        The metrics are on disk before their checkpoint is, so those steps have been lost since.
+        """
         run = self.run
         step = self.trainer.state.step
         missing = set(range(run.timeline.origin.step + 1, step + 1)) - {
@@ -165,7 +175,7 @@ class CheckpointManager:
                 run.record_event("missing metrics", step, **gap)
 
     def _prune(self, newest: int) -> None:
-        """The first checkpoint and the anchors of past rollbacks stay, for replays."""
+        """Delete old checkpoints. The first one and the anchors of past rollbacks stay, for replays."""
         protected = {self.run.timeline.origin.step, *(each.anchor for each in self.trainer.state.guard.rollbacks)}
         self._pruner = self._pruner or retention.Pruner(self.run)
         self._pruner.prune(protected, newest)
@@ -188,13 +198,16 @@ class CheckpointManager:
                 journal.cut_after(self.trainer.state.step)
 
     def _newest_intact(self, up_to: int | None) -> tuple[Checkpoint | None, list[tuple[Checkpoint, str]]]:
-        """With the damaged ones that come after it."""
+        """Return the newest intact checkpoint, and the damaged ones that come after it."""
         damaged: list[tuple[Checkpoint, str]] = []
         found = self.run.checkpoints.newest_intact(up_to, self.world, on_damage=lambda *pair: damaged.append(pair))
         return found, damaged
 
     def _go_back(self, up_to: int | None, keeps_all: bool = False) -> None:
-        """Later checkpoints are set aside if they are permanent, or if the run `keeps_all`. A replay gives the rest."""
+        """Restore the newest intact checkpoint up to a step, and cut the journals back to it.
+
+        Later checkpoints are set aside if they are permanent, or if the run `keeps_all`. A replay gives the rest.
+        """
         self._pruner = None
         found, damaged = self._newest_intact(up_to)
         if damaged:

@@ -14,7 +14,7 @@ from ostro.train.state import State
 
 
 class MovingAverage:
-    """The weights of k updates ago count `decay` to the k, and the first weights not at all.
+    """The EMA, in which the weights of k updates ago count `decay` to the k, and the first weights not at all.
 
     Every operation is element-wise and rounds once, so the bits do not depend on where a shard ends.
     """
@@ -46,7 +46,10 @@ class MovingAverage:
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:
-        """Every rank must enter it. After a failure inside, the trainer has to be restored."""
+        """Swap the average into the model within the block.
+
+        Every rank must enter it. After a failure inside, the trainer has to be restored.
+        """
         self._swap()
         yield
         self._swap()

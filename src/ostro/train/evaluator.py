@@ -32,7 +32,7 @@ class Evaluator:
         self.prober = prober
 
     def due(self, done: Container[tuple[str, str]] = ()) -> Iterator[dict[str, Any]]:
-        """The lines of whatever is due at the trainer's step, but for the (task, name) pairs that are `done`."""
+        """Run the evaluations that are due and yield their lines, but for the (task, name) pairs that are `done`."""
         totals = self.trainer.batches.timeline.after(self.trainer.state.step).totals()
         settings = self.recipe.eval
         step = self.trainer.state.step
@@ -67,7 +67,7 @@ class Evaluator:
     def _of_the_ema(
         self, sets: list[str], tasks: list[tuple[EvalTask, Evaluate]], done: Container[tuple[str, str]]
     ) -> list[dict[str, Any]]:
-        """All at once, since nothing else may see the model while it has the average for its weights."""
+        """Evaluate the averaged weights, all at once, since nothing else may see the model while it has them."""
         sets = [name for name in sets if ("validation", name + OF_EMA) not in done]
         evaluations = [evaluate for task, evaluate in tasks if (task.task, task.label + OF_EMA) not in done]
         if not (self.trainer.ema and self.trainer.state.ema_total and (sets or evaluations)):
@@ -77,22 +77,23 @@ class Evaluator:
             return results + [evaluate(self._scorer) for evaluate in evaluations]
 
     def has_work(self) -> bool:
-        """Whether a validation or a task is on schedule at the trainer's step."""
+        """Tell whether a validation or a task is on schedule at the trainer's step."""
         cadences = [self.recipe.eval.every, *(task.every or 0 for task in self.recipe.eval.tasks)]
         return any(is_due(cadence, self.trainer.state.step) for cadence in cadences)
 
     def left_undone(self) -> Iterator[dict[str, Any]]:
-        """A step is saved before it is evaluated, so a resume may find some of that left to do."""
+        """Run the evaluations that a resume finds missing, since a step is saved before it is evaluated."""
         if self.trainer.state.step > self.run.timeline.origin.step:
             yield from self.due({(line["task"], line["name"]) for line in self._results()})
 
     def check_ending(self) -> None:
+        """Raise `Diverged` if the final validation loss is absurd."""
         for line in self._results():
             if line["task"] == "validation" and line.get("weights") != EMA:
                 loss = math.nan if line["loss"] is None else line["loss"]
                 self.trainer.guard.check_ending(self.trainer.state.guard, loss, self.recipe.model.vocab_size)
 
     def _results(self) -> list[dict[str, Any]]:
-        """Those of the trainer's step, on every rank."""
+        """Return the recorded results of the trainer's step, on every rank."""
         lines = self.run.evals if self.trainer.world.is_main else ()
         return self.trainer.world.broadcast_json([line for line in lines if line["step"] == self.trainer.state.step])

@@ -1,4 +1,10 @@
-"""The guard against loss spikes and divergence, and the ways in which a launch fails. Imports no torch."""
+"""The guard against loss spikes and divergence, and the ways in which a launch fails. Imports no torch.
+
+The guard decides from numbers that are the same on every rank. A strike is a step with an outlying loss, or with a loss
+or gradient that is not finite; enough in a row are a divergence. So is a stall: a level (the recent mean loss) that
+stays well above its own best. The level uses only operations whose result IEEE 754 fixes, so it is alike on every
+machine.
+"""
 
 import math
 from contextlib import suppress
@@ -12,51 +18,8 @@ from ostro.ops.arithmetic import arithmetic
 from ostro.runs.folder import RunFolder, Superseded
 from ostro.train.state import GuardState, Rollback
 
-# Follows the level of the loss, to tell when it has stayed well above its own best.
-# It uses only operations whose result IEEE 754 fixes, so it decides alike on every machine.
 MIN_WINDOW = 8
 RECOVERY = 0.1  # the share of its rise that a loss must give back in half a history
-
-
-def window_of(settings: GuardSection) -> int:
-    """The steps whose mean loss is the level."""
-    return max(MIN_WINDOW, settings.history // 4)
-
-
-def follow_level(settings: GuardSection, state: GuardState, step: int) -> None:
-    """To be called once the step's loss is in the history."""
-    window = window_of(settings)
-    if len(state.losses) < window:
-        return
-    level = _mean(state.losses[-window:])
-    state.best_level = level if state.best_level is None else min(level, state.best_level)
-    margin = max(settings.stall_margin, settings.sigmas * _noise(state.losses) / math.sqrt(window))
-    rise = level - state.best_level
-    state.high_steps = state.high_steps + 1 if rise > margin else 0
-    if rise <= margin / 4:
-        state.near_best_at = step
-
-
-def has_stalled(settings: GuardSection, state: GuardState) -> bool:
-    """Whether the level has been high for a whole history, and is not on its way back, as it is after a spike."""
-    if state.best_level is None or state.high_steps < settings.history:
-        return False
-    half = len(state.losses) // 2
-    earlier, later = _mean(state.losses[:half]), _mean(state.losses[half:])
-    return earlier - later < RECOVERY * (earlier - state.best_level)
-
-
-def _mean(losses: list[float]) -> float:
-    return math.fsum(losses) / len(losses)
-
-
-def _noise(losses: list[float]) -> float:
-    """The standard deviation of one step's loss. Differences between neighbours leave a trend out of it."""
-    squares = [(later - earlier) * (later - earlier) for earlier, later in pairwise(losses)]
-    return math.sqrt(math.fsum(squares) / (2 * len(squares)))
-
-
-# Decides which steps to skip and when to roll back, from numbers that are the same on every rank.
 MIN_HISTORY = 8
 STALLED = "stalled loss"
 BEYOND_THE_SUM = "gradient beyond the range of the exact sum"
@@ -64,13 +27,10 @@ BACKOFF = 0.5  # of the learning rate under `lr_factor: auto`, unless a search f
 MAX_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer what was asked for
 
 
-class Diverged(RunError):
-    """Raised on every rank together."""
-
-
 class Guard:
+    """Decides which steps to skip and when to roll back. At the steps in `fresh_starts` the data changes on purpose."""
+
     def __init__(self, settings: GuardSection, steps: range, fresh_starts: list[int]) -> None:
-        """`fresh_starts` are the steps at which the data changes on purpose."""
         self.settings = settings
         self.steps = steps
         self.fresh_starts = fresh_starts
@@ -90,6 +50,7 @@ class Guard:
             state.bad_batch_at = step if is_outlying or not math.isfinite(loss + norm) else 0
 
     def passes_over(self, state: GuardState, step: int) -> str | None:
+        """Return why a step's data is not to be learned from, or None."""
         spans = [span if isinstance(span, tuple) else (span, span) for span in self.settings.skip_steps]
         if any(first <= step <= last for first, last in spans):
             return "listed in guard.skip_steps"
@@ -98,7 +59,7 @@ class Guard:
         return None
 
     def judge(self, state: GuardState, step: int, loss: float, norm: float) -> str | None:
-        """Why to skip the step, if so. A bad loss or a non-finite gradient is also a strike."""
+        """Return why to skip the step, or None. A bad loss or a non-finite gradient is also a strike."""
         if not math.isfinite(loss) or not math.isfinite(norm):
             state.strikes += 1
             return "non-finite gradient" if math.isfinite(loss) else "non-finite loss"
@@ -124,7 +85,10 @@ class Guard:
         return self._watches_level and has_stalled(self.settings, state)
 
     def _loss_ceiling(self, state: GuardState) -> float:
-        """Once the history is full the ceiling never rises, so a loss that creeps up is caught too."""
+        """Return the loss above which a step is an outlier.
+
+        Once the history is full the ceiling never rises, so a loss that creeps up is caught too.
+        """
         if len(state.losses) < MIN_HISTORY:
             return 2 * max(state.losses, default=math.inf) + self.settings.loss_margin
         ceiling = min(self._ceiling(state.losses, self.settings.loss_margin), state.lowest_ceiling or math.inf)
@@ -144,18 +108,21 @@ class Guard:
         return state.strikes >= self.settings.patience or ends_badly or self._has_stalled(state)
 
     def onset(self, state: GuardState, step: int) -> int:
-        """Where the divergence that ends at `step` began. A rise is followed only as far as anchors are kept."""
+        """Return the step where the divergence that ends at `step` began.
+
+        A rise is followed only as far as anchors are kept.
+        """
         if not self._has_risen(state):
             return step - state.strikes + 1
         furthest = step - max(self.settings.anchor_every // 2, 2 * self.settings.history) + 1
         return max(state.near_best_at - window_of(self.settings) + 1, furthest, self.steps[0])
 
     def _has_risen(self, state: GuardState) -> bool:
-        """Over steps that were learned from, which a few bad batches cannot explain."""
+        """Tell whether the loss has risen over steps that were learned from, which a few bad batches cannot explain."""
         return self._watches_level and state.high_steps > 0
 
     def plan_rollback(self, state: GuardState, step: int, symptom: str | None) -> Rollback:
-        """The way back from a divergence. Raises `Diverged` where there is none."""
+        """Plan the way back from a divergence, or raise `Diverged` where there is none."""
         settings = self.settings
         first_bad = self.onset(state, step)
         tries = self._tries([*(each.diverged_at for each in state.rollbacks), step])
@@ -183,14 +150,17 @@ class Guard:
         return plan
 
     def _factor(self, state: GuardState, tries: int) -> float:
-        """The learning rate is at fault if the loss rose, or if a divergence recurs after one whose batch was sound."""
+        """Choose a rollback's factor for the learning rate.
+
+        The learning rate is at fault if the loss rose, or if a divergence recurs after one whose batch was sound.
+        """
         if self.settings.lr_factor != "auto":
             return self.settings.lr_factor
         recurs = tries > 0 and state.bad_batch_at != state.rollbacks[-1].diverged_at
         return BACKOFF if recurs or self._has_risen(state) else 1.0
 
     def _tries(self, divergences: list[int]) -> int:
-        """How many rollbacks in a row have led straight to the next divergence."""
+        """Count the rollbacks in a row that have led straight to the next divergence."""
         gaps = [later - earlier for earlier, later in pairwise(divergences)]
         return len(list(takewhile(lambda gap: gap < self.settings.anchor_every, reversed(gaps))))
 
@@ -205,7 +175,7 @@ class Guard:
         return None
 
     def check_ending(self, state: GuardState, validation_loss: float, vocabulary: int) -> None:
-        """No later step can tell what the last updates did, so the final validation must."""
+        """Raise `Diverged` if the final validation loss is absurd: no later step can tell what the last updates did."""
         absurd = 2 * max([arithmetic().log(vocabulary), *state.losses]) + self.settings.loss_margin
         if self.settings.enabled and not validation_loss <= absurd:
             raise Diverged(
@@ -225,15 +195,54 @@ def lr_factor(state: GuardState, step: int) -> float:
 
 
 def attempt_of(state: GuardState, step: int) -> int:
-    """The number of the last rollback that bears on a step; 0 if none does."""
+    """Return the number of the last rollback that bears on a step, or 0 if none does."""
     return max((number for number, each in enumerate(state.rollbacks, 1) if each.anchor < step), default=0)
 
 
-# How a failed launch is put on record, which is what a restart is decided from.
+def window_of(settings: GuardSection) -> int:
+    """Return the number of steps whose mean loss is the level."""
+    return max(MIN_WINDOW, settings.history // 4)
+
+
+def follow_level(settings: GuardSection, state: GuardState, step: int) -> None:
+    """Update the best level, and the count of steps well above it. Call it once the step's loss is in the history."""
+    window = window_of(settings)
+    if len(state.losses) < window:
+        return
+    level = _mean(state.losses[-window:])
+    state.best_level = level if state.best_level is None else min(level, state.best_level)
+    margin = max(settings.stall_margin, settings.sigmas * _noise(state.losses) / math.sqrt(window))
+    rise = level - state.best_level
+    state.high_steps = state.high_steps + 1 if rise > margin else 0
+    if rise <= margin / 4:
+        state.near_best_at = step
+
+
+def has_stalled(settings: GuardSection, state: GuardState) -> bool:
+    """Tell whether the level has been high for a full history, and is not on its way back, as it is after a spike."""
+    if state.best_level is None or state.high_steps < settings.history:
+        return False
+    half = len(state.losses) // 2
+    earlier, later = _mean(state.losses[:half]), _mean(state.losses[half:])
+    return earlier - later < RECOVERY * (earlier - state.best_level)
+
+
+def _mean(losses: list[float]) -> float:
+    return math.fsum(losses) / len(losses)
+
+
+def _noise(losses: list[float]) -> float:
+    """Estimate the standard deviation of one step's loss. Differences between neighbours leave a trend out of it."""
+    squares = [(later - earlier) * (later - earlier) for earlier, later in pairwise(losses)]
+    return math.sqrt(math.fsum(squares) / (2 * len(squares)))
+
+
+class Diverged(RunError):
+    """Training has diverged beyond a rollback's help. Raised on every rank together."""
 
 
 class Corrupted(RunError):
-    """Raised on every rank together."""
+    """A computation did not repeat bit for bit. Raised on every rank together."""
 
 
 def cause_of(error: Exception) -> dict[str, Any]:
@@ -245,7 +254,10 @@ def cause_of(error: Exception) -> dict[str, Any]:
 
 
 def record_failure(run: RunFolder, error: Exception) -> bool:
-    """For what the main rank could not record itself. False if it had, or if the launch had not got to its start."""
+    """Record a failure that the main rank could not record itself, for a restart to be decided from.
+
+    Return False if it had, or if the launch had not got to its start.
+    """
     with suppress(OSError, Superseded):
         if (run.last_status_event() or {}).get("event") == "start":
             run.events.cut_after(None)

@@ -28,38 +28,11 @@ from ostro.train.state import TrainResult
 from ostro.train.trainer import Trainer, open_trainer
 
 log = logging.getLogger("ostro")
-
-
-class Stopper:
-    def __init__(self, stop_at: int | None, began: float, minutes: float | None) -> None:
-        self.stop_at = stop_at
-        self.deadline = minutes and began + 60 * minutes
-        self.signalled = False
-
-    def on_signal(self, number: int) -> None:
-        if self.signalled and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if not self.signalled:  # from a thread, since the signal may have come in the middle of a message
-            words = "Asked to stop: saving after this step. Ctrl-C again exits without saving."
-            threading.Thread(target=log.info, args=[words], daemon=True).start()
-        self.signalled = True
-
-    def reason(self, trainer: Trainer, asked: bool = False) -> str | None:
-        """The same on every rank. `asked` is a callback's wish."""
-        late = bool(self.deadline and time.time() > self.deadline)
-        reasons = dict(zip(("signal", "time limit", "callback"), trainer.world.any(self.signalled, late, asked)))
-        if trainer.state.step >= trainer.steps:
-            return "finished"
-        if self.stop_at is not None and trainer.state.step >= self.stop_at:
-            return "stop-at"
-        return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-# The training loop, with its whole order of events.
+SAVE_TIMEOUT = 10  # seconds that a failing rank gives a save under way
 
 
 def train(
-    trainer: Trainer, checkpoints: CheckpointManager, evaluator: Evaluator, callbacks: Callback, stopper: Stopper
+    trainer: Trainer, checkpoints: CheckpointManager, evaluator: Evaluator, callbacks: Callback, stopper: "Stopper"
 ) -> str:
     """Train until there is a reason to stop, and return it. Every rank takes the same path."""
     crosscheck = CrossCheck(checkpoints.run, trainer)
@@ -94,14 +67,40 @@ def train(
     return reason
 
 
-# One launch of a run on one rank: puts the loop's parts together, runs it, and records how it ended.
-SAVE_TIMEOUT = 10  # seconds that a failing rank gives a save under way
+class Stopper:
+    """Decides when a launch ends: at its last step, or on a signal, a time limit or a callback's wish."""
+
+    def __init__(self, stop_at: int | None, began: float, minutes: float | None) -> None:
+        self.stop_at = stop_at
+        self.deadline = minutes and began + 60 * minutes
+        self.signalled = False
+
+    def on_signal(self, number: int) -> None:
+        if self.signalled and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self.signalled:  # from a thread, since the signal may have come in the middle of a message
+            words = "Asked to stop: saving after this step. Ctrl-C again exits without saving."
+            threading.Thread(target=log.info, args=[words], daemon=True).start()
+        self.signalled = True
+
+    def reason(self, trainer: Trainer, asked: bool = False) -> str | None:
+        """Return the reason to stop, or None, the same on every rank. `asked` is a callback's wish."""
+        late = bool(self.deadline and time.time() > self.deadline)
+        reasons = dict(zip(("signal", "time limit", "callback"), trainer.world.any(self.signalled, late, asked)))
+        if trainer.state.step >= trainer.steps:
+            return "finished"
+        if self.stop_at is not None and trainer.state.step >= self.stop_at:
+            return "stop-at"
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def run_rank(
     world: World, run: RunFolder, stop_at: int | None, began: float, profile: bool, runners: Sequence[CallbackRunner]
 ) -> TrainResult:
-    """`runners` are the callbacks that a script has given, on the main rank."""
+    """Run one launch on this rank: put the loop's parts together, train, and record how it ended.
+
+    `runners` are the callbacks that a script has given, on the main rank.
+    """
     stopper = Stopper(stop_at, began, run.recipe.runtime.time_limit_minutes)
     with loaded(run.plugins, RunError):
         batches = run.batches()  # a machine with its own cache fills it here

@@ -20,8 +20,9 @@ from ostro.plugins.loading import shared_values
 from ostro.progress import SAVE, Progress, activity
 from ostro.runs.events import launch_of, setup_differences
 from ostro.runs.folder import RunFolder, Superseded, describe_link
+from ostro.runtime.launch import Message
 from ostro.runtime.machine import peak_of
-from ostro.train.callbacks import Callback, CallbackRunner, Fetch, Launch, Message, Step
+from ostro.train.callbacks import Callback, CallbackRunner, Fetch, Launch, Step
 from ostro.train.guard import Diverged, cause_of
 from ostro.train.restoring import describe_launch
 from ostro.train.state import StepRecord, TrainResult
@@ -29,9 +30,12 @@ from ostro.train.trainer import Trainer
 
 log = logging.getLogger("ostro")
 _PARALLEL_DEGREES = ("replicas", "tensor", "pipeline", "expert", "context")
+WARM_UP, TRACED = 2, 2  # steps; the first of a launch compile and allocate
+MAX_SHOWN = 12
 
 
 def announce_start(run: RunFolder, trainer: Trainer) -> None:
+    """Record and log the start of a launch. Every rank must call it."""
     recipe = run.recipe
     step = trainer.state.step
     launch = describe_launch(trainer)
@@ -63,7 +67,10 @@ def announce_start(run: RunFolder, trainer: Trainer) -> None:
 
 
 def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool) -> TrainResult:
-    """A launch that had nothing to do leaves no event, unless the one before it died too soon to."""
+    """Record the end of a launch, and return its result.
+
+    A launch that had nothing to do leaves no event, unless the one before it died too soon to.
+    """
     step = trainer.state.step
     finished = reason == "finished"
     ledger = trainer.batches.timeline.after(step)
@@ -94,7 +101,7 @@ def announce_end(run: RunFolder, trainer: Trainer, reason: str, signalled: bool)
 
 
 def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSError) -> OstroError:
-    """Returns the error to raise."""
+    """Record a failure, and return the error to raise."""
     message = str(error)
     if isinstance(error, OSError):
         message = f"Cannot write {error.filename or run.path}: {error.strerror}. Mend that, and run the command again."
@@ -111,10 +118,9 @@ def announce_failure(run: RunFolder, trainer: Trainer, error: OstroError | OSErr
     return type(error)(message) if isinstance(error, OstroError) else RunError(message)
 
 
-# Writes the run's journals, on the main rank, and shows progress.
-
-
 class Recorder(Callback):
+    """Writes the run's journals, on the main rank, and shows progress."""
+
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
         self.run = run
         self.trainer = trainer
@@ -173,10 +179,9 @@ class Recorder(Callback):
         return tuple(event.get(key) for key in ("event", "step", "attempt", "source"))
 
 
-# Tells the heartbeat when training has begun and ended, and of each pass in between.
-
-
 class Pulse(Callback):
+    """Tells the heartbeat when training has begun and ended, and of each pass in between."""
+
     def __init__(self, trainer: Trainer) -> None:
         for layer in trainer.model.layers[:1]:  # so that a long step or evaluation shows its progress
             layer.register_forward_pre_hook(activity.mark_pass)
@@ -188,13 +193,11 @@ class Pulse(Callback):
         activity.wait_for(SAVE)  # of the trackers and the report
 
 
-# `train --profile`: a trace of a few steps from each rank, and where their time went.
-WARM_UP, TRACED = 2, 2  # steps; the first of a launch compile and allocate
-MAX_SHOWN = 12
-
-
 class Profiler(Callback):
-    """A launch that is too short for the warm-up has its last steps traced."""
+    """`train --profile`: traces a few steps on each rank, and logs where their time went.
+
+    A launch that is too short for the warm-up has its last steps traced.
+    """
 
     def __init__(self, run: RunFolder, trainer: Trainer, stop_at: int | None) -> None:
         self.run = run
@@ -236,7 +239,7 @@ class Profiler(Callback):
         self._first = None
 
     def _shares(self, tracing: profile) -> list[str]:
-        """On a GPU the kernels, and otherwise the operators without those that they call."""
+        """List the longest kernels on a GPU, and otherwise the longest operators, without those that they call."""
         times = {
             event.key: event.self_device_time_total if self._on_gpu else event.self_cpu_time_total
             for event in tracing.key_averages()
@@ -247,12 +250,10 @@ class Profiler(Callback):
         return [f"{time / total:7.1%} {time / 1e3:10.1f} ms  {name[:90]}" for name, time in longest]
 
 
-# Calls a user's callbacks on the main rank, while the others stand by to send it any tensor that they ask for.
-
-
 class OnMainRank(Callback):
+    """Calls a user's callbacks on the main rank. The others have no runners, and stand by to send it any tensor."""
+
     def __init__(self, trainer: Trainer, runners: list[CallbackRunner]) -> None:
-        """Other ranks have no runners."""
         self.trainer = trainer
         self.world = trainer.world
         self.runners = runners
@@ -307,6 +308,7 @@ class OnMainRank(Callback):
 
 
 def _only_watching(runner: CallbackRunner, event: Message, fetch: Fetch) -> Message:
+    """Run a callback, and refuse it if it changes a value that plug-ins share."""
     before = shared_values()
     reply = runner(event, fetch)
     if changed := [name for name, value in shared_values().items() if before.get(name) != value]:

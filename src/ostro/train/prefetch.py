@@ -36,7 +36,7 @@ class StepBatch:
 
 
 class Prefetcher:
-    """A batch is a function of its step, so this has no state that a resume or a rollback could spoil."""
+    """Reads batches ahead. A batch is a function of its step, so no resume or rollback can spoil this one's state."""
 
     def __init__(self, batches: TrainingBatches, micro_batch_size: int, world: World) -> None:
         self.batches = batches
@@ -78,7 +78,7 @@ class Prefetcher:
 
 
 def _checksum(batch: Batch, first_row: int) -> int:
-    """The sum of the rows' CRCs, each begun with its place in the step. The micro-batch size does not matter."""
+    """Sum the rows' CRCs, each begun with its place in the step, so that the micro-batch size does not matter."""
     arrays = [array for array in (batch.inputs, batch.targets, batch.starts) if array is not None]
     total = 0
     for row in range(len(batch.inputs)):

@@ -14,78 +14,13 @@ from ostro.runs.journal import Record
 from ostro.train.callbacks import Callback, Step
 from ostro.train.trainer import HookObserver, Trainer
 
-
-@contextmanager
-def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
-    """Enclose a step. Activations are taken first, in a pass whose gradients the step then overwrites."""
-    if probes.settings.activations or probes.settings.gradients:
-        with probes.attached() as watcher:
-            batch = trainer.batch(step)
-            passes = trainer.layout.data.accumulation_steps(min(batch.micro_batches, probes.settings.micro_batches))
-            trainer.forward_backward(batch, passes, HookObserver(watcher))
-    watched = [index for index, shard in enumerate(trainer.layout.shards) if probes.watches(shard)]
-    before = {index: trainer.layout.shards[index].weight.clone() for index in watched}
-    loss_scale = trainer.loss_scale
-    yield
-    for index in watched:
-        shard = trainer.layout.shards[index]
-        tensors = {"weight": shard.weight, "gradient": shard.gradient / loss_scale}
-        tensors |= {slot: each[index] for slot, each in trainer.optimizer.state.items()}
-        probes.observe_parameter(shard, tensors | {"update": shard.weight - before.pop(index)})
-
-
-# The gradient noise scale of McCandlish et al. (2018), from the gradients of parts of one batch.
-# A mean gradient over n targets has an expected squared norm of `signal + noise / n`. The parts give that for small n
-# and the step for a large one. Each part's gradient is summed by the run's own reducer, so every layout serves.
 KIND = "gradient_noise"
 SMOOTHED_OVER = 10  # probes
 
 
-class PartGradient(NamedTuple):
-    targets: int
-    norm: float  # of its mean gradient
-
-
-def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient]:
-    """In passes whose gradients the step then overwrites. Empty if the step has one micro-batch."""
-    batch = trainer.batch(step)
-    count, size = batch.micro_batches, batch.micro_batch_size
-    parts = min(parts, count)
-    if parts < 2:
-        return []
-    found = []
-    for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
-        if targets := sum(batch.targets[first * size : stop * size]):
-            own = trainer.layout.data.accumulation_steps(stop - first)
-            trainer.forward_backward(batch, [(first + index, real) for index, real in own])
-            found.append(PartGradient(targets, trainer.gradient_norm() * sum(batch.targets) / targets))
-    return found
-
-
-def noise_record(parts: list[PartGradient], grad_norm: float, earlier: Iterable[Record]) -> dict[str, Any]:
-    """The entry for a line of probes, given the `earlier` lines. Empty if there is nothing to estimate from."""
-    if len(parts) < 2:
-        return {}
-    targets = sum(part.targets for part in parts)
-    spread = math.fsum(part.targets * part.norm * part.norm for part in parts) - targets * grad_norm * grad_norm
-    if not math.isfinite(spread):
-        return {}
-    noise = spread / (len(parts) - 1)
-    values: dict[str, Any] = {"signal": grad_norm * grad_norm - noise / targets, "noise": noise}
-    recent = [*(line[KIND]["model"]["noise_scale"] for line in earlier if KIND in line), values][-SMOOTHED_OVER:]
-    return {KIND: {"model": {"noise_scale": values | {"latest": _ratio([values]), "smoothed": _ratio(recent)}}}}
-
-
-def _ratio(estimates: list[dict[str, float]]) -> float | None:
-    """Both terms are unbiased and their ratio is not, so they are averaged apart. A signal may come out negative."""
-    signal, noise = (math.fsum(each[key] for each in estimates) for key in ("signal", "noise"))
-    return noise / signal if signal > 0 else None
-
-
-# Probes the training steps and the validation passes that are due, and writes what it saw.
-
-
 class Prober(Callback):
+    """Probes the training steps and the validation passes that are due, and writes what it saw."""
+
     def __init__(self, run: RunFolder, trainer: Trainer) -> None:
         self.run = run
         self.trainer = trainer
@@ -115,7 +50,10 @@ class Prober(Callback):
         self._write({"step": self.trainer.state.step, "phase": "validation", "name": name})
 
     def _last_of_training(self, count: int) -> list[Record]:
-        """From the journal, which a resume and a rollback cut back. Lines of validation may lie between them."""
+        """Read the last training lines of probes.jsonl, which a resume and a rollback cut back.
+
+        Lines of validation may lie between them.
+        """
         wanted = count
         while True:
             lines = self.run.probes.tail(wanted)
@@ -128,3 +66,74 @@ class Prober(Callback):
         records = self._probes.collect()
         if self.trainer.world.is_main:
             self.run.probes.append(header | records)
+
+
+@contextmanager
+def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
+    """Probe the step inside the block. Activations are taken first, in a pass whose gradients it overwrites."""
+    if probes.settings.activations or probes.settings.gradients:
+        with probes.attached() as watcher:
+            batch = trainer.batch(step)
+            passes = trainer.layout.data.accumulation_steps(min(batch.micro_batches, probes.settings.micro_batches))
+            trainer.forward_backward(batch, passes, HookObserver(watcher))
+    watched = [index for index, shard in enumerate(trainer.layout.shards) if probes.watches(shard)]
+    before = {index: trainer.layout.shards[index].weight.clone() for index in watched}
+    loss_scale = trainer.loss_scale
+    yield
+    for index in watched:
+        shard = trainer.layout.shards[index]
+        tensors = {"weight": shard.weight, "gradient": shard.gradient / loss_scale}
+        tensors |= {slot: each[index] for slot, each in trainer.optimizer.state.items()}
+        probes.observe_parameter(shard, tensors | {"update": shard.weight - before.pop(index)})
+
+
+class PartGradient(NamedTuple):
+    targets: int
+    norm: float  # of its mean gradient
+
+
+def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient]:
+    """Measure the gradient norms of parts of a step's batch, or of none if it has one micro-batch.
+
+    The step then overwrites these passes' gradients. Each part's is summed by the run's own reducer, so every layout
+    serves.
+    """
+    batch = trainer.batch(step)
+    count, size = batch.micro_batches, batch.micro_batch_size
+    parts = min(parts, count)
+    if parts < 2:
+        return []
+    found = []
+    for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
+        if targets := sum(batch.targets[first * size : stop * size]):
+            own = trainer.layout.data.accumulation_steps(stop - first)
+            trainer.forward_backward(batch, [(first + index, real) for index, real in own])
+            found.append(PartGradient(targets, trainer.gradient_norm() * sum(batch.targets) / targets))
+    return found
+
+
+def noise_record(parts: list[PartGradient], grad_norm: float, earlier: Iterable[Record]) -> dict[str, Any]:
+    """Estimate the gradient noise scale (McCandlish et al. 2018) for a line of probes, given the `earlier` lines.
+
+    A mean gradient over n targets has an expected squared norm of `signal + noise / n`. The parts give that for small n
+    and the step for a large one. The entry is empty if there is nothing to estimate from.
+    """
+    if len(parts) < 2:
+        return {}
+    targets = sum(part.targets for part in parts)
+    spread = math.fsum(part.targets * part.norm * part.norm for part in parts) - targets * grad_norm * grad_norm
+    if not math.isfinite(spread):
+        return {}
+    noise = spread / (len(parts) - 1)
+    values: dict[str, Any] = {"signal": grad_norm * grad_norm - noise / targets, "noise": noise}
+    recent = [*(line[KIND]["model"]["noise_scale"] for line in earlier if KIND in line), values][-SMOOTHED_OVER:]
+    return {KIND: {"model": {"noise_scale": values | {"latest": _ratio([values]), "smoothed": _ratio(recent)}}}}
+
+
+def _ratio(estimates: list[dict[str, float]]) -> float | None:
+    """Return the mean noise over the mean signal, or None if the signal comes out negative or zero.
+
+    Both terms are unbiased and their ratio is not, so they are averaged apart.
+    """
+    signal, noise = (math.fsum(each[key] for each in estimates) for key in ("signal", "noise"))
+    return noise / signal if signal > 0 else None

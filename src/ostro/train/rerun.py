@@ -21,6 +21,10 @@ from ostro.train.trainer import Trainer
 # A skipped step leaves the fingerprint as it was, so its other figures are compared too.
 COMPARED = ("tokens_checksum", "lr", "loss", "grad_norm", "fingerprint", "tokens", "flops")
 log = logging.getLogger("ostro")
+MAX_TRIALS, TRIAL_RATIO = 8, 4
+MIN_LENGTH = 3  # times `guard.history`: a shorter trial favours a rate that is too high
+PAST_THE_BEST = 0.02  # nats
+AS_GOOD = 0.1  # nats; over a short span a lower rate gains about this much only by damping the noise
 
 
 def first_difference(record: StepRecord, line: Record | None) -> str | None:
@@ -48,16 +52,6 @@ def rollbacks_for(run: RunFolder, lines: Iterable[Record]) -> list[Rollback]:
     return rollbacks_of(run)[: max((line.get("attempt", 0) for line in lines), default=0)]
 
 
-# Finds a rollback's learning rate by trial, where the run has not yet been healthy at the peak.
-# A learning rate that still climbs passes its best value long before the loss rises, so the divergence does not tell
-# how far to go down. A trial is judged by its losses alone, which every rank has exactly, so the choice is a function
-# of the recipe.
-MAX_TRIALS, TRIAL_RATIO = 8, 4
-MIN_LENGTH = 3  # times `guard.history`: a shorter trial favours a rate that is too high
-PAST_THE_BEST = 0.02  # nats
-AS_GOOD = 0.1  # nats; over a short stretch a lower rate gains about this much only by damping the noise
-
-
 class RateTrial(NamedTuple):
     lr_factor: float
     last_step: int
@@ -65,6 +59,7 @@ class RateTrial(NamedTuple):
 
 
 def needs_search(trainer: Trainer, plan: Rollback) -> bool:
+    """Tell whether to search for a rollback's learning rate: the run has not yet been healthy at the peak."""
     if trainer.recipe.guard.lr_factor != "auto" or plan.lr_factor == 1:
         return False
     return plan.anchor == trainer.batches.timeline.origin.step or share_reached(trainer.recipe.optim, plan.anchor) < 1
@@ -73,9 +68,13 @@ def needs_search(trainer: Trainer, plan: Rollback) -> bool:
 def search_rate(
     trainer: Trainer, checkpoint: Checkpoint, rollbacks: list[Rollback]
 ) -> tuple[Rollback, list[RateTrial]]:
-    """The last of the `rollbacks` with a better factor, from a checkpoint at or before its anchor.
+    """Try lower learning rates, and return the last of the `rollbacks` with a better factor, and the trials.
 
-    The trainer's state is lost. Every rank must call it.
+    A learning rate that still climbs passes its best value long before the loss rises, so the divergence does not tell
+    how far to go down. A trial is judged by its losses alone, which every rank has exactly, so the choice is a function
+    of the recipe.
+
+    The checkpoint is at or before the anchor. The trainer's state is lost. Every rank must call it.
     """
     *earlier, plan = rollbacks
     end = min(trainer.steps, max(plan.diverged_at, plan.anchor + MIN_LENGTH * trainer.recipe.guard.history))
@@ -97,13 +96,13 @@ def search_rate(
 
 
 def best_trial(trials: list[RateTrial]) -> RateTrial | None:
-    """That with the highest learning rate, of those that are about as good as any."""
+    """Return the trial with the highest learning rate, of those that are about as good as any."""
     lowest = min(each.loss for each in trials)
     return max(each for each in trials if each.loss <= lowest + AS_GOOD) if math.isfinite(lowest) else None
 
 
 def share_reached(optim: ResolvedOptim, step: int) -> float:
-    """The highest learning rate up to a step, as a share of the peak."""
+    """Return the highest learning rate up to a step, as a share of the peak."""
     done = max(0, step - optim.warmup_from)
     warmup = optim.warmup_steps
     share = min(1.0, done / warmup) if warmup else 1.0

@@ -1,4 +1,4 @@
-"""Between a trainer and the run folder: what a checkpoint and a start event hold."""
+"""Saves and restores a trainer, and describes a launch for its start event."""
 
 import hashlib
 from collections.abc import Sequence
@@ -35,9 +35,15 @@ from ostro.specs import spec_of
 from ostro.train.state import Rollback, State
 from ostro.train.trainer import Trainer
 
+# The inputs of `arithmetic_fingerprint`. Frozen, since its result is compared with what earlier launches recorded.
+FAMILIES = ("gpt2-small", "llama-2-7b")
+SHAPE = {"layers": 1, "width": 64, "heads": 2, "kv_heads": 2, "mlp_width": 256, "vocab_size": 256, "context": 64}
+OPTIMIZER = OptimSection(betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
+PORTABLE = {1: "50fc18e818a70eed"}  # what each version of the portable arithmetic gives, everywhere
+
 
 def tensors_to_save(trainer: Trainer) -> Slots:
-    """This rank's, weights first. The optimizer's state is left out until it has made an update."""
+    """Collect this rank's tensors, weights first. The optimizer's state is left out until it has made an update."""
     state, layout = trainer.state, trainer.layout
     sharded = {WEIGHTS: [shard.weight for shard in layout.shards]} | (trainer.optimizer.state if state.updates else {})
     if trainer.ema and state.ema_total:
@@ -88,7 +94,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, rollbacks: Sequence[Rollba
 
 
 def describe_launch(trainer: Trainer) -> dict[str, Any]:
-    """What decides the bits besides the recipe and the data. Every rank must call it."""
+    """Describe what decides the bits besides the recipe and the data. Every rank must call it."""
     device = trainer.device
     own = environment(trainer.device)
     own["arithmetic"] = arithmetic_fingerprint(device, trainer.model.precision)
@@ -106,11 +112,10 @@ def describe_launch(trainer: Trainer) -> dict[str, Any]:
     return own | layout | {"kernels": trainer.recipe.runtime.kernels, "ranks": ranks}
 
 
-# The first weights of a run that adds tokens to a model.
-
-
 @dataclass(frozen=True)
 class _GrownCheckpoint:
+    """A checkpoint's optimizer state and EMA, with rows added for new tokens."""
+
     checkpoint: Checkpoint
     old: Architecture
     new: NewTokens
@@ -126,13 +131,17 @@ class _GrownCheckpoint:
 
 
 def with_new_tokens(weights: WeightSource, old: Architecture, run: RunFolder) -> WeightSource:
+    """Return the weights with rows for the tokens that the run adds, if any."""
     if run.metadata.new_tokens is None:
         return weights
     return grown_weights(weights, spec_of(old).vocabulary_parameters(), old.vocab_size, _new_tokens(run))
 
 
 def restore_from_parent(trainer: Trainer, run: RunFolder, parent: RunFolder, step: int) -> None:
-    """Weights that have grown have no fingerprint on record. Their files were checked when the fork was opened."""
+    """Restore a fork's trainer from its parent's checkpoint.
+
+    Weights that have grown have no fingerprint on record. Their files were checked when the fork was opened.
+    """
     checkpoint = parent.checkpoints.exactly(step)
     old = parent.recipe.model.architecture
     if run.metadata.new_tokens is None:
@@ -147,17 +156,12 @@ def _new_tokens(run: RunFolder) -> NewTokens:
     return {int(token): pieces for token, pieces in (run.metadata.new_tokens or {}).items()}
 
 
-# The fingerprint of a small fixed computation. It changes with the kernels, for whatever reason they do: a library's
-# environment variable, a driver, or a release of Ostro.
-# Frozen, since the result is compared with what earlier launches recorded.
-FAMILIES = ("gpt2-small", "llama-2-7b")
-SHAPE = {"layers": 1, "width": 64, "heads": 2, "kv_heads": 2, "mlp_width": 256, "vocab_size": 256, "context": 64}
-OPTIMIZER = OptimSection(betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
-PORTABLE = {1: "50fc18e818a70eed"}  # what each version of the portable arithmetic gives, everywhere
-
-
 def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
-    """Of one eager training step of two tiny models, in this process alone."""
+    """Hash one eager training step of two tiny models, in this process alone.
+
+    The hash changes with the kernels, for whatever reason they do: a library's environment variable, a driver, or a
+    release of Ostro.
+    """
     tokens = torch.from_numpy(np.arange(2 * 65).reshape(2, 65) * 37 % SHAPE["vocab_size"]).to(device)
     kernels = portable_kernels() if arithmetic().is_portable else PLAIN
     results = []

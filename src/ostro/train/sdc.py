@@ -31,10 +31,139 @@ from ostro.train.trainer import Observer, Trainer
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 log = logging.getLogger("ostro")
+CLEAN_STEPS = 200  # that must repeat after a checkpoint, for the fault to be taken to have begun later
+MAX_SEARCH = 32  # repeats of a step that is known to have gone wrong once, to catch the rank at it
+Results = dict[Hashable, list[tuple[int, Hashable]]]  # a piece of work -> (who did it, what came out), for each time
+
+
+class CrossCheck:
+    """Has the ranks repeat each other's passes, and raises `Corrupted` if the bits differ.
+
+    A model replica is the ranks that a micro-batch passes through: one, unless the model or its experts are divided. A
+    replica can take the place of any other in a pass, whatever the reducer then does with the gradients.
+    """
+
+    def __init__(self, run: RunFolder, trainer: Trainer) -> None:
+        self.run = run
+        self.trainer = trainer
+        self.world = trainer.world
+        self.data = trainer.layout.data
+        self._replicas = self.data.size // trainer.sharding.expert  # ranks that divide the experts lie so far apart
+        self._replica = self.data.rank % self._replicas
+        self._replica_of = self.world.gather(self._replica)  # by rank
+        self._every = trainer.recipe.guard.crosscheck_every
+        self._is_first = True
+        self.enabled = bool(self._every)
+
+    def is_due(self, batch: StepBatch) -> bool:
+        at_an_end = self._replicas > 1 and (self._is_first or batch.step == self.trainer.steps)
+        self._is_first = False
+        return self.enabled and (at_an_end or is_due(self._every, batch.step))
+
+    def forward_backward(self, batch: StepBatch) -> Tensor:
+        """Make a step's passes, after one of another replica's, whose gradients they overwrite."""
+        self._compare_weights(batch.step)
+        results: Results = defaultdict(list)
+        repeat = partial(self._repeat, batch, results, None)
+        repeat(shift=1, limit=1)
+        losses = repeat(shift=0)
+        self._vote(batch.step, results, partial(repeat, limit=1))
+        return losses
+
+    def confirm_skip(self, batch: StepBatch, losses: Tensor, verdict: StepRecord) -> None:
+        """Compute a step that the guard would skip once more. Its own passes come last, to leave its gradients."""
+        trainer, step = self.trainer, batch.step
+        if not (self.enabled and verdict.skipped) or trainer.guard.passes_over(trainer.state.guard, step):
+            return
+        first_norms = self._norms()
+        self._compare_weights(step)
+        results: Results = defaultdict(list)
+        repeat = partial(self._repeat, batch, results, verdict.loss_scale)
+        repeat(shift=1)
+        again = repeat(shift=0)
+        self._vote(step, results, repeat)
+        changed = self.world.gather(bool(checksum(again) != checksum(losses)))
+        if any(changed):
+            replicas = {replica for replica, differs in zip(self._replica_of, changed) if differs}
+            decided = len(replicas) < self._replicas or self._replicas == 1
+            self._stop(step, "a micro-batch's loss", replicas, decided)
+        if self.world.any(self._norms() != first_norms)[0]:
+            for _ in range(MAX_SEARCH):
+                repeat(shift=0)
+                self._vote(step, results, repeat)
+            self._stop(step, "the step's gradient", set(), decided=False)
+
+    def _repeat(
+        self, batch: StepBatch, results: Results, loss_scale: float | None, shift: int, limit: int | None = None
+    ) -> Tensor:
+        """Make the passes of the replica that is `shift` further on, or its first few, and add everyone's `results`."""
+        other = replace(self.data, rank=self.data.rank - self._replica + (self._replica + shift) % self._replicas)
+        passes = other.accumulation_steps(batch.micro_batches)[:limit] if shift else None  # its own go the usual way
+        checksums = PassChecksums()
+        losses = self.trainer.forward_backward(batch, passes, checksums, loss_scale)
+        members = defaultdict(list)
+        for replica, found in zip(self._replica_of, self.world.gather(checksums.collect())):
+            members[replica].append(found)
+        for replica, found in members.items():
+            for index, result in enumerate(zip(*found)):
+                results[(replica + shift) % self._replicas, index].append((replica, result))
+        return losses
+
+    def _vote(self, step: int, results: Results, repeat: Callable[..., Tensor]) -> None:
+        """Raise if any results differ, naming the outvoted after a third replica's run and each one's own again."""
+        if _differ(results):
+            for shift in (2, 1, self._replicas):
+                repeat(shift=shift)
+            self._stop(step, "a micro-batch", *_outvoted(results.values()))
+
+    def _compare_weights(self, step: int) -> None:
+        """Check that ranks that hold the same rows of the weights have the same bits in them."""
+        if self.world.size == 1:
+            return
+        held = [shard for shard in self.trainer.layout.shards if shard.rows]
+        part = digest([f"{shard.name} {shard.rows} {shard.columns}" for shard in held])
+        sums = torch.stack([checksum(shard.weight) for shard in held]).tolist() if held else []
+        results: Results = defaultdict(list)
+        for rank, (its_part, result) in enumerate(self.world.gather([part, digest(sums)])):
+            results[its_part].append((rank, result))
+        if _differ(results):
+            ranks, decided = _outvoted(results.values())
+            announce_corruption(self.run, self.trainer, Corruption(step, "the weights' update", sorted(ranks), decided))
+
+    def _stop(self, step: int, what: str, replicas: set[int], decided: bool) -> NoReturn:
+        ranks = [rank for rank, replica in enumerate(self._replica_of) if replica in replicas]
+        announce_corruption(self.run, self.trainer, Corruption(step, what, ranks, decided))
+
+    def _norms(self) -> int:
+        return int(checksum(self.trainer.sums.gradient_norms()))
+
+
+def _differ(results: Results) -> bool:
+    return any(len({result for _, result in times}) > 1 for times in results.values())
+
+
+def _outvoted(works: Iterable[list[tuple[int, Hashable]]]) -> tuple[set[int], bool]:
+    """Return the workers that disagree with themselves or a majority, and True; else all that disagree, and False."""
+    wrong: set[int] = set()
+    disputing: set[int] = set()
+    for times in works:
+        answers = defaultdict(set)
+        for worker, result in times:
+            answers[worker].add(result)
+        wrong |= {worker for worker, own in answers.items() if len(own) > 1}
+        steady = {worker: result for worker, result in times if len(answers[worker]) == 1}
+        votes = Counter(steady.values())
+        if len(votes) > 1:
+            usual, count = votes.most_common(1)[0]
+            if 2 * count > len(steady):
+                wrong |= {worker for worker, result in steady.items() if result != usual}
+            else:
+                disputing |= steady.keys()
+    return (wrong, True) if wrong else (disputing, False)
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """The wrapping sum of its elements' bits."""
+    """Return the wrapping sum of a tensor's bits, element by element."""
     dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
     return dense.view(_INTEGERS[dense.element_size()]).sum(dtype=torch.int64)
 
@@ -56,7 +185,7 @@ class PassChecksums(Observer):
                 self._hooks[leaf] = leaf.register_prehook(self._take)
 
     def collect(self) -> list[int]:
-        """Once all the passes have ended."""
+        """Remove the hooks, and return each pass's checksum. Call it once all the passes have ended."""
         for hook in self._hooks.values():
             hook.remove()
         self._hooks.clear()
@@ -70,10 +199,6 @@ class PassChecksums(Observer):
         terms.extend([checksum(each).to(terms[0].device) for each in gradients if each is not None])
 
 
-# What follows a computation that did not repeat: the diagnosis, and the search for a checkpoint that it spared.
-CLEAN_STEPS = 200  # that must repeat after a checkpoint, for the fault to be taken to have begun later
-
-
 class Corruption(NamedTuple):
     step: int
     what: str  # that came out differently
@@ -82,7 +207,7 @@ class Corruption(NamedTuple):
 
 
 def announce_corruption(run: RunFolder, trainer: Trainer, finding: Corruption) -> NoReturn:
-    """Every rank must call it."""
+    """Record a corruption with its suspects, and raise `Corrupted`. Every rank must call it."""
     world = trainer.world
     own = {"rank": world.rank, "host": os.uname().nodename, "device": str(trainer.device)}
     card = {"uuid": machine.gpu_uuid(world.local_rank)} if trainer.device.type == "cuda" else {}
@@ -114,11 +239,12 @@ def announce_corruption(run: RunFolder, trainer: Trainer, finding: Corruption) -
 
 
 def last_sound_step(run: RunFolder, trainer: Trainer) -> int:
-    """Find the newest checkpoint that the user trusts, that is older than the suspects' work, or after which the
-    record repeats.
+    """Find the step of the newest checkpoint that a corruption has spared.
 
-    A cross-check that passed proves nothing of the steps around it, since a fault may come and go. The trainer's
-    state is lost. Every rank must call it.
+    That is one that the user trusts, that is older than the suspects' work, or after which the record repeats.
+
+    A cross-check that passed proves nothing of the steps around it, since a fault may come and go. The trainer's state
+    is lost. Every rank must call it.
     """
     events = [event for event in run.events.undamaged() if event["event"] in ("corruption", "trusted")]
     trusted, since = trainer.world.broadcast_json([events[-1], last_unsuspected_step(run)] if events else None)
@@ -158,7 +284,7 @@ def other_setup(run: RunFolder, trainer: Trainer, steps: range) -> str | None:
 def first_wrong_step(
     run: RunFolder, trainer: Trainer, checkpoint: Checkpoint, steps: range, lines: Mapping[int, Record]
 ) -> int | None:
-    """Take the steps after a checkpoint again. The main rank's record counts."""
+    """Rerun the steps after a checkpoint, and return the first that differs from the main rank's record."""
     rollbacks = rollbacks_for(run, [lines[step] for step in steps if step in lines])
     recorded, listed = trainer.world.broadcast_json(
         [[lines.get(step) for step in steps], [each.model_dump() for each in rollbacks]]
@@ -168,133 +294,3 @@ def first_wrong_step(
         if first_difference(trainer.step(), recorded[step - steps.start]):
             return step
     return None
-
-
-# Finds silent data corruption: ranks repeat each other's passes, which must give the same bits.
-MAX_SEARCH = 32  # repeats of a step that is known to have gone wrong once, to catch the rank at it
-Results = dict[Hashable, list[tuple[int, Hashable]]]  # a piece of work -> (who did it, what came out), for each time
-
-
-class CrossCheck:
-    """Has the ranks repeat each other's passes, and raises `Corrupted` if the bits differ.
-
-    A team is the ranks that a micro-batch passes through: one, unless the model or its experts are divided. A team
-    can take the place of any other in a pass, whatever the reducer then does with the gradients.
-    """
-
-    def __init__(self, run: RunFolder, trainer: Trainer) -> None:
-        self.run = run
-        self.trainer = trainer
-        self.world = trainer.world
-        self.data = trainer.layout.data
-        self._teams = self.data.size // trainer.sharding.expert  # ranks that divide the experts lie so far apart
-        self._team = self.data.rank % self._teams
-        self._team_of = self.world.gather(self._team)  # by rank
-        self._every = trainer.recipe.guard.crosscheck_every
-        self._is_first = True
-        self.enabled = bool(self._every)
-
-    def is_due(self, batch: StepBatch) -> bool:
-        at_an_end = self._teams > 1 and (self._is_first or batch.step == self.trainer.steps)
-        self._is_first = False
-        return self.enabled and (at_an_end or is_due(self._every, batch.step))
-
-    def forward_backward(self, batch: StepBatch) -> Tensor:
-        """Make a step's passes, after one of another team's, whose gradients they overwrite."""
-        self._compare_replicas(batch.step)
-        results: Results = defaultdict(list)
-        repeat = partial(self._repeat, batch, results, None)
-        repeat(shift=1, limit=1)
-        losses = repeat(shift=0)
-        self._settle(batch.step, results, partial(repeat, limit=1))
-        return losses
-
-    def confirm_skip(self, batch: StepBatch, losses: Tensor, verdict: StepRecord) -> None:
-        """Compute a step that the guard would skip once more. Its own passes come last, to leave its gradients."""
-        trainer, step = self.trainer, batch.step
-        if not (self.enabled and verdict.skipped) or trainer.guard.passes_over(trainer.state.guard, step):
-            return
-        first_norms = self._norms()
-        self._compare_replicas(step)
-        results: Results = defaultdict(list)
-        repeat = partial(self._repeat, batch, results, verdict.loss_scale)
-        repeat(shift=1)
-        again = repeat(shift=0)
-        self._settle(step, results, repeat)
-        changed = self.world.gather(bool(checksum(again) != checksum(losses)))
-        if any(changed):
-            teams = {team for team, differs in zip(self._team_of, changed) if differs}
-            self._stop(step, "a micro-batch's loss", teams, decided=len(teams) < self._teams or self._teams == 1)
-        if self.world.any(self._norms() != first_norms)[0]:
-            for _ in range(MAX_SEARCH):
-                repeat(shift=0)
-                self._settle(step, results, repeat)
-            self._stop(step, "the step's gradient", set(), decided=False)
-
-    def _repeat(
-        self, batch: StepBatch, results: Results, loss_scale: float | None, shift: int, limit: int | None = None
-    ) -> Tensor:
-        """Make the passes of the team that is `shift` further on, or its first few, and add everyone's `results`."""
-        other = replace(self.data, rank=self.data.rank - self._team + (self._team + shift) % self._teams)
-        passes = other.accumulation_steps(batch.micro_batches)[:limit] if shift else None  # its own go the usual way
-        checksums = PassChecksums()
-        losses = self.trainer.forward_backward(batch, passes, checksums, loss_scale)
-        members = defaultdict(list)
-        for team, found in zip(self._team_of, self.world.gather(checksums.collect())):
-            members[team].append(found)
-        for team, found in members.items():
-            for index, result in enumerate(zip(*found)):
-                results[(team + shift) % self._teams, index].append((team, result))
-        return losses
-
-    def _settle(self, step: int, results: Results, repeat: Callable[..., Tensor]) -> None:
-        """If any results differ, take a third team's and each team's own once more, and name the outvoted."""
-        if _differ(results):
-            for shift in (2, 1, self._teams):
-                repeat(shift=shift)
-            self._stop(step, "a micro-batch", *_outvoted(results.values()))
-
-    def _compare_replicas(self, step: int) -> None:
-        """Ranks that hold the same rows must have the same bits in them."""
-        if self.world.size == 1:
-            return
-        held = [shard for shard in self.trainer.layout.shards if shard.rows]
-        part = digest([f"{shard.name} {shard.rows} {shard.columns}" for shard in held])
-        sums = torch.stack([checksum(shard.weight) for shard in held]).tolist() if held else []
-        results: Results = defaultdict(list)
-        for rank, (its_part, result) in enumerate(self.world.gather([part, digest(sums)])):
-            results[its_part].append((rank, result))
-        if _differ(results):
-            ranks, decided = _outvoted(results.values())
-            announce_corruption(self.run, self.trainer, Corruption(step, "the weights' update", sorted(ranks), decided))
-
-    def _stop(self, step: int, what: str, teams: set[int], decided: bool) -> NoReturn:
-        ranks = [rank for rank, team in enumerate(self._team_of) if team in teams]
-        announce_corruption(self.run, self.trainer, Corruption(step, what, ranks, decided))
-
-    def _norms(self) -> int:
-        return int(checksum(self.trainer.sums.gradient_norms()))
-
-
-def _differ(results: Results) -> bool:
-    return any(len({result for _, result in times}) > 1 for times in results.values())
-
-
-def _outvoted(works: Iterable[list[tuple[int, Hashable]]]) -> tuple[set[int], bool]:
-    """Those who disagree with themselves or with a majority, and True. Failing that, all who disagree, and False."""
-    wrong: set[int] = set()
-    disputing: set[int] = set()
-    for times in works:
-        answers = defaultdict(set)
-        for worker, result in times:
-            answers[worker].add(result)
-        wrong |= {worker for worker, own in answers.items() if len(own) > 1}
-        steady = {worker: result for worker, result in times if len(answers[worker]) == 1}
-        votes = Counter(steady.values())
-        if len(votes) > 1:
-            usual, count = votes.most_common(1)[0]
-            if 2 * count > len(steady):
-                wrong |= {worker for worker, result in steady.items() if result != usual}
-            else:
-                disputing |= steady.keys()
-    return (wrong, True) if wrong else (disputing, False)

@@ -13,7 +13,7 @@ _IF_ANY = ("source_losses", "loss_scale", "attempt", "skipped")
 
 
 class Rollback(BaseModel):
-    """It changes only the steps after its anchor, so every checkpoint up to there stays valid."""
+    """A way back from a divergence. It changes only the steps after its anchor, so earlier checkpoints stay valid."""
 
     diverged_at: int
     anchor: int
@@ -35,7 +35,7 @@ class GuardState(BaseModel):
     bad_batch_at: int = 0  # the last step of a divergence whose batch the earlier weights failed on too
 
     def forget_history(self) -> None:
-        """For when the data changes on purpose, and the loss may jump."""
+        """Forget the recent losses and norms, when the data changes on purpose and the loss may jump."""
         self.losses, self.log_norms, self.lowest_ceiling = [], [], None
         self.best_level, self.high_steps = None, 0
 
@@ -72,7 +72,7 @@ class StepRecord:
         return self.ledger.step
 
     def line(self) -> dict[str, Any]:
-        """As it stands in metrics.jsonl."""
+        """Return the step's line of metrics.jsonl."""
         keys = [*_ALWAYS, *(key for key in _IF_ANY if getattr(self, key))]
         return self.ledger.totals() | {key: getattr(self, key) for key in keys} | self.logged
 
@@ -82,11 +82,10 @@ class StepRecord:
         self.logged.update(values)
 
 
-# What a launch returns.
-
-
 @dataclass(frozen=True)
 class TrainResult:
+    """What a launch returns."""
+
     run_dir: str
     step: int
     steps: int
@@ -102,5 +101,5 @@ class TrainResult:
     signalled: bool = False  # asked to stop, even if too late to matter
 
     def __fspath__(self) -> str:
-        """So that a result stands for its run folder in any other call."""
+        """Return the run folder, so that a result stands for it in any other call."""
         return self.run_dir

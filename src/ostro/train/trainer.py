@@ -44,7 +44,7 @@ NO_TARGETS = "no targets"  # why a step is skipped whose data masks them all
 
 
 class Observer:
-    """Is shown each pass of `Trainer.forward_backward`."""
+    """Watches each pass of `Trainer.forward_backward`."""
 
     needs_hooks = False  # if so the blocks run eagerly, and each pass ends before the next begins
 
@@ -56,7 +56,7 @@ class Observer:
 
 
 class HookObserver(Observer):
-    """For a caller that has put hooks on the model's modules."""
+    """The observer for a caller that has put hooks on the model's modules."""
 
     needs_hooks = True
 
@@ -68,7 +68,9 @@ class HookObserver(Observer):
 
 
 class Trainer:
-    """A step is `next_batch`, `forward_backward`, `judge` and `update`, which every rank must call in that order.
+    """Holds the model, the optimizer and the state of a run, and takes its steps.
+
+    A step is `next_batch`, `forward_backward`, `judge` and `update`, which every rank must call in that order.
 
     The weights are undefined until `begin` or `restore`.
     """
@@ -104,7 +106,7 @@ class Trainer:
         self.restore(State(), weights, None)
 
     def restore(self, state: State, weights: WeightSource, saved: Saved | None) -> None:
-        """Before the first update the optimizer has no state, and none is read."""
+        """Load the state, the weights, the EMA and, unless it has yet to make an update, the optimizer's state."""
         self.state = state
         state.loss_scale = (state.loss_scale or self.recipe.train.loss_scale) if self._scales_loss else None
         self._tell_step(state.step)
@@ -124,7 +126,7 @@ class Trainer:
             return self.sums.fingerprint(self.layout.buffers.checksum, known=row_sums)
 
     def whole(self, kind: str, name: str) -> Tensor:
-        """A copy of a parameter's "weight" or "gradient", on the host. Every rank must call it."""
+        """Gather a copy of a parameter's unsharded "weight" or "gradient", on the host. Every rank must call it."""
         shard = next(shard for shard in self.layout.shards if shard.name == name)
         return self.layout.whole(shard, shard.weight if kind == "weight" else shard.gradient / self._last_scale)
 
@@ -229,7 +231,7 @@ class Trainer:
     def update(self, verdict: StepRecord) -> StepRecord:
         """Update the weights, unless the step is skipped, and complete its record."""
         row_sums = None if verdict.skipped else self._optimize(verdict.lr, verdict.grad_norm)
-        fingerprint = self.fingerprint(row_sums)  # which waits for a GPU, so that the step's time is whole
+        fingerprint = self.fingerprint(row_sums)  # which waits for a GPU, so that the step's time is complete
         self.state.step = verdict.step
         seconds = time.perf_counter() - self._step_began
         activity.mark_step(seconds)
@@ -241,7 +243,7 @@ class Trainer:
         self.layout.close()
 
     def _optimize(self, lr: float, norm: float) -> dict[str, Tensor]:
-        """Gradient clipping and the loss scale are one factor, which the optimizer applies."""
+        """Run the optimizer, which applies gradient clipping and the loss scale as one factor."""
         clip = self.recipe.optim.clip_norm
         clipping = min(1.0, clip / (norm + 1e-6)) if clip else 1.0
         self.state.updates += 1
@@ -266,7 +268,7 @@ class Trainer:
             self.model.step = step
 
     def _logged_values(self, targets: int) -> dict[str, float]:
-        """On the main rank. A run with nothing to log waits for nothing here."""
+        """Merge what modules and the loss have logged, on the main rank. With nothing to log, no rank waits here."""
         if not (self.model.logs_values or self._loss_function):
             return {}
         if self.model.config.plugin_parts:
@@ -275,7 +277,10 @@ class Trainer:
         return merge_rows(rows, self.sharding.tensor * targets)
 
     def _adjust_loss_scale(self, loss: float, norm: float) -> str | None:
-        """In fp16, a gradient that overflows under a scale above 1 is the scale's fault, not the run's."""
+        """Adjust fp16's dynamic loss scale, and return a reason to skip the step if it overflowed.
+
+        A gradient that overflows under a scale above 1 is the scale's fault, not the run's.
+        """
         state = self.state
         if state.loss_scale is None or not math.isfinite(loss):
             return None
@@ -304,12 +309,9 @@ def _mean(row_losses: list[float], counts: list[int]) -> float:
     return sum(row_losses) / max(1, sum(counts))
 
 
-# Sets a process up for a recipe's training.
-
-
 @contextmanager
 def open_trainer(recipe: ResolvedRecipe, batches: TrainingBatches, world: World) -> Iterator[Trainer]:
-    """A trainer, in a process that is set up as its recipe says."""
+    """Set this process up as the recipe says, and yield a trainer."""
     recipe = fitted(for_this_machine(recipe), world.size)
     device = world.device(recipe.runtime.device)
     threads = recipe.runtime.threads
