@@ -1,4 +1,4 @@
-"""Attention, and what it needs to know of its tokens' positions."""
+"""Attention masks, rotary positions (RoPE), the KV cache, and attention itself."""
 
 import math
 from typing import NamedTuple
@@ -10,28 +10,26 @@ from ostro.config.architecture import Architecture, Rope, RopeScaling, yarn_gain
 from ostro.ops.attention import AttentionMask, Mask, Settings, dense_mask, scores
 from ostro.ops.kernels import PLAIN, Computing, Kernels
 
+PROBED_QUERIES = 512  # at a time
+
 
 class SequenceShard:
-    """The stretch of each sequence that is at hand. This one is all of it; a subclass has peers."""
+    """This rank's span of each sequence: here all of it. Context parallelism has a subclass that divides it."""
 
     def local_chunk(self, values: Tensor) -> Tensor:
-        """Of [B, T, ...]."""
+        """Return this context-parallel rank's slice of the sequence, from values [B, T, ...]."""
         return values
 
     def averaged(self, counts: Tensor) -> Tensor:
-        """Over the stretches."""
+        """Average counts over the context-parallel ranks."""
         return counts
 
 
 WHOLE_SEQUENCE = SequenceShard()
 
 
-# Attention masks, rotary positions (RoPE), the KV cache, and attention itself.
-PROBED_QUERIES = 512  # at a time
-
-
 class KVCache:
-    """One layer's keys and values so far [B, T, H, head], for generation."""
+    """The KV cache of one layer, for generation: its keys and values so far [B, T, H, head]."""
 
     def __init__(self) -> None:
         self.held: tuple[Tensor, Tensor] | None = None
@@ -57,6 +55,7 @@ class Context(NamedTuple):
 
 
 def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KVCache] | None) -> Tensor:
+    """Return each token's position [B or 1, T]. Positions restart with each document, or go on from the cache."""
     places = torch.arange(ids.shape[1], device=ids.device)[None]
     if starts is not None:
         return places - (places * starts).cummax(1).values
@@ -106,7 +105,7 @@ def settings_of(config: Architecture) -> Settings:
 
 
 def rotation_at(config: Architecture, positions: Tensor, rope: Rope | None = None) -> tuple[Tensor, Tensor]:
-    """Always in fp32: bf16 cannot tell position 256 from 257."""
+    """Return RoPE's cosines and sines, always in fp32: bf16 cannot tell position 256 from 257."""
     size = config.rotary_size
     base, scaling = rope or Rope(config.rope_base, config.rope_scaling)
     frequencies = 1 / base ** (torch.arange(0, size, 2, device=positions.device).float() / size)
@@ -128,7 +127,7 @@ def rotation_at(config: Architecture, positions: Tensor, rope: Rope | None = Non
 
 
 def _yarn_ramp(scaling: RopeScaling, base: float, size: int) -> tuple[float, float]:
-    """The last pair of elements whose frequency is kept, and the first whose frequency is slowed fully."""
+    """Return YaRN's ramp: the last pair of elements whose frequency is kept, and the first that is slowed fully."""
     first, last = (
         size * math.log(scaling.original_context / (2 * math.pi * rotations)) / (2 * math.log(base))
         for rotations in (scaling.beta_fast, scaling.beta_slow)
@@ -142,7 +141,7 @@ def _yarn_ramp(scaling: RopeScaling, base: float, size: int) -> tuple[float, flo
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn element i with element i + half, which is how Hugging Face weights pair them."""
+    """Apply RoPE. Element i turns with element i + half, which is how Hugging Face weights pair them."""
     half = cos.shape[-1]
     first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
@@ -172,7 +171,10 @@ class Attend(Computing):
         return scores(q, k, mask, Settings(self.scale, self.cap))
 
     def largest_scores(self, q: Tensor, k: Tensor, mask: AttentionMask) -> Tensor:
-        """For each query and head [B, T, H]. A few queries and one key head at a time bound the memory."""
+        """Return the largest attention logit of each query and head [B, T, H].
+
+        It takes a few queries and one key head at a time, to bound the memory.
+        """
         found = []
         for start in range(0, q.shape[1], PROBED_QUERIES):
             rows = slice(start, min(start + PROBED_QUERIES, q.shape[1]))

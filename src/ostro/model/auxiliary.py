@@ -23,8 +23,10 @@ _step = [torch.zeros((), device="cpu")]
 
 
 def current_step() -> Tensor:
-    """The step that is being trained, or in evaluation the last one that was. It is a tensor on the host, so that a
-    compiled block is not compiled again for each step."""
+    """Return the step that is being trained, or in evaluation the last one that was.
+
+    It is a tensor on the host, so that a compiled block is not compiled again for each step.
+    """
     return _step[0]
 
 
@@ -48,7 +50,7 @@ def log(**values: Tensor | float) -> None:
 
 
 def log_routing(load: Tensor, entropy: Tensor) -> None:
-    """From a router: each expert's count of tokens, and the mean entropy of the scores."""
+    """Log a router's count of tokens for each expert, and the mean entropy of its scores."""
     _emitted.append(Emitted(_LOAD, load, False))
     _emitted.append(Emitted(_ENTROPY, entropy, False))
 
@@ -60,6 +62,7 @@ def _scalar(value: Tensor, name: str) -> Tensor:
 
 
 def collecting(forward: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, list[Emitted]]:
+    """Call `forward`, and return its output with the losses and values that it emitted."""
     _emitted.clear()
     try:
         return forward(*arguments), list(_emitted)
@@ -94,13 +97,16 @@ class Auxiliary:
         self._kept, self.loads = [], {}
 
     def begin_pass(self, scale: float, targets: int) -> None:
-        """`scale` is that of one target's loss. A dummy micro-batch has no targets, and so adds nothing."""
+        """Start a micro-batch. `scale` multiplies one target's loss; a dummy has no targets, and so adds nothing."""
         self._scale = scale
         self._targets = targets
 
     def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0) -> Tensor:
-        """To a module's output. A plug-in's parameter that the pass did not use gets a zero gradient, without which
-        it would keep the last step's, or the ranks' collectives would disagree."""
+        """Return `x` with the layer's auxiliary losses added to its backward pass.
+
+        A plug-in's parameter that the pass did not use gets a zero gradient, without which it would keep the last
+        step's, or the ranks' collectives would disagree.
+        """
         if not torch.is_grad_enabled():
             return x
         if plugin is not None:
@@ -114,7 +120,7 @@ class Auxiliary:
         return _Attach.apply(x, self._scale * self._targets, *losses) if losses else x
 
     def keep_total(self, name: str, total: Tensor) -> None:
-        """Of some of the pass's targets, to be logged as the mean over the step's."""
+        """Record a sum over some of the pass's targets, to be logged as the mean over the step's."""
         self.keep(name, total / max(1, self._targets), summed=True)
 
     def keep(self, name: str, mean: Tensor, summed: bool) -> None:
@@ -138,7 +144,7 @@ class Auxiliary:
 
 
 def merge_rows(rows: Iterable[Row | LoadRow], targets: int) -> dict[str, float]:
-    """A step's values from those of all its passes. The sums are exact, so their order does not matter."""
+    """Merge the values of all passes into the step's metrics. The sums are exact, so their order does not matter."""
     by_name: dict[str, list[Row]] = defaultdict(list)
     loads: dict[int, list[list[int]]] = defaultdict(list)
     for row in rows:

@@ -9,12 +9,12 @@ def _mlp_matrices(config: Architecture, hidden: int) -> int:
 
 
 def expert_parameters(config: Architecture, layer: int) -> int:
-    """Those of a layer's routed experts."""
+    """Count the parameters of a layer's routed experts."""
     return config.experts * _mlp_matrices(config, config.expert_width) if layer in config.expert_layers else 0
 
 
-def _idle_parameters(config: Architecture, layer: int) -> int:
-    """Those of the experts that a token does not pass through."""
+def _inactive_parameters(config: Architecture, layer: int) -> int:
+    """Count the parameters of the experts that a token does not pass through."""
     return expert_parameters(config, layer) * (config.experts - config.experts_per_token) // max(1, config.experts)
 
 
@@ -36,7 +36,7 @@ def block_matrix_parameters(config: Architecture, layer: int = 0) -> int:
 
 
 def _block_weight_flops(config: Architecture, layer: int, length: int) -> int:
-    return 6 * length * (block_matrix_parameters(config, layer) - _idle_parameters(config, layer))
+    return 6 * length * (block_matrix_parameters(config, layer) - _inactive_parameters(config, layer))
 
 
 def _norm_parameters(config: Architecture, size: int) -> int:
@@ -61,14 +61,14 @@ def block_parameters(config: Architecture, layer: int = 0) -> int:
 
 
 def non_embedding_parameters(config: Architecture) -> int:
-    """All but the token table, the position table and the head."""
+    """Count all parameters but the token table, the position table and the head."""
     return sum(block_parameters(config, layer) for layer in range(config.layers)) + last_norm_parameters(config)
 
 
 def active_non_embedding_parameters(config: Architecture) -> int:
     if config.stock:
         return non_embedding_parameters(config) - config.stock.idle_parameters
-    return non_embedding_parameters(config) - sum(_idle_parameters(config, layer) for layer in config.expert_layers)
+    return non_embedding_parameters(config) - sum(_inactive_parameters(config, layer) for layer in config.expert_layers)
 
 
 def last_norm_parameters(config: Architecture) -> int:
@@ -76,7 +76,7 @@ def last_norm_parameters(config: Architecture) -> int:
 
 
 def parameters(config: Architecture) -> int:
-    """A tied weight counts once."""
+    """Count all parameters. A tied weight counts once."""
     if config.stock:
         return non_embedding_parameters(config) + config.stock.table_parameters
     rows = (1 if config.tie_embeddings else 2) * config.vocab_size
@@ -85,7 +85,7 @@ def parameters(config: Architecture) -> int:
 
 
 def active_parameters(config: Architecture) -> int:
-    """All but those of the experts that a token does not pass through."""
+    """Count all parameters but those of the experts that a token does not pass through."""
     return parameters(config) - non_embedding_parameters(config) + active_non_embedding_parameters(config)
 
 
@@ -96,26 +96,26 @@ def describe_parameters(config: Architecture) -> str:
 
 
 def attended_pairs(length: int, window: int | None) -> int:
-    """The (query, key) pairs that the causal mask and a window allow."""
+    """Count the (query, key) pairs that the causal mask and a window allow."""
     reach = min(window or length, length)
     return reach * (reach + 1) // 2 + (length - reach) * reach
 
 
 def head_flops(config: Architecture, length: int) -> int:
-    """2 FLOPs a multiply-add, and twice more going backward."""
+    """Count the head's FLOPs for a sequence: 2 for a multiply-add, and twice more going backward."""
     if config.stock:
         return config.stock.outer_flops
     return 6 * length * config.vocab_size * config.width
 
 
 def weight_flops(config: Architecture, length: int) -> int:
-    """Matmuls with weights, head included."""
+    """Count a sequence's FLOPs in matmuls with weights, head included."""
     blocks = sum(_block_weight_flops(config, layer, length) for layer in range(config.layers))
     return blocks + head_flops(config, length)
 
 
 def _layer_attention_flops(config: Architecture, layer: int, length: int) -> int:
-    """Two dot products for each allowed pair and query head. Sharing keys and values saves none."""
+    """Count the FLOPs of two dot products for each allowed pair and query head. GQA saves none."""
     return 12 * attended_pairs(length, config.window_of(layer)) * config.heads * config.head_size
 
 
@@ -130,7 +130,7 @@ def block_flops(config: Architecture, layer: int, length: int) -> int:
 
 
 def sequence_cost(config: Architecture, length: int) -> Totals:
-    """What training on one sequence adds to the ledger."""
+    """Return the tokens and FLOPs that training on one sequence adds to the run's totals."""
     return Totals(
         sequences=1,
         tokens=length,

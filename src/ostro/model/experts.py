@@ -16,7 +16,7 @@ from ostro.ops.kernels import Computing
 
 
 class Scores(nn.Module):
-    """Like `TopK`, a module so that hooks can watch it."""
+    """The router's softmax or sigmoid. Like `TopK`, it is a module so that hooks can watch it."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class Router(nn.Module):
         self.z_weight = config.router_z_loss / layers
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each expert's weight [B, T, E], which is zero unless it is among the chosen [B, T, k]."""
+        """Return each expert's weight [B, T, E], which is zero unless it is chosen, and the chosen [B, T, k]."""
         with torch.autocast(x.device.type, enabled=False) if self.may_autocast and not x.is_meta else nullcontext():
             logits = F.linear(x.float(), self.weight.float())
         scores = self.scores(logits)
@@ -70,7 +70,7 @@ class Router(nn.Module):
         return _shares(gates) if self.renormalise else gates, chosen
 
     def _report(self, logits: Tensor, scores: Tensor, load: Tensor) -> None:
-        """Both losses are of this micro-batch alone, so they do not depend on the ranks."""
+        """Emit the load-balancing loss and the z-loss. They cover one micro-batch, so do not depend on the ranks."""
         shares = _shares(scores).flatten(0, -2)
         if self.balance_weight:
             relative_load = self.sequence.averaged(load.float()) * (len(load) / (len(shares) * self.top_k.k))
@@ -85,12 +85,12 @@ def _shares(scores: Tensor) -> Tensor:
 
 
 def entropy(shares: Tensor) -> Tensor:
-    """Of each row, in nats."""
+    """Return the entropy of each row, in nats."""
     return -(shares * shares.clamp(min=1e-30).log()).sum(-1)
 
 
 class Experts(Computing):
-    """Their matrices lie one above another, so that a range of rows can express any shard of them."""
+    """A layer's routed experts. Their matrices are stacked by rows, so that any shard of them is a range of rows."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class Experts(Computing):
             declare(self, name, std=std, split="outputs", stacked=config.experts)
 
     def forward(self, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """The weighted sum of each token's experts."""
+        """Return the weighted sum of each token's experts."""
         weights = gates.gather(-1, chosen).flatten(0, -2)
         chosen = chosen.flatten(0, -2) - self.held.start
         chosen = chosen.where((chosen >= 0) & (chosen < len(self.held)), len(self.held))

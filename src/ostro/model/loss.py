@@ -1,4 +1,4 @@
-"""The loss of a pass."""
+"""The training objective: the cross-entropy, by the run's kernel, or a plug-in's loss in its place."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -12,25 +12,9 @@ from ostro.model.auxiliary import Auxiliary, collecting
 from ostro.ops.cross_entropy import Chunks, CrossEntropy, Head, Workspace, capped_logits
 
 
-def leaves_of(output: Tensor) -> Iterator[tuple[Node, Tensor]]:
-    """Each leaf tensor of its autograd graph, with the node that accumulates that tensor's gradient."""
-    waiting: list[Node | None] = [output.grad_fn]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node, node.variable
-
-
-# What a pass is trained on: the cross-entropy, by the run's kernel, or a plug-in's loss in its place.
-
-
 @dataclass(frozen=True)
 class Objective:
-    """scale x the sum over targets of (cross-entropy + z_loss x log-normaliser squared).
+    """The training loss: scale x the sum over targets of (cross-entropy + z_loss x log-normaliser squared).
 
     A `function` from logits [tokens, V] and targets [tokens] to losses [tokens] takes the cross-entropy's place.
     """
@@ -63,7 +47,7 @@ class _PluginLoss(CrossEntropy):
     def differentiate(
         self, chunks: Chunks, raw: Tensor, targets: Tensor, scale: Tensor, z_loss: float
     ) -> tuple[Tensor, Tensor, None]:
-        """By autograd. A row with no target is given 0, and does not count."""
+        """Differentiate the plug-in's loss by autograd. A row with no target is given 0, and does not count."""
         wanted, scored = chunks.vocab.find(targets)
         with torch.enable_grad():
             leaf = raw[:, : chunks.vocabulary].detach().requires_grad_()
@@ -92,3 +76,16 @@ class _PluginLoss(CrossEntropy):
         raw[:, : chunks.vocabulary] = gradient.where(scored, 0)
         raw[:, chunks.vocabulary :] = 0
         return normaliser.detach(), chosen, None
+
+
+def leaves_of(output: Tensor) -> Iterator[tuple[Node, Tensor]]:
+    """Yield each leaf tensor of the output's autograd graph, with the node that accumulates its gradient."""
+    waiting: list[Node | None] = [output.grad_fn]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node, node.variable

@@ -16,7 +16,7 @@ _DECLARED = "_ostro_declared"
 
 @dataclass(frozen=True)
 class Declaration:
-    """None leaves a thing to its default."""
+    """What a module has declared about one parameter. None leaves a field to its default."""
 
     std: float | None = None
     value: float | None = None
@@ -99,6 +99,7 @@ def linear(inputs: int, outputs: int, *, bias: bool = False, std: float, split: 
 
 
 def specs_of(model: nn.Module) -> dict[str, ParameterSpec]:
+    """Return each parameter's declaration with its defaults filled in, by name."""
     specs = {}
     for name, parameter in model.named_parameters():
         declared = declaration_of(model, name)

@@ -25,7 +25,10 @@ _CONSTRUCTOR, _TAKEN, _KINDS = "_ostro_constructor", "_ostro_taken", "_ostro_kin
 
 
 def plugin_module(kind: str, config: Architecture, size: int | None = None) -> nn.Module:
-    """A constructor may compute with its tensors, so it runs on the host even for a model on the meta device."""
+    """Build the recipe's plug-in module of this kind.
+
+    A constructor may compute with its tensors, so it runs on the host even for a model on the meta device.
+    """
     constructor = partial(_construct, kind, config, size, LAYER.get())
     if torch.get_default_device().type != "meta":  # within another plug-in's constructor
         return constructor()
@@ -42,12 +45,12 @@ def plugin_module(kind: str, config: Architecture, size: int | None = None) -> n
 
 
 def constructors_in(model: nn.Module) -> dict[str, Constructor]:
-    """Those of the outermost plug-in modules, by name."""
+    """Return the constructors of the outermost plug-in modules, by name."""
     return {name: vars(module)[_CONSTRUCTOR] for name, module in model.named_modules() if _CONSTRUCTOR in vars(module)}
 
 
 def kinds_in(model: nn.Module) -> set[str]:
-    """Those of which it has a plug-in's module."""
+    """Return the kinds of plug-in module that a model contains."""
     return {kind for module in model.modules() for kind in vars(module).get(_KINDS, ())}
 
 
@@ -58,7 +61,7 @@ def construct_seeded(constructor: Constructor, seed: int) -> nn.Module:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Every global generator that a user's code may draw from."""
+    """Seed, and afterwards restore, every global generator that a user's code may draw from."""
     gpus = [device] if device and device.type == "cuda" else []
     with torch.random.fork_rng(gpus), seeded_beside_torch(seed):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
@@ -68,6 +71,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 @contextmanager
 def seeded_beside_torch(seed: int) -> Iterator[None]:
+    """Seed, and afterwards restore, the global generators of Python and NumPy."""
     states = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -112,7 +116,10 @@ def _construct(kind: str, config: Architecture, size: int | None, layer: int) ->
 
 
 def _adopt_tensors(module: nn.Module, label: str) -> None:
-    """Plain tensors become buffers, to be moved and saved. A scalar parameter gets a row, for a shard to hold."""
+    """Check a plug-in module's tensors, and make them fit for sharding and saving.
+
+    Plain tensors become buffers, to be moved and saved. A scalar parameter gets a row, for a shard to hold.
+    """
     for owner in module.modules():
         for name, value in list(vars(owner).items()):
             if isinstance(value, Tensor):

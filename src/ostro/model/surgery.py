@@ -11,16 +11,17 @@ from torch import Tensor
 from ostro.config.architecture import Architecture
 from ostro.model.weights import WeightSource, initial_weights, skeleton, state_of
 
-# Rows for new tokens, in weights and in an optimizer's state.
-# A head's new row is the mean of its others. Its logit is then the mean logit, so the token takes at most 1 / V of any
-# prediction (Hewitt 2021). An embedding's is the mean of the pieces that used to spell the token, which tells new
-# tokens apart. A tied row lies halfway between the two.
 NewTokens = dict[int, list[int]]  # by id: the old tokens that spell it
 _BLOCK = 4096  # rows that are read at once
 
 
 def grown_weights(weights: WeightSource, tables: list[str], size: int, new: NewTokens) -> WeightSource:
-    """Add rows to the `tables` of a vocabulary of `size`, and replace the rows of the `new` tokens within it."""
+    """Add rows to the `tables` of a vocabulary of `size`, and replace the rows of the `new` tokens within it.
+
+    A head's new row is the mean of its others. Its logit is then the mean logit, so the token takes at most 1 / V of
+    any prediction (Hewitt 2021). An embedding's is the mean of the pieces that used to spell the token, which tells new
+    tokens apart. A tied row lies halfway between the two.
+    """
     trained = min([size, *new])  # later rows are spare, and may hold anything
 
     @cache
@@ -37,7 +38,7 @@ def grown_weights(weights: WeightSource, tables: list[str], size: int, new: NewT
 
 
 def grown_state(state: WeightSource, tables: list[str], size: int, new: NewTokens) -> WeightSource:
-    """Zeros for the new rows, as for any token that has not been seen yet."""
+    """Add zero rows for new tokens to an optimizer's state, as for any token that has not been seen yet."""
     return _with_rows(state, tables, size, new, lambda name, _: torch.zeros_like(state(name, range(1))[0]))
 
 
@@ -58,16 +59,16 @@ def _with_rows(
 
 
 def _mean(weights: WeightSource, name: str, blocks: list[range]) -> Tensor:
-    """In fp64 and in the rows' order, so that it has the same bits on any rank and machine."""
+    """Average rows in fp64 and in their order, so that the mean has the same bits on any rank and machine."""
     total = sum(np.cumsum(weights(name, block).float().numpy(), 0, np.float64)[-1] for block in blocks)
     return torch.from_numpy(np.asarray(total / sum(map(len, blocks)), np.float32))
 
 
-# Sparse upcycling (Komatsuzaki et al. 2022): a mixture whose experts all start as a dense model's MLP.
-
-
 def upcycled(weights: WeightSource, old: Architecture, new: Architecture, seed: int) -> WeightSource:
-    """The weights of `new` from those of `old`. Routers are drawn afresh, and shared experts start silent."""
+    """Return the weights of the mixture `new`, whose experts all start as the MLP of the dense model `old`.
+
+    This is sparse upcycling (Komatsuzaki et al. 2022). Routers are drawn afresh, and shared experts start silent.
+    """
     if not new.experts:
         return weights
     stored = state_of(skeleton(old))
@@ -85,21 +86,21 @@ def upcycled(weights: WeightSource, old: Architecture, new: Architecture, seed: 
     return read
 
 
-# muP's multipliers, folded into the weights, so that a stock class computes the same logits.
-
-
 def table_factor(config: Architecture) -> float:
-    """Under `scale_embeddings` a stock class multiplies by the root of the width, and muP by that of the base."""
+    """Return the muP multiplier to fold into the embedding table.
+
+    Under `scale_embeddings` transformers' class multiplies by the root of the width, and muP by that of the base.
+    """
     return 1 / math.sqrt(config.width_ratio) if config.scale_embeddings else 1.0
 
 
 def last_norm_factor(config: Architecture) -> float:
-    """It takes the logits' multiplier, which a tied head could not."""
+    """Return the muP multiplier to fold into the last norm. It takes the logits', which a tied head could not."""
     return 1 / config.width_ratio / (table_factor(config) if config.tie_embeddings else 1.0)
 
 
 def folded(config: Architecture, weights: WeightSource) -> WeightSource:
-    """The weights of `config.without_mup`."""
+    """Fold muP's multipliers into the weights of `config.without_mup`, so transformers' class gives the same logits."""
     query = "q_norm" if config.qk_norm else "q"
     factors = {f"blocks.{layer}.attention.{query}": config.query_factor for layer in range(config.layers)}
     factors |= {"norm": last_norm_factor(config), "embedding.tokens": table_factor(config)}

@@ -1,4 +1,11 @@
-"""The decoder-only transformer: embedding, blocks and head."""
+"""The decoder-only transformer: embedding, blocks and head.
+
+Shapes are written with B rows, T tokens, D width, H heads and V vocabulary.
+
+The residual stream is fp32. A block computes in the precision of its weights, which whoever trains the model may lower;
+the embedding, the last norm and the head keep fp32 weights. Blocks with a plug-in's parts keep fp32 weights too, and
+run under autocast, as plain PyTorch code expects.
+"""
 
 from contextlib import nullcontext
 from typing import Any
@@ -29,206 +36,8 @@ from ostro.ops.kernels import Computing, project_all
 from ostro.seeds import derive_seed
 
 
-class Embedding(nn.Module):
-    def __init__(self, config: Architecture) -> None:
-        super().__init__()
-        self.scale = config.embedding_scale
-        self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
-        declare(self, "tokens", std=config.init_std, role="table", split="outputs")
-        learned = config.positions == "learned"
-        self.positions = nn.Parameter(torch.empty(config.context, config.width)) if learned else None
-        if learned:
-            declare(self, "positions", std=config.init_std, role="table")
-        self.dropout = nn.Dropout(config.dropout_of("embedding"))
-
-    def forward(self, ids: Tensor, positions: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
-        """The vectors [B, T, D], and the table for a tied head to use."""
-        x, table = self.look_up(ids, workspace)
-        if self.scale is not None:
-            x = x * self.scale
-        if self.positions is not None:
-            x = x + F.embedding(positions, self.positions)
-        return self.dropout(x), table
-
-    def look_up(self, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
-        return look_up(self.tokens, ids, workspace)
-
-
-def look_up(table: Tensor, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
-    """The rows for `ids`, and the table again.
-
-    A tied head that uses the returned table sends its gradient back through here, where the
-    embedding's few rows are added in place. That spares a second gradient the size of the table.
-    """
-    return _LookUp.apply(table, ids, workspace)
-
-
-class _LookUp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        ctx.ids = ids
-        ctx.shape = table.shape
-        ctx.workspace = workspace
-        return F.embedding(ids, table), table.view_as(table)
-
-    @staticmethod
-    def backward(ctx: Any, *outer: Any) -> tuple[Tensor | None, ...]:
-        d_rows, d_table = outer
-        if d_table is None:
-            d_table = ctx.workspace.take("table gradient", ctx.shape, d_rows.dtype, d_rows.device).zero_()
-        return d_table.index_add_(0, ctx.ids.flatten(), d_rows.flatten(0, -2)), None, None
-
-
-# The transformer. Shapes are written with B rows, T tokens, D width, H heads and V vocabulary.
-# The residual stream is fp32. A block computes in the precision of its weights, which whoever trains the model may
-# lower; the embedding, the last norm and the head keep fp32 weights. Blocks with a plug-in's parts keep fp32 weights
-# too, and run under autocast, as plain PyTorch code expects.
-
-
-class Norm(nn.Module):
-    """LayerNorm or RMSNorm, computed in fp32."""
-
-    def __init__(self, config: Architecture, size: int) -> None:
-        super().__init__()
-        self.kind, self.eps = config.norm, config.norm_eps
-        self.weight = nn.Parameter(torch.empty(size))
-        declare(self, "weight", value=0.0 if config.norm == "rms_offset" else 1.0)
-        self.bias = nn.Parameter(torch.empty(size)) if config.norm == "layer" else None
-        if self.bias is not None:
-            declare(self, "bias", value=0.0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gain = 1 + self.weight.float() if self.kind == "rms_offset" else self.weight.float()
-        if self.bias is None:
-            y = F.rms_norm(x.float(), gain.shape, gain, self.eps)
-        else:
-            y = F.layer_norm(x.float(), gain.shape, gain, self.bias.float(), self.eps)
-        return y.to(self.weight.dtype)
-
-
-def make_norm(config: Architecture, size: int) -> nn.Module:
-    """The recipe's norm, whether built in or a plug-in's."""
-    return plugin_module("norm", config, size) if "norm" in config.plugin_parts else Norm(config, size)
-
-
-def _optional_norm(wanted: bool, config: Architecture, size: int) -> nn.Module:
-    return make_norm(config, size) if wanted else nn.Identity()
-
-
-def _input_projection(config: Architecture, outputs: int, bias: bool) -> nn.Linear:
-    """Reads the residual stream. Tensor parallelism divides it by its outputs."""
-    return linear(config.width, outputs, bias=bias, std=config.matrix_std, split="outputs")
-
-
-def _output_projection(config: Architecture, inputs: int, bias: bool) -> nn.Linear:
-    """Writes to the residual stream. Tensor parallelism divides it by its inputs."""
-    return linear(inputs, config.width, bias=bias, std=config.residual_std, split="inputs")
-
-
-class Attention(nn.Module):
-    """Multi-head attention, or with fewer `kv_heads` grouped-query attention (GQA)."""
-
-    def __init__(self, config: Architecture) -> None:
-        super().__init__()
-        self.head_size = size = config.head_size
-        self.q = _input_projection(config, config.heads * size, config.qkv_bias)
-        self.k = _input_projection(config, config.kv_heads * size, config.qkv_bias)
-        self.v = _input_projection(config, config.kv_heads * size, config.qkv_bias)
-        self.norms_span_heads = config.qk_norm == "all_heads"
-        q_size, k_size = (heads * size if self.norms_span_heads else size for heads in (config.heads, config.kv_heads))
-        self.q_norm = _optional_norm(bool(config.qk_norm), config, q_size)
-        self.k_norm = _optional_norm(bool(config.qk_norm), config, k_size)
-        self.attend = Attend(config)
-        self.out = _output_projection(config, config.heads * size, config.out_bias)
-        for norm in (self.q_norm, self.k_norm):
-            for name, _ in norm.named_parameters():
-                declare(norm, name, split="shared")
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.out(self.heads(x, context).flatten(2))
-
-    def heads(self, x: Tensor, context: Context) -> Tensor:
-        """What each head has gathered [B, T, H, head]."""
-        q, k, v = (each.unflatten(-1, (-1, self.head_size)) for each in project_all(x, (self.q, self.k, self.v)))
-        if self.norms_span_heads:
-            q, k = self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
-        else:
-            q, k = self.q_norm(q), self.k_norm(k)  # [B, T, H, head]
-        if context.rotation is not None:
-            q, k = rotate(q, *context.rotation), rotate(k, *context.rotation)
-        if context.query_scale is not None:
-            q = (q.float() * context.query_scale).to(q.dtype)
-        if context.cache is not None:
-            k, v = context.cache.extend(k, v)
-        return self.attend(q, k, v, context.mask)
-
-
-class MLP(nn.Module):
-    def __init__(self, config: Architecture) -> None:
-        super().__init__()
-        self.gate = _input_projection(config, config.mlp_width, config.mlp_bias) if config.gated else None
-        self.up = _input_projection(config, config.mlp_width, config.mlp_bias)
-        self.activation = Activation(config.activation)
-        self.down = _output_projection(config, config.mlp_width, config.mlp_bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        gate, up = project_all(x, (self.gate, self.up))
-        return self.down(self.activation(gate) * up)
-
-
-def make_attention(config: Architecture) -> nn.Module:
-    """The recipe's attention, whether built in or a plug-in's."""
-    return plugin_module("attention", config) if config.attention else Attention(config)
-
-
-def make_mlp(config: Architecture) -> nn.Module:
-    if LAYER.get() in config.expert_layers:
-        width = config.shared_expert_width
-        return MixtureOfExperts(config, MLP(config.model_copy(update={"mlp_width": width})) if width else None)
-    return plugin_module("mlp", config) if config.mlp else MLP(config)
-
-
-class Block(nn.Module):
-    """Blocks do not know their place in the stack, so that one compiled graph serves them all."""
-
-    def __init__(self, config: Architecture) -> None:
-        super().__init__()
-        self.parallel_residual = config.parallel_residual
-        self.pre_norms = config.pre_norms
-        self.multiplier = config.residual_multiplier
-        self.attention_norm = _optional_norm(config.pre_norms, config, config.width)
-        self.attention = make_attention(config)
-        self.attention_post_norm = _optional_norm(config.post_norms, config, config.width)
-        self.mlp_norm = _optional_norm(config.pre_norms, config, config.width)
-        self.mlp = make_mlp(config)
-        self.mlp_post_norm = _optional_norm(config.post_norms, config, config.width)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        attended = self.attention(self._read(self.attention_norm, x), context)
-        mixed = self._add(x, self.attention_post_norm(attended))
-        source = x if self.parallel_residual else mixed
-        return self._add(mixed, self.mlp_post_norm(self.mlp(self._read(self.mlp_norm, source))))
-
-    def _read(self, norm: nn.Module, x: Tensor) -> Tensor:
-        """From the fp32 stream into the block's precision, to which a norm also lowers it."""
-        return norm(x) if self.pre_norms else x.to(next(self.parameters()).dtype)
-
-    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
-        branch = self.dropout(branch)
-        return x + branch if self.multiplier == 1 else x + branch.float() * self.multiplier
-
-
-def make_block(config: Architecture, layer: int) -> nn.Module:
-    with at_layer(layer):
-        return plugin_module("block", config) if config.block else Block(config)
-
-
 class Transformer(Computing):
-    """Built on the meta device, and then given its weights: see `ostro.model.weights`.
+    """The language model. It is built on the meta device, and then given its weights: see `ostro.model.weights`.
 
     `starts` [B, T], where it is taken, marks the first token of each document; attention then stays
     within documents and positions restart with each.
@@ -262,7 +71,7 @@ class Transformer(Computing):
         seed: int | None = None,
         workspace: Workspace | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The last hidden states [B, T, D] of this rank's tokens, and the head's weight [V, D]."""
+        """Return the last hidden states [B, T, D] of this rank's tokens, and the head's weight [V, D]."""
         if self.step is not None:
             set_current_step(self.step)
         positions = positions_of(ids, starts, cache)
@@ -284,19 +93,19 @@ class Transformer(Computing):
     def forward(
         self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
     ) -> Tensor:
-        """Logits [B, T, V], or [B, 1, V] for the last position only."""
+        """Return the logits [B, T, V], or [B, 1, V] for the last position only."""
         x, weight = self._trunk(ids, starts, cache)
         return head_logits(x[:, -1:] if last_only else x, weight, self.precision, self.config.logit_cap)
 
     def loss(
         self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The scalar to call `backward` on, and each target's cross-entropy [B, T]."""
+        """Return the scalar to call `backward` on, and each target's cross-entropy [B, T]."""
         x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
         return head_loss(self.kernels.cross_entropy, x, weight, targets, self.head_settings, objective)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each target's cross-entropy [B, T], and whether it was the likeliest token. Needs `no_grad`."""
+        """Return each target's cross-entropy [B, T], and whether it was the likeliest token. Needs `no_grad`."""
         x, weight = self._trunk(ids, starts)
         return self.kernels.any_shape.cross_entropy.score(x, weight, targets, self.head_settings)
 
@@ -310,14 +119,206 @@ class Transformer(Computing):
         return list(self.blocks)
 
 
+class Embedding(nn.Module):
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.scale = config.embedding_scale
+        self.tokens = nn.Parameter(torch.empty(config.vocab_size, config.width))
+        declare(self, "tokens", std=config.init_std, role="table", split="outputs")
+        learned = config.positions == "learned"
+        self.positions = nn.Parameter(torch.empty(config.context, config.width)) if learned else None
+        if learned:
+            declare(self, "positions", std=config.init_std, role="table")
+        self.dropout = nn.Dropout(config.dropout_of("embedding"))
+
+    def forward(self, ids: Tensor, positions: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        """Return the embeddings [B, T, D], and the table for a tied head to use."""
+        x, table = self.look_up(ids, workspace)
+        if self.scale is not None:
+            x = x * self.scale
+        if self.positions is not None:
+            x = x + F.embedding(positions, self.positions)
+        return self.dropout(x), table
+
+    def look_up(self, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        return look_up(self.tokens, ids, workspace)
+
+
+def look_up(table: Tensor, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+    """Return the table's rows for `ids`, and the table again.
+
+    A tied head that uses the returned table sends its gradient back through here, where the
+    embedding's few rows are added in place. That spares a second gradient the size of the table.
+    """
+    return _LookUp.apply(table, ids, workspace)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.ids = ids
+        ctx.shape = table.shape
+        ctx.workspace = workspace
+        return F.embedding(ids, table), table.view_as(table)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Any) -> tuple[Tensor | None, ...]:
+        d_rows, d_table = outer
+        if d_table is None:
+            d_table = ctx.workspace.take("table gradient", ctx.shape, d_rows.dtype, d_rows.device).zero_()
+        return d_table.index_add_(0, ctx.ids.flatten(), d_rows.flatten(0, -2)), None, None
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm, computed in fp32."""
+
+    def __init__(self, config: Architecture, size: int) -> None:
+        super().__init__()
+        self.kind, self.eps = config.norm, config.norm_eps
+        self.weight = nn.Parameter(torch.empty(size))
+        declare(self, "weight", value=0.0 if config.norm == "rms_offset" else 1.0)
+        self.bias = nn.Parameter(torch.empty(size)) if config.norm == "layer" else None
+        if self.bias is not None:
+            declare(self, "bias", value=0.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = 1 + self.weight.float() if self.kind == "rms_offset" else self.weight.float()
+        if self.bias is None:
+            y = F.rms_norm(x.float(), gain.shape, gain, self.eps)
+        else:
+            y = F.layer_norm(x.float(), gain.shape, gain, self.bias.float(), self.eps)
+        return y.to(self.weight.dtype)
+
+
+def make_norm(config: Architecture, size: int) -> nn.Module:
+    """Build the recipe's norm, whether built in or a plug-in's."""
+    return plugin_module("norm", config, size) if "norm" in config.plugin_parts else Norm(config, size)
+
+
+def _optional_norm(wanted: bool, config: Architecture, size: int) -> nn.Module:
+    return make_norm(config, size) if wanted else nn.Identity()
+
+
+def _input_projection(config: Architecture, outputs: int, bias: bool) -> nn.Linear:
+    """Build a projection that reads the residual stream. Tensor parallelism divides it by its outputs."""
+    return linear(config.width, outputs, bias=bias, std=config.matrix_std, split="outputs")
+
+
+def _output_projection(config: Architecture, inputs: int, bias: bool) -> nn.Linear:
+    """Build a projection that writes to the residual stream. Tensor parallelism divides it by its inputs."""
+    return linear(inputs, config.width, bias=bias, std=config.residual_std, split="inputs")
+
+
+class Attention(nn.Module):
+    """Multi-head attention, or with fewer `kv_heads` grouped-query attention (GQA)."""
+
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.head_size = size = config.head_size
+        self.q = _input_projection(config, config.heads * size, config.qkv_bias)
+        self.k = _input_projection(config, config.kv_heads * size, config.qkv_bias)
+        self.v = _input_projection(config, config.kv_heads * size, config.qkv_bias)
+        self.norms_span_heads = config.qk_norm == "all_heads"
+        q_size, k_size = (heads * size if self.norms_span_heads else size for heads in (config.heads, config.kv_heads))
+        self.q_norm = _optional_norm(bool(config.qk_norm), config, q_size)
+        self.k_norm = _optional_norm(bool(config.qk_norm), config, k_size)
+        self.attend = Attend(config)
+        self.out = _output_projection(config, config.heads * size, config.out_bias)
+        for norm in (self.q_norm, self.k_norm):
+            for name, _ in norm.named_parameters():
+                declare(norm, name, split="shared")
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.out(self.heads(x, context).flatten(2))
+
+    def heads(self, x: Tensor, context: Context) -> Tensor:
+        """Return each head's output [B, T, H, head], before the output projection."""
+        q, k, v = (each.unflatten(-1, (-1, self.head_size)) for each in project_all(x, (self.q, self.k, self.v)))
+        if self.norms_span_heads:
+            q, k = self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
+        else:
+            q, k = self.q_norm(q), self.k_norm(k)  # [B, T, H, head]
+        if context.rotation is not None:
+            q, k = rotate(q, *context.rotation), rotate(k, *context.rotation)
+        if context.query_scale is not None:
+            q = (q.float() * context.query_scale).to(q.dtype)
+        if context.cache is not None:
+            k, v = context.cache.extend(k, v)
+        return self.attend(q, k, v, context.mask)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.gate = _input_projection(config, config.mlp_width, config.mlp_bias) if config.gated else None
+        self.up = _input_projection(config, config.mlp_width, config.mlp_bias)
+        self.activation = Activation(config.activation)
+        self.down = _output_projection(config, config.mlp_width, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        gate, up = project_all(x, (self.gate, self.up))
+        return self.down(self.activation(gate) * up)
+
+
+def make_attention(config: Architecture) -> nn.Module:
+    """Build the recipe's attention, whether built in or a plug-in's."""
+    return plugin_module("attention", config) if config.attention else Attention(config)
+
+
+def make_mlp(config: Architecture) -> nn.Module:
+    if LAYER.get() in config.expert_layers:
+        width = config.shared_expert_width
+        return MixtureOfExperts(config, MLP(config.model_copy(update={"mlp_width": width})) if width else None)
+    return plugin_module("mlp", config) if config.mlp else MLP(config)
+
+
+class Block(nn.Module):
+    """One transformer layer. It does not know its place in the stack, so that one compiled graph serves all blocks."""
+
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.parallel_residual = config.parallel_residual
+        self.pre_norms = config.pre_norms
+        self.multiplier = config.residual_multiplier
+        self.attention_norm = _optional_norm(config.pre_norms, config, config.width)
+        self.attention = make_attention(config)
+        self.attention_post_norm = _optional_norm(config.post_norms, config, config.width)
+        self.mlp_norm = _optional_norm(config.pre_norms, config, config.width)
+        self.mlp = make_mlp(config)
+        self.mlp_post_norm = _optional_norm(config.post_norms, config, config.width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        attended = self.attention(self._read(self.attention_norm, x), context)
+        mixed = self._add(x, self.attention_post_norm(attended))
+        source = x if self.parallel_residual else mixed
+        return self._add(mixed, self.mlp_post_norm(self.mlp(self._read(self.mlp_norm, source))))
+
+    def _read(self, norm: nn.Module, x: Tensor) -> Tensor:
+        """Read the fp32 residual stream in the block's precision, by the pre-norm or else by a cast."""
+        return norm(x) if self.pre_norms else x.to(next(self.parameters()).dtype)
+
+    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
+        branch = self.dropout(branch)
+        return x + branch if self.multiplier == 1 else x + branch.float() * self.multiplier
+
+
+def make_block(config: Architecture, layer: int) -> nn.Module:
+    with at_layer(layer):
+        return plugin_module("block", config) if config.block else Block(config)
+
+
 def working_modules(model: Transformer) -> dict[str, nn.Module]:
-    """The modules that compute something, by name."""
-    idle = (nn.Identity, nn.Dropout, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, Transformer)
-    return {name: module for name, module in model.named_modules() if not isinstance(module, idle)}
+    """Return the modules that compute something, by name."""
+    passive = (nn.Identity, nn.Dropout, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, Transformer)
+    return {name: module for name, module in model.named_modules() if not isinstance(module, passive)}
 
 
 def _seed_dropout(device: torch.device, seed: int | None, place: int | str) -> None:
-    """Fused attention and compiled code draw from the device's global generator, so that is seeded."""
+    """Seed the device's global generator, from which fused attention and compiled code draw their dropout."""
     if seed is not None:
         generator_of(device).manual_seed(derive_seed(seed, place))
 

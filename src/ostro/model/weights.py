@@ -19,7 +19,7 @@ ROWS_PER_DRAW = 128
 
 
 def skeleton(config: Architecture, precision: torch.dtype = torch.float32) -> Transformer:
-    """The model on the meta device, where it takes no memory."""
+    """Build the model on the meta device, where it takes no memory."""
     with torch.device("meta"):
         return Transformer(config, precision)
 
@@ -29,12 +29,12 @@ def parameter_shapes(config: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def state_of(model: torch.nn.Module) -> dict[str, Tensor]:
-    """Its parameters and its buffers."""
+    """Return a model's parameters and buffers, by name."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def read_like(source: WeightSource, name: str, tensor: Tensor) -> Tensor:
-    """All of a parameter or a buffer. A scalar is stored as one row."""
+    """Read all of a parameter or a buffer, in the shape of `tensor`. A scalar is stored as one row."""
     return source(name, range(len(torch.atleast_1d(tensor)))).reshape(tensor.shape)
 
 
@@ -50,7 +50,7 @@ def filled(model: Transformer, source: WeightSource, device: torch.device | str 
 
 
 def initial_weights(config: Architecture, seed: int) -> WeightSource:
-    """A function of (seed, name, block of rows), drawn on the host: the same on any layout.
+    """Return the initial weights: a function of (seed, name, block of rows), drawn on the host, alike on any layout.
 
     What a plug-in's constructor has set is a function of (seed, the module's name).
     """

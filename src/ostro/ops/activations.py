@@ -20,7 +20,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Activation(nn.Module):
-    """A module, so that hooks can watch it."""
+    """An activation function, as a module so that hooks can watch it."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ class Arithmetic:
         return self.version is not None
 
     def sizes_for(self, device: str) -> str:
-        """The kind of device whose sizes of chunks and batches apply. They decide the order of sums."""
+        """Return the kind of device whose sizes of chunks and batches apply. They decide the order of sums."""
         return "cpu" if self.is_portable else device
 
     def cos(self, x: float) -> float:
@@ -31,7 +31,7 @@ class Arithmetic:
         return math.hypot(*values)
 
     def interpolate(self, x: float, points: Sequence[tuple[float, float]]) -> float:
-        """Along straight lines between the points, and level beyond them."""
+        """Interpolate linearly between the points, and hold the end values beyond them."""
         return float(np.interp(x, [at for at, _ in points], [value for _, value in points]))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class Mask(NamedTuple):
-    """Each query sees the keys from some first one up to itself. The queries are the last of the keys."""
+    """An attention mask: each query sees the keys from some first one up to itself. The queries are the last keys."""
 
     first: Tensor  # [B or 1, T], never falling along T
     keys: int

@@ -28,14 +28,14 @@ class _Block:
         self.last = torch.arange(queries.start, queries.stop) + (key_shape[1] - first.shape[1])
 
     def of(self, x: Tensor) -> Tensor:
-        """From [B, T, H, size]."""
+        """Take this block's queries from a tensor [B, T, H, size]."""
         return x[self.row, self.queries].transpose(0, 1).reshape(self.key_heads, -1, x.shape[3])
 
     def store(self, x: Tensor, values: Tensor) -> None:
         x[self.row, self.queries] = values.view(x.shape[2], -1, x.shape[3]).transpose(0, 1)
 
     def tiles(self) -> Iterator[slice]:
-        """Backwards from the diagonal, so that every query sees a key in the first."""
+        """Yield the tiles of keys backwards from the diagonal, so that every query sees a key in the first."""
         earliest = int(self.first[0])
         for stop in range(int(self.last[-1]) + 1, earliest, -KEYS):
             yield slice(max(earliest, stop - KEYS), stop)

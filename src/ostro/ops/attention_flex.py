@@ -51,7 +51,10 @@ def _with_tiles_unless_plain(mask: Mask, rows: int, settings: Settings) -> Mask 
 
 
 def block_mask_of(first: Tensor) -> BlockMask:
-    """Which tiles are empty, partly masked or whole follows from their corners, with no T x T mask formed."""
+    """Build flex attention's `BlockMask` from each query's first visible key.
+
+    Whether a tile is empty, partly masked or full follows from its corners, so no T x T mask is formed.
+    """
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= first[row, query])
@@ -66,7 +69,7 @@ def block_mask_of(first: Tensor) -> BlockMask:
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of tiles, how many are chosen, and their columns first."""
+    """Return, for each row of tiles, how many are chosen, and all the columns with the chosen ones first."""
     return chosen.sum(-1, dtype=torch.int32), chosen.int().argsort(dim=-1, descending=True, stable=True).int()
 
 

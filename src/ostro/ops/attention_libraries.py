@@ -25,12 +25,15 @@ def _is_low(q: Tensor, settings: Settings) -> bool:
 
 
 def _flags_for_documents(mask: Mask, rows: int, settings: Settings) -> AttentionMask:
-    """FlashAttention knows windows. The plan keeps it from document masks, and flags would go to SDPA."""
+    """Make document masks dense, which sends them to SDPA.
+
+    FlashAttention knows windows only, so the plan keeps it from document masks.
+    """
     return (flags_unless_causal if mask.documents else none_if_causal)(mask, rows, settings)
 
 
 def flash3() -> Kernel:
-    """FlashAttention 3, for Hopper. The compiler can trace its public function."""
+    """Load FlashAttention 3, for Hopper. The compiler can trace its public function."""
     from flash_attn_interface import flash_attn_func
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, settings: Settings) -> Tensor:
@@ -42,7 +45,7 @@ def flash3() -> Kernel:
 
 
 def flash4() -> Kernel:
-    """FlashAttention 4. The compiler cannot trace it, so this calls its two passes, as torch's own adapter does."""
+    """Load FlashAttention 4. The compiler cannot trace it, so this calls its two passes, as torch's adapter does."""
     from flash_attn.cute.interface import _flash_attn_bwd, _flash_attn_fwd
 
     def options(_: Tensor | None, window: int | None, scale: float, cap: float | None) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def flash4() -> Kernel:
 
 
 def cudnn() -> Kernel:
-    """cuDNN through its frontend, which has the deterministic backward pass that torch's SDPA does not ask for."""
+    """Load cuDNN's frontend, which has the deterministic backward pass that torch's SDPA does not ask for."""
     import cudnn.sdpa.fwd.torch_op  # noqa: F401  (registers the operators)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: None, settings: Settings) -> Tensor:

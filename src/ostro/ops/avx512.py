@@ -76,7 +76,7 @@ def _attend_backward(d_out: Tensor, out: Tensor, normalisers: Tensor, *inputs: A
 
 
 class _CrossEntropy(Compiled):
-    """The head goes a tile of the vocabulary at a time, cast as it is used, so that little leaves the cache."""
+    """Cross-entropy by tiles of the vocabulary, each cast as it is used, so that little leaves the cache."""
 
     def gradients(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> Gradients:
         if head.vocab is not WHOLE:

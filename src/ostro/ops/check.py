@@ -53,7 +53,7 @@ class _Inputs:
         return torch.randn(shape, generator=generator, device=self.device).mul_(std).to(dtype or self.dtype)
 
     def as_in_a_block(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """Compile it on a GPU, whose libraries may not be traceable. On a CPU that would only take time."""
+        """Compile a function on a GPU, whose libraries may not be traceable. On a CPU that would only take time."""
         return compiled(function) if self.device.type == "cuda" and self.recipe.runtime.compile else function
 
 
@@ -64,6 +64,7 @@ def is_used(operation: str, recipe: Recipe) -> bool:
 
 
 def examine(operation: str, name: str, recipe: ResolvedRecipe, device: torch.device, timed: bool = False) -> Verdict:
+    """Check that a back end agrees with the reference and repeats bitwise, and time it if asked."""
     if not is_used(operation, recipe):
         return Verdict(None)
     error, seconds = 0.0, 0.0
@@ -144,7 +145,7 @@ def _attention(given: _Inputs) -> Iterator[_Case]:
         return _differentiated(lambda *inputs: attend(*inputs, prepared, settings), (q, k, v), d_out)
 
     def errors(mask: attention.Mask, found: Sequence[Tensor]) -> list[float]:
-        """In the last row of the batch, where only the sampled queries have a gradient."""
+        """Compare with the reference in the batch's last row, where only the sampled queries have a gradient."""
         outputs, gradients = [], [torch.zeros_like(each[-1:], dtype=torch.float32) for each in (q, k, v)]
         for some in sampled.split(AT_ONCE):
             flags = (places >= mask.first[-1, some, None]) & (places <= some[:, None])
@@ -183,7 +184,7 @@ def _linear(given: _Inputs) -> Iterator[_Case]:
 
 
 def _cross_entropy(given: _Inputs) -> Iterator[_Case]:
-    """On one chunk of tokens."""
+    """Yield the cross-entropy's test case, on one chunk of tokens."""
     vocabulary, width = -(-given.model.vocab_size // given.recipe.parallel.tensor), given.model.width
     chunk = next(cross_entropy.token_chunks(given.tokens, CHUNK_LOGITS[given.device.type] // vocabulary))
     x = given.normal(min(given.tokens, chunk.stop), width, dtype=torch.float32)
@@ -212,7 +213,7 @@ def _cross_entropy(given: _Inputs) -> Iterator[_Case]:
 
 
 def _grouped_matmul(given: _Inputs) -> Iterator[_Case]:
-    """The first expert gets no token, and the last is another rank's."""
+    """Yield the experts' test case, in which the first expert gets no token and the last is another rank's."""
     model, width, hidden = given.model, given.model.width, given.model.expert_width
     held = model.experts // given.recipe.parallel.tensor
     preferences = torch.rand(given.tokens, model.experts + 1, generator=given.generator)

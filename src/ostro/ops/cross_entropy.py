@@ -45,18 +45,18 @@ class Workspace:
 
 
 class VocabShard:
-    """The part of the vocabulary whose rows are at hand. This one is all of it; a subclass has peers."""
+    """This rank's rows of the vocabulary: here all of them. Vocab parallelism has a subclass that divides them."""
 
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's row, and whether it has one here. If not, the row is any that exists."""
+        """Return each id's row, and whether it is on this rank. If not, the row is any that exists."""
         return ids.clamp(min=0), ids >= 0
 
     def largest(self, rows: int) -> int:
-        """The most rows that any shard has, given this one's."""
+        """Return the most rows that any shard has, given this one's."""
         return rows
 
     def all_gather(self, values: Tensor) -> Tensor:
-        """Every shard's values, stacked in the vocabulary's order."""
+        """All-gather over the vocab-parallel ranks, into [ranks, ...] in the vocabulary's order."""
         return values[None]
 
     def summed(self, values: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ def token_chunks(tokens: int, most: int) -> Iterator[slice]:
 
 
 class Chunks:
-    """The head's work for one chunk at a time.
+    """The head's matmuls and logit buffers, for one chunk of tokens at a time.
 
     Rows of logits are padded, and so is a low-precision copy of the weight; the padding is masked. The
     parameter itself is never padded, so counts, checkpoints and exports know nothing of it.
@@ -136,7 +136,7 @@ class Chunks:
         return raw
 
     def widened(self, raw: Tensor) -> Tensor:
-        """The logits: in fp32, capped, and with the padding masked."""
+        """Return the logits in fp32, soft-capped, and with the padding masked."""
         values = raw if raw.dtype == torch.float32 else self.buffer("logits", len(raw)).copy_(raw)
         if self.cap is not None:
             values.div_(self.cap).tanh_().mul_(self.cap)
@@ -144,7 +144,7 @@ class Chunks:
         return values
 
     def cap_slope(self, values: Tensor) -> Tensor | None:
-        """The soft cap's derivative, 1 - tanh squared."""
+        """Return the soft cap's derivative, 1 - tanh squared."""
         if self.cap is None:
             return None
         tanh = torch.div(values, self.cap, out=self.buffer("slope", len(values)))
@@ -165,7 +165,10 @@ class Chunks:
 
 
 class CrossEntropy:
-    """In plain operators that allocate nothing of the logits' size. Other back ends replace a part of it."""
+    """Chunked cross-entropy in plain operators that allocate nothing of the logits' size.
+
+    Other back ends replace a part of it.
+    """
 
     def loss(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
         """Return the scalar to differentiate, and each target's cross-entropy [N]."""
@@ -235,7 +238,7 @@ class CrossEntropy:
 
 
 class Compiled(CrossEntropy):
-    """In one kernel for each chunk, which never writes the logits in fp32."""
+    """Chunked cross-entropy in one compiled kernel for each chunk, which never writes the logits in fp32."""
 
     def differentiate(
         self, chunks: Chunks, raw: Tensor, targets: Tensor, scale: Tensor, z_loss: float
@@ -248,7 +251,7 @@ class Compiled(CrossEntropy):
 
 
 class Reference(CrossEntropy):
-    """By autograd, through all the logits at once. A divided vocabulary goes in chunks."""
+    """Cross-entropy by autograd, through all the logits at once. A divided vocabulary goes in chunks."""
 
     def loss(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
         if head.vocab is not WHOLE:
@@ -287,7 +290,7 @@ def _differentiate(
 
 
 class Loss(torch.autograd.Function):
-    """Its forward pass forms the gradients, and its backward pass hands them over."""
+    """The loss as an autograd function. Its forward pass forms the gradients, and its backward pass hands them over."""
 
     @staticmethod
     def forward(

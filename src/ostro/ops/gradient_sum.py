@@ -27,7 +27,7 @@ def _on_grid(values: Tensor, steps_per_unit: Tensor | float) -> Tensor:
 
 
 class GradientSum:
-    """The reference."""
+    """Gradient accumulation in plain operators: the reference."""
 
     def add(self, total: Tensor, term: Tensor) -> None:
         total.add_(term)
@@ -60,7 +60,7 @@ def _add_with_row_peaks(total: Tensor, term: Tensor, steps_per_unit: Tensor) -> 
 
 
 class Compiled(GradientSum):
-    """One pass over memory for each gradient."""
+    """Compiled gradient accumulation, in one pass over memory for each gradient."""
 
     def add(self, total: Tensor, term: Tensor) -> None:
         if total.is_cpu and term.dtype != total.dtype:  # where torch would first make a widened copy

@@ -30,7 +30,7 @@ class Routes(NamedTuple):
 
 
 def routes_of(chosen: Tensor, experts: int) -> Routes:
-    """A choice of `experts`, one past the last, is of none here. Such pairs come last."""
+    """Sort the (token, expert) pairs by expert. The index `experts` means another rank's; such pairs come last."""
     ranked, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(ranked, torch.arange(experts, device=chosen.device), right=True)
     return Routes(order // chosen.shape[1], order.argsort().view(chosen.shape), order, ends)
@@ -52,7 +52,7 @@ def mix(
 def grouped(
     matmul: Matmul, fuses: bool, x: Tensor, weights: Tensor, routes: Routes, matrices: Sequence[Tensor], activation: str
 ) -> Tensor:
-    """All experts in each matmul, with no wait for a GPU. If it `fuses`, what lies between the matmuls is compiled.
+    """Run all experts in grouped matmuls, with no wait for a GPU. If it `fuses`, what lies between them is compiled.
 
     Rows past the last expert's are undefined in both directions, and are never read.
     """
@@ -88,7 +88,10 @@ def loop(x: Tensor, weights: Tensor, routes: Routes, matrices: Sequence[Tensor],
 
 
 def any_shape(x: Tensor, weights: Tensor, routes: Routes, matrices: Sequence[Tensor], activation: str) -> Tensor:
-    """For evaluation and generation. torch's kernel wants bf16, in rows of a multiple of 16 bytes."""
+    """Run the experts for evaluation and generation: in torch's grouped matmul if it fits, and else in a loop.
+
+    That kernel wants bf16, in rows of a multiple of 16 bytes.
+    """
     fits = x.is_cuda and x.dtype == torch.bfloat16 and x.shape[1] % 8 == matrices[0].shape[1] % 8 == 0
     kernel = torch_grouped if fits and torch.cuda.get_device_capability(x.device) >= (8, 0) else loop
     return kernel(x, weights, routes, matrices, activation)
@@ -100,7 +103,7 @@ def _hidden(projections: Sequence[Tensor], activation: str) -> Tensor:
 
 
 def _padded(counts: list[int], tokens: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each expert's tokens and weights, made up to one of a few lengths by repeating the last with no weight.
+    """Pad each expert's tokens and weights to one of a few lengths, by repeating the last with no weight.
 
     oneDNN builds a kernel for each new shape, which takes longer than a small expert's matmul.
     """
@@ -114,7 +117,7 @@ def _padded(counts: list[int], tokens: Tensor, weights: Tensor) -> list[tuple[Te
 
 
 class _OneByOne(torch.autograd.Function):
-    """An expert's tokens stay in the cache from one matmul to the next, and only their projections are kept."""
+    """Runs one expert at a time. Its tokens stay in the cache between matmuls, and only their projections are kept."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, routes: Routes, activation: str, *matrices: Tensor) -> Tensor:
@@ -190,13 +193,13 @@ def _sum_rows(rows: Tensor, places: Tensor, ends: Tensor) -> Tensor:
 
 
 def _sum_by_token(rows: Tensor, routes: Routes, fuses: bool) -> Tensor:
-    """Compiled or not, it has the same bits."""
+    """Sum each token's rows in fp32. The bits are the same whether or not it is compiled."""
     sum_rows = compiled(_sum_rows) if fuses and routes.places.shape[1] > 1 else _sum_rows
     return sum_rows(rows.detach(), routes.places, routes.ends)
 
 
 class _Dispatch(torch.autograd.Function):
-    """This and `_Combine` are each other's derivative, and both only gather."""
+    """Copies tokens to their experts' rows. This and `_Combine` are each other's derivative, and both only gather."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, routes: Routes, fuses: bool) -> Tensor:

@@ -22,7 +22,7 @@ def compute_dtype(precision: str) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Kernels:
-    """The defaults take any shape on any device, and need no compiler."""
+    """A loaded back end for each operation. The defaults take any shape on any device, and need no compiler."""
 
     attention: "attention.Kernel" = attention_blocked.ANY_SHAPE
     linear: "linear.Kernel" = linear.reference
@@ -50,7 +50,10 @@ def load_backend(operation: str, name: str) -> Any:
 
 
 def portable_kernels() -> Kernels:
-    """They take any shape. The other operations are made of operators, which the portable arithmetic replaces."""
+    """Load the portable kernels, which take any shape.
+
+    The other operations are made of operators, which the portable arithmetic replaces.
+    """
     return Kernels(**{name: load_backend(name, "portable") for name in ("attention", "linear", "cross_entropy")})
 
 
@@ -99,7 +102,7 @@ def torch_projections(model: nn.Module) -> list[nn.Module]:
 
 
 def use_kernels(model: nn.Module, kernels: Kernels) -> None:
-    """Hand the kernels to every module that takes them. In FP8 that includes the `foreign_projections`."""
+    """Hand the kernels to every module that takes them. In FP8 that includes the `torch_projections`."""
     if kernels.is_fp8:
         for module in torch_projections(model):
             module.__class__ = Linear

@@ -26,7 +26,7 @@ def reference(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tens
 
 
 def fused(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-    """Like the reference, but with no copy of weights that are neighbours in memory, and none kept of others."""
+    """Project like the reference, with no copy of weights that are neighbours in memory, and none kept of others."""
     if len(weights) == 1:
         return F.linear(x, weights[0], bias)
     return _Fused.apply(x.flatten(0, -2), bias, *weights).unflatten(0, x.shape[:-1])
@@ -34,7 +34,7 @@ def fused(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
 
 @torch.library.custom_op("ostro::joined_matmul", mutates_args=())
 def _joined_matmul(x: Tensor, weights: list[Tensor], bias: Tensor | None, transposed: bool) -> Tensor:
-    """An operator, so that it sees where the weights really lie. The bits are the same either way."""
+    """Multiply by stacked weights. As a custom op it sees if they are neighbours; the bits are alike either way."""
     first = weights[0]
     are_neighbours = all(
         one.data_ptr() + one.nbytes == other.data_ptr()
@@ -97,12 +97,15 @@ def _tensor_cores(left: Scaled, right: Scaled, is_forward: bool) -> Tensor:
 
 
 def _emulated(left: Scaled, right: Scaled, is_forward: bool) -> Tensor:
-    """The same on any device. FP8 numbers are exact in bf16, and so is scaling by a power of two."""
+    """Emulate `_tensor_cores` on any device. FP8 numbers are exact in bf16, and so is scaling by a power of two."""
     return ((left[0].bfloat16() @ right[0].bfloat16().T).float() * left[1] * right[1]).bfloat16()
 
 
 class _Fp8(torch.autograd.Function):
-    """Inputs and weights are E4M3, and gradients E5M2. The weights are rounded again going backward, and not kept."""
+    """An FP8 linear layer, with inputs and weights in E4M3 and gradients in E5M2.
+
+    The weights are rounded again going backward, and not kept.
+    """
 
     @staticmethod
     def forward(ctx: Any, matmul: Callable[..., Tensor], x: Tensor, *weights: Tensor) -> Tensor:

@@ -13,14 +13,18 @@ from typing import NamedTuple
 
 from ostro.config.recipe import OPERATIONS, Operation, Recipe, ResolvedRecipe
 
-# The table of kernels, and the plan that it gives a run: a back end's name for each operation.
-# A plan follows from the recipe and the hardware, and never from a timing or the number of ranks, since it decides the
-# bits. To add a back end, write it beside its operation's reference, and give it a line in `BACKENDS`.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}  # at a time, in the cross-entropy
 MAX_DENSE = 512  # tokens, up to which a mask of flags is small
 MAX_CUDNN_WORKSPACE = 2**33  # bytes. Before cuDNN 9.25 its deterministic backward pass keeps all the scores.
 
 Plan = dict[Operation, str]
+
+# The grid of the exact gradient sum, and when a new run takes that sum.
+GRID_BITS = 48  # a gradient is rounded to a multiple of 2 to the minus this
+RANGE_BITS = 14  # and a step's may reach 2 to this, which leaves an int64 a bit to spare
+MIN_EPS = 1e-11  # Adam divides by no less than its eps, so rounding then moves an update by about a ten-thousandth
+MIN_MICRO_BATCHES = {"cpu": 8, "cuda": 9}  # on GPUs, more than one machine has ranks
+MIN_CPU_TOKENS = 2048  # in a micro-batch, for the rounding to take about a hundredth of its time
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def _expert_widths(multiple: int) -> Need:
 
 
 def has_plain_attention(recipe: ResolvedRecipe) -> bool:
-    """Whether every layer is only causal, which SDPA does without a mask."""
+    """Return whether every layer is only causal, which SDPA does without a mask."""
     model, length = recipe.model, recipe.data.seq_len
     windowed = any((model.window_of(layer) or length) < length for layer in range(model.layers))
     return not (windowed or recipe.data.has_document_masks or model.attention_cap)
@@ -90,17 +94,17 @@ def _cudnn_workspace(recipe: ResolvedRecipe) -> int:
 
 
 def gains_from_a_compiled_loss(recipe: ResolvedRecipe, _: object = None) -> bool:
-    """On a CPU torch's own softmax is the faster, unless there is a cast or a cap to fuse with it."""
+    """Return whether a compiled loss is faster. On a CPU it beats torch's softmax only with a cast or a cap to fuse."""
     return recipe.runtime.device == "cuda" or recipe.train.precision != "fp32" or bool(recipe.model.logit_cap)
 
 
 def logit_cap(recipe: ResolvedRecipe) -> float | None:
-    stock = recipe.model.stock
-    return stock.findings.logit_cap if stock and stock.findings else recipe.model.logit_cap
+    hf_model = recipe.model.stock
+    return hf_model.findings.logit_cap if hf_model and hf_model.findings else recipe.model.logit_cap
 
 
 def _groups_in_one_kernel(_: ResolvedRecipe, hardware: Hardware) -> bool:
-    """On other GPUs torch's grouped matmul waits for the offsets, and loops."""
+    """Return whether torch's grouped matmul is one kernel here. On other GPUs it waits for the offsets, and loops."""
     return hardware.capability is not None and hardware.capability[0] in (9, 10)
 
 
@@ -136,13 +140,16 @@ GROUPED_MM = GPU, Need("a GPU since Ampere", lambda _, h: (h.capability or (8, 0
 
 
 def _may_read_flags(recipe: ResolvedRecipe) -> bool:
-    """Whether a plug-in is handed a mask that would otherwise be a tensor, which it may pass to SDPA itself."""
+    """Return whether a plug-in is handed a mask that would otherwise be a tensor, which it may pass to SDPA itself."""
     is_own = recipe.model.attention or recipe.model.block
     return bool(is_own) and recipe.data.seq_len <= MAX_DENSE and not has_plain_attention(recipe)
 
 
 def _beats_amx(recipe: ResolvedRecipe, hardware: Hardware) -> bool:
-    """With AMX torch has tuned kernels of its own. A run that is not worth compiling is not worth this build."""
+    """Return whether the AVX512 kernels are worth building.
+
+    With AMX torch has tuned kernels of its own. A run that is not worth compiling is not worth this build.
+    """
     return "amx_bf16" not in hardware.cpu_flags and recipe.runtime.compile is True
 
 
@@ -251,20 +258,15 @@ def runnable(operation: str, recipe: ResolvedRecipe, hardware: Hardware) -> list
 
 
 def candidates(operation: str, recipe: ResolvedRecipe, hardware: Hardware) -> list[str]:
-    """List those that `auto` tries, in order."""
+    """List the back ends that `auto` tries, in order."""
     return [n for n in runnable(operation, recipe, hardware) if BACKENDS[operation][n].is_best(recipe, hardware)]
 
 
-# The grid of the exact gradient sum, and when a new run takes that sum.
-GRID_BITS = 48  # a gradient is rounded to a multiple of 2 to the minus this
-RANGE_BITS = 14  # and a step's may reach 2 to this, which leaves an int64 a bit to spare
-MIN_EPS = 1e-11  # Adam divides by no less than its eps, so rounding then moves an update by about a ten-thousandth
-MIN_MICRO_BATCHES = {"cpu": 8, "cuda": 9}  # on GPUs, more than one machine has ranks
-MIN_CPU_TOKENS = 2048  # in a micro-batch, for the rounding to take about a hundredth of its time
-
-
 def automatic_reduce(recipe: Recipe, device: str, micro_batch_size: int, compiled: bool) -> str:
-    """`exact` where it is no slower. The number of ranks has no say, since the choice decides the bits."""
+    """Choose `parallel.reduce` for a new run: `exact` where it is no slower, and otherwise `ordered`.
+
+    The number of ranks has no say, since the choice decides the bits.
+    """
     if recipe.optim.eps < MIN_EPS:
         return "ordered"
     accumulates = recipe.train.batch_size // micro_batch_size >= MIN_MICRO_BATCHES[device]

@@ -1,4 +1,7 @@
-"""The optimizer's kernels, and the stacks of rows that they work on."""
+"""The optimizer's kernels: AdamW on rows of fp32 weights, the sums over those rows, and Muon's orthogonalisation.
+
+A back end is a subclass of `Update`. No element's bits depend on which other rows a rank has.
+"""
 
 import math
 from collections import defaultdict
@@ -19,6 +22,10 @@ CPU_STACK = 2**18  # elements, which stay in a core's cache
 # whatever the depth. That bounds the temporaries too, and the embedding's stacks are views and not copies.
 GPU_STACKS = 3
 MIN_GPU_STACK = 2**21
+LANES = 64  # a multiple of every device's vector length
+# A quintic that is steep at zero. It leaves singular values between about 0.7 and 1.2, which is as good as 1.
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
 
 
 class Piece(NamedTuple):
@@ -33,6 +40,8 @@ class Piece(NamedTuple):
 
 
 class Stack(NamedTuple):
+    """Rows of one width from several tensors, which one operator works on together."""
+
     pieces: list[Piece]
 
     @property
@@ -43,14 +52,14 @@ class Stack(NamedTuple):
         return [piece.of(tensors) for piece in self.pieces]
 
     def matrix(self, tensors: Sequence[Tensor]) -> Tensor:
-        """[rows, width], to be read only: it may be a view."""
+        """Join the pieces into [rows, width], to be read only: it may be a view."""
         parts = self.parts(tensors)
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         return joined if joined.dim() == 2 else joined.view(len(joined), -1)
 
 
 def stacks_of(tensors: Sequence[Tensor], rows: Sequence[range]) -> list[Stack]:
-    """Cover the given rows of each tensor. A tensor's pieces follow each other, in order."""
+    """Cover the given rows of each tensor with stacks. A tensor's pieces follow each other, in order."""
     by_shape: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
     for index, (tensor, wanted) in enumerate(zip(tensors, rows, strict=True)):
         if wanted and tensor.numel():
@@ -68,7 +77,7 @@ def stacks_of(tensors: Sequence[Tensor], rows: Sequence[range]) -> list[Stack]:
 
 
 def _packed(wholes: list[Piece], height: int) -> list[Stack]:
-    """Only what is taller than `height` is cut, so a stack may be up to twice that."""
+    """Pack pieces into stacks of about `height` rows. Only taller pieces are cut, so a stack may be twice that."""
     stacks: dict[int, list[Piece]] = defaultdict(list)
     passed = 0
     for index, rows in wholes:
@@ -77,14 +86,6 @@ def _packed(wholes: list[Piece], height: int) -> list[Stack]:
             stacks[passed // height].append(piece)
             passed += len(piece.rows)
     return [Stack(pieces) for pieces in stacks.values()]
-
-
-# The update: AdamW on rows of fp32 weights, the sums over rows that go with it, and Muon's orthogonalisation.
-# A back end is a subclass of `Update`. No element's bits depend on which other rows a rank has.
-LANES = 64  # a multiple of every device's vector length
-# A quintic that is steep at zero. It leaves singular values between about 0.7 and 1.2, which is as good as 1.
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
 
 
 class Slot(NamedTuple):
@@ -117,7 +118,7 @@ def _row_norms(gradient: Tensor) -> Tensor:
 def _adamw(
     weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, copy: Tensor | None, scalars: Tensor
 ) -> Tensor | None:
-    """Every operation rounds once, so a tensor's tail is rounded like its body.
+    """Apply AdamW in place. Every operation rounds once, so a tensor's tail is rounded like its body.
 
     Only on a GPU does the compiler make one pass of this and the row sums. On a CPU they would cost it temporaries.
     """
@@ -190,7 +191,7 @@ def _normalised(matrix: Tensor) -> Tensor:
 
 
 def _newton_schulz(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """For one matrix or a batch, of a norm of at most 1."""
+    """Orthogonalise a matrix or a batch of them, each with a norm of at most 1, by Newton-Schulz iteration."""
     a, b, c = NEWTON_SCHULZ
     addmm = torch.addmm if x.dim() == 2 else torch.baddbmm
     tall = x.shape[-2] > x.shape[-1]
@@ -202,7 +203,10 @@ def _newton_schulz(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Compiled(Update):
-    """Two passes over memory: one for the norm, and one that scales, updates, casts and sums the rows' bits."""
+    """Compiled AdamW, in two passes over memory.
+
+    One is for the norm, and the other scales, updates, casts and sums the rows' bits.
+    """
 
     norms_by_rows = True
     batch_elements = 2**24
@@ -210,7 +214,7 @@ class Compiled(Update):
 
     @classmethod
     def orthogonalise(cls, matrices: Tensor, precision: torch.dtype) -> Tensor:
-        """In one batch, in bf16 if the passes are."""
+        """Orthogonalise the matrices in one batch, in bf16 if the passes are."""
         norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float64)
         dtype = precision if precision == torch.bfloat16 else torch.float32
         return _newton_schulz(matrices / norms.float().clamp(min=1e-37), dtype)
@@ -226,8 +230,11 @@ class _Group(NamedTuple):
 
 
 class Fused(Update):
-    """torch's fused AdamW. It rounds the tail of a tensor differently from its body, which would make the bits
-    depend on where a shard ends. So it is only given whole vectors: tensors with a tail go through a copy."""
+    """torch's fused AdamW.
+
+    It rounds the tail of a tensor differently from its body, which would make the bits depend on where a shard ends. So
+    it is only given full vectors: tensors with a tail go through a copy.
+    """
 
     def __init__(self, slots: list[Slot]) -> None:
         super().__init__(slots)
@@ -250,7 +257,7 @@ class Fused(Update):
         for group in self._groups:
             parts, state = group.stack.parts(gradients), group.state
             if group.ragged:
-                parts, *state = ([_in_whole_vectors(tensors)] for tensors in (parts, *state))
+                parts, *state = ([_padded_to_lanes(tensors)] for tensors in (parts, *state))
             weights, first, second = state
             own = {"lr": step.lr * group.kind[0], "weight_decay": group.kind[1]}
             kernel(weights, each.mul(parts, step.gradient_factor), first, second, [], [count] * len(weights), **own)
@@ -260,6 +267,6 @@ class Fused(Update):
                     each.copy_(tensors, padded[: sum(sizes)].split(sizes))
 
 
-def _in_whole_vectors(tensors: list[Tensor]) -> Tensor:
+def _padded_to_lanes(tensors: list[Tensor]) -> Tensor:
     lacking = -sum(tensor.numel() for tensor in tensors) % LANES
     return torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_zeros(lacking)])

@@ -26,7 +26,7 @@ class AdamW(Optimizer):
         self.kernel = kernel(slots)
 
     def adapts(self, settings: Settings) -> bool:
-        """Whether such a parameter is AdamW's to update."""
+        """Return whether AdamW updates a parameter with these settings. Muon takes the matrices from it."""
         return True
 
     def update(self, number: int, lr: float, gradient_factor: float) -> dict[str, Tensor]:

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
 
 
 def settings_of(specs: dict[str, ParameterSpec], optim: OptimSection) -> dict[str, Settings]:
+    """Return each parameter's optimizer settings, from its declaration and `optim.groups`."""
     settings = {
         name: Settings(
             optim.weight_decay if spec.decays else 0.0, 1.0, spec.frozen, spec.role == "matrix", spec.stacked
@@ -49,15 +50,15 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def in_general(names: Iterable[str]) -> list[str]:
-    """With `*` for the layers' numbers."""
+    """Replace the layer numbers in parameter names by `*`, and drop the duplicates."""
     return list(dict.fromkeys(re.sub(r"^blocks\.\d+", "blocks.*", name) for name in names))
 
 
-# muP's learning rates (Yang et al. 2022): an update changes a layer's output by as much at any width.
-
-
 def for_width(settings: Settings, spec: ParameterSpec, model: Architecture, optimizer: str) -> Settings:
-    """The weight decay rises as the learning rate falls, so that a step takes the same share off a weight."""
+    """Scale a learning rate by muP (Yang et al. 2022), so an update changes a layer's output as much at any width.
+
+    The weight decay rises as the learning rate falls, so that a step takes the same share off a weight.
+    """
     if spec.role == "matrix" and optimizer == "muon":
         divisor = math.sqrt(model.width_ratio)  # Muon's own factor makes the singular values grow by this
     elif spec.role == "matrix" or (spec.role == "other" and spec.shape[1:] == (model.width,)):  # such as a router
@@ -67,16 +68,13 @@ def for_width(settings: Settings, spec: ParameterSpec, model: Architecture, opti
     return settings._replace(lr_factor=settings.lr_factor / divisor, weight_decay=settings.weight_decay * divisor)
 
 
-# What the trainer asks of an optimizer.
-
-
 class Parameter(NamedTuple):
     shard: Shard
     settings: Settings
 
 
 class Saved(Protocol):
-    """A checkpoint."""
+    """The part of a checkpoint's interface that an optimizer restores from."""
 
     def source(self, slot: str) -> WeightSource: ...
 
@@ -84,6 +82,8 @@ class Saved(Protocol):
 
 
 class Optimizer(ABC):
+    """What the trainer asks of an optimizer, which works on this rank's shards."""
+
     def __init__(self, parameters: list[Parameter]) -> None:
         self.parameters = parameters
         # State that is divided as the weights are: by name, a tensor for each shard, empty where it has none.
@@ -97,11 +97,11 @@ class Optimizer(ABC):
         """
 
     def other_state(self) -> dict[str, Tensor]:
-        """State of any other shape, each tensor from the one rank that holds it."""
+        """Return the state that is not sharded like the weights, each tensor from the one rank that holds it."""
         return {}
 
     def restore(self, weights: WeightSource, saved: Saved | None) -> None:
-        """With nothing saved, the state is that before the first update."""
+        """Load the state from a checkpoint, or with nothing saved reset it to that before the first update."""
         for name, tensors in self.state.items():
             source = saved.source(name) if saved else None
             for (shard, _), tensor in zip(self.parameters, tensors):

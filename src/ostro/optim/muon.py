@@ -16,7 +16,7 @@ from ostro.runtime.world import World
 
 
 class Muon(AdamW):
-    """A matrix's momentum is its first moment, and it has no second.
+    """Muon, with AdamW for what is not a matrix. A matrix's momentum is its first moment, and it has no second.
 
     Its update is scaled to a fixed root mean square (Liu et al. 2025), so one learning rate and one weight decay
     serve both optimizers at any width.
@@ -45,7 +45,7 @@ class Muon(AdamW):
         beta = self.optim.muon_momentum
 
         def direction(matrix: int) -> Tensor:
-            """Nesterov's. Every operation rounds once, so a shard's tail is rounded like its body."""
+            """Return Nesterov's momentum. Every operation rounds once, so a shard's tail is rounded like its body."""
             index = self._own[matrix]
             gradient = self.parameters[index].shard.gradient * (gradient_factor * (1 - beta))
             return (self.state["first_moment"][index].mul_(beta).add_(gradient) * beta).add_(gradient)

@@ -19,7 +19,10 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def learning_rate(optim: ResolvedOptim, steps: int, step: int) -> float:
-    """That of a step, counted from 1. Warm-up ends on the peak, and the last step has the final value."""
+    """Return the learning rate of a step, counted from 1.
+
+    Warm-up ends on the peak, and the last step has the final value.
+    """
     warmup, start = optim.warmup_steps, optim.warmup_from
     peak = optim.lr * _own_share(optim, steps, step)
     steps, step = steps - start, step - start
@@ -34,7 +37,7 @@ def learning_rate(optim: ResolvedOptim, steps: int, step: int) -> float:
 
 
 def _own_share(optim: OptimSection, steps: int, step: int) -> float:
-    """Of points or a plug-in, which go by the run's own steps."""
+    """Return the share of the peak that a schedule of points or a plug-in gives. Both go by the run's own steps."""
     schedule = optim.schedule
     if isinstance(schedule, list):
         return arithmetic().interpolate(step, schedule)

@@ -1,4 +1,9 @@
-"""Adapts any `torch.optim.Optimizer` to sharded parameters, checkpoints and resumes."""
+"""Adapts any `torch.optim.Optimizer` to sharded parameters, checkpoints and resumes.
+
+Each parameter is gathered, unsharded, on one rank and updated there. State of any shape is saved as the bytes of a
+safetensors file, and nothing is pickled. A dry run on a few small tensors shows how the optimizer must be run, and
+whether it can resume.
+"""
 
 import copy
 import inspect
@@ -27,6 +32,63 @@ from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 
 log = logging.getLogger("ostro")
+SLOT, TOGETHER = "optimizer", "all parameters"
+STEPS, LR = 12, 0.01  # of the dry run
+_TORCHS_OWN = ("defaults", "state", "param_groups")
+
+
+class TorchOptimizer(Optimizer):
+    """A torch optimizer on shards. Each parameter has its own instance, so it cannot matter which share a rank.
+
+    An optimizer that couples its parameters, as by a global norm, has one instance, on one rank.
+    """
+
+    def __init__(self, parameters: list[Parameter], optim: OptimSection, world: World, seed: int) -> None:
+        super().__init__(parameters)
+        self.optim = optim
+        self.seed = seed
+        self._device = parameters[0].shard.weight.device
+        together = couples_parameters(optim, {len(shard.shape) for shard, _ in parameters})
+        self._gathered = GatheredParameters([shard for shard, _ in parameters], world, on_one_rank=together)
+        owned = self._gathered.owned
+        self._members = {parameters[index].shard.name: [index] for index in owned}
+        if together and owned:
+            self._members = {TOGETHER: owned}
+        self._weights: dict[int, nn.Parameter] = {}
+        self._instances: dict[str, Instance] = {}
+
+    def restore(self, weights: WeightSource, saved: Saved | None) -> None:
+        self._weights, self._instances = {}, {}
+        for name, members in self._members.items():
+            for index in members:
+                shard = self.parameters[index].shard
+                whole = weights(shard.name, range(shard.shape[0])).to(self._device, torch.float32, copy=True)
+                self._weights[index] = nn.Parameter(whole.contiguous())
+            own = {self._weights[index]: self.parameters[index].settings for index in members}
+            with seeded(derive_seed(self.seed, "optimizer", name), self._device):
+                self._instances[name] = Instance(self.optim, own)
+            if saved:
+                load_state(self._instances[name], saved.whole(SLOT, name), self._device)
+
+    def update(self, number: int, lr: float, gradient_factor: float) -> dict[str, Tensor]:
+        def gradient(index: int) -> Tensor:
+            return self.parameters[index].shard.gradient * gradient_factor
+
+        for index, whole in self._gathered.gather(gradient):
+            self._weights[index].grad = None if self.parameters[index].settings.frozen else whole
+        for name, instance in self._instances.items():
+            with seeded(derive_seed(self.seed, "optimizer", name, number), self._device):
+                instance.step(lr)
+        for weight in self._weights.values():
+            weight.grad = None
+        self._gathered.scatter(
+            {index: weight.detach() for index, weight in self._weights.items()},
+            [shard.weight for shard, _ in self.parameters],
+        )
+        return {}
+
+    def other_state(self) -> dict[str, Tensor]:
+        return {name: state_as_bytes(instance) for name, instance in self._instances.items()}
 
 
 def takes_weight_decay(optim: OptimSection) -> bool:
@@ -36,7 +98,7 @@ def takes_weight_decay(optim: OptimSection) -> bool:
 
 
 class Instance:
-    """It is made from a plain list of parameters. The groups that it forms are then divided by their settings."""
+    """One torch optimizer, made from a plain list of parameters. Its groups are then divided by their settings."""
 
     def __init__(self, optim: OptimSection, parameters: dict[nn.Parameter, Settings]) -> None:
         self.parameters = parameters
@@ -82,25 +144,21 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-# A plug-in optimizer's state, of any shape, as the bytes of a safetensors file. Nothing is pickled.
-_TORCHS_OWN = ("defaults", "state", "param_groups")
-
-
 def state_as_bytes(instance: Instance) -> Tensor:
-    """Its `state_dict`, and whatever of the same kinds it keeps in attributes, which that leaves out."""
+    """Serialise an optimizer's `state_dict`, and the attributes of the same kinds, which that leaves out."""
     optimizer = instance.optimizer
     encoder = _Encoder(list(instance.parameters))
     attributes = []
     for key, value in vars(optimizer).items():
         if key not in _TORCHS_OWN and not key.endswith("_hooks"):
-            with suppress(InputError):  # such as a wrapped optimizer; the trial tells if it was needed
+            with suppress(InputError):  # such as a wrapped optimizer; the dry run tells if it was needed
                 attributes.append([key, encoder.encode(value)])
     tree = [encoder.encode(optimizer.state_dict()), attributes, encoder.encode(instance.first_settings)]
     return _as_tensor(save(encoder.tensors | {"tree": _as_tensor(json.dumps(tree).encode())}))
 
 
 def load_state(instance: Instance, stored: Tensor, device: torch.device) -> None:
-    """A setting with which this instance was made, unlike the saved one, is a fork's, and stays."""
+    """Load what `state_as_bytes` saved. A setting that differs from the saved instance's is a fork's, and stays."""
     optimizer = instance.optimizer
     tensors = load(stored.numpy().tobytes())
     decode = _Decoder(list(instance.parameters), tensors, device).decode
@@ -127,7 +185,7 @@ def _as_tensor(content: bytes) -> Tensor:
 
 
 class _Encoder:
-    """To JSON values, with the tensors apart. A parameter is only referred to."""
+    """Encodes optimizer state as JSON values, with the tensors apart. A parameter is only referred to."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.places = {id(each): place for place, each in enumerate(parameters)}
@@ -186,22 +244,19 @@ class _Decoder:
         return (list if kind == "list" else tuple)(map(self.decode, content))
 
 
-# Tries a plug-in's optimizer on a few small tensors, to learn how it must be run and whether it can resume.
-STEPS, LR = 12, 0.01
-
-
 def couples_parameters(optim: OptimSection, dimensions: set[int]) -> bool:
-    """Whether one parameter's update depends on another."""
+    """Return whether one parameter's update depends on another."""
     if getattr(bound("optimizer", optim.optimizer, "optim.options").func, "couples_parameters", False):
         return True
-    return not torch.equal(_trained(optim, dimensions, together=True), _trained(optim, dimensions, together=False))
+    return not torch.equal(_dry_run(optim, dimensions, together=True), _dry_run(optim, dimensions, together=False))
 
 
 def check_optimizer(optim: OptimSection, dimensions: set[int]) -> None:
+    """Refuse an optimizer that fails a dry run, does not resume exactly, or ignores the learning rate schedule."""
     try:
-        unbroken = _trained(optim, dimensions, together=True)
-        resumed = _trained(optim, dimensions, together=True, resume_at=STEPS // 2 - 1)
-        decayed = _trained(optim, dimensions, together=True, decay=0.5)
+        unbroken = _dry_run(optim, dimensions, together=True)
+        resumed = _dry_run(optim, dimensions, together=True, resume_at=STEPS // 2 - 1)
+        decayed = _dry_run(optim, dimensions, together=True, decay=0.5)
     except Exception as error:
         if isinstance(error, InputError) or is_a_plugins(error):
             raise
@@ -223,9 +278,10 @@ def check_optimizer(optim: OptimSection, dimensions: set[int]) -> None:
         )
 
 
-def _trained(
+def _dry_run(
     optim: OptimSection, dimensions: set[int], together: bool, resume_at: int | None = None, decay: float = 1
 ) -> Tensor:
+    """Train a few small tensors for a dry run, and return their weights in one vector."""
     draw = torch.Generator().manual_seed(0)
     settings = Settings(optim.weight_decay)
     shapes = [(rows, *(4, 3, 2, 2, 2, 2, 2)[: each - 1]) for each in sorted(dimensions) for rows in (6, 3)]
@@ -250,61 +306,3 @@ def _trained(
             with seeded(step):
                 instance.step(LR * decay**step)
     return torch.cat([weight.detach().flatten() for weight in weights])
-
-
-# Runs any `torch.optim.Optimizer` on shards. Each parameter is gathered whole on one rank, and updated there.
-SLOT, TOGETHER = "optimizer", "all parameters"
-
-
-class TorchOptimizer(Optimizer):
-    """Each parameter has an instance to itself, so it cannot matter which others share its rank.
-
-    An optimizer that couples its parameters, as by a global norm, has one instance, on one rank.
-    """
-
-    def __init__(self, parameters: list[Parameter], optim: OptimSection, world: World, seed: int) -> None:
-        super().__init__(parameters)
-        self.optim = optim
-        self.seed = seed
-        self._device = parameters[0].shard.weight.device
-        together = couples_parameters(optim, {len(shard.shape) for shard, _ in parameters})
-        self._wholes = GatheredParameters([shard for shard, _ in parameters], world, on_one_rank=together)
-        owned = self._wholes.owned
-        self._members = {parameters[index].shard.name: [index] for index in owned}
-        if together and owned:
-            self._members = {TOGETHER: owned}
-        self._weights: dict[int, nn.Parameter] = {}
-        self._instances: dict[str, Instance] = {}
-
-    def restore(self, weights: WeightSource, saved: Saved | None) -> None:
-        self._weights, self._instances = {}, {}
-        for name, members in self._members.items():
-            for index in members:
-                shard = self.parameters[index].shard
-                whole = weights(shard.name, range(shard.shape[0])).to(self._device, torch.float32, copy=True)
-                self._weights[index] = nn.Parameter(whole.contiguous())
-            own = {self._weights[index]: self.parameters[index].settings for index in members}
-            with seeded(derive_seed(self.seed, "optimizer", name), self._device):
-                self._instances[name] = Instance(self.optim, own)
-            if saved:
-                load_state(self._instances[name], saved.whole(SLOT, name), self._device)
-
-    def update(self, number: int, lr: float, gradient_factor: float) -> dict[str, Tensor]:
-        def gradient(index: int) -> Tensor:
-            return self.parameters[index].shard.gradient * gradient_factor
-
-        for index, whole in self._wholes.gather(gradient):
-            self._weights[index].grad = None if self.parameters[index].settings.frozen else whole
-        for name, instance in self._instances.items():
-            with seeded(derive_seed(self.seed, "optimizer", name, number), self._device):
-                instance.step(lr)
-        for weight in self._weights.values():
-            weight.grad = None
-        self._wholes.scatter(
-            {index: weight.detach() for index, weight in self._weights.items()},
-            [shard.weight for shard, _ in self.parameters],
-        )
-        return {}
-
-    def other_state(self) -> dict[str, Tensor]:
-        return {name: state_as_bytes(instance) for name, instance in self._instances.items()}

@@ -1,5 +1,4 @@
-"""Works on whole parameters that lie in shards. Each has one owner, so the result does not depend on how it was
-divided."""
+"""Gathers sharded parameters, each on one owner rank, so that work on them does not depend on the sharding."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +37,10 @@ _Group = dict[int, _Whole]
 
 
 class GatheredParameters:
-    """Parameters are known by their places in the list of shards. Neighbours may form batches, with one owner each."""
+    """Moves parameters between their shards and their owner ranks.
+
+    Parameters are known by their indices in the list of shards. Neighbours may form batches, with one owner each.
+    """
 
     def __init__(
         self, shards: list[Shard], world: World, on_one_rank: bool = False, batch_sizes: list[int] | None = None
@@ -61,9 +63,9 @@ class GatheredParameters:
     def apply(
         self, part: Callable[[int], Tensor], function: Callable[[int, list[Tensor]], Sequence[Tensor]]
     ) -> Iterator[tuple[int, Tensor]]:
-        """Given this rank's part of each parameter, yield its part of the function's result.
+        """Gather each parameter from the ranks' parts, apply a function, and yield this rank's part of the result.
 
-        The function is given each batch's first place and its whole parameters.
+        The function is given each batch's first index and its unsharded parameters.
         """
         for group in self._groups:
             parts = self._parts(group, part)
@@ -75,12 +77,12 @@ class GatheredParameters:
             yield from parts.items()
 
     def gather(self, part: Callable[[int], Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """Given this rank's part of each parameter, yield the whole of those that it owns."""
+        """Given this rank's part of each parameter, yield those that it owns, unsharded."""
         for group in self._groups:
             yield from self._gather(group, self._parts(group, part)).items()
 
     def scatter(self, wholes: dict[int, Tensor], parts: list[Tensor]) -> None:
-        """Fill this rank's part of each parameter from its owner's whole."""
+        """Fill this rank's part of each parameter from its owner's unsharded tensor."""
         for group in self._groups:
             own = {index: wholes[index] for index in group if index in wholes}
             self._scatter(group, own, self._parts(group, parts.__getitem__))

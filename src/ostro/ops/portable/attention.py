@@ -16,7 +16,6 @@ from torch.autograd.function import once_differentiable
 from ostro.ops.attention import AttentionMask, Kernel, Mask, Settings, flags_unless_causal, none_if_plain
 from ostro.ops.plan import MAX_DENSE
 from ostro.ops.portable import functions
-from ostro.ops.portable import functions as draws
 from ostro.ops.portable.functions import natively, refusal
 from ostro.ops.portable.layers import require_fp32, survivor_factor
 from ostro.ops.portable.sums import factor_bits, fixed_rounder, narrowed, on_grid, snapped, total
@@ -83,12 +82,15 @@ def scaled_dot_product_attention(
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, settings: _Settings) -> Tensor:
     require_fp32("Attention", q, k, v)
-    key = draws.next_key(q.device) if settings.dropout else 0
+    key = functions.next_key(q.device) if settings.dropout else 0
     return _Attention.apply(q, k, v, settings, key)
 
 
 class _Tile(NamedTuple):
-    """Its tensors are [rows, key heads, group x queries, ...]: heads that share keys are stacked."""
+    """One tile of the scores.
+
+    Heads that share keys are stacked: tensors are [rows, key heads, group x queries, ...].
+    """
 
     rows: slice
     heads: slice
@@ -96,11 +98,11 @@ class _Tile(NamedTuple):
     keys: slice
 
     def of_queries(self, x: Tensor) -> Tensor:
-        """From [B, key heads, group, T, size]."""
+        """Take this tile's queries from a tensor [B, key heads, group, T, size]."""
         return x[self.rows, self.heads, :, self.queries].flatten(2, 3)
 
     def of_keys(self, x: Tensor) -> Tensor:
-        """From [B, key heads, keys, size]."""
+        """Take this tile's keys from a tensor [B, key heads, keys, size]."""
         return x[self.rows, self.heads, self.keys]
 
     def store(self, x: Tensor, values: Tensor) -> None:
@@ -133,7 +135,7 @@ class _Scores:
                     yield _Tile(slice(row, row + height), slice(head, head + count), slice(start, stop), seen)
 
     def of(self, tile: _Tile) -> tuple[Tensor, Tensor | None]:
-        """The masked scores, and the tanh of a soft cap."""
+        """Return a tile's masked scores, and the tanh of a soft cap."""
         scores = (tile.of_queries(self.q) @ tile.of_keys(self.k).mT).float()
         tanh = None
         if (cap := self.settings.cap) is not None:
@@ -161,18 +163,18 @@ class _Scores:
                 scores.add_(mask)
 
     def kept(self, tile: _Tile) -> Tensor:
-        """Dropout's flags, from each weight's row, head in the whole model, query and key."""
+        """Draw a tile's dropout mask, from each weight's row, head in the unsharded model, query and key."""
         rows, heads, group, _, keys = self.shape
         device = self.q.device
         numbers = (torch.arange(heads * group, device=device) + self.settings.share * heads * group).view(heads, group)
         streams = torch.arange(rows, device=device)[tile.rows, None, None] * 2**32 + numbers[tile.heads]
-        starts = draws.mixed(streams.mul_(draws.STRIDE).add_(self.key))[..., None, None]
-        steps = (self.places[tile.queries, None] * keys + self.places[tile.keys]).mul_(draws.STRIDE)
-        return draws.below(draws.mixed(starts + steps), 1 - self.settings.dropout).flatten(2, 3)
+        starts = functions.mixed(streams.mul_(functions.STRIDE).add_(self.key))[..., None, None]
+        steps = (self.places[tile.queries, None] * keys + self.places[tile.keys]).mul_(functions.STRIDE)
+        return functions.below(functions.mixed(starts + steps), 1 - self.settings.dropout).flatten(2, 3)
 
 
 class _Attention(torch.autograd.Function):
-    """On tensors [B, H, T, head]."""
+    """Attention with exact sums, on tensors [B, H, T, head]."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: _Settings, key: int) -> Tensor:

@@ -1,4 +1,12 @@
-"""Element-wise arithmetic with the same bits on any hardware: elementary functions and random numbers."""
+"""Element-wise arithmetic with the same bits on any hardware: elementary functions and random numbers.
+
+Elementary functions are polynomials in single IEEE operations. Those of activations and softmax work in fp32, for
+speed, and the others in fp64. `alpha=` may or may not be fused with the addition, so it is used only where its product
+is exact.
+
+Random numbers are a function of a key and a place: SplitMix64 (Steele et al. 2014), in wrapping int64. torch's
+generators differ among devices, so only their seeds are used. All of this runs on torch's own kernels.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,30 +20,9 @@ from ostro.errors import InputError
 from ostro.seeds import derive_seed
 from ostro.torch_private import DispatchMode, without_mode
 
+STRIDE = 0x9E3779B97F4A7C15 - 2**64  # with _ROUNDS, SplitMix64's constants
+_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
 
-class Interception(DispatchMode):
-    """The mode that imposes the arithmetic."""
-
-
-def natively() -> AbstractContextManager[None]:
-    """For the portable forms themselves, and for code that only watches."""
-    return without_mode(Interception)
-
-
-class NotPortable(InputError):
-    """An operator, or a use of one, whose bits would depend on the machine."""
-
-
-def refusal(what: str) -> NotPortable:
-    return NotPortable(
-        f"{what} has no portable form, so runtime.arithmetic=portable cannot run it. Write it with the operators that "
-        "docs/portable.md lists, or use runtime.arithmetic=native."
-    )
-
-
-# Elementary functions, as polynomials in single IEEE operations. All of this runs on torch's own kernels.
-# Those of activations and softmax work in fp32, for speed, and the others in fp64. `alpha=` may or may not be fused
-# with the addition, so it is used only where its product is exact.
 CPU_TILE = 2**18  # elements, so that a function's temporaries stay in the cache. It does not decide the bits.
 
 LN2 = 0.6931471805599453
@@ -70,8 +57,28 @@ GELU_LINEAR = 4 * NORMAL_PEAK
 GELU_CUBIC = 4 * NORMAL_PEAK * 0.044715
 
 
+class Interception(DispatchMode):
+    """The mode that imposes the arithmetic."""
+
+
+def natively() -> AbstractContextManager[None]:
+    """Suspend the portable arithmetic, for the portable forms themselves and for code that only watches."""
+    return without_mode(Interception)
+
+
+class NotPortable(InputError):
+    """An operator, or a use of one, whose bits would depend on the machine."""
+
+
+def refusal(what: str) -> NotPortable:
+    return NotPortable(
+        f"{what} has no portable form, so runtime.arithmetic=portable cannot run it. Write it with the operators that "
+        "docs/portable.md lists, or use runtime.arithmetic=native."
+    )
+
+
 def tiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For an element-wise function of tensors that broadcast. Integers are taken as fp32."""
+    """Make an element-wise function run in cache-sized tiles on a CPU. Tensors broadcast, and integers become fp32."""
 
     @wraps(function)
     def in_tiles(*given: Tensor) -> Tensor:
@@ -94,12 +101,12 @@ def floating(x: Tensor) -> Tensor:
 
 
 def moved(x: Tensor, device: torch.device) -> Tensor:
-    """torch lets an index or a single number on the host meet a GPU's tensor."""
+    """Move a tensor to a device, since torch lets an index or a single number on the host meet a GPU's tensor."""
     return x if x.device == device else x.to(device)
 
 
 def divide(x: Tensor, by: Tensor | float) -> Tensor:
-    """Given a number from the host, a GPU would multiply by its reciprocal."""
+    """Divide by true division. Given a number from the host, a GPU would multiply by its reciprocal."""
     if not isinstance(by, Tensor) or by.device != x.device:
         by = torch.full((), float(by), dtype=floating(x).dtype, device=x.device)
     return x / by
@@ -117,7 +124,7 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def _exp_parts(x: Tensor) -> tuple[Tensor, Tensor]:
-    """exp(x) as (1 + fraction) x a power of two. Beyond the normal range that power is 0 or infinity."""
+    """Split exp(x) into (1 + fraction) x a power of two. Beyond the normal range that power is 0 or infinity."""
     if x.dtype == torch.float32:
         rest = x.clamp(-88.0, 89.0)
         shift = 1.5 * 2**23 + 127
@@ -153,7 +160,7 @@ def log(x: Tensor) -> Tensor:
 
 
 def exp_(x: Tensor) -> Tensor:
-    """In place, for a caller with tiles of its own."""
+    """Exponentiate in place, for a caller with tiles of its own."""
     fraction, scale = _exp_parts(x)
     return torch.mul(fraction.add_(1), scale, out=x)
 
@@ -186,7 +193,10 @@ def log1p(x: Tensor) -> Tensor:
 
 @tiled
 def sqrt(x: Tensor) -> Tensor:
-    """Some libraries' roots are a bit off. In fp64 that is too little to change an fp32 root, which is then refined."""
+    """Return the square root, with the same bits on any library.
+
+    Some libraries' roots are a bit off. In fp64 that is too little to change an fp32 root, which is then refined.
+    """
     if x.dtype == torch.float32:
         return x.double().sqrt_().float()
     mantissa, exponent = x.frexp()
@@ -203,7 +213,7 @@ def rsqrt(x: Tensor) -> Tensor:
 
 
 def _sine(x: Tensor, quarter_turns: int) -> Tensor:
-    """Of x plus so many right angles. Above 2^29 the angle's remainder loses digits, in the same way everywhere."""
+    """Return the sine of x plus so many right angles. Above 2^29 the remainder loses digits, alike everywhere."""
     rest = x.to(torch.float64, copy=True)
     shift = 1.5 * 2**52
     biased = (rest * (2 / math.pi)).add_(shift)
@@ -296,15 +306,11 @@ def gelu_tanh_backward(gradient: Tensor, x: Tensor) -> Tensor:
     return (1 - gate).mul_(gate).mul_(x).mul_(slope).add_(gate).mul_(gradient)
 
 
-# Random numbers as a function of a key and a place: SplitMix64 (Steele et al. 2014), in wrapping int64.
-# torch's generators differ among devices, so only their seeds are used. All of this runs on torch's own kernels.
-STRIDE = 0x9E3779B97F4A7C15 - 2**64
-_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
-
-
 def next_key(device: torch.device, generator: torch.Generator | None = None) -> int:
-    """A draw takes the generator's seed, and leaves it another. So whatever seeds, saves or restores a generator, as
-    activation checkpointing does, governs these draws too."""
+    """Derive the key of one draw from a generator's seed, and leave the generator another seed.
+
+    So whatever seeds, saves or restores a generator, as activation checkpointing does, governs these draws too.
+    """
     if generator is None:
         generator = torch.default_generator
         if device.type == "cuda":
@@ -316,7 +322,7 @@ def next_key(device: torch.device, generator: torch.Generator | None = None) -> 
 
 
 def mixed(states: Tensor) -> Tensor:
-    """In place."""
+    """Apply SplitMix64's mixing function, in place."""
     for shift, factor in _ROUNDS:
         states.bitwise_xor_((states >> shift).bitwise_and_(2 ** (64 - shift) - 1))
         if factor != 1:
@@ -325,7 +331,7 @@ def mixed(states: Tensor) -> Tensor:
 
 
 def integers(key: int, shape: Sequence[int], device: torch.device) -> Tensor:
-    """Any int64, each as likely."""
+    """Draw integers uniformly from all of int64."""
     states = torch.arange(1, math.prod(shape) + 1, device=device)
     for piece in states.split(CPU_TILE) if states.is_cpu else [states]:
         mixed(piece.mul_(STRIDE).add_(key))
@@ -333,12 +339,12 @@ def integers(key: int, shape: Sequence[int], device: torch.device) -> Tensor:
 
 
 def below(drawn: Tensor, chance: float) -> Tensor:
-    """Flags from `integers`, each true with this chance."""
+    """Turn the results of `integers` into booleans, each true with this chance."""
     return (drawn >> 32) < round(chance * 2**32) - 2**31
 
 
 def uniform(key: int, shape: Sequence[int], device: torch.device, bits: int = 53) -> Tensor:
-    """Multiples of 2^-bits in [0, 1), in fp64."""
+    """Draw multiples of 2^-bits in [0, 1), in fp64."""
     return (integers(key, shape, device) >> (64 - bits)).double().mul_(math.ldexp(1, -bits)).add_(0.5)
 
 
@@ -347,6 +353,6 @@ def exponential(key: int, shape: Sequence[int], device: torch.device) -> Tensor:
 
 
 def normal(key: int, shape: Sequence[int], device: torch.device) -> Tensor:
-    """In fp64, by Box and Muller's method."""
+    """Draw standard normal numbers in fp64, by the Box-Muller method."""
     radius = sqrt(exponential(key, shape, device).mul_(2))
     return radius.mul_(cos(uniform(derive_seed(key, "angle"), shape, device).mul_(2 * math.pi)))

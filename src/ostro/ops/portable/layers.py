@@ -1,4 +1,8 @@
-"""Linear layers, norms and the cross-entropy, with the same bits on any hardware."""
+"""Linear layers, norms and the cross-entropy, with the same bits on any hardware.
+
+torch would decompose these layers in one way on a CPU, in another on a GPU, and in a third next year. So each is
+replaced as a unit, above autograd. Under tensor parallelism they finish their sums across the ranks.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +19,6 @@ from ostro.config.data import IGNORED
 from ostro.ops.cross_entropy import CrossEntropy, Head, Loss
 from ostro.ops.linear import joined
 from ostro.ops.portable import functions
-from ostro.ops.portable import functions as draws
 from ostro.ops.portable.functions import natively, refusal
 from ostro.ops.portable.sums import (
     ALONE,
@@ -34,9 +37,15 @@ from ostro.ops.portable.sums import (
     total,
 )
 
-# The layers that torch would take apart in one way on a CPU, in another on a GPU, and in a third next year.
-# They are replaced whole, above autograd. Under tensor parallelism they finish their sums across the ranks.
 _ROW_PEERS = ContextVar("row_peers", default=ALONE)
+
+# The cross-entropy's sizes and grids.
+TOKENS = 1024  # in a chunk. It decides the order in which the weight's gradient is added.
+TILE = {"cpu": 512, "cuda": 2**16}  # rows of the head, which does not decide the bits
+# Exponentials of up to 1 are summed on the first grid. A token's gradients have a known sum, so however large the
+# vocabulary is, their products with the weight need no more than the other two numbers of bits and one to spare.
+TOTAL_BITS, GRADIENT_BITS, WEIGHT_BITS = 32, 29, 23
+LOSS_BITS = 20  # below the point, as fp32 has for a loss of 8. On one grid, Python's floats add them exactly.
 
 
 def require_fp32(what: str, *tensors: Tensor | None) -> None:
@@ -48,7 +57,7 @@ def require_fp32(what: str, *tensors: Tensor | None) -> None:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, input_peers: Peers = ALONE, output_peers: Peers = ALONE
 ) -> Tensor:
-    """The peers hold the rest of the weight's inputs, or of its outputs."""
+    """Apply a linear layer with exact sums. The peers hold the rest of the weight's inputs, or of its outputs."""
     require_fp32("linear", x, weight, bias)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     y = _Linear.apply(rows, torch.atleast_2d(weight), bias, input_peers, output_peers)
@@ -83,7 +92,7 @@ class _Linear(torch.autograd.Function):
 
 @contextmanager
 def rows_shared_with(peers: Peers) -> Iterator[None]:
-    """Within this, a norm's parameters get their gradient over all the peers' rows on the first, and zero elsewhere."""
+    """Sum a norm's parameter gradients over all the peers' rows. The first peer gets the sum, and the rest zero."""
     token = _ROW_PEERS.set(peers)
     try:
         yield
@@ -160,7 +169,7 @@ def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if not train or not p:
         return x
     with natively():
-        kept = draws.below(draws.integers(draws.next_key(x.device), x.shape, x.device), 1 - p)
+        kept = functions.below(functions.integers(functions.next_key(x.device), x.shape, x.device), 1 - p)
         factors = kept.to(x.dtype).mul_(survivor_factor(p))
     return x * factors
 
@@ -182,7 +191,7 @@ def conv1d(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Tensor:
-    """As a matmul with the shifted inputs."""
+    """Convolve by a matmul with the shifted inputs."""
     if x.dim() == 2:
         return conv1d(x[None], weight, bias, stride, padding, dilation, groups)[0]
     x = F.pad(x, (padding[0], padding[0]))
@@ -195,17 +204,9 @@ def conv1d(
     return y if bias is None else y + bias[:, None]
 
 
-# The head and its cross-entropy, with every sum over the vocabulary exact, so that ranks may divide it.
-# Logits are held as [vocabulary, tokens], and worked on a tile of the vocabulary at a time.
-TOKENS = 1024  # in a chunk. It decides the order in which the weight's gradient is added.
-TILE = {"cpu": 512, "cuda": 2**16}  # rows of the head, which does not decide the bits
-# Exponentials of up to 1 are summed on the first grid. A token's gradients have a known sum, so however large the
-# vocabulary is, their products with the weight need no more than the other two numbers of bits and one to spare.
-TOTAL_BITS, GRADIENT_BITS, WEIGHT_BITS = 32, 29, 23
-LOSS_BITS = 20  # below the point, as fp32 has for a loss of 8. On one grid, Python's floats add them exactly.
-
-
 class PortableHead(CrossEntropy):
+    """The head and its cross-entropy, with every sum over the vocabulary exact, so that ranks may divide it."""
+
     def loss(self, x: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
         return _Loss.apply(x, weight, targets, head, self)
 
@@ -217,7 +218,7 @@ class PortableHead(CrossEntropy):
             x, wanted = x[scored], targets[scored]
             losses = x.new_empty(len(x))
             hits = scored.new_empty(len(x))
-            for rows in _stretches(len(x), TOKENS):
+            for rows in _spans(len(x), TOKENS):
                 logits, peak = chunks.logits(x[rows])
                 chosen = chunks.chosen(logits, wanted[rows])
                 place, held = vocab.find(wanted[rows])
@@ -232,17 +233,19 @@ class PortableHead(CrossEntropy):
         return snapped(losses, fixed_rounder(LOSS_BITS)).float()
 
 
-def _stretches(length: int, size: int) -> Iterator[slice]:
+def _spans(length: int, size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, length, size))
 
 
 class _Chunks:
+    """The head's work for a chunk of tokens. Logits are [vocabulary, tokens], and go by tiles of the vocabulary."""
+
     def __init__(self, weight: Tensor, head: Head) -> None:
         self.weight = weight
         self.cap = head.cap
         self.workspace = head.workspace
         self.vocab = head.vocab
-        self.tiles = list(_stretches(len(weight), TILE[weight.device.type]))
+        self.tiles = list(_spans(len(weight), TILE[weight.device.type]))
         self.bits = factor_bits(weight.shape[1])
         self.by_row = rounder(peak_exponents(weight, 1), self.bits[1])
 
@@ -250,7 +253,7 @@ class _Chunks:
         return self.workspace.take(name, (len(self.weight), tokens), torch.float32, self.weight.device)
 
     def logits(self, x: Tensor, slopes: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """This shard's logits, and each token's largest. `slopes` is filled with the soft cap's derivative."""
+        """Return this shard's logits, and each token's largest. Fill `slopes` with the soft cap's derivative."""
         inputs = on_grid(x, 1, self.bits[0]).T
         logits = self.buffer("logits", len(x))
         peaks = []
@@ -269,11 +272,11 @@ class _Chunks:
         return self.vocab.summed(logits.gather(0, place[None])[0].where(held, 0)).double()
 
     def exponentiate(self, logits: Tensor, own_peak: Tensor) -> tuple[Tensor, Tensor]:
-        """Leave exp(logit - peak) in their place. Returns their sums and the log-normalisers, in fp64."""
+        """Overwrite the logits with exp(logit - peak). Return their sums and the log-normalisers, in fp64."""
         peak = self.vocab.all_gather(own_peak).amax(0)
         sums = torch.zeros_like(peak, dtype=torch.float64)
         shift = 2.0**TOTAL_BITS
-        for tile in _stretches(len(logits), max(1, functions.CPU_TILE // len(peak))) if peak.is_cpu else self.tiles:
+        for tile in _spans(len(logits), max(1, functions.CPU_TILE // len(peak))) if peak.is_cpu else self.tiles:
             values = functions.exp_(logits[tile].sub_(peak))
             sums += (values * shift).round_().sum(0, dtype=torch.float64)
         sums = self.vocab.summed(sums / shift)
@@ -320,7 +323,7 @@ class _Loss(Loss):
             d_weight = head.workspace.take("head gradient", weight.shape, weight.dtype, x.device).zero_()
             found = [
                 chunks.differentiate(x[rows], targets[rows], head, by_column, d_weight)
-                for rows in _stretches(len(x), TOKENS)
+                for rows in _spans(len(x), TOKENS)
             ]
             normalisers, chosen, d_x = map(torch.cat, zip(*found))
             each = kernel.rounded(normalisers - chosen).where(scored, 0)

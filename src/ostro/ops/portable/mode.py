@@ -48,7 +48,10 @@ class Portable(Arithmetic):
 
 @contextmanager
 def portable() -> Iterator[None]:
-    """Attention and the head are no operators, so a model needs the portable kernels too."""
+    """Run the enclosed code in the portable arithmetic.
+
+    Attention and the head are not operators, so a model needs the portable kernels too.
+    """
     if arithmetic().is_portable:
         with _Mode():
             yield
@@ -90,10 +93,10 @@ def _compute(operator: Any, name: str, base: str, outputs: list[str], /, *args: 
     if device is not None and device.type == "meta":
         return operator(*args, **kwargs)
     asked = kwargs.get("dtype")
-    floats = {each for each in (asked, *(tensor.dtype for tensor in tensors)) if each and not _is_whole(each)}
+    floats = {each for each in (asked, *(tensor.dtype for tensor in tensors)) if each and not _is_integer(each)}
     if base in ON_INTEGERS:
-        are_whole = not floats and not any(isinstance(each, float) for each in args)
-        if are_whole or (base in ("sum", "cumsum") and asked and _is_whole(asked)):
+        are_integers = not floats and not any(isinstance(each, float) for each in args)
+        if are_integers or (base in ("sum", "cumsum") and asked and _is_integer(asked)):
             return operator(*args, **kwargs)
     if odd := floats - WIDE:
         raise refusal(f"The operator {base} in {odd.pop()}")
@@ -113,7 +116,7 @@ def _compute(operator: Any, name: str, base: str, outputs: list[str], /, *args: 
     return filled[0] if len(filled) == 1 else filled
 
 
-def _is_whole(dtype: torch.dtype) -> bool:
+def _is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
@@ -122,7 +125,7 @@ def _fill(destination: Tensor, values: Tensor) -> Tensor:
 
 
 def _one_by_one(name: str, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
-    """An operator over lists of tensors."""
+    """Run a `_foreach_` operator on its tensors one at a time."""
     count = len(next(each for each in args if isinstance(each, list | tuple)))
     results = []
     with _Mode():

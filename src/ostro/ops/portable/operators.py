@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ostro.ops.portable import functions, scalars
-from ostro.ops.portable import functions as draws
 from ostro.ops.portable.functions import divide, exp, log, moved, reciprocal, refusal, sigmoid, sqrt
 from ostro.ops.portable.layers import require_fp32
 from ostro.ops.portable.sums import add_rows, matmul, narrowed, running_total, total
@@ -67,7 +66,7 @@ def _round(x: Tensor, *, decimals: int = 0) -> Tensor:
 
 
 def _extreme(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """Kernels differ on whether 0 or -0 is the larger."""
+    """Wrap a minimum or maximum so that it never returns -0, since kernels differ on whether 0 or -0 is the larger."""
 
     def with_one_zero(*args: Any, **kwargs: Any) -> Any:
         found = operator(*args, **kwargs)
@@ -128,7 +127,7 @@ def _either_gelu(exact: Callable[..., Tensor], by_tanh: Callable[..., Tensor]) -
 
 
 def _over(reduce: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., Tensor]:
-    """A reduction with torch's arguments, from one that keeps its dimensions and may widen its result."""
+    """Make a reduction with torch's arguments, from one that keeps its dimensions and may widen its result."""
 
     def reduction(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
         wide = torch.atleast_1d(x if x.is_floating_point() else x.double())
@@ -203,7 +202,7 @@ def _log_softmax_backward(gradient: Tensor, y: Tensor, dim: int, dtype: torch.dt
 
 
 def _reduced(losses: Tensor, reduction: int, count: Tensor | float) -> Tensor:
-    """torch numbers its reductions none, mean and sum."""
+    """Reduce losses by torch's numbering: 0 is none, 1 the mean and 2 the sum."""
     whole = _over(total)(losses) if reduction else losses
     return divide(whole, count) if reduction == 1 else whole
 
@@ -266,14 +265,14 @@ def _index_add(x: Tensor, dim: int, index: Tensor, terms: Tensor, *, alpha: floa
 
 
 def _index_add_in_place(x: Tensor, dim: int, index: Tensor, terms: Tensor, *, alpha: float = 1) -> Tensor:
-    """The embedding's gradient, which is too large to copy."""
+    """Run `index_add_` with no copy for the embedding's gradient, which is too large to copy."""
     if x.dim() == 2 and dim == 0:
         return add_rows(x, index.flatten(), _times(terms, alpha))
     return x.copy_(_index_add(x, dim, index, terms, alpha=alpha))
 
 
 def _add_elements(x: Tensor, choose: Callable[[Tensor], Tensor], terms: Tensor) -> Tensor:
-    """`choose` picks, from a tensor shaped like `x`, the element that each term is for."""
+    """Add each term to an element of `x`, which `choose` picks from a tensor of the same shape."""
     places = choose(torch.arange(x.numel(), device=x.device).view(x.shape))
     terms = moved(terms, x.device).expand(places.shape).flatten()
     return _index_add(x.flatten(), 0, places.flatten(), terms).view(x.shape)
@@ -317,7 +316,7 @@ def _embedding_backward(gradient: Tensor, ids: Tensor, rows: int, padding: int, 
 
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
-    """Always stable. Adding zero makes 0 and -0 one value, which a GPU's radix sort might tell apart."""
+    """Sort, always stably. Adding zero makes 0 and -0 one value, which a GPU's radix sort might tell apart."""
     values, order = (x + 0.0 if x.is_floating_point() else x).sort(stable=True, dim=dim, descending=descending)
     return values, order
 
@@ -338,56 +337,56 @@ def _linspace(start: float, stop: float, count: int, **options: Any) -> Tensor:
 
 
 def _key(x: Tensor, generator: torch.Generator | None) -> tuple[int, torch.Size, torch.device]:
-    return draws.next_key(x.device, generator), x.shape, x.device
+    return functions.next_key(x.device, generator), x.shape, x.device
 
 
 def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: torch.Generator | None = None) -> Tensor:
-    shares = draws.uniform(*_key(x, generator), bits=53 if x.dtype == torch.float64 else 24).to(x.dtype)
+    shares = functions.uniform(*_key(x, generator), bits=53 if x.dtype == torch.float64 else 24).to(x.dtype)
     return shares.mul_(high - low).add_(low)
 
 
 def _normal(mean: Any, *others: Any, generator: torch.Generator | None = None, **options: Any) -> Tensor:
-    """torch.normal, of tensors, or of numbers and a size."""
+    """Draw as torch.normal does, from tensors, or from numbers and a size."""
     std, *size = others or (1,)
     tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
     like = torch.broadcast_tensors(*tensors)[0] if tensors else torch.empty(*size, **options)
-    return draws.normal(*_key(like, generator)).to(like.dtype) * std + mean
+    return functions.normal(*_key(like, generator)).to(like.dtype) * std + mean
 
 
 def _fill_normal(x: Tensor, mean: float = 0, std: float = 1, *, generator: torch.Generator | None = None) -> Tensor:
-    return x.copy_(draws.normal(*_key(x, generator)).to(x.dtype).mul_(std).add_(mean))
+    return x.copy_(functions.normal(*_key(x, generator)).to(x.dtype).mul_(std).add_(mean))
 
 
 def _bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: torch.Generator | None = None) -> Tensor:
-    return (draws.uniform(*_key(x, generator)) < (x if p is None else p)).to(x.dtype)
+    return (functions.uniform(*_key(x, generator)) < (x if p is None else p)).to(x.dtype)
 
 
 def _exponential(x: Tensor, rate: float = 1, *, generator: torch.Generator | None = None) -> Tensor:
-    return divide(draws.exponential(*_key(x, generator)), rate).to(x.dtype)
+    return divide(functions.exponential(*_key(x, generator)), rate).to(x.dtype)
 
 
 def _random(x: Tensor, *edges: int, generator: torch.Generator | None = None) -> Tensor:
     if not edges or edges[-1] is None:
         raise refusal("random_ without an upper bound")
     low, high = (0, *edges)[-2:]
-    return ((draws.integers(*_key(x, generator)) & 2**63 - 1) % (high - low) + low).to(x.dtype)
+    return ((functions.integers(*_key(x, generator)) & 2**63 - 1) % (high - low) + low).to(x.dtype)
 
 
 def _multinomial(x: Tensor, count: int, again: bool = False, *, generator: torch.Generator | None = None) -> Tensor:
-    """The first to arrive, in a race with exponential times."""
+    """Sample categories as the first to arrive in a race with exponential times."""
     if again and count > 1:
         return torch.cat([_multinomial(x, 1, generator=generator) for _ in range(count)], -1)
-    return _topk(x / draws.exponential(*_key(x, generator)), count)[1]
+    return _topk(x / functions.exponential(*_key(x, generator)), count)[1]
 
 
 def _randperm(count: int, *, generator: torch.Generator | None = None, **options: Any) -> Tensor:
     options.setdefault("dtype", torch.int64)
     like = torch.empty(count, **options)
-    return draws.integers(*_key(like, generator)).argsort(stable=True).to(like.dtype)
+    return functions.integers(*_key(like, generator)).argsort(stable=True).to(like.dtype)
 
 
 def _fresh(fill: Callable[..., Tensor], like: bool = False, **defaults: Any) -> Callable[..., Tensor]:
-    """A factory of random tensors. One that is `like` another takes that first, and the others their size last."""
+    """Make a factory of random tensors. One that is `like` another takes that first, and the others their size last."""
 
     def make(*args: Any, generator: torch.Generator | None = None, **options: Any) -> Tensor:
         if like:

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 
 def cos(x: float) -> float:
-    """For angles of up to a turn, by the series in exact fractions."""
+    """Return the cosine of an angle of up to a turn, by its series in exact fractions."""
     square = Fraction(x) ** 2
     term = Fraction(1)
     total = Fraction(1)

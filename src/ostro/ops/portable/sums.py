@@ -22,7 +22,7 @@ CPU_SIDE = 1024
 
 
 class Peers:
-    """The ranks among which the terms of a sum are divided equally. This one is alone; a subclass has company."""
+    """The ranks among which the terms of a sum are divided equally: here one. Tensor parallelism has a subclass."""
 
     ways = 1
     index = 0
@@ -38,12 +38,12 @@ ALONE = Peers()
 
 
 def room_for(terms: int) -> int:
-    """The bits that each of so many terms may have."""
+    """Return the bits that each of so many terms may have, for their sum to be exact in fp64."""
     return DIGITS - max(terms - 1, 0).bit_length()
 
 
 def exponents(peaks: Tensor) -> Tensor:
-    """fp64's exponents, as integers in their place among its bits. What is not finite has the highest."""
+    """Return fp64's exponents, as integers in their place among its bits. What is not finite has the highest."""
     return peaks.double().view(torch.int64) & (0x7FF << 52)
 
 
@@ -54,18 +54,18 @@ def peak_exponents(x: Tensor, dims: int | list[int]) -> Tensor:
 
 
 def rounder(exponent: Tensor, bits: int) -> Tensor:
-    """The number that, added and taken away again, leaves `bits` bits below the power of two above a peak."""
+    """Return the number that, added and taken away again, leaves `bits` bits below the power of two above a peak."""
     rise = DIGITS - bits
     return exponent.clamp(max=(2045 - rise) << 52).add_((rise << 52) + (1 << 51)).view(torch.float64)
 
 
 def fixed_rounder(bits: int) -> float:
-    """The same for multiples of 2^-bits."""
+    """Return the number that, added and taken away again, rounds to a multiple of 2^-bits."""
     return math.ldexp(1.5, DIGITS - 1 - bits)
 
 
 def snapped(x: Tensor, by: Tensor | float) -> Tensor:
-    """A copy in fp64, rounded to a rounder's grid."""
+    """Return a copy in fp64, rounded to a rounder's grid."""
     return x.to(torch.float64, copy=True).add_(by).sub_(by)
 
 
@@ -74,12 +74,12 @@ def on_grid(x: Tensor, dims: int, bits: int) -> Tensor:
 
 
 def narrowed(exact: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The sign of a sum that is zero depends on where the kernel began, so it is made positive."""
+    """Cast an exact sum to `dtype`. A zero is made positive, since its sign depends on where the kernel began."""
     return exact.to(dtype).add_(0.0)
 
 
 def total(x: Tensor, dims: Sequence[int], peers: Peers = ALONE) -> Tensor:
-    """In fp64, with the dimensions kept."""
+    """Sum exactly, in fp64, with the dimensions kept."""
     if not x.numel():
         return x.double().sum(list(dims), keepdim=True)
     bits = min(MAX_TERM_BITS, room_for(math.prod(x.shape[dim] for dim in dims) * peers.ways))
@@ -93,7 +93,7 @@ def total(x: Tensor, dims: Sequence[int], peers: Peers = ALONE) -> Tensor:
 
 
 def running_total(x: Tensor, dim: int) -> Tensor:
-    """In fp64. Integers add it up, since a GPU has no deterministic kernel for floats."""
+    """Return the exact cumulative sum, in fp64. Integers add it up: a GPU has no deterministic kernel for floats."""
     finite = x.nan_to_num(0.0, 0.0, 0.0)
     by = rounder(peak_exponents(finite, dim), min(MAX_TERM_BITS, room_for(x.shape[dim])))
     units = (finite.double() + by).view(torch.int64) - by.view(torch.int64)
@@ -117,13 +117,13 @@ def add_rows(target: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
 
 
 def factor_bits(depth: int) -> tuple[int, int]:
-    """Those of the left and the right factors, in a sum of so many products."""
+    """Return the bits that the left and the right factors may have, in a sum of so many products."""
     room = room_for(depth)
     return room - room // 2, room // 2
 
 
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """Of factors on their grids. A CPU is faster when each thread has a product of its own."""
+    """Multiply matrices that are on their grids. A CPU is faster when each thread has a product of its own."""
     ways = torch.get_num_threads()
     if a.is_cpu and a.dim() == 2 and ways > 1 and len(a) % ways == 0 and len(a) >= 128 * ways:
         return torch.bmm(a.unflatten(0, (ways, -1)), b.expand(ways, -1, -1)).flatten(0, 1)
@@ -131,7 +131,7 @@ def exact_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor, peers: Peers = ALONE) -> Tensor:
-    """a @ b in fp32, rounded once. Each row of `a` and each column of `b` has a grid of its own."""
+    """Return a @ b in fp32, rounded once. Each row of `a` and each column of `b` has a grid of its own."""
     shape = *a.shape[:-1], b.shape[-1]
     if not a.numel() or not b.numel():
         return a.new_zeros(shape)
@@ -152,7 +152,7 @@ def product(a: Tensor, b: Tensor, peers: Peers = ALONE) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As `product`, where no ranks divide the sum. A long one is taken in stretches, which are added in order."""
+    """Multiply as `product` does, where no ranks divide the sum. A long sum goes in spans, which are added in order."""
     if a.shape[-1] <= MAX_DEPTH:
         return product(a, b)
     result = product(a[..., :MAX_DEPTH], b[..., :MAX_DEPTH, :])
