@@ -8,7 +8,6 @@ whether it can resume.
 import copy
 import inspect
 import json
-import logging
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,7 +30,6 @@ from ostro.plugins.registry import bound
 from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 
-log = logging.getLogger("ostro")
 SLOT, TOGETHER = "optimizer", "all parameters"
 STEPS, LR = 12, 0.01  # of the dry run
 _TORCHS_OWN = ("defaults", "state", "param_groups")
