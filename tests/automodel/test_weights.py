@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from ostro import api
-from ostro.hf.families import open_config
 from ostro.model.weights import read_like, state_of
 from ostro.setup.models import open_model
-from ostro.specs import spec_of
+from ostro.specs import open_config, spec_of
 from ostro.torch_private import DispatchMode
 from tests.ranks import train_on
 from validation.plain_loop import load

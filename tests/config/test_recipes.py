@@ -13,7 +13,7 @@ from ostro.config.architecture import derive_sizes, override
 from ostro.config.fields import is_due
 from ostro.config.loader import SHIPPED, load_recipe
 from ostro.config.presets import PRESETS
-from ostro.config.recipe import OptimSection, TrainSection
+from ostro.config.recipe import ResolvedOptim, TrainSection
 from ostro.config.schema import GENERATED, json_schema, schema_keys
 from ostro.config.timeline import Timeline, Totals
 from ostro.hf.families import family_of
@@ -152,7 +152,7 @@ def test_a_staged_cadence():
     ],
 )
 def test_schedules(settings, expected):
-    optim = OptimSection(lr=1, warmup_steps=2, **{"final_lr_fraction": 0.2} | settings)
+    optim = ResolvedOptim(lr=1, warmup_steps=2, **{"final_lr_fraction": 0.2} | settings)
     assert [learning_rate(optim, 6, step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
 
 

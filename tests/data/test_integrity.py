@@ -13,7 +13,8 @@ from ostro.api import RunError
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build, storage, tokens
 from ostro.data import tokens as mapping
-from ostro.data.corpus import open_corpus, trained_tokenizer
+from ostro.data.build import trained_tokenizer
+from ostro.data.corpus import open_corpus
 from tests.data.helpers import everything_in, stream_of
 from tests.support import documents, flip_a_byte, write_jsonl
 

@@ -17,7 +17,8 @@ from ostro import api
 from ostro.config.data import DataSection, TokenizerSection
 from ostro.data import build
 from ostro.data import build as tokenizer_cache
-from ostro.data.corpus import open_corpus, trained_tokenizer
+from ostro.data.build import trained_tokenizer
+from ostro.data.corpus import open_corpus
 from ostro.data.record import DataRecord, begin_corpus, record_of, reopen_corpus
 from ostro.errors import InputError
 from tests.data.helpers import everything_in

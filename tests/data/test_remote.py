@@ -13,7 +13,7 @@ import pytest
 from ostro.api import InputError
 from ostro.config.data import DataSection, Source
 from ostro.data import downloads
-from ostro.data.record import begin_corpus, pin_revisions, record_of, reopen_corpus
+from ostro.data.record import DataRecord, begin_corpus, pin_revisions, record_of, reopen_corpus
 from ostro.data.sources import locate
 from tests.data.helpers import everything_in, read_source
 from tests.support import documents, flip_a_byte, wait_until, write_jsonl
@@ -123,7 +123,7 @@ def test_a_remote_folder_is_chosen_from_as_a_local_one(tmp_path, cache):
 
 def test_a_run_goes_on_from_its_own_copy_and_does_not_ask_the_server(server, tokenizer, tmp_path):
     data = DataSection(train=f"{server.url}/a.jsonl")
-    record = record_of(corpus := begin_corpus(data, tokenizer, None))
+    record = DataRecord(**record_of(corpus := begin_corpus(data, tokenizer, None)))
     asked, clean = server.requests, everything_in(corpus)
     assert everything_in(reopen_corpus(data, tokenizer, record, "run", relist=False)) == clean
     server.body = BODY[: len(BODY) // 2]

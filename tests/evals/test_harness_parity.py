@@ -8,7 +8,7 @@ import torch
 from ostro import api
 from ostro.api import InputError
 from ostro.evals.generation import Sampling, chances
-from tests.data.test_tokenizer import backend_of, generic, of_class, write_tokenizer
+from tests.data.test_tokenizer import backend_of, generic, write_tokenizer
 from tests.models import edit_json, load_theirs, save_reference
 from tests.support import write_jsonl
 from validation.evaluation import local_task
@@ -18,7 +18,7 @@ PROMPTS = ["the cat", "café 中 ", "<s>the cat</s>the", "the cat, 2024. " * 9]
 # A model's family, its kind of tokenizer, that one's settings, and the model's generation settings.
 MODELS = {
     "named-bos": ("gpt2", "bytes", generic(bos_token="<s>"), {"eos_token_id": [1, *range(60, 90)]}),
-    "added-bos": ("llama", "fallback", of_class("LlamaTokenizer"), {"repetition_penalty": 1.5, "top_k": 1}),
+    "added-bos": ("llama", "fallback", generic(bos_token="<s>"), {"repetition_penalty": 1.5, "top_k": 1}),
     "added-eos": ("qwen3", "unigram", generic(clean_up_tokenization_spaces=True), {"max_new_tokens": 11}),
 }
 OPTIONS = [

@@ -57,7 +57,7 @@ def test_a_tokenizer_is_pinned_even_the_default_one(publish, tokenizer_folder, t
     assert train("later", {"tokenizer": name}, stop_at=0).tokenizer.digest != digest
     assert "A new run would read" not in caplog.text
     (config,) = tmp_path.glob(f"hub/*/snapshots/{OLD}/tokenizer_config.json")
-    edit_json(config, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True})
+    edit_json(config, {"bos_token": "<|endoftext|>", "add_bos_token": True})
     assert train("run", {"tokenizer": name}, stop_at=2).tokenizer.digest == digest
     assert "A new run would read" in caplog.text
 

@@ -149,18 +149,6 @@ def test_a_fork_that_cannot_avoid_seen_text_says_how_much(train, shards, tmp_pat
     assert fork.metadata.lineage[0]["repeated"] == {"b": pytest.approx(share, abs=0.02)}
 
 
-def test_an_old_fork_is_warned_of_only_if_it_repeats_text(train, shards, tmp_path, caplog):
-    def mixed(names, *weights):
-        paths = [str(tmp_path / "shards" / f"{name}.jsonl") for name in names]
-        return {"data.train": [{"path": path, "weight": weight} for path, weight in zip(paths, weights)]}
-
-    parent = {"fork.from": str(train("parent", mixed("bd", 1, 1), stop_at=1).path)}
-    for name, data, repeats in (("reweighted", mixed("bd", 1, 2), False), ("moved", mixed("db", 1, 1), True)):
-        as_format_1(train(name, parent | data, stop_at=1))
-        train(name, parent | data, stop_at=1)
-        assert ("may repeat text which its parent has seen" in caplog.text) == repeats
-
-
 def test_a_fork_of_a_decayed_run_warms_up_again(train, tmp_path):
     longer = {"fork.from": str(train("parent").path), "train.steps": 60}
     again = longer | {"optim.warmup_from": "fork", "optim.warmup_steps": 3, "train.steps": 11}

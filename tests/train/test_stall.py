@@ -65,7 +65,7 @@ def test_a_divergence_that_recurs_lowers_the_rate_unless_the_batch_was_bad(loss_
     guard = Guard(GuardSection(), range(1, 10_001), [1])
     state = GuardState(losses=[3.0] * 64, strikes=5)
     state.rollbacks.append(guard.plan_rollback(state, 700, "outlying loss"))
-    guard.retest(state, 700, loss_on_the_retry, 1.0)
+    guard.check_bad_batch(state, 700, loss_on_the_retry, 1.0)
     plans = [*state.rollbacks, guard.plan_rollback(state, 705, None)]
     assert [(each.lr_factor, each.passed_from) for each in plans] == [(1, 691), expected]
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ostro.config.data import DataSection, Excluded, Source
-from ostro.data.build import build, rebuild_shard, trained_tokenizer
+from ostro.data.build import build, rebuild_shard
 from ostro.data.cache import CacheEntry, reading_key, special_in
 from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.chat.template import ChatTemplate
@@ -25,7 +25,7 @@ from ostro.data.packing import Packing
 from ostro.data.readers.conversations import with_kind
 from ostro.data.readers.records import is_usual
 from ostro.data.selection import GLOB_SIGNS, some_of
-from ostro.data.sources import STDLIB, File, SourceFiles, list_files, training_sources
+from ostro.data.sources import STDLIB, File, SourceFiles, list_files
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import FileSpan, TokenStream
 from ostro.errors import InputError
@@ -58,9 +58,6 @@ class Exclusions:
         """Return whether each of the sequence's targets is excluded."""
         found = [self.in_part(*piece) for span in window.spans for piece in stream.stretches(*span)]
         return np.concatenate(found)[1:]
-
-
-__all__ = ["HELD_OUT", "Corpus", "Tokenized", "open_corpus", "open_files", "trained_tokenizer", "training_sources"]
 
 
 @dataclass(frozen=True)
