@@ -93,6 +93,11 @@ class History:
         run, result = RunFolder(self.folder / "run"), None
         if machine.exists():
             machine.rename(run.path)
+        if self.was_begun_apart(run):
+            with pytest.raises(OstroError, match="holds another run"):
+                api.train(self.recipe, self.settings, nproc=1)
+            shutil.rmtree(run.path)
+            self.counts["second beginnings refused"] += 1
         before = self.in_mirror(), self.in_folder(run)
         with faults.in_the_store():
             try:
@@ -113,6 +118,11 @@ class History:
             run.path.rename(machine)
         self.counts["launches"] += 1
         return result
+
+    def was_begun_apart(self, run):
+        """Both machines have begun the run, since the first could upload nothing."""
+        own, theirs = run.path / remote.IDENTITY, remote.Contents(Store(self.url)).identity
+        return run.has_begun() and theirs and theirs != (own.exists() and own.read_bytes())
 
     def fetched(self):
         Store(self.url).download("metrics.jsonl", self.folder / "fetched/metrics.jsonl")

@@ -28,7 +28,7 @@ _interrupted = threading.Event()
 
 Message = dict[str, Any]
 Exchange = Callable[[Message], Message]  # between the launcher and the main rank: sends one, and awaits the other's
-Job = Callable[..., Any]  # a function at the top level of a module, which each rank imports
+Job = str | Callable[..., Any]  # a module's function, or `module:function`
 
 
 def launch(job: Job, arguments: dict[str, Any], processes: int) -> Any:
@@ -63,7 +63,7 @@ def launch_workers(
     processes = len(local_ranks)
     messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="ostro-") as folder, ExitStack() as stack:
-        name = f"{job.__module__}:{job.__name__}"
+        name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"
         order = {"job": name, "arguments": arguments, "size": processes, "store": str(Path(folder) / "store")}
         workers = [stack.enter_context(_worker(order, *pair, messages)) for pair in enumerate(local_ranks)]
         if started:
