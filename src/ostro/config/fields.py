@@ -32,9 +32,10 @@ class Trait(Enum):
     NO_BITS = auto()  # It never reaches the weights. Paths have this too: the files' contents are compared instead.
     NO_PORTABLE_BITS = auto()  # It decides the bits only under `runtime.arithmetic: native`.
     NO_SHAPES = auto()  # The same weights fit whatever its value, so a fork or `model.from` may change it.
+    ONLY_ROUNDING = auto()  # A resume may change it, and then agrees with an unbroken run only to rounding.
     FREE_UNTIL_A_STEP = auto()  # A resume may change it as long as no step has been kept.
     DECIDES_KERNELS = auto()  # An override of it discards the kernels that a resolved recipe names.
-    ANEW_IN_A_FORK = auto()  # A fork takes its parent's value only where that fits.
+    ANEW_IN_A_FORK = auto()  # A fork's loader leaves the parent's value out. `setup.forking` takes it if it fits.
     REPLACED_WHOLE = auto()  # A later mapping replaces an earlier one, and is not merged with it.
 
 

@@ -516,7 +516,7 @@ class Recipe(Section):
     """Experiment tracking: TensorBoard, W&B and the HTML report."""
     guard: GuardSection = GuardSection()
     """What to do about loss spikes, divergence and faulty hardware."""
-    parallel: ParallelSection = ParallelSection()
+    parallel: Annotated[ParallelSection, Trait.ONLY_ROUNDING] = ParallelSection()
     """Distributed training: data parallelism, sharding and model parallelism."""
     runtime: RuntimeSection = RuntimeSection()
     """Where and how it runs."""

@@ -546,8 +546,9 @@ def _misfits(family: Family, model: Architecture) -> list[str]:
 
 def _mathematics(model: Architecture) -> Values:
     """Return the settings that decide the logits, in one spelling. Dropout and auxiliary losses end with training."""
-    left_out = ("dropout", "window", "balance_", "z_loss", "attention_multiplier")
-    values = {key: value for key, value in model.plain().items() if not any(part in key for part in left_out)}
+    left_out = {"dropout", "attention_dropout", "embedding_dropout", "balance_weight", "balance_rate", "router_z_loss"}
+    left_out |= {"counts", "window_layers", "attention_multiplier"}  # the last two are spelt otherwise below
+    values = {key: value for key, value in model.plain().items() if key not in left_out}
     layers = range(model.layers)
     ropes = [model.rope_of(layer) for layer in layers]
     return values | {

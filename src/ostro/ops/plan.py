@@ -55,7 +55,7 @@ class Backend(NamedTuple):
     target: str  # in `ostro.ops`, as `module:name`, with () if that is a function which makes the kernel
     needs: tuple[Need, ...] = ()
     is_best: Callable[[ResolvedRecipe, Hardware], object] = lambda *_: True  # whether `auto` takes it, where it can run
-    is_plain: bool = False  # on a CPU it is a few of torch's own operators, which need no check before a run
+    is_plain: bool = False  # made of torch's own operators: it needs no check on a CPU, and can be made portable
 
 
 def _package(module: str, name: str) -> Need:

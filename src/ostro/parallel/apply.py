@@ -170,12 +170,13 @@ class _TunedForward:
         whole_graph = self.plugin is None and not experts  # a user's code may need graph breaks
         self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=whole_graph) if compiled else self.eager
         self.auxiliary = model.auxiliary
+        self.is_compiled = compiled
         self.recomputed = recomputed
         self.use_compiled = False
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         forward = self.compiled if self.use_compiled else self.eager
-        recomputed = self.recomputed or forward is not self.compiled
+        recomputed = self.recomputed or (self.is_compiled and not self.use_compiled)
         if self.plugin is not None:
             forward = partial(_seeded, forward, generator_of(x.device).initial_seed())
         if recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits

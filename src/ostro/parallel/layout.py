@@ -24,6 +24,7 @@ from ostro.runtime.world import TIMEOUT, World
 from ostro.seeds import derive_seed
 from ostro.torch_private import each
 
+Passes = list[tuple[int, bool]]  # (micro-batch, whether it is real)
 Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
 
 
@@ -132,10 +133,10 @@ class Mesh:
         ranks = mesh.mesh.flatten(1, 2)
         # The ranks that hold the same part of the model, and sum its gradients.
         self.holders = world.within(own_group(ranks.movedim(1, -1)))
-        self.data = self.holders  # those of them that share out the micro-batches
+        self.data_ranks = self.holders  # those of them that share out the micro-batches
         if settings.context > 1:
             ranks = ranks.unflatten(1, (-1, settings.context))
-            self.data = world.within(own_group(ranks.movedim(1, -1)))
+            self.data_ranks = world.within(own_group(ranks.movedim(1, -1)))
             self.context = own_group(ranks.movedim(2, -1))
         # The first and the last stage, if this rank is in one of the two.
         self.ends = own_group(mesh.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
@@ -162,12 +163,12 @@ class Layout(ABC):
         self.model = model
         self.world = world
         self.device = device
-        self.data = world  # the ranks that share out the micro-batches
+        self.data_ranks = world  # the ranks that share out the micro-batches
 
-    def run(self, micro_batches: int, forward: Forward, watched: bool = False, loss_scale: float = 1.0) -> None:
-        """Run a step's forward and backward passes. If `watched` by hooks, each ends before the next begins."""
+    def run(self, passes: Passes, micro_batches: int, forward: Forward, watched: bool, loss_scale: float) -> None:
+        """Run this rank's passes of a step's `micro_batches`. If `watched` by hooks, none overlaps another."""
         self.begin_step(micro_batches, loss_scale)
-        for micro_batch, real in self.data.accumulation_steps(micro_batches):
+        for micro_batch, real in passes:
             self.begin_backward()
             forward(micro_batch, real).backward()
         self.end_step()

@@ -13,7 +13,7 @@ from ostro.model.parameters import ParameterSpec
 from ostro.ops.arithmetic import arithmetic
 from ostro.ops.cross_entropy import Workspace
 from ostro.parallel.estimate import share
-from ostro.parallel.layout import Forward, Layout, Shard
+from ostro.parallel.layout import Forward, Layout, Passes, Shard
 from ostro.parallel.stage import ModelStage
 from ostro.parallel.tensor import gathered
 from ostro.runtime.world import World
@@ -35,7 +35,7 @@ class ModelParallel(Layout):
         super().__init__(model, world, inner.device)
         self.specs = specs
         self._split_outputs = model.split_outputs
-        self.data = model.mesh.data
+        self.data_ranks = model.mesh.data_ranks
         self._inner = inner
         self._mesh = model.mesh
         self._tensor_rank = model.mesh.tensor.get_local_rank()
@@ -63,21 +63,20 @@ class ModelParallel(Layout):
             shard.counted = shard.rows[:0]
         return shard
 
-    def run(self, micro_batches: int, forward: Forward, watched: bool = False, loss_scale: float = 1.0) -> None:
+    def run(self, passes: Passes, micro_batches: int, forward: Forward, watched: bool, loss_scale: float) -> None:
         if self._pipeline is None:
-            super().run(micro_batches, forward, watched, loss_scale)
+            super().run(passes, micro_batches, forward, watched, loss_scale)
             return
         self.begin_step(micro_batches, loss_scale)
-        assigned = self.data.accumulation_steps(micro_batches)
         if watched:
-            for one in assigned:
+            for one in passes:
                 self._pipeline.run([one], self.begin_backward, forward)
         else:
-            self._pipeline.run(assigned, self.begin_backward, forward)
+            self._pipeline.run(passes, self.begin_backward, forward)
         self.end_step()
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
-        spans = self._inner.world.size // self.data.size  # of a sequence, each with a gradient of its own
+        spans = self._inner.world.size // self.data_ranks.size  # of a sequence, each with a gradient of its own
         self._inner.begin_step(micro_batches * spans, loss_scale)
 
     def begin_backward(self) -> None:

@@ -24,7 +24,6 @@ from ostro.runtime import machine
 # A rank that dies closes its sockets, which ends a wait at once. A machine that vanishes does not.
 TIMEOUT = timedelta(hours=1)
 BARRIER_TIMEOUT = timedelta(days=30)  # for while one rank builds the token cache
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)

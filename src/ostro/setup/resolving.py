@@ -54,7 +54,7 @@ def resolve(
     earlier: ResolvedRecipe | None = None,
     parent: ResolvedRecipe | None = None,
 ) -> ResolvedRecipe:
-    """Replace every `auto` but `parallel.shard`, in the order in which they depend on one another.
+    """Replace each `auto` that decides the bits, in the order in which they depend on one another.
 
     The model must have been resolved. A resume keeps its `earlier` choices, and a new fork those of its `parent` that
     fit. The kernels are the table's first choices, which `with_checked_plan` has yet to try.
@@ -65,7 +65,10 @@ def resolve(
     if earlier and "warmup_from" not in recipe.optim.model_fields_set:
         recipe = recipe.with_values({"optim.warmup_from": earlier.optim.warmup_from})
 
+    values: dict[str, Any] = {}
+
     def choose(key: str, automatic: Any) -> Any:
+        """Resolve a key to the value that was given, or else to the earlier one, or else to the automatic."""
         section, name = key.split(".")
         given = getattr(getattr(recipe, section), name)
         kept = getattr(getattr(earlier, section), name) if earlier else "auto"
@@ -81,7 +84,7 @@ def resolve(
         )
     if steps <= origin.step:
         raise InputError(f"The fork starts at step {origin.step}, and would end at {steps}. Raise train.steps.")
-    values: dict[str, Any] = {"train.steps": steps, "train.tokens": None, "train.flops": None}
+    values |= {"train.steps": steps, "train.tokens": None, "train.flops": None}
     on_gpu = choose("runtime.device", hardware.device) == "cuda"
     choose("train.precision", tuning.precision(recipe, hardware))
     compiled = choose("runtime.compile", tuning.compiles(recipe, hardware))
@@ -90,6 +93,7 @@ def resolve(
     if recipe.optim.holds_the_peak:
         choose("optim.decay_steps", min(steps // 5, steps - origin.step))
 
+    # The micro-batch follows from one sequence's memory, which follows from the kernels. So a draft comes first.
     values["runtime.kernels"] = {}
     draft = ResolvedRecipe.of(recipe, values | {"train.micro_batch_size": 1, "runtime.threads": 1})
     draft = with_plan(draft, hardware, recipe.runtime.kernels)
@@ -113,7 +117,8 @@ def resolve(
             "probes.noise_scale compares a step's micro-batches, and this run has only one. Lower "
             "train.micro_batch_size or raise train.batch_size."
         )
-    choose("guard.lr_factor", "auto")
+    if earlier and "lr_factor" not in recipe.guard.model_fields_set:  # here `auto` is a rule, which a run keeps
+        values["guard.lr_factor"] = earlier.guard.lr_factor
     kept = earlier.runtime.kernels if earlier and earlier.runtime.compile == compiled else None
     return with_plan(ResolvedRecipe.of(recipe, values), hardware, recipe.runtime.kernels, kept)
 

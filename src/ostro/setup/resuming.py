@@ -34,9 +34,9 @@ def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe, changes: list[Differ
     """Refuse changes that would alter a resumed run's bits. A new layout passes, as may a new length."""
     changes = changing_bits(changes, run.recipe, recipe)
     _refuse_other_arithmetic(run)
-    for change in changes:
-        if change.key.startswith("parallel."):
-            log.warning("%s. From here on the run agrees with an unbroken one only to rounding.", change)
+    for change in [change for change in changes if has_trait(change.key, Trait.ONLY_ROUNDING)]:
+        log.warning("%s. From here on the run agrees with an unbroken one only to rounding.", change)
+        changes.remove(change)
     done = _last_kept(run)
     # What a rollback gave up can still be replayed, so it is part of the past.
     reached = max([done, *(event["step"] for event in run.events if event["event"] == "rollback")])
@@ -44,7 +44,7 @@ def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe, changes: list[Differ
     free = {change.key for change in changes if not past and has_trait(change.key, Trait.FREE_UNTIL_A_STEP)}
     if _skipped(run.recipe, past) == _skipped(recipe, past):
         free.add("guard.skip_steps")
-    changes = [change for change in changes if not change.key.startswith("parallel.") and change.key not in free]
+    changes = [change for change in changes if change.key not in free]
     if _trains_with_the_same_code(run, recipe):
         changes = [change for change in changes if not change.key.startswith("plugins")]
     if changes and {change.key for change in changes} <= _LENGTH:

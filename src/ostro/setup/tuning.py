@@ -77,7 +77,8 @@ def micro_batch_size(recipe: ResolvedRecipe, hardware: Hardware) -> int:
 
 def _named(given: Named, recipe: ResolvedRecipe, hardware: Hardware) -> Plan:
     if given == "reference":
-        return {operation: runnable(operation, recipe, hardware)[-1] for operation in OPERATIONS}
+        found = {operation: runnable(operation, recipe, hardware) for operation in OPERATIONS}
+        return {operation: "reference" if "reference" in names else names[-1] for operation, names in found.items()}
     return {operation: name for operation, name in given.items() if name != "auto"} if isinstance(given, dict) else {}
 
 

@@ -23,7 +23,6 @@ from ostro.runs.checkpoint import EMA
 from ostro.runs.events import refuse_suspect
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store
-from ostro.runtime.world import DTYPES
 from ostro.setup.models import Model, PathLike, Published, Trained, ema_of, intact_checkpoints, mean_of, open_model
 from ostro.tools.hf_folder import results_by_step, write_folder
 from ostro.tools.text import Lines
@@ -31,6 +30,7 @@ from ostro.tools.verify import check_export
 from ostro.urls import hide, is_url
 
 log = logging.getLogger("ostro")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CONFIG = "config.json"  # removed first and uploaded last: without it nothing takes the folder for a model
 
 

@@ -25,7 +25,7 @@ class Evaluator:
         self.trainer = trainer
         self.recipe = run.recipe
         self.corpus = trainer.batches.corpus
-        self._scorer = Scorer(trainer.model, run.tokenizer, trainer.layout.data, trainer.device, run.window)
+        self._scorer = Scorer(trainer.model, run.tokenizer, trainer.layout.data_ranks, trainer.device, run.window)
         self._tasks = [
             (task, prepare_task(task, run.window, self.recipe.model.context)) for task in self.recipe.eval.tasks
         ]

@@ -74,7 +74,9 @@ def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
     if probes.settings.activations or probes.settings.gradients:
         with probes.attached() as watcher:
             batch = trainer.batch(step)
-            passes = trainer.layout.data.accumulation_steps(min(batch.micro_batches, probes.settings.micro_batches))
+            passes = trainer.layout.data_ranks.accumulation_steps(
+                min(batch.micro_batches, probes.settings.micro_batches)
+            )
             trainer.forward_backward(batch, passes, HookObserver(watcher))
     watched = [index for index, shard in enumerate(trainer.layout.shards) if probes.watches(shard)]
     before = {index: trainer.layout.shards[index].weight.clone() for index in watched}
@@ -106,7 +108,7 @@ def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient
     found = []
     for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
         if targets := sum(batch.targets[first * size : stop * size]):
-            own = trainer.layout.data.accumulation_steps(stop - first)
+            own = trainer.layout.data_ranks.accumulation_steps(stop - first)
             trainer.forward_backward(batch, [(first + index, real) for index, real in own])
             found.append(PartGradient(targets, trainer.gradient_norm() * sum(batch.targets) / targets))
     return found

@@ -171,7 +171,7 @@ def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
             skeleton(config, precision), World(), device, ParallelSection(shard="none"), kernels=kernels
         )
         layout.load(initial_weights(config, seed=0))
-        layout.run(1, partial(_loss, layout.model, tokens))
+        layout.run(World().accumulation_steps(1), 1, partial(_loss, layout.model, tokens), False, 1.0)
         layout.close()
         settings = settings_of(layout.specs, OPTIMIZER)
         optimizer = AdamW([Parameter(shard, settings[shard.name]) for shard in layout.shards], OPTIMIZER)

@@ -47,9 +47,11 @@ class CrossCheck:
         self.run = run
         self.trainer = trainer
         self.world = trainer.world
-        self.data = trainer.layout.data
-        self._replicas = self.data.size // trainer.sharding.expert  # ranks that divide the experts lie so far apart
-        self._replica = self.data.rank % self._replicas
+        self.data_ranks = trainer.layout.data_ranks
+        self._replicas = (
+            self.data_ranks.size // trainer.sharding.expert
+        )  # ranks that divide the experts lie so far apart
+        self._replica = self.data_ranks.rank % self._replicas
         self._replica_of = self.world.gather(self._replica)  # by rank
         self._every = trainer.recipe.guard.crosscheck_every
         self._is_first = True
@@ -97,7 +99,9 @@ class CrossCheck:
         self, batch: StepBatch, results: Results, loss_scale: float | None, shift: int, limit: int | None = None
     ) -> Tensor:
         """Make the passes of the replica that is `shift` further on, or its first few, and add everyone's `results`."""
-        other = replace(self.data, rank=self.data.rank - self._replica + (self._replica + shift) % self._replicas)
+        other = replace(
+            self.data_ranks, rank=self.data_ranks.rank - self._replica + (self._replica + shift) % self._replicas
+        )
         passes = other.accumulation_steps(batch.micro_batches)[:limit] if shift else None  # its own go the usual way
         checksums = PassChecksums()
         losses = self.trainer.forward_backward(batch, passes, checksums, loss_scale)

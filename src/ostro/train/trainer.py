@@ -98,7 +98,7 @@ class Trainer:
         self.state = State()
         self._last_scale = 1.0  # the loss scale that the gradients have
         self._step_began = 0.0
-        self._prefetcher = Prefetcher(batches, size, self.layout.data)
+        self._prefetcher = Prefetcher(batches, size, self.layout.data_ranks)
         self._scales_loss = recipe.train.precision == "fp16"
         self._loss_function = bound("loss", recipe.train.loss, "train.loss") if recipe.train.loss else None
 
@@ -163,10 +163,8 @@ class Trainer:
         self._last_scale = loss_scale or self.loss_scale
         scale = self._last_scale / max(1, sum(batch.targets))
         losses = torch.zeros(len(batch.windows), self.recipe.data.seq_len, device=self.device)
-        waiting = iter(passes or ())
 
         def forward(index: int, real: bool) -> Tensor:
-            index, real = next(waiting, (index, real))
             tokens = batch.micro_batch(index) if real else batch.micro_batch(index).as_dummy()
             observer.before_forward(tokens)
             self.model.auxiliary.begin_pass(scale, sum(batch.targets[batch.rows(index)]) if real else 0)
@@ -184,22 +182,21 @@ class Trainer:
         self.model.train()
         use_compiled_blocks(self.model, self.recipe.runtime.compile is True and not observer.needs_hooks)
         with record_function("forward and backward"):
-            count = len(passes) * self.layout.data.size if passes else batch.micro_batches
-            self.layout.run(count, forward, observer.needs_hooks, self._last_scale)
+            own = passes or self.layout.data_ranks.accumulation_steps(batch.micro_batches)
+            in_all = len(passes) * self.layout.data_ranks.size if passes else batch.micro_batches  # the reducer's terms
+            self.layout.run(own, in_all, forward, observer.needs_hooks, self._last_scale)
         use_compiled_blocks(self.model, False)
         self.model.eval()
         return losses
 
     def judge(self, batch: StepBatch, losses: Tensor) -> StepRecord:
-        """Sum the loss and the gradient norm over the ranks, and decide whether the step is skipped."""
-        state, step, rows = self.state, batch.step, len(batch.windows)
-        sums = self.world.combine(F.pad(losses.sum(1, dtype=torch.float64), (1, 0), value=batch.checksum))
-        with record_function("gradient norm"):
-            norms = self.sums.gradient_norms()
-        if step < self.steps:
-            self._prefetcher.read_ahead(step + 1)  # now that the host has only to wait
-        checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()  # the one wait before the update
-        loss, norm = _mean(figures[:rows], batch.targets), self.gradient_norm(figures[rows:])
+        """Sum the loss and the gradient norm over the ranks, and decide whether the step is skipped.
+
+        The verdict is the step's record, but for what `update` adds. The guard's history and the loss scale advance.
+        """
+        state, step = self.state, batch.step
+        checksum, row_losses, norms = self._to_host(batch, losses)
+        loss, norm = _mean(row_losses, batch.targets), self.gradient_norm(norms)
         logged = self._logged_values(sum(batch.targets))
 
         self.guard.begin_step(state.guard, step)
@@ -215,11 +212,11 @@ class Trainer:
         record = StepRecord(
             ledger=self.batches.timeline.after(step),
             loss=loss,
-            source_losses=self._by_source(figures[:rows], batch),
+            source_losses=self._by_source(row_losses, batch),
             targets=sum(batch.targets),
             lr=learning_rate(self.recipe.optim, self.steps, step) * lr_factor(state.guard, step),
             grad_norm=norm,
-            tokens_checksum=f"{int(checksum) // self.sharding.ranks_per_model % CHECKSUMS:08x}",
+            tokens_checksum=f"{checksum // self.sharding.ranks_per_model % CHECKSUMS:08x}",
             loss_scale=self._last_scale if self._scales_loss else None,
             attempt=attempt_of(state.guard, step),
             skipped=skipped,
@@ -241,6 +238,16 @@ class Trainer:
     def close(self) -> None:
         self._prefetcher.close()
         self.layout.close()
+
+    def _to_host(self, batch: StepBatch, losses: Tensor) -> tuple[int, list[float], list[float]]:
+        """Return the tokens' checksum, each sequence's loss and each parameter's gradient norm, in one wait."""
+        sums = self.world.combine(F.pad(losses.sum(1, dtype=torch.float64), (1, 0), value=batch.checksum))
+        with record_function("gradient norm"):
+            norms = self.sums.gradient_norms()
+        if batch.step < self.steps:
+            self._prefetcher.read_ahead(batch.step + 1)  # now that the host has only to wait
+        checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()
+        return int(checksum), figures[: len(losses)], figures[len(losses) :]
 
     def _optimize(self, lr: float, norm: float) -> dict[str, Tensor]:
         """Run the optimizer, which applies gradient clipping and the loss scale as one factor."""
