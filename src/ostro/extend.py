@@ -12,21 +12,70 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ostro.config.architecture import Architecture
+from ostro.config.data import IGNORED
 from ostro.evals.scoring import Request, Scorer
 from ostro.model.attention import Attend, Context, rotate
 from ostro.model.auxiliary import add_loss, current_step, log
+from ostro.model.objective import Batch, Frozen, ModelView, Objective, Rollout
 from ostro.model.parameters import declare, linear
 from ostro.model.transformer import MLP, Attention, Block, Norm, make_attention, make_mlp, make_norm
+from ostro.optim.update_rule import Update
 from ostro.plugins.registry import register
 from ostro.probes.statistics import Max, Mean, Sum, statistic
 from ostro.runs.trackers.base import Entry, Tracker
 from ostro.train.callbacks import Callback, Launch, Step
 
 __all__ = [
-    "MLP", "Architecture", "Attend", "Attention", "Block", "Callback", "Context", "Entry", "Launch", "Max", "Mean",
-    "Norm", "Request", "Scorer", "Step", "Sum", "Tracker", "add_loss", "attention", "block", "callback", "current_step",
-    "declare", "linear", "log", "loss", "make_attention", "make_mlp", "make_norm", "mlp", "norm", "optimizer", "reader",
-    "rotate", "schedule", "statistic", "task", "tracker",
+    "IGNORED",
+    "MLP",
+    "Architecture",
+    "Attend",
+    "Attention",
+    "Batch",
+    "Block",
+    "Callback",
+    "Context",
+    "Entry",
+    "Frozen",
+    "Launch",
+    "Max",
+    "Mean",
+    "ModelView",
+    "Norm",
+    "Objective",
+    "Request",
+    "Rollout",
+    "Scorer",
+    "Step",
+    "Sum",
+    "Tracker",
+    "Update",
+    "add_loss",
+    "attention",
+    "block",
+    "callback",
+    "current_step",
+    "declare",
+    "embedding",
+    "head",
+    "linear",
+    "log",
+    "loss",
+    "make_attention",
+    "make_mlp",
+    "make_norm",
+    "mlp",
+    "norm",
+    "objective",
+    "optimizer",
+    "reader",
+    "reward",
+    "rotate",
+    "schedule",
+    "statistic",
+    "task",
+    "tracker",
+    "update",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -50,6 +99,31 @@ def norm(name: str) -> Callable[[T], T]:
 def block(name: str) -> Callable[[T], T]:
     """Register a `model.block`: like attention, but from the residual stream to the residual stream."""
     return register("block", name)
+
+
+def embedding(name: str) -> Callable[[T], T]:
+    """Register a `model.embedding`: like a block, from the tokens' embeddings to a residual stream [B, T, ...]."""
+    return register("embedding", name)
+
+
+def head(name: str) -> Callable[[T], T]:
+    """Register a `model.head`: like a block, from the residual stream to the last norm's input [B, T, width]."""
+    return register("head", name)
+
+
+def objective(name: str) -> Callable[[T], T]:
+    """Register a `train.objective`: a subclass of `Objective`, made from `(config, **options)`."""
+    return register("objective", name)
+
+
+def reward(name: str) -> Callable[[T], T]:
+    """Register a `train.objective.reward`: a function from `(completion, record, **options)` to a number."""
+    return register("reward", name)
+
+
+def update(name: str) -> Callable[[T], T]:
+    """Register an `optim.update`: an element-wise function from `(update, **options)` to the new weight."""
+    return register("update", name)
 
 
 def optimizer(name: str) -> Callable[[T], T]:

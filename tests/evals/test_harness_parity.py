@@ -7,7 +7,7 @@ import torch
 
 from ostro import api
 from ostro.api import InputError
-from ostro.evals.generation import Sampling, chances
+from ostro.evals.sampler import Sampling, chances
 from tests.data.test_tokenizer import backend_of, generic, write_tokenizer
 from tests.models import edit_json, load_theirs, save_reference
 from tests.support import write_jsonl

@@ -12,7 +12,7 @@ from ostro.config.presets import PRESETS
 from ostro.hf import writing
 from ostro.hf.families import family_of, read_config
 from ostro.model import cost
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.setup.models import open_model
 from tests.models import CONFIGS, load_ours, load_theirs, random_ids, save_reference, their_gradients
 from tests.support import LLAMA, bits, unseen_documents
@@ -25,7 +25,7 @@ def test_logits_and_gradients_match_transformers_and_an_export_gives_the_tensors
     logits = reference(ids[:, :-1]).logits
     torch.testing.assert_close(ours(ids[:, :-1]), logits, atol=1e-4, rtol=0)
     F.cross_entropy(logits.mT, ids[:, 1:]).backward()
-    ours.loss(ids[:, :-1], ids[:, 1:], None, Objective(1 / 512))[0].backward()
+    ours.loss(ids[:, :-1], ids[:, 1:], None, LossSettings(1 / 512))[0].backward()
     gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
     torch.testing.assert_close(
         gradients, their_gradients(reference, source.family, source.architecture), atol=1e-6, rtol=1e-4

@@ -11,7 +11,7 @@ from ostro.config.presets import PRESETS
 from ostro.model import cost
 from ostro.model.auxiliary import collecting
 from ostro.model.experts import Router, TopK
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.model.weights import initial_weights
 from ostro.ops.grouped_matmul import mix
 from ostro.ops.kernels import load_backend
@@ -99,7 +99,7 @@ def test_parameters_and_flops_are_those_that_torch_counts(preset, changes):
     whole_squares = 12 * 8 * 8 * config.heads * config.head_size * config.layers
     assert counter.get_total_flops() == cost.weight_flops(config, 8) + whole_squares
     assert cost.parameters(config) == sum(parameter.numel() for parameter in model.parameters())
-    assert model.loss(ids, ids, None, Objective(1.0))[1].mean().item() == pytest.approx(math.log(301), rel=0.3)
+    assert model.loss(ids, ids, None, LossSettings(1.0))[1].mean().item() == pytest.approx(math.log(301), rel=0.3)
 
 
 @pytest.mark.parametrize(

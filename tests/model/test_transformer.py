@@ -12,7 +12,7 @@ from ostro.config.data import IGNORED
 from ostro.config.presets import PRESETS
 from ostro.model import cost
 from ostro.model.attention import Attend, KVCache, contexts, positions_of, rotation_at
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.model.transformer import MLP
 from ostro.model.weights import initial_weights, parameter_shapes
 from ostro.ops import cross_entropy as chunked
@@ -62,7 +62,7 @@ def test_the_chunked_loss_equals_autograd_on_all_the_logits(preset, z_loss, monk
     config = small(preset, **({"logit_cap": 2} if "gemma" in preset else {}))
     ours, plain, ids, targets = built(config), built(config), random_ids(3, 11), random_ids(3, 11, seed=1)
     targets[1, 4:] = IGNORED
-    total, each = ours.loss(ids, targets, None, Objective(0.25, z_loss))
+    total, each = ours.loss(ids, targets, None, LossSettings(0.25, z_loss))
     (3 * total).backward()
     logits = plain(ids)
     expected = F.cross_entropy(logits.mT, targets, reduction="none")
@@ -82,7 +82,7 @@ def test_a_hopeless_target_has_a_finite_loss():
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_second_pass_allocates_nothing_the_size_of_the_logits_or_the_table(tied):
-    model, ids, objective = built(small(vocab_size=20_000, tie_embeddings=tied)), random_ids(2, 32), Objective(1)
+    model, ids, objective = built(small(vocab_size=20_000, tie_embeddings=tied)), random_ids(2, 32), LossSettings(1)
 
     def largest_allocation():
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
@@ -188,7 +188,10 @@ def test_flex_attentions_tiles_are_those_that_torch_finds_from_the_whole_mask(wi
     config = small("llama-2-7b", window=window, attention_dropout=0.1)  # under which the flags are formed whole
     starts = random_ids(3, 640, vocabulary=300) == 0
     positions = positions_of(starts.long(), starts, None)
-    flags, mask = (contexts(config, positions, starts, None, kernels, 3)[0].mask for kernels in (PLAIN, flex_kernels()))
+    flags, mask = (
+        contexts(config, positions, starts, None, kernels, random_ids(3, positions.shape[1]))[0].mask
+        for kernels in (PLAIN, flex_kernels())
+    )
     tiles = mask.tiles[0]
     assert torch.equal(create_mask(tiles.mask_mod, 3, 1, 640, 640, "cpu"), flags)
     theirs = create_block_mask(lambda row, _, query, key: flags[row, 0, query, key], 3, 1, 640, 640, "cpu")

@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ostro import api
 from ostro.model.attention import Attend, KVCache, contexts, positions_of
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.ops import attention_blocked
 from ostro.ops.attention import Mask, Settings
 from tests.model.test_transformer import built, small
@@ -73,7 +73,7 @@ def test_nothing_of_the_length_squared_is_allocated(case):
     (changes, masked), length = CASES[case], 2048
     model, ids = built(small("llama-2-7b", layers=1, vocab_size=32, **changes)), random_ids(1, length, vocabulary=32)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        model.loss(ids, ids, starts_of(1, length) if masked else None, Objective(1))[0].backward()
+        model.loss(ids, ids, starts_of(1, length) if masked else None, LossSettings(1))[0].backward()
     assert 0 < max(event.self_cpu_memory_usage for event in profiler.events()) < length**2
 
 

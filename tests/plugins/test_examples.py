@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ostro import api
+from tests.plugins.test_ideas import IDEAS
 from tests.ranks import LaunchOptions, on_ranks, train_as_rank, train_on
 from tests.support import RunFolder, bits, events
 
@@ -58,11 +59,11 @@ def runs(tiny, tmp_path_factory):
 
 def test_every_example_is_tested_is_short_and_shows_a_command_that_loads(monkeypatch):
     monkeypatch.chdir(FOLDER.parent)
-    assert sorted(path.stem for path in FOLDER.glob("*.py")) == sorted(EXAMPLES)
+    assert sorted(path.stem for path in FOLDER.glob("*.py")) == sorted(EXAMPLES | IDEAS)
     for path in FOLDER.glob("*.py"):
         (command,) = re.findall(r"^ostro train (.*)", path.read_text(), re.M)
         recipe, *overrides = shlex.split(command)
-        assert api.plan(recipe, overrides).parameters and len(path.read_text().splitlines()) < 40
+        assert api.plan(recipe, overrides).parameters and len(path.read_text().splitlines()) < 45
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

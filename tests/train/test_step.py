@@ -14,7 +14,7 @@ from ostro import api
 from ostro.config.data import IGNORED
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.hf.families import family_of
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.model.weights import initial_weights, skeleton
 from ostro.ops.update import Compiled, Fused, Update
 from ostro.optim.adamw import AdamW
@@ -85,7 +85,7 @@ def test_a_steps_gradient_is_its_micro_batches_added_in_order(train):
     for index in range(5):
         model = spec_of(architecture).build(initial_weights(architecture, 0)).train()
         batch = on_device(trainer.batches.read(windows[2 * index : 2 * index + 2]), CPU)
-        model.loss(*batch, Objective(1 / 160), derive_seed(0, "dropout", 1, index))[0].backward()
+        model.loss(*batch, LossSettings(1 / 160), derive_seed(0, "dropout", 1, index))[0].backward()
         parts.append({name: parameter.grad for name, parameter in model.named_parameters()})
     ours = gradients_of(trainer)
     assert all(torch.equal(ours[name], sum(part[name] for part in parts)) for name in ours)
@@ -122,7 +122,7 @@ def test_the_loss_is_a_sum_over_the_steps_true_targets(train, size, ranks):
 def test_gradients_are_summed_in_fp32_under_bf16(trained):
     model = skeleton(trained.recipe.model.architecture, torch.bfloat16)
     layout, bias = parallelize(model, World(), CPU, ParallelSection(shard="none")), model.blocks[0].mlp.up.bias
-    layout.run(2, lambda index, _: (bias * (256, 1)[index]).sum())
+    layout.run([(0, True), (1, True)], 2, lambda index, _: (bias * (256, 1)[index]).sum(), False, 1.0)
     assert bias.dtype == torch.bfloat16
     assert next(shard for shard in layout.shards if shard.name == "blocks.0.mlp.up.bias").gradient[0] == 257
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ostro.config.loader import load_recipe
     from ostro.config.recipe import Recipe
     from ostro.errors import InputError, Interrupted, OstroError, RunError
+    from ostro.evals.generation import Sample
     from ostro.evals.scoring import Scorer
     from ostro.tools.audit import audit
     from ostro.tools.audit.stretches import Audit
@@ -23,14 +24,23 @@ if TYPE_CHECKING:
     from ostro.tools.doctor import doctor
     from ostro.tools.doctor.checks import Check, Diagnosis
     from ostro.tools.export import Exported, export
-    from ostro.tools.inference import evaluate, evaluate_checkpoints, generate, load
+    from ostro.tools.inference import (
+        Scored,
+        evaluate,
+        evaluate_checkpoints,
+        generate,
+        hidden_states,
+        load,
+        sample,
+        score,
+    )
     from ostro.tools.plan import Plan, plan
     from ostro.tools.ranking import Sweep
     from ostro.tools.replay import Replay, replay
     from ostro.tools.report import report
     from ostro.tools.scaling import ScalingLaw, scaling
     from ostro.tools.slurm import SlurmJob, launch_slurm
-    from ostro.tools.status import RunStatus, Status, status
+    from ostro.tools.status import RunStatus, Status, curves, status
     from ostro.tools.sweep import sweep
     from ostro.tools.trace import Match, Trace, TracedText, trace
     from ostro.tools.train import train
@@ -42,6 +52,7 @@ _MODULES = {
     "config.loader": ["load_recipe"],
     "config.recipe": ["Recipe"],
     "errors": ["InputError", "Interrupted", "OstroError", "RunError"],
+    "evals.generation": ["Sample"],
     "evals.scoring": ["Scorer"],
     "tools.audit": ["audit"],
     "tools.audit.stretches": ["Audit"],
@@ -50,14 +61,23 @@ _MODULES = {
     "tools.doctor": ["doctor"],
     "tools.doctor.checks": ["Check", "Diagnosis"],
     "tools.export": ["Exported", "export"],
-    "tools.inference": ["evaluate", "evaluate_checkpoints", "generate", "load"],
+    "tools.inference": [
+        "Scored",
+        "evaluate",
+        "evaluate_checkpoints",
+        "generate",
+        "hidden_states",
+        "load",
+        "sample",
+        "score",
+    ],
     "tools.plan": ["Plan", "plan"],
     "tools.ranking": ["Sweep"],
     "tools.replay": ["Replay", "replay"],
     "tools.report": ["report"],
     "tools.scaling": ["ScalingLaw", "scaling"],
     "tools.slurm": ["SlurmJob", "launch_slurm"],
-    "tools.status": ["RunStatus", "Status", "status"],
+    "tools.status": ["RunStatus", "Status", "curves", "status"],
     "tools.sweep": ["sweep"],
     "tools.trace": ["Match", "Trace", "TracedText", "trace"],
     "tools.train": ["train"],

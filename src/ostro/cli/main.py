@@ -245,6 +245,7 @@ def evaluate(
     stride: Annotated[int | None, Option(min=1, help="perplexity: new tokens scored in each window.")] = None,
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
+    plugin: Annotated[list[str] | None, Option(help="A file that registers the task. May be repeated.")] = None,
     nproc: Nproc = None,
     trust_code: TrustCode = False,
     json: Json = False,
@@ -253,7 +254,7 @@ def evaluate(
     from ostro.tools.inference import describe
 
     options: dict[str, Any] = {"field": field, "limit": limit, "window": window, "stride": stride, "nproc": nproc}
-    options["trust_code"] = trust_code
+    options |= {"trust_code": trust_code, "plugins": plugin or ()}
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
     if all_checkpoints:
@@ -314,6 +315,7 @@ def export(
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as stored.")] = None,
     push: Annotated[str | None, Option(metavar="OWNER/NAME", help="Also upload to this hub repository.")] = None,
     verify: Annotated[bool, Option("--verify/--no-verify", help="Compare the export with transformers.")] = True,
+    trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder."""
@@ -321,7 +323,7 @@ def export(
 
     which: dict[str, Any] = {"step": step, "all_checkpoints": all_checkpoints, "average": average, "ema": ema}
     _answer(
-        lambda: api.export(model, out, dtype=dtype, push=push, verify=verify, **which),
+        lambda: api.export(model, out, dtype=dtype, push=push, verify=verify, trust_code=trust_code, **which),
         describe,
         json,
         lambda all_: {"checkpoints": [asdict(each) for each in all_]} if all_checkpoints else all_[0],

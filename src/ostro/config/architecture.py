@@ -13,6 +13,8 @@ from ostro.config.fields import (
     BlockChoice,
     Choice,
     Count,
+    EmbeddingChoice,
+    HeadChoice,
     MLPChoice,
     Natural,
     NormChoice,
@@ -27,6 +29,7 @@ from ostro.config.fields import (
 from ostro.errors import InputError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "liglu", "geglu", "geglu_tanh", "reglu", "swiglu"]
+MODEL_KINDS = ("block", "attention", "mlp", "norm", "embedding", "head")  # of plug-in
 # The keys that describe a mixture of experts: those that shape its weights, and those of its routing.
 EXPERT_SHAPES = ("experts", "expert_width", "dense_layers", "shared_expert_width", "shared_expert_gate")
 ROUTING = (
@@ -129,7 +132,9 @@ class Counts(Section):
     layer_flops: list[Natural]
     """Each block's FLOPs on one sequence, forward and backward."""
     norm_parameters: Natural
-    """The last norm's parameters."""
+    """The parameters of the last norm, and of a plug-in's embedding and head."""
+    streams: list[dict[str, list[Natural]]] | None = None
+    """The shapes of the residual stream and the carry before each block and after the last, unless they are plain."""
     stock: TransformersCounts | None = None
     """What else is measured of a transformers model."""
 
@@ -251,6 +256,10 @@ class Architecture(Section):
     """A plug-in's attention, likewise."""
     block: BlockChoice | None = None
     """A plug-in's whole block, likewise."""
+    embedding: EmbeddingChoice | None = None
+    """A plug-in's module that makes the residual stream, of any shape, from the tokens' embeddings."""
+    head: HeadChoice | None = None
+    """A plug-in's module that makes the last norm's input from the residual stream."""
     implementation: Literal["ostro", "transformers"] = "ostro"
     """`transformers` trains that library's own class, from `from` or `config`. The other keys then only describe it."""
     config: Annotated[str | dict[str, Any] | None, Trait.NO_SHAPES, Shorthand("path")] = None
@@ -260,7 +269,7 @@ class Architecture(Section):
 
     @property
     def plugin_parts(self) -> dict[str, Choice]:
-        parts = {kind: getattr(self, kind) for kind in ("block", "attention", "mlp", "norm")}
+        parts = {kind: getattr(self, kind) for kind in MODEL_KINDS}
         return {kind: choice for kind, choice in parts.items() if is_plugin(kind, choice)}
 
     @property
@@ -316,6 +325,11 @@ class Architecture(Section):
     def expert_layers(self) -> list[int]:
         dense = self.dense_layers if isinstance(self.dense_layers, list) else range(self.dense_layers)
         return [layer for layer in range(self.layers) if self.experts and layer not in dense]
+
+    def stream_at(self, layer: int) -> dict[str, list[int]]:
+        """Return the shapes [B, T, ...] that enter a layer: the residual stream's under "", and the carry's."""
+        streams = self.counts.streams if self.counts else None
+        return streams[layer] if streams and 0 <= layer < len(streams) else {"": [self.width]}
 
     def dropout_of(self, place: Literal["attention", "embedding"]) -> float:
         rate = self.attention_dropout if place == "attention" else self.embedding_dropout

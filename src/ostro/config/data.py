@@ -101,8 +101,8 @@ class Source(Section):
     """The type of the ids in token files that have no header, such as nanoGPT's and OLMo's."""
     field: str | None = None
     """The field or column that holds the text, or the list of messages. Default: the obvious one."""
-    chat: bool | None = None
-    """Whether the records are conversations, for supervised fine-tuning (SFT). Default: by the first record."""
+    chat: Literal["pairs", "prompts"] | bool | None = None
+    """Whether the records are conversations, for supervised tuning (SFT). Default: by the first, or the objective."""
     prompt: str | list[str] | None = None
     """Conversations: the field that holds the user's turn, or several, which are joined by blank lines."""
     completion: str | None = None
@@ -128,7 +128,7 @@ class Source(Section):
             raise ValueError("has `config` or `revision`, which go with `dataset`")
         if self.dtype and (self.dataset or self.format not in (None, "tokens")):
             raise ValueError("has `dtype`, which goes with token files")
-        if bool(self.prompt) != bool(self.completion) or (self.prompt and self.field):
+        if (self.completion and not self.prompt) or (self.prompt and self.field):
             raise ValueError("should have `prompt` and `completion` together, and then no `field`")
         if self.chat is False and (self.prompt or self.template_options):
             raise ValueError("has `prompt` or `template_options`, which have no effect with `chat: false`")
@@ -141,6 +141,11 @@ class Source(Section):
     @property
     def prompts(self) -> list[str]:
         return _as_list(self.prompt)
+
+    @property
+    def by_record(self) -> bool:
+        """True for preference pairs and for prompts, of which a sequence holds one."""
+        return isinstance(self.chat, str)
 
     @property
     def location(self) -> str:
@@ -195,11 +200,11 @@ class DataSection(Section):
                 raise ValueError("gives two sources the same `name`")
         return self
 
-    def packs(self, chat: bool | None) -> bool:
+    def packs(self, chat: object) -> bool:
         """Return whether conversations, or else texts, are packed as whole documents."""
-        return self.pack == "documents" if self.pack else bool(chat)
+        return self.pack == "documents" if self.pack and not isinstance(chat, str) else bool(chat)
 
     @property
     def has_document_masks(self) -> bool:
         """True if the training batches mark where documents start."""
-        return self.mask_documents or any(self.packs(source.chat) for source in self.train)
+        return self.mask_documents or any(self.packs(source.chat) and not source.by_record for source in self.train)

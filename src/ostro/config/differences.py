@@ -51,7 +51,7 @@ def _some_documents(listed: list[dict[str, Any]]) -> str:
 
 def differences(old: Recipe, new: Recipe) -> list[Difference]:
     before, after = flatten(old.plain()), flatten(new.plain())
-    derived = ("model.counts", "pins.")  # which follow from the rest
+    derived = ("model.counts", "train.demands", "pins.")  # which follow from the rest
     keys = [key for key in before | after if not key.startswith(derived)]
     if old.parallel.reduce == new.parallel.reduce == "exact":
         keys.remove("parallel.replicas")  # like the number of ranks, it is then only a launch's affair

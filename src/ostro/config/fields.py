@@ -167,6 +167,11 @@ BUILT_IN: dict[str, tuple[str, ...]] = {
     "attention": (),
     "norm": ("layer", "rms", "rms_offset"),
     "block": (),
+    "embedding": (),
+    "head": (),
+    "objective": ("distill", "dpo", "grpo"),
+    "reward": ("exact",),
+    "update": (),
     "optimizer": ("adamw", "muon"),
     "schedule": ("cosine", "linear", "constant", "wsd", "1-sqrt"),
     "loss": (),
@@ -176,6 +181,7 @@ BUILT_IN: dict[str, tuple[str, ...]] = {
     "tracker": (),
     "statistic": ("moments", "histogram", "units", "range", "expert_load", "router_entropy"),
 }
+REPLACEABLE = ("objective", "reward")  # whose built-in parts take options, and give way to a plug-in's of their name
 WITHOUT_PLUGINS = {"plugins": False}  # a context of validation, in which any other name is a mistake
 
 
@@ -197,7 +203,7 @@ def check_name(kind: str, choice: Choice, info: ValidationInfo) -> Choice:
         raise ValueError("should have a `name` beside its options")
     name = name_of(choice)
     options = options_of(choice)
-    if name in BUILT_IN[kind] and options:
+    if name in BUILT_IN[kind] and options and kind not in REPLACEABLE:
         raise ValueError(f"gives options to {name}, which takes none")
     if name not in BUILT_IN[kind] and info.context == WITHOUT_PLUGINS:
         built_in = "".join(f"{each!r}, " for each in BUILT_IN[kind])
@@ -215,6 +221,10 @@ MLPChoice = Annotated[Choice, *named("mlp")]
 AttentionChoice = Annotated[Choice, *named("attention")]
 NormChoice = Annotated[Choice, *named("norm")]
 BlockChoice = Annotated[Choice, *named("block")]
+EmbeddingChoice = Annotated[Choice, *named("embedding")]
+HeadChoice = Annotated[Choice, *named("head")]
+ObjectiveChoice = Annotated[Choice, *named("objective")]
+UpdateChoice = Annotated[Choice, *named("update")]
 OptimizerName = Annotated[str, *named("optimizer")]
 ScheduleChoice = Annotated[Choice, *named("schedule")]
 LossChoice = Annotated[Choice, *named("loss")]

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ostro.config.architecture import EXPERT_SHAPES, RESOLVED_KEYS, ROUTING
+from ostro.config.architecture import EXPERT_SHAPES, MODEL_KINDS, RESOLVED_KEYS, ROUTING
 from ostro.config.fields import (
     BUILT_IN,
     WITHOUT_PLUGINS,
@@ -23,7 +23,7 @@ from ostro.config.fields import (
     UnusedKey,
 )
 from ostro.config.presets import settings_for, under_mup
-from ostro.config.recipe import MODEL_KINDS, Recipe
+from ostro.config.recipe import Recipe
 from ostro.config.schema import describe_mistakes, keys_with, properties
 from ostro.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from ostro.errors import InputError, nearest

@@ -13,10 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from ostro.config.architecture import Architecture
+from ostro.config.architecture import MODEL_KINDS, Architecture
 from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection
 from ostro.config.fields import (
     BUILT_IN,
+    REPLACEABLE,
     WITHOUT_PLUGINS,
     Amount,
     BelowOne,
@@ -27,6 +28,7 @@ from ostro.config.fields import (
     LossChoice,
     Natural,
     Needs,
+    ObjectiveChoice,
     OneOf,
     OptimizerName,
     Options,
@@ -39,6 +41,7 @@ from ostro.config.fields import (
     Stages,
     TrackerChoice,
     Trait,
+    UpdateChoice,
     is_plugin,
     shorthand,
 )
@@ -52,18 +55,20 @@ OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
 
 _FP16 = Needs("precision", lambda precision: precision in ("auto", "fp16"), "`precision: fp16`")
+_NEXT_TOKEN = Needs("objective", lambda objective: objective is None, "the next-token objective")
 _MUON = Needs("name", lambda name: name == "muon", "`name: muon`")
 _ADAM = Needs(
     "name", lambda name: name in BUILT_IN["optimizer"], "a built-in optimizer. A plug-in's takes it under `options`"
 )
+_BUILT_IN_OPTIMIZER = Needs("name", _ADAM.test, "a built-in optimizer")
 _PLUGIN_OPTIMIZER = Needs("name", lambda name: name not in BUILT_IN["optimizer"], "a plug-in's optimizer")
 _COOL_DOWN = Needs("schedule", lambda schedule: schedule in ("wsd", "1-sqrt"), "`schedule: wsd` or `1-sqrt`")
 _DECAY = Needs(
     "schedule", lambda schedule: schedule in ("cosine", "linear", "wsd", "1-sqrt"), "a built-in schedule that decays"
 )
 
-MODEL_KINDS = ("block", "attention", "mlp", "norm")
-TRAINING_KINDS = (*MODEL_KINDS, "optimizer", "schedule", "loss", "reader")  # the other kinds only watch
+# The kinds of plug-in that bear on the bits. The others only watch.
+TRAINING_KINDS = (*MODEL_KINDS, "optimizer", "update", "schedule", "loss", "objective", "reward", "reader")
 
 
 class Plugin(Section):
@@ -114,6 +119,23 @@ class ModelSection(Architecture):
         return Architecture(**self.model_dump(exclude={"preset", "start_from"}))
 
 
+class Demands(Section):
+    """What a dry run has found an objective to need."""
+
+    reads: Literal["text", "pairs", "prompts"] = "text"
+    """What a record of the data is."""
+    samples: Count = 1
+    """The sequences of a batch that come from one record."""
+    rows: Count = 1
+    """The rows that the model runs on for each sequence."""
+    flops: int = 0
+    """What it adds to the FLOPs of one sequence, frozen models and sampling included."""
+    parameters: Natural = 0
+    """Its own parameters."""
+    frozen_parameters: Natural = 0
+    """Those of its frozen models."""
+
+
 class TrainSection(Section):
     steps: Annotated[Count | None, OneOf("length")] = None
     """Length of the run. Default: 1000, unless `tokens` or `flops` is given."""
@@ -133,9 +155,13 @@ class TrainSection(Section):
     """fp16: the first scale of dynamic loss scaling. It halves on an overflow."""
     loss_scale_growth_steps: Annotated[Count, _FP16] = 2000
     """fp16: the loss scale doubles after this many steps with no overflow."""
-    z_loss: Amount = 0.0
+    objective: ObjectiveChoice | None = None
+    """`distill`, `dpo`, `grpo` or a plug-in's: it owns the forward pass and the loss. Default: the next token."""
+    demands: Demands = Demands()
+    """What the objective needs. Ostro measures this, and writes it into the resolved recipe."""
+    z_loss: Annotated[Amount, _NEXT_TOKEN] = 0.0
     """Weight of the z-loss, the squared log-normaliser, in the objective. The logged loss leaves it out."""
-    loss: LossChoice | None = None
+    loss: Annotated[LossChoice | None, _NEXT_TOKEN] = None
     """A plug-in's loss to train on in place of the cross-entropy. It is logged as `objective`."""
     ema_decay: Annotated[Positive, Field(lt=1)] | None = None
     """Keep an exponential moving average (EMA) of the weights, with this decay at each update, such as 0.999."""
@@ -188,6 +214,8 @@ class OptimSection(Section):
     """`adamw`, a plug-in's, or `muon`, which orthogonalises the blocks' matrices and leaves the rest to AdamW."""
     options: Annotated[Options, _PLUGIN_OPTIMIZER] = {}
     """Arguments of a plug-in's optimizer, beside `lr` and `weight_decay`."""
+    update: Annotated[UpdateChoice | None, _BUILT_IN_OPTIMIZER] = None
+    """A plug-in's rule for applying AdamW's or Muon's direction to a weight, such as cautious weight decay."""
     groups: list[ParameterGroup] = []
     """Parameter groups with settings of their own. Where several match, the later wins."""
     lr: Amount = 6e-4
@@ -483,6 +511,8 @@ class PinsSection(Section):
     """The hash of the tokenizer and its chat templates."""
     data: Annotated[str | None, ReplacedBy("data.train", "data.validation", "fork")] = None
     """The hash of the training files."""
+    frozen: Annotated[str | None, ReplacedBy("train.objective")] = None
+    """The hash of the weights of the objective's frozen models."""
 
 
 class Recipe(Section):
@@ -588,12 +618,16 @@ class Use(NamedTuple):
 
 
 def plugin_uses(recipe: Recipe) -> Iterator[Use]:
-    """Yield each place where a recipe names something that a plug-in must register."""
-    named = [
+    """Yield each place where a recipe names something that a plug-in must register, or may replace."""
+    objective = recipe.train.objective
+    named: list[tuple[str, Any, str]] = [
         *((kind, choice, f"model.{kind}") for kind, choice in recipe.model.plugin_parts.items()),
         ("optimizer", recipe.optim.optimizer, "optim.options"),
         ("schedule", recipe.optim.schedule, "optim.schedule"),
+        ("update", recipe.optim.update, "optim.update"),
         ("loss", recipe.train.loss, "train.loss"),
+        ("objective", objective, "train.objective"),
+        ("reward", objective.get("reward") if isinstance(objective, dict) else None, "train.objective.reward"),
         *(("reader", each.format, "data.train.format") for each in recipe.data.train),
         *(("reader", each.format, "data.validation.format") for each in recipe.data.validation),
         *(("callback", each, "callbacks") for each in recipe.callbacks),
@@ -601,5 +635,6 @@ def plugin_uses(recipe: Recipe) -> Iterator[Use]:
         *(("task", each.choice, "eval.tasks.options") for each in recipe.eval.tasks if each.is_plugin),
     ]
     for kind, choice, key in named:
-        if isinstance(choice, str | dict) and is_plugin(kind, choice):
+        is_named = isinstance(choice, str) or (isinstance(choice, dict) and "name" in choice)
+        if is_named and (bool(recipe.plugins) if kind in REPLACEABLE else is_plugin(kind, choice)):
             yield Use(kind, choice, key)

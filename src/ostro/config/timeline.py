@@ -11,7 +11,7 @@ class Totals:
     """Cumulative totals after a step. They depend on the recipe alone."""
 
     step: int = 0
-    sequences: int = 0
+    sequences: int = 0  # drawn from the data
     tokens: int = 0
     flops: int = 0
     flops_non_embedding: int = 0
@@ -33,9 +33,9 @@ class Timeline:
         origin = self.origin
         return Totals(
             step,
-            origin.sequences + count,
+            origin.sequences + count // self.train.demands.samples,
             origin.tokens + count * cost.tokens,
-            origin.flops + count * cost.flops,
+            origin.flops + count * (cost.flops + self.train.demands.flops),
             origin.flops_non_embedding + count * cost.flops_non_embedding,
         )
 

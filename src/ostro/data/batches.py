@@ -1,9 +1,9 @@
 """The batches of training and of validation, and the documents that are in them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,10 @@ from ostro.data.corpus import Corpus
 from ostro.data.fork_order import Order
 from ostro.data.order import Mixture, SequenceRef, cut_windows, windows_in
 from ostro.data.packing import Packing
-from ostro.data.tokens import TokenStream
+from ostro.data.tokens import SECOND, TokenStream
 from ostro.errors import InputError
+
+TRIM_TO = 8  # tokens
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,23 @@ class Batch:
     targets: NDArray[np.int64]
     starts: NDArray[np.bool_] | None  # the documents' first tokens, if documents are masked
     filled: NDArray[np.bool_] | None = None  # the places that are not padding, where that is not just the targets'
+    fields: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # an objective's numbers, for each target
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[tuple[Sequence[int], Sequence[bool]]], length: int) -> "Batch":
+        """Pad rows on the right, where causal attention never looks. Each is its tokens, and which are targets."""
+        inputs = np.zeros((len(rows), length), np.int64)
+        targets = np.full_like(inputs, IGNORED)
+        for row, (tokens, scored) in enumerate(rows):
+            inputs[row, : len(tokens) - 1] = tokens[:-1]
+            targets[row, : len(tokens) - 1] = np.where(scored, tokens, IGNORED)[1:]
+        return cls(inputs, targets, None, np.arange(length) < np.array([[len(tokens) - 1] for tokens, _ in rows]))
+
+    def trimmed(self) -> "Batch":
+        """Cut off the padding that all rows have, down to one of a few lengths."""
+        kept = np.s_[:, : -(-max(1, int(self.real.sum(1).max())) // TRIM_TO) * TRIM_TO]
+        fields = {name: values[kept].copy() for name, values in self.fields.items()}
+        return Batch(self.inputs[kept].copy(), self.targets[kept].copy(), None, self.real[kept], fields)
 
     @property
     def real(self) -> NDArray[np.bool_]:
@@ -101,12 +120,24 @@ class TrainingBatches:
         return self._inherited_streams[window.source][window.inherited]
 
     def read(self, windows: Sequence[SequenceRef]) -> Batch:
+        if self.streams[0].records_are == "pairs":
+            batch = read_pairs(list(map(self.stream_of, windows)), windows, self.data.seq_len)
+            batch.targets[2 * list(map(self.is_excluded, windows))] = IGNORED
+            return batch
         rows = [window._replace(source=row) for row, window in enumerate(windows)]
         batch = read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
         if (exclusions := self.corpus.exclusions).edges:
             for targets, window in zip(batch.targets, windows):
                 targets[: window.targets][exclusions.in_window(self.stream_of(window), window)] = IGNORED
         return batch
+
+    def is_excluded(self, window: SequenceRef) -> bool:
+        """Tell whether a pair or a prompt is out of the loss, which it is as a whole or not at all."""
+        exclusions, stream = self.corpus.exclusions, self.stream_of(window)
+        if not (exclusions.edges and window.targets):
+            return False
+        scored = stream.mask(*window.spans[0])[1:]
+        return bool(exclusions.in_window(stream, window)[scored if scored.any() else ...].all())
 
     def epochs(self, step: int) -> list[float]:
         """Return how often each source has been read through by the end of a step."""
@@ -115,19 +146,24 @@ class TrainingBatches:
 
     def scored(self, window: SequenceRef) -> NDArray[np.bool_]:
         """Return, for each position of a sequence, whether its token is a target."""
+        if (stream := self.stream_of(window)).records_are:
+            return stream.mask(*window.spans[0]) & (not self.is_excluded(window))
         return np.append(False, self.read([window]).targets[0, : window.targets] != IGNORED)
 
     def excerpts(self, window: SequenceRef) -> list[Excerpt]:
-        found = []
-        passed = 0
-        stream = self.stream_of(window)
-        for part, span in (piece for each in window.spans for piece in stream.stretches(*each)):
-            edges = sorted({span.start, *part.beginnings(span), span.stop})
-            for start, stop in pairwise(edges):
-                tokens = part.tokens.read(start, stop).tolist()
-                found.append(Excerpt(part.origin, part.record_at(start), range(passed, passed + len(tokens)), tokens))
-                passed += len(tokens)
-        return found
+        return excerpts_of(self.stream_of(window), window)
+
+
+def excerpts_of(stream: TokenStream, window: SequenceRef) -> list[Excerpt]:
+    found = []
+    passed = 0
+    for part, span in (piece for each in window.spans for piece in stream.stretches(*each)):
+        edges = sorted({span.start, *part.beginnings(span), span.stop})
+        for start, stop in pairwise(edges):
+            tokens = part.tokens.read(start, stop).tolist()
+            found.append(Excerpt(part.origin, part.record_at(start), range(passed, passed + len(tokens)), tokens))
+            passed += len(tokens)
+    return found
 
 
 def _joined(stream: TokenStream, stretches: list[tuple[int, int]]) -> TokenStream:
@@ -158,6 +194,15 @@ def read_batch(
             starts[row, stream.beginnings(window.start, count)] = True
     filled = np.arange(data.seq_len) < np.array([window.targets for window in windows])[:, None]
     return Batch(inputs, targets, starts, filled)
+
+
+def read_pairs(streams: Sequence[TokenStream], windows: Sequence[SequenceRef], seq_len: int) -> Batch:
+    """Read each window's pair from its own stream, into a batch with all the chosen rows and then all the rejected."""
+    pairs: list[Any] = []
+    for stream, (span,) in zip(streams, (window.spans for window in windows)):
+        second = np.flatnonzero(stream.mask(*span, SECOND))
+        pairs.append(zip(np.split(stream.read(*span), second), np.split(stream.mask(*span), second)))
+    return Batch.of_rows([row for side in zip(*pairs) for row in side], seq_len)
 
 
 def _checked_tokens(stream: TokenStream, window: SequenceRef, vocabulary: int) -> NDArray[np.int64]:

@@ -2,8 +2,8 @@
 
 An entry is an index, KEY.json, and shards. Shard N is KEY.N.train and KEY.N.held, each holding tokens, zeros up to a
 multiple of 8 bytes, int64 document starts, and int64 record numbers. One of conversations ends with a byte for each
-token, 1 for a target. Beside each, a `.crc` has the checksums of its blocks, and the index has one of itself. The
-index is replaced after each shard, so a killed build goes on from the last one.
+token, whose lowest bit marks a target. Beside each, a `.crc` has the checksums of its blocks, and the index has one of
+itself. The index is replaced after each shard, so a killed build goes on from the last one.
 
 Format 1 has the same shards and no checksums. An entry that is taken over from it leaves its shards there.
 """
@@ -165,7 +165,8 @@ class CacheEntry:
             range(tokens),
             starts=Column(path, "<i8", table, documents, version, checked),
             records=Column(path, "<i8", table + 8 * documents, documents, version, checked),
-            mask=Column(path, "?", table + 16 * documents, tokens, version, checked) if self.chat else None,
+            mask=Column(path, "u1", table + 16 * documents, tokens, version, checked) if self.chat else None,
+            records_are=str(self.source.chat) if self.source.by_record else None,
         )
 
     def _is_intact(self, number: int, split: str, tokens: int, documents: int) -> bool:

@@ -28,7 +28,7 @@ def check_corpus(corpus: Corpus) -> None:
         _refuse_twins(source)
         _refuse_unused_options(source)
         _warn_of_spelled_tokens(source, corpus)
-    if chat := next((source.chat for source in corpus.train if source.chat), None):
+    if chat := next((source.chat for source in corpus.train if source.source.chat is True), None):
         _check_template(chat.template)
     _check_packing(corpus)
 
@@ -101,7 +101,8 @@ def _check_packing(corpus: Corpus) -> None:
     for source in corpus.train:
         if packing := source.packing:
             _tell_of_long_documents(source.name, source.stream, packing)
-            note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
+            if not source.source.by_record:
+                note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
             if any(part.delimiter is not None and not part.delimiter_ends for part in source.stream.parts):
                 log.warning(
                     "llm.c's documents have their delimiter before them, so packed ones never predict it, and the "
@@ -109,7 +110,7 @@ def _check_packing(corpus: Corpus) -> None:
                     source.name,
                 )
     for name, stream in corpus.validation.items():
-        if data.packs(stream.is_chat):
+        if data.packs(stream.records_are or stream.is_chat):
             _tell_of_long_documents(f"the validation set {name}", stream, Packing(stream, data.seq_len))
 
 
@@ -126,7 +127,10 @@ def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing) ->
     if not stream.is_chat:
         note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({details}).")
     elif packing.sequences:
-        log.warning("%s conversations of %s are too long for a sequence, and are left out (%s).", count, name, details)
+        kind = stream.records_are or "conversations"
+        log.warning("%s %s of %s are too long for a sequence, and are left out (%s).", count, kind, name, details)
+    elif stream.records_are:
+        raise InputError(f"All the {stream.records_are} of {name} are too long ({details}). Raise data.seq_len.")
     else:
         raise InputError(
             f"Every conversation of {name} is too long for a sequence ({details}). Raise data.seq_len, or set "

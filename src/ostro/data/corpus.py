@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,6 +16,7 @@ from ostro.config.data import DataSection, Excluded, Source
 from ostro.data.build import build, rebuild_shard
 from ostro.data.cache import CacheEntry, reading_key, special_in
 from ostro.data.chat.encoding import ChatEncoder
+from ostro.data.chat.preferences import RecordEncoder
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.external_tokens import map_tokens
 from ostro.data.leaks import merged
@@ -122,7 +123,7 @@ def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer) -> C
     share = 0.0 if data.validation else data.validation_fraction
     scored = _open_all(data, data.validation, files.validation, tokenizer, 0.0)
     train = _open_all(data, data.train, files.train, tokenizer, share)
-    train = [replace(each, packed_to=data.seq_len) if data.packs(each.stream.is_chat) else each for each in train]
+    train = [replace(each, packed_to=data.seq_len) if data.packs(each.source.chat) else each for each in train]
     validation = {each.name: each.stream for each in scored}
     parts = [part for each in train for part in each.held.parts]
     kinds = {HELD_OUT: [each for each in parts if not each.mask], HELD_OUT_CHAT: [each for each in parts if each.mask]}
@@ -140,7 +141,7 @@ def with_kinds(
     found = {use: [with_kind(*pair) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses}
     data = data.model_copy(update=found)
     has_chats = any(source.chat for source in (*data.train, *data.validation))
-    if has_chats and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
+    if has_chats and tokenizer.chat_templates and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
         note(f"The chat template tells the date. The run keeps {date}, as data.chat_date.")
         return data.model_copy(update={"chat_date": date})
     return data
@@ -150,8 +151,8 @@ def kinds_as_before(data: DataSection, earlier: DataSection) -> DataSection:
     """Carry `chat` and `chat_date` over to a resume, whose training files may have moved."""
 
     def kept(source: Source, others: list[Source]) -> Source:
-        was_chat = source.chat is None and any(other.chat for other in others)
-        return source.model_copy(update={"chat": True}) if was_chat else source
+        kind = next((other.chat for other in others if other.chat), None)
+        return source.model_copy(update={"chat": kind}) if source.chat is None else source
 
     train = [kept(source, earlier.train[index : index + 1]) for index, source in enumerate(data.train)]
     validation = []
@@ -181,7 +182,8 @@ def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEnc
     special = special_in(source, tokenizer) if source.special_tokens else []
     if not source.chat:
         return None
-    return ChatEncoder(ChatTemplate(tokenizer, data.chat_date, source.template_options), special)
+    template = partial(ChatTemplate, tokenizer, data.chat_date, source.template_options)
+    return RecordEncoder(tokenizer, template, special) if source.by_record else ChatEncoder(template(), special)
 
 
 def _name_of(source: Source) -> str:
@@ -227,7 +229,7 @@ def _open(
     fields = sorted({index.text_field for index in indexes if index.text_field})
     _refuse_mixed_guesses(source, list(entries.values()))
     took = f"the field {' or '.join(map(repr, fields))} of " if fields else ""
-    took = f"conversations ({' or '.join(fields)}) from " if chat else took
+    took = f"{source.chat if source.by_record else 'conversations'} ({' or '.join(fields)}) from " if chat else took
     note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], limit=3)}.")
     remarks = sorted({remark for index in indexes for remark in index.remarks})
     return Tokenized(name, source, *streams, files, skipped, empty, fields, chat, remarks)

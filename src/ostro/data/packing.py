@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from ostro.data.order import Ints, SequenceRef, Span, epoch_keys, permute_all
-from ostro.data.tokens import TokenStream
+from ostro.data.tokens import SECOND, TokenStream
 
 _MAX_TRIED_PAIRS = 64  # for the end of a sequence, before the best so far is taken
 
@@ -22,6 +22,8 @@ class Packing:
 
     An item is a document, or a piece of a text that is too long for one sequence. A conversation that is too long is
     left out. Items are numbered by length, and then by their place in the stream.
+
+    A preference pair or a prompt has a sequence to itself. Each side of a pair must fit one, and a prompt leave room.
     """
 
     def __init__(self, stream: TokenStream, seq_len: int) -> None:
@@ -29,17 +31,25 @@ class Packing:
         starts = stream.document_starts()
         lengths = np.diff(starts, append=stream.size)
         self.documents = len(starts)
-        self.too_long: Ints = starts[lengths > self.room]  # where each such document begins
-        self.longest = int(lengths.max(initial=0))
+        needed = lengths + (stream.records_are == "prompts")
+        if stream.records_are == "pairs":
+            firsts = np.flatnonzero(stream.mask(0, stream.size, SECOND)) - starts
+            needed = np.maximum(firsts, lengths - firsts)
+        self.too_long: Ints = starts[needed > self.room]  # where each such document begins
+        self.longest = int(needed.max(initial=0))
         if not stream.is_chat:
             starts, lengths = _in_pieces(starts, lengths, seq_len)
-        usable = np.flatnonzero((lengths > 1) & (lengths <= self.room))
+            needed = lengths
+        usable = np.flatnonzero((needed > 1) & (needed <= self.room))
         order = usable[np.argsort(lengths[usable], kind="stable")]
         self.starts: Ints = starts[order]  # of the items
         self.lengths, counts = np.unique(lengths[order], return_counts=True)
         self.groups: Ints = np.append(0, counts.cumsum())  # the first item of each length, and the end
         # Sequence q has slots[edges[q]:edges[q + 1]]. A slot is numbered as the items are, and takes any of its length.
-        self.slots, self.edges = _plan(self.lengths.tolist(), counts.tolist(), self.room)
+        alone = np.arange(len(order)), np.arange(len(order) + 1)
+        self.slots, self.edges = (
+            alone if stream.records_are else _plan(self.lengths.tolist(), counts.tolist(), self.room)
+        )
         self.sequences = len(self.edges) - 1
         self.fill = int(self.lengths @ counts) / max(1, self.sequences * self.room)
 

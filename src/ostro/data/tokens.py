@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from ostro.errors import RunError
 from ostro.files import replacing
 
+TARGET, SECOND = 1, 2  # bits of a mask. The second marks where the rejected side of a pair begins.
 MAX_MAPS = 2**15  # half of Linux's usual vm.max_map_count
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -109,7 +110,8 @@ class FileSpan:
     records: Column | None = None  # each document's record number; by default its place, from 1
     delimiter: int | None = None  # with no table: the token that each document begins with
     delimiter_ends: bool = False  # or that each ends with
-    mask: Column | None = None  # of conversations: whether each token is a target
+    mask: Column | None = None  # of conversations: `TARGET` and `SECOND` for each token
+    records_are: str | None = None  # "pairs" or "prompts", if a sequence holds one
 
     @property
     def documents(self) -> int | None:
@@ -166,6 +168,10 @@ class TokenStream:
     def is_chat(self) -> bool:
         return bool(self.parts) and self.parts[0].mask is not None
 
+    @property
+    def records_are(self) -> str | None:
+        return self.parts[0].records_are if self.parts else None
+
     def stretches(self, start: int, length: int) -> Iterator[tuple[FileSpan, range]]:
         while length > 0:
             start %= self.size
@@ -179,10 +185,10 @@ class TokenStream:
         found = [part.tokens.read(span.start, span.stop) for part, span in self.stretches(start, length)]
         return np.concatenate(found, dtype=np.int64)
 
-    def mask(self, start: int, length: int) -> NDArray[np.bool_]:
-        """Return whether each token is a target, in a stream of conversations."""
+    def mask(self, start: int, length: int, bit: int = TARGET) -> NDArray[np.bool_]:
+        """Return whether each token is a target, or has another bit, in a stream of conversations."""
         found = [part.mask.read(span.start, span.stop) for part, span in self.stretches(start, length) if part.mask]
-        return np.concatenate(found)
+        return np.concatenate(found) & bit != 0
 
     def document_starts(self) -> NDArray[np.int64]:
         """Return every document's start, in rising order.

@@ -1,51 +1,81 @@
-"""Sampling, with a KV cache."""
+"""Generates text: prompts and chats in, samples out."""
 
 import logging
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
-from typing import Annotated, Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-from pydantic import BeforeValidator, Field, ValidationError
-from torch import Tensor
-
-from ostro.config.fields import Amount, Natural, Positive, Section, Share
 from ostro.data.chat.conversations import Conversation, Unusable
 from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
+from ostro.evals.sampler import Sampling, Sequence, sample_all
 from ostro.evals.scoring import Scorer
 from ostro.hf.config import as_list, generation_settings
-from ostro.model.attention import KVCache
+from ostro.seeds import derive_seed
 
 log = logging.getLogger("ostro")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _CLOSED_UP_LENGTH = len(" n't")
-_Ids = Annotated[list[int], BeforeValidator(as_list), Field(default_factory=list)]
+_DECODED_BEFORE = 16  # tokens of a prompt, which is more than any decoder looks back
 
 
-class Sampling(Section):
-    """Sampling settings, under transformers' names. Temperature 0 is greedy decoding."""
+@dataclass(frozen=True)
+class Sample:
+    text: str  # without the token that ended it
+    tokens: list[int]  # with that token
+    logprobs: list[float]  # of each token, by the model itself, before any temperature or filter
 
-    temperature: Amount = 0.0
-    top_k: Natural = 0
-    top_p: Share = 1.0
-    min_p: Share = 0.0
-    repetition_penalty: Positive = 1.0
-    suppress_tokens: _Ids
-    eos_token_id: _Ids
 
-    @classmethod
-    def of(cls, settings: dict[str, Any]) -> "Sampling":
-        try:
-            return cls(**{key: settings[key] for key in cls.model_fields if settings.get(key) is not None})
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(
-                f"The generation setting {first['loc'][0]} is {first['input']!r}: {first['msg']}."
-            ) from None
+class Prompt(NamedTuple):
+    ids: list[int]
+    ends: set[int]  # the tokens that end its continuation
+    is_empty: bool = False
+
+    def text_of(self, tokenizer: Tokenizer, new: list[int]) -> str:
+        """Decode a continuation after the prompt, which keeps the space that some tokenizers drop from a first word."""
+        shown = [] if self.is_empty else self.ids[-_DECODED_BEFORE:]
+        new = new[:-1] if new and new[-1] in self.ends else new
+        known, whole = tokenizer.decode(shown), tokenizer.decode(shown + new)
+        return whole[len(known) :] if whole.startswith(known) else tokenizer.decode(new)
+
+
+def end_tokens(tokenizer: Tokenizer) -> set[int]:
+    return {tokenizer.eos_id, *as_list(generation_settings(tokenizer).get("eos_token_id"))}
+
+
+def prompt_of(scorer: Scorer, asked: str | Conversation) -> Prompt:
+    tokenizer = scorer.tokenizer
+    if isinstance(asked, str):
+        ids = tokenizer.prefix + tokenizer.encode_prompt(asked) or [tokenizer.eos_id]
+        return Prompt(ids, end_tokens(tokenizer), not asked)
+    ids, end_of_turn = _chat_prompt(scorer, asked)
+    return Prompt(ids, end_tokens(tokenizer) | end_of_turn)
+
+
+def continuations(
+    scorer: Scorer, prompts: list[Prompt], keys: list[int], max_tokens: list[int], sampling: Sampling
+) -> list[Sequence]:
+    """Sample a continuation of each prompt. Rows of the model that have no token are never drawn."""
+    sequences = list(map(Sequence, [each.ids for each in prompts], keys, max_tokens))
+    ends = {id(sequence): prompt.ends for sequence, prompt in zip(sequences, prompts)}
+    sample_all(scorer, sequences, sampling, scorer.tokenizer.size, lambda each: each.tokens[-1] in ends[id(each)])
+    return sequences
+
+
+def sample(
+    scorer: Scorer, asked: list[str | Conversation], samples: int, max_tokens: int, sampling: Sampling, seed: int
+) -> list[list[Sample]]:
+    prompts = [prompt for each in asked for prompt in [prompt_of(scorer, each)] * samples]
+    keys = [derive_seed(seed, "sample", *divmod(row, samples)) for row in range(len(prompts))]
+    sequences = continuations(scorer, prompts, keys, [max_tokens] * len(prompts), sampling)
+    found = [
+        Sample(prompt.text_of(scorer.tokenizer, each.tokens), each.tokens, each.logprobs)
+        for prompt, each in zip(prompts, sequences)
+    ]
+    return [found[first : first + samples] for first in range(0, len(found), samples)]
 
 
 def generate(
@@ -61,28 +91,21 @@ def generate(
 
     `stream` is given the same text in pieces, each as soon as no later token can change it.
     """
-    tokenizer = scorer.tokenizer
-    own = generation_settings(scorer.tokenizer)
-    settings = {key: own.get(key) for key in ("repetition_penalty", "suppress_tokens", "eos_token_id")}
+    tokenizer, own = scorer.tokenizer, generation_settings(scorer.tokenizer)
+    settings = {key: own.get(key) for key in ("repetition_penalty", "suppress_tokens")}
     sampling = Sampling.of(settings | {"temperature": temperature, "top_k": top_k})
-    ends = {tokenizer.eos_id, *sampling.eos_token_id}
-    if isinstance(prompt, str):
-        ids = tokenizer.prefix + tokenizer.encode_prompt(prompt) or [tokenizer.eos_id]
-    else:
-        ids, end_of_turn = _chat_prompt(scorer, prompt)
-        ends |= end_of_turn
-    shown = ids if prompt else []
-    new = list[int]()
-    sent = 0
-    # A model may have more rows than its tokenizer has tokens; those are never drawn.
-    for token in islice(sample_tokens(scorer, ids, sampling, seed, tokenizer.size), max_tokens):
-        if token in ends:
-            break
-        new.append(token)
-        if stream and (piece := _stable_text(tokenizer, shown, new)[sent:]):
+    start, sent = prompt_of(scorer, prompt), 0
+
+    def has_ended(sequence: Sequence) -> bool:
+        nonlocal sent
+        if stream and (piece := _stable_text(tokenizer, start, sequence.tokens)[sent:]):
             stream(piece)
             sent += len(piece)
-    text = _continuation(tokenizer, shown, new)
+        return sequence.tokens[-1] in start.ends
+
+    sequence = Sequence(start.ids, derive_seed(seed, "sample", 0, 0), max_tokens)
+    sample_all(scorer, [sequence], sampling, tokenizer.size, has_ended)
+    text = start.text_of(tokenizer, sequence.tokens)
     if stream and text[sent:]:
         stream(text[sent:])
     return text
@@ -102,72 +125,12 @@ def _chat_prompt(scorer: Scorer, chat: Conversation) -> tuple[list[int], set[int
     return ids, {scorer.tokenizer.backend.token_to_id(template.end_of_turn)} if template.end_of_turn else set()
 
 
-def _stable_text(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
+def _stable_text(tokenizer: Tokenizer, prompt: Prompt, new: list[int]) -> str:
     """Return the part of the continuation that no later token can change.
 
     That leaves out a character that lacks bytes, a run of byte tokens, and a space that a clean-up may yet remove.
     """
     if _BYTE_TOKEN.fullmatch(tokenizer.backend.id_to_token(new[-1]) or ""):
         return ""
-    text = _continuation(tokenizer, prompt, new).rstrip("\N{REPLACEMENT CHARACTER}")
+    text = prompt.text_of(tokenizer, new).rstrip("\N{REPLACEMENT CHARACTER}")
     return text[:-_CLOSED_UP_LENGTH] if tokenizer.settings.get("clean_up_tokenization_spaces") else text
-
-
-def _continuation(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
-    """Decode the new tokens after the prompt, which keeps the space that some tokenizers drop from a first word."""
-    known, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
-    return whole[len(known) :] if whole.startswith(known) else tokenizer.decode(new)
-
-
-@torch.no_grad()
-def sample_tokens(scorer: Scorer, prompt: list[int], sampling: Sampling, seed: int, rows: int) -> Iterator[int]:
-    """Yield sampled tokens without end, from the first `rows` of the vocabulary.
-
-    When the window is full, its later half is read again and generation goes on from there.
-    """
-    scorer.check_ids(prompt)
-    ids = list(prompt)
-    generator = torch.Generator().manual_seed(seed)
-    first = max(0, len(ids) - scorer.window)
-    cache = _new_cache(scorer)
-    while True:
-        if len(ids) - first > scorer.window:
-            first = len(ids) - (scorer.window + 1) // 2
-            cache = _new_cache(scorer)
-        unread = ids[first + (cache[0].length if cache else 0) :]
-        logits = scorer.model(torch.tensor([unread], device=scorer.device), cache=cache, last_only=True)[0, 0]
-        ids.append(scorer.world.broadcast_json(_draw(logits[:rows].cpu(), ids, sampling, generator)))
-        yield ids[-1]
-
-
-def _new_cache(scorer: Scorer) -> list[KVCache] | None:
-    """Return empty KV caches, or None for plug-in parts, which may use earlier tokens in ways that no cache holds."""
-    return None if scorer.model.config.plugin_parts else [KVCache() for _ in scorer.model.blocks]
-
-
-def _draw(logits: Tensor, seen: list[int], sampling: Sampling, generator: torch.Generator) -> int:
-    if not logits.isfinite().all():
-        return int(logits.argmax())
-    if (penalty := sampling.repetition_penalty) != 1:
-        lowered = torch.where(logits < 0, logits * penalty, logits / penalty)
-        logits = torch.where(_among(seen, len(logits)), lowered, logits)
-    if sampling.suppress_tokens:
-        logits = logits.masked_fill(_among(sampling.suppress_tokens, len(logits)), -torch.inf)
-    if sampling.temperature == 0:
-        return int(logits.argmax())
-    return int(torch.multinomial(chances(logits, sampling), 1, generator=generator))
-
-
-def _among(ids: list[int], rows: int) -> Tensor:
-    return torch.isin(torch.arange(rows), torch.tensor(ids))
-
-
-def chances(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Return each token's sampling weight, after top-k, top-p and min-p in that order."""
-    if 0 < sampling.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
-    weights = ((logits - logits.max()).double() / sampling.temperature).softmax(0)
-    if sampling.top_p < 1:
-        falling, order = weights.sort(descending=True)
-        weights[order[1:][falling.cumsum(0)[:-1] >= sampling.top_p]] = 0
-    return weights.masked_fill(weights < sampling.min_p * weights.max(), 0)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -16,10 +15,9 @@ import numpy as np
 from ostro.config.recipe import EvalTask
 from ostro.errors import InputError, require
 from ostro.evals import scoring
-from ostro.evals.generation import Sampling, sample_tokens
+from ostro.evals.sampler import SETTINGS, Sampling, Sequence, sample_all
 from ostro.evals.scoring import Request, Scorer
 from ostro.hf.config import IDLE, NEUTRAL, as_list, generation_settings
-from ostro.progress import Progress
 
 if TYPE_CHECKING:
     from lm_eval.api.model import TemplateLM
@@ -27,7 +25,7 @@ else:
     TemplateLM = require("lm_eval.api.model", "lm-eval", "An lm-eval task").TemplateLM
 
 _LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # the first that is given counts
-_OBEYED = {"until", "do_sample", "max_length", *_LENGTHS, *Sampling.model_fields}
+_OBEYED = {"until", "do_sample", "max_length", *_LENGTHS, *SETTINGS}
 _ONLY_IN_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
 USUAL_LENGTH = 256
 USUAL_TOP_K = 50
@@ -119,40 +117,47 @@ class OstroLM(TemplateLM):
         return self.scorer.rolling_log_likelihoods(documents, "lm-eval", start=self.prefix_token_id)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        texts = list[str]()
-        progress = Progress("lm-eval", len(requests), quiet=True)
         own = generation_settings(self.scorer.tokenizer)
-        for seed, (prompt, options) in enumerate(request.args for request in requests):
-            texts.append(self._generate(seed, prompt, read_options(options, own, self.scorer.window)))
-            progress.update(len(texts))
-        return texts
+        alike: dict[str, list[int]] = {}
+        for number, request in enumerate(requests):
+            alike.setdefault(repr(request.args[1]), []).append(number)
+        texts: dict[int, str] = {}
+        for numbers in alike.values():
+            options = read_options(requests[numbers[0]].args[1], own, self.scorer.window)
+            sequences = [self._sequence(number, requests[number].args[0], options) for number in numbers]
+            texts |= zip(numbers, self._generate(sequences, options))
+        return [texts[number] for number in range(len(requests))]
 
-    def _generate(self, seed: int, prompt: str, options: GenerationOptions) -> str:
-        scorer = self.scorer
-        tokenizer = self.scorer.tokenizer
-        has_bos = tokenizer.named_bos is not None and prompt.startswith(tokenizer.named_bos)
+    def _sequence(self, key: int, prompt: str, options: GenerationOptions) -> Sequence:
+        bos = self.scorer.tokenizer.named_bos
+        has_bos = bos is not None and prompt.startswith(bos)
         ids = self.tok_encode(prompt, not has_bos)[-options.prompt_room :] or [self.prefix_token_id]
         length = options.new_tokens if options.max_length is None else options.max_length - len(ids)
         if length < 1:
             raise InputError(f"The task's max_length leaves no room after a prompt of {len(ids)} tokens. Raise it.")
+        return Sequence(ids, key, length)
+
+    def _generate(self, sequences: list[Sequence], options: GenerationOptions) -> list[str]:
+        scorer, tokenizer = self.scorer, self.scorer.tokenizer
         if scorer.model.config.positions == "rope":  # transformers goes on past the window
-            scorer = replace(scorer, window=max(scorer.window, len(ids) + length))
+            longest = max(len(each.prompt) + each.max_tokens for each in sequences)
+            scorer = replace(scorer, window=max(scorer.window, longest))
         stops = [*options.until, tokenizer.eos]
-        new = list[int]()
         # lm-eval looks for each stop in the last few tokens alone.
         lookbacks = {stop: len(tokenizer.encode_prompt(stop)) + 2 for stop in stops}
-        rows = scorer.model.config.vocab_size if scorer.spare_rows else tokenizer.size
-        for token in islice(sample_tokens(scorer, ids, options.sampling, seed, rows), length):
-            new.append(token)
-            if len(ids) + len(new) > scorer.window + 1:
+
+        def has_ended(each: Sequence) -> bool:
+            if len(each.prompt) + len(each.tokens) > scorer.window + 1:
                 raise InputError(f"max_length or max_new_tokens runs past the window of {scorer.window}. Lower it.")
-            stopped = any(stop in tokenizer.decode(new[-count:]) for stop, count in lookbacks.items())
-            if stopped or token in options.sampling.eos_token_id:
-                break
-        text = tokenizer.decode(new, skip_special_tokens=True)
+            stopped = any(stop in tokenizer.decode(each.tokens[-count:]) for stop, count in lookbacks.items())
+            return stopped or each.tokens[-1] in options.sampling.eos_token_id
+
+        rows = scorer.model.config.vocab_size if scorer.spare_rows else tokenizer.size
+        sample_all(scorer, sequences, options.sampling, rows, has_ended)
+        texts = [tokenizer.decode(each.tokens, skip_special_tokens=True) for each in sequences]
         for stop in filter(None, stops):
-            text = text.partition(stop)[0]
-        return text
+            texts = [text.partition(stop)[0] for text in texts]
+        return texts
 
 
 class _Asked(Exception):

@@ -55,6 +55,10 @@ class Scorer:
     device: torch.device
     window: int  # the most tokens that the model is shown at once
     spare_rows: bool = False  # whether lm-eval may draw rows that have no token, as it does from an imported model
+    source: Any = None  # what `api.load` has opened
+
+    def __fspath__(self) -> str:
+        return self.source.name
 
     def check_ids(self, ids: list[int]) -> None:
         if (highest := max(ids, default=0)) >= (rows := self.model.config.vocab_size):
@@ -104,6 +108,24 @@ class Scorer:
         for index, (loss, targets, likeliest) in zip(order, totals.tolist()):
             results[index] = -loss, likeliest == targets
         return results
+
+    @torch.no_grad()
+    def token_logprobs(self, documents: list[list[int]]) -> list[list[float]]:
+        """Return the log-probability of each token of each document, after a start token and in rolling windows."""
+        self.check_ids([max(each, default=0) for each in documents])
+        start, found = self.tokenizer.start_id, [list[float]() for _ in documents]
+        requests = [
+            (owner, each) for owner, tokens in enumerate(documents) for each in self._windows(start, tokens, None)
+        ]
+        requests.sort(
+            key=lambda pair: -len(pair[1].tokens)
+        )  # a document's windows are of one length, and stay in order
+        owners = iter(owner for owner, _ in requests)
+        for group in _grouped([each for _, each in requests], BATCH_TOKENS[self.device.type]):
+            inputs, targets, _ = on_device(_padded(group), self.device)
+            for losses, row in zip(self.model.score(inputs, targets)[0], targets):
+                found[next(owners)] += (-losses[row != IGNORED]).tolist()
+        return found
 
     def rolling_log_likelihoods(
         self, documents: list[list[int]], label: str, stride: int | None = None, start: int | None = None

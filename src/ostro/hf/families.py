@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ostro.config.architecture import Architecture, RopeScaling, derive_sizes
-from ostro.config.fields import name_of
 from ostro.errors import InputError
 from ostro.hf.config import Config
 
@@ -495,6 +494,14 @@ FAMILIES = {
 }
 
 
+MODELLING_FILE = "modeling_ostro"
+_CLASSES = {"AutoConfig": f"{MODELLING_FILE}.OstroConfig", "AutoModelForCausalLM": f"{MODELLING_FILE}.OstroForCausalLM"}
+# A model with plug-in parts, whose export has its own modelling code.
+OWN_CODE = Family(
+    "ostro", "OstroForCausalLM", lambda _: {}, lambda model: {"auto_map": _CLASSES, "ostro": model.plain()}, ""
+)
+
+
 def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Architecture]:
     family = Config(values, origin).choose("model_type", None, FAMILIES)
     config = Config(family.defaults | {key: value for key, value in values.items() if key != "model_type"}, origin)
@@ -512,10 +519,8 @@ def family_of(model: Architecture) -> Family:
     """Return the first Hugging Face class that computes exactly this architecture, or raise."""
     if model.stock and isinstance(model.config, dict):
         return Family(model.config["model_type"], model.stock.class_name, lambda _: {}, lambda _: {}, naming="")
-    if parts := [f"model.{kind} is the plug-in {name_of(choice)}" for kind, choice in model.plugin_parts.items()]:
-        raise InputError(
-            f"No Hugging Face class computes this model: {' and '.join(parts)}. Use it through `ostro.api.load`."
-        )
+    if model.plugin_parts:
+        return OWN_CODE
     misfits = {family: _misfits(family, model.without_mup) for family in FAMILIES.values()}
     nearest = min(misfits, key=lambda family: len(misfits[family]))
     if misfits[nearest]:

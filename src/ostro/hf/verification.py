@@ -19,7 +19,7 @@ from ostro.config.architecture import Architecture
 from ostro.data.formats import UNPACKING_ERRORS, open_text
 from ostro.errors import InputError, require
 from ostro.files import replacing
-from ostro.hf.families import Family
+from ostro.hf.families import OWN_CODE, Family
 from ostro.hf.tensors import NAMINGS
 from ostro.model.surgery import last_norm_factor
 from ostro.model.transformer import Transformer
@@ -75,9 +75,10 @@ def quiet(transformers: Any) -> Iterator[None]:
 def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> list[ReferenceOutputs]:
     """Run transformers with eager attention in fp32. The model is freed on return."""
     transformers = require("transformers", "verify", "Comparing with transformers")
+    is_ours = family is OWN_CODE  # whose code has just been written, from plug-ins that the user trusts
     with quiet(transformers):
         reference = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True, trust_remote_code=is_ours
         ).eval()
     if not family.naming:  # Ostro runs the same class, so it has no sub-blocks of its own to compare
         return [

@@ -30,8 +30,9 @@ from ostro.data.tokenizer_files import (
 from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
 from ostro.hf.config import as_list, generation_settings, settings_in, with_end_of_turn
-from ostro.hf.families import Family
+from ostro.hf.families import MODELLING_FILE, OWN_CODE, Family
 from ostro.hf.tensors import WEIGHT_FILES, FileTensors
+from ostro.plugins.code import Code
 from ostro.urls import redacted
 
 _NOTICES = "notices carried over"
@@ -39,7 +40,7 @@ log = logging.getLogger("ostro")
 
 FILE_BYTES = 4 * 10**9
 # Any of these that outlived an earlier export would be loaded as part of the new model.
-LOADED_FILES = [*WEIGHT_FILES, *TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, "generation_config.json"]
+LOADED_FILES = [*WEIGHT_FILES, *TOKENIZER_SETTINGS, *TOKENIZER_EXTRAS, "generation_config.json", f"{MODELLING_FILE}.py"]
 _IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -53,12 +54,13 @@ def write_model(
     dtype: torch.dtype = torch.float32,
     carried: Sequence[Path] = (),
     original: Files | None = None,
+    code: str | None = None,
 ) -> None:
     """Write a Hugging Face folder, with one file of weights in memory at a time.
 
     Nothing appears in `out` until all is written. Only an earlier export is ever overwritten.
     `original` holds the small files of a Hugging Face model that is written again, in place of a tokenizer.
-    `carried` files are copied as they are, over those of the same name.
+    `carried` files are copied as they are, over those of the same name. `code` is the model's own modelling code.
     """
     base = original or (tokenizer.model_files if tokenizer else {})
     notices = {name: content for name, content in base.items() if name in NOTICES}
@@ -70,6 +72,9 @@ def write_model(
         tokenizer_files.write_files(staging, original or notices)
         ids = _write_original(staging, original) if original else _write_tokenizer(staging, tokenizer, model)
         config = family.config_of(model, ids) | {"torch_dtype": str(dtype).removeprefix("torch.")}
+        if code:
+            write_text(staging / f"{MODELLING_FILE}.py", code)
+            config |= {"ostro_step": metadata.get("step"), "tie_word_embeddings": False}
         write_json(staging / "config.json", config)
         write_text(staging / CARD, model_card(family.class_name, metadata, base.get(CARD, b""), notices))
         for file in carried:
@@ -79,6 +84,28 @@ def write_model(
         raise RunError(f"Cannot write {out}: {error}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def modelling_code(plugins: list[Code]) -> str:
+    """Write the module that transformers runs for a model with plug-in parts.
+
+    transformers copies no other file, so their source is in it.
+    """
+    lines = [
+        '"""A model that was trained with Ostro, and the source of its plug-ins. It needs Ostro to be installed."""',
+        "",
+    ]
+    lines += ["from ostro.remote_code import Config, Model", "", "PLUGINS = {"]
+    for code in plugins:
+        lines.append(f"    {code.module!r}: {{")
+        for name, text in code.files.items():
+            quoted = [f"            {line!r}" for line in text.splitlines(keepends=True) or [b""]]
+            lines += [f"        {name!r}: (", *quoted, "        ),"]
+        lines.append("    },")
+    lines += ["}", "", "", "class OstroConfig(Config):", '    model_type = "ostro"', "", ""]
+    return "\n".join(
+        [*lines, "class OstroForCausalLM(Model):", "    config_class = OstroConfig", "    plugins = PLUGINS", ""]
+    )
 
 
 def _check_target(out: Path, notices: Files) -> list[Path]:
@@ -211,11 +238,12 @@ def model_card(class_name: str, metadata: dict[str, Any], base_card: bytes, noti
         metadata = metadata | {_NOTICES: listed}
     lines = [f"{label}: {f'{value:,}' if isinstance(value, int) else value}" for label, value in metadata.items()]
     block = "\n".join(f"    {_printable(line)}" for line in lines)
+    needs = "`trust_remote_code=True` and Ostro" if class_name == OWN_CODE.class_name else "no custom code"
     return (
         f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{_licence(base_card)}"
         f"tags:\n{CARD_MARK}---\n\n"
         f"# A {class_name} exported by Ostro\n\n"
-        "It loads with `AutoModelForCausalLM` and `AutoTokenizer`, and needs no custom code.\n\n"
+        f"It loads with `AutoModelForCausalLM` and `AutoTokenizer`, and needs {needs}.\n\n"
         f"{block}\n"
     )
 

@@ -1,7 +1,7 @@
 """Attention masks, rotary positions (RoPE), the KV cache, and attention itself."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,29 +29,68 @@ WHOLE_SEQUENCE = SequenceShard()
 
 
 class KVCache:
-    """The KV cache of one layer, for generation: its keys and values so far [B, T, H, head]."""
+    """The KV cache of one layer, for generation: what its modules keep of the tokens so far, such as keys and values.
 
-    def __init__(self) -> None:
-        self.held: tuple[Tensor, Tensor] | None = None
+    Row b begins with `padding[b]` places that no token sees. A cache that outgrows its `capacity` is copied.
+    """
 
-    @property
-    def length(self) -> int:
-        return 0 if self.held is None else self.held[0].shape[1]
+    def __init__(self, capacity: int = 0, padding: Tensor | None = None) -> None:
+        self.capacity = capacity
+        self.padding = padding
+        self.length = 0  # before the pass that is under way
+        self._held: list[Tensor] = []
+        self._used = 0  # of those, in this pass
+        self.head: Tensor | None = None  # the head's weight in the passes' precision, in the first layer's cache
 
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.held is not None:
-            k, v = torch.cat([self.held[0], k], 1), torch.cat([self.held[1], v], 1)
-        self.held = k, v
-        return self.held
+    def extend(self, *new: Tensor) -> list[Tensor]:
+        """Append tensors [B, T, ...] of the new tokens, and return each with all before it. Every pass does so."""
+        return list(map(self._extended, new))
+
+    def holds(self, values: Tensor) -> bool:
+        return any(values.data_ptr() == each.data_ptr() for each in self._held)
+
+    def _extended(self, new: Tensor) -> Tensor:
+        end, slot = self.length + new.shape[1], self._used
+        self._used += 1
+        if slot == len(self._held):
+            self._held.append(new[:, :0])
+        if (held := self._held[slot]).shape[1] < end:
+            size = self.capacity if end <= self.capacity else 2 * end
+            before = 2 if new.dim() == 4 else 1  # each head's keys lie together
+            room = new.new_empty(len(new), *new.shape[2 : before + 1], size, *new.shape[before + 1 :]).movedim(
+                before, 1
+            )
+            room[:, : self.length] = held[:, : self.length]
+            self._held[slot] = held = room
+        held[:, self.length : end] = new
+        return held[:, :end]
+
+    def advance(self, tokens: int) -> None:
+        self.length += tokens
+        self._used = 0
+
+    def select(self, rows: Tensor) -> None:
+        """Keep some rows, in any order and any number of times."""
+        self._held = [each[rows, : self.length] for each in self._held]
+        self.padding = None if self.padding is None else self.padding[rows]
+
+
+class CachedMask(NamedTuple):
+    """A mask in generation. It takes the KV cache to `Attend`, so that any attention which is built on that has one."""
+
+    mask: AttentionMask
+    cache: KVCache
 
 
 class Context(NamedTuple):
     """All that a block needs to know of its layer and of its tokens' places."""
 
     rotation: tuple[Tensor, Tensor] | None  # cosines and sines [B or 1, T, 1, rotary size / 2]
-    mask: AttentionMask
+    mask: Any  # for `Attend`
     query_scale: Tensor | None  # 1 / the layer's number
     cache: KVCache | None
+    ids: Tensor  # the tokens [B, T]
+    carry: dict[str, Tensor]  # what earlier layers have left for later ones, each [B, T, ...]
 
 
 def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KVCache] | None) -> Tensor:
@@ -59,7 +98,10 @@ def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KVCache] | None
     places = torch.arange(ids.shape[1], device=ids.device)[None]
     if starts is not None:
         return places - (places * starts).cummax(1).values
-    return places + cache[0].length if cache else places
+    places = places + cache[0].length if cache else places
+    if cache and (padding := cache[0].padding) is not None:  # which is a document of its own
+        return torch.where(places < padding[:, None], places, places - padding[:, None])
+    return places
 
 
 def contexts(
@@ -68,10 +110,10 @@ def contexts(
     starts: Tensor | None,
     cache: list[KVCache] | None,
     kernels: Kernels = PLAIN,
-    rows: int = 1,
+    ids: Tensor | None = None,
     sequence: SequenceShard = WHOLE_SEQUENCE,
 ) -> list[Context]:
-    """Return each layer's context, for a batch of so many rows.
+    """Return each layer's context. Without `ids`, the positions stand in for the tokens.
 
     Rotations are those of the `sequence`'s own tokens, and masks those of all.
     """
@@ -81,13 +123,18 @@ def contexts(
     windows = [config.window_of(layer) for layer in range(config.layers)]
     past = cache[0].length if cache else 0
     prepare, settings = kernels.attention.prepare, settings_of(config)
-    masks = {window: prepare(mask_of(positions, past, window, starts), rows, settings) for window in set(windows)}
+    ids = positions % max(1, config.vocab_size) if ids is None else ids
+    starts = cache[0].padding if cache and starts is None else starts
+    own_ids, carry = sequence.local_chunk(ids), dict[str, Tensor]()
+    masks = {window: prepare(mask_of(positions, past, window, starts), len(ids), settings) for window in set(windows)}
     return [
         Context(
             rotations[ropes[layer]],
-            masks[window],
+            CachedMask(masks[window], cache[layer]) if cache else masks[window],
             torch.full((), 1 / (layer + 1), device=positions.device) if config.scale_by_inverse_layer else None,
             cache[layer] if cache else None,
+            own_ids,
+            carry,
         )
         for layer, window in enumerate(windows)
     ]
@@ -153,10 +200,12 @@ class Attend(Computing):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.scale, self.cap, self.dropout, self.share = settings_of(config)
-        self.may_autocast = bool(config.plugin_parts)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
-        if not (self.may_autocast and torch.is_autocast_enabled(q.device.type)):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask | CachedMask) -> Tensor:
+        if isinstance(mask, CachedMask):
+            k, v = (k, v) if mask.cache.holds(k) else mask.cache.extend(k, v)
+            mask = mask.mask
+        if not torch.is_autocast_enabled(q.device.type):
             return self._attend(q, k, v, mask)
         low = torch.get_autocast_dtype(q.device.type)
         with torch.autocast(q.device.type, enabled=False):  # which would lower the scores too

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ class Emitted(NamedTuple):
     is_loss: bool
 
 
-Row = tuple[str, bool, int, float]  # a name, whether it is summed, a count of targets, and the value times that
+Row = tuple[str, bool, float, float]  # a name, whether it is summed, a count of targets, and the value times that
 LoadRow = tuple[int, list[int]]  # a layer, and the tokens that each of its experts was sent
 _LOAD, _ENTROPY = "experts/load", "experts/entropy"
 _emitted: list[Emitted] = []
@@ -61,13 +61,14 @@ def _scalar(value: Tensor, name: str) -> Tensor:
     return value.float().reshape(())
 
 
-def collecting(forward: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, list[Emitted]]:
+def collecting(forward: Callable[..., Any], *arguments: Any) -> tuple[Any, list[Emitted]]:
     """Call `forward`, and return its output with the losses and values that it emitted."""
+    outer = list(_emitted)  # an objective's, around the blocks'
     _emitted.clear()
     try:
         return forward(*arguments), list(_emitted)
     finally:
-        _emitted.clear()
+        _emitted[:] = outer
 
 
 class _Attach(torch.autograd.Function):
@@ -90,7 +91,7 @@ class Auxiliary:
 
     def __init__(self) -> None:
         self._scale, self._targets = 0.0, 0
-        self._kept: list[tuple[str, bool, int, Tensor]] = []
+        self._kept: list[tuple[str, bool, float, Tensor]] = []
         self.loads: dict[int, Tensor] = {}  # by layer: each expert's tokens in this rank's passes of the step
 
     def clear(self) -> None:
@@ -101,16 +102,18 @@ class Auxiliary:
         self._scale = scale
         self._targets = targets
 
-    def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0) -> Tensor:
+    def attach(
+        self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0, others: Sequence[Tensor] = ()
+    ) -> Tensor:
         """Return `x` with the layer's auxiliary losses added to its backward pass.
 
         A plug-in's parameter that the pass did not use gets a zero gradient, without which it would keep the last
-        step's, or the ranks' collectives would disagree.
+        step's, or the ranks' collectives would disagree. So do any `others`.
         """
         if not torch.is_grad_enabled():
             return x
         if plugin is not None:
-            x = _Attach.apply(x.float(), 0.0, *plugin.parameters())
+            x = _Attach.apply(x.float(), 0.0, *plugin.parameters(), *others)
         for name, value, is_loss in emitted:
             if name != _LOAD:
                 self.keep(f"experts/{layer}/entropy" if name == _ENTROPY else name, value, summed=is_loss)
@@ -123,9 +126,10 @@ class Auxiliary:
         """Record a sum over some of the pass's targets, to be logged as the mean over the step's."""
         self.keep(name, total / max(1, self._targets), summed=True)
 
-    def keep(self, name: str, mean: Tensor, summed: bool) -> None:
-        if self._targets:
-            self._kept.append((name, summed, self._targets, mean.detach()))
+    def keep(self, name: str, mean: Tensor, summed: bool, weight: float | None = None) -> None:
+        """Record a value of the pass, which by default weighs as much as it has targets."""
+        if weight := self._targets if weight is None else weight:
+            self._kept.append((name, summed, weight, mean.detach()))
 
     def take_loads(self) -> dict[int, Tensor]:
         loads = self.loads
@@ -155,7 +159,7 @@ def merge_rows(rows: Iterable[Row | LoadRow], targets: int) -> dict[str, float]:
     merged = {}
     for name, own in sorted(by_name.items()):
         terms = [row[3] for row in own]
-        weight = targets if own[0][1] else sum(row[2] for row in own)
+        weight = targets if own[0][1] else math.fsum(row[2] for row in own)
         merged[name] = math.fsum(terms) / weight if all(map(math.isfinite, terms)) else math.nan
     for layer, parts in sorted(loads.items()):
         load = [sum(counts) for counts in zip(*parts)]

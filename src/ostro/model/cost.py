@@ -131,9 +131,10 @@ def block_flops(config: Architecture, layer: int, length: int) -> int:
 
 def sequence_cost(config: Architecture, length: int) -> Totals:
     """Return the tokens and FLOPs that training on one sequence adds to the run's totals."""
+    blocks = sum(block_flops(config, layer, length) for layer in range(config.layers))
     return Totals(
         sequences=1,
         tokens=length,
-        flops=head_flops(config, length) + sum(block_flops(config, layer, length) for layer in range(config.layers)),
+        flops=head_flops(config, length) + blocks,
         flops_non_embedding=6 * active_non_embedding_parameters(config) * length,
     )

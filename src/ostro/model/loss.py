@@ -13,7 +13,7 @@ from ostro.ops.cross_entropy import Chunks, CrossEntropy, Head, Workspace, cappe
 
 
 @dataclass(frozen=True)
-class Objective:
+class LossSettings:
     """The training loss: scale x the sum over targets of (cross-entropy + z_loss x log-normaliser squared).
 
     A `function` from logits [tokens, V] and targets [tokens] to losses [tokens] takes the cross-entropy's place.
@@ -24,17 +24,19 @@ class Objective:
     workspace: Workspace = field(default_factory=Workspace)
     function: Callable[[Tensor, Tensor], Tensor] | None = None
     auxiliary: Auxiliary = field(default_factory=Auxiliary)
+    count: float = 1.0  # what the objective counts in this micro-batch
+    is_real: bool = True  # a dummy pass of an objective adds no gradient
 
 
 def head_loss(
-    kernel: CrossEntropy, x: Tensor, weight: Tensor, targets: Tensor, head: Head, objective: Objective
+    kernel: CrossEntropy, x: Tensor, weight: Tensor, targets: Tensor, head: Head, settings: LossSettings
 ) -> tuple[Tensor, Tensor]:
     """Return the scalar to differentiate, and each target's cross-entropy [B, T], from hidden states [B, T, D]."""
-    head = replace(head, scale=objective.scale, z_loss=objective.z_loss, workspace=objective.workspace)
-    if objective.function is None:
-        total, each = kernel.loss(x.flatten(0, 1), weight, targets.flatten(), head)
+    head = replace(head, scale=settings.scale, z_loss=settings.z_loss, workspace=settings.workspace)
+    if settings.function is None:
+        total, each = kernel.loss(x.flatten(0, -2), weight, targets.flatten(), head)
         return total, each.view(targets.shape)
-    own = _PluginLoss(objective.function, objective.auxiliary)
+    own = _PluginLoss(settings.function, settings.auxiliary)
     total, each = own.loss(x.flatten(0, 1), weight, targets.flatten(), head)
     return total, kernel.rounded(each).view(targets.shape)
 

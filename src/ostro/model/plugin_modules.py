@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
-from ostro.config.fields import name_of
+from ostro.config.fields import Choice, name_of
 from ostro.errors import InputError
 from ostro.model.parameters import assign, forget_values
 from ostro.plugins.registry import bound, size_parameter
@@ -21,21 +21,24 @@ from ostro.torch_private import has_gradient_hooks
 
 Constructor = Callable[[], nn.Module]
 LAYER = ContextVar("layer", default=0)  # whose block is being built; `layers` for the last norm
+_OPTIONS = "_ostro_options"
 _CONSTRUCTOR, _TAKEN, _KINDS = "_ostro_constructor", "_ostro_taken", "_ostro_kinds"
 
 
-def plugin_module(kind: str, config: Architecture, size: int | None = None) -> nn.Module:
+def plugin_module(kind: str, config: Architecture, size: int | None = None, choice: Choice | None = None) -> nn.Module:
     """Build the recipe's plug-in module of this kind.
 
     A constructor may compute with its tensors, so it runs on the host even for a model on the meta device.
     """
-    constructor = partial(_construct, kind, config, size, LAYER.get())
+    constructor = partial(_construct, kind, choice := choice or config.plugin_parts[kind], config, size, LAYER.get())
     if torch.get_default_device().type != "meta":  # within another plug-in's constructor
         return constructor()
     module = construct_seeded(constructor, 0)
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     if shared := [name for name, tensor in module.named_parameters() if tensor.is_meta or hasattr(tensor, _TAKEN)]:
-        raise InputError(f"{_label(kind, config)} shares {shared[0]} with another layer. Make it in the constructor.")
+        raise InputError(
+            f"The {kind} {name_of(choice)} shares {shared[0]} with another layer. Make it in the constructor."
+        )
     for parameter in module.parameters():
         setattr(parameter, _TAKEN, True)
     assign(module, {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()})
@@ -47,6 +50,11 @@ def plugin_module(kind: str, config: Architecture, size: int | None = None) -> n
 def constructors_in(model: nn.Module) -> dict[str, Constructor]:
     """Return the constructors of the outermost plug-in modules, by name."""
     return {name: vars(module)[_CONSTRUCTOR] for name, module in model.named_modules() if _CONSTRUCTOR in vars(module)}
+
+
+def options_of(module: nn.Module) -> dict[str, Any]:
+    """Return the options that a plug-in's module was made with."""
+    return vars(module)[_OPTIONS]
 
 
 def kinds_in(model: nn.Module) -> set[str]:
@@ -91,12 +99,9 @@ def at_layer(layer: int) -> Iterator[None]:
         LAYER.reset(token)
 
 
-def _label(kind: str, config: Architecture) -> str:
-    return f"The {kind} {name_of(config.plugin_parts[kind])}"
-
-
-def _construct(kind: str, config: Architecture, size: int | None, layer: int) -> nn.Module:
-    make = bound(kind, config.plugin_parts[kind], f"model.{kind}")
+def _construct(kind: str, choice: Choice, config: Architecture, size: int | None, layer: int) -> nn.Module:
+    make = bound(kind, choice, "train.objective" if kind == "objective" else f"model.{kind}")
+    label = f"The {kind} {name_of(choice)}"
     names = [each.name for each in inspect.signature(make.func).parameters.values() if each.kind != each.VAR_KEYWORD]
     supplied: dict[str, Any] = {"layer": layer} | ({size_parameter(make.func) or "": size} if kind == "norm" else {})
     takes_config = bool(names) and names[0] not in supplied and names[0] != "args"
@@ -105,12 +110,13 @@ def _construct(kind: str, config: Architecture, size: int | None, layer: int) ->
             *([config] if takes_config else []), **{name: supplied[name] for name in supplied if name in names}
         )
     if not isinstance(module, nn.Module):
-        raise InputError(f"{_label(kind, config)} should be a torch.nn.Module, and is a {type(module).__name__}.")
-    _adopt_tensors(module, _label(kind, config))
+        raise InputError(f"{label} should be a torch.nn.Module, and is a {type(module).__name__}.")
+    _adopt_tensors(module, label)
+    vars(module)[_OPTIONS] = make.keywords
     vars(module).setdefault(_KINDS, set()).add(kind)
     others = list(inspect.signature(module.forward).parameters.values())[1:]
     takes_context = any(each.name == "context" or each.default is each.empty for each in others)
-    if kind in ("attention", "block") and not takes_context:
+    if kind in ("attention", "block", "embedding", "head") and not takes_context:
         module.__class__ = _ignoring_context(type(module))
     return module
 

@@ -7,6 +7,7 @@ the embedding, the last norm and the head keep fp32 weights. Blocks with a plug-
 run under autocast, as plain PyTorch code expects.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -27,7 +28,8 @@ from ostro.model.attention import (
 )
 from ostro.model.auxiliary import Auxiliary, collecting, set_current_step
 from ostro.model.experts import MixtureOfExperts
-from ostro.model.loss import Objective, head_loss
+from ostro.model.loss import LossSettings
+from ostro.model.objective import Batch, ModelView, Objective
 from ostro.model.parameters import declare, linear
 from ostro.model.plugin_modules import LAYER, at_layer, plugin_module
 from ostro.ops.activations import Activation
@@ -44,34 +46,42 @@ class Transformer(Computing):
     """
 
     sequence: SequenceShard = WHOLE_SEQUENCE
+    objective: Objective | None  # in training, unless it is the next token's
 
     def __init__(self, config: Architecture, precision: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config = config
         self.precision = precision
         self.embedding = Embedding(config)
+        self.stem = plugin_module("embedding", config) if config.embedding else None
         self.blocks = nn.ModuleList(make_block(config, layer) for layer in range(config.layers))
         with at_layer(config.layers):
+            self.readout = plugin_module("head", config) if config.head else None
             self.norm = make_norm(config, config.width)
         tied = config.tie_embeddings
         self.head = None if tied else nn.Parameter(torch.empty(config.vocab_size, config.width))
         if not tied:
             declare(self, "head", std=config.init_std, role="table", split="outputs")
         self.logit_divisor = config.logit_divisor * config.width_ratio
+        self.objective = None
         self.auxiliary = Auxiliary()
         self.logs_values = bool(config.plugin_parts or config.experts)
         self.step: int | None = None  # for a plug-in's code to read
         self.block_precision = torch.float32 if config.plugin_parts else precision  # of their weights
 
-    def _trunk(
+    def trunk(
         self,
         ids: Tensor,
         starts: Tensor | None,
         cache: list[KVCache] | None = None,
         seed: int | None = None,
         workspace: Workspace | None = None,
+        carried: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return the last hidden states [B, T, D] of this rank's tokens, and the head's weight [V, D]."""
+        """Return the last hidden states [B, T, D] of this rank's tokens, and the head's weight [V, D].
+
+        `carried` is given the last layer's carry.
+        """
         if self.step is not None:
             set_current_step(self.step)
         positions = positions_of(ids, starts, cache)
@@ -81,32 +91,71 @@ class Transformer(Computing):
         )
         autocast = self.block_precision != self.precision
         with torch.autocast(ids.device.type, self.precision, cache_enabled=False) if autocast else nullcontext():
-            places = contexts(self.config, positions, starts, cache, self.kernels, len(ids), self.sequence)
+            places = contexts(self.config, positions, starts, cache, self.kernels, ids, self.sequence)
+            x, carry = self._before_blocks(x, places[0]), places[0].carry
             for layer, context in enumerate(places):
                 _seed_dropout(ids.device, seed, layer)
-                x = self.blocks[layer](x, context)
-        x = self.auxiliary.attach(*collecting(self.norm, x), self.norm if self.config.plugin_parts else None)
-        if self.logit_divisor != 1:  # before the head, where there are far fewer numbers
-            x = x / self.logit_divisor
+                output = self.blocks[layer](x, context._replace(carry=carry))
+                x, carry = (
+                    output if isinstance(output, tuple) else (output, carry)
+                )  # a layout's block returns its carry
+        if self.readout:
+            _seed_dropout(ids.device, seed, "head")
+        x = self._after_blocks(x, places[-1]._replace(carry=carry))
+        if carried is not None:
+            carried |= carry
+        for each in cache or ():
+            each.advance(ids.shape[1])
         return x, table if self.head is None else self.head
+
+    def _before_blocks(self, x: Tensor, context: Context) -> Tensor:
+        return self._through(self.stem, x, context)
+
+    def _after_blocks(self, x: Tensor, context: Context) -> Tensor:
+        x = self._through(self.readout, x, context)
+        x = self.auxiliary.attach(*collecting(self.norm, x), self.norm if self.config.plugin_parts else None)
+        return (
+            x if self.logit_divisor == 1 else x / self.logit_divisor
+        )  # before the head, where there are fewer numbers
+
+    def _through(self, plugin: nn.Module | None, x: Tensor, context: Context) -> Tensor:
+        return x if plugin is None else self.auxiliary.attach(*collecting(plugin, x, context), plugin).float()
 
     def forward(
         self, ids: Tensor, starts: Tensor | None = None, cache: list[KVCache] | None = None, last_only: bool = False
     ) -> Tensor:
         """Return the logits [B, T, V], or [B, 1, V] for the last position only."""
-        x, weight = self._trunk(ids, starts, cache)
+        x, weight = self.trunk(ids, starts, cache)
+        if cache:
+            weight = cache[0].head = weight.to(self.precision) if cache[0].head is None else cache[0].head
         return head_logits(x[:, -1:] if last_only else x, weight, self.precision, self.config.logit_cap)
 
     def loss(
-        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        starts: Tensor | None,
+        settings: LossSettings,
+        seed: int | None = None,
+        fields: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return the scalar to call `backward` on, and each target's cross-entropy [B, T]."""
-        x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
-        return head_loss(self.kernels.cross_entropy, x, weight, targets, self.head_settings, objective)
+        """Run the objective. Return the scalar to call `backward` on, and each target's cross-entropy [B, T]."""
+
+        def trunk(batch: Batch, carry: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+            return self.trunk(batch.inputs, batch.starts, None, seed, settings.workspace, carry)
+
+        if self.objective:
+            _seed_dropout(ids.device, seed, "objective")
+        view = ModelView(self.config, trunk, self.kernels, self.head_settings, settings)
+        return view.run(self.objective, Batch(ids, targets, starts, fields or {}))
+
+    def select_rows(self, cache: list[KVCache], rows: Tensor) -> None:
+        for each in cache:
+            each.select(rows)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return each target's cross-entropy [B, T], and whether it was the likeliest token. Needs `no_grad`."""
-        x, weight = self._trunk(ids, starts)
+        x, weight = self.trunk(ids, starts)
         return self.kernels.any_shape.cross_entropy.score(x, weight, targets, self.head_settings)
 
     @property
@@ -232,9 +281,13 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.out(self.heads(x, context).flatten(2))
 
+    def qkv(self, x: Tensor, context: Context) -> Sequence[Tensor]:
+        """Project to queries, keys and values [B, T, heads, head]. The QK-norm, RoPE and the cache come after this."""
+        return [each.unflatten(-1, (-1, self.head_size)) for each in project_all(x, (self.q, self.k, self.v))]
+
     def heads(self, x: Tensor, context: Context) -> Tensor:
         """Return each head's output [B, T, H, head], before the output projection."""
-        q, k, v = (each.unflatten(-1, (-1, self.head_size)) for each in project_all(x, (self.q, self.k, self.v)))
+        q, k, v = self.qkv(x, context)
         if self.norms_span_heads:
             q, k = self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
         else:
@@ -243,8 +296,6 @@ class Attention(nn.Module):
             q, k = rotate(q, *context.rotation), rotate(k, *context.rotation)
         if context.query_scale is not None:
             q = (q.float() * context.query_scale).to(q.dtype)
-        if context.cache is not None:
-            k, v = context.cache.extend(k, v)
         return self.attend(q, k, v, context.mask)
 
 
@@ -314,7 +365,20 @@ def make_block(config: Architecture, layer: int) -> nn.Module:
 def working_modules(model: Transformer) -> dict[str, nn.Module]:
     """Return the modules that compute something, by name."""
     passive = (nn.Identity, nn.Dropout, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, Transformer)
-    return {name: module for name, module in model.named_modules() if not isinstance(module, passive)}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if not isinstance(module, passive) and name.split(".")[0] != "objective"
+    }
+
+
+def without_dropout(model: nn.Module) -> None:
+    """Turn off the dropout of Ostro's, torch's and transformers' modules."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = name.endswith("dropout") or (name == "p" and isinstance(module, nn.Dropout))
+            if is_rate and isinstance(value, float):
+                vars(module)[name] = 0.0
 
 
 def _seed_dropout(device: torch.device, seed: int | None, place: int | str) -> None:

@@ -54,7 +54,10 @@ def initial_weights(config: Architecture, seed: int) -> WeightSource:
 
     What a plug-in's constructor has set is a function of (seed, the module's name).
     """
-    model = skeleton(config)
+    return initial_weights_of(skeleton(config), seed)
+
+
+def initial_weights_of(model: torch.nn.Module, seed: int) -> WeightSource:
     constructors = constructors_in(model)
     buffers = dict(model.named_buffers())
 

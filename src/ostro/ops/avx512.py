@@ -99,7 +99,7 @@ class _CrossEntropy(Compiled):
             for rows, tile in zip(weight.split(HEAD_TILE), tiles):
                 torch.mm(inputs, lowered(rows).T, out=tile)
             sizes = len(inputs), HEAD_TILE, len(weight), padded
-            scales = (wanted != IGNORED).float() * head.scale
+            scales = head.weighted((wanted != IGNORED).float() * head.scale, some)
             _call(
                 "softmax_gradient", logits, *sizes, wanted, scales, float(head.z_loss), normalisers[some], chosen[some]
             )

@@ -32,6 +32,11 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._parts: dict[int, Workspace] = {}
+
+    def part(self, number: int) -> "Workspace":
+        """Return the buffers for one of several uses in a pass. Those of the first are these."""
+        return self._parts.setdefault(number, Workspace()) if number else self
 
     def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape)
@@ -42,6 +47,7 @@ class Workspace:
 
     def release(self) -> None:
         self._buffers.clear()
+        self._parts.clear()
 
 
 class VocabShard:
@@ -76,6 +82,10 @@ class Head:
     scale: float = 1.0
     z_loss: float = 0.0
     workspace: Workspace = field(default_factory=Workspace)
+    weights: Tensor | None = None  # of the tokens' terms [N, 1]
+
+    def weighted(self, terms: Tensor, rows: slice = slice(None)) -> Tensor:
+        return terms if self.weights is None else terms * self.weights[rows]
 
 
 class Gradients(NamedTuple):
@@ -205,7 +215,7 @@ class CrossEntropy:
         d_weight = head.workspace.take("head gradient", chunks.weight.shape, weight.dtype, x.device).zero_()
         for rows in chunks.over(x):
             inputs = x[rows].to(chunks.weight.dtype)
-            scale = (targets[rows] != IGNORED) * head.scale
+            scale = head.weighted((targets[rows] != IGNORED) * head.scale, rows)
             raw = chunks.raw_logits(inputs)
             normalisers[rows], chosen[rows], factor = self.differentiate(chunks, raw, targets[rows], scale, head.z_loss)
             d_x[rows] = chunks.backward(raw, factor, inputs, d_weight)
@@ -259,7 +269,7 @@ class Reference(CrossEntropy):
         logits = head_logits(x, weight, head.precision, head.cap)
         each = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="none")
         z_terms = head.z_loss * logits.logsumexp(1).square().where(targets != IGNORED, 0)
-        return (each + z_terms).sum() * head.scale, each.detach()
+        return head.weighted((each + z_terms)[:, None]).sum() * head.scale, each.detach()
 
 
 def _over_shards(vocab: VocabShard, normaliser: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -299,7 +309,7 @@ class Loss(torch.autograd.Function):
         normalisers, chosen, *ctx.gradients = kernel.gradients(x, weight.detach(), targets, head)
         scored = targets != IGNORED
         each = (normalisers - chosen).where(scored, 0)
-        total = (each + head.z_loss * normalisers.square()).where(scored, 0).sum() * head.scale
+        total = head.weighted(each + head.z_loss * normalisers.square()).where(scored, 0).sum() * head.scale
         ctx.mark_non_differentiable(each)
         return total, each
 

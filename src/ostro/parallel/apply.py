@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ostro.config.recipe import ParallelSection, ResolvedRecipe
 from ostro.model.attention import Context
 from ostro.model.auxiliary import collecting
+from ostro.model.carry import Carry, carrying
 from ostro.model.experts import Experts
 from ostro.model.parameters import ParameterSpec, specs_of
 from ostro.model.plugin_modules import seeded_beside_torch
@@ -174,16 +176,18 @@ class _TunedForward:
         self.recomputed = recomputed
         self.use_compiled = False
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
-        forward = self.compiled if self.use_compiled else self.eager
+    def __call__(self, x: Tensor, context: Context) -> Tensor | tuple[Tensor, Carry]:
+        forward: Callable[..., Any] = self.compiled if self.use_compiled else self.eager
         recomputed = self.recomputed or (self.is_compiled and not self.use_compiled)
         if self.plugin is not None:
-            forward = partial(_seeded, forward, generator_of(x.device).initial_seed())
+            forward = partial(carrying, partial(_seeded, forward, generator_of(x.device).initial_seed()))
         if recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits
             output, emitted = checkpoint(collecting, forward, x, context, use_reentrant=False)
         else:
             output, emitted = collecting(forward, x, context)
-        return self.auxiliary.attach(output, emitted, self.plugin, self.layer)
+        x, carry = (output, {}) if self.plugin is None else output
+        x = self.auxiliary.attach(x, emitted, self.plugin, self.layer)
+        return (x, carry) if self.plugin and (carry or context.carry) else x
 
 
 def _seeded(forward: Callable[..., Tensor], seed: int, x: Tensor, context: Context) -> Tensor:

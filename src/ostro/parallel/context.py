@@ -6,7 +6,7 @@ micro-batch of its own, so the weights are sharded over these ranks too.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ostro.config.data import IGNORED
-from ostro.model.attention import Attend, KVCache, SequenceShard
+from ostro.model.attention import Attend, CachedMask, KVCache, SequenceShard
 from ostro.model.auxiliary import Auxiliary, Emitted
 from ostro.model.experts import Router
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.model.transformer import Transformer
 from ostro.ops.attention import AttentionMask
 from ostro.parallel.layout import Mesh
@@ -102,7 +102,7 @@ class _SplitAttend(Attend):
 
     sequence: SplitSequence
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask | CachedMask) -> Tensor:
         if not self.sequence.is_split:
             return super().forward(q, k, v, mask)
         by_head = self.sequence.by_head
@@ -120,9 +120,11 @@ class _SplitAuxiliary(Auxiliary):
         super().__init__()
         self._ways = ways
 
-    def attach(self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0) -> Tensor:
+    def attach(
+        self, x: Tensor, emitted: list[Emitted], plugin: nn.Module | None, layer: int = 0, others: Sequence[Tensor] = ()
+    ) -> Tensor:
         shares = [each._replace(value=each.value / self._ways) if each.is_loss else each for each in emitted]
-        return super().attach(x, shares, plugin, layer)
+        return super().attach(x, shares, plugin, layer, others)
 
 
 class ContextStage(ModelStage):
@@ -141,7 +143,13 @@ class ContextStage(ModelStage):
                 module.sequence = self.sequence
 
     def loss(
-        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        starts: Tensor | None,
+        settings: LossSettings,
+        seed: int | None = None,
+        fields: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return this span's scalar to differentiate, and the full sequences' token losses on the first context rank.
 
@@ -149,7 +157,7 @@ class ContextStage(ModelStage):
         """
         if seed is not None:  # or every span would have the same dropout masks
             seed = derive_seed(seed, "stretch", self.sequence.rank)
-        total, each = super().loss(ids, self.sequence.local_chunk(targets), starts, objective, seed)
+        total, each = super().loss(ids, self.sequence.local_chunk(targets), starts, settings, seed)
         each = self.sequence.joined(each)
         return total, each if self.sequence.rank == 0 else torch.zeros_like(each)
 

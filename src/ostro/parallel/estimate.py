@@ -141,13 +141,16 @@ def _on_stage(recipe: ResolvedRecipe, ranks: int, shard: str, stages: list[range
         shard = "none"
     ways = 1 if shard == "none" else ranks // settings.replicas
 
+    demands, is_last = recipe.train.demands, stage == len(stages) - 1
+
     # Counts of parameters. Experts that are divided among ranks are no part of their block's layout.
     apart = [cost.expert_parameters(model, layer) if settings.expert > 1 else 0 for layer in layers]
     blocks = [cost.block_parameters(model, layer) - count for layer, count in zip(layers, apart)]
     if model.stock:
         outer = cost.parameters(model) - sum(blocks)
     else:
-        outer = _outer_parameters(model, is_first=stage == 0, is_last=stage == len(stages) - 1)
+        outer = _outer_parameters(model, is_first=stage == 0, is_last=is_last)
+    outer += demands.parameters if is_last else 0
     experts = sum(apart) // settings.expert
     own_experts = experts if shard == "none" else sum(apart) // ranks
     held = -(-(outer + sum(blocks)) // ways) + own_experts
@@ -177,6 +180,12 @@ def _on_stage(recipe: ResolvedRecipe, ranks: int, shard: str, stages: list[range
         working += 4 * held
     if recipe.probes.every and recipe.probes.parameters and not is_offloaded:  # a copy, to see an update
         working += 4 * held
+
+    if is_last:  # a sharded frozen model has fp32 rows
+        is_whole = shard == "none" or settings.ranks_per_model > 1
+        working += demands.frozen_parameters * stored if is_whole else 4 * demands.frozen_parameters // ways
+    if demands.reads == "prompts" and shard == "full":  # sampling gathers all the blocks
+        working += stored * sum(blocks)
 
     state = 4 * held, 4 * held, optimizer
     activations = _activations(recipe, model, ranks, stages, stage)
@@ -239,7 +248,7 @@ def _kept_per_token(recipe: ResolvedRecipe, model: Architecture, layers: int, el
     per_token = (4 if model.post_norms else 2) * (4 + element) * model.width + element * projections
     per_token += _kept_per_pair(recipe, model, element) * recipe.data.seq_len
     recomputed = recipe.parallel.recomputed_blocks(layers)
-    return per_token * min(layers, layers - recomputed + 1) + 4 * model.width * recomputed
+    return recipe.train.demands.rows * (per_token * min(layers, layers - recomputed + 1) + 4 * model.width * recomputed)
 
 
 def _kept_per_pair(recipe: ResolvedRecipe, model: Architecture, element: int) -> int:

@@ -1,5 +1,7 @@
 """`shard: optimizer` and `shard: full`, on FSDP2, with the reducer's reduce-scatter."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -103,6 +105,17 @@ class FSDP(Layout):
     def end_step(self) -> None:
         for shard, parameter in zip(self.shards, self._parameters):
             shard.gradient = cast(DTensor, parameter.grad).to_local()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        with torch.no_grad():
+            for block in self._units[:-1]:
+                block.set_reshard_after_forward(False, recurse=False)
+            self.model(torch.zeros(1, 1, dtype=torch.long, device=self.device))  # the one pass that they make together
+        yield
+        for block in self._units[:-1]:
+            block.set_reshard_after_forward(not self._keeps_weights, recurse=False)
+        self.distribute()
 
     def distribute(self) -> None:
         for unit in self._units:

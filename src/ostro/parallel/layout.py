@@ -6,6 +6,7 @@ Also what every layout uses: the model's buffers and the device mesh.
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -192,6 +193,10 @@ class Layout(ABC):
 
     def distribute(self) -> None:  # noqa: B027
         """Bring the shards' new weights to the other ranks that compute with them."""
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Hold all the weights on each rank, for forward passes that the ranks need not make together."""
+        return nullcontext()
 
     def close(self) -> None:  # noqa: B027
         """Remove the layout's hooks, once no more passes will be run."""

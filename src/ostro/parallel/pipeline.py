@@ -177,9 +177,11 @@ class Pipeline:
         if count not in self._schedules:
             mesh = self.model.mesh
             stages = self.model.mesh.pipeline.size()
-            hidden = torch.empty(*self.micro_batch, self.model.config.width, device="meta", requires_grad=True)
-            inputs = torch.empty(1, device="meta") if mesh.is_first else hidden
-            outputs = torch.empty((), device="meta", requires_grad=True) if mesh.is_last else hidden
+            arriving, leaving = (
+                torch.empty(*self.micro_batch, width, device="meta", requires_grad=True) for width in self.model.widths
+            )
+            inputs = torch.empty(1, device="meta") if mesh.is_first else arriving
+            outputs = torch.empty((), device="meta", requires_grad=True) if mesh.is_last else leaving
             group = mesh.pipeline.get_group()
             stage = PipelineStage(self._stage, mesh.stage, stages, self.device, (inputs,), (outputs,), group=group)
             kind = Schedule1F1B if count >= stages else ScheduleGPipe  # too few to fill the stages

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ostro.model.attention import Context, KVCache
-from ostro.model.loss import Objective, head_loss
+from ostro.model.carry import packed, packed_width, unpacked
+from ostro.model.loss import LossSettings
 from ostro.model.transformer import Transformer
 from ostro.ops.cross_entropy import WHOLE, Head, head_logits
 from ostro.parallel.layout import Mesh
@@ -23,8 +24,6 @@ class SkippedBlock(nn.Identity):
     """Stands in for a block on another pipeline stage."""
 
     def forward(self, x: Tensor, context: Context) -> Tensor:  # type: ignore[override]
-        if context.cache is not None:  # whose length is the next token's position
-            context.cache.extend(x[:, :, :0], x[:, :, :0])
         return x
 
 
@@ -59,12 +58,24 @@ class ModelStage(Transformer):
         for layer in set(range(self.config.layers)) - set(layers):
             self.blocks[layer] = SkippedBlock()
         if not mesh.is_first:
+            self.stem = None
             tied = mesh.is_last and self.config.tie_embeddings
             self.add_module("embedding", StageInput(self.embedding.tokens if tied else None))
         if not mesh.is_last:
             self.add_module("norm", nn.Identity())
-            self.head = None
-            self.logit_divisor = 1.0
+            self.head = self.readout = self.objective = None
+        self._arriving = self.config.stream_at(layers.start)
+        self.widths = packed_width(self._arriving), packed_width(self.config.stream_at(layers.stop))  # in and out
+
+    def _before_blocks(self, x: Tensor, context: Context) -> Tensor:
+        if self.mesh.is_first:
+            return super()._before_blocks(x, context)
+        x, carry = unpacked(x, self._arriving)
+        context.carry.update(carry)
+        return x
+
+    def _after_blocks(self, x: Tensor, context: Context) -> Tensor:
+        return super()._after_blocks(x, context) if self.mesh.is_last else packed(x, context.carry)
 
     @property
     def head_settings(self) -> Head:
@@ -80,16 +91,22 @@ class ModelStage(Transformer):
             self.embedding.waiting.append(x)
 
     def loss(
-        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        starts: Tensor | None,
+        settings: LossSettings,
+        seed: int | None = None,
+        fields: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the scalar to differentiate, or before the last stage the hidden states, and each token's loss.
 
         Only one rank's losses are not zero.
         """
-        x, weight = self._trunk(ids, starts, seed=seed, workspace=objective.workspace)
         if not self.mesh.is_last:
+            x = self.trunk(ids, starts, seed=seed, workspace=settings.workspace)[0]
             return x, x.new_zeros(targets.shape)
-        total, each = head_loss(self.kernels.cross_entropy, x, weight, targets, self.head_settings, objective)
+        total, each = super().loss(ids, targets, starts, settings, seed, fields)
         return total, torch.zeros_like(each) if self.mesh.tensor.get_local_rank() else each
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -122,10 +139,10 @@ class ModelStage(Transformer):
         mesh = self.mesh
         group = self.mesh.pipeline.get_group()
         if not mesh.is_first:
-            arriving = torch.empty(*self.sequence.local_chunk(ids).shape, self.config.width, device=ids.device)
+            arriving = torch.empty(*self.sequence.local_chunk(ids).shape, self.widths[0], device=ids.device)
             dist.recv(arriving, group=group, group_src=mesh.stage - 1)
             self.receive(arriving)
-        x, weight = self._trunk(ids, starts, cache)
+        x, weight = self.trunk(ids, starts, cache)
         if not mesh.is_last:
             dist.send(x, group=group, group_dst=mesh.stage + 1)
         result = finish(x, weight) if mesh.is_last else x.new_empty(shape)

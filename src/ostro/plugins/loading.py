@@ -5,7 +5,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -36,10 +36,13 @@ class _InForce(NamedTuple):
 _loaded = [_InForce({}, set(), set())]  # innermost last
 
 
-@contextmanager
-def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) -> Iterator[None]:
+def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) -> AbstractContextManager[None]:
     """Run the plug-ins, with what they register in force. An error in their code becomes a `failure`."""
-    codes = list(map(read_code, plugins))
+    return running(list(map(read_code, plugins)), failure)
+
+
+@contextmanager
+def running(codes: list[Code], failure: type[OstroError] = InputError) -> Iterator[None]:
     by_hash = {code.sha256: code for code in codes}
     sources = _Sources(codes)
     with ExitStack() as stack:
@@ -48,9 +51,9 @@ def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) ->
             stack.enter_context(in_force(registry := Registry()))
             _loaded.append(_InForce(by_hash, sources.paths, sources.names))
             stack.callback(_loaded.pop)
-            for plugin, code in zip(plugins, codes):
+            for code in codes:
                 registry.loading = code.sha256
-                with _blaming(InputError), refusing_patches(plugin.path):
+                with _blaming(InputError), refusing_patches(code.module):
                     sources.import_plugin(code)
             registry.loading = None
         stack.enter_context(_blaming(failure))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from ostro.config.fields import BUILT_IN, Choice, name_of, options_of
+from ostro.config.fields import BUILT_IN, REPLACEABLE, Choice, name_of, options_of
 from ostro.config.yaml_text import parse_yaml
 from ostro.errors import InputError, nearest
 from ostro.urls import redacted, reveal
@@ -23,6 +23,11 @@ _SUPPLIED: dict[str, tuple[int, tuple[str, ...]]] = {
     "attention": (1, ("layer",)),
     "norm": (1, ("layer",)),
     "block": (1, ("layer",)),
+    "embedding": (1, ()),
+    "head": (1, ()),
+    "objective": (1, ()),
+    "reward": (2, ()),
+    "update": (1, ()),
     "optimizer": (1, ("lr", "weight_decay")),
     "schedule": (2, ()),
     "loss": (2, ()),
@@ -47,6 +52,7 @@ class Registry:
 
 
 _registries = [Registry()]
+_built_in = Registry()
 _unlisted: set[tuple[str, str]] = set()  # registered by a script, or by a file that a script imported
 
 
@@ -62,7 +68,7 @@ def in_force(registry: Registry) -> Iterator[None]:
 def register(kind: str, name: str) -> Callable[[T], T]:
     if not isinstance(name, str):
         raise TypeError(f'extend.{kind} takes a name, as in @extend.{kind}("mine")')
-    if name in BUILT_IN[kind]:
+    if name in BUILT_IN[kind] and kind not in REPLACEABLE:
         raise ValueError(f"{name} is a built-in {kind}. Choose another name")
 
     def add(value: T) -> T:
@@ -78,8 +84,13 @@ def register(kind: str, name: str) -> Callable[[T], T]:
     return add
 
 
+def built_in(kind: str, name: str) -> Callable[[T], T]:
+    """Register one of Ostro's own parts, of a kind that is `REPLACEABLE`."""
+    return lambda value: _built_in.entries.setdefault((kind, name), Registered(value, "")).value
+
+
 def find(kind: str, name: str) -> Registered:
-    entries = _registries[-1].entries
+    entries = _built_in.entries | _registries[-1].entries
     if (kind, name) in entries:
         return entries[kind, name]
     if (kind, name) in _unlisted:
@@ -87,7 +98,7 @@ def find(kind: str, name: str) -> Registered:
             f"The {kind} {name} was registered outside the recipe's plug-ins, where other ranks and a resume would not "
             "find it. Put it in a file, and list that under `plugins`."
         )
-    known = [*BUILT_IN[kind], *(other for its_kind, other in entries if its_kind == kind)]
+    known = list(dict.fromkeys([*BUILT_IN[kind], *(other for its_kind, other in entries if its_kind == kind)]))
     advice = f"Did you mean {nearest(name, known)}?" if known else f'Register it with @extend.{kind}("{name}").'
     raise InputError(f"No plug-in of the recipe registers the {kind} {name}. {advice}")
 

@@ -42,7 +42,7 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger("ostro")
 
 STATUSES = ("start", "stop", "finish", "failure")  # the events that begin and end a launch
-JOURNALS = ("metrics.jsonl", "evals.jsonl", "probes.jsonl", "abandoned.jsonl", "events.jsonl")
+JOURNALS = ("metrics.jsonl", "evals.jsonl", "probes.jsonl", "samples.jsonl", "abandoned.jsonl", "events.jsonl")
 RECORDS = (*JOURNALS, "recipe.yaml", record.BACKUP, record.NAME)  # in the order in which they are copied
 FOLDERS = ("tokenizer", "plugins")
 WRITER = ".writer"  # names the launch that may write, or else says why none may
@@ -62,6 +62,7 @@ class RunFolder:
         self.metrics = Journal(self.path / "metrics.jsonl", ["loss"], self.check_writer)
         self.evals = Journal(self.path / "evals.jsonl", ["task", "name"], self.check_writer)
         self.probes = Journal(self.path / "probes.jsonl", ["phase"], self.check_writer)
+        self.samples = Journal(self.path / "samples.jsonl", ["groups"], self.check_writer)
         self.abandoned = Journal(self.path / "abandoned.jsonl", ["attempt", "loss"], self.check_writer)
 
     @classmethod
@@ -94,7 +95,7 @@ class RunFolder:
     @property
     def step_journals(self) -> tuple[Journal, ...]:
         """The journals that hold each step once, and are cut back with the run."""
-        return self.metrics, self.evals, self.probes
+        return self.metrics, self.evals, self.probes, self.samples
 
     @cached_property
     def _record(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ostro.config.data import Source
-from ostro.config.fields import is_plugin, name_of
+from ostro.config.fields import REPLACEABLE, is_plugin, name_of
 from ostro.config.recipe import TRAINING_KINDS, OptimSection, Recipe, ResolvedRecipe, plugin_uses
 from ostro.errors import InputError
 from ostro.optim.schedules import learning_rate
@@ -22,7 +22,8 @@ SCHEDULE_SAMPLES = 200
 def check_names(recipe: Recipe) -> None:
     """Refuse unknown plug-in names, and settings that the plug-ins cannot have. The plug-ins must be loaded."""
     for use in plugin_uses(recipe):
-        bound(*use)
+        if use.kind not in REPLACEABLE:  # which are checked with the objective
+            bound(*use)
     check_portable(recipe)
     if recipe.model.base_width and is_plugin("optimizer", recipe.optim.name):
         raise InputError(
@@ -40,7 +41,7 @@ def with_typed_options(recipe: Recipe) -> Recipe:
     """Convert plug-ins' options, which overrides give as text, to the numbers or flags that they take."""
     values: dict[str, Any] = {}
     for kind, choice, key in plugin_uses(recipe):
-        if kind in TRAINING_KINDS and kind != "reader" and isinstance(choice, dict):
+        if kind in TRAINING_KINDS and kind not in ("reader", *REPLACEABLE) and isinstance(choice, dict):
             options = typed_options(kind, choice)
             values[key] = options if kind == "optimizer" else choice | options
     for use in ("train", "validation"):
@@ -71,16 +72,30 @@ def check_training(recipe: ResolvedRecipe, start: Checkpoint | None) -> None:
         from ostro.specs.plugin import try_portably  # which imports torch
 
         try_portably(recipe)
-    if not (recipe.model.plugin_parts or optim.groups or has_torch_optimizer):
+    had_objective = recipe.fork and start and any(name.startswith("objective.") for name in start.manifest["shapes"])
+    if not (
+        recipe.model.plugin_parts
+        or optim.groups
+        or optim.update
+        or has_torch_optimizer
+        or recipe.train.objective
+        or had_objective
+    ):
         return
     from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
     from ostro.model.weights import state_of
     from ostro.optim.base import in_general, matching, settings_of
     from ostro.optim.torch_adapter import check_optimizer, takes_weight_decay
+    from ostro.optim.update_rule import check_rule
+    from ostro.setup.objectives import build_objective
 
     spec = spec_of(recipe.model.architecture)
     model = spec.skeleton()
+    if recipe.train.objective:
+        model.objective = build_objective(recipe)
     specs = specs_of(model)
+    if optim.update:
+        check_rule(bound("update", optim.update, "optim.update"), specs, recipe.parallel.tensor > 1)
     settings = settings_of(specs, optim)
     for group in optim.groups:
         names = matching(group.match, specs)
@@ -90,12 +105,16 @@ def check_training(recipe: ResolvedRecipe, start: Checkpoint | None) -> None:
         is_chosen = {each.weight_decay for each in settings.values()} - {0, OptimSection().weight_decay}
         if not takes_weight_decay(optim) and is_chosen:
             raise InputError(f"The optimizer {optim.name} takes no weight_decay. Set optim.weight_decay=0.")
-    if recipe.model.plugin_parts and start:
+    if start:
         ours = {name: list(each.shape) for name, each in state_of(model).items()}
         theirs = start.manifest["shapes"]
+        own = [name for name in ours | theirs if name.startswith("objective.")]
+        if recipe.fork and any(ours.get(name) != theirs.get(name) for name in own):
+            raise InputError("A fork keeps its parent's parameters, and this objective has others. Use model.from.")
         ours |= {name: theirs.get(name) for name in spec.vocabulary_parameters()}  # may grow
         # A mixture is built in, and may be upcycled from the start's MLPs.
-        names = [name for name in ours | theirs if not (recipe.model.experts and ".mlp." in name)]
+        names = [name for name in ours | theirs if not (recipe.model.experts and ".mlp." in name) and name not in own]
+        names = names if recipe.model.plugin_parts else []
         if name := next((name for name in names if ours.get(name) != theirs.get(name)), None):
             raise InputError(
                 f"The plug-ins now give {name} the shape {ours.get(name)}, and in {start.path} it has "
@@ -109,6 +128,8 @@ def check_portable(recipe: Recipe) -> None:
         return
     parallel = recipe.parallel
     problems = []
+    if recipe.optim.update:
+        problems.append("optim.update has no portable form. Write an `extend.optimizer`.")
     if recipe.runtime.compile is True:
         problems.append("The compiler chooses kernels for the machine. Set runtime.compile=false.")
     if recipe.train.precision not in ("auto", "fp32"):

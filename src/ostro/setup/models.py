@@ -2,20 +2,22 @@
 
 import logging
 import os
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-from ostro.config.architecture import Architecture
-from ostro.config.recipe import MODEL_KINDS, Plugin
-from ostro.data.tokenizer import Tokenizer, load_tokenizer
+from ostro.config.architecture import MODEL_KINDS, Architecture
+from ostro.config.recipe import Plugin
+from ostro.data.storage import content_hash
+from ostro.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from ostro.data.tokenizer_files import MODEL_FILES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files, read_files
 from ostro.errors import InputError, RunError
 from ostro.files import read_json
 from ostro.hf.families import Family, family_of
-from ostro.hub import fetch
+from ostro.hub import fetch, is_hub_id
 from ostro.progress import Progress
 from ostro.runs.checkpoint import EMA, MANIFEST, WEIGHTS, Checkpoint
 from ostro.runs.events import refuse_foreign, suspicion
@@ -28,6 +30,7 @@ from ostro.urls import is_url
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ostro.evals.scoring import Scorer
     from ostro.hf.tensors import FolderWeights
     from ostro.model.weights import WeightSource
 
@@ -69,18 +72,18 @@ class Trained:
     def tokenizer(self) -> Tokenizer:
         return self.run.tokenizer
 
-    @property
+    @cached_property
     def weights(self) -> "WeightSource":
         return self.checkpoint.source()
 
-    @property
+    @cached_property
     def averaged(self) -> str | None:
         """A description of the average that the weights are, or None for the checkpoint's own."""
         return None
 
     def describes(self, result: dict[str, object]) -> bool:
         """Tell whether a line of the run's evaluations was scored with this kind of weights."""
-        return "weights" not in result
+        return "weights" not in result and not self.averaged
 
     def plugins(self, trust_code: bool, asked: bool = False) -> list[Plugin]:
         """Return the plug-ins to load before the model is built, or all of them if they are `asked` for."""
@@ -93,7 +96,7 @@ class Averaged(Trained):
 
     members: tuple[Checkpoint, ...]  # oldest first; the last is `checkpoint`
 
-    @property
+    @cached_property
     def weights(self) -> "WeightSource":
         sources = [member.source() for member in self.members]
 
@@ -108,26 +111,23 @@ class Averaged(Trained):
 
         return read
 
-    @property
+    @cached_property
     def averaged(self) -> str:
         return f"the mean of steps {', '.join(str(member.step) for member in self.members)}"
-
-    def describes(self, result: dict[str, object]) -> bool:
-        return False
 
 
 @dataclass(frozen=True)
 class Ema(Trained):
     """The exponential moving average of the weights that a checkpoint holds."""
 
-    @property
+    @cached_property
     def weights(self) -> "WeightSource":
         average, last = self.checkpoint.source(EMA), self.checkpoint.source()
         files = [file for file in self.checkpoint.manifest["files"].values() if file["slot"] == EMA]
         averaged = {name for file in files for name in file["rows"]}  # buffers are not
         return lambda name, rows: average(name, rows) if name in averaged else last(name, rows)
 
-    @property
+    @cached_property
     def averaged(self) -> str:
         return f"the EMA with decay {self.run.recipe.train.ema_decay}"
 
@@ -178,13 +178,31 @@ class Published:
 Model = Trained | Published
 
 
+def tokenizer_of(source: Model) -> Tokenizer | None:
+    return source.tokenizer if isinstance(source, Trained) or has_tokenizer(source.name) else None
+
+
+def weights_hash(source: Model | Checkpoint) -> object:
+    """Identify a model's weights by their content. A hub model's name has its commit."""
+    if not isinstance(source, Published):
+        return (source.checkpoint if isinstance(source, Trained) else source).manifest["fingerprint"]
+    if is_hub_id(source.name):
+        return source.name
+    return [
+        content_hash(file) for file in sorted([source.folder / "config.json", *source.folder.glob("*.safetensors")])
+    ]
+
+
 def open_model(
     model: PathLike, step: int | None = None, checked: bool = False, implementation: str | None = None
 ) -> Model:
     """Open a model by path, URL or hub id. A run means its newest intact checkpoint, unless a step is given.
 
-    Weights are checked by their hashes, but for those of a named checkpoint that has just been `checked`.
+    Weights are checked by their hashes, but for those of a named checkpoint that has just been `checked`. What
+    `api.load` has returned is taken with the weights that it now has.
     """
+    if is_loaded(model, step):
+        return _as_it_is_now(cast("Scorer", model))
     if is_url(model):
         model = download_model(str(model), step)
     path = Path(model).expanduser()
@@ -205,6 +223,24 @@ def open_model(
         raise InputError(f"{model} is neither a run folder nor a Hugging Face model: it has no config.json.")
     name = str(config.parent.absolute()) if path.exists() else os.fspath(model)
     return Published(name, *open_config(read_json(config), str(config), implementation))
+
+
+def is_loaded(model: object, step: int | None = None) -> bool:
+    if hasattr(model, "source") and step is not None:
+        raise InputError("A model that is loaded has its step already. Give the step to `load`.")
+    return hasattr(model, "source")
+
+
+def _as_it_is_now(scorer: "Scorer") -> Model:
+    from ostro.model.weights import read_like, state_of
+
+    source, state = copy(scorer.source), state_of(scorer.model)
+    now = {name: tensor.detach().cpu() for name, tensor in state.items()}
+    if not all(each.equal(read_like(source.weights, name, each).to(each.dtype)) for name, each in now.items()):
+        weights: Any = lambda name, rows: now[name].reshape(-1, *now[name].shape[1:])[rows.start : rows.stop]  # noqa: E731
+        weights.dtype = next(iter(now.values())).dtype
+        vars(source).update(weights=weights, averaged="weights that were changed after loading")
+    return source
 
 
 def _at_checkpoint(path: Path, step: int | None, checked: bool) -> Trained:

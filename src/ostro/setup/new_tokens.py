@@ -118,5 +118,5 @@ def growth(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> di
 def note_end_of_turn(corpus: Corpus) -> None:
     """Record the end-of-turn token of the training conversations, at which generation and exports stop."""
     for source in corpus.train:
-        if source.chat and (token := source.chat.template.end_of_turn):
+        if source.chat and corpus.tokenizer.chat_templates and (token := source.chat.template.end_of_turn):
             corpus.tokenizer.settings[END_OF_TURN] = token

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.data import DataSection, Source
-from ostro.config.differences import differences
+from ostro.config.differences import Difference, differences
 from ostro.config.recipe import R, Recipe, ResolvedRecipe
 from ostro.config.timeline import Totals
 from ostro.data.corpus import Corpus, kinds_as_before
 from ostro.data.fork_order import layout_of
 from ostro.data.record import begin_corpus, pin_revisions, record_of, refuse_trained_text
 from ostro.data.sources import find, is_local, training_sources
-from ostro.data.storage import content_hash
 from ostro.errors import InputError, RunError, first_line, require
 from ostro.files import digest, to_json
 from ostro.hf.families import family_of
@@ -30,14 +30,22 @@ from ostro.runs import retention
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.events import refuse_suspect, saved_step
 from ostro.runs.folder import RunFolder
+from ostro.runs.mirror import mend_from_mirror
 from ostro.runs.record import RunRecord
 from ostro.setup.checks import check_names, check_portable, check_training, with_typed_options
 from ostro.setup.forking import fork_point, inheritance, named_point, refuse_ancestors_text
 from ostro.setup.long_context import trained_length
-from ostro.setup.models import Model, Published, Trained, open_model
+from ostro.setup.models import Model, Published, Trained, open_model, weights_hash
 from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
 from ostro.setup.ranks import check_memory, min_ranks
-from ostro.setup.resolving import draft_model, pin_hub_models, resolve, resolve_model, warn_of_long_warmup
+from ostro.setup.resolving import (
+    draft_model,
+    pin_hub_models,
+    resolve,
+    resolve_model,
+    resolve_objective,
+    warn_of_long_warmup,
+)
 from ostro.setup.resuming import (
     check_against_metrics,
     has_no_past,
@@ -146,7 +154,8 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     if start and not has_same_weights(given, pinned):
         _refuse_overruled_model(given, start)
     given, tokenizer = starting_tokenizer(pinned, parent)
-    recipe = resolve_and_check(resolve_model(given, tokenizer.size, earlier or draft), origin, earlier)
+    recipe = resolve_objective(resolve_model(given, tokenizer.size, earlier or draft), parent, is_fork=True)
+    recipe = resolve_and_check(recipe, origin, earlier)
     warn_of_long_warmup(recipe)
     check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
     if parent and checkpoint:
@@ -161,6 +170,10 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     before = recipe.data
     recipe = pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
     _recheck_masks(recipe, before)
+    if recipe.train.objective:
+        from ostro.setup.objectives import check_inputs
+
+        check_inputs(recipe, corpus)
     recipe = with_checked_plan(recipe, given.runtime, earlier)
     note_end_of_turn(corpus)
     found = _data_metadata(recipe, corpus) | grown
@@ -197,7 +210,9 @@ def _refuse_overruled_model(recipe: Recipe, start: Model) -> None:
     given, own = recipe.model.changes(), start.architecture.plain()
     if not (given.keys() >= RESOLVED_KEYS and start.architecture.is_built_in):
         return
-    if keys := [f"model.{key}={to_json(own[key])}" for key in own if key != "counts" and given[key] != own[key]]:
+    if keys := [
+        f"model.{key}={to_json(own[key])}" for key in own if key != "counts" and given.get(key, own[key]) != own[key]
+    ]:
         words = f"The recipe's keys overrule the settings of {start.name}, which are {' '.join(keys)}."
         if recipe.pins.weights:
             raise InputError(f"{words} Give those as overrides, or keep the recipe's with pins.weights=null.")
@@ -227,11 +242,19 @@ def _resumed_recipe(run: RunFolder, recipe: Recipe) -> ResolvedRecipe:
         )
     recipe = recipe.with_values({"data": kinds_as_before(pin_revisions(recipe.data, stored.data), stored.data).plain()})
     hardware = local_hardware(recipe)
-    resolved = resolve(resolve_model(recipe, tokenizer.size, stored), hardware, run.timeline.origin, stored)
-    resolved = without_spelt_defaults(resolved, run)
-    refuse_new_bits(run, resolved, [change for change in differences(stored, resolved) if change.changes_bits])
+    recipe = resolve_objective(resolve_model(recipe, tokenizer.size, stored), run)
+    resolved = without_spelt_defaults(resolve(recipe, hardware, run.timeline.origin, stored), run)
+    changes = [change for change in differences(stored, resolved) if change.changes_bits]
+    refuse_new_bits(run, resolved, [change for change in changes if not (resolved.pins.frozen and _is_a_move(change))])
     is_same_plan = resolved.runtime.kernels == stored.runtime.kernels  # which may change only before the first step
     return resolved if is_same_plan else with_checked_plan(resolved, recipe.runtime, stored)
+
+
+def _is_a_move(change: Difference) -> bool:
+    """Tell whether a frozen model has a new path. Its pin has shown that its weights are the same."""
+    is_a_model = isinstance(change.new, str) and Path(change.new).is_absolute() and Path(change.new).is_dir()
+    holds_weights = is_a_model and any(Path(change.new).glob("*.safetensors"))
+    return change.key.startswith("train.objective.") and bool(change.old) and holds_weights
 
 
 def _resume(run: RunFolder, given: Recipe) -> None:
@@ -257,6 +280,9 @@ def _resume(run: RunFolder, given: Recipe) -> None:
     if recipe.train.steps != stored.train.steps:
         warn_of_long_warmup(recipe)
     run.events.cut_after(None)
+    first = run.timeline.origin.step
+    if recipe.train.demands.frozen_parameters and not run.checkpoints.at(first).path.exists():
+        mend_from_mirror(run, first)  # which may be the objective's reference
     note_lost_lines(run)
     note_new_text(run, metadata.scored_text)
     if changes or metadata != run.metadata or run.needs_mending():
@@ -272,14 +298,9 @@ def pin_weights(recipe: Recipe, start: Model | Checkpoint | None) -> Recipe:
     """Pin the starting weights by content, for repeats and sweeps. A hub model's name already has its commit."""
     if start is None or (isinstance(start, Published) and is_hub_id(start.name)):
         return recipe.with_values({"pins.weights": None})
-    if isinstance(start, Published):
-        files = sorted([start.folder / "config.json", *start.folder.glob("*.safetensors")])
-        found = [content_hash(file) for file in files]
-    else:
-        found = (start.checkpoint if isinstance(start, Trained) else start).manifest["fingerprint"]
     place = str(start.path) if isinstance(start, Checkpoint) else start.name
     name = bare(recipe.pins.url) if recipe.pins.url else place
-    return _pinned(recipe, "weights", name, found, name)
+    return _pinned(recipe, "weights", name, weights_hash(start), name)
 
 
 def has_same_weights(one: Recipe, other: Recipe) -> bool:

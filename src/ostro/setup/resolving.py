@@ -157,6 +157,21 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
     return recipe.with_values({"model": model, "data.seq_len": seq_len})
 
 
+def resolve_objective(recipe: Recipe, earlier: RunFolder | None = None, is_fork: bool = False) -> Recipe:
+    """Resolve the objective, once the model has been. `earlier` is the run that this one goes on from."""
+    if recipe.train.objective:
+        from ostro.setup import objectives  # which imports torch
+
+        recipe = objectives.resolve(recipe, earlier, is_fork)
+    else:
+        recipe = recipe.with_values({"train.demands": {}, "pins.frozen": None})
+    for source in (*recipe.data.train, *recipe.data.validation):
+        if source.by_record and source.chat != recipe.train.demands.reads:
+            objective = "dpo" if source.chat == "pairs" else "grpo"
+            raise InputError(f"{source.location} holds {source.chat}. Set train.objective={objective}, or other data.")
+    return recipe
+
+
 def draft_model(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
     """Resolve the model without its tokenizer, to refuse a bad one before any is downloaded or trained."""
     return resolve_model(recipe, None if recipe.model.start_from else 1, earlier)

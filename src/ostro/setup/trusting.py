@@ -3,11 +3,12 @@
 import logging
 import os
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ostro.config.differences import flatten
-from ostro.config.fields import BUILT_IN, name_of
+from ostro.config.fields import BUILT_IN, name_of, options_of
 from ostro.config.loader import Overrides, RecipeLike, load_with_own_values
 from ostro.config.recipe import TRAINING_KINDS, Plugin, R, Recipe, ResolvedRecipe, plugin_uses
 from ostro.errors import InputError
@@ -37,14 +38,16 @@ def load_trusted(
     names = {Path(each.path).name for each in loaded.plugins}
     adopted = [each for each in _plugins_of_start(loaded) if Path(each.path).name not in names]
     if adopted and not trust_code and not all(map(_is_trusted, adopted)):
-        raise InputError(f"The model of {loaded.model.start_from} needs the code in {adopted[0].copies}. {_ADVICE}")
+        raise InputError(
+            f"The model of {loaded.model.start_from or 'a teacher'} needs the code in {adopted[0].copies}. {_ADVICE}"
+        )
     is_from_a_run = (
         not (trains and may_be_a_run) and isinstance(recipe, str | os.PathLike) and _is_of_a_run(Path(recipe))
     )
     if not trust_code and (loaded.fork or is_from_a_run or not trains):
         may_be_inherited = is_from_a_run or (loaded.fork and isinstance(recipe, Recipe))
         loaded = _screened(loaded, needs, [] if may_be_inherited else _texts_in(own), watches=trains)
-    return loaded.with_values({"plugins": [_pinned(each).plain() for each in (*adopted, *loaded.plugins)]})
+    return loaded.with_values({"plugins": [pinned(each).plain() for each in (*adopted, *loaded.plugins)]})
 
 
 def trusted_recipe(run: RunFolder, trust_code: bool, needs: Collection[str]) -> ResolvedRecipe:
@@ -77,7 +80,7 @@ def _is_of_a_run(path: Path) -> bool:
     return RunFolder(path).exists() or (path.name in ("recipe.yaml", "run.json") and RunFolder(path.parent).exists())
 
 
-def _pinned(plugin: Plugin) -> Plugin:
+def pinned(plugin: Plugin) -> Plugin:
     is_folder = plugin.sha256 is None and (Path(plugin.path) / "__init__.py").is_file()
     if plugin.is_path or is_folder:
         plugin = plugin.model_copy(update={"path": str(Path(plugin.path).expanduser().absolute())})
@@ -89,13 +92,20 @@ def _is_trusted(plugin: Plugin) -> bool:
 
 
 def _plugins_of_start(recipe: Recipe) -> list[Plugin]:
-    """Return the plug-ins that build the model of `model.from`. Once begun, a run has its own copies."""
-    if not recipe.model.start_from:
-        return []
-    start = Path(recipe.model.start_from).expanduser()
-    runs = map(RunFolder, (Path(recipe.run_dir or ""), start, start.parent.parent))
-    run = next((run for run in runs if run.has_begun()), None)
-    return run.plugins if run and run.recipe.model.plugin_parts else []
+    """Return the plug-ins that build `model.from` and the frozen models. Once begun, a run has its own copies."""
+    own = RunFolder(recipe.run_dir or "")
+    found: dict[str, Plugin] = {}
+    for name in filter(None, (recipe.model.start_from, *_texts_in(options_of(recipe.train.objective or "")))):
+        start = Path(name).expanduser()
+        with suppress(OSError):  # an option that is no path
+            runs = [
+                *([own] if name == recipe.model.start_from else []),
+                RunFolder(start),
+                RunFolder(start.parent.parent),
+            ]
+            if (run := next((run for run in runs if run.has_begun()), None)) and run.recipe.model.plugin_parts:
+                found |= {Path(each.path).name: each for each in run.plugins}
+    return list(found.values())
 
 
 def _loose_files(recipe: Recipe) -> list[str]:

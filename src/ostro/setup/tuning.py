@@ -42,7 +42,9 @@ def local_hardware(recipe: Recipe) -> Hardware:
 
 
 def _step_flops(recipe: Recipe) -> int:
-    return recipe.train.batch_size * cost.sequence_cost(recipe.model, recipe.data.seq_len).flops
+    return recipe.train.batch_size * (
+        cost.sequence_cost(recipe.model, recipe.data.seq_len).flops + recipe.train.demands.flops
+    )
 
 
 def precision(recipe: Recipe, hardware: Hardware) -> str:
@@ -55,7 +57,7 @@ def precision(recipe: Recipe, hardware: Hardware) -> str:
 
 
 def compiles(recipe: Recipe, hardware: Hardware) -> bool:
-    if recipe.runtime.arithmetic == "portable":
+    if recipe.runtime.arithmetic == "portable" or recipe.train.demands.reads != "text":  # whose rows vary in length
         return False
     return hardware.device == "cuda" or (bool(cxx_compiler()) and _step_flops(recipe) >= MIN_TUNED_FLOPS)
 
@@ -66,9 +68,10 @@ def micro_batch_size(recipe: ResolvedRecipe, hardware: Hardware) -> int:
     if hardware.device == "cuda":
         memory = round(hardware.memory / 2**32) * 2**32  # so that cards of one kind agree whatever drivers reserve
         state = min(STATE_BYTES * cost.parameters(model) / recipe.parallel.model_parts, COMFORTABLE * memory)
+        state += min(3 * recipe.train.demands.frozen_parameters, (GPU_SHARE - COMFORTABLE) * memory / 2)
         fitting = int(GPU_SHARE * memory - state) // activations_of_one_sequence(recipe)
     else:
-        fitting = CPU_MICRO_BATCH // (length * model.layers * model.width)
+        fitting = CPU_MICRO_BATCH // (length * model.layers * model.width * recipe.train.demands.rows)
     shared = recipe.train.batch_size // SHARES[hardware.device]
     largest = max(1, min(fitting, shared, MAX_TOKENS[hardware.device] // length))
     common = math.gcd(*recipe.train.batch_sizes)

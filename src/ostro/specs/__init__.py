@@ -4,7 +4,7 @@ from typing import Any
 
 from ostro.config.architecture import Architecture
 from ostro.errors import InputError, install_command, require
-from ostro.hf.families import FAMILIES, Family, family_of, read_config
+from ostro.hf.families import FAMILIES, OWN_CODE, Family, family_of, read_config
 from ostro.specs.built_in import ModelSpec
 
 MIN_TRANSFORMERS = 5  # from which a class can initialise any one of its modules
@@ -26,6 +26,8 @@ def spec_of(architecture: Architecture) -> ModelSpec:
 
 def open_config(values: dict[str, Any], origin: str, implementation: str | None = None) -> tuple[Family, Architecture]:
     """Read a config.json: by default as Ostro's own model if it has the family, and otherwise as transformers'."""
+    if values.get("model_type") == OWN_CODE.model_type:
+        raise InputError(f"{origin} is of an export with its own code, which Ostro does not run. Give its run instead.")
     is_foreign = isinstance(kind := values.get("model_type"), str) and kind not in FAMILIES
     if implementation == "ostro" or (implementation is None and not is_foreign):
         try:

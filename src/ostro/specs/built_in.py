@@ -79,11 +79,15 @@ class ModelSpec:
 
         return skeleton(self.architecture, precision or torch.float32)
 
+    def for_inference(self, precision: "torch.dtype | None" = None) -> "Transformer":
+        """Build the skeleton of a model that no recipe has checked."""
+        return self.skeleton(precision)
+
     def build(self, weights: "WeightSource", device: "torch.device | str" = "cpu") -> "Transformer":
         """Build the whole model in fp32 in this process, in evaluation mode."""
         from ostro.model.weights import filled
 
-        return filled(self.skeleton(), weights, device)
+        return filled(self.for_inference(), weights, device)
 
     def initial_weights(self, seed: int) -> "WeightSource":
         from ostro.model.weights import initial_weights

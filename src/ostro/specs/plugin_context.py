@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
-from ostro.model.attention import WHOLE_SEQUENCE, Attend, Context, SequenceShard, contexts, positions_of
-from ostro.model.auxiliary import collecting
+from ostro.model.attention import WHOLE_SEQUENCE, Attend, Context, SequenceShard
 from ostro.model.experts import Router
 from ostro.ops.attention import AttentionMask
+from ostro.specs.plugin_layers import Layer
 
 MIXES = "its tokens meet, or find their places, other than through `extend.Attend` and `context.rotation`"
 
@@ -39,7 +39,7 @@ class _Undividable(Exception):
 
 
 @torch.no_grad()
-def check_context_parallel(block: nn.Module, recipe: Recipe, layer: int, length: int, parts: str) -> None:
+def check_context_parallel(block: nn.Module, recipe: Recipe, layer: Layer, length: int, parts: str) -> None:
     """Refuse a block that differs on two simulated ranks. Attention's results come from a full-sequence pass."""
     dry_run = _DryRun(block, recipe, layer, length - length % 2)
     try:
@@ -54,12 +54,11 @@ def check_context_parallel(block: nn.Module, recipe: Recipe, layer: int, length:
 
 
 class _DryRun:
-    def __init__(self, block: nn.Module, recipe: Recipe, layer: int, length: int) -> None:
+    def __init__(self, block: nn.Module, recipe: Recipe, layer: Layer, length: int) -> None:
         self.block = block
-        self.config = recipe.model.architecture
         self.layer = layer
         self.ways = recipe.parallel.context * recipe.parallel.tensor
-        self.x = torch.randn(2, length, self.config.width)
+        self.x = layer.draw(length).detach()
         self.calls: list[_Call] = []
 
     def compare(self) -> None:
@@ -72,7 +71,8 @@ class _DryRun:
         if _generators() != before:  # ranks would disagree on a draw for a whole sequence, such as to skip a layer
             raise _Undividable("it draws random numbers other than in an `nn.Dropout`")
         outputs, losses = zip(self._half(_Half(0)), self._half(_Half(1)))
-        if not _close(torch.cat(outputs, 1) - self.x, output - self.x):
+        unchanged = self.x if output.shape == self.x.shape else 0
+        if not _close(torch.cat(outputs, 1) - unchanged, output - unchanged):
             raise _Undividable(MIXES)
         if not _close(torch.stack(losses).mean(), loss):
             raise _Undividable("it adds a loss that is no mean over the tokens")
@@ -114,12 +114,11 @@ class _DryRun:
             raise _Undividable(f"on part of a sequence it fails ({error})") from None
 
     def _context(self, sequence: SequenceShard) -> Context:
-        positions = positions_of(self.x[..., 0], None, None)
-        return contexts(self.config, positions, None, None, sequence=sequence)[self.layer]
+        return self.layer.context(self.x, sequence=sequence)
 
     def _run(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Return the block's output, and the sum of its auxiliary losses."""
-        output, emitted = collecting(self.block, x.clone(), context)
+        output, emitted = self.layer.run_with_emitted(self.block, x, context)
         return output, sum((each.value for each in emitted if each.is_loss), torch.zeros(()))
 
 

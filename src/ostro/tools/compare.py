@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ostro.config.differences import differences, shown
+from ostro.config.recipe import TRAINING_KINDS, plugin_uses
 from ostro.errors import InputError
 from ostro.runs.events import changing_bits, launch_of, odd_ranks, setup_differences
 from ostro.runs.folder import RunFolder
@@ -44,7 +45,7 @@ def compare_runs(one: RunFolder, other: RunFolder) -> Comparison:
     causes = list(_causes(one, other, lines))
     if not causes:
         launches = [launch_of(run, step) for run in (one, other)]
-        causes = [f"{unexplained(launches, lines)}; `ostro replay` tests each run"]
+        causes = [f"{unexplained(launches, lines, one)}; `ostro replay` tests each run"]
     return Comparison(False, step, len(shared), ends, differing, causes)
 
 
@@ -53,11 +54,16 @@ def tokens_differ(lines: list[dict[str, Any]]) -> bool:
     return len({line["tokens_checksum"] for line in lines if "tokens_checksum" in line}) > 1
 
 
-def unexplained(launches: list[dict[str, Any]], lines: list[dict[str, Any]]) -> str:
+def unexplained(launches: list[dict[str, Any]], lines: list[dict[str, Any]], run: RunFolder) -> str:
     """Describe a mismatch that has no cause on record. The hardware is blamed only if all else is ruled out."""
     for launch in launches:
         if "ranks" in launch and (odd := odd_ranks(launch)):
             return f"{odd[0]} computed differently from the other ranks"
+    if any(use.kind in TRAINING_KINDS for use in plugin_uses(run.recipe)):
+        return (
+            "a plug-in may keep state of its own, or read something that is not pinned, such as a file or the clock; "
+            "`ostro doctor RECIPE` tests that"
+        )
     if all("arithmetic" in launch for launch in launches) and all("tokens_checksum" in line for line in lines):
         return "the recipe, the tokens and the arithmetic are the same, which points to faulty hardware or a bug"
     return "nothing on record differs, but the step's tokens and arithmetic were not recorded, and either may have"

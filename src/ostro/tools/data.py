@@ -1,11 +1,13 @@
 """`prepare` and `batch`: what is in the data, and what a step saw of it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
+from ostro.config.architecture import MODEL_KINDS
 from ostro.config.loader import Overrides, RecipeLike
-from ostro.config.recipe import MODEL_KINDS, Recipe, ResolvedRecipe
+from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.config.timeline import Timeline, Totals
 from ostro.data.batches import TrainingBatches
 from ostro.data.corpus import Corpus
@@ -21,7 +23,7 @@ from ostro.setup.forking import data_order, fork_point
 from ostro.setup.models import PathLike
 from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.opening import check_paths
-from ostro.setup.resolving import pin_hub_models, resolve, resolve_model, with_absolute_paths
+from ostro.setup.resolving import pin_hub_models, resolve, resolve_model, resolve_objective, with_absolute_paths
 from ostro.setup.trusting import load_trusted, plugins_for
 from ostro.setup.tuning import local_hardware
 from ostro.tools.text import Lines, place_in, table
@@ -70,11 +72,12 @@ class SeenSequence:
 class SeenBatch:
     step: int
     sequences: list[SeenSequence]
+    samples: list[dict[str, Any]] = field(default_factory=list)  # for each prompt, as in samples.jsonl, once it has run
 
 
 def prepare(recipe: RecipeLike, overrides: Overrides = (), *, trust_code: bool = False) -> Prepared:
     """Tokenize a recipe's data into the cache."""
-    loaded = load_trusted(recipe, overrides, trust_code, trains=False, needs=(*MODEL_KINDS, "reader"))
+    loaded = load_trusted(recipe, overrides, trust_code, trains=False, needs=(*MODEL_KINDS, "objective", "reader"))
     with loading.loaded(loaded.plugins):
         return _prepare(with_absolute_paths(loaded))
 
@@ -117,7 +120,7 @@ def open_data(loaded: Recipe) -> tuple[ResolvedRecipe, Corpus, tuple[RunFolder, 
     parent, checkpoint = fork_point(loaded) if loaded.fork else (None, None)
     loaded, tokenizer = starting_tokenizer(pin_hub_models(loaded, parent.recipe) if parent else loaded, parent)
     origin = checkpoint.ledger if checkpoint else Totals()
-    loaded = resolve_model(loaded, tokenizer.size, parent.recipe if parent else None)
+    loaded = resolve_objective(resolve_model(loaded, tokenizer.size, parent.recipe if parent else None), parent, True)
     # The device does not bear on the data, and a cluster's login node has none.
     loaded = loaded.with_values({"runtime.device": "cpu"})
     recipe = resolve(loaded, local_hardware(loaded), origin, parent=parent.recipe if parent else None)
@@ -145,7 +148,7 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
             parts = _parts(folder.tokenizer, tokens, targets) if is_chat else None
             passages.append(Passage(file, record, folder.tokenizer.decode(tokens), tokens, targets, parts))
         sequences.append(SeenSequence(batches.corpus.train[window.source].name, passages))
-    return SeenBatch(step, sequences)
+    return SeenBatch(step, sequences, (folder.samples.at(step) or {}).get("groups", []))
 
 
 def _parts(tokenizer: Tokenizer, tokens: list[int], targets: list[bool]) -> list[str]:
@@ -178,3 +181,5 @@ def describe_batch(result: SeenBatch) -> Lines:
             yield f"--- {place_in(passage.file, passage.record)}{counted}"
             parts = enumerate(passage.parts or [passage.text])
             yield "".join(f"⟦{part}⟧" if index % 2 else part for index, part in parts)
+        for group in result.samples[number - 1 : number]:
+            yield from (f"--- reward {each['reward']:g}: {each['text']!r}" for each in group["samples"])

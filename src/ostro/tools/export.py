@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,11 +20,22 @@ from ostro.hf import writing
 from ostro.hf.writing import LOADED_FILES, carried_notices
 from ostro.model.surgery import folded
 from ostro.model.weights import WeightSource
+from ostro.plugins.loading import loaded
 from ostro.runs.checkpoint import EMA
 from ostro.runs.events import refuse_suspect
 from ostro.runs.folder import RunFolder
 from ostro.runs.store import Store
-from ostro.setup.models import Model, PathLike, Published, Trained, ema_of, intact_checkpoints, mean_of, open_model
+from ostro.setup.models import (
+    Model,
+    PathLike,
+    Published,
+    Trained,
+    ema_of,
+    intact_checkpoints,
+    is_loaded,
+    mean_of,
+    open_model,
+)
 from ostro.tools.hf_folder import results_by_step, write_folder
 from ostro.tools.text import Lines
 from ostro.tools.verify import check_export
@@ -54,6 +66,7 @@ def export(
     dtype: str | None = None,
     push: str | None = None,
     verify: bool = True,
+    trust_code: bool = False,
 ) -> list[Exported]:
     """Write a Hugging Face folder, or one under `out` for each checkpoint. `out` may be an fsspec URL.
 
@@ -61,10 +74,11 @@ def export(
     `dtype` defaults to that of the source. `push` names a hub repository; each checkpoint becomes a
     revision, and the last also the main one. `verify` checks against transformers, where that is possible.
     """
-    model = hide(model)
+    trust_code |= is_loaded(model)
+    model = model if is_loaded(model) else hide(model)
     if is_url(out):
         options: dict[str, Any] = {"step": step, "dtype": dtype, "push": push, "verify": verify}
-        options |= {"average": average, "ema": ema}
+        options |= {"average": average, "ema": ema, "trust_code": trust_code}
         with uploaded_to(url := hide(out).rstrip("/"), all_checkpoints) as local:
             written = export(model, local, all_checkpoints=all_checkpoints, **options)
         return [replace(each, path=url + each.path.removeprefix(str(local))) for each in written]
@@ -97,7 +111,8 @@ def export(
         chosen = DTYPES[dtype] if dtype else _stored_dtype(source)
         as_rounded = _as_rounded(source, chosen)
         log.info("Writing %s.", folder)
-        write_folder(source, folder, chosen, results=results)
+        with loaded(source.plugins(trust_code)):
+            write_folder(source, folder, chosen, results=results)
         difference = check_export(as_rounded, folder, chosen) if verify else None
         averaged = source.averaged if isinstance(source, Trained) else None
         exported.append(Exported(str(folder), at, source.family.class_name, difference, averaged))
@@ -118,7 +133,7 @@ class _Folded(Trained):
     def architecture(self) -> Architecture:
         return self.source.architecture.without_mup
 
-    @property
+    @cached_property
     def weights(self) -> WeightSource:
         return folded(self.source.architecture, self.source.weights)
 
@@ -129,7 +144,8 @@ def _stored_dtype(source: Model) -> torch.dtype:
 
 def _as_rounded(source: Model, dtype: torch.dtype) -> Model:
     """Return the model whose weights the export rounds. Under muP these have the multipliers folded in."""
-    if isinstance(source, Published) or not source.architecture.base_width or dtype == torch.float32:
+    is_folded = source.architecture.base_width and not source.architecture.plugin_parts
+    if isinstance(source, Published) or not is_folded or dtype == torch.float32:
         return source
     if source.architecture.norm == "rms_offset" and source.architecture.width_ratio > 1:
         raise InputError(

@@ -10,11 +10,13 @@ import torch
 
 from ostro import __version__
 from ostro.config.architecture import Architecture
-from ostro.data.tokenizer import Tokenizer, has_tokenizer
+from ostro.config.fields import name_of
 from ostro.errors import InputError, OstroError
 from ostro.hf import writing
+from ostro.hf.writing import modelling_code
 from ostro.model import cost
 from ostro.model.surgery import folded
+from ostro.plugins.code import read_code
 from ostro.runs import record
 from ostro.runs.folder import RunFolder
 from ostro.setup.long_context import trained_length
@@ -35,7 +37,10 @@ def write_folder(
     context: int | None = None,
     results: Results | None = None,
 ) -> None:
-    """Write a model and its card as a Hugging Face folder. `context` defaults to the length that it was trained at."""
+    """Write a model and its card as a Hugging Face folder. `context` defaults to the length that it was trained at.
+
+    Its plug-ins must be loaded.
+    """
     if isinstance(source, Published) and folder.exists() and folder.samefile(source.folder):
         raise InputError(f"{folder} is the model that is being exported. Choose another folder.")
     if isinstance(source, Published):
@@ -49,10 +54,15 @@ def write_folder(
         start = source.run.recipe.model.start_from
         if start and not source.tokenizer.model_files and "/checkpoints/step-" not in start:
             log.warning("This run kept no templates, generation settings or licence of %s. Copy any from there.", start)
-    model = source.architecture.without_mup.model_copy(update={"context": context or trained_length(source)})
+    model, weights, code = source.architecture, source.weights, None
+    if model.plugin_parts:
+        code = modelling_code(list(map(read_code, source.plugins(trust_code=True))))
+    else:
+        weights = folded(model, weights)
+        model = model.without_mup.model_copy(update={"context": context or trained_length(source)})
     metadata = _card_metadata(source, model, results_by_step(source) if results is None else results)
-    tensors = spec_of(model).file_tensors(source.family, folded(source.architecture, source.weights))
-    writing.write_model(folder, source.family, model, tensors, tokenizer, metadata, dtype, original=original)
+    tensors = spec_of(model).file_tensors(source.family, weights)
+    writing.write_model(folder, source.family, model, tensors, tokenizer, metadata, dtype, original=original, code=code)
 
 
 def results_by_step(source: Model) -> Results:
@@ -64,10 +74,6 @@ def results_by_step(source: Model) -> Results:
         figures = {f"{line['name']} {key}": f"{line[key]:.4f}" for key in keys}
         results.setdefault(line["step"], {}).update(figures)
     return results
-
-
-def tokenizer_of(source: Model) -> Tokenizer | None:
-    return source.tokenizer if isinstance(source, Trained) or has_tokenizer(source.name) else None
 
 
 def _card_metadata(source: Model, model: Architecture, results: Results) -> dict[str, Any]:
@@ -89,6 +95,8 @@ def _card_metadata(source: Model, model: Architecture, results: Results) -> dict
     metadata["batch"] = f"{recipe.train.batch_size} x {recipe.data.seq_len} tokens, {recipe.train.precision}"
     schedule = f"{recipe.optim.schedule} over {recipe.train.steps} steps"
     metadata["optimizer"] = f"{recipe.optim.name}, learning rate {recipe.optim.lr:g}, {schedule}"
+    if recipe.train.objective:
+        metadata["objective"] = name_of(recipe.train.objective)
     if recipe.model.start_from:
         metadata["continued from"] = f"{Path(recipe.model.start_from).name} (its tokens and FLOPs are not counted)"
     with suppress(record.Unreadable):

@@ -1,12 +1,15 @@
-"""`load`, `generate` and `evaluate`: using a model that is not being trained."""
+"""`load`, `generate`, `sample`, `score` and `evaluate`: using a model that is not being trained."""
 
+import json
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import ValidationError
 
@@ -20,13 +23,18 @@ from ostro.plugins.loading import loaded, patched_by_script
 from ostro.progress import if_slow
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
-from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, open_model
+from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, is_loaded, open_model
+from ostro.setup.trusting import pinned
 from ostro.specs import spec_of
 from ostro.tools.text import Lines, table
 from ostro.urls import hide, is_url
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ostro.evals.generation import Sample
     from ostro.evals.scoring import Scorer
+    from ostro.evals.tasks import Evaluate
     from ostro.runtime.world import World
 
 log = logging.getLogger("ostro")
@@ -46,7 +54,7 @@ def _scorer(source: Model, world: "World") -> "Scorer":
     model = spec_of(source.architecture).build(source.weights, device)
     if source.architecture.plugin_parts:
         model.step = source.totals["step"]
-    return Scorer(model, tokenizer, world, device, source.window, spare_rows=isinstance(source, Published))
+    return Scorer(model, tokenizer, world, device, source.window, isinstance(source, Published), source)
 
 
 def _refuse_missing_patches(source: Model) -> None:
@@ -63,6 +71,8 @@ def _refuse_missing_patches(source: Model) -> None:
 @if_out_of_memory(_OWN_COPY)
 def load(model: PathLike, *, step: int | None = None, trust_code: bool = False) -> "Scorer":
     """Load a model in fp32 with its tokenizer. `.model(ids)` gives logits, and `OstroLM` takes the returned object."""
+    if is_loaded(model, step):
+        return cast("Scorer", model)
     source = open_model(model, step)
     from ostro.runtime.determinism import torch_defaults
     from ostro.runtime.world import World
@@ -74,7 +84,7 @@ def load(model: PathLike, *, step: int | None = None, trust_code: bool = False) 
 
 @if_out_of_memory("Shorten the prompt, or lower --max-tokens.")
 def generate(
-    model: "PathLike | Scorer",
+    model: PathLike,
     prompt: str = "",
     *,
     chat: str | list[dict[str, Any]] | dict[str, Any] | None = None,
@@ -94,22 +104,102 @@ def generate(
     """
     if not isinstance(prompt, str):
         raise InputError(f"The prompt is one string, not a {type(prompt).__name__}. Give messages as `chat`.")
+    _check_sampling(max_tokens, temperature, top_k)
+    asked = _prompt_or_chat(prompt, chat, system)
+    scorer = load(model, step=step, trust_code=trust_code)
+    from ostro.evals import generation
+
+    with nullcontext() if stream else if_slow(f"Generating up to {max_tokens} tokens."), _computing():
+        return generation.generate(scorer, asked, max_tokens, temperature, top_k, seed, stream)
+
+
+@if_out_of_memory("Give fewer prompts at a time, or lower max_tokens.")
+def sample(
+    model: PathLike,
+    prompts: str | Sequence[Any],
+    samples: int = 4,
+    max_tokens: int = 32,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    *,
+    step: int | None = None,
+    trust_code: bool = False,
+) -> "list[list[Sample]]":
+    """Draw some samples for each prompt, which is a text or a list of messages. Temperature 0 is greedy decoding."""
+    _check_sampling(max_tokens, temperature, top_k)
+    if samples < 1 or (top_p is not None and not 0 < top_p <= 1):
+        raise InputError("samples is at least 1, and top_p is above 0 and at most 1.")
+    listed = [prompts] if isinstance(prompts, str) else prompts
+    asked = [
+        _prompt_or_chat(each, None) if isinstance(each, str) else _prompt_or_chat("", each or []) for each in listed
+    ]
+    scorer = load(model, step=step, trust_code=trust_code)
+    from ostro.evals import generation
+    from ostro.evals.sampler import Sampling
+
+    sampling = Sampling.of({"temperature": temperature, "top_k": top_k, "top_p": top_p})
+    with _computing():
+        return generation.sample(scorer, asked, samples, max_tokens, sampling, seed)
+
+
+@dataclass(frozen=True)
+class Scored:
+    tokens: list[int]
+    logprobs: list[float]  # of each token; the first follows the tokenizer's start token
+
+
+def score(
+    model: PathLike, texts: str | Sequence[str], *, step: int | None = None, trust_code: bool = False
+) -> list[Scored]:
+    """Return each text's tokens with their log-probabilities, as the perplexity task scores them."""
+    scorer = load(model, step=step, trust_code=trust_code)
+    documents = list(map(scorer.tokenizer.encode, _texts(texts)))
+    with _computing():
+        return list(map(Scored, documents, scorer.token_logprobs(documents)))
+
+
+def hidden_states(model: PathLike, text: str, *, step: int | None = None, trust_code: bool = False) -> "list[Tensor]":
+    """Return the residual stream [tokens, width] before each layer, and then the hidden states after the last norm."""
+    import torch
+
+    scorer = load(model, step=step, trust_code=trust_code)
+    ids = scorer.tokenizer.prefix + scorer.tokenizer.encode(_texts([text])[0])
+    if not 0 < len(ids) <= scorer.window:
+        raise InputError(f"The text has {len(ids)} tokens, and the model takes 1 to {scorer.window}.")
+    found = []
+    with ExitStack() as hooks, _computing(), torch.no_grad():
+        for block in scorer.model.blocks:
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, given: found.append(given[0][0].clone())))
+        last = scorer.model.trunk(torch.tensor([ids], device=scorer.device), None)[0][0]
+    return [*found, last]
+
+
+@contextmanager
+def _computing() -> Iterator[None]:
+    from ostro.runtime.determinism import fastest_matmuls, torch_defaults
+
+    with torch_defaults(), fastest_matmuls():
+        yield
+
+
+def _texts(given: str | Sequence[str]) -> list[str]:
+    texts = [given] if isinstance(given, str) else list(given)
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str) or flaw(text, raw=False):
+            raise InputError(f"Text {number} is not a string of valid Unicode.")
+    return texts
+
+
+def _check_sampling(max_tokens: int, temperature: float, top_k: int | None) -> None:
     if max_tokens < 0 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1):
         raise InputError("max-tokens and temperature cannot be negative, and top-k is at least 1.")
+
+
+def _prompt_or_chat(prompt: str, chat: Any, system: str | None = None) -> str | Conversation:
     if problem := flaw(prompt, raw=False):
         raise InputError(f"The prompt is not valid UTF-8, at character {problem[0] + 1}.")
-    asked = _prompt_or_chat(prompt, chat, system)
-    scorer = load(model, step=step, trust_code=trust_code) if isinstance(model, str | os.PathLike) else model
-    from ostro.evals.generation import generate as sample
-    from ostro.runtime.determinism import torch_defaults
-
-    if scorer is model and step is not None:
-        raise InputError("A model that is loaded has its step already. Give the step to `load`.")
-    with nullcontext() if stream else if_slow(f"Generating up to {max_tokens} tokens."), torch_defaults():
-        return sample(scorer, asked, max_tokens, temperature, top_k, seed, stream)
-
-
-def _prompt_or_chat(prompt: str, chat: Any, system: str | None) -> str | Conversation:
     if chat is None and system is not None:
         raise InputError("A system message goes with a chat. Give the user's message as --chat.")
     if chat is not None and prompt:
@@ -123,38 +213,66 @@ def _prompt_or_chat(prompt: str, chat: Any, system: str | None) -> str | Convers
 def evaluate(
     model: PathLike,
     task: str = "perplexity",
-    data: PathLike | None = None,
+    data: PathLike | Sequence[str] | None = None,
     *,
     step: int | None = None,
+    plugins: Sequence[PathLike] = (),
     nproc: int | None = None,
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Score a model on a task. The options are those of a recipe's task: limit, window, stride, field and options."""
-    return _evaluate(model, [step], _task(model, task, data, options), nproc, trust_code)[0]
+    """Score a model on a task. `data` is a file, or a list of texts. `plugins` may register the task.
+
+    The options are those of a recipe's task: limit, window, stride, field and options.
+    """
+    with _as_a_file(data) as file:
+        return _evaluate(model, [step], _task(model, task, file, options, plugins), plugins, nproc, trust_code)[0]
 
 
 def evaluate_checkpoints(
     run: PathLike,
     task: str = "perplexity",
-    data: PathLike | None = None,
+    data: PathLike | Sequence[str] | None = None,
     *,
+    plugins: Sequence[PathLike] = (),
     nproc: int | None = None,
     trust_code: bool = False,
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Run `evaluate` at every checkpoint of a run."""
-    return _evaluate(run, [*checkpoint_steps(run)], _task(run, task, data, options), nproc, trust_code)
+    with _as_a_file(data) as file:
+        return _evaluate(
+            os.fspath(run),
+            [*checkpoint_steps(run)],
+            _task(run, task, file, options, plugins),
+            plugins,
+            nproc,
+            trust_code,
+        )
 
 
-def _task(model: PathLike, task: str, data: PathLike | None, options: dict[str, Any]) -> EvalTask:
+@contextmanager
+def _as_a_file(data: PathLike | Sequence[str] | None) -> Iterator[PathLike | None]:
+    if data is None or isinstance(data, str | os.PathLike):
+        yield data
+        return
+    with tempfile.TemporaryDirectory(prefix="ostro-") as folder:
+        (file := Path(folder, "texts.jsonl")).write_text(
+            "".join(f"{json.dumps({'text': each})}\n" for each in _texts(data))
+        )
+        yield file
+
+
+def _task(model: PathLike, task: str, data: PathLike | None, options: dict[str, Any], plugins: object) -> EvalTask:
+    if not isinstance(task, str):
+        raise InputError("The task is a name, such as perplexity. Give texts as `data`.")
     if task == "perplexity" and not data:
         raise InputError("Name the text to score, as in --data held-out.txt, or choose another --task.")
     if task not in TASKS and os.path.isfile(task):  # noqa: PTH113 (it never raises)
         raise InputError(f"{task} is a file, not a task. Give it as `data`, or as lm-eval:{task} if it is a task file.")
     try:
         values = {"task": task, "data": data and os.fspath(data), **options}
-        return EvalTask.model_validate(values, context=None if _may_have_plugins(model) else WITHOUT_PLUGINS)
+        return EvalTask.model_validate(values, context=None if plugins or _may_have_plugins(model) else WITHOUT_PLUGINS)
     except ValidationError as error:
         first = error.errors()[0]
         subject = first["loc"][0] if first["loc"] else "The evaluation"
@@ -168,12 +286,17 @@ def _may_have_plugins(model: PathLike) -> bool:
 
 
 def _evaluate(
-    model: PathLike, steps: list[int | None], task: EvalTask, nproc: int | None, trust_code: bool
+    model: PathLike,
+    steps: list[int | None],
+    task: EvalTask,
+    plugins: Sequence[PathLike],
+    nproc: int | None,
+    trust_code: bool,
 ) -> list[dict[str, Any]]:
     """Launch the evaluation. As in training, the threads of a process ignore `nproc`, so the bits do too."""
     if not steps:
         raise InputError(f"{model} has no whole checkpoint.")
-    source = open_model(model, steps[0])
+    source = cast("Scorer", model).source if is_loaded(model, steps[0]) else open_model(model, steps[0])
     device = _device()
     cores = machine.cores()
     threads = cores // min(cores, MAX_CPU_PROCESSES)
@@ -183,10 +306,15 @@ def _evaluate(
         raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
     models = [source.name] if steps == [None] else [hide(os.fspath(model))] * len(steps)
     if task.is_plugin and isinstance(source, Trained) and not task.options:
-        own = [each.options for each in source.run.recipe.eval.tasks if each.task == task.task]
-        task = task.model_copy(update={"options": own[0] if own else {}})
+        options = [each.options for each in source.run.recipe.eval.tasks if each.task == task.task]
+        task = task.model_copy(update={"options": options[0] if options else {}})
     order = {"models": list(zip(models, steps)), "task": task.plain(), "threads": threads}
-    order["plugins"] = [each.plain() for each in source.plugins(trust_code, asked=task.is_plugin)]
+    own = source.plugins(trust_code or is_loaded(model), asked=task.is_plugin and not plugins)
+    given = [pinned(Plugin(path=os.fspath(each))) for each in ([plugins] if isinstance(plugins, str) else plugins)]
+    if is_loaded(model):  # which is scored as it now is, in this process
+        with loaded([*own, *given], RunError), _computing():
+            return [source.totals | _prepared(task, source)(cast("Scorer", model))]
+    order["plugins"] = [each.plain() for each in (*own, *given)]
     with if_slow(f"Evaluating {model} on {task.label}."):
         return launch_or_join(evaluate_as_rank, order, nproc or usual)
 
@@ -199,7 +327,6 @@ def evaluate_as_rank(
     threads: int,
     plugins: Sequence[dict[str, Any]] = (),
 ) -> list[dict[str, Any]]:
-    from ostro.evals.tasks import prepare_task
     from ostro.runtime.determinism import repeatable
 
     first = open_model(*models[0], checked=True)
@@ -211,9 +338,15 @@ def evaluate_as_rank(
             sources.append(open_model(name, step, checked=True))
     _refuse_missing_patches(first)
     with loaded([Plugin(**each) for each in plugins], RunError):
-        run_task = prepare_task(EvalTask(**task), first.window, first.architecture.context)
+        run_task = _prepared(EvalTask(**task), first)
         with repeatable(world.device(_device()), threads):
             return [source.totals | run_task(_scorer(source, world)) for source in sources]
+
+
+def _prepared(task: EvalTask, source: Model) -> "Evaluate":
+    from ostro.evals.tasks import prepare_task
+
+    return prepare_task(task, source.window, source.architecture.context)
 
 
 def describe(results: list[dict[str, Any]]) -> Lines:

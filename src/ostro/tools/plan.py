@@ -8,10 +8,10 @@ from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ostro.config.architecture import Architecture
+from ostro.config.architecture import MODEL_KINDS, Architecture
 from ostro.config.loader import Overrides, RecipeLike, shipped_recipes
 from ostro.config.presets import PRESETS
-from ostro.config.recipe import MODEL_KINDS, ParallelSection, Recipe, ResolvedRecipe
+from ostro.config.recipe import ParallelSection, Recipe, ResolvedRecipe
 from ostro.config.timeline import Timeline, Totals
 from ostro.errors import InputError
 from ostro.model import cost
@@ -26,7 +26,7 @@ from ostro.setup.forking import fork_point
 from ostro.setup.models import Trained, open_model
 from ostro.setup.new_tokens import starting_tokenizer
 from ostro.setup.ranks import check_ranks, min_ranks
-from ostro.setup.resolving import find_tokenizer, resolve, resolve_model
+from ostro.setup.resolving import find_tokenizer, resolve, resolve_model, resolve_objective
 from ostro.setup.trusting import load_trusted
 from ostro.setup.tuning import local_hardware
 from ostro.specs.built_in import check_context
@@ -85,14 +85,14 @@ def plan(
 
     The bandwidths are what one GPU can send, in Gb/s, to other nodes and inside its own.
     """
-    recipe = load_trusted(_as_recipe(subject), overrides, trust_code, trains=False, needs=MODEL_KINDS)
+    recipe = load_trusted(_as_recipe(subject), overrides, trust_code, trains=False, needs=(*MODEL_KINDS, "objective"))
     nproc = min_ranks(recipe) if nproc is None else nproc
     check_ranks(recipe, nproc)
     with loaded(recipe.plugins):
         if recipe.plugins:
             check_names(recipe)
-        recipe = resolve_model(recipe, _vocabulary(recipe))
-    parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
+        parent, checkpoint = fork_point(recipe) if recipe.fork else (None, None)
+        recipe = resolve_objective(resolve_model(recipe, _vocabulary(recipe)), parent, is_fork=True)
     origin = checkpoint.ledger if checkpoint else Totals()
     memory = gpu_figures(gpu)[1]
     hardware = local_hardware(recipe) if recipe.runtime.device == "cpu" else Hardware("cuda", memory, (9, 0))
@@ -174,7 +174,7 @@ def plan_run(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster) -> Plan:
         parameters=cost.parameters(model),
         non_embedding_parameters=cost.non_embedding_parameters(model),
         active_parameters=cost.active_parameters(model),
-        flops_per_token=(per_sequence.flops + length // 2) // length,
+        flops_per_token=(per_sequence.flops + recipe.train.demands.flops + length // 2) // length,
         seq_len=length,
         steps=end.step,
         tokens=end.tokens,

@@ -1,5 +1,6 @@
 """`status`: how runs stand. Imports no torch."""
 
+import math
 import os
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+from ostro.config.differences import flatten
 from ostro.errors import InputError
 from ostro.runs.events import open_corruptions, saved_step
 from ostro.runs.folder import STATUSES, RunFolder, is_held
@@ -140,3 +142,17 @@ def describe(result: Status) -> Lines:
     for run in result.runs:
         if run.detail and run.state in ("failed", "stalled"):
             yield f"\n{short_path(run.run_dir)}: {run.detail}"
+
+
+def curves(run: str | os.PathLike[str]) -> dict[str, dict[int, float]]:
+    """Return each number that a run has logged, by step. An evaluation's are named as in `held-out/loss`."""
+    folder = RunFolder.existing(os.fspath(run))
+    found: dict[str, dict[int, float]] = {}
+    for prefix, line in [
+        *(("", line) for line in folder.metrics),
+        *((f"{line['name']}/", line) for line in folder.evals),
+    ]:
+        for key, value in flatten(line).items():
+            if key != "step" and (value is None or isinstance(value, int | float)):
+                found.setdefault(prefix + key, {})[line["step"]] = math.nan if value is None else value
+    return found

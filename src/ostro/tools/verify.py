@@ -24,9 +24,9 @@ from ostro.plugins.loading import loaded
 from ostro.runtime import machine
 from ostro.runtime.determinism import torch_defaults
 from ostro.setup.long_context import trained_length
-from ostro.setup.models import Model, PathLike, Published, Trained, open_model
+from ostro.setup.models import Model, PathLike, Published, Trained, open_model, tokenizer_of
 from ostro.specs import spec_of
-from ostro.tools.hf_folder import tokenizer_of, write_folder
+from ostro.tools.hf_folder import write_folder
 from ostro.tools.text import Lines, table
 
 log = logging.getLogger("ostro")
@@ -96,7 +96,8 @@ def verify(
             folder = reference.folder
         else:
             folder = Path(scratch) / "export"
-            write_folder(reference, folder, context=reference.architecture.context)
+            with loaded(reference.plugins(trust_code)):
+                write_folder(reference, folder, context=reference.architecture.context)
         trace, *short = verification.trace_reference(folder, reference.family, [ids, *prompts.values()])
     if golden_target:
         verification.write_golden(golden_target, list(prompts), short)
@@ -114,7 +115,9 @@ def _judge(
     if max_kl is None:
         max_kl = MAX_KL_LIVE if traces[0].outputs else MAX_KL_GOLDEN
     with loaded(source.plugins(trust_code)):
-        found = verification.compare(spec_of(source.architecture).build(weights), traces)
+        model = spec_of(source.architecture).build(weights)
+        model.step = source.totals["step"] if source.architecture.plugin_parts else None
+        found = verification.compare(model, traces)
     return Verification(
         passed=found.first_divergence is None and max(found.kl) <= max_kl,
         reference=reference,
@@ -185,7 +188,12 @@ def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | Non
         return None
     traces = verification.trace_reference(folder, source.family, [tokens])
     weights = source.weights
-    result = _judge(source, lambda name, rows: weights(name, rows).to(dtype), traces, str(folder))
+
+    def rounded(name: str, rows: range) -> torch.Tensor:
+        values = weights(name, rows)
+        return values.to(dtype) if values.is_floating_point() else values
+
+    result = _judge(source, rounded, traces, str(folder), trust_code=True)
     if not result.passed:
         raise RunError(
             f"{folder} is written, but transformers computes something else from it, "

@@ -1,18 +1,24 @@
 """Validation, tasks and the final sample, each on its schedule."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+
 from ostro.config.fields import is_due
 from ostro.config.recipe import EvalTask
+from ostro.data.batches import Batch, packed_validation_windows, read_pairs
 from ostro.evals.generation import generate
 from ostro.evals.scoring import Scorer, validate
 from ostro.evals.tasks import Evaluate, prepare_task
+from ostro.model.auxiliary import merge_rows
 from ostro.runs.checkpoint import EMA
 from ostro.runs.folder import RunFolder
+from ostro.train.prefetch import as_tensors
 from ostro.train.probing import Prober
+from ostro.train.rollouts import Rollouts
 from ostro.train.trainer import Trainer
 
 SAMPLE_TEMPERATURE, SAMPLE_TOP_K = 0.8, 40
@@ -48,8 +54,9 @@ class Evaluator:
             self.trainer.layout.workspace().release()  # scoring has logits of its own
         for name in sets:
             if ("validation", name) not in done:
-                with self.prober.validation(name) if probing else nullcontext() as watcher:
-                    result = validate(self._scorer, self.recipe, self.corpus, name, watcher)
+                is_probed = probing and not self.corpus.validation[name].records_are
+                with self.prober.validation(name) if is_probed else nullcontext() as watcher:
+                    result = self._validate(name, watcher)
                 yield totals | result
         for task, evaluate in tasks:
             if (task.task, task.label) not in done:
@@ -64,6 +71,33 @@ class Evaluator:
             )
             yield totals | {"task": "sample", "name": "sample", "protocol": protocol, "text": prompt + text}
 
+    def _validate(self, name: str, watcher: Callable[[Batch], None] | None = None) -> dict[str, Any]:
+        kind, source = self.corpus.validation[name].records_are, self.trainer.source
+        if kind is None:
+            return validate(self._scorer, self.recipe, self.corpus, name, watcher)
+        return {"task": "validation", "name": name} | (
+            source.validate(name) if isinstance(source, Rollouts) else self._on_pairs(name)
+        )
+
+    @torch.no_grad()
+    def _on_pairs(self, name: str) -> dict[str, Any]:
+        """Compute the objective, and what it logs, on a validation set's preference pairs."""
+        trainer, stream, length = self.trainer, self.corpus.validation[name], self.recipe.data.seq_len
+        windows = packed_validation_windows(stream, length, self.recipe.eval.max_tokens)
+        size, auxiliary = self.recipe.train.micro_batch_size, trainer.model.auxiliary
+        assert trainer.objective
+        trainer.load_frozen()
+        auxiliary.clear()
+        for index, real in trainer.world.accumulation_steps(-(-len(windows) // size)):
+            some = windows[index * size : (index + 1) * size]
+            batch = trainer.source.finished(read_pairs([stream] * len(some), some, length), some, stream)
+            count = float(trainer.objective.count(as_tensors(batch, torch.device("cpu"))))
+            trainer.run_objective(batch, 1.0, count, real, None)
+        rows = [row for rank in trainer.world.gather(auxiliary.take_rows(trainer.device)) for row in rank]
+        found = merge_rows(rows, 1)
+        protocol = "the objective on whole preference pairs"
+        return {"protocol": protocol, "loss": found.pop("objective"), **found, "targets": len(windows)}
+
     def _of_the_ema(
         self, sets: list[str], tasks: list[tuple[EvalTask, Evaluate]], done: Container[tuple[str, str]]
     ) -> list[dict[str, Any]]:
@@ -73,7 +107,7 @@ class Evaluator:
         if not (self.trainer.ema and self.trainer.state.ema_total and (sets or evaluations)):
             return []
         with self.trainer.ema.in_the_model():
-            results = [validate(self._scorer, self.recipe, self.corpus, name) for name in sets]
+            results = [self._validate(name) for name in sets]
             return results + [evaluate(self._scorer) for evaluate in evaluations]
 
     def has_work(self) -> bool:

@@ -30,7 +30,9 @@ MAX_PASSED_OVER = 0.25  # of a run's steps; beyond that, the run is no longer wh
 class Guard:
     """Decides which steps to skip and when to roll back. At the steps in `fresh_starts` the data changes on purpose."""
 
-    def __init__(self, settings: GuardSection, steps: range, fresh_starts: list[int]) -> None:
+    def __init__(self, settings: GuardSection, steps: range, fresh_starts: list[int], loss_falls: bool = True) -> None:
+        """Unless the `loss_falls` in a healthy run, as it need not in RL, only what is not finite counts."""
+        self._loss_falls = loss_falls
         self.settings = settings
         self.steps = steps
         self.fresh_starts = fresh_starts
@@ -63,6 +65,9 @@ class Guard:
         if not math.isfinite(loss) or not math.isfinite(norm):
             state.strikes += 1
             return "non-finite gradient" if math.isfinite(loss) else "non-finite loss"
+        if not self._loss_falls:
+            state.strikes = 0
+            return None
         if self.settings.enabled and loss > self._loss_ceiling(state):
             state.strikes += 1
             return "outlying loss"
@@ -177,7 +182,7 @@ class Guard:
     def check_ending(self, state: GuardState, validation_loss: float, vocabulary: int) -> None:
         """Raise `Diverged` if the final validation loss is absurd: no later step can tell what the last updates did."""
         absurd = 2 * max([arithmetic().log(vocabulary), *state.losses]) + self.settings.loss_margin
-        if self.settings.enabled and not validation_loss <= absurd:
+        if self.settings.enabled and not validation_loss <= (absurd if self._loss_falls else math.inf):
             raise Diverged(
                 f"Training diverged in its last steps: the validation loss is {validation_loss:.3g}. Lower optim.lr."
             )

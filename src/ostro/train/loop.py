@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
 from ostro.errors import InputError, OstroError, RunError
+from ostro.evals.rewards import BadReward
 from ostro.plugins.loading import is_a_plugins, loaded
 from ostro.progress import if_slow
 from ostro.runs.events import odd_ranks
@@ -20,7 +21,7 @@ from ostro.train.callbacks import Callback, CallbackRunner, Callbacks, Launch, L
 from ostro.train.checkpointing import CheckpointManager
 from ostro.train.evaluator import Evaluator
 from ostro.train.guard import Corrupted, Diverged
-from ostro.train.monitors import OnMainRank, Profiler, Pulse, Recorder, announce_end, announce_failure
+from ostro.train.monitors import IdleParameters, OnMainRank, Profiler, Pulse, Recorder, announce_end, announce_failure
 from ostro.train.probing import Prober
 from ostro.train.restoring import describe_launch
 from ostro.train.sdc import CrossCheck
@@ -115,6 +116,8 @@ def run_rank(
             _refuse_unlike_ranks(trainer)
             prober = Prober(run, trainer)
             callbacks: list[Callback] = [prober, *_users_callbacks(trainer, runners), Recorder(run, trainer)]
+            if run.recipe.plugins:
+                callbacks.append(IdleParameters(trainer))
             if profile:
                 callbacks.append(Profiler(run, trainer, stop_at))
             callbacks.append(Pulse(trainer))
@@ -148,7 +151,9 @@ def _train_on_record(
         return announce_end(run, trainer, reason, *world.any(stopper.signalled))
     except Exception as error:
         with suppress(Exception):  # a save is sure to end only if every rank is here
-            together = isinstance(error, Diverged | Corrupted) or world.size == 1
+            together = isinstance(error, Diverged | Corrupted | BadReward) or world.size == 1
+            if isinstance(error, BadReward) and world.broadcast(run.last_step()) == trainer.state.step:
+                checkpoints.save()
             checkpoints.finish(None if together else SAVE_TIMEOUT)
         if not isinstance(error, OstroError | OSError) or is_a_plugins(error):
             raise

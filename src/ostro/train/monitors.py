@@ -32,6 +32,7 @@ log = logging.getLogger("ostro")
 _PARALLEL_DEGREES = ("replicas", "tensor", "pipeline", "expert", "context")
 WARM_UP, TRACED = 2, 2  # steps; the first of a launch compile and allocate
 MAX_SHOWN = 12
+FIRST_STEPS = 4  # a parameter behind a gate that starts at zero gets its first gradient a step or two late
 
 
 def announce_start(run: RunFolder, trainer: Trainer) -> None:
@@ -142,10 +143,12 @@ class Recorder(Callback):
         record = step.record
         if not self.trainer.world.is_main:
             return
+        if record.samples:
+            self.run.samples.append({"step": record.step, "groups": record.samples})
         self.run.metrics.append(record.line())
-        detail = (
-            f"step {record.step}/{self.trainer.steps}  loss {record.loss:.4f}  {record.tokens_per_second:,.0f} tokens/s"
-        )
+        key = next((key for key in ("reward", "objective") if key in record.logged), "loss")
+        figures = f"{key} {record.logged.get(key, record.loss):.4f}  {record.tokens_per_second:,.0f} tokens/s"
+        detail = f"step {record.step}/{self.trainer.steps}  {figures}"
         self._progress.update(record.step, detail)
         if record.loss_scale not in (None, self.trainer.loss_scale):
             self._event(
@@ -177,6 +180,27 @@ class Recorder(Callback):
     @staticmethod
     def _identity(event: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(event.get(key) for key in ("event", "step", "attempt", "source"))
+
+
+class IdleParameters(Callback):
+    """Names the parameters that get no gradient in a run's first steps, as when a plug-in forgets to use one."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self._idle = {shard.name for shard, settings in trainer.optimizer.parameters if not settings.frozen}
+        self._steps = 0
+
+    def on_step(self, step: Step) -> None:
+        trainer = self.trainer
+        if self._steps >= FIRST_STEPS or step.skipped or not step.grad_norm:
+            return
+        self._steps += 1
+        self._idle -= {shard.name for shard, norm in zip(trainer.layout.shards, trainer.norms) if norm}
+        if self._idle and trainer.world.is_main and (self._steps == FIRST_STEPS or step.step == trainer.steps):
+            log.warning(
+                "No gradient has reached %s in %d step(s), so it is not learning. Use it, or freeze it.",
+                *(", ".join(sorted(self._idle)[:MAX_SHOWN]), self._steps),
+            )
 
 
 class Pulse(Callback):

@@ -72,8 +72,8 @@ class Prober(Callback):
 def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
     """Probe the step inside the block. Activations are taken first, in a pass whose gradients it overwrites."""
     if probes.settings.activations or probes.settings.gradients:
+        batch = trainer.batch(step)
         with probes.attached() as watcher:
-            batch = trainer.batch(step)
             passes = trainer.layout.data_ranks.accumulation_steps(
                 min(batch.micro_batches, probes.settings.micro_batches)
             )

@@ -15,7 +15,7 @@ from ostro.config.architecture import Architecture, derive_sizes, override
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.errors import RunError
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.model.surgery import NewTokens, grown_state, grown_weights
 from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource, initial_weights, skeleton
@@ -191,4 +191,4 @@ def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:
 
 
 def _loss(model: Transformer, tokens: Tensor, *_: object) -> Tensor:
-    return model.loss(tokens[:, :-1], tokens[:, 1:], None, Objective(1.0))[0]
+    return model.loss(tokens[:, :-1], tokens[:, 1:], None, LossSettings(1.0))[0]

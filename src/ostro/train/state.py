@@ -66,6 +66,7 @@ class StepRecord:
     fingerprint: str = ""  # of the weights after the update
     tokens_per_second: float = 0.0
     logged: dict[str, Any] = field(default_factory=dict)  # by plug-ins' modules and by callbacks; on the main rank
+    samples: list[dict[str, Any]] = field(default_factory=list)  # of each prompt, if the objective reads prompts
 
     @property
     def step(self) -> int:

@@ -10,15 +10,16 @@ from itertools import compress
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 
 from ostro.config.recipe import ResolvedRecipe
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.errors import InputError
 from ostro.model.auxiliary import merge_rows
-from ostro.model.loss import Objective
-from ostro.model.weights import WeightSource
+from ostro.model.loss import LossSettings
+from ostro.model.transformer import without_dropout
+from ostro.model.weights import WeightSource, initial_weights_of
 from ostro.ops.kernels import compute_dtype, load
 from ostro.ops.portable.mode import arithmetic_of
 from ostro.optim.base import Saved
@@ -29,15 +30,18 @@ from ostro.parallel.norms import ParameterSums, total_norm
 from ostro.plugins.registry import bound
 from ostro.progress import activity
 from ostro.runtime.determinism import repeatable
-from ostro.runtime.world import World, on_device, process_group_for
+from ostro.runtime.world import World, process_group_for
 from ostro.seeds import derive_seed
 from ostro.setup.checks import for_this_machine
+from ostro.setup.objectives import build_objective
 from ostro.setup.ranks import fitted
 from ostro.setup.tuning import missing_for_kernels, with_plain_kernels
 from ostro.specs import spec_of
 from ostro.train.ema import MovingAverage
+from ostro.train.frozen import load_frozen
 from ostro.train.guard import BEYOND_THE_SUM, Guard, attempt_of, lr_factor
-from ostro.train.prefetch import CHECKSUMS, Prefetcher, StepBatch
+from ostro.train.prefetch import CHECKSUMS, Prefetcher, StepBatch, as_tensors
+from ostro.train.rollouts import Rollouts
 from ostro.train.state import State, StepRecord
 
 NO_TARGETS = "no targets"  # why a step is skipped whose data masks them all
@@ -84,6 +88,10 @@ class Trainer:
         self.sharding = choose_sharding(recipe, world)
         size = recipe.train.micro_batch_size
         model = spec_of(recipe.model.architecture).skeleton(compute_dtype(recipe.train.precision))
+        self.objective = model.objective = build_objective(recipe) if recipe.train.objective else None
+        self.reads = recipe.train.demands.reads
+        if self.reads != "text":  # which would blur the ratio to a reference, or to the sampler
+            without_dropout(model)
         compiled = recipe.runtime.compile is True
         self._lacks = missing_for_kernels(recipe)  # which matters only if it is to take a step
         kernels = load((with_plain_kernels(recipe) if self._lacks else recipe).runtime.kernels)
@@ -94,20 +102,32 @@ class Trainer:
         self.ema = MovingAverage(self.layout, recipe.train.ema_decay) if recipe.train.ema_decay else None
         self.sums = ParameterSums(self.layout.shards, world, kernels.update)
         own_steps = range(batches.timeline.origin.step + 1, self.steps + 1)
-        self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data))
+        self.guard = Guard(recipe.guard, own_steps, phase_starts(recipe.data), self.reads == "text")
         self.state = State()
         self._last_scale = 1.0  # the loss scale that the gradients have
         self._step_began = 0.0
-        self._prefetcher = Prefetcher(batches, size, self.layout.data_ranks)
+        self._has_frozen = False
+        trims = self.reads != "text" and not (compiled or kernels.is_fp8)
+        self.source = Prefetcher(batches, size, self.layout.data_ranks, self.objective, trims)
+        if self.objective and self.reads == "prompts":
+            self.source = Rollouts(recipe, batches, self.layout, self.objective, trims)
+        self.norms: list[float] = []  # of each parameter's gradient, in the last step
         self._scales_loss = recipe.train.precision == "fp16"
         self._loss_function = bound("loss", recipe.train.loss, "train.loss") if recipe.train.loss else None
 
     def begin(self, weights: WeightSource) -> None:
-        self.restore(State(), weights, None)
+        """Start from a model's weights. The objective's own parameters start afresh."""
+        own = (
+            initial_weights_of(nn.ModuleDict({"objective": build_objective(self.recipe)}), self.recipe.seed)
+            if self.objective
+            else weights
+        )
+        self.restore(State(), lambda name, rows: (own if name.startswith("objective.") else weights)(name, rows), None)
 
     def restore(self, state: State, weights: WeightSource, saved: Saved | None) -> None:
         """Load the state, the weights, the EMA and, unless it has yet to make an update, the optimizer's state."""
         self.state = state
+        self.source.forget()
         state.loss_scale = (state.loss_scale or self.recipe.train.loss_scale) if self._scales_loss else None
         self._tell_step(state.step)
         self.layout.load(weights)
@@ -136,7 +156,7 @@ class Trainer:
         return total_norm(compress(norms or self.sums.gradient_norms().tolist(), trained)) / self._last_scale
 
     def batch(self, step: int) -> StepBatch:
-        return self._prefetcher.batch(step)
+        return self.source.batch(step)
 
     def step(self) -> StepRecord:
         """Take the next step, with no cross-check."""
@@ -161,22 +181,25 @@ class Trainer:
         if self._lacks:
             raise InputError(self._lacks)
         self._last_scale = loss_scale or self.loss_scale
-        scale = self._last_scale / max(1, sum(batch.targets))
+        scale = self._last_scale / (math.fsum(batch.counts or batch.targets) or 1)
         losses = torch.zeros(len(batch.windows), self.recipe.data.seq_len, device=self.device)
 
         def forward(index: int, real: bool) -> Tensor:
-            tokens = batch.micro_batch(index) if real else batch.micro_batch(index).as_dummy()
-            observer.before_forward(tokens)
-            self.model.auxiliary.begin_pass(scale, sum(batch.targets[batch.rows(index)]) if real else 0)
-            workspace, z_loss = self.layout.workspace(), self.recipe.train.z_loss
-            objective = Objective(scale, z_loss, workspace, self._loss_function, self.model.auxiliary)
-            seed = derive_seed(self.recipe.seed, "dropout", batch.step, index)
-            total, each = self.model.loss(*on_device(tokens, self.device), objective, seed)
+            # An objective may not expect a batch without targets, so its dummy pass is scaled by zero instead.
+            tokens = batch.micro_batch(index) if real or self.objective else batch.micro_batch(index).as_dummy()
+            observer.before_forward(tokens if real else tokens.as_dummy())
+            targets = sum(batch.targets[batch.rows(index)]) if real else 0
+            self.model.auxiliary.begin_pass(self._last_scale / max(1, sum(batch.targets)), targets)
+            count = batch.counts[index] if batch.counts else targets
+            total, each = self.run_objective(
+                tokens, scale, count, real, derive_seed(self.recipe.seed, "dropout", batch.step, index)
+            )
             observer.before_backward(total, each)
             if real:
-                losses[batch.rows(index)] = each.detach()
+                losses[batch.rows(index), : each.shape[1]] = each.detach()[: batch.micro_batch_size]
             return total
 
+        self.load_frozen()
         self.model.auxiliary.clear()
         self._tell_step(batch.step)
         self.model.train()
@@ -189,15 +212,30 @@ class Trainer:
         self.model.eval()
         return losses
 
+    def run_objective(
+        self, batch: Batch, scale: float, count: float, real: bool, seed: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """Run the forward pass of one micro-batch. Returns the scalar to differentiate, and the tokens' losses."""
+        workspace, z_loss = self.layout.workspace(), self.recipe.train.z_loss
+        settings = LossSettings(scale, z_loss, workspace, self._loss_function, self.model.auxiliary, count, real)
+        inputs, targets, starts, fields = as_tensors(batch, self.device)
+        return self.model.loss(inputs, targets, starts, settings, seed, fields)
+
+    def load_frozen(self) -> None:
+        """Load the objective's frozen models when they are first needed. One may be the run's first checkpoint."""
+        if self.model.objective and not self._has_frozen:
+            load_frozen(self.model.objective, self.recipe, self.layout, self.sharding)
+            self._has_frozen = True
+
     def judge(self, batch: StepBatch, losses: Tensor) -> StepRecord:
         """Sum the loss and the gradient norm over the ranks, and decide whether the step is skipped.
 
         The verdict is the step's record, but for what `update` adds. The guard's history and the loss scale advance.
         """
         state, step = self.state, batch.step
-        checksum, row_losses, norms = self._to_host(batch, losses)
-        loss, norm = _mean(row_losses, batch.targets), self.gradient_norm(norms)
-        logged = self._logged_values(sum(batch.targets))
+        checksum, row_losses, self.norms = self._to_host(batch, losses)
+        loss, norm = _mean(row_losses, batch.targets), self.gradient_norm(self.norms)
+        logged = batch.logged | self._logged_values(sum(batch.targets))
 
         self.guard.begin_step(state.guard, step)
         self.guard.check_bad_batch(state.guard, step, loss, norm)
@@ -221,6 +259,7 @@ class Trainer:
             attempt=attempt_of(state.guard, step),
             skipped=skipped,
             diverged=self.guard.has_diverged(state.guard, step),
+            samples=batch.samples,
         )
         record.log(logged)
         return record
@@ -233,10 +272,14 @@ class Trainer:
         seconds = time.perf_counter() - self._step_began
         activity.mark_step(seconds)
         tokens = verdict.ledger.tokens - self.batches.timeline.after(verdict.step - 1).tokens
+        if self.reads != "text":  # whose rows are trimmed
+            tokens = sum(window.targets for window in self.batch(verdict.step).windows) + verdict.targets * (
+                self.reads == "prompts"
+            )
         return replace(verdict, fingerprint=fingerprint, tokens_per_second=tokens / seconds)
 
     def close(self) -> None:
-        self._prefetcher.close()
+        self.source.close()
         self.layout.close()
 
     def _to_host(self, batch: StepBatch, losses: Tensor) -> tuple[int, list[float], list[float]]:
@@ -245,7 +288,7 @@ class Trainer:
         with record_function("gradient norm"):
             norms = self.sums.gradient_norms()
         if batch.step < self.steps:
-            self._prefetcher.read_ahead(batch.step + 1)  # now that the host has only to wait
+            self.source.read_ahead(batch.step + 1)  # now that the host has only to wait
         checksum, *figures = torch.cat([sums.to(norms.device), norms]).tolist()
         return int(checksum), figures[: len(losses)], figures[len(losses) :]
 
@@ -276,9 +319,9 @@ class Trainer:
 
     def _logged_values(self, targets: int) -> dict[str, float]:
         """Merge what modules and the loss have logged, on the main rank. With nothing to log, no rank waits here."""
-        if not (self.model.logs_values or self._loss_function):
+        if not (self.model.logs_values or self._loss_function or self.objective):
             return {}
-        if self.model.config.plugin_parts:
+        if self.model.config.plugin_parts or self.objective:
             self.layout.buffers.refuse_changes(self.model)
         rows = [row for rank in self.world.gather_on_main(self.model.auxiliary.take_rows(self.device)) for row in rank]
         return merge_rows(rows, self.sharding.tensor * targets)
@@ -322,7 +365,7 @@ def open_trainer(recipe: ResolvedRecipe, batches: TrainingBatches, world: World)
     recipe = fitted(for_this_machine(recipe), world.size)
     device = world.device(recipe.runtime.device)
     threads = recipe.runtime.threads
-    any_operator = not recipe.model.is_built_in
+    any_operator = not recipe.model.is_built_in or bool(recipe.train.objective or recipe.model.plugin_parts)
     with repeatable(device, threads, any_operator), process_group_for(world, recipe.parallel.offload):
         if device.type == "cuda":
             gc.collect()  # an earlier run's model, as in a sweep

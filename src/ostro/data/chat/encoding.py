@@ -41,6 +41,7 @@ class Rendered:
     targets: list[tuple[int, int]]  # the start and the end of each span of them, in the text
     conversation: Conversation
     remarks: list[str]  # on what the template could not do with it
+    encoded: tuple[list[int], bytearray] | None = None  # if its reader has tokenized it
 
     def __iter__(self) -> Iterator[str]:
         yield self.text
@@ -95,10 +96,10 @@ class ChatEncoder:
             encoded.append(([real_ids.get(each, each) for each in ids], mask))
         return encoded
 
-    def encode_prompt(self, conversation: Conversation) -> list[int]:
-        """Tokenize a conversation up to where the assistant's next turn begins."""
+    def encode_prompt(self, conversation: Conversation, answered: bool = False) -> list[int]:
+        """Tokenize a conversation up to where the assistant's next turn begins, or as it is if it is `answered`."""
         chat, _ = self._prepared(conversation)
-        text = self._with_aliases(self.template.render_plain(chat.messages, chat.variables, prompt=True))
+        text = self._with_aliases(self.template.render_plain(chat.messages, chat.variables, prompt=not answered))
         return self.encode_batch([Rendered(text, [], conversation, [])])[0][0]
 
     def _prepared(self, chat: Conversation) -> tuple[Conversation, list[str]]:

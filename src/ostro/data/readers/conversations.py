@@ -17,6 +17,7 @@ from ostro.data.chat.conversations import (
     parsed,
 )
 from ostro.data.chat.encoding import ChatEncoder
+from ostro.data.chat.preferences import RecordEncoder
 from ostro.data.readers import Reader
 from ostro.data.readers.records import LABELS, METADATA, MISSING, USUAL, Document, listed, named, value_at
 from ostro.data.sources import File
@@ -24,6 +25,8 @@ from ostro.errors import InputError
 from ostro.progress import note
 
 _EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
+_SIDES = ("chosen", "rejected")
+PROMPTS = ("prompt", "question", "instruction", "input", "problem")
 # A prompt's fields, of which the later may be absent, and the completion's.
 _PAIRS = (
     (("prompt",), "completion"),
@@ -76,7 +79,7 @@ class ChatReader(Reader):
         record = {self.source.field or "messages": record} if isinstance(record, list) else record
         try:
             conversation = self._conversation(record, f"{unit} {number}")
-            if not conversation.has_targets:
+            if not conversation.has_targets or _is_unwanted(record):
                 self.empty += 1
                 return []
             if self.encoder is None:
@@ -110,6 +113,60 @@ class ChatReader(Reader):
         asked = {name: values[name] for name in prompts if values[name] is not MISSING}
         self._unseen_prompts -= asked.keys()
         return conversation_of(exchange_of(asked, last, values[last]), extras)
+
+
+class RecordReader(ChatReader):
+    """Reads preference pairs, or prompts with any other fields."""
+
+    encoder: RecordEncoder | None
+
+    @property
+    def header_names(self) -> list[str]:
+        return ["chosen"] if self.source.chat == "pairs" else self.source.prompts or list(PROMPTS)
+
+    def choose_field(self, names: list[str], texts: list[str], place: str, sample: dict[str, Any]) -> NoReturn:
+        wanted = (
+            "`chosen` and `rejected`" if self.source.chat == "pairs" else "a `prompt`, or the source's own `prompt`"
+        )
+        raise InputError(
+            f"{self.file.name}, {place}: train.objective reads {wanted}, and the fields are {listed(names)}. For a "
+            "validation set of text or of conversations, set the source's `chat` to false or true."
+        )
+
+    def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
+        record = {"prompt": record} if isinstance(record, str | list) else record
+        keys = list(record) if isinstance(record, dict) else []
+        usual = [["prompt"]] + [list(prompts) for prompts, _ in _PAIRS] + [["input"], ["problem"]]
+        names = self.source.prompts or next((each for each in usual if named(keys, each[0])), [])
+        needed = [*names[:1], *_SIDES] if self.source.chat == "pairs" else names[:1] or ["prompt"]
+        if absent := [name for name in needed if not keys or value_at(record, name) is MISSING]:
+            if self.field is None:
+                self.choose_field(keys, [], f"{unit} {number}", record)
+            self.reject(f"{unit} {number}", f"no field {absent[0]!r} among {listed(keys)}")
+            return []
+        self.field = ", ".join(needed)
+        asked = [
+            value for name in names if (value := value_at(record, name)) is not MISSING and (value or name == names[0])
+        ]
+        prompt = "\n\n".join(map(str, asked)) if asked[1:] else next(iter(asked), None)
+        sides = [value_at(record, name) for name in _SIDES if name in needed]
+        extras = {name: record[key] for name in _EXTRAS if (key := named(record, name))}
+        if self.encoder is None:
+            return [Document(number, [each if isinstance(each, str) else str(each) for each in (prompt or "", *sides)])]
+        try:
+            return [
+                Document(
+                    number, self.encoder.pair(prompt, sides, extras) if sides else self.encoder.prompt(prompt, extras)
+                )
+            ]
+        except (Unusable, RecursionError) as error:
+            self.reject(f"{unit} {number}", str(error))
+            return []
+
+
+def _is_unwanted(record: dict[str, Any]) -> bool:
+    """Tell whether a record is an unpaired preference's bad example."""
+    return str(value_at(record, "label")).strip().lower() in ("false", "0", "0.0")
 
 
 def fields_in(record: dict[str, Any], source: Source) -> Fields | None:
@@ -156,11 +213,16 @@ class _FirstRecord(ChatReader):
 
 
 def reader_of(file: File, source: Source, encoder: ChatEncoder | None = None) -> Reader:
-    return ChatReader(file, source, encoder) if source.chat else Reader(file, source)
+    kind = RecordReader if source.by_record else ChatReader
+    return kind(file, source, encoder) if source.chat else Reader(file, source)
 
 
 def with_kind(source: Source, files: list[File]) -> Source:
     """Return the source as the resolved recipe has it: with `chat: true` if it holds conversations."""
+    if source.by_record:
+        return source
+    if source.prompt and not source.completion:
+        raise InputError(f"The source {source.location} should have `prompt` and `completion` together.")
     return source.model_copy(update={"chat": True}) if _holds_conversations(files, source) else source
 
 
@@ -176,6 +238,11 @@ def _holds_conversations(files: list[File], source: Source) -> bool:
     if source.field:
         return is_messages(parsed(value_at(record, source.field)))
     text = next((key for name in USUAL if (key := named(record, name))), None)
+    if not text and all(named(record, name) for name in _SIDES):
+        raise InputError(
+            f"{source.location} holds preference pairs. Set train.objective=dpo, or to train on the chosen answers "
+            "alone name them as the source's `field`, or as its `completion` with a `prompt`."
+        )
     if text and (fields := fields_in({key: value for key, value in record.items() if key != text}, source)):
         advice = f"To train on the conversations in {fields[1]!r}, set the source's `chat: true`."
         note(f"{source.location} is read as text, from its field {text!r}. {advice}")

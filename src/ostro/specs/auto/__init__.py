@@ -8,8 +8,7 @@ from ostro.config.architecture import Architecture, Counts
 from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.hf.families import Family
 from ostro.hf.tensors import FileTensors
-from ostro.model.transformer import Transformer
-from ostro.model.weights import WeightSource, filled
+from ostro.model.weights import WeightSource
 from ostro.specs.auto import checks, resolving
 from ostro.specs.auto.model import AutoModel
 from ostro.specs.auto.weights import AutoWeights, as_in_files, fresh_weights
@@ -35,8 +34,8 @@ class TransformersSpec(ModelSpec):
     def skeleton(self, precision: torch.dtype | None = None) -> AutoModel:
         return AutoModel(self.architecture, precision or torch.float32)
 
-    def build(self, weights: WeightSource, device: torch.device | str = "cpu") -> Transformer:
-        return filled(AutoModel(checks.for_inference(self.architecture)), weights, device)
+    def for_inference(self, precision: torch.dtype | None = None) -> AutoModel:
+        return AutoModel(checks.for_inference(self.architecture), precision or torch.float32)
 
     def initial_weights(self, seed: int) -> WeightSource:
         return fresh_weights(self.skeleton(), seed)

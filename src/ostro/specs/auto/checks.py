@@ -14,7 +14,7 @@ from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.attention import KVCache
 from ostro.model.auxiliary import merge_rows
-from ostro.model.loss import Objective
+from ostro.model.loss import LossSettings
 from ostro.model.plugin_modules import seeded
 from ostro.model.weights import state_of
 from ostro.ops.kernels import compute_dtype, torch_projections
@@ -266,7 +266,7 @@ class LossCheck:
         model.auxiliary.clear()
         model.auxiliary.begin_pass(1 / count, count)
         with seeded(0), torch.enable_grad():
-            total = model.loss(self.ids, self.targets, None, Objective(1 / count))[0].detach()
+            total = model.loss(self.ids, self.targets, None, LossSettings(1 / count))[0].detach()
         return float(total) + merge_rows(model.auxiliary.take_rows(total.device), count).get("aux_loss", 0.0)
 
     def _after_the_head(self, adds_terms: bool) -> dict[str, Any] | None:
@@ -295,7 +295,9 @@ class LossCheck:
     def _total(self) -> tuple[Tensor, list[Tensor]]:
         self.model.auxiliary.begin_pass(1.0, 1)
         with seeded(0):
-            total, _, parameters = self.model.train().loss_and_parameters(self.ids, self.targets, None, Objective(1.0))
+            total, _, parameters = self.model.train().loss_and_parameters(
+                self.ids, self.targets, None, LossSettings(1.0)
+            )
         return total, [each for each in parameters if not each.is_meta]
 
 

@@ -18,7 +18,8 @@ from ostro.config.data import IGNORED
 from ostro.errors import InputError
 from ostro.model.attention import KVCache, positions_of
 from ostro.model.auxiliary import Auxiliary, Emitted, collecting, set_current_step
-from ostro.model.loss import Objective, head_loss, leaves_of
+from ostro.model.loss import LossSettings, leaves_of
+from ostro.model.objective import Batch, ModelView
 from ostro.model.parameters import assign, declare
 from ostro.model.transformer import Transformer, generator_of
 from ostro.ops.cross_entropy import Head
@@ -50,7 +51,7 @@ class AutoModel(Transformer):
         self.values = config.config
         self.findings = (config.stock and config.stock.findings) or Findings()
         self.block_precision = torch.float32
-        self.step = None
+        self.step = self.objective = None
         self.auxiliary = Auxiliary()
         self.logs_values = self.findings.auxiliary_loss
         vars(self)["stock"] = hf_model = build_hf_model(self.values)  # no submodule, so that its parts keep their names
@@ -121,26 +122,58 @@ class AutoModel(Transformer):
         return (logits[:, -1:] if last_only else logits).float()
 
     def loss(
-        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        starts: Tensor | None,
+        settings: LossSettings,
+        seed: int | None = None,
+        fields: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        total, each, parameters = self.loss_and_parameters(ids, targets, starts, objective, seed)
+        total, each, parameters = self.loss_and_parameters(ids, targets, starts, settings, seed, fields)
         return with_zero_gradients(total, unused_by(total, parameters)), each
 
     def loss_and_parameters(
-        self, ids: Tensor, targets: Tensor, starts: Tensor | None, objective: Objective, seed: int | None = None
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        starts: Tensor | None,
+        settings: LossSettings,
+        seed: int | None = None,
+        fields: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         if seed is not None:
             generator_of(ids.device).manual_seed(seed)
-        labels = {"labels": ids} if self.findings.auxiliary_loss else {}
-        output, hidden, parameters = self.run(ids, starts, self.findings.chunked_loss, **labels)
-        if hidden is None:
-            total, each = logits_loss(output.logits, targets, objective)
+        passes = list[Pass]()
+
+        def trunk(batch: Batch, _: object = None) -> tuple[Any, Tensor]:
+            labels = {"labels": batch.inputs} if self.findings.auxiliary_loss else {}
+            passes.append(self.run(batch.inputs, batch.starts, self.findings.chunked_loss, **labels))
+            return passes[0].hidden, self._head.weight if self.findings.chunked_loss else ids
+
+        batch = Batch(ids, targets, starts, fields or {})
+        if self.findings.chunked_loss:
+            view = ModelView(self.config, trunk, self.kernels, self.head_settings, settings)
+            total, each = view.run(self.objective, batch)
         else:
-            kernel = self.kernels.cross_entropy
-            total, each = head_loss(kernel, hidden, self._head.weight, targets, self.head_settings, objective)
-        if labels:  # with `_no_loss` for its cross-entropy, the model's loss is its other terms
-            total = self.auxiliary.attach(total, [Emitted("aux_loss", output.loss.float().reshape(()), True)], None)
-        return total, each, parameters
+            trunk(batch)
+            total, each = logits_loss(passes[0].output.logits, targets, settings)
+        if self.findings.auxiliary_loss:  # with `_no_loss` for its cross-entropy, the model's loss is its other terms
+            others = Emitted("aux_loss", passes[0].output.loss.float().reshape(()), True)
+            total = self.auxiliary.attach(total, [others], None)
+        return total, each, passes[0].parameters
+
+    def trunk(self, ids: Tensor, starts: Tensor | None, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.findings.chunked_loss:
+            raise InputError(f"{self.name} has no plain head, so an objective cannot take its hidden states.")
+        hidden = self.run(ids, starts, True).hidden
+        assert hidden is not None
+        return hidden, self._head.weight
+
+    def select_rows(self, cache: list[KVCache], rows: Tensor) -> None:
+        cache[0].select(rows)
+        if self.findings.cache:
+            self._caches[cache[0]].reorder_cache(rows)
 
     def score(self, ids: Tensor, targets: Tensor, starts: Tensor | None = None) -> tuple[Tensor, Tensor]:
         output, hidden, _ = self.run(ids, starts, self.findings.chunked_loss)
@@ -199,8 +232,13 @@ class AutoModel(Transformer):
 
     def _continue(self, ids: Tensor, cache: KVCache, arguments: dict[str, Any]) -> Tensor:
         """Return the logits of new tokens. Ostro's cache holds the tokens so far, and stands for transformers' own."""
-        so_far = cache.extend(ids, ids)[0]
+        (so_far,) = cache.extend(ids)
         argument = self.findings.cache
+        if cache.padding is not None:
+            is_real = torch.arange(so_far.shape[1], device=ids.device) >= cache.padding[:, None]
+            positions = (is_real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] if argument else 0 :]
+            arguments = arguments | {"attention_mask": is_real.long(), "position_ids": positions}
+        cache.advance(ids.shape[1])
         if argument is None:
             return self.run(so_far, **arguments).output.logits[:, -ids.shape[1] :]
         output = self.run(ids, None, False, **arguments | {"use_cache": True, argument: self._caches.get(cache)}).output
@@ -312,29 +350,29 @@ def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
     return flat.view(targets.shape)
 
 
-def logits_loss(logits: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+def logits_loss(logits: Tensor, targets: Tensor, settings: LossSettings) -> tuple[Tensor, Tensor]:
     """Compute the objective and each token's cross-entropy as `head_loss` does, but from logits [B, T, V]."""
     logits = logits.float()
     scored = targets != IGNORED
     losses = each = cross_entropies(logits, targets)
-    if objective.function:
-        losses = _plugins_losses(logits, targets, objective).where(scored, 0)
-        objective.auxiliary.keep_total("objective", losses.sum())
-    if objective.z_loss:
-        losses = losses + objective.z_loss * logits.logsumexp(2).square().where(scored, 0)
-    return losses.sum() * objective.scale, each.detach()
+    if settings.function:
+        losses = _plugins_losses(logits, targets, settings).where(scored, 0)
+        settings.auxiliary.keep_total("objective", losses.sum())
+    if settings.z_loss:
+        losses = losses + settings.z_loss * logits.logsumexp(2).square().where(scored, 0)
+    return losses.sum() * settings.scale, each.detach()
 
 
-def _plugins_losses(logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
-    assert objective.function is not None
-    losses, emitted = collecting(objective.function, logits.flatten(0, 1), targets.flatten().clamp(min=0))
+def _plugins_losses(logits: Tensor, targets: Tensor, settings: LossSettings) -> Tensor:
+    assert settings.function is not None
+    losses, emitted = collecting(settings.function, logits.flatten(0, 1), targets.flatten().clamp(min=0))
     is_sound = isinstance(losses, Tensor) and losses.shape == (targets.numel(),) and losses.requires_grad
     if not is_sound or any(each.is_loss for each in emitted):
         raise InputError(
             "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the logits."
         )
     for name, value, _ in emitted:
-        objective.auxiliary.keep(name, value, summed=False)
+        settings.auxiliary.keep(name, value, summed=False)
     return losses.view(targets.shape)
 
 

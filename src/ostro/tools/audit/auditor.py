@@ -30,7 +30,7 @@ def audit_stretches(
     """Recompute spans on one rank. Side by side, each rank takes some alone; otherwise all take each together."""
     spans = world.broadcast(spans)  # under torchrun each rank has drawn a sample of its own
     run = RunFolder(folder)
-    recipe = ResolvedRecipe.model_validate(trusted)
+    recipe = ResolvedRecipe.model_validate(trusted | {"run_dir": folder})
     group = World(local_rank=world.local_rank, local_size=world.local_size) if side_by_side else world
     own = [Span(*each) for each in (spans[world.rank :: world.size] if side_by_side else spans)]
     with loaded(recipe.plugins, RunError), open_trainer(recipe, run.batches(), group) as trainer:

@@ -108,5 +108,7 @@ def describe(result: Replay) -> Lines:
         documents = result.documents
         yield "\nDocuments with the highest loss:"
     for each in documents:
-        yield f"  {place_in(each['file'], each['record'])}: loss {each['loss']:.3f} over {each['targets']} tokens"
+        reward = f", reward {each['reward']:g}" if "reward" in each else ""
+        place = place_in(each["file"], each["record"])
+        yield f"  {place}: loss {each['loss']:.3f} over {each['targets']} tokens{reward}"
         yield f"    {each['text'][:200]!r}"

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ostro.config.recipe import ParallelSection, ResolvedRecipe, TrainSection
 from ostro.data.batches import TrainingBatches
-from ostro.data.order import SequenceRef
 from ostro.parallel.layout import Shard
 from ostro.probes.watch import NonFiniteTracer
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runtime.world import World
 from ostro.setup.tuning import with_plain_kernels
 from ostro.tools.replay.findings import MAX_SHOWN, Score
+from ostro.train.prefetch import StepBatch
 from ostro.train.rerun import steps_up_to
 from ostro.train.restoring import restore
 from ostro.train.state import Rollback
@@ -142,31 +142,32 @@ def inspect_batch(trainer: Trainer, step: int) -> tuple[tuple[str, str] | None, 
     overflowed = [shard.name for shard, norm in zip(shards, norms) if math.isinf(norm)]
     if culprit is None and overflowed:
         culprit = overflowed[-1], "backward"
-    return culprit, _documents(trainer, batch.windows, losses, usual=0.0)
+    return culprit, _documents(trainer, batch, losses, usual=0.0)
 
 
 def odd_documents(trainer: Trainer, step: int, usual: float) -> list[dict[str, Any]]:
     """Return a step's documents whose loss is furthest from the usual. Repetitive text may have a very low one."""
     batch = trainer.batch(step)
     losses = trainer.world.reduce(trainer.forward_backward(batch))
-    return [{"step": step} | each for each in _documents(trainer, batch.windows, losses, usual)]
+    return [{"step": step} | each for each in _documents(trainer, batch, losses, usual)]
 
 
-def _documents(trainer: Trainer, windows: list[SequenceRef], losses: Tensor, usual: float) -> list[dict[str, Any]]:
+def _documents(trainer: Trainer, batch: StepBatch, losses: Tensor, usual: float) -> list[dict[str, Any]]:
     documents: list[dict[str, Any]] = []
-    for row, window in zip(losses.nan_to_num(torch.inf, torch.inf), windows):
+    samples = [each for group in batch.samples for each in group["samples"]]
+    for number, (row, window) in enumerate(zip(losses.nan_to_num(torch.inf, torch.inf), batch.windows)):
         scored = trainer.batches.scored(window)
         for file, record, places, tokens in trainer.batches.excerpts(window):
-            if len(targets := row[[place - 1 for place in places if scored[place]]]):
-                documents.append(
-                    {
-                        "file": file,
-                        "record": record,
-                        "loss": float(targets.mean()),
-                        "targets": len(targets),
-                        "text": tokens,
-                    }
+            if trainer.reads == "text":
+                own = row[[place - 1 for place in places if scored[place]]]
+            else:  # the row is all of one record
+                own = (row.sum() / batch.targets[number]).expand(batch.targets[number])
+            if len(own):
+                found = {"file": file, "record": record, "loss": float(own.mean()), "targets": len(own), "text": tokens}
+                sample = (
+                    {"text": tokens + samples[number]["tokens"], "reward": samples[number]["reward"]} if samples else {}
                 )
+                documents.append(found | sample)
     # A mean over a few tokens says little, so short scraps come last.
     enough = min(8, trainer.recipe.data.seq_len // 2)
     documents.sort(key=lambda each: (each["targets"] >= enough, abs(each["loss"] - usual)), reverse=True)

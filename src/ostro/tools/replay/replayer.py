@@ -70,7 +70,14 @@ class _Replayer:
         others = _other_batches(self.trouble, self.start, step) if self.trouble else []
         batches = run.batches()
         self.reruns = Reruns(
-            run.recipe, batches, world, self.checkpoint, history[: self.attempt], self.start, step, others
+            run.recipe.with_values({"run_dir": str(run.path)}),
+            batches,
+            world,
+            self.checkpoint,
+            history[: self.attempt],
+            self.start,
+            step,
+            others,
         )
 
     def _checkpoint(self) -> Checkpoint:
@@ -137,7 +144,7 @@ class _Replayer:
         last_usual = step - 1
         if self.trouble:
             last_usual = min(max(self.start, self.checkpoint.step + 1), self.trouble.onset - 1)
-        with open_trainer(self.run.recipe, self.reruns.batches, self.world) as trainer:
+        with open_trainer(self.reruns.recipe, self.reruns.batches, self.world) as trainer:
             restore(trainer, self.checkpoint, self.reruns.rollbacks)
             probes = Probes(trainer.model, settings, self.world, trainer.layout)
             for current in steps_up_to(trainer, step, "replaying"):
@@ -251,7 +258,7 @@ def _mismatch(run: RunFolder, trainer: Trainer, line: Record, record: StepRecord
     changes = list(setup_differences(*launches))
     if other_tokens := tokens_differ(lines):
         changes.insert(0, "the data: its tokens are not those that it had, so a token file or the cache changed")
-    reason = f"That may be because of: {'; '.join(changes)}" if changes else unexplained(launches, lines)
+    reason = f"That may be because of: {'; '.join(changes)}" if changes else unexplained(launches, lines, run)
     if other_tokens:
         return Mismatch(record.step, "tokens", reason, record.fingerprint)
     is_on_record = "arithmetic" in launches[0] and "tokens_checksum" in line

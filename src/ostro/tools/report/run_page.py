@@ -110,9 +110,21 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
         "probes": heat_maps_of(run.probes),
         "experts": expert_maps(run.metrics, run.probes) if run.recipe.model.experts else [],
         "samples": [[line["step"], line["text"]] for line in results if line["task"] == "sample"][-5:],
+        "rollouts": [_rollouts(line) for line in run.samples.tail(1)],
         "recipe": dump_yaml(run.recipe.plain()),
         "environment": dump_yaml({"last launch": launches[-1] if launches else None, "lineage": run.metadata.lineage}),
     }, history
+
+
+def _rollouts(line: Record) -> dict[str, Any]:
+    """Show a step's first prompts, each with its best and its worst sample."""
+    ranked = [(group, sorted(group["samples"], key=lambda each: -each["reward"])) for group in line["groups"][:8]]
+    rows = [
+        [group["prompt"][-400:], each["text"][:800], each["reward"]]
+        for group, own in ranked
+        for each in (own[0], own[-1])
+    ]
+    return {"step": line["step"], "rows": rows}
 
 
 def _noise_scales(run: RunFolder) -> Iterator[Record]:

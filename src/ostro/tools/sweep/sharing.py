@@ -22,7 +22,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_workers, on_stop_signals
 from ostro.setup.ranks import micro_batches, min_ranks
-from ostro.setup.resolving import find_tokenizer, resolve, resolve_model
+from ostro.setup.resolving import find_tokenizer, resolve, resolve_model, resolve_objective
 from ostro.setup.tuning import local_hardware
 from ostro.tools.sweep.grid import GridPoint
 from ostro.tools.train import LaunchOptions, train_as_rank
@@ -114,7 +114,7 @@ def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> ResolvedRecipe
     if not is_known and key not in vocabularies:
         vocabularies[key] = _vocabulary(recipe)
     with loaded(recipe.plugins):
-        recipe = resolve_model(recipe, None if is_known else vocabularies[key])
+        recipe = resolve_objective(resolve_model(recipe, None if is_known else vocabularies[key]))
     recipe = recipe.with_values({"optim.warmup_from": 0})  # which would need a fork's parent
     hardware = local_hardware(recipe)
     return resolve(recipe, hardware)

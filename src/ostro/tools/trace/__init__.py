@@ -21,7 +21,7 @@ from ostro.data.readers import Reader
 from ostro.data.selection import some_of
 from ostro.data.sources import locate
 from ostro.data.tokenizer import Tokenizer
-from ostro.data.tokens import Column, FileSpan
+from ostro.data.tokens import TARGET, Column, FileSpan
 from ostro.errors import InputError, OstroError
 from ostro.plugins import loading
 from ostro.progress import Progress, muted
@@ -310,7 +310,7 @@ class Search:
             if (metrics := self._metrics_at(segment.metrics_at, step)) is None:
                 self.unrecorded.setdefault(segment.run, step)
             excluded = bool(segment.batches.corpus.exclusions.in_part(part, range(start, start + 1))[0])
-            targets = int(part.mask.read(first_target, stop).sum()) if part.mask else stop - first_target
+            targets = int((part.mask.read(first_target, stop) & TARGET).sum()) if part.mask else stop - first_target
             match = Match(
                 step=step,
                 file=part.origin,
