@@ -30,7 +30,9 @@ def compare(name: str, tokens: int, rounds: int) -> list[object]:
     gap = 0.0
     for prompt, sample in zip(prompts, samples):
         with torch.no_grad():
-            logits = theirs(torch.tensor([tokenizer.encode(prompt) + sample.tokens])).logits[0, -len(sample.tokens) - 1 : -1]
+            logits = theirs(torch.tensor([tokenizer.encode(prompt) + sample.tokens])).logits[
+                0, -len(sample.tokens) - 1 : -1
+            ]
         expected = logits.log_softmax(1)[range(len(logits)), sample.tokens]
         gap = max(gap, float((expected - torch.tensor(sample.logprobs)).abs().max()))
     drawn = sum(len(each.tokens) for each in samples)

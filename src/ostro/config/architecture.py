@@ -107,6 +107,8 @@ class Findings(Section):
     """It keeps apart documents whose positions restart."""
     cache: str | None = None
     """The argument that takes its cache, if generation gives the same with one."""
+    moves_bias: bool = False
+    """Its routers' correction biases follow the load, as they do for fresh weights."""
     unused: list[str] = []
     """Parameters that its loss does not depend on. They do not decay."""
 
@@ -181,7 +183,7 @@ class Architecture(Section):
     balance: Annotated[Literal["loss", "bias", "none"], Trait.NO_SHAPES] = "loss"
     """Load balancing: by an auxiliary loss, by a bias on the choice (DeepSeek's loss-free way), or not at all."""
     balance_weight: Annotated[Positive, Trait.NO_SHAPES] = 0.01
-    """Weight of the balancing loss, which is averaged over the layers, and is 1 when the load is even."""
+    """Weight of the balancing loss, a mean over the layers that is 1 at an even load. A new mixture takes 0.1."""
     balance_rate: Annotated[Positive, Trait.NO_SHAPES] = 1e-3
     """How far each update moves the balancing bias."""
     positions: Literal["learned", "rope"] = "learned"

@@ -109,6 +109,8 @@ class Source(Section):
     """Conversations: the field that holds the assistant's turn, with `prompt`."""
     template_options: dict[str, JsonValue] | None = None
     """Conversations: variables for the chat template, such as `enable_thinking`."""
+    ignore: Texts = []
+    """Conversations: fields of a record or of a message to leave out, such as `tools` or `reasoning_content`."""
     special_tokens: bool | list[str] | None = Field(None, union_mode="left_to_right")
     """Read special tokens in the text as such: all, or those listed. Default: they stay text."""
     split_by: Literal["file", "paragraph", "line"] = "file"
@@ -118,7 +120,7 @@ class Source(Section):
     encoding: str | None = None
     """The files' encoding. Default: by byte-order mark, or else UTF-8."""
     on_error: Literal["stop", "skip"] = "stop"
-    """Stop at a broken record, or skip and count it."""
+    """Stop at a broken record, or if over 1% of the conversations are too long; or skip and count them."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -6,18 +6,18 @@ alone, so that any two builds write the same bytes. A trained tokenizer is kept 
 
 import hashlib
 import logging
-import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ostro.config.data import DataSection, Source, TokenizerSection
 from ostro.data.cache import CacheEntry, reading_key, special_in, token_folder
 from ostro.data.chat.encoding import ChatEncoder, Rendered
+from ostro.data.pieces import PIECE, pieces
 from ostro.data.readers import Reader
 from ostro.data.readers.conversations import reader_of, with_kind
 from ostro.data.readers.records import Document
@@ -31,11 +31,6 @@ from ostro.progress import Progress, muted, note
 
 log = logging.getLogger("ostro")
 
-
-PIECE = 2**16  # characters. A tokenizer needs over 100 bytes of memory for each, and one core for each text.
-_MARGIN = 256  # characters on each side of a cut that are checked
-ENDLESS = 16  # pieces; a word this long is cut even if that may spell it with other tokens
-_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 
 SHARD_CHARACTERS = 2**28
 SHARD_DOCUMENTS = 2**20
@@ -122,7 +117,8 @@ def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callab
 
 def _reading(entry: CacheEntry) -> Tokenizer:
     """Return the tokenizer for the source's plain text."""
-    return entry.tokenizer.reading_as_tokens([] if entry.chat else special_in(entry.source, entry.tokenizer))
+    special = [] if entry.chat else special_in(entry.source, entry.tokenizer)
+    return entry.tokenizer.reading_as_tokens(special, entry.file.is_strict)
 
 
 def _is_held_out(text: str, share: float) -> bool:
@@ -258,50 +254,8 @@ def _publish(end: _ShardEnd, writers: dict[str, _ShardWriter]) -> None:
         index.empty = reader.empty
         index.first_problem = reader.first_problem
         index.remarks = reader.remarks
+        index.ends = sorted(reader.ends - reader.inner)
     end.entry.save(durable=False)  # an unreadable index only means building again
-
-
-def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
-    """Cut a long document into pieces that tokenize as it would. Yield each with the number of first tokens to drop.
-
-    A later piece begins with the end of the one before, whose tokens are dropped, so that a tokenizer
-    which marks the start of a text (as SentencePiece does) cannot mark a cut.
-    """
-    text = ""
-    drop = 0
-    cut_from = PIECE
-    for part in parts:
-        for start in range(0, len(part), PIECE):
-            text += part[start : start + PIECE]
-            if len(text) < cut_from + 4 * _MARGIN:
-                continue
-            if (found := _clean_cut(text, cut_from, tokenizer)) is None:
-                cut_from = len(text)
-                continue
-            yield text[: found[0]], drop
-            text = text[found[0] - _MARGIN :]
-            drop = found[1]
-            cut_from = PIECE
-    yield text, drop
-
-
-def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """Find a cut where the text that follows changes no token before it. Return it and the margin's token count."""
-    word_ends = (match.start() for match in _WORD_END.finditer(text, start, len(text) - _MARGIN))
-    for cut in chain(islice(word_ends, 32), range(start, start + 32)):
-        before = tokenizer.encode(text[cut - _MARGIN : cut])
-        across = tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])
-        # Within one endless word, tokens may depend on where it began: a second start must agree.
-        shifted = tokenizer.encode(text[cut - _MARGIN - 1 : cut + _MARGIN])
-        after = across[len(before) :]
-        steady = shifted[len(shifted) - len(after) - 1 :] == before[-1:] + after or start > ENDLESS * PIECE
-        if across[: len(before)] == before and steady:
-            return cut, len(before)
-    return None
-
-
-def encode_in_pieces(text: str, tokenizer: Tokenizer) -> list[int]:
-    return [token for piece, drop in pieces([text], tokenizer) for token in tokenizer.encode(piece)[drop:]]
 
 
 def trained_tokenizer(section: TokenizerSection, data: DataSection) -> Tokenizer:

@@ -47,6 +47,7 @@ class Index:
     first_problem: str | None = None
     shard_format: int = FORMAT  # names the folder in which the shards lie
     remarks: list[str] = field(default_factory=list)  # on what the chat template could not do
+    ends: list[str] = field(default_factory=list)  # the tokens that end its trained turns
 
     @property
     def documents(self) -> int:
@@ -60,7 +61,7 @@ def reading_key(file: File, source: Source) -> str:
         options += [source.format, registry.find("reader", file.format).sha256]
     if source.chat or source.special_tokens:
         options += [source.chat, source.prompts, source.completion, source.special_tokens]
-    return digest([file.digest, file.format, *options, *([source.dtype] if source.dtype else [])])
+    return digest([file.digest, file.format, *options, *filter(None, [source.dtype, source.ignore])])
 
 
 def special_in(source: Source, tokenizer: Tokenizer) -> list[str]:
@@ -95,6 +96,8 @@ class CacheEntry:
         self.reading = digest([reading_key(file, source), held_share, *([chat.digest] if chat else [])])[:32]
         # Lenient reading accepts files that are otherwise refused, and their tokens must not reach a new run.
         self.key = digest([self.reading, "0.1"])[:32] if file.lenient else self.reading
+        if file.is_strict and (chat or tokenizer.spells_special_tokens):  # which earlier rules tokenize otherwise
+            self.key = digest([self.reading, file.rules])[:32]
         self.folder = token_folder(tokenizer) / self.key[:2]
         self.dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
         self.reload()
@@ -121,7 +124,11 @@ class CacheEntry:
         return len(self.index.shards)
 
     def save(self, durable: bool) -> None:
-        write_sealed(self.index_path, asdict(self.index), durable)
+        write_sealed(
+            self.index_path,
+            {key: value for key, value in asdict(self.index).items() if value or key != "ends"},
+            durable,
+        )
 
     def shard_path(self, number: int, split: str) -> Path:
         if self.index.shard_format == 1:

@@ -4,9 +4,8 @@ import logging
 import re
 from collections import Counter
 
-from ostro.data.chat.conversations import CLOSE, OPEN, SENTINEL
-from ostro.data.chat.template import ChatTemplate
-from ostro.data.corpus import Corpus, Tokenized
+from ostro.config.data import Source
+from ostro.data.corpus import HELD_OUT_CHAT, Corpus, Tokenized
 from ostro.data.packing import Packing
 from ostro.data.sources import File, stem_of
 from ostro.data.tokens import FileSpan, TokenStream
@@ -14,6 +13,7 @@ from ostro.errors import InputError
 from ostro.progress import note
 
 log = logging.getLogger("ostro")
+MAX_TOO_LONG = 0.01  # of the conversations, which may be left out unasked
 _SAMPLES = 16  # of each source, in which spelled special tokens are counted
 _SAMPLE_TOKENS = 2048
 _MIN_SPELLED_SHARE = 1 / 5000  # of the sampled tokens, for a warning
@@ -24,12 +24,17 @@ def check_corpus(corpus: Corpus) -> None:
         for remark in source.remarks:
             log.warning("%s, in %s. Another tokenizer.chat_template may suit it better.", remark, source.name)
         if source.chat and source.empty:
-            note(f"{source.empty:,} conversation(s) of {source.name} have no answer, and are left out.")
+            note(f"{source.empty:,} conversation(s) of {source.name} have no wanted answer, and are left out.")
+        if source.source.chat is True and not source.ends:
+            raise InputError(
+                f"No special token ends the targets of {source.name}, so the model could not learn to stop. Put one "
+                "within the chat template's `generation` blocks."
+            )
         _refuse_twins(source)
         _refuse_unused_options(source)
         _warn_of_spelled_tokens(source, corpus)
-    if chat := next((source.chat for source in corpus.train if source.source.chat is True), None):
-        _check_template(chat.template)
+    if chats := [source for source in corpus.train if source.source.chat is True]:
+        _warn_of_unknown_tokens(chats[0], corpus)
     _check_packing(corpus)
 
 
@@ -80,19 +85,17 @@ def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
         )
 
 
-def _check_template(template: ChatTemplate) -> None:
-    text = template.sample()
-    backend = template.tokenizer.backend
-    if pieces := sorted({each for each in re.findall(r"<\|[\w-]+\|>", text) if backend.token_to_id(each) is None}):
+def _warn_of_unknown_tokens(source: Tokenized, corpus: Corpus) -> None:
+    backend = corpus.tokenizer.backend
+    ids = source.stream.read(0, min(_SAMPLE_TOKENS, source.stream.size))
+    text = corpus.tokenizer.decode(ids.tolist())
+    known = f"{corpus.tokenizer.chat_templates} system user assistant"
+    spelled = {each for each in re.findall(r"<\|([\w-]+)\|>", text) if each in known}
+    if pieces := sorted(token for each in spelled if backend.token_to_id(token := f"<|{each}|>") is None):
         log.warning(
             "The chat template writes %s, which the tokenizer spells in pieces. To make a token of each, list them in "
             "tokenizer.add_tokens.",
             ", ".join(pieces),
-        )
-    marked = re.findall(f"{OPEN}(.*?){CLOSE}", text, re.DOTALL)
-    if marked and not template.tokenizer.special_pattern.search(marked[-1].rpartition(SENTINEL)[2]):
-        log.warning(
-            "No special token ends the chat template's `generation` blocks, so the model will not learn to stop."
         )
 
 
@@ -100,7 +103,7 @@ def _check_packing(corpus: Corpus) -> None:
     data = corpus.data
     for source in corpus.train:
         if packing := source.packing:
-            _tell_of_long_documents(source.name, source.stream, packing)
+            _tell_of_long_documents(source.name, source.stream, packing, [source.source])
             if not source.source.by_record:
                 note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
             if any(part.delimiter is not None and not part.delimiter_ends for part in source.stream.parts):
@@ -110,11 +113,14 @@ def _check_packing(corpus: Corpus) -> None:
                     source.name,
                 )
     for name, stream in corpus.validation.items():
+        own = [each.source for each in corpus.validation_sources if each.name == name]
         if data.packs(stream.records_are or stream.is_chat):
-            _tell_of_long_documents(f"the validation set {name}", stream, Packing(stream, data.seq_len))
+            _tell_of_long_documents(
+                f"the validation set {name}", stream, Packing(stream, data.seq_len), own or data.train
+            )
 
 
-def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing) -> None:
+def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, sources: list[Source]) -> None:
     if not len(packing.too_long):
         if not packing.sequences:
             raise InputError(f"No document of {name} has two tokens, so none has a target. Set data.pack=stream.")
@@ -128,6 +134,13 @@ def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing) ->
         note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({details}).")
     elif packing.sequences:
         kind = stream.records_are or "conversations"
+        if len(packing.too_long) > max(name.endswith(HELD_OUT_CHAT), MAX_TOO_LONG * packing.documents) and all(
+            each.on_error == "stop" for each in sources
+        ):
+            raise InputError(
+                f"{count} {kind} of {name} are too long for a sequence ({details}). Raise data.seq_len, or leave them "
+                "out with the source's `on_error: skip`."
+            )
         log.warning("%s %s of %s are too long for a sequence, and are left out (%s).", count, kind, name, details)
     elif stream.records_are:
         raise InputError(f"All the {stream.records_are} of {name} are too long ({details}). Raise data.seq_len.")

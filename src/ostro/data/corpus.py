@@ -75,6 +75,7 @@ class Tokenized:
     fields: list[str]  # that the text was read from
     chat: ChatEncoder | None = None
     remarks: list[str] = field(default_factory=list)  # on what the chat template could not do
+    ends: list[str] = field(default_factory=list)  # the tokens that end its trained turns
     packed_to: int = 0  # the sequence length, if it is packed as whole documents
 
     @cached_property
@@ -232,7 +233,8 @@ def _open(
     took = f"{source.chat if source.by_record else 'conversations'} ({' or '.join(fields)}) from " if chat else took
     note(f"{name}: read {took}{some_of([PurePosixPath(file.name).name for file in files], limit=3)}.")
     remarks = sorted({remark for index in indexes for remark in index.remarks})
-    return Tokenized(name, source, *streams, files, skipped, empty, fields, chat, remarks)
+    ends = sorted({token for index in indexes for token in index.ends})
+    return Tokenized(name, source, *streams, files, skipped, empty, fields, chat, remarks, ends)
 
 
 def _refuse_mixed_guesses(source: Source, entries: list[CacheEntry]) -> None:

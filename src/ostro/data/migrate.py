@@ -29,8 +29,6 @@ _NOT_DATA = {"readme.md", "dataset_info.json", "dataset_dict.json", "state.json"
 class FirstRules(Rules):
     """Ostro 0.1's rules for choosing files: no splits, every link followed, and validation files known by path."""
 
-    lenient = True
-
     def files(self, source: Source, use: Use | None) -> dict[str, Path]:
         def choose(listing: Listing) -> list[str]:
             known = {name for name in listing.names if _format_by_name(name)}
@@ -106,7 +104,7 @@ def _is_read_alike(file: File, source: Source, fields: list[str]) -> bool:
     """
     if file.format in ("text", "tokens") or (file.format not in ("csv", "tsv") and all(map(is_usual, fields))):
         return True
-    reader = Reader(replace(file, lenient=False), source)
+    reader = Reader(replace(file, rules=2), source)
     next(iter(reader), None)
     return not reader.spaced
 

@@ -20,7 +20,7 @@ from ostro.data.leaks import find_leaks, length_of, merged
 from ostro.data.migrate import FirstRules
 from ostro.data.order import Ints
 from ostro.data.selection import some_of
-from ostro.data.sources import RULES, File, SourceFiles, file_stamp, list_files, with_index
+from ostro.data.sources import RULES, File, Rules, SourceFiles, file_stamp, list_files, with_index
 from ostro.data.storage import content_hash
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
@@ -29,7 +29,7 @@ from ostro.progress import Progress, muted, note
 from ostro.urls import is_url
 
 log = logging.getLogger("ostro")
-RULE_SETS = {1: FirstRules(), 2: RULES}
+RULE_SETS = {1: FirstRules(1), 2: Rules(2), 3: RULES}
 _HASHING_THREADS = 8
 COPY_SHARE = 0.95  # of a file's tokens
 MAX_LATE_LEAK = 0.25  # of a set. Short documents may recur by chance.
@@ -122,7 +122,7 @@ def record_of(corpus: Corpus) -> dict[str, Any]:
         "excluded_files": corpus.exclusions.files,
         "leaks": [each.tolist() for each in corpus.exclusions.leaks],
         "copies_of_validation": list(corpus.copies),
-        "data_rules": 1 if corpus.train[0].files[0].lenient else 2,
+        "data_rules": corpus.train[0].files[0].rules,
         "data_files": {
             "train": [_source_record(each) for each in corpus.train],
             "validation": [_source_record(each) for each in corpus.validation_sources],
@@ -232,9 +232,11 @@ def _source_record(tokenized: Tokenized) -> dict[str, Any]:
 
 
 def _recorded(record: DataRecord, use: str) -> list[list[File]]:
-    lenient = record.data_rules == 1
     return [
-        [File(**each | {"path": Path(each.get("path", each["name"])), "lenient": lenient}) for each in source["files"]]
+        [
+            File(**each | {"path": Path(each.get("path", each["name"])), "rules": record.data_rules})
+            for each in source["files"]
+        ]
         for source in record.data_files.get(use, [])
     ]
 

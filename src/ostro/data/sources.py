@@ -29,9 +29,19 @@ class File:
     format: Format
     size: int
     digest: str  # of the content; for token files, of samples of it
-    lenient: bool = False  # spaces after delimiters stay, JSON may be lax, and the text's field is guessed more freely
+    rules: int = 3  # the version of the `Rules` that it is read by
     stamp: str = field(default="", compare=False)  # its size and times, when it was hashed
     whole_digest: str | None = field(default=None, compare=False)  # of a token file that a run has on record
+
+    @property
+    def lenient(self) -> bool:
+        """Whether spaces after delimiters stay, JSON may be lax, and the text's field is guessed more freely."""
+        return self.rules == 1
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether a record's marks are obeyed, and one is refused if any of it would be lost."""
+        return self.rules >= 3
 
 
 Known = Callable[[Source, str], list[File] | None]
@@ -58,7 +68,8 @@ def is_local(source: Source) -> bool:
 class Rules:
     """How a path's files are chosen and told apart. A run keeps the rules that it began under."""
 
-    lenient = False
+    def __init__(self, version: int = File.rules) -> None:
+        self.version = version
 
     def files(self, source: Source, use: Use | None) -> dict[str, Path]:
         chosen = partial(choose, source=source, use=use)
@@ -124,7 +135,7 @@ def locate(source: Source, use: Use = "train", rules: Rules = RULES) -> list[Fil
                 content = digest([sampled_hash(each) for each in with_index(path)])
             else:
                 content = content_hash(path)
-            files.append(File(path, name, kind, path.stat().st_size, content, rules.lenient, stamp))
+            files.append(File(path, name, kind, path.stat().st_size, content, rules.version, stamp))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
         progress.update(len(files))

@@ -31,7 +31,9 @@ from ostro.hub import fetch
 DEFAULT = "openai-community/gpt2"
 END_OF_TEXT = "<|endoftext|>"
 BASE_MODEL = "base_model"  # the subfolder of a saved tokenizer that holds its `model_files`
-END_OF_TURN = "end_of_turn_token"  # the setting that a run on conversations leaves, for generation to stop at
+# The settings that a run on conversations leaves: how they were read, and in earlier releases the token to stop at.
+CHAT, END_OF_TURN = "ostro_chat", "end_of_turn_token"
+ALIAS = "93027184650128374655214"  # begins the name under which a special token is hidden from text
 TEMPLATE = "chat_template.jinja"
 _MORE_TEMPLATES = "additional_chat_templates/"
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -39,6 +41,7 @@ _KEPT_SETTINGS = (
     "additional_special_tokens",
     "extra_special_tokens",
     "chat_template",
+    CHAT,
     "add_prefix_space",
     "padding_side",
     "truncation_side",
@@ -113,9 +116,10 @@ class Tokenizer:
         return self.settings.get("bos_token") or self.bos
 
     @property
-    def end_of_turn_id(self) -> int | None:
-        """The end-of-turn token of a model that Ostro has trained on conversations."""
-        return self.backend.token_to_id(self.settings[END_OF_TURN]) if END_OF_TURN in self.settings else None
+    def end_of_turn_ids(self) -> list[int]:
+        """The tokens that have ended the assistant's turns, for a model that Ostro has trained on conversations."""
+        tokens = [self.settings.get(END_OF_TURN), *self.settings.get(CHAT, {}).get("ends", ())]
+        return [self.backend.token_to_id(token) for token in tokens if token]
 
     @cached_property
     def digest(self) -> str:
@@ -148,23 +152,66 @@ class Tokenizer:
 
     def set_chat_templates(self, templates: dict[str, str]) -> None:
         self.settings = {
-            key: value for key, value in self.settings.items() if key not in ("chat_template", END_OF_TURN)
+            key: value for key, value in self.settings.items() if key not in ("chat_template", CHAT, END_OF_TURN)
         }
         self.files = {name: content for name, content in self.files.items() if "chat_template" not in name}
         for name, text in templates.items():
             self.files[TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}{Path(name).name}.jinja"] = text.encode()
 
-    def reading_as_tokens(self, special: Collection[str]) -> "Tokenizer":
+    def reading_as_tokens(self, special: Collection[str], is_strict: bool = True) -> "Tokenizer":
         """Return a copy for `encode` alone, to which text that spells one of these special tokens is that token."""
-        if not special:
-            return self
-        tree = json.loads(self.backend.to_str())
-        reader = copy.copy(self)
-        for token in tree["added_tokens"]:
-            token["special"] &= token["content"] not in special
-        reader.backend = tokenizers.Tokenizer.from_str(json.dumps(tree))
-        reader.backend.encode_special_tokens = True
+        reader = copy.copy(self) if special or not is_strict else self
+        if special:
+            reader.text_backend = self._changed(special, hides=is_strict and self.spells_special_tokens)
+        elif not is_strict:
+            reader.text_backend = self.backend
         return reader
+
+    def reading_aliases(self) -> "Tokenizer":
+        """Return a copy for `encode` alone, to which special tokens are text, and only their aliases are tokens."""
+        reader = copy.copy(self)
+        reader.text_backend = self._changed((), hides=True)
+        reader.text_backend.encode_special_tokens = False
+        return reader
+
+    def reading_prompts(self) -> "Tokenizer":
+        """Return a copy for `encode` alone, to which text that spells any special token is that token."""
+        reader = copy.copy(self)
+        reader.text_backend = self._prompt_backend
+        return reader
+
+    @cached_property
+    def spells_special_tokens(self) -> bool:
+        """True if special tokens are ordinary pieces of the vocabulary too, as they are under Unigram."""
+        added = {index: each.content for index, each in self.backend.get_added_tokens_decoder().items() if each.special}
+        found = self.backend.encode_batch_fast([f"{each} {each}" for each in added.values()], add_special_tokens=False)
+        return any(index in encoding.ids for index, encoding in zip(added, found))
+
+    @cached_property
+    def text_backend(self) -> Any:
+        return self._changed((), hides=True) if self.spells_special_tokens else self.backend
+
+    def _changed(self, ordinary: Collection[str], hides: bool) -> Any:
+        """Copy the back end, with some special tokens made `ordinary`. If it `hides` the rest, they get aliases."""
+        tree = json.loads(self.backend.to_str())
+        names: dict[str, str] = {}
+        for token in tree["added_tokens"]:
+            token["special"] &= token["content"] not in ordinary
+            if token["special"] and hides:
+                token["content"] = names.setdefault(token["content"], alias_of(token["id"]))
+                token["normalized"] = token["single_word"] = False
+        model = tree["model"]
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        else:
+            model["vocab"] = {names.get(piece, piece): index for piece, index in model["vocab"].items()}
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if names.keys().isdisjoint([*pair, "".join(pair)])]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
+        backend = tokenizers.Tokenizer.from_str(json.dumps(tree))
+        backend.encode_special_tokens = True
+        return backend
 
     def add_tokens(self, tokens: Sequence[str]) -> None:
         """Add special tokens, each with a row of its own. Those that it has already keep their ids."""
@@ -181,7 +228,7 @@ class Tokenizer:
         self._forget()
 
     def _forget(self) -> None:
-        for cached in ("size", "digest", "special_pattern", "_prompt_backend"):
+        for cached in ("size", "digest", "special_pattern", "_prompt_backend", "spells_special_tokens", "text_backend"):
             self.__dict__.pop(cached, None)
 
     def model_config(self, name: str) -> dict[str, Any]:
@@ -191,10 +238,10 @@ class Tokenizer:
             raise InputError(f"The model's {name} is not a JSON object: {error}. Fetch it again.") from None
 
     def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self.text_backend.encode(text, add_special_tokens=False).ids
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self.text_backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encode a prompt, in which text that spells a special token is that token, as in transformers."""
@@ -217,8 +264,6 @@ class Tokenizer:
         """Attach these model files from now on, or none, for weights that are trained from scratch."""
         self.model_files = files
         self._forget()
-        if not files:  # a BOS that is only named would never be trained
-            self.settings.pop("bos_token", None)
 
     def save(self, folder: Path, model_files: bool = True) -> None:
         """Save in Hugging Face's layout. The files of another tokenizer in `folder` are replaced or removed."""
@@ -241,6 +286,10 @@ class Tokenizer:
         tokenizer_files.write_files(folder / BASE_MODEL, self.model_files if model_files else {})
         write_json(folder / "tokenizer_config.json", settings | self.settings)
         write_text(folder / "tokenizer.json", self.backend.to_str())
+
+
+def alias_of(index: int) -> str:
+    return f"<{ALIAS}{index}>"
 
 
 def _add_special(backend: Any, tokens: Sequence[str]) -> None:
@@ -363,6 +412,8 @@ def apply_changes(tokenizer: Tokenizer, section: TokenizerSection) -> None:
         tokenizer.add_tokens(section.add_tokens)
     if section.chat_template and (templates := named_templates(section)) != tokenizer.chat_templates:
         tokenizer.set_chat_templates(templates)
+    if not tokenizer.model_files and not any("bos_token" in each for each in tokenizer.chat_templates.values()):
+        tokenizer.settings.pop("bos_token", None)  # which is only named, and would never be trained
 
 
 def extend_vocabulary(tokenizer: Tokenizer, model: str) -> None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ostro.data.chat.conversations import Conversation, Unusable
-from ostro.data.chat.encoding import ChatEncoder
-from ostro.data.chat.template import ChatTemplate
+from ostro.data.chat.encoding import ChatEncoder, template_ends
 from ostro.data.tokenizer import Tokenizer
 from ostro.errors import InputError
 from ostro.evals.sampler import Sampling, Sequence, sample_all
@@ -113,16 +112,16 @@ def generate(
 
 def _chat_prompt(scorer: Scorer, chat: Conversation) -> tuple[list[int], set[int]]:
     """Return a chat's tokens up to the assistant's next turn, and the token that ends a turn, if there is one."""
-    template = ChatTemplate(scorer.tokenizer)
+    encoder = ChatEncoder.as_trained(scorer.tokenizer)
     try:
-        ids = ChatEncoder(template).encode_prompt(chat)
+        ids = encoder.encode_prompt(chat)
     except Unusable as error:
         raise InputError(f"The chat cannot be rendered: {error}.") from None
     if not ids:
         raise InputError("The chat template gives no text for this chat.")
     if len(ids) > scorer.window:
         log.warning("The chat has %d tokens, and the model sees only the last %d.", len(ids), scorer.window)
-    return ids, {scorer.tokenizer.backend.token_to_id(template.end_of_turn)} if template.end_of_turn else set()
+    return ids, template_ends(encoder)
 
 
 def _stable_text(tokenizer: Tokenizer, prompt: Prompt, new: list[int]) -> str:

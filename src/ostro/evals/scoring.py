@@ -19,7 +19,7 @@ from ostro.config.data import IGNORED, Source
 from ostro.config.recipe import EvalTask, ResolvedRecipe
 from ostro.data.batches import Batch, packed_validation_windows, read_batch, validation_windows
 from ostro.data.chat.encoding import ChatEncoder, Rendered
-from ostro.data.chat.template import ChatTemplate
+from ostro.data.checks import MAX_TOO_LONG
 from ostro.data.corpus import Corpus
 from ostro.data.readers.conversations import ChatReader
 from ostro.data.sources import File
@@ -213,7 +213,7 @@ def score_conversations(task: EvalTask, source: Source, files: list[File], score
 
     One that is longer than the window is counted and left out, as in training.
     """
-    encoder = ChatEncoder(ChatTemplate(scorer.tokenizer))
+    encoder = ChatEncoder.as_trained(scorer.tokenizer)
     rendered = islice(_rendered(source, files, encoder), task.limit)
     nats = 0.0
     counts = dict.fromkeys(("items", "targets", "too_long"), 0)
@@ -226,6 +226,10 @@ def score_conversations(task: EvalTask, source: Source, files: list[File], score
         counts["too_long"] += len(some) - len(fitting)
     if not counts["targets"]:
         raise InputError(f"{task.label}: no conversation in {source.location} has an answer and fits the window.")
+    if counts["too_long"] > MAX_TOO_LONG * (counts["items"] + counts["too_long"]) and source.on_error == "stop":
+        raise InputError(
+            f"{task.label}: {counts['too_long']} conversation(s) exceed the window. Raise that, or leave them out."
+        )
     if counts["too_long"]:
         log.warning("%d conversation(s) are longer than the window, and are left out.", counts["too_long"])
     date = f"; the template's date is {encoder.template.date}" if encoder.template.date else ""

@@ -12,7 +12,7 @@ import torch
 
 from ostro.config.data import Source
 from ostro.config.recipe import EvalTask
-from ostro.data.build import encode_in_pieces
+from ostro.data.pieces import encode_in_pieces
 from ostro.data.readers import Reader
 from ostro.data.readers.conversations import with_kind
 from ostro.data.sources import File, locate

@@ -1,6 +1,9 @@
 """Reads a Hugging Face model's config.json and generation settings."""
 
+import re
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ostro.config.architecture import yarn_gain
@@ -60,11 +63,10 @@ def generation_settings(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def with_end_of_turn(settings: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """Add the end-of-turn token to `eos_token_id`, for a model that has been trained on conversations."""
+    """Add the end-of-turn tokens to `eos_token_id`, for a model that has been trained on conversations."""
     ends = as_list(settings.get("eos_token_id"))
-    if tokenizer.end_of_turn_id in (None, *ends):
-        return settings
-    return settings | {"eos_token_id": [*ends, tokenizer.end_of_turn_id]}
+    more = [token for token in dict.fromkeys(tokenizer.end_of_turn_ids) if token not in ends]
+    return settings | {"eos_token_id": [*ends, *more]} if more else settings
 
 
 def settings_in(config: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +75,27 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
 
 def as_list(ids: Any) -> list[Any]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
+def _may_read(model_type: str, key: str) -> bool:
+    """Search the source of transformers' class for a key, without importing it. If it is not installed, it may."""
+    spec = find_spec("transformers")
+    if not (spec and spec.origin):
+        return True
+    home, name = Path(spec.origin).parent, re.escape(key)
+    shared = [
+        home / f"{stem}.py"
+        for stem in ("modeling_rope_utils", "masking_utils", "modeling_utils", "configuration_utils")
+    ]
+    own = [
+        file
+        for kind in ("modeling", "configuration")
+        for file in home.glob(f"models/{model_type.removesuffix('_text')}/{kind}_*.py")
+    ]
+    in_own = rf"""(?m)(config|self)\.{name}\b|["']{name}["']|^    {name}: """
+    in_shared = rf"""config\.{name}\b|(config|self|config_dict), ["']{name}["']"""
+    found = ((in_own if file in own else in_shared, file) for file in (*own, *shared) if file.exists())
+    return not own or any(re.search(pattern, file.read_text("utf-8")) for pattern, file in found)
 
 
 class Config:
@@ -208,12 +231,14 @@ class Config:
         if self.local_layers([]):
             raise self._refusal("layer_types", "sliding_attention", "This config has no sliding window.")
 
-    def refuse_the_rest(self) -> None:
-        """Refuse any key that has not been read, unless it is switched off or known to leave the logits alone."""
+    def refuse_the_rest(self, model_type: str | None = None) -> None:
+        """Refuse any key that has not been read, unless it is off, leaves the logits alone, or is idle in its class."""
         if self.take("is_causal", True) is False:
             raise self._refusal("is_causal", False, "Its attention is always causal.")
         for key, value in self._values.items():
             if value and key not in self._taken and not any(fnmatchcase(key, pattern) for pattern in _INERT):
+                if model_type and not _may_read(model_type, key):
+                    continue
                 raise self._refusal(key, value, "If it does not change the mathematics, remove it from a copy.")
 
     def _refusal(self, key: str, value: Any, advice: str) -> InputError:

@@ -449,6 +449,7 @@ class Family:
         ids = ids or {}
         if isinstance(model.config, dict):
             own = {key: value for key, value in model.config.items() if not key.endswith("_implementation")}
+            own |= {"output_router_logits": False} if "output_router_logits" in own else {}  # which is for training
             return {"architectures": [self.class_name]} | own | {key: ids[key] for key in ids if key != "pad_token_id"}
         return {
             "architectures": [self.class_name],
@@ -506,7 +507,7 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
     family = Config(values, origin).choose("model_type", None, FAMILIES)
     config = Config(family.defaults | {key: value for key, value in values.items() if key != "model_type"}, origin)
     read = family.read(config) | {"init_std": config.take("initializer_range", 0.02)}
-    config.refuse_the_rest()
+    config.refuse_the_rest(family.model_type)
     try:
         return family, derive_sizes(
             read if read.get("window") else read | {"window_layers": "all", "rope_local_base": None}

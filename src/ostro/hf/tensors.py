@@ -204,6 +204,7 @@ class FileTensors(NamedTuple):
 
     shapes: dict[str, tuple[int, ...]]
     read: Callable[[str], Tensor]
+    stays_fp32: Callable[[str, torch.dtype], bool] = lambda *_: False
 
 
 class FolderWeights(Protocol):

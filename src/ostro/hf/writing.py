@@ -150,7 +150,7 @@ def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _write_weights(folder: Path, tensors: FileTensors, dtype: torch.dtype) -> None:
-    shapes, read = tensors
+    shapes, read, stays_fp32 = tensors
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     groups: list[list[str]] = [[]]
     filled = 0
@@ -163,7 +163,7 @@ def _write_weights(folder: Path, tensors: FileTensors, dtype: torch.dtype) -> No
     index: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHT_FILES[0]
-        part = {name: _rounded(name, read(name), dtype) for name in names}
+        part = {name: _rounded(name, read(name), torch.float32 if stays_fp32(name, dtype) else dtype) for name in names}
         save_file(part, folder / file, {"format": "pt"})
         share_like_folder(folder / file)
         index |= dict.fromkeys(names, file)

@@ -19,6 +19,7 @@ Row = tuple[str, bool, float, float]  # a name, whether it is summed, a count of
 LoadRow = tuple[int, list[int]]  # a layer, and the tokens that each of its experts was sent
 _LOAD, _ENTROPY = "experts/load", "experts/entropy"
 _emitted: list[Emitted] = []
+_real: list[Tensor | None] = [None]
 _step = [torch.zeros((), device="cpu")]
 
 
@@ -32,6 +33,20 @@ def current_step() -> Tensor:
 
 def set_current_step(step: int) -> None:
     _step[0] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+
+
+def real_tokens(like: Tensor) -> Tensor | None:
+    """Return which places [B, T] of the pass are not padding, or None if all are. `like` has one row for each."""
+    real = _real[0]
+    return real if real is not None and len(like) in (len(real), real.numel()) else None
+
+
+def with_real_tokens(real: Tensor | None, forward: Callable[..., Any], *arguments: Any) -> Any:
+    outer, _real[0] = _real[0], real
+    try:
+        return forward(*arguments)
+    finally:
+        _real[0] = outer
 
 
 def add_loss(value: Tensor, name: str = "aux_loss") -> None:
@@ -49,10 +64,11 @@ def log(**values: Tensor | float) -> None:
         _emitted.append(Emitted(name, _scalar(tensor, name), False))
 
 
-def log_routing(load: Tensor, entropy: Tensor) -> None:
+def log_routing(load: Tensor, entropy: Tensor | None = None) -> None:
     """Log a router's count of tokens for each expert, and the mean entropy of its scores."""
     _emitted.append(Emitted(_LOAD, load, False))
-    _emitted.append(Emitted(_ENTROPY, entropy, False))
+    if entropy is not None:
+        _emitted.append(Emitted(_ENTROPY, entropy, False))
 
 
 def _scalar(value: Tensor, name: str) -> Tensor:

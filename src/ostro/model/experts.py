@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ostro.config.architecture import Architecture
 from ostro.model.attention import WHOLE_SEQUENCE, SequenceShard
-from ostro.model.auxiliary import add_loss, log_routing
+from ostro.model.auxiliary import add_loss, log_routing, real_tokens
 from ostro.model.parameters import declare, linear
 from ostro.ops.grouped_matmul import mix
 from ostro.ops.kernels import Computing
@@ -66,18 +66,31 @@ class Router(nn.Module):
         is_chosen = (chosen[..., None] == torch.arange(len(self.weight), device=x.device)).any(-2)
         gates = scores.where(is_chosen, 0)
         if self.training:
-            self._report(logits, scores, is_chosen.flatten(0, -2).sum(0))
+            self._report(logits, scores, is_chosen)
+        if self.renormalise and self.top_k.k == 1:  # the weight is 1, with the gradient of the score's logarithm
+            return gates / (gates.detach().sum(-1, keepdim=True) + 1e-20), chosen
         return _shares(gates) if self.renormalise else gates, chosen
 
-    def _report(self, logits: Tensor, scores: Tensor, load: Tensor) -> None:
+    def _report(self, logits: Tensor, scores: Tensor, is_chosen: Tensor) -> None:
         """Emit the load-balancing loss and the z-loss. They cover one micro-batch, so do not depend on the ranks."""
-        shares = _shares(scores).flatten(0, -2)
+        shares, is_chosen, normalisers = _shares(scores).flatten(0, -2), is_chosen.flatten(0, -2), logits.logsumexp(-1)
+        tokens: Tensor | int = len(shares)
+        load, weights = is_chosen.sum(0), None
+        if (real := real_tokens(logits)) is not None and (
+            real := self.sequence.local_chunk(real).flatten()
+        ).numel() == len(shares):
+            load, tokens = (is_chosen & real[:, None]).sum(0), self.sequence.averaged(real.sum()[None].float())
+            weights = real * len(real) / tokens
+
+        def mean(values: Tensor) -> Tensor:
+            return (values if weights is None else values * weights.view(-1, *[1] * (values.dim() - 1))).mean(0)
+
         if self.balance_weight:
-            relative_load = self.sequence.averaged(load.float()) * (len(load) / (len(shares) * self.top_k.k))
-            add_loss(self.balance_weight * (relative_load * shares.mean(0)).sum(), "balance_loss")
+            relative_load = self.sequence.averaged(load.float()) * (len(load) / (tokens * self.top_k.k))
+            add_loss(self.balance_weight * (relative_load * mean(shares)).sum(), "balance_loss")
         if self.z_weight:
-            add_loss(self.z_weight * logits.logsumexp(-1).square().mean(), "router_z_loss")
-        log_routing(load, entropy(shares.detach()).mean())
+            add_loss(self.z_weight * mean(normalisers.square().flatten()), "router_z_loss")
+        log_routing(load, mean(entropy(shares.detach())))
 
 
 def _shares(scores: Tensor) -> Tensor:

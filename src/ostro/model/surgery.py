@@ -22,7 +22,7 @@ def grown_weights(weights: WeightSource, tables: list[str], size: int, new: NewT
     any prediction (Hewitt 2021). An embedding's is the mean of the pieces that used to spell the token, which tells new
     tokens apart. A tied row lies halfway between the two.
     """
-    trained = min([size, *new])  # later rows are spare, and may hold anything
+    trained = min([size, *(token for token in new if 2 * token >= size)])  # later rows are spare, and may hold anything
 
     @cache
     def mean(name: str) -> Tensor:
@@ -32,7 +32,7 @@ def grown_weights(weights: WeightSource, tables: list[str], size: int, new: NewT
         if name != tables[0] or not new.get(token):
             return mean(name)
         spelled = _mean(weights, name, [range(piece, piece + 1) for piece in new[token]])
-        return spelled if tables[1:] else (spelled + mean(name)) / 2
+        return spelled if any("head" in each for each in tables) else (spelled + mean(name)) / 2
 
     return _with_rows(weights, tables, size, new, row)
 

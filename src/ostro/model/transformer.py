@@ -163,6 +163,12 @@ class Transformer(Computing):
         return Head(self.precision, self.config.logit_cap)
 
     @property
+    def balancing_biases(self) -> dict[int, str]:
+        """The buffers that steer each layer's choice of experts, if they follow the load."""
+        layers = self.config.expert_layers if self.config.balance == "bias" else ()
+        return {layer: f"blocks.{layer}.mlp.router.bias" for layer in layers}
+
+    @property
     def layers(self) -> list[nn.Module]:
         """The blocks that this rank has."""
         return list(self.blocks)

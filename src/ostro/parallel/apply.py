@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ostro.config.recipe import ParallelSection, ResolvedRecipe
 from ostro.model.attention import Context
-from ostro.model.auxiliary import collecting
+from ostro.model.auxiliary import collecting, real_tokens, with_real_tokens
 from ostro.model.carry import Carry, carrying
 from ostro.model.experts import Experts
 from ostro.model.parameters import ParameterSpec, specs_of
@@ -106,7 +106,7 @@ def _with_experts(
     mesh: DeviceMesh | None,
     buffers: Buffers,
 ) -> Layout:
-    if not model.config.experts:
+    if not (model.config.experts or model.balancing_biases):
         return _data_parallel(model, world, device, settings, compiled, mesh)
     names = [name for name, _ in model.named_parameters()]
     divided = []
@@ -182,6 +182,7 @@ class _TunedForward:
         if self.plugin is not None:
             forward = partial(carrying, partial(_seeded, forward, generator_of(x.device).initial_seed()))
         if recomputed and torch.is_grad_enabled():  # in this order: compiling the checkpoint changes bf16 bits
+            forward = partial(with_real_tokens, real_tokens(x), forward)
             output, emitted = checkpoint(collecting, forward, x, context, use_reentrant=False)
         else:
             output, emitted = collecting(forward, x, context)

@@ -200,13 +200,12 @@ def move_biases(model: Transformer, buffers: Buffers) -> None:
 
     It goes by the last step's loads, which are integers, and so the same on any ranks. Every rank must call it.
     """
-    config = model.config
-    own = model.auxiliary.take_loads()
-    none = torch.zeros(config.experts, dtype=torch.long, device=buffers.device)  # for another stage's layer
-    loads = buffers.world.reduce(torch.stack([own.get(layer, none) for layer in config.expert_layers]))
-    moves = (loads.sum(1, keepdim=True) - config.experts * loads).sign().float() * config.balance_rate
-    names = [f"blocks.{layer}.mlp.router.bias" for layer in config.expert_layers]
-    buffers.replace({name: buffers.on_host[name] + move for name, move in zip(names, moves)}, model)
+    names, own = model.balancing_biases, model.auxiliary.take_loads()
+    experts = buffers.on_host[next(iter(names.values()))].shape[-1]
+    none = torch.zeros(experts, dtype=torch.long, device=buffers.device)  # for another stage's layer
+    loads = buffers.world.reduce(torch.stack([own.get(layer, none) for layer in names]))
+    moves = (loads.sum(1, keepdim=True) - experts * loads).sign().float() * model.config.balance_rate
+    buffers.replace({name: buffers.on_host[name] + move for name, move in zip(names.values(), moves)}, model)
 
 
 class WithExperts(Layout):
@@ -238,7 +237,7 @@ class WithExperts(Layout):
         self._inner.distribute()
         for experts in self._divided:
             experts.distribute()
-        if self.model.config.balance == "bias":
+        if self.model.balancing_biases:
             move_biases(self.model, self.buffers)
 
     def close(self) -> None:

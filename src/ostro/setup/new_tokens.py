@@ -1,15 +1,19 @@
 """A run's tokenizer beside the one that its weights were trained with: new tokens, and the chat template."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ostro.config.data import TokenizerSection
 from ostro.config.fields import is_plugin
 from ostro.config.recipe import Recipe
+from ostro.data.chat.encoding import template_ends
 from ostro.data.corpus import Corpus
 from ostro.data.tokenizer import (
-    END_OF_TURN,
+    CHAT,
     Tokenizer,
     apply_changes,
     backend_of,
@@ -20,10 +24,12 @@ from ostro.data.tokenizer import (
 from ostro.errors import InputError
 from ostro.hub import is_hub_id, pin
 from ostro.runs.folder import RunFolder
-from ostro.setup.models import open_model
+from ostro.setup.models import Model, open_model
 from ostro.setup.resolving import find_tokenizer, same_tokenizer, start_with_tokenizer
+from ostro.specs import spec_of
 
 log = logging.getLogger("ostro")
+UNTRAINED = 0.01  # of the usual norm of an embedding
 
 
 def starting_tokenizer(recipe: Recipe, parent: RunFolder | None) -> tuple[Recipe, Tokenizer]:
@@ -85,38 +91,67 @@ def _is_known(section: TokenizerSection, theirs: TokenizerSection) -> bool:
     return section.chat_template == theirs.chat_template and (not name or is_hub_id(name) or not Path(name).exists())
 
 
-def growth(recipe: Recipe, tokenizer: Tokenizer, parent: RunFolder | None) -> dict[str, Any]:
+def growth(recipe: Recipe, corpus: Corpus, parent: RunFolder | None) -> dict[str, Any]:
     """Return the metadata of a vocabulary that grows: by id, each new token with the pieces that spelled it."""
-    section = recipe.tokenizer
+    section, tokenizer, untrained = recipe.tokenizer, corpus.tokenizer, set[int]()
     start = start_with_tokenizer(recipe)
     if parent:
         rows = parent.recipe.model.vocab_size
         old = parent.tokenizer.backend
     elif start:
-        rows = open_model(recipe.model.start_from or "", checked=True).architecture.vocab_size
+        model = open_model(recipe.model.start_from or "", checked=True, implementation=recipe.model.implementation)
+        rows, untrained = model.architecture.vocab_size, _untrained(corpus, model)
         old = backend_of(start) if (section.add_tokens or section.path) and has_tokenizer(start) else None
     else:
         return {}
     ours = {text: index for text, index in tokenizer.backend.get_vocab().items() if index < tokenizer.size}
     known = old.get_vocab() if old else ours.keys() - section.add_tokens
-    new = {index for text, index in ours.items() if text not in known or index >= rows}
+    new = {index for text, index in ours.items() if text not in known or index >= rows} | untrained
     if not new and recipe.model.vocab_size == rows:
         return {}
     if not old and (ordinary := len(new - tokenizer.backend.get_added_tokens_decoder().keys())):
         raise InputError(f"The tokenizer has {ordinary:,} tokens that the model has not. Use the model's own.")
     if parent and recipe.model.vocab_size > rows and is_plugin("optimizer", recipe.optim.name):
         raise InputError(f"The state of the optimizer {recipe.optim.name} cannot grow. Use model.from for its weights.")
-    log.info("%d token(s) are new, and the vocabulary has %s rows.", len(new), f"{recipe.model.vocab_size:,}")
+    log.info(
+        "%d token(s) are new or untrained, and the vocabulary has %s rows.", len(new), f"{recipe.model.vocab_size:,}"
+    )
 
     def pieces(index: int) -> list[int]:
-        spelled = (old or tokenizer.backend).encode(tokenizer.decode([index]), add_special_tokens=False).ids
+        speller = old if old and index not in untrained else tokenizer.text_backend
+        spelled = speller.encode(tokenizer.decode([index]), add_special_tokens=False).ids
         return [piece for piece in spelled if piece not in new and piece < rows]
 
     return {"new_tokens": {str(index): pieces(index) for index in sorted(new)}}
 
 
-def note_end_of_turn(corpus: Corpus) -> None:
-    """Record the end-of-turn token of the training conversations, at which generation and exports stop."""
-    for source in corpus.train:
-        if source.chat and corpus.tokenizer.chat_templates and (token := source.chat.template.end_of_turn):
-            corpus.tokenizer.settings[END_OF_TURN] = token
+def note_chat_settings(corpus: Corpus) -> None:
+    """Record how the training conversations were read, for evaluation and generation, and where exports stop."""
+    tokenizer = corpus.tokenizer
+    for source in (each for each in corpus.train if each.chat and tokenizer.chat_templates):
+        assert source.chat
+        ends = source.ends or list(map(tokenizer.backend.id_to_token, template_ends(source.chat)))
+        kept = tokenizer.settings.get(CHAT, {})
+        tokenizer.settings[CHAT] = kept | {
+            "ends": sorted({*kept.get("ends", ()), *ends}),
+            "options": kept.get("options", {}) | (source.source.template_options or {}),
+            "special": sorted({*kept.get("special", ()), *source.chat.special}),
+            "date": source.chat.template.date and str(source.chat.template.date),
+        }
+
+
+def _untrained(corpus: Corpus, start: Model) -> set[int]:
+    """Find the special tokens of the conversations whose embeddings are all but zero, as in Llama 3's base models."""
+    tokenizer, size = corpus.tokenizer, start.architecture.vocab_size
+    used = {
+        int(token)
+        for each in corpus.train
+        if each.chat
+        for token in np.unique(each.stream.read(0, min(each.stream.size, 2**22)))
+    }
+    special = [index for index in used.intersection(tokenizer.backend.get_added_tokens_decoder()) if index < size]
+    if not special:
+        return set()
+    read = partial(start.weights, spec_of(start.architecture).vocabulary_parameters()[0])
+    usual = read(range(min(size, 1024))).float().norm(dim=1).median()
+    return {index for index in special if read(range(index, index + 1)).float().norm() < UNTRAINED * usual}

@@ -36,7 +36,7 @@ from ostro.setup.checks import check_names, check_portable, check_training, with
 from ostro.setup.forking import fork_point, inheritance, named_point, refuse_ancestors_text
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained, open_model, weights_hash
-from ostro.setup.new_tokens import growth, note_end_of_turn, resumed_tokenizer, starting_tokenizer
+from ostro.setup.new_tokens import growth, note_chat_settings, resumed_tokenizer, starting_tokenizer
 from ostro.setup.ranks import check_memory, min_ranks
 from ostro.setup.resolving import (
     draft_model,
@@ -163,11 +163,10 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
-    grown = growth(recipe, tokenizer, parent)
     corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None)
     if parent and origin.step:
         refuse_ancestors_text(corpus, parent)
-    before = recipe.data
+    grown, before = growth(recipe, corpus, parent), recipe.data
     recipe = pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
     _recheck_masks(recipe, before)
     if recipe.train.objective:
@@ -175,7 +174,7 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
 
         check_inputs(recipe, corpus)
     recipe = with_checked_plan(recipe, given.runtime, earlier)
-    note_end_of_turn(corpus)
+    note_chat_settings(corpus)
     found = _data_metadata(recipe, corpus) | grown
     if parent and checkpoint:
         found |= inheritance(recipe, corpus, parent, checkpoint)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ostro.model.transformer import Transformer
     from ostro.model.weights import WeightSource
 
+BALANCE_WEIGHT = 0.1  # of a new mixture. At 0.01 the busiest of a few experts has over twice the mean load.
 Wrap = Callable[[Any], Any]  # of a block's `forward`
 
 
@@ -43,6 +44,11 @@ class ModelSpec:
             values = override(preset, changes)
             values["vocab_size"] = changes.get("vocab_size") or vocabulary or preset.get("vocab_size")
             values = _with_new_rows(values, recipe, vocabulary) if recipe.fork else values
+        is_new_mixture = values.get("experts") and not (start.experts if start else "balance_weight" in preset)
+        if is_new_mixture and values.get("balance", "loss") == "loss" and "balance_weight" not in changes:
+            values["balance_weight"] = (
+                earlier.model.balance_weight if earlier and earlier.model.experts else BALANCE_WEIGHT
+            )
         if vocabulary and values["vocab_size"] < vocabulary:
             raise InputError(
                 f"The model has a vocabulary of {values['vocab_size']:,}, and the tokenizer has {vocabulary:,} "

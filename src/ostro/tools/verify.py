@@ -187,11 +187,12 @@ def check_export(source: Model, folder: Path, dtype: torch.dtype) -> float | Non
         log.info("Not verified: the reference would not fit in this machine's memory.")
         return None
     traces = verification.trace_reference(folder, source.family, [tokens])
-    weights = source.weights
+    weights, spec = source.weights, spec_of(model)
+    stays_fp32 = spec.file_tensors(source.family, weights).stays_fp32 if model.stock else lambda *_: False
 
     def rounded(name: str, rows: range) -> torch.Tensor:
         values = weights(name, rows)
-        return values.to(dtype) if values.is_floating_point() else values
+        return values.to(dtype) if values.is_floating_point() and not stays_fp32(name, dtype) else values
 
     result = _judge(source, rounded, traces, str(folder), trust_code=True)
     if not result.passed:

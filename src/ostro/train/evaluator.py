@@ -10,6 +10,7 @@ import torch
 from ostro.config.fields import is_due
 from ostro.config.recipe import EvalTask
 from ostro.data.batches import Batch, packed_validation_windows, read_pairs
+from ostro.data.chat.conversations import chat_of
 from ostro.evals.generation import generate
 from ostro.evals.scoring import Scorer, validate
 from ostro.evals.tasks import Evaluate, prepare_task
@@ -22,6 +23,7 @@ from ostro.train.rollouts import Rollouts
 from ostro.train.trainer import Trainer
 
 SAMPLE_TEMPERATURE, SAMPLE_TOP_K = 0.8, 40
+GREETING = "Hello!"  # what a chat model is asked, with no `eval.sample_prompt`
 OF_EMA = ":ema"  # ends the name of a result of the averaged weights
 
 
@@ -66,9 +68,12 @@ class Evaluator:
         if last and settings.sample_tokens and ("sample", "sample") not in done:
             prompt = settings.sample_prompt
             protocol = f"temperature {SAMPLE_TEMPERATURE}, top {SAMPLE_TOP_K}"
+            is_chat = all(source.chat is True for source in self.recipe.data.train)
+            asked = chat_of(prompt or GREETING) if is_chat else prompt
             text = generate(
-                self._scorer, prompt, settings.sample_tokens, SAMPLE_TEMPERATURE, SAMPLE_TOP_K, self.recipe.seed
+                self._scorer, asked, settings.sample_tokens, SAMPLE_TEMPERATURE, SAMPLE_TOP_K, self.recipe.seed
             )
+            prompt = f"{prompt or GREETING}\n" if is_chat else prompt
             yield totals | {"task": "sample", "name": "sample", "protocol": protocol, "text": prompt + text}
 
     def _validate(self, name: str, watcher: Callable[[Batch], None] | None = None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch.profiler import record_function
 from ostro.config.recipe import ResolvedRecipe
 from ostro.data.batches import Batch, TrainingBatches, phase_starts
 from ostro.errors import InputError
-from ostro.model.auxiliary import merge_rows
+from ostro.model.auxiliary import merge_rows, with_real_tokens
 from ostro.model.loss import LossSettings
 from ostro.model.transformer import without_dropout
 from ostro.model.weights import WeightSource, initial_weights_of
@@ -219,7 +219,12 @@ class Trainer:
         workspace, z_loss = self.layout.workspace(), self.recipe.train.z_loss
         settings = LossSettings(scale, z_loss, workspace, self._loss_function, self.model.auxiliary, count, real)
         inputs, targets, starts, fields = as_tensors(batch, self.device)
-        return self.model.loss(inputs, targets, starts, settings, seed, fields)
+        # A run that began under earlier rules of data goes on counting its padding.
+        is_padded = (
+            batch.filled is not None and not batch.filled.all() and self.batches.corpus.train[0].files[0].is_strict
+        )
+        filled = torch.from_numpy(batch.real.copy()).to(self.device) if is_padded else None
+        return with_real_tokens(filled, self.model.loss, inputs, targets, starts, settings, seed, fields)
 
     def load_frozen(self) -> None:
         """Load the objective's frozen models when they are first needed. One may be the run's first checkpoint."""

@@ -15,8 +15,18 @@ _ROLES = (
     | dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant")
     | dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
 )
-_NO_TARGET = {"train": False, "loss": False, "masked": True}  # other trainers' ways to say `weight: 0`
+_KEEPS = (
+    "weight",
+    "train",
+    "training",
+    "trainable",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "label",
+)  # false: no target
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one thing, of which templates read two
+_PARTS = ("text", "input_text", "output_text", *_REASONING)
 
 # Markers that Ostro puts through a chat template, to find places in its text.
 # They are digits, which no filter changes, and no end of one is the beginning of another.
@@ -25,7 +35,6 @@ LITERAL = MARK + "0"  # before a special token that a message spells
 OPEN = MARK + "1"  # these two enclose targets
 CLOSE = MARK + "2"
 SENTINEL = MARK + "3"  # stands for a message's content
-ALIAS = MARK + "4"  # begins the name under which a control token is tokenized
 
 
 class Unusable(Exception):
@@ -39,7 +48,10 @@ class Conversation:
 
     def __iter__(self) -> Iterator[str]:
         """Yield the messages' text, for a tokenizer to learn from."""
-        return (message["content"] for message in self.messages)
+        return (
+            each if isinstance(each := message["content"], str) else json.dumps(each, ensure_ascii=False, default=str)
+            for message in self.messages
+        )
 
     @property
     def answers(self) -> list[int]:
@@ -56,6 +68,16 @@ def is_trained(message: Message) -> bool:
     return bool(message.get("weight", 1))
 
 
+def is_unwanted(marked: dict[str, Any]) -> bool:
+    """Tell whether a record, a message or a part is marked as no target, in any trainer's spelling."""
+    said = {
+        str(key).strip().lower(): str(value).strip().lower()
+        for key, value in marked.items()
+        if not isinstance(value, list | dict)
+    }
+    return any(said.get(key) in ("false", "0", "0.0") for key in _KEEPS) or said.get("masked") in ("true", "1")
+
+
 def parsed(value: Any) -> Any:
     """Parse a list or an object that is held as JSON text, as in a table's cell. Return anything else unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
@@ -67,7 +89,8 @@ def parsed(value: Any) -> Any:
 
 
 def is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and _role_in(value[0]) is not None
+    first = parsed(value[0]) if isinstance(value, list) and value else None
+    return isinstance(first, dict) and _role_in(first) is not None
 
 
 def conversation_of(messages: list[Message], extras: dict[str, Any]) -> Conversation:
@@ -106,18 +129,18 @@ def messages_of(value: Any, name: str) -> list[Message]:
     if not isinstance(listed, list):
         found = "null" if listed is None else "not JSON" if isinstance(listed, str) else f"a {type(listed).__name__}"
         raise Unusable(f"{name} should be a list of messages, and is {found}")
-    return [_message(each, f"message {number} of {name}") for number, each in enumerate(listed, 1)]
+    return [_message(parsed(each), f"message {number} of {name}") for number, each in enumerate(listed, 1)]
 
 
 def exchange_of(prompts: dict[str, Any], name: str, completion: Any) -> list[Message]:
     """Turn a prompt and a completion, each text or messages, into messages. A blank line joins a prompt's fields."""
     (first, value), *_ = prompts.items()
-    if len(prompts) == 1 and is_messages(parsed(value)):
+    if len(prompts) == 1 and is_messages(value):
         asked = [each | {"weight": 0} for each in messages_of(value, f"the field {first!r}")]
     else:
         texts = [_text_of(each, f"the field {key!r}") for key, each in prompts.items() if each or key == first]
         asked = [{"role": "user", "content": "\n\n".join(texts)}]
-    if is_messages(parsed(completion)):
+    if is_messages(completion):
         return asked + messages_of(completion, f"the field {name!r}")
     return [*asked, {"role": "assistant", "content": _text_of(completion, f"the field {name!r}")}]
 
@@ -143,34 +166,45 @@ def _message(given: Any, name: str) -> Message:
         content = ""
     elif key is None and not calls:
         raise Unusable(f"{name} has no `content` or `value`")
-    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
     if rest.get("weight", 1) not in (0, 1):
         raise Unusable(f"{name} has the weight {rest['weight']!r}, and only 0 and 1 have a meaning")
-    if any(rest.get(key) == off for key, off in _NO_TARGET.items()):
+    parts: Any = content if _is_parts(content) else []
+    marks = {is_unwanted(each) for each in (*parts, *rest.get("train_detail", ()))}
+    if role == "assistant" and True in marks and (len(marks) > 1 or "train_detail" in rest):
+        raise Unusable(f"{name} has `train`, `weight` or `train_detail` for a part of it, and is a target whole or not")
+    if is_unwanted(rest) or True in marks:
         rest["weight"] = 0
-    if reasoning := next(filter(None, map(rest.get, _REASONING)), None):
-        rest = {"thinking": reasoning} | rest | {"reasoning_content": reasoning}
-    message = {"role": role, "content": _text_of(content, f"the content of {name}")} | rest
-    return message | {"tool_calls": _tool_calls(calls, name)} if parsed(calls) else message
+    thoughts = [part.get("thinking") or part.get("text") for part in parts if part["type"] in _REASONING]
+    if reasoning := next(filter(None, [*map(rest.get, _REASONING), *thoughts]), None):
+        rest = {"thinking": reasoning} | rest | {"reasoning_content": _text_of(reasoning, f"the reasoning of {name}")}
+    if role != "tool" or isinstance(content, str) or parts:  # a tool's result may be any JSON value
+        content = _text_of(
+            [part for part in parts if part["type"] not in _REASONING] if parts else content, f"the content of {name}"
+        )
+    return (
+        {"role": role, "content": content} | rest | ({"tool_calls": _tool_calls(calls, name)} if parsed(calls) else {})
+    )
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in _PARTS for part in content)
 
 
 def _text_of(content: Any, name: str) -> str:
     if isinstance(content, str):
         return content
-    if not _is_parts(content):
+    if not (isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)):
         raise Unusable(f"{name} is {'null' if content is None else f'of type {type(content).__name__}'}, not text")
-    if other := next((part for part in content if not isinstance(part.get("text"), str)), None):
+    texts = [
+        part.get("text", part.get("content", part.get("value"))) if _is_parts([part]) else None for part in content
+    ]
+    if other := next((part for part, text in zip(content, texts) if not isinstance(text, str)), None):
         raise Unusable(f"{name} has a part of type {other['type']!r}, and only text can be trained on")
-    return "".join(part["text"] for part in content)
+    return "".join(map(str, texts))
 
 
 def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
-    """Convert tool calls to transformers' form, where the arguments are an object and not JSON text."""
+    """Convert tool calls to transformers' form. The arguments stay as they are: an object, or JSON text."""
     listed = parsed(value)
     calls = []
     for call in map(parsed, listed if isinstance(listed, list) else [listed]):
@@ -178,6 +212,6 @@ def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
         function = outer["function"]
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise Unusable(f"{name} has a tool call that is not a JSON object with a `name`")
-        arguments = parsed(function.get("arguments") or function.get("parameters") or {})
+        arguments = function.get("arguments") or function.get("parameters") or {}
         calls.append(outer | {"function": {"name": function["name"], "arguments": arguments}})
     return calls

@@ -1,47 +1,41 @@
-"""Tokenizes conversations, with the loss mask of their assistant turns."""
+"""Renders and tokenizes conversations, with the loss mask of their assistant turns."""
 
 import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import cached_property, partial
+from itertools import accumulate, chain, pairwise, product
 from operator import itemgetter
 from typing import Any
 
-import tokenizers
-
-from ostro.data.chat.conversations import (
-    ALIAS,
-    CLOSE,
-    LITERAL,
-    MARK,
-    OPEN,
-    SENTINEL,
-    Conversation,
-    Message,
-    Unusable,
-    is_trained,
-)
+from ostro.data.chat.conversations import LITERAL, MARK, Conversation, Message, Unusable, is_trained, parsed
+from ostro.data.chat.targets import Span, Turns, by_marks, control_tokens
 from ostro.data.chat.template import ChatTemplate
+from ostro.data.pieces import MARGIN, pieces
+from ostro.data.tokenizer import CHAT, Tokenizer, alias_of
 from ostro.errors import InputError
 from ostro.files import digest
 
-_ADVICE = "enclose the targets in {% generation %} and {% endgeneration %}, in a tokenizer.chat_template"
-
 _AS_CONTENT = "The chat template does not write tool calls, so each is written as JSON in the assistant's content"
-_NO_REASONING = "The chat template does not write a message's `reasoning_content`, so it is left out"
+_EARLIER = "The chat template leaves out the reasoning of answers before the last question"
+_MARKUP = re.compile(r"<[^<>\s]{1,30}>|\[/?[A-Z_]+\]")  # at which a template may cut a message
+_Encoded = tuple[list[int], bytearray]  # the ids, and a byte for each: 1 if any of its text is a target
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str  # for `ChatEncoder.encode_batch`
-    targets: list[tuple[int, int]]  # the start and the end of each span of them, in the text
+    targets: list[Span]  # in the text
     conversation: Conversation
-    remarks: list[str]  # on what the template could not do with it
-    encoded: tuple[list[int], bytearray] | None = None  # if its reader has tokenized it
+    remarks: list[str] = field(default_factory=list)  # on what the template could not do with it
+    has_aliases: bool = False
+    ends: Collection[str] = ()  # the control tokens at the end of its trained turns
+    inner: Collection[str] = ()  # and those that more of a turn's text follows
+    encoded: _Encoded | None = None  # if its reader has tokenized it
 
     def __iter__(self) -> Iterator[str]:
         yield self.text
@@ -50,125 +44,222 @@ class Rendered:
 class ChatEncoder:
     """Turns a conversation into its tokens and their loss mask.
 
-    Control tokens come from the template alone. So that a message which spells one stays text, the template's own are
-    renamed before the text is tokenized, to aliases that a copy of the tokenizer knows.
+    Control tokens come from the template alone. Where a message spells one, the template's own are renamed before the
+    text is tokenized, to aliases that a copy of the tokenizer knows in their place.
     """
 
     def __init__(self, template: ChatTemplate, special: Collection[str] = ()) -> None:
         """`special` are the tokens that are read as such in messages too."""
-        self.template = template
-        self.tokenizer = template.tokenizer
-        self.special = special
-        self._writes_calls: dict[bool, bool] = {}  # with tools and without, which may choose the template
+        self.template, self.tokenizer, self.special = template, template.tokenizer, special
+
+    @classmethod
+    def as_trained(cls, tokenizer: Tokenizer) -> "ChatEncoder":
+        """Return an encoder with the date, the options and the special tokens that a model was trained with."""
+        kept = tokenizer.settings.get(CHAT, {})
+        day = date.fromisoformat(kept["date"]) if kept.get("date") else None
+        return cls(ChatTemplate(tokenizer, day, kept.get("options")), kept.get("special", ()))
 
     @property
     def digest(self) -> str:
         return digest([self.template.digest, sorted(self.special)])
 
-    def render(self, conversation: Conversation) -> Rendered:
-        chat, remarks = self._prepared(conversation)
-        if self.template.end_of_turn is None and not self.template.has_marks(chat.variables):
-            raise InputError(
-                "The chat template ends the assistant's turns with no special token, so a model could not learn to "
-                "stop. If it has such a token, add it to tokenizer.add_tokens; or write {{ eos_token }} after each."
-            )
-        parts = rendered_parts(self.template, chat)
-        self._refuse_misled_template(chat, "".join(parts))
-        parts = list(map(self._with_aliases, parts))
-        edges = list(accumulate(map(len, parts)))
-        targets = [(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
-        return Rendered("".join(parts), targets, conversation, remarks)
-
-    def encode_batch(self, batch: list[Rendered]) -> list[tuple[list[int], bytearray]]:
-        """Tokenize rendered conversations.
-
-        Return each one's ids, and a byte for each id: 1 if any of its text is a target.
-        """
-        backend, real_ids = self._aliased
-        encoded = []
-        for rendered, encoding in zip(batch, backend.encode_batch([each.text for each in batch], False, False)):
-            ids, offsets = encoding.ids, encoding.offsets
-            mask = bytearray(len(ids))
-            for start, stop in rendered.targets:
-                first = bisect_right(offsets, start, key=itemgetter(1))
-                last = bisect_left(offsets, stop, key=itemgetter(0))
-                mask[first:last] = b"\1" * (last - first)
-            encoded.append(([real_ids.get(each, each) for each in ids], mask))
-        return encoded
+    def render(self, conversation: Conversation, is_strict: bool = True) -> Rendered:
+        """Render a conversation with its targets. Unless it `is_strict`, the template may leave parts of it out."""
+        chat, text, remarks, render = self._fitted(conversation, False, is_strict)
+        has_marks = self.template.has_marks(chat.variables)
+        text, spans = by_marks(chat, text) if has_marks else Turns(self.template, chat, render).find(text)
+        controls, ends, inner = control_tokens(self.template), set(), set()
+        for turn in (text[start:stop].rstrip() for start, stop in spans):
+            written = len(controls.sub(lambda each: " " * len(each[0]), turn).rstrip())
+            inner |= set(controls.findall(turn, 0, written))
+            ends |= set(controls.findall(turn, written)[-1:])
+        return replace(self._rendered(text, spans, conversation), remarks=remarks, ends=ends, inner=inner)
 
     def encode_prompt(self, conversation: Conversation, answered: bool = False) -> list[int]:
         """Tokenize a conversation up to where the assistant's next turn begins, or as it is if it is `answered`."""
-        chat, _ = self._prepared(conversation)
-        text = self._with_aliases(self.template.render_plain(chat.messages, chat.variables, prompt=not answered))
-        return self.encode_batch([Rendered(text, [], conversation, [])])[0][0]
+        chat, _, _, render = self._fitted(conversation, not answered, is_strict=True)
+        text = self.template.without_marks(render(chat.messages, not answered))
+        return self.encode_batch([self._rendered(text, [], conversation)])[0][0]
 
-    def _prepared(self, chat: Conversation) -> tuple[Conversation, list[str]]:
-        """Return the conversation as the template is to see it, and remarks on what the template cannot do with it."""
-        chat = Conversation(*_map_strings(self._marked, [chat.messages, chat.variables]))
-        remarks = [
-            f"The chat template has no place for `{name}`, so they are left out"
-            for name in ("tools", "documents")
-            if name in chat.variables and not self.template.reads(name, chat.variables)
-        ]
-        if any(message.get("reasoning_content") for message in chat.messages) and not self.template.writes_reasoning:
-            remarks.append(_NO_REASONING)
-        if any(message.get("tool_calls") for message in chat.messages):
-            if (has_tools := "tools" in chat.variables) not in self._writes_calls:
-                self._writes_calls[has_tools] = self.template.writes_tool_calls(has_tools)
-            if not self._writes_calls[has_tools]:
-                return replace(chat, messages=list(map(_calls_as_content, chat.messages))), [*remarks, _AS_CONTENT]
-        return chat, remarks
+    def encode_batch(self, batch: list[Rendered]) -> list[_Encoded]:
+        found = [each.encoded or ([], bytearray()) for each in batch]
+        for has_aliases in {each.has_aliases for each in batch if not each.encoded}:
+            reader = self._aliased if has_aliases else self._plain
+            jobs = []
+            for own, each in zip(found, batch):
+                if each.has_aliases == has_aliases and not each.encoded:
+                    start = 0
+                    for text, drop in pieces([each.text], reader):
+                        jobs.append((text, drop, start, each.targets, own))
+                        start += len(text) - MARGIN
+            sizes = [total >> 19 for total in accumulate(len(job[0]) for job in jobs)]  # which bounds the memory
+            for some in (jobs[bisect_left(sizes, size) : bisect_right(sizes, size)] for size in sorted(set(sizes))):
+                encodings = reader.text_backend.encode_batch([job[0] for job in some], False, False)
+                for job, encoding in zip(some, encodings):
+                    _extend(encoding, *job)
+        return found
+
+    def _fitted(
+        self, conversation: Conversation, prompt: bool, is_strict: bool
+    ) -> tuple[Conversation, str, list[str], Callable[[list[Message], bool], str]]:
+        """Find the first form of the messages that the template writes whole. The first is transformers' own."""
+        chat = Conversation(*_map_strings(self._marked, [conversation.messages, conversation.variables]))
+        for key in ("tools", "documents"):
+            if is_strict and key in chat.variables and not self.template.reads(key, chat.variables):
+                raise Unusable(
+                    f"the chat template does not write `{key}`; take another, or list that in the source's `ignore`"
+                )
+        failures = []
+        forms: list[Callable[[Message], Message]] = [dict, _other_arguments, _calls_as_content]
+        for calls, as_parts in product(forms, (False, True)):
+            shaped = replace(chat, messages=list(map(calls, chat.messages)))
+            render = partial(self._render, chat.variables, as_parts)
+            try:
+                text = render(shaped.messages, prompt)
+                if as_parts and "{'type': 'text', 'text': " in text:  # the template has printed the list
+                    continue
+                remarks = _check_whole(shaped, text, is_strict) + [_AS_CONTENT] * (calls is _calls_as_content)
+            except Unusable as error:
+                failures.append(error)
+                continue
+            plain = Conversation(*_map_strings(_unmarked, [shaped.messages, shaped.variables]))
+            if plain != shaped and _unmarked(text) != self._render(plain.variables, as_parts, plain.messages, prompt):
+                raise Unusable(
+                    "the chat template acts on a special token that a message spells, so that token cannot stay text; "
+                    "list it in the source's `special_tokens`"
+                )
+            return shaped, text, remarks, render
+        raise failures[0]
+
+    def _render(self, variables: dict[str, Any], as_parts: bool, messages: list[Message], prompt: bool) -> str:
+        return self.template.render(list(map(_as_parts, messages)) if as_parts else messages, variables, prompt)
 
     def _marked(self, text: str) -> str:
-        """Put a marker before each special token that is to stay text, or that could pass for the end of a turn."""
+        """Put a marker before each special token that is to stay text."""
         if MARK in text:
             raise Unusable(f"it has the number {MARK}, which Ostro keeps for finding the targets")
+        return self.tokenizer.special_pattern.sub(lambda each: LITERAL * (each[0] not in self.special) + each[0], text)
 
-        def marked(match: re.Match[str]) -> str:
-            is_control = match[0] in self.special and match[0] != self.template.end_of_turn
-            return match[0] if is_control else LITERAL + match[0]
-
-        return self.tokenizer.special_pattern.sub(marked, text)
-
-    def _refuse_misled_template(self, chat: Conversation, text: str) -> None:
-        """Refuse a conversation whose markers change what the template writes.
-
-        A template that looks for a token in a message, as many do for </think>, may stumble on its marker.
-        """
-        unmarked = Conversation(*_map_strings(_unmarked, [chat.messages, chat.variables]))
-        if unmarked != chat and _unmarked(text) != self.template.render_plain(unmarked.messages, unmarked.variables):
-            raise Unusable(
-                "the chat template acts on a special token that a message spells, so that token cannot stay text; "
-                "list it in the source's `special_tokens`"
-            )
-
-    def _with_aliases(self, text: str) -> str:
-        return _unmarked(self.tokenizer.special_pattern.sub(self._alias, text))
-
-    def _alias(self, match: re.Match[str]) -> str:
-        token = match[0]
-        if match.string.endswith(LITERAL, 0, match.start()) and token not in self.special:
-            return token
-        if (index := self.tokenizer.backend.token_to_id(token)) >= self.tokenizer.size:
-            raise InputError(f"The model has no row for the token {token!r}. Add it to tokenizer.add_tokens.")
-        return _alias_of(index)
+    def _rendered(self, text: str, spans: list[Span], conversation: Conversation) -> Rendered:
+        controls, has_aliases = control_tokens(self.template), LITERAL in text
+        ids = {token: self.tokenizer.backend.token_to_id(token) for token in controls.findall(text)}
+        if lacking := [token for token, index in ids.items() if index >= self.tokenizer.size]:
+            raise InputError(f"The model has no row for the token {lacking[0]!r}. Add it to tokenizer.add_tokens.")
+        parts = [text[start:stop] for start, stop in pairwise([0, *chain(*spans), len(text)])]
+        if has_aliases:
+            parts = [_unmarked(controls.sub(lambda each: alias_of(ids[each[0]]), part)) for part in parts]
+        edges = list(accumulate(map(len, parts)))
+        targets = [(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
+        return Rendered("".join(parts), targets, conversation, has_aliases=has_aliases)
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer that knows the aliases, and the ids that theirs stand for."""
-        backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
-        backend.encode_special_tokens = True
-        specials = {index: each for index, each in backend.get_added_tokens_decoder().items() if each.special}
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    _alias_of(index), lstrip=each.lstrip, rstrip=each.rstrip, normalized=each.normalized
+    def _plain(self) -> Tokenizer:
+        return self.tokenizer.reading_prompts()
+
+    @cached_property
+    def _aliased(self) -> Tokenizer:
+        return self.tokenizer.reading_aliases()
+
+
+def template_ends(encoder: ChatEncoder) -> set[int]:
+    """Return the tokens with which a chat template ends plain answers."""
+    exchange = [{"role": role, "content": "Why?"} for role in ("user", "assistant")]
+    with suppress(Unusable, InputError):
+        return set(map(encoder.tokenizer.backend.token_to_id, encoder.render(Conversation(exchange)).ends))
+    return set()
+
+
+def _extend(encoding: Any, text: str, drop: int, start: int, targets: list[Span], found: _Encoded) -> None:
+    """Add the tokens of a piece of a text, which begins at `start`."""
+    offsets, mask = encoding.offsets, bytearray(len(encoding))
+    stops, starts = itemgetter(1), itemgetter(0)
+    within = slice(bisect_right(targets, start, key=stops), bisect_left(targets, start + len(text), key=starts))
+    for low, high in targets[within]:
+        first, last = bisect_right(offsets, low - start, key=stops), bisect_left(offsets, high - start, key=starts)
+        mask[first:last] = b"\1" * (last - first)
+    found[0].extend(encoding.ids[drop:])
+    found[1].extend(mask[drop:])
+
+
+def _check_whole(chat: Conversation, text: str, is_strict: bool) -> list[str]:
+    """Refuse a text that lacks a message or a part of an answer. Earlier reasoning may go, with a remark."""
+    letters, cursor = _letters(text), 0
+    remarks: list[str] = []
+    last_question = max((n for n, each in enumerate(chat.messages) if each["role"] == "user"), default=0)
+    for number, (message, content) in enumerate(zip(chat.messages, chat)):
+        if message["role"] != "assistant":
+            word = _letters(max(re.findall(r"\w+", _MARKUP.sub(" ", content[:1000])), key=len, default=""))
+            if (place := letters.find(word, cursor)) < 0 and word not in letters:
+                raise Unusable(f"the chat template leaves out message {number + 1}, whose role is {message['role']}")
+            cursor = max(cursor, place) if message["role"] == "user" else cursor
+            continue
+        *thoughts, answer = [each for each in _MARKUP.split(content) if each.strip()] or [""]
+        needed = {"content": [answer], "tool_calls": list(_texts_of_calls(message, text))}
+        thoughts = [*thoughts, message.get("reasoning_content") or ""]
+        if is_trained(message) and not remarks:
+            needed["reasoning_content" if message.get("reasoning_content") else "reasoning"] = thoughts
+        for what, line in [(key, line) for key in needed for each in needed[key] for line in _outer_lines(each)]:
+            if letters.find(line, cursor) >= 0:
+                continue
+            if what != "tool_calls" and (not is_strict or (what != "content" and number < last_question)):
+                remarks = [_EARLIER]
+            elif is_trained(message) or what != "content":
+                fix = ", or list that in the source's `ignore`" * (what == "reasoning_content")
+                raise Unusable(
+                    f"the chat template drops some of the `{what}` of message {number + 1}; take another{fix}"
                 )
-                for index, each in specials.items()
-            ]
+    return remarks
+
+
+def _texts_of_calls(message: Message, text: str) -> Iterator[str]:
+    """Yield the names and the texts in a message's calls. Refuse arguments that are quoted twice, or as in Python."""
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        arguments = function["arguments"]
+        wrong = json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, str) else repr(arguments)
+        if isinstance(values := parsed(arguments), dict) and values and wrong in text:
+            raise Unusable("the chat template does not write a call's arguments as JSON")
+        yield function["name"]
+        yield from (
+            str(each) for each in (values.values() if isinstance(values, dict) else ()) if type(each) in (str, int)
         )
-        aliases = {each.content: index for index, each in backend.get_added_tokens_decoder().items()}
-        return backend, {aliases[_alias_of(index)]: index for index in specials}
+
+
+def _outer_lines(text: str) -> list[str]:
+    lines = [line for line in re.split(r"[\0-\x1f<>&]", text) if line.strip()]
+    return [_letters(line[:200]) for line in lines[:1] + lines[1:][-1:]]
+
+
+def _letters(text: str) -> str:
+    """Keep what no template's quoting or trimming changes."""
+    return re.sub(r"\W+", "", _unmarked(text))
+
+
+def _other_arguments(message: Message) -> Message:
+    """Turn the arguments of calls from JSON text into objects, or the other way round, and a result into text."""
+
+    def turned(value: Any) -> Any:
+        return parsed(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    calls = [
+        each | {"function": each["function"] | {"arguments": turned(each["function"]["arguments"])}}
+        for each in message.get("tool_calls", ())
+    ]
+    content = message["content"] if isinstance(message["content"], str) else turned(message["content"])
+    return message | {"content": content} | ({"tool_calls": calls} if calls else {})
+
+
+def _calls_as_content(message: Message) -> Message:
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    calls = [json.dumps(each | {"arguments": parsed(each["arguments"])}, ensure_ascii=False) for each in functions]
+    rest = {key: value for key, value in _other_arguments(message).items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [rest["content"], *calls]))}
+
+
+def _as_parts(message: Message) -> Message:
+    thinking = (
+        [{"type": "thinking", "thinking": message["reasoning_content"]}] if message.get("reasoning_content") else []
+    )
+    return message | {"content": [*thinking, {"type": "text", "text": message["content"]}]}
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:
@@ -177,98 +268,8 @@ def _map_strings(change: Callable[[str], str], value: Any) -> Any:
         return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_map_strings(change, item) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    return change(str(value))
+    return value if value is None or isinstance(value, int | float) else change(str(value))
 
 
 def _unmarked(text: str) -> str:
     return text.replace(LITERAL, "")
-
-
-def _alias_of(index: int) -> str:
-    return f"<{ALIAS}{index}>"
-
-
-def _calls_as_content(message: Message) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def rendered_parts(template: ChatTemplate, chat: Conversation) -> list[str]:
-    """Render a conversation, cut so that every second part, from the second on, is targets.
-
-    Targets are found for certain or not at all. An end-of-turn token that a message spells is marked as literal, so any
-    other is the template's own.
-    """
-    text = template.render(chat.messages, chat.variables)
-    _refuse_dropped_messages(template, chat)
-    if template.has_marks(chat.variables):
-        return _by_marks(chat, text)
-    spans = [_turn(template, chat, index, text) for index in chat.answers if is_trained(chat.messages[index])]
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    if edges != sorted(edges):
-        raise Unusable(f"the assistant's turns overlap in the chat template's text; {_ADVICE}")
-    return [text[start:stop] for start, stop in pairwise(edges)]
-
-
-def _refuse_dropped_messages(template: ChatTemplate, chat: Conversation) -> None:
-    """Refuse a conversation if the template drops a message, as many silently do for a role they do not know."""
-    tags = [f"{SENTINEL}{index:09}" for index in range(len(chat.messages))]
-    tagged = [message | {"content": message["content"] + tag} for message, tag in zip(chat.messages, tags)]
-    text = template.render(tagged, chat.variables)
-    for number, (message, tag) in enumerate(zip(chat.messages, tags), 1):
-        if tag not in text and message["content"].strip() and not message.get("tool_calls"):
-            raise Unusable(f"the chat template leaves out message {number}, whose role is {message['role']}")
-
-
-def _by_marks(chat: Conversation, text: str) -> list[str]:
-    parts = re.split(f"{OPEN}|{CLOSE}", text)
-    wanted = [is_trained(chat.messages[index]) for index in chat.answers]
-    if re.findall(f"{OPEN}|{CLOSE}", text) != [OPEN, CLOSE] * (len(parts) // 2) or not any(parts[1::2]):
-        raise Unusable("the chat template's `generation` blocks are nested, or enclose none of it")
-    if all(wanted):
-        return parts
-    if len(wanted) != len(parts) // 2:
-        raise Unusable("some answers are no targets, and the chat template has not one `generation` block for each")
-    for number in (number for number, trained in enumerate(wanted) if not trained):
-        parts[2 * number : 2 * number + 2] = parts[2 * number] + parts[2 * number + 1], ""
-    return parts
-
-
-def _turn(template: ChatTemplate, chat: Conversation, index: int, text: str) -> tuple[int, int]:
-    """Find an assistant turn in the text: from where the model would begin to write, through its end-of-turn token."""
-    message = chat.messages[index]
-    prompt = None
-    with suppress(Unusable):
-        prompt = template.render(chat.messages[:index], chat.variables, prompt=True)
-    if prompt and text.startswith(prompt) and not message.get("tool_calls"):
-        end = _end_of_turn(template, text, len(prompt))
-        if end and text[len(prompt) : end.start()].strip() == message["content"].strip():
-            return len(prompt), end.end()
-    return _turn_by_sentinel(template, chat, index, text, prompt)
-
-
-def _turn_by_sentinel(
-    template: ChatTemplate, chat: Conversation, index: int, text: str, prompt: str | None
-) -> tuple[int, int]:
-    """Find a turn that has more or less than its content, or whose template renders earlier turns differently.
-
-    With a sentinel in the message's place, all the text before and after the turn must stay as it is.
-    """
-    changed = [*chat.messages[:index], {"role": "assistant", "content": SENTINEL}, *chat.messages[index + 1 :]]
-    before, *after = template.render(changed, chat.variables).split(SENTINEL)
-    # The prompt may end before the content, where the model is to write an empty block of reasoning.
-    if prompt and before.startswith(prompt) and prompt != template.render(chat.messages[:index], chat.variables):
-        before = prompt
-    if len(after) == 1 and text.startswith(before):
-        ours, theirs = _end_of_turn(template, text, len(before)), _end_of_turn(template, after[0], 0)
-        if ours and theirs and text[ours.end() :] == after[0][theirs.end() :]:
-            return len(before), ours.end()
-    raise Unusable(f"the targets of message {index + 1} cannot be found for certain; {_ADVICE}")
-
-
-def _end_of_turn(template: ChatTemplate, text: str, start: int) -> re.Match[str] | None:
-    assert template.end_of_turn is not None
-    return re.compile(f"(?<!{LITERAL}){re.escape(template.end_of_turn)}").search(text, start)

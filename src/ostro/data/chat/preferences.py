@@ -12,7 +12,6 @@ from ostro.data.chat.conversations import (
     conversation_of,
     is_messages,
     messages_of,
-    parsed,
 )
 from ostro.data.chat.encoding import ChatEncoder, Rendered
 from ostro.data.chat.template import ChatTemplate
@@ -26,7 +25,7 @@ class RecordEncoder(ChatEncoder):
     """A pair becomes one document: the prompt with the chosen answer, and then the prompt with the rejected one."""
 
     def __init__(self, tokenizer: Tokenizer, template: Callable[[], ChatTemplate], special: Collection[str]) -> None:
-        self.tokenizer, self.special, self._writes_calls = tokenizer, special, {}
+        self.tokenizer, self.special = tokenizer, special
         self._template = template  # which text does without
 
     @cached_property
@@ -37,9 +36,6 @@ class RecordEncoder(ChatEncoder):
     def digest(self) -> str:
         return super().digest if "default" in self.tokenizer.chat_templates else digest(sorted(self.special))
 
-    def encode_batch(self, batch: list[Rendered]) -> list[tuple[list[int], bytearray]]:
-        return [each.encoded or super(RecordEncoder, self).encode_batch([each])[0] for each in batch]
-
     def prompt(self, prompt: Any, extras: dict[str, Any]) -> Rendered:
         if _is_chat([prompt], extras):
             messages = _messages(prompt, "user")
@@ -47,7 +43,7 @@ class RecordEncoder(ChatEncoder):
                 raise Unusable("the prompt ends with the assistant's message, so there is nothing to answer")
             ids = self.encode_prompt(conversation_of(messages, extras))
         else:
-            ids = self._plain(prompt) or [self.tokenizer.start_id]
+            ids = self._text_ids(prompt) or [self.tokenizer.start_id]
         return self._document(ids, bytearray(len(ids)), ids)
 
     def pair(self, prompt: Any, sides: list[Any], extras: dict[str, Any]) -> Rendered:
@@ -59,10 +55,10 @@ class RecordEncoder(ChatEncoder):
         else:
             eos = self.tokenizer.eos
             rows = [
-                [*self._plain(_text(prompt or "") + _text(each).removesuffix(eos)), self.tokenizer.eos_id]
+                [*self._text_ids(_text(prompt or "") + _text(each).removesuffix(eos)), self.tokenizer.eos_id]
                 for each in sides
             ]
-            start = rows[0][:-1] if prompt is None else self._plain(prompt)
+            start = rows[0][:-1] if prompt is None else self._text_ids(prompt)
         alike = takewhile(lambda tokens: len(set(tokens)) == 1, zip(start, *(row[:-1] for row in rows)))
         if not (shared := len(list(alike))):
             rows, shared = [[self.tokenizer.start_id, *row] for row in rows], 1
@@ -74,17 +70,17 @@ class RecordEncoder(ChatEncoder):
     def _reading(self) -> Tokenizer:
         return self.tokenizer.reading_as_tokens(list(self.special))
 
-    def _plain(self, text: Any) -> list[int]:
+    def _text_ids(self, text: Any) -> list[int]:
         return self.tokenizer.prefix + self._reading.encode(_text(text))
 
     def _document(self, ids: list[int], mask: bytearray, prompt: list[int]) -> Rendered:
         """Records are held out by their prompts, so that no prompt is on both sides."""
         key = self.tokenizer.decode(prompt if prompt[1:] else ids)
-        return Rendered(key, [], Conversation([{"role": "user", "content": key}]), [], (ids, mask))
+        return Rendered(key, [], Conversation([{"role": "user", "content": key}]), encoded=(ids, mask))
 
 
 def _is_chat(values: list[Any], extras: dict[str, Any]) -> bool:
-    return any(extras.values()) or any(is_messages(parsed(each)) for each in values)
+    return any(extras.values()) or any(is_messages(each) for each in values)
 
 
 def _text(value: Any) -> str:
@@ -96,7 +92,7 @@ def _text(value: Any) -> str:
 
 
 def _messages(value: Any, role: str) -> list[Message]:
-    if is_messages(parsed(value)):
+    if is_messages(value):
         return messages_of(value, "the prompt" if role == "user" else "an answer")
     return [] if value is None and role == "user" else [{"role": role, "content": _text(value)}]
 

@@ -1,18 +1,14 @@
-"""A tokenizer's chat template, and what it does with a conversation."""
+"""A tokenizer's chat template, with the variables that it is given."""
 
 import datetime
 import re
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ostro.data.chat.conversations import CLOSE, OPEN, SENTINEL, Message, Unusable
+from ostro.data.chat.conversations import CLOSE, OPEN, Message, Unusable
 from ostro.data.tokenizer import END_OF_TURN, Tokenizer
 from ostro.errors import InputError
 from ostro.files import digest
-
-_QUESTION = {"role": "user", "content": "Why?"}
-_TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
 
 
 class ChatTemplate:
@@ -58,42 +54,9 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise Unusable(f"the chat template refuses it ({type(error).__name__}: {error})") from None
 
-    def render_plain(self, messages: list[Message], variables: dict[str, Any], prompt: bool = False) -> str:
-        return self.render(messages, variables, prompt).replace(OPEN, "").replace(CLOSE, "")
-
-    def sample(self) -> str:
-        """Render two exchanges, with a sentinel for each answer."""
-        exchange = [_QUESTION, {"role": "assistant", "content": SENTINEL}]
-        for messages in (exchange * 2, [{"role": "system", "content": "Be brief."}, *exchange * 2], exchange):
-            try:
-                return self.render(messages, {})
-            except Unusable as error:
-                failure = error
-        raise InputError(f"A question and its answer cannot be rendered: {failure}.")
-
-    @cached_property
-    def end_of_turn(self) -> str | None:
-        """The special token that follows the assistant's content, in the last turn as in an earlier one."""
-        endings = self.sample().replace(OPEN, "").replace(CLOSE, "").split(SENTINEL)[1:]
-        found = [self.tokenizer.special_pattern.search(each.partition(_QUESTION["content"])[0]) for each in endings]
-        tokens = {match[0] if match else None for match in found}
-        return tokens.pop() if len(tokens) == 1 else None
-
-    def writes_tool_calls(self, with_tools: bool) -> bool:
-        call = {"type": "function", "id": "call00000", "function": {"name": SENTINEL, "arguments": {}}}
-        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        tools = [{"type": "function", "function": _TOOL}] if with_tools else None
-        with suppress(Unusable):  # then the conversation itself will tell
-            return SENTINEL in self.render(messages, {"tools": tools})
-        return True
-
-    @cached_property
-    def writes_reasoning(self) -> bool:
-        """True if the template writes the last turn's reasoning. Many drop that of earlier turns on purpose."""
-        answer = {"role": "assistant", "content": "So.", "reasoning_content": SENTINEL, "thinking": SENTINEL}
-        with suppress(Unusable):
-            return SENTINEL in self.render([_QUESTION, answer], {})
-        return True
+    @staticmethod
+    def without_marks(text: str) -> str:
+        return text.replace(OPEN, "").replace(CLOSE, "")
 
     def reads(self, variable: str, variables: dict[str, Any]) -> bool:
         return variable in re.findall(r"\w+", self._text_for(variables))

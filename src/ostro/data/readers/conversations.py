@@ -1,6 +1,7 @@
 """Reads a file's records as conversations, and tells whether that is what they are."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -9,10 +10,12 @@ from ostro.config.fields import is_plugin
 from ostro.data.chat.conversations import (
     MESSAGE_FIELDS,
     Conversation,
+    Message,
     Unusable,
     conversation_of,
     exchange_of,
     is_messages,
+    is_unwanted,
     messages_of,
     parsed,
 )
@@ -25,6 +28,9 @@ from ostro.errors import InputError
 from ostro.progress import note
 
 _EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
+_SYNONYMS = {"system_prompt": "system", "system_message": "system", "functions": "tools"}
+_ANSWERS = ("response", "completion", "answer", "output", "chosen")  # beside messages that end with a question
+_CONTEXTS = ("context", "passage", "document", "instruction", "input", "image", "images", "videos", "audios")
 _SIDES = ("chosen", "rejected")
 PROMPTS = ("prompt", "question", "instruction", "input", "problem")
 # A prompt's fields, of which the later may be absent, and the completion's.
@@ -73,29 +79,73 @@ class ChatReader(Reader):
     def accept_row(self, number: int, names: list[str], row: list[str], column: int) -> list[Document]:
         if any("\0" in cell for cell in row):
             return self.accept(number, "\0", raw=True)  # which tells of the encoding
-        return self.accept_object(number, dict(zip(names, row)), "line")
+        cells = (
+            parsed(cell) if is_messages(parsed(cell)) and re.search('"(content|value)"', cell) else cell for cell in row
+        )
+        return self.accept_object(number, dict(zip(names, cells)), "line")
 
     def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
         record = {self.source.field or "messages": record} if isinstance(record, list) else record
         try:
             conversation = self._conversation(record, f"{unit} {number}")
-            if not conversation.has_targets or _is_unwanted(record):
+            if not conversation.has_targets or (self.file.is_strict and is_unwanted(self._kept(record))):
                 self.empty += 1
                 return []
             if self.encoder is None:
                 return [Document(number, conversation)]
-            rendered = self.encoder.render(conversation)
+            rendered = self.encoder.render(conversation, self.file.is_strict)
         except (Unusable, RecursionError) as error:
             self.reject(f"{unit} {number}", str(error))
             return []
         self.remarks += [remark for remark in rendered.remarks if remark not in self.remarks]
+        self.ends.update(rendered.ends)
+        self.inner.update(rendered.inner)
         return [Document(number, rendered)]
+
+    def _kept(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if key not in self.source.ignore}
+
+    def _extras(self, record: dict[str, Any], used: Collection[str]) -> dict[str, Any]:
+        """Return the fields that reach the template, under transformers' names."""
+        names = {name: name for name in _EXTRAS} | (_SYNONYMS if self.file.is_strict else {})
+        found = ((ours, named(self._kept(record), name)) for name, ours in names.items())
+        return {ours: record[key] for ours, key in found if key and key not in used and record[key]}
+
+    def _finished(self, messages: list[Message], record: dict[str, Any], used: Collection[str]) -> Conversation:
+        """Add what a record says beside its messages, and refuse it if any of that would be lost."""
+        extras, record = (
+            self._extras(record, used),
+            {key: value for key, value in self._kept(record).items() if key not in used},
+        )
+        ignored = {
+            *self.source.ignore,
+            *(("thinking", "reasoning") if "reasoning_content" in self.source.ignore else ()),
+        }
+        messages = [{key: value for key, value in each.items() if key not in ignored} for each in messages]
+        if not (self.file.is_strict and messages):
+            return conversation_of(messages, extras)
+        if messages[-1]["role"] != "assistant" and (
+            key := next((key for name in _ANSWERS if (key := named(record, name)) and record[key]), None)
+        ):
+            messages += exchange_of({key: ""}, key, [record[key]] if isinstance(record[key], dict) else record[key])[1:]
+        if isinstance(mask := parsed(record.get("loss_mask")), list):
+            if len(mask) != len(messages):
+                raise Unusable(f"its `loss_mask` has {len(mask)} entries, for {len(messages)} messages")
+            messages = [each if kept else each | {"weight": 0} for each, kept in zip(messages, mask)]
+        conversation = conversation_of(messages, extras)
+        beside = {"system": extras.get("system")} | {
+            key: record[key] for name in _CONTEXTS if (key := named(record, name))
+        }
+        for key, value in beside.items():
+            if value and not any(isinstance(value, str) and value.strip() in text for text in conversation):
+                raise Unusable(f"its {key!r} is in no message; put it in one, or list it in the source's `ignore`")
+        return conversation
 
     def _conversation(self, record: Any, place: str) -> Conversation:
         if not isinstance(record, dict):
             raise Unusable(f"expected an object, and found a {type(record).__name__}")
         # Each record is asked, since one without Alpaca's `input` says nothing of the next.
-        own = fields_in(record, self.source)
+        own = fields_in(self._kept(record), self.source)
         if (fields := own or self._fields) is None:
             self.choose_field(list(record), [], place, record)
         prompts, last = fields
@@ -105,14 +155,14 @@ class ChatReader(Reader):
         values = {name: value_at(record, name) for name in (*prompts, last)}
         if absent := [name for name in (*prompts[:1], last) if values[name] is MISSING]:
             raise Unusable(f"no field {absent[0]!r} among {listed(record)}")
-        if prompts and not own and (unread := _unread(record, fields)):
+        if prompts and not own and (unread := _unread(self._kept(record), fields)):
             raise Unusable(f"it also has {listed(unread)}, so the source must name its `prompt` and `completion`")
-        extras = {name: record[key] for name in _EXTRAS if (key := named(record, name)) and key not in values}
         if not prompts:
-            return conversation_of(messages_of(values[last], f"the field {last!r}"), extras)
+            return self._finished(messages_of(values[last], f"the field {last!r}"), record, values)
         asked = {name: values[name] for name in prompts if values[name] is not MISSING}
         self._unseen_prompts -= asked.keys()
-        return conversation_of(exchange_of(asked, last, values[last]), extras)
+        used = record.keys() - {*_EXTRAS, *_SYNONYMS} if self.source.completion else values  # the source has chosen
+        return self._finished(exchange_of(asked, last, values[last]), record, used)
 
 
 class RecordReader(ChatReader):
@@ -150,7 +200,7 @@ class RecordReader(ChatReader):
         ]
         prompt = "\n\n".join(map(str, asked)) if asked[1:] else next(iter(asked), None)
         sides = [value_at(record, name) for name in _SIDES if name in needed]
-        extras = {name: record[key] for name in _EXTRAS if (key := named(record, name))}
+        extras = self._extras(record, ())
         if self.encoder is None:
             return [Document(number, [each if isinstance(each, str) else str(each) for each in (prompt or "", *sides)])]
         try:
@@ -162,11 +212,6 @@ class RecordReader(ChatReader):
         except (Unusable, RecursionError) as error:
             self.reject(f"{unit} {number}", str(error))
             return []
-
-
-def _is_unwanted(record: dict[str, Any]) -> bool:
-    """Tell whether a record is an unpaired preference's bad example."""
-    return str(value_at(record, "label")).strip().lower() in ("false", "0", "0.0")
 
 
 def fields_in(record: dict[str, Any], source: Source) -> Fields | None:
@@ -199,7 +244,7 @@ def _unread(record: dict[str, Any], fields: Fields) -> list[str]:
         for key, value in others.items()
         if value
         and isinstance(value, str | list | dict)
-        and key.strip().lower() not in (*_EXTRAS, "meta", "metadata", "idx", "index")
+        and key.strip().lower() not in (*_EXTRAS, *_SYNONYMS, "meta", "metadata", "idx", "index")
         and not (METADATA.fullmatch(key.strip()) or LABELS.fullmatch(key.strip()))
     ]
 
@@ -231,6 +276,7 @@ def _holds_conversations(files: list[File], source: Source) -> bool:
     if source.chat is not None or source.completion:
         return source.chat is not False
     record = next((record for file in files[:3] for record in _first_record(file, source)), None)
+    record = {key: record[key] for key in record if key not in source.ignore} if isinstance(record, dict) else record
     if isinstance(record, list):
         return is_messages(record)
     if not isinstance(record, dict):
@@ -244,8 +290,11 @@ def _holds_conversations(files: list[File], source: Source) -> bool:
             "alone name them as the source's `field`, or as its `completion` with a `prompt`."
         )
     if text and (fields := fields_in({key: value for key, value in record.items() if key != text}, source)):
-        advice = f"To train on the conversations in {fields[1]!r}, set the source's `chat: true`."
-        note(f"{source.location} is read as text, from its field {text!r}. {advice}")
+        if files[0].is_strict:
+            raise InputError(
+                f"{source.location} has both a text in {text!r} and a conversation in {fields[1]!r}. Set the source's "
+                "`chat` to true for the conversations, or to false for the text."
+            )
     elif text and is_messages([record]) and len(record) == 2:
         note(f'Each message in {source.location} is read as a text. A chat is {{"messages": [...]}}.')
     return not text and fields_in(record, source) is not None

@@ -63,6 +63,7 @@ def read_json(reader: Records) -> Iterator[Document]:
     with reader.text() as stream:
         head = stream.read(4096).lstrip()
         spread = re.match(r"\[\s*([{\"\]]|$)|\{\s*\n", head) is not None
+    spread |= reader.takes_records and re.match(r"\[\s*\[", head) is not None  # lists of messages
     if not spread or (reader.takes_records and _has_a_chat_on_each_line(reader)):
         yield from _read_json_lines(reader)
         return

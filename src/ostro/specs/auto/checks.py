@@ -1,6 +1,7 @@
 """Dry-runs a transformers model before launch, refuses what it cannot do, and records how the rest is done."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
@@ -29,6 +30,7 @@ MAX_LENGTH = 128
 MIN_LENGTH = 8
 TOLERANCE = 1e-4  # of the logits' spread; rounding alone gives about a hundredth of it
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+_LENGTHS = re.compile("scale|position|window|chunk|context|length|seq|topk$")  # keys that may count tokens
 log = logging.getLogger("ostro")
 
 LOSS_TOLERANCE = 1e-5  # relative; rounding alone gives about a hundredth of it
@@ -43,6 +45,9 @@ def for_training(recipe: Recipe) -> Architecture:
         model = dry_run.model
         losses = LossCheck(dry_run)
         dry_run.try_forward()
+        dry_run.note(moves_bias=not recipe.model.start_from)
+        if model.findings.masks_documents and not _masks_beyond_the_trial(config, recipe.data.seq_len):
+            dry_run.note(masks_documents=False)
         check_document_masks(_with_findings(config, model.findings), recipe.data)
         losses.choose_loss()
         dry_run.note(unused=losses.unused())
@@ -54,6 +59,24 @@ def for_training(recipe: Recipe) -> Architecture:
             losses.try_backward()
     _tell(model)
     return _with_findings(config, model.findings)
+
+
+def _masks_beyond_the_trial(config: Architecture, length: int) -> bool:
+    """Try the masks again, with each length in the config that the run's sequences pass scaled down to the trial's."""
+
+    def scaled(values: Any, key: str = "") -> Any:
+        if isinstance(values, dict):
+            return {name: scaled(value, name) for name, value in values.items()}
+        return (
+            MAX_LENGTH // 4
+            if type(values) is int and MAX_LENGTH // 4 < values < length and _LENGTHS.search(key)
+            else values
+        )
+
+    if (values := scaled(config.config)) == config.config:
+        return True
+    with trying(config.model_copy(update={"config": values}), length) as dry_run, torch.no_grad():
+        return dry_run.masks_documents()
 
 
 def for_inference(config: Architecture) -> Architecture:
@@ -88,8 +111,8 @@ def check_document_masks(config: Architecture, data: DataSection) -> None:
     else:
         return
     raise InputError(
-        f"{stock.class_name} would ignore {what}: a document's tokens still depend on those before it, as they do "
-        f"through a recurrent or convolutional layer. Set {fix}."
+        f"{stock.class_name} would ignore {what}: a document's tokens still depend on those before it, or on its "
+        f"place in the row, as through a recurrent layer. Set {fix}."
     )
 
 
@@ -129,7 +152,7 @@ class ForwardCheck:
     def try_forward(self) -> None:
         self._check_state_stays()
         self._check_causal()
-        self.note(masks_documents=self._masks_documents(), cache=self._cache_argument())
+        self.note(masks_documents=self.masks_documents(), cache=self._cache_argument())
 
     def _check_state_stays(self) -> None:
         """Refuse a model whose passes change its state, which would depend on the micro-batches that a rank had."""
@@ -172,14 +195,17 @@ class ForwardCheck:
             total = self.logits(self.ids, True, starts=starts)[:, places].square().sum()
         return torch.autograd.grad(total, offset, materialize_grads=True)[0][:, 0] != 0
 
-    def _masks_documents(self) -> bool:
+    def masks_documents(self) -> bool:
         """Tell whether a document that follows another gets the logits that it would alone."""
         self.note(masks_documents=True)
         starts = (torch.arange(self.ids.shape[1]) == self.cut).expand_as(self.ids)
         with suppress(Exception):  # it may take no positions
             packed, alone = self.logits(self.ids, False, starts=starts), self.logits(self.ids[:, self.cut :], False)
             leaks = self._reach(slice(self.cut, None), starts)[: self.cut].any()
-            return _agree(packed[:, self.cut :], alone) and not leaks
+            last = len(starts[0]) * 7 // 8  # a short one, whose frequencies a long one beside it must not change
+            short = self.logits(self.ids, False, starts=(torch.arange(len(starts[0])) == last).expand_as(self.ids))
+            is_alone = _agree(short[:, last:], self.logits(self.ids[:, last:], False))
+            return _agree(packed[:, self.cut :], alone) and is_alone and not leaks
         return False
 
     def _cache_argument(self) -> str | None:
@@ -328,13 +354,7 @@ def _check_compiles(model: AutoModel) -> None:
 
 def _tell(model: AutoModel) -> None:
     findings = model.findings
-    config = model.stock.config
     loss = "Ostro's chunked loss" if findings.chunked_loss else "the loss on its own logits"
     log.info("transformers' %s, with %s%s.", model.name, loss, " and its aux_loss" if findings.auxiliary_loss else "")
-    if getattr(config, "router_aux_loss_coef", 0) and not findings.auxiliary_loss:
-        log.warning(
-            "As this config stands, transformers leaves the router's balancing loss out. To count it, set "
-            "model.config.output_router_logits=true, and check model.config.router_aux_loss_coef."
-        )
     if findings.unused:
         log.warning("The loss does not depend on %s, which will stay as they are.", ", ".join(findings.unused))

@@ -38,14 +38,15 @@ def read_values(path: str) -> Values:
 
 
 def text_model(values: Values) -> Values:
-    """Return the cleaned config. Of a multimodal one, return the text part, if AutoModelForCausalLM takes that."""
+    """Return the cleaned config. Of a multimodal one, return the text part, if that is a language model."""
     kind = config_class(values)
     values = _cleaned(values)
     if values["model_type"] in REFUSED:
         raise refusal(values["model_type"], REFUSED[values["model_type"]])
     text = kind.sub_configs.get("text_config")
-    if getattr(text, "model_type", "") in CAUSAL_TYPES and MODEL_FOR_CAUSAL_LM_MAPPING[kind].config_class is text:
+    if getattr(text, "model_type", "") in CAUSAL_TYPES:
         kept = {key: values[key] for key in ("quantization_config",) if key in values}
+        kept |= {key: values[key] for key in ("tie_word_embeddings", "eos_token_id") if key in values}
         return text_model((values.get("text_config") or {}) | kept | {"model_type": text.model_type})
     if any(key in kind.sub_configs for key in OTHER_MODALITIES):
         raise refusal(values["model_type"], "it is not a model of text alone. Use its text model's config and weights")

@@ -1,11 +1,13 @@
 """Adapts a model of transformers to Ostro's interface: its blocks, its experts and its loss."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from inspect import signature
 from typing import Any, NamedTuple, Self
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,7 +19,7 @@ from ostro.config.architecture import Architecture, Findings
 from ostro.config.data import IGNORED
 from ostro.errors import InputError
 from ostro.model.attention import KVCache, positions_of
-from ostro.model.auxiliary import Auxiliary, Emitted, collecting, set_current_step
+from ostro.model.auxiliary import Auxiliary, Emitted, collecting, log_routing, real_tokens, set_current_step
 from ostro.model.loss import LossSettings, leaves_of
 from ostro.model.objective import Batch, ModelView
 from ostro.model.parameters import assign, declare
@@ -25,6 +27,7 @@ from ostro.model.transformer import Transformer, generator_of
 from ostro.ops.cross_entropy import Head
 from ostro.specs.auto.classes import HFModel, build_hf_model, draw, paths_in, refusal
 
+_BIASES = ("e_score_correction_bias", "expert_bias")
 ALIGNMENT = 8  # elements: grouped matmuls want strides of 16 bytes
 
 
@@ -53,7 +56,6 @@ class AutoModel(Transformer):
         self.block_precision = torch.float32
         self.step = self.objective = None
         self.auxiliary = Auxiliary()
-        self.logs_values = self.findings.auxiliary_loss
         vars(self)["stock"] = hf_model = build_hf_model(self.values)  # no submodule, so that its parts keep their names
         self.name = type(hf_model).__name__
         self.paths = paths_in(hf_model)
@@ -66,8 +68,11 @@ class AutoModel(Transformer):
         self._caches: WeakKeyDictionary[KVCache, Any] = WeakKeyDictionary()
         self.own_loss_function = _loss_function_of(hf_model)
         hf_model.loss_function = _no_loss
+        self.logs_values = self.findings.auxiliary_loss
         for module in filter(is_experts, hf_model.modules()):
             choose_kernel(module, self.values.get("experts_implementation"))
+            module.register_forward_pre_hook(_log_load)
+            self.logs_values = True
         for block in self.blocks:
             kind: Any = type(block)
             block.__class__ = as_block(kind)
@@ -103,6 +108,11 @@ class AutoModel(Transformer):
                 declare(self, name, decays=False, role="other")
             elif name.startswith("head.") and parameter.dim() == 2:
                 declare(self, name, role="table")
+
+    @property
+    def balancing_biases(self) -> dict[int, str]:
+        names = [name for name, _ in self.named_buffers() if name.startswith("blocks.") and name.endswith(_BIASES)]
+        return {int(name.split(".")[1]): name for name in names} if self.findings.moves_bias else {}
 
     def stock_name(self, name: str) -> str:
         """Return transformers' name for a parameter, a buffer or a module."""
@@ -189,6 +199,8 @@ class AutoModel(Transformer):
             raise InputError(f"{self.name} cannot mask documents. Set data.mask_documents=false and data.pack=stream.")
         if starts is not None:  # transformers masks between documents whose positions restart
             arguments["position_ids"] = positions_of(ids, starts, None)
+        if self.values.get("output_router_logits") and "labels" not in arguments:
+            arguments["output_router_logits"] = False
         self._place_derived(ids.device)
         self._ran = []
         self._used = []
@@ -202,13 +214,21 @@ class AutoModel(Transformer):
         with (
             torch.autocast(ids.device.type, self.precision, cache_enabled=False) if lowered else nullcontext(),
             self.head_as(take) if headless else nullcontext(),
+            self._balancing_only(real_tokens(ids)),
         ):
-            output = self.stock(input_ids=ids, **{"use_cache": False} | arguments)
+            output, _ = collecting(partial(self.stock, input_ids=ids, **{"use_cache": False} | arguments))
         if self._ran != self.layers:
             raise refusal(self.name, "it does not run each of its layers once and in order, as sharding needs")
         outer = [each for name, each in self.named_parameters() if not name.startswith("blocks.")]
         hidden = given[0].float() * self.findings.logit_scale if headless else None
         return Pass(output, hidden, [*outer, *self._used])
+
+    def _balancing_only(self, real: Tensor | None) -> AbstractContextManager[Any]:
+        """Keep padding out of the class's balancing loss. As an attention mask, it would undo the document masks."""
+        home = sys.modules[type(self.stock).__module__]
+        if real is None or not (own := getattr(home, "load_balancing_loss_func", None)):
+            return nullcontext()
+        return patch.object(home, own.__name__, lambda *given, **_: own(*given[:3], attention_mask=real.long()))
 
     @contextmanager
     def head_as(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -312,6 +332,16 @@ def as_block(kind: type[nn.Module]) -> type[nn.Module]:
 def is_experts(module: nn.Module) -> bool:
     """Tell whether a module is a mixture's experts, with transformers' shared interface for them."""
     return hasattr(module, "is_transposed") and hasattr(module, "num_experts") and bool(stacks_of(module))
+
+
+def _log_load(experts: Any, given: tuple[Any, ...]) -> None:
+    """Count the tokens that each expert is sent, from the choices [tokens, k] in transformers' shared interface."""
+    if experts.training and given[1:] and not given[1].is_floating_point() and not given[1].is_meta:
+        is_chosen = (
+            (given[1][..., None] == torch.arange(experts.num_experts, device=given[1].device)).any(-2).flatten(0, -2)
+        )
+        real = real_tokens(is_chosen)
+        log_routing((is_chosen if real is None else is_chosen & real.reshape(-1, 1)).sum(0))
 
 
 def stacks_of(experts: nn.Module) -> list[nn.Parameter]:

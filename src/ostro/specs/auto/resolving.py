@@ -1,6 +1,8 @@
 """From the `model` section as written to an architecture, whose sizes only describe transformers' config."""
 
 from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +14,7 @@ from ostro.specs.auto.classes import Values, build_hf_model, hf_config, paths_in
 from ostro.specs.auto.configs import changed_keys, idle_keys, overruled_keys, read_values, text_model, with_changes
 from ostro.specs.auto.counting import measure
 from ostro.specs.auto.model import AutoModel
+from ostro.specs.built_in import BALANCE_WEIGHT
 
 USUAL_LENGTH = 1024
 SHORT_LENGTH = 16  # for a model that is only opened, of which only the parameters matter
@@ -89,6 +92,29 @@ def _values(recipe: Recipe, start: Architecture | None, earlier: Recipe | None) 
         _refuse_unused_changes(earlier.model.config, values)
     else:
         _refuse_unused_changes(base, values, from_file=recipe.model.stock.idle_keys)
+    if recipe.model.stock:
+        return values
+    chosen = changes.keys() if start or path else changes.keys() - {"pad_token_id"}
+    return _with_defaults(values, chosen, start is None, earlier.model.config if earlier else None)
+
+
+def _with_defaults(values: Values, chosen: Collection[str], is_fresh: bool, earlier: Any) -> Values:
+    """Turn a mixture's balancing loss on. Fresh weights get a weight for it that works, and lose the padding id.
+
+    That id is of another tokenizer, and would freeze a real token's embedding. A run keeps what it began with.
+    """
+    config, defaults = hf_config(values), dict[str, Any]()
+    if hasattr(config, "router_aux_loss_coef") and hasattr(config, "output_router_logits"):
+        defaults["output_router_logits"] = True
+        if is_fresh:
+            defaults["router_aux_loss_coef"] = BALANCE_WEIGHT
+    if is_fresh and getattr(config, "pad_token_id", None) is not None:
+        defaults["pad_token_id"] = None
+    if isinstance(earlier, dict):
+        defaults = {key: earlier[key] for key in defaults if key in earlier}
+    changed = values | {key: value for key, value in defaults.items() if key not in chosen}
+    with suppress(InputError):  # a class that cannot be built without a padding id
+        return changed if changed == values or build_hf_model(changed) else values
     return values
 
 
@@ -121,7 +147,13 @@ def _with_vocabulary(values: Values, size: int | None) -> Values:
     config = hf_config(values)
     ids = {key: getattr(config, key, None) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
     beyond = [key for key, each in ids.items() if each and max(each if isinstance(each, list) else [each]) >= size]
-    return values | {"vocab_size": size} | dict.fromkeys(beyond)
+    return values | dict.fromkeys(_vocabulary_keys(values), size) | dict.fromkeys(beyond)
+
+
+def _vocabulary_keys(values: Values) -> list[str]:
+    """List the keys of a config that give the rows of a table of tokens."""
+    config = hf_config(values).to_dict()
+    return ["vocab_size", *(key for key in config if "vocab_size" in key and config[key] == config.get("vocab_size"))]
 
 
 def _described(values: Values, length: int) -> Architecture:
@@ -173,10 +205,12 @@ def _highest_dropout(hf_model: nn.Module) -> float:
 def vocabulary_parameters(model: Architecture) -> list[str]:
     """Name the parameters that grow with the vocabulary, the embedding first."""
     assert isinstance(model.config, dict)
-    more = {"vocab_size": model.vocab_size + 1}
-    larger = state_of(AutoModel(model.model_copy(update=more | {"config": model.config | more})))
+    more = dict.fromkeys(_vocabulary_keys(model.config), model.vocab_size + 1)
+    larger = state_of(
+        AutoModel(model.model_copy(update={"vocab_size": model.vocab_size + 1, "config": model.config | more}))
+    )
     grown = [name for name, each in AutoModel(model).named_parameters() if each.shape != larger[name].shape]
-    return sorted(grown, key=lambda name: "head" in name)
+    return sorted(grown, key=lambda name: not name.startswith("embedding."))
 
 
 def _require_same_shapes(old: Architecture, new: Architecture) -> None:

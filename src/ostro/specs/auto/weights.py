@@ -123,7 +123,9 @@ class AutoWeights:
                 if not torch.equal(self._full_tensor(other), self._full_tensor(present[0])):
                     raise InputError(f"{folder}: {other} differs from {present[0]}. Set tie_word_embeddings to false.")
             self._names[ours] = present[0]
-            dtypes |= {DTYPES[kind] for kind in kinds & DTYPES.keys()}
+            dtypes |= {
+                DTYPES[kind] for kind in kinds & DTYPES.keys() if not _stays_fp32(self._hf_model, name, torch.float16)
+            }
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def __call__(self, name: str, rows: range) -> Tensor:
@@ -150,8 +152,17 @@ class AutoWeights:
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         derived = dict(hf_model.named_buffers(remove_duplicate=False))
         origins: dict[str, _Origin] = {}
+        is_multimodal = any("language_model." in key for key in self._stored) and "language_model." not in str(
+            list(state)
+        )
         for key in sorted(self._stored, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, hf_model.base_model_prefix, state)
+            inner = key
+            if is_multimodal:  # whose other towers are left behind
+                if not re.search(r"(^|\.)(language_model|lm_head)\.", key):
+                    continue
+                inner = re.sub(r"^(model\.)?language_model\.(model\.)?(?=lm_head)", "", key)
+                inner = re.sub(r"^(model\.)?language_model\.(model\.)?", f"{hf_model.base_model_prefix}.", inner)
+            name, pattern = rename_source_key(inner, renamings, converters, hf_model.base_model_prefix, state)
             if name not in state and key in state:
                 name = key
                 pattern = None
@@ -195,4 +206,17 @@ def as_in_files(model: AutoModel, weights: WeightSource) -> FileTensors:
 
     found = {key: (unit, each.shape) for unit in units for key, each in reverted(unit, lambda _, meta: meta).items()}
     shapes = {key: tuple(shape) for key, (_, shape) in found.items()}
-    return FileTensors(shapes, lambda key: filled(found[key][0])[key].clone(memory_format=torch.contiguous_format))
+    return FileTensors(
+        shapes,
+        lambda key: filled(found[key][0])[key].clone(memory_format=torch.contiguous_format),
+        partial(_stays_fp32, hf_model),
+    )
+
+
+def _stays_fp32(hf_model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Tell whether transformers keeps a tensor in fp32 when it loads a model in a lower precision."""
+    kept = [
+        *(hf_model._keep_in_fp32_modules_strict or ()),
+        *((hf_model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()),
+    ]
+    return any(re.search(pattern, name) for pattern in kept)

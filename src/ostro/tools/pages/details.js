@@ -86,6 +86,10 @@ function showDetails(parent, run) {
     const samples = section("Samples");
     for (const [step, text] of run.samples) card(samples, `Step ${step.toLocaleString("en")}`, "wide").append(element("pre", "", text));
   }
+  for (const { step, rows } of run.rollouts) {
+    const cells = rows.map(([prompt, text, reward]) => [element("pre", "", prompt), element("pre", "", text), `${reward}`]);
+    section(`The best and the worst samples of step ${step}`).append(element("div", "card wide scroll", table(["prompt", "sample", "reward"], cells)));
+  }
   section("Events").append(element("div", "card wide scroll", table(["step", "time", "event", ""], run.events)));
   const setup = section("Recipe and environment");
   for (const [title, text] of [["Resolved recipe", run.recipe], ["Environment", run.environment]]) {

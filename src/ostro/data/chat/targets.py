@@ -1,0 +1,164 @@
+"""Finds the assistant's turns in a chat template's text, in time that is linear in the conversation.
+
+A turn begins where the generation prompt ends, and runs to its last closing token. Both are asked of the template.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import groupby, pairwise, takewhile
+
+from ostro.data.chat.conversations import CLOSE, LITERAL, OPEN, SENTINEL, Conversation, Message, Unusable, is_trained
+from ostro.data.chat.template import ChatTemplate
+from ostro.errors import InputError
+
+Span = tuple[int, int]
+_ADVICE = "enclose the targets in {% generation %} and {% endgeneration %}, in a tokenizer.chat_template"
+_TAG = re.compile(rf"{SENTINEL}(\d{{9}})[01]")
+_QUESTION = {"role": "user", "content": f"{SENTINEL}{0:010}{SENTINEL}{1:010}"}
+
+
+def control_tokens(template: ChatTemplate) -> re.Pattern[str]:
+    """Return a pattern for the special tokens that are not marked as a message's own text."""
+    return re.compile(f"(?<!{LITERAL})(?:{template.tokenizer.special_pattern.pattern})")
+
+
+def by_marks(chat: Conversation, text: str) -> tuple[str, list[Span]]:
+    """Return the text without its marks, and what `generation` blocks enclose of the trained turns."""
+    marks = list(re.finditer(f"{OPEN}|{CLOSE}", text))
+    edges = [mark.start() - number * len(OPEN) for number, mark in enumerate(marks)]
+    spans, wanted = list(zip(edges[::2], edges[1::2])), [is_trained(chat.messages[index]) for index in chat.answers]
+    if [mark[0] for mark in marks] != [OPEN, CLOSE] * len(spans) or all(start == stop for start, stop in spans):
+        raise Unusable("the chat template's `generation` blocks are nested, or enclose none of it")
+    if not all(wanted) and len(wanted) != len(spans):
+        raise Unusable("some answers are no targets, and the chat template has not one `generation` block for each")
+    return re.sub(f"{OPEN}|{CLOSE}", "", text), [span for n, span in enumerate(spans) if all(wanted) or wanted[n]]
+
+
+class Turns:
+    """Finds the turns under a template with no marks.
+
+    With tags around all other messages' content, what lies between two tags is an answer with its header and closers.
+    """
+
+    def __init__(
+        self, template: ChatTemplate, chat: Conversation, render: Callable[[list[Message], bool], str]
+    ) -> None:
+        self._controls, self._render = control_tokens(template), render
+        self._messages = [
+            each
+            if each["role"] == "assistant" or (each["role"] == "system" and not each["content"])
+            else _tagged(each, n)
+            for n, each in enumerate(chat.messages)
+        ]
+        self._headers: dict[object, str] = {}  # by the role before
+        self._closers: dict[object, tuple[set[str], str]] = {}  # by whether it calls tools, and the role after
+
+    def find(self, text: str) -> tuple[str, list[Span]]:
+        """Return the text, with a closing token added if the last turn has none, and the trained turns."""
+        tagged, spans, cursor = self._render(self._messages, False), [], 0
+        tags = list(_TAG.finditer(tagged))
+        after = {
+            int(tag[1]): tagged[tag.end() : later and later.start()] for tag, later in pairwise([*tags, None]) if tag
+        }
+        after[-1] = tagged[: tags[0].start()] if tags else tagged
+        for is_answer, group in groupby(range(len(self._messages)), lambda n: self._messages[n]["role"] == "assistant"):
+            run = list(group)
+            region = after.get(run[0] - 1, "") if is_answer else ""
+            for index in run if is_answer else ():
+                start, stop, ending = self._locate(region, index, run[0])
+                anchor = control.start() if (control := self._controls.search(region, 0, start)) else 0
+                if (found := text.find(region[anchor:stop], cursor)) < 0:
+                    raise Unusable(f"the targets of message {index + 1} cannot be found for certain; {_ADVICE}")
+                cursor, region = found + stop - anchor, region[stop:]
+                text = text[:cursor] + ending + text[cursor:] if ending else text
+                spans += [(found + start - anchor, cursor + len(ending))] * is_trained(self._messages[index])
+                cursor -= len(self._last_control(text[found:cursor]))  # which may open the next header
+        return text, spans
+
+    def _locate(self, region: str, index: int, first: int) -> tuple[int, int, str]:
+        """Find a turn in the region that it begins. It is one of several in a row, from `first` on."""
+        header, generation = self._header(first)
+        if index == first and index:
+            start = _common(header, region)
+        else:  # as it would follow a question
+            opening = generation[: _common(generation, region[max(0, region.find(generation[:4])) :])]
+            start = region.find(opening) + len(opening)
+        closers, ending = self._closers_of(index, generation)
+        follows = index + 1 < len(self._messages) and self._messages[index + 1]["role"] == "assistant"
+        ends = [each.end() for each in self._controls.finditer(region, start) if each[0] in closers]
+        if ends and not (ending and index + 1 == len(self._messages)):
+            return start, ends[0 if follows else -1], ""
+        if not ending:
+            raise Unusable(f"the end of message {index + 1} cannot be found for certain; {_ADVICE}")
+        return start, len(region.rstrip()), ending
+
+    def _header(self, index: int) -> tuple[str, str]:
+        """Return all that comes between the message before and the answer, and the generation prompt alone."""
+        before = self._messages[:index] or [_QUESTION]
+        role = before[-1]["role"]
+        if role not in self._headers:
+            self._headers |= {role: self._tail(before, True), (role, False): self._tail(before, False)}
+        header, bare = self._headers[role], self._headers[role, False]
+        if header == bare and (control := self._controls.search(header)):  # a template that always prompts
+            return header, header[control.end() :].lstrip()
+        return header, header[_common(header, bare) :]
+
+    def _closers_of(self, index: int, generation: str) -> tuple[set[str], str]:
+        """Return the tokens that may end a turn. If that is the next role's, also return the one for a last turn."""
+        message, later = self._messages[index], self._messages[index + 1 : index + 2]
+        key = bool(message.get("tool_calls")), later[0]["role"] if later else None
+        if key not in self._closers:
+            plain = _tagged({"role": "assistant", "content": ""}, index)
+            before = self._messages[:index]
+            before = before if before and before[-1]["role"] != "assistant" else [_QUESTION]
+            own = self._endings([*before, plain], generation)
+            ending = "" if own else self._first_control(self._between([*before, plain, _QUESTION]))
+            if not own:  # the next turn's first token closes this one
+                own = {self._first_control(self._between([*before, plain, *(later or [_QUESTION])]))}
+            else:
+                between = self._between([*before, plain, _QUESTION]) if later else "".join(own)
+                own |= set() if any(each in between for each in own) else {self._first_control(between)}
+                own |= self._endings([*before, message], generation) if key[0] else set()
+            self._closers[key] = own, ending
+        if "" in self._closers[key][0]:
+            raise InputError(
+                "The chat template ends the assistant's turns with no special token, so a model could not learn to "
+                "stop. If it has such a token, add it to tokenizer.add_tokens; or write {{ eos_token }} after each."
+            )
+        return self._closers[key]
+
+    def _endings(self, messages: list[Message], generation: str) -> set[str]:
+        """Return the last token of a last turn, when the text ends with it and when another turn is prompted for."""
+        found = set()
+        for prompt in (False, True):
+            with suppress(Unusable):
+                tail = self._tail(messages, prompt)
+                if not prompt or tail.endswith(generation):
+                    found.add(self._last_control(tail.removesuffix(generation)))
+        return found - {""}
+
+    def _tail(self, messages: list[Message], prompt: bool) -> str:
+        return _TAG.split(self._render(messages, prompt))[-1]
+
+    def _between(self, messages: list[Message]) -> str:
+        """Return the text between the last two messages."""
+        return _TAG.split(self._render(messages, False))[-5]
+
+    def _first_control(self, text: str) -> str:
+        return control[0] if (control := self._controls.match(text.lstrip())) else ""
+
+    def _last_control(self, text: str) -> str:
+        return next(reversed(self._controls.findall(text[-2000:])), "")
+
+
+def _tagged(message: Message, index: int) -> Message:
+    content = message["content"].strip() if isinstance(message["content"], str) else ""
+    return message | {"content": f"{SENTINEL}{index:09}0{content}{SENTINEL}{index:09}1"}
+
+
+def _common(header: str, text: str) -> int:
+    """Return how much of a text the header takes. If they part, that ends after a token and before any reasoning."""
+    length = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(header, text))))
+    whole = re.match(r"(?s).*?(?=<[^<>]*>?(?:think|thought))|.*[\s>\]]", header[:length])
+    return length if length == len(header) else whole.end() if whole else 0
