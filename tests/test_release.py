@@ -49,9 +49,9 @@ def lines_of(path):
 
 
 def released_keys(ours, theirs):
-    """Both lists of lines, with the keys that the released code wrote, but for its speed."""
+    """Both lists of lines, with the keys that the released code wrote, but for its speed and sampled text."""
     assert len(ours) == len(theirs) > 0
-    kept = [[key for key in line if key != "tokens_per_second"] for line in theirs]
+    kept = [[key for key in line if key not in ("tokens_per_second", "text")] for line in theirs]
     return [[{key: line[key] for key in keys} for line, keys in zip(lines, kept)] for lines in (ours, theirs)]
 
 

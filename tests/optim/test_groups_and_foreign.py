@@ -5,7 +5,7 @@ import torch
 
 from ostro import api
 from ostro.api import InputError, load_recipe
-from ostro.config.recipe import OptimSection
+from ostro.config.recipe import OptimSection, ResolvedOptim
 from ostro.optim.schedules import learning_rate
 from tests.plugins.test_modules import train_each
 from tests.ranks import on_ranks
@@ -172,7 +172,7 @@ def test_another_optimizer_withdraws_the_keys_of_the_one_before():
     ],
 )
 def test_schedules(settings, expected):
-    optim = OptimSection(lr=1, warmup_steps=2, **settings)
+    optim = ResolvedOptim(lr=1, warmup_steps=2, **settings)
     assert [learning_rate(optim, 6, step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
 
 

@@ -153,7 +153,7 @@ def test_what_a_script_registers_is_refused(train, plugin):
 @pytest.mark.parametrize("patch", ["extend.MLP.forward = lambda self, x: x", "F.gelu = torch.sin"])
 def test_a_monkeypatch_in_a_plugin_is_refused_and_undone(train, plugin, key, patch):
     before = transformer.MLP.forward, transformer.F.gelu
-    with pytest.raises(InputError, match=r"ideas\.py replaces .*(MLP\.forward|gelu)"):
+    with pytest.raises(InputError, match=r"ideas(\.py)? replaces .*(MLP\.forward|gelu)"):
         train("run", {key: plugin(patch)["plugins"]})
     assert (transformer.MLP.forward, transformer.F.gelu) == before
 

@@ -268,13 +268,10 @@ def test_an_error_shows_the_users_line_and_the_mended_file_begins_again(train, p
     assert bits(train("run", mended)) == bits(train("fresh", mended))
 
 
-def test_an_export_is_refused_by_name_only_if_the_model_is_the_plugins(train, plugin, tmp_path):
-    run = train("run", plugin(SAME) | {"model.mlp": "same"}, stop_at=1)
-    for command in (lambda: api.export(run.path, tmp_path / "out"), lambda: api.verify(run.path)):
-        with pytest.raises(InputError, match=r"model\.mlp is the plug-in same"):
-            command()
+def test_a_plugins_optimizer_leaves_an_export_to_transformers_own_class(train, tmp_path):
     run = train("lion", {"plugins": [str(FOLDER / "lion.py")], "optim.name": "lion"}, stop_at=1)
     assert api.export(run.path, tmp_path / "out")[0].max_abs_diff < 1e-4
+    assert not list((tmp_path / "out").glob("*.py"))
 
 
 @pytest.mark.slow

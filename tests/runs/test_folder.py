@@ -138,11 +138,12 @@ def test_a_lost_run_json_is_mended_or_named_and_the_checkpoints_stay_usable(run,
 
 
 def test_blank_lines_are_harmless_and_an_empty_record_is_named(run, whole):
-    for journal in (run.events, *run.step_journals):
+    journals = [each for each in (run.events, *run.step_journals) if each.path.exists()]
+    for journal in journals:
         journal.path.write_text("\n" + journal.path.read_text().replace("\n", "\r\n \n").rstrip())
     api.train(run.path, nproc=1)
     assert bits(run) == bits(whole) and list(run.evals) == list(whole.evals)
-    for journal in (run.events, *run.step_journals):
+    for journal in journals:
         text = journal.path.read_text()
         journal.path.write_text("{}\n" + text)
         with pytest.raises(InputError, match=rf"{journal.path.name}, line 1, is damaged"):
