@@ -42,7 +42,14 @@ def own_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
 def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tuple[float, float]]:
     """The loss and the gradient norm of each step that a run has taken. The gradients are there until the next."""
     named = dict(model.train().named_parameters())
-    batches = run.batches()
+    batches, config = run.batches(), run.recipe.model.config
+    if isinstance(config, dict) and config.get("output_router_logits"):
+        model.config.output_router_logits = True
+    findings = run.recipe.model.stock and run.recipe.model.stock.findings
+    biased = [each for each in model.modules() if hasattr(getattr(each, "gate", None), "e_score_correction_bias")]
+    chosen: dict[Any, list[Tensor]] = {each: [] for each in biased if findings and findings.moves_bias}
+    for mixture, seen in chosen.items():
+        mixture.experts.register_forward_pre_hook(lambda _, given, seen=seen: seen.append(given[1].flatten()))
     decaying = [name for name, each in named.items() if each.dim() > 1 and "bias" not in name.rpartition(".")[2]]
     groups = [
         {"params": [named[name] for name in decaying], "weight_decay": weight_decay},
@@ -64,3 +71,8 @@ def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tup
             group["lr"] = line["lr"]
         optimizer.step()
         optimizer.zero_grad()
+        for mixture, seen in chosen.items():  # DeepSeek's rule; each micro-batch was run equally often
+            bias = mixture.gate.e_score_correction_bias
+            loads = torch.cat(seen).bincount(minlength=len(bias)).float()
+            bias += run.recipe.model.balance_rate * (loads.mean() - loads).sign()
+            seen.clear()

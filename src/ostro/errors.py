@@ -26,6 +26,12 @@ class RunError(OstroError):
     after_signal = False  # its launch had been asked to stop
 
 
+class Unavailable(InputError, RunError):
+    """An input or a device that may be there on another try, so that a job is requeued and not ended."""
+
+    exit_status = 1
+
+
 class RankFailure(RunError):
     """A rank died, hung or raised an error that the others did not."""
 

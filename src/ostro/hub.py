@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ostro.errors import InputError
+from ostro.errors import InputError, Unavailable
 from ostro.progress import if_slow
 
 _COMMIT = "[0-9a-f]{40}"
@@ -40,6 +40,16 @@ def on_disk(name: str, file: str) -> Path | None:
     return Path(found).parent if isinstance(found, str) else None
 
 
+def is_outage(error: BaseException | None) -> bool:
+    """Tell whether an error of the hub's libraries comes from a server that is away or busy, and has not said no."""
+    if error is None:
+        return False
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return status >= 500 or status in (408, 429)
+    is_transport = type(error).__module__.startswith(("httpx", "httpcore", "requests", "urllib3"))
+    return is_transport or isinstance(error, ConnectionError | TimeoutError) or is_outage(error.__cause__)
+
+
 def _split(name: str) -> tuple[str, str | None]:
     repository, _, revision = name.partition("@")
     return repository, re.sub(f".*@({_COMMIT})$", r"\1", revision) or None
@@ -65,7 +75,7 @@ def fetch(name: str, patterns: list[str], what: str) -> Path:
             return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's errors have no common base across its versions
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise InputError(
+        raise (Unavailable if is_outage(error) else InputError)(
             f"There is no {what} at the path {name}, and the hub did not provide one ({reason}). "
             "Check the name; a gated model also needs `hf auth login`."
         ) from None

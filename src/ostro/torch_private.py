@@ -1,5 +1,6 @@
 """The private torch APIs that Ostro relies on, all in one place. Each has a test."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -74,3 +75,12 @@ def outputs_of(operator: Any) -> list[str]:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def pending_collectives() -> list[str]:
+    """Return the state of each unfinished collective in the flight recorders of gloo and NCCL."""
+    dumps = (
+        getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+    )
+    entries = (entry for dump in dumps if dump for entry in json.loads(dump(True, True)).get("entries", ()))
+    return [entry["state"] for entry in entries if not entry["retired"] and entry["state"] != "completed"]

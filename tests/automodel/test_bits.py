@@ -102,7 +102,8 @@ def test_the_moving_average_is_exported_as_the_stock_class(recipe_of, run_of, tm
     for name, option in options.items():
         api.export(run.path, tmp_path / name, verify=False, **option)
     first, second, ema = (load_file(tmp_path / name / "model.safetensors") for name in options)
-    assert all(torch.allclose(ema[name], (first[name] + 2 * second[name]) / 3, atol=1e-7) for name in ema)
+    averaged = [name for name in ema if "correction_bias" not in name]  # which is a buffer
+    assert all(torch.allclose(ema[name], (first[name] + 2 * second[name]) / 3, atol=1e-7) for name in averaged)
     assert not torch.allclose(ema["lm_head.weight"], second["lm_head.weight"], atol=1e-7)
 
 

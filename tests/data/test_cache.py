@@ -19,7 +19,7 @@ from ostro import api
 from ostro.api import InputError
 from ostro.config.data import DataSection
 from ostro.data import build
-from ostro.data import build as long_documents
+from ostro.data import pieces as long_documents
 from ostro.data.corpus import open_corpus
 from ostro.data.record import begin_corpus
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ostro.api import InputError
 from ostro.config.data import DataSection
+from ostro.data.chat.template import ChatTemplate
 from ostro.data.corpus import open_corpus
 from ostro.data.record import begin_corpus
 from ostro.data.tokenizer import load_tokenizer
@@ -43,7 +44,9 @@ TEMPLATES = {
     "plain": MARKED,
     "ends with the EOS": MARKED.replace("<|end|>", "{{ eos_token }}"),
     "trims": MARKED.replace("m.content", "m.content | trim"),
-    "ends the last turn twice": MARKED + "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}",
+    "ends the last turn twice": MARKED.replace(
+        "{% endgeneration %}", "{{ eos_token if loop.last and not add_generation_prompt }}{% endgeneration %}"
+    ),
     "drops earlier reasoning": MARKED.replace(
         "{% generation %}{{ m.content }}",
         "{% generation %}{{ m.content if loop.last else m.content.split('</think>')[-1] }}",
@@ -194,8 +197,8 @@ def test_only_a_completion_and_answers_of_weight_one_are_targets(read, theirs, t
         ([{"role": "user", "content": [{"type": "image"}]}], TEMPLATE, "a part of type 'image'"),
         ({"question": "a", "answer": "b", "passage": "c"}, TEMPLATE, "line 2: no field 'messages'"),
         (WITH_CALL, TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"), "leaves out message 3"),
-        (EXCHANGE, "{{ messages[-1].content | length }}" + TEMPLATE, "cannot be found for certain"),
-        (EXCHANGE, TEMPLATE.replace("<|end|>", ""), "could not learn to stop"),
+        (EXCHANGE, TEMPLATE.replace("m.content", "m.content ~ messages[0].content | length"), "cannot be found"),
+        (EXCHANGE, "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}", "could not learn to stop"),
         (EXCHANGE, "{{ raise_exception('No.') }}", "No."),
         (EXCHANGE, "{{ messages.__class__.__mro__ }}", "SecurityError"),
         (EXCHANGE, "{% for %}", "not valid Jinja"),
@@ -268,6 +271,48 @@ def test_reasoning_and_options_that_the_template_does_not_use_are_named(ours, tm
     template = TEMPLATE.replace("{% if true %}", "{% if true %}{{ m.reasoning_content if think }}")
     path = write_chats(tmp_path / "chats.jsonl", [[EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": "Hm."}]])
     data = DataSection(train={"path": str(path), "template_options": {"think": True}}, seq_len=64)
-    with nullcontext() if is_used else pytest.raises(InputError, match="does not use 'think'"):
+    with nullcontext() if is_used else pytest.raises(InputError, match="drops some of the `reasoning_content`"):
         begin_corpus(data, ours(template if is_used else TEMPLATE), None)
-    assert ("`reasoning_content`" not in caplog.text) == is_used
+    source = data.train[0].model_dump(exclude_unset=True) | {"ignore": ["reasoning_content"]}
+    with nullcontext() if is_used else pytest.raises(InputError, match="does not use 'think'"):
+        begin_corpus(DataSection(train=source, seq_len=64), ours(template if is_used else TEMPLATE), None)
+
+
+LAST = {"role": "assistant", "content": "Snow."}
+
+
+@pytest.mark.parametrize("mark", [{"Train": "False"}, {"loss_mask": 0}, {"trainable": False}, {"weight": 0.0}])
+def test_what_is_marked_as_unwanted_is_no_target(read, theirs, mark):
+    records = [{"messages": [EXCHANGE[0], EXCHANGE[1] | mark, EXCHANGE[0], LAST]}, {"messages": EXCHANGE} | mark]
+    records += [{"messages": [*EXCHANGE, EXCHANGE[0], LAST], "loss_mask": [0, 0, 0, 1]}]
+    assert [targets(theirs, each) for each in read(records)] == ["Snow.<|end|>"] * 2
+
+
+def test_a_field_that_bears_on_the_conversation_is_used_or_stops_the_run(read, theirs):
+    (document,) = read([{"messages": EXCHANGE[:1], "response": "Snow.", "system_prompt": "the cat"}])
+    assert targets(theirs, document) == "Snow.<|end|>" and "the cat" in theirs.decode(document[0])
+    with pytest.raises(InputError, match="its 'context' is in no message"):
+        read([{"messages": EXCHANGE, "context": "It waded."}])
+    assert read([{"messages": EXCHANGE, "context": "It waded."}], ignore=["context"]) == read([EXCHANGE])
+
+
+def test_an_answer_that_looks_like_messages_stays_text(read, theirs):
+    answer = '[{"role": "assistant", "content": "Snow."}]'
+    assert targets(theirs, read([{"prompt": "Who?", "completion": answer}])[0]) == answer + "<|end|>"
+
+
+def test_a_turn_that_the_next_role_ends_learns_that_token(read, theirs):
+    (document,) = read([[*EXCHANGE, EXCHANGE[0], LAST]], TEMPLATE.replace("<|end|>", ""))
+    assert "".join(targets(theirs, document).split()) == "Aheron.<|user|>Snow.<|user|>"
+
+
+def test_a_template_that_drops_part_of_an_answer_is_refused(read):
+    with pytest.raises(InputError, match="drops some of the `content` of message 2"):
+        read([EXCHANGE], TEMPLATE.replace("m.content", "m.content[:4]"))
+
+
+def test_the_number_of_renderings_does_not_grow_with_the_turns(read, monkeypatch):
+    calls, render = [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given: calls.append(len(given[1])) or render(*given))
+    read([EXCHANGE * 200])
+    assert sum(calls) < 5 * 400

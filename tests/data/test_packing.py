@@ -19,7 +19,7 @@ class Lengths:
 
     def __init__(self, lengths, is_chat):
         self.size, self.is_chat, self.starts = sum(lengths), is_chat, np.cumsum([0, *lengths[:-1]])
-        self.records_are = "documents"
+        self.records_are = None
 
     def document_starts(self):
         return self.starts

@@ -128,6 +128,11 @@ def disagreements(ours, theirs, samples):
             "decoded": (ours.decode(ids), theirs.decode(ids)),
             "skipping": (ours.decode(ids, True), theirs.decode(ids, skip_special_tokens=True)),
         }
+        if ours.spells_special_tokens and ours.special_pattern.search(text):
+            own, _ = pairs.pop("text")  # transformers finds them among Unigram's pieces even so
+            assert set(own).isdisjoint(
+                set(theirs.all_special_ids) - {theirs.unk_token_id, ours.backend.token_to_id("<unk>")}
+            )
         found += [(what, text, *pair) for what, pair in pairs.items() if pair[0] != pair[1]]
     return found
 

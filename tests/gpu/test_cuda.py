@@ -99,6 +99,7 @@ def test_a_run_repeats_in_a_process_that_compiles_anew_and_across_a_resume(train
 
 LAYOUTS = [("gpt2", "shard", "none"), ("llama", "shard", "full"), ("gemma", "shard", "optimizer")]
 LAYOUTS += [("experts", "shard", "full"), ("experts", "expert", 2), ("fp8", "shard", "full")]
+LAYOUTS += [("experts", "replicas", 2)]
 
 
 @pytest.mark.parametrize(("family", "key", "value"), LAYOUTS)
@@ -109,7 +110,7 @@ def test_two_ranks_give_the_bits_of_one(train, family, key, value):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("key", ["parallel.tensor", "parallel.pipeline"])
+@pytest.mark.parametrize("key", ["parallel.tensor", "parallel.pipeline", "parallel.context"])
 def test_a_divided_model_follows_one_process(train, key):
     settings = CUDA | FAMILIES["gemma"] | {"train.precision": "fp32", "optim.lr": 1e-4}
     alone, divided = train("alone", settings), train("divided", settings | {key: 2}, ranks=2)

@@ -71,7 +71,8 @@ def test_an_imported_and_a_continued_model_keep_what_they_came_with(base, train,
 def test_a_model_from_scratch_takes_a_tokenizer_but_not_its_models_licence_or_settings(base, train, tmp_path):
     api.export(train(overrides={"tokenizer": str(base), "train.steps": 1}).path, tmp_path / "out", verify=False)
     seen = as_transformers_sees(tmp_path / "out")
-    assert seen["templates"] == as_transformers_sees(base)["templates"] and "bos_token" not in seen["tokens"][0]
+    assert seen["templates"] == as_transformers_sees(base)["templates"]
+    assert seen["tokens"][0]["bos_token"] == "<s>"  # which the template writes
     assert (seen["eos"], seen["licence"], "LICENSE" in seen["files"]) == ((0, 0), False, False)
 
 

@@ -74,11 +74,9 @@ def config_of(preset):
         ({"rope_scaling": {"type": "linear", "factor": 4, "mscale": 2}}, "mscale"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
         ({"layer_types": ["sliding_attention"] * 32}, "layer_types"),
         ({"layer_types": ["full_attention"]}, "1 layer_types for 32"),
-        ({"rotary_emb_base": 500.0}, "rotary_emb_base"),
         ({"rope_parameters": {"rope_theta": 500.0}, "rope_scaling": {"type": "linear", "factor": 2}}, "State it once"),
         ({"tie_word_embeddings": "false"}, "true or false"),
         ({"num_hidden_layers": "32"}, "num_hidden_layers"),
@@ -91,6 +89,11 @@ def config_of(preset):
 def test_what_is_not_implemented_is_refused_by_name(change, named):
     with pytest.raises(InputError, match=named):
         read_config(config_of("llama-2-7b") | change)
+
+
+def test_a_key_that_the_class_never_reads_is_passed_over():
+    idle = {"rope_interleaved": True, "rotary_emb_base": 500.0}
+    assert read_config(config_of("llama-2-7b") | idle) == read_config(config_of("llama-2-7b"))
 
 
 def test_gemmas_legacy_activation_is_ignored_and_even_layers_are_local():

@@ -125,11 +125,12 @@ def test_gemma_27b_is_sharded_on_the_meta_device_as_planned():
     from ostro.config.recipe import ParallelSection
     from ostro.model.weights import skeleton
     from ostro.parallel.fsdp import shard_model
+    from ostro.runtime.world import World
 
     model = skeleton(derive_sizes(PRESETS["gemma-2-27b"]), torch.bfloat16)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=64)
     try:
-        shard_model(model, "cpu", 64, ParallelSection(shard="full"))
+        shard_model(model, "cpu", World(size=64), ParallelSection(shard="full"))
     finally:
         dist.destroy_process_group()
     held = sum(parameter.to_local().nbytes for parameter in model.parameters())

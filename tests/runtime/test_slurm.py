@@ -45,7 +45,7 @@ def frozen_recipe(job):
 
 
 def test_the_script_asks_for_whole_nodes_and_leaves_time_to_save(recipe_file):
-    job = api.launch_slurm(recipe_file, ["runtime.device=auto"], time="2-00:00:00", setup=["module load cuda"])
+    job = api.launch_slurm(recipe_file, ["runtime.device=auto"], nproc=1, time="2-00:00:00", setup=["module load cuda"])
     script, recipe = Path(job.script).read_text(), api.load_recipe(frozen_recipe(job))
     assert (recipe.runtime.time_limit_minutes, recipe.runtime.device) == (2870, "cuda")
     for line in ("#SBATCH --mem=0", f"#SBATCH --output={recipe.run_dir}/logs/slurm-%j.out", "module load cuda"):
@@ -74,6 +74,13 @@ def test_a_job_is_not_requeued_in_vain(train):
     with pytest.raises(api.RunError):
         train("diverged", {"optim.lr": 1e30, "guard.enabled": False})
     assert "diverge" in obstacle_to_requeue(RunFolder(run.path.with_name("diverged")), "7", "failed")
+
+
+def test_a_job_whose_gpus_would_idle_is_refused_with_the_size_to_set(tmp_path, corpus):
+    overrides = {"run_dir": str(tmp_path / "run"), "data.train": str(corpus), "train.micro_batch_size": 16}
+    with pytest.raises(InputError, match=r"96 of the 128 GPUs would idle.*train\.micro_batch_size=4 "):
+        api.launch_slurm("gpt2-small", overrides, nodes=16)
+    assert api.launch_slurm("gpt2-small", overrides | {"train.micro_batch_size": 4}, nodes=16).script
 
 
 @pytest.fixture(scope="module")

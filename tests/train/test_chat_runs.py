@@ -1,6 +1,7 @@
 """Runs on conversations: the loss, the bits, the export and generation."""
 
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from transformers import AutoTokenizer
 
 from ostro import api
 from ostro.cli.main import main
+from ostro.runtime.world import World
+from tests.automodel.recipes import model_of
 from tests.chats import MARKED, TEMPLATE, TOKENS, as_transformers, conversations, write_chats
 from tests.models import load_theirs
-from tests.ranks import train_on
+from tests.ranks import open_trainer, train_on
 from tests.support import LLAMA, bits
 
 ANSWER = "snow in the café 雪"
@@ -71,8 +74,47 @@ def test_validation_and_eval_score_the_assistants_turns(chat, tuned):
     expected = pytest.approx(masked_loss(export, CHATS[:9]), abs=1e-5)
     assert [line["loss"] for line in run.evals if line["task"] == "validation"][-1] == expected
     assert api.evaluate(run.path, data=held, nproc=1)["loss"] == expected
-    short = api.evaluate(run.path, data=held, window=30, nproc=1)
-    assert short["items"] + short["too_long"] == 9 and short["items"] and short["too_long"]
+    with pytest.raises(api.InputError, match=r"8 conversation.* exceed the window"):
+        api.evaluate(run.path, data=held, window=30, nproc=1)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"model.context": 96},
+        LLAMA | {"model.context": 96},
+        LLAMA | {"model.context": 96, "model.experts": 4, "model.expert_width": 16},
+        "llama",
+        "gpt_oss",
+    ],
+    ids=["learned positions", "rope", "mixture", "transformers", "transformers' mixture"],
+)
+def test_a_packed_conversation_has_the_loss_that_it_has_alone(tiny, chat, tmp_path, model):
+    recipe, model = (
+        (tiny | model_of(model, max_position_embeddings=96), {}) if isinstance(model, str) else (tiny, model)
+    )
+    settings = {"data.train": str(write_chats(tmp_path / "random.jsonl", conversations(40, seed=7))), "optim.lr": 0.05}
+    run = train_on(1, recipe, tmp_path / "run", chat | model | settings | {"train.steps": 6}, stop_at=3)
+    batches, compared, leaks = run.batches(), 0, []
+    with open_trainer(run.recipe, batches, World()) as trainer, torch.no_grad():
+        trainer.begin(run.checkpoints.exactly(3).source())
+        for step in (4, 5, 6):
+            batch = trainer.batch(step)
+            with torch.enable_grad():
+                packed = trainer.forward_backward(batch)
+            rows = batches.read(batch.windows)
+            for inputs, targets, losses in zip(*map(torch.from_numpy, (rows.inputs, rows.targets)), packed):
+                starts = torch.from_numpy(rows.starts[compared % len(packed)]).tolist()
+                compared += 1
+                for start, stop in pairwise([*(at for at, flag in enumerate(starts) if flag or not at), len(inputs)]):
+                    alone = F.cross_entropy(
+                        trainer.model(inputs[None, start:stop])[0], targets[start:stop], reduction="none"
+                    )
+                    torch.testing.assert_close(losses[start:stop], alone, atol=2e-5, rtol=0)
+                leaks.append(
+                    (F.cross_entropy(trainer.model(inputs[None])[0], targets, reduction="none") - losses).abs().max()
+                )
+    assert max(leaks) > 1e-3  # with no masks
 
 
 def test_a_mixture_of_text_and_chat_has_the_same_bits_on_three_ranks_and_across_a_resume(train, chat, corpus):
@@ -107,7 +149,10 @@ def test_a_fork_and_a_comparison_name_another_template(train, chat, caplog):
 
 
 def test_conversations_that_are_too_long_are_told_and_never_cut(tiny, chat, caplog):
-    api.prepare(tiny, chat | {"data.seq_len": 40})
+    with pytest.raises(api.InputError, match=r"11 of the 60 .* too long .*data\.seq_len=54"):
+        api.prepare(tiny, chat | {"data.seq_len": 40})
+    skipping = {key: {"path": chat[key], "on_error": "skip"} for key in ("data.train", "data.validation")}
+    api.prepare(tiny, chat | skipping | {"data.seq_len": 40})
     assert "of the 60 conversations of chats are too long for a sequence, and are left out" in caplog.text
     with pytest.raises(api.InputError, match="Every conversation of chats is too long"):
         api.prepare(tiny, chat | {"data.seq_len": 4})

@@ -16,8 +16,9 @@ from urllib.parse import unquote, urlsplit
 from ostro.config.data import Source
 from ostro.data.selection import GLOB_SIGNS, Listing, glob_root
 from ostro.data.storage import building, cache_home, content_hash, read_sealed, write_sealed
-from ostro.errors import InputError, require
+from ostro.errors import InputError, Unavailable, require
 from ostro.files import digest, sync
+from ostro.hub import is_outage
 from ostro.progress import Progress, if_slow, note
 from ostro.urls import MissingSecret, bare, hide, redacted, reveal
 
@@ -29,6 +30,7 @@ _HTTP = ("http://", "https://")
 log = logging.getLogger("ostro")
 
 HUB_TIMEOUT = 30  # seconds
+Commits = Callable[[Source], str | None]  # resolves a hub data set's revision
 
 
 def download(url: str, choose: Choose, choice: list[Any] | None = None) -> dict[str, Path]:
@@ -50,7 +52,8 @@ def download(url: str, choose: Choose, choice: list[Any] | None = None) -> dict[
         problem = str(error) if is_unknown else redacted(f"Cannot open {url}: {type(error).__name__}: {error}")
         earlier = (read_sealed(memo) or {}).get("copies") or _copies_of_v1(url, choose)
         if not earlier or _is_an_answer(error, may_expire=bare(url) != url):
-            raise InputError(problem) from None
+            is_final = is_unknown or isinstance(error, ValueError) or _is_an_answer(error)
+            raise (InputError if is_final else Unavailable)(problem) from None
         if damaged := [copy for copy in earlier.values() if not _is_sound(downloads / copy)]:
             raise InputError(f"{problem}. Its earlier copy, {downloads / damaged[0]}, is damaged or gone.") from None
         note(f"Cannot reach {url}; using the copy that was downloaded earlier.")
@@ -161,7 +164,7 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any]) -> Non
                 furthest = partial.stat().st_size
             if _is_an_answer(error) or (wait := next(waits, None)) is None:
                 problem = f"Downloading {hide(remote)} failed: {type(error).__name__}: {error}. Try again."
-                raise InputError(redacted(problem)) from None
+                raise (InputError if _is_an_answer(error) else Unavailable)(redacted(problem)) from None
             time.sleep(wait)
     sync(partial)
     partial.replace(copy)
@@ -246,7 +249,7 @@ def dataset_files(source: Source) -> dict[str, Path]:
     if not (files and all(file.is_file() and _commits_in(file) <= {commit} for file in files)):
         files = _load(source, split, commit or source.revision)
         if commit and (others := {name for file in files for name in _commits_in(file)} - {commit}):
-            raise InputError(
+            raise Unavailable(
                 f"The hub cannot be reached, and the cached copy of {source.dataset} is of the commit {min(others)}, "
                 f"not {commit}. Try again, or set the source's `revision` to that one."
             )
@@ -275,8 +278,27 @@ def _load(source: Source, split: str, revision: str | None) -> list[Path]:
                 source.dataset, source.config, split=split, revision=revision, keep_in_memory=False
             )
     except Exception as error:  # the library raises many kinds, and its messages list the valid choices
-        raise InputError(redacted(f"Cannot load the data set {source.dataset}: {error}")) from None
+        kind = Unavailable if is_outage(error) else InputError
+        raise kind(redacted(f"Cannot load the data set {source.dataset}: {error}")) from None
     return [Path(entry["filename"]) for entry in table.cache_files]
+
+
+def load_pinned(load: Callable[..., Any], commits: Commits, path: str, *given: Any, **options: Any) -> Any:
+    """Call another library's `datasets.load_dataset` at a fixed commit. If that was loaded before, ask no hub."""
+    import datasets
+
+    source = Source(dataset=path, revision=options.get("revision"))
+    if "/" not in path or not is_on_hub(source) or "split" in options or not (commit := commits(source)):
+        return load(path, *given, **options)
+    memo = _memo("splits", path, repr([given, sorted(options.items())]), commit)
+    known = (read_sealed(memo) or {}).get("splits", {})
+    if known and all(files and all(map(os.path.isfile, files)) for files in known.values()):
+        parts = {split: list(map(datasets.Dataset.from_file, files)) for split, files in known.items()}
+        return datasets.DatasetDict({split: datasets.concatenate_datasets(each) for split, each in parts.items()})
+    loaded = load(path, *given, **options | {"revision": commit})
+    with suppress(OSError):
+        write_sealed(memo, {"splits": {key: [each["filename"] for each in loaded[key].cache_files] for key in loaded}})
+    return loaded
 
 
 def _memo(*key: str | None) -> Path:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -13,11 +14,13 @@ from unittest.mock import patch
 import numpy as np
 
 from ostro.config.recipe import EvalTask
-from ostro.errors import InputError, require
+from ostro.data.downloads import Commits, commit_of, load_pinned
+from ostro.errors import InputError, Unavailable, require
 from ostro.evals import scoring
 from ostro.evals.sampler import SETTINGS, Sampling, Sequence, sample_all
 from ostro.evals.scoring import Request, Scorer
 from ostro.hf.config import IDLE, NEUTRAL, as_list, generation_settings
+from ostro.hub import is_outage
 
 if TYPE_CHECKING:
     from lm_eval.api.model import TemplateLM
@@ -180,7 +183,10 @@ class _DryRunLM(OstroLM):
         raise _Asked
 
 
-def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[[Scorer], dict[str, Any]]:
+def prepare_harness_task(
+    task: EvalTask, window: int = sys.maxsize, commits: Commits = commit_of
+) -> Callable[[Scorer], dict[str, Any]]:
+    import datasets
     import lm_eval
     from lm_eval.tasks import TaskManager
 
@@ -194,7 +200,11 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
 
     def run(model: OstroLM, limit: int | None) -> Any:
         # Asked for its commit outside a repository, git would complain on the terminal.
-        with _as_the_only_process(), patch("lm_eval.evaluator.get_git_commit_hash", create=True):
+        with (
+            _as_the_only_process(),
+            patch("lm_eval.evaluator.get_git_commit_hash", create=True),
+            patch("datasets.load_dataset", partial(load_pinned, datasets.load_dataset, commits)),
+        ):
             settings: dict[str, Any] = {"bootstrap_iters": 0, "log_samples": False, "torch_random_seed": None}
             return lm_eval.simple_evaluate(model, tasks=[spec], task_manager=manager, limit=limit, **settings)
 
@@ -205,7 +215,8 @@ def prepare_harness_task(task: EvalTask, window: int = sys.maxsize) -> Callable[
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a task's file and its data can fail in any way
         reason = str(error) or "a key that it needs, such as doc_to_text, may be missing or empty."
-        raise InputError(f"lm-eval cannot load the task {name}: {type(error).__name__}: {reason}") from None
+        kind = Unavailable if is_outage(error) else InputError
+        raise kind(f"lm-eval cannot load the task {name}: {type(error).__name__}: {reason}") from None
 
     def evaluate(scorer: Scorer) -> dict[str, Any]:
         output = run(OstroLM(scorer), task.limit)

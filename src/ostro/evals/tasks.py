@@ -12,6 +12,7 @@ import torch
 
 from ostro.config.data import Source
 from ostro.config.recipe import EvalTask
+from ostro.data.downloads import Commits, commit_of
 from ostro.data.pieces import encode_in_pieces
 from ostro.data.readers import Reader
 from ostro.data.readers.conversations import with_kind
@@ -30,7 +31,7 @@ DOCUMENTS_AT_ONCE = 4096
 _RESERVED = ("task", "name", "window", "step", "tokens", "flops", "flops_non_embedding", "crc")
 
 
-def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
+def prepare_task(task: EvalTask, usual_window: int, context: int, commits: Commits = commit_of) -> Evaluate:
     """Find the task's data now, so that a mistake shows before any model is run."""
     window = task.window or usual_window
     if window > context:
@@ -40,18 +41,21 @@ def prepare_task(task: EvalTask, usual_window: int, context: int) -> Evaluate:
     if task.task.startswith("lm-eval:"):
         from ostro.evals.harness import prepare_harness_task
 
-        evaluate = prepare_harness_task(task, window)
+        evaluate = prepare_harness_task(task, window, commits)
+    elif task.task in _TASKS:
+        evaluate = _TASKS[task.task](task, commits)
     else:
-        evaluate = _TASKS.get(task.task, _plugins_task)(task)
+        evaluate = _plugins_task(task)
     labels = {"task": task.task, "name": task.label, "window": window}
     return lambda scorer: labels | evaluate(replace(scorer, window=window))
 
 
-def _located(task: EvalTask, dataset: str = "", config: str = "") -> tuple[Source, list[File]]:
+def _located(task: EvalTask, commits: Commits, dataset: str = "", config: str = "") -> tuple[Source, list[File]]:
     if task.data:
         source = Source(path=task.data, field=task.field)
     else:
         source = Source(dataset=dataset, config=config, split="test", field=task.field)
+        source = source.model_copy(update={"revision": commits(source)})
     return source, locate(source, "test")
 
 
@@ -92,8 +96,8 @@ def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, a
     }
 
 
-def _perplexity(task: EvalTask) -> Evaluate:
-    source, files = _located(task)
+def _perplexity(task: EvalTask, commits: Commits) -> Evaluate:
+    source, files = _located(task, commits)
     if (source := with_kind(source, files)).chat:
         if task.stride:
             raise InputError(f"{task.label}: conversations are scored whole, so a stride has no effect. Leave it out.")
@@ -107,9 +111,9 @@ def _perplexity(task: EvalTask) -> Evaluate:
     return evaluate
 
 
-def _wikitext(task: EvalTask) -> Evaluate:
+def _wikitext(task: EvalTask, commits: Commits) -> Evaluate:
     size = 103 if task.task.endswith("103") else 2
-    read = _texts(task, *_located(task, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1"))
+    read = _texts(task, *_located(task, commits, "EleutherAI/wikitext_document_level", f"wikitext-{size}-raw-v1"))
     pages = [page for text, whole in read() for page in (wikitext_pages(text) if whole else [text])][: task.limit]
     protocol = "lm-eval wikitext: by page, detokenized, rolling windows; words and bytes counted beforehand"
 
@@ -141,8 +145,8 @@ def detokenize(page: str) -> str:
     return page
 
 
-def _lambada(task: EvalTask) -> Evaluate:
-    read = _texts(task, *_located(task, "EleutherAI/lambada_openai", "default"))
+def _lambada(task: EvalTask, commits: Commits) -> Evaluate:
+    read = _texts(task, *_located(task, commits, "EleutherAI/lambada_openai", "default"))
     lines = (line for text, whole in read() for line in (text.split("\n") if whole else [text]))
     passages = list(islice(filter(None, lines), task.limit))
     if lone := next((text for text in passages if not text.rpartition(" ")[0].strip()), None):
@@ -186,7 +190,7 @@ def _plugins_task(task: EvalTask) -> Evaluate:
     return evaluate
 
 
-_TASKS: dict[str, Callable[[EvalTask], Evaluate]] = {
+_TASKS: dict[str, Callable[[EvalTask, Commits], Evaluate]] = {
     "perplexity": _perplexity,
     "wikitext": _wikitext,
     "wikitext-2": _wikitext,

@@ -90,10 +90,10 @@ def loop(x: Tensor, weights: Tensor, routes: Routes, matrices: Sequence[Tensor],
 def any_shape(x: Tensor, weights: Tensor, routes: Routes, matrices: Sequence[Tensor], activation: str) -> Tensor:
     """Run the experts for evaluation and generation: in torch's grouped matmul if it fits, and else in a loop.
 
-    That kernel wants bf16, in rows of a multiple of 16 bytes.
+    That kernel wants bf16, in rows of a multiple of 16 bytes. Only on Hopper and Blackwell is it one kernel.
     """
     fits = x.is_cuda and x.dtype == torch.bfloat16 and x.shape[1] % 8 == matrices[0].shape[1] % 8 == 0
-    kernel = torch_grouped if fits and torch.cuda.get_device_capability(x.device) >= (8, 0) else loop
+    kernel = torch_grouped if fits and torch.cuda.get_device_capability(x.device)[0] in (9, 10) else loop
     return kernel(x, weights, routes, matrices, activation)
 
 

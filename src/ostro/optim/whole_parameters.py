@@ -1,8 +1,9 @@
 """Gathers sharded parameters, each on one owner rank, so that work on them does not depend on the sharding."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -29,8 +30,9 @@ class _Place(NamedTuple):
 class _Whole(NamedTuple):
     shard: Shard
     owner: int
-    holders: dict[int, _Place]
-    senders: dict[int, _Place]  # one holder of each place that the owner lacks
+    own: _Place | None  # this rank's part
+    delegates: dict[int, _Place]  # one holder of each place: the owner, or the nearest to it
+    copies: tuple[int, ...]  # the ranks that hold the same place as this one
 
 
 _Group = dict[int, _Whole]
@@ -38,6 +40,9 @@ _Group = dict[int, _Whole]
 
 class GatheredParameters:
     """Moves parameters between their shards and their owner ranks.
+
+    An owner exchanges each place with one of its holders, which broadcasts the result to the others. So no buffer grows
+    with the number of copies.
 
     Parameters are known by their indices in the list of shards. Neighbours may form batches, with one owner each.
     """
@@ -48,17 +53,32 @@ class GatheredParameters:
         self.world = world
         edges = accumulate(batch_sizes or [1] * len(shards), initial=0)
         self._batches = {start: range(start, stop) for start, stop in pairwise(edges)}
-        self._wholes = list[_Whole]()
-        load = [0] * world.size
-        for shard, places in zip(shards, zip(*world.gather(list(map(_place_of, shards))))):
-            holders = {rank: _Place(*place) for rank, place in enumerate(places) if place}
-            if len(self._wholes) in self._batches:
-                owner = 0 if on_one_rank else min(holders, key=load.__getitem__)
+        self._groups: list[_Group] = [{}]
+        self._copy_groups: dict[tuple[int, ...], dist.ProcessGroup | None] = {tuple(range(world.size)): None}
+        load, sizes = [0] * world.size, [0] * world.size
+        for index, places in enumerate(zip(*places_of_all(shards, world))):
+            shard, holders = shards[index], defaultdict(list)
+            for rank, place in enumerate(places):
+                if place:
+                    holders[_Place(*place)].append(rank)
+            if index in self._batches:
+                owner = 0 if on_one_rank else min(sorted(chain(*holders.values())), key=load.__getitem__)
+                if max(sizes) >= ELEMENTS_AT_ONCE:
+                    self._groups.append({})
+                    sizes = [0] * world.size
             load[owner] += math.prod(shard.shape) * min(shard.shape)
-            lacking = {place: rank for rank, place in holders.items() if place != holders.get(owner)}
-            self._wholes.append(_Whole(shard, owner, holders, {rank: place for place, rank in lacking.items()}))
-        self.owned = [index for index, whole in enumerate(self._wholes) if whole.owner == world.rank]
-        self._groups = list(self._in_groups())
+            sizes[owner] += math.prod(shard.shape)
+            delegates = {}
+            for place, ranks in holders.items():
+                delegates[min(ranks, key=lambda rank: abs(rank - owner))] = place
+                size = place.of(torch.empty(shard.shape, device="meta")).numel()
+                for rank in ranks:
+                    sizes[rank] += size
+                if ranks[1:] and tuple(ranks) not in self._copy_groups:
+                    self._copy_groups[tuple(ranks)] = dist.new_group(ranks, timeout=world.timeout)
+            own = _Place(*places[world.rank]) if places[world.rank] else None
+            self._groups[-1][index] = _Whole(shard, owner, own, delegates, tuple(holders[own]) if own else ())
+        self.owned = [index for group in self._groups for index in group if group[index].owner == world.rank]
 
     def apply(
         self, part: Callable[[int], Tensor], function: Callable[[int, list[Tensor]], Sequence[Tensor]]
@@ -88,41 +108,34 @@ class GatheredParameters:
             self._scatter(group, own, self._parts(group, parts.__getitem__))
 
     def _parts(self, group: _Group, part: Callable[[int], Tensor]) -> dict[int, Tensor]:
-        return {index: part(index) for index, whole in group.items() if self.world.rank in whole.holders}
+        return {index: part(index) for index, whole in group.items() if whole.own}
 
     def _gather(self, group: _Group, parts: dict[int, Tensor]) -> dict[int, Tensor]:
         me = self.world.rank
         wholes = {n: each.shard.weight.new_empty(each.shard.shape) for n, each in group.items() if each.owner == me}
-        for index in wholes.keys() & parts.keys():
-            group[index].holders[me].of(wholes[index]).copy_(parts[index])
-        if any(whole.senders for whole in group.values()):
-            outgoing = [(group[n].owner, parts[n]) for n in parts if me in group[n].senders]
-            self._exchange(outgoing, [(r, p.of(wholes[n])) for n in wholes for r, p in group[n].senders.items()])
+        self._exchange(group, self._own_places(group, parts), self._delegates_places(group, wholes))
         return wholes
 
     def _scatter(self, group: _Group, wholes: dict[int, Tensor], parts: dict[int, Tensor]) -> None:
-        outgoing = [(rank, place.of(wholes[n])) for n in wholes for rank, place in group[n].holders.items()]
-        self._exchange(outgoing, [(group[n].owner, parts[n]) for n in parts])
+        self._exchange(group, self._delegates_places(group, wholes), self._own_places(group, parts))
+        for index, part in parts.items():
+            whole = group[index]
+            if whole.copies[1:]:
+                delegate = next(rank for rank, place in whole.delegates.items() if place == whole.own)
+                dist.broadcast(flat := part.contiguous(), delegate, self._copy_groups[whole.copies])
+                part.copy_(flat)
 
-    def _in_groups(self) -> Iterator[_Group]:
-        group: _Group = {}
-        sizes = [0] * self.world.size
-        for index, whole in enumerate(self._wholes):
-            group[index] = whole
-            shape = whole.shard.shape
-            sizes[whole.owner] += math.prod(shape)
-            for rank, (top, bottom, left, right) in whole.holders.items():
-                sizes[rank] += (bottom - top) * (right - (left or 0) if right else math.prod(shape[1:]))
-            if (max(sizes) >= ELEMENTS_AT_ONCE and index + 1 in self._batches) or index == len(self._wholes) - 1:
-                yield group
-                group = {}
-                sizes = [0] * self.world.size
+    def _own_places(self, group: _Group, parts: dict[int, Tensor]) -> list[tuple[int, Tensor]]:
+        return [(group[index].owner, parts[index]) for index in parts if self.world.rank in group[index].delegates]
 
-    def _exchange(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> None:
+    def _delegates_places(self, group: _Group, wholes: dict[int, Tensor]) -> list[tuple[int, Tensor]]:
+        return [(rank, place.of(wholes[n])) for n in sorted(wholes) for rank, place in group[n].delegates.items()]
+
+    def _exchange(self, group: _Group, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> None:
         """Send tensors to ranks, and fill others from ranks. Between two ranks the order is kept."""
         (sent, sent_sizes), (filled, filled_sizes) = self._by_rank(outgoing), self._by_rank(incoming)
-        if self.world.size > 1:
-            nothing = self._wholes[0].shard.weight.new_empty(0)
+        if any(whole.delegates.keys() != {whole.owner} for whole in group.values()):
+            nothing = next(iter(group.values())).shard.weight.new_empty(0)
             flat = torch.cat([nothing, *(t.flatten() for t in sent)])
             received = nothing.new_empty(sum(filled_sizes))
             dist.all_to_all_single(received, flat, filled_sizes, sent_sizes)
@@ -135,6 +148,11 @@ class GatheredParameters:
         for rank, tensor in pairs:
             sizes[rank] += tensor.numel()
         return [tensor for _, tensor in sorted(pairs, key=lambda pair: pair[0])], sizes
+
+
+def places_of_all(shards: list[Shard], world: World) -> list[list[list[int] | None]]:
+    """Return the rows and columns that each rank holds of each parameter."""
+    return world.gather(list(map(_place_of, shards)))
 
 
 def _place_of(shard: Shard) -> list[int] | None:

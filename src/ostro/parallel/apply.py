@@ -42,6 +42,7 @@ def parallelize(
     Train the layout's `model`, whose weights are left for `Layout.load` to fill. `settings.shard` must not be `auto`. A
     pipeline needs to know a micro-batch's rows and length.
     """
+    world.ready(world.group or torch.distributed.group.WORLD, device.type)
     specs = specs_of(model)
     buffers = Buffers(model, world, device)
     modules = list(working_modules(model))
@@ -111,7 +112,7 @@ def _with_experts(
     names = [name for name, _ in model.named_parameters()]
     divided = []
     if settings.expert > 1:
-        groups = expert_groups(buffers.world, settings)
+        groups = expert_groups(buffers.world, device.type, settings)
         divided = divide_experts(model, groups, device, settings, partial(_reducer_for, settings, model))
     return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
 

@@ -15,6 +15,7 @@ from ostro.parallel.reducers import Bucket, Reducer
 from ostro.runtime.world import World
 
 ALIGNMENT = 256  # elements. A matmul's kernel, and so its bits, may depend on where its operands begin.
+MAX_WRITERS = 16  # ranks that save, since every rank reads all their files on a resume
 
 
 class DDP(Layout):
@@ -83,8 +84,9 @@ def _counted_rows(weights: dict[str, Tensor], in_blocks: list[str], world: World
 
     The blocks' parameters are dealt out unsplit, so that a restore opens few files. The tables are split.
     """
-    counted = {name: share(len(weight), world.size, world.rank) for name, weight in weights.items()}
-    loads = [0] * world.size
+    loads = [0] * min(world.size, MAX_WRITERS)
+    counted = {name: share(len(weight), len(loads), world.rank) for name, weight in weights.items()}
+    counted = counted if world.rank < len(loads) else dict.fromkeys(weights, range(0))
     for name in sorted(in_blocks, key=lambda name: -weights[name].numel()):
         owner = loads.index(min(loads))
         loads[owner] += weights[name].numel()

@@ -20,9 +20,9 @@ from ostro.model.transformer import Transformer
 from ostro.ops.cross_entropy import Workspace
 from ostro.ops.grouped_matmul import combine, dispatch, mix, routes_of, sort_pairs
 from ostro.parallel.estimate import share
-from ostro.parallel.layout import Buffers, Layout, Shard, own_group
+from ostro.parallel.layout import Buffers, Layout, Shard, group_among
 from ostro.parallel.reducers import Reducer
-from ostro.runtime.world import World
+from ostro.runtime.world import World, all_gather_flat
 
 
 class ExpertGroups(NamedTuple):
@@ -30,7 +30,7 @@ class ExpertGroups(NamedTuple):
     copies: World  # the ranks that hold the same experts
 
 
-def expert_groups(world: World, settings: ParallelSection) -> ExpertGroups:
+def expert_groups(world: World, device: str, settings: ParallelSection) -> ExpertGroups:
     """Make the process groups of expert parallelism.
 
     Copies are neighbours. What they get from their first peers, then from their second, and so on, is then the
@@ -39,8 +39,8 @@ def expert_groups(world: World, settings: ParallelSection) -> ExpertGroups:
     if world.size % (settings.expert * settings.ranks_per_model):
         raise InputError(f"parallel.expert ({settings.expert}) must divide the ranks that share out the micro-batches.")
     ranks = torch.arange(world.size).view(settings.pipeline, settings.expert, -1, settings.tensor)
-    peers = own_group(ranks.movedim(1, -1))
-    copies = world.within(own_group(ranks.movedim(2, -1)))
+    peers = group_among(world, device, ranks.movedim(1, -1))
+    copies = world.within(group_among(world, device, ranks.movedim(2, -1)))
     return ExpertGroups(peers, copies)
 
 
@@ -80,14 +80,17 @@ class DividedExperts:
         self._sharded = settings.shard != "none"
         self._matrices: list[nn.Parameter] = []  # in the precision of the passes
         self._places: list[slice] = []  # of each shard in its matrix
+        self._padded: list[Tensor] = []  # each matrix's memory [copies, rows, columns]
         self.shards: list[Shard] = []
         for leaf in module.names:
             shape = tuple(getattr(module, leaf).shape)
             delattr(module, leaf)
             held = share(shape[0], self._ways, self._peers.rank())
-            counted = held[self._slice_of(len(held), self._copies.rank)]
+            height = -(-len(held) // self._copies.size)
+            counted = held[self._copies.rank * height :][:height]
             rows = counted if self._sharded else held
-            matrix = torch.empty(len(held), shape[1], dtype=precision, device=device)
+            self._padded.append(torch.empty(self._copies.size, height, shape[1], dtype=precision, device=device))
+            matrix = self._padded[-1].flatten(0, 1)[: len(held)]
             self._matrices.append(nn.Parameter(matrix))
             self._places.append(slice(rows.start - held.start, rows.stop - held.start))
             weight = matrix[self._places[-1]].to("cpu" if settings.offload else device, torch.float32)
@@ -95,10 +98,6 @@ class DividedExperts:
         self._bucket = reducer.bucket(self._matrices, device)
         self._left = 0  # of the step's micro-batches
         module.dispatcher = self.mix
-
-    def _slice_of(self, rows: int, copy: int) -> slice:
-        own = share(rows, self._copies.size, copy)
-        return slice(own.start, own.stop)
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """Send each token to its experts' ranks by all-to-all, run the experts, and combine what comes back."""
@@ -150,16 +149,10 @@ class DividedExperts:
             shard.gradient = gradient[place].to(shard.weight.device)
 
     def distribute(self) -> None:
-        works = []
-        for shard, matrix, place in zip(self.shards, self._matrices, self._places):
-            matrix.detach()[place].copy_(shard.weight)
-            if not self._sharded or self._copies.size == 1:
-                continue
-            for copy in range(self._copies.size):
-                part = matrix.detach()[self._slice_of(len(matrix), copy)]
-                works.append(dist.broadcast(part, group=self._copies.group, group_src=copy, async_op=True))
-        for work in works:
-            work.wait()
+        for shard, padded, place in zip(self.shards, self._padded, self._places):
+            padded.flatten(0, 1)[place].copy_(shard.weight)
+            if self._sharded and self._copies.size > 1:
+                all_gather_flat(padded.flatten(0, 1), padded[self._copies.rank], self._copies.group)
 
 
 class _Lend(torch.autograd.Function):

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -21,19 +21,17 @@ from torch.distributed.tensor import DTensor
 from ostro.config.recipe import ParallelSection
 from ostro.model.parameters import assign
 from ostro.model.transformer import Transformer
-from ostro.parallel.layout import Layout, Shard
+from ostro.parallel.layout import Layout, Shard, device_mesh
 from ostro.parallel.reducers import Bucket, ExactReducer, Reducer
 from ostro.runtime.world import World
 
 
 def shard_model(
-    model: Transformer, device: str, ranks: int, settings: ParallelSection, mesh: DeviceMesh | None = None
+    model: Transformer, device: str, world: World, settings: ParallelSection, mesh: DeviceMesh | None = None
 ) -> None:
-    """Apply `fully_shard`, by rows over `ranks`: each block is a unit and the rest another. Nothing is allocated."""
-    if mesh is None and settings.replicas > 1:
-        mesh = init_device_mesh(device, (settings.replicas, ranks), mesh_dim_names=("copy", "shard"))
-    elif mesh is None:
-        mesh = init_device_mesh(device, (ranks,))
+    """Apply `fully_shard`, by rows: each block is a unit and the rest another. Nothing is allocated."""
+    copies = {"copy": settings.replicas} if settings.replicas > 1 else {}
+    mesh = mesh or device_mesh(world, device, copies | {"shard": world.size // settings.replicas})
     offload = CPUOffloadPolicy(pin_memory=device == "cuda") if settings.offload else OffloadPolicy()
     lowered = MixedPrecisionPolicy(model.block_precision, torch.float32, cast_forward_inputs=False)
     reshard = settings.shard == "full"
@@ -61,7 +59,7 @@ class FSDP(Layout):
         ranks = world.size // settings.replicas
         self._keeps_weights = settings.shard == "optimizer"
         self._units = cast(list[FSDPModule], [*model.layers, model])
-        shard_model(model, device.type, ranks, settings, mesh)
+        shard_model(model, device.type, world, settings, mesh)
         self._reducer = reducer
         self._has_own_sum = False
         for unit in self._units:

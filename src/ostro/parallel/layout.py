@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ostro.config.recipe import ParallelSection
 from ostro.errors import InputError
@@ -21,7 +22,7 @@ from ostro.model.parameters import ParameterSpec, assign
 from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource, read_like
 from ostro.ops.cross_entropy import Workspace
-from ostro.runtime.world import TIMEOUT, World
+from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.torch_private import each
 
@@ -125,7 +126,8 @@ class Mesh:
     def __init__(self, world: World, device: str, settings: ParallelSection) -> None:
         holders = world.size // settings.model_parts
         shape = settings.pipeline, settings.replicas, holders // settings.replicas, settings.tensor
-        mesh = init_device_mesh(device, shape, mesh_dim_names=("pipeline", "copy", "shard", "tensor"))
+        mesh = device_mesh(world, device, dict(zip(("pipeline", "copy", "shard", "tensor"), shape)))
+        own_group = partial(group_among, world, device)
         self.tensor, self.pipeline = mesh["tensor"], mesh["pipeline"]
         self.sharding = mesh["copy", "shard"] if settings.replicas > 1 else mesh["shard"]
         self.stage = self.pipeline.get_local_rank()
@@ -143,9 +145,18 @@ class Mesh:
         self.ends = own_group(mesh.mesh[[0, -1]].movedim(0, -1)) if settings.pipeline > 1 else None
 
 
-def own_group(ranks: Tensor) -> Any:
-    """Make a group of each row of ranks, and return this rank's."""
-    return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist(), timeout=TIMEOUT)[0]
+def device_mesh(world: World, device: str, sizes: dict[str, int]) -> DeviceMesh:
+    mesh = init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for name, size in sizes.items():
+        if size > 1:
+            world.ready(mesh.get_group(name), device)
+    return mesh
+
+
+def group_among(world: World, device: str, ranks: Tensor) -> Any:
+    """Make a group of each row of ranks, and return this rank's, if it is in one."""
+    own = dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist())[0]
+    return own and world.ready(own, device)
 
 
 class Layout(ABC):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ostro.ops.gradient_sum import CPU_CHUNK, GradientSum, peaks_of
 from ostro.ops.plan import GRID_BITS, RANGE_BITS
-from ostro.runtime.world import World
+from ostro.runtime.world import World, all_gather_flat
 
 IN_FLIGHT_BYTES = 2**27  # small gradients travel during the next pass, so ranks need not keep in lockstep
 
@@ -136,7 +136,7 @@ class OrderedReducer(Reducer):
     def finish(self, buckets: list[Bucket]) -> None:
         self.exchange.drain()
         rank, group = self.world.rank, self.world.group
-        _wait([dist.all_gather(list(each.total), each.total[rank].clone(), group, async_op=True) for each in buckets])
+        _wait([all_gather_flat(each.total.view(-1), each.total[rank], group, async_op=True) for each in buckets])
 
     def reduce_scatter(self) -> ReduceScatter:
         return _OrderedReduceScatter(self)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ostro.errors import LESS_MEMORY, InputError, Interrupted, RankFailure, RunError
-from ostro.runtime.machine import LOOPBACK_ONLY
+from ostro.runtime.machine import LOOPBACK_ONLY, allow_open_files
 from ostro.runtime.watchdog import STOP_SIGNALS, Watchdog
 from ostro.runtime.worker import call, run_under_torchrun, under_torchrun
 
@@ -61,6 +61,7 @@ def launch_workers(
     gets no signals to pass on.
     """
     processes = len(local_ranks)
+    allow_open_files()
     messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="ostro-") as folder, ExitStack() as stack:
         name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"

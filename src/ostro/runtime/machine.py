@@ -1,6 +1,7 @@
 """What this machine offers. Imports torch only where there may be a GPU to ask about."""
 
 import os
+import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -67,6 +68,12 @@ def gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def allow_open_files() -> None:
+    """Raise the soft limit on open files to the hard one. A rank may need a socket for each other rank."""
+    with suppress(ValueError, OSError):  # macOS refuses an unlimited one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def gpu_uuid(local_rank: int) -> str | None:

@@ -4,7 +4,6 @@ import gc
 import json
 import math
 import os
-import select
 import shutil
 import signal
 import socket
@@ -52,7 +51,7 @@ class Beat:
     slowest_step: float  # seconds
     limit: float  # seconds that it may go without progress
     waiting_for: str | None  # something that is slow by nature, such as "a save"
-    in_collective: bool
+    in_collective: int  # 0 if it waits for no other rank, 1 if it has queued a collective, and 2 if one has begun
     stack: list[str]  # of its main thread, innermost last
 
 
@@ -92,11 +91,13 @@ def beating(run_dir: Path, rank: int, minutes: float | str) -> Iterator[None]:
         marks = -1
         progressed = 0.0
         while True:
-            if marks != activity.marks:
+            if not (is_stalled := marks == activity.marks):
                 marks = activity.marks
                 progressed = time.time()
             with suppress(OSError):  # a full disk is reported by the writes that matter
-                write_text(path, json.dumps(asdict(_beat(rank, watched, progressed, minutes))), durable=False)
+                write_text(
+                    path, json.dumps(asdict(_beat(rank, watched, progressed, minutes, is_stalled))), durable=False
+                )
             if ended.wait(interval_for(minutes)):
                 return
 
@@ -126,7 +127,15 @@ def _stacks() -> dict[int, list[tuple[str, int, str]]]:
             gc.enable()
 
 
-def _beat(rank: int, watched: int, progressed: float, minutes: float | str) -> Beat:
+def _depth_in_collectives() -> int:
+    """Ask the flight recorder. NCCL's calls return at once, so a stack does not show who waits for whom."""
+    if not (private := sys.modules.get("ostro.torch_private")) or not hasattr(private, "pending_collectives"):
+        return 0
+    states = private.pending_collectives()
+    return 2 if "started" in states else min(1, len(states))
+
+
+def _beat(rank: int, watched: int, progressed: float, minutes: float | str, is_stalled: bool) -> Beat:
     places = _stacks()
     own = places.get(watched, [])
     waiting_for = activity.waiting_for
@@ -136,6 +145,7 @@ def _beat(rank: int, watched: int, progressed: float, minutes: float | str) -> B
         waiting_for = "an import"
     elif any(file.endswith("/bdb.py") for file, _, _ in own):
         waiting_for = DEBUGGER
+    is_blocked = bool(own) and any(part in own[0][0] for part in _COLLECTIVES)
     return Beat(
         rank=rank,
         host=os.uname().nodename,
@@ -147,7 +157,7 @@ def _beat(rank: int, watched: int, progressed: float, minutes: float | str) -> B
         slowest_step=activity.slowest_step,
         limit=stall_limit(minutes, activity.slowest_step),
         waiting_for=waiting_for,
-        in_collective=bool(own) and any(part in own[0][0] for part in _COLLECTIVES),
+        in_collective=(_depth_in_collectives() if is_stalled else 0) or int(is_blocked),
         stack=[f"{file}, line {line}, in {name}" for file, line, name in reversed(own[:_MAX_FRAMES])],
     )
 
@@ -185,8 +195,9 @@ class Watchdog:
     def _watch(self, listener: socket.socket, on_hang: OnHang) -> None:
         interval = interval_for(self.minutes)
         looked = time.monotonic()
+        listener.settimeout(interval)
         while True:
-            if select.select([listener], [], [], interval)[0]:
+            with suppress(TimeoutError):
                 numbers = listener.recv(256)
                 self.signalled |= any(number in STOP_SIGNALS for number in numbers)
                 if not numbers or 0 in numbers:
@@ -231,7 +242,8 @@ class Watchdog:
         if not beats:
             return RankFailure(f"{lead}, while the ranks were starting or ending. {advice}", cause="hang")
         frozen = [beat for beat in beats if self._silent[beat.rank] > 4 * interval]
-        busy = [beat for beat in beats if not beat.in_collective] or beats
+        least = min(beat.in_collective for beat in beats)
+        busy = [beat for beat in beats if beat.in_collective == least]
         stuck = frozen or [beat for beat in busy if beat.passes == min(each.passes for each in busy)]
         first = stuck[0]
         is_named = len(stuck) < len(beats) or len(beats) == 1

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ostro.runtime.world import World
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
+BEGAN = "OSTRO_JOB_BEGAN"  # in seconds since 1970
 Choose = Callable[[list[Any]], list[int]]  # each rank's host, local rank and GPU -> some ranks
 START_TIMEOUT = 1800  # seconds for all ranks to have imported torch
 FAILURE_GRACE = 5  # seconds for a rank that is connecting to fail by itself, once another has
@@ -51,9 +52,9 @@ def main() -> None:
     try:
         import torch.distributed as dist
 
-        from ostro.runtime.world import joined
+        from ostro.runtime.world import NO_TIMEOUT, joined
 
-        with joined(dist.FileStore(order["store"], order["size"]), order["rank"], order["size"]) as world:
+        with joined(dist.FileStore(order["store"], order["size"]), order["rank"], order["size"], NO_TIMEOUT) as world:
             result = call(order["job"], world, order["arguments"])
             world.barrier()
     except Exception as error:
@@ -85,16 +86,19 @@ def rank_counts(processes: int) -> tuple[int, int]:
     return processes, processes
 
 
-def run_under_torchrun(work: Callable[["World"], Any], ranks: int | Choose | None = None) -> Any:
+def run_under_torchrun(
+    work: Callable[["World"], Any], ranks: int | Choose | None = None, is_watched: bool = False
+) -> Any:
     """Do `work` in a new process group. Of the ranks that fail, the first tells why; the others end quietly.
 
     With `ranks`, only the first so many are in the group, or those that it chooses on rank 0. The others wait, and
-    get the main rank's JSON result.
+    get the main rank's JSON result. If the work `is_watched` for hangs, its collectives have no timeout.
     """
     import torch.distributed as dist
 
-    from ostro.runtime.world import joined
+    from ostro.runtime.world import NO_TIMEOUT, TIMEOUT, joined
 
+    timeout = NO_TIMEOUT if is_watched else TIMEOUT
     shared, rank, size = _rendezvous()
     # The store outlives a restart and a group, and a new group must not find an old one's addresses in it.
     store = dist.PrefixStore(f"ostro/{_generation()}/{next(_groups)}", shared)
@@ -106,7 +110,7 @@ def run_under_torchrun(work: Callable[["World"], Any], ranks: int | Choose | Non
             return _await_result(store, rank)
         with ExitStack() as stack:
             with explaining_connection(), _exiting_if_another_fails(store, rank):
-                world = stack.enter_context(joined(store, members.index(rank), len(members)))
+                world = stack.enter_context(joined(store, members.index(rank), len(members), timeout))
             result = work(world)
         if rank == members[0] and (unused := sorted(set(range(size)).difference(members))):
             store.set("result", to_json(result))
@@ -121,7 +125,8 @@ def run_under_torchrun(work: Callable[["World"], Any], ranks: int | Choose | Non
         if not first:
             time.sleep(1)  # torchrun ends every rank when one exits; let the first one speak
             raise SystemExit(1) from None
-        raise (InputError if isinstance(error, InputError) else RunError)(_describe(error, rank)) from None
+        kind = InputError if getattr(error, "exit_status", 1) == InputError.exit_status else RunError
+        raise kind(_describe(error, rank)) from None
 
 
 @cache
@@ -130,6 +135,17 @@ def _rendezvous() -> tuple["dist.Store", int, int]:
     import torch.distributed as dist
 
     return next(dist.rendezvous("env://"))
+
+
+@cache
+def restarts_so_far() -> int:
+    """Count torchrun's restarts, on the main rank. Its own count leaves out those for a failure on another node."""
+    return max(_rendezvous()[0].add("ostro/starts", 1) - 1, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+
+
+def job_began(now: float) -> float:
+    """Return when the job began, by the sbatch script or by torchrun's first ranks. A restart does not change it."""
+    return float(os.environ.get(BEGAN) or _rendezvous()[0].compare_set("ostro/began", "", repr(now)))
 
 
 @cache

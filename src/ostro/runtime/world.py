@@ -3,6 +3,8 @@
 import json
 import os
 import platform
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,7 +25,15 @@ from ostro.runtime import machine
 
 # A rank that dies closes its sockets, which ends a wait at once. A machine that vanishes does not.
 TIMEOUT = timedelta(hours=1)
-BARRIER_TIMEOUT = timedelta(days=30)  # for while one rank builds the token cache
+NO_TIMEOUT = timedelta(days=30)  # where a launcher or a watchdog ends a hang, and at barriers
+MAIN_SILENCE = timedelta(minutes=10)
+_BACKENDS = ("gloo", "cpu:gloo,cuda:gloo", "cpu:gloo,cuda:nccl")  # each needs more of a machine than the one before
+_SETTINGS = {
+    "TORCH_GLOO_LAZY_INIT": "1",  # connect to a peer when first needed: a ring needs two, and not all
+    "TORCH_NCCL_ENABLE_TIMING": "1",  # so that the flight recorder knows which collectives have begun on the GPU
+}
+# torch 2.13 has renamed it.
+all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class World:
     host: dist.ProcessGroup | None = None  # gloo, for small values
     barrier_group: dist.ProcessGroup | None = None  # gloo, with a long timeout
     group: dist.ProcessGroup | None = None  # for tensors on the device; None is all ranks
+    timeout: timedelta = TIMEOUT  # of collectives, but for barriers
 
     @property
     def is_main(self) -> bool:
@@ -116,7 +127,35 @@ class World:
 
     def for_another_thread(self) -> "World":
         """Return the same ranks with a group of their own, so that two threads' collectives cannot cross."""
-        return replace(self, host=_host_group(self.size, TIMEOUT))
+        return replace(self, host=_host_group(self.size, self.timeout))
+
+    def ready(self, group: Any, device: str) -> Any:
+        """Give a new group the world's timeout, and have NCCL take its buffers now, before the model takes the rest."""
+        if self.size > 1:
+            group.set_timeout(self.timeout)
+            if device == "cuda" and "nccl" in dist.get_backend_config(group):
+                dist.all_reduce(torch.zeros(1, device=self.device(device)), group=group)
+        return group
+
+    @contextmanager
+    def watching_main(self) -> Iterator[None]:
+        """Within the block the main rank may take any time, and the others exit if its machine stops answering."""
+        world, done = replace(self, host=_host_group(self.size, MAIN_SILENCE)), threading.Event()
+
+        def listen() -> None:
+            try:
+                while not world.any(self.is_main and done.wait(5))[0]:
+                    pass
+            except RuntimeError as error:
+                if not done.wait(5):  # or else this rank is failing, and says why
+                    print(f"Rank {self.rank} ends, since another has stopped answering: {error}", file=sys.stderr)
+                    os._exit(1)
+
+        thread = threading.Thread(target=listen, daemon=True)
+        thread.start()
+        yield
+        done.set()
+        thread.join()
 
 
 def _decoded(text: Tensor) -> Any:
@@ -127,21 +166,30 @@ def _host_group(size: int, timeout: timedelta) -> Any:
     return dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
 
 
-def _backend(local_size: int) -> str:
-    if not torch.cuda.is_available():
-        return "gloo"  # which, with a GPU, a mesh might swap for NCCL
-    own_gpus = torch.cuda.device_count() >= local_size  # NCCL refuses two ranks on one card
-    return "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "cpu:gloo,cuda:gloo"
+def _agreed_backend(store: dist.Store, size: int, local_size: int) -> str:
+    """Return the best back end that every machine has. NCCL refuses two ranks on one card."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    store.set(_BACKENDS[2 if gpus >= local_size and dist.is_nccl_available() else min(gpus, 1)], "")
+    if store.add("arrived", 1) == size:
+        store.set("backend", next(each for each in _BACKENDS if store.check([each])))
+    store.wait(["backend"], TIMEOUT)
+    return store.get("backend").decode()
 
 
 @contextmanager
-def joined(store: dist.Store, rank: int, size: int) -> Iterator[World]:
+def joined(store: dist.Store, rank: int, size: int, timeout: timedelta = TIMEOUT) -> Iterator[World]:
     """Join a group of `size` ranks within the block. NCCL connects on first use, so a CPU run never starts it."""
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    dist.init_process_group(_backend(local_size), store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    machine.allow_open_files()
+    os.environ.update(_SETTINGS | {name: os.environ[name] for name in _SETTINGS.keys() & os.environ.keys()})
+    backend = _agreed_backend(store, size, local_size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    groups = _host_group(size, timeout), _host_group(size, NO_TIMEOUT)
+    world = World(rank, size, local_rank, local_size, *groups, timeout=timeout)
+    world.barrier()  # which shows a network that does not connect the ranks
     # No `finally`: after a failure the peers may be gone, and a farewell would hang.
-    yield World(rank, size, local_rank, local_size, _host_group(size, TIMEOUT), _host_group(size, BARRIER_TIMEOUT))
+    yield world
     dist.destroy_process_group()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ostro.data.storage import building, cache_home
-from ostro.errors import InputError
+from ostro.errors import InputError, Unavailable
 from ostro.files import read_json, replacing, write_json
 from ostro.progress import if_slow
 from ostro.runs import record, remote, retention
@@ -70,7 +70,7 @@ def _opened(url: str) -> Iterator[Store]:
         with building(place.parent, place.name), if_slow(f"Downloading {url} to {place}."):
             yield Store(url)
     except StoreError as error:
-        raise InputError(str(error)) from None
+        raise Unavailable(str(error)) from None
 
 
 def _download_run(store: Store, run: RunFolder, step: int | None, slot: str | None, every_step: bool) -> None:

@@ -4,11 +4,12 @@ import logging
 import math
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ostro.config.recipe import R, Recipe, ResolvedRecipe
-from ostro.errors import LESS_MEMORY, InputError
+from ostro.errors import LESS_MEMORY, InputError, Unavailable
 from ostro.model import cost
 from ostro.parallel.estimate import memory_per_rank
 from ostro.runtime import machine
@@ -65,6 +66,15 @@ def check_gpus(recipe: Recipe, local_ranks: int) -> None:
         if recipe.parallel.ranks_per_model > 1 or local_ranks > MAX_RANKS_PER_GPU * gpus:
             raise InputError(f"This run needs a GPU for each of {local_ranks} processes, and there are {gpus}.")
         log.warning("%d processes share %d GPU(s), over gloo. That is slower than one process each.", local_ranks, gpus)
+
+
+def check_machines(recipe: Recipe, machines: Sequence[tuple[str, int, int]]) -> None:
+    """Name a machine that lacks GPUs, from each rank's host, its GPUs and its processes. Another node may have them."""
+    most = max((gpus for _, gpus, _ in machines), default=0)
+    for host, gpus, processes in machines if recipe.runtime.device != "cpu" else ():
+        is_needed = recipe.runtime.device == "cuda" and recipe.runtime.arithmetic != "portable"
+        if gpus < min(processes, max(most, is_needed)):
+            raise Unavailable(f"{host} has {gpus} GPU(s) for its {processes} processes. Mend it, or use another node.")
 
 
 def check_memory(recipe: ResolvedRecipe, ranks: int, local_ranks: int, warns: bool = False) -> None:

@@ -445,10 +445,11 @@ def _data_parallel_traffic(
             hides="passes" if layout.shard == "full" else "last pass",
         )
         yield copies.ring(2 * 4 * everything / size, hides="last pass" if size > 1 else "nothing")
-    if recipe.optim.name != "adamw":  # unsharded parameters go to their owners, and the results to all who hold them
+    if recipe.optim.name != "adamw":  # parts go to their owners and back, and from there to all copies
         updated = blocks if recipe.optim.name == "muon" else everything
-        share = 1 / size + 1 / ranks if size > 1 else 1
-        yield _Group(ranks, layout.tensor, node).all_to_all(4 * updated * share, hides="nothing")
+        divided = apart + (updated if size > 1 else 0)
+        yield _Group(ranks, layout.tensor, node).all_to_all(2 * 4 * divided / ranks, hides="nothing")
+        yield copies.ring(4 * updated / size, hides="nothing")
 
 
 def _bytes(size: int) -> str:

@@ -17,6 +17,7 @@ from ostro.errors import InputError, RunError
 from ostro.files import digest, local_path, refuse_to_overwrite, write_text
 from ostro.plugins import loading
 from ostro.plugins.code import with_copies_in
+from ostro.runtime.worker import BEGAN
 from ostro.setup.checks import check_names
 from ostro.setup.models import PathLike
 from ostro.setup.opening import check_paths
@@ -37,6 +38,7 @@ _WHOLE_NODES = ["--exclusive", "--mem=0"]
 _SCRIPT = r"""#!/bin/bash
 {directives}
 set -eo pipefail
+export {began}=$(date +%s)  # the time limit counts from here, through any restart
 cd {folder}
 
 # Your environment's set-up, from --setup.
@@ -51,7 +53,11 @@ rm -f "${mistake_variable}"
 trap 'scancel --signal=USR1 "$job" || true' USR1
 main=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT={save_timeout}
-srun --kill-on-bad-exit=1 bash -c 'trap "" USR1; exec "$@"' torchrun "$python" -m torch.distributed.run \
+srun --kill-on-bad-exit=1 bash -c '
+    trap "" USR1
+    ulimit -Sn "$(ulimit -Hn)"  # the first node has sockets for every rank
+    export PET_RDZV_CONF=is_host=$((SLURM_NODEID == 0)),read_timeout=600,join_timeout=1800
+    exec "$@"' torchrun "$python" -m torch.distributed.run \
     --nnodes {nodes} --nproc-per-node {nproc} --max-restarts "$restarts" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "{endpoint}:$((20000 + SLURM_JOB_ID % 10000))" \
     -m ostro train --json --trust-code -- {recipe} "$@" &
@@ -129,7 +135,7 @@ def launch_slurm(
     `nproc` is per node, with a GPU each unless the recipe's device is the CPU. `sbatch` holds further
     options, such as `--partition=gpu`, and `setup` shell commands to run first, such as `module load cuda`.
     `restarts` is how often each job resumes after a failure, before it is requeued; with 0 a failure ends it.
-    A job that would not fit in the memory of that kind of `gpu` is refused, but for `force`.
+    A job that would not fit in the memory of that kind of `gpu`, or leave some idle, is refused but for `force`.
 
     With `sweep`, the recipe and the overrides are a sweep's, and the script is an array with a task for each of its
     runs, of which `jobs` go at a time.
@@ -155,6 +161,8 @@ def launch_slurm(
     options += _part_of_a_node(recipes, nproc) if grid and nodes == 1 else _WHOLE_NODES
     if grid:
         options.append(f"--array=0-{len(recipes) - 1}" + (f"%{jobs}" if jobs else ""))
+    else:  # one job at a time, even where the file system's locks do not reach other nodes
+        options.append("--dependency=singleton")
     directives = _directives(home, "%A_%a" if grid else "%j", options, sbatch)
 
     path = local_path(out or home / ("sweep.sbatch" if grid else "train.sbatch"), "The script").absolute()
@@ -170,6 +178,7 @@ def launch_slurm(
             setup="\n".join(setup),
             python=shlex.quote(sys.executable),
             restarts=restarts,
+            began=BEGAN,
             task=_task(home, grid, frozen),
             mistake_variable=MISTAKE_FILE,
             save_timeout=SAVE_TIMEOUT,
@@ -211,7 +220,7 @@ def _check_runs(recipes: list[Recipe], nodes: int, nproc: int, gpu: str | None) 
         except InputError as error:
             missing.add(str(error))
         if gpu:
-            _check_memory(recipe, nodes, nproc, gpu)
+            _check_plan(recipe, nodes, nproc, gpu)
     for words in sorted(missing):
         log.warning("%s The job will fail, unless its nodes see other files.", words)
 
@@ -233,7 +242,7 @@ def _directives(home: Path, log_name: str, options: list[str], sbatch: Sequence[
         raise InputError("The script has to know the time and the nodes. Give them as --time and --nodes.")
     if any(re.match(r"(--array|-a)=", option) for option in sbatch):
         raise InputError("An array's tasks are the runs of a --sweep, and --jobs says how many go at a time.")
-    name = re.sub(r"[^\w.-]", "_", home.name)
+    name = re.sub(r"[^\w.-]", "_", home.name) + f"-{digest(str(home))[:6]}"  # which no other run has
     output = f"{str(home).replace('%', '%%')}/logs/slurm-{log_name}.out"
     options = [f"--job-name={name}", *options, f"--output={output}", *sbatch]
     return "\n".join("#SBATCH " + re.sub(r"=(.*[\s#'].*)", r'="\1"', option, count=1) for option in options)
@@ -270,13 +279,22 @@ def _freeze(recipe: Recipe) -> Path:
     return path
 
 
-def _check_memory(recipe: Recipe, nodes: int, nproc: int, gpu: str) -> None:
+def _check_plan(recipe: Recipe, nodes: int, nproc: int, gpu: str) -> None:
     planned = plan(recipe, nproc=nodes * nproc, gpu=gpu, gpus_per_node=nproc, trust_code=True)  # screened already
     if (needed := planned.memory_per_rank["total"]) > planned.gpu_memory:
         advice = f"Add {' '.join(planned.recommended)}" if planned.recommended else "Use more nodes"
         raise InputError(
             f"This job needs about {needed >> 30:,} GiB on each GPU, and a {gpu} has {planned.gpu_memory >> 30}. "
             f"{advice}, name your GPUs with --gpu, or go ahead with --force."
+        )
+    if planned.idle_ranks:
+        micro_batches = (planned.ranks - planned.idle_ranks) // recipe.parallel.ranks_per_model
+        sequences, takers = micro_batches * planned.micro_batch_size, planned.ranks // recipe.parallel.ranks_per_model
+        sizes = [size for size in range(1, sequences // takers + 1) if sequences % size == 0]
+        fix = f"train.micro_batch_size={sizes[-1]}" if sizes else f"train.batch_size={takers} train.micro_batch_size=1"
+        raise InputError(
+            f"{planned.idle_ranks:,} of the {planned.ranks:,} GPUs would idle, since a step has {micro_batches} "
+            f"micro-batch(es). Add {fix} before the run begins, use fewer GPUs, or go ahead with --force."
         )
 
 

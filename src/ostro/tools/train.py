@@ -24,9 +24,9 @@ from ostro.runs.mirror import mirroring, restore_from_mirror
 from ostro.runtime import machine
 from ostro.runtime.launch import interruptible, launch, launch_workers
 from ostro.runtime.watchdog import Watchdog, beating, clear_beats, ending_this_process
-from ostro.runtime.worker import ask_launcher, call, run_under_torchrun, under_torchrun
+from ostro.runtime.worker import ask_launcher, call, job_began, restarts_so_far, run_under_torchrun, under_torchrun
 from ostro.setup.opening import opened
-from ostro.setup.ranks import check_ranks, check_shared, judge_ranks, min_ranks, processes_for
+from ostro.setup.ranks import check_machines, check_ranks, check_shared, judge_ranks, min_ranks, processes_for
 from ostro.setup.resolving import with_absolute_paths
 from ostro.setup.trusting import load_trusted
 from ostro.tools.text import Lines, cell, short_path
@@ -128,9 +128,13 @@ def _join_torchrun(recipe: RecipeLike, overrides: Overrides, request: LaunchOpti
     def choose(places: list[Any]) -> list[int]:
         return sound_ranks(load_trusted(recipe, overrides, request.trust_code), [Device(*each) for each in places])
 
-    work = partial(train_as_rank, recipe=recipe, overrides=overrides, request=request)
+    def work(world: "World") -> dict[str, Any]:
+        if world.is_main and (mark := os.environ.get(MISTAKE_FILE)):
+            Path(mark).unlink(missing_ok=True)  # an earlier start's
+        return train_as_rank(world, recipe, overrides, replace(request, began=job_began(request.began)))
+
     try:
-        return TrainResult(**run_under_torchrun(work, choose))
+        return TrainResult(**run_under_torchrun(work, choose, is_watched=True))
     except InputError:
         if mark := os.environ.get(MISTAKE_FILE):
             Path(mark).touch()
@@ -149,16 +153,18 @@ def train_as_rank(
         check_shared(shared.path, world)
         return shared
 
+    machines = world.gather_on_main([os.uname().nodename, machine.gpus(), world.local_size])
     with ExitStack() as stack:
-        if world.is_main:
-            if request.nproc not in (None, world.size):
-                raise InputError(f"torchrun has started {world.size} processes. Leave --nproc out.")
-            run = stack.enter_context(_opened_run(recipe, overrides, replace(request, nproc=world.size), meet))
-            judge_ranks(run.recipe, world.size, world.local_size)
-            note_torchruns_restart(run, world.size)
-        else:
-            run = meet()
-        world.barrier()
+        with world.watching_main():
+            if world.is_main:
+                if request.nproc not in (None, world.size):
+                    raise InputError(f"torchrun has started {world.size} processes. Leave --nproc out.")
+                request = replace(request, nproc=world.size)
+                run = stack.enter_context(_opened_run(recipe, overrides, request, meet, machines))
+                judge_ranks(run.recipe, world.size, world.local_size)
+                note_torchruns_restart(run, world.size)
+            else:
+                run = meet()
         return call(train_rank, world, request.for_ranks(run) | {"runner": request.runner, "watches": True})
 
 
@@ -168,10 +174,12 @@ def _opened_run(
     overrides: Overrides,
     request: LaunchOptions,
     on_claimed: Callable[[RunFolder], object] | None = None,
+    machines: Sequence[Any] = (),
 ) -> Iterator[RunFolder]:
     loaded = with_absolute_paths(load_trusted(recipe, overrides, request.trust_code))
     if request.nproc is not None:
         check_ranks(loaded, request.nproc)
+    check_machines(loaded, machines)
     run = RunFolder(loaded.run_dir or "")
     with run.claimed():
         if on_claimed:
@@ -348,6 +356,10 @@ def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
         names = ", ".join(f"local rank {each.local_rank} on {each.host}" for each in devices if each.is_among(faulty))
         if len(sound) < least:
             raise RunError(f"Too few devices are left, without those that have computed wrongly: {names}.")
+        hosts = {each.host for each in devices if each.is_among(faulty)}
+        elsewhere = [rank for rank in sound if devices[rank].host not in hosts]
+        if len(elsewhere) >= least:  # a hole in a node would shift all later groups across nodes
+            sound, names = elsewhere, f"{names}, with the rest of that node"
         log.warning("Leaving out what has computed wrongly in this run: %s.", names)
     elif not int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         return sound
@@ -356,8 +368,7 @@ def sound_ranks(recipe: Recipe, devices: list[Device]) -> list[int]:
 
 def note_torchruns_restart(run: RunFolder, processes: int) -> None:
     """Record a restart by torchrun, or refuse a futile one before any work: torchrun restarts after any failure."""
-    count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-    if not count or not run.has_begun():
+    if not under_torchrun() or not (count := restarts_so_far()) or not run.has_begun():
         return
     job = os.environ["TORCHELASTIC_RUN_ID"]
     earlier = [event for event in run.events.undamaged() if event["event"] == "restart" and event["job"] == job]

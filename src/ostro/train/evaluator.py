@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 
+from ostro.config.data import Source
 from ostro.config.fields import is_due
 from ostro.config.recipe import EvalTask
 from ostro.data.batches import Batch, packed_validation_windows, read_pairs
 from ostro.data.chat.conversations import chat_of
+from ostro.data.downloads import commit_of
 from ostro.evals.generation import generate
 from ostro.evals.scoring import Scorer, validate
 from ostro.evals.tasks import Evaluate, prepare_task
 from ostro.model.auxiliary import merge_rows
 from ostro.runs.checkpoint import EMA
 from ostro.runs.folder import RunFolder
+from ostro.runtime.world import World
 from ostro.train.prefetch import as_tensors
 from ostro.train.probing import Prober
 from ostro.train.rollouts import Rollouts
@@ -27,6 +30,29 @@ GREETING = "Hello!"  # what a chat model is asked, with no `eval.sample_prompt`
 OF_EMA = ":ema"  # ends the name of a result of the averaged weights
 
 
+def _prepared_tasks(run: RunFolder, world: World) -> list[tuple[EvalTask, Evaluate]]:
+    """Find the tasks' data. The main rank asks the hub once in a run, and one rank fills each machine's cache."""
+    events = run.events.undamaged() if world.is_main else ()
+    pinned = {each["dataset"]: each["commit"] for each in events if each["event"] == "pin"}
+
+    def commits(source: Source) -> str | None:
+        name = "@".join(filter(None, [source.dataset, source.revision]))
+        if name not in pinned and world.is_main and (commit := commit_of(source)):
+            pinned[name] = commit
+            run.record_event("pin", run.last_step(), dataset=name, commit=commit)
+        return pinned.get(name)
+
+    recipe, own_turn = run.recipe, 0 if world.is_main else 2 if world.local_rank else 1
+    for turn in range(3):
+        if turn == own_turn:
+            tasks = [
+                (task, prepare_task(task, run.window, recipe.model.context, commits)) for task in recipe.eval.tasks
+            ]
+        world.barrier()
+        pinned |= world.broadcast(pinned)
+    return tasks
+
+
 class Evaluator:
     def __init__(self, run: RunFolder, trainer: Trainer, prober: Prober) -> None:
         self.run = run
@@ -34,9 +60,7 @@ class Evaluator:
         self.recipe = run.recipe
         self.corpus = trainer.batches.corpus
         self._scorer = Scorer(trainer.model, run.tokenizer, trainer.layout.data_ranks, trainer.device, run.window)
-        self._tasks = [
-            (task, prepare_task(task, run.window, self.recipe.model.context)) for task in self.recipe.eval.tasks
-        ]
+        self._tasks = _prepared_tasks(run, trainer.world) if self.recipe.eval.tasks else []
         self.prober = prober
 
     def due(self, done: Container[tuple[str, str]] = ()) -> Iterator[dict[str, Any]]:

@@ -51,7 +51,7 @@ class Turns:
             else _tagged(each, n)
             for n, each in enumerate(chat.messages)
         ]
-        self._headers: dict[object, str] = {}  # by the role before
+        self._headers: dict[str, tuple[str, str]] = {}  # by the role before
         self._closers: dict[object, tuple[set[str], str]] = {}  # by whether it calls tools, and the role after
 
     def find(self, text: str) -> tuple[str, list[Span]]:
@@ -62,6 +62,9 @@ class Turns:
             int(tag[1]): tagged[tag.end() : later and later.start()] for tag, later in pairwise([*tags, None]) if tag
         }
         after[-1] = tagged[: tags[0].start()] if tags else tagged
+        for index, message in enumerate(self._messages):
+            if index not in after and message["content"] and message["role"] != "assistant":
+                raise Unusable(f"the chat template leaves out message {index + 1}, whose role is {message['role']}")
         for is_answer, group in groupby(range(len(self._messages)), lambda n: self._messages[n]["role"] == "assistant"):
             run = list(group)
             region = after.get(run[0] - 1, "") if is_answer else ""
@@ -98,11 +101,15 @@ class Turns:
         before = self._messages[:index] or [_QUESTION]
         role = before[-1]["role"]
         if role not in self._headers:
-            self._headers |= {role: self._tail(before, True), (role, False): self._tail(before, False)}
-        header, bare = self._headers[role], self._headers[role, False]
-        if header == bare and (control := self._controls.search(header)):  # a template that always prompts
-            return header, header[control.end() :].lstrip()
-        return header, header[_common(header, bare) :]
+            header, bare = self._tail(before, True), self._tail(before, False)
+            shared = _common(header, bare)
+            if header == bare:  # a template that always prompts, or never does
+                between = self._between([*before, _tagged({"role": "assistant", "content": ""}, index)])
+                header = between if between.startswith(header) and not self._controls.findall(header)[1:] else header
+                control = self._controls.search(header)
+                shared = len(header) - len(header[control.end() :].lstrip()) if control else len(header)
+            self._headers[role] = header, header[shared:]
+        return self._headers[role]
 
     def _closers_of(self, index: int, generation: str) -> tuple[set[str], str]:
         """Return the tokens that may end a turn. If that is the next role's, also return the one for a last turn."""
