@@ -5,7 +5,9 @@ Finished runs in the folder are used again, so a sweep can be made in parts.
 
 import argparse
 import math
+from itertools import product
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from benchmarks.common import show
@@ -19,13 +21,13 @@ RECIPE = {
     "size": 2,
     "tokenizer": {"train": {"vocab_size": 257}},  # bytes, of which even so short a run learns more than the frequencies
     "data": {"seq_len": 32},
-    "train": {"steps": 200, "batch_size": 16, "micro_batch_size": 16},
-    "optim": {"warmup_steps": 40},
+    "train": {"steps": 120, "batch_size": 16, "micro_batch_size": 16},
+    "optim": {"warmup_steps": 24},
     "eval": {"every": 0, "max_tokens": 8192, "sample_tokens": 0},
     "probes": {"every": 0},
     "guard": {"enabled": False, "crosscheck_every": 0},
     "trackers": {"tensorboard": False, "report": False},
-    "runtime": {"device": "cpu", "threads": 1},
+    "runtime": {"device": "cpu", "threads": 1, "compile": False},
 }
 COORDINATES = {"train.steps": 10, "optim.schedule": "constant", "optim.warmup_steps": 0, "probes.every": 10}
 COORDINATES |= {"eval.max_tokens": 64, "probes.parameters": {}, "probes.gradients": {}}
@@ -33,19 +35,10 @@ WATCHED = ["blocks.0.attention", "blocks.0.mlp", "blocks.1.attention", "blocks.1
 
 
 def train(options: argparse.Namespace, kind: str, width: int, lr: float, changes: dict[str, Any]) -> RunFolder:
-    kind = "control" if width == BASE_WIDTH else kind  # they are the same model there
-    folder = (
-        options.folder
-        / f"{options.check}-{options.optimizer}-{kind}-{width}-{lr:g}-{options.init_std:g}-{options.seed}"
-    )
+    folder = options.folder / f"{options.check}-{options.optimizer}-{kind}-{width}-{lr:g}-{changes.get('seed', 0)}"
     settings = {"run_dir": str(folder), "data.train": options.train, "data.validation": options.validation}
     settings |= {"model.width": width, "model.heads": width // HEAD_SIZE, "model.base_width": KINDS[kind]}
-    settings |= {
-        "optim.name": options.optimizer,
-        "optim.lr": lr,
-        "model.init_std": options.init_std,
-        "seed": options.seed,
-    }
+    settings |= {"optim.name": options.optimizer, "optim.lr": lr, "model.layers": options.layers}
     if not (RunFolder(folder).exists() and RunFolder(folder).status() == "finish"):
         api.train(RECIPE, settings | changes, nproc=1)
     return RunFolder(folder)
@@ -72,15 +65,17 @@ def coordinates(options: argparse.Namespace) -> None:
 
 
 def transfer(options: argparse.Namespace) -> None:
-    """The last validation loss, for each width and rate."""
+    """The last validation loss, as the mean over seeds, for each width and rate."""
+
+    def loss(kind: str, width: int, power: int) -> float:
+        runs = (train(options, kind, width, 2.0**power, {"seed": seed}) for seed in range(options.seeds))
+        return mean(list(run.evals)[-1]["loss"] or math.inf for run in runs)
+
     rows = []
-    for kind in options.kinds:
-        for width in options.widths or [64, 128, 256]:
-            runs = {power: train(options, kind, width, 2.0**power, {}) for power in options.powers}
-            losses = {power: list(run.evals)[-1]["loss"] or math.inf for power, run in runs.items()}
-            rows.append(
-                [kind, width, *(f"{loss:.3f}" for loss in losses.values()), f"2^{min(losses, key=losses.__getitem__)}"]
-            )
+    for kind, width in product(options.kinds, options.widths or [64, 128, 256, 512]):
+        losses = {power: loss(kind, width, power) for power in options.powers}
+        best = min(losses, key=losses.__getitem__)
+        rows.append([kind, width, *(f"{each:.3f}" for each in losses.values()), f"2^{best}"])
     show([options.optimizer, "width", *(f"2^{power}" for power in options.powers), "best"], *rows)
 
 
@@ -93,9 +88,9 @@ def main() -> None:
     parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
     parser.add_argument("--widths", nargs="+", type=int)
-    parser.add_argument("--powers", nargs="+", type=int, default=range(-11, -5), help="the rates, as powers of 2")
-    parser.add_argument("--init-std", type=float, default=0.02)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--powers", nargs="+", type=int, default=range(-8, -5), help="the rates, as powers of 2")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--layers", type=int, default=2)
     options = parser.parse_args()
     {"coordinates": coordinates, "transfer": transfer}[options.check](options)
 

@@ -247,7 +247,7 @@ class Architecture(Section):
     embedding_dropout: Annotated[BelowOne | None, Trait.NO_SHAPES] = None
     """Dropout on embeddings."""
     init_std: Annotated[Positive, Trait.NO_SHAPES] = 0.02
-    """Standard deviation of initial weights. Projections into the residual stream get it over sqrt(2 x layers)."""
+    """Standard deviation of initial weights; over sqrt(2 x layers) into the stream. muP: 0.64 / sqrt(`base_width`)."""
     base_width: Count | None = None
     """Turns on muP: `optim.lr` and `init_std` are those of a model of this width, and carry over to `width`."""
     base_head_size: Count | None = None

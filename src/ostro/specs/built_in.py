@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ostro.model.weights import WeightSource
 
 BALANCE_WEIGHT = 0.1  # of a new mixture. At 0.01 the busiest of a few experts has over twice the mean load.
+MUP_GAIN = 0.64  # over the root of the base width is `init_std`: the usual 0.02 at 1024, which muP would else shrink
 Wrap = Callable[[Any], Any]  # of a block's `forward`
 
 
@@ -49,6 +50,8 @@ class ModelSpec:
             values["balance_weight"] = (
                 earlier.model.balance_weight if earlier and earlier.model.experts else BALANCE_WEIGHT
             )
+        if values.get("base_width") and not start and "init_std" not in changes:
+            values["init_std"] = earlier.model.init_std if earlier else round(MUP_GAIN / values["base_width"] ** 0.5, 4)
         if vocabulary and values["vocab_size"] < vocabulary:
             raise InputError(
                 f"The model has a vocabulary of {values['vocab_size']:,}, and the tokenizer has {vocabulary:,} "
