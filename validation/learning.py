@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.common import show
 from ostro import api
-from ostro.data.batches import validation_windows
+from ostro.data.validation import validation_windows
 from ostro.runs.folder import RunFolder
 
 RECIPE = {

@@ -79,7 +79,7 @@ def test_the_one_seed_that_survived_does_not_win():
     result = made_up({"1": [3.0, 3.1, 3.2], "2": [None, 2.0, None]})
     assert result.best == {"optim.lr": "1"} and result.groups[1].failures == 2
     assert result.groups[1].differences["v"].mean == pytest.approx(-1.1)
-    assert "Lower, but with fewer seeds that finished: optim.lr=2." in result.notes
+    assert "Better, but with fewer seeds that finished: optim.lr=2." in result.notes
     assert not any("do not tell" in note for note in result.notes)
 
 

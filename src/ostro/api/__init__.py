@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from ostro.tools.scaling import ScalingLaw, scaling
     from ostro.tools.slurm import SlurmJob, launch_slurm
     from ostro.tools.status import RunStatus, Status, curves, status
-    from ostro.tools.sweep import sweep
+    from ostro.tools.sweep import evaluate_sweep, sweep
     from ostro.tools.trace import Match, Trace, TracedText, trace
     from ostro.tools.train import train
     from ostro.tools.verify import Verification, verify
@@ -78,7 +78,7 @@ _MODULES = {
     "tools.scaling": ["ScalingLaw", "scaling"],
     "tools.slurm": ["SlurmJob", "launch_slurm"],
     "tools.status": ["RunStatus", "Status", "curves", "status"],
-    "tools.sweep": ["sweep"],
+    "tools.sweep": ["evaluate_sweep", "sweep"],
     "tools.trace": ["Match", "Trace", "TracedText", "trace"],
     "tools.train": ["train"],
     "tools.verify": ["Verification", "verify"],

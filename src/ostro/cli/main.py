@@ -64,6 +64,7 @@ Nproc = Annotated[int | None, Option(min=1, help="Processes. Default: enough to 
 Step = Annotated[int | None, Option(min=0, help="A run's checkpoint. Default: the last.")]
 Field = Annotated[str | None, Option(help="The field or column of --data that holds the text.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Run the plug-ins of a run that is not yours.")]
+RankBy = Annotated[str | None, Option(help="A validation set or a task's metric, such as lambada:accuracy.")]
 AllCheckpoints = Annotated[bool, Option("--all-checkpoints", help="Every checkpoint of a run.")]
 
 
@@ -245,16 +246,28 @@ def evaluate(
     stride: Annotated[int | None, Option(min=1, help="perplexity: new tokens scored in each window.")] = None,
     step: Step = None,
     all_checkpoints: AllCheckpoints = False,
+    per_item: Annotated[bool, Option("--per-item", help="Also give each item's score.")] = False,
+    rank_by: RankBy = None,
     plugin: Annotated[list[str] | None, Option(help="A file that registers the task. May be repeated.")] = None,
     nproc: Nproc = None,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
-    """Score a model on a task."""
+    """Score a model on a task, or score and rank the runs of a sweep."""
+    from ostro.runs.sweep_folder import SweepFolder
     from ostro.tools.inference import describe
 
     options: dict[str, Any] = {"field": field, "limit": limit, "window": window, "stride": stride, "nproc": nproc}
-    options |= {"trust_code": trust_code, "plugins": plugin or ()}
+    options |= {"trust_code": trust_code, "plugins": plugin or (), "per_item": per_item}
+    if SweepFolder(model).exists() and not (all_checkpoints or per_item):
+        from ostro.tools import sweep
+
+        _answer(
+            lambda: api.evaluate_sweep(model, task, data, rank_by=rank_by, step=step, **options), sweep.describe, json
+        )
+        return
+    if rank_by:
+        raise InputError("--rank-by goes with a sweep's folder, and not with --all-checkpoints or --per-item.")
     if all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
     if all_checkpoints:
@@ -354,11 +367,19 @@ def verify(
 
 
 @command()
-def compare(run: Run, other: Run, json: Json = False) -> None:
-    """Find where two runs part, and why."""
+def compare(
+    run: Run,
+    other: Run,
+    task: Annotated[str, Option(help="What to judge them on; `none` only finds where they part.")] = "perplexity",
+    data: Annotated[str | None, Option(help="The task's text. Default: the validation text of both.")] = None,
+    trust_code: TrustCode = False,
+    json: Json = False,
+) -> None:
+    """Find where two runs part and why, and if their recipes differ, which is better."""
     from ostro.tools.compare import describe
 
-    if not _answer(lambda: api.compare(run, other), describe, json).identical:
+    options: dict[str, Any] = {"task": None if task == "none" else task, "data": data, "trust_code": trust_code}
+    if not _answer(lambda: api.compare(run, other, **options), describe, json).identical:
         raise typer.Exit(1)
 
 
@@ -413,6 +434,7 @@ def sweep(
     ] = None,
     nproc: Annotated[int | None, Option(min=1, help="Processes of each run. Default: an even share.")] = None,
     jobs: Annotated[int | None, Option(min=1, help="Runs at a time. Default: as many as fit; with --nproc, 1.")] = None,
+    rank_by: RankBy = None,
     trust_code: TrustCode = False,
     json: Json = False,
 ) -> None:
@@ -420,7 +442,7 @@ def sweep(
     from ostro.tools.sweep import describe
 
     recipes, keys = _recipes_and_grid(recipe, grid or [])
-    options: dict[str, Any] = {"nproc": nproc, "jobs": jobs, "trust_code": trust_code}
+    options: dict[str, Any] = {"nproc": nproc, "jobs": jobs, "rank_by": rank_by, "trust_code": trust_code}
     result = _answer(lambda: api.sweep(recipes, keys, **options), describe, json)
     if any(run.state == "failed" for run in result.runs):
         raise typer.Exit(1)

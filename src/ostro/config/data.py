@@ -1,6 +1,7 @@
 """The recipe's `tokenizer` and `data` sections."""
 
 import datetime
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
@@ -18,6 +19,7 @@ from ostro.config.fields import (
     Trait,
     shorthand,
 )
+from ostro.urls import bare
 
 IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
 Format = str  # the name of a reader
@@ -80,6 +82,16 @@ TokenizerOrPath = Annotated[
 ]
 
 
+GLOB_SIGNS = "*?["
+
+
+def default_name(location: str) -> str:
+    """Name a source after the last part of its path that is no pattern."""
+    parts = PurePosixPath(bare(location).removeprefix("builtin:")).parts
+    plain = [part for part in parts if not any(sign in part for sign in GLOB_SIGNS)]
+    return (plain[-1].partition(".")[0] if plain else "") or "data"
+
+
 class Source(Section):
     path: Annotated[Place | None, Trait.NO_BITS, OneOf("origin")] = None
     """A file, a folder, a glob, an fsspec URL, or `builtin:python-stdlib`."""
@@ -139,6 +151,10 @@ class Source(Section):
         except LookupError:
             raise ValueError(f"has the unknown encoding {self.encoding!r}; try cp1252 or utf-16") from None
         return self
+
+    @property
+    def label(self) -> str:
+        return self.name or default_name(self.location)
 
     @property
     def prompts(self) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ostro.config.architecture import EXPERT_SHAPES, MODEL_KINDS, RESOLVED_KEYS, ROUTING
+from ostro.config.data import Source, default_name
 from ostro.config.fields import (
     BUILT_IN,
     WITHOUT_PLUGINS,
@@ -351,7 +352,11 @@ def _merge(old: Any, new: Any, key: str) -> Any:
         return new
     if short := dict(properties(Shorthand)).get(key):
         old = short.expand(old)
-    if key in ("data.train", "data.validation") and isinstance(old, dict) and all(map(str.isdigit, new)):
+    if (
+        key in ("data.train", "data.validation")
+        and isinstance(old, dict)
+        and all(each.isdigit() or (each == _source_name(old) and isinstance(new[each], dict)) for each in new)
+    ):
         old = [old]
     if isinstance(old, list):
         return _merge_into_list(old, new, key)
@@ -387,8 +392,19 @@ def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
     return key == "fork" and isinstance(old, dict) and "from" in old and new.get("from", old["from"]) != old["from"]
 
 
+def _source_name(source: Any) -> str:
+    given = source if isinstance(source, dict) else {"path": source}
+    return str(given.get("name") or default_name(str(given.get("path") or given.get("dataset"))))
+
+
 def _merge_into_list(old: list[Any], new: dict[str, Any], key: str) -> Any:
     """Merge into a list: `data.train.1.weight=2` changes one item, and `data.train.field=body` the only item."""
+    if key in ("data.train", "data.validation"):  # `data.train.web.weight=2` names a source
+        names = [_source_name(each) for each in old]
+        is_named = {name: names.count(name) == 1 and isinstance(value, dict) for name, value in new.items()}
+        new = {str(names.index(name)) if is_named[name] else name: value for name, value in new.items()}
+        if unknown := [name for name in new if not str(name).isdigit() and name not in Source.model_fields and old[1:]]:
+            raise InputError(f"{key} has no one source named {unknown[0]}. It has: {', '.join(names)}.")
     if not all(str(index).isdigit() for index in new):
         return _merge(old[0], new, key) if len(old) == 1 else new
     items = list(old)

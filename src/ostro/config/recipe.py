@@ -289,6 +289,8 @@ class EvalTask(Section):
     """The most tokens that the model sees at once. Default: `data.seq_len`, or an imported model's context."""
     stride: Count | None = None
     """perplexity: new tokens scored in each window. Default: the whole window."""
+    per_item: bool = False
+    """Also give each item's score, under `per_item`."""
     options: Options = {}
     """Arguments of a plug-in's task."""
 

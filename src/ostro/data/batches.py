@@ -13,8 +13,7 @@ from ostro.config.fields import value_at
 from ostro.config.timeline import Timeline
 from ostro.data.corpus import Corpus
 from ostro.data.fork_order import Order
-from ostro.data.order import Mixture, SequenceRef, cut_windows, windows_in
-from ostro.data.packing import Packing
+from ostro.data.order import Mixture, SequenceRef, cut_windows
 from ostro.data.tokens import SECOND, TokenStream
 from ostro.errors import InputError
 
@@ -236,19 +235,3 @@ def mixture_of(data: DataSection, timeline: Timeline, sizes: list[int], offsets:
             raise InputError(f"Every weight in data.train is 0 from step {step}. Raise one of them.")
         phases.append((max(0, timeline.after(step - 1).sequences) if phases else 0, weights))
     return Mixture(phases, offsets)
-
-
-def validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[SequenceRef]:
-    """Cut a validation set so that every token is a target once, or sample it evenly if it is too large."""
-    count = windows_in(stream.size, seq_len)
-    taken = min(count, windows_in(max_tokens, seq_len))
-    firsts = (index * count // taken * seq_len for index in range(taken))
-    return [SequenceRef(0, (first - 1) % stream.size, min(seq_len, stream.size - first)) for first in firsts]
-
-
-def packed_validation_windows(stream: TokenStream, seq_len: int, max_tokens: int) -> list[SequenceRef]:
-    """Pack a validation set as whole documents. The plan goes by length, so an even sample has every length."""
-    packing = Packing(stream, seq_len)
-    taken = min(packing.sequences, windows_in(max_tokens, seq_len))
-    numbers = np.arange(taken) * packing.sequences // max(1, taken)
-    return packing.sequences_at(0, numbers, np.zeros(taken, np.int64)) if taken else []

@@ -25,7 +25,7 @@ from ostro.data.order import Ints, SequenceRef, windows_in
 from ostro.data.packing import Packing
 from ostro.data.readers.conversations import with_kind
 from ostro.data.readers.records import is_usual
-from ostro.data.selection import GLOB_SIGNS, some_of
+from ostro.data.selection import some_of
 from ostro.data.sources import STDLIB, File, SourceFiles, list_files
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import FileSpan, TokenStream
@@ -172,7 +172,7 @@ def _open_all(
     tokenizer: Tokenizer,
     share: float,
 ) -> list[Tokenized]:
-    names = [source.name or _name_of(source) for source in sources]
+    names = [source.label for source in sources]
     counts = Counter(names)
     names = [f"{name}-{place}" if counts[name] > 1 else name for place, name in enumerate(names, 1)]
     encoders = [_encoder(source, data, tokenizer) for source in sources]
@@ -185,12 +185,6 @@ def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEnc
         return None
     template = partial(ChatTemplate, tokenizer, data.chat_date, source.template_options)
     return RecordEncoder(tokenizer, template, special) if source.by_record else ChatEncoder(template(), special)
-
-
-def _name_of(source: Source) -> str:
-    parts = PurePosixPath(bare(source.location).removeprefix("builtin:")).parts
-    plain = [part for part in parts if not any(sign in part for sign in GLOB_SIGNS)]
-    return (plain[-1].partition(".")[0] if plain else "") or "data"
 
 
 def _open(

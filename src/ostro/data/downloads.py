@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from ostro.config.data import Source
-from ostro.data.selection import GLOB_SIGNS, Listing, glob_root
+from ostro.config.data import GLOB_SIGNS, Source
+from ostro.data.selection import Listing, glob_root
 from ostro.data.storage import building, cache_home, content_hash, read_sealed, write_sealed
 from ostro.errors import InputError, Unavailable, require
 from ostro.files import digest, sync

@@ -18,12 +18,10 @@ from typing import Any, Literal
 
 from ruamel.yaml import YAML, YAMLError
 
-from ostro.config.data import Source
+from ostro.config.data import GLOB_SIGNS, Source
 from ostro.data.formats import COMPRESSED, MDS, extension, format_by_name, what_is_unread
 from ostro.errors import InputError
 from ostro.progress import note
-
-GLOB_SIGNS = "*?["
 
 Use = Literal["train", "validation", "test"]
 Splits = dict[str, str | None]  # each file's split, if it has one

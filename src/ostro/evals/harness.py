@@ -3,10 +3,12 @@
 import os
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -19,6 +21,7 @@ from ostro.errors import InputError, Unavailable, require
 from ostro.evals import scoring
 from ostro.evals.sampler import SETTINGS, Sampling, Sequence, sample_all
 from ostro.evals.scoring import Request, Scorer
+from ostro.evals.statistics import PER_ITEM
 from ostro.hf.config import IDLE, NEUTRAL, as_list, generation_settings
 from ostro.hub import is_outage
 
@@ -205,7 +208,7 @@ def prepare_harness_task(
             patch("lm_eval.evaluator.get_git_commit_hash", create=True),
             patch("datasets.load_dataset", partial(load_pinned, datasets.load_dataset, commits)),
         ):
-            settings: dict[str, Any] = {"bootstrap_iters": 0, "log_samples": False, "torch_random_seed": None}
+            settings: dict[str, Any] = {"bootstrap_iters": 0, "log_samples": True, "torch_random_seed": None}
             return lm_eval.simple_evaluate(model, tasks=[spec], task_manager=manager, limit=limit, **settings)
 
     try:  # now, rather than hundreds of steps into a run
@@ -220,7 +223,9 @@ def prepare_harness_task(
 
     def evaluate(scorer: Scorer) -> dict[str, Any]:
         output = run(OstroLM(scorer), task.limit)
-        return {"protocol": f"lm-eval {lm_eval.__version__}, task {name}"} | _metrics(output["results"], name)
+        metrics = _metrics(output["results"], name)
+        items = _items(output["samples"].get(name, []), metrics)
+        return {"protocol": f"lm-eval {lm_eval.__version__}, task {name}"} | metrics | {PER_ITEM: items}
 
     return evaluate
 
@@ -253,6 +258,17 @@ def _name_in(path: Path) -> tuple[str, bool]:
         return str(settings.get("group") or settings["task"]), "group" in settings
     except (YAMLError, AttributeError, KeyError, ValueError, RecursionError):
         raise InputError(f"{path} is not an lm-eval task: it should be YAML with a `task` name.") from None
+
+
+def _items(samples: list[dict[str, Any]], metrics: dict[str, float]) -> list[dict[str, float]]:
+    """Return each document's scores, of those metrics that are their mean."""
+    columns = defaultdict(list)
+    for sample in samples:
+        for metric in (each for each in sample["metrics"] if isinstance(sample[each], Real | np.bool_)):
+            label = _OUR_NAMES.get(metric, metric) + ("" if sample["filter"] == "none" else f",{sample['filter']}")
+            columns[label].append(float(sample[metric]))
+    means = {key: each for key, each in columns.items() if np.isclose(np.mean(each), metrics.get(key, np.nan))}
+    return [dict(zip(means, row)) for row in zip(*means.values())]
 
 
 def _metrics(results: dict[str, dict[str, Any]], name: str) -> dict[str, float]:

@@ -17,14 +17,16 @@ from torch import Tensor
 
 from ostro.config.data import IGNORED, Source
 from ostro.config.recipe import EvalTask, ResolvedRecipe
-from ostro.data.batches import Batch, packed_validation_windows, read_batch, validation_windows
+from ostro.data.batches import Batch
 from ostro.data.chat.encoding import ChatEncoder, Rendered
 from ostro.data.checks import MAX_TOO_LONG
 from ostro.data.corpus import Corpus
 from ostro.data.readers.conversations import ChatReader
 from ostro.data.sources import File
 from ostro.data.tokenizer import Tokenizer
+from ostro.data.validation import read_validation, windows_of
 from ostro.errors import InputError
+from ostro.evals.statistics import PER_ITEM
 from ostro.model.transformer import Transformer
 from ostro.ops.arithmetic import arithmetic
 from ostro.progress import Progress
@@ -179,18 +181,12 @@ def validate(
 ) -> dict[str, Any]:
     """Compute the loss on a validation set, packed as in training."""
     stream = corpus.validation[name]
-    tokenizer = corpus.tokenizer
-    is_packed = recipe.data.packs(stream.is_chat)
-    cut = packed_validation_windows if is_packed else validation_windows
-    windows = cut(stream, recipe.data.seq_len, recipe.eval.max_tokens)
+    is_packed, windows = recipe.data.packs(stream.is_chat), windows_of(recipe, stream)
     size = recipe.train.micro_batch_size
     groups = [windows[start : start + size] for start in range(0, len(windows), size)]
 
     def batch_at(index: int) -> Batch:
-        batch = read_batch([stream], groups[index], recipe.data, corpus)
-        if tokenizer.bos_id is not None and not stream.is_chat:  # a BOS always follows an EOS, which proves nothing
-            batch.targets[(batch.inputs == tokenizer.eos_id) & (batch.targets == tokenizer.bos_id)] = IGNORED
-        return batch
+        return read_validation(recipe, corpus, name, groups[index])
 
     rows = scorer.score_batches(f"validating {name}", [len(group) for group in groups], batch_at, watcher).tolist()
     targets = int(sum(row[1] for row in rows))
@@ -215,13 +211,14 @@ def score_conversations(task: EvalTask, source: Source, files: list[File], score
     """
     encoder = ChatEncoder.as_trained(scorer.tokenizer)
     rendered = islice(_rendered(source, files, encoder), task.limit)
-    nats = 0.0
+    nats, items = 0.0, []
     counts = dict.fromkeys(("items", "targets", "too_long"), 0)
     while some := list(islice(rendered, CONVERSATIONS_AT_ONCE)):
         fitting = [_batch(*each) for each in encoder.encode_batch(some) if len(each[0]) <= scorer.window + 1]
         for loss, targets, _ in scorer.score_batches(task.label, [1] * len(fitting), fitting.__getitem__).tolist():
             nats += loss
             counts["targets"] += int(targets)
+            items.append({"loss": loss / max(1, targets), "targets": int(targets)})
         counts["items"] += len(fitting)
         counts["too_long"] += len(some) - len(fitting)
     if not counts["targets"]:
@@ -235,7 +232,7 @@ def score_conversations(task: EvalTask, source: Source, files: list[File], score
     date = f"; the template's date is {encoder.template.date}" if encoder.template.date else ""
     protocol = f"each conversation alone; the assistant's turns are scored{date}"
     loss = nats / counts["targets"]
-    return {"protocol": protocol, "loss": loss, "perplexity": perplexity(loss), **counts}
+    return {"protocol": protocol, "loss": loss, "perplexity": perplexity(loss), **counts, PER_ITEM: items}
 
 
 def _rendered(source: Source, files: list[File], encoder: ChatEncoder) -> Iterator[Rendered]:

@@ -20,6 +20,7 @@ from ostro.data.sources import File, locate
 from ostro.errors import InputError
 from ostro.evals import scoring
 from ostro.evals.scoring import Request, Scorer, perplexity, score_conversations
+from ostro.evals.statistics import PER_ITEM, standard_errors
 from ostro.model.plugin_modules import seeded
 from ostro.plugins.registry import bound, takes
 
@@ -47,7 +48,15 @@ def prepare_task(task: EvalTask, usual_window: int, context: int, commits: Commi
     else:
         evaluate = _plugins_task(task)
     labels = {"task": task.task, "name": task.label, "window": window}
-    return lambda scorer: labels | evaluate(replace(scorer, window=window))
+
+    def with_errors(scorer: Scorer) -> Result:
+        result = evaluate(replace(scorer, window=window))
+        items = result.pop(PER_ITEM, [])
+        if task.per_item and not items:
+            raise InputError(f"{task.label} has no score for each item. Leave per_item out.")
+        return labels | result | standard_errors(items) | ({PER_ITEM: items} if task.per_item else {})
+
+    return with_errors
 
 
 def _located(task: EvalTask, commits: Commits, dataset: str = "", config: str = "") -> tuple[Source, list[File]]:
@@ -73,7 +82,7 @@ def _texts(task: EvalTask, source: Source, files: list[File]) -> Callable[[], It
 
 def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, as_lm_eval: bool = False) -> Result:
     """Score the second text of each pair, and count words and bytes in the first."""
-    nats = 0.0
+    nats, items = 0.0, []
     counts = dict.fromkeys(("items", "targets", "words", "bytes"), 0)
     start = scoring.start_token(scorer.tokenizer) if as_lm_eval else None
     while some := list(islice(texts, DOCUMENTS_AT_ONCE)):
@@ -81,7 +90,12 @@ def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, a
             documents = [scoring.encode(scorer.tokenizer, shown) for _, shown in some]
         else:
             documents = [encode_in_pieces(shown, scorer.tokenizer) for _, shown in some]
-        nats -= sum(scorer.rolling_log_likelihoods(documents, task.label, task.stride, start))
+        likelihoods = scorer.rolling_log_likelihoods(documents, task.label, task.stride, start)
+        nats -= sum(likelihoods)
+        for each, tokens, (original, _) in zip(likelihoods, documents, some):
+            size = len(original.encode())
+            means = {"loss": -each / max(1, len(tokens)), "bits_per_byte": -each / max(1, size) / math.log(2)}
+            items.append(means | {"targets": len(tokens), "bytes": size})
         counts["items"] += len(some)
         counts["targets"] += sum(map(len, documents))
         counts["words"] += sum(len(re.split(r"\s+", original)) for original, _ in some)
@@ -93,6 +107,7 @@ def _rolling(scorer: Scorer, texts: Iterator[tuple[str, str]], task: EvalTask, a
         "word_perplexity": perplexity(nats / counts["words"]),
         "bits_per_byte": nats / counts["bytes"] / math.log(2),
         **counts,
+        PER_ITEM: items,
     }
 
 
@@ -168,6 +183,7 @@ def _lambada(task: EvalTask, commits: Commits) -> Evaluate:
             "loss": loss,
             "perplexity": perplexity(loss),
             "items": len(results),
+            PER_ITEM: [{"accuracy": float(right), "loss": -likelihood} for likelihood, right in results],
         }
 
     return evaluate

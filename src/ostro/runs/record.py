@@ -32,6 +32,7 @@ class RunRecord(DataRecord):
     new_tokens: dict[str, list[int]] | None = None  # by id, the pieces that spelled each, if the weights grew
     start_length: int | None = None  # that the weights of `model.from` were trained on, if they were a run's
     permanent: list[list[Any]] = field(default_factory=list)  # earlier cadences, each with its last step
+    chosen: list[str] | None = None  # the keys that its author set
     # The rest is a fork's.
     lineage: list[dict[str, Any]] = field(default_factory=list)  # a link to each ancestor, the oldest first
     inherited_rollbacks: list[dict[str, Any]] = field(default_factory=list)

@@ -26,6 +26,11 @@ def is_permanent(run: RunFolder, step: int) -> bool:
     return any(is_due(cadence, step) for cadence in [run.recipe.checkpoint.permanent, *earlier])
 
 
+def kept_for_peers(run: RunFolder) -> set[int]:
+    """Return the steps at which other runs of a sweep part from this one. Each is saved, and stays."""
+    return {step for event in run.events.undamaged() if event["event"] == "keep" for step in event["steps"]}
+
+
 def recent(steps: list[int], recipe: Recipe) -> set[int]:
     """Return those of some checkpoints' steps, given oldest first, that are kept for a resume or a rollback."""
     anchors = [step for step in steps if is_anchor(recipe, step)]

@@ -14,7 +14,15 @@ from ostro.runs.folder import RunFolder
 Settings = dict[str, str]  # the swept keys, with their values as they were typed
 RECIPE = "recipe"  # the key of a sweep over recipes
 SEEDS = ("seed", "data.seed")  # runs that differ only in these repeat one experiment
-_OWN = ("sweep.json", "sweep.sbatch", "failures", "logs", "plugins-*", "*.html")  # beside the runs and the table
+_OWN = (
+    "sweep.json",
+    "sweep.sbatch",
+    "failures",
+    "logs",
+    "plugins-*",
+    "tokenizer-*",
+    "*.html",
+)  # beside the runs and the table
 
 
 class _Grid(BaseModel):

@@ -12,7 +12,7 @@ from typing import Any
 
 from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.data import DataSection, Source
-from ostro.config.differences import Difference, differences
+from ostro.config.differences import Difference, differences, flatten
 from ostro.config.recipe import R, Recipe, ResolvedRecipe
 from ostro.config.timeline import Totals
 from ostro.data.corpus import Corpus, kinds_as_before
@@ -138,6 +138,7 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     if not anew:
         _refuse_to_overwrite(run, given)
     check_paths(given)
+    chosen = list(flatten(given.model_dump(by_alias=True, exclude_unset=True)))
     parent, checkpoint = fork_point(given) if given.fork else (None, None)
     earlier = parent.recipe if parent else None
     origin = checkpoint.ledger if checkpoint else Totals()
@@ -180,7 +181,7 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
         found |= inheritance(recipe, corpus, parent, checkpoint)
     elif isinstance(start, Trained):
         found["start_length"] = trained_length(start)
-    metadata = RunRecord(tokenizer=tokenizer.digest, origin=asdict(origin), **found)
+    metadata = RunRecord(tokenizer=tokenizer.digest, origin=asdict(origin), chosen=chosen, **found)
     if anew:
         _forget_beginning(run)
     run.write(recipe, metadata)  # first, so that whatever fails below, the folder is known to be a run's

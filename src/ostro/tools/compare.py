@@ -1,19 +1,33 @@
-"""`compare`: finds the first step at which two runs differ, and the likely cause."""
+"""`compare`: finds the first step at which two runs differ, the likely cause, and which run is better."""
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ostro.config.differences import differences, shown
 from ostro.config.recipe import TRAINING_KINDS, plugin_uses
-from ostro.errors import InputError
+from ostro.data.validation import documents_in
+from ostro.errors import InputError, OstroError
+from ostro.evals.statistics import PER_ITEM, WEIGHTS, PairedDifference, is_lower_better, paired_difference
+from ostro.progress import muted
 from ostro.runs.events import changing_bits, launch_of, odd_ranks, setup_differences
 from ostro.runs.folder import RunFolder
 from ostro.setup.models import PathLike
+from ostro.tools.inference import evaluate
 from ostro.tools.text import Lines, table
 
 COMPARED = ("fingerprint", "loss", "grad_norm")
+PASSAGE = 1000  # characters; a few long documents are scored in passages, so that there are items to pair
+FEW_DOCUMENTS = 30
+
+
+@dataclass(frozen=True)
+class Verdict:
+    metric: str
+    scores: tuple[float, float]
+    difference: PairedDifference  # the first run's less the second's, paired by item
+    better: str | None  # the run, if the interval leaves out zero
 
 
 @dataclass(frozen=True)
@@ -24,11 +38,67 @@ class Comparison:
     last_steps: tuple[int, int]
     differing: dict[str, tuple[Any, Any]]  # the values that differ at that step
     likely_causes: list[str]
+    verdict: Verdict | None = None  # if their recipes or their data differ
+    note: str | None = None  # on the verdict, or on why there is none
 
 
-def compare(run: PathLike, other: PathLike) -> Comparison:
-    """Check whether two runs are bitwise identical, and if not, find the first differing step and its likely cause."""
-    return compare_runs(RunFolder.existing(os.fspath(run)), RunFolder.existing(os.fspath(other)))
+def compare(
+    run: PathLike,
+    other: PathLike,
+    *,
+    task: str | None = "perplexity",
+    data: PathLike | None = None,
+    trust_code: bool = False,
+) -> Comparison:
+    """Check whether two runs are bitwise identical, and if not, find the first differing step and its likely cause.
+
+    Runs of different recipes are then scored on a `task`, by default on the validation text that they have in common.
+    """
+    runs = RunFolder.existing(os.fspath(run)), RunFolder.existing(os.fspath(other))
+    result = compare_runs(*runs)
+    is_asked = bool(data) or task != "perplexity"
+    if not task or not (is_asked or (not result.identical and any(_inputs_that_differ(*runs)))):
+        return result
+    try:
+        texts = data or (None if is_asked else _common_validation(runs))
+        found = [evaluate(each.path, task, texts, per_item=True, nproc=1, trust_code=trust_code) for each in runs]
+        verdict = _verdict(runs, found)
+    except OstroError as error:
+        if is_asked:
+            raise
+        return replace(result, note=f"They were not scored. {error}")
+    note = "The interval is over items. One seed does not measure seed noise: for that, sweep over seed=0,1,2."
+    if found[0]["tokens"] != found[1]["tokens"]:
+        note += f" They have trained on {found[0]['tokens']:,} and {found[1]['tokens']:,} tokens."
+    return replace(result, verdict=verdict, note=note)
+
+
+def _common_validation(runs: tuple[RunFolder, RunFolder]) -> list[str]:
+    """Return the documents that both runs hold out, as far as the first tokens of each set go."""
+    held = []
+    for run in runs:
+        with muted():
+            streams = [each for each in run.batches().corpus.validation.values() if not each.is_chat]
+        tokens = (each.read(0, min(each.size, run.recipe.eval.max_tokens)) for each in streams)
+        held.append([text for each in tokens for text in documents_in(each, run.tokenizer)])
+    theirs = set(held[1])
+    if not (texts := [text for text in dict.fromkeys(held[0]) if text in theirs]):
+        raise InputError("They have no validation text in common. Name some with --data.")
+    if len(texts) >= FEW_DOCUMENTS:
+        return texts
+    return [text[start : start + PASSAGE] for text in texts for start in range(0, len(text), PASSAGE)]
+
+
+def _verdict(runs: tuple[RunFolder, RunFolder], found: list[dict[str, Any]]) -> Verdict:
+    ours, theirs = (each[PER_ITEM] for each in found)
+    by_token = "targets" in ours[0] and runs[0].metadata.tokenizer != runs[1].metadata.tokenizer
+    metrics = [key for key in ours[0] if key not in WEIGHTS.values() and not (by_token and key == "loss")]
+    if not metrics or len(ours) != len(theirs):
+        raise InputError("Their scores do not compare, since their tokenizers or their windows differ.")
+    metric = metrics[0]
+    difference = paired_difference(ours, theirs, metric)
+    better = str(runs[(difference.mean < 0) != is_lower_better(metric)].path) if difference.is_clear else None
+    return Verdict(metric, (found[0][metric], found[1][metric]), difference, better)
 
 
 def compare_runs(one: RunFolder, other: RunFolder) -> Comparison:
@@ -96,6 +166,17 @@ def _inputs_that_differ(one: RunFolder, other: RunFolder) -> Iterator[str]:
 
 
 def describe(result: Comparison) -> Lines:
+    yield from _describe_steps(result)
+    if verdict := result.verdict:
+        gap, (one, other) = verdict.difference, verdict.scores
+        interval = " (95%: {:+.4f} to {:+.4f})".format(*gap.interval) if gap.interval else ""
+        yield f"\n{verdict.metric} on {gap.pairs:,} items: {one:.4f} against {other:.4f}, or {gap.mean:+.4f}{interval}."
+        yield f"{verdict.better} is better." if verdict.better else "These items do not tell which is better."
+    if result.note:
+        yield result.note
+
+
+def _describe_steps(result: Comparison) -> Lines:
     if result.identical:
         one_end, other_end = result.last_steps
         lengths = "" if one_end == other_end else f" that both have (they end at steps {one_end} and {other_end})"

@@ -21,6 +21,7 @@ from ostro.errors import InputError, RunError, if_out_of_memory
 from ostro.model import cost
 from ostro.plugins.loading import loaded, patched_by_script
 from ostro.progress import if_slow
+from ostro.runs.sweep_folder import SweepFolder
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
 from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, is_loaded, open_model
@@ -223,8 +224,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on a task. `data` is a file, or a list of texts. `plugins` may register the task.
 
-    The options are those of a recipe's task: limit, window, stride, field and options.
+    The options are those of a recipe's task: limit, window, stride, field, per_item and options.
     """
+    if not is_loaded(model, step) and SweepFolder(model).exists():
+        raise InputError(f"{model} is a sweep. Name one of its runs, or score them all with `evaluate_sweep`.")
     with _as_a_file(data) as file:
         return _evaluate(model, [step], _task(model, task, file, options, plugins), plugins, nproc, trust_code)[0]
 
@@ -351,7 +354,13 @@ def _prepared(task: EvalTask, source: Model) -> "Evaluate":
 
 def describe(results: list[dict[str, Any]]) -> Lines:
     yield f"{results[0]['name']}, window {results[0]['window']}: {results[0]['protocol']}"
-    keys = [key for key in results[0] if key not in ("task", "name", "protocol", "window", "flops_non_embedding")]
+    keys = [
+        key
+        for key in results[0]
+        if key not in ("task", "name", "protocol", "window", "flops_non_embedding", "per_item")
+    ]
+    if len(results) == 1 and (items := results[0].get("per_item")):
+        yield from table([["item", *items[0]], *([number, *each.values()] for number, each in enumerate(items, 1))])
     if len(results) == 1:
         yield from table([[key, results[0][key]] for key in keys])
     else:

@@ -12,15 +12,17 @@ from statistics import mean, stdev
 from typing import Any
 
 from ostro.errors import InputError
+from ostro.evals.statistics import PairedDifference, is_lower_better, paired_difference
 from ostro.files import digest, write_text
 from ostro.model import cost
 from ostro.progress import printable
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
+from ostro.runs.shared_steps import unsound_steps
 from ostro.runs.sweep_folder import SEEDS, Settings, SweepFolder
 from ostro.tools.status import is_being_opened, status_of
 
-CONFIDENCE = 0.95
+_BY_TOKEN = ("loss", "perplexity")
 Table = list[list[str]]  # the header first
 
 
@@ -37,21 +39,15 @@ class SweptRun:
     skips: int = 0  # steps that the weights did not learn from, but for overflows of fp16's loss scale
     rollbacks: int = 0
     error: str | None = None
-    scored: dict[str, str] = field(default_factory=dict)  # for each set, a hash of its text and of the tokenizer
+    scored: dict[str, str] = field(
+        default_factory=dict
+    )  # for each score, a hash of what must be the same to compare it
     active_parameters: int | None = None  # those that a token passes through
-
-
-@dataclass(frozen=True)
-class PairedDifference:
-    """The mean difference between one setting's loss and the best's, paired by seed."""
-
-    mean: float
-    interval: tuple[float, float] | None  # 95%, by Student's t; one pair has none
-    pairs: int
+    metrics: dict[str, float] = field(default_factory=dict)  # `task:metric`, and `set:bits_per_byte`
 
     @property
-    def is_clear(self) -> bool:
-        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+    def scores(self) -> dict[str, float]:
+        return self.validation | self.metrics
 
 
 @dataclass(frozen=True)
@@ -74,16 +70,18 @@ class Sweep:
     runs: list[SweptRun]
     groups: list[SeedGroup]  # over seeds, best first, if the seed was swept
     finished: bool
-    ranked_by: str | None = None  # the first validation set that is the same for every run
+    ranked_by: str | None = None  # as asked, or else the first score that is on the same text for every run
     best: Settings | None = None
     edges: dict[str, str] = field(default_factory=dict)  # keys whose best value is the grid's "lowest" or "highest"
     notes: list[str] = field(default_factory=list)
+    shown: list[str] = field(default_factory=list)  # the scores in its tables
+    steps_trained: int = field(default=0, compare=False)  # by the call that returned this
 
 
-def read_sweep(folder: SweepFolder) -> Sweep:
+def read_sweep(folder: SweepFolder, rank_by: str | None = None) -> Sweep:
     """Read a sweep's results so far, with its unfinished runs."""
     runs = [read_run(folder, name, settings) for name, settings in folder.grid().items()]
-    return ranked(str(folder.path), runs, all(run.state in ("finished", "failed") for run in runs))
+    return ranked(str(folder.path), runs, all(run.state in ("finished", "failed") for run in runs), rank_by)
 
 
 def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
@@ -116,12 +114,32 @@ def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> Swep
     found = replace(found, tokens=totals.tokens, flops=totals.flops)
     if status.state != "finished":
         return found
-    if reason := lowered_rate(run):
+    if reason := lowered_rate(run) or unsound_steps(run):
         return replace(found, state="failed", error=reason)
-    ends = [line for line in run.evals if line["task"] == "validation" and line["step"] == status.steps]
+    results = [line for line in run.evals if line["step"] == status.steps]
+    ends = [line for line in results if line["task"] == "validation"]
     losses = {line["name"]: line["loss"] for line in ends if line["loss"] is not None}
     scored = {line["name"]: scored_text_hash(run, line) for line in ends if line["name"] in losses}
-    return replace(found, loss=ends[0]["loss"] if ends else None, validation=losses, scored=scored)
+    return with_results(
+        replace(found, loss=ends[0]["loss"] if ends else None, validation=losses, scored=scored), results
+    )
+
+
+def with_results(found: SweptRun, results: list[Record]) -> SweptRun:
+    """Add the metrics of some evaluations. One that goes by tokens compares only under the same tokenizer."""
+    metadata, metrics, scored = RunFolder(found.run_dir).metadata, dict(found.metrics), dict(found.scored)
+    for line in results:
+        name, is_a_set = line["name"], line["task"] == "validation"
+        text = (
+            [line.get("text_hash") or found.scored.get(name)]
+            if is_a_set
+            else [line.get("items"), metadata.scored_text.get(name)]
+        )
+        for key, value in line.items():
+            if isinstance(value, float) and not key.endswith("_stderr") and not (is_a_set and key in _BY_TOKEN):
+                metrics[f"{name}:{key}"] = value
+                scored[f"{name}:{key}"] = digest([text, metadata.tokenizer if key in _BY_TOKEN else None])[:16]
+    return replace(found, metrics=metrics, scored=scored)
 
 
 def lowered_rate(run: RunFolder) -> str | None:
@@ -164,31 +182,56 @@ def _as_text(cell: str) -> str:
     return ("'" if is_formula else "") + printable(cell)
 
 
-def ranked(folder: str, runs: list[SweptRun], finished: bool) -> Sweep:
-    scored = [run for run in runs if run.validation]
-    sets = _validation_sets(scored)
-    shared = [name for name in sets if len({run.scored.get(name) for run in scored}) == 1]
+def ranked(folder: str, runs: list[SweptRun], finished: bool, rank_by: str | None = None) -> Sweep:
+    scored = [run for run in runs if run.scores]
+    names = _names_of(scored)
+    comparable = [name for name in names if len({run.scored.get(name) for run in scored}) == 1]
+    asked, sign = _chosen_score(rank_by, names) if rank_by else (None, 0)
+    sets = [name for name in names if name == asked or not _repeats_a_loss(name, comparable)]
+    shared = sorted((name for name in sets if name in comparable), key=lambda name: name != asked)
     by_settings: dict[str, list[SweptRun]] = defaultdict(list)
     for run in runs:
         by_settings[repr(without_seeds(run.settings))].append(run)
-    members = [each for each in by_settings.values() if any(run.validation for run in each)]
-    ranked_by = next(iter(shared), None)
+    members = [each for each in by_settings.values() if any(run.scores for run in each)]
+    ranked_by = next(iter(shared), None) if not rank_by or asked in shared else None
+    sign = sign or _sign(ranked_by or "")
     if ranked_by:  # a mean that lacks some seeds, such as those that diverged, cannot come first
-        members.sort(key=lambda each: (-len(_losses(each, ranked_by)), mean(_losses(each, ranked_by))))
-    groups = [_group(each, members[0], shared) for each in members]
+        members.sort(key=lambda each: (-len(_losses(each, ranked_by)), sign * mean(_losses(each, ranked_by))))
+    groups = [_group(each, members[0], shared if ranked_by else []) for each in members]
 
     notes = [
-        f"Losses on {name} are not compared: the runs differ in the text scored or in the tokenizer, or some lack it."
+        f"Scores on {name} are not compared: the runs differ in the text scored or in the tokenizer, or some lack it."
         for name in sets
         if name not in shared
     ]
+    if rank_by and not asked and scored:
+        notes.append(f"{rank_by} names no one score, so nothing is ranked. There are: {', '.join(names)}.")
     best = groups[0].settings if ranked_by and len(by_settings) > 1 else None
     edges = dict(_edges(best, runs)) if best and finished else {}
     if best and ranked_by:
-        notes += _verdict(groups, ranked_by, finished)
+        notes += _verdict(groups, ranked_by, sign, finished)
         notes += [f"{key}={best[key]} is at the grid's edge: the {side} value tried." for key, side in edges.items()]
     has_seeds = any(key in SEEDS for run in runs for key in run.settings)
-    return Sweep(folder, runs, groups if has_seeds else [], finished, ranked_by, best, edges, notes)
+    return Sweep(folder, runs, groups if has_seeds else [], finished, ranked_by, best, edges, notes, sets)
+
+
+def _chosen_score(asked: str, names: list[str]) -> tuple[str | None, int]:
+    """Find a score by its name, its task's or its metric's. After it, `:min` or `:max` says which end is best."""
+    asked, sign = (asked[:-4], 1 if asked.endswith("n") else -1) if asked.endswith((":min", ":max")) else (asked, 0)
+    by_task = [name for name in names if name.rpartition(":")[0] == asked]
+    by_metric = [name for name in names if name.rpartition(":")[2] == asked]
+    return next(iter([asked] if asked in names else by_task or (by_metric if not by_metric[1:] else [])), None), sign
+
+
+def _sign(name: str) -> int:
+    """Return 1 if lower is better, as for a validation set's loss, and else -1."""
+    return 1 if ":" not in name or is_lower_better(name.rpartition(":")[2]) else -1
+
+
+def _repeats_a_loss(name: str, comparable: list[str]) -> bool:
+    task, _, metric = name.rpartition(":")
+    has_loss = task in comparable or f"{task}:loss" in comparable
+    return metric.endswith("perplexity") if metric != "bits_per_byte" else has_loss or name not in comparable
 
 
 def without_seeds(settings: Settings) -> Settings:
@@ -199,33 +242,24 @@ def label_of(settings: Settings) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def paired_difference(losses: list[float], others: list[float]) -> PairedDifference:
-    from scipy.special import stdtrit
-
-    gaps = [one - other for one, other in zip(losses, others, strict=True)]
-    if len(gaps) == 1:
-        return PairedDifference(gaps[0], None, 1)
-    reach = float(stdtrit(len(gaps) - 1, (1 + CONFIDENCE) / 2)) * stdev(gaps) / math.sqrt(len(gaps))
-    return PairedDifference(mean(gaps), (mean(gaps) - reach, mean(gaps) + reach), len(gaps))
-
-
 def _losses(runs: list[SweptRun], name: str) -> list[float]:
-    return [run.validation[name] for run in runs if name in run.validation]
+    return [run.scores[name] for run in runs if name in run.scores]
 
 
 def _by_seed(runs: list[SweptRun], name: str) -> dict[tuple[str | None, ...], float]:
-    return {tuple(map(run.settings.get, SEEDS)): run.validation[name] for run in runs if name in run.validation}
+    return {tuple(map(run.settings.get, SEEDS)): run.scores[name] for run in runs if name in run.scores}
 
 
 def _group(runs: list[SweptRun], best: list[SweptRun], shared: list[str]) -> SeedGroup:
-    sets = _validation_sets(runs)
+    sets = _names_of(runs)
     losses = _losses(runs, (shared or sets)[0])
     differences = {}
     if runs is not best:
         for name in shared:
             ours, theirs = _by_seed(runs, name), _by_seed(best, name)
             if seeds := [seed for seed in ours if seed in theirs]:
-                differences[name] = paired_difference([ours[seed] for seed in seeds], [theirs[seed] for seed in seeds])
+                items = ([{"score": each[seed]} for seed in seeds] for each in (ours, theirs))
+                differences[name] = paired_difference(next(items), next(items), "score")
     return SeedGroup(
         settings=without_seeds(runs[0].settings),
         seeds=len(losses),
@@ -240,7 +274,7 @@ def _group(runs: list[SweptRun], best: list[SweptRun], shared: list[str]) -> See
     )
 
 
-def _verdict(groups: list[SeedGroup], name: str, finished: bool) -> Iterator[str]:
+def _verdict(groups: list[SeedGroup], name: str, sign: int, finished: bool) -> Iterator[str]:
     best, *rest = groups
     yield f"Best {'' if finished else 'so far '}on {name}: {label_of(best.settings)}."
     if best.rollbacks or best.failures:
@@ -249,12 +283,13 @@ def _verdict(groups: list[SeedGroup], name: str, finished: bool) -> Iterator[str
         yield "One seed cannot tell a difference from chance. Sweep over several, as with seed=0,1,2."
     elif close := [each for each in rest if each.failures <= best.failures and not _is_clear(each, name)]:
         yield f"These seeds do not tell it from: {_some_of(close)}."
-    if lower := [each for each in rest if each.mean < best.mean]:
-        yield f"Lower, but with fewer seeds that finished: {_some_of(lower)}."
-    for other in best.validation:
+    if lower := [each for each in rest if sign * each.mean < sign * best.mean]:
+        yield f"Better, but with fewer seeds that finished: {_some_of(lower)}."
+    for other in (each for each in best.validation if each != name):
         rivals = [each for each in rest if other in each.differences and each.seeds == best.seeds]
-        if lower := [each for each in rivals if each.differences[other].mean < 0]:
-            yield f"On {other}, the best is {label_of(min(lower, key=lambda each: each.validation[other]).settings)}."
+        if lower := [each for each in rivals if _sign(other) * each.differences[other].mean < 0]:
+            winner = min(lower, key=lambda each: _sign(other) * each.validation[other])
+            yield f"On {other}, the best is {label_of(winner.settings)}."
 
 
 def _is_clear(group: SeedGroup, name: str) -> bool:
@@ -294,7 +329,7 @@ def section_of(sweep: Sweep) -> dict[str, Any]:
         "errors": [[Path(run.run_dir).name, run.error] for run in sweep.runs if run.error],
         "runs": run_table(sweep),
         "groups": group_table(sweep) if sweep.groups else None,
-        "sets": _validation_sets(sweep.runs),
+        "sets": sweep.shown,
         "plots": [_plot(sweep, key) for key in keys],
     }
 
@@ -307,7 +342,7 @@ def _plot(sweep: Sweep, key: str) -> dict[str, Any]:
             "line": label_of({other: value for other, value in without_seeds(run.settings).items() if other != key}),
             "value": values.index(run.settings[key]),
             "label": label_of(run.settings),
-            "losses": run.validation,
+            "losses": run.scores,
             "flags": run_flags(run),
             "failed": run.state == "failed",
         }
@@ -317,14 +352,15 @@ def _plot(sweep: Sweep, key: str) -> dict[str, Any]:
 
 
 def run_table(sweep: Sweep) -> Table:
-    sets = _validation_sets(sweep.runs)
-    header = [*sweep.runs[0].settings, "parameters", "tokens", "FLOPs", *(f"loss ({name})" for name in sets), "flags"]
+    sets, losses = sweep.shown, _validation_sets(sweep.runs)
+    titles = (f"loss ({name})" if name in losses else name for name in sets)
+    header = [*sweep.runs[0].settings, "parameters", "tokens", "FLOPs", *titles, "flags"]
     rows = [
         [
             *run.settings.values(),
             *(_number(count, ",") for count in (run.parameters, run.tokens)),
             _number(run.flops, ".4g"),
-            *(_number(run.validation.get(name), ".4f") for name in sets),
+            *(_number(run.scores.get(name), ".4f") for name in sets),
             run_flags(run),
         ]
         for run in sweep.runs
@@ -333,10 +369,10 @@ def run_table(sweep: Sweep) -> Table:
 
 
 def group_table(sweep: Sweep) -> Table:
-    """Tabulate the means over seeds, with one block of rows for each validation set."""
-    header = ["validation", *sweep.groups[0].settings, "seeds", "mean", "standard deviation"]
-    rows = [[*header, "less the best", "95% interval", "flags"]]
-    for name in _validation_sets(sweep.runs):
+    """Tabulate the means over seeds, with one block of rows for each score."""
+    header = ["score", *sweep.groups[0].settings, "seeds", "mean", "standard deviation"]
+    rows = [[*header, "difference from the best", "95% interval", "flags"]]
+    for name in sweep.shown:
         for group in (group for group in sweep.groups if name in group.validation):
             spread = _number(group.deviations.get(name), ".4f")
             figures = [str(group.seeds), f"{group.validation[name]:.4f}", spread, *_gap(group.differences.get(name))]
@@ -370,6 +406,10 @@ def _gap(difference: PairedDifference | None) -> list[str]:
 
 def _validation_sets(runs: list[SweptRun]) -> list[str]:
     return list(dict.fromkeys(name for run in runs for name in run.validation))
+
+
+def _names_of(runs: list[SweptRun]) -> list[str]:
+    return list(dict.fromkeys([*_validation_sets(runs), *(name for run in runs for name in run.metrics)]))
 
 
 def _number(value: float | None, form: str) -> str:

@@ -25,7 +25,7 @@ from ostro.setup.ranks import check_ranks
 from ostro.setup.resolving import draft_model
 from ostro.setup.trusting import load_trusted
 from ostro.tools.plan import plan
-from ostro.tools.sweep.grid import Grid, Recipes, expand, pinned_like_its_peers
+from ostro.tools.sweep.grid import Grid, Recipes, expand, pinned_like_its_peers, with_one_tokenizer, without_own_report
 from ostro.tools.text import Lines, short_path
 from ostro.tools.train import MISTAKE_FILE
 from ostro.urls import redacted
@@ -200,8 +200,8 @@ def launch_slurm(
 def _runs(recipe: Recipes, overrides: Overrides, sweep: bool, trust_code: bool) -> tuple[Grid | None, list[Recipe]]:
     """Load the recipes to launch, and screen their plug-ins here so that the jobs need not."""
     if sweep:
-        grid = expand(recipe, overrides, trust_code, may_be_a_run=False)
-        return grid, [pinned_like_its_peers(grid, point) for point in grid.points]
+        grid = with_one_tokenizer(expand(recipe, overrides, trust_code, may_be_a_run=False))
+        return grid, [without_own_report(pinned_like_its_peers(grid, point)) for point in grid.points]
     if not isinstance(recipe, str | os.PathLike | Mapping | Recipe):
         raise InputError("Several recipes make a sweep. Add --sweep.")
     loaded = load_trusted(recipe, overrides, trust_code, may_be_a_run=False)

@@ -21,6 +21,7 @@ from ostro.runs.events import Device, faulty_devices, open_corruptions
 from ostro.runs.folder import STATUSES, RunFolder, Superseded
 from ostro.runs.journal import Record
 from ostro.runs.mirror import mirroring, restore_from_mirror
+from ostro.runs.shared_steps import share_steps
 from ostro.runtime import machine
 from ostro.runtime.launch import interruptible, launch, launch_workers
 from ostro.runtime.watchdog import Watchdog, beating, clear_beats, ending_this_process
@@ -56,6 +57,8 @@ class LaunchOptions:
     restarts: int = 0
     began: float = field(default_factory=time.time)  # which the time limit counts from
     recompute_from: int | None = None
+    peers: Sequence[str] = ()  # a sweep's runs that may have steps in common with this one
+    branch_steps: Sequence[int] = ()  # at which they part from it
 
     def for_ranks(self, run: RunFolder) -> dict[str, Any]:
         folder = {"folder": str(run.path), "writer": run.writer}
@@ -189,6 +192,8 @@ def _opened_run(
         with opened(run, loaded), mirroring(run), _report_after_failure(run), _failure_on_record(run):
             if request.recompute_from is not None and open_corruptions(run):
                 run.record_event("trusted", run.checkpoints.exactly(request.recompute_from).step)
+            if request.peers:
+                share_steps(run, request.peers, request.branch_steps)
             yield run
 
 

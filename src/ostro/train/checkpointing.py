@@ -33,6 +33,7 @@ class CheckpointManager:
         self.world = trainer.world
         self._saver = Saver(run, self.world, self._prune)
         self._pruner: retention.Pruner | None = None
+        self._kept = self.world.broadcast(self.world.is_main and sorted(retention.kept_for_peers(run)))
         self._saved_at = time.monotonic()
 
     def resume(self) -> bool:
@@ -78,7 +79,7 @@ class CheckpointManager:
         overdue = (
             policy.every_minutes and self.world.any(time.monotonic() - self._saved_at > 60 * policy.every_minutes)[0]
         )
-        scheduled = is_due(policy.every, step) or is_due(policy.permanent, step)
+        scheduled = is_due(policy.every, step) or is_due(policy.permanent, step) or step in self._kept
         if leaving or overdue or scheduled or retention.is_anchor(self.run.recipe, step):
             self.save()
 
@@ -178,7 +179,7 @@ class CheckpointManager:
         """Delete old checkpoints. The first one and the anchors of past rollbacks stay, for replays."""
         protected = {self.run.timeline.origin.step, *(each.anchor for each in self.trainer.state.guard.rollbacks)}
         self._pruner = self._pruner or retention.Pruner(self.run)
-        self._pruner.prune(protected, newest)
+        self._pruner.prune(protected.union(self._kept), newest)
 
     def _set_aside_records(self, anchor: int) -> None:
         run = self.run

@@ -10,9 +10,10 @@ import torch
 from ostro.config.data import Source
 from ostro.config.fields import is_due
 from ostro.config.recipe import EvalTask
-from ostro.data.batches import Batch, packed_validation_windows, read_pairs
+from ostro.data.batches import Batch, read_pairs
 from ostro.data.chat.conversations import chat_of
 from ostro.data.downloads import commit_of
+from ostro.data.validation import packed_validation_windows, text_scored
 from ostro.evals.generation import generate
 from ostro.evals.scoring import Scorer, validate
 from ostro.evals.tasks import Evaluate, prepare_task
@@ -83,6 +84,10 @@ class Evaluator:
                 is_probed = probing and not self.corpus.validation[name].records_are
                 with self.prober.validation(name) if is_probed else nullcontext() as watcher:
                     result = self._validate(name, watcher)
+                if last and self.trainer.world.is_main and not self.corpus.validation[name].records_are:
+                    spelt = text_scored(self.recipe, self.corpus, name)
+                    nats = result["loss"] * result["targets"]
+                    result |= {"bits_per_byte": nats / max(1, spelt["bytes"]) / math.log(2), **spelt}
                 yield totals | result
         for task, evaluate in tasks:
             if (task.task, task.label) not in done:

@@ -14,10 +14,11 @@ import torch
 
 from ostro.config.fields import name_of
 from ostro.config.recipe import ResolvedRecipe
-from ostro.data.batches import Batch, TrainingBatches, packed_validation_windows
+from ostro.data.batches import Batch, TrainingBatches
 from ostro.data.fields import RecordFields
 from ostro.data.order import SequenceRef
 from ostro.data.tokens import TokenStream
+from ostro.data.validation import packed_validation_windows
 from ostro.evals.generation import Prompt, continuations, end_tokens
 from ostro.evals.rewards import BadReward, rewarded
 from ostro.evals.sampler import Sampling

@@ -41,7 +41,8 @@ class Tracker:
 
 def _numbers(record: Record, prefix: str) -> dict[str, float]:
     left_out = ("step", "attempt", "window", "items", "targets", "words", "bytes", "count", *TOTALS)
-    values = {key: value for key, value in flatten(record).items() if key.rpartition(".")[2] not in left_out}
+    flat = flatten(record | {"per_item": None})
+    values = {key: value for key, value in flat.items() if key.rpartition(".")[2] not in left_out}
     return {f"{prefix}/{key}": value for key, value in values.items() if isinstance(value, int | float)}
 
 

@@ -94,6 +94,7 @@ function charts() {
       ];
   return [
     ...losses,
+    ...names("logged").map((key) => ({ title: key, traces: one("logged", key), yaxis: {} })),
     { title: "Learning rate", traces: one("curves", "lr"), yaxis: { rangemode: "tozero", tickformat: ".2~g" } },
     { title: "Gradient norm, before clipping", traces: one("curves", "grad_norm"), yaxis: { type: "log", tickformat: "~g" } },
     { title: "Tokens a second", traces: one("curves", "tokens_per_second"), yaxis: { rangemode: "tozero", exponentformat: "SI" } },

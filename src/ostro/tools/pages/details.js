@@ -68,8 +68,13 @@ function showHistograms(grid, frames) {
   redraw();
 }
 
+function experiment(run) {
+  const row = ([label, text]) => element("p", label === "Choices" ? "choices" : "", element("b", "", `${label}  `), text);
+  return element("div", "card", ...Object.entries(run.experiment).map(row));
+}
+
 function showDetails(parent, run) {
-  parent.replaceChildren(...(several ? [element("p", "", run.state.words)] : []));
+  parent.replaceChildren(...(several ? [element("p", "", run.state.words), experiment(run)] : []));
   const section = (title) => {
     parent.append(heading(title), element("div", "grid"));
     return parent.lastChild;
@@ -77,7 +82,9 @@ function showDetails(parent, run) {
   const inside = section("Inside the model");
   if (run.probes.frames.length) showHistograms(inside, run.probes.frames);
   run.probes.maps.forEach((map) => showHeatMap(inside, map));
-  if (!run.probes.maps.length && !run.probes.frames.length) inside.append(element("p", "note wide", "No probes yet: see probes.every."));
+  const steady = run.probes.steady.map(([title, value]) => `${title}: ${value}`);
+  if (steady.length) inside.append(element("p", "note wide", `Within a tenth over all layers and steps. ${steady.join(". ")}.`));
+  if (!run.probes.maps.length && !run.probes.frames.length && !steady.length) inside.append(element("p", "note wide", "No probes yet: see probes.every."));
   if (run.experts.length) {
     const experts = section("Experts");
     run.experts.forEach((map) => showHeatMap(experts, map));

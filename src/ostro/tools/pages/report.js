@@ -1,7 +1,7 @@
 const mood = (run) => element("span", `mood ${run.state.mood}`, run.state.mood);
 
 function showRun(run) {
-  main.append(element("div", "bar top", element("h1", "", run.name), mood(run)), element("p", "", run.state.words));
+  main.append(element("div", "bar top", element("h1", "", run.name), mood(run)), element("p", "", run.state.words), experiment(run));
   main.append(element("div", "figures", ...run.figures.map((each) => figure(...each))));
 }
 

@@ -40,9 +40,10 @@ function showSweep({ name, notes, errors, runs: rows, groups, sets, plots }) {
   const tableCard = ([header, ...body]) => element("div", "card scroll tall", table(header, body));
   const grid = element("div", "grid halves");
   main.append(element("h1", "", `${name}: a sweep of ${rows.length - 1} runs`), ...notes.map((note) => element("p", "", note)));
+  main.append(element("p", "note", `Its first run, ${runs[0].name}:`), experiment(runs[0]));
   if (plots.length && sets.length) {
     const key = "A dot is a run and a bar the mean over seeds. A triangle is a run that skipped or rolled back, and a cross one that failed.";
-    main.append(heading("Final loss", element("span", "note", key)), grid);
+    main.append(heading("Final scores", element("span", "note", key)), grid);
   }
   const places = plots.flatMap((plot) => sets.map((set) => [card(grid, `${set}, against ${plot.key}`), plot, set]));
   for (const [place, plot, set] of places) {

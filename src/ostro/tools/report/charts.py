@@ -20,6 +20,8 @@ BUCKETS = 1000
 Floats = NDArray[np.float64]
 _TOTALS = ("step", "tokens", "flops")
 _PLOTTED = ("loss", "lr", "grad_norm", "tokens_per_second")
+_UNLOGGED = {*_TOTALS, *_PLOTTED, "flops_non_embedding", "targets", "attempt"}
+STEADY = 0.1  # a heat map whose values differ by less than this share would only colour their noise
 
 SMALLEST = 2.0**-14  # sizes below this have no place on the axis, and are told as one share
 _PER_SIGN = BINS // 2
@@ -109,7 +111,7 @@ class History:
 
     axes: Axes
     totals: dict[str, Floats]
-    measures: dict[str, dict[str, Curve]]  # under "curves", "sources" and "evaluations"
+    measures: dict[str, dict[str, Curve]]  # under "curves", "sources", "evaluations" and "logged"
 
     def plotted(self) -> dict[str, Any]:
         return self.each(lambda _, __, curve: self.axes.series(*curve))
@@ -126,25 +128,31 @@ def read_history(timeline: Timeline, metrics: Iterable[Record], evals: Iterable[
     rows = []
     sources = defaultdict(list)
     measured = defaultdict(list)
+    logged = defaultdict(list)
     for line in metrics:
         if line.get("targets") == 0:  # its loss of 0 is no measurement
             line = line | {"loss": None, "grad_norm": None}
         rows.append([line[key] for key in (*_TOTALS, *_PLOTTED)])
+        for key in line.keys() - _UNLOGGED:
+            if isinstance(line[key], int | float | None) and not key.startswith("experts/"):
+                logged[key].append((line["step"], line[key]))
         for name, loss in line.get("source_losses", {}).items():
             sources[name].append((line["step"], loss))
     for line in evals:
         for key, value in line.items():
             value = np.nan if value is None and key == "loss" else value
-            if isinstance(value, float) and line["task"] != "validation":
-                measured[f"{line['name']}: {key}"].append((line["step"], value))
-            elif isinstance(value, float) and key == "loss":
+            if not isinstance(value, float) or key.endswith("_stderr"):
+                continue
+            if line["task"] == "validation" and key == "loss":
                 measured[f"validation ({line['name']})"].append((line["step"], value))
+            elif line["task"] != "validation" or key not in ("perplexity", "bits_per_byte"):
+                measured[f"{line['name']}: {key}"].append((line["step"], value))
     table = np.array(rows, np.float64).reshape(-1, len(_TOTALS) + len(_PLOTTED))
     columns = dict(zip((*_TOTALS, *_PLOTTED), table.T))
     tokens = np.append(timeline.origin.tokens, columns["tokens"])
     time = began + np.append(0, np.cumsum(np.diff(tokens) / columns["tokens_per_second"]))
     measures = {"curves": {key: Curve(columns["step"], columns[key]) for key in _PLOTTED}}
-    for kind, found in (("sources", sources), ("evaluations", measured)):
+    for kind, found in (("sources", sources), ("evaluations", measured), ("logged", dict(sorted(logged.items())))):
         measures[kind] = {name: Curve(*np.array(points, np.float64).T) for name, points in found.items()}
     return History(Axes(timeline, tokens, time), {key: columns[key] for key in _TOTALS}, measures)
 
@@ -217,10 +225,17 @@ def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
             frames[phase] = frames[phase][::2]
             spacing[phase] = 2 * spacing[phase]
     phase = "train" if counts["train"] else "validation"
+    drawn = [heat_map(title, rows) for title, rows in maps[phase].items()]
     return {
-        "maps": [heat_map(title, rows) for title, rows in maps[phase].items()],
+        "maps": [each for each in drawn if not _is_steady(each)],
+        "steady": [[each["title"], f"{np.mean(each['values']):.3g}"] for each in drawn if _is_steady(each)],
         "frames": [_as_drawn(frame) for frame in frames[phase] if frame["histograms"]],
     }
+
+
+def _is_steady(drawn: dict[str, Any]) -> bool:
+    values = np.array(drawn["values"])
+    return bool(np.isfinite(values).all() and np.ptp(values) <= STEADY * np.abs(values).max())
 
 
 @cache
@@ -260,13 +275,19 @@ def _parameter_cells(line: Record) -> Iterator[tuple[str, str, float | None]]:
             yield title, layer, math.sqrt(squares / against) if against else None
 
 
-def heat_map(title: str, rows: dict[str, dict[int, float | None]]) -> dict[str, Any]:
-    """Build one heat map. A column for several steps shows the most alarming: a gap, if any is not finite."""
+def heat_map(title: str, rows: dict[str, dict[int, float | None]], averages: bool = False) -> dict[str, Any]:
+    """Build one heat map. A column for several steps shows the most alarming: a gap, if any is not finite.
+
+    What is measured at every step is mostly one batch's noise, so such a map `averages` over fewer columns.
+    """
     steps = sorted({step for row in rows.values() for step in row})
     order = sorted(rows, key=lambda row: (row != "embedding", not row.startswith("layer"), len(row), row))
     grid = np.array([[rows[row].get(step) for step in steps] for row in order], np.float64)
-    firsts = np.arange(0, len(steps), -(-len(steps) // MAX_COLUMNS))
-    grid = (np.minimum if title in _LESS_IS_WORSE else np.maximum).reduceat(grid, firsts, 1)
+    firsts = np.arange(0, len(steps), -(-len(steps) // (MAX_FRAMES if averages else MAX_COLUMNS)))
+    if averages:
+        grid = np.add.reduceat(grid, firsts, 1) / np.diff(firsts, append=len(steps))
+    else:
+        grid = (np.minimum if title in _LESS_IS_WORSE else np.maximum).reduceat(grid, firsts, 1)
     values = [[float(f"{value:.4g}") for value in row] for row in grid]
     return {"title": title, "rows": order, "steps": [steps[first] for first in firsts], "values": values}
 
@@ -291,7 +312,8 @@ def expert_maps(metrics: Iterable[Record], probes: Iterable[Record]) -> list[dic
         for key, value in line.items():
             if match := re.fullmatch(r"experts/(\d+)/(max_load|dead|entropy)", key):
                 maps[match[2]][f"layer {match[1]}"][line["step"]] = value
-    return [*(heat_map(_EXPERT_TITLES[key], rows) for key, rows in maps.items() if rows), *_last_loads(probes)]
+    drawn = [heat_map(_EXPERT_TITLES[key], rows, averages=True) for key, rows in maps.items() if rows]
+    return [*drawn, *_last_loads(probes)]
 
 
 def _last_loads(probes: Iterable[Record]) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ostro.config.differences import flatten, shown
+from ostro.config.recipe import Recipe
 from ostro.config.yaml_text import dump_yaml
 from ostro.files import digest
 from ostro.model import cost
@@ -101,6 +102,7 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
     return {
         "name": name,
         "state": _state(run, events, int(steps[-1]) if len(steps) else run.timeline.origin.step, lineage),
+        "experiment": _experiment(run),
         "figures": _figures(run, history, launches),
         **history.plotted(),
         "ancestors": inherited,
@@ -114,6 +116,39 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
         "recipe": dump_yaml(run.recipe.plain()),
         "environment": dump_yaml({"last launch": launches[-1] if launches else None, "lineage": run.metadata.lineage}),
     }, history
+
+
+def _experiment(run: RunFolder) -> dict[str, str]:
+    """Describe the model, the data, and the keys that the run's author set to other than their defaults."""
+    recipe, model = run.recipe, run.recipe.model
+    shape = f"{model.layers} layers of width {model.width}, {model.heads} heads, a vocabulary of {model.vocab_size:,}"
+    origin = f", from {model.start_from}" if model.start_from else ""
+    sizes = [
+        f"{source.label} ({each['tokens']:,} tokens)" for source, each in zip(recipe.data.train, run.metadata.data)
+    ]
+    more = f" and {len(sizes) - 8:,} more" if sizes[8:] else ""
+    values, defaults = flatten(recipe.plain()), flatten(Recipe().plain())
+    hidden = (
+        "run_dir",
+        "pins.",
+        "model.counts",
+        "model.stock",
+        "train.demands",
+        "runtime.kernels",
+        "data.train.",
+        "data.validation.",
+    )
+    keys = [key for key in run.metadata.chosen or values if key in values and not key.startswith(hidden)]
+    choices = [
+        f"{key}={shown(key, values[key])}"
+        for key in keys
+        if values[key] != defaults.get(key) and not key.endswith("sha256")
+    ]
+    return {
+        "Model": f"{cost.describe_parameters(model)}: {shape}{origin}",
+        "Data": f"{', '.join(sizes[:8])}{more}; {recipe.train.batch_size} x {recipe.data.seq_len} tokens a step",
+        "Choices": "  ".join(choices),
+    }
 
 
 def _rollouts(line: Record) -> dict[str, Any]:
@@ -192,7 +227,10 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
         story.append("No step was skipped.")
     if lost:
         story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
-    if (restarts := sum(event["event"] == "start" for event in ends) - 1) > 0:
+    shared = [index for index, event in enumerate(events) if event["event"] == "shared"]
+    if shared:
+        story.append("Its steps up to {step:,} were trained once, by {peer}.".format(**events[shared[-1]]))
+    if (restarts := sum(event["event"] == "start" for event in events[max(shared, default=0) :]) - 1) > 0:
         story.append(f"It was resumed {restarts:,} times." if restarts > 1 else "It was resumed once.")
     if run.metadata.lineage:
         story.append(f"It is a fork of {describe_link(run.metadata.lineage[-1])}. It inherits the totals.")

@@ -5,17 +5,21 @@ import logging
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 
+from ostro.config.data import DataSection
 from ostro.config.fields import UnusedKey
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import Recipe
+from ostro.data.build import trained_tokenizer
 from ostro.data.packing import Packing
+from ostro.data.validation import text_scored
 from ostro.errors import InputError
 from ostro.files import digest
 from ostro.plugins.loading import loaded
@@ -147,6 +151,37 @@ def _point(folder: SweepFolder, settings: Settings, recipe: Recipe) -> GridPoint
     return GridPoint(name, settings, recipe.with_values(places))
 
 
+def without_own_report(recipe: Recipe) -> Recipe:
+    """A sweep has one page. Its runs write their own only if the recipe says so."""
+    return recipe if "report" in recipe.trackers.model_fields_set else recipe.with_values({"trackers.report": False})
+
+
+def with_one_tokenizer(grid: Grid) -> Grid:
+    """Train one tokenizer on the text of all the runs that would each train their own, and keep it in the folder."""
+    alike: dict[str, list[GridPoint]] = defaultdict(list)
+    for point in grid.points:
+        if point.recipe.tokenizer.train and not point.recipe.fork:
+            alike[digest(point.recipe.tokenizer.plain())[:12]].append(point)
+    changed = {}
+    for key, points in alike.items():
+        folder, section = (grid.folder.path / f"tokenizer-{key}").absolute(), points[0].recipe.tokenizer
+        lists = [
+            [each.model_copy(update={"weight": None, "name": None}) for each in p.recipe.data.train] for p in points
+        ]
+        if all(each == lists[0] for each in lists) and not folder.exists():
+            continue
+        begun = {point.name: run for point in points if (run := grid.folder.run(point.name)).has_begun()}
+        if not (folder / "tokenizer.json").exists():
+            sources = list({digest(each.plain()): each for listed in lists for each in listed}.values())
+            with loaded(points[0].recipe.plugins):
+                first = next(iter(begun.values()), None)
+                (first.tokenizer if first else trained_tokenizer(section, DataSection(train=sources))).save(folder)
+        shared = section.plain() | {"train": None, "path": str(folder)}
+        for point in (each for each in points if each.name not in begun or not begun[each.name].recipe.tokenizer.train):
+            changed[point.name] = replace(point, recipe=point.recipe.with_values({"tokenizer": shared}))
+    return replace(grid, points=[changed.get(point.name, point) for point in grid.points])
+
+
 def check_grid(grid: Grid) -> None:
     """Refuse a grid whose recipe has changed since its runs began, and warn if its runs cannot be compared."""
     for point in grid.points:
@@ -163,7 +198,9 @@ def check_grid(grid: Grid) -> None:
     kinds = {digest(_scored_inputs(point.recipe)): point.recipe for point in grid.points}
     with suppress(InputError):  # which that run's launch will tell
         if len(kinds) > 1 and not set.intersection(*map(_validation_sets, kinds.values())):
-            log.warning("These runs will not be ranked: they have no validation text and tokenizer in common.")
+            log.warning(
+                "These runs will not be ranked: they are not scored on the same text. `ostro eval` can rank them."
+            )
 
 
 def pinned_like_its_peers(grid: Grid, point: GridPoint) -> Recipe:
@@ -196,7 +233,10 @@ def _scored_inputs(recipe: Recipe) -> object:
 
 
 def _validation_sets(recipe: Recipe) -> set[str]:
-    """Identify what each set scores. The token cache names its files by their text and their tokenizer."""
+    """Identify what each set scores. The token cache names its files by their text and their tokenizer.
+
+    A set that is scored whole is also known by its text alone, and then compares by bits per byte.
+    """
     with loaded(recipe.plugins):
         recipe, corpus, _ = open_data(with_absolute_paths(recipe))
     found = set()
@@ -204,4 +244,6 @@ def _validation_sets(recipe: Recipe) -> set[str]:
         left_out = len(Packing(stream, recipe.data.seq_len).too_long) if recipe.data.packs(stream.is_chat) else 0
         parts = sorted(f"{part.tokens.path} {part.span}" for part in stream.parts)
         found.add(digest([name, parts, left_out, recipe.eval.max_tokens]))
+        if not stream.is_chat and stream.size <= recipe.eval.max_tokens and not left_out:
+            found.add(text_scored(recipe, corpus, name)["text_hash"])
     return found

@@ -1,26 +1,33 @@
-"""Trains a sweep's runs side by side, on shares of a machine's GPUs or cores."""
+"""What a sweep's runs share: their common steps, and a machine's GPUs or cores."""
 
 import logging
-import queue
 import signal
 import subprocess
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ostro.config.presets import PRESETS
 from ostro.config.recipe import Recipe, ResolvedRecipe
+from ostro.config.timeline import Totals
 from ostro.errors import InputError
 from ostro.parallel.estimate import choose_layout, memory_per_rank
 from ostro.plugins.loading import loaded
+from ostro.runs.events import saved_step
 from ostro.runs.folder import RunFolder
+from ostro.runs.shared_steps import Course, family_of
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_workers, on_stop_signals
+from ostro.setup.forking import named_point
 from ostro.setup.ranks import micro_batches, min_ranks
 from ostro.setup.resolving import find_tokenizer, resolve, resolve_model, resolve_objective
 from ostro.setup.tuning import local_hardware
@@ -115,9 +122,55 @@ def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> ResolvedRecipe
         vocabularies[key] = _vocabulary(recipe)
     with loaded(recipe.plugins):
         recipe = resolve_objective(resolve_model(recipe, None if is_known else vocabularies[key]))
-    recipe = recipe.with_values({"optim.warmup_from": 0})  # which would need a fork's parent
-    hardware = local_hardware(recipe)
-    return resolve(recipe, hardware)
+    with suppress(InputError):
+        if recipe.fork:
+            return resolve(
+                recipe, local_hardware(recipe), _origin_of(recipe), parent=RunFolder(named_point(recipe)[0]).recipe
+            )
+    return resolve(recipe.with_values({"optim.warmup_from": 0}), local_hardware(recipe))
+
+
+def _origin_of(recipe: Recipe) -> Totals:
+    if not recipe.fork:
+        return Totals()
+    path, step = named_point(recipe)
+    parent = RunFolder.existing(path)
+    return parent.timeline.after((saved_step(parent) or 0) if step is None else step)
+
+
+class Branch(NamedTuple):
+    """A run's place among those that it may share steps with. It only saves work: each launch checks for itself."""
+
+    peers: list[str] = []
+    branch_steps: list[int] = []
+    follows: tuple[int, int] | None = None  # the earlier run that it has most in common with, and up to which step
+
+
+def branches_of(recipes: list[Recipe]) -> list[Branch]:
+    """Find the steps that the runs have in common. In the grid's order, the first that needs a step trains it."""
+    families, vocabularies = defaultdict(list), dict[str, int]()
+    for index, recipe in enumerate(recipes):
+        families[family_of(recipe)].append(index)
+    found = [Branch()] * len(recipes)
+    for members in (each for each in families.values() if each[1:]):
+        courses = {}
+        for index in members:
+            with suppress(InputError):  # which its own launch will tell
+                resolved = _as_resolved(recipes[index], vocabularies).model_copy(
+                    update={"plugins": recipes[index].plugins}
+                )
+                courses[index] = Course(resolved, _origin_of(recipes[index]).step)
+        for index, own in courses.items():
+            others = {other: course for other, course in courses.items() if other != index}
+            earlier = [(other, own.common(course)) for other, course in others.items() if other < index]
+            follows = max((pair for pair in earlier if pair[1] > own.origin), key=itemgetter(1), default=None)
+            peers = [str(Path(recipes[other].run_dir or "").absolute()) for other in others]
+            found[index] = Branch(peers, own.branch_steps(list(others.values())), follows)
+        optim = recipes[members[0]].optim
+        warmups = {each.recipe.optim.warmup_steps for each in courses.values()}
+        if optim.holds_the_peak and optim.warmup_steps == "auto" and len(warmups) > 1:
+            log.info("With one optim.warmup_steps for all lengths, these runs would share their common steps.")
+    return found
 
 
 def _vocabulary(recipe: Recipe) -> int:
@@ -130,13 +183,21 @@ class SideBySide:
     """Trains several runs at once, each in processes of its own. A thread of this one looks after each job."""
 
     def __init__(
-        self, points: list[GridPoint], recipe_of: Callable[[GridPoint], Recipe], sharing: Sharing, began: float
+        self,
+        points: list[GridPoint],
+        branches: list[Branch],
+        recipe_of: Callable[[GridPoint], Recipe],
+        sharing: Sharing,
+        began: float,
     ) -> None:
+        self.branches = branches
         self.points = points
         self.recipe_of = recipe_of
         self.sharing = sharing
         self.began = began
-        self._waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._waiting = list(range(len(points)))
+        self._ended: set[int] = set()
+        self._choosing = threading.Lock()
         self._workers: dict[int, list[subprocess.Popen[str]]] = {}  # by job
         self._current = threading.local()
         self._ending = False
@@ -144,8 +205,6 @@ class SideBySide:
 
     def run(self, attend: Attend) -> None:
         """Train the runs in the grid's order. A signal reaches all that are under way, and no other begins."""
-        for index in range(len(self.points)):
-            self._waiting.put(index)
         with self._naming_messages(), on_stop_signals(self._on_signal), ThreadPoolExecutor(self.sharing.jobs) as pool:
             try:
                 for job in [pool.submit(self._work, job, attend) for job in range(self.sharing.jobs)]:
@@ -155,11 +214,26 @@ class SideBySide:
                 self._send(signal.SIGKILL if self._signals.count(signal.SIGINT) > 1 else signal.SIGTERM)
 
     def _work(self, job: int, attend: Attend) -> None:
-        with suppress(queue.Empty, KeyboardInterrupt):  # a run that is stopped before it has anything to save
-            while not self._ending:
-                index = self._waiting.get_nowait()
-                if not attend(index, partial(self._train, job, index)):
-                    self._ending = True
+        with suppress(KeyboardInterrupt):  # a run that is stopped before it has anything to save
+            while self._waiting and not self._ending:
+                with self._choosing:
+                    if (index := next(filter(self._is_ready, self._waiting), None)) is not None:
+                        self._waiting.remove(index)
+                if index is None:
+                    time.sleep(0.2)
+                    continue
+                goes_on = False
+                try:
+                    goes_on = attend(index, partial(self._train, job, index))
+                finally:
+                    self._ending |= not goes_on
+                    self._ended.add(index)
+
+    def _is_ready(self, index: int) -> bool:
+        """Tell whether the steps that a run takes over have been trained, or never will be."""
+        if (follows := self.branches[index].follows) is None or follows[0] in self._ended:
+            return True
+        return RunFolder(self.points[follows[0]].recipe.run_dir or "").checkpoints.at(follows[1]).path.exists()
 
     def _train(self, job: int, index: int) -> TrainResult:
         def started(workers: list[subprocess.Popen[str]]) -> None:
@@ -171,7 +245,9 @@ class SideBySide:
         recipe = self.recipe_of(point).model_dump(mode="json", by_alias=True, exclude_unset=True)
         self._current.name = point.name
         try:
-            arguments = {"recipe": recipe, "began": self.began}
+            arguments = {"recipe": recipe, "began": self.began} | dict(
+                zip(("peers", "branch_steps"), self.branches[index])
+            )
             ranks = self.sharing.local_ranks(job, index)
             return TrainResult(**launch_workers(_train_rank, arguments, ranks, started=started))
         finally:
@@ -208,5 +284,5 @@ class SideBySide:
             yield
 
 
-def _train_rank(world: "World", recipe: dict[str, Any], began: float) -> dict[str, Any]:
-    return train_as_rank(world, recipe, request=LaunchOptions(trust_code=True, began=began))
+def _train_rank(world: "World", recipe: dict[str, Any], **options: Any) -> dict[str, Any]:
+    return train_as_rank(world, recipe, request=LaunchOptions(trust_code=True, **options))
