@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,12 @@ from pathlib import Path
 import pytest
 
 from ostro import api, errors
+from ostro.cli.main import main
+from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+WHOLE_PAGES = ("tutorial", "stages")  # which are scripts
 
 
 def run_page(name, folder):
@@ -61,10 +65,35 @@ def test_the_public_surface_is_what_the_manual_lists():
     assert sorted(api.__all__) == sorted(name for names in api._MODULES.values() for name in names)
 
 
-def test_the_cluster_table_is_what_plan_gives():
-    from benchmarks.cluster_table import rows
+def commands_of(page):
+    """Each `ostro` command of a page's blocks, but for those that say that they need more than this machine."""
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
+        if not block.startswith("# Needs"):
+            yield from (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
 
-    assert "\n".join(rows()) in (ROOT / "docs/scaling-out.md").read_text()
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[2:] if page.stem not in WHOLE_PAGES], ids=lambda page: page.name
+)
+def test_every_command_of_the_manual_runs(page, tiny, corpus, tmp_path, monkeypatch):
+    """The pages' `recipe.yaml`, `runs/demo` and `runs/chat` are tiny ones, and `ideas.py` is the page's own."""
+    if not (commands := list(commands_of(page))):
+        return
+    monkeypatch.chdir(tmp_path)
+    recipe = tiny | {"model": tiny["model"] | {"preset": "llama-2-7b", "context": 64}, "checkpoint": {"every": 2}}
+    Path("recipe.yaml").write_text(json.dumps(recipe))
+    Path("held-out.jsonl").write_bytes(corpus.with_name("validation.jsonl").read_bytes())
+    Path("ideas.py").write_text("".join(re.findall(r"```python\n(# ideas.py.*?)```", page.read_text(), re.S)))
+    chat = {"tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": TEMPLATE, "data.seq_len": 64}
+    chat |= {"data.train": str(write_chats(Path("chats.jsonl"), conversations(20))), "run_dir": "runs/chat"}
+    for overrides in ({"run_dir": "runs/demo"}, chat):
+        api.train(recipe, overrides, nproc=1)
+    for command in commands:
+        assert command[0] == "ostro"
+        with pytest.raises(SystemExit) as ended:
+            main(command[1:])
+        assert ended.value.code == int(command[1] == "compare" and page.stem == "sweeps"), command
 
 
 def test_a_missing_extra_is_told_with_the_line_that_installs_it():

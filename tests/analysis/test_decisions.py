@@ -9,6 +9,7 @@ from scipy import stats
 from ostro import api
 from ostro.cli.main import main
 from ostro.evals.statistics import paired_difference, standard_errors
+from tests.chats import write_records
 from tests.report.test_report import data_of, in_browser
 from tests.support import RunFolder, documents, unseen_documents, write_jsonl
 
@@ -131,3 +132,18 @@ def test_the_report_has_a_curve_for_every_logged_value(train, plugin):
     assert logged["objective"]["y"] == [line["objective"] for line in run.metrics] and any(
         "peak" in key for key in logged
     )
+
+
+def test_the_loss_of_averaged_weights_is_better_when_lower(tiny, tmp_path):
+    grid = ["train.ema_decay=0.5", "optim.lr=1e-5,1e-2", f"run_dir={tmp_path}"]
+    assert api.sweep(tiny, grid, nproc=1, rank_by="validation:ema").best == {"optim.lr": "1e-2"}
+
+
+def test_dpo_is_ranked_by_accuracy_where_beta_scales_its_loss(tiny, tmp_path):
+    pairs = [
+        {"prompt": text, "chosen": " the cat", "rejected": " snow"} for text in {each[:12] for each in documents(80)}
+    ]
+    data = {"train": str(write_records(tmp_path / "pairs.jsonl", pairs)), "validation_fraction": 0.3, "seq_len": 32}
+    recipe = tiny | {"data": data, "tokenizer": {"train": {"vocab_size": 270}}}
+    grid = ["train.objective=dpo", "train.objective.beta=0.01,1", "train.steps=2", f"run_dir={tmp_path / 'grid'}"]
+    assert api.sweep(recipe, grid, nproc=1).ranked_by.endswith(":accuracy")

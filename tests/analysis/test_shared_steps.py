@@ -137,3 +137,29 @@ def test_steps_that_their_trainer_has_recomputed_fail_the_runs_that_took_them(ti
     first.metrics.append(*(line | {"fingerprint": "0" * 16} for line in lines))
     assert "has since computed otherwise" in api.sweep(tmp_path).runs[1].error
     assert Path(second.path, "checkpoints").is_dir()
+
+
+def test_a_run_does_not_inherit_its_peers_rollback(tiny, train, tmp_path):
+    settings = {
+        "train.steps": 60,
+        "guard.anchor_every": 2,
+        "guard.lookback": 8,
+        "optim.warmup_steps": 0,
+        "train.batch_size": 2,
+    }
+    wild, calm = "[[1,1],[30,1],[31,100000]]", [[1, 1], [30, 1], [60, 1]]
+    grid = [
+        *map("{0[0]}={0[1]}".format, settings.items()),
+        f"optim.schedule={wild},{calm}",
+        f"run_dir={tmp_path / 'grid'}",
+    ]
+    first, second = (RunFolder(run.run_dir) for run in api.sweep(tiny, grid, nproc=1).runs)
+    assert events(first, "rollback") and bits(second) == bits(train("alone", settings | {"optim.schedule": calm}))
+
+
+def test_steps_of_another_version_of_torch_are_not_taken(tiny, tmp_path):
+    for run in (RunFolder(each.run_dir) for each in swept(tiny, tmp_path, "train.steps=10,20").runs):
+        lines = [each | {"versions": {"torch": "1.0"}} if "versions" in each else each for each in run.events]
+        run.events.path.unlink()
+        run.events.append(*lines)
+    assert swept(tiny, tmp_path, LENGTHS).steps_trained == 30

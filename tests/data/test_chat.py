@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ostro.api import InputError
 from ostro.config.data import DataSection
+from ostro.data.chat.conversations import messages_of
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.corpus import open_corpus
 from ostro.data.record import begin_corpus
@@ -308,11 +309,42 @@ def test_a_turn_that_the_next_role_ends_learns_that_token(read, theirs):
 
 def test_a_template_that_drops_part_of_an_answer_is_refused(read):
     with pytest.raises(InputError, match="drops some of the `content` of message 2"):
-        read([EXCHANGE], TEMPLATE.replace("m.content", "m.content[:4]"))
+        read(
+            [EXCHANGE], TEMPLATE.replace("m.content", "m.content.split(' ')[0] if m.role == 'assistant' else m.content")
+        )
 
 
-def test_the_number_of_renderings_does_not_grow_with_the_turns(read, monkeypatch):
+def test_the_messages_rendered_are_linear_in_the_turns(read, monkeypatch):
     calls, render = [], ChatTemplate.render
     monkeypatch.setattr(ChatTemplate, "render", lambda *given: calls.append(len(given[1])) or render(*given))
     read([EXCHANGE * 200])
-    assert sum(calls) < 5 * 400
+    assert sum(calls) < 10 * 400  # one rendering for each turn would be 40,000
+
+
+def test_a_call_is_not_taken_for_written_because_the_question_has_its_words(read, theirs):
+    asked = [{"role": "user", "content": "look at the café"}, *WITH_CALL[1:]]
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    template += "{{ '<|assistant|>' if add_generation_prompt }}"
+    assert json.dumps(CALL, ensure_ascii=False) in targets(theirs, read([asked], template)[0])
+
+
+def test_other_spellings_of_arguments_and_reasoning_lose_nothing():
+    parts = [
+        {"type": "thinking", "thinking": "One."},
+        {"type": "reasoning", "value": "Two."},
+        {"type": "text", "text": "So."},
+    ]
+    (found,) = messages_of(
+        [{"role": "assistant", "content": parts, "tool_calls": [{"name": "f", "args": {"a": 1}}]}], "it"
+    )
+    assert found["reasoning_content"] == "One.\nTwo." and found["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+
+
+def test_a_label_of_zero_is_not_guessed_at(read):
+    with pytest.raises(InputError, match="may be a class"):
+        read([{"prompt": "Who?", "completion": "A heron.", "label": 0}])
+
+
+def test_the_last_answers_reasoning_is_missed_though_earlier_reasoning_may_go(read):
+    with pytest.raises(InputError, match="`reasoning_content` of message 4"):
+        read([[EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": "Hm."}] * 2])

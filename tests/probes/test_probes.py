@@ -113,7 +113,7 @@ def test_probes_change_no_bit_and_agree_across_ranks(train):
 
 
 def test_the_guides_example_works(train, tmp_path):
-    guide = (Path(__file__).parents[2] / "docs/probes.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs/reports.md").read_text()
     (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1])
     probes = {"every": 6, "plugins": [str(tmp_path / "mine.py")], "parameters": {"embedding.tokens": ["kurtosis"]}}
     run = train(overrides={"probes": probes, "parallel.shard": "full"}, ranks=2)

@@ -1,6 +1,6 @@
 """What a Slurm job runs when its training has ended: `python -m ostro.api.requeueing RUN JOB stopped|overrun|failed`.
 
-It exits with 0 if the job is to go back in the queue, and says why or why not.
+It exits with 0 if the job is to go back in the queue, and with 3 if it has ended as it should. It says why.
 """
 
 import sys
@@ -8,14 +8,16 @@ import sys
 from ostro.runs import events
 from ostro.runs.folder import RunFolder
 
+_DONE = "the run is finished", "a callback has stopped the run"
+
 
 def obstacle_to_requeue(run: RunFolder, job: str, outcome: str) -> str | None:
     """Return why the job must not be requeued, or else record the requeue and return None."""
     last = run.last_status_event() or {}
     if outcome == "stopped" and last.get("event") == "finish":
-        return "the run is finished"
+        return _DONE[0]
     if outcome == "stopped" and last.get("reason") == "callback":
-        return "a callback has stopped the run"
+        return _DONE[1]
     if outcome == "failed" and last.get("cause") == "divergence":
         return "the run would diverge again"
     now = {"checkpoint": events.saved_step(run), "evaluations": sum(1 for _ in run.evals.undamaged())}
@@ -32,7 +34,7 @@ def obstacle_to_requeue(run: RunFolder, job: str, outcome: str) -> str | None:
 def main(folder: str, job: str, outcome: str) -> None:
     if obstacle := obstacle_to_requeue(RunFolder(folder), job, outcome):
         print(f"Not requeueing: {obstacle}.", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(3 if obstacle in _DONE else 1)
     print(f"Requeueing job {job}, which has {outcome}.", file=sys.stderr)
     sys.exit(0)
 

@@ -20,10 +20,14 @@ class BadReward(InputError):
 
 @built_in("reward", "exact")
 def exact(completion: str, record: dict[str, Any], field: str = "answer", pattern: str | None = None) -> float:
-    """Give 1 if the completion, or the last match of `pattern` in it, is the record's answer or one of a list."""
+    """Give 1 if the completion, or the last match of `pattern` in it, is the record's answer or one of a list.
+
+    Of a pattern with a group named `answer`, that group is compared.
+    """
     if record.get(field) is None:
         raise InputError(f"The record has no {field!r}. Name the answer's field as train.objective.reward.field.")
-    found = re.findall(pattern, completion)[-1:] if pattern else [completion]
+    matches = re.finditer(pattern, completion) if pattern else ()
+    found = [each.groupdict().get("answer") or each[0] for each in matches][-1:] if pattern else [completion]
     answers = record[field] if isinstance(record[field], list) else [record[field]]
     return float(any(each.strip() == str(answer).strip() for each in found for answer in answers))
 

@@ -1,6 +1,7 @@
 """Standard errors of a task's metrics, and differences that are paired by seed or by item."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,12 @@ class PairedDifference:
 
 
 def is_lower_better(metric: str) -> bool:
-    return any(word in metric for word in ("loss", "perplexity", "bits_per", "error"))
+    """Guess a metric's direction from its name, which in a group of lm-eval's is `member/metric,filter`."""
+    return bool(
+        re.search(
+            r"loss|perplexity|bits_per|error|brier|(\b|_)(ter|wer|cer|ppl|nll|mse|mae|kl)\b", metric.rpartition("/")[2]
+        )
+    )
 
 
 def standard_errors(items: Items) -> dict[str, float]:

@@ -75,7 +75,9 @@ class GatheredParameters:
                 for rank in ranks:
                     sizes[rank] += size
                 if ranks[1:] and tuple(ranks) not in self._copy_groups:
-                    self._copy_groups[tuple(ranks)] = dist.new_group(ranks, timeout=world.timeout)
+                    copies = self._copy_groups[tuple(ranks)] = dist.new_group(ranks)
+                    if world.rank in ranks:
+                        world.ready(copies, shard.weight.device.type)
             own = _Place(*places[world.rank]) if places[world.rank] else None
             self._groups[-1][index] = _Whole(shard, owner, own, delegates, tuple(holders[own]) if own else ())
         self.owned = [index for group in self._groups for index in group if group[index].owner == world.rank]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ostro.config.differences import Difference
@@ -149,11 +150,20 @@ def record_restart(run: RunFolder, processes: int, job: str | None = None) -> Re
     return details
 
 
-def suspicion(run: RunFolder, step: int) -> str | None:
+def suspicion(run: RunFolder, step: int, seen: tuple[Path, ...] = ()) -> str | None:
     """Say why the weights of a step may be wrong, if they may."""
-    if (sound := last_unsuspected_step(run)) is None or step <= sound:
-        return None
-    return f"{run.path} has met silent corruption, so its weights after step {sound} may be wrong."
+    if (sound := last_unsuspected_step(run)) is not None and step > sound:
+        return f"{run.path} has met silent corruption, so its weights after step {sound} may be wrong."
+    for event in (each for each in run.events.undamaged() if each["event"] == "shared" and each["after"] < step):
+        peer = RunFolder(run.path.parent / event["peer"])
+        line = peer.metrics.at(event["step"])
+        if line and "attempt" not in line and line["fingerprint"] != event["fingerprint"]:
+            return (
+                f"{run.path} took over steps that {peer.path} has since computed otherwise. Delete it, and sweep again."
+            )
+        if peer.path not in seen and (reason := suspicion(peer, min(step, event["step"]), (*seen, run.path))):
+            return f"{run.path} took over steps of another run. {reason}"
+    return None
 
 
 def refuse_suspect(run: RunFolder, step: int) -> None:

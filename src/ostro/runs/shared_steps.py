@@ -25,10 +25,10 @@ from ostro.data.batches import phase_starts
 from ostro.errors import OstroError
 from ostro.files import digest, sync
 from ostro.optim.schedules import learning_rate
-from ostro.plugins.loading import loaded
+from ostro.plugins.loading import loaded, patched_by_script
 from ostro.runs import retention
-from ostro.runs.checkpoint import MANIFEST, Checkpoint
-from ostro.runs.events import saved_step
+from ostro.runs.checkpoint import MANIFEST, Checkpoint, Damaged
+from ostro.runs.events import saved_step, setup_differences, suspicion
 from ostro.runs.folder import RunFolder
 from ostro.runs.trackers import tracking
 
@@ -105,21 +105,38 @@ def share_steps(run: RunFolder, peers: Sequence[str], branch_steps: Sequence[int
     for peer in map(RunFolder, peers):
         with suppress(OstroError, OSError):  # a damaged run has nothing to give
             if peer.has_begun() and _inputs_of(peer) == _inputs_of(run) and _is_untroubled(peer, "rollback"):
-                last = own.common(_course_of(peer))
-                offers += [(peer, each) for each in peer.checkpoints.all() if each.step <= last]
+                last = min(own.common(_course_of(peer)), _last_to_give(peer, run.recipe))
+                offers += [
+                    (peer, each)
+                    for each in peer.checkpoints.all()
+                    if each.step <= last and not suspicion(peer, each.step)
+                ]
     for peer, checkpoint in sorted(offers, key=lambda offer: -offer[1].step):
         with suppress(OstroError, FileNotFoundError):  # it is damaged, or has just been pruned
             if checkpoint.step <= (saved_step(run) or own.origin) or _take_over(run, peer, checkpoint):
                 return
 
 
-def unsound_steps(run: RunFolder) -> str | None:
-    """Say so if a run took over steps that its peer has since found to be corrupted."""
-    for event in (each for each in run.events.undamaged() if each["event"] == "shared"):
-        line = RunFolder(run.path.parent / event["peer"]).metrics.at(event["step"])
-        if line and "attempt" not in line and line["fingerprint"] != event["fingerprint"]:
-            return f"It took over steps that {event['peer']} has since computed otherwise. Delete it, and sweep again."
-    return None
+def _last_to_give(peer: RunFolder, recipe: ResolvedRecipe) -> int:
+    """Return the last step of a peer that was no ending, and that was computed as this launch would."""
+    from ostro.runtime.world import World, environment
+
+    now = environment(World().device(recipe.runtime.device))
+    now |= {key: getattr(recipe.parallel, key) for key in ("reduce", "offload", "tensor", "pipeline", "context")}
+    for event in peer.events.undamaged():
+        if event["event"] == "finish":
+            return event["step"] - 1
+        if event["event"] == "start":
+            own = event | now | {"versions": event["versions"] | now["versions"]}
+            own["ranks"] = [each | {"hardware": now["hardware"]} for each in event.get("ranks", ())]
+            if any(setup_differences(event, own)) or event.get("patched") or patched_by_script():
+                return event["step"]
+    return peer.recipe.train.steps
+
+
+def _has_no_rollback(checkpoint: Checkpoint, run: RunFolder) -> bool:
+    """After a rollback a run is no longer its recipe's alone, even at an earlier step that it has saved again."""
+    return checkpoint.manifest["state"]["guard"]["rollbacks"] == run.metadata.inherited_rollbacks
 
 
 def _course_of(run: RunFolder) -> Course:
@@ -151,8 +168,12 @@ def _take_over(run: RunFolder, peer: RunFolder, checkpoint: Checkpoint) -> bool:
     ]
     metrics = [line for *_, line in records[0]]
     if checkpoint.weights_only or len(metrics) != last - done or any("attempt" in line for line in metrics):
-        return False  # after a rollback a run is no longer its recipe's alone
-    if metrics[-1]["fingerprint"] != checkpoint.manifest["fingerprint"] or checkpoint.damage():
+        return False
+    if (
+        metrics[-1]["fingerprint"] != checkpoint.manifest["fingerprint"]
+        or checkpoint.damage()
+        or not _has_no_rollback(checkpoint, run)
+    ):
         return False
     if not run.checkpoints.all():
         _copy(peer.checkpoints.exactly(origin), run)
@@ -165,17 +186,18 @@ def _take_over(run: RunFolder, peer: RunFolder, checkpoint: Checkpoint) -> bool:
         journal.sync()
     events = [each for each in peer.events.undamaged() if each["event"] in _OF_A_STEP]
     launches = [each for each in events if each["event"] == "start" and each["step"] < last]
-    earlier = sum(each["step"] <= done for each in launches)
+    known = sum(each["step"] <= done for each in launches)
     run.events.cut_after(None)
-    run.events.append(*(each | {"step": max(done, each["step"])} for each in launches[max(0, earlier - 1) :]))
+    run.events.append(*(each | {"step": max(done, each["step"])} for each in launches[max(0, known - 1) :]))
     run.events.append(*(each for each in events if each["event"] != "start" and done < each["step"] <= last))
-    run.record_event("shared", last, peer=peer.path.name, fingerprint=metrics[-1]["fingerprint"])
+    run.record_event("shared", last, after=done, peer=peer.path.name, fingerprint=metrics[-1]["fingerprint"])
     run.record_event("stop", last, reason="shared steps")
     steps = [each.step for each in peer.checkpoints.all() if done < each.step <= last]
     wanted = retention.recent(steps, run.recipe) | retention.kept_for_peers(run)
     for step in (step for step in steps if step in wanted or retention.is_permanent(run, step)):
-        with suppress(FileNotFoundError):
-            _copy(peer.checkpoints.at(step), run)
+        with suppress(FileNotFoundError, Damaged):
+            if _has_no_rollback(earlier := peer.checkpoints.at(step), run):
+                _copy(earlier, run)
     log.info("Steps %d to %d are those of %s, which has trained them.", done + 1, last, peer.path.name)
     return True
 

@@ -187,7 +187,8 @@ def joined(store: dist.Store, rank: int, size: int, timeout: timedelta = TIMEOUT
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     groups = _host_group(size, timeout), _host_group(size, NO_TIMEOUT)
     world = World(rank, size, local_rank, local_size, *groups, timeout=timeout)
-    world.barrier()  # which shows a network that does not connect the ranks
+    if size > 1:  # which shows a network that does not connect the ranks
+        dist.all_reduce(torch.zeros(1), group=world.barrier_group, async_op=True).wait(TIMEOUT)
     # No `finally`: after a failure the peers may be gone, and a farewell would hang.
     yield world
     dist.destroy_process_group()

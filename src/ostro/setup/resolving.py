@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ostro.config.data import Source, TokenizerSection
+from ostro.config.data import DataSection, Source, TokenizerSection
 from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.config.timeline import Timeline, Totals
 from ostro.data.build import trained_tokenizer
@@ -245,7 +245,7 @@ def find_tokenizer(recipe: Recipe) -> Tokenizer:
     section = recipe.tokenizer
     start = start_with_tokenizer(recipe)
     if section.train:
-        tokenizer = trained_tokenizer(section, recipe.data)
+        tokenizer = trained_tokenizer(section, as_read(recipe))
     else:
         tokenizer = load_tokenizer(section.path or start or DEFAULT, section.eos, section.bos, section.add_tokens)
     tokenizer.adopt_model(read_model_files(find_file(start).parent) if start else {})
@@ -254,6 +254,17 @@ def find_tokenizer(recipe: Recipe) -> Tokenizer:
     apply_changes(tokenizer, section)
     generation_settings(tokenizer)  # a damaged file is told now, and not when the run has ended
     return tokenizer
+
+
+def as_read(recipe: Recipe) -> DataSection:
+    """Return the data with its training sources marked as what the objective reads, before that has been resolved."""
+    if not recipe.train.objective:
+        return recipe.data
+    from ostro.setup.objectives import build_objective
+
+    if (reads := build_objective(draft_model(recipe)).reads) == "text":
+        return recipe.data
+    return recipe.with_values({f"data.train.{index}.chat": reads for index in range(len(recipe.data.train))}).data
 
 
 def start_with_tokenizer(recipe: Recipe) -> str | None:

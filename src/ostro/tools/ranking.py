@@ -11,17 +11,19 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
+from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.evals.statistics import PairedDifference, is_lower_better, paired_difference
 from ostro.files import digest, write_text
 from ostro.model import cost
 from ostro.progress import printable
+from ostro.runs.events import suspicion
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
-from ostro.runs.shared_steps import unsound_steps
 from ostro.runs.sweep_folder import SEEDS, Settings, SweepFolder
 from ostro.tools.status import is_being_opened, status_of
 
+_EMA = ":ema"  # ends the name of a result of the averaged weights
 _BY_TOKEN = ("loss", "perplexity")
 Table = list[list[str]]  # the header first
 
@@ -114,7 +116,7 @@ def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> Swep
     found = replace(found, tokens=totals.tokens, flops=totals.flops)
     if status.state != "finished":
         return found
-    if reason := lowered_rate(run) or unsound_steps(run):
+    if reason := lowered_rate(run) or suspicion(run, status.step):
         return replace(found, state="failed", error=reason)
     results = [line for line in run.evals if line["step"] == status.steps]
     ends = [line for line in results if line["task"] == "validation"]
@@ -127,18 +129,18 @@ def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> Swep
 
 def with_results(found: SweptRun, results: list[Record]) -> SweptRun:
     """Add the metrics of some evaluations. One that goes by tokens compares only under the same tokenizer."""
-    metadata, metrics, scored = RunFolder(found.run_dir).metadata, dict(found.metrics), dict(found.scored)
+    run, metrics, scored = RunFolder(found.run_dir), dict(found.metrics), dict(found.scored)
     for line in results:
         name, is_a_set = line["name"], line["task"] == "validation"
-        text = (
-            [line.get("text_hash") or found.scored.get(name)]
-            if is_a_set
-            else [line.get("items"), metadata.scored_text.get(name)]
-        )
         for key, value in line.items():
-            if isinstance(value, float) and not key.endswith("_stderr") and not (is_a_set and key in _BY_TOKEN):
-                metrics[f"{name}:{key}"] = value
-                scored[f"{name}:{key}"] = digest([text, metadata.tokenizer if key in _BY_TOKEN else None])[:16]
+            if not isinstance(value, float) or key.endswith("_stderr") or (is_a_set and key in _BY_TOKEN):
+                continue
+            if is_a_set:
+                text = line.get("text_hash") or scored_text_hash(run, line, key)
+            else:
+                text = [line.get("items"), run.metadata.scored_text.get(name.removesuffix(_EMA))]
+            metrics[f"{name}:{key}"] = value
+            scored[f"{name}:{key}"] = digest([text, run.metadata.tokenizer if key in _BY_TOKEN else None])[:16]
     return replace(found, metrics=metrics, scored=scored)
 
 
@@ -150,15 +152,25 @@ def lowered_rate(run: RunFolder) -> str | None:
     return f"It diverged, and finished only with its learning rate times {factor:.3g}."
 
 
-def scored_text_hash(run: RunFolder, result: Record) -> str:
+def scored_text_hash(run: RunFolder, result: Record, metric: str = "loss") -> str:
     """Hash what a validation has scored, to tell which compare. Held-out documents go with the training data."""
     if run.recipe.data.validation:
-        text: object = run.metadata.scored_text.get(f"validation ({result['name']})")
+        text: object = run.metadata.scored_text.get(f"validation ({result['name'].removesuffix(_EMA)})")
     else:
         text = [run.recipe.data.validation_fraction, *sorted(each["digest"] for each in run.metadata.data)]
     is_packed = any(run.recipe.data.packs(each.chat) for each in run.recipe.data.validation or run.recipe.data.train)
     left_out = result["targets"] if is_packed else None  # the sequence length then decides what fits
-    return digest([run.metadata.tokenizer, text, run.recipe.eval.max_tokens, left_out])[:16]
+    length, most = run.recipe.data.seq_len, run.recipe.eval.max_tokens
+    sample = length if result["targets"] > most - length else None  # and which of a large set's tokens are taken
+    return digest([run.metadata.tokenizer, text, most, left_out, sample, _yardstick(run.recipe, metric)])[:16]
+
+
+def _yardstick(recipe: Recipe, metric: str) -> object:
+    """Return the settings that an objective's own validation measures by: DPO's beta, say, or GRPO's reward."""
+    objective = recipe.train.objective if isinstance(recipe.train.objective, dict) else {}
+    if recipe.train.demands.reads == "prompts":
+        return objective.get("reward")
+    return recipe.train.demands.reads == "pairs" and [recipe.pins.frozen, None if metric == "accuracy" else objective]
 
 
 def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
@@ -169,7 +181,7 @@ def write_table(sweep: SweepFolder, runs: list[SweptRun]) -> None:
     header = [*runs[0].settings, "parameters", "tokens", "flops", "loss", "skips", "rollbacks"]
     writer.writerow(map(_as_text, [*header, *(f"validation ({name})" for name in sets), "active_parameters", "scored"]))
     for run in runs:
-        if run.loss:
+        if run.loss is not None:
             figures = [run.parameters, run.tokens, run.flops, run.loss, run.skips, run.rollbacks]
             figures += [*map(run.validation.get, sets), run.active_parameters]
             writer.writerow([*map(_as_text, run.settings.values()), *figures, f"#{next(iter(run.scored.values()))}"])
@@ -225,7 +237,7 @@ def _chosen_score(asked: str, names: list[str]) -> tuple[str | None, int]:
 
 def _sign(name: str) -> int:
     """Return 1 if lower is better, as for a validation set's loss, and else -1."""
-    return 1 if ":" not in name or is_lower_better(name.rpartition(":")[2]) else -1
+    return 1 if ":" not in name.removesuffix(_EMA) or is_lower_better(name.rpartition(":")[2]) else -1
 
 
 def _repeats_a_loss(name: str, comparable: list[str]) -> bool:

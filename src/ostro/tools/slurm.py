@@ -79,10 +79,14 @@ else
     status=1
     ((restarts > 0)) || exit 1
 fi
-if "$python" -m ostro.api.requeueing "$run" "$SLURM_JOB_ID" "$outcome"; then
+verdict=0
+"$python" -m ostro.api.requeueing "$run" "$SLURM_JOB_ID" "$outcome" || verdict=$?
+if ((verdict == 0)); then
     scontrol requeue "$job"
 elif [[ $outcome == overrun ]]; then
     wait "$training"
+elif ((verdict != 3)); then
+    status=1  # the run is not finished
 fi
 exit "$status"
 """

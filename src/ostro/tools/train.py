@@ -156,9 +156,9 @@ def train_as_rank(
         check_shared(shared.path, world)
         return shared
 
-    machines = world.gather_on_main([os.uname().nodename, machine.gpus(), world.local_size])
     with ExitStack() as stack:
         with world.watching_main():
+            machines = world.gather_on_main([os.uname().nodename, machine.gpus(), world.local_size])
             if world.is_main:
                 if request.nproc not in (None, world.size):
                     raise InputError(f"torchrun has started {world.size} processes. Leave --nproc out.")

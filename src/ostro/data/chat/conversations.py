@@ -164,7 +164,7 @@ def _message(given: Any, name: str) -> Message:
     if written in ("function_call", "tool_call"):
         calls = content
         content = ""
-    elif key is None and not calls:
+    elif key is None and not calls and role != "tool":
         raise Unusable(f"{name} has no `content` or `value`")
     if rest.get("weight", 1) not in (0, 1):
         raise Unusable(f"{name} has the weight {rest['weight']!r}, and only 0 and 1 have a meaning")
@@ -174,8 +174,14 @@ def _message(given: Any, name: str) -> Message:
         raise Unusable(f"{name} has `train`, `weight` or `train_detail` for a part of it, and is a target whole or not")
     if is_unwanted(rest) or True in marks:
         rest["weight"] = 0
-    thoughts = [part.get("thinking") or part.get("text") for part in parts if part["type"] in _REASONING]
-    if reasoning := next(filter(None, [*map(rest.get, _REASONING), *thoughts]), None):
+    texts = (
+        part.get(key)
+        for part in parts
+        if part["type"] in _REASONING
+        for key in (*_REASONING, "text", "content", "value")
+    )
+    thoughts = "\n".join(each for each in texts if isinstance(each, str))
+    if reasoning := next(filter(None, [*map(rest.get, _REASONING), thoughts]), None):
         rest = {"thinking": reasoning} | rest | {"reasoning_content": _text_of(reasoning, f"the reasoning of {name}")}
     if role != "tool" or isinstance(content, str) or parts:  # a tool's result may be any JSON value
         content = _text_of(
@@ -212,6 +218,9 @@ def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
         function = outer["function"]
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise Unusable(f"{name} has a tool call that is not a JSON object with a `name`")
-        arguments = function.get("arguments") or function.get("parameters") or {}
+        arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), None)
+        if not arguments and (unread := [key for key, each in function.items() if each and isinstance(each, dict)]):
+            raise Unusable(f"{name} has a tool call with {unread[0]!r}, and no `arguments`")
+        arguments = arguments or {}
         calls.append(outer | {"function": {"name": function["name"], "arguments": arguments}})
     return calls

@@ -1,7 +1,6 @@
 """Renders and tokenizes conversations, with the loss mask of their assistant turns."""
 
 import json
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -12,17 +11,16 @@ from itertools import accumulate, chain, pairwise, product
 from operator import itemgetter
 from typing import Any
 
-from ostro.data.chat.conversations import LITERAL, MARK, Conversation, Message, Unusable, is_trained, parsed
+from ostro.data.chat.conversations import LITERAL, MARK, Conversation, Message, Unusable, parsed
 from ostro.data.chat.targets import Span, Turns, by_marks, control_tokens
 from ostro.data.chat.template import ChatTemplate
+from ostro.data.chat.wholeness import check_whole
 from ostro.data.pieces import MARGIN, pieces
 from ostro.data.tokenizer import CHAT, Tokenizer, alias_of
 from ostro.errors import InputError
 from ostro.files import digest
 
 _AS_CONTENT = "The chat template does not write tool calls, so each is written as JSON in the assistant's content"
-_EARLIER = "The chat template leaves out the reasoning of answers before the last question"
-_MARKUP = re.compile(r"<[^<>\s]{1,30}>|\[/?[A-Z_]+\]")  # at which a template may cut a message
 _Encoded = tuple[list[int], bytearray]  # the ids, and a byte for each: 1 if any of its text is a target
 
 
@@ -109,19 +107,24 @@ class ChatEncoder:
                 raise Unusable(
                     f"the chat template does not write `{key}`; take another, or list that in the source's `ignore`"
                 )
-        failures = []
+        failures, tried = [], []
         forms: list[Callable[[Message], Message]] = [dict, _other_arguments, _calls_as_content]
-        for calls, as_parts in product(forms, (False, True)):
-            shaped = replace(chat, messages=list(map(calls, chat.messages)))
+        results: list[Callable[[Message], Message]] = [dict, _result_as_text]
+        for calls, result, as_parts in product(forms, results, (False, True)):
+            shaped = replace(chat, messages=[calls(result(each)) for each in chat.messages])
+            if (shaped, as_parts) in tried:
+                continue
+            tried.append((shaped, as_parts))
             render = partial(self._render, chat.variables, as_parts)
             try:
                 text = render(shaped.messages, prompt)
                 if as_parts and "{'type': 'text', 'text': " in text:  # the template has printed the list
                     continue
-                remarks = _check_whole(shaped, text, is_strict) + [_AS_CONTENT] * (calls is _calls_as_content)
+                remarks = check_whole(shaped.messages, partial(render, prompt=prompt), is_strict)
             except Unusable as error:
                 failures.append(error)
                 continue
+            remarks += [_AS_CONTENT] * (calls is _calls_as_content)
             plain = Conversation(*_map_strings(_unmarked, [shaped.messages, shaped.variables]))
             if plain != shaped and _unmarked(text) != self._render(plain.variables, as_parts, plain.messages, prompt):
                 raise Unusable(
@@ -181,61 +184,8 @@ def _extend(encoding: Any, text: str, drop: int, start: int, targets: list[Span]
     found[1].extend(mask[drop:])
 
 
-def _check_whole(chat: Conversation, text: str, is_strict: bool) -> list[str]:
-    """Refuse a text that lacks a message or a part of an answer. Earlier reasoning may go, with a remark."""
-    letters, cursor = _letters(text), 0
-    remarks: list[str] = []
-    last_question = max((n for n, each in enumerate(chat.messages) if each["role"] == "user"), default=0)
-    for number, (message, content) in enumerate(zip(chat.messages, chat)):
-        if message["role"] != "assistant":
-            word = _letters(max(re.findall(r"\w+", _MARKUP.sub(" ", content[:1000])), key=len, default=""))
-            if (place := letters.find(word, cursor)) < 0 and word not in letters:
-                raise Unusable(f"the chat template leaves out message {number + 1}, whose role is {message['role']}")
-            cursor = max(cursor, place) if message["role"] == "user" else cursor
-            continue
-        *thoughts, answer = [each for each in _MARKUP.split(content) if each.strip()] or [""]
-        needed = {"content": [answer], "tool_calls": list(_texts_of_calls(message, text))}
-        thoughts = [*thoughts, message.get("reasoning_content") or ""]
-        if is_trained(message) and not remarks:
-            needed["reasoning_content" if message.get("reasoning_content") else "reasoning"] = thoughts
-        for what, line in [(key, line) for key in needed for each in needed[key] for line in _outer_lines(each)]:
-            if letters.find(line, cursor) >= 0:
-                continue
-            if what != "tool_calls" and (not is_strict or (what != "content" and number < last_question)):
-                remarks = [_EARLIER]
-            elif is_trained(message) or what != "content":
-                fix = ", or list that in the source's `ignore`" * (what == "reasoning_content")
-                raise Unusable(
-                    f"the chat template drops some of the `{what}` of message {number + 1}; take another{fix}"
-                )
-    return remarks
-
-
-def _texts_of_calls(message: Message, text: str) -> Iterator[str]:
-    """Yield the names and the texts in a message's calls. Refuse arguments that are quoted twice, or as in Python."""
-    for function in (call["function"] for call in message.get("tool_calls", ())):
-        arguments = function["arguments"]
-        wrong = json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, str) else repr(arguments)
-        if isinstance(values := parsed(arguments), dict) and values and wrong in text:
-            raise Unusable("the chat template does not write a call's arguments as JSON")
-        yield function["name"]
-        yield from (
-            str(each) for each in (values.values() if isinstance(values, dict) else ()) if type(each) in (str, int)
-        )
-
-
-def _outer_lines(text: str) -> list[str]:
-    lines = [line for line in re.split(r"[\0-\x1f<>&]", text) if line.strip()]
-    return [_letters(line[:200]) for line in lines[:1] + lines[1:][-1:]]
-
-
-def _letters(text: str) -> str:
-    """Keep what no template's quoting or trimming changes."""
-    return re.sub(r"\W+", "", _unmarked(text))
-
-
 def _other_arguments(message: Message) -> Message:
-    """Turn the arguments of calls from JSON text into objects, or the other way round, and a result into text."""
+    """Turn the arguments of calls from JSON text into objects, or the other way round."""
 
     def turned(value: Any) -> Any:
         return parsed(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -244,14 +194,18 @@ def _other_arguments(message: Message) -> Message:
         each | {"function": each["function"] | {"arguments": turned(each["function"]["arguments"])}}
         for each in message.get("tool_calls", ())
     ]
-    content = message["content"] if isinstance(message["content"], str) else turned(message["content"])
-    return message | {"content": content} | ({"tool_calls": calls} if calls else {})
+    return message | ({"tool_calls": calls} if calls else {})
+
+
+def _result_as_text(message: Message) -> Message:
+    content = message["content"]
+    return message if isinstance(content, str) else message | {"content": json.dumps(content, ensure_ascii=False)}
 
 
 def _calls_as_content(message: Message) -> Message:
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = [json.dumps(each | {"arguments": parsed(each["arguments"])}, ensure_ascii=False) for each in functions]
-    rest = {key: value for key, value in _other_arguments(message).items() if key != "tool_calls"}
+    rest = {key: value for key, value in _result_as_text(message).items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [rest["content"], *calls]))}
 
 

@@ -99,7 +99,7 @@ def _messages(value: Any, role: str) -> list[Message]:
 
 def _parted(prompt: list[Message], sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
     """Part a pair into its prompt and its answers. Sides that begin with a question have all of the prompt in them."""
-    repeats = not prompt or sides[0][0]["role"] == "system" or sides[0][: len(prompt)] == prompt
+    repeats = not prompt or sides[0][0]["role"] in ("system", "user")
     wholes = sides if repeats else [prompt + each for each in sides]
     shared = next((place for place, (one, other) in enumerate(zip(*wholes)) if one != other), min(map(len, wholes)) - 1)
     if not shared or any(each[shared]["role"] != "assistant" for each in wholes):

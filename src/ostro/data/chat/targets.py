@@ -15,6 +15,7 @@ from ostro.errors import InputError
 Span = tuple[int, int]
 _ADVICE = "enclose the targets in {% generation %} and {% endgeneration %}, in a tokenizer.chat_template"
 _TAG = re.compile(rf"{SENTINEL}(\d{{9}})[01]")
+_THOUGHT = "<[^<>]*>?(?:think|thought)"  # markup that opens reasoning
 _QUESTION = {"role": "user", "content": f"{SENTINEL}{0:010}{SENTINEL}{1:010}"}
 
 
@@ -76,8 +77,12 @@ class Turns:
                 cursor, region = found + stop - anchor, region[stop:]
                 text = text[:cursor] + ending + text[cursor:] if ending else text
                 spans += [(found + start - anchor, cursor + len(ending))] * is_trained(self._messages[index])
+                said = self._messages[index]["content"].strip()
+                if is_trained(self._messages[index]) and said and said not in text[found:cursor]:
+                    late = text.find(said, cursor)  # a template may put what is said beside a call after its result
+                    spans += [(late, late + len(said))] * (late >= 0 and "tool_calls" in self._messages[index])
                 cursor -= len(self._last_control(text[found:cursor]))  # which may open the next header
-        return text, spans
+        return text, [(max(start, before), stop) for (_, before), (start, stop) in pairwise([(0, 0), *spans])]
 
     def _locate(self, region: str, index: int, first: int) -> tuple[int, int, str]:
         """Find a turn in the region that it begins. It is one of several in a row, from `first` on."""
@@ -85,8 +90,9 @@ class Turns:
         if index == first and index:
             start = _common(header, region)
         else:  # as it would follow a question
-            opening = generation[: _common(generation, region[max(0, region.find(generation[:4])) :])]
-            start = region.find(opening) + len(opening)
+            opening = re.split(_THOUGHT, generation)[0]
+            start = max(0, region.find(opening if opening in region else generation[:4]))
+            start += _common(generation, region[start:])
         closers, ending = self._closers_of(index, generation)
         follows = index + 1 < len(self._messages) and self._messages[index + 1]["role"] == "assistant"
         ends = [each.end() for each in self._controls.finditer(region, start) if each[0] in closers]
@@ -120,9 +126,10 @@ class Turns:
             before = self._messages[:index]
             before = before if before and before[-1]["role"] != "assistant" else [_QUESTION]
             own = self._endings([*before, plain], generation)
-            ending = "" if own else self._first_control(self._between([*before, plain, _QUESTION]))
+            usual = _QUESTION | {"role": "tool"} if key[0] and not later else _QUESTION  # to follow a last turn
+            ending = "" if own else self._first_control(self._between([*before, plain, usual]))
             if not own:  # the next turn's first token closes this one
-                own = {self._first_control(self._between([*before, plain, *(later or [_QUESTION])]))}
+                own = {self._first_control(self._between([*before, plain, *(later or [usual])]))}
             else:
                 between = self._between([*before, plain, _QUESTION]) if later else "".join(own)
                 own |= set() if any(each in between for each in own) else {self._first_control(between)}
@@ -167,5 +174,5 @@ def _tagged(message: Message, index: int) -> Message:
 def _common(header: str, text: str) -> int:
     """Return how much of a text the header takes. If they part, that ends after a token and before any reasoning."""
     length = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(header, text))))
-    whole = re.match(r"(?s).*?(?=<[^<>]*>?(?:think|thought))|.*[\s>\]]", header[:length])
+    whole = re.match(rf"(?s).*?(?={_THOUGHT})|.*[\s>\]]", header[:length])
     return length if length == len(header) else whole.end() if whole else 0

@@ -88,6 +88,8 @@ class ChatReader(Reader):
         record = {self.source.field or "messages": record} if isinstance(record, list) else record
         try:
             conversation = self._conversation(record, f"{unit} {number}")
+            if self.file.is_strict and str(self._kept(record).get("label")) == "0":
+                raise Unusable("its `label` of 0 may be a class, or mean unwanted; write false, or list it in `ignore`")
             if not conversation.has_targets or (self.file.is_strict and is_unwanted(self._kept(record))):
                 self.empty += 1
                 return []
@@ -133,12 +135,7 @@ class ChatReader(Reader):
                 raise Unusable(f"its `loss_mask` has {len(mask)} entries, for {len(messages)} messages")
             messages = [each if kept else each | {"weight": 0} for each, kept in zip(messages, mask)]
         conversation = conversation_of(messages, extras)
-        beside = {"system": extras.get("system")} | {
-            key: record[key] for name in _CONTEXTS if (key := named(record, name))
-        }
-        for key, value in beside.items():
-            if value and not any(isinstance(value, str) and value.strip() in text for text in conversation):
-                raise Unusable(f"its {key!r} is in no message; put it in one, or list it in the source's `ignore`")
+        _refuse_unread(record, extras.get("system"), list(conversation))
         return conversation
 
     def _conversation(self, record: Any, place: str) -> Conversation:
@@ -187,6 +184,7 @@ class RecordReader(ChatReader):
         record = {"prompt": record} if isinstance(record, str | list) else record
         keys = list(record) if isinstance(record, dict) else []
         usual = [["prompt"]] + [list(prompts) for prompts, _ in _PAIRS] + [["input"], ["problem"]]
+        usual.sort(key=lambda each: each != ["prompt"] and not all(named(keys, name) for name in each))
         names = self.source.prompts or next((each for each in usual if named(keys, each[0])), [])
         needed = [*names[:1], *_SIDES] if self.source.chat == "pairs" else names[:1] or ["prompt"]
         if absent := [name for name in needed if not keys or value_at(record, name) is MISSING]:
@@ -204,6 +202,17 @@ class RecordReader(ChatReader):
         if self.encoder is None:
             return [Document(number, [each if isinstance(each, str) else str(each) for each in (prompt or "", *sides)])]
         try:
+            if not self.source.prompts:
+                texts = [each for each in (prompt, *sides) if isinstance(each, str)]
+                messages = [
+                    text
+                    for each in (prompt, *sides)
+                    if is_messages(each)
+                    for text in Conversation(messages_of(each, "it"))
+                ]
+                _refuse_unread(
+                    {key: each for key, each in self._kept(record).items() if key not in names}, None, texts + messages
+                )
             return [
                 Document(
                     number, self.encoder.pair(prompt, sides, extras) if sides else self.encoder.prompt(prompt, extras)
@@ -212,6 +221,13 @@ class RecordReader(ChatReader):
         except (Unusable, RecursionError) as error:
             self.reject(f"{unit} {number}", str(error))
             return []
+
+
+def _refuse_unread(record: dict[str, Any], system: Any, texts: list[str]) -> None:
+    beside = {"system": system} | {key: record[key] for name in _CONTEXTS if (key := named(record, name))}
+    for key, value in beside.items():
+        if value and not any(isinstance(value, str) and value.strip() in text for text in texts):
+            raise Unusable(f"its {key!r} is in no message; put it in one, or list it in the source's `ignore`")
 
 
 def fields_in(record: dict[str, Any], source: Source) -> Fields | None:

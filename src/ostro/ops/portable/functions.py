@@ -73,7 +73,7 @@ class NotPortable(InputError):
 def refusal(what: str) -> NotPortable:
     return NotPortable(
         f"{what} has no portable form, so runtime.arithmetic=portable cannot run it. Write it with the operators that "
-        "docs/portable.md lists, or use runtime.arithmetic=native."
+        "docs/portable.md describes, or use runtime.arithmetic=native."
     )
 
 

@@ -13,7 +13,6 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from ostro.config.data import DataSection
 from ostro.config.fields import UnusedKey
 from ostro.config.loader import Overrides, RecipeLike
 from ostro.config.recipe import Recipe
@@ -27,7 +26,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.sweep_folder import RECIPE, Settings, SweepFolder
 from ostro.setup.checks import check_names
 from ostro.setup.opening import check_resume
-from ostro.setup.resolving import draft_model, with_absolute_paths
+from ostro.setup.resolving import as_read, draft_model, with_absolute_paths
 from ostro.setup.trusting import load_trusted
 from ostro.tools.data import open_data
 from ostro.urls import redacted
@@ -175,7 +174,14 @@ def with_one_tokenizer(grid: Grid) -> Grid:
             sources = list({digest(each.plain()): each for listed in lists for each in listed}.values())
             with loaded(points[0].recipe.plugins):
                 first = next(iter(begun.values()), None)
-                (first.tokenizer if first else trained_tokenizer(section, DataSection(train=sources))).save(folder)
+                (
+                    first.tokenizer
+                    if first
+                    else trained_tokenizer(
+                        section,
+                        as_read(points[0].recipe.with_values({"data.train": [each.plain() for each in sources]})),
+                    )
+                ).save(folder)
         shared = section.plain() | {"train": None, "path": str(folder)}
         for point in (each for each in points if each.name not in begun or not begun[each.name].recipe.tokenizer.train):
             changed[point.name] = replace(point, recipe=point.recipe.with_values({"tokenizer": shared}))
@@ -243,7 +249,8 @@ def _validation_sets(recipe: Recipe) -> set[str]:
     for name, stream in corpus.validation.items():
         left_out = len(Packing(stream, recipe.data.seq_len).too_long) if recipe.data.packs(stream.is_chat) else 0
         parts = sorted(f"{part.tokens.path} {part.span}" for part in stream.parts)
-        found.add(digest([name, parts, left_out, recipe.eval.max_tokens]))
+        sample = [recipe.eval.max_tokens, stream.size > recipe.eval.max_tokens and recipe.data.seq_len]
+        found.add(digest([name, parts, left_out, sample]))
         if not stream.is_chat and stream.size <= recipe.eval.max_tokens and not left_out:
             found.add(text_scored(recipe, corpus, name)["text_hash"])
     return found
