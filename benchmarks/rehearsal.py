@@ -9,7 +9,7 @@ import tempfile
 import weakref
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partialmethod
 from itertools import product
 from typing import Any
@@ -85,12 +85,6 @@ class Meter(DispatchMode):
         return result
 
 
-@dataclass(frozen=True)
-class Rehearsed(World):
-    def ready(self, group: Any, device: str) -> Any:
-        return group  # the fake one has no timeout
-
-
 def places_of_all(shards: list[Any], world: World) -> list[list[Any]]:
     """Work out the rows that each rank would report: FSDP's within a node, and experts' over all their copies."""
 
@@ -116,7 +110,7 @@ def recipe_for(model: str, optimizer: str, ranks: int) -> ResolvedRecipe:
 def rehearse(recipe: ResolvedRecipe, ranks: int, rank: int = 0) -> Meter:
     """Take two steps of one micro-batch for each rank, and return the second's counts."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
-    world, meter, resize = Rehearsed(rank, ranks), Meter(), torch.UntypedStorage.resize_
+    world, meter, resize = World(rank, ranks), Meter(), torch.UntypedStorage.resize_
     model, kernels = spec_of(recipe.model.architecture).skeleton(torch.bfloat16), load(recipe.runtime.kernels)
     kernels = replace(kernels, grouped_matmul=torch_grouped)
     pairs = recipe.data.seq_len * recipe.model.experts_per_token // NODE  # that go to each peer

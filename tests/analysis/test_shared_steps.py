@@ -109,7 +109,7 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))])
 def test_no_pair_of_a_random_grid_shares_a_step_that_it_should_not(tiny, tmp_path, seed):
     draw = random.Random(seed)
     other = write_jsonl(tmp_path / "other.jsonl", documents(40, seed=5))

@@ -22,9 +22,10 @@ CLASSES = {
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_at_the_base_width_nothing_changes(train, optimizer):
+def test_at_the_base_width_only_the_default_init_std_changes(train, optimizer):
     settings = {"optim.name": optimizer, "train.steps": 2}
-    assert bits(train("mup", settings | {"model.base_width": 16})) == bits(train("plain", settings))
+    plain = train("plain", settings | {"model.init_std": 0.64 / 16**0.5})
+    assert bits(train("mup", settings | {"model.base_width": 16})) == bits(plain) != bits(train("usual", settings))
 
 
 @pytest.mark.parametrize(("optimizer", "factor"), [("adamw", 1 / 4), ("muon", 1 / 2)])
@@ -38,7 +39,7 @@ def test_rates_decays_and_first_weights_follow_the_width(train, optimizer, facto
     assert found["blocks.0.mlp.router.weight"] == pytest.approx((1 / 4, 0.1))
     assert (found["embedding.tokens"], found["head"], found["norm.weight"]) == ((1, 0.1), (1, 0.1), (1, 0))
     sizes = {shard.name: float(shard.weight.std()) for shard, _ in parameters}
-    assert (sizes["head"], sizes["blocks.0.mlp.experts.up"]) == pytest.approx((0.02, 0.01), rel=0.05)
+    assert (sizes["head"], sizes["blocks.0.mlp.experts.up"]) == pytest.approx((0.16, 0.08), rel=0.05)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -50,9 +51,8 @@ def test_activations_keep_their_size_where_the_controls_grow(train, optimizer):
         probes = train(f"{width}-{base}", settings).probes.last()["activation"]
         return torch.tensor([probes[f"blocks.{layer}"]["moments"]["rms"] for layer in (0, 1)])
 
-    narrow = sizes(32, None)
-    assert (sizes(256, 32) / narrow).log2().abs().max() < 1
-    assert (sizes(256, None) / narrow).log2().min() > 1
+    assert (sizes(256, 32) / sizes(32, 32)).log2().abs().max() < 1
+    assert (sizes(256, None) / sizes(32, None)).log2().min() > 1
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -120,9 +120,10 @@ def test_the_gradient_noise_scale_has_a_chart(train):
 def test_the_map_of_gradients_leaves_the_loss_scale_out():
     lines = [
         {"step": step, "phase": "train", "loss_scale": scale, "activation_gradient": {"blocks.0": {"moments": moments}}}
-        for step, scale, moments in ((1, 8.0, {"rms": 16.0}), (2, 4.0, {"rms": 8.0}), (3, None, {"rms": 2.0}))
+        for step, scale, moments in ((1, 8.0, {"rms": 16.0}), (2, 4.0, {"rms": 8.0}), (3, None, {"rms": 3.0}))
     ]
-    assert heat_maps_of(lines)["maps"][0]["values"] == [[2, 2, 2]]
+    assert heat_maps_of(lines)["maps"][0]["values"] == [[2, 2, 3]]
+    assert heat_maps_of(lines[:2]) == {"maps": [], "steady": [["Residual stream's gradient, RMS", "2"]], "frames": []}
 
 
 def test_a_smooth_distribution_has_a_smooth_histogram():

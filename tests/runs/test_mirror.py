@@ -309,6 +309,7 @@ def test_no_history_of_faults_loses_a_checkpoint(tiny, tmp_path, url, seeds):
     assert sum(mirror_histories.check(tiny, tmp_path, url, seeds).values()) > len(seeds)
 
 
+@pytest.mark.slow
 def test_the_histories_catch_a_mirror_that_trusts_a_stale_folder(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(remote.Contents, "supersedes", lambda found, run: found.manifests and not run.checkpoints.all())
     monkeypatch.setattr(remote.Contents, "standing", lambda *_: [])

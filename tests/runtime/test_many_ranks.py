@@ -39,6 +39,7 @@ def sockets_and_largest_exchange(world, recipe, overrides):
     return sockets, max(sizes)
 
 
+@pytest.mark.slow
 def test_muons_buffers_do_not_grow_with_the_copies_nor_sockets_with_the_ranks(tiny, tmp_path):
     settings = {"optim.name": "muon", "parallel.reduce": "exact", "parallel.shard": "full", "train.steps": 2}
     found = {}

@@ -131,7 +131,7 @@ class World:
 
     def ready(self, group: Any, device: str) -> Any:
         """Give a new group the world's timeout, and have NCCL take its buffers now, before the model takes the rest."""
-        if self.size > 1:
+        if self.host:
             group.set_timeout(self.timeout)
             if device == "cuda" and "nccl" in dist.get_backend_config(group):
                 dist.all_reduce(torch.zeros(1, device=self.device(device)), group=group)

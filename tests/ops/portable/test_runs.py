@@ -139,7 +139,9 @@ def test_a_resume_may_change_threads_and_layout_and_replays_exactly(train, caplo
     train("moved", busy | {"parallel.pipeline": 2}, ranks=2, stop_at=2)
     with caplog.at_level(logging.WARNING, "ostro"):
         moved = train("moved", busy | {"runtime.threads": 2})
-    assert not [record for record in caplog.messages if "bits" in record or "rounding" in record]
+    assert not [
+        record for record in caplog.messages if "bits" in record.replace("bits_per_byte", "") or "rounding" in record
+    ]
     assert [(start["threads"], start["portable"]) for start in events(moved, "start")] == [(1, 1), (2, 1)]
     assert bits(moved) == bits(whole)
     assert list(moved.evals) == list(whole.evals)
