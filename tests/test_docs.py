@@ -13,7 +13,7 @@ from ostro.cli.main import main
 from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 WHOLE_PAGES = ("tutorial", "stages")  # which are scripts
 
 
@@ -74,7 +74,7 @@ def commands_of(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES[2:] if page.stem not in WHOLE_PAGES], ids=lambda page: page.name
+    "page", [page for page in PAGES[3:] if page.stem not in WHOLE_PAGES], ids=lambda page: page.name
 )
 def test_every_command_of_the_manual_runs(page, tiny, corpus, tmp_path, monkeypatch):
     """The pages' `recipe.yaml`, `runs/demo` and `runs/chat` are tiny ones, and `ideas.py` is the page's own."""

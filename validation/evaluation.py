@@ -115,7 +115,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (published, speed, piqa)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("data", type=Path, help="a folder with the files that docs/evaluation.md lists")
+    parser.add_argument("data", type=Path, help="a folder with the files that docs/performance.md lists")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         parts[options.part](options.data.absolute(), Path(scratch))

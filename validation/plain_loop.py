@@ -1,5 +1,6 @@
 """Training by transformers and torch alone, as the reference for `model.implementation: transformers`."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,25 @@ def own_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=labels, use_cache=False).loss
 
 
+def _balance_by_layer(model: Any) -> None:
+    """Put the mean of each layer's balancing loss in place of the loss over all layers."""
+    balancing = sys.modules[type(model).__module__].load_balancing_loss_func
+
+    def replaced(_: Any, __: Any, output: Any) -> None:
+        losses = [balancing((each,), model.num_experts, model.num_experts_per_tok) for each in output.router_logits]
+        output.loss = output.loss + model.router_aux_loss_coef * (sum(losses) / len(losses) - output.aux_loss)
+
+    model.register_forward_hook(replaced)
+
+
 def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tuple[float, float]]:
     """The loss and the gradient norm of each step that a run has taken. The gradients are there until the next."""
     named = dict(model.train().named_parameters())
     batches, config = run.batches(), run.recipe.model.config
     if isinstance(config, dict) and config.get("output_router_logits"):
         model.config.output_router_logits = True
+    if isinstance(config, dict) and config.get("router_aux_loss_by_layer"):
+        _balance_by_layer(model)
     findings = run.recipe.model.stock and run.recipe.model.stock.findings
     biased = [each for each in model.modules() if hasattr(getattr(each, "gate", None), "e_score_correction_bias")]
     chosen: dict[Any, list[Tensor]] = {each: [] for each in biased if findings and findings.moves_bias}

@@ -448,7 +448,9 @@ class Family:
         """
         ids = ids or {}
         if isinstance(model.config, dict):
-            own = {key: value for key, value in model.config.items() if not key.endswith("_implementation")}
+            own = {
+                key: value for key, value in model.config.items() if not key.endswith(("_implementation", "_by_layer"))
+            }
             own |= {"output_router_logits": False} if "output_router_logits" in own else {}  # which is for training
             return {"architectures": [self.class_name]} | own | {key: ids[key] for key in ids if key != "pad_token_id"}
         return {

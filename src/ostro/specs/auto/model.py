@@ -27,6 +27,7 @@ from ostro.model.transformer import Transformer, generator_of
 from ostro.ops.cross_entropy import Head
 from ostro.specs.auto.classes import HFModel, build_hf_model, draw, paths_in, refusal
 
+BY_LAYER = "router_aux_loss_by_layer"  # a config key of Ostro's, set where it turns the balancing loss on
 _BIASES = ("e_score_correction_bias", "expert_bias")
 ALIGNMENT = 8  # elements: grouped matmuls want strides of 16 bytes
 
@@ -224,11 +225,20 @@ class AutoModel(Transformer):
         return Pass(output, hidden, [*outer, *self._used])
 
     def _balancing_only(self, real: Tensor | None) -> AbstractContextManager[Any]:
-        """Keep padding out of the class's balancing loss. As an attention mask, it would undo the document masks."""
-        home = sys.modules[type(self.stock).__module__]
-        if real is None or not (own := getattr(home, "load_balancing_loss_func", None)):
+        """Keep padding out of the class's balancing loss. As an attention mask, it would undo the document masks.
+
+        That loss pools the layers, so one layer's busy experts may hide behind another's idle ones, unless `BY_LAYER`.
+        """
+        home, by_layer = sys.modules[type(self.stock).__module__], self.values.get(BY_LAYER)
+        if (real is None and not by_layer) or not (own := getattr(home, "load_balancing_loss_func", None)):
             return nullcontext()
-        return patch.object(home, own.__name__, lambda *given, **_: own(*given[:3], attention_mask=real.long()))
+
+        def loss(logits: Any, *sizes: Any, **_: Any) -> Any:
+            parts = [(each,) for each in logits] if by_layer and isinstance(logits, tuple) and logits else [logits]
+            mask = None if real is None else real.long()
+            return sum(own(part, *sizes[:2], attention_mask=mask) for part in parts) / len(parts)
+
+        return patch.object(home, own.__name__, loss)
 
     @contextmanager
     def head_as(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:

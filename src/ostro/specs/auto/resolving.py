@@ -13,7 +13,7 @@ from ostro.model.weights import state_of
 from ostro.specs.auto.classes import Values, build_hf_model, hf_config, paths_in
 from ostro.specs.auto.configs import changed_keys, idle_keys, overruled_keys, read_values, text_model, with_changes
 from ostro.specs.auto.counting import measure
-from ostro.specs.auto.model import AutoModel
+from ostro.specs.auto.model import BY_LAYER, AutoModel
 from ostro.specs.built_in import BALANCE_WEIGHT
 
 USUAL_LENGTH = 1024
@@ -106,6 +106,8 @@ def _with_defaults(values: Values, chosen: Collection[str], is_fresh: bool, earl
     config, defaults = hf_config(values), dict[str, Any]()
     if hasattr(config, "router_aux_loss_coef") and hasattr(config, "output_router_logits"):
         defaults["output_router_logits"] = True
+        if "output_router_logits" not in chosen and not config.output_router_logits:
+            defaults[BY_LAYER] = True
         if is_fresh:
             defaults["router_aux_loss_coef"] = BALANCE_WEIGHT
     if is_fresh and getattr(config, "pad_token_id", None) is not None:
