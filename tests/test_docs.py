@@ -31,8 +31,9 @@ def test_the_tutorial_through_all_stages_ends_in_a_model_that_answers_and_stops(
     done = run_page("stages.md", tmp_path)
     assert re.search(r"In transformers: <\|user\|>.*<\|assistant\|>[^<]+<\|end\|>\n", done.stdout)
     assert done.stdout.count("the same logits") == 2 and "<|end|>⟧" in done.stdout
-    first, *_, last = map(float, re.findall(r"Validation loss \(held-out-chat(?::ema)?\): (.*)", done.stdout))
+    first, *_, last, rewarded = map(float, re.findall(r"Validation loss \(held-out-chat(?::ema)?\): (.*)", done.stdout))
     config = json.loads((tmp_path / "chat-model/config.json").read_text())
+    assert rewarded < 10  # characters from the length that it asks for
     assert last < first and config["max_position_embeddings"] == 512 and "yarn" in str(config)
 
 

@@ -193,11 +193,12 @@ def _exiting_if_another_fails(store: "dist.Store", rank: int) -> Iterator[None]:
     own = store.clone()  # type: ignore[attr-defined]  # a connection that gloo does not hold
 
     def watch() -> None:
-        with suppress(RuntimeError):  # the store's host has gone, which gloo notices too
-            while not connected.wait(1):
-                if own.check(["failures"]) and not connected.wait(FAILURE_GRACE):
-                    print(f"Rank {rank} ends, since another rank has failed and has said why.", file=sys.stderr)
-                    os._exit(1)
+        with suppress(RuntimeError):  # the store's host has failed
+            while not connected.wait(1) and not own.check(["failures"]):
+                pass
+        if not connected.wait(FAILURE_GRACE):
+            print(f"Rank {rank} ends, since another rank has failed and has said why.", file=sys.stderr)
+            os._exit(1)
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
