@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ostro.data.chat.conversations import SENTINEL, Message, Unusable, is_trained
+from ostro.data.chat.conversations import SENTINEL, Message, Unusable, is_trained, parsed
 
 _EARLIER = "The chat template leaves out the reasoning of answers before the last question"
 _MARKUP = re.compile(r"(<[^<>\s]{1,30}>|\[/?[A-Z_]+\])")  # at which a template may cut a message
@@ -52,9 +52,10 @@ def _tagged(message: Message, tag: Tag) -> Message:
         tagged |= dict.fromkeys(("reasoning_content", "thinking"), _enclosed(reasoning, tag, "reasoning_content"))
     calls = []
     for call in message.get("tool_calls", ()):
-        arguments = {_KEY: tag("tool_calls")}
-        as_given = json.dumps(arguments) if isinstance(call["function"]["arguments"], str) else arguments
-        calls.append(call | {"function": call["function"] | {"arguments": as_given}})
+        name, given = call["function"]["name"], call["function"]["arguments"]
+        arguments = {_KEY: tag("tool_calls") if parsed(given) else ""}
+        as_given = json.dumps(arguments) if isinstance(given, str) else arguments
+        calls.append(call | {"function": {"name": name + tag("tool_calls"), "arguments": as_given}})
     return tagged | ({"tool_calls": calls} if calls else {})
 
 
