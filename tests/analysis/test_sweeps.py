@@ -156,9 +156,8 @@ def test_a_key_may_be_idle_at_some_points_of_a_grid(tiny, tmp_path):
 def test_runs_that_cannot_be_ranked_are_named_before_any_is_trained(tiny, tmp_path, caplog):
     caplog.set_level("INFO", "ostro")
     grid = ["train.steps=1", "data.seq_len=8,16"]
-    assert (
-        not api.sweep(tiny, [*grid, f"run_dir={tmp_path / 'sampled'}"], nproc=1).best and "not be ranked" in caplog.text
-    )
+    sampled = api.sweep(tiny, [*grid, "eval.max_tokens=32", f"run_dir={tmp_path / 'sampled'}"], nproc=1)
+    assert not sampled.best and "not be ranked" in caplog.text
     caplog.clear()
     grid.append("eval.max_tokens=1e6")
     assert api.sweep(tiny, [*grid, f"run_dir={tmp_path / 'a'}"], nproc=1).best and "not be ranked" not in caplog.text
