@@ -99,11 +99,8 @@ class TrainingBatches:
         packed = np.array([packing is not None for packing in self.packings])[sources]
         own = (draws >= untils) & ~packed  # rows that are cut from the source's own epochs, not from a parent's
         starts, targets = cut_windows(self.seed, labels[own], tokens[own], self.data.seq_len, draws[own])
-        found = dict(
-            zip(
-                np.flatnonzero(own).tolist(), map(SequenceRef, sources[own].tolist(), starts.tolist(), targets.tolist())
-            )
-        )
+        windows = map(SequenceRef, sources[own].tolist(), starts.tolist(), targets.tolist())
+        found = dict(zip(np.flatnonzero(own).tolist(), windows))
         for source in set(sources[~own].tolist()):
             rows = np.flatnonzero(~own & (sources == source)).tolist()
             if packing := self.packings[source]:
@@ -119,15 +116,15 @@ class TrainingBatches:
         return self._inherited_streams[window.source][window.inherited]
 
     def read(self, windows: Sequence[SequenceRef]) -> Batch:
+        streams = list(map(self.stream_of, windows))
         if self.streams[0].records_are == "pairs":
-            batch = read_pairs(list(map(self.stream_of, windows)), windows, self.data.seq_len)
+            batch = read_pairs(streams, windows, self.data.seq_len)
             batch.targets[2 * list(map(self.is_excluded, windows))] = IGNORED
             return batch
-        rows = [window._replace(source=row) for row, window in enumerate(windows)]
-        batch = read_batch([self.stream_of(window) for window in windows], rows, self.data, self.corpus)
+        batch = read_batch(streams, windows, self.data, self.corpus)
         if (exclusions := self.corpus.exclusions).edges:
-            for targets, window in zip(batch.targets, windows):
-                targets[: window.targets][exclusions.in_window(self.stream_of(window), window)] = IGNORED
+            for targets, stream, window in zip(batch.targets, streams, windows):
+                targets[: window.targets][exclusions.in_window(stream, window)] = IGNORED
         return batch
 
     def is_excluded(self, window: SequenceRef) -> bool:
@@ -172,13 +169,13 @@ def _joined(stream: TokenStream, stretches: list[tuple[int, int]]) -> TokenStrea
 def read_batch(
     streams: Sequence[TokenStream], windows: Sequence[SequenceRef], data: DataSection, corpus: Corpus
 ) -> Batch:
+    """Read each window from its own stream, into a batch."""
     shape = len(windows), data.seq_len
     inputs = np.full(shape, corpus.tokenizer.eos_id, np.int64)
     targets = np.full(shape, IGNORED, np.int64)
     is_packed = any(window.documents for window in windows)
     starts = np.zeros(shape, np.bool_) if data.has_document_masks or is_packed else None
-    for row, window in enumerate(windows):
-        stream = streams[window.source]
+    for row, (stream, window) in enumerate(zip(streams, windows)):
         count = window.targets
         tokens = _checked_tokens(stream, window, corpus.tokenizer.size)
         inputs[row, :count], targets[row, :count] = tokens[:-1], tokens[1:]

@@ -102,10 +102,7 @@ class PartialEpoch(BaseModel):
 
     def changed(self, **values: object) -> "PartialEpoch":
         """Return a copy with some values replaced. Unlike `model_copy`, this drops what is cached."""
-        kept = {
-            name: getattr(self, name)
-            for name in ("number", "tokens", "seq_len", "offset", "shuffles", "extents", "avoided")
-        }
+        kept = {name: getattr(self, name) for name in PartialEpoch.model_fields if name not in ("stretches", "blocks")}
         return PartialEpoch.model_validate(kept | values)
 
     def indexed(self) -> "PartialEpoch":
@@ -413,10 +410,7 @@ class _Pool:
                 self.free[extent.file].append((index, extent))
 
     def unseen(self, wanted: Extent) -> float:
-        """Return the share of an extent that no epoch has read.
-
-        A file that was read another way may overlap anywhere.
-        """
+        """Return the share of an extent that no epoch has read. A file read another way may overlap anywhere."""
         unseen = 1.0
         for index, held in self.free[wanted.file]:
             overlap = len(held.overlap(wanted)) / wanted.length if held.tokens == wanted.tokens else 1
@@ -481,38 +475,25 @@ def continue_with_packing(
     A packed source's sequences follow from all of its documents, so it goes on where it was only if it is the same in
     every way. Any other begins a new epoch, and the share of it that has been seen is recorded.
     """
-    twins = _packed_twins(past, fork, packed)
-    were_streams = [index for index, is_packed in enumerate(past.packed) if not is_packed]
-    are_streams = [index for index, is_packed in enumerate(packed) if not is_packed]
-    ended = [index for index, is_packed in enumerate(past.packed) if is_packed and index not in twins.values()]
-    streams = continue_order(
-        _only(past.reading, were_streams),
-        Order(
-            sources=[past.order.sources[index] for index in were_streams],
-            dormant=past.order.dormant,
-            seen=_seen(past, ended),
-        ),
-        [past.draws[index] for index in were_streams],
-        _only(fork, are_streams),
-        step,
-        edited,
-    )
+    (were_packed, were_streams), (are_packed, are_streams) = _packed_and_not(past.packed), _packed_and_not(packed)
+    matches = find_twins(_only(past.reading, were_packed), _only(fork, are_packed))
+    twins = {index: were_packed[twin] for index, twin in zip(are_packed, matches) if twin is not None}
+    seen = _seen(past, [index for index in were_packed if index not in twins.values()])
+    order = Order(sources=[past.order.sources[index] for index in were_streams], dormant=past.order.dormant, seen=seen)
+    draws = [past.draws[index] for index in were_streams]
+    streams = continue_order(_only(past.reading, were_streams), order, draws, _only(fork, are_streams), step, edited)
     found = dict(zip(are_streams, zip(streams.order.sources, streams.draws, streams.repeated)))
     found |= {index: (past.order.sources[twin], past.draws[twin], 0.0) for index, twin in twins.items()}
     seen = _seen(past, list(range(len(past.packed))))
     for index, layout in enumerate(fork.layouts):
         if index not in found:
             found[index] = SourceOrder(label=derive_seed("packed fork", step, index)), 0, _share(layout, seen, edited)
-    sources, draws, repeated = (list(column) for column in zip(*(found[index] for index in range(len(packed)))))
-    return Continuation(streams.order.model_copy(update={"sources": sources}), draws, repeated)
+    sources, firsts, repeated = (list(column) for column in zip(*(found[index] for index in range(len(packed)))))
+    return Continuation(streams.order.model_copy(update={"sources": sources}), firsts, repeated)
 
 
-def _packed_twins(past: ParentState, fork: Reading, packed: list[bool]) -> dict[int, int]:
-    """Map each of the fork's packed sources to its twin among the parent's, as `find_twins` does."""
-    theirs = [index for index, is_packed in enumerate(past.packed) if is_packed]
-    ours = [index for index, is_packed in enumerate(packed) if is_packed]
-    twins = find_twins(_only(past.reading, theirs), _only(fork, ours))
-    return {index: theirs[twin] for index, twin in zip(ours, twins) if twin is not None}
+def _packed_and_not(packed: list[bool]) -> tuple[list[int], list[int]]:
+    return [n for n, each in enumerate(packed) if each], [n for n, each in enumerate(packed) if not each]
 
 
 def _only(reading: Reading, sources: list[int]) -> Reading:

@@ -147,9 +147,8 @@ class Mixture:
             start = max(first, positions.start)
             stop = min(end, positions.stop)
             if start < stop:
-                found[start - positions.start : stop - positions.start, 0] = _receivers(
-                    range(start - first, stop - first), weights
-                )
+                sources = _receivers(range(start - first, stop - first), weights)
+                found[start - positions.start : stop - positions.start, 0] = sources
         for source, count in enumerate(self.counts(positions.start)):
             rows = np.flatnonzero(found[:, 0] == source)
             found[rows, 1] = np.arange(count, count + len(rows))

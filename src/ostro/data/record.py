@@ -149,13 +149,7 @@ def pin_revisions(data: DataSection, earlier: DataSection | None) -> DataSection
     return data.model_copy(update={key: list(map(pinned, getattr(data, key))) for key in ("train", "validation")})
 
 
-def reopen_corpus(
-    data: DataSection,
-    tokenizer: Tokenizer,
-    record: DataRecord,
-    run: str,
-    relist: bool = True,
-) -> Corpus:
+def reopen_corpus(data: DataSection, tokenizer: Tokenizer, record: DataRecord, run: str, relist: bool = True) -> Corpus:
     """Reopen the data that a run began with. A launch lists the sources again, once, to notice any change in them.
 
     Without `relist`, the files on record are taken for as long as their sizes and times are the same.
@@ -192,9 +186,8 @@ def refuse_trained_text(corpus: Corpus, record: DataRecord, run: str, trained: C
         return
     theirs = trained()
     found = find_leaks([source.stream for source in theirs.train], new, corpus.tokenizer)
-    if all(
-        length_of(merged([now, then])) == length_of(then) for now, then in zip(found.spans, theirs.exclusions.leaks)
-    ):
+    pairs = zip(found.spans, theirs.exclusions.leaks)
+    if all(length_of(merged([now, then])) == length_of(then) for now, then in pairs):
         return
     for name, share in found.shares.items():
         if share > MAX_LATE_LEAK:
@@ -209,10 +202,13 @@ def _own_downloads(record: DataRecord, source: Source, use: str) -> list[File] |
     if not is_url(source.path) or _origin(source) not in origins:
         return None
     files = _recorded(record, use)[origins.index(_origin(source))]
-    with suppress(OSError):
-        if all(file_stamp(file.path, file.format) == file.stamp for file in files):
-            return files
-    return None
+    return files if _are_untouched(files) else None
+
+
+def _are_untouched(files: list[File]) -> bool:
+    with suppress(OSError):  # such as a download, on a machine with a cache of its own
+        return all(file_stamp(file.path, file.format) == file.stamp for file in files)
+    return False
 
 
 def _origin(source: Source) -> str:
@@ -247,10 +243,7 @@ def _files_on_record(data: DataSection, record: DataRecord) -> SourceFiles | Non
         if origins != [_origin(source) for source in getattr(data, use)]:
             return None
     files = SourceFiles(_recorded(record, "train"), _recorded(record, "validation"))
-    try:
-        return files if all(file_stamp(file.path, file.format) == file.stamp for file in files.all()) else None
-    except OSError:  # such as a download, on a machine with a cache of its own
-        return None
+    return files if all(map(_are_untouched, files.train + files.validation)) else None
 
 
 def _hashed_in_full(files: SourceFiles, record: DataRecord) -> SourceFiles:

@@ -29,7 +29,7 @@ class File:
     format: Format
     size: int
     digest: str  # of the content; for token files, of samples of it
-    rules: int = 3  # the version of the `Rules` that it is read by
+    rules: int  # the version of the `Rules` that it is read by
     stamp: str = field(default="", compare=False)  # its size and times, when it was hashed
     whole_digest: str | None = field(default=None, compare=False)  # of a token file that a run has on record
 
@@ -57,9 +57,6 @@ class SourceFiles:
     def without(self, digests: Container[str]) -> "SourceFiles":
         return replace(self, train=[[file for file in files if file.digest not in digests] for files in self.train])
 
-    def all(self) -> list[File]:
-        return [file for files in (*self.train, *self.validation) for file in files]
-
 
 def is_local(source: Source) -> bool:
     return source.path is not None and source.path != STDLIB and "://" not in source.path
@@ -68,7 +65,7 @@ def is_local(source: Source) -> bool:
 class Rules:
     """How a path's files are chosen and told apart. A run keeps the rules that it began under."""
 
-    def __init__(self, version: int = File.rules) -> None:
+    def __init__(self, version: int) -> None:
         self.version = version
 
     def files(self, source: Source, use: Use | None) -> dict[str, Path]:
@@ -84,7 +81,7 @@ class Rules:
         return file.digest
 
 
-RULES = Rules()
+RULES = Rules(3)
 
 
 def training_sources(data: DataSection) -> list[Source]:

@@ -151,33 +151,31 @@ class Tokenizer:
             raise InputError(f"The tokenizer's chat template is damaged ({error!r}). Fetch it again.") from None
 
     def set_chat_templates(self, templates: dict[str, str]) -> None:
-        self.settings = {
-            key: value for key, value in self.settings.items() if key not in ("chat_template", CHAT, END_OF_TURN)
-        }
+        stale = ("chat_template", CHAT, END_OF_TURN)
+        self.settings = {key: value for key, value in self.settings.items() if key not in stale}
         self.files = {name: content for name, content in self.files.items() if "chat_template" not in name}
         for name, text in templates.items():
             self.files[TEMPLATE if name == "default" else f"{_MORE_TEMPLATES}{Path(name).name}.jinja"] = text.encode()
 
     def reading_as_tokens(self, special: Collection[str], is_strict: bool = True) -> "Tokenizer":
         """Return a copy for `encode` alone, to which text that spells one of these special tokens is that token."""
-        reader = copy.copy(self) if special or not is_strict else self
         if special:
-            reader.text_backend = self._changed(special, hides=is_strict and self.spells_special_tokens)
-        elif not is_strict:
-            reader.text_backend = self.backend
-        return reader
+            return self._reading(self._changed(special, hides=is_strict and self.spells_special_tokens))
+        return self if is_strict else self._reading(self.backend)
 
     def reading_aliases(self) -> "Tokenizer":
         """Return a copy for `encode` alone, to which special tokens are text, and only their aliases are tokens."""
-        reader = copy.copy(self)
-        reader.text_backend = self._changed((), hides=True)
-        reader.text_backend.encode_special_tokens = False
-        return reader
+        backend = self._changed((), hides=True)
+        backend.encode_special_tokens = False
+        return self._reading(backend)
 
     def reading_prompts(self) -> "Tokenizer":
         """Return a copy for `encode` alone, to which text that spells any special token is that token."""
+        return self._reading(self._prompt_backend)
+
+    def _reading(self, backend: Any) -> "Tokenizer":
         reader = copy.copy(self)
-        reader.text_backend = self._prompt_backend
+        reader.text_backend = backend
         return reader
 
     @cached_property

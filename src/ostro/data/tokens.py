@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,13 +41,6 @@ _CHECKSUM = struct.Struct("<I")
 _SCAN_CHUNK = 2**24  # tokens at a time, where a file has no table of its documents
 
 
-class CheckedFile(Protocol):
-    def read(self, start: int, stop: int) -> bytes:
-        """Return bytes that are known to be right."""
-
-    def unchecked(self) -> memoryview: ...
-
-
 @dataclass(frozen=True)
 class Column:
     """An array somewhere in a file. Any number of threads may read it."""
@@ -57,7 +50,7 @@ class Column:
     offset: int
     count: int
     version: str = ""  # tells a replaced file from the one that may still be mapped
-    checked: CheckedFile | None = field(default=None, compare=False)
+    checked: "ChecksummedFile | WatchedFile | None" = field(default=None, compare=False)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Read a range of values, checked for damage."""

@@ -39,7 +39,7 @@ def windows_of(recipe: Recipe, stream: TokenStream) -> list[SequenceRef]:
 
 def read_validation(recipe: Recipe, corpus: Corpus, name: str, windows: list[SequenceRef]) -> Batch:
     stream, tokenizer = corpus.validation[name], corpus.tokenizer
-    batch = read_batch([stream], windows, recipe.data, corpus)
+    batch = read_batch([stream] * len(windows), windows, recipe.data, corpus)
     if tokenizer.bos_id is not None and not stream.is_chat:  # a BOS always follows an EOS, which proves nothing
         batch.targets[(batch.inputs == tokenizer.eos_id) & (batch.targets == tokenizer.bos_id)] = IGNORED
     return batch

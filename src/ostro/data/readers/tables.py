@@ -1,13 +1,15 @@
 """Readers of tables: CSV and TSV as spreadsheets write them, Parquet and Arrow."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 from ostro.data.formats import flaw
 from ostro.data.readers.records import MAX_RECORD, METADATA, PART, Document, Records, named
 from ostro.errors import InputError
+
+_ROWS = 128  # of Parquet or Arrow at a time
 
 
 def read_table(reader: Records) -> Iterator[Document]:
@@ -87,47 +89,37 @@ def _find_header(reader: Records, head: list[str]) -> tuple[int, str, list[str]]
 
 def read_columns(reader: Records) -> Iterator[Document]:
     import pyarrow
-    import pyarrow.ipc
-    import pyarrow.parquet
 
     try:
         with reader.binary() as stream:
+            schema, read = _open_columns(reader.file.format, stream)
             if reader.takes_records:
-                rows = (row for batch in _whole_batches(reader, stream) for row in batch.to_pylist())
+                rows = (row for batch in read(None) for row in batch.to_pylist())
                 for number, row in enumerate(rows, 1):
                     yield from reader.accept_object(number, {key: _present(cell) for key, cell in row.items()}, "row")
-                return
-            if reader.file.format == "parquet":
-                table = pyarrow.parquet.ParquetFile(stream, buffer_size=PART, pre_buffer=False)
-                path = _text_path(reader, table.schema_arrow)
-                batches = table.iter_batches(256, columns=[".".join(path)], use_threads=False)
-            elif stream.peek(6).startswith(b"ARROW1"):
-                table = pyarrow.ipc.open_file(stream)
-                path = _text_path(reader, table.schema)
-                batches = map(table.get_batch, range(table.num_record_batches))
             else:
-                batches = pyarrow.ipc.open_stream(stream)
-                path = _text_path(reader, batches.schema)
-            cells = (cell.as_py() for batch in batches for cell in _column(batch, path))
-            for number, value in enumerate(cells, 1):
-                yield from reader.accept(number, value, "row")
+                path = _text_path(reader, schema)
+                cells = (cell.as_py() for batch in read([".".join(path)]) for cell in _column(batch, path))
+                for number, value in enumerate(cells, 1):
+                    yield from reader.accept(number, value, "row")
     except pyarrow.ArrowException as error:
         raise InputError(f"{reader.file.name} is damaged, or is not {reader.file.format}: {error}") from None
 
 
-def _whole_batches(reader: Records, stream: Any) -> Iterator[Any]:
+def _open_columns(kind: str, stream: Any) -> tuple[Any, Callable[[list[str] | None], Iterator[Any]]]:
+    """Return a table's schema, and a function that yields small batches with at least the columns that it is given."""
     import pyarrow.ipc
     import pyarrow.parquet
 
-    if reader.file.format == "parquet":
+    if kind == "parquet":
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=PART, pre_buffer=False)
-        return table.iter_batches(64, use_threads=False)
+        return table.schema_arrow, lambda columns: table.iter_batches(_ROWS, columns=columns, use_threads=False)
     if stream.peek(6).startswith(b"ARROW1"):
         table = pyarrow.ipc.open_file(stream)
         batches = map(table.get_batch, range(table.num_record_batches))
     else:
-        batches = pyarrow.ipc.open_stream(stream)
-    return (batch.slice(start, 64) for batch in batches for start in range(0, len(batch), 64))
+        batches = table = pyarrow.ipc.open_stream(stream)
+    return table.schema, lambda _: (each.slice(row, _ROWS) for each in batches for row in range(0, len(each), _ROWS))
 
 
 def _present(value: Any) -> Any:
