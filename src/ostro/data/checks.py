@@ -1,7 +1,6 @@
 """Warnings and notes on a new run's data, once it is tokenized."""
 
 import logging
-import re
 from collections import Counter
 
 from ostro.config.data import Source
@@ -33,8 +32,6 @@ def check_corpus(corpus: Corpus) -> None:
         _refuse_twins(source)
         _refuse_unused_options(source)
         _warn_of_spelled_tokens(source, corpus)
-    if chats := [source for source in corpus.train if source.source.chat is True]:
-        _warn_of_unknown_tokens(chats[0], corpus)
     _check_packing(corpus)
 
 
@@ -85,20 +82,6 @@ def _warn_of_spelled_tokens(source: Tokenized, corpus: Corpus) -> None:
         )
 
 
-def _warn_of_unknown_tokens(source: Tokenized, corpus: Corpus) -> None:
-    backend = corpus.tokenizer.backend
-    ids = source.stream.read(0, min(_SAMPLE_TOKENS, source.stream.size))
-    text = corpus.tokenizer.decode(ids.tolist())
-    known = f"{corpus.tokenizer.chat_templates} system user assistant"
-    spelled = {each for each in re.findall(r"<\|([\w-]+)\|>", text) if each in known}
-    if pieces := sorted(token for each in spelled if backend.token_to_id(token := f"<|{each}|>") is None):
-        log.warning(
-            "The chat template writes %s, which the tokenizer spells in pieces. To make a token of each, list them in "
-            "tokenizer.add_tokens.",
-            ", ".join(pieces),
-        )
-
-
 def _check_packing(corpus: Corpus) -> None:
     data = corpus.data
     for source in corpus.train:
@@ -115,9 +98,8 @@ def _check_packing(corpus: Corpus) -> None:
     for name, stream in corpus.validation.items():
         own = [each.source for each in corpus.validation_sources if each.name == name]
         if data.packs(stream.records_are or stream.is_chat):
-            _tell_of_long_documents(
-                f"the validation set {name}", stream, Packing(stream, data.seq_len), own or data.train
-            )
+            packing = Packing(stream, data.seq_len)
+            _tell_of_long_documents(f"the validation set {name}", stream, packing, own or data.train)
 
 
 def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, sources: list[Source]) -> None:
@@ -130,22 +112,21 @@ def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, so
     count = f"{len(packing.too_long):,} of the {packing.documents:,}"
     first = f"{part.origin}, record {record}" if record else part.origin
     details = f"the first is in {first}; data.seq_len={packing.longest - 1} would hold the longest"
+    kind = stream.records_are or "conversations"
+    tolerated = max(name.endswith(HELD_OUT_CHAT), MAX_TOO_LONG * packing.documents)
     if not stream.is_chat:
         note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({details}).")
-    elif packing.sequences:
-        kind = stream.records_are or "conversations"
-        if len(packing.too_long) > max(name.endswith(HELD_OUT_CHAT), MAX_TOO_LONG * packing.documents) and all(
-            each.on_error == "stop" for each in sources
-        ):
-            raise InputError(
-                f"{count} {kind} of {name} are too long for a sequence ({details}). Raise data.seq_len, or leave them "
-                "out with the source's `on_error: skip`."
-            )
-        log.warning("%s %s of %s are too long for a sequence, and are left out (%s).", count, kind, name, details)
-    elif stream.records_are:
-        raise InputError(f"All the {stream.records_are} of {name} are too long ({details}). Raise data.seq_len.")
-    else:
+    elif not packing.sequences and stream.records_are:
+        raise InputError(f"All the {kind} of {name} are too long ({details}). Raise data.seq_len.")
+    elif not packing.sequences:
         raise InputError(
             f"Every conversation of {name} is too long for a sequence ({details}). Raise data.seq_len, or set "
             "data.pack=stream, which cuts them."
         )
+    elif len(packing.too_long) > tolerated and all(each.on_error == "stop" for each in sources):
+        raise InputError(
+            f"{count} {kind} of {name} are too long for a sequence ({details}). Raise data.seq_len, or leave them "
+            "out with the source's `on_error: skip`."
+        )
+    else:
+        log.warning("%s %s of %s are too long for a sequence, and are left out (%s).", count, kind, name, details)
