@@ -297,6 +297,24 @@ def test_a_field_that_bears_on_the_conversation_is_used_or_stops_the_run(read, t
     assert read([{"messages": EXCHANGE, "context": "It waded."}], ignore=["context"]) == read([EXCHANGE])
 
 
+def test_a_mark_that_is_ignored_masks_nothing_and_unmasks_no_other(read, theirs):
+    def found(record, field):
+        return targets(theirs, read([record], ignore=[field])[0]).split("<|end|>")[:-1]
+
+    def marked(**marks):
+        return [EXCHANGE[0], EXCHANGE[1] | marks, EXCHANGE[0], LAST]
+
+    assert found(marked(masked=True), "weight") == ["Snow."]
+    assert found({"prompt": marked()[:3], "completion": [LAST]}, "weight") == ["Snow."]
+    assert found(marked(label=0), "label") == found(marked(weight=0.5), "weight") == ["A heron.", "Snow."]
+
+
+@pytest.mark.parametrize("instruction", [None, EXCHANGE[:1]])
+def test_a_prompt_of_several_fields_is_never_pythons_spelling_of_one(read, instruction):
+    with pytest.raises(InputError, match="line 1: the prompt joins 'instruction', 'input', so each should be text"):
+        read([{"instruction": instruction, "input": "It waded."}], chat="prompts")
+
+
 def test_an_answer_that_looks_like_messages_stays_text(read, theirs):
     answer = '[{"role": "assistant", "content": "Snow."}]'
     assert targets(theirs, read([{"prompt": "Who?", "completion": answer}])[0]) == answer + "<|end|>"

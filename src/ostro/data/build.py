@@ -9,20 +9,20 @@ import logging
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ostro.config.data import DataSection, Source, TokenizerSection
 from ostro.data.cache import CacheEntry, reading_key, special_in, token_folder
-from ostro.data.chat.encoding import ChatEncoder, Rendered
-from ostro.data.pieces import PIECE, pieces
+from ostro.data.chat.encoding import ChatEncoder, Encoded, Rendered
+from ostro.data.pieces import PIECE, in_batches, pieces
 from ostro.data.readers import Reader
 from ostro.data.readers.conversations import reader_of, with_kind
 from ostro.data.readers.records import Document
 from ostro.data.sources import File, locate, training_sources
-from ostro.data.storage import building, cache_home, read_sealed, write_sealed
+from ostro.data.storage import building, cache_home, read_sealed, remember, write_sealed
 from ostro.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from ostro.data.tokens import write_checksums
 from ostro.errors import InputError, OstroError, RunError
@@ -31,13 +31,10 @@ from ostro.progress import Progress, muted, note
 
 log = logging.getLogger("ostro")
 
-
 SHARD_CHARACTERS = 2**28
 SHARD_DOCUMENTS = 2**20
 BATCH_CHARACTERS = 2**22
-BATCH_PIECES = 2**13
 _MIN_SYNCED_TOKENS = 2**20  # smaller shards are quicker to check and rebuild than to sync
-
 _CHECKSUMS = "checksums.json"
 
 
@@ -51,14 +48,14 @@ class _Piece(NamedTuple):
     rendered: Rendered | None = None  # a conversation is always one piece
 
 
-class _Tokens(NamedTuple):
-    ids: list[int]
-    mask: bytes | bytearray = b""
-
-
 class _ShardEnd(NamedTuple):
     entry: CacheEntry
     finished: Reader | None  # set at the end of the file
+    text: str = ""  # so that it keeps its place in a batch of pieces
+    rendered: None = None
+
+
+_Item = _Piece | _ShardEnd
 
 
 def build(entries: list[CacheEntry], tokenizer: Tokenizer) -> None:
@@ -79,9 +76,8 @@ def build(entries: list[CacheEntry], tokenizer: Tokenizer) -> None:
                 files.close()
                 continue
             if item.split not in writers:
-                number = len(item.entry.index.shards)
-                writers[item.split] = _ShardWriter(item.entry, number, item.split, owner, tokenizer, files)
-            writers[item.split].add(item, tokens)
+                writers[item.split] = _ShardWriter(item.entry, len(item.entry.index.shards), item.split, owner, files)
+            writers[item.split].add(item, *tokens)
     for entry in entries:
         if not entry.index.complete:  # a second file with the same content as one just built
             entry.reload()
@@ -91,10 +87,9 @@ def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callab
     """Tokenize one shard's documents again. Any thread of any rank may call this; the first does the work."""
     shard = entry.shard_path(number, split)
     file = entry.file
-    tokenizer = entry.tokenizer
     counts = [sum(documents for _, documents in each.values()) for each in entry.index.shards]
     try:
-        with building(token_folder(tokenizer), entry.key), ExitStack() as files:
+        with building(token_folder(entry.tokenizer), entry.key), ExitStack() as files:
             if not is_damaged():
                 return
             log.warning("%s in the token cache is damaged. Building it again from %s.", shard, file.name)
@@ -104,10 +99,10 @@ def rebuild_shard(entry: CacheEntry, number: int, split: str, is_damaged: Callab
             reading = _reading(entry)
             documents = islice(reader, sum(counts[:number]), sum(counts[: number + 1]))
             wanted = (piece for each in documents for piece in _pieces(entry, each, reading) if piece.split == split)
-            writer = _ShardWriter(entry, number, split, entry.key, tokenizer, files)
+            writer = _ShardWriter(entry, number, split, entry.key, files)
             for piece, tokens in _tokenized(wanted, reading, entry.chat):
                 assert isinstance(piece, _Piece)
-                writer.add(piece, tokens)
+                writer.add(piece, *tokens)
             if [writer.count + len(writer.ending), len(writer.starts)] != entry.index.shards[number][split]:
                 raise RunError(f"{file.name} now gives other tokens. Delete {entry.index_path}.")
             writer.close()
@@ -121,32 +116,28 @@ def _reading(entry: CacheEntry) -> Tokenizer:
     return entry.tokenizer.reading_as_tokens(special, entry.file.is_strict)
 
 
-def _is_held_out(text: str, share: float) -> bool:
+def _split_of(text: str, held_share: float) -> str:
     """Decide by a hash of the text whether a document is held out, so that its copies all fall on one side."""
     drawn = hashlib.blake2b(text[:PIECE].encode(), digest_size=8).digest()
-    return int.from_bytes(drawn, "little") < share * 2**64
+    return "held" if int.from_bytes(drawn, "little") < held_share * 2**64 else "train"
 
 
 def _pieces(entry: CacheEntry, document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
-    if isinstance(rendered := document.parts, Rendered):  # held out by its messages, whatever the template adds
-        is_held = entry.held_share and _is_held_out("\n".join(rendered.conversation), entry.held_share)
-        yield _Piece(entry, rendered.text, 0, document.record, "held" if is_held else "train", True, rendered)
+    if isinstance(chat := document.parts, Rendered):
+        yield _Piece(entry, chat.text, 0, document.record, _split_of(chat.key, entry.held_share), True, chat)
         return
     split = ""
     for text, drop in pieces(document.parts, tokenizer):
         opens = not split
-        split = split or ("held" if entry.held_share and _is_held_out(text, entry.held_share) else "train")
+        split = split or _split_of(text, entry.held_share)
         yield _Piece(entry, text, drop, document.record, split, opens)
 
 
-def _items(
-    entries: list[CacheEntry], tokenizer: Tokenizer, advance: Callable[[int], None]
-) -> Iterator[_Piece | _ShardEnd]:
+def _items(entries: list[CacheEntry], tokenizer: Tokenizer, advance: Callable[[int], None]) -> Iterator[_Item]:
     passed = 0
     for entry in entries:
         reader = reader_of(entry.file, entry.source, entry.chat)
-        characters = 0
-        documents = 0
+        characters = documents = 0
         for document in islice(reader, entry.index.documents, None):
             for piece in _pieces(entry, document, tokenizer):
                 yield piece
@@ -162,33 +153,19 @@ def _items(
         advance(passed)
 
 
-def _batches(items: Iterable[_Piece | _ShardEnd]) -> Iterator[list[_Piece | _ShardEnd]]:
-    batch = []
-    characters = 0
-    for item in items:
-        batch.append(item)
-        characters += len(item.text) if isinstance(item, _Piece) else 0
-        if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_PIECES:
-            yield batch
-            batch = []
-            characters = 0
-    yield batch
-
-
 def _tokenized(
-    items: Iterable[_Piece | _ShardEnd], tokenizer: Tokenizer, chat: ChatEncoder | None
-) -> Iterator[tuple[_Piece | _ShardEnd, _Tokens]]:
-    def encode(batch: list[_Piece | _ShardEnd]) -> Iterable[tuple[_Piece | _ShardEnd, _Tokens]]:
-        if chat is None:
-            return zip(batch, map(_Tokens, tokenizer.encode_batch([getattr(item, "text", "") for item in batch])))
-        encoded = iter(
-            chat.encode_batch([item.rendered for item in batch if isinstance(item, _Piece) and item.rendered])
-        )
-        return [(item, _Tokens(*next(encoded)) if isinstance(item, _Piece) else _Tokens([])) for item in batch]
+    items: Iterable[_Item], tokenizer: Tokenizer, chat: ChatEncoder | None
+) -> Iterator[tuple[_Item, Encoded]]:
+    """Pair each item with its tokens. A thread tokenizes one batch while the next is read."""
+
+    def encode(batch: list[_Item]) -> Iterable[tuple[_Item, Encoded]]:
+        if chat:
+            return zip(batch, chat.encode_batch([item.rendered or Rendered("", []) for item in batch]))
+        return zip(batch, ((ids, bytearray()) for ids in tokenizer.encode_batch([item.text for item in batch])))
 
     with ThreadPoolExecutor(1) as pool:
         ahead = pool.submit(encode, [])
-        for batch in _batches(items):
+        for batch in in_batches(items, lambda item: item.text, BATCH_CHARACTERS):
             ready = ahead
             ahead = pool.submit(encode, batch)
             yield from ready.result()
@@ -196,9 +173,7 @@ def _tokenized(
 
 
 class _ShardWriter:
-    def __init__(
-        self, entry: CacheEntry, number: int, split: str, owner: str, tokenizer: Tokenizer, files: ExitStack
-    ) -> None:
+    def __init__(self, entry: CacheEntry, number: int, split: str, owner: str, files: ExitStack) -> None:
         self.entry = entry
         self.path = entry.shard_path(number, split)
         self.checksums = entry.checksums_path(number, split)
@@ -214,17 +189,17 @@ class _ShardWriter:
         self.starts, self.records = array("q"), array("q")
         self.mask = bytearray()
         # A conversation has only what its template writes.
-        self.prefix = [] if entry.chat else tokenizer.prefix
-        self.ending = [] if entry.chat else [tokenizer.eos_id]
+        self.prefix = [] if entry.chat else entry.tokenizer.prefix
+        self.ending = [] if entry.chat else [entry.tokenizer.eos_id]
 
-    def add(self, piece: _Piece, tokens: _Tokens) -> None:
+    def add(self, piece: _Piece, ids: list[int], mask: bytearray) -> None:
         if piece.opens:
             self._write(self.ending if self.starts else [])
             self.starts.append(self.count)
             self.records.append(piece.record)
             self._write(self.prefix)
-        self._write(tokens.ids[piece.drop :] if piece.drop else tokens.ids)
-        self.mask += tokens.mask
+        self._write(ids[piece.drop :] if piece.drop else ids)
+        self.mask += mask
 
     def close(self) -> list[int]:
         self._write(self.ending)
@@ -253,9 +228,9 @@ def _publish(end: _ShardEnd, writers: dict[str, _ShardWriter]) -> None:
         index.skipped = reader.skipped
         index.empty = reader.empty
         index.first_problem = reader.first_problem
-        index.remarks = reader.remarks
+        index.remarks = sorted(reader.remarks)
         index.ends = sorted(reader.ends - reader.inner)
-    end.entry.save(durable=False)  # an unreadable index only means building again
+    end.entry.save()
 
 
 def trained_tokenizer(section: TokenizerSection, data: DataSection) -> Tokenizer:
@@ -283,8 +258,7 @@ def trained_tokenizer(section: TokenizerSection, data: DataSection) -> Tokenizer
                 write_sealed(folder / _CHECKSUMS, _checksums(folder))
     tokenizer = load_tokenizer(folder)
     if not (folder / _CHECKSUMS).exists():
-        with suppress(OSError):  # a read-only cache
-            write_sealed(folder / _CHECKSUMS, _checksums(folder))
+        remember(folder / _CHECKSUMS, _checksums(folder))
     return tokenizer
 
 

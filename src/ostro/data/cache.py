@@ -8,7 +8,6 @@ itself. The index is replaced after each shard, so a killed build goes on from t
 Format 1 has the same shards and no checksums. An entry that is taken over from it leaves its shards there.
 """
 
-import logging
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -27,9 +26,6 @@ from ostro.data.tokens import ChecksummedFile, Column, FileSpan, file_version
 from ostro.errors import InputError
 from ostro.files import digest
 from ostro.plugins import registry
-
-log = logging.getLogger("ostro")
-
 
 FORMAT = 2
 SPLITS = ("train", "held")
@@ -65,10 +61,7 @@ def reading_key(file: File, source: Source) -> str:
 
 
 def special_in(source: Source, tokenizer: Tokenizer) -> list[str]:
-    """Return the special tokens that a source's text is searched for.
-
-    One that the model has no row for is left alone.
-    """
+    """Return the special tokens that a source's text is searched for, without any that the model has no row for."""
     usable = [token for token in tokenizer.special_tokens if tokenizer.backend.token_to_id(token) < tokenizer.size]
     if not isinstance(source.special_tokens, list):
         return usable if source.special_tokens else []
@@ -99,16 +92,10 @@ class CacheEntry:
         if file.is_strict and (chat or tokenizer.spells_special_tokens):  # which earlier rules tokenize otherwise
             self.key = digest([self.reading, file.rules])[:32]
         self.folder = token_folder(tokenizer) / self.key[:2]
+        self.folder_v1 = token_folder(tokenizer, 1) / self.reading[:2]
+        self.index_path = self.folder / f"{self.key}.json"
         self.dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
         self.reload()
-
-    @property
-    def index_path(self) -> Path:
-        return self.folder / f"{self.key}.json"
-
-    @property
-    def folder_v1(self) -> Path:
-        return token_folder(self.tokenizer, 1) / self.reading[:2]
 
     def reload(self) -> None:
         """Read the index, and forget any shard that is missing or of the wrong size, with those after it."""
@@ -123,12 +110,10 @@ class CacheEntry:
                 return number
         return len(self.index.shards)
 
-    def save(self, durable: bool) -> None:
-        write_sealed(
-            self.index_path,
-            {key: value for key, value in asdict(self.index).items() if value or key != "ends"},
-            durable,
-        )
+    def save(self, durable: bool = False) -> None:
+        """Write the index. It need not be durable, since an unreadable one only means building again."""
+        stored = {key: value for key, value in asdict(self.index).items() if value or key != "ends"}
+        write_sealed(self.index_path, stored, durable)
 
     def shard_path(self, number: int, split: str) -> Path:
         if self.index.shard_format == 1:
@@ -158,14 +143,9 @@ class CacheEntry:
         version = file_version(path)
         checked = None
         if self.index.format == FORMAT:  # a read-only cache of format 1 cannot be given checksums
-            checked = ChecksummedFile(
-                path,
-                self.shard_size(tokens, documents),
-                version,
-                self.checksums_path(number, split),
-                self.checksum_seed(number, split),
-                partial(rebuild, self, number, split),
-            )
+            size, seed = self.shard_size(tokens, documents), self.checksum_seed(number, split)
+            mend = partial(rebuild, self, number, split)
+            checked = ChecksummedFile(path, size, version, self.checksums_path(number, split), seed, mend)
         return FileSpan(
             self.file.name,
             Column(path, self.dtype, 0, tokens, version, checked),

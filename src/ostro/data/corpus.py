@@ -3,9 +3,9 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -36,7 +36,6 @@ from ostro.urls import bare
 
 # For each name in data.exclude: the source, and the place among its files. It is on record, so the files may move.
 FilePlaces = dict[str, list[list[int]]]
-_RECORDS_AT_ONCE = 2**20  # record numbers
 
 HELD_OUT = "held-out"
 HELD_OUT_CHAT = "held-out-chat"
@@ -133,16 +132,13 @@ def open_files(data: DataSection, files: SourceFiles, tokenizer: Tokenizer) -> C
 
 
 def with_kinds(
-    data: DataSection,
-    files: SourceFiles,
-    tokenizer: Tokenizer,
-    uses: Sequence[str] = ("train", "validation"),
+    data: DataSection, files: SourceFiles, tokenizer: Tokenizer, uses: Sequence[str] = ("train", "validation")
 ) -> DataSection:
     """Resolve which sources are conversations, and the date that their chat template is told."""
     found = {use: [with_kind(*pair) for pair in zip(getattr(data, use), getattr(files, use))] for use in uses}
     data = data.model_copy(update=found)
     has_chats = any(source.chat for source in (*data.train, *data.validation))
-    if has_chats and tokenizer.chat_templates and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
+    if has_chats and data.chat_date is None and (date := ChatTemplate(tokenizer).date):
         note(f"The chat template tells the date. The run keeps {date}, as data.chat_date.")
         return data.model_copy(update={"chat_date": date})
     return data
@@ -166,11 +162,7 @@ def kinds_as_before(data: DataSection, earlier: DataSection) -> DataSection:
 
 
 def _open_all(
-    data: DataSection,
-    sources: list[Source],
-    files: list[list[File]],
-    tokenizer: Tokenizer,
-    share: float,
+    data: DataSection, sources: list[Source], files: list[list[File]], tokenizer: Tokenizer, share: float
 ) -> list[Tokenized]:
     names = [source.label for source in sources]
     counts = Counter(names)
@@ -181,19 +173,12 @@ def _open_all(
 
 def _encoder(source: Source, data: DataSection, tokenizer: Tokenizer) -> ChatEncoder | None:
     special = special_in(source, tokenizer) if source.special_tokens else []
-    if not source.chat:
-        return None
-    template = partial(ChatTemplate, tokenizer, data.chat_date, source.template_options)
-    return RecordEncoder(tokenizer, template, special) if source.by_record else ChatEncoder(template(), special)
+    kind = RecordEncoder if source.by_record else ChatEncoder
+    return kind(ChatTemplate(tokenizer, data.chat_date, source.template_options), special) if source.chat else None
 
 
 def _open(
-    name: str,
-    source: Source,
-    files: list[File],
-    chat: ChatEncoder | None,
-    tokenizer: Tokenizer,
-    share: float,
+    name: str, source: Source, files: list[File], chat: ChatEncoder | None, tokenizer: Tokenizer, share: float
 ) -> Tokenized:
     _refuse_unused_keys(source, files)
     entries = {file: CacheEntry(file, source, tokenizer, share, chat) for file in files if file.format != "tokens"}
@@ -205,7 +190,7 @@ def _open(
             train += entries[file].parts("train", rebuild_shard)
             held += entries[file].parts("held", rebuild_shard)
         else:
-            train.append(map_tokens(file, tokenizer.start_id, source.dtype, tokenizer.eos_id))
+            train.append(map_tokens(file, source.dtype, tokenizer))
     indexes = [entry.index for entry in entries.values()]
     skipped = sum(index.skipped for index in indexes)
     empty = sum(index.empty for index in indexes)
@@ -296,12 +281,16 @@ def find_exclusions(
     held = _parts_by_file([source.held for source in sources])
     spans: dict[tuple[str, Path], list[Ints]] = defaultdict(list)
     for name, entries in wanted.items():
-        records = None if any(each.record == "all" for each in entries) else _numbers(entries)
-        found = [(part, *_documents(part, records)) for part in trained[name]]
-        for part, _, edges in found:
+        if any(each.record == "all" for each in entries):
+            for part in trained[name]:
+                spans[name, part.tokens.path].append(np.array([[0, part.tokens.count]]))
+            continue
+        records = rest = np.unique(np.hstack([each.record for each in entries]))
+        for part in trained[name]:
+            numbers, edges = _documents(part, records)
             spans[name, part.tokens.path].append(edges)
-        if records is not None:
-            _check_rest(name, records, [numbers for _, numbers, _ in found], held[name])
+            rest = np.setdiff1d(rest, numbers)
+        _check_held_out(name, rest, held[name])
     for source, its_leaks in zip(sources, leaks):
         for start, stop in its_leaks.tolist():
             for part, span in source.stream.stretches(start, stop - start):
@@ -345,21 +334,22 @@ def _parts_by_file(streams: list[TokenStream]) -> dict[str, list[FileSpan]]:
     return parts
 
 
-def _numbers(entries: list[Excluded]) -> Ints:
-    return np.unique(np.hstack([each.record for each in entries]))
-
-
-def _documents(part: FileSpan, records: Ints | None) -> tuple[Ints, Ints]:
+def _documents(part: FileSpan, records: Ints) -> tuple[Ints, Ints]:
     """Find the documents with these record numbers in the part. Return their numbers, and [documents, 2] edges."""
-    if records is None:
-        return np.empty(0, np.int64), np.array([[0, part.tokens.count]])
     if part.starts is None:
         raise InputError(
             f"data.exclude names records of {part.origin}, which has no table of its documents. Of such a token file "
             "only `record: all` can be excluded."
         )
+    if part.records is None:
+        numbers = records[records <= part.starts.count]
+        places = numbers - 1
+    else:  # several documents may begin on one line, and a plug-in may number them in any order
+        numbers = part.records.read(0, part.records.count)
+        places = np.flatnonzero(np.isin(numbers, records))
+        numbers = numbers[places]
     found = []
-    for place, record in _places(part, records):
+    for place, record in zip(places.tolist(), numbers.tolist()):
         starts = (part.starts.read(place, min(place + 2, part.starts.count)) // part.start_unit).tolist()
         start, stop = [*starts, part.tokens.count][:2]
         if start < part.span.stop and part.span.start < stop:
@@ -368,24 +358,8 @@ def _documents(part: FileSpan, records: Ints | None) -> tuple[Ints, Ints]:
     return table[:, 0], table[:, 1:]
 
 
-def _places(part: FileSpan, records: Ints) -> Iterator[tuple[int, int]]:
-    """Yield the index in the table of documents, and the record number, of each wanted document.
-
-    In the table of documents. Several may begin on one line, and a plug-in may number them in any order.
-    """
-    assert part.starts is not None
-    if part.records is None:
-        yield from ((record - 1, record) for record in records[records <= part.starts.count].tolist())
-        return
-    for first in range(0, part.records.count, _RECORDS_AT_ONCE):
-        numbers = part.records.read(first, min(first + _RECORDS_AT_ONCE, part.records.count))
-        places = np.flatnonzero(np.isin(numbers, records))
-        yield from zip((first + places).tolist(), numbers[places].tolist())
-
-
-def _check_rest(name: str, records: Ints, found: list[Ints], held: list[FileSpan]) -> None:
+def _check_held_out(name: str, rest: Ints, held: list[FileSpan]) -> None:
     """Refuse an excluded record that is among neither the training documents nor the held-out ones."""
-    rest = np.setdiff1d(records, np.concatenate([records[:0], *found]))
     held_out = np.concatenate([rest[:0], *(_documents(part, rest)[0] for part in held)])
     if len(unknown := np.setdiff1d(rest, held_out)):
         raise InputError(

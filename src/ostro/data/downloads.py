@@ -6,7 +6,6 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
@@ -15,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from ostro.config.data import GLOB_SIGNS, Source
 from ostro.data.selection import Listing, glob_root
-from ostro.data.storage import building, cache_home, content_hash, read_sealed, write_sealed
+from ostro.data.storage import building, cache_home, content_hash, read_sealed, remember, write_sealed
 from ostro.errors import InputError, Unavailable, require
 from ostro.files import digest, sync
 from ostro.hub import is_outage
@@ -27,6 +26,7 @@ TIMEOUT = 60.0  # seconds of silence; a download may take any time in all
 RETRY_WAITS = (0.0, 1.0, 4.0, 15.0)  # seconds; they start over whenever a try gets further
 _VERSION_KEYS = ("size", "ETag", "etag", "md5Hash", "Last-Modified", "LastModified", "mtime", "blob_id")
 _HTTP = ("http://", "https://")
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 log = logging.getLogger("ostro")
 
 HUB_TIMEOUT = 30  # seconds
@@ -73,8 +73,7 @@ def download(url: str, choose: Choose, choice: list[Any] | None = None) -> dict[
         elif set(version) == {"None"}:
             note(f"The server does not say if {name} has changed. To fetch it again, delete {copy.parent}.")
     if read_sealed(memo) != {"copies": copies}:
-        with suppress(OSError):  # a read-only cache
-            write_sealed(memo, {"copies": copies})
+        remember(memo, {"copies": copies})
     return {name: downloads / copy for name, copy in copies.items()}
 
 
@@ -154,11 +153,15 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any]) -> Non
     furthest = 0
     while True:
         try:
-            _transfer(system, remote, partial, details, advance)
+            if remote.startswith(_HTTP):
+                with partial.open("ab") as file:
+                    _get_rest(system, remote, file, details, advance)
+            else:
+                system.get_file(remote, str(partial), callback=_progress_hook(advance))
             break
         except Exception as error:  # each file system has errors of its own
-            if isinstance(error, OSError) and _is_local_failure(error, partial):
-                raise
+            if isinstance(error, OSError) and (error.errno in _DISK_FULL or str(error.filename) == str(partial)):
+                raise  # the fault is on this machine
             if partial.exists() and partial.stat().st_size > furthest:
                 waits = iter(RETRY_WAITS)
                 furthest = partial.stat().st_size
@@ -171,23 +174,13 @@ def _fetch(system: Any, remote: str, copy: Path, details: dict[str, Any]) -> Non
     write_sealed(_hash_file(copy), {"sha256": content_hash(copy)})
 
 
-def _is_local_failure(error: OSError, partial: Path) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT) or str(error.filename) == str(partial)
-
-
-def _transfer(system: Any, remote: str, partial: Path, details: dict[str, Any], advance: Callable[[int], None]) -> None:
+def _progress_hook(advance: Callable[[int], None]) -> Any:
     from fsspec.callbacks import Callback
 
-    if remote.startswith(_HTTP):
-        with partial.open("ab") as file:
-            _get_rest(system, remote, file, details, advance)
-    else:
-        system.get_file(remote, str(partial), callback=Callback(hooks={"": lambda _, done, **__: advance(done)}))
+    return Callback(hooks={"": lambda _, done, **__: advance(done)})
 
 
 def _get_rest(system: Any, url: str, file: BinaryIO, details: dict[str, Any], advance: Callable[[int], None]) -> None:
-    from fsspec.callbacks import Callback
-
     size = details.get("size") or 0
     version = details.get("ETag") or details.get("Last-Modified")
     headers = dict(system.kwargs.get("headers", {}))
@@ -203,11 +196,11 @@ def _get_rest(system: Any, url: str, file: BinaryIO, details: dict[str, Any], ad
         if response.status != HTTPStatus.PARTIAL_CONTENT:  # the whole file is coming
             kept = file.truncate(0)
 
-    def on_progress(length: int | None, done: int, **_: object) -> None:
+    def on_progress(done: int) -> None:
         file.flush()  # so that a killed download keeps what it got
         advance(kept + done)
 
-    system.get_file(url, file, headers=headers, raise_for_status=on_answer, callback=Callback(hooks={"": on_progress}))
+    system.get_file(url, file, headers=headers, raise_for_status=on_answer, callback=_progress_hook(on_progress))
     if kept and file.tell() != size:
         file.truncate(0)
         raise ValueError(f"its pieces do not add up to {size:,} bytes")
@@ -228,18 +221,15 @@ def commit_of(source: Source) -> str | None:
         commit = HfApi().dataset_info(source.location, revision=source.revision, timeout=HUB_TIMEOUT).sha
     except Exception as error:  # the hub's errors have no common base across its versions
         if known := read_sealed(memo):
-            log.warning("Cannot ask the hub about %s (%s). Using its last known commit.", source.dataset, _brief(error))
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            log.warning("Cannot ask the hub about %s (%s). Using its last known commit.", source.dataset, cause)
         return known["commit"] if known else None
-    with suppress(OSError):
-        write_sealed(memo, {"commit": commit})
+    remember(memo, {"commit": commit})
     return commit
 
 
 def dataset_files(source: Source) -> dict[str, Path]:
-    """Return the Arrow files in which `datasets` keeps one split.
-
-    A commit that was loaded before is not loaded again.
-    """
+    """Return the Arrow files in which `datasets` keeps one split. A commit is loaded only once."""
     split = source.split or "train"
     if "[" in split:
         raise InputError(f"The split {split} is a slice, which Ostro does not read. Name a whole split.")
@@ -254,8 +244,7 @@ def dataset_files(source: Source) -> dict[str, Path]:
                 f"not {commit}. Try again, or set the source's `revision` to that one."
             )
         if commit:
-            with suppress(OSError):
-                write_sealed(memo, {"files": list(map(str, files))})
+            remember(memo, {"files": list(map(str, files))})
     note(f"Reading the {split} split of {source.dataset}" + (f" at {commit[:12]}." if commit else "."))
     # data.exclude and `trace` go by these names, so two configurations must not share them.
     folder = "/".join(filter(None, [source.dataset, source.config, split]))
@@ -296,14 +285,9 @@ def load_pinned(load: Callable[..., Any], commits: Commits, path: str, *given: A
         parts = {split: list(map(datasets.Dataset.from_file, files)) for split, files in known.items()}
         return datasets.DatasetDict({split: datasets.concatenate_datasets(each) for split, each in parts.items()})
     loaded = load(path, *given, **options | {"revision": commit})
-    with suppress(OSError):
-        write_sealed(memo, {"splits": {key: [each["filename"] for each in loaded[key].cache_files] for key in loaded}})
+    remember(memo, {"splits": {key: [each["filename"] for each in loaded[key].cache_files] for key in loaded}})
     return loaded
 
 
 def _memo(*key: str | None) -> Path:
     return cache_home() / "datasets" / f"{digest(key)[:32]}.json"
-
-
-def _brief(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -7,6 +7,7 @@ from tokenize import TokenError
 import numpy as np
 
 from ostro.data.sources import File
+from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import Column, FileSpan, WatchedFile
 from ostro.errors import InputError
 
@@ -16,23 +17,19 @@ _LLMC_HEADER_BYTES = 256 * 4
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
-def map_tokens(file: File, delimiter: int, dtype: str | None = None, eos: int | None = None) -> FileSpan:
-    """Memory-map a token file of any supported format.
-
-    llm.c's documents begin with `delimiter`. Those of an array with no table end with `eos`.
-    """
+def map_tokens(file: File, dtype: str | None, tokenizer: Tokenizer) -> FileSpan:
+    """Memory-map a token file of any supported format."""
     with file.path.open("rb") as stream:
         head = stream.read(12).ljust(12)
     magic, version, count = struct.unpack("<iiI", head)
-    eos = delimiter if eos is None else eos
     if file.path.with_suffix(".idx").exists():
         part = _megatron(file)
     elif (magic, version) in _LLMC_DTYPES:
         tokens = _whole_file(file, _LLMC_DTYPES[magic, version], _LLMC_HEADER_BYTES, count)
-        part = FileSpan(file.name, tokens, range(count), delimiter=delimiter)
+        part = FileSpan(file.name, tokens, range(count), delimiter=tokenizer.start_id)
     else:
         tokens = _npy(file) if head.startswith(np.lib.format.MAGIC_PREFIX) else _bare(file, dtype)
-        part = FileSpan(file.name, tokens, range(tokens.count), delimiter=eos, delimiter_ends=True)
+        part = FileSpan(file.name, tokens, range(tokens.count), delimiter=tokenizer.eos_id, delimiter_ends=True)
     if dtype and (stored := np.dtype(part.tokens.dtype).name) != dtype:
         raise InputError(f"{file.name} says that it holds {stored}, and the source's `dtype` is {dtype}. Leave it out.")
     return part

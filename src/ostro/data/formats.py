@@ -9,7 +9,7 @@ import lzma
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -99,13 +99,12 @@ def open_bytes(path: Path) -> Iterator[tuple[io.BufferedReader, io.BufferedReade
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[tuple[IO[str], io.BufferedReader]]:
     """Open a file as text. Line ends become \\n, and undecodable bytes lone surrogates, for `flaw` to find."""
-    with ExitStack() as stack:
-        stream, raw = stack.enter_context(open_bytes(path))
+    with open_bytes(path) as (stream, raw):
         marked = next((name for mark, name in _BYTE_ORDER_MARKS if stream.peek(4).startswith(mark)), None)
         chosen = marked or encoding or "utf-8"
         wide = codecs.lookup(chosen).name.startswith(("utf-16", "utf-32"))
-        text = io.TextIOWrapper(stream, chosen, errors="surrogatepass" if wide else "surrogateescape")
-        yield stack.enter_context(text), raw
+        with io.TextIOWrapper(stream, chosen, errors="surrogatepass" if wide else "surrogateescape") as text:
+            yield text, raw
 
 
 def flaw(text: str, raw: bool = True) -> tuple[int, str] | None:
@@ -126,6 +125,14 @@ def flaw(text: str, raw: bool = True) -> tuple[int, str] | None:
                 "(UTF-8, unless the source sets `encoding`, to cp1252 for instance)"
             )
     return None
+
+
+def parsed(value: Any) -> Any:
+    """Parse a list or an object that is held as JSON text, as in a table's cell. Return anything else unchanged."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def extension(name: str) -> str:
@@ -165,7 +172,8 @@ def format_of(path: Path, name: str, source: Source) -> Format:
         raise InputError(f"{name} is {what}.")
     if kind is None:
         return _format_by_content(path, name, head, source.encoding)
-    if not source.format and _has_text_field(_first_value(_first_line(path, source.encoding))):
+    first = None if source.format else parsed(_first_line(path, source.encoding))
+    if isinstance(first, dict) and any(key.lower() in ("text", "content") for key in first):
         raise InputError(
             f"{name} is named as plain text, and begins like JSON Lines. Set the source's `format` to jsonl or text."
         )
@@ -192,7 +200,7 @@ def _format_by_content(path: Path, name: str, head: bytes, encoding: str | None)
     if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         return "arrow"
     line = _first_line(path, encoding)
-    value = _first_value(line)
+    value = parsed(line)
     is_array = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
     # A first line that is broken, or is only the start of a value, is for the JSON reader to judge.
     if isinstance(value, dict) or is_array or line.startswith(('{"', '[{"')) or line.strip() in ("[", "{"):
@@ -209,13 +217,3 @@ def _first_line(path: Path, encoding: str | None) -> str:
         if line.startswith(("{", "[")):
             return line if ended else line + stream.readline(_MAX_FIRST_LINE)
     return ""
-
-
-def _first_value(line: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(line)
-    return None
-
-
-def _has_text_field(value: Any) -> bool:
-    return isinstance(value, dict) and any(name.lower() in ("text", "content") for name in value)

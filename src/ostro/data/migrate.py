@@ -93,16 +93,15 @@ def _old_index(entry: CacheEntry) -> Index | None:
         return None
     finally:
         entry.index = ours
-    fields = [index.text_field] if index.text_field else []
-    return index if entry.file.lenient or _is_read_alike(entry.file, entry.source, fields) else None
+    return index if entry.file.lenient or _is_read_alike(entry.file, entry.source, index.text_field) else None
 
 
-def _is_read_alike(file: File, source: Source, fields: list[str]) -> bool:
+def _is_read_alike(file: File, source: Source, field: str | None) -> bool:
     """Return whether a file gives the same documents as in Ostro 0.1.
 
     Ostro 0.1 kept the space after a table's delimiters. Raises if a field that it took is refused now.
     """
-    if file.format in ("text", "tokens") or (file.format not in ("csv", "tsv") and all(map(is_usual, fields))):
+    if file.format == "text" or (file.format not in ("csv", "tsv") and is_usual(field or "text")):
         return True
     reader = Reader(replace(file, rules=2), source)
     next(iter(reader), None)
@@ -119,7 +118,7 @@ def _add_checksums(entry: CacheEntry, index: Index) -> None:
     for shard in shards:
         write_checksums(entry.shard_path(*shard), entry.checksums_path(*shard), entry.checksum_seed(*shard))
     entry.index = replace(index, format=FORMAT)
-    entry.save(durable=False)
+    entry.save()
 
 
 def _looks_sound(entry: CacheEntry, number: int, split: str) -> bool:

@@ -1,8 +1,9 @@
 """Cuts a long text into pieces that tokenize as it would, so that memory stays bounded."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from typing import TypeVar
 
 from ostro.data.tokenizer import Tokenizer
 
@@ -10,6 +11,8 @@ PIECE = 2**16  # characters. A tokenizer needs over 100 bytes of memory for each
 MARGIN = 256  # characters on each side of a cut that are checked
 ENDLESS = 16  # pieces; a word this long is cut even if that may spell it with other tokens
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
+_SHORTEST = 512  # characters that any text counts as, so that a batch of short ones is bounded too
+T = TypeVar("T")
 
 
 def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
@@ -49,6 +52,18 @@ def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] |
         if across[: len(before)] == before and steady:
             return cut, len(before)
     return None
+
+
+def in_batches(items: Iterable[T], text_of: Callable[[T], str], characters: int) -> Iterator[list[T]]:
+    """Group items into batches for a tokenizer, each with about this many characters."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += max(len(text_of(item)), _SHORTEST)
+        if size >= characters:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def encode_in_pieces(text: str, tokenizer: Tokenizer) -> list[int]:

@@ -31,14 +31,12 @@ def building(folder: Path, key: str) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / f"{key}.lock")
         try:
-            lock.acquire(timeout=1)
+            held = lock.acquire(timeout=1)
         except Timeout:
             note(f"Waiting for another process that is building the same thing in {folder}.")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             yield
-        finally:
-            lock.release()
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise RunError(f"The disk of {folder} is full. Free some, or set OSTRO_CACHE.") from None
@@ -52,6 +50,12 @@ def building(folder: Path, key: str) -> Iterator[None]:
 
 def write_sealed(path: Path, value: dict[str, Any], durable: bool = False) -> None:
     write_json(path, value | {"checksum": digest([path.name, value])}, durable)
+
+
+def remember(path: Path, value: dict[str, Any]) -> None:
+    """Write sealed JSON, unless the cache is read-only."""
+    with suppress(OSError):
+        write_sealed(path, value)
 
 
 def read_sealed(path: Path, accept_unsealed: bool = False) -> dict[str, Any] | None:
@@ -83,14 +87,13 @@ def content_hash(path: Path) -> str:
     if stamp[0] > 2**30:
         note(f"Hashing {path}, once.")
     content = file_digest(path)
-    with suppress(OSError):  # a read-only cache only costs the time to hash again
-        write_sealed(memo, {"sha256": content})
+    remember(memo, {"sha256": content})
     return content
 
 
-def sampled_hash(path: Path, samples: int = 256, length: int = 2**14) -> str:
+def sampled_hash(path: Path) -> str:
     """Hash a file's size and evenly spaced blocks, which cover a small file. Token files may be terabytes."""
-    size = path.stat().st_size
+    size, samples, length = path.stat().st_size, 256, 2**14
     summary = hashlib.sha256(str(size).encode())
     with path.open("rb", buffering=0) as file:
         for index in range(samples):

@@ -1,11 +1,11 @@
 """One conversation from a record, whichever of the usual forms it has."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ostro.data.formats import flaw
+from ostro.data.formats import flaw, parsed
 
 Message = dict[str, Any]  # as transformers has it; an assistant's with `weight: 0` is no target
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
@@ -15,16 +15,8 @@ _ROLES = (
     | dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant")
     | dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
 )
-_KEEPS = (
-    "weight",
-    "train",
-    "training",
-    "trainable",
-    "loss",
-    "loss_mask",
-    "step_loss_mask",
-    "label",
-)  # false: no target
+# A message or a record in which one of these is false is no target.
+_KEEPS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "label")
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one thing, of which templates read two
 _PARTS = ("text", "input_text", "output_text", *_REASONING)
 
@@ -54,13 +46,8 @@ class Conversation:
         )
 
     @property
-    def answers(self) -> list[int]:
-        """The places of the assistant's messages."""
-        return [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
-
-    @property
     def has_targets(self) -> bool:
-        answers = (self.messages[index] for index in self.answers)
+        answers = (each for each in self.messages if each["role"] == "assistant")
         return any(is_trained(each) and (each["content"].strip() or each.get("tool_calls")) for each in answers)
 
 
@@ -76,16 +63,6 @@ def is_unwanted(marked: dict[str, Any]) -> bool:
         if not isinstance(value, list | dict)
     }
     return any(said.get(key) in ("false", "0", "0.0") for key in _KEEPS) or said.get("masked") in ("true", "1")
-
-
-def parsed(value: Any) -> Any:
-    """Parse a list or an object that is held as JSON text, as in a table's cell. Return anything else unchanged."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    return value
 
 
 def is_messages(value: Any) -> bool:
@@ -124,24 +101,27 @@ def chat_of(given: Any, system: str | None = None) -> Conversation:
     return conversation_of(messages, record | ({} if system is None else {"system": system}))
 
 
-def messages_of(value: Any, name: str) -> list[Message]:
+def messages_of(value: Any, name: str, ignore: Collection[str] = ()) -> list[Message]:
+    """Convert a list of messages to transformers' form, without the fields to `ignore`."""
     listed = parsed(value)
     if not isinstance(listed, list):
         found = "null" if listed is None else "not JSON" if isinstance(listed, str) else f"a {type(listed).__name__}"
         raise Unusable(f"{name} should be a list of messages, and is {found}")
-    return [_message(parsed(each), f"message {number} of {name}") for number, each in enumerate(listed, 1)]
+    messages = (_message(parsed(each), f"message {n} of {name}", ignore) for n, each in enumerate(listed, 1))
+    dropped = {*ignore, *(_REASONING if "reasoning_content" in ignore else ())} - {"weight"}  # that is Ostro's by now
+    return [{key: value for key, value in each.items() if key not in dropped} for each in messages]
 
 
-def exchange_of(prompts: dict[str, Any], name: str, completion: Any) -> list[Message]:
+def exchange_of(prompts: dict[str, Any], name: str, completion: Any, ignore: Collection[str]) -> list[Message]:
     """Turn a prompt and a completion, each text or messages, into messages. A blank line joins a prompt's fields."""
     (first, value), *_ = prompts.items()
     if len(prompts) == 1 and is_messages(value):
-        asked = [each | {"weight": 0} for each in messages_of(value, f"the field {first!r}")]
+        asked = [each | {"weight": 0} for each in messages_of(value, f"the field {first!r}", ignore)]
     else:
         texts = [_text_of(each, f"the field {key!r}") for key, each in prompts.items() if each or key == first]
         asked = [{"role": "user", "content": "\n\n".join(texts)}]
     if is_messages(completion):
-        return asked + messages_of(completion, f"the field {name!r}")
+        return asked + messages_of(completion, f"the field {name!r}", ignore)
     return [*asked, {"role": "assistant", "content": _text_of(completion, f"the field {name!r}")}]
 
 
@@ -149,7 +129,7 @@ def _role_in(message: dict[str, Any]) -> Any:
     return next((value for key, value in message.items() if key.lower() in ("role", "from") and value), None)
 
 
-def _message(given: Any, name: str) -> Message:
+def _message(given: Any, name: str, ignore: Collection[str]) -> Message:
     if not isinstance(given, dict) or not isinstance(written := _role_in(given), str):
         raise Unusable(f"{name} is not an object with a `role` or a `from`")
     if (written := written.strip().lower()) not in _ROLES:
@@ -162,10 +142,10 @@ def _message(given: Any, name: str) -> Message:
     content = own[key] if key else ""
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if written in ("function_call", "tool_call"):
-        calls = content
-        content = ""
+        calls, content = content, ""
     elif key is None and not calls and role != "tool":
         raise Unusable(f"{name} has no `content` or `value`")
+    rest = {k: value for k, value in rest.items() if k not in ignore}
     if rest.get("weight", 1) not in (0, 1):
         raise Unusable(f"{name} has the weight {rest['weight']!r}, and only 0 and 1 have a meaning")
     parts: Any = content if _is_parts(content) else []
@@ -174,22 +154,16 @@ def _message(given: Any, name: str) -> Message:
         raise Unusable(f"{name} has `train`, `weight` or `train_detail` for a part of it, and is a target whole or not")
     if is_unwanted(rest) or True in marks:
         rest["weight"] = 0
-    texts = (
-        part.get(key)
-        for part in parts
-        if part["type"] in _REASONING
-        for key in (*_REASONING, "text", "content", "value")
-    )
-    thoughts = "\n".join(each for each in texts if isinstance(each, str))
-    if reasoning := next(filter(None, [*map(rest.get, _REASONING), thoughts]), None):
+    thoughts = [part for part in parts if part["type"] in _REASONING]
+    texts = (part.get(key) for part in thoughts for key in (*_REASONING, "text", "content", "value"))
+    thought = "\n".join(each for each in texts if isinstance(each, str))
+    if reasoning := next(filter(None, [*map(rest.get, _REASONING), thought]), None):
         rest = {"thinking": reasoning} | rest | {"reasoning_content": _text_of(reasoning, f"the reasoning of {name}")}
     if role != "tool" or isinstance(content, str) or parts:  # a tool's result may be any JSON value
-        content = _text_of(
-            [part for part in parts if part["type"] not in _REASONING] if parts else content, f"the content of {name}"
-        )
-    return (
-        {"role": role, "content": content} | rest | ({"tool_calls": _tool_calls(calls, name)} if parsed(calls) else {})
-    )
+        said = [part for part in parts if part not in thoughts] if parts else content
+        content = _text_of(said, f"the content of {name}")
+    message = {"role": role, "content": content} | rest
+    return message | {"tool_calls": _tool_calls(calls, name)} if parsed(calls) else message
 
 
 def _is_parts(content: Any) -> bool:
@@ -221,6 +195,5 @@ def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
         arguments = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), None)
         if not arguments and (unread := [key for key, each in function.items() if each and isinstance(each, dict)]):
             raise Unusable(f"{name} has a tool call with {unread[0]!r}, and no `arguments`")
-        arguments = arguments or {}
-        calls.append(outer | {"function": {"name": function["name"], "arguments": arguments}})
+        calls.append(outer | {"function": {"name": function["name"], "arguments": arguments or {}}})
     return calls

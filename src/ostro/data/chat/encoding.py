@@ -1,39 +1,42 @@
 """Renders and tokenizes conversations, with the loss mask of their assistant turns."""
 
 import json
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise, product
 from operator import itemgetter
 from typing import Any
 
-from ostro.data.chat.conversations import LITERAL, MARK, Conversation, Message, Unusable, parsed
-from ostro.data.chat.targets import Span, Turns, by_marks, control_tokens
+from ostro.data.chat.conversations import LITERAL, MARK, Conversation, Message, Unusable
+from ostro.data.chat.targets import MARKS, Render, Span, Turns, by_marks
 from ostro.data.chat.template import ChatTemplate
 from ostro.data.chat.wholeness import check_whole
-from ostro.data.pieces import MARGIN, pieces
+from ostro.data.formats import parsed
+from ostro.data.pieces import MARGIN, in_batches, pieces
 from ostro.data.tokenizer import CHAT, Tokenizer, alias_of
 from ostro.errors import InputError
 from ostro.files import digest
 
 _AS_CONTENT = "The chat template does not write tool calls, so each is written as JSON in the assistant's content"
-_Encoded = tuple[list[int], bytearray]  # the ids, and a byte for each: 1 if any of its text is a target
+Encoded = tuple[list[int], bytearray]  # the ids, and a byte for each: 1 if any of its text is a target
+_CHARACTERS_AT_ONCE = 2**19  # which bounds the memory
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str  # for `ChatEncoder.encode_batch`
     targets: list[Span]  # in the text
-    conversation: Conversation
-    remarks: list[str] = field(default_factory=list)  # on what the template could not do with it
+    key: str = ""  # decides whether it is held out, whatever the template adds
+    remarks: Collection[str] = ()  # on what the template could not do with it
     has_aliases: bool = False
     ends: Collection[str] = ()  # the control tokens at the end of its trained turns
     inner: Collection[str] = ()  # and those that more of a turn's text follows
-    encoded: _Encoded | None = None  # if its reader has tokenized it
+    encoded: Encoded | None = None  # if its reader has tokenized it
 
     def __iter__(self) -> Iterator[str]:
         yield self.text
@@ -49,6 +52,7 @@ class ChatEncoder:
     def __init__(self, template: ChatTemplate, special: Collection[str] = ()) -> None:
         """`special` are the tokens that are read as such in messages too."""
         self.template, self.tokenizer, self.special = template, template.tokenizer, special
+        self._controls = re.compile(f"(?<!{LITERAL})(?:{self.tokenizer.special_pattern.pattern})")  # the template's own
 
     @classmethod
     def as_trained(cls, tokenizer: Tokenizer) -> "ChatEncoder":
@@ -63,23 +67,24 @@ class ChatEncoder:
 
     def render(self, conversation: Conversation, is_strict: bool = True) -> Rendered:
         """Render a conversation with its targets. Unless it `is_strict`, the template may leave parts of it out."""
-        chat, text, remarks, render = self._fitted(conversation, False, is_strict)
-        has_marks = self.template.has_marks(chat.variables)
-        text, spans = by_marks(chat, text) if has_marks else Turns(self.template, chat, render).find(text)
-        controls, ends, inner = control_tokens(self.template), set(), set()
+        messages, text, remarks, render = self._fitted(conversation, False, is_strict)
+        controls, has_marks = self._controls, self.template.has_marks(conversation.variables)
+        text, spans = by_marks(messages, text) if has_marks else Turns(messages, render, controls).find(text)
+        ends, inner = set(), set()
         for turn in (text[start:stop].rstrip() for start, stop in spans):
             written = len(controls.sub(lambda each: " " * len(each[0]), turn).rstrip())
             inner |= set(controls.findall(turn, 0, written))
             ends |= set(controls.findall(turn, written)[-1:])
-        return replace(self._rendered(text, spans, conversation), remarks=remarks, ends=ends, inner=inner)
+        return replace(
+            self._rendered(text, spans), key="\n".join(conversation), remarks=remarks, ends=ends, inner=inner
+        )
 
     def encode_prompt(self, conversation: Conversation, answered: bool = False) -> list[int]:
         """Tokenize a conversation up to where the assistant's next turn begins, or as it is if it is `answered`."""
-        chat, _, _, render = self._fitted(conversation, not answered, is_strict=True)
-        text = self.template.without_marks(render(chat.messages, not answered))
-        return self.encode_batch([self._rendered(text, [], conversation)])[0][0]
+        _, text, _, _ = self._fitted(conversation, not answered, is_strict=True)
+        return self.encode_batch([self._rendered(MARKS.sub("", text), [])])[0][0]
 
-    def encode_batch(self, batch: list[Rendered]) -> list[_Encoded]:
+    def encode_batch(self, batch: list[Rendered]) -> list[Encoded]:
         found = [each.encoded or ([], bytearray()) for each in batch]
         for has_aliases in {each.has_aliases for each in batch if not each.encoded}:
             reader = self._aliased if has_aliases else self._plain
@@ -90,20 +95,19 @@ class ChatEncoder:
                     for text, drop in pieces([each.text], reader):
                         jobs.append((text, drop, start, each.targets, own))
                         start += len(text) - MARGIN
-            sizes = [total >> 19 for total in accumulate(len(job[0]) for job in jobs)]  # which bounds the memory
-            for some in (jobs[bisect_left(sizes, size) : bisect_right(sizes, size)] for size in sorted(set(sizes))):
-                encodings = reader.text_backend.encode_batch([job[0] for job in some], False, False)
+            for some in in_batches(jobs, itemgetter(0), _CHARACTERS_AT_ONCE):
+                encodings = reader.text_backend.encode_batch([job[0] for job in some], add_special_tokens=False)
                 for job, encoding in zip(some, encodings):
                     _extend(encoding, *job)
         return found
 
     def _fitted(
         self, conversation: Conversation, prompt: bool, is_strict: bool
-    ) -> tuple[Conversation, str, list[str], Callable[[list[Message], bool], str]]:
+    ) -> tuple[list[Message], str, list[str], Render]:
         """Find the first form of the messages that the template writes whole. The first is transformers' own."""
-        chat = Conversation(*_map_strings(self._marked, [conversation.messages, conversation.variables]))
+        messages, variables = _map_strings(self._marked, [conversation.messages, conversation.variables])
         for key in ("tools", "documents"):
-            if is_strict and key in chat.variables and not self.template.reads(key, chat.variables):
+            if is_strict and key in variables and not self.template.reads(key, variables):
                 raise Unusable(
                     f"the chat template does not write `{key}`; take another, or list that in the source's `ignore`"
                 )
@@ -111,22 +115,22 @@ class ChatEncoder:
         forms: list[Callable[[Message], Message]] = [dict, _other_arguments, _calls_as_content]
         results: list[Callable[[Message], Message]] = [dict, _result_as_text]
         for calls, result, as_parts in product(forms, results, (False, True)):
-            shaped = replace(chat, messages=[calls(result(each)) for each in chat.messages])
+            shaped = [calls(result(each)) for each in messages]
             if (shaped, as_parts) in tried:
                 continue
             tried.append((shaped, as_parts))
-            render = partial(self._render, chat.variables, as_parts)
+            render = partial(self._render, as_parts, variables)
             try:
-                text = render(shaped.messages, prompt)
+                text = render(shaped, prompt)
                 if as_parts and "{'type': 'text', 'text': " in text:  # the template has printed the list
                     continue
-                remarks = check_whole(shaped.messages, partial(render, prompt=prompt), is_strict)
+                remarks = check_whole(shaped, partial(render, prompt=prompt), is_strict)
             except Unusable as error:
                 failures.append(error)
                 continue
             remarks += [_AS_CONTENT] * (calls is _calls_as_content)
-            plain = Conversation(*_map_strings(_unmarked, [shaped.messages, shaped.variables]))
-            if plain != shaped and _unmarked(text) != self._render(plain.variables, as_parts, plain.messages, prompt):
+            plain = _map_strings(_unmarked, [variables, shaped])
+            if plain != [variables, shaped] and _unmarked(text) != self._render(as_parts, plain[0], plain[1], prompt):
                 raise Unusable(
                     "the chat template acts on a special token that a message spells, so that token cannot stay text; "
                     "list it in the source's `special_tokens`"
@@ -134,7 +138,7 @@ class ChatEncoder:
             return shaped, text, remarks, render
         raise failures[0]
 
-    def _render(self, variables: dict[str, Any], as_parts: bool, messages: list[Message], prompt: bool) -> str:
+    def _render(self, as_parts: bool, variables: dict[str, Any], messages: list[Message], prompt: bool) -> str:
         return self.template.render(list(map(_as_parts, messages)) if as_parts else messages, variables, prompt)
 
     def _marked(self, text: str) -> str:
@@ -143,8 +147,8 @@ class ChatEncoder:
             raise Unusable(f"it has the number {MARK}, which Ostro keeps for finding the targets")
         return self.tokenizer.special_pattern.sub(lambda each: LITERAL * (each[0] not in self.special) + each[0], text)
 
-    def _rendered(self, text: str, spans: list[Span], conversation: Conversation) -> Rendered:
-        controls, has_aliases = control_tokens(self.template), LITERAL in text
+    def _rendered(self, text: str, spans: list[Span]) -> Rendered:
+        controls, has_aliases = self._controls, LITERAL in text
         ids = {token: self.tokenizer.backend.token_to_id(token) for token in controls.findall(text)}
         if lacking := [token for token, index in ids.items() if index >= self.tokenizer.size]:
             raise InputError(f"The model has no row for the token {lacking[0]!r}. Add it to tokenizer.add_tokens.")
@@ -153,7 +157,7 @@ class ChatEncoder:
             parts = [_unmarked(controls.sub(lambda each: alias_of(ids[each[0]]), part)) for part in parts]
         edges = list(accumulate(map(len, parts)))
         targets = [(start, stop) for start, stop in zip(edges[::2], edges[1::2]) if start < stop]
-        return Rendered("".join(parts), targets, conversation, has_aliases=has_aliases)
+        return Rendered("".join(parts), targets, has_aliases=has_aliases)
 
     @cached_property
     def _plain(self) -> Tokenizer:
@@ -172,7 +176,7 @@ def template_ends(encoder: ChatEncoder) -> set[int]:
     return set()
 
 
-def _extend(encoding: Any, text: str, drop: int, start: int, targets: list[Span], found: _Encoded) -> None:
+def _extend(encoding: Any, text: str, drop: int, start: int, targets: list[Span], found: Encoded) -> None:
     """Add the tokens of a piece of a text, which begins at `start`."""
     offsets, mask = encoding.offsets, bytearray(len(encoding))
     stops, starts = itemgetter(1), itemgetter(0)
@@ -210,9 +214,8 @@ def _calls_as_content(message: Message) -> Message:
 
 
 def _as_parts(message: Message) -> Message:
-    thinking = (
-        [{"type": "thinking", "thinking": message["reasoning_content"]}] if message.get("reasoning_content") else []
-    )
+    reasoning = message.get("reasoning_content")
+    thinking = [{"type": "thinking", "thinking": reasoning}] if reasoning else []
     return message | {"content": [*thinking, {"type": "text", "text": message["content"]}]}
 
 

@@ -1,20 +1,11 @@
 """Tokenizes preference pairs and prompts as TRL does: messages go through the chat template, and text as it is."""
 
-from collections.abc import Callable, Collection
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from ostro.data.chat.conversations import (
-    Conversation,
-    Message,
-    Unusable,
-    conversation_of,
-    is_messages,
-    messages_of,
-)
+from ostro.data.chat.conversations import Message, Unusable, conversation_of, is_messages, messages_of
 from ostro.data.chat.encoding import ChatEncoder, Rendered
-from ostro.data.chat.template import ChatTemplate
 from ostro.data.formats import flaw
 from ostro.data.tokenizer import Tokenizer
 from ostro.data.tokens import SECOND, TARGET
@@ -24,17 +15,9 @@ from ostro.files import digest
 class RecordEncoder(ChatEncoder):
     """A pair becomes one document: the prompt with the chosen answer, and then the prompt with the rejected one."""
 
-    def __init__(self, tokenizer: Tokenizer, template: Callable[[], ChatTemplate], special: Collection[str]) -> None:
-        self.tokenizer, self.special = tokenizer, special
-        self._template = template  # which text does without
-
-    @cached_property
-    def template(self) -> ChatTemplate:  # type: ignore[override]
-        return self._template()
-
     @property
     def digest(self) -> str:
-        return super().digest if "default" in self.tokenizer.chat_templates else digest(sorted(self.special))
+        return super().digest if "default" in self.template.texts else digest(sorted(self.special))
 
     def prompt(self, prompt: Any, extras: dict[str, Any]) -> Rendered:
         if _is_chat([prompt], extras):
@@ -76,7 +59,7 @@ class RecordEncoder(ChatEncoder):
     def _document(self, ids: list[int], mask: bytearray, prompt: list[int]) -> Rendered:
         """Records are held out by their prompts, so that no prompt is on both sides."""
         key = self.tokenizer.decode(prompt if prompt[1:] else ids)
-        return Rendered(key, [], Conversation([{"role": "user", "content": key}]), encoded=(ids, mask))
+        return Rendered(key, [], key, encoded=(ids, mask))
 
 
 def _is_chat(values: list[Any], extras: dict[str, Any]) -> bool:

@@ -6,34 +6,31 @@ A turn begins where the generation prompt ends, and runs to its last closing tok
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import groupby, pairwise, takewhile
+from itertools import pairwise, takewhile
 
-from ostro.data.chat.conversations import CLOSE, LITERAL, OPEN, SENTINEL, Conversation, Message, Unusable, is_trained
-from ostro.data.chat.template import ChatTemplate
+from ostro.data.chat.conversations import CLOSE, OPEN, SENTINEL, Message, Unusable, is_trained
 from ostro.errors import InputError
 
 Span = tuple[int, int]
+Render = Callable[[list[Message], bool], str]  # the messages, and whether to add the generation prompt
+MARKS = re.compile(f"{OPEN}|{CLOSE}")
 _ADVICE = "enclose the targets in {% generation %} and {% endgeneration %}, in a tokenizer.chat_template"
 _TAG = re.compile(rf"{SENTINEL}(\d{{9}})[01]")
 _THOUGHT = "<[^<>]*>?(?:think|thought)"  # markup that opens reasoning
 _QUESTION = {"role": "user", "content": f"{SENTINEL}{0:010}{SENTINEL}{1:010}"}
 
 
-def control_tokens(template: ChatTemplate) -> re.Pattern[str]:
-    """Return a pattern for the special tokens that are not marked as a message's own text."""
-    return re.compile(f"(?<!{LITERAL})(?:{template.tokenizer.special_pattern.pattern})")
-
-
-def by_marks(chat: Conversation, text: str) -> tuple[str, list[Span]]:
+def by_marks(messages: list[Message], text: str) -> tuple[str, list[Span]]:
     """Return the text without its marks, and what `generation` blocks enclose of the trained turns."""
-    marks = list(re.finditer(f"{OPEN}|{CLOSE}", text))
+    marks = list(MARKS.finditer(text))
     edges = [mark.start() - number * len(OPEN) for number, mark in enumerate(marks)]
-    spans, wanted = list(zip(edges[::2], edges[1::2])), [is_trained(chat.messages[index]) for index in chat.answers]
+    spans = list(zip(edges[::2], edges[1::2]))
+    wanted = [is_trained(each) for each in messages if each["role"] == "assistant"]
     if [mark[0] for mark in marks] != [OPEN, CLOSE] * len(spans) or all(start == stop for start, stop in spans):
         raise Unusable("the chat template's `generation` blocks are nested, or enclose none of it")
     if not all(wanted) and len(wanted) != len(spans):
         raise Unusable("some answers are no targets, and the chat template has not one `generation` block for each")
-    return re.sub(f"{OPEN}|{CLOSE}", "", text), [span for n, span in enumerate(spans) if all(wanted) or wanted[n]]
+    return MARKS.sub("", text), [span for n, span in enumerate(spans) if all(wanted) or wanted[n]]
 
 
 class Turns:
@@ -42,46 +39,41 @@ class Turns:
     With tags around all other messages' content, what lies between two tags is an answer with its header and closers.
     """
 
-    def __init__(
-        self, template: ChatTemplate, chat: Conversation, render: Callable[[list[Message], bool], str]
-    ) -> None:
-        self._controls, self._render = control_tokens(template), render
-        self._messages = [
-            each
-            if each["role"] == "assistant" or (each["role"] == "system" and not each["content"])
-            else _tagged(each, n)
-            for n, each in enumerate(chat.messages)
-        ]
+    def __init__(self, messages: list[Message], render: Render, controls: re.Pattern[str]) -> None:
+        self._controls, self._render = controls, render
+        self._messages = [each if _stays_untagged(each) else _tagged(each, n) for n, each in enumerate(messages)]
         self._headers: dict[str, tuple[str, str]] = {}  # by the role before
         self._closers: dict[object, tuple[set[str], str]] = {}  # by whether it calls tools, and the role after
 
     def find(self, text: str) -> tuple[str, list[Span]]:
         """Return the text, with a closing token added if the last turn has none, and the trained turns."""
-        tagged, spans, cursor = self._render(self._messages, False), [], 0
-        tags = list(_TAG.finditer(tagged))
-        after = {
-            int(tag[1]): tagged[tag.end() : later and later.start()] for tag, later in pairwise([*tags, None]) if tag
-        }
-        after[-1] = tagged[: tags[0].start()] if tags else tagged
+        parts = _TAG.split(self._render(self._messages, False))
+        spans, cursor = [], 0
+        after = dict(zip([-1, *map(int, parts[1::2])], parts[::2]))  # the text after each tagged message
         for index, message in enumerate(self._messages):
-            if index not in after and message["content"] and message["role"] != "assistant":
+            if index not in after and not _stays_untagged(message):
                 raise Unusable(f"the chat template leaves out message {index + 1}, whose role is {message['role']}")
-        for is_answer, group in groupby(range(len(self._messages)), lambda n: self._messages[n]["role"] == "assistant"):
-            run = list(group)
-            region = after.get(run[0] - 1, "") if is_answer else ""
-            for index in run if is_answer else ():
-                start, stop, ending = self._locate(region, index, run[0])
-                anchor = control.start() if (control := self._controls.search(region, 0, start)) else 0
-                if (found := text.find(region[anchor:stop], cursor)) < 0:
-                    raise Unusable(f"the targets of message {index + 1} cannot be found for certain; {_ADVICE}")
-                cursor, region = found + stop - anchor, region[stop:]
-                text = text[:cursor] + ending + text[cursor:] if ending else text
-                spans += [(found + start - anchor, cursor + len(ending))] * is_trained(self._messages[index])
-                said = self._messages[index]["content"].strip()
-                if is_trained(self._messages[index]) and said and said not in text[found:cursor]:
-                    late = text.find(said, cursor)  # a template may put what is said beside a call after its result
-                    spans += [(late, late + len(said))] * (late >= 0 and "tool_calls" in self._messages[index])
-                cursor -= len(self._last_control(text[found:cursor]))  # which may open the next header
+        for index, message in enumerate(self._messages):
+            if message["role"] != "assistant":
+                continue
+            if not index or self._messages[index - 1]["role"] != "assistant":
+                first, region = index, after.get(index - 1, "")
+            start, stop, ending = self._locate(region, index, first)
+            anchor = control.start() if (control := self._controls.search(region, 0, start)) else 0
+            if (found := text.find(region[anchor:stop], cursor)) < 0:
+                raise Unusable(f"the targets of message {index + 1} cannot be found for certain; {_ADVICE}")
+            cursor, region = found + stop - anchor, region[stop:]
+            text = text[:cursor] + ending + text[cursor:] if ending else text
+            if is_trained(message):
+                spans.append((found + start - anchor, cursor + len(ending)))
+                said = message["content"].strip()  # which a template may put after the result of a call
+                if (
+                    "tool_calls" in message
+                    and said not in text[found:cursor]
+                    and (late := text.find(said, cursor)) >= 0
+                ):
+                    spans.append((late, late + len(said)))
+            cursor -= len(self._last_control(text[found:cursor]))  # which may open the next header
         return text, [(max(start, before), stop) for (_, before), (start, stop) in pairwise([(0, 0), *spans])]
 
     def _locate(self, region: str, index: int, first: int) -> tuple[int, int, str]:
@@ -164,6 +156,10 @@ class Turns:
 
     def _last_control(self, text: str) -> str:
         return next(reversed(self._controls.findall(text[-2000:])), "")
+
+
+def _stays_untagged(message: Message) -> bool:
+    return message["role"] == "assistant" or (message["role"] == "system" and not message["content"])
 
 
 def _tagged(message: Message, index: int) -> Message:

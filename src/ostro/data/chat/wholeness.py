@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ostro.data.chat.conversations import SENTINEL, Message, Unusable, is_trained, parsed
+from ostro.data.chat.conversations import SENTINEL, Message, Unusable, is_trained
+from ostro.data.formats import parsed
 
 _EARLIER = "The chat template leaves out the reasoning of answers before the last question"
 _MARKUP = re.compile(r"(<[^<>\s]{1,30}>|\[/?[A-Z_]+\])")  # at which a template may cut a message

@@ -1,7 +1,7 @@
 """Reads a file's records as conversations, and tells whether that is what they are."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -17,15 +17,14 @@ from ostro.data.chat.conversations import (
     is_messages,
     is_unwanted,
     messages_of,
-    parsed,
 )
 from ostro.data.chat.encoding import ChatEncoder
 from ostro.data.chat.preferences import RecordEncoder
+from ostro.data.formats import parsed
 from ostro.data.readers import Reader
 from ostro.data.readers.records import LABELS, METADATA, MISSING, USUAL, Document, listed, named, value_at
 from ostro.data.sources import File
 from ostro.errors import InputError
-from ostro.progress import note
 
 _EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
 _SYNONYMS = {"system_prompt": "system", "system_message": "system", "functions": "tools"}
@@ -85,24 +84,30 @@ class ChatReader(Reader):
         return self.accept_object(number, dict(zip(names, cells)), "line")
 
     def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
-        record = {self.source.field or "messages": record} if isinstance(record, list) else record
         try:
-            conversation = self._conversation(record, f"{unit} {number}")
-            if self.file.is_strict and str(self._kept(record).get("label")) == "0":
-                raise Unusable("its `label` of 0 may be a class, or mean unwanted; write false, or list it in `ignore`")
-            if not conversation.has_targets or (self.file.is_strict and is_unwanted(self._kept(record))):
-                self.empty += 1
-                return []
-            if self.encoder is None:
-                return [Document(number, conversation)]
-            rendered = self.encoder.render(conversation, self.file.is_strict)
+            parts = self._document(record, f"{unit} {number}")
         except (Unusable, RecursionError) as error:
             self.reject(f"{unit} {number}", str(error))
             return []
-        self.remarks += [remark for remark in rendered.remarks if remark not in self.remarks]
+        self.empty += parts is None
+        return [] if parts is None else [Document(number, parts)]
+
+    def _document(self, record: Any, place: str) -> Iterable[str] | None:
+        """Return a record's parts, or None if it has no wanted answer."""
+        record = {self.source.field or "messages": record} if isinstance(record, list) else record
+        conversation = self._conversation(record, place)
+        marks = self._kept(record) if self.file.is_strict else {}
+        if str(marks.get("label")) == "0":
+            raise Unusable("its `label` of 0 may be a class, or mean unwanted; write false, or list it in `ignore`")
+        if not conversation.has_targets or is_unwanted(marks):
+            return None
+        if self.encoder is None:
+            return conversation
+        rendered = self.encoder.render(conversation, self.file.is_strict)
+        self.remarks.update(rendered.remarks)
         self.ends.update(rendered.ends)
         self.inner.update(rendered.inner)
-        return [Document(number, rendered)]
+        return rendered
 
     def _kept(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in fields.items() if key not in self.source.ignore}
@@ -115,21 +120,14 @@ class ChatReader(Reader):
 
     def _finished(self, messages: list[Message], record: dict[str, Any], used: Collection[str]) -> Conversation:
         """Add what a record says beside its messages, and refuse it if any of that would be lost."""
-        extras, record = (
-            self._extras(record, used),
-            {key: value for key, value in self._kept(record).items() if key not in used},
-        )
-        ignored = {
-            *self.source.ignore,
-            *(("thinking", "reasoning") if "reasoning_content" in self.source.ignore else ()),
-        }
-        messages = [{key: value for key, value in each.items() if key not in ignored} for each in messages]
+        extras = self._extras(record, used)
         if not (self.file.is_strict and messages):
             return conversation_of(messages, extras)
-        if messages[-1]["role"] != "assistant" and (
-            key := next((key for name in _ANSWERS if (key := named(record, name)) and record[key]), None)
-        ):
-            messages += exchange_of({key: ""}, key, [record[key]] if isinstance(record[key], dict) else record[key])[1:]
+        record = {key: value for key, value in self._kept(record).items() if key not in used}
+        answers = (key for name in _ANSWERS if (key := named(record, name)) and record[key])
+        if messages[-1]["role"] != "assistant" and (key := next(answers, None)):
+            answer = [record[key]] if isinstance(record[key], dict) else record[key]
+            messages += exchange_of({key: ""}, key, answer, self.source.ignore)[1:]
         if isinstance(mask := parsed(record.get("loss_mask")), list):
             if len(mask) != len(messages):
                 raise Unusable(f"its `loss_mask` has {len(mask)} entries, for {len(messages)} messages")
@@ -155,11 +153,11 @@ class ChatReader(Reader):
         if prompts and not own and (unread := _unread(self._kept(record), fields)):
             raise Unusable(f"it also has {listed(unread)}, so the source must name its `prompt` and `completion`")
         if not prompts:
-            return self._finished(messages_of(values[last], f"the field {last!r}"), record, values)
+            return self._finished(messages_of(values[last], f"the field {last!r}", self.source.ignore), record, values)
         asked = {name: values[name] for name in prompts if values[name] is not MISSING}
         self._unseen_prompts -= asked.keys()
         used = record.keys() - {*_EXTRAS, *_SYNONYMS} if self.source.completion else values  # the source has chosen
-        return self._finished(exchange_of(asked, last, values[last]), record, used)
+        return self._finished(exchange_of(asked, last, values[last], self.source.ignore), record, used)
 
 
 class RecordReader(ChatReader):
@@ -172,15 +170,13 @@ class RecordReader(ChatReader):
         return ["chosen"] if self.source.chat == "pairs" else self.source.prompts or list(PROMPTS)
 
     def choose_field(self, names: list[str], texts: list[str], place: str, sample: dict[str, Any]) -> NoReturn:
-        wanted = (
-            "`chosen` and `rejected`" if self.source.chat == "pairs" else "a `prompt`, or the source's own `prompt`"
-        )
+        wanted = "`chosen` and `rejected`" if self.source.chat == "pairs" else "a `prompt`, or the source's `prompt`"
         raise InputError(
             f"{self.file.name}, {place}: train.objective reads {wanted}, and the fields are {listed(names)}. For a "
             "validation set of text or of conversations, set the source's `chat` to false or true."
         )
 
-    def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
+    def _document(self, record: Any, place: str) -> Iterable[str]:
         record = {"prompt": record} if isinstance(record, str | list) else record
         keys = list(record) if isinstance(record, dict) else []
         usual = [["prompt"]] + [list(prompts) for prompts, _ in _PAIRS] + [["input"], ["problem"]]
@@ -189,38 +185,24 @@ class RecordReader(ChatReader):
         needed = [*names[:1], *_SIDES] if self.source.chat == "pairs" else names[:1] or ["prompt"]
         if absent := [name for name in needed if not keys or value_at(record, name) is MISSING]:
             if self.field is None:
-                self.choose_field(keys, [], f"{unit} {number}", record)
-            self.reject(f"{unit} {number}", f"no field {absent[0]!r} among {listed(keys)}")
-            return []
+                self.choose_field(keys, [], place, record)
+            raise Unusable(f"no field {absent[0]!r} among {listed(keys)}")
         self.field = ", ".join(needed)
-        asked = [
-            value for name in names if (value := value_at(record, name)) is not MISSING and (value or name == names[0])
-        ]
+        values = (value_at(record, name) for name in names)
+        asked = [value for n, value in enumerate(values) if value is not MISSING and (value or not n)]
+        if asked[1:] and any(each is None or is_messages(each) for each in asked):
+            raise Unusable(f"the prompt joins {listed(names)}, so each should be text")
         prompt = "\n\n".join(map(str, asked)) if asked[1:] else next(iter(asked), None)
         sides = [value_at(record, name) for name in _SIDES if name in needed]
-        extras = self._extras(record, ())
         if self.encoder is None:
-            return [Document(number, [each if isinstance(each, str) else str(each) for each in (prompt or "", *sides)])]
-        try:
-            if not self.source.prompts:
-                texts = [each for each in (prompt, *sides) if isinstance(each, str)]
-                messages = [
-                    text
-                    for each in (prompt, *sides)
-                    if is_messages(each)
-                    for text in Conversation(messages_of(each, "it"))
-                ]
-                _refuse_unread(
-                    {key: each for key, each in self._kept(record).items() if key not in names}, None, texts + messages
-                )
-            return [
-                Document(
-                    number, self.encoder.pair(prompt, sides, extras) if sides else self.encoder.prompt(prompt, extras)
-                )
-            ]
-        except (Unusable, RecursionError) as error:
-            self.reject(f"{unit} {number}", str(error))
-            return []
+            return list(map(str, (prompt or "", *sides)))
+        if not self.source.prompts:
+            texts = [each for each in (prompt, *sides) if isinstance(each, str)]
+            for each in filter(is_messages, (prompt, *sides)):
+                texts += Conversation(messages_of(each, "it"))
+            _refuse_unread({key: each for key, each in self._kept(record).items() if key not in names}, None, texts)
+        extras = self._extras(record, ())
+        return self.encoder.pair(prompt, sides, extras) if sides else self.encoder.prompt(prompt, extras)
 
 
 def _refuse_unread(record: dict[str, Any], system: Any, texts: list[str]) -> None:
@@ -265,12 +247,11 @@ def _unread(record: dict[str, Any], fields: Fields) -> list[str]:
     ]
 
 
-class _FirstRecord(ChatReader):
-    record: Any = None
+class _RawReader(ChatReader):
+    """Gives each record as it is, in place of a document's parts."""
 
     def accept_object(self, number: int, record: Any, unit: str) -> list[Document]:
-        self.record = record
-        return [Document(number, ())]
+        return [Document(number, record)]
 
 
 def reader_of(file: File, source: Source, encoder: ChatEncoder | None = None) -> Reader:
@@ -291,12 +272,9 @@ def _holds_conversations(files: list[File], source: Source) -> bool:
     """Detect conversations by the first record. A usual text field wins, and a plug-in's reader is not asked."""
     if source.chat is not None or source.completion:
         return source.chat is not False
-    record = next((record for file in files[:3] for record in _first_record(file, source)), None)
-    record = {key: record[key] for key in record if key not in source.ignore} if isinstance(record, dict) else record
-    if isinstance(record, list):
+    if not isinstance(record := _first_record(files, source), dict):
         return is_messages(record)
-    if not isinstance(record, dict):
-        return False
+    record = {key: value for key, value in record.items() if key not in source.ignore}
     if source.field:
         return is_messages(parsed(value_at(record, source.field)))
     text = next((key for name in USUAL if (key := named(record, name))), None)
@@ -305,21 +283,19 @@ def _holds_conversations(files: list[File], source: Source) -> bool:
             f"{source.location} holds preference pairs. Set train.objective=dpo, or to train on the chosen answers "
             "alone name them as the source's `field`, or as its `completion` with a `prompt`."
         )
-    if text and (fields := fields_in({key: value for key, value in record.items() if key != text}, source)):
-        if files[0].is_strict:
-            raise InputError(
-                f"{source.location} has both a text in {text!r} and a conversation in {fields[1]!r}. Set the source's "
-                "`chat` to true for the conversations, or to false for the text."
-            )
-    elif text and is_messages([record]) and len(record) == 2:
-        note(f'Each message in {source.location} is read as a text. A chat is {{"messages": [...]}}.')
-    return not text and fields_in(record, source) is not None
+    fields = fields_in({key: value for key, value in record.items() if key != text}, source)
+    if text and fields and files[0].is_strict:
+        raise InputError(
+            f"{source.location} has both a text in {text!r} and a conversation in {fields[1]!r}. Set the source's "
+            "`chat` to true for the conversations, or to false for the text."
+        )
+    return not text and fields is not None
 
 
-def _first_record(file: File, source: Source) -> Iterator[Any]:
-    if file.format in ("text", "tokens") or file.lenient or is_plugin("reader", file.format):
-        return
-    reader = _FirstRecord(file, source)
-    with suppress(InputError):  # which the reader of text will tell
-        if next(iter(reader), None):
-            yield reader.record
+def _first_record(files: list[File], source: Source) -> Any:
+    for file in files[:3]:
+        if not (file.format in ("text", "tokens") or file.lenient or is_plugin("reader", file.format)):
+            with suppress(InputError):  # which the reader of text will tell
+                for _, record in _RawReader(file, source):
+                    return record
+    return None

@@ -42,7 +42,7 @@ class Records:
         self.skipped = self.empty = 0
         self.spaced = False  # a table in which a space follows each delimiter
         self.first_problem: str | None = None
-        self.remarks: list[str] = []
+        self.remarks: set[str] = set()
         self.ends, self.inner = set[str](), set[str]()  # control tokens at the end of trained turns, and within them
         self._line = 0
         self._guessed = False

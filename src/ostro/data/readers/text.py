@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import ijson
 
-from ostro.data.chat.conversations import is_messages, parsed
-from ostro.data.formats import UNPACKING_ERRORS, flaw
+from ostro.data.chat.conversations import is_messages
+from ostro.data.formats import UNPACKING_ERRORS, flaw, parsed
 from ostro.data.readers.records import MAX_RECORD, PART, Document, Records
 from ostro.errors import InputError
 from ostro.plugins.registry import bound
