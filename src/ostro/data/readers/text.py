@@ -97,8 +97,7 @@ def _read_json_lines(reader: Records) -> Iterator[Document]:
 def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[Any]:
     """Stream the items of an array, or values that follow one another, with only one in memory."""
     values = ijson.sendable_list()
-    line = 1
-    pending = 0
+    line, pending, last = 1, 0, ""
     parser = _PARSER.items_coro(values, "item" if in_array else "", multiple_values=True, use_float=True)
     try:
         for part in iter(lambda: stream.readline(JSON_PART), ""):
@@ -110,6 +109,7 @@ def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[A
             yield from values
             values.clear()
             line += part.count("\n")
+            last = part.rstrip() or last
         parser.close()
     except (ijson.JSONError, ValueError) as error:
         raise InputError(
@@ -119,6 +119,8 @@ def _json_values(reader: Records, stream: IO[str], in_array: bool) -> Iterator[A
     finally:
         with suppress(ijson.JSONError):  # a parser that is left midway would complain when it is collected
             parser.close()
+    if in_array and reader.file.is_strict and not last.endswith("]"):  # the parser passes over what is no item
+        raise InputError(f"{reader.file.name} has records after its array. Put them in it, or in a file of their own.")
     yield from values
 
 
