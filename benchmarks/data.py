@@ -83,7 +83,7 @@ def sparse_cache(folder: str, seq_len: int, mask_documents: bool = False) -> tup
         checksums = np.full(entry.table_offset(tokens) // BLOCK + 1, zlib.crc32(bytes(BLOCK), seed), "<u4")
         checksums[-1] = zlib.crc32(table, seed)
         checksums.tofile(entry.checksums_path(number, "train"))
-    entry.save(durable=False)
+    entry.save()
 
     began = time.perf_counter()
     timeline = Timeline(recipe.train, Totals(sequences=1), Totals())

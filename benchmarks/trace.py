@@ -47,7 +47,7 @@ def write_cache(stand_in: Path, texts: list[str], shards: int) -> int:
         write_checksums(path, entry.checksums_path(number, "train"), entry.checksum_seed(number, "train"))
         entry.index.shards.append({"train": [int(edges[-1]), len(own)]})
     entry.index.complete = True
-    entry.save(durable=False)
+    entry.save()
     return sum(shard["train"][0] for shard in entry.index.shards)
 
 

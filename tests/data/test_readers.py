@@ -126,6 +126,7 @@ def test_ordinary_files_read_like_clean_ones(read, name, content, options):
             "line 1: no field is plainly the text. The fields are 'title', 'body'",
         ),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not JSON, or cut off"),
+        ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
         ("a.json", '[{"text": "a"}]\n{"text": "b"}\n', "has records after its array"),
         ("a.jsonl", '{"title": "a"}\n{"title": "b", "text": "c"}', "line 2: the fields are 'title', 'text'"),
         ("a.json", '{"version": "1", "data": [{"text": "a"}]}', "line 1: no field is plainly the text"),

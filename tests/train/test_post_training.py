@@ -273,6 +273,19 @@ def test_pairs_in_any_of_trls_forms_give_trls_tokens(train, tmp_path):
         assert stream.mask(0, stream.size).tolist() == [at >= first for row in rows for at in range(len(row))]
 
 
+def test_a_pair_that_is_marked_as_unwanted_is_left_out_and_ignored_fields_are_dropped(train, tmp_path):
+    sides = {side: ask("the cat", answer) for side, answer in (("chosen", "snow"), ("rejected", "two boats"))}
+    noted = {side: [turns[0], turns[1] | {"note": "rivers"}] for side, turns in sides.items()}
+    files = [[sides], [sides | {"weight": 0}, noted, sides | {"masked": True}], [noted]]
+    sources = [{"path": str(write_records(tmp_path / f"{n}.jsonl", rows))} for n, rows in enumerate(files)]
+    sources[1]["ignore"] = ["note"]
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ m.note }}")
+    settings = {"train.objective": "dpo", "data.train": sources, "data.validation": [], "data.validation_fraction": 0}
+    settings |= {"tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": template, "data.seq_len": 48}
+    clean, marked, control = (each.read(0, each.size).tolist() for each in train("run", settings, stop_at=0).batches().streams)
+    assert clean == marked != control
+
+
 def test_what_cannot_be_right_is_refused_with_the_key_to_set(train, base, home, tmp_path, corpus):
     other = train(
         "other",

@@ -110,10 +110,10 @@ class CacheEntry:
                 return number
         return len(self.index.shards)
 
-    def save(self, durable: bool = False) -> None:
+    def save(self) -> None:
         """Write the index. It need not be durable, since an unreadable one only means building again."""
         stored = {key: value for key, value in asdict(self.index).items() if value or key != "ends"}
-        write_sealed(self.index_path, stored, durable)
+        write_sealed(self.index_path, stored)
 
     def shard_path(self, number: int, split: str) -> Path:
         if self.index.shard_format == 1:

@@ -48,8 +48,8 @@ def building(folder: Path, key: str) -> Iterator[None]:
         raise
 
 
-def write_sealed(path: Path, value: dict[str, Any], durable: bool = False) -> None:
-    write_json(path, value | {"checksum": digest([path.name, value])}, durable)
+def write_sealed(path: Path, value: dict[str, Any]) -> None:
+    write_json(path, value | {"checksum": digest([path.name, value])}, durable=False)
 
 
 def remember(path: Path, value: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from ostro.data.chat.conversations import Message, Unusable, conversation_of, is_messages, messages_of
+from ostro.data.chat.conversations import Message, Unusable, conversation_of, is_messages
 from ostro.data.chat.encoding import ChatEncoder, Rendered
 from ostro.data.formats import flaw
 from ostro.data.tokenizer import Tokenizer
@@ -76,7 +76,7 @@ def _text(value: Any) -> str:
 
 def _messages(value: Any, role: str) -> list[Message]:
     if is_messages(value):
-        return messages_of(value, "the prompt" if role == "user" else "an answer")
+        return value
     return [] if value is None and role == "user" else [{"role": role, "content": _text(value)}]
 
 

@@ -96,10 +96,7 @@ class ChatReader(Reader):
         """Return a record's parts, or None if it has no wanted answer."""
         record = {self.source.field or "messages": record} if isinstance(record, list) else record
         conversation = self._conversation(record, place)
-        marks = self._kept(record) if self.file.is_strict else {}
-        if str(marks.get("label")) == "0":
-            raise Unusable("its `label` of 0 may be a class, or mean unwanted; write false, or list it in `ignore`")
-        if not conversation.has_targets or is_unwanted(marks):
+        if self._is_unwanted(record) or not conversation.has_targets:
             return None
         if self.encoder is None:
             return conversation
@@ -108,6 +105,12 @@ class ChatReader(Reader):
         self.ends.update(rendered.ends)
         self.inner.update(rendered.inner)
         return rendered
+
+    def _is_unwanted(self, record: dict[str, Any]) -> bool:
+        marks = self._kept(record) if self.file.is_strict else {}
+        if str(marks.get("label")) == "0":
+            raise Unusable("its `label` of 0 may be a class, or mean unwanted; write false, or list it in `ignore`")
+        return is_unwanted(marks)
 
     def _kept(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in fields.items() if key not in self.source.ignore}
@@ -176,7 +179,7 @@ class RecordReader(ChatReader):
             "validation set of text or of conversations, set the source's `chat` to false or true."
         )
 
-    def _document(self, record: Any, place: str) -> Iterable[str]:
+    def _document(self, record: Any, place: str) -> Iterable[str] | None:
         record = {"prompt": record} if isinstance(record, str | list) else record
         keys = list(record) if isinstance(record, dict) else []
         usual = [["prompt"]] + [list(prompts) for prompts, _ in _PAIRS] + [["input"], ["problem"]]
@@ -194,12 +197,17 @@ class RecordReader(ChatReader):
             raise Unusable(f"the prompt joins {listed(names)}, so each should be text")
         prompt = "\n\n".join(map(str, asked)) if asked[1:] else next(iter(asked), None)
         sides = [value_at(record, name) for name in _SIDES if name in needed]
+        if sides and self._is_unwanted(record):  # a prompt's `label` is for its reward to read
+            return None
         if self.encoder is None:
             return list(map(str, (prompt or "", *sides)))
+        prompt, *sides = (
+            messages_of(each, "an answer" if n else "the prompt", self.source.ignore) if is_messages(each) else each
+            for n, each in enumerate((prompt, *sides))
+        )
         if not self.source.prompts:
             texts = [each for each in (prompt, *sides) if isinstance(each, str)]
-            for each in filter(is_messages, (prompt, *sides)):
-                texts += Conversation(messages_of(each, "it"))
+            texts += [text for each in filter(is_messages, (prompt, *sides)) for text in Conversation(each)]
             _refuse_unread({key: each for key, each in self._kept(record).items() if key not in names}, None, texts)
         extras = self._extras(record, ())
         return self.encoder.pair(prompt, sides, extras) if sides else self.encoder.prompt(prompt, extras)

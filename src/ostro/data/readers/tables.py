@@ -19,6 +19,8 @@ def read_table(reader: Records) -> Iterator[Document]:
         return
     above, delimiter, names = _find_header(reader, head)
     column = names.index(reader.field or "")
+    if reader.file.is_strict and names.count(names[column]) > 1:
+        raise InputError(f"{reader.file.name} has two columns named {names[column]!r}. Rename one.")
     width = len(names)
     lines = (line for _, line in islice(reader.lines(), above + 1, None))
     quoting: Any = csv.QUOTE_NONE if reader.source.quoted is False else csv.QUOTE_MINIMAL
