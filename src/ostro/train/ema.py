@@ -48,16 +48,21 @@ class MovingAverage:
     def in_the_model(self) -> Iterator[None]:
         """Swap the average into the model within the block.
 
-        Every rank must enter it. After a failure inside, the trainer has to be restored.
+        Every rank must enter it. After a failure inside, the weights are fit to be saved, and not to compute with: the
+        other ranks may be gone, so nothing is sent to them.
         """
+        self.layout.model.auxiliary.clear()  # the loads of a skipped step must move no router's bias
         self._swap()
-        yield
-        self._swap()
+        try:
+            self.layout.sync_compute_weights()
+            yield
+        finally:
+            self._swap()
+        self.layout.model.auxiliary.clear()
+        self.layout.sync_compute_weights()
 
     def _swap(self) -> None:
         for weights, averages in self._parts:
             held = [weight.clone() for weight in weights]
             each.copy_(weights, averages)
             each.copy_(averages, held)
-        self.layout.model.auxiliary.clear()  # the loads of a skipped step must move no router's bias
-        self.layout.sync_compute_weights()

@@ -90,7 +90,7 @@ def probed(trainer: Trainer, probes: Probes, step: int) -> Iterator[None]:
 
 
 class PartGradient(NamedTuple):
-    targets: int
+    targets: float  # where an objective counts something else, such as pairs, its share of that in the step's targets
     norm: float  # of its mean gradient
 
 
@@ -101,16 +101,18 @@ def part_gradients(trainer: Trainer, step: int, parts: int) -> list[PartGradient
     serves.
     """
     batch = trainer.batch(step)
-    count, size = batch.micro_batches, batch.micro_batch_size
+    count = batch.micro_batches
     parts = min(parts, count)
     if parts < 2:
         return []
+    counts = batch.counts or [sum(batch.targets[batch.rows(index)]) for index in range(count)]
     found = []
     for first, stop in pairwise(count * part // parts for part in range(parts + 1)):
-        if targets := sum(batch.targets[first * size : stop * size]):
+        if counted := sum(counts[first:stop]):
             own = trainer.layout.data_ranks.accumulation_steps(stop - first)
             trainer.forward_backward(batch, [(first + index, real) for index, real in own])
-            found.append(PartGradient(targets, trainer.gradient_norm() * sum(batch.targets) / targets))
+            targets = counted * sum(batch.targets) / sum(counts)
+            found.append(PartGradient(targets, trainer.gradient_norm() * sum(counts) / counted))
     return found
 
 
