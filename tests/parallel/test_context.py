@@ -101,9 +101,9 @@ def test_long_sequences_plug_ins_and_logged_values_follow_the_single_process(tin
 
 
 def with_attention_within_stretches(world, *arguments):
-    from ostro.parallel import context
+    from ostro.parallel import layout
 
-    context._all_to_all = lambda outgoing, group: outgoing.clone()
+    layout._all_to_all = lambda outgoing, *_: outgoing.clone()
     return first_steps(world, *arguments)["llama"][1]
 
 

@@ -344,6 +344,47 @@ def test_a_bad_reward_is_reported_with_its_sample_and_nothing_is_lost(runs, base
     assert bits(mended) == bits(runs("grpo"))[3:]
 
 
+def test_a_reward_that_fails_on_the_averaged_weights_leaves_the_runs_own_saved(base, home, plugin, tmp_path):
+    settings = settings_of("grpo", home) | {"train.ema_decay": 0.9, "eval.every": 3}
+    held = [each["prompt"] for each in PROMPTS[:5]]
+    # Validation calls it twice for each of five prompts, and then does so with the average.
+    fault = f"1 / 0 if record['prompt'] in {held!r} and next(calls) >= 10 else "
+    code = "import itertools\ncalls = itertools.count()\n" + REWARD.replace("return ", f"return {fault}")
+    with pytest.raises(api.InputError, match="in validation"):
+        train_on(1, base, tmp_path / "run", settings | plugin(code))
+    run = RunFolder(tmp_path / "run")
+    saved = run.checkpoints.at(3).manifest
+    assert run.evals.last()["step"] == 3
+    assert saved["fingerprint"] == run.metrics.at(3)["fingerprint"] != saved["ema_fingerprint"]
+
+
+def test_a_sharded_mixture_samples_as_on_one_rank(base, home, tmp_path):
+    settings = settings_of("grpo", home) | {"train.steps": 2, "train.objective.beta": 0}
+    settings["model"] = settings["model"] | {"experts": 4, "experts_per_token": 2}
+    alone = train_on(1, base, tmp_path / "alone", settings)
+    sharded = train_on(3, base, tmp_path / "sharded", settings | {"parallel.shard": "full"})  # one has no prompt
+    assert record_of(sharded) == record_of(alone)
+
+
+def test_the_noise_scale_weighs_parts_by_their_pairs(base, home, tmp_path):
+    from ostro.runtime.world import World
+    from ostro.train.probing import part_gradients
+    from ostro.train.restoring import restore
+
+    uneven = [each | {"chosen": each["rejected"], "rejected": each["chosen"]} for each in PAIRS[5:]]
+    settings = settings_of("dpo", home) | {"data.train": str(write_records(tmp_path / "uneven.jsonl", uneven))}
+    run = train_on(1, base, tmp_path / "run", settings, stop_at=2)
+    with open_trainer(run.recipe, run.batches(), World()) as trainer:
+        restore(trainer, run.checkpoints.at(2))
+        batch = trainer.batch(3)
+        count = batch.micro_batches
+        parts = part_gradients(trainer, 3, count)
+        last = trainer.gradient_norm()  # of the last micro-batch's sum, over all the step's pairs
+    assert len({sum(batch.targets[batch.rows(index)]) for index in range(count)}) > 1
+    assert [part.targets for part in parts] == pytest.approx([sum(batch.targets) / count] * count)
+    assert parts[-1].norm == pytest.approx(count * last)
+
+
 def test_the_exact_reward_takes_text_numbers_lists_and_a_pattern():
     from ostro.evals.rewards import exact
 

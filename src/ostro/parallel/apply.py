@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +14,21 @@ from ostro.model.attention import Context
 from ostro.model.auxiliary import collecting, real_tokens, with_real_tokens
 from ostro.model.carry import Carry, carrying
 from ostro.model.experts import Experts
-from ostro.model.parameters import ParameterSpec, specs_of
+from ostro.model.parameters import specs_of
 from ostro.model.plugin_modules import seeded_beside_torch
 from ostro.model.transformer import Transformer, generator_of, working_modules
 from ostro.ops.compiling import start_afresh
 from ostro.ops.kernels import PLAIN, Kernels, use_kernels
 from ostro.parallel.ddp import DDP
 from ostro.parallel.estimate import choose_layout, stages_of
-from ostro.parallel.expert import WithExperts, divide_experts, expert_groups
+from ostro.parallel.expert import DividedExperts, WithExperts, expert_groups
 from ostro.parallel.layout import Buffers, Layout, Mesh
-from ostro.parallel.reducers import ExactReducer, NativeReducer, OrderedReducer, Reducer
+from ostro.parallel.reducers import reducer_for
 from ostro.runtime import machine
 from ostro.runtime.world import World
+
+if TYPE_CHECKING:
+    from ostro.parallel.stage import ModelStage
 
 
 def parallelize(
@@ -48,11 +51,34 @@ def parallelize(
     modules = list(working_modules(model))
     model.requires_grad_()  # what is frozen is left out by the optimizer, so that every layout treats it alike
     model.planned = kernels  # for the reducers; its modules get them once they have been divided
-    if settings.ranks_per_model == 1:
-        layout = _with_experts(model, world, device, settings, compiled, None, buffers)
-    else:
-        layout = _model_parallel(model, world, device, settings, compiled, micro_batch, specs, buffers)
-    use_kernels(layout.model, kernels)
+    holders, sharding, stage = world, None, None
+    if settings.ranks_per_model > 1:
+        model = stage = _stage_of(model, Mesh(world, device.type, settings), settings, micro_batch[1])
+        holders, sharding = stage.mesh.holders, stage.mesh.sharding
+    names = [name for name, _ in model.named_parameters()]
+    divided = []
+    if settings.expert > 1:
+        groups = expert_groups(world, device.type, settings)
+        divided = [
+            DividedExperts(name, module, groups, device, model, settings)
+            for name, module in model.named_modules()
+            if isinstance(module, Experts)
+        ]
+
+    if compiled:
+        start_afresh(graphs=8 * model.config.layers)
+    recomputed = settings.recomputed_blocks(len(model.layers))
+    for layer, block in enumerate(model.layers):
+        block.forward = _TunedForward(block, model, compiled, layer < recomputed)
+
+    layout = _data_parallel(model, holders, device, settings, sharding)
+    if model.config.experts or model.balancing_biases:
+        layout = WithExperts(layout, divided, buffers, names)
+    if stage is not None:
+        from ostro.parallel.pipeline import ModelParallel
+
+        layout = ModelParallel(stage, layout, world, specs, (micro_batch[0], micro_batch[1] // settings.context))
+    use_kernels(model, kernels)
     layout.specs = specs
     layout.buffers = buffers
     layout.modules = modules
@@ -75,82 +101,23 @@ def use_compiled_blocks(model: Transformer, wanted: bool) -> None:
             block.forward.use_compiled = wanted
 
 
-def _model_parallel(
-    model: Transformer,
-    world: World,
-    device: torch.device,
-    settings: ParallelSection,
-    compiled: bool,
-    micro_batch: tuple[int, int],
-    specs: dict[str, ParameterSpec],
-    buffers: Buffers,
-) -> Layout:
-    from ostro.parallel.context import ContextStage
-    from ostro.parallel.pipeline import ModelParallel  # importing DTensor, like FSDP, takes over a second
+def _stage_of(model: Transformer, mesh: Mesh, settings: ParallelSection, length: int) -> "ModelStage":
+    from ostro.parallel.context import ContextStage  # importing DTensor, like FSDP, takes over a second
     from ostro.parallel.stage import ModelStage
 
-    mesh = Mesh(world, device.type, settings)
-    rows, length = micro_batch
     kind = ContextStage if settings.context > 1 else ModelStage
     with torch.device("meta"):
-        stage = kind(model, mesh, stages_of(model.config, length, settings.pipeline)[mesh.stage])
-    inner = _with_experts(stage, mesh.holders, device, settings, compiled, mesh.sharding, buffers)
-    return ModelParallel(stage, inner, world, specs, (rows, length // settings.context))
-
-
-def _with_experts(
-    model: Transformer,
-    world: World,
-    device: torch.device,
-    settings: ParallelSection,
-    compiled: bool,
-    mesh: DeviceMesh | None,
-    buffers: Buffers,
-) -> Layout:
-    if not (model.config.experts or model.balancing_biases):
-        return _data_parallel(model, world, device, settings, compiled, mesh)
-    names = [name for name, _ in model.named_parameters()]
-    divided = []
-    if settings.expert > 1:
-        groups = expert_groups(buffers.world, device.type, settings)
-        divided = divide_experts(model, groups, device, settings, partial(_reducer_for, settings, model))
-    return WithExperts(_data_parallel(model, world, device, settings, compiled, mesh), divided, buffers, names)
+        return kind(model, mesh, stages_of(model.config, length, settings.pipeline)[mesh.stage])
 
 
 def _data_parallel(
-    model: Transformer,
-    world: World,
-    device: torch.device,
-    settings: ParallelSection,
-    compiled: bool,
-    mesh: DeviceMesh | None,
+    model: Transformer, world: World, device: torch.device, settings: ParallelSection, mesh: DeviceMesh | None
 ) -> Layout:
-    recomputed = settings.recomputed_blocks(len(model.layers))
-    if compiled:
-        start_afresh(graphs=8 * model.config.layers)
-    for layer, block in enumerate(model.layers):
-        block.forward = _TunedForward(block, model, compiled, layer < recomputed)
-    reducer = _reducer_for(settings, model, world)
     if not settings.offload and (settings.shard == "none" or world.size == settings.replicas):
-        return DDP(model, world, device, reducer)
+        return DDP(model, world, device, reducer_for(settings, world, model.planned.gradient_sum))
     from ostro.parallel.fsdp import FSDP, ExactFSDP
 
-    if isinstance(reducer, ExactReducer):
-        return ExactFSDP(model, world, device, settings, reducer, mesh)
-    return FSDP(model, world, device, settings, reducer, mesh)
-
-
-def _reducer_for(settings: ParallelSection, model: Transformer, world: World) -> Reducer:
-    """Choose the gradient reducer for `parallel.reduce`.
-
-    `ordered` falls back to native on one rank, which adds in order by itself, and under hybrid sharding, where FSDP
-    would follow the ordered exchange with a plain all-reduce.
-    """
-    kernel = model.planned.gradient_sum
-    if settings.reduce == "exact":
-        return ExactReducer(world, kernel)
-    ordered = settings.reduce != "native" and settings.replicas == 1 and world.size > 1
-    return (OrderedReducer if ordered else NativeReducer)(world, kernel)
+    return (ExactFSDP if settings.reduce == "exact" else FSDP)(model, world, device, settings, mesh)
 
 
 class _TunedForward:

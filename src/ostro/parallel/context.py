@@ -8,7 +8,6 @@ micro-batch of its own, so the weights are sharded over these ranks too.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +21,7 @@ from ostro.model.experts import Router
 from ostro.model.loss import LossSettings
 from ostro.model.transformer import Transformer
 from ostro.ops.attention import AttentionMask
-from ostro.parallel.layout import Mesh
+from ostro.parallel.layout import Exchange, Mesh
 from ostro.parallel.stage import ModelStage
 from ostro.seeds import derive_seed
 
@@ -58,12 +57,12 @@ class SplitSequence(SequenceShard):
         copies = self.ways // math.gcd(self.ways, x.shape[2])
         x = x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3)
         outgoing = x.unflatten(2, (self.ways, -1)).movedim(2, 0)
-        return _AllToAll.apply(outgoing, self.group).movedim(0, 1).flatten(1, 2)
+        return Exchange.apply(outgoing, self.group, None, None).movedim(0, 1).flatten(1, 2)
 
     def by_token(self, x: Tensor) -> Tensor:
         """All-to-all back, from [B, T, H / C, head] to [B, T / C, H, head]."""
         outgoing = x.unflatten(1, (self.ways, -1)).movedim(1, 0)
-        return _AllToAll.apply(outgoing, self.group).movedim(0, 2).flatten(2, 3)
+        return Exchange.apply(outgoing, self.group, None, None).movedim(0, 2).flatten(2, 3)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -73,25 +72,6 @@ class SplitSequence(SequenceShard):
             yield
         finally:
             self.is_split = True
-
-
-class _AllToAll(torch.autograd.Function):
-    """Sends row i of [C, ...] to rank i, and returns what has come from each. It is its own transpose."""
-
-    @staticmethod
-    def forward(ctx: Any, outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _all_to_all(outgoing, group)
-
-    @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(outer[0], ctx.group), None
-
-
-def _all_to_all(outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
-    incoming = outgoing.new_empty(outgoing.shape)
-    dist.all_to_all_single(incoming, outgoing.contiguous(), group=group)
-    return incoming
 
 
 class _SplitAttend(Attend):

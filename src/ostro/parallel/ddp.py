@@ -1,7 +1,6 @@
 """Data parallelism with an unsharded model on each rank: `shard: none`, and any single process."""
 
 from collections import defaultdict
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from ostro.model.transformer import Transformer
 from ostro.ops.cross_entropy import Workspace
 from ostro.parallel.estimate import share
 from ostro.parallel.layout import Layout, Shard
-from ostro.parallel.reducers import Bucket, Reducer
+from ostro.parallel.reducers import Reducer
 from ostro.runtime.world import World
 
 ALIGNMENT = 256  # elements. A matmul's kernel, and so its bits, may depend on where its operands begin.
@@ -22,7 +21,7 @@ class DDP(Layout):
     def __init__(self, model: Transformer, world: World, device: torch.device, reducer: Reducer) -> None:
         super().__init__(model, world, device)
         self._reducer = reducer
-        self._workspace = Workspace()
+        self.kept_workspace = Workspace()  # safe, since the reducer takes each gradient away as it appears
         in_blocks = [f"blocks.{name}" for name, _ in model.blocks.named_parameters()]
         masters = {name: torch.empty(parameter.shape, device=device) for name, parameter in model.named_parameters()}
         lowered = _lowered({name: masters[name] for name in in_blocks}, model.block_precision)
@@ -32,12 +31,8 @@ class DDP(Layout):
         groups = [list(block.parameters()) for block in model.layers]
         groups += [[parameter] for name, parameter in named.items() if not name.startswith("blocks.")]
         self._buckets = [reducer.bucket(group, device) for group in groups if group]
-        gradients = {}
-        self._hooks = []
-        for bucket in self._buckets:
-            for index, parameter in enumerate(bucket.parameters):
-                gradients[parameter] = bucket.gradients[index]
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._take, bucket, index)))
+        self.hooks += [hook for bucket in self._buckets for hook in reducer.watch(bucket)]
+        gradients = dict(pair for bucket in self._buckets for pair in zip(bucket.parameters, bucket.gradients))
         counted = _counted_rows(masters, in_blocks, world)
         self.shards = [
             Shard(
@@ -45,9 +40,6 @@ class DDP(Layout):
             )
             for name, p in named.items()
         ]
-
-    def workspace(self) -> Workspace:
-        return self._workspace  # safe, since the reducer takes each gradient away as it appears
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
         self._reducer.begin_step(micro_batches, loss_scale)
@@ -57,13 +49,6 @@ class DDP(Layout):
 
     def end_step(self) -> None:
         self._reducer.finish(self._buckets)
-
-    def close(self) -> None:
-        for hook in self._hooks:  # they close a cycle that the garbage collector cannot see through
-            hook.remove()
-
-    def _take(self, bucket: Bucket, index: int, _: Tensor) -> None:
-        self._reducer.take(bucket, index)
 
 
 def _lowered(weights: dict[str, Tensor], precision: torch.dtype) -> dict[str, Tensor]:

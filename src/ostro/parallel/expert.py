@@ -5,7 +5,7 @@ their own, and its gradient goes to a reducer by itself, in the order of the mic
 process.
 """
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +17,10 @@ from ostro.config.recipe import ParallelSection
 from ostro.errors import InputError
 from ostro.model.experts import Experts
 from ostro.model.transformer import Transformer
-from ostro.ops.cross_entropy import Workspace
 from ostro.ops.grouped_matmul import combine, dispatch, mix, routes_of, sort_pairs
 from ostro.parallel.estimate import share
-from ostro.parallel.layout import Buffers, Layout, Shard, group_among
-from ostro.parallel.reducers import Reducer
+from ostro.parallel.layout import Buffers, Exchange, Layout, Shard, group_among
+from ostro.parallel.reducers import reducer_for
 from ostro.runtime.world import World, all_gather_flat
 
 
@@ -44,23 +43,11 @@ def expert_groups(world: World, device: str, settings: ParallelSection) -> Exper
     return ExpertGroups(peers, copies)
 
 
-def divide_experts(
-    model: Transformer,
-    groups: ExpertGroups,
-    device: torch.device,
-    settings: ParallelSection,
-    reducer_for: Callable[[World], Reducer],
-) -> list["DividedExperts"]:
-    """Move the experts' parameters out of the model, whose layout then knows nothing of them."""
-    return [
-        DividedExperts(name, module, groups, device, model.block_precision, settings, reducer_for(groups.copies))
-        for name, module in model.named_modules()
-        if isinstance(module, Experts)
-    ]
-
-
 class DividedExperts:
-    """This rank's experts of one layer. Under sharding, their copies divide the fp32 weights among them."""
+    """This rank's experts of one layer. Under sharding, their copies divide the fp32 weights among them.
+
+    It moves their parameters out of the model, whose layout then knows nothing of them.
+    """
 
     def __init__(
         self,
@@ -68,12 +55,12 @@ class DividedExperts:
         module: Experts,
         groups: ExpertGroups,
         device: torch.device,
-        precision: torch.dtype,
+        model: Transformer,
         settings: ParallelSection,
-        reducer: Reducer,
     ) -> None:
         self._peers, self._copies = groups
-        self._reducer = reducer
+        self._reducer = reducer_for(settings, self._copies, model.planned.gradient_sum)
+        precision = model.block_precision
         self._module = module
         self._experts = len(module.held)
         self._ways = self._peers.size()
@@ -95,7 +82,7 @@ class DividedExperts:
             self._places.append(slice(rows.start - held.start, rows.stop - held.start))
             weight = matrix[self._places[-1]].to("cpu" if settings.offload else device, torch.float32)
             self.shards.append(Shard(f"{name}.{leaf}", shape, rows, weight, torch.empty(0), counted))
-        self._bucket = reducer.bucket(self._matrices, device)
+        self._bucket = self._reducer.bucket(self._matrices, device)
         self._left = 0  # of the step's micro-batches
         module.dispatcher = self.mix
 
@@ -108,7 +95,7 @@ class DividedExperts:
         loads = torch.stack([outgoing, incoming]).view(2, self._ways, -1).cpu()  # [2, peers, a peer's experts]
         sent, received = loads.sum(2).tolist()
         rows, shares = (
-            _Exchange.apply(pairs[: sum(sent)], sent, received, self._peers).split(received)
+            Exchange.apply(pairs[: sum(sent)], self._peers, sent, received).split(received)
             for pairs in (dispatch(x, routes), sort_pairs(weights, routes))
         )
         matrices = _Lend.apply(x, self)
@@ -119,7 +106,7 @@ class DividedExperts:
             own = [each.to(x.dtype).unflatten(0, (len(load), -1)) for each in matrices[peer * count :][:count]]
             kernel, activation = self._module.kernels.grouped_matmul, self._module.activation
             outputs.append(mix(kernel, rows[peer], shares[peer], experts[:, None], own, activation))
-        returned = _Exchange.apply(torch.cat(outputs), received, sent, self._peers)
+        returned = Exchange.apply(torch.cat(outputs), self._peers, received, sent)
         if elsewhere := chosen.numel() - len(returned):  # pairs whose experts are another tensor rank's
             returned = F.pad(returned, (0, 0, 0, elsewhere))
         return combine(returned, routes)
@@ -169,25 +156,6 @@ class _Lend(torch.autograd.Function):
         return None, None
 
 
-class _Exchange(torch.autograd.Function):
-    """An all-to-all of rows, whose gradients go back the way that they came."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.way_back = received, sent, group
-        return _all_to_all(rows, sent, received, group)
-
-    @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        return _all_to_all(outer[0], *ctx.way_back), None, None, None
-
-
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-    arrived = rows.new_empty(sum(received), rows.shape[1])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
-    return arrived
-
-
 def move_biases(model: Transformer, buffers: Buffers) -> None:
     """Balance the load with no auxiliary loss (Wang et al. 2024): move the routers' biases away from busy experts.
 
@@ -209,7 +177,7 @@ class WithExperts(Layout):
         super().__init__(inner.model, inner.world, inner.device)
         self._inner = inner
         self._divided = divided
-        self.buffers = buffers
+        self.buffers, self.hooks, self.kept_workspace = buffers, inner.hooks, inner.kept_workspace
         shards = {shard.name: shard for part in (inner.shards, *(each.shards for each in divided)) for shard in part}
         self.shards = [shards[name] for name in names]
 
@@ -233,8 +201,5 @@ class WithExperts(Layout):
         if self.model.balancing_biases:
             move_biases(self.model, self.buffers)
 
-    def close(self) -> None:
-        self._inner.close()
-
-    def workspace(self) -> Workspace:
-        return self._inner.workspace()
+    def gathered(self) -> AbstractContextManager[None]:
+        return self._inner.gathered()

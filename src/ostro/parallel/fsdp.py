@@ -22,7 +22,7 @@ from ostro.config.recipe import ParallelSection
 from ostro.model.parameters import assign
 from ostro.model.transformer import Transformer
 from ostro.parallel.layout import Layout, Shard, device_mesh
-from ostro.parallel.reducers import Bucket, ExactReducer, Reducer
+from ostro.parallel.reducers import Bucket, ExactReducer, OrderedReducer, OrderedReduceScatter, reducer_for
 from ostro.runtime.world import World
 
 
@@ -47,26 +47,19 @@ def shard_model(
 
 class FSDP(Layout):
     def __init__(
-        self,
-        model: Transformer,
-        world: World,
-        device: torch.device,
-        settings: ParallelSection,
-        reducer: Reducer,
-        mesh: DeviceMesh | None = None,
+        self, model: Transformer, world: World, device: torch.device, settings: ParallelSection, mesh: DeviceMesh | None
     ) -> None:
         super().__init__(model, world, device)
         ranks = world.size // settings.replicas
         self._keeps_weights = settings.shard == "optimizer"
         self._units = cast(list[FSDPModule], [*model.layers, model])
         shard_model(model, device.type, world, settings, mesh)
-        self._reducer = reducer
-        self._has_own_sum = False
-        for unit in self._units:
-            if reduce_scatter := reducer.reduce_scatter():
-                unit.set_custom_reduce_scatter(cast(Any, reduce_scatter))
-                self._has_own_sum = True
-        self._reduces_once = not self._has_own_sum and self._keeps_weights and world.size > 1
+        reducer = self._reducer = reducer_for(settings, world, model.planned.gradient_sum)
+        is_native = not isinstance(reducer, OrderedReducer | ExactReducer)
+        self._reduces_once = is_native and self._keeps_weights and world.size > 1
+        if isinstance(reducer, OrderedReducer):
+            for unit in self._units:
+                unit.set_custom_reduce_scatter(cast(Any, OrderedReduceScatter(reducer)))
 
         buffers = dict(model.named_buffers())
         model.to_empty(device="cpu" if settings.offload else device)
@@ -89,7 +82,7 @@ class FSDP(Layout):
         self._reducer.begin_backward()
         root = self._units[-1]
         last = self._reducer.is_last
-        if self._reducer.is_first or self._has_own_sum:  # whose result replaces the gradient
+        if self._reducer.is_first or isinstance(self._reducer, OrderedReducer):  # whose sum replaces the gradient
             for parameter in self._parameters:
                 parameter.grad = None
         root.set_reshard_after_backward(last or not self._keeps_weights)
@@ -124,48 +117,32 @@ class ExactFSDP(FSDP):
     """FSDP for the weights alone. The exact reducer takes each gathered parameter's gradient before FSDP can."""
 
     def __init__(
-        self,
-        model: Transformer,
-        world: World,
-        device: torch.device,
-        settings: ParallelSection,
-        reducer: ExactReducer,
-        mesh: DeviceMesh | None = None,
+        self, model: Transformer, world: World, device: torch.device, settings: ParallelSection, mesh: DeviceMesh | None
     ) -> None:
-        super().__init__(model, world, device, settings, reducer, mesh)
-        self._reduces_once = False
-        mesh = cast(DTensor, self._parameters[0]).device_mesh
+        super().__init__(model, world, device, settings, mesh)
+        reducer = cast(ExactReducer, self._reducer)
+        mesh = self._parameters[0].device_mesh
         reducer.divide(mesh.get_group(mesh.ndim - 1), mesh.get_group(0) if mesh.ndim > 1 else None)
         names = {parameter: name for name, parameter in model.named_parameters()}
         # The root's parameters have been gathered by the time that its embedding runs.
         units: dict[nn.Module, list[str]] = {block: [names[p] for p in block.parameters()] for block in model.layers}
         units[model.embedding] = [name for name in names.values() if not name.startswith("blocks.")]
         self._buckets = []
-        self._hooks = []
         self._summed = dict[str, Tensor]()
         for module, members in units.items():
             if members:
                 bucket = reducer.bucket(list(map(model.get_parameter, members)), device)
                 self._buckets.append(bucket)
                 self._summed |= zip(members, bucket.gradients)
-                self._hooks.append(module.register_forward_pre_hook(partial(self._on_gathered, bucket, members)))
+                self.hooks.append(module.register_forward_pre_hook(partial(self._on_gathered, bucket, members)))
 
     def end_step(self) -> None:
         self._reducer.finish(self._buckets)
         for shard in self.shards:
             shard.gradient = self._summed[shard.name].to(shard.weight.device)
 
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
     def _on_gathered(self, bucket: Bucket, members: list[str], *_: object) -> None:
         """Hook the gathered parameters, once: FSDP keeps them, and only frees and refills their memory."""
-        if self.model.get_parameter(members[0]) is bucket.parameters[0]:
-            return
-        bucket.parameters = list(map(self.model.get_parameter, members))
-        for index, parameter in enumerate(bucket.parameters):
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._take, bucket, index)))
-
-    def _take(self, bucket: Bucket, index: int, _: Tensor) -> None:
-        self._reducer.take(bucket, index)
+        if self.model.get_parameter(members[0]) is not bucket.parameters[0]:
+            bucket.parameters = list(map(self.model.get_parameter, members))
+            self.hooks += self._reducer.watch(bucket)

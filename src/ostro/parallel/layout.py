@@ -1,6 +1,6 @@
 """The `Layout`, through which the trainer sees any parallelism as this rank's rows of each parameter.
 
-Also what every layout uses: the model's buffers and the device mesh.
+Also what the layouts share: the model's buffers, the device mesh and a differentiable all-to-all.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.utils.hooks import RemovableHandle
 
 from ostro.config.recipe import ParallelSection
 from ostro.errors import InputError
@@ -26,6 +27,7 @@ from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.torch_private import each
 
+Sizes = list[int] | None
 Passes = list[tuple[int, bool]]  # (micro-batch, whether it is real)
 Forward = Callable[[int, bool], Tensor]  # (micro-batch, whether it is real) -> what to differentiate
 
@@ -159,6 +161,28 @@ def group_among(world: World, device: str, ranks: Tensor) -> Any:
     return own and world.ready(own, device)
 
 
+class Exchange(torch.autograd.Function):
+    """An all-to-all of rows, whose gradients go back the way that they came.
+
+    `sent` and `received` count the rows for each rank of the group. With None, all have equal parts.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup, sent: Sizes, received: Sizes) -> Tensor:
+        ctx.group, ctx.sent, ctx.received = group, sent, received
+        return _all_to_all(rows, group, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        return _all_to_all(outer[0], ctx.group, ctx.received, ctx.sent), None, None, None
+
+
+def _all_to_all(rows: Tensor, group: dist.ProcessGroup, sent: Sizes, received: Sizes) -> Tensor:
+    arrived = rows.new_empty(sum(received) if received else len(rows), *rows.shape[1:])
+    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
+    return arrived
+
+
 class Layout(ABC):
     """A model as it is divided among the ranks: this rank's shards, and how their gradients are summed.
 
@@ -176,6 +200,8 @@ class Layout(ABC):
         self.world = world
         self.device = device
         self.data_ranks = world  # the ranks that share out the micro-batches
+        self.hooks: list[RemovableHandle] = []
+        self.kept_workspace: Workspace | None = None  # if one may serve every pass
 
     def run(self, passes: Passes, micro_batches: int, forward: Forward, watched: bool, loss_scale: float) -> None:
         """Run this rank's passes of a step's `micro_batches`. If `watched` by hooks, none overlaps another."""
@@ -209,11 +235,13 @@ class Layout(ABC):
         """Hold all the weights on each rank, for forward passes that the ranks need not make together."""
         return nullcontext()
 
-    def close(self) -> None:  # noqa: B027
-        """Remove the layout's hooks, once no more passes will be run."""
+    def close(self) -> None:
+        """Remove the layout's hooks, which close a cycle that the garbage collector cannot see through."""
+        for hook in self.hooks:
+            hook.remove()
 
     def workspace(self) -> Workspace:
-        return Workspace()
+        return self.kept_workspace or Workspace()
 
     def whole_rows(self, shard: Shard, tensor: Tensor) -> Tensor:
         """Gather a tensor's counted rows, with all their columns. Of ranks that split the columns, one gets them."""

@@ -1,14 +1,12 @@
 """Sums over all parameters that do not depend on the sharding, because they are sums of integers."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ostro.ops.arithmetic import arithmetic
 from ostro.ops.gradient_sum import peaks_of
 from ostro.ops.update import Update, row_sums, stacks_of
 from ostro.parallel.layout import Shard
@@ -89,10 +87,6 @@ class ParameterSums:
 
     def _on_device(self, values: NDArray[np.integer]) -> Tensor:
         return torch.from_numpy(values).to(self._device)
-
-
-def total_norm(norms: Iterable[float]) -> float:
-    return arithmetic().norm(list(norms))
 
 
 def _multipliers(shard: Shard) -> NDArray[np.int64]:

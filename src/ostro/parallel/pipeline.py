@@ -11,7 +11,6 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from ostro.model.parameters import ParameterSpec
 from ostro.ops.arithmetic import arithmetic
-from ostro.ops.cross_entropy import Workspace
 from ostro.parallel.estimate import share
 from ostro.parallel.layout import Forward, Layout, Passes, Shard
 from ostro.parallel.stage import ModelStage
@@ -41,6 +40,8 @@ class ModelParallel(Layout):
         self._tensor_rank = model.mesh.tensor.get_local_rank()
         self._ways = model.mesh.tensor.size()
         self._pipeline = Pipeline(model, self.device, micro_batch) if model.mesh.pipeline.size() > 1 else None
+        self.hooks = inner.hooks
+        self.kept_workspace = None if self._pipeline else inner.kept_workspace  # a stage has several passes under way
         held = {shard.name: shard for shard in inner.shards}
         nothing = inner.shards[0].weight.new_empty(0)
         absent = range(0), nothing, nothing, range(0)
@@ -68,11 +69,8 @@ class ModelParallel(Layout):
             super().run(passes, micro_batches, forward, watched, loss_scale)
             return
         self.begin_step(micro_batches, loss_scale)
-        if watched:
-            for one in passes:
-                self._pipeline.run([one], self.begin_backward, forward)
-        else:
-            self._pipeline.run(passes, self.begin_backward, forward)
+        for together in [[one] for one in passes] if watched else [passes]:
+            self._pipeline.run(together, self.begin_backward, forward)
         self.end_step()
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
@@ -93,12 +91,6 @@ class ModelParallel(Layout):
 
     def distribute(self) -> None:
         self._inner.distribute()
-
-    def close(self) -> None:
-        self._inner.close()
-
-    def workspace(self) -> Workspace:
-        return Workspace() if self._pipeline else self._inner.workspace()  # a stage has several passes under way
 
     def whole_rows(self, shard: Shard, tensor: Tensor) -> Tensor:
         tensor = shard.counted_part(tensor)

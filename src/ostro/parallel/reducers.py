@@ -5,13 +5,15 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from ostro.config.recipe import ParallelSection
 from ostro.ops.gradient_sum import CPU_CHUNK, GradientSum, peaks_of
 from ostro.ops.plan import GRID_BITS, RANGE_BITS
 from ostro.runtime.world import World, all_gather_flat
@@ -33,33 +35,30 @@ class Bucket:
         return [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters)]
 
 
-class ReduceScatter(Protocol):
-    """FSDP's interface for a custom reduce-scatter.
-
-    It asks for the input, and then for the output, whose views become the gradients.
-    """
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor: ...
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
-    ) -> None: ...
-
-
 class Reducer(ABC):
     """Sums a step's gradients.
 
-    DDP hands it each gradient with `take`, and then calls `finish`. FSDP uses its `reduce_scatter`.
+    A layout has it `watch` each bucket, and calls `finish` after the last pass. Under FSDP only the exact reducer works
+    so: the ordered one takes the place of FSDP's reduce-scatter, and the native one leaves the sum to it.
     """
 
     def __init__(self, world: World, kernel: GradientSum) -> None:
         self.world = world
         self.kernel = kernel
+        self.exchange = AllToAll()
         self._left = 0
         self.is_first = True
 
     def bucket(self, parameters: list[nn.Parameter], device: torch.device) -> Bucket:
         return Bucket(parameters, device, self.world.size)
+
+    def watch(self, bucket: Bucket) -> list[RemovableHandle]:
+        """Hook a bucket's parameters, so that each gradient is taken as soon as a pass has formed it."""
+
+        def take(index: int, _: Tensor) -> None:
+            self.take(bucket, index)
+
+        return [p.register_post_accumulate_grad_hook(partial(take, index)) for index, p in enumerate(bucket.parameters)]
 
     def begin_step(self, micro_batches: int, loss_scale: float) -> None:
         self._micro_batches = micro_batches
@@ -93,9 +92,17 @@ class Reducer(ABC):
     def finish(self, buckets: list[Bucket]) -> None:
         """Leave the complete sum in every rank's buckets."""
 
-    @abstractmethod
-    def reduce_scatter(self) -> ReduceScatter | None:
-        """Return the reduce-scatter of one FSDP unit, whose output is the step's sum so far. None is FSDP's own."""
+
+def reducer_for(settings: ParallelSection, world: World, kernel: GradientSum) -> Reducer:
+    """Choose the gradient reducer for `parallel.reduce`.
+
+    `ordered` falls back to native on one rank, which adds in order by itself, and under hybrid sharding, where FSDP
+    would follow the ordered exchange with a plain all-reduce.
+    """
+    if settings.reduce == "exact":
+        return ExactReducer(world, kernel)
+    ordered = settings.reduce != "native" and settings.replicas == 1 and world.size > 1
+    return (OrderedReducer if ordered else NativeReducer)(world, kernel)
 
 
 class NativeReducer(Reducer):
@@ -111,16 +118,9 @@ class NativeReducer(Reducer):
         if self.world.size > 1:
             _wait([dist.all_reduce(bucket.total, group=self.world.group, async_op=True) for bucket in buckets])
 
-    def reduce_scatter(self) -> None:
-        return None
-
 
 class OrderedReducer(Reducer):
     """`reduce: ordered`: each rank adds its own slice of every micro-batch's gradient, in micro-batch order."""
-
-    def __init__(self, world: World, kernel: GradientSum) -> None:
-        super().__init__(world, kernel)
-        self.exchange = AllToAll()
 
     def take(self, bucket: Bucket, index: int) -> None:
         """Start a bucket's exchange once it is complete, so that it overlaps the rest of the pass."""
@@ -138,9 +138,6 @@ class OrderedReducer(Reducer):
         rank, group = self.world.rank, self.world.group
         _wait([all_gather_flat(each.total.view(-1), each.total[rank], group, async_op=True) for each in buckets])
 
-    def reduce_scatter(self) -> ReduceScatter:
-        return _OrderedReduceScatter(self)
-
     def send(self, outgoing: Tensor, total: Tensor, group: dist.ProcessGroup | None) -> None:
         """Start adding this pass's gradients to `total`. `outgoing` is flat, with one slice for each rank."""
         real_ranks, is_first = self.real_ranks, self.is_first
@@ -152,8 +149,12 @@ class OrderedReducer(Reducer):
         self.exchange.send(outgoing, group, add)
 
 
-class _OrderedReduceScatter:
-    """The ordered sum under FSDP. Its output is always the same buffer, so the sum costs no memory of its own."""
+class OrderedReduceScatter:
+    """The ordered sum as one FSDP unit's reduce-scatter, whose output is the step's sum so far.
+
+    FSDP allocates the input, and then the output, whose views become the gradients. That is always the same buffer, so
+    the sum costs no memory of its own.
+    """
 
     def __init__(self, reducer: OrderedReducer) -> None:
         self.reducer = reducer
@@ -203,7 +204,6 @@ class ExactReducer(Reducer):
 
     def __init__(self, world: World, kernel: GradientSum) -> None:
         super().__init__(world, kernel)
-        self._exchange = AllToAll()
         self._shard_group: dist.ProcessGroup | None = None
         self._copies, self._copy_group = world.size, world.group
         self._arriving: ExactBucket | None = None  # whose last micro-batches are under way
@@ -257,7 +257,7 @@ class ExactReducer(Reducer):
         """
         own = [bucket for bucket in buckets if isinstance(bucket, ExactBucket)]
         self._sum_what_has_arrived()
-        self._exchange.drain()
+        self.exchange.drain()
         peaks = self.world.combine(torch.cat([bucket.peaks for bucket in own]).nan_to_num(math.inf, math.inf), "max")
         units = torch.full_like(peaks, 1 / self._steps_per_unit).where(peaks < self._limit, math.inf)
         units = units.where(peaks < math.inf, math.nan)
@@ -270,24 +270,21 @@ class ExactReducer(Reducer):
             for gradient, unit in zip(bucket.gradients, its_units):
                 gradient.mul_(unit)
 
-    def reduce_scatter(self) -> None:
-        return None
-
     def _send(self, bucket: ExactBucket, gradients: list[Tensor]) -> None:
         assert self._shard_group is not None
         shards = self._shard_group.size()
-        outgoing = self._exchange.buffer(shards * len(bucket.total), bucket.total.device, gradients[0].dtype)
+        outgoing = self.exchange.buffer(shards * len(bucket.total), bucket.total.device, gradients[0].dtype)
         parts = []
         for gradient, size in zip(gradients, bucket.sizes):
             lacking = shards * size - gradient.numel()
             parts.append((F.pad(gradient.flatten(), (0, lacking)) if lacking else gradient).reshape(shards, size))
         torch.cat(parts, 1, out=outgoing.view(shards, -1))
-        self._exchange.send(outgoing, self._shard_group, partial(self._add, bucket.total))
+        self.exchange.send(outgoing, self._shard_group, partial(self._add, bucket.total))
 
     def _sum_what_has_arrived(self) -> None:
         """All-reduce the previous bucket over the copies: one behind the pass, so in the same order on every rank."""
         if self._arriving:
-            self._exchange.drain()
+            self.exchange.drain()
             self._sum_copies(self._arriving)
             self._arriving = None
 

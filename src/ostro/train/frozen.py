@@ -13,7 +13,6 @@ from ostro.model.transformer import Transformer
 from ostro.model.weights import filled
 from ostro.ops.kernels import use_kernels
 from ostro.parallel.layout import Buffers, Layout
-from ostro.parallel.reducers import NativeReducer
 from ostro.runs.folder import RunFolder
 from ostro.setup.models import Model, open_model
 from ostro.setup.objectives import frozen_in, pin_of
@@ -53,8 +52,8 @@ def _loaded(source: Model, layout: Layout, sharding: ParallelSection) -> Transfo
 
     from ostro.parallel.fsdp import FSDP
 
-    buffers, world = Buffers(model, layout.world, layout.device), layout.world
-    sharded = FSDP(model, world, layout.device, sharding, NativeReducer(world, model.planned.gradient_sum))
+    buffers = Buffers(model, layout.world, layout.device)
+    sharded = FSDP(model, layout.world, layout.device, sharding, None)
     register_fsdp_forward_method(model, "trunk")
     sharded.buffers = buffers
     sharded.load(source.weights)

@@ -20,13 +20,14 @@ from ostro.model.auxiliary import merge_rows, with_real_tokens
 from ostro.model.loss import LossSettings
 from ostro.model.transformer import without_dropout
 from ostro.model.weights import WeightSource, initial_weights_of
+from ostro.ops.arithmetic import arithmetic
 from ostro.ops.kernels import compute_dtype, load
 from ostro.ops.portable.mode import arithmetic_of
 from ostro.optim.base import Saved
 from ostro.optim.build import build_optimizer
 from ostro.optim.schedules import learning_rate
 from ostro.parallel.apply import choose_sharding, parallelize, use_compiled_blocks
-from ostro.parallel.norms import ParameterSums, total_norm
+from ostro.parallel.norms import ParameterSums
 from ostro.plugins.registry import bound
 from ostro.progress import activity
 from ostro.runtime.determinism import repeatable
@@ -117,11 +118,9 @@ class Trainer:
 
     def begin(self, weights: WeightSource) -> None:
         """Start from a model's weights. The objective's own parameters start afresh."""
-        own = (
-            initial_weights_of(nn.ModuleDict({"objective": build_objective(self.recipe)}), self.recipe.seed)
-            if self.objective
-            else weights
-        )
+        own = weights
+        if self.objective:
+            own = initial_weights_of(nn.ModuleDict({"objective": build_objective(self.recipe)}), self.recipe.seed)
         self.restore(State(), lambda name, rows: (own if name.startswith("objective.") else weights)(name, rows), None)
 
     def restore(self, state: State, weights: WeightSource, saved: Saved | None) -> None:
@@ -153,7 +152,8 @@ class Trainer:
     def gradient_norm(self, norms: list[float] | None = None) -> float:
         """Return the unscaled global gradient norm of the trainable parameters, from each one's if those are known."""
         trained = [not settings.frozen for _, settings in self.optimizer.parameters]
-        return total_norm(compress(norms or self.sums.gradient_norms().tolist(), trained)) / self._last_scale
+        norms = norms or self.sums.gradient_norms().tolist()
+        return arithmetic().norm(list(compress(norms, trained))) / self._last_scale
 
     def batch(self, step: int) -> StepBatch:
         return self.source.batch(step)
@@ -278,9 +278,8 @@ class Trainer:
         activity.mark_step(seconds)
         tokens = verdict.ledger.tokens - self.batches.timeline.after(verdict.step - 1).tokens
         if self.reads != "text":  # whose rows are trimmed
-            tokens = sum(window.targets for window in self.batch(verdict.step).windows) + verdict.targets * (
-                self.reads == "prompts"
-            )
+            sampled = verdict.targets if self.reads == "prompts" else 0
+            tokens = sum(window.targets for window in self.batch(verdict.step).windows) + sampled
         return replace(verdict, fingerprint=fingerprint, tokens_per_second=tokens / seconds)
 
     def close(self) -> None:
@@ -314,8 +313,7 @@ class Trainer:
         if self.sharding.reduce != "exact":
             return False
         held = [shard.gradient for shard in self.layout.shards if shard.gradient.numel()]
-        kinds = [(bool(each.isinf().any()), bool(each.isnan().all())) for each in held]
-        is_too_large, is_nan = self.world.any(*(any(kind[n] for kind in kinds) for n in (0, 1)))
+        is_too_large, is_nan = self.world.any(any(g.isinf().any() for g in held), any(g.isnan().all() for g in held))
         return is_too_large and not is_nan
 
     def _tell_step(self, step: int) -> None:
