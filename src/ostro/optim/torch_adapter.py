@@ -11,6 +11,7 @@ import json
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -145,21 +146,22 @@ def _is_plain(value: Any) -> bool:
 def state_as_bytes(instance: Instance) -> Tensor:
     """Serialise an optimizer's `state_dict`, and the attributes of the same kinds, which that leaves out."""
     optimizer = instance.optimizer
-    encoder = _Encoder(list(instance.parameters))
+    tensors: dict[str, Tensor] = {}
+    encode = partial(_encode, {id(each): place for place, each in enumerate(instance.parameters)}, tensors)
     attributes = []
     for key, value in vars(optimizer).items():
         if key not in _TORCHS_OWN and not key.endswith("_hooks"):
             with suppress(InputError):  # such as a wrapped optimizer; the dry run tells if it was needed
-                attributes.append([key, encoder.encode(value)])
-    tree = [encoder.encode(optimizer.state_dict()), attributes, encoder.encode(instance.first_settings)]
-    return _as_tensor(save(encoder.tensors | {"tree": _as_tensor(json.dumps(tree).encode())}))
+                attributes.append([key, encode(value)])
+    tree = [encode(optimizer.state_dict()), attributes, encode(instance.first_settings)]
+    return _as_tensor(save(tensors | {"tree": _as_tensor(json.dumps(tree).encode())}))
 
 
 def load_state(instance: Instance, stored: Tensor, device: torch.device) -> None:
     """Load what `state_as_bytes` saved. A setting that differs from the saved instance's is a fork's, and stays."""
     optimizer = instance.optimizer
     tensors = load(stored.numpy().tobytes())
-    decode = _Decoder(list(instance.parameters), tensors, device).decode
+    decode = partial(_decode, list(instance.parameters), tensors, device)
     tree, attributes, first_settings = json.loads(tensors["tree"].numpy().tobytes())
     state_dict, first_settings = decode(tree), decode(first_settings)
     try:
@@ -182,64 +184,53 @@ def _as_tensor(content: bytes) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
-class _Encoder:
-    """Encodes optimizer state as JSON values, with the tensors apart. A parameter is only referred to."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.places = {id(each): place for place, each in enumerate(parameters)}
-        self.tensors = dict[str, Tensor]()
-
-    def encode(self, value: Any) -> Any:
-        if id(value) in self.places:
-            return {"parameter": self.places[id(value)]}
-        if isinstance(value, Tensor):
-            order = sorted(range(value.dim()), key=lambda axis: -value.stride()[axis])  # a layout can decide a kernel
-            name = str(len(self.tensors))
-            self.tensors[name] = value.detach().permute(order).to("cpu", copy=True).contiguous()
-            return {"tensor": [name, order, value.is_cpu]}
-        if type(value) in (dict, OrderedDict) or (isinstance(value, defaultdict) and value.default_factory is dict):
-            pairs = [[self.encode(key), self.encode(item)] for key, item in value.items()]
-            return {"defaultdict" if isinstance(value, defaultdict) else "dict": pairs}
-        if isinstance(value, deque):
-            return {"deque": [self.encode(list(value)), value.maxlen]}
-        if type(value) in (list, tuple, torch.Size):
-            return {"list" if isinstance(value, list) else "tuple": list(map(self.encode, value))}
-        if isinstance(value, torch.dtype):
-            return {"dtype": str(value).removeprefix("torch.")}
-        if isinstance(value, np.generic):
-            return value.item()
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        raise InputError(
-            f"The optimizer's state holds a {type(value).__name__}, which cannot be saved. Keep it to tensors, numbers "
-            "and text, in lists and dictionaries."
-        )
+def _encode(places: dict[int, int], tensors: dict[str, Tensor], value: Any) -> Any:
+    """Encode optimizer state as JSON values, and add its `tensors`. A parameter is only referred to, by its place."""
+    encode = partial(_encode, places, tensors)
+    if id(value) in places:
+        return {"parameter": places[id(value)]}
+    if isinstance(value, Tensor):
+        order = sorted(range(value.dim()), key=lambda axis: -value.stride()[axis])  # a layout can decide a kernel
+        name = str(len(tensors))
+        tensors[name] = value.detach().permute(order).to("cpu", copy=True).contiguous()
+        return {"tensor": [name, order, value.is_cpu]}
+    if type(value) in (dict, OrderedDict) or (isinstance(value, defaultdict) and value.default_factory is dict):
+        pairs = [[encode(key), encode(item)] for key, item in value.items()]
+        return {"defaultdict" if isinstance(value, defaultdict) else "dict": pairs}
+    if isinstance(value, deque):
+        return {"deque": [encode(list(value)), value.maxlen]}
+    if type(value) in (list, tuple, torch.Size):
+        return {"list" if isinstance(value, list) else "tuple": list(map(encode, value))}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise InputError(
+        f"The optimizer's state holds a {type(value).__name__}, which cannot be saved. Keep it to tensors, numbers "
+        "and text, in lists and dictionaries."
+    )
 
 
-class _Decoder:
-    def __init__(self, parameters: Sequence[Tensor], tensors: dict[str, Tensor], device: torch.device) -> None:
-        self.parameters = parameters
-        self.tensors = tensors
-        self.device = device
-
-    def decode(self, tree: Any) -> Any:
-        if not isinstance(tree, dict):
-            return tree
-        ((kind, content),) = tree.items()
-        if kind == "parameter":
-            return self.parameters[content]
-        if kind == "tensor":
-            name, order, on_host = content
-            tensor = self.tensors[name].to("cpu" if on_host else self.device, copy=True)
-            return tensor.permute(np.argsort(order).tolist())
-        if kind in ("dict", "defaultdict"):
-            items = {self.decode(key): self.decode(item) for key, item in content}
-            return items if kind == "dict" else defaultdict(dict, items)
-        if kind == "deque":
-            return deque(self.decode(content[0]), content[1])
-        if kind == "dtype":
-            return getattr(torch, content)
-        return (list if kind == "list" else tuple)(map(self.decode, content))
+def _decode(parameters: Sequence[Tensor], tensors: dict[str, Tensor], device: torch.device, tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    decode = partial(_decode, parameters, tensors, device)
+    ((kind, content),) = tree.items()
+    if kind == "parameter":
+        return parameters[content]
+    if kind == "tensor":
+        name, order, on_host = content
+        return tensors[name].to("cpu" if on_host else device, copy=True).permute(np.argsort(order).tolist())
+    if kind in ("dict", "defaultdict"):
+        items = {decode(key): decode(item) for key, item in content}
+        return items if kind == "dict" else defaultdict(dict, items)
+    if kind == "deque":
+        return deque(decode(content[0]), content[1])
+    if kind == "dtype":
+        return getattr(torch, content)
+    return (list if kind == "list" else tuple)(map(decode, content))
 
 
 def couples_parameters(optim: OptimSection, dimensions: set[int]) -> bool:

@@ -91,11 +91,6 @@ def moments(x: Tensor) -> dict[str, Sum | Max | Mean]:
     }
 
 
-def _bin_counts(x: Tensor) -> Tensor:
-    bits = x.float().reshape(-1).view(torch.int32)
-    return torch.bincount((bits >> DROPPED_BITS).bitwise_and_(BINS - 1), minlength=BINS)
-
-
 def _finish_histogram(merged: Merged) -> dict[str, Any]:
     (bins,) = merged["counts"].nonzero()
     return {"bins": bins, "counts": merged["counts"][bins]}
@@ -103,7 +98,8 @@ def _finish_histogram(merged: Merged) -> dict[str, Any]:
 
 @statistic("histogram", _finish_histogram)
 def histogram(x: Tensor) -> dict[str, Sum | Max | Mean]:
-    return {"counts": Sum(_bin_counts(x))}
+    bits = x.float().reshape(-1).view(torch.int32)
+    return {"counts": Sum(torch.bincount((bits >> DROPPED_BITS).bitwise_and_(BINS - 1), minlength=BINS))}
 
 
 def _finish_units(merged: Merged) -> dict[str, Any]:

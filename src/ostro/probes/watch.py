@@ -23,7 +23,7 @@ from ostro.ops.attention import AttentionMask
 from ostro.ops.portable.functions import natively
 from ostro.parallel.layout import Layout, Shard
 from ostro.plugins.loading import refusing_patches
-from ostro.probes.statistics import STATISTICS, Max, Mean, Merged
+from ostro.probes.statistics import STATISTICS, Max, Mean
 from ostro.runtime.world import World
 
 Key = tuple[str, str, str]  # kind of tensor, module or parameter, statistic
@@ -35,23 +35,22 @@ ROUTERS = {"blocks.*.mlp.router": ["expert_load"], "blocks.*.mlp.router.scores":
 class Probes:
     """Attaches statistics to a model's modules by pattern, with hooks that exist only while they are wanted."""
 
-    def __init__(self, model: Transformer, settings: ProbesSection, world: World, layout: Layout | None = None) -> None:
+    def __init__(self, model: Transformer, settings: ProbesSection, world: World, layout: Layout) -> None:
         for plugin in settings.plugins:
-            _load_plugin(plugin, layout.device if layout else None)
+            _load_plugin(plugin, layout.device)
         self.settings = settings
         self.world = world
         self._tally = Tally()
         self._layout = layout
         self._modules = working_modules(model)
         self._sequence = model.sequence
-        modules = layout.modules if layout else list(self._modules)  # this rank may have only some of them
-        parameters = layout.specs if layout else dict(model.named_parameters())
+        modules = layout.modules  # this rank may have only some of them
         self._activations = _select("activations", settings.activations, modules)
         if model.config.experts and self._activations:
             for name, statistics in _select("activations", ROUTERS, modules).items():
                 self._activations[name] = list(dict.fromkeys(self._activations.get(name, []) + statistics))
         self._gradients = _select("gradients", settings.gradients, modules)
-        self._parameters = _select("parameters", settings.parameters, parameters)
+        self._parameters = _select("parameters", settings.parameters, layout.specs)
         self._real: Tensor | None = None  # which tokens of the micro-batch are not padding; None for all
         self._shape: tuple[int, ...] = ()  # of the micro-batch
         self._seen: set[str] = set()  # in this micro-batch; recomputation fires a hook a second time
@@ -69,13 +68,9 @@ class Probes:
 
     def observe_parameter(self, shard: Shard, tensors: dict[str, Tensor]) -> None:
         for kind, tensor in tensors.items():
-            tensor = self._layout.whole_rows(shard, tensor) if self._layout else tensor
-            self._tally.add(
-                kind,
-                shard.name,
-                self._parameters[shard.name],
-                tensor.flatten(1) if tensor.dim() > 1 else tensor[:, None],
-            )
+            rows = self._layout.whole_rows(shard, tensor)
+            matrix = rows.flatten(1) if rows.dim() > 1 else rows[:, None]
+            self._tally.add(kind, shard.name, self._parameters[shard.name], matrix)
 
     def collect(self) -> dict[str, Any]:
         """Return all that was seen since the last call, merged over the ranks, on the main rank."""
@@ -106,11 +101,10 @@ class Probes:
             self._add("activation", name, self._activations[name], seen)
 
     def _add(self, kind: str, name: str, statistics: list[str], tensor: Tensor) -> None:
+        tensor = tensor.detach()
         by_token = tensor.dim() > 2 and tensor.shape[:2] == self._shape  # within a plug-in, rows may be anything
-        rows = (
-            tensor.detach().flatten(0, 1).flatten(1) if by_token else torch.atleast_2d(tensor.detach()).flatten(0, -2)
-        )
-        rows = self._layout.whole_output(name, rows) if self._layout else rows
+        rows = tensor.flatten(0, 1).flatten(1) if by_token else torch.atleast_2d(tensor).flatten(0, -2)
+        rows = self._layout.whole_output(name, rows)
         padded = self._real is not None and by_token and len(rows)
         self._tally.add(kind, name, statistics, rows[self._real] if padded else rows)
 
@@ -153,12 +147,9 @@ class Tally:
         records: dict[str, Any] = {}
         with np.errstate(all="ignore"):
             for (kind, name, statistic), cells in merged.items():
-                values: Merged = {
-                    label: total / weight if weight else total for label, (_, total, weight) in cells.items()
-                }
-                record = {
-                    label: np.asarray(value).tolist() for label, value in STATISTICS[statistic].finish(values).items()
-                }
+                values = {label: total / weight if weight else total for label, (_, total, weight) in cells.items()}
+                finished = STATISTICS[statistic].finish(values)
+                record = {label: np.asarray(value).tolist() for label, value in finished.items()}
                 records.setdefault(kind, {}).setdefault(name, {})[statistic] = record
         return records
 
@@ -179,7 +170,7 @@ def _largest_logits(attend: Attend, q: Tensor, k: Tensor, _: Tensor, mask: Atten
         return attend.largest_scores(q, k, mask)
 
 
-def _load_plugin(path: str, device: torch.device | None) -> None:
+def _load_plugin(path: str, device: torch.device) -> None:
     """Load a file of statistics and dry-run them, so that they fail now and not hundreds of steps into the run."""
     if not Path(path).is_file():
         raise InputError(f"probes.plugins names {path}, which is not a file.")

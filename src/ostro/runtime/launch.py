@@ -28,6 +28,8 @@ _interrupted = threading.Event()
 
 Message = dict[str, Any]
 Exchange = Callable[[Message], Message]  # between the launcher and the main rank: sends one, and awaits the other's
+Answer = Callable[[Message, Exchange], Message]  # the launcher's, to a question of the main rank
+Inbox = queue.SimpleQueue[tuple[int, Message]]  # the launcher's: each message with the rank that it is from
 Job = str | Callable[..., Any]  # a module's function, or `module:function`
 
 
@@ -51,7 +53,7 @@ def launch_workers(
     job: Job,
     arguments: dict[str, Any],
     local_ranks: Sequence[int],
-    answer: Callable[[Message, Exchange], Message] | None = None,
+    answer: Answer | None = None,
     watchdog: Watchdog | None = None,
     started: Callable[[list[subprocess.Popen[str]]], None] | None = None,
 ) -> Any:
@@ -62,7 +64,7 @@ def launch_workers(
     """
     processes = len(local_ranks)
     allow_open_files()
-    messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+    messages = Inbox()
     with tempfile.TemporaryDirectory(prefix="ostro-") as folder, ExitStack() as stack:
         name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"
         order = {"job": name, "arguments": arguments, "size": processes, "store": str(Path(folder) / "store")}
@@ -82,7 +84,7 @@ def launch_workers(
 
         with on_stop_signals(pass_on):
             try:
-                return _Supervisor(workers, messages).run(answer)
+                return _supervise(workers, messages, answer)
             except RunError as error:
                 error.after_signal = bool(signals)
                 raise
@@ -127,9 +129,7 @@ def start_worker(environment: dict[str, str]) -> subprocess.Popen[str]:
 
 
 @contextmanager
-def _worker(
-    order: Message, rank: int, local_rank: int, messages: queue.SimpleQueue[tuple[int, Message]]
-) -> Iterator[subprocess.Popen[str]]:
+def _worker(order: Message, rank: int, local_rank: int, messages: Inbox) -> Iterator[subprocess.Popen[str]]:
     environment = os.environ | LOOPBACK_ONLY | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(order["size"])}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # workers import what the launcher would
     process = start_worker(environment)
@@ -159,28 +159,16 @@ def _send(worker: subprocess.Popen[str], message: Message) -> None:
         print(json.dumps(message), file=worker.stdin, flush=True)
 
 
-class _Supervisor:
-    def __init__(self, workers: list[subprocess.Popen[str]], messages: queue.SimpleQueue[tuple[int, Message]]) -> None:
-        self.workers = workers
-        self.messages = messages
-        self.running = len(workers)
-        self.result = None
+def _supervise(workers: list[subprocess.Popen[str]], messages: Inbox, answer: Answer | None) -> Any:
+    """Relay the ranks' log and answer the main rank's questions until every rank has ended, and return the result."""
+    running, result = len(workers), None
 
-    def run(self, answer: Callable[[Message, Exchange], Message] | None) -> Any:
-        question = self._next_question()
-        while self.running:
-            assert answer is not None
-            question = self._exchange(answer(question, self._exchange))
-        return self.result
-
-    def _exchange(self, reply: Message) -> Message:
-        _send(self.workers[0], reply)
-        return self._next_question()
-
-    def _next_question(self) -> Message:
-        """Relay all else until the main rank asks something, or every rank has ended."""
-        while self.running:
-            rank, message = self.messages.get()
+    def exchange(reply: Message | None) -> Message:
+        nonlocal running, result
+        if reply is not None:
+            _send(workers[0], reply)
+        while running:
+            rank, message = messages.get()
             if message["kind"] == "question":
                 return message["value"]
             if message["kind"] == "log":
@@ -188,12 +176,18 @@ class _Supervisor:
                 if logger.isEnabledFor(message["record"]["levelno"]):
                     logger.handle(logging.makeLogRecord(message["record"]))
             elif message["kind"] == "result":
-                self.result = message["value"]
+                result = message["value"]
             elif message["kind"] == "exit" and message["status"] == 0:
-                self.running -= 1
+                running -= 1
             else:
-                raise _failure(self.workers, rank, message)
+                raise _failure(workers, rank, message)
         return {}
+
+    question = exchange(None)
+    while running:
+        assert answer is not None
+        question = exchange(answer(question, exchange))
+    return result
 
 
 def _failure(workers: list[subprocess.Popen[str]], rank: int, message: Message) -> BaseException:

@@ -107,7 +107,9 @@ def run_under_torchrun(
             choose_interface(store, rank, size)
         members = _members(store, rank, size, ranks)
         if rank not in members:
-            return _await_result(store, rank)
+            result = _await(store, "result")
+            store.set(f"received/{rank}", "")
+            return result
         with ExitStack() as stack:
             with explaining_connection(), _exiting_if_another_fails(store, rank):
                 world = stack.enter_context(joined(store, members.index(rank), len(members), timeout))
@@ -215,12 +217,6 @@ def _await(store: "dist.Store", key: str) -> Any:
             raise RunError("Another rank has failed.")
         time.sleep(0.1)
     return json.loads(store.get(key))
-
-
-def _await_result(store: "dist.Store", rank: int) -> Any:
-    result = _await(store, "result")
-    store.set(f"received/{rank}", "")
-    return result
 
 
 def _let_rank_0_speak_first(error: Exception, rank: int) -> None:

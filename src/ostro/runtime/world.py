@@ -182,7 +182,8 @@ def joined(store: dist.Store, rank: int, size: int, timeout: timedelta = TIMEOUT
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     machine.allow_open_files()
-    os.environ.update(_SETTINGS | {name: os.environ[name] for name in _SETTINGS.keys() & os.environ.keys()})
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
     backend = _agreed_backend(store, size, local_size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     groups = _host_group(size, timeout), _host_group(size, NO_TIMEOUT)

@@ -3,7 +3,7 @@
 import base64
 import json
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,33 +87,6 @@ class Callback:
 
     def on_end(self, reason: str) -> None:
         """Called when a launch has saved its last step and is about to exit."""
-
-
-class Callbacks(Callback):
-    """Calls several callbacks, in order."""
-
-    def __init__(self, callbacks: Iterable[Callback]) -> None:
-        self.callbacks = list(callbacks)
-
-    def on_start(self, launch: Launch) -> None:
-        for callback in self.callbacks:
-            callback.on_start(launch)
-
-    def before_step(self, step: int) -> None:
-        for callback in self.callbacks:
-            callback.before_step(step)
-
-    def on_step(self, step: Step) -> None:
-        for callback in self.callbacks:
-            callback.on_step(step)
-
-    def on_evaluation(self, result: dict[str, Any]) -> None:
-        for callback in self.callbacks:
-            callback.on_evaluation(result)
-
-    def on_end(self, reason: str) -> None:
-        for callback in self.callbacks:
-            callback.on_end(reason)
 
 
 HOOKS = [name for name in vars(Callback) if not name.startswith("_")]

@@ -19,7 +19,7 @@ from ostro.specs import spec_of
 from ostro.train.guard import describe_rollback
 from ostro.train.rerun import RateTrial, needs_search, search_rate
 from ostro.train.restoring import restore, restore_from_parent, save, with_new_tokens
-from ostro.train.sdc import Corruption, announce_corruption, first_wrong_step, last_sound_step, other_setup
+from ostro.train.sdc import announce_corruption, first_wrong_step, last_sound_step, other_setup
 from ostro.train.state import StepRecord
 from ostro.train.trainer import Trainer
 
@@ -139,9 +139,7 @@ class CheckpointManager:
             if other_setup(run, self.trainer, steps):  # under which they would differ anyway
                 return
             if wrong := first_wrong_step(run, self.trainer, checkpoint, steps, lines):
-                announce_corruption(
-                    run, self.trainer, Corruption(wrong, "a step before a divergence", [], decided=False)
-                )
+                announce_corruption(run, self.trainer, wrong, "a step before a divergence", [], decided=False)
             self.trainer.state = state
 
     def _undo(self) -> None:

@@ -9,7 +9,7 @@ machine.
 import math
 from contextlib import suppress
 from itertools import islice, pairwise, takewhile
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from ostro.config.recipe import GuardSection
@@ -36,6 +36,7 @@ class Guard:
         self.settings = settings
         self.steps = steps
         self.fresh_starts = fresh_starts
+        self.window = max(MIN_WINDOW, settings.history // 4)  # the steps whose mean loss is the level
         self._chooses_rate = settings.enabled and settings.lr_factor == "auto"
         self._watches_level = self._chooses_rate and settings.stall_margin > 0
 
@@ -81,13 +82,30 @@ class Guard:
         state.norm_was_outlying = outlying
         state.losses, state.log_norms = [*state.losses, loss][-recent:], [*state.log_norms, log_norm][-recent:]
         if self._watches_level:
-            follow_level(self.settings, state, step)
+            self._follow_level(state, step)
         if self._has_stalled(state):
             return STALLED
         return "outlying gradient norm" if skips else None
 
+    def _follow_level(self, state: GuardState, step: int) -> None:
+        """Update the best level, and the count of steps well above it, once the step's loss is in the history."""
+        if len(state.losses) < self.window:
+            return
+        level = fmean(state.losses[-self.window :])
+        state.best_level = level if state.best_level is None else min(level, state.best_level)
+        margin = max(self.settings.stall_margin, self.settings.sigmas * _noise(state.losses) / math.sqrt(self.window))
+        rise = level - state.best_level
+        state.high_steps = state.high_steps + 1 if rise > margin else 0
+        if rise <= margin / 4:
+            state.near_best_at = step
+
     def _has_stalled(self, state: GuardState) -> bool:
-        return self._watches_level and has_stalled(self.settings, state)
+        """Tell whether the level has been high for a full history, and is not on its way back, as after a spike."""
+        if not self._watches_level or state.best_level is None or state.high_steps < self.settings.history:
+            return False
+        half = len(state.losses) // 2
+        earlier, later = fmean(state.losses[:half]), fmean(state.losses[half:])
+        return earlier - later < RECOVERY * (earlier - state.best_level)
 
     def _loss_ceiling(self, state: GuardState) -> float:
         """Return the loss above which a step is an outlier.
@@ -120,7 +138,7 @@ class Guard:
         if not self._has_risen(state):
             return step - state.strikes + 1
         furthest = step - max(self.settings.anchor_every // 2, 2 * self.settings.history) + 1
-        return max(state.near_best_at - window_of(self.settings) + 1, furthest, self.steps[0])
+        return max(state.near_best_at - self.window + 1, furthest, self.steps[0])
 
     def _has_risen(self, state: GuardState) -> bool:
         """Tell whether the loss has risen over steps that were learned from, which a few bad batches cannot explain."""
@@ -202,38 +220,6 @@ def lr_factor(state: GuardState, step: int) -> float:
 def attempt_of(state: GuardState, step: int) -> int:
     """Return the number of the last rollback that bears on a step, or 0 if none does."""
     return max((number for number, each in enumerate(state.rollbacks, 1) if each.anchor < step), default=0)
-
-
-def window_of(settings: GuardSection) -> int:
-    """Return the number of steps whose mean loss is the level."""
-    return max(MIN_WINDOW, settings.history // 4)
-
-
-def follow_level(settings: GuardSection, state: GuardState, step: int) -> None:
-    """Update the best level, and the count of steps well above it. Call it once the step's loss is in the history."""
-    window = window_of(settings)
-    if len(state.losses) < window:
-        return
-    level = _mean(state.losses[-window:])
-    state.best_level = level if state.best_level is None else min(level, state.best_level)
-    margin = max(settings.stall_margin, settings.sigmas * _noise(state.losses) / math.sqrt(window))
-    rise = level - state.best_level
-    state.high_steps = state.high_steps + 1 if rise > margin else 0
-    if rise <= margin / 4:
-        state.near_best_at = step
-
-
-def has_stalled(settings: GuardSection, state: GuardState) -> bool:
-    """Tell whether the level has been high for a full history, and is not on its way back, as it is after a spike."""
-    if state.best_level is None or state.high_steps < settings.history:
-        return False
-    half = len(state.losses) // 2
-    earlier, later = _mean(state.losses[:half]), _mean(state.losses[half:])
-    return earlier - later < RECOVERY * (earlier - state.best_level)
-
-
-def _mean(losses: list[float]) -> float:
-    return math.fsum(losses) / len(losses)
 
 
 def _noise(losses: list[float]) -> float:

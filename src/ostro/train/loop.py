@@ -10,18 +10,18 @@ from contextlib import nullcontext, suppress
 from ostro.errors import InputError, OstroError, RunError
 from ostro.evals.rewards import BadReward
 from ostro.plugins.loading import is_a_plugins, loaded
-from ostro.progress import if_slow
+from ostro.progress import SAVE, activity, if_slow
 from ostro.runs.events import odd_ranks
 from ostro.runs.folder import RunFolder
 from ostro.runs.trackers import tracking
 from ostro.runtime.launch import on_stop_signals
 from ostro.runtime.world import World
 from ostro.setup.ranks import check_memory
-from ostro.train.callbacks import Callback, CallbackRunner, Callbacks, Launch, LocalRunner, Step
+from ostro.train.callbacks import Callback, CallbackRunner, Launch, LocalRunner, Step
 from ostro.train.checkpointing import CheckpointManager
 from ostro.train.evaluator import Evaluator
 from ostro.train.guard import Corrupted, Diverged
-from ostro.train.monitors import IdleParameters, OnMainRank, Profiler, Pulse, Recorder, announce_end, announce_failure
+from ostro.train.monitors import IdleParameters, OnMainRank, Profiler, Recorder, announce_end, announce_failure
 from ostro.train.probing import Prober
 from ostro.train.restoring import describe_launch
 from ostro.train.sdc import CrossCheck
@@ -33,27 +33,34 @@ SAVE_TIMEOUT = 10  # seconds that a failing rank gives a save under way
 
 
 def train(
-    trainer: Trainer, checkpoints: CheckpointManager, evaluator: Evaluator, callbacks: Callback, stopper: "Stopper"
+    checkpoints: CheckpointManager, evaluator: Evaluator, callbacks: Sequence[Callback], stopper: "Stopper"
 ) -> str:
     """Train until there is a reason to stop, and return it. Every rank takes the same path."""
-    crosscheck = CrossCheck(checkpoints.run, trainer)
+
+    def notify(hook: str, value: object) -> None:
+        for callback in callbacks:
+            getattr(callback, hook)(value)
+
+    run, trainer = checkpoints.run, checkpoints.trainer
+    crosscheck = CrossCheck(run, trainer)
     if checkpoints.resume():
         for result in evaluator.left_undone():
-            callbacks.on_evaluation(result)
+            notify("on_evaluation", result)
     else:
         checkpoints.begin()
     if reason := stopper.reason(trainer):
         return reason
 
-    callbacks.on_start(Launch(checkpoints.run.path, trainer.state.step, trainer.steps))
+    notify("on_start", Launch(run.path, trainer.state.step, trainer.steps))
+    activity.wait_for(None)  # the start is over, and with it the watchdog's longer limit
     while not reason:
-        callbacks.before_step(trainer.state.step + 1)
+        notify("before_step", trainer.state.step + 1)
         batch = trainer.next_batch()
         losses = crosscheck.forward_backward(batch) if crosscheck.is_due(batch) else trainer.forward_backward(batch)
         verdict = trainer.judge(batch, losses)
         crosscheck.confirm_skip(batch, losses, verdict)
         step = Step(trainer.update(verdict), trainer.whole)
-        callbacks.on_step(step)
+        notify("on_step", step)
         if step.record.diverged:
             checkpoints.roll_back(step.record, confirm=crosscheck.enabled)
             continue
@@ -62,9 +69,10 @@ def train(
         checkpoints.save_if_due(leaving=reason is not None or may_overrun)  # first: an evaluation may be long, or fail
         if reason not in ("signal", "time limit"):
             for result in evaluator.due():
-                callbacks.on_evaluation(result)
+                notify("on_evaluation", result)
     checkpoints.finish()
-    callbacks.on_end(reason)
+    notify("on_end", reason)
+    activity.wait_for(SAVE)  # of the trackers and the report
     return reason
 
 
@@ -120,8 +128,9 @@ def run_rank(
                 callbacks.append(IdleParameters(trainer))
             if profile:
                 callbacks.append(Profiler(run, trainer, stop_at))
-            callbacks.append(Pulse(trainer))
-            return _train_on_record(run, trainer, Evaluator(run, trainer, prober), Callbacks(callbacks), stopper)
+            for layer in trainer.model.layers[:1]:  # so that a long step or evaluation shows its progress
+                layer.register_forward_pre_hook(activity.mark_pass)
+            return _train_on_record(run, trainer, Evaluator(run, trainer, prober), callbacks, stopper)
 
 
 def _refuse_unlike_ranks(trainer: Trainer) -> None:
@@ -140,12 +149,12 @@ def _users_callbacks(trainer: Trainer, given: Sequence[CallbackRunner]) -> list[
 
 
 def _train_on_record(
-    run: RunFolder, trainer: Trainer, evaluator: Evaluator, callbacks: Callback, stopper: Stopper
+    run: RunFolder, trainer: Trainer, evaluator: Evaluator, callbacks: Sequence[Callback], stopper: Stopper
 ) -> TrainResult:
     checkpoints = CheckpointManager(run, trainer)
     world = trainer.world
     try:
-        reason = train(trainer, checkpoints, evaluator, callbacks, stopper)
+        reason = train(checkpoints, evaluator, callbacks, stopper)
         if reason == "finished":
             evaluator.check_ending()
         return announce_end(run, trainer, reason, *world.any(stopper.signalled))

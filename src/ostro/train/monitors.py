@@ -17,7 +17,7 @@ from ostro.errors import InputError, OstroError, RankFailure, RunError, nearest
 from ostro.model import cost
 from ostro.ops.portable.functions import natively
 from ostro.plugins.loading import shared_values
-from ostro.progress import SAVE, Progress, activity
+from ostro.progress import Progress
 from ostro.runs.events import launch_of, setup_differences
 from ostro.runs.folder import RunFolder, Superseded, describe_link
 from ostro.runtime.launch import Message
@@ -203,20 +203,6 @@ class IdleParameters(Callback):
             )
 
 
-class Pulse(Callback):
-    """Tells the heartbeat when training has begun and ended, and of each pass in between."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        for layer in trainer.model.layers[:1]:  # so that a long step or evaluation shows its progress
-            layer.register_forward_pre_hook(activity.mark_pass)
-
-    def on_start(self, launch: Launch) -> None:
-        activity.wait_for(None)
-
-    def on_end(self, reason: str) -> None:
-        activity.wait_for(SAVE)  # of the trackers and the report
-
-
 class Profiler(Callback):
     """`train --profile`: traces a few steps on each rank, and logs where their time went.
 
@@ -287,10 +273,9 @@ class OnMainRank(Callback):
 
     def on_start(self, launch: Launch) -> None:
         self._tell("on_start", asdict(launch) | {"run_dir": str(launch.run_dir)})
-        early = self._early
+        for result in self._early or ():
+            self._tell("on_evaluation", result)
         self._early = None
-        for result in early or ():
-            self.on_evaluation(result)
 
     def before_step(self, step: int) -> None:
         self._tell("before_step", step)

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from ostro.config.recipe import ResolvedOptim
@@ -13,7 +14,6 @@ from ostro.progress import Progress
 from ostro.runs.checkpoint import Checkpoint
 from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
-from ostro.train.guard import window_of
 from ostro.train.restoring import restore
 from ostro.train.state import Rollback, StepRecord
 from ostro.train.trainer import Trainer
@@ -116,5 +116,5 @@ def _try(trainer: Trainer, factor: float, end: int) -> RateTrial:
     for step in steps_up_to(trainer, end, f"trying the learning rate times {factor:.3g}"):
         if trainer.step().diverged:
             return RateTrial(factor, step, math.inf)
-    losses = trainer.state.guard.losses[-window_of(trainer.recipe.guard) :]
-    return RateTrial(factor, end, math.fsum(losses) / len(losses) if losses else math.inf)
+    losses = trainer.state.guard.losses[-trainer.guard.window :]
+    return RateTrial(factor, end, fmean(losses) if losses else math.inf)

@@ -1,7 +1,7 @@
 """Saves and restores a trainer, and describes a launch for its start event."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
@@ -16,7 +16,7 @@ from ostro.config.presets import PRESETS
 from ostro.config.recipe import OptimSection, ParallelSection
 from ostro.errors import RunError
 from ostro.model.loss import LossSettings
-from ostro.model.surgery import NewTokens, grown_state, grown_weights
+from ostro.model.surgery import grown_state, grown_weights
 from ostro.model.transformer import Transformer
 from ostro.model.weights import WeightSource, initial_weights, skeleton
 from ostro.ops.arithmetic import arithmetic
@@ -118,23 +118,24 @@ class _GrownCheckpoint:
 
     checkpoint: Checkpoint
     old: Architecture
-    new: NewTokens
+    run: RunFolder
 
     def source(self, slot: str) -> WeightSource:
         grown = grown_weights if slot == EMA else grown_state
-        return grown(
-            self.checkpoint.source(slot), spec_of(self.old).vocabulary_parameters(), self.old.vocab_size, self.new
-        )
+        return with_new_tokens(self.checkpoint.source(slot), self.old, self.run, grown)
 
     def whole(self, slot: str, name: str) -> Tensor:
         return self.checkpoint.whole(slot, name)
 
 
-def with_new_tokens(weights: WeightSource, old: Architecture, run: RunFolder) -> WeightSource:
+def with_new_tokens(
+    weights: WeightSource, old: Architecture, run: RunFolder, grown: Callable[..., WeightSource] = grown_weights
+) -> WeightSource:
     """Return the weights with rows for the tokens that the run adds, if any."""
     if run.metadata.new_tokens is None:
         return weights
-    return grown_weights(weights, spec_of(old).vocabulary_parameters(), old.vocab_size, _new_tokens(run))
+    new = {int(token): pieces for token, pieces in run.metadata.new_tokens.items()}
+    return grown(weights, spec_of(old).vocabulary_parameters(), old.vocab_size, new)
 
 
 def restore_from_parent(trainer: Trainer, run: RunFolder, parent: RunFolder, step: int) -> None:
@@ -148,12 +149,7 @@ def restore_from_parent(trainer: Trainer, run: RunFolder, parent: RunFolder, ste
         restore(trainer, checkpoint)
         return
     state = State.model_validate(checkpoint.manifest["state"])
-    saved = _GrownCheckpoint(checkpoint, old, _new_tokens(run))
-    trainer.restore(state, with_new_tokens(checkpoint.source(), old, run), saved)
-
-
-def _new_tokens(run: RunFolder) -> NewTokens:
-    return {int(token): pieces for token, pieces in (run.metadata.new_tokens or {}).items()}
+    trainer.restore(state, with_new_tokens(checkpoint.source(), old, run), _GrownCheckpoint(checkpoint, old, run))
 
 
 def arithmetic_fingerprint(device: torch.device, precision: torch.dtype) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -48,10 +48,8 @@ class CrossCheck:
         self.trainer = trainer
         self.world = trainer.world
         self.data_ranks = trainer.layout.data_ranks
-        self._replicas = (
-            self.data_ranks.size // trainer.sharding.expert
-        )  # ranks that divide the experts lie so far apart
-        self._replica = self.data_ranks.rank % self._replicas
+        self._replicas = self.data_ranks.size // trainer.sharding.expert
+        self._replica = self.data_ranks.rank % self._replicas  # ranks that divide the experts lie that far apart
         self._replica_of = self.world.gather(self._replica)  # by rank
         self._every = trainer.recipe.guard.crosscheck_every
         self._is_first = True
@@ -132,11 +130,11 @@ class CrossCheck:
             results[its_part].append((rank, result))
         if _differ(results):
             ranks, decided = _outvoted(results.values())
-            announce_corruption(self.run, self.trainer, Corruption(step, "the weights' update", sorted(ranks), decided))
+            announce_corruption(self.run, self.trainer, step, "the weights' update", sorted(ranks), decided)
 
     def _stop(self, step: int, what: str, replicas: set[int], decided: bool) -> NoReturn:
         ranks = [rank for rank, replica in enumerate(self._replica_of) if replica in replicas]
-        announce_corruption(self.run, self.trainer, Corruption(step, what, ranks, decided))
+        announce_corruption(self.run, self.trainer, step, what, ranks, decided)
 
     def _norms(self) -> int:
         return int(checksum(self.trainer.sums.gradient_norms()))
@@ -203,25 +201,23 @@ class PassChecksums(Observer):
         terms.extend([checksum(each).to(terms[0].device) for each in gradients if each is not None])
 
 
-class Corruption(NamedTuple):
-    step: int
-    what: str  # that came out differently
-    ranks: list[int]
-    decided: bool  # whether those ranks are at fault, or are only the ones that disagree
+def announce_corruption(
+    run: RunFolder, trainer: Trainer, step: int, what: str, ranks: list[int], decided: bool
+) -> NoReturn:
+    """Record that `what` came out differently, and raise `Corrupted`. Every rank must call it.
 
-
-def announce_corruption(run: RunFolder, trainer: Trainer, finding: Corruption) -> NoReturn:
-    """Record a corruption with its suspects, and raise `Corrupted`. Every rank must call it."""
+    If it is `decided`, the `ranks` are at fault. Otherwise they are only the ones that disagree.
+    """
     world = trainer.world
     own = {"rank": world.rank, "host": os.uname().nodename, "device": str(trainer.device)}
     card = {"uuid": machine.gpu_uuid(world.local_rank)} if trainer.device.type == "cuda" else {}
     everyone = world.gather(own | {"local_rank": world.local_rank} | card)
-    suspects = [everyone[rank] for rank in finding.ranks]
+    suspects = [everyone[rank] for rank in ranks]
     all_wrong = len(suspects) == world.size > trainer.sharding.ranks_per_model * trainer.sharding.expert
-    decided = finding.decided and not all_wrong  # no fault of the hardware strikes everywhere at once
+    decided = decided and not all_wrong  # no fault of the hardware strikes everywhere at once
     if world.is_main:
         culprit = suspects[0] if decided and len(suspects) == 1 else dict.fromkeys(everyone[0])
-        run.record_event("corruption", finding.step, **culprit, what=finding.what, decided=decided, suspects=suspects)
+        run.record_event("corruption", step, **culprit, what=what, decided=decided, suspects=suspects)
         run.events.sync()
     world.barrier()  # the first rank to fail ends the others
 
@@ -236,7 +232,7 @@ def announce_corruption(run: RunFolder, trainer: Trainer, finding: Corruption) -
         verdict = "It did not recur, so no rank can be named."
     has_code = trainer.recipe.plugins and (not decided or world.size == 1)
     raise Corrupted(
-        f"Silent corruption at step {finding.step}: {finding.what} came out differently when it was computed again. "
+        f"Silent corruption at step {step}: {what} came out differently when it was computed again. "
         f"{verdict}{' A plug-in that keeps state of its own has the same effect.' if has_code else ''}\n"
         "Earlier steps may be wrong too. The next launch recomputes them, without a device that has been named."
     )
