@@ -46,9 +46,12 @@ def test_every_command_in_words_and_in_json(ostro, recipe_file, corpus, tmp_path
         (("verify", run), "Passed", "passed max_kl max_abs_diff first_divergence"),
         (("compare", run, run), "identical", "identical first_differing_step"),
         (("replay", run, "--step", 5, *one), "the same bits", "reproduced first_non_finite"),
+        (("audit", run, "--sample", 1, *one), "Passed", "passed stretches"),
+        (("status", run), "finished", "runs"),
         (("report", run), "report.html", "path"),
         (("sweep", recipe_file, "seed=0,1", f"run_dir={tmp_path / 'grid'}", *one), "Over seeds", "runs groups"),
         (("launch", "slurm", recipe_file), "sbatch", "script"),
+        (("launch", "slurm", recipe_file, "seed=0,1", "--sweep"), "an array of 2 runs", "script runs"),
     ]:
         assert words in ostro(*command)
         assert set(keys.split()) <= ostro(*command, "--json").keys()
@@ -56,6 +59,8 @@ def test_every_command_in_words_and_in_json(ostro, recipe_file, corpus, tmp_path
     assert "The first to differ is embedding" in ostro("verify", run, "--against", tmp_path / "out", status=1)
     ostro("train", recipe_file, "seed=1", f"run_dir={tmp_path / 'other'}", *one)
     assert "recipe: seed is 0 against 1" in ostro("compare", run, tmp_path / "other", status=1)
+    assert ostro("compare", run, tmp_path / "other", "--task", "none", "--json", status=1)["verdict"] is None
+    assert "cannot support a fit" in ostro("scaling", tmp_path / "grid", status=2)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import asdict, is_dataclass
 from functools import partial
+from importlib import import_module
 from json import loads
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -68,23 +69,30 @@ RankBy = Annotated[str | None, Option(help="A validation set or a task's metric,
 AllCheckpoints = Annotated[bool, Option("--all-checkpoints", help="Every checkpoint of a run.")]
 
 
-def _answer(
-    work: Callable[[], Any],
-    words: Callable[[Any], Iterable[str]],
-    as_json: bool,
-    shape: Callable[[Any], Any] | None = None,
+def _run(
+    function: Callable[..., Any],
+    *arguments: Any,
+    json: bool,
+    as_text: Callable[[Any], Iterable[str]] | None = None,
+    as_json: Callable[[Any], Any] = lambda result: result,
+    **options: Any,
 ) -> Any:
-    """Run `work` and print its result, as text or JSON. Standard output holds only that, whatever libraries print."""
+    """Call a function of the API and print its result, as JSON or in the words of its module's `describe`.
+
+    A command's parameters have the names of its function's, so most pass their `locals()`. One that is None keeps the
+    function's default. Standard output holds only the result, whatever libraries print.
+    """
     with showing_log(), redirect_stdout(sys.stderr):
         try:
-            result = work()
+            result = function(*arguments, **{name: value for name, value in options.items() if value is not None})
         except Interrupted as stop:
             result = stop.result
-    if is_main() and as_json:
-        value = shape(result) if shape else result
+    if is_main() and json:
+        value = as_json(result)
         _print(to_json(asdict(value) if is_dataclass(value) and not isinstance(value, type) else value))
     elif is_main():
-        _print(printable("\n".join(words(result))))
+        describe = as_text or import_module(function.__module__).describe
+        _print(printable("\n".join(describe(result))))
     return result
 
 
@@ -99,10 +107,10 @@ def _print(text: str) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _fail_together() -> NoReturn:
-    if not is_main():
-        time.sleep(2)  # torchrun ends every rank when one fails; let the main one print
-    raise typer.Exit(1)
+def _fail_unless(passed: bool) -> None:
+    if not passed:
+        time.sleep(0 if is_main() else 2)  # torchrun ends every rank when one fails; let the main one print
+        raise typer.Exit(1)
 
 
 def _recipes_and_grid(first: str, rest: list[str]) -> tuple[str | list[str], list[str]]:
@@ -140,11 +148,7 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
-    from ostro.tools.train import describe
-
-    options: dict[str, Any] = {"nproc": nproc, "stop_at": stop_at, "profile": profile, "restarts": restarts}
-    options["recompute_from"] = recompute_from
-    _answer(lambda: api.train(recipe, overrides or (), trust_code=trust_code, **options), describe, json)
+    _run(api.train, **locals())
 
 
 @command()
@@ -152,9 +156,7 @@ def status(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or folders of them.")], json: Json = False
 ) -> None:
     """Show how runs stand: running, stalled, stopped, failed or finished."""
-    from ostro.tools.status import describe
-
-    _answer(lambda: api.status(*runs), describe, json)
+    _run(api.status, *runs, json=json)
 
 
 @command()
@@ -166,22 +168,16 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Test this machine, or a recipe on it: bitwise reproducibility, matmuls and collectives."""
-    from ostro.tools.doctor import describe
-
     if recipe and "=" in recipe and not Path(recipe).exists():
         overrides = [recipe, *(overrides or ())]
         recipe = None
-    options: dict[str, Any] = {"nproc": nproc, "trust_code": trust_code}
-    if not _answer(lambda: api.doctor(recipe, overrides or (), **options), describe, json).passed:
-        _fail_together()
+    _fail_unless(_run(api.doctor, **locals()).passed)
 
 
 @command()
 def prepare(recipe: Recipe, overrides: Overrides = None, trust_code: TrustCode = False, json: Json = False) -> None:
     """Tokenize a recipe's data into the cache."""
-    from ostro.tools.data import describe_prepared
-
-    _answer(lambda: api.prepare(recipe, overrides or (), trust_code=trust_code), describe_prepared, json)
+    _run(api.prepare, **locals())
 
 
 @command()
@@ -189,9 +185,7 @@ def batch(
     run: Run, step: Annotated[int, Option(help="The step, from 1.")], trust_code: TrustCode = False, json: Json = False
 ) -> None:
     """Print the text that a step saw."""
-    from ostro.tools.data import describe_batch
-
-    _answer(lambda: api.batch(run, step, trust_code=trust_code), describe_batch, json)
+    _run(api.batch, **locals())
 
 
 @command()
@@ -207,11 +201,7 @@ def trace(
     json: Json = False,
 ) -> None:
     """Find the steps that trained on a text, in a run and in those that it was forked from."""
-    from ostro.tools.trace import describe
-
-    options: dict[str, Any] = {"file": file, "field": field, "limit": limit, "trust_code": trust_code}
-    if not _answer(lambda: api.trace(run, text or None, **options), describe, json).complete:
-        raise typer.Exit(1)
+    _fail_unless(_run(api.trace, **locals()).complete)
 
 
 @command()
@@ -228,11 +218,7 @@ def plan(
     json: Json = False,
 ) -> None:
     """Count parameters, FLOPs, memory, network, disk and time, and recommend a layout."""
-    from ostro.tools.plan import describe
-
-    cluster: dict[str, Any] = {"nproc": nproc, "gpu": gpu, "utilisation": utilisation, "gpus_per_node": gpus_per_node}
-    cluster |= {"bandwidth": bandwidth, "node_bandwidth": node_bandwidth}
-    _answer(lambda: api.plan(subject, overrides or (), trust_code=trust_code, **cluster), describe, json)
+    _run(api.plan, **locals())
 
 
 @command("eval")
@@ -255,30 +241,19 @@ def evaluate(
 ) -> None:
     """Score a model on a task, or score and rank the runs of a sweep."""
     from ostro.runs.sweep_folder import SweepFolder
-    from ostro.tools.inference import describe
 
     options: dict[str, Any] = {"field": field, "limit": limit, "window": window, "stride": stride, "nproc": nproc}
-    options |= {"trust_code": trust_code, "plugins": plugin or (), "per_item": per_item}
+    options |= {"trust_code": trust_code, "plugins": plugin, "per_item": per_item, "step": step, "json": json}
     if SweepFolder(model).exists() and not (all_checkpoints or per_item):
-        from ostro.tools import sweep
-
-        _answer(
-            lambda: api.evaluate_sweep(model, task, data, rank_by=rank_by, step=step, **options), sweep.describe, json
-        )
-        return
-    if rank_by:
+        _run(api.evaluate_sweep, model, task, data, rank_by=rank_by, **options)
+    elif rank_by:
         raise InputError("--rank-by goes with a sweep's folder, and not with --all-checkpoints or --per-item.")
-    if all_checkpoints and step is not None:
+    elif all_checkpoints and step is not None:
         raise InputError("Ask for one step or for all checkpoints, not both.")
-    if all_checkpoints:
-        _answer(
-            lambda: api.evaluate_checkpoints(model, task, data, **options),
-            describe,
-            json,
-            lambda all_: {"checkpoints": all_},
-        )
+    elif all_checkpoints:
+        _run(api.evaluate_checkpoints, model, task, data, as_json=lambda results: {"checkpoints": results}, **options)
     else:
-        _answer(lambda: api.evaluate(model, task, data, step=step, **options), lambda one: describe([one]), json)
+        _run(api.evaluate, model, task, data, **options)
 
 
 @command()
@@ -302,12 +277,9 @@ def generate(
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
     options |= {"chat": _read_chat(messages) if messages else chat, "system": system, "step": step}
     stream = None if json or not is_main() else TextStream(prompt)
-    _answer(
-        lambda: api.generate(model, prompt, stream=stream, trust_code=trust_code, **options),
-        lambda _: [stream.unwritten if stream else ""],
-        json,
-        lambda text: {"prompt": prompt, "completion": text, "text": prompt + text},
-    )
+    options["as_text"] = lambda _: [stream.unwritten if stream else ""]
+    options["as_json"] = lambda text: {"prompt": prompt, "completion": text, "text": prompt + text}
+    _run(api.generate, model, prompt, stream=stream, trust_code=trust_code, json=json, **options)
 
 
 def _read_chat(file: Path) -> Any:
@@ -332,14 +304,10 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a Hugging Face folder."""
-    from ostro.tools.export import describe
-
-    which: dict[str, Any] = {"step": step, "all_checkpoints": all_checkpoints, "average": average, "ema": ema}
-    _answer(
-        lambda: api.export(model, out, dtype=dtype, push=push, verify=verify, trust_code=trust_code, **which),
-        describe,
-        json,
-        lambda all_: {"checkpoints": [asdict(each) for each in all_]} if all_checkpoints else all_[0],
+    _run(
+        api.export,
+        as_json=lambda written: {"checkpoints": list(map(asdict, written))} if all_checkpoints else written[0],
+        **locals(),
     )
 
 
@@ -358,12 +326,7 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check that Ostro computes what transformers does."""
-    from ostro.tools.verify import describe
-
-    options: dict[str, Any] = {"against": against, "golden": golden, "write_golden": write_golden, "data": data}
-    options |= {"field": field, "tokens": tokens, "step": step, "max_kl": max_kl, "trust_code": trust_code}
-    if not _answer(lambda: api.verify(model, **options), describe, json).passed:
-        raise typer.Exit(1)
+    _fail_unless(_run(api.verify, **locals()).passed)
 
 
 @command()
@@ -376,11 +339,8 @@ def compare(
     json: Json = False,
 ) -> None:
     """Find where two runs part and why, and if their recipes differ, which is better."""
-    from ostro.tools.compare import describe
-
-    options: dict[str, Any] = {"task": None if task == "none" else task, "data": data, "trust_code": trust_code}
-    if not _answer(lambda: api.compare(run, other, **options), describe, json).identical:
-        raise typer.Exit(1)
+    task = "" if task == "none" else task
+    _fail_unless(_run(api.compare, **locals()).identical)
 
 
 @command()
@@ -394,11 +354,7 @@ def replay(
     json: Json = False,
 ) -> None:
     """Rerun one step, and say what went wrong with it."""
-    from ostro.tools.replay import describe
-
-    options: dict[str, Any] = {"attempt": attempt, "nproc": nproc, "trust_code": trust_code, "quick": quick}
-    if not _answer(lambda: api.replay(run, step, **options), describe, json).reproduced:
-        raise typer.Exit(1)
+    _fail_unless(_run(api.replay, **locals()).reproduced)
 
 
 @command()
@@ -410,10 +366,7 @@ def audit(
     json: Json = False,
 ) -> None:
     """Recompute a run from its checkpoints, and check it against its record."""
-    from ostro.tools.audit import describe
-
-    if not _answer(lambda: api.audit(run, sample, nproc=nproc, trust_code=trust_code), describe, json).passed:
-        _fail_together()
+    _fail_unless(_run(api.audit, **locals()).passed)
 
 
 @command()
@@ -423,7 +376,7 @@ def report(
     json: Json = False,
 ) -> None:
     """Write one HTML page on a run, or on several overlaid."""
-    _answer(lambda: api.report(*runs, out=out), lambda path: [f"Wrote {path}"], json, lambda path: {"path": path})
+    _run(api.report, *runs, out=out, json=json, as_text=lambda at: [f"Wrote {at}"], as_json=lambda at: {"path": at})
 
 
 @command()
@@ -439,13 +392,9 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Train every combination of some recipes and overrides, and rank them. The same command again resumes."""
-    from ostro.tools.sweep import describe
-
     recipes, keys = _recipes_and_grid(recipe, grid or [])
-    options: dict[str, Any] = {"nproc": nproc, "jobs": jobs, "rank_by": rank_by, "trust_code": trust_code}
-    result = _answer(lambda: api.sweep(recipes, keys, **options), describe, json)
-    if any(run.state == "failed" for run in result.runs):
-        raise typer.Exit(1)
+    result = _run(api.sweep, recipes, keys, nproc=nproc, jobs=jobs, rank_by=rank_by, trust_code=trust_code, json=json)
+    _fail_unless(all(run.state != "failed" for run in result.runs))
 
 
 @command()
@@ -457,9 +406,7 @@ def scaling(
     json: Json = False,
 ) -> None:
     """Fit L = E + A / N^alpha + B / D^beta."""
-    from ostro.tools.scaling import describe
-
-    _answer(lambda: api.scaling(*sources, flops=flops, non_embedding=non_embedding, out=out), describe, json)
+    _run(api.scaling, *sources, flops=flops, non_embedding=non_embedding, out=out, json=json)
 
 
 @launch.command(cls=HintingCommand)
@@ -486,12 +433,10 @@ def slurm(
     json: Json = False,
 ) -> None:
     """Write an sbatch script that requeues itself until the run is finished."""
-    from ostro.tools.slurm import describe
-
-    options: dict[str, Any] = {"nodes": nodes, "nproc": nproc, "time": time, "sbatch": sbatch or (), "out": out}
-    options |= {"setup": setup or (), "restarts": restarts, "gpu": gpu, "force": force, "sweep": sweep, "jobs": jobs}
-    recipes, keys = _recipes_and_grid(recipe, overrides or []) if sweep else (recipe, overrides or [])
-    _answer(lambda: api.launch_slurm(recipes, keys, submit=submit, trust_code=trust_code, **options), describe, json)
+    options = dict(locals())
+    if sweep:
+        options["recipe"], options["overrides"] = _recipes_and_grid(recipe, overrides or [])
+    _run(api.launch_slurm, **options)
 
 
 def main(arguments: list[str] | None = None) -> None:

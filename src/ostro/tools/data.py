@@ -79,16 +79,11 @@ def prepare(recipe: RecipeLike, overrides: Overrides = (), *, trust_code: bool =
     """Tokenize a recipe's data into the cache."""
     loaded = load_trusted(recipe, overrides, trust_code, trains=False, needs=(*MODEL_KINDS, "objective", "reader"))
     with loading.loaded(loaded.plugins):
-        return _prepare(with_absolute_paths(loaded))
-
-
-def _prepare(given: Recipe) -> Prepared:
-    loaded, corpus, start = open_data(given)
-    origin = start[1].ledger if start else Totals()
-    offsets = data_order(loaded, corpus, *start)[0] if start else None
-    timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
-    batches = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets)
-    epochs = batches.epochs(loaded.train.steps)
+        loaded, corpus, start = open_data(with_absolute_paths(loaded))
+        origin = start[1].ledger if start else Totals()
+        offsets = data_order(loaded, corpus, *start)[0] if start else None
+        timeline = Timeline(loaded.train, sequence_cost(loaded.model, loaded.data.seq_len), origin)
+        epochs = TrainingBatches(corpus, loaded.data, timeline, loaded.data_seed, offsets).epochs(loaded.train.steps)
     sources = [
         PreparedSource(
             name=each.name,
@@ -138,7 +133,7 @@ def batch(run: PathLike, step: int, *, trust_code: bool = False) -> SeenBatch:
         raise InputError(f"{run} has the steps {first} to {last}, and no step {step}.")
     with loading.loaded(plugins_for(folder, trust_code, ["reader"])):
         batches = folder.batches()
-        sequences = []
+    sequences = []
     for window in batches.sequences(step):
         scored = batches.scored(window)
         is_chat = batches.stream_of(window).is_chat
@@ -162,7 +157,11 @@ def _parts(tokenizer: Tokenizer, tokens: list[int], targets: list[bool]) -> list
     return [text[start:stop] for start, stop in pairwise([0, *edges, len(text)])]
 
 
-def describe_prepared(result: Prepared) -> Lines:
+def describe(result: Prepared | SeenBatch) -> Lines:
+    return _describe_prepared(result) if isinstance(result, Prepared) else _describe_batch(result)
+
+
+def _describe_prepared(result: Prepared) -> Lines:
     yield f"Training data, in a vocabulary of {result.vocab_size:,}:"
     rows = [
         [s.name, s.files, ", ".join(s.fields) or "-", s.documents, s.tokens, s.epochs, s.skipped, s.empty]
@@ -173,7 +172,7 @@ def describe_prepared(result: Prepared) -> Lines:
         yield f"Validation ({name}): {tokens:,} tokens"
 
 
-def describe_batch(result: SeenBatch) -> Lines:
+def _describe_batch(result: SeenBatch) -> Lines:
     for number, sequence in enumerate(result.sequences, 1):
         yield f"=== Step {result.step}, sequence {number} of {len(result.sequences)}, from {sequence.source}"
         for passage in sequence.documents:

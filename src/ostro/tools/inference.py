@@ -24,11 +24,11 @@ from ostro.progress import if_slow
 from ostro.runs.sweep_folder import SweepFolder
 from ostro.runtime import machine
 from ostro.runtime.launch import launch_or_join
-from ostro.setup.models import Model, PathLike, Published, Trained, checkpoint_steps, is_loaded, open_model
+from ostro.setup.models import Model, PathLike, Published, Trained, intact_checkpoints, is_loaded, open_model
 from ostro.setup.trusting import pinned
 from ostro.specs import spec_of
 from ostro.tools.text import Lines, table
-from ostro.urls import hide, is_url
+from ostro.urls import is_url, redacted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -228,8 +228,9 @@ def evaluate(
     """
     if not is_loaded(model, step) and SweepFolder(model).exists():
         raise InputError(f"{model} is a sweep. Name one of its runs, or score them all with `evaluate_sweep`.")
-    with _as_a_file(data) as file:
-        return _evaluate(model, [step], _task(model, task, file, options, plugins), plugins, nproc, trust_code)[0]
+    with _task(model, task, data, options, plugins) as asked:
+        source = cast("Scorer", model).source if is_loaded(model) else open_model(model, step)
+        return _evaluate(model, [source], asked, plugins, nproc, trust_code)[0]
 
 
 def evaluate_checkpoints(
@@ -243,43 +244,37 @@ def evaluate_checkpoints(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Run `evaluate` at every checkpoint of a run."""
-    with _as_a_file(data) as file:
-        return _evaluate(
-            os.fspath(run),
-            [*checkpoint_steps(run)],
-            _task(run, task, file, options, plugins),
-            plugins,
-            nproc,
-            trust_code,
-        )
+    with _task(run, task, data, options, plugins) as asked:
+        if not (sources := intact_checkpoints(run)):
+            raise InputError(f"{run} has no whole checkpoint.")
+        return _evaluate(os.fspath(run), sources, asked, plugins, nproc, trust_code)
 
 
 @contextmanager
-def _as_a_file(data: PathLike | Sequence[str] | None) -> Iterator[PathLike | None]:
-    if data is None or isinstance(data, str | os.PathLike):
-        yield data
-        return
-    with tempfile.TemporaryDirectory(prefix="ostro-") as folder:
-        (file := Path(folder, "texts.jsonl")).write_text(
-            "".join(f"{json.dumps({'text': each})}\n" for each in _texts(data))
-        )
-        yield file
-
-
-def _task(model: PathLike, task: str, data: PathLike | None, options: dict[str, Any], plugins: object) -> EvalTask:
+def _task(
+    model: PathLike, task: str, data: PathLike | Sequence[str] | None, options: dict[str, Any], plugins: object
+) -> Iterator[EvalTask]:
+    """Validate a task. A list of texts becomes a file, which lasts for the block."""
     if not isinstance(task, str):
         raise InputError("The task is a name, such as perplexity. Give texts as `data`.")
-    if task == "perplexity" and not data:
-        raise InputError("Name the text to score, as in --data held-out.txt, or choose another --task.")
     if task not in TASKS and os.path.isfile(task):  # noqa: PTH113 (it never raises)
         raise InputError(f"{task} is a file, not a task. Give it as `data`, or as lm-eval:{task} if it is a task file.")
-    try:
-        values = {"task": task, "data": data and os.fspath(data), **options}
-        return EvalTask.model_validate(values, context=None if plugins or _may_have_plugins(model) else WITHOUT_PLUGINS)
-    except ValidationError as error:
-        first = error.errors()[0]
-        subject = first["loc"][0] if first["loc"] else "The evaluation"
-        raise InputError(f"{subject} {first['msg'].removeprefix('Value error, ').removeprefix('Input ')}.") from None
+    with ExitStack() as cleanup:
+        if not isinstance(data, str | os.PathLike | None):
+            lines = [f"{json.dumps({'text': each})}\n" for each in _texts(data)]
+            data = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ostro-")), "texts.jsonl")
+            data.write_text("".join(lines))
+        if task == "perplexity" and not data:
+            raise InputError("Name the text to score, as in --data held-out.txt, or choose another --task.")
+        context = None if plugins or _may_have_plugins(model) else WITHOUT_PLUGINS
+        try:
+            valid = EvalTask.model_validate({"task": task, "data": data and os.fspath(data)} | options, context=context)
+        except ValidationError as error:
+            first = error.errors()[0]
+            subject = first["loc"][0] if first["loc"] else "The evaluation"
+            problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            raise InputError(f"{subject} {problem}.") from None
+        yield valid
 
 
 def _may_have_plugins(model: PathLike) -> bool:
@@ -290,16 +285,14 @@ def _may_have_plugins(model: PathLike) -> bool:
 
 def _evaluate(
     model: PathLike,
-    steps: list[int | None],
+    sources: Sequence[Model],
     task: EvalTask,
     plugins: Sequence[PathLike],
     nproc: int | None,
     trust_code: bool,
 ) -> list[dict[str, Any]]:
     """Launch the evaluation. As in training, the threads of a process ignore `nproc`, so the bits do too."""
-    if not steps:
-        raise InputError(f"{model} has no whole checkpoint.")
-    source = cast("Scorer", model).source if is_loaded(model, steps[0]) else open_model(model, steps[0])
+    source = sources[0]
     device = _device()
     cores = machine.cores()
     threads = cores // min(cores, MAX_CPU_PROCESSES)
@@ -307,18 +300,17 @@ def _evaluate(
     usual = machine.gpus() if device == "cuda" else max(1, min(cores // threads, fitting))
     if nproc is not None and (nproc < 1 or (device == "cuda" and nproc > usual)):
         raise InputError(f"Cannot evaluate on {nproc} processes here; try {usual}.")
-    models = [source.name] if steps == [None] else [hide(os.fspath(model))] * len(steps)
     if task.is_plugin and isinstance(source, Trained) and not task.options:
         options = [each.options for each in source.run.recipe.eval.tasks if each.task == task.task]
         task = task.model_copy(update={"options": options[0] if options else {}})
-    order = {"models": list(zip(models, steps)), "task": task.plain(), "threads": threads}
     own = source.plugins(trust_code or is_loaded(model), asked=task.is_plugin and not plugins)
     given = [pinned(Plugin(path=os.fspath(each))) for each in ([plugins] if isinstance(plugins, str) else plugins)]
     if is_loaded(model):  # which is scored as it now is, in this process
         with loaded([*own, *given], RunError), _computing():
             return [source.totals | _prepared(task, source)(cast("Scorer", model))]
-    order["plugins"] = [each.plain() for each in (*own, *given)]
-    with if_slow(f"Evaluating {model} on {task.label}."):
+    models = [(str(each.run.path) if isinstance(each, Trained) else each.name, each.totals["step"]) for each in sources]
+    order = {"models": models, "task": task.plain(), "threads": threads, "plugins": [p.plain() for p in (*own, *given)]}
+    with if_slow(f"Evaluating {redacted(os.fspath(model))} on {task.label}."):
         return launch_or_join(evaluate_as_rank, order, nproc or usual)
 
 
@@ -334,11 +326,8 @@ def evaluate_as_rank(
 
     first = open_model(*models[0], checked=True)
     sources = [first]
-    for name, step in models[1:]:  # a run's checkpoints share its recipe and its tokenizer, which are read once
-        if isinstance(first, Trained) and name == models[0][0] and step is not None:
-            sources.append(Trained(first.run, first.run.checkpoints.at(step)))
-        else:
-            sources.append(open_model(name, step, checked=True))
+    if isinstance(first, Trained):  # any others are its run's checkpoints, which share its recipe and its tokenizer
+        sources += [Trained(first.run, first.run.checkpoints.at(step or 0)) for _, step in models[1:]]
     _refuse_missing_patches(first)
     with loaded([Plugin(**each) for each in plugins], RunError):
         run_task = _prepared(EvalTask(**task), first)
@@ -352,16 +341,14 @@ def _prepared(task: EvalTask, source: Model) -> "Evaluate":
     return prepare_task(task, source.window, source.architecture.context)
 
 
-def describe(results: list[dict[str, Any]]) -> Lines:
-    yield f"{results[0]['name']}, window {results[0]['window']}: {results[0]['protocol']}"
-    keys = [
-        key
-        for key in results[0]
-        if key not in ("task", "name", "protocol", "window", "flops_non_embedding", "per_item")
-    ]
-    if len(results) == 1 and (items := results[0].get("per_item")):
+def describe(result: dict[str, Any] | list[dict[str, Any]]) -> Lines:
+    first, *rest = result if isinstance(result, list) else [result]
+    yield f"{first['name']}, window {first['window']}: {first['protocol']}"
+    hidden = ("task", "name", "protocol", "window", "flops_non_embedding", "per_item")
+    keys = [key for key in first if key not in hidden]
+    if rest:
+        yield from table([keys, *([each[key] for key in keys] for each in (first, *rest))])
+        return
+    if items := first.get("per_item"):
         yield from table([["item", *items[0]], *([number, *each.values()] for number, each in enumerate(items, 1))])
-    if len(results) == 1:
-        yield from table([[key, results[0][key]] for key in keys])
-    else:
-        yield from table([keys, *([result[key] for key in keys] for result in results)])
+    yield from table([[key, first[key]] for key in keys])
