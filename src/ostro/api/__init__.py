@@ -17,12 +17,10 @@ if TYPE_CHECKING:
     from ostro.errors import InputError, Interrupted, OstroError, RunError
     from ostro.evals.generation import Sample
     from ostro.evals.scoring import Scorer
-    from ostro.tools.audit import audit
-    from ostro.tools.audit.stretches import Audit
+    from ostro.tools.audit import Audit, audit
     from ostro.tools.compare import Comparison, compare
     from ostro.tools.data import Prepared, SeenBatch, batch, prepare
-    from ostro.tools.doctor import doctor
-    from ostro.tools.doctor.checks import Check, Diagnosis
+    from ostro.tools.doctor import Check, Diagnosis, doctor
     from ostro.tools.export import Exported, export
     from ostro.tools.inference import (
         Scored,
@@ -54,12 +52,10 @@ _MODULES = {
     "errors": ["InputError", "Interrupted", "OstroError", "RunError"],
     "evals.generation": ["Sample"],
     "evals.scoring": ["Scorer"],
-    "tools.audit": ["audit"],
-    "tools.audit.stretches": ["Audit"],
+    "tools.audit": ["Audit", "audit"],
     "tools.compare": ["Comparison", "compare"],
     "tools.data": ["Prepared", "SeenBatch", "batch", "prepare"],
-    "tools.doctor": ["doctor"],
-    "tools.doctor.checks": ["Check", "Diagnosis"],
+    "tools.doctor": ["Check", "Diagnosis", "doctor"],
     "tools.export": ["Exported", "export"],
     "tools.inference": [
         "Scored",

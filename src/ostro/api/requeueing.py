@@ -36,7 +36,6 @@ def main(folder: str, job: str, outcome: str) -> None:
         print(f"Not requeueing: {obstacle}.", file=sys.stderr)
         sys.exit(3 if obstacle in _DONE else 1)
     print(f"Requeueing job {job}, which has {outcome}.", file=sys.stderr)
-    sys.exit(0)
 
 
 if __name__ == "__main__":

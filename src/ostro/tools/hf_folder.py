@@ -22,6 +22,7 @@ from ostro.runs.folder import RunFolder
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained
 from ostro.specs import spec_of
+from ostro.tools.text import listed
 from ostro.urls import bare, redacted
 
 log = logging.getLogger("ostro")
@@ -122,6 +123,4 @@ def _fork_metadata(label: str, link: dict[str, Any]) -> dict[str, str]:
 
 
 def _file_names(run: RunFolder) -> str:
-    names = [Path(bare(name)).name for source in run.metadata.data for name in source["files"]]
-    more = f" and {len(names) - MAX_FILE_NAMES:,} more" if len(names) > MAX_FILE_NAMES else ""
-    return ", ".join(names[:MAX_FILE_NAMES]) + more
+    return listed((Path(bare(name)).name for source in run.metadata.data for name in source["files"]), MAX_FILE_NAMES)

@@ -1,7 +1,7 @@
 """Tables and numbers, as the commands print them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,16 @@ def cell(value: Any) -> str:
     if isinstance(value, int):
         return f"{value:,}" if value < 10**12 else f"{value:.4g}"
     return "unknown" if value is None else str(value)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
+    """Join the first few items, and count the rest."""
+    words = list(map(str, items))
+    return separator.join(words[:limit]) + (f" and {len(words) - limit:,} more" if len(words) > limit else "")
 
 
 def short_path(path: str) -> str:

@@ -1,11 +1,16 @@
 """`audit`: recomputes a run, and compares it with its record."""
 
 import os
-from typing import TYPE_CHECKING, Any
+import random
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 from ostro.config.recipe import TRAINING_KINDS, ResolvedRecipe
 from ostro.errors import InputError
+from ostro.parallel.estimate import memory_per_rank
 from ostro.progress import if_slow
+from ostro.runs.checkpoint import Checkpoint, Damaged
 from ostro.runs.events import launch_of
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
@@ -15,11 +20,29 @@ from ostro.setup.checks import for_this_machine
 from ostro.setup.models import PathLike
 from ostro.setup.ranks import check_gpus, check_ranks, fitted, min_ranks, processes_for
 from ostro.setup.trusting import trusted_recipe
-from ostro.tools.audit.stretches import Audit, Span, SpanResult, sample_of, spans_of, summarize
 from ostro.tools.text import Lines
 
-if TYPE_CHECKING:
-    from ostro.runtime.world import World
+
+class Span(NamedTuple):
+    checkpoint: int
+    last: int  # the step of the next checkpoint that can be resumed from, or the last on record
+
+
+class SpanResult(NamedTuple):
+    steps_checked: int
+    differing_step: int | None
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Audit:
+    passed: bool
+    steps_checked: int
+    first_differing_step: int | None
+    problem: str | None  # with that step
+    steps: int  # that the run has taken
+    stretches: list[tuple[int, int]]  # the first and the last step of each that was recomputed
+    notes: list[str]
 
 
 def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None, trust_code: bool = False) -> Audit:
@@ -31,8 +54,9 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
         raise InputError(f"A sample has at least one stretch, not {sample}.")
     folder = RunFolder.existing(os.fspath(run))
     recipe = for_this_machine(trusted_recipe(folder, trust_code, TRAINING_KINDS))
-    spans = spans_of(folder)
-    chosen = sample_of(spans, sample)
+    chosen = spans = _spans_of(folder)
+    if sample is not None:  # drawn afresh each time, so that whoever made the run cannot know which
+        chosen = sorted(random.SystemRandom().sample(spans, min(sample, len(spans))))
     usual = processes_for(recipe, None)
     if _needs_its_layout(recipe):
         usual = launch_of(folder, chosen[-1].last).get("processes", usual)
@@ -47,14 +71,45 @@ def audit(run: PathLike, sample: int | None = None, *, nproc: int | None = None,
 
     order = {"folder": str(folder.path), "spans": chosen, "trusted": recipe.plain(), "side_by_side": side_by_side}
     with if_slow(f"Recomputing {sum(each.last - each.checkpoint for each in chosen):,} steps."):
-        audited, findings = launch_or_join(_audit_rank, order, processes)
-    return summarize(folder, spans, [Span(*each) for each in audited], [SpanResult(*each) for each in findings])
+        audited, findings = launch_or_join("ostro.tools.audit.auditor:audit_stretches", order, processes)
+    return _summarize(folder, spans, [Span(*each) for each in audited], [SpanResult(*each) for each in findings])
 
 
-def _audit_rank(world: "World", **order: Any) -> Any:
-    from ostro.tools.audit.auditor import audit_stretches  # imports torch
+def _spans_of(run: RunFolder) -> list[Span]:
+    checkpoints = run.checkpoints.all()
+    end = max([run.last_step(), *(each.step for each in checkpoints)])
+    starts = [each.step for each in checkpoints if each.step < end and _can_resume(each)]
+    if not starts:
+        raise InputError(f"{run.path} has no steps after a checkpoint, so there is nothing to audit.")
+    return [Span(*pair) for pair in zip(starts, [*starts[1:], end])]
 
-    return audit_stretches(world, **order)
+
+def _summarize(run: RunFolder, spans: list[Span], chosen: list[Span], findings: list[SpanResult]) -> Audit:
+    origin = run.timeline.origin.step
+    notes = []
+    failures = [(each.differing_step, each.problem) for each in findings if each.differing_step is not None]
+    recorded = [line["step"] for line in run.metrics]
+    if missing := set(range(origin + 1, spans[-1].last + 1)).difference(recorded):
+        failures.append((min(missing), f"metrics.jsonl has no line for it, and lacks {len(missing):,} in all"))
+    if repeated := [later for earlier, later in pairwise(recorded) if later <= earlier]:
+        failures.append((repeated[0], "metrics.jsonl has it twice, or out of order"))
+    if spans[0].checkpoint > origin:
+        failures.append((origin + 1, f"there is no checkpoint before step {spans[0].checkpoint} to recompute from"))
+    if run.recipe.model.start_from and not run.recipe.fork:
+        notes.append(f"The first checkpoint was not compared with {run.recipe.model.start_from}.")
+    if run.recipe.fork and run.metadata.new_tokens is not None:
+        notes.append("The first checkpoint has rows for new tokens, and was not compared with the parent's.")
+    step, problem = min(failures, key=lambda failure: failure[0]) if failures else (None, None)
+    checked = sum(each.steps_checked for each in findings)
+    recomputed = [(each.checkpoint + 1, each.last) for each in chosen]
+    return Audit(not failures, checked, step, problem, spans[-1].last - origin, recomputed, notes)
+
+
+def _can_resume(checkpoint: Checkpoint) -> bool:
+    try:
+        return not checkpoint.weights_only
+    except Damaged:  # which its span will say
+        return True
 
 
 def _needs_its_layout(recipe: ResolvedRecipe) -> bool:
@@ -65,8 +120,6 @@ def _needs_its_layout(recipe: ResolvedRecipe) -> bool:
 
 
 def _fits_one_rank(recipe: ResolvedRecipe, processes: int) -> bool:
-    from ostro.parallel.estimate import memory_per_rank
-
     sharing = 1 if recipe.runtime.device == "cuda" else processes
     return memory_per_rank(recipe, 1, "none").total * sharing < 0.8 * machine.memory(recipe.runtime.device)
 

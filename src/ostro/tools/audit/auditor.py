@@ -17,7 +17,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runtime.world import World
 from ostro.specs import spec_of
-from ostro.tools.audit.stretches import Span, SpanResult
+from ostro.tools.audit import Span, SpanResult
 from ostro.train.rerun import first_difference, rollbacks_for, steps_up_to
 from ostro.train.restoring import describe_launch, restore, tensors_to_save
 from ostro.train.state import State

@@ -1,15 +1,18 @@
 """`doctor`: resolves what to test, and starts the ranks for it, or is one of them under torchrun."""
 
 import os
+import random
+import tempfile
 import textwrap
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ostro.config.loader import Overrides, RecipeLike
-from ostro.config.recipe import Recipe
+from ostro.config.recipe import TRAINING_KINDS, Recipe, plugin_uses
 from ostro.errors import InputError, OstroError
+from ostro.files import to_json
 from ostro.runs.folder import RunFolder
 from ostro.runtime import machine
 from ostro.runtime.launch import launch, on_stop_signals
@@ -18,24 +21,19 @@ from ostro.setup.opening import opened
 from ostro.setup.ranks import check_gpus, check_ranks, processes_for
 from ostro.setup.resolving import with_absolute_paths
 from ostro.setup.trusting import load_trusted
-from ostro.tools.doctor.checks import (
-    STEPS,
-    Check,
-    Diagnosis,
-    DoctorPlan,
-    builtin_recipe,
-    for_test_run,
-    outside_promise,
-    scratch_beside,
-    skipped_rank_count,
-    unfinished_rank_count,
-    write_corpus,
-)
-from ostro.tools.text import Lines
-from ostro.tools.train import LaunchOptions, train_as_rank
+from ostro.tools.doctor.checks import RANK_COUNT, Check, DoctorPlan, outside_promise
+from ostro.tools.text import Lines, counted
 
 if TYPE_CHECKING:
     from ostro.runtime.world import World
+
+STEPS = 6
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    passed: bool  # no check failed
+    checks: list[Check]
 
 
 def doctor(
@@ -82,17 +80,15 @@ def _prepare(
     cleanup: ExitStack,
 ) -> DoctorPlan:
     """Resolve every `auto` and fill the token cache, as `train` would. Only torchrun gives `local_ranks`."""
-    builtin = builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None)
-    loaded = with_absolute_paths(
-        load_trusted(builtin if recipe is None else recipe, overrides, trust_code, may_be_a_run=False)
-    )
+    given = _builtin_recipe(ranks or machine.gpus(), shared=local_ranks is not None) if recipe is None else recipe
+    loaded = with_absolute_paths(load_trusted(given, overrides, trust_code, may_be_a_run=False))
     if ranks is not None:
         check_ranks(loaded, ranks)
-    folder = cleanup.enter_context(scratch_beside(Path(loaded.run_dir or "")))
+    folder = Path(cleanup.enter_context(_scratch_beside(Path(loaded.run_dir or ""))))
     if recipe is None and not loaded.data.train:
-        loaded = loaded.with_values({"data.train": str(write_corpus(folder))})
+        loaded = loaded.with_values({"data.train": str(_write_corpus(folder))})
     draft = RunFolder(folder / "draft")
-    with draft.claimed(), opened(draft, for_test_run(loaded, draft.path)):
+    with draft.claimed(), opened(draft, _for_test_run(loaded, draft.path)):
         resolved = draft.recipe.model_copy(update={"plugins": draft.plugins})
         first = draft.timeline.origin.step
     ranks = processes_for(resolved, ranks)
@@ -100,37 +96,80 @@ def _prepare(
     return DoctorPlan(str(folder), resolved.plain(), first, min(first + STEPS, resolved.train.steps), ranks)
 
 
+def _builtin_recipe(ranks: int, shared: bool) -> dict[str, Any]:
+    """Return a small GPT-2 with dropout, and micro-batches for every rank. Its text comes from `_write_corpus`."""
+    return {
+        "run_dir": str(Path("runs" if shared else tempfile.gettempdir(), "doctor")),
+        "tokenizer": {"train": {"vocab_size": 512}},
+        "model": {"layers": 2, "width": 128, "heads": 2, "dropout": 0.1, "attention_dropout": 0},
+        "data": {"seq_len": 128},
+        "train": {"steps": 100, "batch_size": 2 * max(8, 2 * ranks), "micro_batch_size": 2},
+        "optim": {"lr": 1e-3},
+    }
+
+
+def _write_corpus(folder: Path) -> Path:
+    """Write documents of made-up words, the same every time, so that the token cache gains one small entry in all."""
+    draw = random.Random(0)
+    words = ["".join(draw.choices("aeioubdgklmnprst", k=draw.randint(2, 8))) for _ in range(500)]
+    texts = (" ".join(draw.choices(words, k=draw.randint(20, 200))) for _ in range(500))
+    path = folder / "text.jsonl"
+    path.write_text("".join(to_json({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def _for_test_run(recipe: Recipe, run_dir: Path) -> Recipe:
+    """Strip from a recipe what is slow or is seen from outside. None of this reaches the weights."""
+    values = {
+        "run_dir": str(run_dir),
+        "trackers": {"tensorboard": False, "wandb": None, "report": False, "custom": []},
+        "callbacks": recipe.callbacks if any(use.kind in TRAINING_KINDS for use in plugin_uses(recipe)) else [],
+        "eval": {"every": 0, "max_tokens": 4096, "tasks": [], "sample_tokens": 0},  # the last step is always validated
+        "checkpoint.every": 0,
+        "checkpoint.every_minutes": None,
+        "checkpoint.mirror": None,
+        "guard.crosscheck_every": 0,  # the test runs compare the bits themselves, and say more of why they differ
+        "checkpoint.permanent": 0,
+        "checkpoint.permanent_weights_only": False,
+        "probes.every": STEPS // 3 if recipe.probes.every else 0,  # soon, so that they too are tried
+        "probes.validation_every": 0,
+        "runtime.time_limit_minutes": None,
+    }
+    return recipe.with_values(values)
+
+
+def _scratch_beside(run_dir: Path) -> tempfile.TemporaryDirectory[str]:
+    """Make a scratch folder on the run's file system, which has room for checkpoints and which all machines share."""
+    parent = next((folder for folder in run_dir.resolve().parents if folder.exists()), run_dir)
+    try:
+        return tempfile.TemporaryDirectory(prefix=".ostro-doctor-", dir=parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make a scratch folder in {parent}: {error.strerror}. Set run_dir to a place that you can write."
+        ) from None
+
+
 def _checks_on(ranks: int, plan: DoctorPlan, joining: bool) -> list[Check]:
-    arguments = {"values": asdict(plan)}
+    job, arguments = "ostro.tools.doctor.examination:run_checks", asdict(plan)
     if joining:
-        found = run_under_torchrun(lambda world: call(examine, world, arguments), ranks)
+        found = run_under_torchrun(lambda world: call(job, world, arguments), ranks)
     else:
-        found = launch(examine, arguments, ranks)
+        found = launch(job, arguments, ranks)
     return [Check(**check) for check in found]
 
 
 def _checks_on_other_ranks(plan: DoctorPlan, joining: bool) -> list[Check]:
-    if settings := outside_promise(Recipe.model_validate(plan.recipe).parallel):
-        return [skipped_rank_count(settings)]
+    if keys := outside_promise(Recipe.model_validate(plan.recipe).parallel):
+        why = f"With {keys}, the order of sums depends on the number of ranks, so the same bits are not promised."
+        advice = "Keep the number of ranks for the whole run, or do without that setting."
+        return [Check(RANK_COUNT, "skipped", why, advice)]
     try:
         return _checks_on(plan.other_ranks, plan, joining)
     except OstroError as error:
         if joining:  # the other ranks have gone
             raise
-        return [unfinished_rank_count(plan, error)]
-
-
-def examine(world: "World", values: dict[str, Any]) -> list[dict[str, Any]]:
-    from ostro.tools.doctor.examination import on_all_ranks, on_other_ranks  # imports torch
-
-    plan = DoctorPlan(**values)
-    work = on_all_ranks if world.size == plan.ranks else on_other_ranks
-
-    def train(world: "World", recipe: RecipeLike, overrides: Overrides, stop_at: int) -> dict[str, Any]:
-        options = LaunchOptions(stop_at=stop_at, trust_code=True)  # screened already
-        return train_as_rank(world, recipe, overrides, options)
-
-    return [asdict(check) for check in work(world, plan, train)]
+        why = f"A run on {counted(plan.other_ranks, 'rank')} did not finish, so nothing was compared."
+        return [Check(RANK_COUNT, "failed", why, str(error))]
 
 
 def describe(result: Diagnosis) -> Lines:

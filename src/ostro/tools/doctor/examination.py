@@ -31,18 +31,9 @@ from ostro.runtime import machine
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World, environment
 from ostro.setup.tuning import local_hardware
-from ostro.tools.doctor.checks import (
-    RANK_COUNT,
-    REFERENCE,
-    REPEAT,
-    RESUME,
-    Check,
-    DoctorPlan,
-    RankInfo,
-    check_run,
-    count_ranks,
-    listed,
-)
+from ostro.tools.doctor.checks import RANK_COUNT, REFERENCE, REPEAT, RESUME, Check, DoctorPlan, RankInfo, check_run
+from ostro.tools.text import counted, listed
+from ostro.tools.train import LaunchOptions, train_as_rank
 from ostro.train.guard import Diverged
 
 MATMUL_SIZE = {"cpu": 512, "cuda": 4096}
@@ -68,11 +59,18 @@ TEST_THE_DEVICE = (
 
 MAX_REFERENCE_SCORES = 2**28  # the reference's attention keeps them all
 
-Train = Callable[..., dict[str, Any]]  # (world, recipe, overrides, stop_at=) -> how the launch ended
+
+def run_checks(world: World, **values: Any) -> list[dict[str, Any]]:
+    """Carry out a `DoctorPlan`, or on another number of ranks than its own, only the test run for those."""
+    plan = DoctorPlan(**values)
+    if world.size == plan.ranks:
+        return list(map(asdict, _on_all_ranks(world, plan)))
+    log.info("Training them on %s.", counted(world.size, "rank"))
+    return [asdict(_test_run(world, plan, RANK_COUNT, [plan.last_step]))]
 
 
-def on_all_ranks(world: World, plan: DoctorPlan, train: Train) -> Iterator[Check]:
-    log.info("Testing the devices and the collectives of %s.", count_ranks(world.size))
+def _on_all_ranks(world: World, plan: DoctorPlan) -> Iterator[Check]:
+    log.info("Testing the devices and the collectives of %s.", counted(world.size, "rank"))
     recipe = ResolvedRecipe.model_validate(plan.recipe)
     for check in check_hardware(world, recipe):
         if check.status == "failed":  # told at once, since training on such hardware may crash
@@ -85,23 +83,15 @@ def on_all_ranks(world: World, plan: DoctorPlan, train: Train) -> Iterator[Check
     log.info("Training steps %d to %d.", plan.first_step + 1, plan.last_step)
     if plan.recipe["runtime"]["compile"]:
         log.info("The first step compiles, which can take a minute or two.")
-    _run(world, plan, train, REFERENCE, [plan.last_step])
-    with _silenced(logging.WARNING, "Training them again."):
-        _run(world, plan, train, REPEAT, [plan.last_step])
-    yield _judged(world, plan, REPEAT)
+    _train(world, plan, REFERENCE, [plan.last_step])
+    log.info("Training them again.")
+    yield _test_run(world, plan, REPEAT, [plan.last_step])
 
     if plan.resume_step == plan.first_step:
         yield Check(RESUME, "skipped", "The recipe has only one step.", "Raise train.steps.")
         return
-    with _silenced(logging.WARNING, f"Training them with a save and a resume at step {plan.resume_step}."):
-        _run(world, plan, train, RESUME, [plan.resume_step, plan.last_step])
-    yield _judged(world, plan, RESUME)
-
-
-def on_other_ranks(world: World, plan: DoctorPlan, train: Train) -> Iterator[Check]:
-    with _silenced(logging.WARNING, f"Training them on {count_ranks(world.size)}."):
-        _run(world, plan, train, RANK_COUNT, [plan.last_step])
-    yield _judged(world, plan, RANK_COUNT)
+    log.info("Training them with a save and a resume at step %d.", plan.resume_step)
+    yield _test_run(world, plan, RESUME, [plan.resume_step, plan.last_step])
 
 
 def check_hardware(world: World, recipe: ResolvedRecipe) -> list[Check]:
@@ -120,13 +110,14 @@ def check_hardware(world: World, recipe: ResolvedRecipe) -> list[Check]:
         ]
 
 
-def _run(world: World, plan: DoctorPlan, train: Train, name: str, stops: list[int]) -> None:
+def _train(world: World, plan: DoctorPlan, name: str, stops: list[int]) -> None:
     """Train a test run, in a launch for each stop. Each builds a new model and optimizer, from the disk alone."""
     run = RunFolder(plan.run_dir(name))
     for stop in stops:
+        options = LaunchOptions(stop_at=stop, trust_code=True)  # screened already
         try:
-            with _silenced(logging.INFO):
-                ending = train(world, plan.recipe, {"run_dir": str(run.path)}, stop_at=stop)
+            with _silenced(logging.INFO if name == REFERENCE else logging.WARNING):
+                ending = train_as_rank(world, plan.recipe, {"run_dir": str(run.path)}, options)
         except Diverged as error:  # its last line points to the scratch folder, which is about to go
             raise RunError(f"The recipe diverges in its first steps. {str(error).splitlines()[0]}") from None
         if ending["signalled"]:
@@ -137,15 +128,14 @@ def _run(world: World, plan: DoctorPlan, train: Train, name: str, stops: list[in
     world.barrier()
 
 
-def _judged(world: World, plan: DoctorPlan, name: str) -> Check:
+def _test_run(world: World, plan: DoctorPlan, name: str, stops: list[int]) -> Check:
+    _train(world, plan, name, stops)
     return Check(**world.broadcast_json(asdict(check_run(plan, name)) if world.is_main else None))
 
 
 @contextmanager
-def _silenced(level: int, instead: str | None = None) -> Iterator[None]:
+def _silenced(level: int) -> Iterator[None]:
     """Mute the log: the runs' progress would count towards steps that never come, and their warnings repeat."""
-    if instead:
-        log.info("%s", instead)
     before = logging.root.manager.disable
     logging.disable(max(level, before))
     try:
@@ -167,10 +157,8 @@ def describe_ranks(world: World, device: torch.device, threads: int) -> list[Ran
         shares_device = world.local_size > torch.cuda.device_count()
     else:
         shares_device = world.local_size * threads > machine.cores()
-    metadata = environment(device)
-    mine = RankInfo(
-        world.rank, metadata["host"], str(device), metadata["hardware"], metadata["versions"], shares_device
-    )
+    found = environment(device)
+    mine = RankInfo(world.rank, found["host"], str(device), found["hardware"], found["versions"], shares_device)
     return [RankInfo(**each) for each in world.gather(asdict(mine))]
 
 
@@ -296,7 +284,9 @@ def check_setup(ranks: list[RankInfo]) -> Check:
     odd = _outvoted(setups)
     if not odd:
         hosts = len({each.host for each in ranks})
-        return Check("setup", "passed", f"{count_ranks(len(ranks))} on {hosts} host(s): {setups[0]}.", figures=figures)
+        return Check(
+            "setup", "passed", f"{counted(len(ranks), 'rank')} on {hosts} host(s): {setups[0]}.", figures=figures
+        )
     kinds = (
         f"{listed(each for each, own in zip(ranks, setups) if own == setup)}: {setup}" for setup in Counter(setups)
     )

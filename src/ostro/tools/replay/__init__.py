@@ -1,8 +1,8 @@
 """`replay`: reruns one step, and explains it."""
 
 import os
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 from ostro.config.recipe import TRAINING_KINDS
 from ostro.progress import if_slow
@@ -15,9 +15,6 @@ from ostro.setup.ranks import check_gpus, check_ranks, fitted, processes_for
 from ostro.setup.trusting import trusted_recipe
 from ostro.tools.replay.verdict import Verdict
 from ostro.tools.text import Lines, place_in, table
-
-if TYPE_CHECKING:
-    from ostro.runtime.world import World
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Replay:
     notes: list[str]
     probes: dict[str, Any]
     verdict: Verdict
-    collapsed_routers: list[dict[str, Any]] = field(default_factory=list)  # name, experts, share, dead
+    collapsed_routers: list[dict[str, Any]]  # name, experts, share, dead
 
 
 def replay(
@@ -62,14 +59,8 @@ def replay(
     check_ranks(fitted(folder.recipe, processes), processes)
     check_gpus(here, local_processes)
     with if_slow(f"Replaying step {step} from a checkpoint before it."):
-        result = launch_or_join(_replay_rank, order, processes)
+        result = launch_or_join("ostro.tools.replay.replayer:replay_step", order, processes)
     return Replay(**result | {"verdict": Verdict(**result["verdict"])})
-
-
-def _replay_rank(world: "World", **order: Any) -> dict[str, Any]:
-    from ostro.tools.replay.replayer import replay_step  # imports torch
-
-    return replay_step(world, **order)
 
 
 def _verdict(verdict: Verdict) -> Lines:

@@ -55,7 +55,10 @@ class Weights:
 
 @dataclass
 class Reruns:
-    """The verdict's experiments. Each has a trainer of its own, so that no two models are in memory at once."""
+    """The verdict's experiments. Each has a trainer of its own, so that no two models are in memory at once.
+
+    A rerun goes from `start` to just before the step in question, and gives its score on the other batches.
+    """
 
     recipe: ResolvedRecipe
     batches: TrainingBatches
@@ -76,11 +79,13 @@ class Reruns:
         return self._rerun("at a lower learning rate", [change])
 
     def rerun_with_qk_frozen(self) -> Score | None:
+        """Rerun with queries and keys frozen. Return None if the model has none that are known by name."""
         if not any(map(QUERIES_AND_KEYS.fullmatch, self.checkpoint.manifest["shapes"])):
             return None
         return self._rerun("with queries and keys frozen", [], QUERIES_AND_KEYS)
 
     def in_fp32(self) -> tuple[Score, Score] | None:
+        """Score the step's weights in fp32, on its batch and on the others, if it overflowed in fp16."""
         if (weights := self.overflowed) is None:
             return None
         unscaled = {key: getattr(TrainSection(), key) for key in ("loss_scale", "loss_scale_growth_steps")}
@@ -88,14 +93,14 @@ class Reruns:
             "train": self.recipe.train.model_copy(update={"precision": "fp32"} | unscaled),
             "parallel": weights.sharding.model_copy(update={"activation_checkpointing": "all"}),  # to fit as fp16 did
         }
-        with open_trainer(
-            with_plain_kernels(self.recipe.model_copy(update=sections)), self.batches, self.world
-        ) as trainer:
+        recipe = with_plain_kernels(self.recipe.model_copy(update=sections))
+        with open_trainer(recipe, self.batches, self.world) as trainer:
             trainer.layout.buffers.replace(weights.buffers, trainer.model)
             _put_back(trainer, list(zip(trainer.layout.shards, weights.shards, strict=True)))
             return score(trainer, self.step, [self.step]), score(trainer, self.step, self.other_batches)
 
     def fingerprint_at(self, step: int) -> str:
+        """Replay a second time, and return the weights' fingerprint after `step`."""
         with self._restored([]) as trainer:
             for _ in steps_up_to(trainer, step, "replaying again"):
                 trainer.step()
@@ -164,10 +169,9 @@ def _documents(trainer: Trainer, batch: StepBatch, losses: Tensor, usual: float)
                 own = (row.sum() / batch.targets[number]).expand(batch.targets[number])
             if len(own):
                 found = {"file": file, "record": record, "loss": float(own.mean()), "targets": len(own), "text": tokens}
-                sample = (
-                    {"text": tokens + samples[number]["tokens"], "reward": samples[number]["reward"]} if samples else {}
-                )
-                documents.append(found | sample)
+                if samples:
+                    found |= {"text": tokens + samples[number]["tokens"], "reward": samples[number]["reward"]}
+                documents.append(found)
     # A mean over a few tokens says little, so short scraps come last.
     enough = min(8, trainer.recipe.data.seq_len // 2)
     documents.sort(key=lambda each: (each["targets"] >= enough, abs(each["loss"] - usual)), reverse=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from statistics import median
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from ostro.probes.records import scale_in
 from ostro.runs.journal import Record
@@ -42,16 +42,6 @@ def furthest(seen: Record, usual: list[Record], kinds: tuple[str, ...]) -> list[
     return [entry for _, entry in sorted(finite or found, key=lambda pair: -pair[0])[:MAX_SHOWN]]
 
 
-def attention_logits(seen: Record, usual: list[Record]) -> Growth | None:
-    """Return the largest attention logit of any layer, now and in healthy probes."""
-    return _largest(seen, usual, r".*\.attend", "max")
-
-
-def residual_stream(seen: Record, usual: list[Record]) -> Growth | None:
-    """Return the residual stream's root mean square after the block where that is largest, now and when healthy."""
-    return _largest(seen, usual, r"blocks\.\d+", "rms")
-
-
 def weights_ratio(seen: Record, usual: list[Record]) -> float | None:
     """Return the ratio of the norm of all the weights to its value in the last healthy probe."""
     now, *earlier = (
@@ -67,7 +57,9 @@ def is_out_of_range(seen: Record) -> bool:
     return any(abs(each["moments"][key]) > 2.0**63 for each in tensors if "moments" in each for key in ("min", "max"))
 
 
-def _largest(seen: Record, usual: list[Record], pattern: str, key: str) -> Growth | None:
+def largest(seen: Record, usual: list[Record], pattern: str, key: str) -> Growth | None:
+    """Return a moment's largest value among the activations whose names match, now and in healthy probes."""
+
     def peak(line: Record) -> tuple[float, str] | None:
         names = [name for name in line.get("activation", {}) if re.fullmatch(pattern, name)]
         values = [(_moment(line, "activation", name, key), name) for name in names]
@@ -138,14 +130,14 @@ def find_trouble(lines: Sequence[Record], fresh_starts: Sequence[int]) -> Troubl
     first = len(lines) - 1 - (sums.index(max(sums)) if is_high else 0)
 
     healthy = [line for line in lines[:first] if not line.get("skipped")]
-    norms = [line["grad_norm"] for line in healthy[-RECENT:]]
+    usual_norm = median(line["grad_norm"] for line in healthy[-RECENT:]) if len(healthy) >= MIN_PAST else math.inf
     if not math.isfinite(losses[-1]):
         symptom = "the loss is not finite"
     elif not math.isfinite(value_of(last, "grad_norm")):
         symptom = "the gradient is not finite"
     elif is_high or last.get("skipped") in ("outlying loss", "stalled loss"):
         symptom = "the loss is high"
-    elif last.get("skipped") == "outlying gradient norm" or _is_far_above(last["grad_norm"], norms):
+    elif last.get("skipped") == "outlying gradient norm" or last["grad_norm"] > NORM_FACTOR * usual_norm:
         symptom = "the gradient norm is high"
     else:
         return None
@@ -163,10 +155,6 @@ def _is_broken(line: Record) -> bool:
     return math.isinf(value_of(line, "loss") + value_of(line, "grad_norm")) and (
         line.get("skipped") != "loss scale overflow"
     )
-
-
-def _is_far_above(norm: float, earlier: list[float]) -> bool:
-    return len(earlier) >= MIN_PAST and norm > NORM_FACTOR * median(earlier)
 
 
 def _noise(losses: list[float]) -> float:
@@ -216,25 +204,3 @@ class ReplayFindings:
     odd_batches: dict[int, Score] = field(default_factory=dict)  # by step, from the onset on
     learned_from: list[int] = field(default_factory=list)  # those of them that were not skipped
     odd_documents: dict[int, list[dict[str, Any]]] = field(default_factory=dict)  # of the first of those, and of `step`
-
-
-class Experiments(Protocol):
-    """The experiments that a verdict may ask for.
-
-    A rerun goes from `start` to just before the step in question, and gives its score on the other batches.
-    """
-
-    start: int
-
-    def rerun_without(self, steps: list[int]) -> Score: ...
-
-    def rerun_with_lr(self, factor: float) -> Score: ...
-
-    def rerun_with_qk_frozen(self) -> Score | None:
-        """Rerun with queries and keys frozen. Return None if the model has none that are known by name."""
-
-    def in_fp32(self) -> tuple[Score, Score] | None:
-        """Score the step's weights in fp32, on its batch and on the others. None unless it overflowed in fp16."""
-
-    def fingerprint_at(self, step: int) -> str:
-        """Replay a second time, and return the weights' fingerprint after `step`."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
 from ostro.config.recipe import ProbesSection, ResolvedRecipe
 from ostro.data.batches import phase_starts
@@ -35,6 +35,7 @@ MAX_DETOUR = 2000  # steps before the nearest checkpoint
 OTHER_BATCHES = 3
 SPACING = 8  # steps between those
 ODD_NORM = 4  # times the other batches'
+ATTENTION_LOGITS, RESIDUAL_STREAM = (r".*\.attend", "max"), (r"blocks\.\d+", "rms")  # probes' names, and a moment
 
 
 def replay_step(
@@ -68,17 +69,9 @@ class _Replayer:
         self.last_healthy = max(self.start, onset - 1 - NEAR_ONSET)
         self.checkpoint = self._checkpoint()
         others = _other_batches(self.trouble, self.start, step) if self.trouble else []
-        batches = run.batches()
-        self.reruns = Reruns(
-            run.recipe.with_values({"run_dir": str(run.path)}),
-            batches,
-            world,
-            self.checkpoint,
-            history[: self.attempt],
-            self.start,
-            step,
-            others,
-        )
+        recipe = run.recipe.with_values({"run_dir": str(run.path)})
+        rollbacks = history[: self.attempt]
+        self.reruns = Reruns(recipe, run.batches(), world, self.checkpoint, rollbacks, self.start, step, others)
 
     def _checkpoint(self) -> Checkpoint:
         """Choose a checkpoint from before the trouble, for its healthy weights, unless that is a long way round."""
@@ -97,9 +90,10 @@ class _Replayer:
     def replay(self, settings: ProbesSection) -> Replay:
         found = self.found
         until = min(self.start, self.latest)
-        usual = [line for line in self._probes_on_record() if line["step"] <= until][-BASELINE_PROBES:]
+        on_record = (line for line in self.run.probes if line["phase"] == "train" and line["step"] <= until)
+        usual = list(on_record)[-BASELINE_PROBES:]
         record, seen, documents = self._pass(_every_probe(settings), usual)
-        observed = [findings.attention_logits(seen, usual), findings.residual_stream(seen, usual)]
+        observed = [findings.largest(seen, usual, *each) for each in (ATTENTION_LOGITS, RESIDUAL_STREAM)]
         others = [findings.is_out_of_range(seen), findings.weights_ratio(seen, usual)]
         grown, (found.out_of_range, found.weights_ratio) = self.world.broadcast([observed, others])
         found.logits, found.residual = (findings.Growth(*each) if each else None for each in grown)
@@ -131,9 +125,6 @@ class _Replayer:
             verdict=verdict_of(found, self.reruns if can_rerun else None),
             collapsed_routers=collapsed,
         )
-
-    def _probes_on_record(self) -> Iterator[Record]:
-        return (line for line in self.run.probes if line["phase"] == "train")
 
     def _pass(self, settings: ProbesSection, usual: list[Record]) -> tuple[StepRecord, Record, list[dict[str, Any]]]:
         """Rerun from the checkpoint to the step. Add to the findings, and add healthy steps' probes to `usual`."""
@@ -237,13 +228,10 @@ def _attempt(line: Record) -> int:
 
 
 def _every_probe(settings: ProbesSection) -> ProbesSection:
-    everywhere = ["moments", "range"]
-
-    def widened(patterns: dict[str, list[str]]) -> dict[str, list[str]]:
-        return patterns | {"**": everywhere + patterns.get("**", [])}
-
-    patterns = {key: widened(getattr(settings, key)) for key in ("activations", "gradients", "parameters")}
-    return ProbesSection(**settings.plain() | patterns | {"micro_batches": 2**31})
+    values: dict[str, Any] = settings.plain() | {"micro_batches": 2**31}
+    for key in ("activations", "gradients", "parameters"):
+        values[key]["**"] = ["moments", "range", *values[key].get("**", [])]
+    return ProbesSection(**values)
 
 
 def _probe_weights(trainer: Trainer, probes: Probes) -> Record:
@@ -262,8 +250,7 @@ def _mismatch(run: RunFolder, trainer: Trainer, line: Record, record: StepRecord
     if other_tokens:
         return Mismatch(record.step, "tokens", reason, record.fingerprint)
     is_on_record = "arithmetic" in launches[0] and "tokens_checksum" in line
-    kind: Literal["unexplained", "set-up"] = "unexplained" if is_on_record and not changes else "set-up"
-    return Mismatch(record.step, kind, reason, record.fingerprint)
+    return Mismatch(record.step, "set-up" if changes or not is_on_record else "unexplained", reason, record.fingerprint)
 
 
 def _notes(run: RunFolder, record: StepRecord, found: ReplayFindings, collapsed: list[dict[str, Any]]) -> Iterator[str]:

@@ -5,9 +5,12 @@ Every rank follows them with the same numbers, and so asks for the same experime
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from ostro.tools.replay.findings import MIN_PAST, Experiments, Mismatch, ReplayFindings, Score, Trouble
+from ostro.tools.replay.findings import MIN_PAST, Mismatch, ReplayFindings, Score, Trouble
+
+if TYPE_CHECKING:
+    from ostro.tools.replay.experiments import Reruns
 
 Cause = Literal["data", "learning rate", "attention logits", "overflow", "hardware", "unknown", "none"]
 MIN_HARM = 0.1  # nats that weights have lost on the other batches
@@ -30,7 +33,7 @@ class Verdict:
     documents: list[dict[str, Any]] = field(default_factory=list)  # at fault: step, file, record, loss, targets, text
 
 
-def verdict_of(found: ReplayFindings, experiments: Experiments | None) -> Verdict:
+def verdict_of(found: ReplayFindings, experiments: "Reruns | None") -> Verdict:
     """Name the cause of a step's trouble. With no `experiments`, it rests on what has been found so far."""
     if found.mismatch and not (found.trouble and found.trouble_recurs):
         return _other_bits(found, found.mismatch, experiments)
@@ -39,7 +42,7 @@ def verdict_of(found: ReplayFindings, experiments: Experiments | None) -> Verdic
     return _Inquiry(found, found.trouble, experiments).verdict()
 
 
-def _other_bits(found: ReplayFindings, mismatch: Mismatch, experiments: Experiments | None) -> Verdict:
+def _other_bits(found: ReplayFindings, mismatch: Mismatch, experiments: "Reruns | None") -> Verdict:
     step = mismatch.step
     evidence = []
     if found.trouble:
@@ -66,7 +69,7 @@ def _other_bits(found: ReplayFindings, mismatch: Mismatch, experiments: Experime
 class _Inquiry:
     """The search for a cause: are the weights harmed, or is it only this batch? If they are, what would prevent it?"""
 
-    def __init__(self, found: ReplayFindings, trouble: Trouble, experiments: Experiments | None) -> None:
+    def __init__(self, found: ReplayFindings, trouble: Trouble, experiments: "Reruns | None") -> None:
         self.found = found
         self.trouble = trouble
         self.experiments = experiments
@@ -79,8 +82,7 @@ class _Inquiry:
 
     def verdict(self) -> Verdict:
         found = self.found
-        this = self.found.recorded
-        others = self.found.other_batches
+        this, others = found.recorded, found.other_batches
         if self.experiments and (wide := self.experiments.in_fp32()):
             self._note("these weights in fp32, this batch", wide[0])
             self._note("these weights in fp32, other batches", wide[1])
@@ -89,7 +91,8 @@ class _Inquiry:
             if math.isfinite(sum(this)) and this.loss <= level + self.trouble.margin and not self._harm(this, others):
                 return self._overflow_of_fp16()
         if harm := self._harm(this, others):
-            self.evidence.append(f"The weights are harmed: on other batches {_worse_by(harm)}.")
+            how = f"the loss is {harm:.3g} higher than it was" if math.isfinite(harm) else "they are not finite either"
+            self.evidence.append(f"The weights are harmed: on other batches {how}.")
             return self._harmed_weights(harm)
         if found.step in found.odd_batches:
             self.evidence.append("The weights are sound on other batches, and earlier weights fail on this one too.")
@@ -215,7 +218,3 @@ def _steps(steps: list[int]) -> str:
     if len(steps) == 1:
         return f"the batch of step {steps[0]}"
     return f"{len(steps)} batches of steps {min(steps)} to {max(steps)}"
-
-
-def _worse_by(harm: float) -> str:
-    return f"the loss is {harm:.3g} higher than it was" if math.isfinite(harm) else "they are not finite either"
