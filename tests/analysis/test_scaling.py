@@ -77,9 +77,30 @@ def test_a_row_of_totals_is_no_run(tmp_path):
 
 def test_runs_that_were_scored_on_other_text_are_not_fitted(train):
     runs = [train(str(tokens), {"train.steps": 1, "eval.max_tokens": tokens}) for tokens in (64, 128)]
-    points_of_runs(runs[:1] * 2, non_embedding=False)
+    with pytest.raises(InputError, match="cannot support a fit"):
+        api.scaling(runs[0].path, runs[0].path)
     with pytest.raises(InputError, match="2 different validation texts"):
-        points_of_runs(runs, non_embedding=False)
+        api.scaling(*(run.path for run in runs))
+
+
+def test_tables_and_runs_are_fitted_together_only_if_they_were_scored_on_the_same_text(tiny, tmp_path):
+    for tokens in (64, 128):
+        grid = [f"run_dir={tmp_path / str(tokens)}", "train.steps=1", f"eval.max_tokens={tokens}"]
+        api.sweep(tiny, grid, nproc=1)
+    with pytest.raises(InputError, match="cannot support a fit"):
+        api.scaling(tmp_path / "64/sweep.csv", tmp_path / "64/run")
+    for other in ("128/sweep.csv", "128/run"):
+        with pytest.raises(InputError, match="2 different validation texts"):
+            api.scaling(tmp_path / "64/sweep.csv", tmp_path / other)
+
+
+def test_a_run_whose_weights_are_suspect_is_not_fitted(train, caplog):
+    run = train()
+    assert points_of_runs([run], non_embedding=False)
+    peer = train("peer", {"seed": 1})
+    fingerprint = run.metrics.at(2)["fingerprint"]
+    run.record_event("shared", 2, peer=peer.path.name, after=0, fingerprint=fingerprint)
+    assert not points_of_runs([run], non_embedding=False) and "computed otherwise" in caplog.text
 
 
 def test_a_sweep_resumes_survives_a_failure_and_tabulates(tiny, train, tmp_path):

@@ -165,7 +165,7 @@ def test_runs_that_cannot_be_ranked_are_named_before_any_is_trained(tiny, tmp_pa
     assert not api.sweep(tiny, ["train.steps=1", "eval.max_tokens=32,64", f"run_dir={tmp_path / 'b'}"], nproc=1).best
     assert caplog.text.index("will not be ranked") < caplog.text.index("Run 1 of 2")
     with pytest.raises(InputError, match="2 different validation texts"):
-        points_of_table(tmp_path / "b/sweep.csv")
+        api.scaling(tmp_path / "b/sweep.csv")
 
 
 def test_a_finished_run_of_another_recipe_is_not_passed_off_as_this_ones(tiny, tmp_path):

@@ -22,6 +22,7 @@ from ostro.runs.folder import RunFolder
 from ostro.runs.journal import Record
 from ostro.runs.sweep_folder import SEEDS, Settings, SweepFolder
 from ostro.tools.status import is_being_opened, status_of
+from ostro.tools.text import counted, listed
 
 _EMA = ":ema"  # ends the name of a result of the averaged weights
 _BY_TOKEN = ("loss", "perplexity")
@@ -41,9 +42,7 @@ class SweptRun:
     skips: int = 0  # steps that the weights did not learn from, but for overflows of fp16's loss scale
     rollbacks: int = 0
     error: str | None = None
-    scored: dict[str, str] = field(
-        default_factory=dict
-    )  # for each score, a hash of what must be the same to compare it
+    scored: dict[str, str] = field(default_factory=dict)  # for each score, a hash of what must be the same to compare
     active_parameters: int | None = None  # those that a token passes through
     metrics: dict[str, float] = field(default_factory=dict)  # `task:metric`, and `set:bits_per_byte`
 
@@ -93,12 +92,13 @@ def read_run(sweep: SweepFolder, name: str, settings: Settings) -> SweptRun:
         state = "running" if is_being_opened(run) else "failed" if failure else "waiting"
         return SweptRun(settings, str(run.path), state, None, error=failure)
     try:
-        return _read_begun(run, settings, failure)
+        return read_begun(run, settings, failure)
     except InputError as error:  # one damaged run must not hide the others
         return SweptRun(settings, str(run.path), "failed", None, error=str(error))
 
 
-def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> SweptRun:
+def read_begun(run: RunFolder, settings: Settings, failure: str | None = None) -> SweptRun:
+    """Read a run's results. It has a loss only if it has finished as its recipe asks, with sound weights."""
     status = status_of(run)
     reasons = Counter(line.get("skipped") for line in run.metrics.undamaged())
     found = SweptRun(
@@ -116,15 +116,14 @@ def _read_begun(run: RunFolder, settings: Settings, failure: str | None) -> Swep
     found = replace(found, tokens=totals.tokens, flops=totals.flops)
     if status.state != "finished":
         return found
-    if reason := lowered_rate(run) or suspicion(run, status.step):
+    if reason := _lowered_rate(run) or suspicion(run, status.step):
         return replace(found, state="failed", error=reason)
     results = [line for line in run.evals if line["step"] == status.steps]
     ends = [line for line in results if line["task"] == "validation"]
     losses = {line["name"]: line["loss"] for line in ends if line["loss"] is not None}
-    scored = {line["name"]: scored_text_hash(run, line) for line in ends if line["name"] in losses}
-    return with_results(
-        replace(found, loss=ends[0]["loss"] if ends else None, validation=losses, scored=scored), results
-    )
+    scored = {line["name"]: _scored_text_hash(run, line) for line in ends if line["name"] in losses}
+    found = replace(found, loss=ends[0]["loss"] if ends else None, validation=losses, scored=scored)
+    return with_results(found, results)
 
 
 def with_results(found: SweptRun, results: list[Record]) -> SweptRun:
@@ -136,7 +135,7 @@ def with_results(found: SweptRun, results: list[Record]) -> SweptRun:
             if not isinstance(value, float) or key.endswith("_stderr") or (is_a_set and key in _BY_TOKEN):
                 continue
             if is_a_set:
-                text = line.get("text_hash") or scored_text_hash(run, line, key)
+                text = line.get("text_hash") or _scored_text_hash(run, line, key)
             else:
                 text = [line.get("items"), run.metadata.scored_text.get(name.removesuffix(_EMA))]
             metrics[f"{name}:{key}"] = value
@@ -144,7 +143,7 @@ def with_results(found: SweptRun, results: list[Record]) -> SweptRun:
     return replace(found, metrics=metrics, scored=scored)
 
 
-def lowered_rate(run: RunFolder) -> str | None:
+def _lowered_rate(run: RunFolder) -> str | None:
     """Return a reason if the guard lowered the run's learning rate, since its loss is then not that of its settings."""
     factors = {each["attempt"]: each["rollback"]["lr_factor"] for each in run.events if each["event"] == "rollback"}
     if (factor := math.prod(factors.values())) == 1:
@@ -152,7 +151,7 @@ def lowered_rate(run: RunFolder) -> str | None:
     return f"It diverged, and finished only with its learning rate times {factor:.3g}."
 
 
-def scored_text_hash(run: RunFolder, result: Record, metric: str = "loss") -> str:
+def _scored_text_hash(run: RunFolder, result: Record, metric: str = "loss") -> str:
     """Hash what a validation has scored, to tell which compare. Held-out documents go with the training data."""
     if run.recipe.data.validation:
         text: object = run.metadata.scored_text.get(f"validation ({result['name'].removesuffix(_EMA)})")
@@ -309,8 +308,7 @@ def _is_clear(group: SeedGroup, name: str) -> bool:
 
 
 def _some_of(groups: list[SeedGroup]) -> str:
-    more = f"; and {len(groups) - 4} more" if len(groups) > 4 else ""
-    return "; ".join(label_of(each.settings) for each in groups[:4]) + more
+    return listed((label_of(each.settings) for each in groups), 4, "; ")
 
 
 def as_numbers(values: list[str]) -> list[float] | None:
@@ -355,7 +353,7 @@ def _plot(sweep: Sweep, key: str) -> dict[str, Any]:
             "value": values.index(run.settings[key]),
             "label": label_of(run.settings),
             "losses": run.scores,
-            "flags": run_flags(run),
+            "flags": _flags(run),
             "failed": run.state == "failed",
         }
         for run in sweep.runs
@@ -373,7 +371,7 @@ def run_table(sweep: Sweep) -> Table:
             *(_number(count, ",") for count in (run.parameters, run.tokens)),
             _number(run.flops, ".4g"),
             *(_number(run.scores.get(name), ".4f") for name in sets),
-            run_flags(run),
+            _flags(run),
         ]
         for run in sweep.runs
     ]
@@ -386,34 +384,25 @@ def group_table(sweep: Sweep) -> Table:
     rows = [[*header, "difference from the best", "95% interval", "flags"]]
     for name in sweep.shown:
         for group in (group for group in sweep.groups if name in group.validation):
-            spread = _number(group.deviations.get(name), ".4f")
-            figures = [str(group.seeds), f"{group.validation[name]:.4f}", spread, *_gap(group.differences.get(name))]
-            rows.append([name, *group.settings.values(), *figures, _group_flags(group)])
+            gap = group.differences.get(name)
+            figures = [
+                str(group.seeds),
+                f"{group.validation[name]:.4f}",
+                _number(group.deviations.get(name), ".4f"),
+                f"{gap.mean:+.4f}" if gap else "-",
+                "{:+.4f} to {:+.4f}".format(*gap.interval) if gap and gap.interval else "-",
+            ]
+            rows.append([name, *group.settings.values(), *figures, _flags(group)])
     return rows
 
 
-def run_flags(run: SweptRun) -> str:
-    state = [] if run.state == "finished" else [run.state]
-    return ", ".join([*state, *_interventions(run.rollbacks, run.skips)])
-
-
-def _group_flags(group: SeedGroup) -> str:
-    failures = [f"{group.failures} failed"] if group.failures else []
-    return ", ".join([*failures, *_interventions(group.rollbacks, group.skips)])
-
-
-def _interventions(rollbacks: int, skips: int) -> list[str]:
-    counts = {"rollback": rollbacks, "skipped step": skips}
-    return [f"{count:,} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items() if count]
-
-
-def _gap(difference: PairedDifference | None) -> list[str]:
-    if difference is None:
-        return ["-", "-"]
-    return [
-        f"{difference.mean:+.4f}",
-        "{:+.4f} to {:+.4f}".format(*difference.interval) if difference.interval else "-",
-    ]
+def _flags(of: SweptRun | SeedGroup) -> str:
+    if isinstance(of, SweptRun):
+        flags = [] if of.state == "finished" else [of.state]
+    else:
+        flags = [f"{of.failures} failed"] if of.failures else []
+    counts = {"rollback": of.rollbacks, "skipped step": of.skips}
+    return ", ".join(flags + [counted(count, noun) for noun, count in counts.items() if count])
 
 
 def _validation_sets(runs: list[SweptRun]) -> list[str]:

@@ -19,10 +19,9 @@ from ostro.errors import InputError
 from ostro.model import cost
 from ostro.progress import Progress
 from ostro.runs.folder import RunFolder
-from ostro.runs.journal import Record
 from ostro.setup.models import PathLike
 from ostro.tools.html import named_paths, page_path, runs_in, write_page
-from ostro.tools.ranking import lowered_rate, scored_text_hash
+from ostro.tools.ranking import read_begun
 from ostro.tools.text import Lines, table
 
 HUBER = 1e-3
@@ -38,6 +37,7 @@ class Point(NamedTuple):
     tokens: float
     loss: float
     label: str
+    scored: str  # a hash of the validation text and the tokenizer, or nothing if they are unknown
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,11 @@ def scaling(
         raise InputError("A CSV file's parameters are taken as they are; only runs can leave embeddings out.")
     points = points_of_runs(runs_in(folders), non_embedding) if folders else []
     points += [point for path in paths if path not in folders for point in points_of_table(path)]
+    if len(texts := {point.scored for point in points} - {""}) > 1:
+        raise InputError(
+            f"These runs were scored on {len(texts)} different validation texts, or with different tokenizers, so "
+            "their losses cannot be compared. Fit those of one."
+        )
     law = fit_law(points, flops)
     if out is None:
         return law
@@ -189,38 +194,21 @@ def _allocate(laws: dict[str, Array], flops: float) -> Allocation:
 
 def final_loss(run: RunFolder) -> float | None:
     """Return the last loss on the first validation set, or None if the run has not finished."""
-    return _final_validation(run).get("loss")
-
-
-def _final_validation(run: RunFolder) -> Record:
-    ends = (line for line in run.evals if line["task"] == "validation" and line["step"] == run.recipe.train.steps)
-    return next(ends, {}) if run.status() == "finish" else {}
+    return read_begun(run, {}).loss
 
 
 def points_of_runs(runs: list[RunFolder], non_embedding: bool) -> list[Point]:
     """Return a point for each finished run, counting active parameters. Before its end, a schedule is not done."""
     points = []
     count = cost.active_non_embedding_parameters if non_embedding else cost.active_parameters
-    if len({run.metadata.tokenizer for run in runs}) > 1:
-        raise InputError("These runs have different tokenizers, so their losses cannot be compared.")
-    texts = set()
     for run in runs:
-        final = _final_validation(run)
-        if final.get("loss") is None:
-            log.warning("Leaving out %s, which has not finished with a validation loss.", run.path)
-        elif reason := lowered_rate(run):
-            log.warning("Leaving out %s. %s", run.path, reason)
+        found = read_begun(run, {})
+        if found.loss is None or found.tokens is None:
+            log.warning("Leaving out %s. %s", run.path, found.error or "It has not finished with a validation loss.")
         else:
-            tokens = run.timeline.after(run.recipe.train.steps or 0).tokens
-            points.append(Point(count(run.recipe.model), tokens, final["loss"], run.path.name))
-            texts.add(scored_text_hash(run, final))
-    _refuse_other_texts(texts)
+            scored = next(iter(found.scored.values()))
+            points.append(Point(count(run.recipe.model), found.tokens, found.loss, run.path.name, scored))
     return points
-
-
-def _refuse_other_texts(texts: set[str]) -> None:
-    if len(texts) > 1:
-        raise InputError(f"These runs were scored on {len(texts)} different validation texts. Fit those of one.")
 
 
 def points_of_table(path: Path) -> list[Point]:
@@ -239,7 +227,6 @@ def points_of_table(path: Path) -> list[Point]:
                 filled = ((number, row) for number, row in enumerate(rows, above + 2) if "".join(row).strip())
                 points = [_point(names, row, path, number) for number, row in filled]
                 _refuse_total(points, path)
-                _refuse_other_texts({dict(zip(names, row)).get("scored", "") for row in rows} - {""})
                 return points
     raise InputError(f"{path} needs a header with the columns {', '.join(COLUMNS)}.")
 
@@ -269,7 +256,7 @@ def _point(names: list[str], row: list[str], path: Path, line: int) -> Point:
                 f"{path}, line {line}: {name} is {cells.get(name, '')!r}. Write a positive number with a decimal "
                 "point and no separators, such as 3.25 or 1.2e9."
             )
-    return Point(numbers[0], numbers[1], numbers[2], f"line {line}")
+    return Point(numbers[0], numbers[1], numbers[2], f"line {line}", cells.get("scored", "").removeprefix("#"))
 
 
 def describe(law: ScalingLaw) -> Lines:
