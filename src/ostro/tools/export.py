@@ -4,11 +4,10 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import torch
 
@@ -76,13 +75,6 @@ def export(
     """
     trust_code |= is_loaded(model)
     model = model if is_loaded(model) else hide(model)
-    if is_url(out):
-        options: dict[str, Any] = {"step": step, "dtype": dtype, "push": push, "verify": verify}
-        options |= {"average": average, "ema": ema, "trust_code": trust_code}
-        with uploaded_to(url := hide(out).rstrip("/"), all_checkpoints) as local:
-            written = export(model, local, all_checkpoints=all_checkpoints, **options)
-        return [replace(each, path=url + each.path.removeprefix(str(local))) for each in written]
-    target = local_path(out, "The export's folder")
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"The dtype is one of {', '.join(DTYPES)}, not {dtype}.")
     if all_checkpoints and step is not None:
@@ -91,36 +83,42 @@ def export(
         raise InputError(f"Ask for --average or for {'--ema' if ema else '--all-checkpoints'}, not both.")
     if RunFolder(os.fspath(out)).exists() and not Path(model).exists() and not is_url(model):
         raise InputError(f"The model comes first, and then the folder to write: export {out} {model}")
-    sources: Sequence[Model] = intact_checkpoints(model) if all_checkpoints else [open_model(model, step)]
+    url = hide(out).rstrip("/") if is_url(out) else None
+    exported = []
+    with _uploaded_to(url, all_checkpoints) if url else nullcontext(local_path(out, "The export's folder")) as target:
+        sources = _sources(model, step, all_checkpoints, average, ema)
+        folders = [target / f"step-{each.totals['step']:08}" if all_checkpoints else target for each in sources]
+        if all_checkpoints:
+            _check_parent(target, folders)
+        results = results_by_step(sources[0])
+        for source, folder in zip(sources, folders):
+            at = source.totals["step"]
+            chosen = DTYPES[dtype] if dtype else _stored_dtype(source)
+            as_rounded = _as_rounded(source, chosen)
+            log.info("Writing %s.", folder)
+            with loaded(source.plugins(trust_code)):
+                write_folder(source, folder, chosen, results=results)
+            difference = check_export(as_rounded, folder, chosen) if verify else None
+            averaged = source.averaged if isinstance(source, Trained) else None
+            place = url + str(folder).removeprefix(str(target)) if url else str(folder)
+            exported.append(Exported(place, at, source.family.class_name, difference, averaged))
+            if push and all_checkpoints:
+                writing.push(folder, push, f"step{at}")
+        if push:
+            writing.push(folders[-1], push)
+    return exported
+
+
+def _sources(model: PathLike, step: int | None, every: bool, average: int | None, ema: bool) -> Sequence[Model]:
+    sources: Sequence[Model] = intact_checkpoints(model) if every else [open_model(model, step)]
     if not sources:
         raise InputError(f"{model} has no whole checkpoint.")
     if isinstance(sources[-1], Trained):
         refuse_suspect(sources[-1].run, sources[-1].checkpoint.step)
-    if average is not None:
-        sources = [mean_of(model, sources[0], average)]
     if ema:
         updated = [each for each in sources if isinstance(each, Trained) and each.checkpoint.has(EMA)]
-        sources = [ema_of(model, each) for each in updated or sources[-1:]]
-    folders = [target / f"step-{each.totals['step']:08}" if all_checkpoints else target for each in sources]
-    if all_checkpoints:
-        _check_parent(target, folders)
-    exported = []
-    results = results_by_step(sources[0])
-    for source, folder in zip(sources, folders):
-        at = source.totals["step"]
-        chosen = DTYPES[dtype] if dtype else _stored_dtype(source)
-        as_rounded = _as_rounded(source, chosen)
-        log.info("Writing %s.", folder)
-        with loaded(source.plugins(trust_code)):
-            write_folder(source, folder, chosen, results=results)
-        difference = check_export(as_rounded, folder, chosen) if verify else None
-        averaged = source.averaged if isinstance(source, Trained) else None
-        exported.append(Exported(str(folder), at, source.family.class_name, difference, averaged))
-        if push and all_checkpoints:
-            writing.push(folder, push, f"step{at}")
-    if push:
-        writing.push(Path(exported[-1].path), push)
-    return exported
+        return [ema_of(model, each) for each in updated or sources[-1:]]
+    return sources if average is None else [mean_of(model, sources[0], average)]
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,7 @@ def _check_parent(target: Path, folders: list[Path]) -> None:
 
 
 @contextmanager
-def uploaded_to(url: str, several: bool) -> Iterator[Path]:
+def _uploaded_to(url: str, several: bool) -> Iterator[Path]:
     """Yield a local folder to write an export in, or `several` under. Each replaces an earlier export."""
     store = Store(url)
     with tempfile.TemporaryDirectory(prefix="ostro-") as scratch:

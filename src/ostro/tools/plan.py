@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -57,16 +57,16 @@ class Plan:
     hours: float
     tensor: int
     stages: list[int]  # the layers in each
-    reduce: str = "ordered"
-    replicas: int = 1
-    context: int = 1
-    nodes: int = 1
-    accumulation: int = 1  # gradient accumulation steps: a rank's micro-batches in a step
-    idle_ranks: int = 0  # that never have a micro-batch
-    hours_by_cause: dict[str, float] = field(default_factory=dict)  # compute, recomputation, idle, bubble, network
-    bytes_per_step: dict[str, int] = field(default_factory=dict)  # that a rank sends: inside_node, between_nodes
-    disk: dict[str, int] = field(default_factory=dict)  # checkpoints, tokens
-    recommended: list[str] | None = None  # overrides for a better layout; empty if there is none, None if none fits
+    reduce: str
+    replicas: int
+    context: int
+    nodes: int
+    accumulation: int  # gradient accumulation steps: a rank's micro-batches in a step
+    idle_ranks: int  # that never have a micro-batch
+    hours_by_cause: dict[str, float]  # compute, recomputation, idle, bubble, network
+    bytes_per_step: dict[str, int]  # that a rank sends: inside_node, between_nodes
+    disk: dict[str, int]  # checkpoints, and tokens if the data is just enough for one epoch
+    recommended: list[str] | None  # overrides for a better layout; empty if there is none, None if none fits
 
 
 def plan(
@@ -200,7 +200,7 @@ def plan_run(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster) -> Plan:
         bytes_per_step={"inside_node": round(sum(inside)), "between_nodes": round(sum(between))},
         disk={
             "checkpoints": _checkpoint_bytes(recipe, origin),
-            "tokens": _token_bytes(recipe, end.tokens - origin.tokens),
+            "tokens": (end.tokens - origin.tokens) * (2 if model.vocab_size <= 2**16 else 4),
         },
         recommended=_recommend(recipe, origin, cluster, estimate),
     )
@@ -272,11 +272,6 @@ def _times_due(cadence: int | list[tuple[int, int]], start: int, last: int) -> i
     return count
 
 
-def _token_bytes(recipe: Recipe, tokens: int) -> int:
-    """Estimate the size of the token files, if the data is just enough for one epoch."""
-    return tokens * (2 if recipe.model.vocab_size <= 2**16 else 4)
-
-
 def _recommend(recipe: ResolvedRecipe, origin: Totals, cluster: Cluster, present: _Estimate) -> list[str] | None:
     """Return overrides for the fastest layout that fits, preferring those whose bits ignore the number of ranks."""
     room = FITS * gpu_figures(cluster.gpu)[1]
@@ -311,11 +306,8 @@ def _candidates(recipe: ResolvedRecipe, cluster: Cluster, divided: bool, context
     powers = [2**n for n in range(5)] if divided else [1]
     for pipeline, tensor in product(powers, powers):
         ways = {"tensor": tensor, "pipeline": pipeline, "context": context}
-        if (
-            (divided and tensor * pipeline == 1)
-            or tensor > cluster.gpus_per_node
-            or cluster.ranks % (tensor * pipeline * context * recipe.parallel.expert)
-        ):
+        is_even = cluster.ranks % (tensor * pipeline * context * recipe.parallel.expert) == 0
+        if (divided and tensor * pipeline == 1) or tensor > cluster.gpus_per_node or not is_even:
             continue
         try:
             check_division(recipe.model, ParallelSection(**ways))
@@ -398,9 +390,8 @@ def _expert_traffic(
     copies = _Group(ranks // layout.expert, layout.tensor, node)
     tokens = passes * recipe.train.micro_batch_size * recipe.data.seq_len
     rows = tokens * model.experts_per_token * len(model.expert_layers) / layout.ranks_per_model
-    yield _Group(layout.expert, copies.size * layout.tensor, node).all_to_all(
-        4 * rows * model.width * element, "nothing"
-    )
+    peers = _Group(layout.expert, copies.size * layout.tensor, node)
+    yield peers.all_to_all(4 * rows * model.width * element, hides="nothing")
     held = _divided_experts(recipe, layout) / layout.expert
     if layout.reduce == "ordered" and layout.replicas == 1:
         yield copies.all_to_all(passes * layout.expert * 4 * held, hides="passes")
@@ -440,10 +431,8 @@ def _data_parallel_traffic(
         yield (copies if size == 1 else shards).all_to_all(passes * 4 * everything, hides="passes")
         yield copies.ring(4 * everything, hides="nothing")
     else:
-        yield shards.ring(
-            (passes if layout.shard == "full" else 1) * 4 * everything,
-            hides="passes" if layout.shard == "full" else "last pass",
-        )
+        times = passes if layout.shard == "full" else 1
+        yield shards.ring(times * 4 * everything, hides="passes" if layout.shard == "full" else "last pass")
         yield copies.ring(2 * 4 * everything / size, hides="last pass" if size > 1 else "nothing")
     if recipe.optim.name != "adamw":  # parts go to their owners and back, and from there to all copies
         updated = blocks if recipe.optim.name == "muon" else everything

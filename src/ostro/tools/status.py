@@ -148,10 +148,8 @@ def curves(run: str | os.PathLike[str]) -> dict[str, dict[int, float]]:
     """Return each number that a run has logged, by step. An evaluation's are named as in `held-out/loss`."""
     folder = RunFolder.existing(os.fspath(run))
     found: dict[str, dict[int, float]] = {}
-    for prefix, line in [
-        *(("", line) for line in folder.metrics),
-        *((f"{line['name']}/", line) for line in folder.evals),
-    ]:
+    lines = [("", line) for line in folder.metrics] + [(f"{line['name']}/", line) for line in folder.evals]
+    for prefix, line in lines:
         for key, value in flatten(line).items():
             if key != "step" and (value is None or isinstance(value, int | float)):
                 found.setdefault(prefix + key, {})[line["step"]] = math.nan if value is None else value

@@ -382,10 +382,6 @@ def note_torchruns_restart(run: RunFolder, processes: int) -> None:
     events.record_restart(run, processes, job)
 
 
-def _trains_on_chats(result: TrainResult) -> bool:
-    return any(source.chat for source in RunFolder(result.run_dir).recipe.data.train)
-
-
 def describe(result: TrainResult) -> Lines:
     run = shlex.quote(short_path(result.run_dir))
     if not result.finished:
@@ -401,7 +397,8 @@ def describe(result: TrainResult) -> Lines:
     yield "\nTry next:"
     if result.report:
         yield f"  open {shlex.quote(short_path(result.report))} in a browser"
-    yield f'  ostro generate {run} {"--chat" if _trains_on_chats(result) else "--prompt"} "..."'
+    has_chats = any(source.chat for source in RunFolder(result.run_dir).recipe.data.train)
+    yield f'  ostro generate {run} {"--chat" if has_chats else "--prompt"} "..."'
     yield f"  ostro export {run} {shlex.quote(Path(result.run_dir).name + '-model')}"
     if Path(result.run_dir).name == "quickstart":
         yield "  ostro train quickstart data.train=my-text.txt run_dir=runs/mine"

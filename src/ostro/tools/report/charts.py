@@ -219,7 +219,7 @@ def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
         # Evenly spaced frames and the latest, without knowing how many lines will come.
         if frames[phase] and (counts[phase] - 1) % spacing[phase]:
             frames[phase].pop()
-        frames[phase].append(_frame(line))
+        frames[phase].append(line)
         counts[phase] += 1
         if len(frames[phase]) > MAX_FRAMES:
             frames[phase] = frames[phase][::2]
@@ -229,7 +229,7 @@ def heat_maps_of(probes: Iterable[Record]) -> dict[str, Any]:
     return {
         "maps": [each for each in drawn if not _is_steady(each)],
         "steady": [[each["title"], f"{np.mean(each['values']):.3g}"] for each in drawn if _is_steady(each)],
-        "frames": [_as_drawn(frame) for frame in frames[phase] if frame["histograms"]],
+        "frames": [frame for frame in map(_frame, frames[phase]) if frame["histograms"]],
     }
 
 
@@ -293,16 +293,9 @@ def heat_map(title: str, rows: dict[str, dict[int, float | None]], averages: boo
 
 
 def _frame(line: Record) -> dict[str, Any]:
-    named = line.get("activation", {}).items()
-    return {
-        "step": line["step"],
-        "histograms": {name: each["histogram"] for name, each in named if "histogram" in each},
-    }
-
-
-def _as_drawn(frame: dict[str, Any]) -> dict[str, Any]:
-    drawn = {name: densities(each["bins"], each["counts"]) for name, each in frame["histograms"].items()}
-    return frame | {"histograms": drawn}
+    found = {name: each["histogram"] for name, each in line.get("activation", {}).items() if "histogram" in each}
+    drawn = {name: densities(each["bins"], each["counts"]) for name, each in found.items()}
+    return {"step": line["step"], "histograms": drawn}
 
 
 def expert_maps(metrics: Iterable[Record], probes: Iterable[Record]) -> list[dict[str, Any]]:

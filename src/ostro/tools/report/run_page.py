@@ -23,9 +23,12 @@ from ostro.runs.sweep_folder import SEEDS
 from ostro.runtime.machine import describe_utilisation
 from ostro.tools.html import write_page
 from ostro.tools.report.charts import BUCKETS, Axes, History, band, expert_maps, heat_maps_of, read_history
+from ostro.tools.text import counted, listed
 
 log = logging.getLogger("ostro")
 MAX_EVENTS = 300
+_DERIVED = ("run_dir", "pins.", "model.counts", "model.stock", "train.demands", "runtime.kernels")
+_SOURCES = ("data.train.", "data.validation.")
 
 
 def write_report(
@@ -85,12 +88,8 @@ def _describe(run: RunFolder, name: str, on_page: dict[Path, str]) -> tuple[dict
         past = _history_until_fork(ancestor, began)
         began = past.axes.time[-1]
         place = ancestor.run.path.resolve()
-        about = {
-            "name": on_page.get(place, place.name),
-            "shown": place in on_page,
-            "fork": past.axes.at([ancestor.step]),
-        }
-        inherited.append(about | past.plotted())
+        about = {"name": on_page.get(place, place.name), "shown": place in on_page}
+        inherited.append(about | {"fork": past.axes.at([ancestor.step])} | past.plotted())
     events = list(run.events)
     results = list(run.evals)
     history = read_history(run.timeline, run.metrics, [*results, *_noise_scales(run)], began)
@@ -123,31 +122,14 @@ def _experiment(run: RunFolder) -> dict[str, str]:
     recipe, model = run.recipe, run.recipe.model
     shape = f"{model.layers} layers of width {model.width}, {model.heads} heads, a vocabulary of {model.vocab_size:,}"
     origin = f", from {model.start_from}" if model.start_from else ""
-    sizes = [
-        f"{source.label} ({each['tokens']:,} tokens)" for source, each in zip(recipe.data.train, run.metadata.data)
-    ]
-    more = f" and {len(sizes) - 8:,} more" if sizes[8:] else ""
+    sizes = (f"{source.label} ({it['tokens']:,} tokens)" for source, it in zip(recipe.data.train, run.metadata.data))
     values, defaults = flatten(recipe.plain()), flatten(Recipe().plain())
-    hidden = (
-        "run_dir",
-        "pins.",
-        "model.counts",
-        "model.stock",
-        "train.demands",
-        "runtime.kernels",
-        "data.train.",
-        "data.validation.",
-    )
-    keys = [key for key in run.metadata.chosen or values if key in values and not key.startswith(hidden)]
-    choices = [
-        f"{key}={shown(key, values[key])}"
-        for key in keys
-        if values[key] != defaults.get(key) and not key.endswith("sha256")
-    ]
+    keys = [key for key in run.metadata.chosen or values if key in values and values[key] != defaults.get(key)]
+    choices = [key for key in keys if not key.startswith(_DERIVED + _SOURCES) and not key.endswith("sha256")]
     return {
         "Model": f"{cost.describe_parameters(model)}: {shape}{origin}",
-        "Data": f"{', '.join(sizes[:8])}{more}; {recipe.train.batch_size} x {recipe.data.seq_len} tokens a step",
-        "Choices": "  ".join(choices),
+        "Data": f"{listed(sizes)}; {recipe.train.batch_size} x {recipe.data.seq_len} tokens a step",
+        "Choices": "  ".join(f"{key}={shown(key, values[key])}" for key in choices),
     }
 
 
@@ -164,37 +146,18 @@ def _rollouts(line: Record) -> dict[str, Any]:
 
 def _noise_scales(run: RunFolder) -> Iterator[Record]:
     """Yield the gradient noise scales in the form of evaluations, so that they get a chart as those do."""
-    if run.recipe.probes.noise_scale:
-        for line in run.probes:
-            if "gradient_noise" in line:
-                tokens = line["gradient_noise"]["model"]["noise_scale"]["smoothed"]
-                yield {
-                    "task": "probe",
-                    "name": "Gradient noise scale",
-                    "step": line["step"],
-                    "tokens, smoothed": tokens,
-                }
+    for line in run.probes if run.recipe.probes.noise_scale else ():
+        if "gradient_noise" in line:
+            tokens = line["gradient_noise"]["model"]["noise_scale"]["smoothed"]
+            yield {"task": "probe", "name": "Gradient noise scale", "step": line["step"], "tokens, smoothed": tokens}
 
 
 def _history_until_fork(ancestor: Ancestor, began: float) -> History:
-    given_up: dict[int, list[Record]] = {}
-
-    def metrics() -> Iterator[Record]:
-        for line in ancestor.metrics():
-            if line.get("abandoned"):
-                given_up[line["step"]] = line.get("evals", [])
-            yield line
-
-    def evals() -> Iterator[Record]:
-        end = min(given_up, default=ancestor.step + 1)  # by now the metrics have been read
-        yield from (line for line in ancestor.run.evals if line["step"] < end)
-        yield from (line for lines in given_up.values() for line in lines)
-
-    return read_history(ancestor.run.timeline, metrics(), evals(), began)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    given_up = [line for line in ancestor.metrics() if line.get("abandoned")]  # these carry their own evaluations
+    end = given_up[0]["step"] if given_up else ancestor.step + 1
+    evals = [line for line in ancestor.run.evals if line["step"] < end]
+    evals += [result for line in given_up for result in line.get("evals", [])]
+    return read_history(ancestor.run.timeline, ancestor.metrics(), evals, began)
 
 
 def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) -> dict[str, Any]:
@@ -220,13 +183,13 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
     overflows = len({event["step"] for event in events if event["event"] == "loss scale" and event["skipped"]})
     story = []
     if skips:
-        story.append(f"It skipped {_count(skips, 'step')}.")
+        story.append(f"It skipped {counted(skips, 'step')}.")
     if overflows:
-        story.append(f"The fp16 loss scale overflowed in {_count(overflows, 'step')}, with no update.")
+        story.append(f"The fp16 loss scale overflowed in {counted(overflows, 'step')}, with no update.")
     if not story:
         story.append("No step was skipped.")
     if lost:
-        story.append(f"{_count(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
+        story.append(f"{counted(len(lost), 'rollback')} cost {sum(lost):.3g} FLOPs, which the totals leave out.")
     shared = [index for index, event in enumerate(events) if event["event"] == "shared"]
     if shared:
         story.append("Its steps up to {step:,} were trained once, by {peer}.".format(**events[shared[-1]]))
@@ -240,7 +203,7 @@ def _state(run: RunFolder, events: list[Record], step: int, lineage: Lineage) ->
         if event["event"] == "evaluation data changed":
             story.append(f"The text of {event['name']} changed after step {event['step']:,}.")
         elif event["event"] == "missing metrics":
-            story.append(f"The metrics of {_count(event['steps'], 'step')} up to step {event['last']:,} were lost.")
+            story.append(f"The metrics of {counted(event['steps'], 'step')} up to step {event['last']:,} were lost.")
     if run.recipe.model.start_from:
         story.append("Its weights were imported, and the compute before that is unknown.")
     return {"mood": mood, "words": " ".join([words, *story])}

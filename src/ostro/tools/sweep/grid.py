@@ -51,11 +51,8 @@ class Grid:
     def record(self) -> None:
         names = {point.name: point.settings for point in self.points}
         if others := {file.parent.name for file in self.folder.path.glob("*/run.json")} - names.keys():
-            log.info(
-                "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see.",
-                self.folder.path,
-                len(others),
-            )
+            words = "%s also holds %d run(s) outside this grid, which `report` and `scaling` will see."
+            log.info(words, self.folder.path, len(others))
         self.folder.write_grid(names)
 
 
@@ -164,24 +161,18 @@ def with_one_tokenizer(grid: Grid) -> Grid:
     changed = {}
     for key, points in alike.items():
         folder, section = (grid.folder.path / f"tokenizer-{key}").absolute(), points[0].recipe.tokenizer
-        lists = [
-            [each.model_copy(update={"weight": None, "name": None}) for each in p.recipe.data.train] for p in points
-        ]
+        lists = [[s.model_copy(update={"weight": None, "name": None}) for s in p.recipe.data.train] for p in points]
         if all(each == lists[0] for each in lists) and not folder.exists():
             continue
         begun = {point.name: run for point in points if (run := grid.folder.run(point.name)).has_begun()}
         if not (folder / "tokenizer.json").exists():
-            sources = list({digest(each.plain()): each for listed in lists for each in listed}.values())
+            sources = {digest(each.plain()): each.plain() for listed in lists for each in listed}
             with loaded(points[0].recipe.plugins):
-                first = next(iter(begun.values()), None)
-                (
-                    first.tokenizer
-                    if first
-                    else trained_tokenizer(
-                        section,
-                        as_read(points[0].recipe.with_values({"data.train": [each.plain() for each in sources]})),
-                    )
-                ).save(folder)
+                if begun:
+                    next(iter(begun.values())).tokenizer.save(folder)
+                else:
+                    on_all_text = points[0].recipe.with_values({"data.train": list(sources.values())})
+                    trained_tokenizer(section, as_read(on_all_text)).save(folder)
         shared = section.plain() | {"train": None, "path": str(folder)}
         for point in (each for each in points if each.name not in begun or not begun[each.name].recipe.tokenizer.train):
             changed[point.name] = replace(point, recipe=point.recipe.with_values({"tokenizer": shared}))
@@ -230,12 +221,8 @@ def _pinned_inputs(recipe: Recipe) -> dict[str, object]:
 
 
 def _scored_inputs(recipe: Recipe) -> object:
-    return [
-        recipe.tokenizer.plain(),
-        recipe.model.start_from,
-        recipe.data.plain() | {"seed": 0},
-        recipe.eval.max_tokens,
-    ]
+    data = recipe.data.plain() | {"seed": 0}
+    return [recipe.tokenizer.plain(), recipe.model.start_from, data, recipe.eval.max_tokens]
 
 
 def _validation_sets(recipe: Recipe) -> set[str]:

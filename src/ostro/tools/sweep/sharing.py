@@ -124,9 +124,8 @@ def _as_resolved(recipe: Recipe, vocabularies: dict[str, int]) -> ResolvedRecipe
         recipe = resolve_objective(resolve_model(recipe, None if is_known else vocabularies[key]))
     with suppress(InputError):
         if recipe.fork:
-            return resolve(
-                recipe, local_hardware(recipe), _origin_of(recipe), parent=RunFolder(named_point(recipe)[0]).recipe
-            )
+            parent = RunFolder(named_point(recipe)[0]).recipe
+            return resolve(recipe, local_hardware(recipe), _origin_of(recipe), parent=parent)
     return resolve(recipe.with_values({"optim.warmup_from": 0}), local_hardware(recipe))
 
 
@@ -156,10 +155,9 @@ def branches_of(recipes: list[Recipe]) -> list[Branch]:
         courses = {}
         for index in members:
             with suppress(InputError):  # which its own launch will tell
-                resolved = _as_resolved(recipes[index], vocabularies).model_copy(
-                    update={"plugins": recipes[index].plugins}
-                )
-                courses[index] = Course(resolved, _origin_of(recipes[index]).step)
+                recipe = recipes[index]
+                resolved = _as_resolved(recipe, vocabularies).model_copy(update={"plugins": recipe.plugins})
+                courses[index] = Course(resolved, _origin_of(recipe).step)
         for index, own in courses.items():
             others = {other: course for other, course in courses.items() if other != index}
             earlier = [(other, own.common(course)) for other, course in others.items() if other < index]
@@ -241,14 +239,12 @@ class SideBySide:
             if self._signals:
                 self._send(signal.SIGTERM)
 
-        point = self.points[index]
+        point, branch = self.points[index], self.branches[index]
         recipe = self.recipe_of(point).model_dump(mode="json", by_alias=True, exclude_unset=True)
+        arguments = {"recipe": recipe, "began": self.began, "peers": branch.peers, "branch_steps": branch.branch_steps}
+        ranks = self.sharing.local_ranks(job, index)
         self._current.name = point.name
         try:
-            arguments = {"recipe": recipe, "began": self.began} | dict(
-                zip(("peers", "branch_steps"), self.branches[index])
-            )
-            ranks = self.sharing.local_ranks(job, index)
             return TrainResult(**launch_workers(_train_rank, arguments, ranks, started=started))
         finally:
             self._current.name = None

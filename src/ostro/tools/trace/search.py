@@ -60,7 +60,8 @@ class Scanner:
         patterns = [pattern for _, pattern in numbered]
         self.spelling = spelling
         self.unspelled = [number for number, each in enumerate(readings) if not each]
-        self.with_unknown = {number for number, each in enumerate(readings) if each and has_symbol(each[0])}
+        # In a text's plain reading, which is its first, a special token can only be the unknown token.
+        self.with_unknown = {number for number, each in enumerate(readings) if each and _NO_TEXT in each[0]}
         self._texts = np.array([number for number, _ in numbered], np.int64)
         self._lengths = np.array(list(map(len, patterns)), np.int64)
         self._reach = int(self._lengths.max(initial=1))  # in tokens, of which each has at least one byte
@@ -263,11 +264,6 @@ class Spelling:
 def _arrow(kind: Any, length: int, *buffers: Any) -> Any:
     """Wrap buffers in an Arrow array. `pa.array` would import pandas, which takes longer than many a search."""
     return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
-
-
-def has_symbol(pattern: bytes) -> bool:
-    """Return whether a pattern has a special token. In a plain reading, that is the unknown token."""
-    return _NO_TEXT in pattern
 
 
 def _without_added_spaces(pattern: bytes, text: str) -> bytes:
