@@ -29,13 +29,14 @@ def completed(choices, features, refused, order):
     return next(filter(None, tries), None)
 
 
-def covering(features, refused, seed=0):
+def covering(features, refused, costly, seed=0):
     """The runs, and the pairs that no run can have."""
     draw, wanted, runs, impossible = random.Random(seed), dict.fromkeys(all_pairs(features)), [], []
+    wanted = dict.fromkeys(sorted(wanted, key=costly.isdisjoint))  # which then cover much of the rest
 
     def most_new_pairs_first(choices, kind):
         draw.shuffle(kind)
-        return sorted(kind, key=lambda new: -sum(frozenset((new, old)) in wanted for old in choices))
+        return sorted(kind, key=lambda new: (new in costly, -sum(frozenset((new, old)) in wanted for old in choices)))
 
     while wanted:
         pair = next(iter(wanted))

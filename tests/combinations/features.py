@@ -5,7 +5,8 @@ A new feature joins every other with one line here. The first choice of each kin
 
 from pathlib import Path
 
-from tests.chats import TEMPLATE, TOKENS, conversations, write_chats
+from tests.chats import TEMPLATE, TOKENS, conversations, write_chats, write_records
+from tests.support import documents
 from validation.small_models import small_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -14,6 +15,11 @@ EXPERTS = {"model.experts": 4, "model.experts_per_token": 2, "model.expert_width
 # One update at a thousand times the rate, which the guard must undo.
 SPIKE = {"train.steps": 12, "optim.lr": 2.0, "optim.schedule": [[8, 1e-3], [9, 1], [10, 1e-3]], "optim.warmup_steps": 0}
 SPIKE |= {"guard": {"patience": 1, "lookback": 1, "anchor_every": 4, "sigmas": 3, "loss_margin": 0.5}}
+REWARD = """from ostro import extend
+@extend.reward("checksum")
+def checksum(completion, record):
+    return sum(completion.encode()) % 7
+"""
 
 
 def family(preset, **changes):
@@ -32,6 +38,29 @@ def text_and_chat(trial):
     chats = write_chats(trial.folder / "chats.jsonl", [each for each in conversations(80) if len(each) == 2])
     sources = [{"path": str(path), "weight": 1} for path in (trial.recipe["data"]["train"], chats)]
     return {"tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": TEMPLATE, "data.train": sources}
+
+
+def records(trial):
+    """Pairs that are prompts too, as text or as messages, in a file that the exclusions name."""
+
+    def turn(role, text):
+        return [{"role": role, "content": text}] if trial.has("chat") else text
+
+    sides = {"chosen": turn("assistant", " snow"), "rejected": turn("assistant", " two boats")}
+    prompts = dict.fromkeys(text.partition(".")[0] for text in documents(200))
+    rows = [{"prompt": turn("user", text)} | (sides if trial.has("dpo") else {}) for text in prompts]
+    parts = {"train": rows[3:], "validation": rows[:3]}
+    return {f"data.{key}": str(write_records(trial.folder / f"{key}.jsonl", part)) for key, part in parts.items()}
+
+
+def dpo(trial):
+    return records(trial) | {"train.objective": "dpo"}
+
+
+def grpo(trial):
+    (reward := trial.folder / "reward.py").write_text(REWARD)
+    objective = {"name": "grpo", "reward": "checksum", "samples": 3, "max_tokens": 4, "beta": 0.1}
+    return records(trial) | {"train.objective": objective, "plugins": [str(reward)]}
 
 
 # A choice is overrides of the tiny recipe, or a function of the `Trial` that gives them.
@@ -56,6 +85,10 @@ FEATURES = {
         "own attention": example("gated_attention", {"model.attention": "gated"}),
         "own block": example("auxiliary_loss", {"model.block": "quiet"}),
         "own loss": example("label_smoothing", {"train.loss": "smoothed"}),
+        "carry": example("value_residual", {"model.attention": "value_residual"}),
+        "wide stream": example(
+            "hyper_connections", {"model.embedding": "copies", "model.block": "hyper", "model.head": "sum"}
+        ),
     },
     "optimizer": {
         "adamw": {},
@@ -66,6 +99,12 @@ FEATURES = {
         "fp32": {"train.precision": "fp32"},
         "bf16": {"train.precision": "bf16"},
         "fp16": {"train.precision": "fp16", "train.loss_scale": 256},
+        "fp8": {"train.precision": "fp8"},
+    },
+    "kernels": {
+        "plain kernels": {},
+        "reference kernels": {"runtime.kernels": "reference"},
+        "compiled kernels": {"runtime.compile": True},
     },
     "arithmetic": {"native arithmetic": {}, "portable": {"runtime.arithmetic": "portable"}},
     "reducer": {f"{name} sum": {"parallel.reduce": name} for name in ("exact", "ordered", "native")},
@@ -86,6 +125,14 @@ FEATURES = {
         "chat": text_and_chat,
         "exclusions": {"data.exclude": [{"file": "train.jsonl", "record": list(range(1, 300, 3))}]},
     },
+    "objective": {
+        "next token": {},
+        "own objective": example("multi_token", {"train.objective": "multi_token"}),
+        "distill": {"train.objective": "distill"},  # the trial trains its teacher
+        "dpo": dpo,
+        "grpo": grpo,
+    },
+    "sharing": {"own steps": {}, "shared steps": {"optim.schedule": "wsd", "optim.decay_steps": 1}},
     "averaging": {"last weights": {}, "ema": {"train.ema_decay": 0.8}},
     "parametrisation": {"standard": {}, "mup": {"model.base_width": 16}},
     "guard": {"calm": {}, "skip": {"guard.skip_steps": [4]}, "rollback": SPIKE},
@@ -93,10 +140,16 @@ FEATURES = {
     "start": {"fresh": {}, "fork": {}, "fork with new tokens": {}, "from weights": {}},
 }
 
+COSTLY = {"compiled kernels"}  # in as few runs as will do
+
 # What is refused before launch, and words of the reason. No run of the promise makes all the choices of a line.
 REFUSED = {
     ("portable", "bf16"): "fp32",
     ("portable", "fp16"): "fp32",
+    ("portable", "fp8"): "fp32",
+    ("portable", "compiled kernels"): "compile",
+    ("portable", "tensor", "carry"): "attention value_residual",
+    ("portable", "tensor", "wide stream"): "block hyper",
     ("portable", "native sum"): "native",
     ("portable", "hybrid", "ordered sum"): "exact",
     ("portable", "tensor", "balance loss"): "experts",
@@ -115,6 +168,8 @@ NOT_FOR_TRANSFORMERS = {
     "balance bias": "model.experts",
     "own attention": "model.attention",
     "own block": "model.block",
+    "carry": "model.attention",
+    "wide stream": "model.block",
     "mup": "model.base_width",
     "portable": "portable",
     "tensor": "parallel.tensor",
@@ -128,3 +183,10 @@ REFUSED |= {
     if model.startswith("transformers")
     for choice, words in NOT_FOR_TRANSFORMERS.items()
 }
+NOT_WITH_OBJECTIVES = {"tensor": "tensor", "context": "context", "portable": "portable", "own loss": "train.loss"}
+NOT_WITH_RECORDS = {"pipeline": "parallel.pipeline", "document masks": "data.mask_documents"}
+REFUSED |= {
+    (name, other): words for name in [*FEATURES["objective"]][1:] for other, words in NOT_WITH_OBJECTIVES.items()
+}
+REFUSED |= {(name, other): words for name in ("dpo", "grpo") for other, words in NOT_WITH_RECORDS.items()}
+REFUSED["grpo", "expert"] = "parallel.expert"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ostro.data.tokenizer import train_bpe
 from tests.combinations.covering import covering
-from tests.combinations.features import FEATURES, REFUSED
+from tests.combinations.features import COSTLY, FEATURES, REFUSED
 from tests.combinations.trial import ALONE, Trial
 from tests.support import documents, tiny_recipe, write_corpus
 
@@ -26,7 +26,7 @@ def fingerprint(recipe, choices, folder, changes):
 
 def main(file, changes="{}"):
     stored = json.loads(Path(file).read_text()) if Path(file).exists() else {}
-    names = stored or [", ".join(run) for run in covering(FEATURES, REFUSED)[0]]
+    names = stored or [", ".join(run) for run in covering(FEATURES, REFUSED, COSTLY)[0]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ |= {"OSTRO_CACHE": str(folder / "cache"), "XDG_STATE_HOME": str(folder / "state")}

@@ -5,12 +5,12 @@ import pytest
 from ostro import api
 from ostro.api import InputError
 from tests.combinations.covering import all_pairs, completed, covering, pairs_of
-from tests.combinations.features import FEATURES, REFUSED
+from tests.combinations.features import COSTLY, FEATURES, REFUSED
 from tests.combinations.trial import Trial
 from tests.support import RunFolder
 
-RUNS, IMPOSSIBLE = covering(FEATURES, REFUSED)
-QUICK = 2
+RUNS, IMPOSSIBLE = covering(FEATURES, REFUSED, COSTLY)
+QUICK = [run for run in RUNS if COSTLY.isdisjoint(run) and "hybrid" not in run][:2]
 
 
 def test_every_pair_is_in_a_run_or_is_refused():
@@ -20,7 +20,7 @@ def test_every_pair_is_in_a_run_or_is_refused():
 
 @pytest.mark.parametrize(
     "choices",
-    [pytest.param(run, marks=[pytest.mark.slow] if number >= QUICK else []) for number, run in enumerate(RUNS)],
+    [pytest.param(run, marks=[] if run in QUICK else [pytest.mark.slow]) for run in RUNS],
     ids=", ".join,
 )
 def test_a_combination_keeps_the_promise(tiny, tmp_path, choices):

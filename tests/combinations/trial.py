@@ -11,17 +11,17 @@ from ostro import api
 from ostro.api import InputError
 from ostro.tools.replay.replayer import replay_step
 from tests.combinations.features import FEATURES
-from tests.ranks import LaunchOptions, on_ranks, train_as_rank
+from tests.ranks import LaunchOptions, on_ranks, train_as_rank, train_on
 from tests.support import RunFolder, bits, events
 
-PARENT_STEPS = 2
+PARENT_STEPS, SHARED_STEPS = 2, 3
 NEW_TOKENS = [f"<new {number}>" for number in range(30)]  # more than any model has spare rows
 COMMON = {"train.steps": 5, "train.batch_size": 6, "optim.lr": 2e-3, "data.seq_len": 48}
 COMMON |= {"eval.max_tokens": 96, "eval.sample_tokens": 2}
 WATCHED = {"probes.every": 3, "eval.every": 3, "guard.crosscheck_every": 4}
 ALONE = {"parallel.shard": "none", "parallel.offload": False, "parallel.activation_checkpointing": "none"}
 ALONE |= {f"parallel.{key}": 1 for key in ("replicas", "tensor", "pipeline", "expert", "context")}
-ROUNDING = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 3e-2}
+ROUNDING = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 3e-2, "fp8": 3e-2}
 CHOICES = {choice: overrides for kind in FEATURES.values() for choice, overrides in kind.items()}
 
 
@@ -68,11 +68,18 @@ class Trial:
                 settings["fork.from"] = str(parent)
             if self.has("fork with new tokens"):
                 settings["tokenizer.add_tokens"] = [*settings.get("tokenizer.add_tokens", []), *NEW_TOKENS]
+        if self.has("distill"):
+            settings["train.objective"] = {"name": "distill", "teacher": self.teacher_for(settings)}
         return self.recipe | {"model": settings.pop("model", self.recipe["model"])}, settings
 
-    def train(self, name, ranks=1, changes=None, stop_at=None):
+    def teacher_for(self, settings):
+        tokens = settings.get("tokenizer.add_tokens", [])
+        own = {"tokenizer.add_tokens": tokens, "model.context": 64, "train.steps": 1}
+        return str(train_on(1, self.recipe, self.folder / f"teacher-{len(tokens)}", own).path)
+
+    def train(self, name, ranks=1, changes=None, **options):
         recipe, settings = self.recipe_of(name)
-        on_ranks(ranks, train_as_rank, recipe, settings | (changes or {}), LaunchOptions(stop_at=stop_at))
+        on_ranks(ranks, train_as_rank, recipe, settings | (changes or {}), LaunchOptions(**options))
         return RunFolder(self.folder / name)
 
     def check(self):
@@ -87,7 +94,12 @@ class Trial:
     def check_resume(self):
         """A run that is watched, stopped and resumed elsewhere, against one that is not."""
         alone = self.train("alone", changes=ALONE | {"probes.every": 0})
-        self.train("run", self.ranks, WATCHED, stop_at=self.settings["train.steps"] - 2)
+        steps, peers = self.settings["train.steps"], []
+        if self.has("shared steps"):
+            longer = WATCHED | {"train.steps": 2 * steps}
+            peers.append(str(self.train("peer", self.ranks, longer, stop_at=SHARED_STEPS).path))
+        stopped = self.train("run", self.ranks, WATCHED, stop_at=steps - 1, peers=peers)
+        assert [event["step"] for event in events(stopped, "shared")] == [SHARED_STEPS] * len(peers)
         if self.is_bound_to_its_layout:
             run, unbroken = self.train("run", self.ranks, WATCHED), self.train("unbroken", self.ranks)
             tolerance = next(ROUNDING[choice] for choice in self.choices if choice in ROUNDING)
@@ -96,7 +108,7 @@ class Trial:
         else:
             run, unbroken = self.train("run", 3, WATCHED | ALONE | {"parallel.shard": "optimizer"}), alone
         assert bits(run) == bits(unbroken)
-        assert list(run.evals)[-1] == list(unbroken.evals)[-1]
+        assert list(run.evals)[-1] == list(unbroken.evals)[-1] and list(run.samples) == list(unbroken.samples)
         return run, unbroken
 
     def check_replay(self, run):

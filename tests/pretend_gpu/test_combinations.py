@@ -3,10 +3,10 @@
 import pytest
 
 from tests.combinations.covering import covering
-from tests.combinations.features import FEATURES, REFUSED
+from tests.combinations.features import COSTLY, FEATURES, REFUSED
 from tests.combinations.trial import Trial
 
-RUNS = [run for run in covering(FEATURES, REFUSED)[0] if {"ddp", "zero"} & set(run)]
+RUNS = [run for run in covering(FEATURES, REFUSED, COSTLY)[0] if {"ddp", "zero"} & set(run) and COSTLY.isdisjoint(run)]
 
 
 @pytest.mark.slow

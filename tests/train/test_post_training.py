@@ -282,7 +282,9 @@ def test_a_pair_that_is_marked_as_unwanted_is_left_out_and_ignored_fields_are_dr
     template = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ m.note }}")
     settings = {"train.objective": "dpo", "data.train": sources, "data.validation": [], "data.validation_fraction": 0}
     settings |= {"tokenizer.add_tokens": TOKENS, "tokenizer.chat_template": template, "data.seq_len": 48}
-    clean, marked, control = (each.read(0, each.size).tolist() for each in train("run", settings, stop_at=0).batches().streams)
+    clean, marked, control = (
+        each.read(0, each.size).tolist() for each in train("run", settings, stop_at=0).batches().streams
+    )
     assert clean == marked != control
 
 

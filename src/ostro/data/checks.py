@@ -3,8 +3,7 @@
 import logging
 from collections import Counter
 
-from ostro.config.data import Source
-from ostro.data.corpus import HELD_OUT_CHAT, Corpus, Tokenized
+from ostro.data.corpus import Corpus, Tokenized
 from ostro.data.packing import Packing
 from ostro.data.sources import File, stem_of
 from ostro.data.tokens import FileSpan, TokenStream
@@ -86,7 +85,7 @@ def _check_packing(corpus: Corpus) -> None:
     data = corpus.data
     for source in corpus.train:
         if packing := source.packing:
-            _tell_of_long_documents(source.name, source.stream, packing, [source.source])
+            _tell_of_long_documents(source.name, source.stream, packing, source.source.on_error == "stop")
             if not source.source.by_record:
                 note(f"{source.name}: packed into {packing.sequences:,} sequences, {packing.fill:.1%} full.")
             if any(part.delimiter is not None and not part.delimiter_ends for part in source.stream.parts):
@@ -96,13 +95,12 @@ def _check_packing(corpus: Corpus) -> None:
                     source.name,
                 )
     for name, stream in corpus.validation.items():
-        own = [each.source for each in corpus.validation_sources if each.name == name]
         if data.packs(stream.records_are or stream.is_chat):
             packing = Packing(stream, data.seq_len)
-            _tell_of_long_documents(f"the validation set {name}", stream, packing, own or data.train)
+            _tell_of_long_documents(f"the validation set {name}", stream, packing, stops=False)
 
 
-def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, sources: list[Source]) -> None:
+def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, stops: bool) -> None:
     if not len(packing.too_long):
         if not packing.sequences:
             raise InputError(f"No document of {name} has two tokens, so none has a target. Set data.pack=stream.")
@@ -113,7 +111,6 @@ def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, so
     first = f"{part.origin}, record {record}" if record else part.origin
     details = f"the first is in {first}; data.seq_len={packing.longest - 1} would hold the longest"
     kind = stream.records_are or "conversations"
-    tolerated = max(name.endswith(HELD_OUT_CHAT), MAX_TOO_LONG * packing.documents)
     if not stream.is_chat:
         note(f"{count} documents of {name} are too long for a sequence, and are cut into pieces ({details}).")
     elif not packing.sequences and stream.records_are:
@@ -123,7 +120,7 @@ def _tell_of_long_documents(name: str, stream: TokenStream, packing: Packing, so
             f"Every conversation of {name} is too long for a sequence ({details}). Raise data.seq_len, or set "
             "data.pack=stream, which cuts them."
         )
-    elif len(packing.too_long) > tolerated and all(each.on_error == "stop" for each in sources):
+    elif stops and len(packing.too_long) > MAX_TOO_LONG * packing.documents:
         raise InputError(
             f"{count} {kind} of {name} are too long for a sequence ({details}). Raise data.seq_len, or leave them "
             "out with the source's `on_error: skip`."

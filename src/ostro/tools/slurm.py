@@ -26,6 +26,7 @@ from ostro.setup.resolving import draft_model
 from ostro.setup.trusting import load_trusted
 from ostro.tools.plan import plan
 from ostro.tools.sweep.grid import Grid, Recipes, expand, pinned_like_its_peers, with_one_tokenizer, without_own_report
+from ostro.tools.sweep.sharing import with_one_precision
 from ostro.tools.text import Lines, short_path
 from ostro.tools.train import MISTAKE_FILE
 from ostro.urls import redacted
@@ -157,6 +158,7 @@ def launch_slurm(
     minutes = _minutes(time)
     if any((each.runtime.device != "cpu") != on_gpu for each in recipes):
         raise InputError("An array's tasks get the same resources. Launch the runs on GPUs and those on CPUs apart.")
+    recipes = recipes if on_gpu else with_one_precision(recipes)
     _check_runs(recipes, nodes, nproc, gpu if on_gpu and not force else None)
     home = (grid.folder.path if grid else Path(recipes[0].run_dir or "")).expanduser().absolute()
     options = [f"--nodes={nodes}", "--ntasks-per-node=1", f"--time={time}", "--requeue", "--open-mode=append"]
