@@ -43,7 +43,7 @@ IDLE = """early_stopping length_penalty diversity_penalty renormalize_logits rem
     bos_token_id decoder_start_token_id use_cache cache_implementation low_memory""".split()  # noqa: SIM905
 
 T = TypeVar("T")
-_REQUIRED: Any = object()
+REQUIRED: Any = object()
 # Keys that do not bear on the logits: notes, generation settings, other heads, and ways to run.
 _INERT = """_* architectures transformers_version dtype torch_dtype *_token_id attn_implementation
     pretraining_tp tokenizer_class task_specific_params summary_* classifier_dropout id2label label2id num_labels
@@ -106,13 +106,13 @@ class Config:
         self._origin = origin
         self._taken = set[str]()
 
-    def take(self, key: str, default: Any = _REQUIRED) -> Any:
+    def take(self, key: str, default: Any = REQUIRED) -> Any:
         """Read a key and check its type: a positive number if it has no default, else its default's type or null."""
         self._taken.add(key)
-        if key not in self._values and default is _REQUIRED:
+        if key not in self._values and default is REQUIRED:
             raise InputError(f"{self._origin} has no {key}.")
         value = self._values.get(key, default)
-        if default is _REQUIRED:
+        if default is REQUIRED:
             fits = type(value) in (int, float) and value > 0
             kind = "a number above 0"
         elif isinstance(default, bool):
@@ -227,9 +227,10 @@ class Config:
             raise self._refusal("layer_types", strange[0], "It implements sliding_attention and full_attention.")
         return [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
 
-    def refuse_local_layers(self) -> None:
+    def without_local_layers(self) -> dict[str, Any]:
         if self.local_layers([]):
             raise self._refusal("layer_types", "sliding_attention", "This config has no sliding window.")
+        return {"window_layers": "all"}
 
     def refuse_the_rest(self, model_type: str | None = None) -> None:
         """Refuse any key that has not been read, unless it is off, leaves the logits alone, or is idle in its class."""

@@ -6,79 +6,138 @@ is never stated twice: it can if reading what it wrote gives the same architectu
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ostro.config.architecture import Architecture, RopeScaling, derive_sizes
 from ostro.errors import InputError
-from ostro.hf.config import Config
+from ostro.hf.config import REQUIRED, Config
 
 Values = dict[str, Any]
 
+# Ostro's name for each of transformers' keys whose value carries over as it is.
+_OURS = {
+    **{key: key for key in ("vocab_size", "qkv_bias", "mlp_bias", "embedding_multiplier", "residual_multiplier")},
+    **dict.fromkeys(("max_position_embeddings", "n_positions"), "context"),
+    **dict.fromkeys(("num_hidden_layers", "n_layer"), "layers"),
+    **dict.fromkeys(("hidden_size", "n_embd"), "width"),
+    **dict.fromkeys(("num_attention_heads", "n_head"), "heads"),
+    **dict.fromkeys(("intermediate_size", "n_inner"), "mlp_width"),
+    **dict.fromkeys(("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"), "norm_eps"),
+    "num_key_value_heads": "kv_heads",
+    "head_dim": "head_size",
+    "attention_bias": "qkv_bias",  # and `out_bias`
+    "tie_word_embeddings": "tie_embeddings",
+    "initializer_range": "init_std",
+    "rope_theta": "rope_base",
+    "sliding_window": "window",
+    "use_parallel_residual": "parallel_residual",
+    "scale_attn_by_inverse_layer_idx": "scale_by_inverse_layer",
+    "query_pre_attn_scalar": "query_scalar",
+    "attn_logit_softcapping": "attention_cap",
+    "final_logit_softcapping": "logit_cap",
+    "logits_scaling": "logit_divisor",
+    "num_experts_per_tok": "experts_per_token",
+    "norm_topk_prob": "router_renormalise",
+}
+_IF_NULL = {"n_inner": 0, "num_key_value_heads": 0, "head_dim": 0, "norm_topk_prob": False}
 _PLAIN = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 _PLAIN |= {name: name for name in ("gelu", "relu", "relu2")}
 _GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu", "linear": "liglu"}
 _GATED |= {"gelu_pytorch_tanh": "geglu_tanh", "gelu_new": "geglu_tanh"}
-_MULTIPLIERS = {f"{place}_multiplier": f"{place}_multiplier" for place in ("embedding", "residual", "attention")}
-_MULTIPLIERS |= {"logit_divisor": "logits_scaling"}
 _OLMO3_BASE = 5e5
 
 
-def _activation_name(model: Architecture, names: dict[str, str]) -> str:
-    return next((theirs for theirs, ours in names.items() if ours == model.activation), next(iter(names)))
+class Rule(NamedTuple):
+    """Reads and writes keys of a config that do not carry over as they are."""
+
+    read: Callable[[Config], Values] = lambda _: {}
+    write: Callable[[Architecture], Values] = lambda _: {}
 
 
-def _dropouts(residual: float, attention: float, embedding: float) -> Values:
-    others = {"attention_dropout": attention, "embedding_dropout": embedding}
-    return {"dropout": residual} | {key: rate for key, rate in others.items() if rate != residual}
+@dataclass(frozen=True, eq=False)
+class Family:
+    model_type: str = ""  # none for what only serves as the base of others
+    class_name: str = ""
+    naming: str = ""  # of its modules: a key of `ostro.hf.tensors.NAMINGS`
+    rules: tuple[Rule, ...] = ()  # each overrides the keys, and the rules before it
+    keys: Values = field(default_factory=dict)  # those of `_OURS` that its class has, with their defaults
+
+    def named(self, model_type: str, class_name: str, naming: str = "llama") -> "Family":
+        return Family(model_type, class_name, naming, self.rules, self.keys)
+
+    def extend(self, *rules: Rule, **keys: Any) -> "Family":
+        """Return a family like this one, with more rules, and with more keys or other defaults."""
+        return Family(rules=(*self.rules, *rules), keys=self.keys | keys)
+
+    def read(self, values: Values, origin: str) -> Values:
+        """Return an architecture's values, and refuse a config that has anything else."""
+        defaults = {key: default for key, default in self.keys.items() if default is not REQUIRED}
+        config = Config(defaults | values, origin)
+        found: Values = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias"), False)
+        for key, default in self.keys.items():
+            value = config.take(key, default)
+            found[_OURS[key]] = _IF_NULL.get(key) if value is None else value
+        if "attention_bias" in self.keys:
+            found["out_bias"] = found["qkv_bias"]
+        for rule in self.rules:
+            found |= rule.read(config)
+        config.refuse_the_rest(self.model_type)
+        return found
+
+    def config_of(self, model: Architecture, ids: Values | None = None) -> Values:
+        """Return a model's config.json, with the tokenizer's special `ids`.
+
+        A model of transformers' own class keeps the padding id that it was trained with.
+        """
+        ids = ids or {}
+        if isinstance(model.config, dict):
+            own = {
+                key: value for key, value in model.config.items() if not key.endswith(("_implementation", "_by_layer"))
+            }
+            own |= {"output_router_logits": False} if "output_router_logits" in own else {}  # which is for training
+            return {"architectures": [self.class_name]} | own | {key: ids[key] for key in ids if key != "pad_token_id"}
+        config: Values = {"architectures": [self.class_name], "model_type": self.model_type}
+        config |= {key: getattr(model, _OURS[key]) for key in self.keys}
+        for rule in self.rules:
+            config |= rule.write(model)
+        return config | ids
+
+
+def _always(**values: Any) -> Rule:
+    """State what a class does whatever its config says."""
+    return Rule(lambda _: values)
+
+
+def _activation(key: str, default: str, names: dict[str, str]) -> Rule:
+    def write(model: Architecture) -> Values:
+        return {key: next((theirs for theirs, ours in names.items() if ours == model.activation), next(iter(names)))}
+
+    return Rule(lambda config: {"activation": config.choose(key, default, names)}, write)
+
+
+def _dropouts(residual: str | None, attention: str, embedding: str | None, default: float = 0.0) -> Rule:
+    """Name the keys of the three dropout rates. A class with no key for one has no dropout there."""
+
+    def read(config: Config) -> Values:
+        main, *others = (config.take(key, default) if key else 0.0 for key in (residual, attention, embedding))
+        rates = zip(("attention_dropout", "embedding_dropout"), others)
+        return {"dropout": main} | {key: rate for key, rate in rates if rate != main}
+
+    def write(model: Architecture) -> Values:
+        rates = {embedding: model.dropout_of("embedding"), attention: model.dropout_of("attention")}
+        return {key: rate for key, rate in (rates | {residual: model.dropout}).items() if key}
+
+    return Rule(read, write)
 
 
 def _read_gpt2(config: Config) -> Values:
     config.take("reorder_and_upcast_attn", False)  # Ostro always computes scores in fp32
-    return {
-        "vocab_size": config.take("vocab_size", 50257),
-        "context": config.take("n_positions", 1024),
-        "layers": config.take("n_layer", 12),
-        "width": config.take("n_embd", 768),
-        "heads": config.take("n_head", 12),
-        "mlp_width": config.take("n_inner", None) or 0,
-        "activation": config.choose("activation_function", "gelu_new", _PLAIN),
-        "norm_eps": config.take("layer_norm_epsilon", 1e-5),
-        "query_scalar": 0 if config.take("scale_attn_weights", True) else 1,
-        "scale_by_inverse_layer": config.take("scale_attn_by_inverse_layer_idx", False),
-        "tie_embeddings": config.take("tie_word_embeddings", True),
-    } | _dropouts(*(config.take(f"{place}_pdrop", 0.1) for place in ("resid", "attn", "embd")))
+    return {"query_scalar": 0 if config.take("scale_attn_weights", True) else 1}
 
 
 def _write_gpt2(model: Architecture) -> Values:
-    return {
-        "n_positions": model.context,
-        "n_ctx": model.context,  # which llama.cpp's converter reads
-        "n_layer": model.layers,
-        "n_embd": model.width,
-        "n_head": model.heads,
-        "n_inner": model.mlp_width,
-        "activation_function": _activation_name(model, _PLAIN),
-        "layer_norm_epsilon": model.norm_eps,
-        "scale_attn_weights": model.query_scalar != 1,
-        "scale_attn_by_inverse_layer_idx": model.scale_by_inverse_layer,
-        "reorder_and_upcast_attn": True,
-        "resid_pdrop": model.dropout,
-        "attn_pdrop": model.dropout_of("attention"),
-        "embd_pdrop": model.dropout_of("embedding"),
-    }
-
-
-def _read_rotary(config: Config, context: int, rope: Values) -> Values:
-    """Read the keys that every family but GPT-2 shares."""
-    return rope | {
-        "positions": "rope",
-        "vocab_size": config.take("vocab_size"),
-        "context": config.take("max_position_embeddings", context),
-        "layers": config.take("num_hidden_layers"),
-        "width": config.take("hidden_size"),
-        "heads": config.take("num_attention_heads"),
-        "mlp_width": config.take("intermediate_size"),
-    }
+    scores = {"scale_attn_weights": model.query_scalar != 1, "reorder_and_upcast_attn": True}
+    return scores | {"n_ctx": model.context}  # which llama.cpp's converter reads
 
 
 def _write_scaling(ours: RopeScaling | None) -> Values | None:
@@ -95,425 +154,289 @@ def _write_scaling(ours: RopeScaling | None) -> Values | None:
     return scaling
 
 
-def _write_rotary(model: Architecture) -> Values:
-    """Write the keys of every family but GPT-2, in the spelling of transformers 4, which version 5 reads too."""
-    return {
-        "max_position_embeddings": model.context,
-        "num_hidden_layers": model.layers,
-        "hidden_size": model.width,
-        "num_attention_heads": model.heads,
-        "intermediate_size": model.mlp_width,
-        "attention_dropout": model.dropout_of("attention"),
-        "rope_theta": model.rope_base,
-        "rope_scaling": _write_scaling(model.rope_scaling),
-    }
+def _write_rope(model: Architecture) -> Values:
+    """Write RoPE's keys in the spelling of transformers 4, which version 5 reads too."""
+    return {"rope_theta": model.rope_base, "rope_scaling": _write_scaling(model.rope_scaling)}
 
 
-def _read_neox(config: Config) -> Values:
-    bias = config.take("attention_bias", True)
-    hidden_dropout = config.take("hidden_dropout", 0.0)
-    return (
-        _read_rotary(config, 2048, config.rope(0.25, neox=True))
-        | _dropouts(hidden_dropout, config.take("attention_dropout", 0.0), hidden_dropout)
-        | {
-            "activation": config.choose("hidden_act", "gelu", _PLAIN),
-            "norm_eps": config.take("layer_norm_eps", 1e-5),
-            "parallel_residual": config.take("use_parallel_residual", True),
-            "qkv_bias": bias,
-            "out_bias": bias,
-            "tie_embeddings": config.take("tie_word_embeddings", False),
-        }
-    )
-
-
-def _write_neox(model: Architecture) -> Values:
-    return _write_rotary(model) | {
-        "rotary_emb_base": model.rope_base,
-        "rotary_pct": model.rope_fraction,
-        "hidden_act": _activation_name(model, _PLAIN),
-        "layer_norm_eps": model.norm_eps,
-        "use_parallel_residual": model.parallel_residual,
-        "attention_bias": model.qkv_bias,
-        "hidden_dropout": model.dropout,
-    }
-
-
-def _read_llama_like(
-    config: Config, context: int, kv_heads: int = 0, head_size: int = 0, bias: bool = False, rope: Values | None = None
-) -> Values:
-    return (
-        _read_rotary(config, context, rope or config.rope_of_whole_heads())
-        | _dropouts(0.0, config.take("attention_dropout", 0.0), 0.0)
-        | {
-            "kv_heads": config.take("num_key_value_heads", kv_heads) or 0,
-            "head_size": config.take("head_dim", head_size) or 0,
-            "activation": config.choose("hidden_act", "silu", _GATED),
-            "norm": "rms",
-            "norm_eps": config.take("rms_norm_eps", 1e-6),
-            "qkv_bias": bias,
-            "out_bias": bias,
-            "mlp_bias": False,
-            "tie_embeddings": config.take("tie_word_embeddings", False),
-        }
-    )
-
-
-def _write_llama_like(model: Architecture) -> Values:
-    return _write_rotary(model) | {
-        "num_key_value_heads": model.kv_heads,
-        "head_dim": model.head_size,
-        "hidden_act": _activation_name(model, _GATED),
-        "rms_norm_eps": model.norm_eps,
-    }
-
-
-def _read_llama(config: Config) -> Values:
-    config.refuse_local_layers()
-    values = _read_llama_like(config, 2048, bias=config.take("attention_bias", False))
-    return values | {"mlp_bias": config.take("mlp_bias", False)}
-
-
-def _write_llama(model: Architecture) -> Values:
-    return _write_llama_like(model) | {"attention_bias": model.qkv_bias, "mlp_bias": model.mlp_bias}
-
-
-def _read_mistral(config: Config) -> Values:
-    return _read_llama_like(config, 131072, kv_heads=8) | {"window": config.take("sliding_window", 4096)}
-
-
-def _write_mistral(model: Architecture) -> Values:
-    return _write_llama_like(model) | {"sliding_window": model.window}
-
-
-def _layer_types(model: Architecture) -> list[str]:
-    return ["sliding_attention" if model.window_of(layer) else "full_attention" for layer in range(model.layers)]
-
-
-def _read_qwen_window(config: Config) -> Values:
-    first_local = config.take("max_window_layers", 28.0)  # a float, since it may be 0
-    if not config.take("use_sliding_window", False):
-        config.take("sliding_window", None)
-        config.refuse_local_layers()
-        return {}
-    layers = range(int(config.take("num_hidden_layers")))
-    local = config.local_layers([layer for layer in layers if layer >= (first_local or 0)])
-    return {"window": config.take("sliding_window", 4096), "window_layers": local}
-
-
-def _write_qwen2(model: Architecture) -> Values:
-    windows = {"use_sliding_window": model.window is not None, "sliding_window": model.window}
-    return _write_llama_like(model) | windows | {"layer_types": _layer_types(model)}
-
-
-def _read_qwen2(config: Config) -> Values:
-    return _read_llama_like(config, 32768, kv_heads=32) | _read_qwen_window(config) | {"qkv_bias": True}
-
-
-def _read_qwen3(config: Config) -> Values:
-    values = _read_llama_like(config, 32768, 32, 128, config.take("attention_bias", False))
-    return values | _read_qwen_window(config) | {"qk_norm": True}
-
-
-def _write_qwen3(model: Architecture) -> Values:
-    return _write_qwen2(model) | {"attention_bias": model.qkv_bias}
-
-
-def _read_gemma2(config: Config, rope: Values | None = None) -> Values:
-    return _read_llama_like(config, 8192, 4, 256, config.take("attention_bias", False), rope) | {
-        # Early Gemma configs say `hidden_act: gelu`, though the models were trained with the tanh form.
-        "activation": config.choose("hidden_activation", "gelu_pytorch_tanh", _GATED),
-        "norm": "rms_offset",
-        "post_norms": True,
-        "scale_embeddings": True,
-        "tie_embeddings": config.take("tie_word_embeddings", True),
-        "query_scalar": config.take("query_pre_attn_scalar", 256),
-        "attention_cap": config.take("attn_logit_softcapping", 50.0),
-        "logit_cap": config.take("final_logit_softcapping", 30.0),
-        "window": config.take("sliding_window", 4096),
-        "window_layers": config.local_layers("alternate"),
-    }
-
-
-def _write_gemma2(model: Architecture) -> Values:
-    return _write_llama_like(model) | {
-        "hidden_activation": _activation_name(model, _GATED),
-        "attention_bias": model.qkv_bias,
-        "query_pre_attn_scalar": model.query_scalar,
-        "attn_logit_softcapping": model.attention_cap,
-        "final_logit_softcapping": model.logit_cap,
-        "sliding_window": model.window or model.context,
-        "layer_types": _layer_types(model),
-    }
+def _write_neox_rope(model: Architecture) -> Values:
+    return _write_rope(model) | {"rotary_emb_base": model.rope_base, "rotary_pct": model.rope_fraction}
 
 
 def _write_rope_by_layer_type(model: Architecture) -> Values:
     full = {"rope_theta": model.rope_base} | (_write_scaling(model.rope_scaling) or {"rope_type": "default"})
     local = {"rope_theta": model.rope_local_base, "rope_type": "default"} if model.rope_local_base else dict(full)
-    return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
+    return _write_rope(model) | {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
 
 
-def _read_gemma3(config: Config) -> Values:
-    rope = config.rope_by_layer_type(config.take("rope_local_base_freq", 1e4))
-    return _read_gemma2(config, rope) | {
-        "qk_norm": True,
-        "attention_cap": None,  # the class has the key, and ignores it
-        "window_layers": config.local_layers({"all_but_every": config.take("sliding_window_pattern", 6)}),
-    }
-
-
-def _write_gemma3(model: Architecture) -> Values:
-    local = {"rope_local_base_freq": model.rope_local_base or model.rope_base}
-    return _write_gemma2(model) | _write_rope_by_layer_type(model) | local
-
-
-def _read_olmo2(config: Config, rope: Values | None = None) -> Values:
-    values = _read_llama_like(config, 2048, bias=config.take("attention_bias", False), rope=rope)
-    return values | {"pre_norms": False, "post_norms": True, "qk_norm": "all_heads"}
-
-
-def _write_with_bias(model: Architecture) -> Values:
-    return _write_llama_like(model) | {"attention_bias": model.qkv_bias}
-
-
-def _read_olmo3(config: Config) -> Values:
+def _read_olmo3_rope(config: Config) -> Values:
     if config.take("rope_theta") != _OLMO3_BASE and not config.take("rope_parameters", {}):
-        raise config.refuse(
-            "rope_theta",
-            "transformers 4 gives it to the local layers, and 5 does not. State both kinds' in rope_parameters.",
-        )
-    return _read_olmo2(config, config.rope_by_layer_type(_OLMO3_BASE)) | {
-        "window": config.take("sliding_window", 4096),
-        "window_layers": config.local_layers({"all_but_every": 4}),
-    }
+        advice = "transformers 4 gives it to the local layers, and 5 does not. State both kinds' in rope_parameters."
+        raise config.refuse("rope_theta", advice)
+    return config.rope_by_layer_type(_OLMO3_BASE)
 
 
-def _write_olmo3(model: Architecture) -> Values:
-    windows = {"sliding_window": model.window or model.context, "layer_types": _layer_types(model)}
-    return _write_with_bias(model) | windows | _write_rope_by_layer_type(model)
+def _write_gemma3_rope(model: Architecture) -> Values:
+    return _write_rope_by_layer_type(model) | {"rope_local_base_freq": model.rope_local_base or model.rope_base}
+
+
+def _layers(config: Config) -> range:
+    return range(int(config.take("num_hidden_layers")))
+
+
+def _write_layer_types(model: Architecture) -> Values:
+    kinds = ["sliding_attention" if model.window_of(layer) else "full_attention" for layer in range(model.layers)]
+    return {"layer_types": kinds}
+
+
+def _local_layers(default: Callable[[Config], Any]) -> Rule:
+    """Describe a class that always has a window, for its `layer_types` or else for its `default` layers."""
+    return Rule(
+        lambda config: {"window_layers": config.local_layers(default(config))},
+        lambda model: {"sliding_window": model.window or model.context} | _write_layer_types(model),
+    )
+
+
+def _read_optional_window(config: Config) -> Values:
+    config.take("max_window_layers", None)  # which released configs have even if their class ignores it
+    window = config.take("sliding_window", 4096.0)  # a float, since it may be 0
+    return {"window": window if config.take("use_sliding_window", False) else None}
+
+
+def _write_optional_window(model: Architecture) -> Values:
+    return {"use_sliding_window": model.window is not None, "sliding_window": model.window}
+
+
+def _qwen_window(is_local: Callable[[int, float], bool]) -> Rule:
+    """Describe an optional window, for the `layer_types` or else wherever `is_local(layer, max_window_layers)`."""
+
+    def read(config: Config) -> Values:
+        bound = config.take("max_window_layers", 28.0) or 0  # a float, since it may be 0
+        if not (window := _read_optional_window(config))["window"]:
+            return window | config.without_local_layers()
+        return window | {"window_layers": config.local_layers([n for n in _layers(config) if is_local(n, bound)])}
+
+    return Rule(read, lambda model: _write_optional_window(model) | _write_layer_types(model))
 
 
 def _read_smollm3(config: Config) -> Values:
-    config.take("max_window_layers", None)  # which the released config has, and the class ignores
-    values = _read_llama_like(config, 32768, 4, bias=config.take("attention_bias", False))
-    layers = range(int(values["layers"]))
+    layers = _layers(config)
     interval = config.take("no_rope_layer_interval", 4) or 4
     # In spite of its name, the list has 1 where RoPE is used.
     rotates = config.whole_numbers("no_rope_layers") or [(layer + 1) % interval for layer in layers]
     if len(rotates) < len(layers):
         raise config.refuse("no_rope_layers", "It needs an entry for each layer.")
-    values |= {"mlp_bias": config.take("mlp_bias", False), "rope_layers": [layer for layer in layers if rotates[layer]]}
-    window = config.take("sliding_window", None)
-    if not (config.take("use_sliding_window", False) and window):
-        config.refuse_local_layers()
-        return values
+    values = {"rope_layers": [layer for layer in layers if rotates[layer]]}
+    if not (window := _read_optional_window(config)["window"]):
+        return values | {"window": None} | config.without_local_layers()
     local = config.local_layers([layer for layer in layers if not rotates[layer]])
     return values | {"window": window, "window_layers": local}
 
 
 def _write_smollm3(model: Architecture) -> Values:
     rotates = [1 if model.rope_of(layer) else 0 for layer in range(model.layers)]
-    return _write_qwen3(model) | {"mlp_bias": model.mlp_bias, "no_rope_layers": rotates}
+    return _write_optional_window(model) | _write_layer_types(model) | {"no_rope_layers": rotates}
 
 
-def _read_multipliers(config: Config) -> Values:
-    return {ours: config.take(theirs, 1.0) for ours, theirs in _MULTIPLIERS.items()}
+def _experts(count_key: str, default: int, width_key: str = "intermediate_size") -> Rule:
+    """Describe a mixture. transformers saves the number of its experts under either of two names."""
+
+    def read(config: Config) -> Values:
+        config.take("router_aux_loss_coef", 0.0)  # its loss pools the layers, so the weight does not carry over
+        stated = {config.take(key, 0.0) for key in ("num_experts", "num_local_experts")} - {0, None}
+        if len(stated) > 1:
+            raise config.refuse("num_experts", "num_local_experts differs from it. State one.")
+        return {"experts": stated.pop() if stated else default}
+
+    return Rule(read, lambda model: {count_key: model.experts, width_key: model.expert_width or model.mlp_width})
 
 
-def _write_multipliers(model: Architecture) -> Values:
-    values = {theirs: getattr(model, ours) for ours, theirs in _MULTIPLIERS.items()}
-    return values | {"attention_multiplier": model.attention_scale}
-
-
-def _read_granite(config: Config) -> Values:
-    return _read_llama(config) | _read_multipliers(config)
-
-
-def _write_granite(model: Architecture) -> Values:
-    return _write_llama(model) | _write_multipliers(model)
-
-
-def _read_experts(config: Config, experts: int, per_token: int) -> Values:
-    """Read the numbers of experts in all and per token. transformers saves the first under either of two names."""
-    config.take("router_aux_loss_coef", 0.0)  # its loss pools the layers, so the weight does not carry over
-    stated = {config.take(key, 0.0) for key in ("num_experts", "num_local_experts")} - {0, None}
-    if len(stated) > 1:
-        raise config.refuse("num_experts", "num_local_experts differs from it. State one.")
-    return {
-        "experts": stated.pop() if stated else experts,
-        "experts_per_token": config.take("num_experts_per_tok", per_token),
-    }
-
-
-def _write_experts(model: Architecture, count: str, width: str = "intermediate_size") -> Values:
-    return {
-        count: model.experts,
-        width: model.expert_width or model.mlp_width,
-        "num_experts_per_tok": model.experts_per_token,
-    }
-
-
-def _read_mixtral(config: Config) -> Values:
-    return _read_mistral(config) | _read_experts(config, 8, 2)
-
-
-def _write_mixtral(model: Architecture) -> Values:
-    return _write_mistral(model) | _write_experts(model, "num_local_experts")
-
-
-def _read_granite_moe(config: Config) -> Values:
-    values = _read_llama_like(config, 2048, bias=config.take("attention_bias", False))
-    return values | _read_multipliers(config) | _read_experts(config, 8, 2)
-
-
-def _write_granite_moe(model: Architecture) -> Values:
-    return _write_with_bias(model) | _write_multipliers(model) | _write_experts(model, "num_local_experts")
-
-
-def _read_olmoe(config: Config) -> Values:
-    values = _read_llama_like(config, 4096, bias=config.take("attention_bias", False)) | _read_experts(config, 64, 8)
-    return values | {"qk_norm": "all_heads", "router_renormalise": bool(config.take("norm_topk_prob", False))}
-
-
-def _write_olmoe(model: Architecture) -> Values:
-    values = _write_with_bias(model) | _write_experts(model, "num_experts")
-    return values | {"norm_topk_prob": model.router_renormalise}
-
-
-def _read_qwen_experts(config: Config, experts: int, per_token: int, width: int) -> Values:
-    step = config.take("decoder_sparse_step", 1) or 1
-    dense = config.whole_numbers("mlp_only_layers")
-    layers = range(int(config.take("num_hidden_layers")))
-    return _read_experts(config, experts, per_token) | {
-        "expert_width": config.take("moe_intermediate_size", width),
-        "dense_layers": [layer for layer in layers if layer in dense or (layer + 1) % step] or 0,
-        "router_renormalise": bool(config.take("norm_topk_prob", False)),
-    }
-
-
-def _write_qwen_experts(model: Architecture) -> Values:
-    return _write_experts(model, "num_experts", "moe_intermediate_size") | {
-        "mlp_only_layers": [layer for layer in range(model.layers) if layer not in model.expert_layers],
-        "norm_topk_prob": model.router_renormalise,
-    }
-
-
-def _read_qwen_moe_window(config: Config) -> int | None:
-    window = config.take("sliding_window", 4096.0)  # a float, since it may be 0
-    return window if config.take("use_sliding_window", False) else None
-
-
-def _read_qwen2_moe(config: Config) -> Values:
-    values = _read_llama_like(config, 32768, 16) | _read_qwen_experts(config, 60, 4, 1408)
-    below = min(config.take("max_window_layers", 28.0) or 0, values["layers"])
-    if not (window := _read_qwen_moe_window(config)):
-        config.refuse_local_layers()
-    return values | {
-        "qkv_bias": config.take("qkv_bias", True),
-        "shared_expert_width": config.take("shared_expert_intermediate_size", 5632),
-        "shared_expert_gate": True,
-        "window": window,
-        "window_layers": config.local_layers(list(range(0, int(below), 2))),
-    }
-
-
-def _write_qwen2_moe(model: Architecture) -> Values:
-    shared = {"shared_expert_intermediate_size": model.shared_expert_width or model.mlp_width}
-    return _write_qwen2(model) | _write_qwen_experts(model) | shared | {"qkv_bias": model.qkv_bias}
-
-
-def _read_qwen3_moe(config: Config) -> Values:
-    config.take("max_window_layers", None)  # the class ignores it: a window is every layer's
-    values = _read_llama_like(config, 32768, 4, bias=config.take("attention_bias", False))
-    return values | _read_qwen_experts(config, 128, 8, 768) | {"qk_norm": True, "window": _read_qwen_moe_window(config)}
-
-
-def _write_qwen3_moe(model: Architecture) -> Values:
-    windows = {"use_sliding_window": model.window is not None, "sliding_window": model.window}
-    return _write_with_bias(model) | windows | _write_qwen_experts(model)
-
-
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    class_name: str
-    read: Callable[[Config], Values]
-    write: Callable[[Architecture], Values]
-    naming: str = "llama"  # of its modules: a key of `ostro.hf.tensors.NAMINGS`
-    defaults: Values = field(default_factory=dict, compare=False)  # where its class differs from the one it builds on
-
-    def config_of(self, model: Architecture, ids: Values | None = None) -> Values:
-        """Return a model's config.json, with the tokenizer's special `ids`.
-
-        A model of transformers' own class keeps the padding id that it was trained with.
-        """
-        ids = ids or {}
-        if isinstance(model.config, dict):
-            own = {
-                key: value for key, value in model.config.items() if not key.endswith(("_implementation", "_by_layer"))
-            }
-            own |= {"output_router_logits": False} if "output_router_logits" in own else {}  # which is for training
-            return {"architectures": [self.class_name]} | own | {key: ids[key] for key in ids if key != "pad_token_id"}
+def _qwen_experts(experts: int, width: int) -> tuple[Rule, Rule]:
+    def read(config: Config) -> Values:
+        step = config.take("decoder_sparse_step", 1) or 1
+        dense = config.whole_numbers("mlp_only_layers")
         return {
-            "architectures": [self.class_name],
-            "model_type": self.model_type,
-            "vocab_size": model.vocab_size,
-            "tie_word_embeddings": model.tie_embeddings,
-            "initializer_range": model.init_std,
-            **self.write(model),
-            **ids,
+            "expert_width": config.take("moe_intermediate_size", width),
+            "dense_layers": [layer for layer in _layers(config) if layer in dense or (layer + 1) % step] or 0,
         }
 
+    def write(model: Architecture) -> Values:
+        return {"mlp_only_layers": [layer for layer in range(model.layers) if layer not in model.expert_layers]}
 
-_WIDE_EPS: Values = {"rms_norm_eps": 1e-5}
-_GEMMA3: Values = {
-    "rope_theta": 1e6,
-    "max_position_embeddings": 131072,
-    "final_logit_softcapping": None,
-}
-_OLMO3 = _WIDE_EPS | {"rope_theta": _OLMO3_BASE}
-_SMOLLM3: Values = {"rope_theta": 2e6, "tie_word_embeddings": True}
-_MIXTRAL = _WIDE_EPS | {"rope_theta": 1e6, "sliding_window": None}
+    return _experts("num_experts", experts, "moe_intermediate_size"), Rule(read, write)
+
+
+_ROPE = Rule(Config.rope_of_whole_heads, _write_rope)
+_GRANITE_SCORES = Rule(
+    lambda config: {"attention_multiplier": config.take("attention_multiplier", 1.0)},
+    lambda model: {"attention_multiplier": model.attention_scale},
+)
+_SHARED_EXPERT = Rule(
+    lambda config: {"shared_expert_width": config.take("shared_expert_intermediate_size", 5632)},
+    lambda model: {"shared_expert_intermediate_size": model.shared_expert_width or model.mlp_width},
+)
+_MULTIPLIERS = dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0)
+_SIZES = ("vocab_size", "num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+
+_ANY = Family(keys={"tie_word_embeddings": False, "initializer_range": 0.02})
+_GPT2 = _ANY.extend(
+    _always(qkv_bias=True, out_bias=True, mlp_bias=True),
+    _activation("activation_function", "gelu_new", _PLAIN),
+    _dropouts("resid_pdrop", "attn_pdrop", "embd_pdrop", 0.1),
+    Rule(_read_gpt2, _write_gpt2),
+    layer_norm_epsilon=1e-5,
+    scale_attn_by_inverse_layer_idx=False,
+    tie_word_embeddings=True,
+    vocab_size=50257,
+    n_positions=1024,
+    n_layer=12,
+    n_embd=768,
+    n_head=12,
+    n_inner=None,
+)
+_ROTARY = _ANY.extend(_always(positions="rope"), max_position_embeddings=2048, **dict.fromkeys(_SIZES, REQUIRED))
+_NEOX = _ROTARY.extend(
+    _always(mlp_bias=True),
+    _activation("hidden_act", "gelu", _PLAIN),
+    _dropouts("hidden_dropout", "attention_dropout", "hidden_dropout"),
+    Rule(lambda config: config.rope(0.25, neox=True), _write_neox_rope),
+    layer_norm_eps=1e-5,
+    use_parallel_residual=True,
+    attention_bias=True,
+)
+
+_LLAMA_LIKE = _ROTARY.extend(
+    _always(norm="rms"),
+    _activation("hidden_act", "silu", _GATED),
+    _dropouts(None, "attention_dropout", None),
+    num_key_value_heads=0,
+    head_dim=0,
+    rms_norm_eps=1e-6,
+)
+_LLAMA = _LLAMA_LIKE.extend(_ROPE, Rule(Config.without_local_layers), attention_bias=False, mlp_bias=False)
+_MISTRAL = _LLAMA_LIKE.extend(_ROPE, max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
+_MIXTRAL = _MISTRAL.extend(
+    _experts("num_local_experts", 8), num_experts_per_tok=2, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None
+)
+_GRANITE = _LLAMA.extend(_GRANITE_SCORES, **_MULTIPLIERS)
+_GRANITE_MOE = _LLAMA_LIKE.extend(
+    _ROPE,
+    _GRANITE_SCORES,
+    _experts("num_local_experts", 8),
+    num_experts_per_tok=2,
+    attention_bias=False,
+    **_MULTIPLIERS,
+)
+
+_QWEN = _LLAMA_LIKE.extend(_ROPE, max_position_embeddings=32768)
+_DENSE_QWEN = _QWEN.extend(_qwen_window(lambda layer, first: layer >= first), num_key_value_heads=32)
+_QWEN2 = _DENSE_QWEN.extend(_always(qkv_bias=True))
+_QWEN3 = _DENSE_QWEN.extend(_always(qk_norm=True), head_dim=128, attention_bias=False)
+_QWEN2_MOE = _QWEN.extend(
+    *_qwen_experts(60, 1408),
+    _SHARED_EXPERT,
+    _always(shared_expert_gate=True),
+    _qwen_window(lambda layer, below: layer % 2 == 0 and layer < below),
+    num_key_value_heads=16,
+    qkv_bias=True,
+    num_experts_per_tok=4,
+    norm_topk_prob=False,
+)
+_QWEN3_MOE = _QWEN.extend(
+    *_qwen_experts(128, 768),
+    _always(qk_norm=True),
+    Rule(_read_optional_window, _write_optional_window),
+    num_key_value_heads=4,
+    attention_bias=False,
+    num_experts_per_tok=8,
+    norm_topk_prob=False,
+)
+_SMOLLM3 = _QWEN.extend(
+    Rule(_read_smollm3, _write_smollm3),
+    rope_theta=2e6,
+    sliding_window=None,
+    num_key_value_heads=4,
+    attention_bias=False,
+    mlp_bias=False,
+    tie_word_embeddings=True,
+)
+
+_GEMMA = _LLAMA_LIKE.extend(
+    # Early Gemma configs say `hidden_act: gelu`, though the models were trained with the tanh form.
+    _activation("hidden_activation", "gelu_pytorch_tanh", _GATED),
+    _always(norm="rms_offset", post_norms=True, scale_embeddings=True),
+    attention_bias=False,
+    attn_logit_softcapping=50.0,
+    tie_word_embeddings=True,
+    num_key_value_heads=4,
+    head_dim=256,
+    query_pre_attn_scalar=256,
+    sliding_window=4096,
+)
+_GEMMA2 = _GEMMA.extend(
+    _ROPE, _local_layers(lambda _: "alternate"), max_position_embeddings=8192, final_logit_softcapping=30.0
+)
+_GEMMA3 = _GEMMA.extend(
+    _always(qk_norm=True, attention_cap=None),  # the class has the cap's key, and ignores it
+    Rule(lambda config: config.rope_by_layer_type(config.take("rope_local_base_freq", 1e4)), _write_gemma3_rope),
+    _local_layers(lambda config: {"all_but_every": config.take("sliding_window_pattern", 6)}),
+    max_position_embeddings=131072,
+    rope_theta=1e6,
+    final_logit_softcapping=None,
+)
+
+_OLMO = _LLAMA_LIKE.extend(_always(qk_norm="all_heads"), attention_bias=False, rms_norm_eps=1e-5)
+_POST_NORMS = _always(pre_norms=False, post_norms=True)
+_OLMO2 = _OLMO.extend(_POST_NORMS, _ROPE)
+_OLMO3 = _OLMO.extend(
+    _POST_NORMS,
+    Rule(_read_olmo3_rope, _write_rope_by_layer_type),
+    _local_layers(lambda _: {"all_but_every": 4}),
+    rope_theta=_OLMO3_BASE,
+    sliding_window=4096,
+)
+_OLMOE = _OLMO.extend(
+    _ROPE, _experts("num_experts", 64), num_experts_per_tok=8, norm_topk_prob=False, max_position_embeddings=4096
+)
+
 FAMILIES = {
     family.model_type: family
     for family in (
-        Family("gpt2", "GPT2LMHeadModel", _read_gpt2, _write_gpt2, "gpt2"),
-        Family("gpt_neox", "GPTNeoXForCausalLM", _read_neox, _write_neox, "neox"),
-        Family("llama", "LlamaForCausalLM", _read_llama, _write_llama),
-        Family("mistral", "MistralForCausalLM", _read_mistral, _write_mistral),
-        Family("qwen2", "Qwen2ForCausalLM", _read_qwen2, _write_qwen2),
-        Family("qwen3", "Qwen3ForCausalLM", _read_qwen3, _write_qwen3),
-        Family("gemma2", "Gemma2ForCausalLM", _read_gemma2, _write_gemma2, "gemma2"),
-        Family("gemma3_text", "Gemma3ForCausalLM", _read_gemma3, _write_gemma3, "gemma2", _GEMMA3),
-        Family("olmo2", "Olmo2ForCausalLM", _read_olmo2, _write_with_bias, "olmo2", _WIDE_EPS),
-        Family("olmo3", "Olmo3ForCausalLM", _read_olmo3, _write_olmo3, "olmo2", _OLMO3),
-        Family("smollm3", "SmolLM3ForCausalLM", _read_smollm3, _write_smollm3, defaults=_SMOLLM3),
-        Family("granite", "GraniteForCausalLM", _read_granite, _write_granite),
-        Family("mixtral", "MixtralForCausalLM", _read_mixtral, _write_mixtral, "mixtral", _MIXTRAL),
-        Family("qwen2_moe", "Qwen2MoeForCausalLM", _read_qwen2_moe, _write_qwen2_moe, "qwen_moe"),
-        Family("qwen3_moe", "Qwen3MoeForCausalLM", _read_qwen3_moe, _write_qwen3_moe, "qwen_moe"),
-        Family("olmoe", "OlmoeForCausalLM", _read_olmoe, _write_olmoe, "qwen_moe", _WIDE_EPS),
-        Family("granitemoe", "GraniteMoeForCausalLM", _read_granite_moe, _write_granite_moe, "granite_moe"),
+        _GPT2.named("gpt2", "GPT2LMHeadModel", "gpt2"),
+        _NEOX.named("gpt_neox", "GPTNeoXForCausalLM", "neox"),
+        _LLAMA.named("llama", "LlamaForCausalLM"),
+        _MISTRAL.named("mistral", "MistralForCausalLM"),
+        _QWEN2.named("qwen2", "Qwen2ForCausalLM"),
+        _QWEN3.named("qwen3", "Qwen3ForCausalLM"),
+        _GEMMA2.named("gemma2", "Gemma2ForCausalLM", "gemma2"),
+        _GEMMA3.named("gemma3_text", "Gemma3ForCausalLM", "gemma2"),
+        _OLMO2.named("olmo2", "Olmo2ForCausalLM", "olmo2"),
+        _OLMO3.named("olmo3", "Olmo3ForCausalLM", "olmo2"),
+        _SMOLLM3.named("smollm3", "SmolLM3ForCausalLM"),
+        _GRANITE.named("granite", "GraniteForCausalLM"),
+        _MIXTRAL.named("mixtral", "MixtralForCausalLM", "mixtral"),
+        _QWEN2_MOE.named("qwen2_moe", "Qwen2MoeForCausalLM", "qwen_moe"),
+        _QWEN3_MOE.named("qwen3_moe", "Qwen3MoeForCausalLM", "qwen_moe"),
+        _OLMOE.named("olmoe", "OlmoeForCausalLM", "qwen_moe"),
+        _GRANITE_MOE.named("granitemoe", "GraniteMoeForCausalLM", "granite_moe"),
     )
 }
-
 
 MODELLING_FILE = "modeling_ostro"
 _CLASSES = {"AutoConfig": f"{MODELLING_FILE}.OstroConfig", "AutoModelForCausalLM": f"{MODELLING_FILE}.OstroForCausalLM"}
 # A model with plug-in parts, whose export has its own modelling code.
-OWN_CODE = Family(
-    "ostro", "OstroForCausalLM", lambda _: {}, lambda model: {"auto_map": _CLASSES, "ostro": model.plain()}, ""
-)
+OWN_CODE = _ANY.extend(
+    Rule(write=lambda model: {"auto_map": _CLASSES, "ostro": model.plain()}), vocab_size=REQUIRED
+).named("ostro", "OstroForCausalLM", naming="")
 
 
 def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Architecture]:
     family = Config(values, origin).choose("model_type", None, FAMILIES)
-    config = Config(family.defaults | {key: value for key, value in values.items() if key != "model_type"}, origin)
-    read = family.read(config) | {"init_std": config.take("initializer_range", 0.02)}
-    config.refuse_the_rest(family.model_type)
+    read = family.read({key: value for key, value in values.items() if key != "model_type"}, origin)
+    if not read.get("window"):
+        read |= {"window_layers": "all", "rope_local_base": None}
     try:
-        return family, derive_sizes(
-            read if read.get("window") else read | {"window_layers": "all", "rope_local_base": None}
-        )
+        return family, derive_sizes(read)
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 
@@ -521,7 +444,7 @@ def read_config(values: Values, origin: str = "config.json") -> tuple[Family, Ar
 def family_of(model: Architecture) -> Family:
     """Return the first Hugging Face class that computes exactly this architecture, or raise."""
     if model.stock and isinstance(model.config, dict):
-        return Family(model.config["model_type"], model.stock.class_name, lambda _: {}, lambda _: {}, naming="")
+        return Family(model.config["model_type"], model.stock.class_name)
     if model.plugin_parts:
         return OWN_CODE
     misfits = {family: _misfits(family, model.without_mup) for family in FAMILIES.values()}
