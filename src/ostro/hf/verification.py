@@ -20,7 +20,7 @@ from ostro.data.formats import UNPACKING_ERRORS, open_text
 from ostro.errors import InputError, require
 from ostro.files import replacing
 from ostro.hf.families import OWN_CODE, Family
-from ostro.hf.tensors import NAMINGS
+from ostro.hf.tensors import NAMINGS, Naming
 from ostro.model.surgery import last_norm_factor
 from ostro.model.transformer import Transformer
 
@@ -80,16 +80,22 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
         reference = transformers.AutoModelForCausalLM.from_pretrained(
             folder, attn_implementation="eager", dtype=torch.float32, use_safetensors=True, trust_remote_code=is_ours
         ).eval()
-    if not family.naming:  # Ostro runs the same class, so it has no sub-blocks of its own to compare
-        return [
-            ReferenceOutputs(tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0]) for tokens in inputs
-        ]
-    naming = NAMINGS[family.naming].in_memory
-    outputs = dict[str, Tensor]()
-    choices: dict[str, Tensor] = {}
+    outputs, choices = dict[str, Tensor](), dict[str, Tensor]()
+    if family.naming:  # or else Ostro runs the same class, and has no sub-blocks of its own to compare
+        _watch(reference, NAMINGS[family.naming].in_memory, outputs, choices)
+    traces = []
+    for tokens in inputs:
+        logits = reference(torch.tensor([tokens]), use_cache=False).logits[0]
+        traces.append(ReferenceOutputs(tokens, logits, dict(outputs), dict(choices)))
+    return traces
+
+
+def _watch(reference: Any, naming: Naming, outputs: dict[str, Tensor], choices: dict[str, Tensor]) -> None:
+    """Have each pass of the reference leave its sub-blocks' outputs and its routers' choices under our names."""
 
     def keep(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
-        outputs[name] = arguments[0] if name == "embedding" else _first(output)
+        output = arguments if name == "embedding" else output
+        outputs[name] = output[0] if isinstance(output, tuple) else output
 
     def keep_choice(name: str, module: nn.Module, arguments: Any) -> None:
         choices[name] = arguments[1]
@@ -102,12 +108,6 @@ def trace_reference(folder: Path, family: Family, inputs: list[list[int]]) -> li
     for mlp in (f"blocks.{n}.mlp" for n in layers):
         if (experts := getattr(reference.get_submodule(naming.module(mlp)), "experts", None)) is not None:
             experts.register_forward_pre_hook(partial(keep_choice, f"{mlp}.router.top_k"))
-    return [
-        ReferenceOutputs(
-            tokens, reference(torch.tensor([tokens]), use_cache=False).logits[0], dict(outputs), dict(choices)
-        )
-        for tokens in inputs
-    ]
 
 
 def tokenize_reference(folder: Path, text: str) -> list[int]:
@@ -115,10 +115,6 @@ def tokenize_reference(folder: Path, text: str) -> list[int]:
     with quiet(transformers):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return tokenizer.encode(text, add_special_tokens=False)
-
-
-def _first(output: Any) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -18,15 +19,7 @@ from torch import Tensor
 from ostro.config.architecture import Architecture
 from ostro.data import tokenizer_files
 from ostro.data.tokenizer import Tokenizer
-from ostro.data.tokenizer_files import (
-    CARD,
-    CARD_MARK,
-    NOTICES,
-    TOKENIZER_EXTRAS,
-    TOKENIZER_SETTINGS,
-    Files,
-    front_matter,
-)
+from ostro.data.tokenizer_files import CARD, CARD_MARK, NOTICES, TOKENIZER_EXTRAS, TOKENIZER_SETTINGS, Files
 from ostro.errors import InputError, RunError
 from ostro.files import scratch_name, share_like_folder, write_json, write_text
 from ostro.hf.config import as_list, generation_settings, settings_in, with_end_of_turn
@@ -151,24 +144,16 @@ def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _write_weights(folder: Path, tensors: FileTensors, dtype: torch.dtype) -> None:
     shapes, read, stays_fp32 = tensors
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
-    groups: list[list[str]] = [[]]
-    filled = 0
-    for name in shapes:
-        if groups[-1] and filled + sizes[name] > FILE_BYTES:
-            groups.append([])
-            filled = 0
-        groups[-1].append(name)
-        filled += sizes[name]
-    index: dict[str, str] = {}
-    for number, names in enumerate(groups, 1):
-        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHT_FILES[0]
-        part = {name: _rounded(name, read(name), torch.float32 if stays_fp32(name, dtype) else dtype) for name in names}
-        save_file(part, folder / file, {"format": "pt"})
+    dtypes = {name: torch.float32 if stays_fp32(name, dtype) else dtype for name in shapes}
+    sizes = {name: math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items()}
+    split = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=FILE_BYTES
+    )
+    for file, names in split.filename_to_tensors.items():
+        save_file({name: _rounded(name, read(name), dtypes[name]) for name in names}, folder / file, {"format": "pt"})
         share_like_folder(folder / file)
-        index |= dict.fromkeys(names, file)
-    if len(groups) > 1:
-        write_json(folder / WEIGHT_FILES[2], {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index})
+    if split.is_sharded:
+        write_json(folder / WEIGHT_FILES[2], {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
 def _write_original(folder: Path, original: Files) -> dict[str, Any]:
@@ -256,7 +241,7 @@ def carried_notices(card: str) -> list[str]:
 
 def _licence(card: bytes) -> str:
     """Extract the licence entries of a model card, the only place where many models state theirs."""
-    entries = re.findall(r"^license(?:_name|_link)?:.*\n(?:[ -].*\n)*", front_matter(card), re.MULTILINE)
+    entries = re.findall(r"(?m)^license(?:_name|_link)?:.*\n(?:[ -].*\n)*", tokenizer_files.front_matter(card))
     return "".join(f"{_printable(line)}\n" for entry in entries for line in entry.splitlines())
 
 
