@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from ostro.config.architecture import Architecture, Counts
-from ostro.config.recipe import Recipe, ResolvedRecipe
+from ostro.config.architecture import Counts
+from ostro.config.recipe import ResolvedRecipe
 from ostro.hf.families import Family
 from ostro.hf.tensors import FileTensors
 from ostro.model.weights import WeightSource
@@ -16,11 +16,7 @@ from ostro.specs.built_in import ModelSpec, Wrap
 
 
 class TransformersSpec(ModelSpec):
-    @staticmethod
-    def resolve(
-        recipe: Recipe, start: Architecture | None, vocabulary: int | None, earlier: Recipe | None
-    ) -> tuple[Architecture, int]:
-        return resolving.resolve(recipe, start, vocabulary, earlier)
+    resolve = staticmethod(resolving.resolve)
 
     def check(self, recipe: ResolvedRecipe) -> Counts | None:
         return checks.for_training(recipe).counts

@@ -31,11 +31,10 @@ MIN_LENGTH = 8
 TOLERANCE = 1e-4  # of the logits' spread; rounding alone gives about a hundredth of it
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 _LENGTHS = re.compile("scale|position|window|chunk|context|length|seq|topk$")  # keys that may count tokens
-log = logging.getLogger("ostro")
-
 LOSS_TOLERANCE = 1e-5  # relative; rounding alone gives about a hundredth of it
 ON_LOGITS: dict[str, Any] = {"chunked_loss": False, "logit_scale": 1.0, "logit_cap": None}
 INFERENCE_LENGTH = 16
+log = logging.getLogger("ostro")
 
 
 def for_training(recipe: Recipe) -> Architecture:
@@ -43,22 +42,25 @@ def for_training(recipe: Recipe) -> Architecture:
     _check_config(AutoModel(config), recipe)
     with trying(config, recipe.data.seq_len) as dry_run:
         model = dry_run.model
-        losses = LossCheck(dry_run)
         dry_run.try_forward()
         dry_run.note(moves_bias=not recipe.model.start_from)
         if model.findings.masks_documents and not _masks_beyond_the_trial(config, recipe.data.seq_len):
             dry_run.note(masks_documents=False)
-        check_document_masks(_with_findings(config, model.findings), recipe.data)
-        losses.choose_loss()
-        dry_run.note(unused=losses.unused())
+        check_document_masks(with_findings(config, model.findings), recipe.data)
+        dry_run.choose_loss()
+        dry_run.note(unused=dry_run.unused())
         if recipe.runtime.compile is True:
             _check_compiles(model)
         if recipe.runtime.device == "cpu":
             model.precision = compute_dtype(recipe.train.precision)
         with explaining(f"A trial of {model.name} failed with train.precision={recipe.train.precision}"):
-            losses.try_backward()
-    _tell(model)
-    return _with_findings(config, model.findings)
+            dry_run.try_backward()
+    findings = model.findings
+    loss = "Ostro's chunked loss" if findings.chunked_loss else "the loss on its own logits"
+    log.info("transformers' %s, with %s%s.", model.name, loss, " and its aux_loss" if findings.auxiliary_loss else "")
+    if findings.unused:
+        log.warning("The loss does not depend on %s, which will stay as they are.", ", ".join(findings.unused))
+    return with_findings(config, findings)
 
 
 def _masks_beyond_the_trial(config: Architecture, length: int) -> bool:
@@ -67,11 +69,8 @@ def _masks_beyond_the_trial(config: Architecture, length: int) -> bool:
     def scaled(values: Any, key: str = "") -> Any:
         if isinstance(values, dict):
             return {name: scaled(value, name) for name, value in values.items()}
-        return (
-            MAX_LENGTH // 4
-            if type(values) is int and MAX_LENGTH // 4 < values < length and _LENGTHS.search(key)
-            else values
-        )
+        is_passed = type(values) is int and MAX_LENGTH // 4 < values < length and _LENGTHS.search(key)
+        return MAX_LENGTH // 4 if is_passed else values
 
     if (values := scaled(config.config)) == config.config:
         return True
@@ -85,8 +84,8 @@ def for_inference(config: Architecture) -> Architecture:
         return config
     with trying(config, INFERENCE_LENGTH) as dry_run:
         dry_run.try_forward()
-        LossCheck(dry_run).choose_loss()
-    return _with_findings(config, dry_run.model.findings)
+        dry_run.choose_loss()
+    return with_findings(config, dry_run.model.findings)
 
 
 def run_compiled(recipe: Recipe, wrap: Callable[[Any], Any]) -> None:
@@ -96,7 +95,7 @@ def run_compiled(recipe: Recipe, wrap: Callable[[Any], Any]) -> None:
     with trying(config, recipe.data.seq_len) as dry_run:
         for block in dry_run.model.layers:
             block.forward = wrap(block.forward)
-        LossCheck(dry_run).try_backward()
+        dry_run.try_backward()
 
 
 def check_document_masks(config: Architecture, data: DataSection) -> None:
@@ -117,7 +116,7 @@ def check_document_masks(config: Architecture, data: DataSection) -> None:
 
 
 @contextmanager
-def trying(config: Architecture, length: int) -> Iterator["ForwardCheck"]:
+def trying(config: Architecture, length: int) -> Iterator["DryRun"]:
     """Set up a dry run of a model, on one thread, since what it finds decides the bits."""
     model = AutoModel(config)
     with (
@@ -125,11 +124,11 @@ def trying(config: Architecture, length: int) -> Iterator["ForwardCheck"]:
         repeatable(torch.device("cpu"), 1),
         explaining(f"A trial of {model.name} failed"),
     ):
-        yield ForwardCheck(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
+        yield DryRun(model, min(max(MIN_LENGTH, length), MAX_LENGTH, config.context))
 
 
-class ForwardCheck:
-    """A dry run of the forward pass: one block of each kind, with fresh weights, on two rows of random tokens."""
+class DryRun:
+    """One block of each kind, with fresh weights, on two rows of random tokens."""
 
     def __init__(self, model: AutoModel, length: int) -> None:
         self.model = model
@@ -139,6 +138,7 @@ class ForwardCheck:
         model.findings = Findings()
         generator = torch.Generator().manual_seed(0)
         self.ids, self.other = torch.randint(self.vocabulary, (2, 2, length), generator=generator)
+        self.targets = torch.cat([self.ids[:, 1:], torch.full((len(self.ids), 1), IGNORED)], 1)
         self.cut = length // 2 + 1 - length // 2 % 2  # odd, and so inside any chunk
 
     def note(self, **found: Any) -> None:
@@ -222,31 +222,13 @@ class ForwardCheck:
                     return argument
         return None
 
-
-def _agree(one: Tensor, other: Tensor) -> bool:
-    return bool((one - other).abs().max() <= TOLERANCE * (other - other.mean((0, 1))).abs().max())
-
-
-def _checksums(model: AutoModel) -> dict[str, int]:
-    real = {name: each.detach() for name, each in state_of(model).items() if not each.is_meta}
-    return {name: int(each.float().view(torch.int32).sum()) for name, each in real.items()}
-
-
-class LossCheck:
-    """A dry run of the loss: finds the cheapest way to the model's own loss, and tries its backward pass."""
-
-    def __init__(self, dry_run: ForwardCheck) -> None:
-        self.dry_run = dry_run
-        self.model = dry_run.model
-        self.ids = dry_run.ids
-        self.targets = torch.cat([self.ids[:, 1:], torch.full((len(self.ids), 1), IGNORED)], 1)
-
     @torch.no_grad()
     def choose_loss(self) -> None:
+        """Find the cheapest way to the model's own loss."""
         own = self._own_losses()
         adds_terms = bool(self._other_terms())  # however small they are
         for way in filter(None, [self._after_the_head(adds_terms), ON_LOGITS]):
-            self.dry_run.note(**way, auxiliary_loss=adds_terms)
+            self.note(**way, auxiliary_loss=adds_terms)
             with suppress(Exception):
                 ours = self._our_loss()
                 if any(abs(ours - each) <= LOSS_TOLERANCE * abs(each) for each in own):
@@ -281,7 +263,7 @@ class LossCheck:
         """Return the model's loss without its cross-entropy, or None if that cannot be taken out."""
         model = self.model.train()
         losses = []
-        for labels in (self.ids, self.dry_run.other):
+        for labels in (self.ids, self.other):
             with seeded(0), model.head_as(head) if head else nullcontext():
                 losses.append(model.run(self.ids, labels=labels).output.loss)
         return losses[0] if torch.equal(*losses) else None
@@ -307,8 +289,8 @@ class LossCheck:
         raw[0, 0, :2] = torch.tensor([2.0**-20, 2.0**40])
         with suppress(Exception):
             with self.model.head_as(lambda _: raw.clone()):
-                logits = self.dry_run.logits(self.ids, training=True)
-                as_in_evaluation = torch.equal(logits, self.dry_run.logits(self.ids, training=False))
+                logits = self.logits(self.ids, training=True)
+                as_in_evaluation = torch.equal(logits, self.logits(self.ids, training=False))
             scale = float(f"{float(logits[0, 0, 0]) * 2**20:.7g}")
             top = float(logits[0, 0, 1])
             cap = float(f"{top:.7g}") if top < 2**20 else None
@@ -319,15 +301,23 @@ class LossCheck:
         return None
 
     def _total(self) -> tuple[Tensor, list[Tensor]]:
-        self.model.auxiliary.begin_pass(1.0, 1)
+        model = self.model.train()
+        model.auxiliary.begin_pass(1.0, 1)
         with seeded(0):
-            total, _, parameters = self.model.train().loss_and_parameters(
-                self.ids, self.targets, None, LossSettings(1.0)
-            )
+            total, _, parameters = model.loss_and_parameters(self.ids, self.targets, None, LossSettings(1.0))
         return total, [each for each in parameters if not each.is_meta]
 
 
-def _with_findings(config: Architecture, findings: Findings) -> Architecture:
+def _agree(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).abs().max() <= TOLERANCE * (other - other.mean((0, 1))).abs().max())
+
+
+def _checksums(model: AutoModel) -> dict[str, int]:
+    real = {name: each.detach() for name, each in state_of(model).items() if not each.is_meta}
+    return {name: int(each.float().view(torch.int32).sum()) for name, each in real.items()}
+
+
+def with_findings(config: Architecture, findings: Findings | None) -> Architecture:
     assert config.counts and config.stock
     counts = config.counts.model_copy(update={"stock": config.stock.model_copy(update={"findings": findings})})
     return config.model_copy(update={"counts": counts})
@@ -350,11 +340,3 @@ def _check_compiles(model: AutoModel) -> None:
             f"The layers of this {model.name} cannot be compiled as whole graphs, which the same bits need. "
             "Set runtime.compile=false."
         )
-
-
-def _tell(model: AutoModel) -> None:
-    findings = model.findings
-    loss = "Ostro's chunked loss" if findings.chunked_loss else "the loss on its own logits"
-    log.info("transformers' %s, with %s%s.", model.name, loss, " and its aux_loss" if findings.auxiliary_loss else "")
-    if findings.unused:
-        log.warning("The loss does not depend on %s, which will stay as they are.", ", ".join(findings.unused))

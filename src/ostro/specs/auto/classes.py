@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -141,9 +142,7 @@ def _as_constructed(values: Values, names: list[str], seed: int) -> dict[str, Te
 
     with register_module_parameter_registration_hook(keep_if_wanted), seeded(seed):
         hf_model = build_hf_model(values, "cpu")
-    state = dict(hf_model.named_parameters(remove_duplicate=False)) | dict(
-        hf_model.named_buffers(remove_duplicate=False)
-    )
+    state = {name: attrgetter(name)(hf_model) for name in names}
     if unset := [name for name in names if state[name].is_meta or not state[name].isfinite().all()]:
         raise refusal(type(hf_model).__name__, f"it does not initialise {unset[0]}")
     return {name: state[name].detach() for name in names}

@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from inspect import signature
 from typing import Any, NamedTuple, Self
@@ -67,8 +67,8 @@ class AutoModel(Transformer):
         self._ran: list[nn.Module] = []
         self._used: list[Tensor] = []
         self._caches: WeakKeyDictionary[KVCache, Any] = WeakKeyDictionary()
-        self.own_loss_function = _loss_function_of(hf_model)
-        hf_model.loss_function = _no_loss
+        hf_model.loss_type = hf_model.loss_type or "ForCausalLM"  # its default, of which it would warn
+        self.own_loss_function, hf_model.loss_function = hf_model.loss_function, _no_loss
         self.logs_values = self.findings.auxiliary_loss
         for module in filter(is_experts, hf_model.modules()):
             choose_kernel(module, self.values.get("experts_implementation"))
@@ -142,7 +142,9 @@ class AutoModel(Transformer):
         fields: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         total, each, parameters = self.loss_and_parameters(ids, targets, starts, settings, seed, fields)
-        return with_zero_gradients(total, unused_by(total, parameters)), each
+        if unused := unused_by(total, parameters):  # which get zero gradients, as those of a plug-in do
+            total = self.auxiliary.attach(total, [], nn.Identity(), others=unused)
+        return total, each
 
     def loss_and_parameters(
         self,
@@ -240,13 +242,8 @@ class AutoModel(Transformer):
 
         return patch.object(home, own.__name__, loss)
 
-    @contextmanager
-    def head_as(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        vars(self._head)["forward"] = forward
-        try:
-            yield
-        finally:
-            del vars(self._head)["forward"]
+    def head_as(self, forward: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+        return patch.object(self._head, "forward", forward)
 
     @property
     def _head(self) -> Any:
@@ -302,11 +299,6 @@ def _take_out_derived(hf_model: HFModel) -> list[str]:
     return list(derived)
 
 
-def _loss_function_of(hf_model: HFModel) -> Callable[..., Tensor]:
-    hf_model.loss_type = hf_model.loss_type or "ForCausalLM"  # its default, of which it would warn
-    return hf_model.loss_function
-
-
 def _no_loss(logits: Tensor, *_: object, **__: object) -> Tensor:
     return logits.new_zeros((), dtype=torch.float32)
 
@@ -347,9 +339,8 @@ def is_experts(module: nn.Module) -> bool:
 def _log_load(experts: Any, given: tuple[Any, ...]) -> None:
     """Count the tokens that each expert is sent, from the choices [tokens, k] in transformers' shared interface."""
     if experts.training and given[1:] and not given[1].is_floating_point() and not given[1].is_meta:
-        is_chosen = (
-            (given[1][..., None] == torch.arange(experts.num_experts, device=given[1].device)).any(-2).flatten(0, -2)
-        )
+        numbers = torch.arange(experts.num_experts, device=given[1].device)
+        is_chosen = (given[1][..., None] == numbers).any(-2).flatten(0, -2)
         real = real_tokens(is_chosen)
         log_routing((is_chosen if real is None else is_chosen & real.reshape(-1, 1)).sum(0))
 
@@ -396,43 +387,23 @@ def logits_loss(logits: Tensor, targets: Tensor, settings: LossSettings) -> tupl
     scored = targets != IGNORED
     losses = each = cross_entropies(logits, targets)
     if settings.function:
-        losses = _plugins_losses(logits, targets, settings).where(scored, 0)
+        losses, emitted = collecting(settings.function, logits.flatten(0, 1), targets.flatten().clamp(min=0))
+        is_sound = isinstance(losses, Tensor) and losses.shape == (targets.numel(),) and losses.requires_grad
+        if not is_sound or any(term.is_loss for term in emitted):
+            raise InputError(
+                "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the "
+                "logits."
+            )
+        for name, value, _ in emitted:
+            settings.auxiliary.keep(name, value, summed=False)
+        losses = losses.view(targets.shape).where(scored, 0)
         settings.auxiliary.keep_total("objective", losses.sum())
     if settings.z_loss:
         losses = losses + settings.z_loss * logits.logsumexp(2).square().where(scored, 0)
     return losses.sum() * settings.scale, each.detach()
 
 
-def _plugins_losses(logits: Tensor, targets: Tensor, settings: LossSettings) -> Tensor:
-    assert settings.function is not None
-    losses, emitted = collecting(settings.function, logits.flatten(0, 1), targets.flatten().clamp(min=0))
-    is_sound = isinstance(losses, Tensor) and losses.shape == (targets.numel(),) and losses.requires_grad
-    if not is_sound or any(each.is_loss for each in emitted):
-        raise InputError(
-            "train.loss should return its whole loss for each token, as a tensor [tokens] that depends on the logits."
-        )
-    for name, value, _ in emitted:
-        settings.auxiliary.keep(name, value, summed=False)
-    return losses.view(targets.shape)
-
-
 def unused_by(total: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
     """List the parameters that the backward pass of `total` would not reach."""
     reached = {id(leaf) for _, leaf in leaves_of(total)}
     return [parameter for parameter in parameters if id(parameter) not in reached]
-
-
-def with_zero_gradients(total: Tensor, parameters: list[Tensor]) -> Tensor:
-    """Give unused parameters zero gradients, or they would keep the last step's, or collectives would disagree."""
-    return _ZeroGradients.apply(total, *parameters) if parameters else total
-
-
-class _ZeroGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.shapes = [parameter.shape for parameter in parameters]
-        return total.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, ...]:
-        return outer[0], *map(outer[0].new_zeros, ctx.shapes)

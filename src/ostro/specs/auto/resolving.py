@@ -10,6 +10,7 @@ from ostro.config.architecture import Architecture, derive_sizes
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError
 from ostro.model.weights import state_of
+from ostro.specs.auto.checks import with_findings
 from ostro.specs.auto.classes import Values, build_hf_model, hf_config, paths_in
 from ostro.specs.auto.configs import changed_keys, idle_keys, overruled_keys, read_values, text_model, with_changes
 from ostro.specs.auto.counting import measure
@@ -64,11 +65,10 @@ def resolve(
             f"data.seq_len ({length}) exceeds the model's context ({model.context}). Lower it, or raise "
             "model.config.max_position_embeddings."
         )
-    counts = measure(model, length)
-    if earlier and earlier.model.stock and earlier.model.config == values and counts.stock:
-        found = counts.stock.model_copy(update={"findings": earlier.model.stock.findings})  # which decide the bits
-        counts = counts.model_copy(update={"stock": found})
-    return model.model_copy(update={"counts": counts}), length
+    model = model.model_copy(update={"counts": measure(model, length)})
+    if earlier and earlier.model.stock and earlier.model.config == values:
+        return with_findings(model, earlier.model.stock.findings), length  # which decide the bits
+    return model, length
 
 
 def _values(recipe: Recipe, start: Architecture | None, earlier: Recipe | None) -> Values:
@@ -79,23 +79,20 @@ def _values(recipe: Recipe, start: Architecture | None, earlier: Recipe | None) 
         raise InputError("model.from brings its own config. Leave out that, or the file in model.config.")
     if not (start or given):
         raise InputError("model.implementation=transformers needs model.from, or model.config for fresh weights.")
-    if start and isinstance(start.config, dict):
-        base = start.config
-        values = with_changes(base, changes)
-    else:
-        base = read_values(str(path)) if path else {}
-        values = with_changes(base, changes)
+    base = start.config if start and isinstance(start.config, dict) else read_values(str(path)) if path else {}
+    values = with_changes(base, changes)
+    if not start:
         values.pop("quantization_config", None)  # of weights that go unused
+    before = earlier.model.config if earlier else None
     if not recipe.model.stock:
         _refuse_unused_changes(base, values)
-    elif earlier and isinstance(earlier.model.config, dict):  # a resolved recipe spells out its whole config
-        _refuse_unused_changes(earlier.model.config, values)
+        chosen = changes.keys() if start or path else changes.keys() - {"pad_token_id"}
+        return _with_defaults(values, chosen, start is None, before)
+    if isinstance(before, dict):  # a resolved recipe spells out its whole config
+        _refuse_unused_changes(before, values)
     else:
         _refuse_unused_changes(base, values, from_file=recipe.model.stock.idle_keys)
-    if recipe.model.stock:
-        return values
-    chosen = changes.keys() if start or path else changes.keys() - {"pad_token_id"}
-    return _with_defaults(values, chosen, start is None, earlier.model.config if earlier else None)
+    return values
 
 
 def _with_defaults(values: Values, chosen: Collection[str], is_fresh: bool, earlier: Any) -> Values:

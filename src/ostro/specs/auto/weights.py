@@ -48,16 +48,13 @@ def fresh_weights(model: AutoModel, seed: int) -> WeightSource:
     buffers = dict(model.named_buffers())
     drawn: dict[str, Tensor] = {}  # of one unit, and the buffers so far, which are asked for last
 
-    @lru_cache(maxsize=1)
-    def visit(unit: str) -> None:
-        for name in drawn.keys() - buffers.keys():
-            del drawn[name]
-        values = draw(hf_model, model.values, [model.stock_name(name) for name in units[unit]], seed)
-        drawn.update(zip(units[unit], map(torch.atleast_1d, values.values())))
-
     def read(name: str, rows: range) -> Tensor:
         if name not in drawn:
-            visit(unit_of(name))
+            for earlier in drawn.keys() - buffers.keys():
+                del drawn[earlier]
+            unit = units[unit_of(name)]
+            values = draw(hf_model, model.values, list(map(model.stock_name, unit)), seed)
+            drawn.update(zip(unit, map(torch.atleast_1d, values.values())))
         return drawn[name][rows.start : rows.stop]
 
     return read
@@ -152,12 +149,10 @@ class AutoWeights:
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         derived = dict(hf_model.named_buffers(remove_duplicate=False))
         origins: dict[str, _Origin] = {}
-        is_multimodal = any("language_model." in key for key in self._stored) and "language_model." not in str(
-            list(state)
-        )
+        in_files, in_model = (any("language_model." in key for key in keys) for keys in (self._stored, state))
         for key in sorted(self._stored, key=dot_natural_key):
             inner = key
-            if is_multimodal:  # whose other towers are left behind
+            if in_files and not in_model:  # a multimodal folder, whose other towers are left behind
                 if not re.search(r"(^|\.)(language_model|lm_head)\.", key):
                     continue
                 inner = re.sub(r"^(model\.)?language_model\.(model\.)?(?=lm_head)", "", key)
