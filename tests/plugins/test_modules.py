@@ -227,6 +227,7 @@ def test_a_part_that_sees_the_future_is_refused(train, plugin):
 
 def test_attention_that_never_applies_rope_is_refused_unless_the_model_has_none(train, plugin):
     train("rotated", LLAMA | plugin(SAME) | {"model.attention": "same"}, stop_at=0)
+    train("later", LLAMA | plugin(SAME) | {"model.attention": "same", "model.rope_layers": [1]}, stop_at=0)
     plain = LLAMA | plugin(ATTENTION.format(True)) | {"model.attention": "mine"}
     with pytest.raises(InputError, match=r"rope has no effect.*model\.rope_layers=\[\]"):
         train("plain", plain, stop_at=0)

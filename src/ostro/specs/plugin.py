@@ -118,13 +118,8 @@ def run_each_kind(recipe: Recipe, wrap: Wrap = lambda forward: forward) -> None:
 
 
 def _dry_run_block(layer: Layer, parts: str) -> nn.Module:
-    def plain_values(seed: int) -> tuple[nn.Module, dict[str, str]]:
-        block = layer.build(seed)
-        named = ((key, value) for each in block.named_modules() for key, value in _attributes(*each))
-        return block, {key: repr(value) for key, value in named}
-
-    other = plain_values(1)[1]
-    block, own = plain_values(0)
+    other = dict(_plain_numbers(layer.build(1)))
+    own = dict(_plain_numbers(block := layer.build(0)))
     if drawn := [key for key in own if own[key] != other.get(key)]:
         raise InputError(f"With {parts}, {drawn[0]} is random, but is no tensor and is not saved. Make it a buffer.")
     for parameter in block.parameters():  # a gate that starts at zero would hide what lies behind it
@@ -132,11 +127,13 @@ def _dry_run_block(layer: Layer, parts: str) -> nn.Module:
     return block.eval()
 
 
-def _attributes(name: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
-    for key, value in vars(module).items():
-        is_numbers = isinstance(value, list | tuple) and all(isinstance(each, int | float) for each in value)
-        if not key.startswith("_") and (is_numbers or isinstance(value, int | float | np.ndarray)):
-            yield f"{name}.{key}".lstrip("."), value
+def _plain_numbers(block: nn.Module) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each attribute that holds numbers outside a tensor."""
+    for name, module in block.named_modules():
+        for key, value in vars(module).items():
+            is_numbers = isinstance(value, list | tuple) and all(isinstance(each, int | float) for each in value)
+            if not key.startswith("_") and (is_numbers or isinstance(value, int | float | np.ndarray)):
+                yield f"{name}.{key}".lstrip("."), repr(value)
 
 
 def _check_weights_stay(block: nn.Module, layer: Layer, length: int, parts: str) -> None:
@@ -213,11 +210,8 @@ def _check_splits(block: nn.Module, layer: Layer, length: int, ways: int) -> Non
     regions = split_regions(block)
     specs = specs_of(block)
     advice = "or use parallel.shard or parallel.pipeline instead"
-    if (
-        config.embedding
-        or config.head
-        or any(each.keys() - {""} for each in (config.counts and config.counts.streams) or ())
-    ):
+    streams = (config.counts and config.counts.streams) or ()
+    if config.embedding or config.head or any(each.keys() - {""} for each in streams):
         raise InputError(
             f"parallel.tensor cannot divide a carry, a model.embedding or a model.head. Leave it out, {advice}."
         )
@@ -242,20 +236,16 @@ def _check_splits(block: nn.Module, layer: Layer, length: int, ways: int) -> Non
         for hook in hooks:
             hook.remove()
         for name, given in inputs.items():
-            if change := _obstacle(block.get_submodule(name), regions[name], given, ways):
+            if change := _split_changes(block.get_submodule(name), regions[name], given, ways):
                 raise InputError(f"parallel.tensor cannot divide a block's {name}: {change}. Mend that, {advice}.")
-
-
-def _obstacle(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
-    if not (isinstance(region, Attention) and region.norms_span_heads):
-        return _split_changes(region, last, inputs, ways)
-    # The ranks exchange for such a norm, which a dry run on one process cannot imitate.
-    is_built_in = type(region) is Attention and isinstance(region.q_norm, Norm)
-    return None if is_built_in else "model.qk_norm=all_heads is divided only in the built-in attention and norms"
 
 
 def _split_changes(region: nn.Module, last: str, inputs: tuple[Any, ...], ways: int) -> str | None:
     """Simulate tensor parallelism on a region, summing the last projection's outputs, and say what goes wrong."""
+    if isinstance(region, Attention) and region.norms_span_heads:
+        # The ranks exchange for such a norm, which a dry run on one process cannot imitate.
+        is_built_in = type(region) is Attention and isinstance(region.q_norm, Norm)
+        return None if is_built_in else "model.qk_norm=all_heads is divided only in the built-in attention and norms"
     if type(getattr(region, last)).forward not in (nn.Linear.forward, Linear.forward):
         return f"`{last}` has a forward of its own, and the ranks compute their last projection as a plain nn.Linear"
     whole, emitted = collecting(region.train(False), *inputs)
@@ -284,35 +274,23 @@ def try_portably(recipe: Recipe) -> None:
     One that only a later step reaches is refused there.
     """
     with torch_defaults(), seeded(0), portable():
-        for dry_run in (_try_block, _try_loss, _try_optimizer):
-            try:
-                dry_run(recipe)
-            except NotPortable:
-                raise
-            except Exception:  # the ordinary checks, and the first step, explain other mistakes better
-                continue
+        try:
+            _run_plugins(recipe)
+        except NotPortable:
+            raise
+        except Exception:  # the ordinary checks, and the first step, explain other mistakes better
+            return
 
 
-def _try_block(recipe: Recipe) -> None:
+def _run_plugins(recipe: Recipe) -> None:
     config = recipe.model.architecture
     for layer in distinct_layers(config) if config.plugin_parts else ():
         block, x = layer.build(), layer.draw(min(MAX_PORTABLE_LENGTH, recipe.data.seq_len))
         use_kernels(block, portable_kernels())
         output, emitted = layer.run_with_emitted(block, x, layer.context(x, kernels=portable_kernels()))
-        _differentiate([output, *(each.value for each in emitted)])
-
-
-def _try_loss(recipe: Recipe) -> None:
+        torch.stack([output.sum(), *(each.value.sum() for each in emitted)]).sum().backward()
     if recipe.train.loss:
-        logits = torch.randn(2, recipe.model.architecture.vocab_size, requires_grad=True)
-        _differentiate([collecting(bound("loss", recipe.train.loss, "train.loss"), logits, torch.arange(2))[0]])
-
-
-def _try_optimizer(recipe: Recipe) -> None:
+        logits = torch.randn(2, config.vocab_size, requires_grad=True)
+        collecting(bound("loss", recipe.train.loss, "train.loss"), logits, torch.arange(2))[0].sum().backward()
     if is_plugin("optimizer", recipe.optim.name):
-        specs = specs_of(skeleton(recipe.model.architecture))
-        couples_parameters(recipe.optim, {len(spec.shape) for spec in specs.values()})
-
-
-def _differentiate(outputs: list[Tensor]) -> None:
-    torch.stack([output.sum() for output in outputs]).sum().backward()
+        couples_parameters(recipe.optim, {len(spec.shape) for spec in specs_of(skeleton(config)).values()})

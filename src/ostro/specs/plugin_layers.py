@@ -46,7 +46,7 @@ class Layer:
         parts = config.plugin_parts.items()
         if not self.is_block or any(takes(bound(kind, choice, f"model.{kind}"), "layer") for kind, choice in parts):
             return index
-        return config.window_of(index), index in config.expert_layers, repr(self.arriving)
+        return config.window_of(index), bool(config.rope_of(index)), index in config.expert_layers, repr(self.arriving)
 
     def make(self) -> nn.Module:
         if self.is_block:
