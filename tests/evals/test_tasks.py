@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from ostro import api
 from ostro.api import InputError
 from ostro.evals import tasks as wikitext
+from ostro.evals.scoring import Request
+from ostro.evals.statistics import is_lower_better
 from ostro.tools.inference import evaluate_as_rank
 from tests.ranks import on_ranks, train_on
 from tests.support import LLAMA, bits, documents, unseen_documents, write_jsonl
@@ -136,6 +138,18 @@ def test_validation_never_scores_a_bos(train):
     assert next(iter(run.evals))["targets"] == sum(
         len(run.tokenizer.encode(text)) + 1 for text in unseen_documents(13, seed=1)
     )
+
+
+def test_a_request_with_nothing_before_its_target_is_refused(trained):
+    scorer = api.load(trained.path)
+    assert scorer.log_likelihoods([Request([4, 5], 1)], "mine")[0][0] < 0
+    with pytest.raises(InputError, match="no token before its targets"):
+        scorer.log_likelihoods([Request([5], 1)], "mine")
+
+
+def test_a_metrics_direction_is_read_from_any_word_of_its_name():
+    assert all(map(is_lower_better, ("val_ppl", "ppl_wiki", "kl_to_teacher", "member/wer,none")))
+    assert not any(map(is_lower_better, ("accuracy", "answer_match", "cluster_purity", "ppl/accuracy")))
 
 
 def test_a_table_across_checkpoints(trained, corpus):

@@ -1,7 +1,6 @@
 """The adapter for lm-evaluation-harness."""
 
 import os
-import random
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from ostro.evals.scoring import Request, Scorer
 from ostro.evals.statistics import PER_ITEM
 from ostro.hf.config import IDLE, NEUTRAL, as_list, generation_settings
 from ostro.hub import is_outage
+from ostro.model.plugin_modules import seeded
 
 if TYPE_CHECKING:
     from lm_eval.api.model import TemplateLM
@@ -35,7 +35,6 @@ _OBEYED = {"until", "do_sample", "max_length", *_LENGTHS, *SETTINGS}
 _ONLY_IN_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
 USUAL_LENGTH = 256
 USUAL_TOP_K = 50
-_OUR_NAMES = {"acc": "accuracy"}
 
 
 @dataclass(frozen=True)
@@ -205,6 +204,7 @@ def prepare_harness_task(
         # Asked for its commit outside a repository, git would complain on the terminal.
         with (
             _as_the_only_process(),
+            seeded(0),  # lm-eval's own seeding makes every rank build the same requests, but must not outlast it
             patch("lm_eval.evaluator.get_git_commit_hash", create=True),
             patch("datasets.load_dataset", partial(load_pinned, datasets.load_dataset, commits)),
         ):
@@ -232,19 +232,12 @@ def prepare_harness_task(
 
 @contextmanager
 def _as_the_only_process() -> Iterator[None]:
-    """Hide LOCAL_RANK from lm-eval, and restore the global random generators afterwards.
-
-    lm-eval gives results only where LOCAL_RANK is 0. Its seeding makes every rank build the same requests, but must not
-    outlast it.
-    """
+    """Hide LOCAL_RANK from lm-eval, which gives results only where that is 0."""
     rank = os.environ.pop("LOCAL_RANK", None)
-    states = (random.getstate(), np.random.get_state())
     try:
         yield
     finally:
         os.environ.update({} if rank is None else {"LOCAL_RANK": rank})
-        random.setstate(states[0])
-        np.random.set_state(states[1])
 
 
 def _name_in(path: Path) -> tuple[str, bool]:
@@ -265,8 +258,7 @@ def _items(samples: list[dict[str, Any]], metrics: dict[str, float]) -> list[dic
     columns = defaultdict(list)
     for sample in samples:
         for metric in (each for each in sample["metrics"] if isinstance(sample[each], Real | np.bool_)):
-            label = _OUR_NAMES.get(metric, metric) + ("" if sample["filter"] == "none" else f",{sample['filter']}")
-            columns[label].append(float(sample[metric]))
+            columns[_label(metric, sample["filter"])].append(float(sample[metric]))
     means = {key: each for key, each in columns.items() if np.isclose(np.mean(each), metrics.get(key, np.nan))}
     return [dict(zip(means, row)) for row in zip(*means.values())]
 
@@ -278,6 +270,9 @@ def _metrics(results: dict[str, dict[str, Any]], name: str) -> dict[str, float]:
         for key, value in values.items():
             metric, comma, chosen_filter = key.partition(",")
             if comma and "stderr" not in metric and isinstance(value, int | float):
-                label = _OUR_NAMES.get(metric, metric) + ("" if chosen_filter == "none" else f",{chosen_filter}")
-                found[label if member == name else f"{member}/{label}"] = float(value)
+                found[("" if member == name else f"{member}/") + _label(metric, chosen_filter)] = float(value)
     return found
+
+
+def _label(metric: str, chosen_filter: str) -> str:
+    return ("accuracy" if metric == "acc" else metric) + ("" if chosen_filter == "none" else f",{chosen_filter}")

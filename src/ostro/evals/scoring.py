@@ -100,6 +100,8 @@ class Scorer:
         """
         if (longest := max((request.scored for request in requests), default=0)) > self.window:
             raise InputError(f"{label} has a target of {longest} tokens, and the window is only {self.window}.")
+        if not all(0 <= scored < len(tokens) for tokens, scored in requests):
+            raise InputError(f"{label} has a request with no token before its targets. Begin it with a start token.")
         requests = [Request(tokens[-self.window - 1 :], scored) for tokens, scored in requests]
         self.check_ids([max(request.tokens) for request in requests])
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
@@ -119,9 +121,8 @@ class Scorer:
         requests = [
             (owner, each) for owner, tokens in enumerate(documents) for each in self._windows(start, tokens, None)
         ]
-        requests.sort(
-            key=lambda pair: -len(pair[1].tokens)
-        )  # a document's windows are of one length, and stay in order
+        # A document's windows are of one length, and so stay in order.
+        requests.sort(key=lambda pair: -len(pair[1].tokens))
         owners = iter(owner for owner, _ in requests)
         for group in _grouped([each for _, each in requests], BATCH_TOKENS[self.device.type]):
             inputs, targets, _ = on_device(_padded(group), self.device)
@@ -210,34 +211,26 @@ def score_conversations(task: EvalTask, source: Source, files: list[File], score
     One that is longer than the window is counted and left out, as in training.
     """
     encoder = ChatEncoder.as_trained(scorer.tokenizer)
-    rendered = islice(_rendered(source, files, encoder), task.limit)
-    nats, items = 0.0, []
-    counts = dict.fromkeys(("items", "targets", "too_long"), 0)
+    records = (parts for file in files for _, parts in ChatReader(file, source, encoder))
+    rendered = islice((parts for parts in records if isinstance(parts, Rendered)), task.limit)
+    nats, items, too_long = 0.0, [], 0
     while some := list(islice(rendered, CONVERSATIONS_AT_ONCE)):
         fitting = [_batch(*each) for each in encoder.encode_batch(some) if len(each[0]) <= scorer.window + 1]
         for loss, targets, _ in scorer.score_batches(task.label, [1] * len(fitting), fitting.__getitem__).tolist():
             nats += loss
-            counts["targets"] += int(targets)
             items.append({"loss": loss / max(1, targets), "targets": int(targets)})
-        counts["items"] += len(fitting)
-        counts["too_long"] += len(some) - len(fitting)
+        too_long += len(some) - len(fitting)
+    counts = {"items": len(items), "targets": sum(item["targets"] for item in items), "too_long": too_long}
     if not counts["targets"]:
         raise InputError(f"{task.label}: no conversation in {source.location} has an answer and fits the window.")
-    if counts["too_long"] > MAX_TOO_LONG * (counts["items"] + counts["too_long"]) and source.on_error == "stop":
-        raise InputError(
-            f"{task.label}: {counts['too_long']} conversation(s) exceed the window. Raise that, or leave them out."
-        )
-    if counts["too_long"]:
-        log.warning("%d conversation(s) are longer than the window, and are left out.", counts["too_long"])
+    if too_long > MAX_TOO_LONG * (len(items) + too_long) and source.on_error == "stop":
+        raise InputError(f"{task.label}: {too_long} conversation(s) exceed the window. Raise that, or leave them out.")
+    if too_long:
+        log.warning("%d conversation(s) are longer than the window, and are left out.", too_long)
     date = f"; the template's date is {encoder.template.date}" if encoder.template.date else ""
     protocol = f"each conversation alone; the assistant's turns are scored{date}"
     loss = nats / counts["targets"]
     return {"protocol": protocol, "loss": loss, "perplexity": perplexity(loss), **counts, PER_ITEM: items}
-
-
-def _rendered(source: Source, files: list[File], encoder: ChatEncoder) -> Iterator[Rendered]:
-    for file in files:
-        yield from (parts for _, parts in ChatReader(file, source, encoder) if isinstance(parts, Rendered))
 
 
 def _batch(ids: list[int], mask: bytearray) -> Batch:

@@ -27,11 +27,8 @@ class PairedDifference:
 
 def is_lower_better(metric: str) -> bool:
     """Guess a metric's direction from its name, which in a group of lm-eval's is `member/metric,filter`."""
-    return bool(
-        re.search(
-            r"loss|perplexity|bits_per|error|brier|(\b|_)(ter|wer|cer|ppl|nll|mse|mae|kl)\b", metric.rpartition("/")[2]
-        )
-    )
+    abbreviated = r"(\b|_)(ter|wer|cer|ppl|nll|mse|mae|kl)(\b|_)"
+    return bool(re.search(f"loss|perplexity|bits_per|error|brier|{abbreviated}", metric.rpartition("/")[2]))
 
 
 def standard_errors(items: Items) -> dict[str, float]:
