@@ -88,11 +88,8 @@ def _each_url(value: Any, change: Callable[[str], str]) -> Any:
 
 def _with_secrets_replaced(url: str, name_of: Callable[[str], str]) -> str:
     def replaced(secret: re.Match[str]) -> str:
-        return (
-            secret[0]
-            if re.fullmatch(f"hidden|{_NAME}", secret[0]) or _FLAGS.fullmatch(secret[0])
-            else name_of(secret[0])
-        )
+        is_harmless = re.fullmatch(f"hidden|{_NAME}", secret[0]) or _FLAGS.fullmatch(secret[0])
+        return secret[0] if is_harmless else name_of(secret[0])
 
     links = re.split(r"::(?=[\w+.-]+://)", url)  # of fsspec's chain
     return "::".join((_OVER_HTTP if link[:4].lower() == "http" else _ELSEWHERE).sub(replaced, link) for link in links)

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.machinery import PathFinder
@@ -59,14 +60,15 @@ class Code:
 
 def read_code(plugin: Plugin) -> Code:
     """Read a plug-in's source. With a hash on record, take the original or a run's copy, whichever matches first."""
+    original = _folder_of(plugin)
     if plugin.sha256 is None:
-        return _read(plugin, _folder_of(plugin))
-    for folder in (_folder_of(plugin, missing_ok=True), plugin.copies and Path(plugin.copies)):
-        try:
+        if original is None:
+            raise InputError(f"plugins names {plugin.path}, which is neither a .py file nor an installed module.")
+        return _read(plugin, original)
+    for folder in (original, plugin.copies and Path(plugin.copies)):
+        with suppress(InputError):
             if folder and (code := _read(plugin, folder)).sha256 == plugin.sha256:
                 return code
-        except InputError:
-            continue
     if plugin.copies:
         raise InputError(
             f"The copy of the plug-in {plugin.path} in {plugin.copies} has been edited, damaged or removed. Restore it."
@@ -84,11 +86,7 @@ def with_copies_in(folder: Path, recipe: Recipe) -> Recipe:
     return recipe.with_values({"plugins": plugins})
 
 
-def _module_of(plugin: Plugin) -> str:
-    return Path(plugin.path).name.removesuffix(".py") if plugin.is_path else plugin.path
-
-
-def _folder_of(plugin: Plugin, missing_ok: bool = False) -> Path | None:
+def _folder_of(plugin: Plugin) -> Path | None:
     """Find the folder that holds a plug-in, without importing anything."""
     if plugin.is_path:
         return Path(plugin.path).expanduser().absolute().parent
@@ -96,40 +94,29 @@ def _folder_of(plugin: Plugin, missing_ok: bool = False) -> Path | None:
     spec = PathFinder.find_spec(top, [*sys.path, str(Path.cwd())]) or find_spec(top)
     if spec and spec.submodule_search_locations:
         return Path(next(iter(spec.submodule_search_locations))).parent
-    if spec and spec.origin and spec.origin.endswith(".py"):
-        return Path(spec.origin).parent
-    if missing_ok:
-        return None
-    raise InputError(f"plugins names {plugin.path}, which is neither a .py file nor an installed module.")
+    return Path(spec.origin).parent if spec and spec.origin and spec.origin.endswith(".py") else None
 
 
-def _read(plugin: Plugin, folder: Path | None) -> Code:
+def _read(plugin: Plugin, folder: Path) -> Code:
     """Read a plug-in's files. A module brings its whole package, and a file the modules beside it that it imports."""
-    assert folder is not None
-    module = _module_of(plugin)
+    module = Path(plugin.path).name.removesuffix(".py") if plugin.is_path else plugin.path
     files = dict[str, bytes]()
     if plugin.is_path and "." in module:
         raise InputError(f"Python cannot import the plug-in {plugin.path}. Leave the dots out of its name.")
-    waiting = [module.partition(".")[0]]
-    seen = set()
-    while waiting:
-        top = waiting.pop()
-        seen.add(top)
+    tops = [module.partition(".")[0]]
+    for top in tops:  # which grows as helpers are found
         for path in _source_files(folder, top):
             try:
                 text = files[path.relative_to(folder).as_posix()] = path.read_bytes()
             except OSError as error:
                 raise InputError(f"Cannot read the plug-in {path}: {error.strerror}.") from None
-            if plugin.is_path:
-                for name, line in _imports(text):
-                    if name in _NEVER_COPIED or not _is_helper(folder, name):
-                        continue
-                    if line:
-                        raise InputError(
-                            f"{path}, line {line}: import {name} at the top, so that a loaded model keeps it."
-                        )
-                    if name not in seen and name not in waiting:
-                        waiting.append(name)
+            for name, line in _imports(text) if plugin.is_path else ():
+                if name in _NEVER_COPIED or not _is_helper(folder, name):
+                    continue
+                if line:
+                    raise InputError(f"{path}, line {line}: import {name} at the top, so that a loaded model keeps it.")
+                if name not in tops:
+                    tops.append(name)
     return Code(module, folder, dict(sorted(files.items())))
 
 

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ostro.config.recipe import Plugin
 from ostro.errors import InputError, OstroError, is_out_of_memory
@@ -27,15 +27,6 @@ _TORCHS = ("torch.nn.functional", "torch.nn.modules.linear")
 _LIBRARIES = {"ostro", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
 
 
-class _InForce(NamedTuple):
-    codes: dict[str, Code]  # by hash
-    paths: set[str]
-    names: set[str]  # of top-level modules
-
-
-_loaded = [_InForce({}, set(), set())]  # innermost last
-
-
 def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) -> AbstractContextManager[None]:
     """Run the plug-ins, with what they register in force. An error in their code becomes a `failure`."""
     return running(list(map(read_code, plugins)), failure)
@@ -43,13 +34,12 @@ def loaded(plugins: Sequence[Plugin], failure: type[OstroError] = InputError) ->
 
 @contextmanager
 def running(codes: list[Code], failure: type[OstroError] = InputError) -> Iterator[None]:
-    by_hash = {code.sha256: code for code in codes}
     sources = _Sources(codes)
     with ExitStack() as stack:
-        if list(by_hash) != list(_loaded[-1].codes):
+        if list(sources.codes) != list(_loaded[-1].codes):
             stack.enter_context(sources.importable())
             stack.enter_context(in_force(registry := Registry()))
-            _loaded.append(_InForce(by_hash, sources.paths, sources.names))
+            _loaded.append(sources)
             stack.callback(_loaded.pop)
             for code in codes:
                 registry.loading = code.sha256
@@ -130,7 +120,8 @@ class _Sources:
                 path = code.folder / file
                 if self._modules.setdefault(name, (path, text))[1] != text:
                     raise InputError(f"Two plug-ins have different files named {file}. Rename one of the two.")
-        self.names = {name.partition(".")[0] for name in self._modules}
+        self.codes = {code.sha256: code for code in codes}
+        self.names = {name.partition(".")[0] for name in self._modules}  # of top-level modules
         self.paths = {str(path) for path, _ in self._modules.values()}
 
     def import_plugin(self, code: Code) -> None:
@@ -162,6 +153,9 @@ class _Sources:
             sys.meta_path.remove(self)
             take_out()
             sys.modules.update(theirs)
+
+
+_loaded = [_Sources([])]  # innermost last
 
 
 def _own_name(code: Code, module: str) -> str:

@@ -52,7 +52,7 @@ class Registry:
 
 
 _registries = [Registry()]
-_built_in = Registry()
+_built_in: dict[tuple[str, str], Registered] = {}
 _unlisted: set[tuple[str, str]] = set()  # registered by a script, or by a file that a script imported
 
 
@@ -86,11 +86,11 @@ def register(kind: str, name: str) -> Callable[[T], T]:
 
 def built_in(kind: str, name: str) -> Callable[[T], T]:
     """Register one of Ostro's own parts, of a kind that is `REPLACEABLE`."""
-    return lambda value: _built_in.entries.setdefault((kind, name), Registered(value, "")).value
+    return lambda value: _built_in.setdefault((kind, name), Registered(value, "")).value
 
 
 def find(kind: str, name: str) -> Registered:
-    entries = _built_in.entries | _registries[-1].entries
+    entries = _built_in | _registries[-1].entries
     if (kind, name) in entries:
         return entries[kind, name]
     if (kind, name) in _unlisted:
