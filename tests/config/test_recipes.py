@@ -168,6 +168,12 @@ def test_the_generated_docs_are_current(name):
     assert (Path(__file__).parents[2] / "docs" / name).read_text() == GENERATED[name](), "run `make docs`"
 
 
+def test_the_reference_has_the_everyday_keys_first_and_ostros_own_last():
+    _, *parts = GENERATED["recipe-reference.md"]().split("\n## ")
+    for key, place in (("optim.lr", 0), ("plugins", 0), ("guard.sigmas", 1), ("plugins.sha256", 2), ("pins.data", 2)):
+        assert [number for number, part in enumerate(parts) if f"| `{key}` |" in part] == [place]
+
+
 def test_the_json_schema_takes_the_shipped_recipes_and_finds_mistakes():
     validator = Draft202012Validator(json.loads(json_schema()))
     validator.check_schema(validator.schema)

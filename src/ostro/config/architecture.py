@@ -8,22 +8,17 @@ from pydantic import Field, ValidationError
 
 from ostro.config.fields import (
     Amount,
-    AttentionChoice,
     BelowOne,
-    BlockChoice,
     Choice,
     Count,
-    EmbeddingChoice,
-    HeadChoice,
-    MLPChoice,
     Natural,
-    NormChoice,
     Positive,
     Section,
     Shorthand,
     Trait,
     UnusedKey,
     is_plugin,
+    named,
     shorthand,
 )
 from ostro.errors import InputError
@@ -148,11 +143,11 @@ class Architecture(Section):
     """Rows of the embedding. 0 follows the tokenizer."""
     context: Natural = 0
     """Context length: the longest sequence that the model takes. 0 follows `data.seq_len`."""
-    layers: Count = 12
+    layers: Annotated[Count, Trait.EVERYDAY] = 12
     """Depth: the number of transformer blocks."""
-    width: Count = 768
+    width: Annotated[Count, Trait.EVERYDAY] = 768
     """Hidden size (d_model): the size of the residual stream."""
-    heads: Count = 12
+    heads: Annotated[Count, Trait.EVERYDAY] = 12
     """Attention heads, counted by their queries."""
     kv_heads: Natural = 0
     """Key and value heads. Fewer than `heads` is grouped-query attention (GQA), and 1 is MQA. 0 is `heads`."""
@@ -162,7 +157,7 @@ class Architecture(Section):
     """Intermediate size of an MLP (FFN). 0 is 4 x width, or two thirds of that if gated, for equal parameters."""
     activation: Activation = "gelu_tanh"
     """The MLP's activation. Names with `glu` are gated, such as SwiGLU; `liglu` is also called bilinear."""
-    experts: Natural = 0
+    experts: Annotated[Natural, Trait.EVERYDAY] = 0
     """Makes each MLP a mixture of experts (MoE) with this many, which have no biases. 0 is a dense model."""
     experts_per_token: Annotated[Count, Trait.NO_SHAPES] = 2
     """The k of top-k routing."""
@@ -198,7 +193,7 @@ class Architecture(Section):
     """Gives the local layers a base of their own, and leaves `rope_scaling` to the others."""
     rope_layers: Annotated[Literal["all"] | list[Natural] | MostLayers, Trait.NO_SHAPES] = "all"
     """The layers that rotate: all, a list, or `{all_but_every: N}`. The others have no positions (NoPE)."""
-    norm: NormChoice = "layer"
+    norm: Annotated[Choice, *named("norm")] = "layer"
     """`layer` (LayerNorm), `rms` (RMSNorm), `rms_offset` (Gemma's, which multiplies by 1 + w), or a plug-in's."""
     norm_eps: Annotated[Positive, Trait.NO_SHAPES] = 1e-5
     """Added to the variance in every norm."""
@@ -240,7 +235,7 @@ class Architecture(Section):
     """Sliding window attention: a local layer sees this many tokens, its own included."""
     window_layers: Annotated[Literal["all", "alternate"] | list[Natural] | MostLayers, Trait.NO_SHAPES] = "all"
     """The local layers: all, 0, 2, 4 and so on, a list, or `{all_but_every: N}`."""
-    dropout: Annotated[BelowOne, Trait.NO_SHAPES] = 0.0
+    dropout: Annotated[BelowOne, Trait.NO_SHAPES, Trait.EVERYDAY] = 0.0
     """Dropout on the output of attention and of the MLP, and the default for the two below."""
     attention_dropout: Annotated[BelowOne | None, Trait.NO_SHAPES] = None
     """Dropout on attention weights."""
@@ -252,21 +247,21 @@ class Architecture(Section):
     """Turns on muP: `optim.lr` and `init_std` are those of a model of this width, and carry over to `width`."""
     base_head_size: Count | None = None
     """muP: the head size at the base width, if heads grow with the width. Default: there are more heads instead."""
-    mlp: MLPChoice | None = None
+    mlp: Annotated[Choice, *named("mlp")] | None = None
     """A plug-in's MLP in place of the built-in one: its name, or `{name: ..., option: ...}`."""
-    attention: AttentionChoice | None = None
+    attention: Annotated[Choice, *named("attention")] | None = None
     """A plug-in's attention, likewise."""
-    block: BlockChoice | None = None
+    block: Annotated[Choice, *named("block")] | None = None
     """A plug-in's whole block, likewise."""
-    embedding: EmbeddingChoice | None = None
+    embedding: Annotated[Choice, *named("embedding")] | None = None
     """A plug-in's module that makes the residual stream, of any shape, from the tokens' embeddings."""
-    head: HeadChoice | None = None
+    head: Annotated[Choice, *named("head")] | None = None
     """A plug-in's module that makes the last norm's input from the residual stream."""
     implementation: Literal["ostro", "transformers"] = "ostro"
     """`transformers` trains that library's own class, from `from` or `config`. The other keys then only describe it."""
     config: Annotated[str | dict[str, Any] | None, Trait.NO_SHAPES, Shorthand("path")] = None
     """For transformers: a config.json, its folder or a hub id; its keys; or `{path: FILE, KEY: VALUE}` for both."""
-    counts: Annotated[Counts | None, Trait.NO_SHAPES] = None
+    counts: Annotated[Counts | None, Trait.NO_SHAPES, Trait.WRITTEN_BY_OSTRO] = None
     """Measured by Ostro on a model with plug-in parts, so that reports need not run their code."""
 
     @property

@@ -9,14 +9,15 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 from ostro.config.fields import (
     Amount,
     BelowOne,
+    Choice,
     Count,
     Natural,
     OneOf,
     Place,
-    ReaderChoice,
     Section,
     Stages,
     Trait,
+    named,
     shorthand,
 )
 from ostro.urls import bare
@@ -46,7 +47,7 @@ class TokenizerTraining(Section):
 class TokenizerSection(Section):
     path: Annotated[Place | None, OneOf("origin")] = None
     """A hub id, a folder or a tokenizer.json. Default: that of `model.from`, or else GPT-2's."""
-    train: Annotated[TokenizerTraining | None, OneOf("origin")] = None
+    train: Annotated[TokenizerTraining | None, OneOf("origin"), Trait.EVERYDAY] = None
     """Train a byte-level BPE tokenizer on the training data instead."""
     eos: str | None = None
     """The token that ends every document. Default: the tokenizer's own."""
@@ -93,9 +94,9 @@ def default_name(location: str) -> str:
 
 
 class Source(Section):
-    path: Annotated[Place | None, Trait.NO_BITS, OneOf("origin")] = None
+    path: Annotated[Place | None, Trait.NO_BITS, OneOf("origin"), Trait.EVERYDAY] = None
     """A file, a folder, a glob, an fsspec URL, or `builtin:python-stdlib`."""
-    dataset: Annotated[Place | None, OneOf("origin")] = None
+    dataset: Annotated[Place | None, OneOf("origin"), Trait.EVERYDAY] = None
     """A Hugging Face data set, in place of `path`."""
     config: str | None = None
     """The data set's configuration."""
@@ -105,13 +106,13 @@ class Source(Section):
     """The data set's branch, tag or commit on the hub. The resolved recipe has the commit."""
     name: Annotated[Place | None, Trait.NO_BITS] = None
     """What logs and metrics call this source. Default: taken from its path."""
-    weight: Amount | Stages[Amount] | None = None
+    weight: Annotated[Amount | Stages[Amount] | None, Trait.EVERYDAY] = None
     """Mixture weight: relative share of the sequences, or `[[weight, until_step], ...]`. Default: by size."""
-    format: ReaderChoice | None = None
+    format: Annotated[Choice, *named("reader")] | None = None
     """`text`, `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `tokens` or a plug-in's. Default: by extension."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     """The type of the ids in token files that have no header, such as nanoGPT's and OLMo's."""
-    field: str | None = None
+    field: Annotated[str | None, Trait.EVERYDAY] = None
     """The field or column that holds the text, or the list of messages. Default: the obvious one."""
     chat: Literal["pairs", "prompts"] | bool | None = None
     """Whether the records are conversations, for supervised tuning (SFT). Default: by the first, or the objective."""
@@ -184,13 +185,13 @@ class Excluded(Section):
 
 
 class DataSection(Section):
-    train: Annotated[Sources, Trait.DECIDES_KERNELS] = []
+    train: Annotated[Sources, Trait.DECIDES_KERNELS, Trait.EVERYDAY] = []
     """The training text: a path, a source, or a list of them."""
-    validation: Annotated[Sources, Trait.NO_BITS, OneOf("validation", yields=False)] = []
+    validation: Annotated[Sources, Trait.NO_BITS, OneOf("validation", yields=False), Trait.EVERYDAY] = []
     """Validation sets, each scored on its own. Default: documents held out of the training text."""
     validation_fraction: Annotated[BelowOne, Trait.NO_BITS, OneOf("validation")] = 0.01
     """Share of the documents that is held out when `validation` is not given."""
-    seq_len: Annotated[Natural, Trait.DECIDES_KERNELS] = 0
+    seq_len: Annotated[Natural, Trait.DECIDES_KERNELS, Trait.EVERYDAY] = 0
     """Sequence length, in tokens. 0 is 1024, or the model's context if that is shorter."""
     mask_documents: Annotated[bool, Trait.DECIDES_KERNELS] = False
     """Document masking: attention stays within a document, and positions restart with each."""

@@ -37,6 +37,8 @@ class Trait(Enum):
     DECIDES_KERNELS = auto()  # An override of it discards the kernels that a resolved recipe names.
     ANEW_IN_A_FORK = auto()  # A fork's loader leaves the parent's value out. `setup.forking` takes it if it fits.
     REPLACED_WHOLE = auto()  # A later mapping replaces an earlier one, and is not merged with it.
+    EVERYDAY = auto()  # The reference lists it first. Unlike the others, this does not pass from a section to its keys.
+    WRITTEN_BY_OSTRO = auto()  # Only a resolved recipe has it, so the reference lists it last.
 
 
 @dataclass(frozen=True)
@@ -128,10 +130,15 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-def _ascending(stages: list[tuple[T, int]]) -> list[tuple[T, int]]:
-    if not stages or any(earlier[1] >= later[1] for earlier, later in pairwise(stages)):
-        raise ValueError("should be [[value, until_step], ...] with the steps in rising order")
-    return stages
+def rising(column: int, form: str) -> AfterValidator:
+    """Return a validator of a list of pairs, each of which has a step in this column."""
+
+    def check(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        if not pairs or any(earlier[column] >= later[column] for earlier, later in pairwise(pairs)):
+            raise ValueError(f"should be [{form}, ...] with the steps in rising order")
+        return pairs
+
+    return AfterValidator(check)
 
 
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
@@ -143,7 +150,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
 
 Place = Annotated[str, AfterValidator(hide)]  # may be a URL, whose secrets a recipe never holds
 Options = Annotated[dict[str, Any], AfterValidator(hide)]
-Stages = Annotated[list[tuple[T, Count]], AfterValidator(_ascending)]
+Stages = Annotated[list[tuple[T, Count]], rising(1, "[value, until_step]")]
 Cadence = Natural | Stages[Natural]
 
 
@@ -215,19 +222,3 @@ def named(kind: str) -> tuple[Any, ...]:
     """Return the annotations of a key that takes a choice of this kind."""
     examples = Field(examples=list(BUILT_IN[kind]) or None)
     return AfterValidator(lambda choice, info: check_name(kind, choice, info)), examples, Shorthand("name")
-
-
-MLPChoice = Annotated[Choice, *named("mlp")]
-AttentionChoice = Annotated[Choice, *named("attention")]
-NormChoice = Annotated[Choice, *named("norm")]
-BlockChoice = Annotated[Choice, *named("block")]
-EmbeddingChoice = Annotated[Choice, *named("embedding")]
-HeadChoice = Annotated[Choice, *named("head")]
-ObjectiveChoice = Annotated[Choice, *named("objective")]
-UpdateChoice = Annotated[Choice, *named("update")]
-OptimizerName = Annotated[str, *named("optimizer")]
-ScheduleChoice = Annotated[Choice, *named("schedule")]
-LossChoice = Annotated[Choice, *named("loss")]
-CallbackChoice = Annotated[Choice, *named("callback")]
-ReaderChoice = Annotated[Choice, *named("reader")]
-TrackerChoice = Annotated[Choice, *named("tracker")]

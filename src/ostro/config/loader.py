@@ -8,21 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ostro.config.architecture import EXPERT_SHAPES, MODEL_KINDS, RESOLVED_KEYS, ROUTING
 from ostro.config.data import Source, default_name
-from ostro.config.fields import (
-    BUILT_IN,
-    WITHOUT_PLUGINS,
-    Needs,
-    OneOf,
-    ReplacedBy,
-    Section,
-    Shorthand,
-    Trait,
-    UnusedKey,
-)
+from ostro.config.fields import BUILT_IN, WITHOUT_PLUGINS, Needs, OneOf, ReplacedBy, Shorthand, Trait, UnusedKey
 from ostro.config.presets import settings_for, under_mup
 from ostro.config.recipe import Recipe
 from ostro.config.schema import describe_mistakes, keys_with, properties
@@ -40,8 +30,9 @@ RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Overrides = Sequence[str] | Mapping[str, Any]
 Fetch = Callable[[str, dict[str, Any], Path], Path]  # ("fork" or "model", that section, the run folder) -> a copy
 
-_PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, Section)}
+_PLAIN_SECTIONS = {key for key, field in Recipe.model_fields.items() if isinstance(field.default, BaseModel)}
 _PLAIN_SECTIONS -= {"tokenizer"}
+_SOURCES = ("data.train", "data.validation")
 _FIRST_OVERRIDES = ("fork.from", "size", "model.from", "model.implementation")  # which undo others
 
 
@@ -352,12 +343,9 @@ def _merge(old: Any, new: Any, key: str) -> Any:
         return new
     if short := dict(properties(Shorthand)).get(key):
         old = short.expand(old)
-    if (
-        key in ("data.train", "data.validation")
-        and isinstance(old, dict)
-        and all(each.isdigit() or (each == _source_name(old) and isinstance(new[each], dict)) for each in new)
-    ):
-        old = [old]
+    if key in _SOURCES and isinstance(old, dict):  # a lone source, which `new` may name by its number or its name
+        picks_it = all(each.isdigit() or (each == _source_name(old) and isinstance(new[each], dict)) for each in new)
+        old = [old] if picks_it else old
     if isinstance(old, list):
         return _merge_into_list(old, new, key)
     merged = old.copy() if isinstance(old, dict) and not _starts_afresh(old, new, key) else {}
@@ -378,18 +366,18 @@ def _withdrawn(old: dict[str, Any], new: dict[str, Any], section: str) -> list[s
     return [*rivals, *unused, *(["options"] if has_other_optimizer else [])]
 
 
-def _starts_afresh(old: Any, new: dict[str, Any], key: str) -> bool:
+def _starts_afresh(old: dict[str, Any], new: dict[str, Any], key: str) -> bool:
     """Return whether a new mapping replaces the old one, and is not merged with it.
 
     A step belongs to its run and an option to its plug-in. A resolved model leaves a preset nothing to decide.
     """
-    if (key, Shorthand("name")) in properties(Shorthand) and isinstance(old, dict):
+    if (key, Shorthand("name")) in properties(Shorthand):
         return new.get("name", old.get("name")) != old.get("name")
-    if key == "model.rope_scaling" and isinstance(old, dict):  # YaRN finds its own settings
+    if key == "model.rope_scaling":  # YaRN finds its own settings
         return new.get("kind") == "yarn" and old.get("kind", "yarn") != "yarn"
-    if key == "model" and isinstance(old, dict) and old.keys() >= RESOLVED_KEYS:
+    if key == "model" and old.keys() >= RESOLVED_KEYS:
         return new.get("preset") not in (None, old.get("preset"))
-    return key == "fork" and isinstance(old, dict) and "from" in old and new.get("from", old["from"]) != old["from"]
+    return key == "fork" and "from" in old and new.get("from", old["from"]) != old["from"]
 
 
 def _source_name(source: Any) -> str:
@@ -399,7 +387,7 @@ def _source_name(source: Any) -> str:
 
 def _merge_into_list(old: list[Any], new: dict[str, Any], key: str) -> Any:
     """Merge into a list: `data.train.1.weight=2` changes one item, and `data.train.field=body` the only item."""
-    if key in ("data.train", "data.validation"):  # `data.train.web.weight=2` names a source
+    if key in _SOURCES:  # `data.train.web.weight=2` names a source
         names = [_source_name(each) for each in old]
         is_named = {name: names.count(name) == 1 and isinstance(value, dict) for name, value in new.items()}
         new = {str(names.index(name)) if is_named[name] else name: value for name, value in new.items()}

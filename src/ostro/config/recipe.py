@@ -1,17 +1,9 @@
 """The recipe: everything that decides a run."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from ostro.config.architecture import MODEL_KINDS, Architecture
 from ostro.config.data import DataSection, TokenizerOrPath, TokenizerSection
@@ -22,27 +14,22 @@ from ostro.config.fields import (
     Amount,
     BelowOne,
     Cadence,
-    CallbackChoice,
     Choice,
     Count,
-    LossChoice,
     Natural,
     Needs,
-    ObjectiveChoice,
     OneOf,
-    OptimizerName,
     Options,
     Place,
     Positive,
     ReplacedBy,
-    ScheduleChoice,
     Section,
     Share,
     Stages,
-    TrackerChoice,
     Trait,
-    UpdateChoice,
     is_plugin,
+    named,
+    rising,
     shorthand,
 )
 from ostro.config.presets import PRESETS
@@ -52,7 +39,11 @@ Auto = Literal["auto"]
 TASKS = BUILT_IN["task"]
 Operation = Literal["attention", "linear", "cross_entropy", "grouped_matmul", "gradient_sum", "update"]
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
-
+ObjectiveChoice = Annotated[Choice, *named("objective")]
+LossChoice = Annotated[Choice, *named("loss")]
+UpdateChoice = Annotated[Choice, *named("update")]
+ScheduleChoice = Annotated[Choice, *named("schedule")]
+CallbackChoice = Annotated[Choice, *named("callback")]
 
 _FP16 = Needs("precision", lambda precision: precision in ("auto", "fp16"), "`precision: fp16`")
 _NEXT_TOKEN = Needs("objective", lambda objective: objective is None, "the next-token objective")
@@ -74,9 +65,9 @@ TRAINING_KINDS = (*MODEL_KINDS, "optimizer", "update", "schedule", "loss", "obje
 class Plugin(Section):
     path: Annotated[str, Trait.NO_BITS]
     """A Python file, a package's folder, or the name of an installed module."""
-    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    sha256: Annotated[str | None, Field(pattern="^[0-9a-f]{64}$"), Trait.WRITTEN_BY_OSTRO] = None
     """The hash of its code, which the resolved recipe has."""
-    copies: Annotated[str | None, Trait.NO_BITS] = None
+    copies: Annotated[str | None, Trait.NO_BITS, Trait.WRITTEN_BY_OSTRO] = None
     """Where a run keeps its copy of that code. Ostro sets this when it reads a run's recipe."""
 
     @property
@@ -85,16 +76,16 @@ class Plugin(Section):
 
 
 class ForkSection(Section):
-    parent: Place = Field(alias="from")
+    parent: Annotated[Place, Trait.EVERYDAY] = Field(alias="from")
     """The run to start from. Its recipe fills in whatever this one leaves out."""
-    step: Natural | None = None
+    step: Annotated[Natural | None, Trait.EVERYDAY] = None
     """The checkpoint to start from. Default: the last."""
 
 
 class ModelSection(Architecture):
-    preset: Annotated[str | None, Trait.NO_BITS, OneOf("origin")] = None
+    preset: Annotated[str | None, Trait.NO_BITS, OneOf("origin"), Trait.EVERYDAY] = None
     """A released architecture to start from; the other keys override it."""
-    start_from: Annotated[Place | None, OneOf("origin")] = Field(None, alias="from")
+    start_from: Annotated[Place | None, OneOf("origin"), Trait.EVERYDAY] = Field(None, alias="from")
     """Continued pretraining or fine-tuning: the weights of a run, a checkpoint, a Hugging Face folder or a hub id."""
 
     @field_validator("preset")
@@ -137,27 +128,27 @@ class Demands(Section):
 
 
 class TrainSection(Section):
-    steps: Annotated[Count | None, OneOf("length")] = None
+    steps: Annotated[Count | None, OneOf("length"), Trait.EVERYDAY] = None
     """Length of the run. Default: 1000, unless `tokens` or `flops` is given."""
-    tokens: Annotated[Count | None, OneOf("length")] = None
+    tokens: Annotated[Count | None, OneOf("length"), Trait.EVERYDAY] = None
     """Train until this many tokens are reached, in place of `steps`."""
     flops: Annotated[Count | None, OneOf("length")] = None
     """Train until this many FLOPs are reached, in place of `steps`."""
-    batch_size: Count = 8
+    batch_size: Annotated[Count, Trait.EVERYDAY] = 8
     """Global batch size: sequences in a step, over all ranks."""
     batch_ramp: Stages[Count] | None = None
     """Batch size warm-up: other batch sizes for the first steps, as `[[batch_size, until_step], ...]`."""
-    micro_batch_size: Annotated[Auto | Count, Trait.FREE_UNTIL_A_STEP, Trait.ANEW_IN_A_FORK] = "auto"
+    micro_batch_size: Annotated[Auto | Count, Trait.FREE_UNTIL_A_STEP, Trait.ANEW_IN_A_FORK, Trait.EVERYDAY] = "auto"
     """Sequences in one forward pass. Gradient accumulation makes up the batch size. The bits depend on it."""
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], Trait.DECIDES_KERNELS] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], Trait.DECIDES_KERNELS, Trait.EVERYDAY] = "auto"
     """Mixed precision: the dtype of matmuls. `auto` is bf16 where the device has it and a step gains by it."""
     loss_scale: Annotated[Positive, _FP16] = 65536.0
     """fp16: the first scale of dynamic loss scaling. It halves on an overflow."""
     loss_scale_growth_steps: Annotated[Count, _FP16] = 2000
     """fp16: the loss scale doubles after this many steps with no overflow."""
-    objective: ObjectiveChoice | None = None
+    objective: Annotated[ObjectiveChoice | None, Trait.EVERYDAY] = None
     """`distill`, `dpo`, `grpo` or a plug-in's: it owns the forward pass and the loss. Default: the next token."""
-    demands: Demands = Demands()
+    demands: Annotated[Demands, Trait.WRITTEN_BY_OSTRO] = Demands()
     """What the objective needs. Ostro measures this, and writes it into the resolved recipe."""
     z_loss: Annotated[Amount, _NEXT_TOKEN] = 0.0
     """Weight of the z-loss, the squared log-normaliser, in the objective. The logged loss leaves it out."""
@@ -200,17 +191,11 @@ class ParameterGroup(Section):
         return self
 
 
-def _rising(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    if not points or any(earlier[0] >= later[0] for earlier, later in pairwise(points)):
-        raise ValueError("should be [[step, share of the peak], ...] with the steps in rising order")
-    return points
-
-
-Points = Annotated[list[tuple[Natural, Amount]], AfterValidator(_rising)]
+Points = Annotated[list[tuple[Natural, Amount]], rising(0, "[step, share of the peak]")]
 
 
 class OptimSection(Section):
-    name: OptimizerName = "adamw"
+    name: Annotated[str, *named("optimizer"), Trait.EVERYDAY] = "adamw"
     """`adamw`, a plug-in's, or `muon`, which orthogonalises the blocks' matrices and leaves the rest to AdamW."""
     options: Annotated[Options, _PLUGIN_OPTIMIZER] = {}
     """Arguments of a plug-in's optimizer, beside `lr` and `weight_decay`."""
@@ -218,7 +203,7 @@ class OptimSection(Section):
     """A plug-in's rule for applying AdamW's or Muon's direction to a weight, such as cautious weight decay."""
     groups: list[ParameterGroup] = []
     """Parameter groups with settings of their own. Where several match, the later wins."""
-    lr: Amount = 6e-4
+    lr: Annotated[Amount, Trait.EVERYDAY] = 6e-4
     """Peak learning rate."""
     betas: Annotated[tuple[BelowOne, BelowOne], _ADAM] = (0.9, 0.95)
     """Decay rates of Adam's first and second moments."""
@@ -228,13 +213,13 @@ class OptimSection(Section):
     """muon: decay rate of the matrices' momentum."""
     muon_rms: Annotated[Positive, _MUON] = 0.2
     """muon: a matrix's update has this root mean square, times the learning rate. AdamW's has about 0.2."""
-    weight_decay: Amount = 0.1
+    weight_decay: Annotated[Amount, Trait.EVERYDAY] = 0.1
     """Decoupled weight decay of matrices and embeddings. Norms and biases have none."""
     clip_norm: Amount | None = 1.0
     """Gradient clipping: the gradient is scaled down to this global norm. 0 or null turns it off."""
-    schedule: ScheduleChoice | Points = "cosine"
+    schedule: Annotated[ScheduleChoice | Points, Trait.EVERYDAY] = "cosine"
     """`cosine`, `linear`, `constant`, `wsd`, `1-sqrt`, a plug-in's, or points `[[step, share of the peak], ...]`."""
-    warmup_steps: Annotated[Auto | Natural, Trait.ANEW_IN_A_FORK] = "auto"
+    warmup_steps: Annotated[Auto | Natural, Trait.ANEW_IN_A_FORK, Trait.EVERYDAY] = "auto"
     """Steps of linear learning rate warm-up. `auto` is a twentieth of the run, at most 2000, and none for points."""
     warmup_from: Annotated[Literal["fork"] | Natural, Trait.ANEW_IN_A_FORK] = 0
     """The step after which the schedule begins, warm-up first. `fork` is the step that a fork starts from."""
@@ -253,11 +238,11 @@ class OptimSection(Section):
 
 
 class CheckpointSection(Section):
-    every: Cadence = 500
+    every: Annotated[Cadence, Trait.EVERYDAY] = 500
     """Steps between checkpoints, or `[[every, until_step], ...]`. Step 0 and the last are always saved."""
     every_minutes: Positive | None = 30.0
     """Also save when this long has passed since the last checkpoint. null is never."""
-    keep: Count = 3
+    keep: Annotated[Count, Trait.EVERYDAY] = 3
     """Recent checkpoints to keep, beside step 0, the permanent ones and the guard's anchors."""
     permanent: Cadence = 0
     """Steps between checkpoints that are never deleted, or `[[every, until_step], ...]`."""
@@ -332,7 +317,7 @@ class EvalTask(Section):
 
 
 class EvalSection(Section):
-    every: Cadence = 500
+    every: Annotated[Cadence, Trait.EVERYDAY] = 500
     """Steps between validations, or `[[every, until_step], ...]`. The last step is always validated."""
     max_tokens: Count = 2**20
     """A larger validation set is scored on this many tokens, spread evenly over it."""
@@ -393,11 +378,11 @@ class WandBSection(Section):
 class TrackersSection(Section):
     tensorboard: bool = True
     """Write TensorBoard's event files in the run folder."""
-    wandb: WandBSection | None = None
+    wandb: Annotated[WandBSection | None, Trait.EVERYDAY] = None
     """Also log to Weights & Biases, with the `wandb` extra."""
     report: bool = True
     """Write report.html in the run folder whenever training ends."""
-    custom: list[TrackerChoice] = []
+    custom: list[Annotated[Choice, *named("tracker")]] = []
     """Trackers that plug-ins register."""
 
 
@@ -443,7 +428,7 @@ class GuardSection(Section):
 
 
 class ParallelSection(Section):
-    shard: Annotated[Literal["auto", "none", "optimizer", "full"], Trait.NO_BITS] = "auto"
+    shard: Annotated[Literal["auto", "none", "optimizer", "full"], Trait.NO_BITS, Trait.EVERYDAY] = "auto"
     """What is sharded: nothing (DDP), gradients and optimizer state (ZeRO-2), or the weights too (FSDP, ZeRO-3)."""
     reduce: Literal["auto", "exact", "ordered", "native"] = "auto"
     """The gradient all-reduce: as integers, in the order of the micro-batches, or not bitwise reproducible."""
@@ -451,7 +436,7 @@ class ParallelSection(Section):
     """Hybrid sharding (HSDP): this many groups of ranks each hold one sharded copy. `shard: auto` may raise a 1."""
     offload: Annotated[bool, Trait.NO_PORTABLE_BITS] = False
     """CPU offload: keep the sharded weights, gradients and optimizer state in host memory."""
-    activation_checkpointing: Annotated[Literal["none", "all"] | Natural, Trait.NO_BITS] = "none"
+    activation_checkpointing: Annotated[Literal["none", "all"] | Natural, Trait.NO_BITS, Trait.EVERYDAY] = "none"
     """Gradient checkpointing: blocks recomputed in the backward pass. None, all, or how many of each stage."""
     tensor: Annotated[Count, Trait.NO_PORTABLE_BITS] = 1
     """Tensor parallelism (TP): ranks that divide attention by head, the MLP by unit, the LM head by vocabulary."""
@@ -496,7 +481,7 @@ class RuntimeSection(Section):
     """How each operation is computed: the fastest way, the plainest, or back ends by name, as `{attention: flex}`."""
     arithmetic: Annotated[Literal["native", "portable"], Trait.DECIDES_KERNELS] = "native"
     """`portable` is bitwise reproducible on any hardware, threads and torch version, and is slower."""
-    time_limit_minutes: Annotated[Positive | None, Trait.NO_BITS] = None
+    time_limit_minutes: Annotated[Positive | None, Trait.NO_BITS, Trait.EVERYDAY] = None
     """Save and exit this long after each launch."""
     stall_minutes: Annotated[Auto | Amount, Trait.NO_BITS] = "auto"
     """Hang timeout: end a launch with no progress for this long. `auto` is 10, or 20 steps if longer. 0 is never."""
@@ -518,17 +503,17 @@ class PinsSection(Section):
 
 
 class Recipe(Section):
-    run_dir: Annotated[str | None, Trait.NO_BITS] = None
+    run_dir: Annotated[str | None, Trait.NO_BITS, Trait.EVERYDAY] = None
     """The run's folder, shared by all machines. Default: runs/ and the recipe's name."""
-    fork: ForkSection | None = None
+    fork: Annotated[ForkSection | None, Trait.EVERYDAY] = None
     """Branch from another run's checkpoint, with its optimizer state, step and place in the data."""
-    seed: Natural = 0
+    seed: Annotated[Natural, Trait.EVERYDAY] = 0
     """The random seed: decides the initial weights, the order of the data and dropout."""
-    plugins: list[Annotated[Plugin, *shorthand("path", str | Plugin)]] = []
+    plugins: Annotated[list[Annotated[Plugin, *shorthand("path", str | Plugin)]], Trait.EVERYDAY] = []
     """Your own code, which registers parts with `ostro.extend`. It is executed, hashed and copied into the run."""
     callbacks: Annotated[list[CallbackChoice], Trait.NO_BITS] = []
     """Callbacks that plug-ins register."""
-    tokenizer: Annotated[TokenizerOrPath, Trait.NO_BITS] = TokenizerSection()
+    tokenizer: Annotated[TokenizerOrPath, Trait.NO_BITS, Trait.EVERYDAY] = TokenizerSection()
     """A hub id, a folder, a tokenizer.json, or the keys below."""
     model: Annotated[ModelSection, Trait.DECIDES_KERNELS] = ModelSection()
     """The model."""
@@ -552,7 +537,7 @@ class Recipe(Section):
     """Distributed training: data parallelism, sharding and model parallelism."""
     runtime: RuntimeSection = RuntimeSection()
     """Where and how it runs."""
-    pins: PinsSection = PinsSection()
+    pins: Annotated[PinsSection, Trait.WRITTEN_BY_OSTRO] = PinsSection()
     """The contents of the run's inputs, which Ostro writes into the resolved recipe."""
 
     @property

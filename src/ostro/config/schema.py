@@ -172,18 +172,22 @@ def _nearest_key(key: str) -> str:
 
 def reference() -> str:
     """Return the recipe reference, in Markdown."""
-    lines = ["# Recipe reference", "", "Generated from the schema by `make docs`. See also [recipes](recipes.md).", ""]
-    lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-    lines += [f"| `{key}` | | {entry['description']} |" for key, entry in _SHORTHANDS.items()]
+    everyday = [f"| `{key}` | | {entry['description']} |" for key, entry in _SHORTHANDS.items()]
+    rare, written = list[str](), list[str]()
     for key, field in schema_keys():
         if key.startswith(("data.validation.", "model.counts.")):  # as those of data.train, and not for users
             continue
+        rows = everyday if key in keys_with(Trait.EVERYDAY) else rare
+        rows = written if has_trait(key, Trait.WRITTEN_BY_OSTRO) else rows
         meaning = " ".join((field.description or "").split())
         if isinstance(field.default, BaseModel):
-            lines.append(f"| **`{key}`** | | {meaning} |")
+            rows.append(f"| **`{key}`** | | {meaning} |")
         else:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            lines.append(f"| `{key}` | {default} | {meaning} |")
+            rows.append(f"| `{key}` | {default} | {meaning} |")
+    lines = ["# Recipe reference", "", "Generated from the schema by `make docs`. See also [recipes](recipes.md)."]
+    for heading, rows in (("Everyday keys", everyday), ("Other keys", rare), ("Keys that Ostro writes", written)):
+        lines += ["", f"## {heading}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows]
     return "\n".join(lines) + "\n"
 
 
