@@ -145,9 +145,8 @@ class RunFolder:
             now = self.tokenizer_files()
             if changed := sorted(name for name in then | now if then.get(name) != now.get(name)):
                 raise _edited_tokenizer(folder / changed[0])
-            return load_tokenizer(folder)
         tokenizer = load_tokenizer(folder)
-        if metadata.tokenizer not in (format_1_digest(tokenizer, folder), tokenizer.digest):
+        if then is None and metadata.tokenizer not in (format_1_digest(tokenizer, folder), tokenizer.digest):
             raise _edited_tokenizer(folder)
         return tokenizer
 
@@ -257,7 +256,12 @@ class RunFolder:
             self.writer = None
             held.release()
             if made and not self.exists():  # a mistake found before the run began leaves nothing behind
-                _remove_quietly(log_file, log_file.parent, self.path / LOCK, *made)
+                with suppress(OSError):
+                    log_file.unlink(missing_ok=True)
+                    log_file.parent.rmdir()  # which fails, and so spares the lock, if another launch has begun
+                    (self.path / LOCK).unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
 
     def check_writer(self) -> None:
         """Raise `Superseded` if this launch is no longer the folder's writer.
@@ -369,14 +373,3 @@ def _edited_tokenizer(path: Path) -> InputError:
         f"{path} is not as the run left it: it has been edited, damaged, added or removed. Restore it from a copy, "
         "or from another run with the same tokenizer."
     )
-
-
-def _remove_quietly(*paths: Path) -> None:
-    for path in paths:
-        try:
-            if path.is_dir():
-                path.rmdir()
-            else:
-                path.unlink(missing_ok=True)
-        except OSError:
-            return

@@ -287,9 +287,8 @@ class Mirror:
             return False  # as after a damaged checkpoint, until the folder has caught up
         was_corrupted = any(event["event"] == "recompute" for event in self.staged.events.undamaged())
         first_new = min(held, default=last)
-        for step in sorted(
-            (step for step in found.manifests if step >= first_new or step not in standing), reverse=True
-        ):
+        in_doubt = [step for step in found.manifests if step >= first_new or step not in standing]
+        for step in sorted(in_doubt, reverse=True):
             manifest = found.manifests[step]
             is_replaced = step in held and any(held[step].manifest[key] != manifest[key] for key in _SAME_STATE)
             if is_replaced or is_off(self.staged, manifest) or (was_corrupted and step not in standing):

@@ -165,7 +165,7 @@ def download_checkpoints(store: Store, run: RunFolder, steps: Iterable[int], slo
 
 
 def _manifest(checkpoint: Checkpoint) -> bytes | None:
-    path = Path(checkpoint.path, MANIFEST)
+    path = checkpoint.path / MANIFEST
     return path.read_bytes() if path.exists() else None
 
 

@@ -34,15 +34,9 @@ from ostro.runs.trackers import tracking
 
 log = logging.getLogger("ostro")
 # These bear on a step only through `Course.steps`. Runs must agree in all other keys but their places.
-_BY_STEP: tuple[str, ...] = (
-    "train.steps",
-    "train.tokens",
-    "train.flops",
-    "train.batch_ramp",
-    "guard.skip_steps",
-    "data.train.*.weight",
-)
-_BY_STEP += ("optim.schedule*", "optim.warmup_steps", "optim.decay_steps", "optim.final_lr_fraction")
+_LENGTH = ("train.steps", "train.tokens", "train.flops")
+_SCHEDULE = ("optim.schedule*", "optim.warmup_steps", "optim.decay_steps", "optim.final_lr_fraction")
+_BY_STEP = (*_LENGTH, *_SCHEDULE, "train.batch_ramp", "guard.skip_steps", "data.train.*.weight")
 _PLACES = ("run_dir", "checkpoint.mirror", "runtime.time_limit_minutes", "pins.*")
 _OF_A_STEP = ("start", "skip", "epoch", "loss scale")  # the events that are taken over
 
@@ -70,12 +64,8 @@ class Course:
         def prescribed(step: int) -> list[float]:
             weights = (-1 if each.weight is None else value_at(each.weight, step) for each in recipe.data.train)
             flags = step in phases, any(first <= step <= last for first, last in spans)
-            return [
-                learning_rate(recipe.optim, recipe.train.steps, step),
-                len(timeline.sequences(step)),
-                *flags,
-                *weights,
-            ]
+            rate = learning_rate(recipe.optim, recipe.train.steps, step)
+            return [rate, len(timeline.sequences(step)), *flags, *weights]
 
         with loaded(recipe.plugins):  # The last step is left out: the guard and the evaluations treat it apart.
             return np.array(list(map(prescribed, range(self.origin + 1, recipe.train.steps))), np.float64, ndmin=2)
@@ -106,11 +96,8 @@ def share_steps(run: RunFolder, peers: Sequence[str], branch_steps: Sequence[int
         with suppress(OstroError, OSError):  # a damaged run has nothing to give
             if peer.has_begun() and _inputs_of(peer) == _inputs_of(run) and _is_untroubled(peer, "rollback"):
                 last = min(own.common(_course_of(peer)), _last_to_give(peer, run.recipe))
-                offers += [
-                    (peer, each)
-                    for each in peer.checkpoints.all()
-                    if each.step <= last and not suspicion(peer, each.step)
-                ]
+                common = [each for each in peer.checkpoints.all() if each.step <= last]
+                offers += [(peer, each) for each in common if not suspicion(peer, each.step)]
     for peer, checkpoint in sorted(offers, key=lambda offer: -offer[1].step):
         with suppress(OstroError, FileNotFoundError):  # it is damaged, or has just been pruned
             if checkpoint.step <= (saved_step(run) or own.origin) or _take_over(run, peer, checkpoint):
@@ -158,22 +145,15 @@ def _take_over(run: RunFolder, peer: RunFolder, checkpoint: Checkpoint) -> bool:
     """Copy a peer's checkpoint and records. Killed anywhere in here, the run resumes from its last whole checkpoint."""
     origin, last = run.timeline.origin.step, checkpoint.step
     done = saved_step(run) or origin
-    records = [
-        [
-            (line["step"], own, line)
-            for line in takewhile(lambda line: line["step"] <= last, theirs)
-            if line["step"] > done
-        ]
-        for own, theirs in zip(run.step_journals, peer.step_journals)
-    ]
+    records = []
+    for own, theirs in zip(run.step_journals, peer.step_journals):
+        lines = takewhile(lambda line: line["step"] <= last, theirs)
+        records.append([(line["step"], own, line) for line in lines if line["step"] > done])
     metrics = [line for *_, line in records[0]]
     if checkpoint.weights_only or len(metrics) != last - done or any("attempt" in line for line in metrics):
         return False
-    if (
-        metrics[-1]["fingerprint"] != checkpoint.manifest["fingerprint"]
-        or checkpoint.damage()
-        or not _has_no_rollback(checkpoint, run)
-    ):
+    is_as_recorded = metrics[-1]["fingerprint"] == checkpoint.manifest["fingerprint"]
+    if not is_as_recorded or checkpoint.damage() or not _has_no_rollback(checkpoint, run):
         return False
     if not run.checkpoints.all():
         _copy(peer.checkpoints.exactly(origin), run)

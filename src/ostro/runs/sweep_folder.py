@@ -14,15 +14,8 @@ from ostro.runs.folder import RunFolder
 Settings = dict[str, str]  # the swept keys, with their values as they were typed
 RECIPE = "recipe"  # the key of a sweep over recipes
 SEEDS = ("seed", "data.seed")  # runs that differ only in these repeat one experiment
-_OWN = (
-    "sweep.json",
-    "sweep.sbatch",
-    "failures",
-    "logs",
-    "plugins-*",
-    "tokenizer-*",
-    "*.html",
-)  # beside the runs and the table
+# What a sweep writes beside its runs and its table.
+_OWN = ("sweep.json", "sweep.sbatch", "failures", "logs", "plugins-*", "tokenizer-*", "*.html")
 
 
 class _Grid(BaseModel):

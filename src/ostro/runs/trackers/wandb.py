@@ -46,19 +46,16 @@ class WandB(Tracker):
     def close(self) -> None:
         remote = self._remote
         self._remote = None
-        self._early = []
         if remote is not None:
             remote.finish()
             write_json(self._path, self._sent, durable=False)  # only now has it all arrived
 
     def _open(self, attempt: int, step: int) -> None:
         settings = self.run.recipe.trackers.wandb
-        early = self._early
         name = self.run.path.name
         assert settings is not None
         self.close()
         self._attempt = attempt
-        self._early = early
         events = list(self.run.events.undamaged())
         recomputes = sum(event["event"] == "recompute" for event in events)
         self._key = f"{attempt}-{recomputes}" if recomputes else str(attempt)
@@ -89,19 +86,12 @@ class WandB(Tracker):
     def _send_what_is_owed(self, step: int) -> None:
         """Send this attempt's lines before a step, from the last that is known to have arrived. A kill loses some."""
         arrived = max(self._sent["last"].get(self._key, [0])[0], self._remote.summary.get("step") or 0, 1)
-        lines = self.run.metrics.tail_from(arrived)
-        steps = {
-            line["step"] for line in lines if line.get("attempt", 0) == self._attempt and arrived <= line["step"] < step
-        }
-        journals = zip(
-            (self.run.probes, self.run.metrics, self.run.evals), (from_probes, from_metrics, from_evaluation)
-        )
-        owed = [
-            convert(line)
-            for journal, convert in journals
-            for line in journal.tail_from(arrived - 1)
-            if line["step"] in steps
-        ]
+        lines = [line for line in self.run.metrics.tail_from(arrived) if line.get("attempt", 0) == self._attempt]
+        steps = {line["step"] for line in lines if arrived <= line["step"] < step}
+        owed: list[Entry] = []
+        journals = self.run.probes, self.run.metrics, self.run.evals
+        for journal, convert in zip(journals, (from_probes, from_metrics, from_evaluation)):
+            owed += [convert(line) for line in journal.tail_from(arrived - 1) if line["step"] in steps]
         for entry in sorted(owed, key=lambda entry: entry.step):
             self._send(entry)
 
