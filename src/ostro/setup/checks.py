@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ostro.config.data import Source
 from ostro.config.fields import REPLACEABLE, is_plugin, name_of
 from ostro.config.recipe import TRAINING_KINDS, OptimSection, Recipe, ResolvedRecipe, plugin_uses
 from ostro.errors import InputError
@@ -45,42 +44,27 @@ def with_typed_options(recipe: Recipe) -> Recipe:
             options = typed_options(kind, choice)
             values[key] = options if kind == "optimizer" else choice | options
     for use in ("train", "validation"):
-        sources = getattr(recipe.data, use)
-        if any(isinstance(source.format, dict) for source in sources):
-            values[f"data.{use}"] = [_with_typed_reader(source) for source in sources]
+        for index, source in enumerate(getattr(recipe.data, use)):
+            if isinstance(source.format, dict):
+                values[f"data.{use}.{index}.format"] = source.format | typed_options("reader", source.format)
     return recipe.with_values(values)
-
-
-def _with_typed_reader(source: Source) -> dict[str, Any]:
-    if not isinstance(source.format, dict):
-        return source.plain()
-    return source.plain() | {"format": source.format | typed_options("reader", source.format)}
 
 
 def check_training(recipe: ResolvedRecipe, start: Checkpoint | None) -> None:
     """Check the schedule, optimizer, parameter groups and plug-in shapes. The weights come from `start`."""
-    check_portable(recipe)
     optim = recipe.optim
     steps = recipe.train.steps
     has_torch_optimizer = is_plugin("optimizer", recipe.optim.name)
     if is_plugin("schedule", optim.schedule):
         for step in (*range(1, steps, 1 + steps // SCHEDULE_SAMPLES), steps):
             learning_rate(optim, steps, step)
-    if recipe.runtime.arithmetic == "portable" and (
-        recipe.model.plugin_parts or recipe.train.loss or has_torch_optimizer
-    ):
+    has_own_parts = recipe.model.plugin_parts or has_torch_optimizer
+    if recipe.runtime.arithmetic == "portable" and (has_own_parts or recipe.train.loss):
         from ostro.specs.plugin import try_portably  # which imports torch
 
         try_portably(recipe)
     had_objective = recipe.fork and start and any(name.startswith("objective.") for name in start.manifest["shapes"])
-    if not (
-        recipe.model.plugin_parts
-        or optim.groups
-        or optim.update
-        or has_torch_optimizer
-        or recipe.train.objective
-        or had_objective
-    ):
+    if not (has_own_parts or optim.groups or optim.update or recipe.train.objective or had_objective):
         return
     from ostro.model.parameters import specs_of  # these import torch, which a launcher otherwise does without
     from ostro.model.weights import state_of

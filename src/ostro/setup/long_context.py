@@ -1,11 +1,9 @@
 """The length that weights have learned, and the YaRN settings that take them past it."""
 
-import logging
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from ostro.config.architecture import Architecture
 from ostro.config.recipe import Recipe
 from ostro.errors import InputError, OstroError
 from ostro.runs import record
@@ -13,8 +11,6 @@ from ostro.runs.checkpoint import MANIFEST
 from ostro.runs.folder import RunFolder
 from ostro.setup.forking import named_point
 from ostro.setup.models import Model, Published, open_model
-
-log = logging.getLogger("ostro")
 
 
 def trained_length(source: Model) -> int:
@@ -69,11 +65,6 @@ def _original_context(recipe: Recipe, earlier: Recipe | None) -> int:
         source = open_model(recipe.model.start_from or "")
         model = source.architecture
         length = trained_length(source)
-    _refuse_other_positions(model)
-    return model.rope_scaling.original_context if model.rope_scaling else length
-
-
-def _refuse_other_positions(model: Architecture) -> None:
     if model.positions != "rope":
         raise InputError("YaRN stretches rotary positions, and these weights have a learned table of them instead.")
     if model.rope_scaling and model.rope_scaling.kind != "yarn":
@@ -81,3 +72,4 @@ def _refuse_other_positions(model: Architecture) -> None:
             f"These weights have {model.rope_scaling.kind} scaling, which YaRN would replace. Raise "
             "model.rope_scaling.factor instead, or give YaRN both its factor and its original_context."
         )
+    return model.rope_scaling.original_context if model.rope_scaling else length

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from ostro.config.architecture import RESOLVED_KEYS
 from ostro.config.data import DataSection, Source
-from ostro.config.differences import Difference, differences, flatten
+from ostro.config.differences import differences, flatten
 from ostro.config.recipe import R, Recipe, ResolvedRecipe
 from ostro.config.timeline import Totals
 from ostro.data.corpus import Corpus, kinds_as_before
@@ -32,30 +31,13 @@ from ostro.runs.events import refuse_suspect, saved_step
 from ostro.runs.folder import RunFolder
 from ostro.runs.mirror import mend_from_mirror
 from ostro.runs.record import RunRecord
+from ostro.setup import resolving, resuming
 from ostro.setup.checks import check_names, check_portable, check_training, with_typed_options
 from ostro.setup.forking import fork_point, inheritance, named_point, refuse_ancestors_text
 from ostro.setup.long_context import trained_length
 from ostro.setup.models import Model, Published, Trained, open_model, weights_hash
 from ostro.setup.new_tokens import growth, note_chat_settings, resumed_tokenizer, starting_tokenizer
 from ostro.setup.ranks import check_memory, min_ranks
-from ostro.setup.resolving import (
-    draft_model,
-    pin_hub_models,
-    resolve,
-    resolve_model,
-    resolve_objective,
-    warn_of_long_warmup,
-)
-from ostro.setup.resuming import (
-    check_against_metrics,
-    has_no_past,
-    note_lost_lines,
-    note_new_text,
-    refuse_edits,
-    refuse_new_bits,
-    scored_text,
-    without_spelt_defaults,
-)
 from ostro.setup.trusting import note_as_trusted
 from ostro.setup.tuning import local_hardware, missing_for_kernels, with_checked_plan
 from ostro.specs import spec_of
@@ -97,7 +79,7 @@ def opened(run: RunFolder, recipe: Recipe) -> Iterator[None]:
 
 def _begins_anew(run: RunFolder, recipe: Recipe) -> bool:
     """Tell whether plug-ins changed before any step was saved, so that the same command restarts a mended run."""
-    if not (run.has_begun() and run.recipe.plugins and has_no_past(run)):
+    if not (run.has_begun() and run.recipe.plugins and resuming.has_no_past(run)):
         return False
     return [each.sha256 for each in run.recipe.plugins] != [each.sha256 for each in recipe.plugins]
 
@@ -142,8 +124,8 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     parent, checkpoint = fork_point(given) if given.fork else (None, None)
     earlier = parent.recipe if parent else None
     origin = checkpoint.ledger if checkpoint else Totals()
-    given = pin_hub_models(given, earlier)
-    draft = draft_model(given, earlier)  # which has opened `model.from`, so that it need not be hashed again
+    given = resolving.pin_hub_models(given, earlier)
+    draft = resolving.draft_model(given, earlier)  # which has opened `model.from`, so that it need not be hashed again
     start = None
     if draft.model.start_from and not parent:
         start = open_model(draft.model.start_from, checked=True, implementation=draft.model.implementation)
@@ -151,16 +133,17 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
         _ = start.tokenizer  # which must be the one that these weights were trained with
         refuse_suspect(start.run, start.checkpoint.step)
 
-    pinned = pin_weights(given, start or checkpoint)
-    if start and not has_same_weights(given, pinned):
+    pinned = _pin_weights(given, start or checkpoint)
+    has_same_weights = given.pins.weights and given.pins.weights[8:] == str(pinned.pins.weights)[8:]  # by any name
+    if start and not has_same_weights:
         _refuse_overruled_model(given, start)
     given, tokenizer = starting_tokenizer(pinned, parent)
-    recipe = resolve_objective(resolve_model(given, tokenizer.size, earlier or draft), parent, is_fork=True)
-    recipe = resolve_and_check(recipe, origin, earlier)
-    warn_of_long_warmup(recipe)
+    recipe = resolving.resolve_model(given, tokenizer.size, earlier or draft)
+    recipe = _resolve_and_check(resolving.resolve_objective(recipe, parent, is_fork=True), origin, earlier)
+    resolving.warn_of_long_warmup(recipe)
     check_training(recipe, start.checkpoint if isinstance(start, Trained) else checkpoint)
     if parent and checkpoint:
-        refuse_edits(parent)
+        resuming.refuse_edits(parent)
         require_same_shapes(parent.recipe.model.architecture, recipe.model.architecture, str(parent.path))
         recipe = recipe.with_values({"fork": {"from": str(parent.path), "step": checkpoint.step}})
     recipe = recipe.with_values({"data": pin_revisions(recipe.data, earlier.data if earlier else None).plain()})
@@ -168,7 +151,7 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     if parent and origin.step:
         refuse_ancestors_text(corpus, parent)
     grown, before = growth(recipe, corpus, parent), recipe.data
-    recipe = pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
+    recipe = _pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
     _recheck_masks(recipe, before)
     if recipe.train.objective:
         from ostro.setup.objectives import check_inputs
@@ -228,10 +211,10 @@ def check_resume(run: RunFolder, recipe: Recipe) -> None:
 
 def _resumed_recipe(run: RunFolder, recipe: Recipe) -> ResolvedRecipe:
     stored = run.recipe
-    recipe, tokenizer = resumed_tokenizer(pin_hub_models(recipe, stored), run)
+    recipe, tokenizer = resumed_tokenizer(resolving.pin_hub_models(recipe, stored), run)
     recipe = recipe.with_values({"pins": stored.pins.plain()})
     if run.metadata.format == 1:
-        check_against_metrics(run)
+        resuming.check_against_metrics(run)
     if recipe.fork and stored.fork:
         parent, step = named_point(recipe)
         recipe = recipe.with_values({"fork": {"from": str(parent), "step": stored.fork.step if step is None else step}})
@@ -242,19 +225,11 @@ def _resumed_recipe(run: RunFolder, recipe: Recipe) -> ResolvedRecipe:
         )
     recipe = recipe.with_values({"data": kinds_as_before(pin_revisions(recipe.data, stored.data), stored.data).plain()})
     hardware = local_hardware(recipe)
-    recipe = resolve_objective(resolve_model(recipe, tokenizer.size, stored), run)
-    resolved = without_spelt_defaults(resolve(recipe, hardware, run.timeline.origin, stored), run)
-    changes = [change for change in differences(stored, resolved) if change.changes_bits]
-    refuse_new_bits(run, resolved, [change for change in changes if not (resolved.pins.frozen and _is_a_move(change))])
+    recipe = resolving.resolve_objective(resolving.resolve_model(recipe, tokenizer.size, stored), run)
+    resolved = resuming.without_spelt_defaults(resolving.resolve(recipe, hardware, run.timeline.origin, stored), run)
+    resuming.refuse_new_bits(run, resolved)
     is_same_plan = resolved.runtime.kernels == stored.runtime.kernels  # which may change only before the first step
     return resolved if is_same_plan else with_checked_plan(resolved, recipe.runtime, stored)
-
-
-def _is_a_move(change: Difference) -> bool:
-    """Tell whether a frozen model has a new path. Its pin has shown that its weights are the same."""
-    is_a_model = isinstance(change.new, str) and Path(change.new).is_absolute() and Path(change.new).is_dir()
-    holds_weights = is_a_model and any(Path(change.new).glob("*.safetensors"))
-    return change.key.startswith("train.objective.") and bool(change.old) and holds_weights
 
 
 def _resume(run: RunFolder, given: Recipe) -> None:
@@ -262,7 +237,7 @@ def _resume(run: RunFolder, given: Recipe) -> None:
     changes = differences(stored, recipe)
     if saved_step(run) != recipe.train.steps and (missing := missing_for_kernels(recipe)):
         raise InputError(missing)
-    refuse_edits(run, given, recipe)
+    resuming.refuse_edits(run, given, recipe)
     if any(change.key in ("parallel.tensor", "parallel.context") for change in changes):
         check_portable(recipe)
         spec_of(recipe.model.architecture).check(recipe)
@@ -278,23 +253,23 @@ def _resume(run: RunFolder, given: Recipe) -> None:
     if changes:
         log.info("Changed since the last launch: %s.", "; ".join(map(str, changes)))
     if recipe.train.steps != stored.train.steps:
-        warn_of_long_warmup(recipe)
+        resolving.warn_of_long_warmup(recipe)
     run.events.cut_after(None)
     first = run.timeline.origin.step
     if recipe.train.demands.frozen_parameters and not run.checkpoints.at(first).path.exists():
         mend_from_mirror(run, first)  # which may be the objective's reference
-    note_lost_lines(run)
-    note_new_text(run, metadata.scored_text)
+    resuming.note_lost_lines(run)
+    resuming.note_new_text(run, metadata.scored_text)
     if changes or metadata != run.metadata or run.needs_mending():
         run.write(recipe, metadata)
 
 
 def _data_metadata(recipe: Recipe, corpus: Corpus) -> dict[str, Any]:
     layouts = [[list(extent) for extent in layout_of(source)] for source in corpus.train]
-    return record_of(corpus) | {"layouts": layouts, "scored_text": scored_text(recipe, corpus)}
+    return record_of(corpus) | {"layouts": layouts, "scored_text": resuming.scored_text(recipe, corpus)}
 
 
-def pin_weights(recipe: Recipe, start: Model | Checkpoint | None) -> Recipe:
+def _pin_weights(recipe: Recipe, start: Model | Checkpoint | None) -> Recipe:
     """Pin the starting weights by content, for repeats and sweeps. A hub model's name already has its commit."""
     if start is None or (isinstance(start, Published) and is_hub_id(start.name)):
         return recipe.with_values({"pins.weights": None})
@@ -303,11 +278,7 @@ def pin_weights(recipe: Recipe, start: Model | Checkpoint | None) -> Recipe:
     return _pinned(recipe, "weights", name, weights_hash(start), name)
 
 
-def has_same_weights(one: Recipe, other: Recipe) -> bool:
-    return bool(one.pins.weights) and str(one.pins.weights)[8:] == str(other.pins.weights)[8:]
-
-
-def pin_text(recipe: R, corpus: Corpus) -> R:
+def _pin_text(recipe: R, corpus: Corpus) -> R:
     """Pin the training data and the tokenizer by content, so that a repeat or a sweep's other runs have the same."""
     names = [bare(source.location) for source in (*recipe.data.train, *recipe.data.validation)]
     files = [[file.whole_digest or file.digest for file in source.files] for source in corpus.train]
@@ -329,18 +300,18 @@ def _pinned(recipe: R, key: str, names: object, contents: object, what: str) -> 
     return recipe.with_values({f"pins.{key}": pin})
 
 
-def resolve_and_check(recipe: Recipe, origin: Totals, parent: ResolvedRecipe | None = None) -> ResolvedRecipe:
+def _resolve_and_check(recipe: Recipe, origin: Totals, parent: ResolvedRecipe | None = None) -> ResolvedRecipe:
     """Resolve a new run's `auto` settings, and dry-run its model with them.
 
     Other people's models may fail in bf16 on a CPU, or may not compile. Then `auto` does without, and says so.
     """
 
     def without(key: str, value: object, reason: str) -> ResolvedRecipe:
-        plainer = resolve_and_check(recipe.with_values({key: value}), origin, parent)
+        plainer = _resolve_and_check(recipe.with_values({key: value}), origin, parent)
         log.info("%s is %s, since %s", key, str(value).lower(), reason)
         return plainer
 
-    resolved = resolve(recipe, local_hardware(recipe), origin, parent=parent)
+    resolved = resolving.resolve(recipe, local_hardware(recipe), origin, parent=parent)
     ranks = [int(os.environ.get(name, min_ranks(recipe))) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")]
     check_memory(resolved, ranks[0], ranks[1])  # before a dry run runs out of it
     check_portable(resolved)

@@ -5,6 +5,7 @@ import logging
 import math
 import shlex
 from contextlib import suppress
+from pathlib import Path
 
 from ostro.config.data import Source
 from ostro.config.differences import Difference, differences
@@ -30,9 +31,9 @@ _LENGTH = {"train.steps", "optim.decay_steps"}
 CHUNK = 2**22  # tokens hashed at a time
 
 
-def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe, changes: list[Difference]) -> None:
+def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe) -> None:
     """Refuse changes that would alter a resumed run's bits. A new layout passes, as may a new length."""
-    changes = changing_bits(changes, run.recipe, recipe)
+    changes = changing_bits(differences(run.recipe, recipe), run.recipe, recipe)
     _refuse_other_arithmetic(run)
     for change in [change for change in changes if has_trait(change.key, Trait.ONLY_ROUNDING)]:
         log.warning("%s. From here on the run agrees with an unbroken one only to rounding.", change)
@@ -44,6 +45,7 @@ def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe, changes: list[Differ
     free = {change.key for change in changes if not past and has_trait(change.key, Trait.FREE_UNTIL_A_STEP)}
     if _skipped(run.recipe, past) == _skipped(recipe, past):
         free.add("guard.skip_steps")
+    free |= {change.key for change in changes if recipe.pins.frozen and _is_a_move(change)}
     changes = [change for change in changes if change.key not in free]
     if _trains_with_the_same_code(run, recipe):
         changes = [change for change in changes if not change.key.startswith("plugins")]
@@ -58,6 +60,13 @@ def refuse_new_bits(run: RunFolder, recipe: ResolvedRecipe, changes: list[Differ
             + f"Undo that, or choose a new run_dir: with fork.from={shlex.quote(str(run.path))} it goes on from here."
             + (own_copy if edited else "")
         )
+
+
+def _is_a_move(change: Difference) -> bool:
+    """Tell whether a frozen model has a new path. Its pin has shown that its weights are the same."""
+    is_a_model = isinstance(change.new, str) and Path(change.new).is_absolute() and Path(change.new).is_dir()
+    holds_weights = is_a_model and any(Path(change.new).glob("*.safetensors"))
+    return change.key.startswith("train.objective.") and bool(change.old) and holds_weights
 
 
 def _refuse_other_arithmetic(run: RunFolder) -> None:
@@ -98,9 +107,8 @@ def _meant(run: RunFolder) -> dict[str, object]:
         found["data.pack"] = "documents" if kinds.pop() else "stream"
     with suppress(OstroError):  # its files have moved
         for number, source in enumerate(run.batches().corpus.train):
-            own = {"encoding": "utf-8", "special_tokens": False, "chat": False} | (
-                {"split": "train"} if source.source.dataset else {}
-            )
+            own: dict[str, object] = {"encoding": "utf-8", "special_tokens": False, "chat": False}
+            own |= {"split": "train"} if source.source.dataset else {}
             own |= {"weight": 1} if len(recipe.data.train) == 1 else {}
             for key, values in (("format", {file.format for file in source.files}), ("field", set(source.fields))):
                 own |= {key: values.pop()} if len(values) == 1 else {}
@@ -113,10 +121,8 @@ def note_lost_lines(run: RunFolder) -> None:
     starts = [event["step"] for event in run.events if event["event"] == "start"]
     steps = range(_last_kept(run) - 1, starts[-1] if starts else 2**62, -1)
     validates = run.recipe.data.validation or run.recipe.data.validation_fraction
-    for journal, cadence in (
-        (run.evals, run.recipe.eval.every if validates else 0),
-        (run.probes, run.recipe.probes.every),
-    ):
+    cadences = {run.evals: run.recipe.eval.every if validates else 0, run.probes: run.recipe.probes.every}
+    for journal, cadence in cadences.items():
         due = next((step for step in steps if is_due(cadence, step)), None) if cadence else None
         if due and due > (last := max((line["step"] for line in journal.tail(1)), default=0)):
             log.warning(
