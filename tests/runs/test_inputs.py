@@ -7,6 +7,7 @@ import pytest
 from ostro import api, extend
 from ostro.api import InputError, load_recipe
 from ostro.runs import retention
+from ostro.setup.trusting import load_trusted, note_as_trusted
 from tests.support import RunFolder, bits, documents, events, saved_steps, start_ostro, write_jsonl
 
 
@@ -64,6 +65,37 @@ def test_a_start_from_a_url_is_downloaded_again_for_a_repeat(train, trained, tmp
         assert bits(RunFolder(tmp_path / "edited")) != bits(run)
 
 
+@pytest.mark.parametrize("key", ["model.from", "fork.from"])
+def test_a_resume_notices_that_a_url_names_another_checkpoint(train, trained, key):
+    def start(step):
+        return {key: f"file://{trained.checkpoints.at(step).path}", "train.steps": 6}
+
+    for stop_at in (3, 4):
+        train("run", start(2), stop_at=stop_at)
+    with pytest.raises(InputError, match="would change its bits"):
+        train("run", start(0))
+
+
+def test_a_model_is_not_taken_for_the_one_in_a_folder_within_it(train, trained, tmp_path):
+    """transformers' Trainer leaves its checkpoints inside the folder of its last model."""
+    outer = api.export(trained.path, tmp_path / "out", verify=False)[0].path
+    inner = shutil.move(api.export(trained.path, tmp_path / "early", step=0, verify=False)[0].path, outer)
+    train("run", {"model.from": inner}, stop_at=1)
+    with pytest.raises(InputError, match=r"model\.from: "):
+        train("run", {"model.from": outer})
+    parent = train("parent", {"train.objective": {"name": "distill", "teacher": inner}}, stop_at=1)
+    fork = train("fork", {"fork.from": str(parent.path), "train.objective.teacher": outer}, stop_at=1)
+    assert fork.recipe.train.objective["teacher"] == outer and fork.recipe.pins.frozen != parent.recipe.pins.frozen
+
+
+def test_a_run_goes_on_when_the_run_that_it_names_by_a_relative_path_is_gone(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    base = train("runs/base", stop_at=1)
+    train("runs/tuned", {"model.from": "runs/base"}, stop_at=1)
+    shutil.rmtree(base.path)
+    assert train("runs/tuned", {"model.from": "runs/base"}).status() == "finish"
+
+
 def test_a_resolved_recipe_does_not_overrule_other_weights_settings(train, trained, tmp_path):
     run, other = (
         train("run", {"model.from": str(trained.path)}, stop_at=0),
@@ -98,6 +130,17 @@ def test_a_second_plugin_may_change_only_if_it_leaves_the_first_alone(train, plu
     else:
         with pytest.raises(InputError, match=r"plugins\.1: its code"):
             train("run", settings)
+
+
+@pytest.mark.parametrize("included", ["base.yaml", "base.yml"])
+def test_an_inherited_task_needs_trust_again_once_a_file_that_it_includes_is_edited(trained, tmp_path, included):
+    (tmp_path / "task.yaml").write_text(f"include: {included}")
+    (tmp_path / included).write_text("task: first")
+    fork = load_recipe({"fork": {"from": trained.path}, "eval": {"tasks": [f"lm-eval:{tmp_path}/task.yaml"]}})
+    note_as_trusted(fork)
+    assert load_trusted(fork, (), trust_code=False).eval.tasks
+    (tmp_path / included).write_text("task: second")
+    assert not load_trusted(fork, (), trust_code=False).eval.tasks
 
 
 def test_a_trainer_whose_folder_was_deleted_writes_nothing_into_the_new_one(recipe_file):

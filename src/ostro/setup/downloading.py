@@ -53,13 +53,14 @@ def download_up_to(url: str, last: int, count: int) -> None:
 
 def fetch_origin(key: str, section: dict[str, Any], run_dir: Path) -> Path:
     """Return a local copy of `fork.from` or `model.from`. A run that has begun keeps the path, with no download."""
-    url = section["from"]
-    run = RunFolder(run_dir)
-    step = str(section.get("step"))
+    url, step, run = section["from"], str(section.get("step")), RunFolder(run_dir)
+    root, named = _run_and_step(url)
     if run.checkpoints.all():
-        earlier = (run.recipe.plain()[key] or {}).get("from") or ""
-        if place_of(_run_and_step(url)[0]).name in Path(earlier).parts:
-            return Path(earlier)
+        earlier = run.recipe.plain()[key] or {}
+        copy = Path(earlier.get("from") or "")
+        is_same_step = named is None or named == earlier.get("step") or copy.match(remote.name_of(named))
+        if place_of(root).name in copy.parts and is_same_step:
+            return copy
     return download_model(url, int(step) if step.isdigit() else None, None if key == "fork" else WEIGHTS)
 
 

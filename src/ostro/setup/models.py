@@ -3,7 +3,7 @@
 import logging
 import os
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -44,6 +44,7 @@ class Trained:
 
     run: RunFolder
     checkpoint: Checkpoint
+    averaged: str | None = field(default=None, kw_only=True)  # describes weights that are not the checkpoint's own
 
     @property
     def name(self) -> str:
@@ -76,11 +77,6 @@ class Trained:
     def weights(self) -> "WeightSource":
         return self.checkpoint.source()
 
-    @cached_property
-    def averaged(self) -> str | None:
-        """A description of the average that the weights are, or None for the checkpoint's own."""
-        return None
-
     def describes(self, result: dict[str, object]) -> bool:
         """Tell whether a line of the run's evaluations was scored with this kind of weights."""
         return "weights" not in result and not self.averaged
@@ -111,10 +107,6 @@ class Averaged(Trained):
 
         return read
 
-    @cached_property
-    def averaged(self) -> str:
-        return f"the mean of steps {', '.join(str(member.step) for member in self.members)}"
-
 
 @dataclass(frozen=True)
 class Ema(Trained):
@@ -126,10 +118,6 @@ class Ema(Trained):
         files = [file for file in self.checkpoint.manifest["files"].values() if file["slot"] == EMA]
         averaged = {name for file in files for name in file["rows"]}  # buffers are not
         return lambda name, rows: average(name, rows) if name in averaged else last(name, rows)
-
-    @cached_property
-    def averaged(self) -> str:
-        return f"the EMA with decay {self.run.recipe.train.ema_decay}"
 
     def describes(self, result: dict[str, object]) -> bool:
         return result.get("weights") == EMA
@@ -225,6 +213,12 @@ def open_model(
     return Published(name, *open_config(read_json(config), str(config), implementation))
 
 
+def still_names(name: str, pinned: str) -> bool:
+    """Tell whether `name` is a model that has been `pinned`, or the run of that checkpoint. Neither need exist."""
+    path = Path(name).expanduser().absolute()
+    return name == pinned or path == Path(pinned) or path / "checkpoints" == Path(pinned).parent
+
+
 def is_loaded(model: object, step: int | None = None) -> bool:
     if hasattr(model, "source") and step is not None:
         raise InputError("A model that is loaded has its step already. Give the step to `load`.")
@@ -305,10 +299,10 @@ def mean_of(model: PathLike, last: Model, count: int) -> Averaged:
         if damage := member.damage(slot=WEIGHTS):
             raise RunError(f"Cannot average step {member.step}: {damage}. Lower --average, or remove that checkpoint.")
     refuse_foreign(last.run, members)
-    mean = Averaged(last.run, last.checkpoint, tuple(members))
+    words = f"the mean of steps {', '.join(str(member.step) for member in members)}"
     if len({later.step - earlier.step for earlier, later in pairwise(members)}) > 1:
-        log.warning("Taking %s. They are unevenly spaced, and each counts the same.", mean.averaged)
-    return mean
+        log.warning("Taking %s. They are unevenly spaced, and each counts the same.", words)
+    return Averaged(last.run, last.checkpoint, tuple(members), averaged=words)
 
 
 def ema_of(model: PathLike, source: Model) -> Ema:
@@ -325,4 +319,4 @@ def ema_of(model: PathLike, source: Model) -> Ema:
         download_model(str(model), checkpoint.step, slot=None)
     if damage := checkpoint.damage(slot=EMA):
         raise RunError(f"The EMA of step {checkpoint.step} is damaged: {damage}. Choose another step.")
-    return Ema(source.run, checkpoint)
+    return Ema(source.run, checkpoint, averaged=f"the EMA with decay {source.run.recipe.train.ema_decay}")

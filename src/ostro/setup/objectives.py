@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ from ostro.ops.kernels import PLAIN
 from ostro.plugins.registry import bound, typed_options
 from ostro.runs.folder import RunFolder
 from ostro.runtime.determinism import torch_defaults
-from ostro.setup.models import Model, open_model, tokenizer_of, weights_hash
+from ostro.setup.models import Model, open_model, still_names, tokenizer_of, weights_hash
 from ostro.specs.built_in import parameter_count
 
 TRIED_LENGTH = 16  # and twice that; FLOPs at the run's length follow from the two
@@ -48,10 +47,10 @@ def build_objective(recipe: Recipe) -> Objective:
 
 def frozen_in(objective: nn.Module) -> Iterator[tuple[str, Frozen]]:
     """Yield an objective's frozen models, each with the attribute that holds it."""
-    for name, value in ((name, value) for module in objective.modules() for name, value in vars(module).items()):
-        yield from (
-            (name, each) for each in (value if isinstance(value, list) else [value]) if isinstance(each, Frozen)
-        )
+    for module in objective.modules():
+        for name, value in vars(module).items():
+            held = value if isinstance(value, list) else [value]
+            yield from ((name, each) for each in held if isinstance(each, Frozen))
 
 
 def pin_of(models: list[Model]) -> str | None:
@@ -93,8 +92,8 @@ def _pinned_choice(recipe: Recipe, earlier: RunFolder | None, is_fork: bool) -> 
     def exact(given: Any, old: Any) -> Any:
         if isinstance(given, list):
             return [exact(*pair) for pair in zip(given, old if old and len(old) == len(given) else [None] * len(given))]
-        path = Path(given.location).expanduser().absolute()
-        return old if old and Path(old).is_relative_to(path) else open_model(pin(given.location, "model", old)).name
+        name = given.location
+        return old if old and still_names(name, old) else open_model(pin(name, "model", old)).name
 
     for key, value in plugin_modules.options_of(objective).items():
         if value and all(isinstance(each, Frozen) for each in (value if isinstance(value, list) else [value])):
@@ -108,10 +107,8 @@ def _pinned_choice(recipe: Recipe, earlier: RunFolder | None, is_fork: bool) -> 
 
 def _refuse_what_cannot_be(recipe: Recipe, objective: Objective) -> None:
     label = f"The objective {name_of(recipe.train.objective or '')}"
-    undivided = ["tensor", "context"] + {"text": [], "pairs": ["pipeline"], "prompts": ["pipeline", "expert"]}[
-        objective.reads
-    ]
-    if key := next((key for key in undivided if getattr(recipe.parallel, key) > 1), None):
+    undivided = {"text": [], "pairs": ["pipeline"], "prompts": ["pipeline", "expert"]}[objective.reads]
+    if key := next((key for key in ("tensor", "context", *undivided) if getattr(recipe.parallel, key) > 1), None):
         raise InputError(f"{label} does not work with parallel.{key}. Use parallel.shard instead.")
     if recipe.train.loss:
         raise InputError(f"{label} has its own loss. Leave train.loss out.")

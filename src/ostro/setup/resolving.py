@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ostro.config.data import DataSection, Source, TokenizerSection
+from ostro.config.data import GLOB_SIGNS, DataSection, Source, TokenizerSection
 from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.config.timeline import Timeline, Totals
 from ostro.data.build import trained_tokenizer
@@ -35,8 +35,7 @@ from ostro.runtime import machine
 from ostro.setup import tuning
 from ostro.setup.forking import with_parents_settings, with_smooth_schedule
 from ostro.setup.long_context import with_yarn
-from ostro.setup.models import open_model
-from ostro.setup.tuning import with_plan
+from ostro.setup.models import open_model, still_names
 from ostro.specs import spec_of
 from ostro.specs.built_in import check_context
 from ostro.urls import is_url
@@ -96,7 +95,7 @@ def resolve(
     # The micro-batch follows from one sequence's memory, which follows from the kernels. So a draft comes first.
     values["runtime.kernels"] = {}
     draft = ResolvedRecipe.of(recipe, values | {"train.micro_batch_size": 1, "runtime.threads": 1})
-    draft = with_plan(draft, hardware, recipe.runtime.kernels)
+    draft = tuning.with_plan(draft, hardware, recipe.runtime.kernels)
     # Under the portable arithmetic, what decides the bits is chosen as on a CPU.
     tuned_for = Hardware("cpu", hardware.memory) if recipe.runtime.arithmetic == "portable" else hardware
     micro = choose("train.micro_batch_size", tuning.micro_batch_size(draft, tuned_for))
@@ -120,7 +119,7 @@ def resolve(
     if earlier and "lr_factor" not in recipe.guard.model_fields_set:  # here `auto` is a rule, which a run keeps
         values["guard.lr_factor"] = earlier.guard.lr_factor
     kept = earlier.runtime.kernels if earlier and earlier.runtime.compile == compiled else None
-    return with_plan(ResolvedRecipe.of(recipe, values), hardware, recipe.runtime.kernels, kept)
+    return tuning.with_plan(ResolvedRecipe.of(recipe, values), hardware, recipe.runtime.kernels, kept)
 
 
 def _warmup_start(recipe: Recipe, origin: Totals) -> int:
@@ -136,18 +135,15 @@ def resolve_model(recipe: Recipe, vocabulary: int | None, earlier: Recipe | None
     """Resolve the architecture and the sequence length. `earlier` is the run that this one goes on from."""
     recipe = with_yarn(recipe, earlier)
     section = recipe.model
-    changes = recipe.model.changes()
-    start = recipe.model.start_from
-    base = None
+    start, base = section.start_from, None
     if start:
         pinned = earlier.model.start_from if earlier else None
-        if earlier and pinned and Path(pinned).is_relative_to(start):  # the source may have moved on, or gone
-            start = pinned
-            base = earlier.model.architecture
+        if earlier and pinned and still_names(start, pinned):  # the source may have moved on, or gone
+            start, base = pinned, earlier.model.architecture
         else:
             source = open_model(start, implementation=section.implementation)
             start, base = source.name, source.architecture
-        if changes.get("implementation", base.implementation) != base.implementation:
+        if section.changes().get("implementation", base.implementation) != base.implementation:
             raise InputError(f"{start} has model.implementation={base.implementation}. Start from an export of it.")
     architecture, seq_len = spec_of(base or section).resolve(recipe, base, vocabulary, earlier)
     architecture = architecture.model_copy(update={"counts": spec_of(architecture).counts(seq_len)})
@@ -200,7 +196,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         """Anchor a path or a glob. Brackets in the current folder's name must not become part of a glob."""
         if not path or not is_local(Source(path=path)):
             return path
-        is_glob = any(sign in path for sign in "*?[") and not Path(path).exists()
+        is_glob = any(sign in path for sign in GLOB_SIGNS) and not Path(path).exists()
         return str(Path(glob.escape(str(Path.cwd())) if is_glob else Path.cwd(), Path(path).expanduser()))
 
     def task(each: Any) -> dict[str, Any]:

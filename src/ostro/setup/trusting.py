@@ -2,12 +2,11 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ostro.config.differences import flatten
 from ostro.config.fields import BUILT_IN, name_of, options_of
 from ostro.config.loader import Overrides, RecipeLike, load_with_own_values
 from ostro.config.recipe import TRAINING_KINDS, Plugin, R, Recipe, ResolvedRecipe, plugin_uses
@@ -41,9 +40,7 @@ def load_trusted(
         raise InputError(
             f"The model of {loaded.model.start_from or 'a teacher'} needs the code in {adopted[0].copies}. {_ADVICE}"
         )
-    is_from_a_run = (
-        not (trains and may_be_a_run) and isinstance(recipe, str | os.PathLike) and _is_of_a_run(Path(recipe))
-    )
+    is_from_a_run = not (trains and may_be_a_run) and _is_of_a_run(recipe)
     if not trust_code and (loaded.fork or is_from_a_run or not trains):
         may_be_inherited = is_from_a_run or (loaded.fork and isinstance(recipe, Recipe))
         loaded = _screened(loaded, needs, [] if may_be_inherited else _texts_in(own), watches=trains)
@@ -76,7 +73,10 @@ def note_as_trusted(recipe: Recipe) -> None:
         trust(filter(None, [*(each.sha256 for each in recipe.plugins), *map(_hash_of, files)]))
 
 
-def _is_of_a_run(path: Path) -> bool:
+def _is_of_a_run(recipe: RecipeLike) -> bool:
+    if not isinstance(recipe, str | os.PathLike):
+        return False
+    path = Path(recipe)
     return RunFolder(path).exists() or (path.name in ("recipe.yaml", "run.json") and RunFolder(path.parent).exists())
 
 
@@ -97,12 +97,8 @@ def _plugins_of_start(recipe: Recipe) -> list[Plugin]:
     found: dict[str, Plugin] = {}
     for name in filter(None, (recipe.model.start_from, *_texts_in(options_of(recipe.train.objective or "")))):
         start = Path(name).expanduser()
+        runs = [*([own] if name == recipe.model.start_from else []), RunFolder(start), RunFolder(start.parent.parent)]
         with suppress(OSError):  # an option that is no path
-            runs = [
-                *([own] if name == recipe.model.start_from else []),
-                RunFolder(start),
-                RunFolder(start.parent.parent),
-            ]
             if (run := next((run for run in runs if run.has_begun()), None)) and run.recipe.model.plugin_parts:
                 found |= {Path(each.path).name: each for each in run.plugins}
     return list(found.values())
@@ -119,21 +115,16 @@ def _hash_of(file: str) -> str | None:
     try:
         if path.suffix.lower() not in (".yaml", ".yml"):
             return file_digest(path)
-        beside = [each for each in sorted(path.parent.iterdir()) if each.suffix == ".py" or "yaml" in each.name]
-        return digest([file_digest(path), *(file_digest(each) for each in beside if each.is_file())])
+        beside = [each for each in path.parent.iterdir() if each.suffix in (".py", ".yml") or "yaml" in each.name]
+        return digest([file_digest(path), *(file_digest(each) for each in sorted(beside) if each.is_file())])
     except OSError:
         return None
 
 
-def _texts_in(values: Any) -> list[str]:
-    def texts(value: Any) -> Iterator[str]:
-        if isinstance(value, list | dict):
-            for item in flatten(value).values() if isinstance(value, dict) else value:
-                yield from texts(item)
-        elif isinstance(value, str):
-            yield value
-
-    return list(texts(values))
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, list | dict):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _screened(recipe: R, needs: Collection[str], written: list[str], watches: bool) -> R:
