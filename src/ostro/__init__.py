@@ -1,3 +1,3 @@
 """Ostro pretrains language models. Its public functions are in `ostro.api`."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

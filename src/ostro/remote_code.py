@@ -66,6 +66,11 @@ class Model(PreTrainedModel, GenerationMixin):
         self.model.precision = self.model.embedding.tokens.dtype
         cache = others.get(_CACHE)
         is_real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        if ((is_real[:, 1:] > is_real[:, :-1]).sum(1) + is_real[:, 0] > 1).any():
+            raise ValueError("This model takes padding only at the ends of a row. To generate, pad on the left.")
+        positions, neighbours = others.get("position_ids"), (is_real[:, 1:] * is_real[:, :-1]).bool()
+        if positions is not None and not cache and ((positions.diff() != 1) & neighbours).any():
+            raise ValueError("This model takes no packed sequences: a row's position_ids should count up by one.")
         padding = (is_real.cumsum(1) == 0).sum(1)
         if use_cache and cache is None and not torch.is_grad_enabled() and self._can_cache():
             cache = [KVCache(0, padding if padding.any() else None) for _ in self.model.blocks]

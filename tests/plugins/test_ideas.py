@@ -185,6 +185,10 @@ def test_it_samples_with_a_cache_evaluates_and_exports_a_model_that_generates(ru
         rows = theirs.generate(**given, max_new_tokens=5, use_cache=use_cache)[:, given.input_ids.shape[1] :].tolist()
         assert [row[: len(own)] for row, own in zip(rows, ours)] == ours
     assert theirs.generate(**given, max_new_tokens=3, num_beams=2).shape[0] == 3
+    if exported.architecture == "OstroForCausalLM":
+        for unsupported in ({"attention_mask": torch.tensor([[1, 0, 1]])}, {"position_ids": torch.tensor([[0, 1, 0]])}):
+            with pytest.raises(ValueError, match="This model takes"):
+                theirs(given.input_ids[1:2, :3], **unsupported)
 
 
 def test_a_second_head_costs_its_flops(runs, tiny):

@@ -23,7 +23,6 @@ from ostro.config.fields import (
 from ostro.urls import bare
 
 IGNORED = -100  # the target at a position that is not scored, as batches write it and the loss reads it
-Format = str  # the name of a reader
 
 
 def _or_empty(value: Any) -> Any:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from ostro.config.data import Format, Source
+from ostro.config.data import Source
 from ostro.config.fields import is_plugin, name_of
 from ostro.errors import InputError
 
@@ -31,7 +31,7 @@ _BYTE_ORDER_MARKS = (
 )
 
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
-_FORMATS: dict[str, Format] = {
+_FORMATS: dict[str, str] = {
     ".txt": "text",
     ".text": "text",
     ".md": "text",
@@ -141,7 +141,7 @@ def extension(name: str) -> str:
     return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix
 
 
-def format_by_name(name: str) -> Format | None:
+def format_by_name(name: str) -> str | None:
     return _FORMATS.get(extension(name))
 
 
@@ -150,7 +150,7 @@ def what_is_unread(name: str) -> str | None:
     return _UNREAD.get(extension(name))
 
 
-def format_of(path: Path, name: str, source: Source) -> Format:
+def format_of(path: Path, name: str, source: Source) -> str:
     """Detect a file's format, by its extension or else its first bytes. Refuse one that would be misread."""
     if path.stat().st_size < 1024:  # as a pointer always is
         content = path.read_bytes()
@@ -193,7 +193,7 @@ def _archive(head: bytes) -> str | None:
     return _TAR if head[257:265] in (b"ustar\x0000", b"ustar  \x00") else None
 
 
-def _format_by_content(path: Path, name: str, head: bytes, encoding: str | None) -> Format:
+def _format_by_content(path: Path, name: str, head: bytes, encoding: str | None) -> str:
     """Detect the format of a file whose name does not tell it, such as part-00000.gz."""
     if head.startswith(b"PAR1"):
         return "parquet"

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ostro.config.data import Format, Source
+from ostro.config.data import Source
 from ostro.config.fields import name_of
 from ostro.data.cache import FORMAT, SPLITS, CacheEntry, Index, token_folder
 from ostro.data.downloads import download
@@ -41,7 +41,7 @@ class FirstRules(Rules):
             return {name: Path(name) for name in choose(list_local(source.location, cut_loops=False))}
         return download(source.location, choose)
 
-    def format_of(self, path: Path, name: str, source: Source) -> Format:
+    def format_of(self, path: Path, name: str, source: Source) -> str:
         if kind := (source.format and name_of(source.format)) or _format_by_name(path.name):
             return kind
         head = head_of(path)
@@ -51,7 +51,7 @@ class FirstRules(Rules):
         return str(file.path.resolve())
 
 
-def _format_by_name(name: str) -> Format | None:
+def _format_by_name(name: str) -> str | None:
     return None if extension(name) == ".npy" else format_by_name(name)
 
 

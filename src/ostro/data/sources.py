@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from ostro.config.data import DataSection, Format, Source
+from ostro.config.data import DataSection, Source
 from ostro.data import downloads
 from ostro.data.downloads import dataset_files
 from ostro.data.formats import COMPRESSED, format_of
@@ -26,7 +26,7 @@ STDLIB = "builtin:python-stdlib"
 class File:
     path: Path
     name: str  # as the user knows it: a URL, for a download
-    format: Format
+    format: str
     size: int
     digest: str  # of the content; for token files, of samples of it
     rules: int  # the version of the `Rules` that it is read by
@@ -74,7 +74,7 @@ class Rules:
             return {name: Path(name) for name in _each_once(chosen(list_local(source.location)))}
         return downloads.download(source.location, chosen, [use, source.split, source.format, source.dtype])
 
-    def format_of(self, path: Path, name: str, source: Source) -> Format:
+    def format_of(self, path: Path, name: str, source: Source) -> str:
         return format_of(path, name, source)
 
     def identity(self, file: File) -> str:
@@ -146,7 +146,7 @@ def with_index(path: Path) -> list[Path]:
     return [path, *filter(Path.exists, [path.with_suffix(".idx")])]
 
 
-def file_stamp(path: Path, kind: Format) -> str:
+def file_stamp(path: Path, kind: str) -> str:
     return digest([stamp_of(each) for each in (with_index(path) if kind == "tokens" else [path])])[:16]
 
 

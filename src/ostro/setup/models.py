@@ -275,10 +275,6 @@ def intact_checkpoints(model: PathLike) -> list[Trained]:
     return whole
 
 
-def checkpoint_steps(model: PathLike) -> list[int]:
-    return [each.checkpoint.step for each in intact_checkpoints(model)]
-
-
 def mean_of(model: PathLike, last: Model, count: int) -> Averaged:
     """Average `count` checkpoints, up to the one that `model` has been opened at."""
     if count < 1:

@@ -207,7 +207,12 @@ class RecordReader(ChatReader):
         )
         if not self.source.prompts:
             texts = [each for each in (prompt, *sides) if isinstance(each, str)]
-            texts += [text for each in filter(is_messages, (prompt, *sides)) for text in Conversation(each)]
+            texts += [
+                text
+                for each in (prompt, *sides)
+                if isinstance(each, list) and is_messages(each)
+                for text in Conversation(each)
+            ]
             _refuse_unread({key: each for key, each in self._kept(record).items() if key not in names}, None, texts)
         extras = self._extras(record, ())
         return self.encoder.pair(prompt, sides, extras) if sides else self.encoder.prompt(prompt, extras)

@@ -1,7 +1,6 @@
 """From the `model` section as written to an architecture, whose sizes only describe transformers' config."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -112,9 +111,10 @@ def _with_defaults(values: Values, chosen: Collection[str], is_fresh: bool, earl
     if isinstance(earlier, dict):
         defaults = {key: earlier[key] for key in defaults if key in earlier}
     changed = values | {key: value for key, value in defaults.items() if key not in chosen}
-    with suppress(InputError):  # a class that cannot be built without a padding id
+    try:
         return changed if changed == values or build_hf_model(changed) else values
-    return values
+    except InputError:  # a class that cannot be built without a padding id
+        return changed | {"pad_token_id": config.pad_token_id} if "pad_token_id" in defaults else values
 
 
 def _refuse_unused_changes(base: Values, values: Values, from_file: Collection[str] = ()) -> None:
