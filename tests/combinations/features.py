@@ -132,7 +132,7 @@ FEATURES = {
         "dpo": dpo,
         "grpo": grpo,
     },
-    "sharing": {"own steps": {}, "shared steps": {"optim.schedule": "wsd", "optim.decay_steps": 1}},
+    "sharing": {"own steps": {}, "shared steps": {"optim.schedule": "wsd"}},
     "averaging": {"last weights": {}, "ema": {"train.ema_decay": 0.8}},
     "parametrisation": {"standard": {}, "mup": {"model.base_width": 16}},
     "guard": {"calm": {}, "skip": {"guard.skip_steps": [4]}, "rollback": SPIKE},

@@ -123,15 +123,16 @@ class Trial:
         try:
             (exported,) = api.export(run.path, self.folder / "export", ema=self.has("ema"))
         except InputError:
-            assert not self.has_a_stock_class and not (self.folder / "export").exists()
+            assert not self.can_be_exported and not (self.folder / "export").exists()
         else:
-            assert self.has_a_stock_class and exported.max_abs_diff < 1e-3
+            assert self.can_be_exported and exported.max_abs_diff < 1e-3
 
     @property
-    def has_a_stock_class(self):
-        if self.has("own attention", "own block", "balance bias"):
-            return False
-        return not self.has("balance loss") or self.has("llama", "granite")
+    def can_be_exported(self):
+        """With its own code, or as a class of transformers."""
+        if self.has("own attention", "own block", "carry", "wide stream"):
+            return True
+        return self.has("dense") or (self.has("balance loss") and self.has("llama", "granite"))
 
 
 def _first_losses(run):
