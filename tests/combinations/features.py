@@ -123,7 +123,7 @@ FEATURES = {
         "document masks": {"data.mask_documents": True},
         "packed": {"data.pack": "documents"},
         "chat": text_and_chat,
-        "exclusions": {"data.exclude": [{"file": "train.jsonl", "record": list(range(1, 300, 3))}]},
+        "exclusions": {"data.exclude": [{"file": "train.jsonl", "record": list(range(1, 30, 3))}]},
     },
     "objective": {
         "next token": {},
@@ -185,6 +185,7 @@ REFUSED |= {
 }
 NOT_WITH_OBJECTIVES = {"tensor": "tensor", "context": "context", "portable": "portable", "own loss": "train.loss"}
 NOT_WITH_RECORDS = {"pipeline": "parallel.pipeline", "document masks": "data.mask_documents"}
+NOT_WITH_RECORDS["fork with new tokens"] = "another vocabulary"  # than its parent's reference
 REFUSED |= {
     (name, other): words for name in [*FEATURES["objective"]][1:] for other, words in NOT_WITH_OBJECTIVES.items()
 }

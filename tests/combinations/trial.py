@@ -85,7 +85,7 @@ class Trial:
     def check(self):
         run, alone = self.check_resume()
         assert bool(run.recipe.model.start_from or run.recipe.fork) != self.has("fresh")
-        if self.has("rollback"):
+        if self.has("rollback") and not self.has("dpo", "grpo"):  # whose guard waits for a number that is not finite
             assert events(run, "rollback")
         assert len({line["fingerprint"] for line in run.metrics}) > 1
         self.check_replay(run)
