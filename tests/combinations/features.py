@@ -148,8 +148,6 @@ REFUSED = {
     ("portable", "fp16"): "fp32",
     ("portable", "fp8"): "fp32",
     ("portable", "compiled kernels"): "compile",
-    ("portable", "tensor", "carry"): "attention value_residual",
-    ("portable", "tensor", "wide stream"): "block hyper",
     ("portable", "native sum"): "native",
     ("portable", "hybrid", "ordered sum"): "exact",
     ("portable", "tensor", "balance loss"): "experts",
@@ -162,6 +160,8 @@ REFUSED = {
     ("own optimizer", "fork with new tokens"): "cannot grow",
     ("expert", "dense"): "experts",
     ("tensor", "own loss"): "parallel.tensor",
+    ("tensor", "carry"): "parallel.tensor",
+    ("tensor", "wide stream"): "parallel.tensor",
 }
 NOT_FOR_TRANSFORMERS = {
     "balance loss": "model.experts",

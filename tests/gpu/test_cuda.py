@@ -15,6 +15,8 @@ from ostro.ops.update import Compiled, Fused
 from ostro.runtime.determinism import repeatable
 from ostro.runtime.world import World, on_device
 from ostro.setup.tuning import local_hardware
+from tests.combinations.test_pairs import plainest
+from tests.combinations.trial import Trial
 from tests.models import load_theirs, their_gradients
 from tests.ops.test_kernels import planned
 from tests.ranks import open_trainer
@@ -109,6 +111,14 @@ def test_two_ranks_give_the_bits_of_one(train, family, key, value):
     assert bits(together) == bits(alone) and list(together.evals) == list(alone.evals)
 
 
+@pytest.mark.parametrize(
+    "choices", [("grpo", "zero"), ("dpo", "fsdp"), ("distill", "carry", "shared steps")], ids=", ".join
+)
+def test_an_objective_keeps_the_promise(tiny, tmp_path, choices):
+    on_gpu = {"runtime.device": "cuda", "runtime.compile": False}
+    Trial(tiny, plainest(["bf16", *choices]), tmp_path, on_gpu).check()
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("key", ["parallel.tensor", "parallel.pipeline", "parallel.context"])
 def test_a_divided_model_follows_one_process(train, key):
@@ -177,10 +187,15 @@ def test_every_back_end_that_runs_here_passes_its_check_at_full_size(shapes, ope
         assert {name: examine(operation, name, recipe, device).fault for name in names} == dict.fromkeys(names)
 
 
-def test_fp8_follows_bf16(train):
-    fp8, wide = (train(name, CUDA | BUSY["fp8"] | {"train.precision": name}) for name in ("fp8", "bf16"))
-    assert [m["loss"] for m in fp8.metrics] == pytest.approx([m["loss"] for m in wide.metrics], rel=0.01)
-    assert bits(fp8) != bits(wide)
+def test_fp8_on_tensor_cores_follows_its_emulation(train):
+    changes = {
+        "fp8": {},
+        "emulated": {"runtime.device": "cpu", "runtime.compile": False},
+        "bf16": {"train.precision": "bf16"},
+    }
+    runs = (train(name, CUDA | BUSY["fp8"] | each) for name, each in changes.items())
+    fp8, emulated, wide = ([line["loss"] for line in run.metrics] for run in runs)
+    assert fp8 == pytest.approx(emulated, rel=0.01) and fp8 != pytest.approx(wide, rel=0.01)
 
 
 @pytest.mark.parametrize("kernel", [Fused, Compiled])

@@ -28,6 +28,7 @@ class Graph:
     function: str  # the name of what was given to `torch.compile`
     backward: bool
     kernels: list[tuple[str, str, int]] = field(default_factory=list)  # name, PTX, and bytes of machine code
+    timed: list[str] = field(default_factory=list)  # the kernels with several forms, which a GPU would race
 
 
 def _fused_attention(
@@ -49,6 +50,7 @@ GRAPHS: list[Graph] = []
 def _build_kernel(kernel: CachingAutotuner, *_: Any, **__: Any) -> None:
     """The first half of `precompile`. The second would load the kernel onto the device."""
     kernel._precompile_worker()
+    GRAPHS[-1].timed += [kernel.fn.__name__] * (len(kernel.compile_results) > 1)
     for result in kernel.compile_results:
         code = result.kernel.asm
         GRAPHS[-1].kernels.append((kernel.fn.__name__, code["ptx"], len(code["cubin"])))
@@ -62,10 +64,9 @@ def _build_graph(function: str, graph: Any, inputs: Any, **options: Any) -> Any:
 
 @cache  # another backend would be a reason to recompile
 def _backend(function: str) -> Any:
-    build = partial(compile_fx.compile_fx, inner_compile=partial(_build_graph, function))
-
-    def backend(graph: Any, inputs: list[Any]) -> Any:
+    def backend(graph: Any, inputs: list[Any], options: Any = None) -> Any:
         """torch hides no size of a fake tensor from the compiler. So meta tensors may stand for the GPU's."""
+        build = partial(compile_fx.compile_fx, inner_compile=partial(_build_graph, function), config_patches=options)
         if not any(isinstance(each, Tensor) and each.is_meta for each in inputs):
             return build(graph, inputs)
         traced = [node.meta["example_value"] for node in graph.graph.nodes if node.op == "placeholder"]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ostro.ops import gradient_sum, update
+from ostro.ops.compiling import call_for_any_rows
 from ostro.runtime.determinism import repeatable
 from ostro.setup.tuning import local_hardware, with_plan
 from tests.pretend_gpu.scenarios import SCENARIOS
@@ -57,6 +58,7 @@ def test_a_steps_compiled_parts_build_once_and_have_no_atomics(in_compiler, trai
     assert Counter(graph.function for graph in graphs if graph.function != "_add_with_row_peaks") == expected
     kernels = [kernel for graph in graphs for kernel in graph.kernels]
     assert all(size for _, _, size in kernels) and with_atomics(graphs) == []
+    assert not any(graph.timed for graph in graphs)
     assert any("flex_attention_backward" in name for name, _, _ in kernels) == (scenario != "gpt2")
 
 
@@ -79,6 +81,27 @@ def test_the_exact_sum_is_one_kernel_and_the_update_two_for_each_width(in_compil
     graphs = in_compiler(graphs_of_sums_and_updates)
     expected = [("_add_with_row_peaks", 1), ("_row_norms", 1), ("_adamw", 1)]
     assert [(graph.function, len(graph.kernels)) for graph in graphs] == 2 * expected and with_atomics(graphs) == []
+    assert not any(graph.timed or "fma." in ptx for graph in graphs for _, ptx, _ in graph.kernels)
+
+
+def graphs_of_a_moving_average(is_ours):
+    from tests.pretend_gpu.codegen import GRAPHS
+
+    def average(old, new, rates):
+        return old * rates[0] + new * rates[1]
+
+    GRAPHS.clear()
+    torch.compiler.reset()
+    with repeatable(torch.device("cuda", 0), 1):
+        inputs = [torch.empty(shape, device="meta") for shape in ((4096, 256), (4096, 256), 2)]
+        call_for_any_rows(average, *inputs) if is_ours else torch.compile(average)(*inputs)
+    return GRAPHS
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_only_torchs_own_settings_time_a_kernel_and_fuse_its_products(in_compiler, is_ours):
+    (graph,) = in_compiler(graphs_of_a_moving_average, is_ours)
+    assert bool(graph.timed) == ("fma." in graph.kernels[0][1]) == (not is_ours)
 
 
 def graphs_of_a_scatter(*lengths):

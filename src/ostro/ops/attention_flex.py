@@ -10,16 +10,17 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ostro.ops.attention import AttentionMask, Kernel, Mask, Settings, none_if_plain, sdpa
+from ostro.ops.compiling import compile_untimed
 
 TILE = 128  # queries, and keys, in the mask
 # By head size, for 16-bit numbers on Hopper. Tiles decide the order of sums, and torch's choice changes with its
-# releases. These are what 2.13 chooses; none has been timed.
+# releases. These are what 2.13 chooses; no others have been timed.
 _BACKWARD = {"BLOCK_M1": 64, "BLOCK_N1": 128, "BLOCK_M2": 128, "BLOCK_N2": 64, "bwd_num_stages": 3, "bwd_num_warps": 8}
 HOPPER_TILES = {
     64: {"BLOCK_M": 128, "BLOCK_N": 128, "fwd_num_stages": 3, "fwd_num_warps": 4} | _BACKWARD,
     128: {"BLOCK_M": 128, "BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 8} | _BACKWARD,
 }
-_kernel = torch.compile(flex_attention, dynamic=False)  # for blocks that are not compiled themselves
+_kernel = compile_untimed(flex_attention, fullgraph=False)  # for blocks that are not compiled themselves
 
 
 def _is_hopper() -> bool:

@@ -9,6 +9,9 @@ import torch
 from ostro.torch_private import mark_unbacked
 
 MIN_GRAPHS = 64
+# Inductor times a GPU's element-wise kernels even in its deterministic mode. But their tiles decide which product of
+# a * b + c * d is fused with the sum, and so the bits.
+UNTIMED: dict[str, Any] = {"deterministic": True, "triton.autotune_pointwise": False}
 
 
 def start_afresh(graphs: int = 0) -> None:
@@ -22,10 +25,12 @@ def _allow(graphs: int) -> None:
         torch.compiler.config.recompile_limit = graphs
 
 
-@cache
-def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
-    """Compile a function on first use, since importing the compiler takes seconds."""
-    return torch.compile(function, dynamic=dynamic, fullgraph=True)
+def compile_untimed(function: Callable[..., Any], dynamic: bool = False, fullgraph: bool = True, **options: Any) -> Any:
+    """Compile a function so that no timing chooses its kernels."""
+    return torch.compile(function, dynamic=dynamic, fullgraph=fullgraph, options=UNTIMED | options)
+
+
+compiled = cache(compile_untimed)  # on first use, since importing the compiler takes seconds
 
 
 def build_something() -> None:
@@ -48,6 +53,7 @@ def call_for_any_rows(function: Callable[..., Any], *arguments: Any, widths_diff
     The compiler is not shown that number. So it cannot choose tiles by it, and a row's bits do not depend on how many
     rows this rank has, or on which matrix came first. A CPU's one kernel also serves all widths, unless the matrices'
     `widths_differ`. A GPU has a kernel for each width, without which the compiler cannot fuse a sum over the rows.
+    It also rounds each product, or a row's bits might depend on its place in a tile.
     """
     _allow(MIN_GRAPHS)  # each thread has its own limit, and a GPU's backward pass has a thread of its own
 
@@ -60,7 +66,8 @@ def call_for_any_rows(function: Callable[..., Any], *arguments: Any, widths_diff
             mark_unbacked(alias, 1, shape_id="columns", hint=1024)
         return alias
 
-    return compiled(function)(*map(hidden, arguments))
+    on_cpu = next(value for value in arguments if isinstance(value, torch.Tensor)).is_cpu
+    return compiled(function, emulate_precision_casts=not on_cpu)(*map(hidden, arguments))
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from ostro.model.experts import Experts
 from ostro.model.parameters import specs_of
 from ostro.model.plugin_modules import seeded_beside_torch
 from ostro.model.transformer import Transformer, generator_of, working_modules
-from ostro.ops.compiling import start_afresh
+from ostro.ops.compiling import compile_untimed, start_afresh
 from ostro.ops.kernels import PLAIN, Kernels, use_kernels
 from ostro.parallel.ddp import DDP
 from ostro.parallel.estimate import choose_layout, stages_of
@@ -138,7 +138,7 @@ class _TunedForward:
             for module in experts:
                 module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
         whole_graph = self.plugin is None and not experts  # a user's code may need graph breaks
-        self.compiled = torch.compile(self.eager, dynamic=False, fullgraph=whole_graph) if compiled else self.eager
+        self.compiled = compile_untimed(self.eager, fullgraph=whole_graph) if compiled else self.eager
         self.auxiliary = model.auxiliary
         self.is_compiled = compiled
         self.recomputed = recomputed

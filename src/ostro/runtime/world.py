@@ -210,14 +210,16 @@ def process_group_for(world: World, needed: bool) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def moved(array: np.ndarray, device: torch.device) -> Tensor:
+    """Move an array to a device, without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 def on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
     """Move a batch's inputs, targets and document starts to the device."""
-
-    def moved(array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-    return moved(batch.inputs), moved(batch.targets), None if batch.starts is None else moved(batch.starts)
+    starts = None if batch.starts is None else moved(batch.starts, device)
+    return moved(batch.inputs, device), moved(batch.targets, device), starts
 
 
 def environment(device: torch.device) -> dict[str, Any]:

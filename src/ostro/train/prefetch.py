@@ -15,7 +15,7 @@ from ostro.data.fields import RecordFields
 from ostro.data.order import SequenceRef
 from ostro.data.tokens import TokenStream
 from ostro.model import objective as objectives
-from ostro.runtime.world import World, on_device
+from ostro.runtime.world import World, moved, on_device
 
 CHECKSUMS = 2**32  # small enough for a sum over the ranks to be exact in fp64
 
@@ -125,7 +125,7 @@ class Prefetcher:
 
 
 def as_tensors(batch: Batch, device: torch.device) -> objectives.Batch:
-    fields = {name: torch.from_numpy(values).to(device) for name, values in batch.fields.items()}
+    fields = {name: moved(values, device) for name, values in batch.fields.items()}
     return objectives.Batch(*on_device(batch, device), fields)
 
 

@@ -31,7 +31,7 @@ from ostro.parallel.norms import ParameterSums
 from ostro.plugins.registry import bound
 from ostro.progress import activity
 from ostro.runtime.determinism import repeatable
-from ostro.runtime.world import World, process_group_for
+from ostro.runtime.world import World, moved, process_group_for
 from ostro.seeds import derive_seed
 from ostro.setup.checks import for_this_machine
 from ostro.setup.objectives import build_objective
@@ -223,7 +223,7 @@ class Trainer:
         is_padded = (
             batch.filled is not None and not batch.filled.all() and self.batches.corpus.train[0].files[0].is_strict
         )
-        filled = torch.from_numpy(batch.real.copy()).to(self.device) if is_padded else None
+        filled = moved(batch.real.copy(), self.device) if is_padded else None
         return with_real_tokens(filled, self.model.loss, inputs, targets, starts, settings, seed, fields)
 
     def load_frozen(self) -> None:

@@ -168,7 +168,8 @@ def exp_(x: Tensor) -> Tensor:
 @tiled
 def expm1(x: Tensor) -> Tensor:
     fraction, scale = _exp_parts(x)
-    return torch.where(scale.isinf(), scale, fraction.mul_(scale).add_(scale - 1))
+    overflows = scale.isinf() & ~x.isnan()  # a NaN's scale follows from its payload, which differs among devices
+    return torch.where(overflows, scale, fraction.mul_(scale).add_(scale - 1))
 
 
 @tiled
