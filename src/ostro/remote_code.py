@@ -20,6 +20,7 @@ from ostro.plugins.code import Code
 from ostro.plugins.loading import running
 
 _CACHE = ALL_CACHE_NAMES[0]  # the argument's name, which depends on the release of transformers
+_MAX_CHECKED_LENGTH = 2048
 
 
 class Config(PretrainedConfig):
@@ -84,7 +85,8 @@ class Model(PreTrainedModel, GenerationMixin):
 
     def _can_cache(self) -> bool:
         if self._pads is None:
-            self._pads = self.dtype == torch.float32 and abilities_of(self.model, self.device).pads
+            longest = min(self.model.config.context, _MAX_CHECKED_LENGTH)
+            self._pads = self.dtype == torch.float32 and abilities_of(self.model, self.device, longest).pads
         return self._pads
 
     @classmethod

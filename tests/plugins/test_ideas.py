@@ -168,7 +168,7 @@ def test_cautious_decay_is_muons_step_with_the_decay_masked(runs, tmp_path):
 def test_it_samples_with_a_cache_evaluates_and_exports_a_model_that_generates(runs, name, tmp_path):
     model = api.load(runs(name).path)
     with torch.no_grad():
-        assert abilities_of(model.model, model.device) == (True, True)
+        assert abilities_of(model.model, model.device, 32) == (True, True)
     ours = [each.tokens for (each,) in api.sample(model, PROMPTS, samples=1, max_tokens=5, temperature=0)]
     assert api.evaluate(model, data=PROMPTS)["loss"] == pytest.approx(
         api.evaluate(runs(name).path, data=PROMPTS, nproc=1)["loss"]

@@ -187,7 +187,7 @@ REFUSED = {
         "`down` has a",
     ),
     "a loss on a part": (mlp("extend.add_loss(x.sum()); return super().forward(x)"), TENSOR, "only a part"),
-    "documents": (ATTENTION.format(True), {"data.mask_documents": True}, "see past data.mask_documents"),
+    "documents": (ATTENTION.format(True), {"data.mask_documents": True}, "see past the start of their document"),
     "window": (ATTENTION.format(True), {"model.window": 4}, "see past model.window"),
     "a list": (mlp("return x", "self.more = [nn.Linear(2, 2)]"), {}, "plain list `more`"),
     "shared": ("W = nn.Linear(2, 2)" + mlp("return x", "self.w = W"), {}, "shares w.weight with another layer"),
@@ -203,7 +203,10 @@ REFUSED = {
     "an alias": (mlp("return x", "self.both = [self.up.weight]"), {}, "plain list `both`"),
     "a drawn list": (mlp("return x", "self.order = torch.randperm(9).tolist()"), {}, "mlp.order is random"),
     "unused": (mlp("return x") + BARE_BLOCK, {"model.block": "bare"}, "No block uses model.mlp"),
-    "a later layer": (LEAKS_LATER, {"data.mask_documents": True}, "see past data.mask_documents"),
+    "a later layer": (LEAKS_LATER, {"data.mask_documents": True}, "see past the start of their document"),
+    "its own chunk": (mlp("return F.avg_pool1d(x.mT, 4).repeat_interleave(4, 2).mT"), {}, "depends on later tokens"),
+    "a late leak": (mlp("return x + (extend.current_step() > 3) * x.roll(-1, 1)"), {}, "depends on later tokens"),
+    "other rows": (mlp("return x - x.mean(0)"), {}, "depends on the others in its batch"),
     "a taken key": (mlp("extend.log(loss=1.0); return x"), {}, "`loss`, which is one of Ostro's own keys"),
     "a vector": (mlp("extend.add_loss(x); return x"), {}, r"(?s)one number.*line 12"),
 }
@@ -217,6 +220,25 @@ def test_what_cannot_work_is_refused_by_name(tiny, tmp_path, plugin, case):
         overrides = plugin(code) | part | changes | {"run_dir": tmp_path / "run"}
         api.train(tiny, overrides, nproc=changes.get("parallel.tensor", 1))
     assert RunFolder(tmp_path / "run").metrics.last() is None
+
+
+LAG = """
+@extend.block("lag")
+class Lag(extend.Block):
+    def forward(self, x, context):
+        earlier = F.pad(x, (0, 0, 30, 0))[:, : x.shape[1]]
+        return super().forward(x + earlier * (context.positions >= 30)[..., None], context)
+"""
+
+
+def test_a_part_that_reaches_far_back_keeps_documents_apart_and_is_sampled_as_it_is(train, plugin):
+    settings = {"model.block": "lag", "data.seq_len": 64, "data.mask_documents": True, "train.steps": 1}
+    loaded = api.load(train("run", plugin(LAG) | settings).path)
+    ids = loaded.tokenizer.encode(prompt := "the cat sees snow. " * 4)
+    ((sample,),) = api.sample(loaded, [prompt], samples=1, max_tokens=63 - len(ids), seed=1)
+    logits = loaded.model(torch.tensor([ids + sample.tokens]))[0, len(ids) - 1 : -1]
+    expected = logits.log_softmax(1)[range(len(logits)), sample.tokens]
+    assert len(ids + sample.tokens) > 32 and sample.logprobs == pytest.approx(expected.tolist(), abs=1e-5)
 
 
 def test_a_part_that_sees_the_future_is_refused(train, plugin):
@@ -262,7 +284,7 @@ def test_a_mask_of_ones_own_counts_its_pairs(tiny, plugin):
 
 
 def test_an_error_shows_the_users_line_and_the_mended_file_begins_again(train, plugin, tmp_path):
-    broken = mlp("return x if extend.current_step() < 2 else x.no_such_thing")
+    broken = mlp("return x if extend.current_step() != 2 else x.no_such_thing")
     with pytest.raises(RunError, match=r'(?s)no_such_thing.*ideas\.py", line 12, in forward'):
         train("run", plugin(broken) | {"model.mlp": "mine"})
     mended = plugin(mlp("return super().forward(x)", "self.new = nn.Parameter(torch.ones(1))")) | {"model.mlp": "mine"}

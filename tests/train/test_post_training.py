@@ -314,6 +314,14 @@ def test_what_cannot_be_right_is_refused_with_the_key_to_set(train, base, home, 
         assert not RunFolder(tmp_path / "run").exists()
 
 
+def test_a_reward_that_teaches_nothing_is_said(base, home, tmp_path, plugin, caplog):
+    settings = settings_of("grpo", home) | {"train.steps": 3}
+    train_on(1, base, tmp_path / "varied", settings)
+    assert "teaches nothing" not in caplog.text
+    train_on(1, base, tmp_path / "constant", settings | plugin(REWARD.replace("return ", "return 0 * ")))
+    assert "teaches nothing" in caplog.text
+
+
 def test_a_teacher_may_move_and_may_not_change(runs, base, home, tmp_path):
     teacher = api.export(home / "teacher", tmp_path / "teacher", verify=False)[0].path
     settings = settings_of("distill", home) | {"train.objective.teacher": teacher}

@@ -193,7 +193,7 @@ class DataSection(Section):
     seq_len: Annotated[Natural, Trait.DECIDES_KERNELS, Trait.EVERYDAY] = 0
     """Sequence length, in tokens. 0 is 1024, or the model's context if that is shorter."""
     mask_documents: Annotated[bool, Trait.DECIDES_KERNELS] = False
-    """Document masking: attention stays within a document, and positions restart with each."""
+    """Document masking: attention stays within a document, and positions restart. Packed chats always have it."""
     pack: Annotated[Literal["stream", "documents"] | None, Trait.DECIDES_KERNELS] = None
     """Sequence packing: cut from a `stream`, or fill with whole `documents`. Default: the latter for chat."""
     chat_date: datetime.date | None = None
@@ -210,7 +210,7 @@ class DataSection(Section):
         if any(source.weight is not None for source in self.validation):
             raise ValueError("gives a `weight` to a validation set, where it would have no effect")
         self.refuse_unused(
-            "validation_fraction", bool(self.validation and self.validation_fraction), "leaving `validation` out"
+            "validation_fraction", bool(self.validation and self.validation_fraction), "`validation: []`"
         )
         for sources in (self.train, self.validation):
             names = [source.name for source in sources if source.name]

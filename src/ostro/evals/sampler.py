@@ -85,7 +85,8 @@ def sample_all(
 ) -> None:
     """Extend each sequence, from the first `rows` of the vocabulary, until it `has_ended` or has its `max_tokens`."""
     scorer.check_ids([max(each.prompt, default=0) for each in sequences])
-    abilities = abilities_of(scorer.model, scorer.device)
+    longest = max((len(each.prompt) + each.max_tokens for each in sequences), default=0)
+    abilities = abilities_of(scorer.model, scorer.device, min(scorer.window, longest))
     progress, done = Progress("sampling", len(sequences), quiet=True), 0
     for each in sequences:
         each.first = max(0, len(each.prompt) - scorer.window)
@@ -183,24 +184,33 @@ class _Decoder:
         self.model.select_rows(self.cache, torch.tensor(rows, device=self.device))
 
 
-def abilities_of(model: Transformer, device: torch.device) -> Abilities:
-    """Find by a dry run whether other people's code gives its own logits with a cache, and with padding too."""
+def abilities_of(model: Transformer, device: torch.device, longest: int) -> Abilities:
+    """Find by a dry run whether other people's code gives its own logits with a cache, and with padding too.
+
+    A plug-in may reach back by any distance, so it is also tried on the `longest` sequence.
+    """
     if model.config.is_built_in and not model.config.plugin_parts:
         return Abilities(True, True)
+    lengths = [min(CHECKED_LENGTH, model.config.context)]
+    lengths += [longest] if model.config.plugin_parts and longest > CHECKED_LENGTH else []
     precision, model.precision = model.precision, torch.float32  # or rounding would hide a small fault
     try:
-        return _tried_abilities(model, device)
+        return min(_tried_abilities(model, device, length) for length in lengths)
     finally:
         model.precision = precision
 
 
-def _tried_abilities(model: Transformer, device: torch.device) -> Abilities:
-    if (length := min(CHECKED_LENGTH, model.config.context)) < 8:
+def _tried_abilities(model: Transformer, device: torch.device, length: int) -> Abilities:
+    if length < 8:
         return Abilities(False, False)
     ids = torch.randint(model.config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
+
+    def last_three(row: list[int]) -> Tensor:
+        return torch.cat([model(torch.tensor([row[:end]], device=device), last_only=True) for end in (-2, -1, None)], 1)
+
     for abilities, skipped in ((Abilities(True, True), length // 3), (Abilities(True, False), 0)):
         rows = [ids[0].tolist(), *[ids[1, skipped:].tolist()] * 2]
-        whole = torch.cat([model(torch.tensor([row], device=device))[:, -3:] for row in rows])
+        whole = torch.cat([last_three(row) for row in rows[:2]])[[0, 1, 1]]
         with suppress(Exception):
             decoder = _Decoder(model, device, abilities)
             found = [decoder.begin([row[:-2] for row in rows], 2)]

@@ -91,6 +91,7 @@ class Context(NamedTuple):
     cache: KVCache | None
     ids: Tensor  # the tokens [B, T]
     carry: dict[str, Tensor]  # what earlier layers have left for later ones, each [B, T, ...]
+    positions: Tensor  # [B or 1, T], which start from 0 in each masked document
 
 
 def positions_of(ids: Tensor, starts: Tensor | None, cache: list[KVCache] | None) -> Tensor:
@@ -135,6 +136,7 @@ def contexts(
             cache[layer] if cache else None,
             own_ids,
             carry,
+            own,
         )
         for layer, window in enumerate(windows)
     ]

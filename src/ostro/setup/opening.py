@@ -150,6 +150,10 @@ def _begin(run: RunFolder, given: Recipe, anew: bool) -> None:
     corpus = begin_corpus(recipe.data, tokenizer, parent.metadata if parent else None)
     if parent and origin.step:
         refuse_ancestors_text(corpus, parent)
+        if corpus.data.validation and {each.chat for each in corpus.data.train}.isdisjoint(
+            each.chat for each in corpus.data.validation
+        ):
+            log.warning("No validation set is of the kind that this fork trains on. data.validation=[] holds one out.")
     grown, before = growth(recipe, corpus, parent), recipe.data
     recipe = _pin_text(recipe.with_values({"data": corpus.data.plain()}), corpus)
     _recheck_masks(recipe, before)

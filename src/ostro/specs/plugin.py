@@ -84,7 +84,9 @@ def try_blocks(recipe: Recipe) -> None:
             block = _dry_run_block(layer, parts)
             used |= kinds_in(block)
             _check_weights_stay(block, layer, length, parts)
-            is_causal &= _check_reach(block, recipe, layer, length, parts)
+            for step in (recipe.train.steps or 1, 1):  # a gate may open late
+                set_current_step(step)
+                is_causal &= _check_reach(block, recipe, layer, length, parts)
             rotates = rotates or _rotates(block, layer, length)
             if recipe.parallel.tensor > 1:
                 _check_splits(block, layer, length, recipe.parallel.tensor)
@@ -150,35 +152,44 @@ def _check_weights_stay(block: nn.Module, layer: Layer, length: int, parts: str)
 
 
 def _check_reach(block: nn.Module, recipe: Recipe, layer: Layer, length: int, parts: str) -> bool:
-    """Refuse a block that ignores the document masks or the sliding window. Return whether it is causal."""
-    early, late = slice(length // 2), slice(length // 2, None)
-    starts = (torch.arange(length) == length // 2).expand(2, -1)
-    if recipe.data.has_document_masks and _depends(block, layer, length, starts, late, early):
-        raise InputError(_ignores(parts, "data.mask_documents"))
+    """Refuse a block that mixes rows, or ignores the document masks or the window. Return whether it is causal.
+
+    No chunks of any size end at both of two neighbouring cuts.
+    """
+    cuts = [cut for cut in (length // 2, length // 2 + 1) if 0 < cut < length]
+    if _depends(block, layer, length, None, np.s_[:1], np.s_[1:]):
+        raise InputError(f"With {parts}, a sequence's output depends on the others in its batch. Keep the rows apart.")
+    for cut in cuts if recipe.data.has_document_masks else ():
+        starts = (torch.arange(length) == cut).expand(2, -1)
+        if _depends(block, layer, length, starts, np.s_[:, cut:], np.s_[:, :cut]):
+            raise InputError(
+                f"With {parts}, tokens see past the start of their document, which data.mask_documents and packed "
+                "conversations forbid. Attend under `context.mask`, and look no further back than `context.positions`."
+            )
     if layer.is_block and layer.config.window_of(layer.index) and length >= 8:
         narrow = replace(layer, config=layer.config.model_copy(update={"window": 2}))
-        if _depends(block, narrow, length, None, slice(-1, None), slice(1)):
-            raise InputError(_ignores(parts, "model.window"))
-    return not _depends(block, layer, length, None, early, late)
+        if _depends(block, narrow, length, None, np.s_[:, -1:], np.s_[:, :1]):
+            raise InputError(
+                f"With {parts}, tokens see past model.window. Attend under `context.mask`, or leave it out."
+            )
+    return not any(_depends(block, layer, length, None, np.s_[:, :cut], np.s_[:, cut:]) for cut in cuts)
 
 
-def _depends(block: nn.Module, layer: Layer, length: int, starts: Tensor | None, outputs: slice, inputs: slice) -> bool:
-    """Tell whether the outputs at some places depend on the stream, the carry or the tokens at others."""
-    if length < 2:
-        return False
+def _depends(block: nn.Module, layer: Layer, length: int, starts: Tensor | None, outputs: Any, inputs: Any) -> bool:
+    """Tell whether the outputs at some places of [B, T] depend on the stream, the carry or the tokens at others."""
     x = layer.draw(length)
     context = layer.context(x, starts)
     ids = context.ids.clone()
-    ids[:, inputs] = (ids[:, inputs] + 1) % layer.config.vocab_size
+    ids[inputs] = (ids[inputs] + 1) % layer.config.vocab_size
     found = []
     for each in (context, layer.context(x, starts, ids)):
         with seeded(0):
-            found.append(layer.run(block, x, each)[:, outputs])
+            found.append(layer.run(block, x, each)[outputs])
     try:
         (gradient,) = torch.autograd.grad(found[0], x, torch.randn_like(found[0]), materialize_grads=True)
     except RuntimeError as error:
         raise InputError(f"A plug-in's module cannot be differentiated as Ostro needs: {error}") from None
-    sizes = gradient.abs().amax((0, 2))
+    sizes = gradient.abs().amax(2)
     by_stream = sizes[inputs].max() > 1e-6 * sizes.max()  # a convolution by FFT leaks rounding errors
     return bool(by_stream or (found[0] - found[1]).abs().max() > 1e-5 * found[0].abs().max())
 
@@ -196,13 +207,6 @@ def _rotates(block: nn.Module, layer: Layer, length: int) -> bool:
         with seeded(0):
             outputs.append(changed.run(twin, x))
     return not torch.equal(*outputs)
-
-
-def _ignores(parts: str, key: str) -> str:
-    return (
-        f"With {parts}, tokens see past {key}. Mix tokens only in an attention or a block, under its `context.mask` "
-        "as `extend.Attend` does, or leave that key out."
-    )
 
 
 def _check_splits(block: nn.Module, layer: Layer, length: int, ways: int) -> None:

@@ -4,6 +4,7 @@ Prompts are sampled in groups of a fixed size, and each token is drawn by (seed,
 are a function of the weights, whichever rank draws them.
 """
 
+import logging
 import math
 from dataclasses import replace
 from itertools import chain
@@ -30,6 +31,8 @@ from ostro.runtime.world import World
 from ostro.seeds import derive_seed
 from ostro.train.prefetch import Prefetcher, StepBatch
 
+log = logging.getLogger("ostro")
+IDLE_STEPS = 3  # in a row with no signal, after which that is said
 ROWS = {"cpu": 64, "cuda": 128}  # that are sampled together
 Group = dict[str, Any]  # a prompt's file, record and text, and its samples
 
@@ -46,6 +49,7 @@ class Rollouts(Prefetcher):
         self._records = RecordFields(batches.corpus)
         self._reward = bound("reward", self.rollout.reward)
         self._ends = end_tokens(batches.corpus.tokenizer)
+        self._idle = 0
 
     def read_ahead(self, step: int) -> None:
         pass  # the next step's weights do not exist yet
@@ -57,7 +61,7 @@ class Rollouts(Prefetcher):
         groups = self._draw([(stream, window) for window in windows], 1, Sampling.of({}), 0)
         reward = _mean([group["samples"][0]["reward"] for group in groups])
         protocol = f"one greedy completion of up to {self.rollout.max_tokens} tokens; the loss is minus the reward"
-        return {"protocol": protocol, "loss": -reward, "reward": reward, "targets": len(groups)}
+        return {"protocol": protocol, "loss": 0.0 - reward, "reward": reward, "targets": len(groups)}
 
     def _read(self, step: int) -> StepBatch:
         prompts, count = self.batches.sequences(step), self.rollout.samples
@@ -82,7 +86,15 @@ class Rollouts(Prefetcher):
             return replace(batch, fields=fields)
 
         batch = self._step_batch(step, [window for window in prompts for _ in range(count)], read)
-        return replace(batch, samples=groups, logged=self._figures(groups))
+        figures = self._figures(groups)
+        self._idle = self._idle + 1 if figures["no_signal"] == 1 else 0
+        if self._idle == IDLE_STEPS and self.world.is_main:
+            sample = groups[0]["samples"][0]
+            log.warning(
+                "For %d steps all samples of each prompt have had one reward, which teaches nothing. %r got %g.",
+                *(IDLE_STEPS, sample["text"][:200], sample["reward"]),
+            )
+        return replace(batch, samples=groups, logged=figures)
 
     def _figures(self, groups: list[Group]) -> dict[str, float]:
         samples = [each for group in groups for each in group["samples"]]
