@@ -12,8 +12,9 @@ from validation.small_models import small_config
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHAPE = {"model.width": 32, "model.context": 64, "model.init_std": 0.1}
 EXPERTS = {"model.experts": 4, "model.experts_per_token": 2, "model.expert_width": 16}
-# One update at a thousand times the rate, which the guard must undo.
-SPIKE = {"train.steps": 12, "optim.lr": 2.0, "optim.schedule": [[8, 1e-3], [9, 1], [10, 1e-3]], "optim.warmup_steps": 0}
+# One update at a thousand times the rate, which the guard must undo. By then even a fork has a history to judge by.
+SPIKE = {"train.steps": 13, "optim.lr": 2.0, "optim.warmup_steps": 0}
+SPIKE |= {"optim.schedule": [[9, 1e-3], [10, 1], [11, 1e-3]]}
 SPIKE |= {"guard": {"patience": 1, "lookback": 1, "anchor_every": 4, "sigmas": 3, "loss_margin": 0.5}}
 REWARD = """from ostro import extend
 @extend.reward("checksum")
