@@ -184,7 +184,7 @@ REFUSED |= {
     if model.startswith("transformers")
     for choice, words in NOT_FOR_TRANSFORMERS.items()
 }
-NOT_WITH_OBJECTIVES = {"tensor": "tensor", "context": "context", "portable": "portable", "own loss": "train.loss"}
+NOT_WITH_OBJECTIVES = {"tensor": "tensor", "context": "context", "portable": "portable", "own loss": "`loss`"}
 NOT_WITH_RECORDS = {"pipeline": "parallel.pipeline", "document masks": "data.mask_documents"}
 NOT_WITH_RECORDS["fork with new tokens"] = "another vocabulary"  # than its parent's reference
 REFUSED |= {

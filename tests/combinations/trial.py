@@ -53,6 +53,7 @@ class Trial:
         for choice in map(CHOICES.get, self.choices):
             overrides = choice(self) if callable(choice) else choice
             merged |= overrides | {"plugins": merged["plugins"] + overrides.get("plugins", [])}
+        merged["train.loss"] = merged.pop("train.loss", None)  # last, or a later objective would take its place
         return merged | self.changes
 
     def recipe_of(self, name):

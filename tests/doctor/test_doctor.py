@@ -30,8 +30,8 @@ def noisy(values):
 ODD_RANK_PLUGIN = """
 import os, torch
 
-def nudge(module, inputs, output):
-    return output * (1 + 2**-20) if isinstance(module, torch.nn.Linear) else None
+def nudge(module, inputs, output):  # at the model's width, so that a launch's own check of its ranks passes
+    return output * (1 + 2**-20) if isinstance(module, torch.nn.Linear) and module.out_features == 16 else None
 
 if os.environ.get("LOCAL_RANK") == "{rank}" and not hasattr(torch, "nudged"):
     torch.nudged = torch.nn.modules.module.register_module_forward_hook(nudge)

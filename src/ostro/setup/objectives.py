@@ -110,8 +110,6 @@ def _refuse_what_cannot_be(recipe: Recipe, objective: Objective) -> None:
     undivided = {"text": [], "pairs": ["pipeline"], "prompts": ["pipeline", "expert"]}[objective.reads]
     if key := next((key for key in ("tensor", "context", *undivided) if getattr(recipe.parallel, key) > 1), None):
         raise InputError(f"{label} does not work with parallel.{key}. Use parallel.shard instead.")
-    if recipe.train.loss:
-        raise InputError(f"{label} has its own loss. Leave train.loss out.")
     if recipe.runtime.arithmetic == "portable":
         raise InputError(f"{label} has no portable form. Set runtime.arithmetic=native.")
     if objective.reads != "text" and (recipe.data.pack == "stream" or recipe.data.mask_documents):
