@@ -32,7 +32,7 @@ def graphs_of_two_steps(folder, settings):
     from tests.pretend_gpu.codegen import building
 
     run = RunFolder(folder)
-    recipe = run.recipe.with_values(settings | {"runtime.kernels": "auto"})
+    recipe = run.recipe.with_values(settings)
     recipe, batches = with_plan(recipe, local_hardware(recipe)), run.batches()
     with repeatable(torch.device("cuda", 0), 1), building() as graphs:
         with closing(Trainer(recipe, batches, World())) as trainer:

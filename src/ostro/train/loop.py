@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 from ostro.errors import InputError, OstroError, RunError
 from ostro.evals.rewards import BadReward
 from ostro.plugins.loading import is_a_plugins, loaded
-from ostro.progress import SAVE, activity, if_slow
+from ostro.progress import SAVE, activity, if_slow, muted
 from ostro.runs.events import odd_ranks
 from ostro.runs.folder import RunFolder
 from ostro.runs.trackers import tracking
@@ -112,7 +112,8 @@ def run_rank(
     """
     stopper = Stopper(stop_at, began, run.recipe.runtime.time_limit_minutes)
     with loaded(run.plugins, RunError):
-        batches = run.batches()  # a machine with its own cache fills it here
+        with muted():  # the launcher has said how the files are read
+            batches = run.batches()  # a machine with its own cache fills it here
         with if_slow("Waiting for the other ranks to open the data.", 10):
             world.barrier()
         check_memory(run.recipe, world.size, world.local_size, warns=world.is_main)
