@@ -60,7 +60,8 @@ def plain_steps(model: Any, run: RunFolder, weight_decay: float) -> Iterator[tup
     if isinstance(config, dict) and config.get("router_aux_loss_by_layer"):
         _balance_by_layer(model)
     findings = run.recipe.model.stock and run.recipe.model.stock.findings
-    biased = [each for each in model.modules() if hasattr(getattr(each, "gate", None), "e_score_correction_bias")]
+    gated = (name.rpartition(".gate.") for name, _ in model.named_buffers())
+    biased = [model.get_submodule(path) for path, _, leaf in gated if leaf == "e_score_correction_bias"]
     chosen: dict[Any, list[Tensor]] = {each: [] for each in biased if findings and findings.moves_bias}
     for mixture, seen in chosen.items():
         mixture.experts.register_forward_pre_hook(lambda _, given, seen=seen: seen.append(given[1].flatten()))

@@ -56,7 +56,8 @@ def test_other_settings_keep_the_bits_too(recipe_of, tmp_path):
         (recipe_of("gpt_oss"), {"train.precision": "bf16", "parallel.reduce": "exact", "train.ema_decay": 0.9}),
         (recipe_of("qwen3_next"), {"train.precision": "bf16", "parallel.reduce": "ordered", "optim.name": "muon"}),
         (recipe_of("mixtral", router_jitter_noise=0.1), {"train.precision": "fp16", "train.z_loss": 1e-3}),
-        (recipe_of("phi3", **varying), {"data.mask_documents": True, "parallel.reduce": "exact"}),
+        (recipe_of("phi3", **varying), {"parallel.reduce": "exact"}),
+        (recipe_of("phi3", resid_pdrop=0.1), {"data.mask_documents": True, "parallel.reduce": "exact"}),
         (recipe_of("phi3", tie_word_embeddings=True), {"parallel.reduce": "ordered", "runtime.threads": 2}),
         (recipe_of("dbrx"), {"parallel.reduce": "ordered"}),
     ]
@@ -92,6 +93,13 @@ def test_probes_leave_the_bits_and_a_step_replays(recipe_of, run_of, tmp_path):
     assert bits(run) == bits(run_of("qwen3_next"))[:2]
     assert {"blocks.3.mlp.experts", "model.norm"} <= list(run.probes)[-1]["activation"].keys()
     assert api.replay(run.path, 2, nproc=1).reproduced
+
+
+def test_a_probe_takes_both_parts_of_complex_numbers(recipe_of, tmp_path):
+    """DeepSeek-V2's rotations lie on the unit circle."""
+    probes = {"probes.every": 1, "probes.activations": {"model.rotary_emb": ["moments"]}}
+    run = train_on(1, recipe_of("deepseek_v2"), tmp_path / "run", probes, stop_at=1)
+    assert list(run.probes)[-1]["activation"]["model.rotary_emb"]["moments"]["rms"] == pytest.approx(0.5**0.5)
 
 
 def test_the_moving_average_is_exported_as_the_stock_class(recipe_of, run_of, tmp_path):

@@ -116,3 +116,9 @@ def test_a_share_of_the_survey(tmp_path):
     outcomes = survey(text_only_types()[::8], tmp_path)
     assert [outcome for outcome in outcomes.values() if not outcome.startswith((PASSED, "refused"))] == []
     assert list(outcomes.values()).count(PASSED) > len(outcomes) / 2
+
+
+@pytest.mark.slow
+def test_classes_with_a_padding_id_or_an_unusual_router_bias_train(tmp_path):
+    kinds = ["roberta", "longcat_flash", "laguna"]
+    assert survey(kinds, tmp_path) == dict.fromkeys(kinds, PASSED)

@@ -257,7 +257,7 @@ def test_the_doctor_tells_whether_a_plugin_keeps_the_bits(recipe_file, plugin):
         calls = 0
 
         def forward(self, x):
-            self.calls += 1
+            self.calls += self.training
             return super().forward(x) * (1 + self.calls / 100)
     """
     found = api.doctor(recipe_file, plugin(code) | {"model.mlp": "counting"}, nproc=1)

@@ -198,6 +198,7 @@ REFUSED = {
         "changed the buffer blocks.0.mlp.n",
     ),
     "a counter": (mlp("self.t = self.t + 1; return x", "self.t = torch.zeros(())"), {}, "changed the buffer"),
+    "a Python counter": (mlp("self.t += 1; return x * self.t", "self.t = 0"), {}, "the same output twice"),
     "a changed weight": (mlp("self.up.bias.data += 1; return x"), {}, "changes the parameter mlp.up.bias"),
     "a hook": (mlp("return x", "self.up.bias.register_hook(print)"), {}, "hook on up.bias would be lost"),
     "an alias": (mlp("return x", "self.both = [self.up.weight]"), {}, "plain list `both`"),

@@ -101,7 +101,7 @@ class Probes:
             self._add("activation", name, self._activations[name], seen)
 
     def _add(self, kind: str, name: str, statistics: list[str], tensor: Tensor) -> None:
-        tensor = tensor.detach()
+        tensor = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
         by_token = tensor.dim() > 2 and tensor.shape[:2] == self._shape  # within a plug-in, rows may be anything
         rows = tensor.flatten(0, 1).flatten(1) if by_token else torch.atleast_2d(tensor).flatten(0, -2)
         rows = self._layout.whole_output(name, rows)

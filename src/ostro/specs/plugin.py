@@ -83,7 +83,7 @@ def try_blocks(recipe: Recipe) -> None:
         for layer in distinct_layers(config):
             block = _dry_run_block(layer, parts)
             used |= kinds_in(block)
-            _check_weights_stay(block, layer, length, parts)
+            _check_state_stays(block, layer, length, parts)
             for step in (recipe.train.steps or 1, 1):  # a gate may open late
                 set_current_step(step)
                 is_causal &= _check_reach(block, recipe, layer, length, parts)
@@ -138,9 +138,10 @@ def _plain_numbers(block: nn.Module) -> Iterator[tuple[str, str]]:
                 yield f"{name}.{key}".lstrip("."), repr(value)
 
 
-def _check_weights_stay(block: nn.Module, layer: Layer, length: int, parts: str) -> None:
+def _check_state_stays(block: nn.Module, layer: Layer, length: int, parts: str) -> None:
     before = {name: parameter.detach().clone() for name, parameter in block.named_parameters()}
-    output = layer.run(block.train(), layer.draw(length))
+    x = layer.draw(length)
+    output = layer.run(block.train(), x)
     if output.requires_grad:
         output.sum().backward()
     block.eval().zero_grad()
@@ -149,6 +150,14 @@ def _check_weights_stay(block: nn.Module, layer: Layer, length: int, parts: str)
             f"With {parts}, a pass changes the parameter {changed[0]}, so the run would depend on the number of ranks. "
             "Compute with a changed copy, or change it in an optimizer."
         )
+    with seeded(0):
+        first = layer.run(block, x)
+    with seeded(0):
+        if (layer.run(block, x) - first).abs().max() > 1e-5 * first.abs().max():
+            raise InputError(
+                f"With {parts}, the same input does not give the same output twice, so the run would depend on the "
+                "number of ranks. Keep nothing between passes, and take the step from `extend.current_step()`."
+            )
 
 
 def _check_reach(block: nn.Module, recipe: Recipe, layer: Layer, length: int, parts: str) -> bool:

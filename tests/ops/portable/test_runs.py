@@ -107,6 +107,7 @@ def test_all_kinds_of_parallelism_at_once_keep_the_bits_of_a_model_with_shared_n
 @pytest.mark.slow
 def test_a_mixture_of_experts_has_the_same_bits_on_any_threads_and_ranks(train):
     mixture = PORTABLE | {"model.experts": 4, "model.experts_per_token": 2, "train.steps": 2, "train.batch_size": 6}
+    mixture["model.balance_weight"] = 0.01
     alone = bits(train("alone", mixture))
     assert bits(train("divided", mixture | {"parallel.expert": 2, "runtime.threads": 2}, ranks=2)) == alone
     assert alone[-1]["fingerprint"] == "27fc8f7ce717ef4e"

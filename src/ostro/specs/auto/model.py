@@ -112,8 +112,14 @@ class AutoModel(Transformer):
 
     @property
     def balancing_biases(self) -> dict[int, str]:
-        names = [name for name, _ in self.named_buffers() if name.startswith("blocks.") and name.endswith(_BIASES)]
-        return {int(name.split(".")[1]): name for name in names} if self.findings.moves_bias else {}
+        """A bias with more entries than experts also chooses to compute nothing, so an even load is not its aim."""
+        return {
+            layer: name
+            for layer, block in enumerate(self.blocks if self.findings.moves_bias else [])
+            for name, bias in block.named_buffers(f"blocks.{layer}")
+            for experts in filter(is_experts, block.modules())
+            if name.endswith(_BIASES) and bias.shape[-1] == experts.num_experts
+        }
 
     def stock_name(self, name: str) -> str:
         """Return transformers' name for a parameter, a buffer or a module."""

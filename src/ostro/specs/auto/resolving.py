@@ -111,10 +111,12 @@ def _with_defaults(values: Values, chosen: Collection[str], is_fresh: bool, earl
     if isinstance(earlier, dict):
         defaults = {key: earlier[key] for key in defaults if key in earlier}
     changed = values | {key: value for key, value in defaults.items() if key not in chosen}
-    try:
-        return changed if changed == values or build_hf_model(changed) else values
-    except InputError:  # a class that cannot be built without a padding id
-        return changed | {"pad_token_id": config.pad_token_id} if "pad_token_id" in defaults else values
+    if "pad_token_id" in defaults:
+        try:
+            measure(_described(changed, 0), SHORT_LENGTH)
+        except InputError:  # a class that cannot run without a padding id
+            changed["pad_token_id"] = config.pad_token_id
+    return changed
 
 
 def _refuse_unused_changes(base: Values, values: Values, from_file: Collection[str] = ()) -> None:
