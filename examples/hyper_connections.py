@@ -34,7 +34,10 @@ class Hyper(extend.Block):
             extend.declare(self, name, role="other", decays=False)
 
     def forward(self, x, context):
-        branches = lambda h: self.attention(self.attention_norm(h), context), lambda h: self.mlp(self.mlp_norm(h))
+        branches = (
+            lambda h: self.attention_post_norm(self.attention(self.attention_norm(h), context)),
+            lambda h: self.mlp_post_norm(self.mlp(self.mlp_norm(h))),
+        )
         for read, write, mix, branch in zip(self.read, self.write, self.mix, branches):
             output = branch((read[:, None] * x).sum(2))
             x = (mix[:, :, None] * x[:, :, None]).sum(3) + write[:, None] * output[:, :, None]
