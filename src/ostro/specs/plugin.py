@@ -16,6 +16,7 @@ from ostro.config.recipe import Recipe, ResolvedRecipe
 from ostro.errors import InputError, first_line
 from ostro.hf.families import Family
 from ostro.hf.tensors import FileTensors
+from ostro.model.attention import Context
 from ostro.model.auxiliary import collecting, set_current_step
 from ostro.model.experts import Experts
 from ostro.model.parameters import specs_of
@@ -150,14 +151,20 @@ def _check_state_stays(block: nn.Module, layer: Layer, length: int, parts: str) 
             f"With {parts}, a pass changes the parameter {changed[0]}, so the run would depend on the number of ranks. "
             "Compute with a changed copy, or change it in an optimizer."
         )
+    if _differ(_run_seeded(block, layer, x), _run_seeded(block, layer, x)):
+        raise InputError(
+            f"With {parts}, the same input does not give the same output twice, so the run would depend on the "
+            "number of ranks. Keep nothing between passes, and take the step from `extend.current_step()`."
+        )
+
+
+def _run_seeded(block: nn.Module, layer: Layer, x: Tensor, context: Context | None = None) -> Tensor:
     with seeded(0):
-        first = layer.run(block, x)
-    with seeded(0):
-        if (layer.run(block, x) - first).abs().max() > 1e-5 * first.abs().max():
-            raise InputError(
-                f"With {parts}, the same input does not give the same output twice, so the run would depend on the "
-                "number of ranks. Keep nothing between passes, and take the step from `extend.current_step()`."
-            )
+        return layer.run(block, x, context)
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).abs().max() > 1e-5 * one.abs().max())
 
 
 def _check_reach(block: nn.Module, recipe: Recipe, layer: Layer, length: int, parts: str) -> bool:
@@ -190,17 +197,14 @@ def _depends(block: nn.Module, layer: Layer, length: int, starts: Tensor | None,
     context = layer.context(x, starts)
     ids = context.ids.clone()
     ids[inputs] = (ids[inputs] + 1) % layer.config.vocab_size
-    found = []
-    for each in (context, layer.context(x, starts, ids)):
-        with seeded(0):
-            found.append(layer.run(block, x, each)[outputs])
+    found = [_run_seeded(block, layer, x, each)[outputs] for each in (context, layer.context(x, starts, ids))]
     try:
         (gradient,) = torch.autograd.grad(found[0], x, torch.randn_like(found[0]), materialize_grads=True)
     except RuntimeError as error:
         raise InputError(f"A plug-in's module cannot be differentiated as Ostro needs: {error}") from None
     sizes = gradient.abs().amax(2)
     by_stream = sizes[inputs].max() > 1e-6 * sizes.max()  # a convolution by FFT leaks rounding errors
-    return bool(by_stream or (found[0] - found[1]).abs().max() > 1e-5 * found[0].abs().max())
+    return bool(by_stream) or _differ(*found)
 
 
 @torch.no_grad()
@@ -213,8 +217,7 @@ def _rotates(block: nn.Module, layer: Layer, length: int) -> bool:
         twin = changed.build().eval()
         for ours, theirs in zip(twin.parameters(), block.parameters()):
             ours.copy_(theirs)
-        with seeded(0):
-            outputs.append(changed.run(twin, x))
+        outputs.append(_run_seeded(twin, changed, x))
     return not torch.equal(*outputs)
 
 

@@ -117,8 +117,8 @@ class AutoModel(Transformer):
             layer: name
             for layer, block in enumerate(self.blocks if self.findings.moves_bias else [])
             for name, bias in block.named_buffers(f"blocks.{layer}")
-            for experts in filter(is_experts, block.modules())
-            if name.endswith(_BIASES) and bias.shape[-1] == experts.num_experts
+            if name.endswith(_BIASES)
+            and any(each.num_experts == bias.shape[-1] for each in block.modules() if is_experts(each))
         }
 
     def stock_name(self, name: str) -> str:

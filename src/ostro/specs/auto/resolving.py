@@ -113,7 +113,7 @@ def _with_defaults(values: Values, chosen: Collection[str], is_fresh: bool, earl
     changed = values | {key: value for key, value in defaults.items() if key not in chosen}
     if "pad_token_id" in defaults:
         try:
-            measure(_described(changed, 0), SHORT_LENGTH)
+            architecture_of(changed, "model.config")
         except InputError:  # a class that cannot run without a padding id
             changed["pad_token_id"] = config.pad_token_id
     return changed
